@@ -1,0 +1,1 @@
+//! Built-in schedules, the loading of users' schedules, and selection among them.

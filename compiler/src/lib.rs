@@ -1,0 +1,30 @@
+//! Representations, lowering, optimisation and verification of collective schedules.
+//!
+//! A [`Dataflow`] is the author's view: a sequential list of assignments to chunks on any rank.
+//! A [`Program`] is the machine's view: per rank, blocks of steps that run side by side.
+//! MSCCL XML is read straight into a `Program`. Only the verifier turns a `Program` into a
+//! [`Verified`], and executors accept nothing else.
+
+#![forbid(unsafe_code)]
+#![deny(clippy::print_stdout, clippy::print_stderr, clippy::exit)]
+
+mod collective;
+mod dataflow;
+mod diagnostic;
+mod ids;
+pub mod limits;
+mod program;
+mod schedule;
+mod source;
+mod verify;
+
+pub use collective::{Collective, CollectiveKind, Custom, Placement, Shape};
+pub use dataflow::{Assignment, Dataflow, Hints};
+pub use diagnostic::{Code, Diagnostic, Label, Severity};
+pub use ids::{BlockId, Channel, Rank, StepRef};
+pub use program::{
+    Block, Buffer, Header, Operand, Program, Protocol, RankProgram, SizeRange, Slot, Step, Transfer,
+};
+pub use schedule::Schedule;
+pub use source::{FileId, Sources, Span};
+pub use verify::{Verified, verify};

@@ -1,0 +1,1 @@
+//! Communicators and the back ends that run verified schedules.
