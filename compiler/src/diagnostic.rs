@@ -17,6 +17,10 @@ pub enum Code {
     Deadlock,
     ClobberedInput,
     WrongResult,
+    /// Text that has no effect.
+    Ignored,
+    /// Right here, but not on upstream's runtimes.
+    Portability,
 }
 
 impl Code {
@@ -32,6 +36,8 @@ impl Code {
             Code::Deadlock => "deadlock",
             Code::ClobberedInput => "clobbered_input",
             Code::WrongResult => "wrong_result",
+            Code::Ignored => "ignored",
+            Code::Portability => "portability",
         }
     }
 }

@@ -17,6 +17,7 @@ mod program;
 mod schedule;
 mod source;
 mod verify;
+pub mod xml;
 
 pub use collective::{Collective, CollectiveKind, Custom, Placement, Shape};
 pub use dataflow::{Assignment, Dataflow, Hints};
