@@ -1,6 +1,6 @@
 //! A whole schedule: one proved program for each placement that it serves.
 
-use crate::{Diagnostic, Header, Placement, Program, Sources, Verified, verify};
+use crate::{Code, Diagnostic, Header, Placement, Program, Shape, Sources, Span, Verified, verify};
 use std::sync::Arc;
 
 #[derive(Clone, Debug)]
@@ -10,23 +10,35 @@ pub struct Schedule {
 }
 
 impl Schedule {
-    /// Proves each program for each placement that it claims.
+    /// Proves each program for each placement that it claims. A fault of both placements is given
+    /// once, and a fault of only one of them says which.
     pub fn prove(
         programs: impl IntoIterator<Item = Program>,
         sources: Sources,
     ) -> Result<Self, Vec<Diagnostic>> {
-        let mut proofs = Vec::new();
-        for program in programs {
-            let program = Arc::new(program);
-            for &placement in &program.placements {
-                proofs.push(verify(Arc::clone(&program), placement)?);
+        let programs: Vec<_> = programs.into_iter().map(Arc::new).collect();
+        let claims: Vec<_> = (programs.iter())
+            .flat_map(|program| program.placements.iter().map(move |&it| (program, it)))
+            .collect();
+        check_claims(&claims).map_err(|message| {
+            let span = programs.first().map_or(Span::NONE, |program| program.header.span);
+            vec![Diagnostic::error(Code::Shape, message).label(span, "this schedule")]
+        })?;
+        let (mut proofs, mut faults) = (Vec::new(), Vec::new());
+        for (program, placement) in claims {
+            match verify(Arc::clone(program), placement) {
+                Ok(proof) => {
+                    proofs.push(proof);
+                    faults.push((placement, Vec::new()));
+                }
+                Err(found) => faults.push((placement, found)),
             }
         }
-        if proofs.is_empty() {
-            let message = "the schedule serves neither in-place nor out-of-place calls";
-            return Err(vec![Diagnostic::error(crate::Code::Shape, message)]);
+        if proofs.len() == faults.len() {
+            Ok(Schedule { proofs, sources })
+        } else {
+            Err(merge(&faults))
         }
-        Ok(Schedule { proofs, sources })
     }
 
     pub fn header(&self) -> &Header {
@@ -44,4 +56,45 @@ impl Schedule {
     pub fn sources(&self) -> &Sources {
         &self.sources
     }
+}
+
+/// A schedule serves one placement or both, with one collective.
+fn check_claims(claims: &[(&Arc<Program>, Placement)]) -> Result<(), &'static str> {
+    let call = |it: &Shape| (it.collective.kind(), it.collective.root(), it.ranks);
+    match claims {
+        [] => Err("the schedule serves neither in-place nor out-of-place calls"),
+        [_] => Ok(()),
+        [(one, _), (other, _)] if call(one.shape()) != call(other.shape()) => {
+            Err("the schedule's two programs differ in collective, root or number of ranks")
+        }
+        [(_, one), (_, other)] if one != other => Ok(()),
+        _ => Err("the schedule claims one placement twice"),
+    }
+}
+
+/// Makes one list of the faults of each placement.
+fn merge(faults: &[(Placement, Vec<Diagnostic>)]) -> Vec<Diagnostic> {
+    let mut merged = Vec::new();
+    for (index, (placement, found)) in faults.iter().enumerate() {
+        for fault in found {
+            let shared =
+                faults.iter().all(|(_, other)| other.iter().any(|it| same_fault(it, fault)));
+            if !shared {
+                let message = format!("in an {placement} call, {}", fault.message);
+                merged.push(Diagnostic { message, ..fault.clone() });
+            } else if index == 0 {
+                merged.push(fault.clone());
+            }
+        }
+    }
+    merged
+}
+
+/// The placements' programs may number their steps differently, so the same source text counts too.
+fn same_fault(one: &Diagnostic, other: &Diagnostic) -> bool {
+    let spans = |fault: &Diagnostic| fault.labels.iter().map(|it| it.span).collect::<Vec<_>>();
+    let hint = |fault: &Diagnostic| fault.help.as_ref()?.lines().next().map(str::to_owned);
+    let located = !one.labels.is_empty() && !spans(one).contains(&Span::NONE);
+    let same_text = located && spans(one) == spans(other) && hint(one) == hint(other);
+    one.code == other.code && (one.message == other.message || same_text)
 }
