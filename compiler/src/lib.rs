@@ -13,6 +13,7 @@ mod dataflow;
 mod diagnostic;
 mod ids;
 pub mod limits;
+mod lower;
 mod program;
 mod schedule;
 mod source;
@@ -23,6 +24,7 @@ pub use collective::{Collective, CollectiveKind, Custom, Placement, Shape};
 pub use dataflow::{Assignment, Dataflow, Hints};
 pub use diagnostic::{Code, Diagnostic, Label, Severity};
 pub use ids::{BlockId, Channel, Rank, StepRef};
+pub use lower::{LowerOptions, lower, replicate};
 pub use program::{
     Block, Buffer, Header, Operand, Program, Protocol, RankProgram, SizeRange, Slot, Step, Transfer,
 };
