@@ -1,1 +1,13 @@
 //! The device source of the interpreter, and the records that it shares with the host.
+//!
+//! One source serves CUDA, HIP and, behind a shim, a host C++ compiler. It includes no
+//! header, so a run-time compiler needs no toolkit beside it.
+
+#![deny(clippy::print_stdout, clippy::print_stderr, clippy::exit)]
+
+mod element;
+pub mod records;
+mod source;
+
+pub use element::{Combine, DataType, Fp8Flavour};
+pub use source::{KernelSpec, Routine};

@@ -1,0 +1,173 @@
+//! The expressions that a program computes. Equal expressions are one node, so comparing two
+//! programs is comparing node numbers.
+
+use crate::{Buffer, Collective, Operand, Rank, Shape, Slot, Span, StepRef, Verified};
+use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
+use std::collections::VecDeque;
+
+/// A node's number, which is greater than its operands'.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(super) struct Value(pub u32);
+
+impl Value {
+    pub fn index(self) -> usize {
+        self.0 as usize
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) enum Node {
+    Input(Slot),
+    /// A value of another rank, arrived on this one.
+    Moved(Value, Rank),
+    /// The lesser number comes first, since every op is commutative.
+    Sum(Value, Value),
+}
+
+#[derive(Default)]
+pub(super) struct Graph {
+    pub nodes: Vec<Node>,
+    pub ranks: Vec<Rank>,
+    pub spans: Vec<Span>,
+    numbers: FxHashMap<Node, Value>,
+}
+
+/// One chunk of one transfer, as a replay meets it.
+pub(super) struct Event<'a> {
+    pub at: StepRef,
+    pub transfer: usize,
+    pub chunk: u32,
+    /// Each source's value, and whether it is read from an input that nothing has overwritten.
+    pub sources: &'a [(Value, bool)],
+    pub result: Value,
+}
+
+impl Graph {
+    fn intern(&mut self, node: Node, rank: Rank, span: Span) -> Value {
+        *self.numbers.entry(node).or_insert_with(|| {
+            self.nodes.push(node);
+            self.ranks.push(rank);
+            self.spans.push(span);
+            Value(self.nodes.len() as u32 - 1)
+        })
+    }
+
+    fn on_rank(&mut self, value: Value, rank: Rank, span: Span) -> Value {
+        if self.ranks[value.index()] == rank {
+            return value;
+        }
+        self.intern(Node::Moved(value, rank), rank, span)
+    }
+
+    /// Gives what each output chunk ends with, in order of slot. Each of the program's chunks
+    /// counts as `grain` chunks.
+    pub fn replay(&mut self, proof: &Verified, grain: u32) -> Vec<(Slot, Value)> {
+        self.replay_watching(proof, grain, |_| {})
+    }
+
+    pub fn replay_watching(
+        &mut self,
+        proof: &Verified,
+        grain: u32,
+        mut watch: impl FnMut(Event),
+    ) -> Vec<(Slot, Value)> {
+        let (program, placement) = (proof.program(), proof.placement());
+        let shape =
+            Shape { segment_chunks: program.shape().segment_chunks * grain, ..program.shape().clone() };
+        let chunks_of = |rank, buffer, count| (0..count).map(move |offset| Slot { rank, buffer, offset });
+        let mut memory = FxHashMap::default();
+        for rank in shape.all_ranks() {
+            for slot in chunks_of(rank, Buffer::Input, shape.input_chunks(rank)) {
+                let value = self.intern(Node::Input(slot), rank, Span::NONE);
+                memory.insert(shape.canonical(placement, slot), (value, true));
+            }
+        }
+
+        let mut in_flight: FxHashMap<_, VecDeque<Vec<Value>>> = FxHashMap::default();
+        let place = |slot: Slot, chunk| {
+            shape.canonical(placement, Slot { offset: slot.offset * grain + chunk, ..slot })
+        };
+        for &at in proof.order() {
+            let step = program.step(at);
+            for (index, transfer) in step.transfers.iter().enumerate() {
+                let messages: SmallVec<[_; 2]> = (transfer.sources.iter())
+                    .map(|source| match *source {
+                        Operand::Link { peer, channel } => {
+                            in_flight.get_mut(&(peer, at.rank, channel))?.pop_front()
+                        }
+                        Operand::Chunks(_) => None,
+                    })
+                    .collect();
+                let mut results = Vec::new();
+                for chunk in 0..transfer.count * grain {
+                    let sources: SmallVec<[_; 8]> = (transfer.sources.iter().zip(&messages))
+                        .map(|(source, message)| match (*source, message) {
+                            (Operand::Chunks(slot), _) => memory[&place(slot, chunk)],
+                            (_, Some(message)) => (message[chunk as usize], false),
+                            (_, None) => unreachable!("the proof has a send for every receive"),
+                        })
+                        .collect();
+                    let result = self.fold(&sources, at.rank, step.span);
+                    watch(Event { at, transfer: index, chunk, sources: &sources, result });
+                    results.push(result);
+                }
+                for destination in &transfer.destinations {
+                    match *destination {
+                        Operand::Link { peer, channel } => {
+                            let queue = in_flight.entry((at.rank, peer, channel)).or_default();
+                            queue.push_back(results.clone());
+                        }
+                        Operand::Chunks(slot) => {
+                            for (chunk, &result) in (0..).zip(&results) {
+                                let value = self.on_rank(result, slot.rank, step.span);
+                                memory.insert(place(slot, chunk), (value, false));
+                            }
+                        }
+                    }
+                }
+            }
+        }
+
+        (shape.all_ranks())
+            .flat_map(|rank| chunks_of(rank, Buffer::Output, shape.output_chunks(rank)))
+            .filter_map(|slot| Some((slot, memory.get(&shape.canonical(placement, slot))?.0)))
+            .collect()
+    }
+
+    fn fold(&mut self, sources: &[(Value, bool)], rank: Rank, span: Span) -> Value {
+        let mut sum = self.on_rank(sources[0].0, rank, span);
+        for &(source, _) in &sources[1..] {
+            let term = self.on_rank(source, rank, span);
+            sum = self.intern(Node::Sum(sum.min(term), sum.max(term)), rank, span);
+        }
+        sum
+    }
+
+    /// The largest number of neighbouring chunks that every expression treats alike.
+    pub fn grain(&self, shape: &Shape, outputs: &[(Slot, Value)]) -> u32 {
+        if matches!(shape.collective, Collective::Custom(_)) {
+            return 1;
+        }
+        // For each value, the same expression of the next input chunks, if it exists.
+        let mut next: Vec<Option<Value>> = Vec::with_capacity(self.nodes.len());
+        for node in &self.nodes {
+            let shifted = match *node {
+                Node::Input(slot) => Some(Node::Input(slot.plus(1))),
+                Node::Moved(value, rank) => next[value.index()].map(|it| Node::Moved(it, rank)),
+                Node::Sum(a, b) => {
+                    next[a.index()].zip(next[b.index()]).map(|(a, b)| Node::Sum(a.min(b), a.max(b)))
+                }
+            };
+            next.push(shifted.and_then(|node| self.numbers.get(&node).copied()));
+        }
+        // A standard collective keeps positions, so a run's inputs start where its outputs do.
+        (outputs.windows(2))
+            .filter(|pair| next[pair[0].1.index()] != Some(pair[1].1))
+            .fold(shape.segment_chunks, |grain, pair| gcd(grain, pair[1].0.offset))
+    }
+}
+
+fn gcd(a: u32, b: u32) -> u32 {
+    if b == 0 { a } else { gcd(b, a % b) }
+}

@@ -1,0 +1,143 @@
+//! Rewrites a proved program into one-sided form.
+//!
+//! Assumes a [`Verified`] program. Guarantees a proved program in which every output is the same
+//! expression: the same sums in the same order on the same ranks, of values that cross the same
+//! links. Only the way in which bytes cross changes.
+//!
+//! 1. [`graph`] replays the program and keeps the expressions, forgetting blocks, channels and
+//!    scratch. Chunks that always travel together become one.
+//! 2. [`operations`] makes each sum or received value one transfer with all its sources and
+//!    destinations.
+//! 3. [`schedule`] gives each rank one block, with one step for each hop.
+//!
+//! None of it is trusted: the verifier judges the result, and its expressions are compared with the
+//! original's. The cost is linear in the chunks moved, times the ranks for the direct form.
+
+mod graph;
+mod operations;
+mod provenance;
+mod schedule;
+
+pub use provenance::{ChunkFacts, Provenance};
+
+use crate::{Code, Diagnostic, Header, Placement, Program, Shape, Verified, verify};
+use graph::Graph;
+use std::fmt;
+use std::sync::Arc;
+
+/// The most ranks for which there is a direct form.
+pub const DIRECT_RANKS: usize = 64;
+
+/// How a program moves its bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Form {
+    /// The author's own blocks and steps.
+    Written,
+    /// Each message is pushed to a slot of its own in the receiver's staging memory.
+    Staged,
+    /// Ranks read and write each other's buffers, and stage only partial sums.
+    Direct,
+}
+
+impl Form {
+    pub const ALL: [Form; 3] = [Form::Written, Form::Staged, Form::Direct];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Form::Written => "written",
+            Form::Staged => "staged",
+            Form::Direct => "direct",
+        }
+    }
+}
+
+impl fmt::Display for Form {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
+
+impl std::str::FromStr for Form {
+    type Err = String;
+
+    fn from_str(word: &str) -> Result<Self, String> {
+        Self::ALL
+            .into_iter()
+            .find(|form| form.name().eq_ignore_ascii_case(word))
+            .ok_or_else(|| format!("`{word}` is not a form; the forms are written, staged, direct"))
+    }
+}
+
+/// A proved program in one form.
+#[derive(Clone, Debug)]
+pub struct Variant {
+    /// One for each placement that it serves, all of one program.
+    proofs: Vec<Verified>,
+    form: Form,
+    grain: u32,
+}
+
+impl Variant {
+    pub fn written(proof: &Verified) -> Self {
+        Variant { proofs: vec![proof.clone()], form: Form::Written, grain: 1 }
+    }
+
+    pub fn form(&self) -> Form {
+        self.form
+    }
+
+    pub fn program(&self) -> &Arc<Program> {
+        self.proofs[0].program()
+    }
+
+    pub fn proofs(&self) -> &[Verified] {
+        &self.proofs
+    }
+
+    pub fn serves(&self, placement: Placement) -> bool {
+        self.proofs.iter().any(|proof| proof.placement() == placement)
+    }
+
+    /// How many of the original's chunks make one of this program's.
+    pub fn grain(&self) -> u32 {
+        self.grain
+    }
+}
+
+/// Rewrites `proof` into `form`, as one program that serves all of `placements`, whichever the
+/// original served. [`Form::Written`] gives the original back.
+pub fn optimize(
+    proof: &Verified,
+    form: Form,
+    placements: &[Placement],
+) -> Result<Variant, Vec<Diagnostic>> {
+    let header = &proof.program().header;
+    if form == Form::Written {
+        return Ok(Variant::written(proof));
+    }
+    if form == Form::Direct && header.shape.ranks > DIRECT_RANKS {
+        let message = format!("the direct form serves at most {DIRECT_RANKS} ranks");
+        return Err(vec![Diagnostic::error(Code::Limit, message)]);
+    }
+    let mut graph = Graph::default();
+    let outputs = graph.replay(proof, 1);
+    let grain = graph.grain(&header.shape, &outputs);
+    let shape = Shape { segment_chunks: header.shape.segment_chunks / grain, ..header.shape.clone() };
+
+    let operations = operations::form(&graph, &outputs, grain, form, shape.ranks);
+    let ranks = schedule::schedule(operations, &shape, placements.contains(&Placement::InPlace));
+    let header = Header { shape, ..header.clone() };
+    let program = Arc::new(Program { header, placements: placements.to_vec(), ranks });
+
+    let mut proofs = Vec::new();
+    for &placement in placements {
+        let rewritten = verify(Arc::clone(&program), placement)?;
+        let replayed = graph.replay(&rewritten, grain);
+        if !outputs.iter().all(|output| replayed.binary_search(output).is_ok()) {
+            let message = "the optimiser changed a result; this is a fault in msccl";
+            return Err(vec![Diagnostic::error(Code::WrongResult, message)]);
+        }
+        proofs.push(rewritten);
+    }
+    Ok(Variant { proofs, form, grain })
+}

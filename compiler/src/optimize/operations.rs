@@ -1,0 +1,221 @@
+//! Turns expressions into transfers. Each value is made by one operation, which hands it straight to
+//! everything that needs it, so no value is copied twice on a rank and no place is written twice.
+
+use super::Form;
+use super::graph::{Graph, Node, Value};
+use crate::{Buffer, Channel, Operand, Rank, Slot, Span, Transfer};
+use smallvec::{SmallVec, smallvec};
+
+/// A one-chunk transfer that is not yet in a step.
+pub(super) struct Operation {
+    pub rank: Rank,
+    pub transfer: Transfer,
+    /// The operations that make its sources. Each comes earlier in the list.
+    pub producers: SmallVec<[usize; 2]>,
+    pub span: Span,
+}
+
+pub(super) struct Operations {
+    pub list: Vec<Operation>,
+    pub scratch_chunks: Vec<u32>,
+}
+
+#[derive(Clone, Default)]
+struct Uses {
+    outputs: SmallVec<[Slot; 1]>,
+    moves: SmallVec<[Value; 1]>,
+    sums: u32,
+}
+
+impl Uses {
+    fn leaves_rank_or_ends(&self) -> bool {
+        !self.outputs.is_empty() || !self.moves.is_empty()
+    }
+
+    fn only_one_sum(&self) -> bool {
+        self.sums == 1 && !self.leaves_rank_or_ends()
+    }
+}
+
+/// Where a value can be read on its rank, and which operation puts it there.
+type Home = (Operand, Option<usize>);
+
+struct Former<'a> {
+    graph: &'a Graph,
+    uses: Vec<Uses>,
+    homes: Vec<Option<Home>>,
+    /// Sums that are no operation of their own, but the start of a longer one.
+    inlined: Vec<bool>,
+    direct: bool,
+    grain: u32,
+    channels: u32,
+    done: Operations,
+}
+
+pub(super) fn form(
+    graph: &Graph,
+    outputs: &[(Slot, Value)],
+    grain: u32,
+    form: Form,
+    ranks: usize,
+) -> Operations {
+    let count = graph.nodes.len();
+    let mut former = Former {
+        graph,
+        uses: vec![Uses::default(); count],
+        homes: vec![None; count],
+        inlined: vec![false; count],
+        direct: form == Form::Direct,
+        grain,
+        channels: 0,
+        done: Operations { list: Vec::new(), scratch_chunks: vec![0; ranks] },
+    };
+    former.find_uses(outputs);
+    for value in (0..count as u32).map(Value) {
+        let uses = &former.uses[value.index()];
+        if (uses.sums > 0 || uses.leaves_rank_or_ends()) && !former.inlined[value.index()] {
+            former.make(value);
+        }
+    }
+    former.done
+}
+
+impl Former<'_> {
+    fn coarse(&self, slot: Slot) -> Slot {
+        Slot { offset: slot.offset / self.grain, ..slot }
+    }
+
+    fn find_uses(&mut self, outputs: &[(Slot, Value)]) {
+        for &(slot, value) in outputs.iter().filter(|(slot, _)| slot.offset % self.grain == 0) {
+            let slot = self.coarse(slot);
+            self.uses[value.index()].outputs.push(slot);
+        }
+        let mut live_sums = Vec::new();
+        for (index, node) in self.graph.nodes.iter().enumerate().rev() {
+            if self.uses[index].sums == 0 && !self.uses[index].leaves_rank_or_ends() {
+                continue;
+            }
+            match *node {
+                Node::Input(_) => {}
+                Node::Moved(from, _) => self.uses[from.index()].moves.push(Value(index as u32)),
+                Node::Sum(a, b) => {
+                    self.uses[a.index()].sums += 1;
+                    self.uses[b.index()].sums += 1;
+                    live_sums.push([b, a]);
+                }
+            }
+        }
+        for operands in live_sums {
+            let head = operands.into_iter().find(|value| {
+                matches!(self.graph.nodes[value.index()], Node::Sum(..))
+                    && self.uses[value.index()].only_one_sum()
+            });
+            if let Some(head) = head {
+                self.inlined[head.index()] = true;
+            }
+        }
+    }
+
+    fn make(&mut self, value: Value) {
+        let mut uses = std::mem::take(&mut self.uses[value.index()]);
+        let sources = match self.graph.nodes[value.index()] {
+            Node::Sum(a, b) => self.terms(a, b),
+            Node::Input(slot) => {
+                let home = (Operand::Chunks(self.coarse(slot)), None);
+                self.homes[value.index()] = Some(home);
+                if self.direct {
+                    self.let_peers_pull(home, &mut uses);
+                }
+                smallvec![home]
+            }
+            Node::Moved(..) => smallvec![self.home(value)],
+        };
+        // A message can be read only once; memory can be read where it lies.
+        let readable = match sources[..] {
+            [(Operand::Link { .. }, _)] => uses.only_one_sum(),
+            [(Operand::Chunks(_), _)] => true,
+            _ => false,
+        };
+        if !readable || uses.leaves_rank_or_ends() {
+            self.emit(value, &sources, &uses, readable);
+        }
+    }
+
+    fn home(&self, value: Value) -> Home {
+        self.homes[value.index()].expect("operands are made before the values that use them")
+    }
+
+    fn terms(&self, mut a: Value, mut b: Value) -> SmallVec<[Home; 2]> {
+        let mut terms = SmallVec::new();
+        loop {
+            let (head, term) = if self.inlined[b.index()] { (b, a) } else { (a, b) };
+            terms.push(self.home(term));
+            match self.graph.nodes[head.index()] {
+                Node::Sum(x, y) if self.inlined[head.index()] => (a, b) = (x, y),
+                _ => {
+                    terms.push(self.home(head));
+                    terms.reverse();
+                    return terms;
+                }
+            }
+        }
+    }
+
+    /// An input is pulled unless pushing saves a read: the owner reads it anyway, or several peers
+    /// want it in their outputs.
+    fn let_peers_pull(&mut self, home: Home, uses: &mut Uses) {
+        let sole_reader = uses.moves.len() == 1 && uses.outputs.is_empty();
+        uses.moves.retain(|moved| {
+            let pulled = sole_reader || self.uses[moved.index()].outputs.is_empty();
+            if pulled {
+                self.homes[moved.index()] = Some(home);
+            }
+            !pulled
+        });
+    }
+
+    fn emit(&mut self, value: Value, sources: &[Home], uses: &Uses, readable: bool) {
+        let (rank, producer) = (self.graph.ranks[value.index()], Some(self.done.list.len()));
+        let mut destinations: SmallVec<[Operand; 2]> =
+            uses.outputs.iter().copied().map(Operand::Chunks).collect();
+        if uses.sums > 0 && !readable {
+            if destinations.is_empty() {
+                destinations.push(Operand::Chunks(self.done.new_scratch(rank)));
+            }
+            self.homes[value.index()] = Some((destinations[0], producer));
+        }
+
+        // Starting from the next rank keeps all ranks from storing to one peer at once.
+        let mut moves = uses.moves.clone();
+        moves.sort_by_key(|moved| self.graph.ranks[moved.index()].0.wrapping_sub(rank.0));
+        for moved in &moves {
+            let peer = self.graph.ranks[moved.index()];
+            let pushed = if self.direct { self.uses[moved.index()].outputs.pop() } else { None };
+            let channel = Channel(self.channels);
+            self.channels += u32::from(pushed.is_none());
+            destinations.push(pushed.map_or(Operand::Link { peer, channel }, Operand::Chunks));
+            let arrival = pushed.map_or(Operand::Link { peer: rank, channel }, Operand::Chunks);
+            self.homes[moved.index()] = Some((arrival, producer));
+        }
+
+        let spans = std::iter::once(&value).chain(&moves).map(|it| self.graph.spans[it.index()]);
+        self.done.list.push(Operation {
+            rank,
+            transfer: Transfer {
+                sources: sources.iter().map(|home| home.0).collect(),
+                destinations,
+                count: 1,
+            },
+            producers: sources.iter().filter_map(|home| home.1).collect(),
+            span: spans.into_iter().find(|&span| span != Span::NONE).unwrap_or_default(),
+        });
+    }
+}
+
+impl Operations {
+    pub fn new_scratch(&mut self, rank: Rank) -> Slot {
+        let used = &mut self.scratch_chunks[rank.index()];
+        *used += 1;
+        Slot { rank, buffer: Buffer::Scratch, offset: *used - 1 }
+    }
+}

@@ -1,0 +1,106 @@
+// The device vocabulary, for NVIDIA GPUs from sm_70 on. hip.h and the host shim give the same names.
+#if defined(__CUDA_ARCH__)
+
+#define DEVICE __device__ __forceinline__
+#define DEVICE_COLD __device__ __noinline__
+#define KERNEL(name, Arguments) \
+  extern "C" __global__ __launch_bounds__(MAX_THREADS, 2) void name(const __grid_constant__ Arguments arguments)
+#define BLOCK_SHARED(Type, name) __shared__ Type name
+
+constexpr u32 WARP_LANES = 32;
+// Lanes whose 16-byte stores, issued together, arrive together.
+constexpr u32 LINE_LANES = 8;
+
+DEVICE u32 thread_index() { return threadIdx.x; }
+DEVICE u32 block_threads() { return blockDim.x; }
+DEVICE u32 block_index() { return blockIdx.x; }
+DEVICE u32 grid_blocks() { return gridDim.x; }
+DEVICE u32 floor_log2(u32 value) { return 31 - __clz(value); }
+
+// Both order all of the block's memory accesses at block scope.
+DEVICE void barrier() { __syncthreads(); }
+DEVICE bool barrier_any(bool vote) { return __syncthreads_or(vote); }
+DEVICE bool warp_any(bool vote) { return __any_sync(~0u, vote); }
+DEVICE void warp_converge() { __syncwarp(); }
+
+template <class T> DEVICE T load_plain(u64 address) {
+  const T* pointer = (const T*)address;
+  __builtin_assume(__isGlobal(pointer));
+  return *pointer;
+}
+template <class T> DEVICE void store_plain(u64 address, T value) {
+  T* pointer = (T*)address;
+  __builtin_assume(__isGlobal(pointer));
+  *pointer = value;
+}
+
+// System scope, no ordering. Each half of a line is atomic.
+DEVICE Line load_line(u64 address) {
+  Line line;
+  asm volatile("ld.relaxed.sys.global.v2.u64 {%0, %1}, [%2];" : "=l"(line.low), "=l"(line.high) : "l"(address));
+  return line;
+}
+DEVICE void store_line(u64 address, Line line) {
+  asm volatile("st.relaxed.sys.global.v2.u64 [%0], {%1, %2};" ::"l"(address), "l"(line.low), "l"(line.high));
+}
+DEVICE u64 load_relaxed(u64 address) {
+  u64 value;
+  asm volatile("ld.relaxed.sys.global.u64 %0, [%1];" : "=l"(value) : "l"(address) : "memory");
+  return value;
+}
+DEVICE void store_relaxed(u64 address, u64 value) {
+  asm volatile("st.relaxed.sys.global.u64 [%0], %1;" ::"l"(address), "l"(value) : "memory");
+}
+
+// System scope. With a barrier after it, the whole block sees what the storer had released.
+DEVICE u64 load_acquire(u64 address) {
+  u64 value;
+  asm volatile("ld.acquire.sys.global.u64 %0, [%1];" : "=l"(value) : "l"(address) : "memory");
+  return value;
+}
+// With a barrier before them, these release the whole block's writes.
+DEVICE void store_release(u64 address, u64 value) {
+  asm volatile("st.release.sys.global.u64 [%0], %1;" ::"l"(address), "l"(value) : "memory");
+}
+DEVICE void store_release_device(u64 address, u64 value) {
+  asm volatile("st.release.gpu.global.u64 [%0], %1;" ::"l"(address), "l"(value) : "memory");
+}
+DEVICE void fence_system() { __threadfence_system(); }
+// Nothing to do: an ended kernel's writes are in the L2 cache, through which peers read.
+DEVICE void release_earlier_launches() {}
+
+// True for the first caller only.
+DEVICE bool claim(u64 address) { return atomicExch((u64*)address, 1ull) == 0; }
+
+DEVICE u64 clock_ns() {
+  u64 now;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+  return now;
+}
+DEVICE void poll_again() {}
+
+// A launch may start before the stream's earlier work has ended, and must then touch nothing but
+// its plan until this returns.
+DEVICE void await_earlier_launches() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+DEVICE void admit_next_launch() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+DEVICE float half_to_float(u16 bits) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  return value;
+}
+DEVICE u16 float_to_half(float value) {
+  u16 bits;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+  return bits;
+}
+
+#endif

@@ -1,0 +1,77 @@
+// The greeting with which every call starts, and which no call ends without.
+//
+// Block 0 tells every peer which call this is and hears the same from each, beside the data and
+// off its path. That catches ranks that disagree, hands over buffer addresses, and makes credits
+// needless between calls: odd and even calls use different halves of the arena, and a rank that has
+// ended call k knows that all peers have ended call k - 1, so call k + 1 may write at once.
+
+// A block's count of what the communicator has run. It lives on the device, so a graph can replay.
+struct Clock {
+  u64 word;
+
+  DEVICE u64 round() const { return word >> 8; }
+  DEVICE u32 parity() const { return word & 1; }
+  DEVICE u8 tag() const { return word | 0x80; }
+  DEVICE u64 half(const Launch& launch) const { return parity() ? launch.half_bytes : 0; }
+  DEVICE u64 next(const Launch& launch) const {
+    return (round() + greater(launch.first.tiles, launch.second.tiles)) << 8 | u8(word + 1);
+  }
+};
+
+// Waits for `peer`'s greeting and strips its tags. False if it gave up or the calls differ.
+DEVICE bool hear(const Launch& launch, Clock clock, u32 peer, Greeting& heard) {
+  const u64 at = launch.arena + clock.half(launch) + peer * sizeof(Greeting);
+  for (Patience patience;;) {
+    const Line buffers = load_line(at + 16);
+    const u64 offered = load_relaxed(at + 8), signature = load_acquire(at);
+    heard = {signature >> 8, offered >> 8, buffers.low >> 8, buffers.high >> 8};
+    const u8 tag = clock.tag();
+    if (u8(signature) == tag && u8(offered) == tag && u8(buffers.low) == tag && u8(buffers.high) == tag) break;
+    if (patience.exhausted(launch.watch, CAUSE_ABSENT, 0, peer)) return false;
+  }
+  if (heard.signature == launch.signature) return true;
+  report(launch.watch, CAUSE_MISMATCH, 0, peer, heard.signature);
+  return false;
+}
+
+// Until we greet, no peer can start the next call, so the half that it will use is ours alone.
+DEVICE_COLD void wipe_other_half(const Launch& launch, Clock clock) {
+  const u64 start = launch.arena + (launch.half_bytes - clock.half(launch)) + launch.ll_offset;
+  for (u64 at = thread_index() * sizeof(Line); at < launch.ll_bytes; at += block_threads() * sizeof(Line)) {
+    store_line(start + at, {0, 0});
+  }
+  fence_system();
+  barrier();
+  if (thread_index() == 0) store_plain(launch.wiped + (clock.parity() ^ 1) * 8, clock.round());
+  fence_system();
+}
+
+DEVICE void greet(const Launch& launch) {
+  const u32 first_peer = thread_index();
+  const u64 first_arena = first_peer < launch.ranks ? load_plain<u64>(launch.arenas + first_peer * 8) : 0;
+  await_earlier_launches();
+  if (launch.flags & LAUNCH_ADMITS_NEXT) admit_next_launch();
+  const Clock clock = {load_plain<u64>(launch.clocks)};
+  const Line wiped = load_plain<Line>(launch.wiped);
+  // A rank that has failed stays silent, so that no peer takes its data for good.
+  if (barrier_any(load_relaxed(launch.watch.failed))) return;
+  if (clock.round() - (clock.parity() ? wiped.low : wiped.high) >= WIPE_ROUNDS) wipe_other_half(launch, clock);
+  jitter();
+
+  if (launch.flags & LAUNCH_OFFERS_BUFFERS) release_earlier_launches();
+  for (u32 peer = first_peer; peer < launch.ranks; peer += block_threads()) {
+    const u64 arena = peer == first_peer ? first_arena : load_plain<u64>(launch.arenas + peer * 8);
+    const u64 at = arena + clock.half(launch) + launch.rank * sizeof(Greeting);
+    const auto tagged = [&](u64 value) { return value << 8 | clock.tag(); };
+    const auto shift = [&](u64 table) { return table ? load_plain<u64>(table + peer * 8) : 0; };
+    const u64 input = launch.input + shift(launch.input_shifts), output = launch.output + shift(launch.output_shifts);
+    store_line(at + 16, {tagged(input), tagged(output)});
+    store_line(at, {tagged(launch.signature), tagged(launch.flags & LAUNCH_OFFERS_BUFFERS)});
+  }
+  // Blocks that this launch lacks must keep time too.
+  for (u32 block = thread_index(); block < MAX_BLOCKS; block += block_threads()) {
+    if (block == 0 || block >= grid_blocks()) store_plain(launch.clocks + block * 8, clock.next(launch));
+  }
+  Greeting heard;
+  for (u32 peer = first_peer; peer < launch.ranks && hear(launch, clock, peer, heard);) peer += block_threads();
+}

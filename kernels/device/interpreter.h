@@ -1,0 +1,180 @@
+// The interpreter. A GPU block runs one block of the plan on one slice of every chunk, tile by tile.
+
+struct Simple;
+
+struct BlockMemory {
+  Line page[PAGE_ENTRIES];
+  // Each rank's input and output, in a direct run.
+  Line buffers[MAX_DIRECT_RANKS];
+};
+
+struct Tile {
+  u32 index;
+  // Where it starts in every chunk.
+  u64 column;
+  u32 bytes;
+  // What to add to the address of slot zero, and of a progress word.
+  u64 slot_shift, progress_shift;
+};
+
+// Turns an entry of the plan into what it means for this call and tile. All threads link at once,
+// which keeps address arithmetic out of the chain of dependent steps.
+DEVICE Line link(Line raw, const Launch& launch, const Run& run, const Tile& tile, const BlockMemory& memory) {
+  Entry entry = bit_cast<Entry>(raw);
+  const u64 in_segment = entry.index * launch.chunk_bytes + tile.column;
+  if (entry.kind == KIND_MOVE) {
+    entry.index = in_segment < launch.segment_bytes ? lesser<u64>(launch.segment_bytes - in_segment, tile.bytes) : 0;
+  } else if (entry.kind == KIND_INPUT || entry.kind == KIND_OUTPUT) {
+    const Line buffers = entry.flags & OPERAND_ON_PEER ? memory.buffers[entry.peer] : Line{launch.input, launch.output};
+    const u64 buffer = entry.kind == KIND_INPUT ? buffers.low : buffers.high;
+    entry.address = buffer + u32(entry.address) * launch.segment_bytes + in_segment;
+  } else if (entry.kind == KIND_PROGRESS) {
+    entry.address += tile.progress_shift;
+  } else if (entry.kind != KIND_STEP) {
+    entry.address += tile.slot_shift + u64(entry.index) * run.slot_bytes;
+  }
+  return bit_cast<Line>(entry);
+}
+
+DEVICE u64 progress(u64 round, u32 step) { return (round << STEP_BITS) + step + 1; }
+
+// A credit says that the tile before last has left the staging memory that this one fills.
+DEVICE bool await_step(const Line* waits, u32 count, u32 first_credit, const Round& round) {
+  bool failed = false;
+  for (u32 k = thread_index(); k < count && !failed; k += block_threads()) {
+    const Entry wait = bit_cast<Entry>(waits[k]);
+    const u64 target = progress(round.number - (k < first_credit ? 0 : 2), wait.index);
+    failed = !await_progress(round.watch, wait.address, target, CAUSE_STALLED, round.step, wait.peer);
+  }
+  return !barrier_any(failed);
+}
+
+DEVICE void signal_step(const Line* signals, u32 count, u8 step_flags, u64 round) {
+  for (u32 k = thread_index(); k < count; k += block_threads()) {
+    const Entry signal = bit_cast<Entry>(signals[k]);
+    const u64 value = progress(round, signal.index);
+    if (step_flags & STEP_RELEASES_SYSTEM) store_release(signal.address, value);
+    else if (step_flags & STEP_RELEASES_DEVICE) store_release_device(signal.address, value);
+    else store_relaxed(signal.address, value);
+  }
+}
+
+// Deals the moves of a step to teams, so that small ones run side by side. False if a wait gave up.
+template <class Wire>
+DEVICE bool run_moves(const Line* page, u32 first, StepEntry step, const Launch& launch, const Run& run,
+                      const Round& round, u64 scalar) {
+  const i32 threads_log2 = floor_log2(block_threads());
+  const u32 team_log2 = greater<i32>(threads_log2 - step.moves_log2, run.team_log2);
+  const Team team = {thread_index() & ((1 << team_log2) - 1), 1u << team_log2};
+#pragma unroll 1
+  for (u32 k = thread_index() >> team_log2; k < step.moves; k += block_threads() >> team_log2) {
+    const MoveEntry entry = bit_cast<MoveEntry>(page[first + k]);
+    const Move move = {page + entry.first, entry.sources, entry.destinations, entry.extent, entry.flags, scalar};
+    if constexpr (SAME<Wire, Simple>) {
+      const bool in_place = move.sources + move.destinations == 2 && move.address(0) == move.address(1);
+      if (COMBINE == ScaledSum || !in_place) move_plain(move, team);
+    } else {
+      const bool ragged = (launch.input | launch.output | launch.segment_bytes | launch.chunk_bytes) % 8 != 0;
+      if (!move_flagged<Wire>(move, team, round, ragged)) return false;
+    }
+  }
+  return true;
+}
+
+// Learns where the peers' buffers are. Every rank hears the same offers, so all decide alike.
+// False if a wait gave up.
+DEVICE bool agree_on_path(const Launch& launch, Clock clock, BlockMemory& memory, bool& direct) {
+  bool failed = false, withheld = false;
+  for (u32 peer = thread_index(); peer < launch.ranks && !failed; peer += block_threads()) {
+    Greeting heard;
+    failed = !hear(launch, clock, peer, heard);
+    withheld |= !heard.offered;
+    memory.buffers[peer] = {heard.input, heard.output};
+  }
+  direct = !barrier_any(failed || withheld);
+  return direct || !barrier_any(failed);
+}
+
+DEVICE u64 load_scalar(const Launch& launch) {
+  if (COMBINE == ScaledSum && launch.scalar_address) return load_plain<Bits>(launch.scalar_address);
+  return launch.scalar;
+}
+
+template <class Wire> DEVICE void interpret(const Launch& launch) {
+  BLOCK_SHARED(BlockMemory, memory);
+  if (block_index() == 0) return greet(launch);
+
+  const u32 worker = block_index() - 1, blocks = launch.first.blocks;
+  const u32 slice = blocks == 1 ? worker : worker / blocks, block = worker - slice * blocks;
+  const auto fetch = [&](const Run& run, u32 entry) {
+    return load_plain<Line>(run.plan + (u64(block) * run.block_entries + entry) * sizeof(Line));
+  };
+  // The plan never changes, so its first entries travel while the previous launch ends.
+  Line early = thread_index() < launch.first.page_entries ? fetch(launch.first, thread_index()) : Line{};
+  await_earlier_launches();
+  if (launch.flags & LAUNCH_ADMITS_NEXT) admit_next_launch();
+  const Clock clock = {load_plain<u64>(launch.clocks + block_index() * 8)};
+  const u64 scalar = load_scalar(launch);
+
+  bool first_run = true;
+  if (SAME<Wire, Simple> && launch.flags & LAUNCH_DIRECT) {
+    if (!agree_on_path(launch, clock, memory, first_run)) return;
+    if (!first_run && thread_index() < launch.second.page_entries) early = fetch(launch.second, thread_index());
+  }
+  const Run& run = first_run ? launch.first : launch.second;
+
+  const auto link_page = [&](u32 tile_index, u32 page_start, bool use_early) {
+    Tile tile;
+    tile.index = tile_index;
+    tile.column = (u64(tile_index) * run.slices + slice) * run.tile_bytes;
+    tile.bytes = tile.column < launch.chunk_bytes ? lesser<u64>(launch.chunk_bytes - tile.column, run.tile_bytes) : 0;
+    tile.slot_shift = clock.half(launch) + u64((tile_index % 2 * run.slices + slice) * run.slots) * run.slot_bytes;
+    tile.progress_shift = clock.half(launch) + slice * run.progress_words * 8;
+#pragma unroll 1
+    for (u32 k = thread_index(); k < run.page_entries; k += block_threads()) {
+      const Line raw = use_early && k == thread_index() ? early : fetch(run, page_start + k);
+      memory.page[k] = link(raw, launch, run, tile, memory);
+    }
+    barrier();
+    return tile.bytes;
+  };
+
+  Round round = {launch.watch, clock.round(), link_page(0, 0, true), 0};
+  if (thread_index() == 0) store_plain(launch.clocks + block_index() * 8, clock.next(launch));
+  u32 tile = 0, page_start = 0, at = 0, traced = 0;
+  while (round.tile_bytes != 0) {
+    const StepEntry step = bit_cast<StepEntry>(memory.page[at]);
+    const u64 began = TRACE ? clock_ns() : 0;
+    const u32 waits = step.waits + (tile >= 2 ? step.credit_waits : 0);
+    if (waits != 0 && !await_step(memory.page + at + 1, waits, step.waits, round)) return;
+    const u64 started = TRACE ? clock_ns() : 0;
+
+    jitter();
+    const u32 first_move = at + 1 + step.waits + step.credit_waits;
+    const bool moved = run_moves<Wire>(memory.page, first_move, step, launch, run, round, scalar);
+    const u32 signals = step.signals + (tile + 2 < run.tiles ? step.credit_signals : 0);
+    const bool last = step.flags & STEP_ENDS_BLOCK && tile + 1 == run.tiles;
+    if (!TRACE && last && signals == 0) return;
+    if (barrier_any(!moved)) return;
+    jitter();
+    signal_step(memory.page + step.first_signal, signals, step.flags, round.number);
+
+    if (TRACE && thread_index() == 0 && traced < launch.trace_records) {
+      ((TraceRecord*)launch.trace)[u64(worker) * launch.trace_records + traced++] = {began, started, clock_ns(), round.step, tile};
+    }
+    if (last) return;
+    if (!(step.flags & STEP_GOES_ON)) round.step++;
+    at = step.first_signal + step.signals + step.credit_signals;
+    if (step.flags & STEP_ENDS_PAGE) {
+      at = 0;
+      page_start += run.page_entries;
+      if (step.flags & STEP_ENDS_BLOCK) {
+        page_start = round.step = 0;
+        round.number++;
+        tile++;
+      }
+      barrier();
+      round.tile_bytes = link_page(tile, page_start, false);
+    }
+  }
+}

@@ -1,0 +1,52 @@
+// Bounded waiting. Every spin in the kernel goes through a Patience.
+
+// Tells the host of the communicator's first fault, and makes every other wait give up.
+DEVICE_COLD void report(const Watch& watch, u32 cause, u32 step, u32 peer, u64 detail) {
+  if (!claim(watch.failed)) return;
+  volatile Report* record = (volatile Report*)watch.report;
+  record->block = block_index();
+  record->step = step;
+  record->peer = peer;
+  record->detail = detail;
+  store_release((u64)&record->cause, cause);
+}
+
+class Patience {
+  static constexpr u32 POLLS_PER_LOOK = 1 << 10;
+  // The abort flag is across the bus, where thousands of warps must not queue.
+  static constexpr u32 POLLS_PER_HOST_LOOK = 1 << 14;
+  u32 polls = 0;
+  u32 since_ms = 0;
+
+ public:
+  // Call after each fruitless poll. True means that the wait must be given up.
+  DEVICE bool exhausted(const Watch& watch, u32 cause, u32 step, u32 peer) {
+    poll_again();
+    if (__builtin_expect(++polls % POLLS_PER_LOOK != 0, 1)) return false;
+    if (load_relaxed(watch.failed)) return true;
+    const u32 now_ms = (clock_ns() >> 16) * 1074 >> 14 | 1;
+    if (since_ms == 0) since_ms = now_ms;
+    // An absent peer is the likeliest reason for any stall, so that wait ends first.
+    const u32 limit_ms = u32(watch.timeout_ms) - (cause == CAUSE_ABSENT ? u32(watch.timeout_ms) / 8 : 0);
+    const bool aborted = polls % POLLS_PER_HOST_LOOK == 0 && load_relaxed(watch.report);
+    if (!aborted && now_ms - since_ms <= limit_ms) return false;
+    report(watch, aborted ? CAUSE_ABORTED : cause, step, peer, 0);
+    return true;
+  }
+};
+
+// Acquires what was released with a value of at least `target`. False if it gave up.
+DEVICE bool await_progress(const Watch& watch, u64 word, u64 target, u32 cause, u32 step, u32 peer) {
+  for (Patience patience; load_acquire(word) < target;) {
+    if (patience.exhausted(watch, cause, step, peer)) return false;
+  }
+  return true;
+}
+
+// Holds one warp in eight back for up to 16 microseconds.
+DEVICE void jitter() {
+  if (!JITTER) return;
+  const u64 start = clock_ns();
+  const u32 noise = (u32(start >> 5) + block_index() * 977 + thread_index() / WARP_LANES * 131) * 2654435761u;
+  while (noise >> 29 == 0 && clock_ns() - start < (noise >> 12 & 0x3fff)) poll_again();
+}

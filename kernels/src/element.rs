@@ -1,0 +1,106 @@
+//! Element types, and the ways in which the kernel combines them.
+
+use std::fmt;
+
+/// In the order of `ncclDataType_t`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[non_exhaustive]
+pub enum DataType {
+    I8,
+    U8,
+    I32,
+    U32,
+    I64,
+    U64,
+    F16,
+    F32,
+    F64,
+    Bf16,
+    F8E4M3,
+    F8E5M2,
+}
+
+impl DataType {
+    pub const ALL: &[DataType] = {
+        use DataType::*;
+        &[I8, U8, I32, U32, I64, U64, F16, F32, F64, Bf16, F8E4M3, F8E5M2]
+    };
+
+    /// Bytes in one element.
+    pub fn size(self) -> usize {
+        use DataType::*;
+        match self {
+            I8 | U8 | F8E4M3 | F8E5M2 => 1,
+            F16 | Bf16 => 2,
+            I32 | U32 | F32 => 4,
+            I64 | U64 | F64 => 8,
+        }
+    }
+
+    pub fn is_float(self) -> bool {
+        self >= DataType::F16
+    }
+
+    pub fn name(self) -> &'static str {
+        self.names()[0]
+    }
+
+    /// Ours first, then those of nccl-tests and rccl-tests.
+    fn names(self) -> &'static [&'static str] {
+        match self {
+            DataType::I8 => &["i8", "int8"],
+            DataType::U8 => &["u8", "uint8"],
+            DataType::I32 => &["i32", "int32"],
+            DataType::U32 => &["u32", "uint32"],
+            DataType::I64 => &["i64", "int64"],
+            DataType::U64 => &["u64", "uint64"],
+            DataType::F16 => &["f16", "half", "float16"],
+            DataType::F32 => &["f32", "float", "float32"],
+            DataType::F64 => &["f64", "double", "float64"],
+            DataType::Bf16 => &["bf16", "bfloat16"],
+            DataType::F8E4M3 => &["f8e4m3", "fp8_e4m3"],
+            DataType::F8E5M2 => &["f8e5m2", "fp8_e5m2"],
+        }
+    }
+}
+
+impl fmt::Display for DataType {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
+
+impl std::str::FromStr for DataType {
+    type Err = String;
+
+    fn from_str(word: &str) -> Result<Self, String> {
+        let named = |dtype: &&Self| dtype.names().iter().any(|n| n.eq_ignore_ascii_case(word));
+        Self::ALL.iter().find(named).copied().ok_or_else(|| {
+            let valid: Vec<_> = Self::ALL.iter().map(|dtype| dtype.name()).collect();
+            format!("`{word}` is not a type; the types are {}", valid.join(", "))
+        })
+    }
+}
+
+/// A reduce op as the kernel knows it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Combine {
+    Sum,
+    Prod,
+    Max,
+    Min,
+    /// Each input is multiplied by a scalar when it is read. This is also the average of floats.
+    ScaledSum,
+    /// A complete sum is divided by the rank count: the average of integers.
+    DividedSum,
+}
+
+/// What the bits of an fp8 element mean.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub enum Fp8Flavour {
+    /// The Open Compute formats: NVIDIA, gfx950 and the CPU.
+    #[default]
+    Ocp,
+    /// gfx942's: a bias greater by one, no infinity, and a NaN in the place of negative zero.
+    Fnuz,
+}

@@ -1,0 +1,285 @@
+//! The records that host and device share. Each is defined once, here; the device's declaration is
+//! generated from it, with assertions of every offset.
+//!
+//! An encoded block is a run of *pages*, and a page a run of 16-byte entries. Each step is a
+//! [`StepEntry`], then its waits, credit waits, [`MoveEntry`]s, operands, signals and credit
+//! signals, all plain [`Entry`]s. Before a tile runs, *linking* turns each entry into an address.
+
+use bytemuck::{Pod, Zeroable};
+use std::fmt::Write;
+
+macro_rules! records {
+    (
+        constants { $($(#[$constant_doc:meta])* $constant:ident: $constant_type:ident = $value:expr;)* }
+        $($(#[$doc:meta])* $name:ident {
+            $($(#[$field_doc:meta])* $field:ident: $type:ident,)*
+        })*
+    ) => {
+        $($(#[$constant_doc])* pub const $constant: $constant_type = $value;)*
+
+        $($(#[$doc])*
+        #[repr(C)]
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+        pub struct $name { $($(#[$field_doc])* pub $field: $type,)* })*
+
+        pub(crate) fn declarations() -> String {
+            let mut text = String::new();
+            $(let (c_type, name) = (stringify!($constant_type), stringify!($constant));
+            let _ = writeln!(text, "constexpr {c_type} {name} = {}u;", $constant);)*
+            $(let fields = [$((stringify!($type), stringify!($field), size_of::<$type>())),*];
+            declare(&mut text, stringify!($name), size_of::<$name>(), &fields);)*
+            text
+        }
+    };
+}
+
+/// `Pod` rules out padding on the host, so equal field and total sizes mean equal offsets.
+fn declare(text: &mut String, name: &str, size: usize, fields: &[(&str, &str, usize)]) {
+    let _ = writeln!(text, "struct {name} {{");
+    for (c_type, field, size) in fields {
+        let _ = writeln!(text, "  {c_type} {field}; static_assert(sizeof({c_type}) == {size});");
+    }
+    let _ = writeln!(text, "}};\nstatic_assert(sizeof({name}) == {size});");
+}
+
+records! {
+    constants {
+        /// Entries in the largest page that a GPU block can hold.
+        PAGE_ENTRIES: u32 = 512;
+        MAX_THREADS: u32 = 512;
+        /// Blocks in one launch, the greeter included.
+        MAX_BLOCKS: u32 = 1024;
+        /// Ranks that can reach into each other's buffers.
+        MAX_DIRECT_RANKS: u32 = 64;
+        /// Messages in one launch of the exchange kernel.
+        MAX_MESSAGES: u32 = 96;
+        /// A progress word holds the round above these bits, and one more than the step in them.
+        STEP_BITS: u32 = 20;
+        /// A slot flag of the exchange holds the piece's number above these bits, and the size of
+        /// the whole message in them.
+        MESSAGE_SIZE_BITS: u32 = 44;
+        /// Rounds after which LL memory is wiped, long before its 31-bit flags repeat.
+        WIPE_ROUNDS: u32 = 1 << 29;
+
+        KIND_STEP: u8 = 0;
+        KIND_MOVE: u8 = 1;
+        KIND_INPUT: u8 = 2;
+        KIND_OUTPUT: u8 = 3;
+        /// Plain bytes in an arena: scratch, or a Simple message.
+        KIND_STAGING: u8 = 4;
+        /// A message in an arena that carries its own flags.
+        KIND_FLAGGED: u8 = 5;
+        KIND_PROGRESS: u8 = 6;
+
+        /// The operand is an input that no step has scaled yet.
+        OPERAND_FRESH: u8 = 1;
+        OPERAND_ON_PEER: u8 = 2;
+        /// The move adds the last contribution to its sum.
+        MOVE_COMPLETES: u8 = 1;
+        STEP_ENDS_PAGE: u8 = 1;
+        STEP_ENDS_BLOCK: u8 = 2;
+        /// The step did not fit its page, and the next entry of this kind is more of it.
+        STEP_GOES_ON: u8 = 4;
+        STEP_RELEASES_DEVICE: u8 = 8;
+        STEP_RELEASES_SYSTEM: u8 = 16;
+
+        /// The first run touches the peers' buffers; if any rank withholds its own, the second runs.
+        LAUNCH_DIRECT: u32 = 1;
+        LAUNCH_OFFERS_BUFFERS: u32 = 2;
+        /// The stream's next launch may become resident while this one runs.
+        LAUNCH_ADMITS_NEXT: u32 = 4;
+
+        MESSAGE_SEND: u16 = 0;
+        MESSAGE_RECEIVE: u16 = 1;
+        MESSAGE_COPY: u16 = 2;
+
+        CAUSE_ABORTED: u32 = 1;
+        /// The peer never made this call.
+        CAUSE_ABSENT: u32 = 2;
+        /// The peer made a different call.
+        CAUSE_MISMATCH: u32 = 3;
+        /// A step waited too long.
+        CAUSE_STALLED: u32 = 4;
+        CAUSE_SEND_STALLED: u32 = 5;
+        CAUSE_RECEIVE_STALLED: u32 = 6;
+        CAUSE_MESSAGE_SIZE: u32 = 7;
+    }
+
+    /// An operand, a wait or a signal.
+    Entry {
+        /// The segment of an input or output; otherwise the address of slot or word zero.
+        address: u64,
+        /// A chunk's position in its segment, a slot's number, or a progress word's step.
+        index: u32,
+        peer: u16,
+        kind: u8,
+        flags: u8,
+    }
+
+    StepEntry {
+        waits: u16,
+        /// Awaited from the third tile on, when staging memory is used again.
+        credit_waits: u16,
+        moves: u16,
+        signals: u16,
+        credit_signals: u16,
+        /// Where the signals start, within the page.
+        first_signal: u16,
+        /// The base-2 logarithm of `moves`, rounded up.
+        moves_log2: u16,
+        kind: u8,
+        flags: u8,
+    }
+
+    /// One chunk of a transfer.
+    MoveEntry {
+        /// Where the sources start, within the page. The destinations follow them.
+        first: u16,
+        sources: u16,
+        destinations: u16,
+        unused: u16,
+        /// The chunk's position in its segment; once linked, the tile's bytes that lie inside it.
+        extent: u32,
+        spare: u16,
+        kind: u8,
+        flags: u8,
+    }
+
+    /// One plan, cut for one call. Every chunk is cut into tiles, which are dealt to *slices*; each
+    /// slice is a whole copy of the plan's blocks.
+    Run {
+        plan: u64,
+        page_entries: u32,
+        block_entries: u32,
+        blocks: u32,
+        slices: u32,
+        tile_bytes: u32,
+        /// Tiles for each slice.
+        tiles: u32,
+        slot_bytes: u32,
+        slots: u32,
+        progress_words: u32,
+        /// The base-2 logarithm of the fewest threads that a move is given.
+        team_log2: u32,
+    }
+
+    /// How a wait is bounded.
+    Watch {
+        /// A device word that is set once the communicator has failed.
+        failed: u64,
+        /// A [`Report`] in host memory.
+        report: u64,
+        timeout_ms: u64,
+    }
+
+    /// The first fault of a communicator.
+    Report {
+        /// Set by the host to free every waiting kernel.
+        abort: u64,
+        /// Written last.
+        cause: u64,
+        block: u64,
+        step: u64,
+        peer: u64,
+        detail: u64,
+    }
+
+    /// What a rank tells each peer at the start of a call. The low byte of each word counts calls,
+    /// so that each shows by itself whether it has arrived.
+    Greeting {
+        signature: u64,
+        /// Whether the addresses below are good in the reader's address space.
+        offered: u64,
+        input: u64,
+        output: u64,
+    }
+
+    /// The arguments of a collective.
+    Launch {
+        first: Run,
+        second: Run,
+        watch: Watch,
+        input: u64,
+        output: u64,
+        /// Tables of what each peer adds to our addresses, or zero if nothing.
+        input_shifts: u64,
+        output_shifts: u64,
+        segment_bytes: u64,
+        chunk_bytes: u64,
+        /// Equal on ranks that make the same call.
+        signature: u64,
+        scalar: u64,
+        /// Where to read the scalar instead, or zero.
+        scalar_address: u64,
+        /// One word for each block: rounds so far, above a byte that counts calls.
+        clocks: u64,
+        /// Two words: the round at which each half's LL memory was last wiped.
+        wiped: u64,
+        /// A table of where each rank's arena is mapped.
+        arenas: u64,
+        arena: u64,
+        /// Odd calls use the arena from this offset on.
+        half_bytes: u64,
+        ll_offset: u64,
+        ll_bytes: u64,
+        /// Room for `trace_records` of [`TraceRecord`] for each block.
+        trace: u64,
+        trace_records: u32,
+        rank: u32,
+        ranks: u32,
+        flags: u32,
+    }
+
+    /// One step on one tile, in nanoseconds of the device's clock.
+    TraceRecord {
+        began: u64,
+        /// When its waits were over.
+        started: u64,
+        ended: u64,
+        step: u32,
+        tile: u32,
+    }
+
+    /// A send, a receive, or the two as one copy within a rank.
+    Message {
+        buffer: u64,
+        bytes: u64,
+        /// The peer's exchange memory, or a copy's destination.
+        remote: u64,
+        peer: u32,
+        kind: u16,
+        /// Messages of one queue go in order, through the same blocks.
+        queue: u16,
+    }
+
+    /// The head of a lane: a FIFO of two slots from one rank to another.
+    Lane {
+        /// In the receiver's memory: which piece each slot holds.
+        even_flag: u64,
+        odd_flag: u64,
+        /// In the sender's memory: pieces that the receiver has taken.
+        taken: u64,
+        /// Private counts, which stay on the device so that a graph can be replayed.
+        sent: u64,
+        received: u64,
+    }
+
+    /// The arguments of a group of sends and receives, less its [`Message`]s.
+    Exchange {
+        watch: Watch,
+        memory: u64,
+        /// Where the slots start, after all lanes' heads.
+        slots_offset: u64,
+        slot_bytes: u32,
+        lanes: u32,
+        rank: u32,
+        messages: u32,
+    }
+
+    /// The arguments of `target = target op source`.
+    Accumulate {
+        target: u64,
+        source: u64,
+        bytes: u64,
+    }
+}

@@ -1,0 +1,89 @@
+//! Puts together the source of one specialised interpreter.
+
+use crate::{Combine, DataType, Fp8Flavour, records};
+
+macro_rules! device_files {
+    ($($name:literal),*) => {
+        concat!($("#line 1 \"", $name, "\"\n", include_str!(concat!("../device/", $name))),*)
+    };
+}
+
+const GPU_PLATFORMS: &str = device_files!("integers.h", "cuda.h", "hip.h");
+const HOST_PLATFORM: &str = device_files!("integers.h", "../host/shim.h");
+const BODY: &str = device_files!(
+    "numbers.h",
+    "wait.h",
+    "plain.h",
+    "flagged.h",
+    "greeting.h",
+    "interpreter.h",
+    "exchange.h",
+    "entry_points.h"
+);
+
+/// An entry point of the module.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Routine {
+    Ll,
+    Ll128,
+    Simple,
+    Exchange,
+    Accumulate,
+}
+
+impl Routine {
+    pub const ALL: [Routine; 5] =
+        [Routine::Ll, Routine::Ll128, Routine::Simple, Routine::Exchange, Routine::Accumulate];
+
+    pub fn symbol(self) -> &'static str {
+        match self {
+            Routine::Ll => "msccl_ll",
+            Routine::Ll128 => "msccl_ll128",
+            Routine::Simple => "msccl_simple",
+            Routine::Exchange => "msccl_exchange",
+            Routine::Accumulate => "msccl_accumulate",
+        }
+    }
+}
+
+/// All that a module is specialised for, but the target.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct KernelSpec {
+    pub dtype: DataType,
+    pub combine: Combine,
+    pub fp8: Fp8Flavour,
+    /// Records when each step ran.
+    pub trace: bool,
+    /// Delays blocks at random, to shake out ordering faults.
+    pub jitter: bool,
+}
+
+impl KernelSpec {
+    pub fn new(dtype: DataType, combine: Combine) -> Self {
+        KernelSpec { dtype, combine, fp8: Fp8Flavour::Ocp, trace: false, jitter: false }
+    }
+
+    /// For NVRTC, hipRTC or clang.
+    pub fn source(&self) -> String {
+        self.source_on(GPU_PLATFORMS)
+    }
+
+    /// For a host C++ compiler, to which it exports each routine as a C function that takes the
+    /// arguments' address, the blocks and the threads.
+    pub fn host_source(&self) -> String {
+        self.source_on(HOST_PLATFORM)
+    }
+
+    fn source_on(&self, platform: &str) -> String {
+        let KernelSpec { dtype, combine, fp8, trace, jitter } = *self;
+        let fnuz = fp8 == Fp8Flavour::Fnuz;
+        let declarations = records::declarations();
+        format!(
+            "{platform}\n#line 1 \"records\"\n{declarations}\
+             #define MSCCL_ELEMENT {dtype:?}\n\
+             #define MSCCL_COMBINE {combine:?}\n\
+             constexpr bool FP8_FNUZ = {fnuz}, TRACE = {trace}, JITTER = {jitter};\n\
+             {BODY}"
+        )
+    }
+}
