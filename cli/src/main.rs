@@ -1,1 +1,33 @@
-fn main() {}
+//! The `msccl` command. Each subcommand has a file, with an `Args` and a `run`.
+
+mod check;
+mod failure;
+mod input;
+mod output;
+mod progress;
+mod report;
+mod size;
+
+use clap::{Parser, Subcommand};
+use std::process::ExitCode;
+
+/// A compiler and GPU executor for custom collective schedules.
+#[derive(Parser)]
+#[command(version, after_help = failure::EXIT_STATUS)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Prove that schedules give the right result, without deadlock, race or stray access
+    Check(check::Args),
+}
+
+fn main() -> ExitCode {
+    let outcome = match Cli::parse().command {
+        Command::Check(args) => check::run(&args),
+    };
+    outcome.map_or_else(|failure| ExitCode::from(failure.report()), |()| ExitCode::SUCCESS)
+}

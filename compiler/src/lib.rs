@@ -11,6 +11,7 @@
 mod collective;
 mod dataflow;
 mod diagnostic;
+mod fuse;
 mod ids;
 pub mod limits;
 mod lower;
@@ -23,11 +24,12 @@ pub mod xml;
 pub use collective::{Collective, CollectiveKind, Custom, Placement, Shape};
 pub use dataflow::{Assignment, Dataflow, Hints};
 pub use diagnostic::{Code, Diagnostic, Label, Severity};
+pub use fuse::fuse;
 pub use ids::{BlockId, Channel, Rank, StepRef};
 pub use lower::{LowerOptions, lower, replicate};
 pub use program::{
     Block, Buffer, Header, Operand, Program, Protocol, RankProgram, SizeRange, Slot, Step, Transfer,
 };
 pub use schedule::Schedule;
-pub use source::{FileId, Sources, Span};
+pub use source::{FileId, Location, Sources, Span};
 pub use verify::{Verified, verify};

@@ -13,10 +13,10 @@ impl Schedule {
     /// Proves each program for each placement that it claims. A fault of both placements is given
     /// once, and a fault of only one of them says which.
     pub fn prove(
-        programs: impl IntoIterator<Item = Program>,
+        programs: impl IntoIterator<Item = impl Into<Arc<Program>>>,
         sources: Sources,
     ) -> Result<Self, Vec<Diagnostic>> {
-        let programs: Vec<_> = programs.into_iter().map(Arc::new).collect();
+        let programs: Vec<Arc<Program>> = programs.into_iter().map(Into::into).collect();
         let claims: Vec<_> = (programs.iter())
             .flat_map(|program| program.placements.iter().map(move |&it| (program, it)))
             .collect();

@@ -1,0 +1,226 @@
+//! The one way from a name or a path to a proved schedule.
+
+use msccl_compiler::{
+    Code, CollectiveKind, Diagnostic, FileId, Program, Protocol, Rank, Schedule, Severity, Sources,
+    fuse, limits, verify, xml,
+};
+use std::io::{self, Read};
+use std::path::Path;
+use std::sync::Arc;
+use std::{fmt, fs};
+
+/// What the user says about a schedule besides its name.
+#[derive(Clone, Debug, Default)]
+pub struct LoadOptions {
+    /// Values for a source's parameters.
+    pub defines: Vec<(String, i64)>,
+    /// What an XML file computes, in place of its `coll`.
+    pub collective: Option<CollectiveKind>,
+    pub root: Option<Rank>,
+    pub instances: Option<u16>,
+    /// Replaces the author's preference.
+    pub protocol: Option<Protocol>,
+    /// The rank count that the caller needs. A schedule for another count is rejected.
+    pub ranks: Option<usize>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Loaded {
+    pub schedule: Schedule,
+    /// Their spans point into the schedule's sources.
+    pub warnings: Vec<Diagnostic>,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum LoadError {
+    #[error("cannot read `{path}`: {cause}")]
+    Unreadable { path: String, cause: io::Error },
+    /// An option that does not apply to the schedule.
+    #[error("{0}")]
+    Usage(String),
+    #[error("{0}")]
+    Rejected(Box<Rejection>),
+}
+
+/// Why a schedule was rejected.
+#[derive(Clone, Debug)]
+pub struct Rejection {
+    /// At least one error, and any warnings.
+    pub diagnostics: Vec<Diagnostic>,
+    pub sources: Sources,
+    /// The program whose steps the diagnostics name, if loading came so far.
+    pub program: Option<Arc<Program>>,
+}
+
+/// One line for each error, with its place.
+impl fmt::Display for Rejection {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let errors = self.diagnostics.iter().filter(|it| it.severity == Severity::Error);
+        for (index, error) in errors.enumerate() {
+            if index > 0 {
+                writeln!(f)?;
+            }
+            if let Some(place) = error.labels.iter().find_map(|it| self.sources.locate(it.span)) {
+                write!(f, "{place}: ")?;
+            }
+            write!(f, "{error}")?;
+        }
+        Ok(())
+    }
+}
+
+/// What the loader is busy with.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stage {
+    Reading,
+    Evaluating,
+    Lowering,
+    Verifying,
+}
+
+/// Reads, compiles and proves MSCCL XML, a compiled plan, a source file or a built-in.
+pub fn load(name_or_path: &str, options: &LoadOptions) -> Result<Loaded, LoadError> {
+    load_with_progress(name_or_path, options, &|_| ())
+}
+
+/// As [`load`], and calls `progress` as each stage starts.
+pub fn load_with_progress(
+    name_or_path: &str,
+    options: &LoadOptions,
+    progress: &dyn Fn(Stage),
+) -> Result<Loaded, LoadError> {
+    let mut loader =
+        Loader { options, progress, sources: Sources::default(), warnings: Vec::new() };
+    let schedule = loader.schedule(name_or_path)?;
+    Ok(Loaded { schedule, warnings: loader.warnings })
+}
+
+enum Format {
+    Xml,
+    Plan,
+    Source,
+}
+
+impl Format {
+    /// RCCL reads files of any name, so the text decides. The name only picks the error for a file
+    /// that starts like neither XML nor JSON.
+    fn of(path: &str, text: &str) -> Self {
+        let extension = Path::new(path).extension().unwrap_or_default();
+        match text.trim_start().chars().next() {
+            Some('<') => Format::Xml,
+            Some('{') => Format::Plan,
+            _ if extension.eq_ignore_ascii_case("xml") => Format::Xml,
+            _ if extension.eq_ignore_ascii_case("json") => Format::Plan,
+            _ => Format::Source,
+        }
+    }
+}
+
+struct Loader<'a> {
+    options: &'a LoadOptions,
+    progress: &'a dyn Fn(Stage),
+    sources: Sources,
+    warnings: Vec<Diagnostic>,
+}
+
+impl Loader<'_> {
+    fn schedule(&mut self, path: &str) -> Result<Schedule, LoadError> {
+        (self.progress)(Stage::Reading);
+        let text = self.read(path)?;
+        let file = self.sources.add(path, Arc::clone(&text));
+        match Format::of(path, &text) {
+            Format::Xml => self.xml(&text, file),
+            Format::Plan | Format::Source => {
+                Err(LoadError::Usage(format!("`{path}` is not MSCCL XML")))
+            }
+        }
+    }
+
+    fn read(&self, path: &str) -> Result<Arc<str>, LoadError> {
+        let unreadable = |cause| LoadError::Unreadable { path: path.to_owned(), cause };
+        let file = fs::File::open(path).map_err(unreadable)?;
+        let stated_length = file.metadata().map_err(unreadable)?.len();
+        let mut bytes = Vec::new();
+        if stated_length <= limits::FILE_BYTES {
+            bytes.reserve_exact(stated_length as usize);
+            // A pipe states no length.
+            file.take(limits::FILE_BYTES + 1).read_to_end(&mut bytes).map_err(unreadable)?;
+        }
+        if stated_length.max(bytes.len() as u64) > limits::FILE_BYTES {
+            let message = format!("`{path}` is past the limit of {} bytes", limits::FILE_BYTES);
+            return Err(self.reject(vec![Diagnostic::error(Code::Limit, message)], None));
+        }
+        Ok(encoding_rs::UTF_8.decode(&bytes).0.into())
+    }
+
+    fn xml(&mut self, text: &str, file: FileId) -> Result<Schedule, LoadError> {
+        self.refuse_source_options("MSCCL XML")?;
+        let LoadOptions { collective, root, .. } = *self.options;
+        let (program, warnings) = xml::read(text, file, xml::ReadOptions { collective, root })
+            .map_err(|faults| self.reject(faults, None))?;
+        self.warnings = warnings;
+        // Faults are found in the program as written, where each step is one line of the file.
+        let as_written = self.prove(vec![program])?;
+        let Some(fused) = fuse(as_written.proofs()[0].program()) else { return Ok(as_written) };
+        drop(as_written);
+        self.prove(vec![fused])
+    }
+
+    fn refuse_source_options(&self, format: &str) -> Result<(), LoadError> {
+        let option = match self.options {
+            LoadOptions { defines, .. } if !defines.is_empty() => "parameters",
+            LoadOptions { instances: Some(2..), .. } => "instances",
+            _ => return Ok(()),
+        };
+        Err(LoadError::Usage(format!("{option} apply to `.msccl` sources, not to {format}")))
+    }
+
+    /// Holds the programs against the options, then proves them.
+    fn prove(&self, mut programs: Vec<Program>) -> Result<Schedule, LoadError> {
+        for program in &mut programs {
+            program.header.protocol = self.options.protocol.unwrap_or(program.header.protocol);
+            self.check_options(program)?;
+        }
+        (self.progress)(Stage::Verifying);
+        let programs: Vec<Arc<Program>> = programs.into_iter().map(Arc::new).collect();
+        Schedule::prove(programs.iter().cloned(), self.sources.clone())
+            .map_err(|faults| self.reject(faults, first_at_fault(&programs)))
+    }
+
+    fn check_options(&self, program: &Program) -> Result<(), LoadError> {
+        let (shape, options) = (program.shape(), self.options);
+        let (kind, root) = (shape.collective.kind(), shape.collective.root());
+        let usage = |message| Err(LoadError::Usage(message));
+        if let Some(wanted) = options.collective.filter(|wanted| *wanted != kind) {
+            return usage(format!("the schedule computes {kind}, not {wanted}"));
+        }
+        match (options.root, root) {
+            (Some(_), None) => return usage(format!("a root was given, but {kind} has none")),
+            (Some(wanted), Some(root)) if wanted != root => {
+                return usage(format!("the schedule's root is {root}, not {wanted}"));
+            }
+            _ => {}
+        }
+        let Some(wanted) = options.ranks.filter(|wanted| *wanted != shape.ranks) else {
+            return Ok(());
+        };
+        let message = format!("the schedule is for {} ranks, not {wanted}", shape.ranks);
+        let fault = Diagnostic::error(Code::Shape, message).label(program.header.span, "here");
+        Err(self.reject(vec![fault], None))
+    }
+
+    fn reject(&self, faults: Vec<Diagnostic>, program: Option<Arc<Program>>) -> LoadError {
+        let diagnostics = self.warnings.iter().cloned().chain(faults).collect();
+        let sources = self.sources.clone();
+        LoadError::Rejected(Box::new(Rejection { diagnostics, sources, program }))
+    }
+}
+
+/// Of programs that together were rejected, the first that is at fault.
+fn first_at_fault(programs: &[Arc<Program>]) -> Option<Arc<Program>> {
+    let (last, others) = programs.split_last()?;
+    let fails = |program: &&Arc<Program>| {
+        program.placements.iter().any(|&placement| verify(Arc::clone(program), placement).is_err())
+    };
+    Some(Arc::clone(others.iter().find(fails).unwrap_or(last)))
+}

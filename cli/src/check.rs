@@ -1,0 +1,126 @@
+//! `msccl check`.
+
+use crate::failure::{Failure, Outcome};
+use crate::input::{self, LoadArgs};
+use crate::{output, report, size};
+use msccl_algorithms::{LoadError, Loaded};
+use msccl_compiler::{Schedule, SizeRange, Verified};
+use serde_json::{Value, json};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// .msccl sources, MSCCL XML, compiled plans, or names of built-ins
+    #[arg(required = true, value_name = "FILE")]
+    files: Vec<String>,
+    #[command(flatten)]
+    options: LoadArgs,
+    /// Print the verdicts and diagnostics as JSON
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn run(args: &Args) -> Outcome {
+    let options = args.options.to_options();
+    let (mut status, mut verdicts) = (0, Vec::new());
+    for file in &args.files {
+        let result = input::load(file, &options);
+        if args.json {
+            verdicts.push(verdict_json(file, &result));
+        }
+        let verdict = match result {
+            Ok(Loaded { schedule, warnings }) => {
+                report::show(&warnings, schedule.sources());
+                format!("ok: {}", summary(&schedule))
+            }
+            Err(error) => {
+                let verdict = verdict_word(&error).to_owned();
+                status = Failure::Load(error).report().max(status);
+                verdict
+            }
+        };
+        if !args.json {
+            output::line(format_args!("{file}: {verdict}"))?;
+        }
+    }
+    if args.json {
+        output::json(&verdicts)?;
+    }
+    if status == 0 { Ok(()) } else { Err(Failure::Reported(status)) }
+}
+
+fn verdict_word(error: &LoadError) -> &'static str {
+    if matches!(error, LoadError::Rejected(_)) { "rejected" } else { "not checked" }
+}
+
+fn result_is_checked(schedule: &Schedule) -> bool {
+    schedule.proofs().iter().all(Verified::result_checked)
+}
+
+fn summary(schedule: &Schedule) -> String {
+    let header = schedule.header();
+    let (collective, ranks) = (&header.shape.collective, header.shape.ranks);
+    let root = collective.root().map(|root| format!(" with root {root}")).unwrap_or_default();
+    let placements: Vec<_> =
+        schedule.proofs().iter().map(|it| it.placement().to_string()).collect();
+    let sizes = match header.sizes {
+        SizeRange { min: 0, max: None } => "any size".to_owned(),
+        SizeRange { min, max: None } => format!("from {} bytes", size::format(min)),
+        SizeRange { min, max: Some(max) } => {
+            format!("{} to {} bytes", size::format(min), size::format(max))
+        }
+    };
+    let caveat = if result_is_checked(schedule) {
+        ""
+    } else if schedule.proofs().iter().any(Verified::clobbers_input) {
+        "; it overwrites its input, and its result was not checked (name what it computes with \
+         --collective)"
+    } else {
+        "; its result was not checked (name what it computes with --collective)"
+    };
+    format!(
+        "{}{root} on {ranks} rank{}, {}, {}, {sizes}{caveat}",
+        collective.kind(),
+        if ranks == 1 { "" } else { "s" },
+        placements.join(" and "),
+        header.protocol,
+    )
+}
+
+fn verdict_json(file: &str, result: &Result<Loaded, LoadError>) -> Value {
+    let Loaded { schedule, warnings } = match result {
+        Ok(loaded) => loaded,
+        Err(LoadError::Rejected(rejection)) => {
+            let diagnostics = report::to_json(&rejection.diagnostics, &rejection.sources);
+            return json!({"file": file, "ok": false, "diagnostics": diagnostics});
+        }
+        Err(error) => {
+            return json!({"file": file, "ok": false, "diagnostics": [], "error": error.to_string()});
+        }
+    };
+    let header = schedule.header();
+    json!({
+        "file": file,
+        "ok": true,
+        "diagnostics": report::to_json(warnings, schedule.sources()),
+        "name": header.name,
+        "collective": header.shape.collective.kind().name(),
+        "root": header.shape.collective.root(),
+        "ranks": header.shape.ranks,
+        "protocol": header.protocol.name(),
+        "min_bytes": header.sizes.min,
+        "max_bytes": header.sizes.max,
+        "result_checked": result_is_checked(schedule),
+        "programs": schedule.proofs().iter().map(proof_json).collect::<Value>(),
+    })
+}
+
+fn proof_json(proof: &Verified) -> Value {
+    let ranks = &proof.program().ranks;
+    json!({
+        "placement": proof.placement().to_string(),
+        "blocks": ranks.iter().map(|rank| rank.blocks.len()).max(),
+        "steps": proof.program().steps().count(),
+        "scratch_chunks": ranks.iter().map(|rank| rank.scratch_chunks).max(),
+        "fifo_depth": proof.fifo_depth(),
+    })
+}

@@ -1,0 +1,64 @@
+//! Standard output, standard error, and files that are written whole or not at all.
+
+use crate::failure::{Failure, Outcome};
+use serde::Serialize;
+use std::fmt::Display;
+use std::io::{self, BufWriter, Write};
+use std::path::Path;
+
+const BUFFER_BYTES: usize = 1 << 16;
+
+/// A line on standard error. If that is closed, there is nobody left to tell.
+pub fn note(line: impl Display) {
+    let _ = writeln!(io::stderr(), "{line}");
+}
+
+/// Streams to standard output. A reader that stops early, as `head` does, is no failure.
+pub fn to_stdout(write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Outcome {
+    let mut out = BufWriter::with_capacity(BUFFER_BYTES, io::stdout().lock());
+    match write(&mut out).and_then(|()| out.flush()) {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
+            Err(Failure::Usage(format!("cannot write to standard output: {error}")))
+        }
+        _ => Ok(()),
+    }
+}
+
+pub fn line(line: impl Display) -> Outcome {
+    to_stdout(|out| writeln!(out, "{line}"))
+}
+
+pub fn json(value: &impl Serialize) -> Outcome {
+    to_stdout(|out| {
+        serde_json::to_writer_pretty(&mut *out, value)?;
+        writeln!(out)
+    })
+}
+
+/// Streams to a new file that takes the place of `path` once it is complete.
+pub fn to_file(path: &Path, write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Outcome {
+    replace(path, write)
+        .map_err(|error| Failure::Usage(format!("cannot write `{}`: {error}", path.display())))
+}
+
+fn replace(path: &Path, write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> io::Result<()> {
+    let fill = |file: &std::fs::File| {
+        let mut out = BufWriter::with_capacity(BUFFER_BYTES, file);
+        write(&mut out).and_then(|()| out.flush())
+    };
+    let existing = path.metadata().ok();
+    // A pipe or a device, such as /dev/stdout, must stay what it is.
+    if existing.as_ref().is_some_and(|it| !it.is_file()) {
+        return fill(&std::fs::File::create(path)?);
+    }
+    let path = if existing.is_some() { path.canonicalize()? } else { std::path::absolute(path)? };
+    // Unlike the default temporary file, this gets the permissions of any new file.
+    let draft = tempfile::Builder::new()
+        .make_in(path.parent().unwrap_or(&path), |draft| std::fs::File::create_new(draft))?;
+    if let Some(existing) = existing {
+        draft.as_file().set_permissions(existing.permissions())?;
+    }
+    fill(draft.as_file())?;
+    draft.persist(&path)?;
+    Ok(())
+}
