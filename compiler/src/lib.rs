@@ -15,6 +15,7 @@ mod fuse;
 mod ids;
 pub mod limits;
 mod lower;
+mod optimize;
 mod program;
 mod schedule;
 mod source;
@@ -27,6 +28,7 @@ pub use diagnostic::{Code, Diagnostic, Label, Severity};
 pub use fuse::fuse;
 pub use ids::{BlockId, Channel, Rank, StepRef};
 pub use lower::{LowerOptions, lower, replicate};
+pub use optimize::{ChunkFacts, DIRECT_RANKS, Form, Provenance, Variant, optimize};
 pub use program::{
     Block, Buffer, Header, Operand, Program, Protocol, RankProgram, SizeRange, Slot, Step, Transfer,
 };

@@ -73,9 +73,12 @@ impl Graph {
         mut watch: impl FnMut(Event),
     ) -> Vec<(Slot, Value)> {
         let (program, placement) = (proof.program(), proof.placement());
-        let shape =
-            Shape { segment_chunks: program.shape().segment_chunks * grain, ..program.shape().clone() };
-        let chunks_of = |rank, buffer, count| (0..count).map(move |offset| Slot { rank, buffer, offset });
+        let shape = Shape {
+            segment_chunks: program.shape().segment_chunks * grain,
+            ..program.shape().clone()
+        };
+        let chunks_of =
+            |rank, buffer, count| (0..count).map(move |offset| Slot { rank, buffer, offset });
         let mut memory = FxHashMap::default();
         for rank in shape.all_ranks() {
             for slot in chunks_of(rank, Buffer::Input, shape.input_chunks(rank)) {

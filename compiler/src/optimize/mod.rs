@@ -122,7 +122,8 @@ pub fn optimize(
     let mut graph = Graph::default();
     let outputs = graph.replay(proof, 1);
     let grain = graph.grain(&header.shape, &outputs);
-    let shape = Shape { segment_chunks: header.shape.segment_chunks / grain, ..header.shape.clone() };
+    let shape =
+        Shape { segment_chunks: header.shape.segment_chunks / grain, ..header.shape.clone() };
 
     let operations = operations::form(&graph, &outputs, grain, form, shape.ranks);
     let ranks = schedule::schedule(operations, &shape, placements.contains(&Placement::InPlace));

@@ -68,12 +68,18 @@ impl Provenance {
                 }
             }
             let completes_sum = transfer.sources.len() > 1 && terms == shape.ranks;
-            steps.entry(at).or_default().push(ChunkFacts { fresh_sources, completes_sum, position });
+            steps.entry(at).or_default().push(ChunkFacts {
+                fresh_sources,
+                completes_sum,
+                position,
+            });
         }
         Provenance {
             steps,
             keeps_positions,
-            sums_complete: outputs.iter().all(|(_, value)| summaries[value.index()].1 == shape.ranks),
+            sums_complete: outputs
+                .iter()
+                .all(|(_, value)| summaries[value.index()].1 == shape.ranks),
             writes_every_output: (outputs.iter())
                 .all(|&(slot, _)| written.contains(&shape.canonical(proof.placement(), slot))),
         }

@@ -5,13 +5,17 @@
 
 use super::operations::{Operation, Operations};
 use crate::{
-    Block, BlockId, Buffer, Operand, Placement, Rank, RankProgram, Shape, Slot, Span, Step, StepRef,
-    Transfer,
+    Block, BlockId, Buffer, Operand, Placement, Rank, RankProgram, Shape, Slot, Span, Step,
+    StepRef, Transfer,
 };
 use rustc_hash::FxHashMap;
 use smallvec::smallvec;
 
-pub(super) fn schedule(mut operations: Operations, shape: &Shape, in_place: bool) -> Vec<RankProgram> {
+pub(super) fn schedule(
+    mut operations: Operations,
+    shape: &Shape,
+    in_place: bool,
+) -> Vec<RankProgram> {
     let mut levels: Vec<u32> = Vec::with_capacity(operations.list.len());
     for operation in &operations.list {
         levels.push(1 + operation.producers.iter().map(|&p| levels[p]).max().unwrap_or(0));
@@ -127,7 +131,12 @@ fn protect_inputs(operations: &mut Operations, levels: &mut Vec<u32>, shape: &Sh
                     let destinations = smallvec![Operand::Chunks(operations.new_scratch(rank))];
                     let transfer = Transfer { sources: smallvec![read], destinations, count: 1 };
                     let span = operations.list[reader].span;
-                    operations.list.push(Operation { rank, transfer, producers: smallvec![], span });
+                    operations.list.push(Operation {
+                        rank,
+                        transfer,
+                        producers: smallvec![],
+                        span,
+                    });
                     levels.push(0);
                     levels.len() - 1
                 });
@@ -168,12 +177,20 @@ impl Knowledge {
     }
 
     /// Adds `rank`'s next step, and gives those of `needed` that it must wait for itself.
-    fn begin_step(&mut self, rank: Rank, senders: &[StepRef], mut needed: Vec<StepRef>) -> Vec<StepRef> {
+    fn begin_step(
+        &mut self,
+        rank: Rank,
+        senders: &[StepRef],
+        mut needed: Vec<StepRef>,
+    ) -> Vec<StepRef> {
         let clock_of = |at: &StepRef| &self.clocks[at.rank.index()][at.step as usize];
         let own = &self.clocks[rank.index()];
         let mut clock = own.last().cloned().unwrap_or_else(|| vec![0; self.clocks.len()]);
         let learn = |clock: &mut [u32], at: &StepRef| {
-            clock.iter_mut().zip(clock_of(at)).for_each(|(ours, &theirs)| *ours = theirs.max(*ours));
+            clock
+                .iter_mut()
+                .zip(clock_of(at))
+                .for_each(|(ours, &theirs)| *ours = theirs.max(*ours));
         };
         senders.iter().for_each(|sender| learn(&mut clock, sender));
         // A step that knows more cannot come before one that knows less.
