@@ -83,25 +83,29 @@ fn write_destinations_directly(moves: &mut Vec<Move>, extents: &Extents) {
     if !moves.iter().any(|it| copied_scratch(it).is_some()) {
         return;
     }
-    let reads = chunk_reads(moves, &mut extents.map(None));
+    let mut reads = chunk_reads(moves, &mut extents.map(None));
     let mut writers = extents.map(None::<MoveId>);
     for index in 0..moves.len() {
         let Move { destination, count, .. } = moves[index];
+        let mut writer = index;
         if let Some(source) = copied_scratch(&moves[index])
             && writers.max(destination, count).is_none()
         {
             let runs = writers.get(source, count).chunk_by(|a, b| a == b);
             let runs = runs.filter_map(|run| Some((run[0]?.index(), run.len() as u32)));
-            if runs.clone().all(|(writer, len)| moves[writer].count == len && reads[writer] == len)
-            {
-                for (writer, _) in runs {
-                    let place = &mut moves[writer].destination;
+            if runs.clone().all(|(run, len)| moves[run].count == len && reads[run] == len) {
+                for (run, len) in runs {
+                    let place = &mut moves[run].destination;
                     *place = destination.plus(place.offset - source.offset);
+                    // A sole writer takes the copy's place in full, so a chain of copies goes too.
+                    if len == count {
+                        (writer, reads[run]) = (run, reads[index]);
+                    }
                 }
                 moves[index].count = 0;
             }
         }
-        writers.get_mut(destination, count).fill(Some(MoveId::new(index)));
+        writers.get_mut(destination, count).fill(Some(MoveId::new(writer)));
     }
     moves.retain(|it| it.count > 0);
 }
