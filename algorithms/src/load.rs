@@ -1,9 +1,11 @@
 //! The one way from a name or a path to a proved schedule.
 
+use crate::{Builtin, source};
 use msccl_compiler::{
-    Code, CollectiveKind, Diagnostic, FileId, Program, Protocol, Rank, Schedule, Severity, Sources,
-    fuse, limits, verify, xml,
+    Code, CollectiveKind, Diagnostic, FileId, LowerOptions, Placement, Program, Protocol, Rank,
+    Schedule, Severity, Sources, fuse, limits, lower, verify, xml,
 };
+use msccl_dsl::Algorithm;
 use std::io::{self, Read};
 use std::path::Path;
 use std::sync::Arc;
@@ -16,12 +18,18 @@ pub struct LoadOptions {
     pub defines: Vec<(String, i64)>,
     /// What an XML file computes, in place of its `coll`.
     pub collective: Option<CollectiveKind>,
+    /// A source gets it as its parameter `root`, if it has one.
     pub root: Option<Rank>,
     pub instances: Option<u16>,
     /// Replaces the author's preference.
     pub protocol: Option<Protocol>,
-    /// The rank count that the caller needs. A schedule for another count is rejected.
+    /// The rank count that the caller needs. A source gets it as `ranks`, or as `nodes` and `gpus`,
+    /// if it has those parameters. A schedule for another count is rejected.
     pub ranks: Option<usize>,
+    /// The nodes that share those ranks; one unless given.
+    pub nodes: Option<usize>,
+    /// Compiles a source for this placement alone, which takes half the time.
+    pub placement: Option<Placement>,
 }
 
 #[derive(Clone, Debug)]
@@ -126,19 +134,23 @@ struct Loader<'a> {
 impl Loader<'_> {
     fn schedule(&mut self, path: &str) -> Result<Schedule, LoadError> {
         (self.progress)(Stage::Reading);
-        let text = self.read(path)?;
+        // A built-in's name means the same in every folder; `./name` names a file.
+        let text = match Builtin::find(path) {
+            Some(builtin) => builtin.source.into(),
+            None => self.read(path)?,
+        };
         let file = self.sources.add(path, Arc::clone(&text));
         match Format::of(path, &text) {
             Format::Xml => self.xml(&text, file),
-            Format::Plan | Format::Source => {
-                Err(LoadError::Usage(format!("`{path}` is not MSCCL XML")))
-            }
+            Format::Source => self.source(file),
+            Format::Plan => Err(LoadError::Usage(format!("`{path}` is not MSCCL XML"))),
         }
     }
 
     fn read(&self, path: &str) -> Result<Arc<str>, LoadError> {
         let unreadable = |cause| LoadError::Unreadable { path: path.to_owned(), cause };
-        let file = fs::File::open(path).map_err(unreadable)?;
+        let file =
+            fs::File::open(path).map_err(|cause| unreadable(with_suggestion(path, cause)))?;
         let stated_length = file.metadata().map_err(unreadable)?.len();
         let mut bytes = Vec::new();
         if stated_length <= limits::FILE_BYTES {
@@ -164,6 +176,28 @@ impl Loader<'_> {
         let Some(fused) = fuse(as_written.proofs()[0].program()) else { return Ok(as_written) };
         drop(as_written);
         self.prove(vec![fused])
+    }
+
+    fn source(&mut self, file: FileId) -> Result<Schedule, LoadError> {
+        let algorithm = Algorithm::parse(&mut self.sources, file, &source::import)
+            .map_err(|faults| self.reject(faults, None))?;
+        (self.progress)(Stage::Evaluating);
+        let arguments = source::arguments(algorithm.signature(), self.options);
+        let dataflow = algorithm.evaluate(&arguments).map_err(|faults| match &faults[..] {
+            [Diagnostic { code: Code::Parameter, message, help: Some(help), .. }] => {
+                LoadError::Usage(format!("{message}; {help}"))
+            }
+            _ => self.reject(faults, None),
+        })?;
+        (self.progress)(Stage::Lowering);
+        let instances = self.options.instances.unwrap_or(1);
+        let lowering = LowerOptions { instances, ..LowerOptions::default() };
+        let wanted =
+            |placement: &Placement| self.options.placement.is_none_or(|it| it == *placement);
+        let programs = Placement::ALL.into_iter().filter(wanted);
+        let programs: Result<_, _> = programs.map(|it| lower(&dataflow, it, &lowering)).collect();
+        drop(dataflow);
+        self.prove(programs.map_err(|faults| self.reject(faults, None))?)
     }
 
     fn refuse_source_options(&self, format: &str) -> Result<(), LoadError> {
@@ -213,6 +247,17 @@ impl Loader<'_> {
         let diagnostics = self.warnings.iter().cloned().chain(faults).collect();
         let sources = self.sources.clone();
         LoadError::Rejected(Box::new(Rejection { diagnostics, sources, program }))
+    }
+}
+
+/// A missing file may be a misspelt built-in.
+fn with_suggestion(path: &str, cause: io::Error) -> io::Error {
+    match Builtin::closest(path) {
+        Some(name) if cause.kind() == io::ErrorKind::NotFound => io::Error::new(
+            cause.kind(),
+            format!("no such file or built-in; did you mean `{name}`?"),
+        ),
+        _ => cause,
     }
 }
 

@@ -50,7 +50,7 @@ impl LoadArgs {
             root: self.root.map(Rank),
             instances: self.instances,
             protocol: self.protocol,
-            ranks: None,
+            ..LoadOptions::default()
         }
     }
 }

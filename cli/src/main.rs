@@ -3,6 +3,7 @@
 mod check;
 mod failure;
 mod input;
+mod list;
 mod output;
 mod progress;
 mod report;
@@ -23,11 +24,14 @@ struct Cli {
 enum Command {
     /// Prove that schedules give the right result, without deadlock, race or stray access
     Check(check::Args),
+    /// Show the algorithms that every command knows by name
+    List(list::Args),
 }
 
 fn main() -> ExitCode {
     let outcome = match Cli::parse().command {
         Command::Check(args) => check::run(&args),
+        Command::List(args) => list::run(&args),
     };
     outcome.map_or_else(|failure| ExitCode::from(failure.report()), |()| ExitCode::SUCCESS)
 }

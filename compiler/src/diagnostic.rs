@@ -21,6 +21,14 @@ pub enum Code {
     Ignored,
     /// Right here, but not on upstream's runtimes.
     Portability,
+    UnknownName,
+    /// A value of the wrong kind, such as a number where chunks belong.
+    Type,
+    Arithmetic,
+    /// A `require` whose condition is false.
+    Require,
+    Parameter,
+    Import,
 }
 
 impl Code {
@@ -38,6 +46,12 @@ impl Code {
             Code::WrongResult => "wrong_result",
             Code::Ignored => "ignored",
             Code::Portability => "portability",
+            Code::UnknownName => "unknown_name",
+            Code::Type => "type",
+            Code::Arithmetic => "arithmetic",
+            Code::Require => "require",
+            Code::Parameter => "parameter",
+            Code::Import => "import",
         }
     }
 }

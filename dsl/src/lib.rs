@@ -1,1 +1,101 @@
 //! The schedule language.
+//!
+//! [`Algorithm::parse`] reads a source and its imports into a tree whose names are already slots.
+//! [`Algorithm::evaluate`] runs that tree from first to last with values for its parameters, and
+//! records each assignment to chunks in a [`Dataflow`]. Nothing here knows of thread blocks.
+
+#![forbid(unsafe_code)]
+#![deny(clippy::print_stdout, clippy::print_stderr, clippy::exit)]
+
+mod evaluate;
+pub mod limits;
+mod resolve;
+mod suggest;
+mod syntax;
+mod tree;
+
+use msccl_compiler::{Code, CollectiveKind, Dataflow, Diagnostic, FileId, Sources};
+
+/// What an `import` asks for.
+#[derive(Clone, Copy, Debug)]
+pub enum Import<'a> {
+    /// `import name`
+    Library(&'a str),
+    /// `import "path"`, in the file that [`Sources`] calls `from`.
+    File { from: &'a str, path: &'a str },
+}
+
+/// The answer to an [`Import`]. Imports with the same name are the same file.
+#[derive(Clone, Debug)]
+pub struct Imported {
+    pub name: String,
+    pub text: String,
+}
+
+/// Finds an import, or says why it cannot.
+pub type Importer<'a> = &'a (dyn Fn(Import<'_>) -> Result<Imported, String> + Sync);
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Parameter {
+    pub name: String,
+    /// The default as it is written, since it may depend on earlier parameters.
+    pub default: Option<String>,
+}
+
+/// What an algorithm says about itself before it is evaluated.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Signature {
+    pub name: String,
+    pub collective: CollectiveKind,
+    pub parameters: Vec<Parameter>,
+    /// The first line of the comment just above `algorithm`.
+    pub description: String,
+}
+
+impl Signature {
+    pub fn declares(&self, parameter: &str) -> bool {
+        self.parameters.iter().any(|declared| declared.name == parameter)
+    }
+}
+
+/// A source that was read and found well formed.
+#[derive(Debug)]
+pub struct Algorithm {
+    signature: Signature,
+    tree: tree::Tree,
+}
+
+impl Algorithm {
+    /// Reads `file`, and adds what it imports to `sources`.
+    pub fn parse(
+        sources: &mut Sources,
+        file: FileId,
+        importer: Importer<'_>,
+    ) -> Result<Self, Vec<Diagnostic>> {
+        on_large_stack(|| resolve::resolve(sources, file, importer))
+    }
+
+    pub fn signature(&self) -> &Signature {
+        &self.signature
+    }
+
+    /// Runs the algorithm. Of two values for one parameter, the later counts.
+    pub fn evaluate(&self, arguments: &[(String, i64)]) -> Result<Dataflow, Vec<Diagnostic>> {
+        on_large_stack(|| evaluate::evaluate(self, arguments).map_err(|fault| vec![fault]))
+    }
+}
+
+/// Runs `job` with room for the deepest recursion that [`limits`] allows, whatever stack the caller
+/// has. Only the pages that are touched take memory.
+fn on_large_stack<T: Send>(
+    job: impl FnOnce() -> Result<T, Vec<Diagnostic>> + Send,
+) -> Result<T, Vec<Diagnostic>> {
+    std::thread::scope(|scope| {
+        match std::thread::Builder::new().stack_size(256 << 20).spawn_scoped(scope, job) {
+            Ok(thread) => thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)),
+            Err(cause) => {
+                Err(vec![Diagnostic::error(Code::Limit, format!("cannot start a thread: {cause}"))])
+            }
+        }
+    })
+}

@@ -1,0 +1,54 @@
+//! What a `.msccl` source needs from outside itself: its imports, and values for its parameters.
+
+use crate::LoadOptions;
+use crate::builtins::LIBRARIES;
+use msccl_dsl::{Import, Imported, Signature, limits};
+use std::io::{self, Read};
+use std::path::Path;
+
+pub(crate) fn import(request: Import<'_>) -> Result<Imported, String> {
+    match request {
+        Import::Library(wanted) => {
+            let (name, text) =
+                LIBRARIES.iter().find(|(name, _)| *name == wanted).ok_or_else(|| {
+                    let names = LIBRARIES.map(|(name, _)| name).join(", ");
+                    format!("`{wanted}` is not a library ({names}); a file's path goes in quotes")
+                })?;
+            Ok(Imported { name: format!("library {name}"), text: (*text).to_owned() })
+        }
+        Import::File { from, path } => {
+            let path = Path::new(from).with_file_name("").join(path);
+            read(&path).map_err(|cause| format!("cannot read `{}`: {cause}", path.display()))
+        }
+    }
+}
+
+fn read(path: &Path) -> io::Result<Imported> {
+    // One name for each file, however it is reached, lets the parser see cycles.
+    let path = path.canonicalize()?;
+    if !path.is_file() {
+        return Err(io::Error::other("it is not a plain file"));
+    }
+    let mut bytes = Vec::new();
+    std::fs::File::open(&path)?.take(limits::SOURCE_BYTES as u64 + 1).read_to_end(&mut bytes)?;
+    let here = std::env::current_dir().unwrap_or_default();
+    let name = path.strip_prefix(here).unwrap_or(&path).display().to_string();
+    Ok(Imported { name, text: encoding_rs::UTF_8.decode(&bytes).0.into() })
+}
+
+/// What the caller knows of the communicator and the call, for the parameters that the source
+/// declares, and then the user's own values, which override those.
+pub(crate) fn arguments(signature: &Signature, options: &LoadOptions) -> Vec<(String, i64)> {
+    let defined = |name: &str| options.defines.iter().rfind(|(it, _)| it == name).map(|it| it.1);
+    let ranks = options.ranks.map(|ranks| ranks as i64);
+    let per = |divisor: Option<i64>| ranks?.checked_div(divisor?);
+    let nodes = defined("nodes")
+        .or(options.nodes.map(|nodes| nodes as i64))
+        .or(per(defined("gpus")))
+        .or(ranks.and(Some(1)));
+    let root = options.root.map(|root| root.0.into());
+    let known = [("ranks", ranks), ("nodes", nodes), ("gpus", per(nodes)), ("root", root)];
+    let declared = known.into_iter().filter(|(name, _)| signature.declares(name));
+    let filled = declared.filter_map(|(name, value)| Some((name.to_owned(), value?)));
+    filled.chain(options.defines.iter().cloned()).collect()
+}

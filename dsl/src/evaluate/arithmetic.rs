@@ -1,0 +1,74 @@
+//! Whole-number arithmetic. A result that does not fit is an error, never a wrapped value.
+
+use super::value::{Fault, Result};
+use crate::tree::{Intrinsic, Operator, Prefix};
+use msccl_compiler::{Code, Diagnostic, Span};
+
+/// `span` is the right operand's.
+#[inline]
+pub fn apply(operator: Operator, left: i64, right: i64, span: Span) -> Result<i64> {
+    let shift = || u32::try_from(right).ok();
+    let result = match operator {
+        Operator::Or => Some(i64::from(left != 0 || right != 0)),
+        Operator::And => Some(i64::from(left != 0 && right != 0)),
+        Operator::Equal => Some(i64::from(left == right)),
+        Operator::Unequal => Some(i64::from(left != right)),
+        Operator::Less => Some(i64::from(left < right)),
+        Operator::AtMost => Some(i64::from(left <= right)),
+        Operator::Greater => Some(i64::from(left > right)),
+        Operator::AtLeast => Some(i64::from(left >= right)),
+        Operator::BitOr => Some(left | right),
+        Operator::BitXor => Some(left ^ right),
+        Operator::BitAnd => Some(left & right),
+        Operator::ShiftLeft => {
+            shift().and_then(|by| left.checked_shl(by)).filter(|shifted| shifted >> right == left)
+        }
+        Operator::ShiftRight => shift().map(|by| left >> by.min(63)),
+        Operator::Add => left.checked_add(right),
+        Operator::Subtract => left.checked_sub(right),
+        Operator::Multiply => left.checked_mul(right),
+        Operator::Divide => divide(left, right).map(|(quotient, _)| quotient),
+        Operator::Remainder => divide(left, right).map(|(_, remainder)| remainder),
+    };
+    result.ok_or_else(|| undefined(operator, right, span))
+}
+
+/// Rounds down, so that `(rank - 1) % ranks` is a rank.
+#[inline]
+fn divide(left: i64, right: i64) -> Option<(i64, i64)> {
+    let (quotient, remainder) = (left.checked_div(right)?, left.checked_rem(right)?);
+    let rounded_up = remainder != 0 && (remainder < 0) != (right < 0);
+    Some(if rounded_up { (quotient - 1, remainder + right) } else { (quotient, remainder) })
+}
+
+#[cold]
+fn undefined(operator: Operator, right: i64, span: Span) -> Box<Fault> {
+    let message = match operator {
+        Operator::Divide | Operator::Remainder if right == 0 => "division by zero",
+        Operator::ShiftLeft | Operator::ShiftRight if right < 0 => "a shift by a negative number",
+        _ => "the result does not fit in 64 bits",
+    };
+    Diagnostic::error(Code::Arithmetic, message).label(span, format!("this is {right}")).into()
+}
+
+pub fn prefix(prefix: Prefix, operand: i64, span: Span) -> Result<i64> {
+    match prefix {
+        Prefix::Negate => apply(Operator::Subtract, 0, operand, span),
+        Prefix::Complement => Ok(!operand),
+        Prefix::Not => Ok(i64::from(operand == 0)),
+    }
+}
+
+/// The intrinsics that take a number.
+pub fn function(intrinsic: Intrinsic, operand: i64, span: Span) -> Result<i64> {
+    match intrinsic {
+        Intrinsic::Abs => apply(Operator::Multiply, operand.signum(), operand, span),
+        Intrinsic::Popcount => Ok(operand.count_ones().into()),
+        _ if operand < 1 => {
+            let fault = Diagnostic::error(Code::Arithmetic, "a logarithm needs a positive number");
+            Err(fault.label(span, format!("this is {operand}")).into())
+        }
+        Intrinsic::CeilLog2 => Ok(operand.unsigned_abs().next_power_of_two().ilog2().into()),
+        _ => Ok(operand.ilog2().into()),
+    }
+}

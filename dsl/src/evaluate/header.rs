@@ -1,0 +1,100 @@
+//! What an algorithm states about itself: its shape, sizes and protocol.
+
+use super::value::{OPEN_END, Result, range_text};
+use crate::tree::Dimension;
+use msccl_compiler::{
+    Code, Collective, CollectiveKind, Custom, Diagnostic, Protocol, Rank, Shape, SizeRange, Span,
+    limits,
+};
+use std::ops::RangeInclusive;
+use std::sync::Arc;
+
+#[derive(Default)]
+pub struct Settings {
+    /// By [`Dimension`], with the place that gave each.
+    dimensions: [Option<(i64, Span)>; 3],
+    output_chunks: Option<(i64, Span)>,
+    /// The settings that a statement gave, as against a parameter.
+    stated: Vec<(&'static str, Span)>,
+    pub protocol: Protocol,
+    pub sizes: SizeRange,
+}
+
+pub fn within(what: &str, (value, span): (i64, Span), range: RangeInclusive<i64>) -> Result<i64> {
+    if range.contains(&value) {
+        return Ok(value);
+    }
+    let code = if value > *range.end() && what != "`root`" { Code::Limit } else { Code::Shape };
+    let message = format!("{what} must be from {} to {}, not {value}", range.start(), range.end());
+    Err(Diagnostic::error(code, message).label(span, format!("this is {value}")).into())
+}
+
+impl Settings {
+    /// Refuses a second statement of `name`.
+    pub fn claim(&mut self, name: &'static str, span: Span) -> Result<()> {
+        if let Some(&(_, first)) = self.stated.iter().find(|(stated, _)| *stated == name) {
+            let fault = Diagnostic::error(Code::Shape, format!("`{name}` is stated twice"));
+            let fault = fault.label(span, "stated again");
+            return Err(
+                if first == span { fault } else { fault.label(first, "first stated") }.into()
+            );
+        }
+        self.stated.push((name, span));
+        Ok(())
+    }
+
+    pub fn set(&mut self, dimension: Dimension, value: i64, span: Span) {
+        self.dimensions[dimension as usize] = Some((value, span));
+    }
+
+    pub fn set_output_chunks(&mut self, value: i64, span: Span) {
+        self.output_chunks = Some((value, span));
+    }
+
+    pub fn set_sizes(&mut self, start: i64, end: i64, span: Span) -> Result<()> {
+        if start < 0 || end <= start {
+            let message = format!("{} is not a range of sizes", range_text(start, end));
+            return Err(Diagnostic::error(Code::Shape, message).label(span, "here").into());
+        }
+        let max = (end != OPEN_END).then(|| end.unsigned_abs() - 1);
+        self.sizes = SizeRange { min: start.unsigned_abs(), max };
+        Ok(())
+    }
+
+    /// `span` is the algorithm's first line.
+    pub fn shape(&self, kind: CollectiveKind, span: Span) -> Result<Shape> {
+        let required = |dimension: Dimension, example: &str| {
+            let name = dimension.name();
+            self.dimensions[dimension as usize].ok_or_else(|| {
+                Diagnostic::error(Code::Shape, format!("the algorithm does not state its `{name}`"))
+                    .label(span, "in this algorithm")
+                    .help(format!("add a parameter called `{name}`, or begin with `{example}`"))
+            })
+        };
+        let ranks =
+            within("`ranks`", required(Dimension::Ranks, "ranks 8")?, 1..=limits::RANKS as i64)?;
+        let root = match kind.is_rooted() {
+            true => within("`root`", required(Dimension::Root, "root 0")?, 0..=ranks - 1)?,
+            false => 0,
+        };
+        let (inputs, outputs) = kind.segments(ranks as usize);
+        let allowed = 1..=i64::from(limits::CHUNKS) / inputs.max(outputs) as i64;
+        let chunks = self.dimensions[Dimension::Chunks as usize].unwrap_or((1, span));
+        let input_chunks = within("`chunks`", chunks, allowed.clone())? as u32;
+        let output_chunks =
+            within("`chunks`", self.output_chunks.unwrap_or(chunks), allowed)? as u32;
+        let collective =
+            Collective::standard(kind, Rank::new(root as usize)).unwrap_or_else(|| {
+                Collective::Custom(Arc::new(Custom {
+                    input_chunks,
+                    output_chunks,
+                    postcondition: None,
+                }))
+            });
+        Ok(Shape {
+            collective,
+            ranks: ranks as usize,
+            segment_chunks: input_chunks.max(output_chunks),
+        })
+    }
+}

@@ -1,0 +1,59 @@
+//! Giving an algorithm's parameters their values.
+
+use super::Machine;
+use super::value::{Result, Value};
+use crate::Signature;
+use crate::suggest::{closest, series};
+use crate::tree::Dimension;
+use msccl_compiler::{Code, Diagnostic};
+
+impl Machine<'_> {
+    pub(super) fn bind(
+        &mut self,
+        signature: &Signature,
+        arguments: &[(String, i64)],
+    ) -> Result<()> {
+        let tree = self.tree;
+        if let Some((name, _)) = arguments.iter().find(|(name, _)| !signature.declares(name)) {
+            return Err(unknown(signature, name).label(tree.span, "declared here").into());
+        }
+        for parameter in &tree.parameters {
+            let name = &tree.variables[parameter.variable];
+            let given = arguments.iter().rfind(|(given, _)| given == name);
+            let value = match (given, &parameter.default) {
+                (Some(&(_, value)), _) => value,
+                (None, Some(default)) => self.number(default)?,
+                (None, None) => {
+                    return Err(Diagnostic::error(
+                        Code::Parameter,
+                        format!("`{name}` needs a value"),
+                    )
+                    .label(parameter.span, "this has no default")
+                    .help(format!("give it one with `-D {name}=...`"))
+                    .into());
+                }
+            };
+            self.variables[parameter.variable] = Value::Number(value);
+            if let Some(dimension) = Dimension::ALL.into_iter().find(|it| it.name() == name) {
+                self.settings.set(dimension, value, parameter.span);
+            }
+        }
+        Ok(())
+    }
+}
+
+fn unknown(signature: &Signature, name: &str) -> Diagnostic {
+    let names = || signature.parameters.iter().map(|parameter| parameter.name.as_str());
+    let help = if name == "ranks" && signature.declares("nodes") && signature.declares("gpus") {
+        "its ranks are nodes times GPUs in a node: give `-D nodes=N -D gpus=G`".to_owned()
+    } else if let Some(other) = closest(name, names()) {
+        format!("did you mean `{other}`?")
+    } else if signature.parameters.is_empty() {
+        "it has no parameters".to_owned()
+    } else {
+        let quoted: Vec<_> = names().map(|name| format!("`{name}`")).collect();
+        format!("it has {}", series(&quoted, "and"))
+    };
+    let message = format!("`{}` has no parameter `{name}`", signature.name);
+    Diagnostic::error(Code::Parameter, message).help(help)
+}

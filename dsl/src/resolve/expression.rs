@@ -1,0 +1,239 @@
+//! Expressions: precedence, literals and calls.
+
+use super::scope::Meaning;
+use super::{Resolver, next};
+use crate::suggest::counted;
+use crate::syntax::{Pair, Rule, parts};
+use crate::tree::{Expression, ExpressionKind, Intrinsic, Operator, Prefix};
+use msccl_compiler::{Code, Diagnostic, Span};
+use std::iter::Peekable;
+
+/// What a fault leaves in the tree, which is then never evaluated.
+const PLACEHOLDER: ExpressionKind = ExpressionKind::Number(0);
+
+const COMPARISON: u8 = 3;
+const TIGHTEST: u8 = 10;
+
+/// An operator, and how tightly it binds.
+fn operator(text: &str) -> (Operator, u8) {
+    match text {
+        "or" => (Operator::Or, 1),
+        "and" => (Operator::And, 2),
+        "==" => (Operator::Equal, COMPARISON),
+        "!=" => (Operator::Unequal, COMPARISON),
+        "<" => (Operator::Less, COMPARISON),
+        "<=" => (Operator::AtMost, COMPARISON),
+        ">" => (Operator::Greater, COMPARISON),
+        ">=" => (Operator::AtLeast, COMPARISON),
+        "|" => (Operator::BitOr, 4),
+        "^" => (Operator::BitXor, 5),
+        "&" => (Operator::BitAnd, 6),
+        "<<" => (Operator::ShiftLeft, 7),
+        ">>" => (Operator::ShiftRight, 7),
+        "+" => (Operator::Add, 8),
+        "-" => (Operator::Subtract, 8),
+        "*" => (Operator::Multiply, 9),
+        "/" => (Operator::Divide, 9),
+        "%" => (Operator::Remainder, 9),
+        _ => unreachable!("the grammar has no operator `{text}`"),
+    }
+}
+
+fn number(text: &str) -> Option<i64> {
+    let text = text.replace('_', "");
+    let (digits, radix) = match text.split_at_checked(2) {
+        Some(("0x", digits)) => (digits, 16),
+        Some(("0b", digits)) => (digits, 2),
+        _ => (text.as_str(), 10),
+    };
+    let (digits, shift) = [("K", 10), ("M", 20), ("G", 30)]
+        .into_iter()
+        .find_map(|(suffix, shift)| Some((digits.strip_suffix(suffix)?, shift)))
+        .unwrap_or((digits, 0));
+    i64::from_str_radix(digits, radix).ok()?.checked_mul(1 << shift)
+}
+
+fn through(first: Span, last: Span) -> Span {
+    Span::new(first.file, first.start as usize..last.start as usize + usize::from(last.len))
+}
+
+impl Resolver<'_> {
+    /// Takes any rule from `expression` down to a single token.
+    pub(super) fn expression(&mut self, pair: Pair<'_>) -> Expression {
+        let (rule, span) = (pair.as_rule(), self.span(&pair));
+        let mut pieces: Vec<_> = parts(pair.clone()).collect();
+        let kind = match rule {
+            Rule::number => number(pair.as_str()).map_or_else(
+                || {
+                    let help = "numbers are whole and below 2^63, as in 12, 0xff, 0b101 or 64K";
+                    let message = format!("`{}` is not a number", pair.as_str());
+                    self.refuse(
+                        Diagnostic::error(Code::Syntax, message).label(span, "here").help(help),
+                    )
+                },
+                ExpressionKind::Number,
+            ),
+            Rule::call => match pieces.as_slice() {
+                [name, arguments] => self.call(name, arguments.clone()),
+                _ => return self.named(pieces[0].as_str(), span),
+            },
+            Rule::list | Rule::arguments => self.list(pieces),
+            Rule::range if pieces.iter().any(|it| it.as_rule() == Rule::dots) => self.range(pieces),
+            _ if pieces.len() == 1 => self.expression(pieces.remove(0)).kind,
+            Rule::operation => return self.operations(&mut pieces.into_iter().peekable(), 0),
+            Rule::operand => {
+                let base = self.expression(pieces.remove(0));
+                let indices = pieces.into_iter().flat_map(parts).map(|it| self.expression(it));
+                ExpressionKind::Index(Box::new(base), indices.collect())
+            }
+            _ => self.conditional(pieces),
+        };
+        Expression { kind, span }
+    }
+
+    fn refuse(&mut self, fault: Diagnostic) -> ExpressionKind {
+        self.report(fault);
+        PLACEHOLDER
+    }
+
+    /// `value if condition else value if condition else value`
+    fn conditional(&mut self, pieces: Vec<Pair<'_>>) -> ExpressionKind {
+        let mut pieces = pieces.into_iter();
+        let (mut branches, mut value) = (Vec::new(), self.expression(next(&mut pieces)));
+        while let Some(condition) = pieces.next() {
+            branches.push((self.expression(condition), value));
+            value = self.expression(next(&mut pieces));
+        }
+        ExpressionKind::Choice(branches, Box::new(value))
+    }
+
+    fn range(&mut self, pieces: Vec<Pair<'_>>) -> ExpressionKind {
+        let mut pieces = pieces.into_iter().peekable();
+        let start = pieces.next_if(|piece| piece.as_rule() != Rule::dots);
+        let inclusive = next(&mut pieces).as_str() == "..=";
+        let [start, end] = [start, pieces.next()].map(|it| Some(Box::new(self.expression(it?))));
+        ExpressionKind::Range { start, end, inclusive }
+    }
+
+    /// Reads operands for as long as the operators between them bind at least as `tightly`.
+    fn operations<'t>(
+        &mut self,
+        tokens: &mut Peekable<impl Iterator<Item = Pair<'t>>>,
+        tightly: u8,
+    ) -> Expression {
+        let first = self.prefixed(tokens);
+        let (mut rest, mut span, mut previous) = (Vec::new(), first.span, 0);
+        while let Some(token) = tokens.next_if(|token| operator(token.as_str()).1 >= tightly) {
+            let (operator, binding) = operator(token.as_str());
+            if binding == COMPARISON && previous == COMPARISON {
+                let fault = Diagnostic::error(Code::Syntax, "comparisons do not chain");
+                let fault = fault.label(self.span(&token), "a second comparison");
+                self.report(fault.help("join them with `and`"));
+            }
+            let operand = self.operations(tokens, binding + 1);
+            (span, previous) = (through(span, operand.span), binding);
+            rest.push((operator, operand));
+        }
+        if rest.is_empty() {
+            return first;
+        }
+        Expression { kind: ExpressionKind::Operations(Box::new(first), rest), span }
+    }
+
+    fn prefixed<'t>(
+        &mut self,
+        tokens: &mut Peekable<impl Iterator<Item = Pair<'t>>>,
+    ) -> Expression {
+        let token = next(tokens);
+        let (prefix, binding) = match (token.as_rule(), token.as_str()) {
+            (Rule::prefix, "not") => (Prefix::Not, COMPARISON),
+            (Rule::prefix, "-") => (Prefix::Negate, TIGHTEST),
+            (Rule::prefix, _) => (Prefix::Complement, TIGHTEST),
+            _ => return self.expression(token),
+        };
+        let span = self.span(&token);
+        self.scoped(|this| {
+            if !this.deepen(span) {
+                tokens.for_each(drop);
+                return Expression { kind: PLACEHOLDER, span };
+            }
+            let operand = this.operations(tokens, binding);
+            let span = through(span, operand.span);
+            Expression { kind: ExpressionKind::Prefix(prefix, Box::new(operand)), span }
+        })
+    }
+
+    fn list(&mut self, pieces: Vec<Pair<'_>>) -> ExpressionKind {
+        match pieces.as_slice() {
+            [item, clauses] if clauses.as_rule() == Rule::clauses => self.scoped(|this| {
+                let clauses = this.clauses(clauses.clone());
+                ExpressionKind::Comprehension(Box::new(this.expression(item.clone())), clauses)
+            }),
+            _ => ExpressionKind::List(pieces.into_iter().map(|it| self.expression(it)).collect()),
+        }
+    }
+
+    /// A name that stands alone.
+    pub(super) fn named(&mut self, name: &str, span: Span) -> Expression {
+        let kind = match self.lookup(name, span) {
+            Some(Meaning::Variable(variable)) => ExpressionKind::Variable(variable),
+            Some(_) => self.refuse(
+                Diagnostic::error(Code::Type, format!("`{name}` can only be called"))
+                    .label(span, "not a value")
+                    .help(format!("give it its arguments: `{name}(...)`")),
+            ),
+            None => PLACEHOLDER,
+        };
+        Expression { kind, span }
+    }
+
+    fn call(&mut self, name: &Pair<'_>, list: Pair<'_>) -> ExpressionKind {
+        let (word, span) = (name.as_str(), self.span(name));
+        let (message, help) = match self.lookup(word, span) {
+            Some(Meaning::Function { routine, arity }) => {
+                return ExpressionKind::Call(routine, self.arguments(name, list, arity));
+            }
+            Some(Meaning::Intrinsic(intrinsic)) => return self.intrinsic(intrinsic, name, list),
+            Some(Meaning::Procedure { .. }) => ("has no value", "call a procedure on its own line"),
+            Some(Meaning::Variable(_)) => ("is not a function", "an index goes in `[` and `]`"),
+            None => return PLACEHOLDER,
+        };
+        let fault = Diagnostic::error(Code::Type, format!("`{word}` {message}"));
+        self.refuse(fault.label(span, "called here").help(help))
+    }
+
+    fn intrinsic(
+        &mut self,
+        intrinsic: Intrinsic,
+        name: &Pair<'_>,
+        list: Pair<'_>,
+    ) -> ExpressionKind {
+        let argument = if intrinsic.folds() && parts(list.clone()).count() > 1 {
+            Some(self.expression(list))
+        } else {
+            self.arguments(name, list, 1).pop()
+        };
+        argument.map_or(PLACEHOLDER, |it| ExpressionKind::Intrinsic(intrinsic, Box::new(it)))
+    }
+
+    /// A comprehension counts as one argument.
+    pub(super) fn arguments(
+        &mut self,
+        name: &Pair<'_>,
+        list: Pair<'_>,
+        arity: usize,
+    ) -> Vec<Expression> {
+        let list = self.expression(list);
+        let span = list.span;
+        let arguments = match list.kind {
+            ExpressionKind::List(items) => items,
+            _ => vec![list],
+        };
+        if arguments.len() != arity {
+            let message = format!("`{}` takes {}", name.as_str(), counted(arity, "argument"));
+            let given = format!("{} given", arguments.len());
+            self.report(Diagnostic::error(Code::Type, message).label(span, given));
+        }
+        arguments
+    }
+}
