@@ -2,12 +2,15 @@
 //! The passes rely on these checks, and index their tables without any.
 
 use super::chunk_map::Extents;
+use super::instances::channels;
 use super::{LowerOptions, Move};
-use crate::{Assignment, Buffer, Code, Dataflow, Diagnostic, Header, Slot, limits};
+use crate::{Assignment, Buffer, Code, Collective, Dataflow, Diagnostic, Header, Slot, limits};
 use rustc_hash::FxHashSet;
 
 /// Moves in one program, after the cut into instances. Each makes one or two steps.
 const MOVES: u64 = 1 << 24;
+/// Inputs named in a custom collective's postcondition, after the cut into instances.
+const POSTCONDITION_TERMS: u64 = 1 << 26;
 /// Faults reported at once.
 const FAULTS: usize = 20;
 
@@ -33,6 +36,8 @@ pub(super) fn size(dataflow: &Dataflow, moves: &[Move], parts: u32) -> Result<()
     let header = &dataflow.header;
     let accesses: u64 = moves.iter().map(|it| accesses(it.sources.len(), it.count)).sum();
     at_most(header, "chunk accesses", accesses * u64::from(parts), limits::CHUNK_ACCESSES)?;
+    let channels = u64::from(channels(moves)) * u64::from(parts);
+    at_most(header, "channels", channels, u32::MAX.into())?;
     at_most(header, "moves", moves.iter().map(|it| u64::from(it.lane.instances)).sum(), MOVES)
 }
 
@@ -40,7 +45,7 @@ fn accesses(sources: usize, count: u32) -> u64 {
     (sources as u64 + 1) * u64::from(count)
 }
 
-/// Refuses buffers that would have too many chunks once each is cut in `parts`.
+/// Refuses buffers, or a postcondition, that would be too large once each chunk is cut in `parts`.
 pub(super) fn buffers(
     header: &Header,
     scratch_chunks: impl Fn(usize) -> u64,
@@ -54,7 +59,11 @@ pub(super) fn buffers(
     let sizes: Vec<u64> = sizes.map(|chunks| chunks * u64::from(parts)).collect();
     let largest = sizes.iter().copied().max().unwrap_or(0);
     at_most(header, "chunks in one buffer", largest, limits::CHUNKS.into())?;
-    at_most(header, "chunks in all", sizes.iter().sum(), limits::TOTAL_CHUNKS)
+    at_most(header, "chunks in all", sizes.iter().sum(), limits::TOTAL_CHUNKS)?;
+    let Collective::Custom(custom) = &shape.collective else { return Ok(()) };
+    let terms = custom.postcondition.iter().flatten().map(|(_, inputs)| inputs.len() as u64);
+    let terms = terms.sum::<u64>() * u64::from(parts);
+    at_most(header, "terms in its postcondition", terms, POSTCONDITION_TERMS)
 }
 
 pub(super) fn at_most(

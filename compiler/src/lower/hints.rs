@@ -3,7 +3,7 @@
 
 use super::{Connection, Lane, Move};
 use crate::{Assignment, Channel, Code, Dataflow, Diagnostic, Rank};
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashMap;
 use std::collections::{BTreeMap, BTreeSet};
 
 pub(super) fn moves(dataflow: &Dataflow, instances: u16) -> Vec<Move> {
@@ -38,16 +38,17 @@ fn hinted_message(assignment: &Assignment) -> Option<(u16, Rank, Rank)> {
 }
 
 /// The channel for each block's messages that name none: one that the block names elsewhere, or
-/// else the lowest on which it meets no other block.
+/// else the first above those of all blocks that join the same ranks.
 fn block_channels(assignments: &[Assignment]) -> FxHashMap<u16, Channel> {
     let mut channels = FxHashMap::default();
-    let mut taken = FxHashSet::default();
+    let mut first_free: FxHashMap<(Rank, Rank), u32> = FxHashMap::default();
+    let take = |free: &mut u32, channel: Channel| *free = (channel.0 + 1).max(*free);
     let mut open: BTreeMap<u16, BTreeSet<(Rank, Rank)>> = BTreeMap::new();
     for assignment in assignments {
         let Some((block, from, to)) = hinted_message(assignment) else { continue };
         if let Some(channel) = assignment.hints.channel.map(channel) {
             channels.entry(block).or_insert(channel);
-            taken.insert((from, to, channel));
+            take(first_free.entry((from, to)).or_default(), channel);
         } else {
             open.entry(block).or_default().insert((from, to));
         }
@@ -55,14 +56,9 @@ fn block_channels(assignments: &[Assignment]) -> FxHashMap<u16, Channel> {
     let mut open = Vec::from_iter(open);
     open.sort_by_key(|(block, _)| !channels.contains_key(block));
     for (block, pairs) in open {
-        let channel = *channels.entry(block).or_insert_with(|| {
-            let mut lowest = Channel(0);
-            while pairs.iter().any(|&(from, to)| taken.contains(&(from, to, lowest))) {
-                lowest.0 += 1;
-            }
-            lowest
-        });
-        taken.extend(pairs.iter().map(|&(from, to)| (from, to, channel)));
+        let free = pairs.iter().filter_map(|pair| first_free.get(pair)).max();
+        let channel = *channels.entry(block).or_insert(Channel(free.copied().unwrap_or(0)));
+        pairs.into_iter().for_each(|pair| take(first_free.entry(pair).or_default(), channel));
     }
     channels
 }

@@ -13,11 +13,16 @@ pub(super) fn scale(slot: Slot, parts: u32, part: u32) -> Slot {
     Slot { offset: slot.offset.saturating_mul(parts).saturating_add(part), ..slot }
 }
 
+/// The channels that one instance takes.
+pub(super) fn channels(moves: &[Move]) -> u32 {
+    moves.iter().map(|it| it.lane.channel.0 + 1).max().unwrap_or(1)
+}
+
 pub(super) fn cut(moves: Vec<Move>, parts: u32) -> Vec<Move> {
     if parts == 1 {
         return moves;
     }
-    let channels = moves.iter().map(|it| it.lane.channel.0 + 1).max().unwrap_or(1);
+    let channels = channels(&moves);
     let mut cut = Vec::with_capacity(moves.iter().map(|it| usize::from(it.lane.instances)).sum());
     for it in moves {
         let count = it.count * (parts / u32::from(it.lane.instances));

@@ -6,7 +6,7 @@
 
 use super::Work;
 use super::memory::Memory;
-use crate::{Block, BlockId, Rank, Step, StepRef};
+use crate::{Block, BlockId, Rank, Step, StepRef, Transfer};
 use smallvec::SmallVec;
 use std::rc::Rc;
 
@@ -14,10 +14,34 @@ use std::rc::Rc;
 /// next wait, so only waits cost more than a constant.
 type Clock = Rc<Vec<u32>>;
 
-#[derive(Clone, Default)]
-struct Users {
-    writer: Option<u32>,
-    readers: SmallVec<[u32; 4]>,
+/// Each chunk's last write and the reads since, as lists that end with the write.
+struct Hazards {
+    /// By chunk, its list's entries for the newest access and for the write. Zero is none.
+    chunks: Vec<[u32; 2]>,
+    /// A piece of work, and the next entry.
+    entries: Vec<(u32, u32)>,
+}
+
+impl Hazards {
+    /// Records the accesses of piece `index`, and adds to `earlier` the pieces that it must follow.
+    fn record(&mut self, index: u32, transfer: &Transfer, memory: &Memory, earlier: &mut Vec<u32>) {
+        for chunk in memory.reads(transfer) {
+            let [newest, write] = self.chunks[chunk];
+            earlier.extend((write != 0).then(|| self.entries[write as usize].0));
+            self.chunks[chunk][0] = self.entries.len() as u32;
+            self.entries.push((index, newest));
+        }
+        let write = self.entries.len() as u32;
+        self.entries.push((index, 0));
+        for chunk in memory.writes(transfer) {
+            let [mut entry, _] = std::mem::replace(&mut self.chunks[chunk], [write; 2]);
+            while entry != 0 {
+                let (other, next) = self.entries[entry as usize];
+                earlier.push(other);
+                entry = next;
+            }
+        }
+    }
 }
 
 pub(super) fn synchronise(
@@ -28,18 +52,11 @@ pub(super) fn synchronise(
 ) -> Vec<Block> {
     let mut blocks = empty_blocks(&work, homes);
     let mut clocks: Vec<Clock> = vec![Rc::new(vec![0; blocks.len()]); blocks.len()];
-    let mut users = vec![Users::default(); memory.len()];
+    let mut hazards = Hazards { chunks: vec![[0; 2]; memory.len()], entries: vec![(0, 0)] };
     let mut done: Vec<(StepRef, Clock)> = Vec::with_capacity(work.len());
     let mut earlier = Vec::new();
     for ((Work { transfer, span, .. }, &block), index) in work.into_iter().zip(homes).zip(0..) {
-        for chunk in memory.reads(&transfer) {
-            earlier.extend(users[chunk].writer);
-            users[chunk].readers.push(index);
-        }
-        for chunk in memory.writes(&transfer) {
-            earlier.extend(users[chunk].writer.replace(index));
-            earlier.extend(users[chunk].readers.drain(..));
-        }
+        hazards.record(index, &transfer, memory, &mut earlier);
         earlier.retain(|&other| homes[other as usize] != block);
         earlier.sort_unstable();
 
