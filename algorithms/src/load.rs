@@ -3,7 +3,7 @@
 use crate::{Builtin, source};
 use msccl_compiler::{
     Code, CollectiveKind, Diagnostic, FileId, LowerOptions, Placement, Program, Protocol, Rank,
-    Schedule, Severity, Sources, fuse, limits, lower, verify, xml,
+    Schedule, Severity, Sources, Verified, fuse, limits, lower, plan, replicate, verify, xml,
 };
 use msccl_dsl::Algorithm;
 use std::io::{self, Read};
@@ -21,6 +21,8 @@ pub struct LoadOptions {
     /// A source gets it as its parameter `root`, if it has one.
     pub root: Option<Rank>,
     pub instances: Option<u16>,
+    /// The most blocks that a source is compiled to on one rank.
+    pub block_budget: Option<usize>,
     /// Replaces the author's preference.
     pub protocol: Option<Protocol>,
     /// The rank count that the caller needs. A source gets it as `ranks`, or as `nodes` and `gpus`,
@@ -141,9 +143,12 @@ impl Loader<'_> {
         };
         let file = self.sources.add(path, Arc::clone(&text));
         match Format::of(path, &text) {
-            Format::Xml => self.xml(&text, file),
+            Format::Xml => self.xml(&text, file).and_then(|it| self.replicated(it)),
+            Format::Plan => self.plan(&text, file).and_then(|it| self.replicated(it)),
+            Format::Source if text.starts_with("plan \"") => Err(LoadError::Usage(format!(
+                "`{path}` is a plan listing, which is only for reading; compile with --emit json"
+            ))),
             Format::Source => self.source(file),
-            Format::Plan => Err(LoadError::Usage(format!("`{path}` is not MSCCL XML"))),
         }
     }
 
@@ -166,7 +171,7 @@ impl Loader<'_> {
     }
 
     fn xml(&mut self, text: &str, file: FileId) -> Result<Schedule, LoadError> {
-        self.refuse_source_options("MSCCL XML")?;
+        self.refuse_defines("MSCCL XML")?;
         let LoadOptions { collective, root, .. } = *self.options;
         let (program, warnings) = xml::read(text, file, xml::ReadOptions { collective, root })
             .map_err(|faults| self.reject(faults, None))?;
@@ -176,6 +181,11 @@ impl Loader<'_> {
         let Some(fused) = fuse(as_written.proofs()[0].program()) else { return Ok(as_written) };
         drop(as_written);
         self.prove(vec![fused])
+    }
+
+    fn plan(&self, text: &str, file: FileId) -> Result<Schedule, LoadError> {
+        self.refuse_defines("a compiled plan")?;
+        self.prove(plan::read(text, file).map_err(|faults| self.reject(faults, None))?)
     }
 
     fn source(&mut self, file: FileId) -> Result<Schedule, LoadError> {
@@ -191,7 +201,9 @@ impl Loader<'_> {
         })?;
         (self.progress)(Stage::Lowering);
         let instances = self.options.instances.unwrap_or(1);
-        let lowering = LowerOptions { instances, ..LowerOptions::default() };
+        let block_budget =
+            self.options.block_budget.unwrap_or(LowerOptions::default().block_budget);
+        let lowering = LowerOptions { instances, block_budget };
         let wanted =
             |placement: &Placement| self.options.placement.is_none_or(|it| it == *placement);
         let programs = Placement::ALL.into_iter().filter(wanted);
@@ -200,13 +212,18 @@ impl Loader<'_> {
         self.prove(programs.map_err(|faults| self.reject(faults, None))?)
     }
 
-    fn refuse_source_options(&self, format: &str) -> Result<(), LoadError> {
-        let option = match self.options {
-            LoadOptions { defines, .. } if !defines.is_empty() => "parameters",
-            LoadOptions { instances: Some(2..), .. } => "instances",
-            _ => return Ok(()),
-        };
-        Err(LoadError::Usage(format!("{option} apply to `.msccl` sources, not to {format}")))
+    fn refuse_defines(&self, format: &str) -> Result<(), LoadError> {
+        let Some((name, _)) = self.options.defines.first() else { return Ok(()) };
+        Err(LoadError::Usage(format!("cannot set `{name}`: {format} has no parameters")))
+    }
+
+    /// Cuts a schedule that was already a program into the instances that the options ask for.
+    fn replicated(&self, schedule: Schedule) -> Result<Schedule, LoadError> {
+        let Some(instances @ 2..) = self.options.instances else { return Ok(schedule) };
+        let mut programs: Vec<_> = schedule.proofs().iter().map(Verified::program).collect();
+        programs.dedup_by(|one, other| Arc::ptr_eq(one, other));
+        let copies: Result<_, _> = programs.iter().map(|it| replicate(it, instances)).collect();
+        self.prove(copies.map_err(|faults| self.reject(faults, None))?)
     }
 
     /// Holds the programs against the options, then proves them.

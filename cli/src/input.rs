@@ -17,7 +17,12 @@ pub struct ScheduleArgs {
 impl ScheduleArgs {
     /// The proved schedule. Its warnings go to standard error.
     pub fn load(&self) -> Outcome<Schedule> {
-        let Loaded { schedule, warnings } = load(&self.file, &self.options.to_options())?;
+        self.load_with(&self.options.to_options())
+    }
+
+    /// As [`Self::load`], for a command that adds to the options.
+    pub fn load_with(&self, options: &LoadOptions) -> Outcome<Schedule> {
+        let Loaded { schedule, warnings } = load(&self.file, options)?;
         report::show(&warnings, schedule.sources());
         Ok(schedule)
     }

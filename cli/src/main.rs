@@ -1,6 +1,7 @@
 //! The `msccl` command. Each subcommand has a file, with an `Args` and a `run`.
 
 mod check;
+mod compile;
 mod failure;
 mod input;
 mod list;
@@ -24,6 +25,8 @@ struct Cli {
 enum Command {
     /// Prove that schedules give the right result, without deadlock, race or stray access
     Check(check::Args),
+    /// Prove a schedule and write it as a plan listing, a JSON plan or MSCCL XML
+    Compile(compile::Args),
     /// Show the algorithms that every command knows by name
     List(list::Args),
 }
@@ -31,6 +34,7 @@ enum Command {
 fn main() -> ExitCode {
     let outcome = match Cli::parse().command {
         Command::Check(args) => check::run(&args),
+        Command::Compile(args) => compile::run(&args),
         Command::List(args) => list::run(&args),
     };
     outcome.map_or_else(|failure| ExitCode::from(failure.report()), |()| ExitCode::SUCCESS)

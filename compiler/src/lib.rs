@@ -16,6 +16,7 @@ mod ids;
 pub mod limits;
 mod lower;
 mod optimize;
+pub mod plan;
 mod program;
 mod schedule;
 mod source;

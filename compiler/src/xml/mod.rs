@@ -2,5 +2,10 @@
 
 mod read;
 mod step_type;
+mod write;
 
 pub use read::{ReadOptions, read};
+pub use write::{Target, write};
+
+/// The `maxBytes` that stands for no upper end where 0 may not.
+const UNBOUNDED_BYTES: u64 = i64::MAX as u64;

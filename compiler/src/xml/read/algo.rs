@@ -4,6 +4,7 @@ use super::ReadOptions;
 use super::findings::{Fault, Findings};
 use super::gpu::Gpu;
 use super::tags::{Element, Tag};
+use crate::xml::UNBOUNDED_BYTES;
 use crate::{
     Buffer, Code, Collective, CollectiveKind, Custom, Diagnostic, Header, Operand, Placement,
     Program, Protocol, Rank, RankProgram, Shape, SizeRange, Span, Transfer, limits,
@@ -172,7 +173,8 @@ fn placements(tag: &Tag<'_>) -> Result<Vec<Placement>, Fault> {
 
 fn sizes(tag: &Tag<'_>) -> Result<SizeRange, Fault> {
     let bytes = |name| if tag.has(name) { tag.count(name, u64::MAX) } else { Ok(0) };
-    let (min, max) = (bytes("minBytes")?, Some(bytes("maxBytes")?).filter(|max| *max != 0));
+    let min = bytes("minBytes")?;
+    let max = Some(bytes("maxBytes")?).filter(|max| ![0, UNBOUNDED_BYTES].contains(max));
     if max.is_some_and(|max| max < min) {
         let fault = tag.error(Code::Shape, "maxBytes", format!("is below `minBytes`, {min}"));
         return Err(fault.help("no call could match; 0 means that there is no upper end").into());
