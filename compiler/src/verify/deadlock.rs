@@ -69,13 +69,17 @@ fn describe(graph: &Graph<'_>, cycle: &[Want]) -> Diagnostic {
         let (stuck, wanted) = (graph.at(want.stuck), graph.at(want.wanted));
         let what = if want.message { "a message from " } else { "" };
         let mut link = format!("{stuck} waits for {what}{wanted}");
-        fault = fault.label(graph.span(want.stuck), format!("({}) {link}", index + 1));
+        let number = index + 1;
+        let (lack, supply) =
+            if want.message { ("a message", "sends it") } else { ("a step", "is that step") };
+        fault = fault.label(graph.span(want.stuck), format!("({number}) waits for {lack}"));
         if behind {
             let blocker = format!("comes after step {}", graph.at(next).step);
             link += &format!(", which {blocker}");
-            fault = fault.label(graph.span(want.wanted), format!("{wanted} {blocker}"));
+            fault =
+                fault.label(graph.span(want.wanted), format!("({number}) {supply}, but {blocker}"));
         }
-        fault.message += &format!("\n  ({}) {link}", index + 1);
+        fault.message += &format!("\n  ({number}) {link}");
     }
     if cycle.len() > SHOWN {
         let rest = counted(cycle.len() - SHOWN, "more block");

@@ -109,9 +109,12 @@ fn check_waits(program: &Program, at: StepRef, step: &Step, report: &mut Report)
     for &target in &step.waits {
         let Some(reason) = why_absent(program, target) else { continue };
         report.add(("absent step", None), Site::step(at, step.span), || {
-            Diagnostic::error(Code::Shape, format!("{at} waits for {target}, which does not exist"))
-                .label(step.span, reason.clone())
-                .help("ranks, blocks and steps count from 0, and a step that only waits counts too")
+            Diagnostic::error(
+                Code::Deadlock,
+                format!("{at} waits for {target}, which does not exist"),
+            )
+            .label(step.span, reason.clone())
+            .help("ranks, blocks and steps count from 0, and a step that only waits counts too")
         });
     }
 }

@@ -55,6 +55,12 @@ impl Memory {
         fits.then(|| self.cell(slot)..self.cell(slot) + count)
     }
 
+    /// `access`, cut down to `cell` if it includes that.
+    pub fn narrow(&self, access: Access, cell: Cell) -> Option<Access> {
+        let cells = self.range(access).filter(|cells| cells.contains(&cell))?;
+        Some(Access { slot: access.slot.plus(cell - cells.start), count: 1, ..access })
+    }
+
     /// The input chunk that a call puts in `cell`, for a cell that gets one.
     pub fn input_at(&self, cell: Cell) -> Slot {
         let rank = Rank::new(self.buffers.partition_point(|[.., scratch]| scratch.end <= cell));

@@ -11,10 +11,11 @@
 
 use super::graph::{Edges, Graph, Node};
 use super::memory::{Access, Cell, Memory};
-use super::reach::{Question, Search, Target};
-use super::report::Report;
-use crate::{Code, Diagnostic, Rank};
+use super::reach::{Search, Target};
+use super::report::{Report, Site};
+use crate::{Buffer, Code, Diagnostic, Rank};
 use rustc_hash::FxHashSet;
+use std::cmp::Reverse;
 
 /// Edges that one search may follow. It bounds the time for a program that defeats every shortcut.
 const SEARCH_WORK: u64 = 1 << 30;
@@ -29,6 +30,24 @@ pub(super) struct Hazards {
     pub racing: FxHashSet<Node>,
 }
 
+/// Does `earlier` end before `target` starts?
+#[derive(Clone, Copy)]
+struct Question {
+    earlier: Node,
+    target: Target,
+    /// The first chunk that makes it matter.
+    clash: Clash,
+}
+
+#[derive(Clone, Copy)]
+struct Clash {
+    cell: Cell,
+    /// As the step that comes second in run order names it.
+    buffer: Buffer,
+    /// Whether the earlier step writes it, and whether the later does.
+    writes: [bool; 2],
+}
+
 /// Checks the steps in `order`. Gives `None` if it reported a fault and left questions open.
 pub(super) fn check(
     graph: &Graph<'_>,
@@ -39,36 +58,23 @@ pub(super) fn check(
     let mut open = questions(graph, memory, order);
     let mut hazards = Hazards::default();
     let has_messages = !graph.messages.all.is_empty();
-    let mut complete = true;
-    if has_messages {
-        complete = settle(graph, order, Edges::Explicit, &mut open, SEARCH_WORK, |_, _| ());
+    if has_messages && !settle(graph, order, Edges::Explicit, &mut open, SEARCH_WORK, |_| ()) {
+        report.single(too_hard(graph));
+        return None;
     }
-    if complete {
-        complete =
-            settle(graph, order, Edges::All, &mut open, WORK_AFTER_RACE, |earlier, later| {
-                hazards.implied.extend(has_messages.then_some((earlier, later)));
-            });
-    } else {
-        open.clear();
-    }
-    for &Question { earlier, target } in open.iter().rev() {
+    let imply = |pair| hazards.implied.extend(has_messages.then_some(pair));
+    let complete = settle(graph, order, Edges::All, &mut open, WORK_AFTER_RACE, imply);
+    for &Question { earlier, target, clash } in open.iter().rev() {
         match target {
             Target::Step(later) => {
                 hazards.racing.extend([earlier, later]);
-                report_race(graph, memory, [earlier, later], report);
+                report_race(graph, memory, [earlier, later], clash, report);
             }
             Target::Rank(owner) => report_outliving(graph, earlier, owner, report),
         }
     }
     if !complete && open.is_empty() {
-        let message = format!("the search for races passed its limit of {SEARCH_WORK} edges");
-        report.single(
-            Diagnostic::error(Code::Limit, message)
-                .label(graph.program.header.span, "this schedule")
-                .help(
-                    "let a step that overwrites a chunk wait directly for the steps that read it",
-                ),
-        );
+        report.single(too_hard(graph));
     }
     hazards.implied.sort_unstable();
     hazards.implied.dedup();
@@ -83,7 +89,7 @@ fn settle(
     edges: Edges,
     open: &mut Vec<Question>,
     patience: u64,
-    mut ordered: impl FnMut(Node, Node),
+    mut ordered: impl FnMut((Node, Node)),
 ) -> bool {
     if open.is_empty() {
         return true;
@@ -94,8 +100,8 @@ fn settle(
         if search.work > limit {
             return false;
         }
-        match search.answer(question) {
-            Some(later) => ordered(question.earlier, later),
+        match search.find(question.earlier, question.target) {
+            Some(later) => ordered((question.earlier, later)),
             None => {
                 limit = limit.min(search.work + patience);
                 open.push(question);
@@ -110,31 +116,42 @@ fn questions(graph: &Graph<'_>, memory: &Memory, order: &[Node]) -> Vec<Question
     // In a deadlock, the owner's step that an access comes before may be one that never runs.
     let ends = order.len() == graph.len();
     let mut history = History::new(memory.cells());
-    let (mut questions, mut conflicts) = (Vec::new(), Vec::new());
+    let (mut questions, mut conflicts) = (Vec::new(), Vec::<Question>::new());
     for &node in order {
         let (at, step) = (graph.at(node), graph.step(node));
         let own_block = graph.nodes_of(graph.block(node));
         for access in Access::all(step) {
             let Some(cells) = memory.range(access) else { continue };
+            let clash = |cell, wrote| Clash {
+                cell,
+                buffer: access.slot.buffer,
+                writes: [wrote, access.writes],
+            };
             if ends && access.slot.rank != at.rank {
-                questions.push(Question { earlier: node, target: Target::Rank(access.slot.rank) });
+                let target = Target::Rank(access.slot.rank);
+                questions.push(Question {
+                    earlier: node,
+                    target,
+                    clash: clash(cells.start, false),
+                });
             }
             for cell in cells {
-                history.record(cell, node, access.writes, |earlier| {
-                    if !own_block.contains(&earlier) && conflicts.last() != Some(&earlier) {
-                        conflicts.push(earlier);
+                history.record(cell, node, access.writes, |earlier, wrote| {
+                    let repeated = conflicts.last().is_some_and(|it| it.earlier == earlier);
+                    if !repeated && !own_block.contains(&earlier) {
+                        let target = Target::Step(node);
+                        conflicts.push(Question { earlier, target, clash: clash(cell, wrote) });
                     }
                 });
             }
         }
-        conflicts.sort_unstable();
-        conflicts.dedup();
-        let unawaited =
-            conflicts.drain(..).filter(|&it| graph.waiters(it).binary_search(&node).is_err());
-        questions.extend(unawaited.map(|earlier| Question { earlier, target: Target::Step(node) }));
+        conflicts.sort_by_key(|it| it.earlier);
+        conflicts.dedup_by_key(|it| it.earlier);
+        let awaited = |it: &Question| graph.waiters(it.earlier).binary_search(&node).is_ok();
+        questions.extend(conflicts.drain(..).filter(|it| !awaited(it)));
     }
-    questions.sort_unstable_by(|a, b| b.cmp(a));
-    questions.dedup();
+    questions.sort_unstable_by_key(|it| Reverse((it.earlier, it.target)));
+    questions.dedup_by_key(|it| (it.earlier, it.target));
     questions
 }
 
@@ -152,14 +169,21 @@ impl History {
         History { cells: vec![[0; 2]; cells], reads: vec![(0, 0)] }
     }
 
-    fn record(&mut self, cell: Cell, node: Node, writes: bool, mut conflict: impl FnMut(Node)) {
+    /// Tells `conflict` of each earlier step that this access must follow, and whether that wrote.
+    fn record(
+        &mut self,
+        cell: Cell,
+        node: Node,
+        writes: bool,
+        mut conflict: impl FnMut(Node, bool),
+    ) {
         let [writer, list] = &mut self.cells[cell as usize];
-        writer.checked_sub(1).into_iter().for_each(&mut conflict);
+        writer.checked_sub(1).into_iter().for_each(|writer| conflict(writer, true));
         if writes {
             *writer = node + 1;
             while *list != 0 {
                 let (reader, next) = self.reads[*list as usize];
-                conflict(reader);
+                conflict(reader, false);
                 *list = next;
             }
         } else {
@@ -169,37 +193,40 @@ impl History {
     }
 }
 
-/// A conflicting access of each step, each cut down to the first chunk that they share.
-fn shared_chunk(graph: &Graph<'_>, memory: &Memory, nodes: [Node; 2]) -> Option<[Access; 2]> {
-    let located =
-        |node| Access::all(graph.step(node)).filter_map(|it| Some((it, memory.range(it)?)));
-    located(nodes[0]).find_map(|(first, cells)| {
-        located(nodes[1]).find_map(|(second, others)| {
-            let cell = cells.start.max(others.start);
-            let narrow =
-                |it: Access, start| Access { slot: it.slot.plus(cell - start), count: 1, ..it };
-            (cell < cells.end.min(others.end) && (first.writes || second.writes))
-                .then(|| [narrow(first, cells.start), narrow(second, others.start)])
-        })
-    })
+fn too_hard(graph: &Graph<'_>) -> Diagnostic {
+    let message = format!("the search for races passed its limit of {SEARCH_WORK} edges");
+    Diagnostic::error(Code::Limit, message)
+        .label(graph.program.header.span, "this schedule")
+        .help("let a step that overwrites a chunk wait directly for the steps that read it")
 }
 
-fn report_race(graph: &Graph<'_>, memory: &Memory, mut nodes: [Node; 2], report: &mut Report) {
-    let mut accesses = shared_chunk(graph, memory, nodes).expect("racing steps share a chunk");
+fn report_race(
+    graph: &Graph<'_>,
+    memory: &Memory,
+    mut nodes: [Node; 2],
+    mut clash: Clash,
+    report: &mut Report,
+) {
     // Run order says nothing about which was meant to be first, so put the writer first.
-    if !accesses[0].writes {
+    if !clash.writes[0] {
         nodes.reverse();
-        accesses.reverse();
+        clash.writes.reverse();
     }
-    let [first, second] = accesses;
-    let rule = if second.writes { "two writes" } else { "write and read" };
-    report.add((rule, Some(first.slot.buffer)), graph.site(nodes[1]), || {
-        let [one, other] = nodes.map(|node| graph.at(node));
+    let rule = if clash.writes[1] { "two writes" } else { "write and read" };
+    let [one, other] = nodes.map(|node| graph.at(node));
+    let name = format_args!("{other} (with {one})");
+    let site = Site { rank: other.rank, span: graph.span(nodes[1]), name };
+    report.add((rule, Some(clash.buffer)), site, || {
+        let [first, second] = [0, 1].map(|side| {
+            let mut alike =
+                Access::all(graph.step(nodes[side])).filter(|it| it.writes == clash.writes[side]);
+            alike.find_map(|it| memory.narrow(it, clash.cell)).expect("the step touches the cell")
+        });
         let message = format!("{one} {first} and {other} {second}, in no fixed order");
         let help = "make the step that should come second wait for the other";
         let fault = Diagnostic::error(Code::Race, message)
-            .label(graph.span(nodes[0]), format!("{one} {first}"))
-            .label(graph.span(nodes[1]), format!("{other} {second}"))
+            .label(graph.span(nodes[0]), first.to_string())
+            .label(graph.span(nodes[1]), second.to_string())
             .help(format!("{help}{}", aliasing_note(first, second)));
         Diagnostic { steps: vec![one, other], ..fault }
     });

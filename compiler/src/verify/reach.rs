@@ -28,13 +28,6 @@ pub(super) enum Target {
     Rank(Rank),
 }
 
-/// Does `earlier` end before `target` starts?
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Question {
-    pub earlier: Node,
-    pub target: Target,
-}
-
 pub(super) struct Search<'a> {
     graph: &'a Graph<'a>,
     edges: Edges,
@@ -75,9 +68,9 @@ impl<'a> Search<'a> {
         }
     }
 
-    /// The target's step if the answer is yes. Questions must come in descending order, and none
-    /// may have its target in the earlier step's own block.
-    pub fn answer(&mut self, Question { earlier, target }: Question) -> Option<Node> {
+    /// A step of `target` that starts after `earlier` ends. From call to call `earlier` must not
+    /// rise, and no target may be in its own block.
+    pub fn find(&mut self, earlier: Node, target: Target) -> Option<Node> {
         let origin = self.graph.block(earlier) as u32;
         if origin != self.origin {
             self.origin = origin;

@@ -96,7 +96,7 @@ struct Tally {
     first: Diagnostic,
     instances: usize,
     ranks: BTreeSet<Rank>,
-    others: Vec<String>,
+    others: Vec<(String, Span)>,
 }
 
 impl Tally {
@@ -106,21 +106,29 @@ impl Tally {
 
     fn count(&mut self, site: &Site<impl Display>) {
         if (1..=NAMED).contains(&self.instances) {
-            self.others.push(site.name.to_string());
+            self.others.push((site.name.to_string(), site.span));
         }
         self.instances += 1;
         self.ranks.insert(site.rank);
     }
 
-    fn into_diagnostic(self) -> Diagnostic {
+    fn into_diagnostic(mut self) -> Diagnostic {
         if self.others.is_empty() {
             return self.first;
         }
-        let mut note = format!("the same fault is at {}", self.others.join("; "));
+        let names: Vec<&str> = self.others.iter().map(|(name, _)| name.as_str()).collect();
+        let mut note = format!("the same fault is at {}", names.join("; "));
         let unnamed = self.instances - 1 - self.others.len();
         if unnamed > 0 {
             let ranks = numbered("rank", self.ranks.iter().map(|rank| u32::from(rank.0)));
-            note += &format!("; and {unnamed} more ({} in all, on {ranks})", self.instances);
+            note += &format!("; and {unnamed} more ({} found, on {ranks})", self.instances);
+        } else {
+            // So few may be unrelated, and each then needs its line shown.
+            for &(_, span) in &self.others {
+                if self.first.labels.iter().all(|label| label.span != span) {
+                    self.first = self.first.label(span, "the same fault");
+                }
+            }
         }
         let help = self.first.help.iter().cloned().chain([note]).collect::<Vec<_>>().join("\n");
         self.first.help(help)

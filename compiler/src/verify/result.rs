@@ -8,30 +8,26 @@ use super::memory::{Cell, Memory};
 use super::report::{Report, Site, numbered};
 use super::sums::{Sums, UNKNOWN, Value};
 use super::values::Contents;
-use crate::{Buffer, Span};
-use crate::{Code, Collective, Diagnostic, Slot};
+use crate::{Buffer, Code, Collective, Diagnostic, Slot, Span};
 use rustc_hash::FxHashMap;
 use std::cmp::Ordering;
 use std::collections::BTreeMap;
 
+/// Terms that all expansions together may have.
+const TERMS: u64 = 1 << 30;
 /// Input offsets that a description of a wrong sum spells out.
 const OFFSETS: usize = 3;
 
 pub(super) fn check(graph: &Graph<'_>, memory: &Memory, contents: &Contents, report: &mut Report) {
-    let mut judge = Judge { graph, memory, contents, report, verdicts: FxHashMap::default() };
-    let shape = graph.program.shape();
-    if let Collective::Custom(custom) = &shape.collective {
-        for (output, inputs) in custom.postcondition.iter().flatten() {
-            judge.verdicts.clear();
-            judge.check(*output, || inputs.iter().copied());
-        }
-        return;
-    }
-    for rank in shape.all_ranks() {
-        for offset in 0..shape.output_chunks(rank) {
-            let output = Slot { rank, buffer: Buffer::Output, offset };
-            judge.check(output, || shape.contributions(rank, offset));
-        }
+    let verdicts = FxHashMap::default();
+    if (Judge { graph, memory, contents, report, verdicts, expanded: 0 }).check_all().is_none() {
+        let message =
+            format!("the distinct results have more than {TERMS} terms, which is the limit");
+        report.single(
+            Diagnostic::error(Code::Limit, message)
+                .label(graph.program.header.span, "this schedule")
+                .help("cut the buffers into fewer chunks"),
+        );
     }
 }
 
@@ -43,9 +39,33 @@ struct Judge<'a> {
     /// Whether a sum is the one that starts with this input. In a standard collective the first
     /// input decides the others.
     verdicts: FxHashMap<(Value, Slot), bool>,
+    /// Terms so far.
+    expanded: u64,
 }
 
 impl Judge<'_> {
+    /// Gives `None` at the limit.
+    fn check_all(&mut self) -> Option<()> {
+        let shape = self.graph.program.shape();
+        if let Collective::Custom(custom) = &shape.collective {
+            for (output, inputs) in custom.postcondition.iter().flatten() {
+                self.verdicts.clear();
+                self.check(*output, || inputs.iter().copied());
+            }
+            return Some(());
+        }
+        for rank in shape.all_ranks() {
+            for offset in 0..shape.output_chunks(rank) {
+                let output = Slot { rank, buffer: Buffer::Output, offset };
+                self.check(output, || shape.contributions(rank, offset));
+                if self.expanded > TERMS {
+                    return None;
+                }
+            }
+        }
+        Some(())
+    }
+
     /// `inputs` gives at least one input, and knows how many.
     fn check<I: Iterator<Item = Slot>>(&mut self, output: Slot, inputs: impl Fn() -> I) {
         let (graph, memory, contents) = (self.graph, self.memory, self.contents);
@@ -86,6 +106,7 @@ impl Judge<'_> {
         *self.verdicts.entry((value, first)).or_insert_with(|| {
             let mut expected: Vec<Cell> = inputs().map(|slot| memory.cell(slot)).collect();
             expected.sort_unstable();
+            self.expanded += expected.len() as u64;
             sums.expand(value) == expected
         })
     }
@@ -112,7 +133,8 @@ impl Wrong<'_> {
                 .help("a step is missing, or one writes to the wrong place");
         };
         let difference = Difference::new(memory, contents.sums.tally(value), inputs);
-        let message = format!("{output} must hold {wanted}, but {}", difference.words());
+        let message =
+            format!("{output} must hold {wanted}, but {}", difference.words(inputs.len()));
         let mut fault = Diagnostic::error(Code::WrongResult, message).help(difference.hint());
         let doubling = difference.doubled.first().and_then(|&input| {
             Some((contents.sums.doubling_step(value, memory.cell(input))?, input))
@@ -154,7 +176,10 @@ impl Difference {
         difference
     }
 
-    fn words(&self) -> String {
+    fn words(&self, inputs: usize) -> String {
+        if self.missing.len() == inputs && !self.foreign.is_empty() {
+            return format!("it has {} instead", name(&self.foreign));
+        }
         let clauses = [
             (&self.missing, "lacks", ""),
             (&self.doubled, "has", " more than once"),

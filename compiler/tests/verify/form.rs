@@ -77,6 +77,6 @@ fn a_step_must_name_things_that_exist() {
         *transfer(it) = crate::build::transfer(&[input(0, u32::MAX as usize)], &[output(0, 0)], 2);
     });
     for absent in [at(1, 0, 0), at(0, 1, 0), at(0, 0, 1)] {
-        refused(Code::Shape, "does not exist", |it| only_step(it).waits.push(absent));
+        refused(Code::Deadlock, "does not exist", |it| only_step(it).waits.push(absent));
     }
 }
