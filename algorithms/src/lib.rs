@@ -2,7 +2,12 @@
 
 mod builtins;
 mod load;
+mod select;
 mod source;
 
 pub use builtins::Builtin;
 pub use load::{LoadError, LoadOptions, Loaded, Rejection, Stage, load, load_with_progress};
+pub use select::{
+    Candidate, Explanation, Fabric, Menu, Reach, ScheduleFile, SelectError, Selector, Settings,
+    TuningBuilder, TuningTable, Verdict,
+};

@@ -1,0 +1,111 @@
+//! Why a call runs what it runs, and nothing else.
+
+use super::offer::{Candidate, Standing};
+use super::survey::{Entry, Survey};
+use super::{BUILT_IN, Reach};
+use msccl_compiler::{Form, SizeRange};
+
+#[derive(Clone, Debug)]
+pub struct Explanation {
+    pub chosen: Verdict,
+    /// The chosen schedule's other forms and protocols, then each other schedule at its best.
+    pub others: Vec<Verdict>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Verdict {
+    pub algorithm: String,
+    /// A path, or `built-in`.
+    pub source: String,
+    /// None for a schedule that cannot serve such a call at any size.
+    pub candidate: Option<Candidate>,
+    pub reason: String,
+}
+
+impl Explanation {
+    pub(super) fn new(survey: &Survey<'_>, chosen: usize, bytes: u64, reach: Reach) -> Self {
+        let judge = Judge { survey, chosen, bytes, reach };
+        let own = |entry: &Entry| entry.candidates.clone().unwrap_or_default();
+        let winner = survey.entries.iter().find(|entry| own(entry).contains(&chosen));
+        let winner = winner.expect("every candidate belongs to an entry");
+        let siblings = own(winner).filter(|&index| index != chosen);
+        let mut others: Vec<_> =
+            siblings.map(|index| judge.verdict(winner, Some(index), judge.loss(index))).collect();
+        let is_winner = |it: &Entry| it.name == winner.name && it.source == winner.source;
+        for entry in &survey.entries {
+            // A named file stands in the pool a second time.
+            let repeated = entry.standing == Standing::Pool && entry.source != BUILT_IN;
+            let same_range = entry.standing == winner.standing || winner.standing == Standing::Pool;
+            if !(repeated || is_winner(entry) && same_range) {
+                let best = survey.best(own(entry), bytes, reach);
+                others.push(judge.verdict(entry, best, judge.defeat(entry, best)));
+            }
+        }
+        Explanation { chosen: judge.verdict(winner, Some(chosen), judge.victory(winner)), others }
+    }
+}
+
+struct Judge<'a> {
+    survey: &'a Survey<'a>,
+    chosen: usize,
+    bytes: u64,
+    reach: Reach,
+}
+
+impl Judge<'_> {
+    fn verdict(&self, entry: &Entry, index: Option<usize>, reason: String) -> Verdict {
+        let candidate = index.map(|index| self.survey.candidates[index].clone());
+        Verdict { algorithm: entry.name.clone(), source: entry.source.clone(), candidate, reason }
+    }
+
+    fn was_tuned(&self) -> bool {
+        let pair = [Some(self.chosen), self.survey.candidates[self.chosen].fallback];
+        self.survey.tuned_choice(pair.into_iter().flatten(), self.bytes).is_some()
+    }
+
+    fn victory(&self, entry: &Entry) -> String {
+        match entry.standing {
+            Standing::File(_) => "it is the first loaded schedule that matches the call",
+            Standing::Pool if entry.source != BUILT_IN => "MSCCL_ALGO names it",
+            Standing::Pool if self.was_tuned() => "the tuning table names it for this size",
+            Standing::Pool => "it has the lowest predicted time of those allowed",
+        }
+        .to_owned()
+    }
+
+    fn defeat(&self, entry: &Entry, best: Option<usize>) -> String {
+        let first_file = self.survey.first_file(self.bytes).map(|it| &self.survey.entries[it]);
+        match (&entry.candidates, entry.standing, first_file) {
+            (Err(reason), ..) => reason.clone(),
+            (_, Standing::File(sizes), _) if !sizes.contains(self.bytes) => out_of_range(sizes),
+            (_, Standing::File(_), Some(first)) => format!("{} comes before it", first.source),
+            (_, _, Some(_)) => "loaded schedules come before built-ins".to_owned(),
+            _ => best.map(|index| self.loss(index)).unwrap_or_default(),
+        }
+    }
+
+    /// Why a candidate that was compared with the chosen one lost.
+    fn loss(&self, index: usize) -> String {
+        let candidates = &self.survey.candidates;
+        let time = |index: usize| {
+            let costed_as = candidates[index].fallback.filter(|_| self.reach == Reach::Unknown);
+            candidates[costed_as.unwrap_or(index)].predicted_us(self.bytes)
+        };
+        if candidates[self.chosen].fallback == Some(index) {
+            "it runs instead if some rank's buffers cannot be reached".to_owned()
+        } else if candidates[index].form() == Form::Direct && self.reach == Reach::Never {
+            "the peers' buffers cannot be reached".to_owned()
+        } else if self.was_tuned() {
+            "the tuning table names another for this size".to_owned()
+        } else {
+            format!("predicted to take {:.2} times as long", time(index) / time(self.chosen))
+        }
+    }
+}
+
+fn out_of_range(sizes: SizeRange) -> String {
+    match sizes {
+        SizeRange { min, max: Some(max) } => format!("it is for sizes from {min} to {max} bytes"),
+        SizeRange { min, max: None } => format!("it is for sizes from {min} bytes"),
+    }
+}

@@ -1,0 +1,57 @@
+//! What selection knows of the machines that the ranks run on.
+
+use super::SelectError;
+use msccl_compiler::cost::Topology;
+use msccl_compiler::limits;
+
+/// Blocks that one H100 keeps resident.
+const GPU_BLOCKS: usize = 264;
+
+/// All ranks of a communicator must state the same fabric.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Fabric {
+    pub ranks: usize,
+    /// More than one means equal hosts, with the ranks grouped by host.
+    pub nodes: usize,
+    /// The ranks run on the CPU back end.
+    pub cpu: bool,
+    pub ranks_per_gpu: usize,
+    /// Every path delivers a warp's store whole, as LL128 needs.
+    pub ll128: bool,
+    /// Ranks can reach each other's buffers in at least some calls.
+    pub direct: bool,
+    /// The most blocks that a rank can have resident, the one that greets the peers included.
+    pub blocks: usize,
+}
+
+impl Fabric {
+    /// One host with a GPU for each rank, all within each other's reach.
+    pub fn new(ranks: usize) -> Self {
+        let blocks = GPU_BLOCKS;
+        Fabric { ranks, nodes: 1, cpu: false, ranks_per_gpu: 1, ll128: true, direct: true, blocks }
+    }
+
+    /// Threads that share one GPU.
+    pub fn shared_gpu(ranks: usize) -> Self {
+        Fabric { ranks_per_gpu: ranks, blocks: GPU_BLOCKS / ranks.max(1), ..Self::new(ranks) }
+    }
+
+    /// Threads on the CPU back end.
+    pub fn cpu(ranks: usize) -> Self {
+        Fabric { cpu: true, ll128: false, blocks: limits::BLOCKS + 1, ..Self::new(ranks) }
+    }
+
+    pub(super) fn topology(&self) -> Result<Topology, SelectError> {
+        let Fabric { ranks, nodes, ranks_per_gpu, .. } = *self;
+        let problem = if !(1..=limits::RANKS).contains(&ranks) {
+            format!("there can be 1 to {} ranks, not {ranks}", limits::RANKS)
+        } else if !ranks.is_multiple_of(nodes) {
+            format!("{ranks} ranks do not divide among {nodes} nodes")
+        } else if self.cpu {
+            return Ok(Topology::cpu(ranks / nodes, nodes));
+        } else {
+            return Ok(Topology::hopper(ranks / nodes, ranks_per_gpu.max(1), nodes));
+        };
+        Err(SelectError::Setting { name: "the communicator", problem })
+    }
+}

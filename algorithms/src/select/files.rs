@@ -1,0 +1,171 @@
+//! The users' schedules that the settings name.
+
+use super::settings::{ALGO_DIR, CONFIG, XML_FILES};
+use super::{Fabric, SelectError, Settings, config};
+use crate::{Builtin, LoadError, LoadOptions, Loaded, load};
+use msccl_compiler::{Protocol, Rank, Schedule, SizeRange};
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::io::Read;
+use std::path::Path;
+use std::sync::Arc;
+
+/// A proved schedule from a file.
+#[derive(Clone, Debug)]
+pub struct ScheduleFile {
+    pub path: String,
+    pub schedule: Arc<Schedule>,
+    /// The calls that it is chosen for: the schedule's own range, or its entry's in MSCCL_CONFIG.
+    pub sizes: SizeRange,
+    options: LoadOptions,
+}
+
+impl ScheduleFile {
+    pub fn name(&self) -> &str {
+        &self.schedule.header().name
+    }
+
+    pub(super) fn stem(&self) -> &str {
+        Path::new(&self.path).file_stem().and_then(|it| it.to_str()).unwrap_or_default()
+    }
+
+    /// The schedule with another root, which only a source with a `root` parameter has.
+    pub(super) fn with_root(&self, root: Rank) -> Result<Arc<Schedule>, String> {
+        let options = LoadOptions { root: Some(root), ..self.options.clone() };
+        let schedule = load(&self.path, &options).map_err(|cause| cause.to_string())?.schedule;
+        let text = |it: &Schedule| it.sources().text(it.header().span.file).cloned();
+        if text(&schedule) != text(&self.schedule) {
+            return Err("the file has changed since start-up".into());
+        }
+        Ok(Arc::new(schedule))
+    }
+
+    /// Of what runs and when, so that neither the path nor the layout of the text counts.
+    pub(super) fn digest(&self) -> u64 {
+        let mut hasher = DefaultHasher::new();
+        let header = self.schedule.header();
+        (format!("{:?}", header.shape), header.protocol).hash(&mut hasher);
+        (self.sizes.min, self.sizes.max).hash(&mut hasher);
+        for proof in self.schedule.proofs() {
+            proof.placement().hash(&mut hasher);
+            for (at, step) in proof.program().steps() {
+                (at, &step.waits).hash(&mut hasher);
+                for transfer in &step.transfers {
+                    (&transfer.sources, &transfer.destinations, transfer.count).hash(&mut hasher);
+                }
+            }
+        }
+        hasher.finish()
+    }
+}
+
+/// In the order in which they are tried.
+pub(super) fn load_all(
+    settings: &Settings,
+    fabric: Fabric,
+    notes: &mut Vec<String>,
+) -> Result<Vec<ScheduleFile>, SelectError> {
+    if let Some(variable) = settings.disabled_by {
+        notes.push(format!("{variable}=0, so no schedule files are loaded"));
+        return Ok(Vec::new());
+    }
+    let mut wanted = Vec::new();
+    if let Some(list) = &settings.config {
+        let invalid = |problem| SelectError::Setting { name: CONFIG, problem };
+        let entries = config::read(list).map_err(invalid)?.into_iter();
+        wanted.extend(entries.map(|it| (CONFIG, it.path, it.protocol, Some(it.sizes))));
+    }
+    wanted.extend(settings.files.iter().map(|path| (XML_FILES, path.clone(), None, None)));
+    if let Some(folder) = &settings.folder {
+        let paths = list_folder(folder, settings, notes).map_err(|cause| SelectError::Setting {
+            name: ALGO_DIR,
+            problem: format!("cannot read `{folder}`: {cause}"),
+        })?;
+        wanted.extend(paths.into_iter().map(|path| (ALGO_DIR, path, None, None)));
+    }
+    let load_one = |(setting, path, protocol, sizes): (_, String, _, Option<SizeRange>)| {
+        let (Loaded { schedule, warnings }, options) = load_for(&path, protocol, fabric)
+            .map_err(|cause| SelectError::Load { setting, cause })?;
+        notes.extend(warnings.iter().map(|warning| format!("{path}: warning: {warning}")));
+        let sizes = sizes.unwrap_or(schedule.header().sizes);
+        Ok(ScheduleFile { path, schedule: Arc::new(schedule), sizes, options })
+    };
+    wanted.into_iter().map(load_one).collect()
+}
+
+/// A file that cannot serve the fabric's ranks is still sound if it is proved for its own.
+fn load_for(
+    path: &str,
+    protocol: Option<Protocol>,
+    fabric: Fabric,
+) -> Result<(Loaded, LoadOptions), LoadError> {
+    let own = LoadOptions { protocol, ..LoadOptions::default() };
+    let ours = LoadOptions { ranks: Some(fabric.ranks), nodes: Some(fabric.nodes), ..own.clone() };
+    let failure = match load(path, &ours) {
+        Ok(loaded) => return Ok((loaded, ours)),
+        Err(failure) => failure,
+    };
+    // A program that was built for our ranks and failed its proof is at fault whatever else it does.
+    if matches!(&failure, LoadError::Rejected(rejection) if rejection.program.is_some()) {
+        return Err(failure);
+    }
+    match load(path, &own) {
+        Ok(loaded) if loaded.schedule.header().shape.ranks != fabric.ranks => Ok((loaded, own)),
+        Err(LoadError::Rejected(fault)) if fault.program.is_some() => {
+            Err(LoadError::Rejected(fault))
+        }
+        _ => Err(failure),
+    }
+}
+
+fn list_folder(
+    folder: &str,
+    settings: &Settings,
+    notes: &mut Vec<String>,
+) -> std::io::Result<Vec<String>> {
+    let entries = std::fs::read_dir(folder)?.map(|entry| Ok(entry?.path()));
+    let mut paths = entries.collect::<std::io::Result<Vec<_>>>()?;
+    paths.sort();
+    let own_files = [&settings.config, &settings.tuning].into_iter().flatten();
+    let own_files: Vec<_> = own_files.flat_map(std::fs::canonicalize).collect();
+    paths.retain(|path| {
+        let is_own = path.canonicalize().is_ok_and(|it| own_files.contains(&it));
+        let wanted = !is_own && is_schedule(path);
+        if !wanted {
+            notes.push(format!("{ALGO_DIR}: skipped `{}`, which is no schedule", path.display()));
+        }
+        wanted
+    });
+    Ok(paths.iter().map(|path| path.display().to_string()).collect())
+}
+
+/// RCCL reads files of any name, so one with an unknown extension counts if it opens like MSCCL XML.
+/// Hidden files and backups are what editors and archivers leave behind.
+fn is_schedule(path: &Path) -> bool {
+    let name = path.file_name().unwrap_or_default().to_string_lossy().to_ascii_lowercase();
+    if path.is_dir() || name.starts_with('.') || name.ends_with('~') {
+        return false;
+    }
+    match name.rsplit_once('.') {
+        Some((_, "xml" | "json")) => return true,
+        Some((_, "msccl")) => return !is_library(path),
+        Some((_, "md" | "bak" | "orig")) => return false,
+        _ if !path.is_file() => return false,
+        _ => {}
+    }
+    let mut opening = Vec::new();
+    let read = std::fs::File::open(path).and_then(|file| file.take(4096).read_to_end(&mut opening));
+    let text = encoding_rs::UTF_8.decode(&opening).0;
+    read.is_ok() && text.trim_start().starts_with('<') && text.contains("<algo")
+}
+
+/// A source without an algorithm is there for others to import.
+fn is_library(path: &Path) -> bool {
+    let opens_algorithm = |line: &str| line.trim_start().starts_with("algorithm");
+    super::read_text(&path.to_string_lossy()).is_ok_and(|text| !text.lines().any(opens_algorithm))
+}
+
+/// What a candidate calls the place that a schedule came from.
+pub(super) fn source_of(schedule: &Schedule) -> &str {
+    let name = schedule.sources().name(schedule.header().span.file).unwrap_or_default();
+    if Builtin::find(name).is_some() { super::BUILT_IN } else { name }
+}

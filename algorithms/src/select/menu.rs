@@ -1,0 +1,142 @@
+//! The winners for one kind of call, by size.
+
+use super::offer::{Builder, Candidate, Offer, Standing, Written};
+use super::survey::Survey;
+use super::{Fabric, SelectError, Settings, files};
+use msccl_compiler::cost::Topology;
+use msccl_compiler::{Placement, Schedule};
+use std::sync::Arc;
+
+/// What the caller knows, alike on every rank, of whether the peers' buffers can be reached.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Reach {
+    /// No direct candidate may run.
+    Never,
+    /// A direct candidate costs as much as its fallback, and is chosen in its place.
+    Unknown,
+    Expected,
+}
+
+/// From each size on, up to the next one's, the candidate that wins.
+type Winners = Vec<(u64, Option<usize>)>;
+
+#[derive(Clone, Debug)]
+pub struct Menu {
+    candidates: Vec<Candidate>,
+    /// For each [`Reach`].
+    winners: [Winners; 3],
+    call: String,
+    obstacles: String,
+}
+
+impl Menu {
+    /// The ways to run one given schedule, whatever sizes it says it is for.
+    pub fn of(
+        schedule: Arc<Schedule>,
+        placement: Placement,
+        settings: &Settings,
+        fabric: Fabric,
+    ) -> Result<Menu, SelectError> {
+        Self::on_topology(schedule, placement, settings, fabric, &fabric.topology()?)
+    }
+
+    /// As [`Menu::of`], with the costs of `topology`, which must hold the schedule's ranks.
+    pub fn on_topology(
+        schedule: Arc<Schedule>,
+        placement: Placement,
+        settings: &Settings,
+        fabric: Fabric,
+        topology: &Topology,
+    ) -> Result<Menu, SelectError> {
+        let header = schedule.header();
+        let builder = Builder { settings, fabric, topology, placement };
+        let candidates = check_ranks(&schedule, fabric)
+            .and_then(|()| builder.placements_of(&schedule))
+            .and_then(|placements| builder.candidates(&schedule, &placements, Written::Competes));
+        let (name, source) = (header.name.clone(), files::source_of(&schedule).to_owned());
+        let offer = Offer { name, source, standing: Standing::Pool, candidates };
+        let call = format!("{} on {} ranks", header.shape.collective.kind(), fabric.ranks);
+        let survey = Survey::new(call, vec![offer], settings.form);
+        survey.check_not_empty()?;
+        Ok(Menu::new(&survey).pruned())
+    }
+
+    pub(super) fn new(survey: &Survey<'_>) -> Menu {
+        let reaches = [Reach::Never, Reach::Unknown, Reach::Expected];
+        Menu {
+            candidates: survey.candidates.clone(),
+            winners: reaches.map(|reach| find_winners(survey, reach)),
+            call: survey.call.clone(),
+            obstacles: survey.obstacles(),
+        }
+    }
+
+    pub fn candidates(&self) -> &[Candidate] {
+        &self.candidates
+    }
+
+    /// The index of the candidate for a call whose larger buffer has `bytes`.
+    pub fn choose(&self, bytes: u64, reach: Reach) -> Result<usize, SelectError> {
+        let winners = &self.winners[reach as usize];
+        let (_, winner) = winners[winners.partition_point(|&(start, _)| start <= bytes) - 1];
+        winner.ok_or_else(|| {
+            let Menu { call, obstacles, .. } = self;
+            SelectError::NoCandidate(format!("nothing can run {call} at {bytes} bytes{obstacles}"))
+        })
+    }
+
+    /// A menu that gives candidate `index` at every size, or its fallback for [`Reach::Never`].
+    #[must_use]
+    pub fn only(&self, index: usize) -> Menu {
+        let without_reach = self.candidates[index].fallback.unwrap_or(index);
+        let winners = [without_reach, index, index].map(|winner| vec![(0, Some(winner))]);
+        Menu { winners, ..self.clone() }.pruned()
+    }
+
+    /// Without the candidates that win at no size and stand in for no winner.
+    pub(super) fn pruned(mut self) -> Menu {
+        let winners = self.winners.iter().flatten().filter_map(|&(_, winner)| winner);
+        let needed = winners.flat_map(|index| [Some(index), self.candidates[index].fallback]);
+        let mut kept: Vec<usize> = needed.flatten().collect();
+        kept.sort_unstable();
+        kept.dedup();
+        self.candidates = kept.iter().map(|&index| self.candidates[index].clone()).collect();
+        let fallbacks = self.candidates.iter_mut().flat_map(|it| &mut it.fallback);
+        for index in self.winners.iter_mut().flatten().flat_map(|it| &mut it.1).chain(fallbacks) {
+            *index = kept.partition_point(|&earlier| earlier < *index);
+        }
+        self
+    }
+}
+
+pub(super) fn check_ranks(schedule: &Schedule, fabric: Fabric) -> Result<(), String> {
+    let ranks = schedule.header().shape.ranks;
+    if ranks == fabric.ranks { Ok(()) } else { Err(format!("it is for {ranks} ranks")) }
+}
+
+/// Compares at four sizes to the octave and on both sides of every boundary, and bisects wherever
+/// two neighbours differ.
+fn find_winners(survey: &Survey<'_>, reach: Reach) -> Winners {
+    let ladder = (0..=38).flat_map(|octave| (4..8).map(move |quarter: u64| quarter << octave));
+    let boundaries = survey.boundaries().flat_map(|start| [start.saturating_sub(1), start]);
+    let mut sizes: Vec<u64> = ladder.chain(boundaries).collect();
+    sizes.sort_unstable();
+
+    let mut winners = vec![(0, survey.winner(0, reach))];
+    let mut low = 0;
+    for size in sizes {
+        let at_size = survey.winner(size, reach);
+        while let Some(&(_, current)) = winners.last().filter(|last| last.1 != at_size) {
+            let mut high = size;
+            while high - low > 1 {
+                let middle = low.midpoint(high);
+                *if survey.winner(middle, reach) == current { &mut low } else { &mut high } =
+                    middle;
+            }
+            winners.push((high, survey.winner(high, reach)));
+            low = high;
+        }
+        low = size;
+    }
+    winners
+}

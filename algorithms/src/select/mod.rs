@@ -1,0 +1,62 @@
+//! Chooses, for each call, the schedule, form and protocol that run.
+//!
+//! A [`Selector`] holds what the settings loaded. For each kind of call it makes a [`Menu`]: every
+//! schedule becomes an offer of candidates or a reason why it has none, the offers are compared over
+//! all sizes, and the sizes at which the winner changes are kept. A call then only looks up its size.
+//!
+//! Ranks never tell each other what they chose, so a choice depends on nothing but the settings,
+//! the [`Fabric`] and the call. [`Selector::fingerprint`] lets them check the first two.
+
+mod builtins;
+mod config;
+mod explain;
+mod fabric;
+mod files;
+mod menu;
+mod offer;
+mod rules;
+mod selector;
+mod settings;
+mod survey;
+mod tuning;
+
+pub use explain::{Explanation, Verdict};
+pub use fabric::Fabric;
+pub use files::ScheduleFile;
+pub use menu::{Menu, Reach};
+pub use offer::Candidate;
+pub use selector::Selector;
+pub use settings::Settings;
+pub use tuning::{TuningBuilder, TuningTable};
+
+use crate::LoadError;
+use std::io::Read;
+
+/// The `source` of a schedule that came from no file.
+const BUILT_IN: &str = "built-in";
+
+#[derive(Debug, thiserror::Error)]
+pub enum SelectError {
+    /// A value that is not valid, or a list of files or a tuning table that is not.
+    #[error("{name}: {problem}")]
+    Setting { name: &'static str, problem: String },
+    /// A schedule that `setting` names could not be read or proved.
+    #[error("{setting}: {cause}")]
+    Load { setting: &'static str, cause: LoadError },
+    /// The settings and the fabric leave nothing that could run a call.
+    #[error("{0}")]
+    NoCandidate(String),
+}
+
+/// A small file that a setting names.
+fn read_text(path: &str) -> Result<String, String> {
+    const LIMIT: u64 = 1 << 24;
+    let mut bytes = Vec::new();
+    std::fs::File::open(path)
+        .and_then(|file| file.take(LIMIT + 1).read_to_end(&mut bytes))
+        .map_err(|cause| format!("cannot read `{path}`: {cause}"))?;
+    if bytes.len() as u64 > LIMIT {
+        return Err(format!("`{path}` is past the limit of {LIMIT} bytes"));
+    }
+    Ok(encoding_rs::UTF_8.decode(&bytes).0.into_owned())
+}
