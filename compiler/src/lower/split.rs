@@ -5,6 +5,7 @@
 //! they arrive side by side in scratch and one step adds them all. Scratch is taken fresh each
 //! time, and packed later.
 
+use super::chunk_map::{ChunkMap, Extents};
 use super::{Lane, Move, overlap};
 use crate::{Buffer, Placement, Shape, Slot};
 use smallvec::{SmallVec, smallvec};
@@ -18,7 +19,16 @@ pub(super) fn split(moves: Vec<Move>, shape: &Shape, placement: Placement) -> Ve
         let end = &mut scratch[it.destination.rank.index()];
         *end = (it.destination.offset + it.count).max(*end);
     }
-    let mut splitter = Splitter { shape, placement, scratch, pieces: Vec::new() };
+    let memory = |slot| shape.canonical(placement, slot);
+    let ranges = moves.iter().flat_map(|it| it.slots().map(|slot| (memory(slot), it.count)));
+    let extents = Extents::covering(ranges);
+    let mut is_sent = extents.map(false);
+    for it in &moves {
+        for input in it.remote_sources().filter(|source| source.buffer == Buffer::Input) {
+            is_sent.get_mut(memory(input), it.count).fill(true);
+        }
+    }
+    let mut splitter = Splitter { shape, placement, is_sent, scratch, pieces: Vec::new() };
     moves.into_iter().for_each(|it| splitter.split(it));
     splitter.pieces
 }
@@ -40,6 +50,8 @@ fn is_one_step(it: &Move) -> bool {
 struct Splitter<'a> {
     shape: &'a Shape,
     placement: Placement,
+    /// The memory of inputs that go to other ranks.
+    is_sent: ChunkMap<'a, bool>,
     /// Each rank's first unused chunk of scratch.
     scratch: Vec<u32>,
     pieces: Vec<Move>,
@@ -89,17 +101,13 @@ impl Splitter<'_> {
         self.pieces.push(Move { sources, ..*it });
     }
 
-    /// Whether a partial sum in the destination leaves the `later` operands alone.
+    /// Whether a partial sum in the destination spares the `later` operands and, in place, an
+    /// input that may not have been sent yet.
     fn can_sum_in_destination(&self, it: &Move, later: &[Slot]) -> bool {
         let memory = |slot| self.shape.canonical(self.placement, slot);
-        // A rank that gets a peer's input late in its sum most likely owes the peer its own.
-        let input_may_be_owed = self.placement == Placement::InPlace
-            && it.destination.buffer == Buffer::Output
-            && later.iter().any(|&source| it.is_remote(source) && source.buffer == Buffer::Input);
-        !input_may_be_owed
-            && !later
-                .iter()
-                .any(|&source| overlap(memory(source), memory(it.destination), it.count))
+        let destination = memory(it.destination);
+        !self.is_sent.max(destination, it.count)
+            && !later.iter().any(|&source| overlap(memory(source), destination, it.count))
     }
 }
 
