@@ -2,18 +2,18 @@
 //!
 //! All work on one end of a connection shares a block. Hints and fused steps tie ends together.
 //! Of the rest, a sending and a receiving end share a block where that costs nothing, or where the
-//! budget calls for it. Local work follows its data. Blocks past the budget fold onto the first.
+//! budget calls for it. Local work comes last. Blocks past the budget fold onto the first.
 
-use super::Work;
 use super::memory::Memory;
+use super::{Work, local_work};
 use crate::{BlockId, Channel, Code, Diagnostic, Operand, Rank};
 use rustc_hash::FxHashMap;
 use std::collections::BTreeMap;
 use std::hash::Hash;
 
-/// The messages that fit in the smallest FIFO of MSCCL's runtimes. Two blocks that each send more
-/// than this to the other before they receive would hang there.
-const FIFO_MESSAGES: u32 = 2;
+/// The large chunks that fit in the smallest FIFO of MSCCL's runtimes. Two blocks that each send
+/// more than this to the other before they receive would hang there.
+const FIFO_CHUNKS: u32 = 2;
 
 /// This rank's end of a connection.
 struct End {
@@ -23,6 +23,7 @@ struct End {
     instance: u16,
     /// The rounds in which its first and last messages arrive.
     rounds: (u32, u32),
+    /// Chunks in the last round so far, and in the fullest.
     in_last_round: u32,
     most_in_a_round: u32,
     partner: Option<usize>,
@@ -36,7 +37,7 @@ impl End {
 
     /// Ends that agree in this work in step, so neither would keep the other waiting.
     fn rhythm(&self) -> Option<(Channel, (u32, u32))> {
-        (self.most_in_a_round <= FIFO_MESSAGES).then_some((self.channel, self.rounds))
+        (self.most_in_a_round <= FIFO_CHUNKS).then_some((self.channel, self.rounds))
     }
 }
 
@@ -74,7 +75,7 @@ pub(super) fn assign(
         Some(end) => ends[end].block,
         None => hinted(it),
     });
-    let homes = place_local_work(work, fixed.collect(), instances, memory);
+    let homes = local_work::place(work, fixed.collect(), instances, memory);
     Ok(homes.into_iter().map(|block| BlockId::new(block % budget)).collect())
 }
 
@@ -121,7 +122,8 @@ fn ends(work: &[Work], hinted: impl Fn(&Work) -> Option<usize>) -> (Vec<End>, Ve
                 });
             }
             let end = &mut ends[index];
-            end.in_last_round = if end.rounds.1 == round { end.in_last_round + 1 } else { 1 };
+            let before = if end.rounds.1 == round { end.in_last_round } else { 0 };
+            end.in_last_round = before + it.transfer.count;
             end.most_in_a_round = end.most_in_a_round.max(end.in_last_round);
             end.rounds.1 = round;
             end.block = end.block.or_else(|| hinted(it));
@@ -155,38 +157,4 @@ fn pair<K: Hash + Eq>(ends: &mut [End], key: impl Fn(&End) -> Option<K>) {
             _ => others.push(end),
         }
     }
-}
-
-/// Puts local work in the block that wrote its newest operand, if that serves the same instance.
-/// The rest goes to the instance's only block, or else to one more, beside the communication.
-fn place_local_work(
-    work: &[Work],
-    fixed: Vec<Option<usize>>,
-    mut instances: Vec<u16>,
-    memory: &Memory,
-) -> Vec<usize> {
-    if let Some(homes) = fixed.iter().copied().collect() {
-        return homes;
-    }
-    let mut spares = FxHashMap::default();
-    for (block, &instance) in instances.iter().enumerate() {
-        spares.entry(instance).and_modify(|only| *only = None).or_insert(Some(block));
-    }
-    let mut writers = vec![None::<u32>; memory.len()];
-    let mut homes: Vec<usize> = Vec::with_capacity(work.len());
-    for ((it, fixed), index) in work.iter().zip(fixed).zip(0..) {
-        let instance = it.lane.instance;
-        let home = fixed.or_else(|| {
-            let newest = memory.reads(&it.transfer).filter_map(|chunk| writers[chunk]).max()?;
-            Some(homes[newest as usize]).filter(|&block| instances[block] == instance)
-        });
-        homes.push(home.unwrap_or_else(|| {
-            *spares.entry(instance).or_default().get_or_insert_with(|| {
-                instances.push(instance);
-                instances.len() - 1
-            })
-        }));
-        memory.writes(&it.transfer).for_each(|chunk| writers[chunk] = Some(index));
-    }
-    homes
 }

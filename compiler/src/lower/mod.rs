@@ -16,6 +16,7 @@ mod check;
 mod chunk_map;
 mod hints;
 mod instances;
+mod local_work;
 mod memory;
 mod merge;
 mod order;

@@ -4,7 +4,7 @@ use crate::flows::{self, Flow, input, output, scratch};
 use crate::{has_plain_connections, instances, proved};
 use msccl_compiler::{
     Collective, Custom, Dataflow, LowerOptions, Placement, Program, Rank, RankProgram, lower,
-    replicate,
+    replicate, verify,
 };
 use std::sync::Arc;
 
@@ -66,7 +66,7 @@ fn an_exchange_in_place_needs_no_scratch_and_no_copy() {
 
 #[test]
 fn neighbouring_chunks_travel_as_one_message() {
-    assert_eq!(sizes(&flows::direct_alltoall(8, 4)), sizes(&flows::direct_alltoall(8, 1)));
+    assert_eq!(sizes(&flows::direct_alltoall(8, 4)).map(|size| size[1]), [15, 14]);
 }
 
 #[test]
@@ -146,9 +146,17 @@ fn blocks_take_several_connections_only_past_the_budget() {
         (blocks.len(), blocks.iter().all(has_plain_connections))
     };
     let two_step = flows::two_step_alltoall(4, 4);
-    assert_eq!(blocks(&two_step, 128), (10, true));
+    assert_eq!(blocks(&two_step, 128), (12, true));
     assert_eq!(blocks(&two_step, 6), (6, true));
     assert_eq!(blocks(&two_step, 2), (2, false));
+}
+
+#[test]
+fn a_two_step_exchange_fits_the_fifos_of_msccl_at_every_size() {
+    for placement in Placement::ALL {
+        let program = proved(&flows::two_step_alltoall(4, 8), placement, &instances(1));
+        assert!(verify(program, placement).unwrap().ends_with_fifos(1, 2), "{placement}");
+    }
 }
 
 #[test]
