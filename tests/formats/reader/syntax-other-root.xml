@@ -1,0 +1,3 @@
+<msccl_algos>
+  <load path="ring.xml" proto="LL"/>
+</msccl_algos>
