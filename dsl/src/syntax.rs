@@ -204,8 +204,9 @@ fn advice(before: &str, rest: &str, tried: &[Rule]) -> Option<String> {
         _ => {
             let statement = before.rsplit(['\n', '\r', '{', ';']).next()?.trim();
             let word = if statement.is_empty() { token } else { statement };
-            let keyword = closest(word, OPENERS.split(' ')).filter(|&keyword| keyword != word)?;
-            return Some(format!("did you mean `{keyword}`?"));
+            let keyword = closest(word, OPENERS.split(' '))?;
+            let misspelt = keyword != word && first_token(word) == word;
+            return misspelt.then(|| format!("did you mean `{keyword}`?"));
         }
     };
     Some(habit.to_owned())

@@ -1,11 +1,75 @@
 //! Whole-number arithmetic. A result that does not fit is an error, never a wrapped value.
+//!
+//! Most of an evaluation is the arithmetic of indices, so where only a number will do, it is worked
+//! out here without a [`Value`] for each step.
 
-use super::value::{Fault, Result};
-use crate::tree::{Intrinsic, Operator, Prefix};
+use super::Machine;
+use super::value::{Fault, Result, Value, mismatch};
+use crate::tree::{Body, Expression, ExpressionKind, Intrinsic, Operator, Prefix};
 use msccl_compiler::{Code, Diagnostic, Span};
 
+impl Machine<'_> {
+    #[inline(always)]
+    pub(super) fn number(&mut self, expression: &Expression) -> Result<i64> {
+        match expression.kind {
+            ExpressionKind::Number(number) => return Ok(number),
+            ExpressionKind::Variable(variable) => {
+                if let Value::Number(number) = self.variables[variable] {
+                    return Ok(number);
+                }
+            }
+            _ => {}
+        }
+        self.compound_number(expression)
+    }
+
+    fn compound_number(&mut self, expression: &Expression) -> Result<i64> {
+        match &expression.kind {
+            ExpressionKind::Operations(first, rest) => {
+                let first = self.number(first)?;
+                self.fold(first, rest)
+            }
+            ExpressionKind::Call(routine, arguments) => {
+                self.call(*routine, arguments, expression.span, Self::number)
+            }
+            _ => match self.value(expression)? {
+                Value::Number(number) => Ok(number),
+                other => Err(mismatch("a number", &other, expression.span).into()),
+            },
+        }
+    }
+
+    /// The value of an index. One that ends in an operator is no range, so it must be a number.
+    #[inline(always)]
+    pub(super) fn index(&mut self, expression: &Expression) -> Result<Value> {
+        let mut last = expression;
+        if let ExpressionKind::Call(routine, _) = last.kind
+            && let Body::Function(body) = &self.tree.routines[routine].body
+        {
+            last = body;
+        }
+        match last.kind {
+            ExpressionKind::Operations(..) => self.compound_number(expression).map(Value::Number),
+            _ => self.value(expression),
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn fold(&mut self, mut left: i64, rest: &[(Operator, Expression)]) -> Result<i64> {
+        for (operator, right) in rest {
+            self.work.spend(1, right.span)?;
+            left = match operator {
+                Operator::And if left == 0 => 0,
+                Operator::Or if left != 0 => 1,
+                _ => apply(*operator, left, self.number(right)?, right.span)?,
+            };
+        }
+        Ok(left)
+    }
+}
+
 /// `span` is the right operand's.
-#[inline]
+#[inline(always)]
 pub fn apply(operator: Operator, left: i64, right: i64, span: Span) -> Result<i64> {
     let shift = || u32::try_from(right).ok();
     let result = match operator {

@@ -10,14 +10,6 @@ use msccl_compiler::{Code, Diagnostic, Span};
 use std::rc::Rc;
 
 impl Machine<'_> {
-    #[inline]
-    pub(super) fn number(&mut self, expression: &Expression) -> Result<i64> {
-        match self.value(expression)? {
-            Value::Number(number) => Ok(number),
-            other => Err(mismatch("a number", &other, expression.span).into()),
-        }
-    }
-
     /// Most expressions are leaves, which are worth reading without a call.
     #[inline(always)]
     pub(super) fn value(&mut self, expression: &Expression) -> Result<Value> {
@@ -57,7 +49,9 @@ impl Machine<'_> {
                 })?;
                 list(items, span)
             }
-            ExpressionKind::Call(routine, arguments) => self.call(*routine, arguments, span),
+            ExpressionKind::Call(routine, arguments) => {
+                self.call(*routine, arguments, span, Self::value)
+            }
             ExpressionKind::Intrinsic(intrinsic, argument) => self.intrinsic(*intrinsic, argument),
         }
     }
@@ -90,27 +84,21 @@ impl Machine<'_> {
     }
 
     fn operations(&mut self, first: &Expression, rest: &[(Operator, Expression)]) -> Result<Value> {
-        self.work.spend(rest.len() as u64 - 1, first.span)?;
         let mut left = self.value(first)?;
-        for (operator, right) in rest {
-            left = match (*operator, left) {
-                (Operator::Add, left) => {
+        for (at, (operator, right)) in rest.iter().enumerate() {
+            left = match (left, operator) {
+                // Only 0, the empty sum, can be followed by chunks.
+                (Value::Number(left), _) if left != 0 || *operator != Operator::Add => {
+                    return self.fold(left, &rest[at..]).map(Value::Number);
+                }
+                (left, Operator::Add) => {
+                    self.work.spend(1, right.span)?;
                     let term = self.value(right)?;
                     self.add(left, first.span, term, right.span)?
                 }
-                (Operator::And, Value::Number(0)) => Value::Number(0),
-                (Operator::Or, Value::Number(left)) if left != 0 => Value::Number(1),
-                (operator, Value::Number(left)) => Value::Number(arithmetic::apply(
-                    operator,
-                    left,
-                    self.number(right)?,
-                    right.span,
-                )?),
-                (_, other) => {
-                    let fault = mismatch("a number", &other, first.span);
-                    return Err(fault
-                        .help("chunks can only be added: `+` is the call's reduce op")
-                        .into());
+                (other, _) => {
+                    let help = "chunks can only be added: `+` is the call's reduce op";
+                    return Err(mismatch("a number", &other, first.span).help(help).into());
                 }
             };
         }
@@ -167,7 +155,7 @@ impl Machine<'_> {
         self.work.spend(indices.len() as u64 - 1, base.span)?;
         let mut value = self.value(base)?;
         for expression in indices {
-            let (index, span) = (self.value(expression)?, expression.span);
+            let (index, span) = (self.index(expression)?, expression.span);
             value = match value {
                 Value::Buffer(id) => {
                     Value::Chunks(self.buffers(base.span)?.on_rank(id, &index, span)?)

@@ -1,7 +1,8 @@
-//! What an algorithm states about itself: its shape, sizes and protocol.
+//! What an algorithm states about itself: its shape, sizes, protocol and hints.
 
-use super::value::{OPEN_END, Result, range_text};
-use crate::tree::Dimension;
+use super::Machine;
+use super::value::{OPEN_END, Result, Value, mismatch, range_text};
+use crate::tree::{Dimension, Expression, Hint};
 use msccl_compiler::{
     Code, Collective, CollectiveKind, Custom, Diagnostic, Protocol, Rank, Shape, SizeRange, Span,
     limits,
@@ -43,15 +44,20 @@ impl Settings {
         Ok(())
     }
 
-    pub fn set(&mut self, dimension: Dimension, value: i64, span: Span) {
+    pub fn set(&mut self, dimension: Dimension, value: i64, span: Span) -> Result<()> {
+        // The other bounds depend on the rank count, which may come later.
+        if dimension == Dimension::Ranks {
+            within("`ranks`", (value, span), 1..=limits::RANKS as i64)?;
+        }
         self.dimensions[dimension as usize] = Some((value, span));
+        Ok(())
     }
 
-    pub fn set_output_chunks(&mut self, value: i64, span: Span) {
+    fn set_output_chunks(&mut self, value: i64, span: Span) {
         self.output_chunks = Some((value, span));
     }
 
-    pub fn set_sizes(&mut self, start: i64, end: i64, span: Span) -> Result<()> {
+    fn set_sizes(&mut self, start: i64, end: i64, span: Span) -> Result<()> {
         if start < 0 || end <= start {
             let message = format!("{} is not a range of sizes", range_text(start, end));
             return Err(Diagnostic::error(Code::Shape, message).label(span, "here").into());
@@ -71,8 +77,7 @@ impl Settings {
                     .help(format!("add a parameter called `{name}`, or begin with `{example}`"))
             })
         };
-        let ranks =
-            within("`ranks`", required(Dimension::Ranks, "ranks 8")?, 1..=limits::RANKS as i64)?;
+        let (ranks, _) = required(Dimension::Ranks, "ranks 8")?;
         let root = match kind.is_rooted() {
             true => within("`root`", required(Dimension::Root, "root 0")?, 0..=ranks - 1)?,
             false => 0,
@@ -96,5 +101,64 @@ impl Settings {
             ranks: ranks as usize,
             segment_chunks: input_chunks.max(output_chunks),
         })
+    }
+}
+
+impl Machine<'_> {
+    pub(super) fn dimension(
+        &mut self,
+        dimension: Dimension,
+        value: &Expression,
+        span: Span,
+    ) -> Result<i64> {
+        let (name, number) = (dimension.name(), self.number(value)?);
+        self.settings.claim(name, span)?;
+        if let Some((_, first_use)) = self.buffers {
+            let message = format!("`{name}` must come before any buffer is used");
+            let fault = Diagnostic::error(Code::Shape, message).label(span, "too late");
+            return Err(fault.label(first_use, "a buffer is used here").into());
+        }
+        if dimension == Dimension::Root && !self.collective.is_rooted() {
+            let fault = Diagnostic::error(Code::Shape, format!("{} has no root", self.collective));
+            return Err(fault.label(span, "stated here").into());
+        }
+        self.settings.set(dimension, number, value.span)?;
+        Ok(number)
+    }
+
+    pub(super) fn unequal_chunks(
+        &mut self,
+        input: &Expression,
+        output: &Expression,
+        span: Span,
+    ) -> Result<()> {
+        if self.collective != CollectiveKind::Custom {
+            let message =
+                format!("the output's size follows from the input's in {}", self.collective);
+            let label = "only a `custom` collective states this";
+            return Err(Diagnostic::error(Code::Shape, message).label(output.span, label).into());
+        }
+        let chunks = self.number(output)?;
+        self.settings.set_output_chunks(chunks, output.span);
+        self.dimension(Dimension::Chunks, input, span).map(drop)
+    }
+
+    pub(super) fn sizes(&mut self, range: &Expression, span: Span) -> Result<()> {
+        self.settings.claim("sizes", span)?;
+        match self.value(range)? {
+            Value::Range(start, end) => self.settings.set_sizes(start, end, range.span),
+            other => Err(mismatch("a range of sizes", &other, range.span).into()),
+        }
+    }
+
+    pub(super) fn hint(&mut self, hint: Hint, value: &Expression) -> Result<()> {
+        let number = (self.number(value)?, value.span);
+        let (name, least, field) = match hint {
+            Hint::Channel => ("`channel`", 0, &mut self.hints.channel),
+            Hint::Block => ("`block`", 0, &mut self.hints.block),
+            Hint::Instances => ("`instances`", 1, &mut self.hints.instances),
+        };
+        *field = Some(within(name, number, least..=u16::MAX.into())? as u16);
+        Ok(())
     }
 }

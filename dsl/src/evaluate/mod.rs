@@ -8,14 +8,13 @@
 mod arithmetic;
 mod buffers;
 mod chunks;
+mod control;
 mod expression;
 mod header;
 mod parameters;
 mod value;
 
-use crate::tree::{
-    Body, Clause, Dimension, Expression, Hint, Statement, StatementKind, Text, Tree, Variable,
-};
+use crate::tree::{Expression, Statement, StatementKind, Text, Tree, Variable};
 use crate::{Algorithm, limits, tree};
 use buffers::{BufferId, Buffers};
 use header::{Settings, within};
@@ -24,11 +23,7 @@ use msccl_compiler::{
 };
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use value::{Budget, Fault, Result, Value, mismatch};
-
-/// A fault names this many of the calls around it, and this many variables.
-const CALLS_SHOWN: usize = 3;
-const VARIABLES_SHOWN: usize = 8;
+use value::{Budget, Result, Value};
 
 pub fn evaluate(
     Algorithm { signature, tree }: &Algorithm,
@@ -94,6 +89,13 @@ impl<'t> Machine<'t> {
         let buffers = self.buffers(span)?;
         let (mut shape, scratch_chunks) = (buffers.shape.clone(), buffers.scratch_chunks);
         if let Collective::Custom(custom) = &mut shape.collective {
+            if self.postcondition.is_empty() && !self.assignments.is_empty() {
+                let message = "a custom collective must say what it computes";
+                return Err(Diagnostic::error(Code::Shape, message)
+                    .label(span, "this runs no `ensure`")
+                    .help("state each result, as in `ensure output[1][0] == input[0][0]`")
+                    .into());
+            }
             Arc::make_mut(custom).postcondition = Some(self.postcondition.into_iter().collect());
         }
         let Settings { protocol, sizes, .. } = self.settings;
@@ -134,7 +136,9 @@ impl<'t> Machine<'t> {
                 let chosen = self.choose(branches)?;
                 self.block(chosen.unwrap_or(otherwise))?;
             }
-            StatementKind::Call(routine, arguments) => _ = self.call(*routine, arguments, span)?,
+            StatementKind::Call(routine, arguments) => {
+                _ = self.call(*routine, arguments, span, Self::number)?
+            }
             StatementKind::Assign { destination, accumulate, source } => {
                 self.assign(destination, *accumulate, source, span)?;
             }
@@ -155,86 +159,6 @@ impl<'t> Machine<'t> {
             StatementKind::Hint(hint, value) => self.hint(*hint, value)?,
         }
         Ok(())
-    }
-
-    /// Runs `body` for each combination of the clauses' values that their filters let through.
-    fn repeat(
-        &mut self,
-        clauses: &[Clause],
-        body: &mut dyn FnMut(&mut Self) -> Result<()>,
-    ) -> Result<()> {
-        let Some((clause, inner)) = clauses.split_first() else { return body(self) };
-        let (over, span) = (self.value(&clause.over)?, clause.over.span);
-        let turns = over.length().ok_or_else(|| mismatch("a range or a list", &over, span))?;
-        self.work.spend(turns, span)?;
-        for turn in 0..turns {
-            self.variables[clause.variable] = over.item(turn);
-            let passes = clause.filter.as_ref().map_or(Ok(1), |filter| self.number(filter));
-            passes
-                .and_then(|passes| if passes == 0 { Ok(()) } else { self.repeat(inner, body) })
-                .map_err(|fault| self.note(fault, clause.variable))?;
-        }
-        Ok(())
-    }
-
-    fn call(&mut self, number: usize, arguments: &[Expression], span: Span) -> Result<Value> {
-        let routine = &self.tree.routines[number];
-        if self.call_depth == limits::CALL_DEPTH {
-            let message = format!("calls are nested more than {} deep", limits::CALL_DEPTH);
-            let fault = Diagnostic::error(Code::Limit, message).label(span, "one call too many");
-            return Err(fault.help("does the recursion have a case that stops it?").into());
-        }
-        let (base, own) = (self.stack.len(), routine.variables.clone());
-        for argument in arguments {
-            let value = self.value(argument)?;
-            self.stack.push(value);
-        }
-        let parameters = own.start..own.start + arguments.len();
-        self.variables[parameters.clone()].swap_with_slice(&mut self.stack[base..]);
-        let recursive = std::mem::replace(&mut self.running[number], true);
-        if recursive {
-            self.stack.extend_from_slice(&self.variables[parameters.end..own.end]);
-        }
-        self.work.spend((self.stack.len() - base) as u64, span)?;
-        self.call_depth += 1;
-        let result = match &routine.body {
-            Body::Function(value) => self.value(value),
-            Body::Procedure(body) => self.block(body).map(|()| Value::Number(0)),
-        };
-        let result = result.map_err(|fault| self.note_call(fault, parameters, span));
-        self.call_depth -= 1;
-        self.running[number] = recursive;
-        if recursive {
-            self.variables[own.clone()].swap_with_slice(&mut self.stack[base..base + own.len()]);
-        }
-        self.stack.truncate(base);
-        result
-    }
-
-    #[cold]
-    fn note(&self, mut fault: Box<Fault>, variable: Variable) -> Box<Fault> {
-        let name = &self.tree.variables[variable];
-        if let Value::Number(value) = self.variables[variable]
-            && fault.context.len() < VARIABLES_SHOWN
-            && fault.context.iter().all(|(noted, _)| noted != name)
-        {
-            fault.context.push((name.clone(), value));
-        }
-        fault
-    }
-
-    #[cold]
-    fn note_call(
-        &self,
-        mut fault: Box<Fault>,
-        parameters: std::ops::Range<Variable>,
-        span: Span,
-    ) -> Box<Fault> {
-        let labels = &fault.diagnostic.labels;
-        if labels.len() <= CALLS_SHOWN && labels.iter().all(|label| label.span != span) {
-            fault.diagnostic = fault.diagnostic.label(span, "in this call");
-        }
-        parameters.rev().fold(fault, |fault, parameter| self.note(fault, parameter))
     }
 
     fn require(&mut self, condition: &Expression, pieces: &[Text]) -> Result<()> {
@@ -261,58 +185,6 @@ impl<'t> Machine<'t> {
         let name = &self.tree.variables[variable];
         self.variables[variable] =
             Value::Buffer(self.buffers(span)?.declare(name, &lengths, span)?);
-        Ok(())
-    }
-
-    fn dimension(&mut self, dimension: Dimension, value: &Expression, span: Span) -> Result<i64> {
-        let (name, number) = (dimension.name(), self.number(value)?);
-        self.settings.claim(name, span)?;
-        if let Some((_, first_use)) = self.buffers {
-            let message = format!("`{name}` must come before any buffer is used");
-            let fault = Diagnostic::error(Code::Shape, message).label(span, "too late");
-            return Err(fault.label(first_use, "a buffer is used here").into());
-        }
-        if dimension == Dimension::Root && !self.collective.is_rooted() {
-            let fault = Diagnostic::error(Code::Shape, format!("{} has no root", self.collective));
-            return Err(fault.label(span, "stated here").into());
-        }
-        self.settings.set(dimension, number, value.span);
-        Ok(number)
-    }
-
-    fn unequal_chunks(
-        &mut self,
-        input: &Expression,
-        output: &Expression,
-        span: Span,
-    ) -> Result<()> {
-        if self.collective != CollectiveKind::Custom {
-            let message =
-                format!("the output's size follows from the input's in {}", self.collective);
-            let label = "only a `custom` collective states this";
-            return Err(Diagnostic::error(Code::Shape, message).label(output.span, label).into());
-        }
-        let chunks = self.number(output)?;
-        self.settings.set_output_chunks(chunks, output.span);
-        self.dimension(Dimension::Chunks, input, span).map(drop)
-    }
-
-    fn sizes(&mut self, range: &Expression, span: Span) -> Result<()> {
-        self.settings.claim("sizes", span)?;
-        match self.value(range)? {
-            Value::Range(start, end) => self.settings.set_sizes(start, end, range.span),
-            other => Err(mismatch("a range of sizes", &other, range.span).into()),
-        }
-    }
-
-    fn hint(&mut self, hint: Hint, value: &Expression) -> Result<()> {
-        let number = (self.number(value)?, value.span);
-        let (name, least, field) = match hint {
-            Hint::Channel => ("`channel`", 0, &mut self.hints.channel),
-            Hint::Block => ("`block`", 0, &mut self.hints.block),
-            Hint::Instances => ("`instances`", 1, &mut self.hints.instances),
-        };
-        *field = Some(within(name, number, least..=u16::MAX.into())? as u16);
         Ok(())
     }
 }

@@ -35,7 +35,7 @@ impl Machine<'_> {
             };
             self.variables[parameter.variable] = Value::Number(value);
             if let Some(dimension) = Dimension::ALL.into_iter().find(|it| it.name() == name) {
-                self.settings.set(dimension, value, parameter.span);
+                self.settings.set(dimension, value, parameter.span)?;
             }
         }
         Ok(())

@@ -28,6 +28,12 @@ pub struct List {
     pub depth: usize,
 }
 
+impl From<i64> for Value {
+    fn from(number: i64) -> Self {
+        Value::Number(number)
+    }
+}
+
 impl Value {
     pub fn describe(&self) -> String {
         match self {

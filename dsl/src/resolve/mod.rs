@@ -33,7 +33,6 @@ pub fn resolve(
         constants: Vec::new(),
         routines: Vec::new(),
         variables: vec!["input".to_owned(), "output".to_owned()],
-        has_postcondition: false,
         faults: Vec::new(),
     };
     match resolver.main_file() {
@@ -57,7 +56,6 @@ struct Resolver<'a> {
     constants: Vec<Statement>,
     routines: Vec<Routine>,
     variables: Vec<String>,
-    has_postcondition: bool,
     faults: Vec<Diagnostic>,
 }
 
@@ -163,12 +161,6 @@ impl Resolver<'_> {
         let span = Span::new(self.file, start..collective.as_span().end());
         let collective = self.collective(&collective)?;
         let body = self.block(next(&mut parts_of_pair));
-        if collective == CollectiveKind::Custom && !self.has_postcondition {
-            let message = "a custom collective must say what it computes";
-            return Err(Diagnostic::error(Code::Shape, message)
-                .label(span, "this has no `ensure`")
-                .help("state each result, as in `ensure output[1][0] == input[0][0]`"));
-        }
         let description = description(&text[..start]);
         Ok(Algorithm {
             signature: Signature { name, collective, parameters: declared, description },

@@ -36,6 +36,10 @@ impl Scope {
         self.history.push((name.to_owned(), hidden));
     }
 
+    pub fn defines(&self, name: &str) -> bool {
+        self.meanings.contains_key(name)
+    }
+
     pub fn latest(&self) -> Option<(String, Meaning)> {
         self.history.last().map(|(name, _)| (name.clone(), self.meanings[name]))
     }

@@ -2,7 +2,7 @@
 
 use super::scope::Meaning;
 use super::{Resolver, next};
-use crate::syntax::{Pair, Rule, parts};
+use crate::syntax::{Pair, Rule, extent, parts};
 use crate::tree::{Body, Clause, Dimension, Hint, Routine, Statement, StatementKind, Text};
 use msccl_compiler::{Code, Diagnostic, Span};
 
@@ -36,7 +36,6 @@ impl Resolver<'_> {
                 StatementKind::Require(condition, rest.flat_map(|it| self.message(&it)).collect())
             }
             Rule::postcondition => {
-                self.has_postcondition = true;
                 let place = self.expression(first);
                 StatementKind::Ensure { place, sum: self.expression(next(&mut rest)) }
             }
@@ -145,11 +144,12 @@ impl Resolver<'_> {
         let accumulate = rest.next_if(|part| part.as_rule() == Rule::plus_equals).is_some();
         let Some(source) = rest.next() else { return self.procedure_call(target) };
         let (span, word) = (self.span(&target), target.as_str().trim());
-        if ["ranks", "chunks", "root", "sizes", "protocol", "channel", "block", "instances"]
-            .contains(&word)
-        {
+        let is_setting = Dimension::ALL.iter().any(|dimension| dimension.name() == word)
+            || ["sizes", "protocol", "channel", "block", "instances"].contains(&word)
+                && !self.scope.defines(word);
+        if is_setting {
             let fault = Diagnostic::error(Code::Syntax, format!("`{word}` takes no `=`"));
-            let help = format!("write `{word} {}`", source.as_str().split('#').next()?.trim());
+            let help = format!("write `{word} {}`", &source.as_str()[..extent(&source).len()]);
             self.report(fault.label(span, "a setting").help(help));
             return None;
         }
