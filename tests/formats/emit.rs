@@ -122,25 +122,60 @@ fn one_file_serves_both_placements_without_fused_steps() {
 
 #[test]
 fn the_size_range_ends_exactly_where_upstream_would_hang() {
+    let allgather = r#"<algo proto="LL" nchunksperloop="34" ngpus="2" coll="allgather" inplace="1">
+        <gpu id="0" i_chunks="0" o_chunks="34" s_chunks="0"><tb id="0" send="1" recv="1" chan="0">
+          <step type="s" srcbuf="o" srcoff="0" cnt="17" depid="-1"/>
+          <step type="r" dstbuf="o" dstoff="17" cnt="17" depid="-1"/></tb></gpu>
+        <gpu id="1" i_chunks="0" o_chunks="34" s_chunks="0"><tb id="0" send="0" recv="0" chan="0">
+          <step type="s" srcbuf="o" srcoff="17" cnt="17" depid="-1"/>
+          <step type="r" dstbuf="o" dstoff="0" cnt="17" depid="-1"/></tb></gpu></algo>"#;
     for protocol in Protocol::ALL {
-        let options =
-            LoadOptions { protocol: Some(protocol), ..with_ranks(32, Placement::InPlace) };
-        let schedule = load("allgather_doubling", &options);
+        let schedule = load_clean(allgather.replace("LL", protocol.name()));
         for target in UPSTREAM {
             let algo = emit_and_run(schedule.proofs(), target).unwrap();
             let past_the_end = outputs(&algo, &schedule.header().shape, true, algo.bytes.1 + 1);
-            assert_eq!(past_the_end, None, "{protocol} {target}");
+            assert!(past_the_end.is_none(), "{protocol} {target}");
         }
     }
 }
 
+/// Two ranks that each send three chunks, one by one, before they receive any.
+fn exchange(receive_into: &str) -> Schedule {
+    let step = |kind, chunk| {
+        format!(
+            r#"<step type="{kind}" srcbuf="i" srcoff="{chunk}" dstbuf="{receive_into}"
+                     dstoff="{}" cnt="1" depid="-1"/>"#,
+            2 - chunk,
+        )
+    };
+    let steps = ["s", "r"].map(|kind| [0, 1, 2].map(|chunk| step(kind, chunk)).concat()).concat();
+    let gpus = [(0, 1), (1, 0)].map(|(rank, peer)| {
+        format!(
+            r#"<gpu id="{rank}" i_chunks="3" o_chunks="3" s_chunks="3">
+               <tb id="0" send="{peer}" recv="{peer}" chan="0">{steps}</tb></gpu>"#
+        )
+    });
+    let algo = r#"<algo proto="Simple" nchunksperloop="3" ngpus="2" coll="custom" inplace="1">"#;
+    load_clean(format!("{algo}{}</algo>", gpus.concat()))
+}
+
+#[test]
+fn sends_that_would_stall_their_block_get_their_own() {
+    let algo = emit_and_run(exchange("s").proofs(), Target::Msccl).unwrap();
+    assert_eq!(algo.gpus[0].blocks.len(), 2);
+}
+
 #[test]
 fn a_file_that_hangs_at_all_its_sizes_is_refused() {
-    let large = r#"minBytes="100000000" maxBytes="0""#;
-    let schedule = load("allgather_doubling", &with_ranks(8, Placement::InPlace));
-    let (text, _) = xml::write(schedule.proofs(), Target::Native).unwrap();
-    let schedule = load_clean(text.replace(r#"minBytes="0" maxBytes="0""#, large));
-    assert_eq!(refusal(&schedule, Target::Azure).code, Code::Deadlock);
+    // The first receive overwrites what the third send reads, so all three must be in flight.
+    assert_eq!(refusal(&exchange("i"), Target::Msccl).code, Code::Deadlock);
+}
+
+#[test]
+fn a_ring_that_fills_its_fifos_forwards_from_another_block() {
+    let large = case_text("plans/ring.xml").replace("1024", "100000000").replace("1048576", "0");
+    let algo = emit_and_run(load_clean(large).proofs(), Target::Azure).unwrap();
+    assert_eq!((algo.gpus[0].blocks.len(), algo.bytes.1), (2, i64::MAX as u64));
 }
 
 #[test]

@@ -117,8 +117,10 @@ impl Algo {
             return Ok((self.loop_chunks, sizes));
         }
         if !self.loop_chunks.is_multiple_of(segments) {
-            let message =
-                format!("{} chunks cannot be shared among {segments} ranks", self.loop_chunks);
+            let message = format!(
+                "`nchunksperloop`, {}, cannot be shared among {segments} ranks",
+                self.loop_chunks
+            );
             return Err(Diagnostic::error(Code::Shape, message)
                 .label(self.loop_chunks_span, "not a multiple of `ngpus`")
                 .help(format!("for {}, `nchunksperloop` counts every rank's share", self.kind))

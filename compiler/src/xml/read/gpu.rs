@@ -171,8 +171,8 @@ fn check_dependencies_exist(blocks: &[MarkedBlock], findings: &mut Findings) {
             }
             findings.add("dangling", || {
                 let extent = match steps {
-                    Some(steps) => format!("block {} has {steps} steps", wait.block),
-                    None => format!("rank {} has {} blocks", wait.rank, blocks.len()),
+                    Some(steps) => format!("the step count of block {} is {steps}", wait.block),
+                    None => format!("the block count of rank {} is {}", wait.rank, blocks.len()),
                 };
                 let message = format!("a step waits for {wait}, which does not exist");
                 Diagnostic::error(Code::Deadlock, message)

@@ -3,10 +3,12 @@
 //! [`expand`] spells each transfer with the step types that the target runs, [`blocks`] adds the
 //! dependencies in the one form that upstream reads correctly, and [`channels`] gives each block
 //! one channel. The text is then read back and proved again, so nothing here is trusted, and that
-//! proof decides at which [`sizes`] the target's fixed FIFOs would hang.
+//! proof decides at which [`sizes`] the target's fixed FIFOs would hang. If they would at
+//! every size, a second attempt is made with the sends in blocks of their own ([`detach`]).
 
 mod blocks;
 mod channels;
+mod detach;
 mod expand;
 mod fit;
 mod print;
@@ -90,9 +92,30 @@ fn write_checked(
     let (program, placements) = choose(proofs, target, warnings)?;
     fit::check_collective(&program.header, &placements, target, warnings)?;
     let aliases = Aliases { shape: program.shape(), placements: &placements };
+    let attempt = |program: &Program| {
+        let mut warnings = Vec::new();
+        convert(program, aliases, target, &mut warnings).map(|text| (text, warnings))
+    };
+    let (text, more_warnings) = match attempt(program) {
+        Err(hang) if hang.code == Code::Deadlock => {
+            attempt(&detach::detach_sends(program, aliases)).map_err(|_| hang)?
+        }
+        outcome => outcome?,
+    };
+    warnings.extend(more_warnings);
+    Ok(text)
+}
+
+fn convert(
+    program: &Program,
+    aliases: Aliases<'_>,
+    target: Target,
+    warnings: &mut Vec<Diagnostic>,
+) -> Result<String, Fault> {
     let ranks = program.shape().all_ranks().zip(&program.ranks);
     let gpus = ranks.map(|(rank, body)| blocks::gpu(rank, body, aliases, target));
     let gpus = gpus.collect::<Result<_, _>>()?;
+    let placements = aliases.placements.to_vec();
     let mut document = Document { target, header: program.header.clone(), placements, gpus };
     fit::check_limits(&document)?;
     channels::assign(&mut document)?;
@@ -175,8 +198,14 @@ impl Aliases<'_> {
     }
 
     fn may_overlap(self, one: Slot, other: Slot, count: u32) -> bool {
+        self.ranges_meet((one, count), (other, count))
+    }
+
+    fn ranges_meet(self, (one, chunks): (Slot, u32), (other, other_chunks): (Slot, u32)) -> bool {
         self.names([one, other]).any(|[one, other]| {
-            one.buffer == other.buffer && one.offset.abs_diff(other.offset) < count
+            one.buffer == other.buffer
+                && one.offset < other.offset + other_chunks
+                && other.offset < one.offset + chunks
         })
     }
 }
