@@ -2,7 +2,7 @@
 
 use crate::failure::{Failure, Outcome};
 use crate::output;
-use msccl_algorithms::Builtin;
+use msccl_algorithms::{Builtin, Fabric, LoadError, ScheduleFile, SelectError, Selector, Settings};
 use msccl_compiler::CollectiveKind;
 use msccl_dsl::{Parameter, Signature};
 use serde_json::{Value, json};
@@ -11,6 +11,9 @@ use serde_json::{Value, json};
 pub struct Args {
     /// Only the algorithms for this collective
     collective: Option<CollectiveKind>,
+    /// The rank count to compile loaded sources for
+    #[arg(long, value_name = "N", default_value_t = 8)]
+    ranks: usize,
     /// Print the source of one built-in, to read or to start from
     #[arg(long, value_name = "NAME", conflicts_with_all = ["collective", "json"])]
     source: Option<String>,
@@ -24,18 +27,53 @@ pub fn run(args: &Args) -> Outcome {
         let unknown = || Failure::Usage(format!("`{name}` is not a built-in; see `msccl list`"));
         return output::line(Builtin::find(name).ok_or_else(unknown)?.source.trim_end());
     }
-    let signatures = Builtin::all().iter().map(Builtin::signature);
-    let wanted = signatures.filter(|it| args.collective.is_none_or(|kind| kind == it.collective));
+    let selector = load_environment(args.ranks)?;
+    let wanted = |kind| args.collective.is_none_or(|wanted| wanted == kind);
+    let builtins = Builtin::all().iter().map(Builtin::signature).filter(|it| wanted(it.collective));
+    let files = selector.files().iter().filter(|file| wanted(collective(file)));
     if args.json {
-        return output::json(&wanted.map(to_json).collect::<Value>());
+        return output::json(&builtins.map(to_json).chain(files.map(file_json)).collect::<Value>());
     }
     let heading = ["NAME", "COLLECTIVE", "PARAMETERS", "DESCRIPTION"].map(str::to_owned);
-    let rows: Vec<_> = std::iter::once(heading).chain(wanted.map(row)).collect();
+    let rows: Vec<_> =
+        std::iter::once(heading).chain(builtins.map(row)).chain(files.map(file_row)).collect();
     let [a, b, c] = [0, 1, 2].map(|at| rows.iter().map(|row| row[at].len()).max().unwrap_or(0));
     output::to_stdout(|out| {
         rows.iter().try_for_each(|[name, collective, parameters, description]| {
             writeln!(out, "{name:a$}  {collective:b$}  {parameters:c$}  {description}")
         })
+    })
+}
+
+/// Loads and proves the files that MSCCL_ALGO_DIR, MSCCL_XML_FILES and MSCCL_CONFIG name.
+fn load_environment(ranks: usize) -> Outcome<Selector> {
+    let loaded = Settings::from_env().and_then(|it| Selector::new(&it, Fabric::cpu(ranks)));
+    let selector = loaded.map_err(|error| match error {
+        SelectError::Load { cause: cause @ LoadError::Rejected(_), .. } => Failure::Load(cause),
+        other => Failure::Usage(other.to_string()),
+    })?;
+    selector.notes().iter().for_each(output::note);
+    Ok(selector)
+}
+
+fn collective(file: &ScheduleFile) -> CollectiveKind {
+    file.schedule.header().shape.collective.kind()
+}
+
+fn file_row(file: &ScheduleFile) -> [String; 4] {
+    let ranks = format!("ranks={}", file.schedule.header().shape.ranks);
+    let place = format!("Loaded from {}", file.path);
+    [file.name().to_owned(), collective(file).to_string(), ranks, place]
+}
+
+fn file_json(file: &ScheduleFile) -> Value {
+    json!({
+        "name": file.name(),
+        "collective": collective(file).name(),
+        "source": file.path,
+        "ranks": file.schedule.header().shape.ranks,
+        "min_bytes": file.sizes.min,
+        "max_bytes": file.sizes.max,
     })
 }
 

@@ -27,7 +27,7 @@ enum Command {
     Check(check::Args),
     /// Prove a schedule and write it as a plan listing, a JSON plan or MSCCL XML
     Compile(compile::Args),
-    /// Show the algorithms that every command knows by name
+    /// Show the built-in algorithms, and those that the environment loads
     List(list::Args),
 }
 

@@ -106,7 +106,6 @@ impl Machine<'_> {
     }
 
     /// Adds numbers, or joins sums of chunks. 0 is the empty sum of both.
-    #[inline]
     pub(super) fn add(
         &mut self,
         left: Value,
@@ -114,22 +113,10 @@ impl Machine<'_> {
         right: Value,
         span: Span,
     ) -> Result<Value> {
-        match (&left, &right) {
-            (&Value::Number(left), &Value::Number(right)) => {
-                arithmetic::apply(Operator::Add, left, right, span).map(Value::Number)
-            }
-            _ => self.add_chunks(left, left_span, right, span),
-        }
-    }
-
-    fn add_chunks(
-        &mut self,
-        left: Value,
-        left_span: Span,
-        right: Value,
-        span: Span,
-    ) -> Result<Value> {
         let mut sum = match (left, &right) {
+            (Value::Number(left), &Value::Number(right)) => {
+                return arithmetic::apply(Operator::Add, left, right, span).map(Value::Number);
+            }
             (Value::Number(0), Value::Chunks(_) | Value::Sum(_)) => return Ok(right),
             (left @ (Value::Chunks(_) | Value::Sum(_)), Value::Number(0)) => return Ok(left),
             (Value::Number(_), _) => return Err(mismatch("a number", &right, span).into()),
