@@ -97,6 +97,8 @@ impl Resolver<'_> {
         if meaning.is_none() && self.faults.len() < REPORTED_FAULTS {
             let help = if name == "range" {
                 "a range is written `start..end`".to_owned()
+            } else if name.is_empty() || name.contains(|c: char| !c.is_alphanumeric() && c != '_') {
+                "only a name goes between a message's braces: make one with `let`".to_owned()
             } else if self.variables.iter().any(|variable| variable == name) {
                 format!("the `{name}` above is out of sight: a name ends with the braces around it")
             } else if let Some(other) = closest(name, self.scope.meanings.keys().map(|it| &**it)) {
