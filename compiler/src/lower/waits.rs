@@ -51,7 +51,8 @@ pub(super) fn synchronise(
     rank: Rank,
 ) -> Vec<Block> {
     let mut blocks = empty_blocks(&work, homes);
-    let mut clocks: Vec<Clock> = vec![Rc::new(vec![0; blocks.len()]); blocks.len()];
+    let start: Clock = Rc::new(vec![0; blocks.len()]);
+    let mut clocks = vec![start; blocks.len()];
     let mut hazards = Hazards { chunks: vec![[0; 2]; memory.len()], entries: vec![(0, 0)] };
     let mut done: Vec<(StepRef, Clock)> = Vec::with_capacity(work.len());
     let mut earlier = Vec::new();
