@@ -3,7 +3,7 @@
 use crate::{Builtin, source};
 use msccl_compiler::{
     Code, CollectiveKind, Diagnostic, FileId, LowerOptions, Placement, Program, Protocol, Rank,
-    Schedule, Severity, Sources, Verified, fuse, limits, lower, plan, replicate, verify, xml,
+    Schedule, Severity, Sources, Verified, fuse, limits, lower_each, plan, replicate, verify, xml,
 };
 use msccl_dsl::Algorithm;
 use std::io::{self, Read};
@@ -206,8 +206,8 @@ impl Loader<'_> {
         let lowering = LowerOptions { instances, block_budget };
         let wanted =
             |placement: &Placement| self.options.placement.is_none_or(|it| it == *placement);
-        let programs = Placement::ALL.into_iter().filter(wanted);
-        let programs: Result<_, _> = programs.map(|it| lower(&dataflow, it, &lowering)).collect();
+        let placements: Vec<_> = Placement::ALL.into_iter().filter(wanted).collect();
+        let programs = lower_each(&dataflow, &placements, &lowering);
         drop(dataflow);
         self.prove(programs.map_err(|faults| self.reject(faults, None))?)
     }

@@ -17,6 +17,7 @@ mod ids;
 pub mod limits;
 mod lower;
 mod optimize;
+mod parallel;
 pub mod plan;
 mod program;
 mod schedule;
@@ -29,7 +30,7 @@ pub use dataflow::{Assignment, Dataflow, Hints};
 pub use diagnostic::{Code, Diagnostic, Label, Severity};
 pub use fuse::fuse;
 pub use ids::{BlockId, Channel, Rank, StepRef};
-pub use lower::{LowerOptions, lower, replicate};
+pub use lower::{LowerOptions, lower, lower_each, replicate};
 pub use optimize::{ChunkFacts, DIRECT_RANKS, Form, Provenance, Variant, optimize};
 pub use program::{
     Block, Buffer, Header, Operand, Program, Protocol, RankProgram, SizeRange, Slot, Step, Transfer,

@@ -1,6 +1,8 @@
 //! A whole schedule: one proved program for each placement that it serves.
 
-use crate::{Code, Diagnostic, Header, Placement, Program, Shape, Sources, Span, Verified, verify};
+use crate::{
+    Code, Diagnostic, Header, Placement, Program, Shape, Sources, Span, Verified, parallel, verify,
+};
 use std::sync::Arc;
 
 #[derive(Clone, Debug)]
@@ -25,8 +27,9 @@ impl Schedule {
             vec![Diagnostic::error(Code::Shape, message).label(span, "this schedule")]
         })?;
         let (mut proofs, mut faults) = (Vec::new(), Vec::new());
-        for (program, placement) in claims {
-            match verify(Arc::clone(program), placement) {
+        let verdicts = parallel::map(&claims, |&(program, it)| verify(Arc::clone(program), it));
+        for ((_, placement), verdict) in claims.into_iter().zip(verdicts) {
+            match verdict {
                 Ok(proof) => {
                     proofs.push(proof);
                     faults.push((placement, Vec::new()));

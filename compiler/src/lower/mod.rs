@@ -29,7 +29,7 @@ pub use replicate::replicate;
 
 use crate::{
     Channel, Dataflow, Diagnostic, Header, Operand, Placement, Program, Rank, RankProgram, Slot,
-    Span, Transfer,
+    Span, Transfer, parallel,
 };
 use smallvec::SmallVec;
 
@@ -82,6 +82,15 @@ pub fn lower(
     }
     let header = Header { shape, ..dataflow.header.clone() };
     Ok(Program { header, placements: vec![placement], ranks })
+}
+
+/// As [`lower`], for several placements at the same time.
+pub fn lower_each(
+    dataflow: &Dataflow,
+    placements: &[Placement],
+    options: &LowerOptions,
+) -> Result<Vec<Program>, Vec<Diagnostic>> {
+    parallel::map(placements, |&it| lower(dataflow, it, options)).into_iter().collect()
 }
 
 /// An assignment with its hints settled.
