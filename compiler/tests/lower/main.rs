@@ -1,6 +1,7 @@
-//! Lowering, judged by the verifier. `executor/tests/lowering.rs` runs the same dataflows on data.
+//! Lowering, judged by the verifier and against the sequential reading on floats.
 
 mod faults;
+mod floats;
 mod flows;
 mod plans;
 mod random;
@@ -16,16 +17,24 @@ fn instances(instances: u16) -> LowerOptions {
     LowerOptions { instances, ..LowerOptions::default() }
 }
 
-fn prove(program: Program) -> Arc<Program> {
-    let (program, placement) = (Arc::new(program.clone()), program.placements[0]);
-    if let Err(faults) = verify(Arc::clone(&program), placement) {
-        panic!("{}, {placement}: {}", program.header.name, faults[0]);
+/// Checks that `program` is proved, and gives the bits that `dataflow` gives when read in order.
+fn prove(dataflow: &Dataflow, program: Program) -> Arc<Program> {
+    let (placement, program) = (program.placements[0], Arc::new(program));
+    let (name, shape) = (&program.header.name, program.shape());
+    let proof = verify(Arc::clone(&program), placement)
+        .unwrap_or_else(|faults| panic!("{name}, {placement}: {}", faults[0]));
+    let inputs = floats::inputs(shape, 1);
+    let memory = floats::run(&proof, &inputs);
+    let parts = shape.segment_chunks / dataflow.header.shape.segment_chunks;
+    for (slot, expected) in floats::read_in_order(dataflow, parts, &inputs) {
+        let found = memory[&shape.canonical(placement, slot)];
+        assert_eq!(found.to_bits(), expected.to_bits(), "{name}, {placement}: {slot}");
     }
     program
 }
 
 fn proved(dataflow: &Dataflow, placement: Placement, options: &LowerOptions) -> Arc<Program> {
-    prove(lower(dataflow, placement, options).expect("the dataflow lowers"))
+    prove(dataflow, lower(dataflow, placement, options).expect("the dataflow lowers"))
 }
 
 fn links<'a>(operands: impl Iterator<Item = &'a Operand>) -> BTreeSet<(Rank, u32)> {
@@ -65,13 +74,13 @@ fn assert_msccl_steps(program: &Program) {
 }
 
 #[test]
-fn random_dataflows_lower_to_proved_programs() {
+fn random_dataflows_keep_their_sequential_reading() {
     let (cases, mut refused) = (1500, 0);
     for seed in 0..cases {
         let (dataflow, options) = random::case(seed);
         for placement in Placement::ALL {
             let program = match lower(&dataflow, placement, &options) {
-                Ok(program) => prove(program),
+                Ok(program) => prove(&dataflow, program),
                 Err(faults) => {
                     assert_eq!(faults[0].code, Code::Connection, "seed {seed}: {}", faults[0]);
                     assert!(dataflow.assignments.iter().any(|it| it.hints.block.is_some()));
@@ -96,7 +105,7 @@ fn copies_of_random_programs_are_proved() {
     for seed in 0..300 {
         let (dataflow, options) = random::case(seed);
         for program in Placement::ALL.into_iter().flat_map(|it| lower(&dataflow, it, &options)) {
-            let copies = prove(replicate(&program, 3).unwrap());
+            let copies = prove(&dataflow, replicate(&program, 3).unwrap());
             assert_eq!(copies.shape().segment_chunks, 3 * program.shape().segment_chunks);
             assert_eq!(copies.ranks[0].blocks.len(), 3 * program.ranks[0].blocks.len());
         }
@@ -110,7 +119,7 @@ fn what_msccl_tools_miscompiles_is_proved() {
             let plain = proved(&dataflow, placement, &instances(1));
             for count in [2, 3] {
                 proved(&dataflow, placement, &instances(count));
-                prove(replicate(&plain, count).unwrap());
+                prove(&dataflow, replicate(&plain, count).unwrap());
             }
         }
     }

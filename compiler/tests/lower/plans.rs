@@ -186,7 +186,8 @@ fn block_hints_get_channels_of_their_own() {
 
 #[test]
 fn copies_keep_whole_groups_of_chunks_in_one_step() {
-    let program = proved(&flows::direct_alltoall(3, 4), Placement::OutOfPlace, &instances(1));
-    let copies = crate::prove(replicate(&program, 2).unwrap());
+    let dataflow = flows::direct_alltoall(3, 4);
+    let program = proved(&dataflow, Placement::OutOfPlace, &instances(1));
+    let copies = crate::prove(&dataflow, replicate(&program, 2).unwrap());
     assert_eq!(copies.steps().count(), 2 * program.steps().count());
 }
