@@ -2,9 +2,10 @@
 
 use crate::failure::{Failure, Outcome};
 use crate::input::{self, LoadArgs};
+use crate::topology::{self, Machine};
 use crate::{output, report, size};
-use msccl_algorithms::{LoadError, Loaded};
-use msccl_compiler::{Schedule, SizeRange, Verified};
+use msccl_algorithms::{LoadError, LoadOptions, Loaded};
+use msccl_compiler::{Schedule, SizeRange, Verified, cost};
 use serde_json::{Value, json};
 
 #[derive(clap::Args)]
@@ -14,6 +15,9 @@ pub struct Args {
     files: Vec<String>,
     #[command(flatten)]
     options: LoadArgs,
+    /// Warn of transfers between ranks that have no direct path on this machine
+    #[arg(long, value_name = "T", long_help = topology::HELP)]
+    topology: Option<String>,
     /// Print the verdicts and diagnostics as JSON
     #[arg(long)]
     json: bool,
@@ -21,9 +25,13 @@ pub struct Args {
 
 pub fn run(args: &Args) -> Outcome {
     let options = args.options.to_options();
+    let machine = args.topology.as_deref().map(Machine::find).transpose()?;
     let (mut status, mut verdicts) = (0, Vec::new());
     for file in &args.files {
-        let result = input::load(file, &options);
+        let result = match &machine {
+            Some(machine) => load_on(machine, file, &options),
+            None => input::load(file, &options),
+        };
         if args.json {
             verdicts.push(verdict_json(file, &result));
         }
@@ -46,6 +54,12 @@ pub fn run(args: &Args) -> Outcome {
         output::json(&verdicts)?;
     }
     if status == 0 { Ok(()) } else { Err(Failure::Reported(status)) }
+}
+
+fn load_on(machine: &Machine, file: &str, options: &LoadOptions) -> Result<Loaded, LoadError> {
+    let (mut loaded, topology) = machine.load(file, options)?;
+    loaded.warnings.extend(cost::check_paths(loaded.schedule.proofs()[0].program(), &topology));
+    Ok(loaded)
 }
 
 fn verdict_word(error: &LoadError) -> &'static str {

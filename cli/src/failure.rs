@@ -1,7 +1,7 @@
 //! How a command fails, and the exit status that says so.
 
 use crate::{output, report};
-use msccl_algorithms::LoadError;
+use msccl_algorithms::{LoadError, SelectError};
 
 pub const EXIT_STATUS: &str = "Exit status: 0 success; 1 a schedule was rejected, a result was \
     wrong or a run failed; 2 wrong usage or an unreadable file.";
@@ -45,5 +45,14 @@ impl Failure {
 impl From<LoadError> for Failure {
     fn from(error: LoadError) -> Self {
         Failure::Load(error)
+    }
+}
+
+impl From<SelectError> for Failure {
+    fn from(error: SelectError) -> Self {
+        match error {
+            SelectError::Load { cause: cause @ LoadError::Rejected(_), .. } => Failure::Load(cause),
+            other => Failure::Usage(other.to_string()),
+        }
     }
 }

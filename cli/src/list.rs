@@ -2,7 +2,7 @@
 
 use crate::failure::{Failure, Outcome};
 use crate::output;
-use msccl_algorithms::{Builtin, Fabric, LoadError, ScheduleFile, SelectError, Selector, Settings};
+use msccl_algorithms::{Builtin, Fabric, ScheduleFile, Selector, Settings};
 use msccl_compiler::CollectiveKind;
 use msccl_dsl::{Parameter, Signature};
 use serde_json::{Value, json};
@@ -37,21 +37,12 @@ pub fn run(args: &Args) -> Outcome {
     let heading = ["NAME", "COLLECTIVE", "PARAMETERS", "DESCRIPTION"].map(str::to_owned);
     let rows: Vec<_> =
         std::iter::once(heading).chain(builtins.map(row)).chain(files.map(file_row)).collect();
-    let [a, b, c] = [0, 1, 2].map(|at| rows.iter().map(|row| row[at].len()).max().unwrap_or(0));
-    output::to_stdout(|out| {
-        rows.iter().try_for_each(|[name, collective, parameters, description]| {
-            writeln!(out, "{name:a$}  {collective:b$}  {parameters:c$}  {description}")
-        })
-    })
+    output::to_stdout(|out| output::table(out, &rows))
 }
 
 /// Loads and proves the files that MSCCL_ALGO_DIR, MSCCL_XML_FILES and MSCCL_CONFIG name.
 fn load_environment(ranks: usize) -> Outcome<Selector> {
-    let loaded = Settings::from_env().and_then(|it| Selector::new(&it, Fabric::cpu(ranks)));
-    let selector = loaded.map_err(|error| match error {
-        SelectError::Load { cause: cause @ LoadError::Rejected(_), .. } => Failure::Load(cause),
-        other => Failure::Usage(other.to_string()),
-    })?;
+    let selector = Selector::new(&Settings::from_env()?, Fabric::cpu(ranks))?;
     selector.notes().iter().for_each(output::note);
     Ok(selector)
 }

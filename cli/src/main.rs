@@ -8,7 +8,10 @@ mod list;
 mod output;
 mod progress;
 mod report;
+mod select;
+mod simulate;
 mod size;
+mod topology;
 
 use clap::{Parser, Subcommand};
 use std::process::ExitCode;
@@ -29,6 +32,10 @@ enum Command {
     Compile(compile::Args),
     /// Show the built-in algorithms, and those that the environment loads
     List(list::Args),
+    /// Say what would run for a call under this environment, and why nothing else would
+    Select(select::Args),
+    /// Predict how long schedules take on a topology, and why
+    Simulate(simulate::Args),
 }
 
 fn main() -> ExitCode {
@@ -36,6 +43,8 @@ fn main() -> ExitCode {
         Command::Check(args) => check::run(&args),
         Command::Compile(args) => compile::run(&args),
         Command::List(args) => list::run(&args),
+        Command::Select(args) => select::run(&args),
+        Command::Simulate(args) => simulate::run(&args),
     };
     outcome.map_or_else(|failure| ExitCode::from(failure.report()), |()| ExitCode::SUCCESS)
 }

@@ -35,6 +35,18 @@ pub fn json(value: &impl Serialize) -> Outcome {
     })
 }
 
+/// Columns that are each as wide as their widest cell.
+pub fn table(out: &mut dyn Write, rows: &[impl AsRef<[String]>]) -> io::Result<()> {
+    let cells = |column| rows.iter().filter_map(move |row| row.as_ref().get(column));
+    let width = |column: usize| cells(column).map(|cell: &String| cell.chars().count()).max();
+    let widths: Vec<usize> = (0..).map_while(width).collect();
+    rows.iter().try_for_each(|row| {
+        let padded =
+            row.as_ref().iter().zip(&widths).map(|(cell, width)| format!("{cell:width$}  "));
+        writeln!(out, "{}", padded.collect::<String>().trim_end())
+    })
+}
+
 /// Streams to a new file that takes the place of `path` once it is complete.
 pub fn to_file(path: &Path, write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Outcome {
     replace(path, write)

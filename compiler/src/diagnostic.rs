@@ -21,6 +21,8 @@ pub enum Code {
     Ignored,
     /// Right here, but not on upstream's runtimes.
     Portability,
+    /// Right, but over a path that the hardware lacks.
+    Topology,
     UnknownName,
     /// A value of the wrong kind, such as a number where chunks belong.
     Type,
@@ -46,6 +48,7 @@ impl Code {
             Code::WrongResult => "wrong_result",
             Code::Ignored => "ignored",
             Code::Portability => "portability",
+            Code::Topology => "topology",
             Code::UnknownName => "unknown_name",
             Code::Type => "type",
             Code::Arithmetic => "arithmetic",

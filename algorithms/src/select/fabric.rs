@@ -1,7 +1,7 @@
 //! What selection knows of the machines that the ranks run on.
 
 use super::SelectError;
-use msccl_compiler::cost::Topology;
+use msccl_compiler::cost::{Host, Topology};
 use msccl_compiler::limits;
 
 /// Blocks that one H100 keeps resident.
@@ -41,17 +41,25 @@ impl Fabric {
         Fabric { cpu: true, ll128: false, blocks: limits::BLOCKS + 1, ..Self::new(ranks) }
     }
 
+    /// The first `ranks` ranks of `topology`, for a prediction: any number of blocks fits.
+    pub fn on(topology: &Topology, ranks: usize) -> Self {
+        let nodes = ranks.div_ceil(topology.ranks() / topology.nodes());
+        let ranks_per_gpu = topology.ranks_per_gpu();
+        Fabric { nodes, ranks_per_gpu, blocks: limits::BLOCKS + 1, ..Self::new(ranks) }
+    }
+
+    /// The machine that the cost model takes this to be.
     pub(super) fn topology(&self) -> Result<Topology, SelectError> {
-        let Fabric { ranks, nodes, ranks_per_gpu, .. } = *self;
-        let problem = if !(1..=limits::RANKS).contains(&ranks) {
-            format!("there can be 1 to {} ranks, not {ranks}", limits::RANKS)
+        let Fabric { ranks, nodes, .. } = *self;
+        let topology = if !(1..=limits::RANKS).contains(&ranks) {
+            Err(format!("there can be 1 to {} ranks, not {ranks}", limits::RANKS))
         } else if !ranks.is_multiple_of(nodes) {
-            format!("{ranks} ranks do not divide among {nodes} nodes")
+            Err(format!("{ranks} ranks do not divide among {nodes} nodes"))
         } else if self.cpu {
-            return Ok(Topology::cpu(ranks / nodes, nodes));
+            Host::cores(ranks / nodes).cluster(Some(nodes))
         } else {
-            return Ok(Topology::hopper(ranks / nodes, ranks_per_gpu.max(1), nodes));
+            Host::h100s(ranks / nodes, self.ranks_per_gpu).cluster(Some(nodes))
         };
-        Err(SelectError::Setting { name: "the communicator", problem })
+        topology.map_err(|problem| SelectError::Setting { name: "the communicator", problem })
     }
 }

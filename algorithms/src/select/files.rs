@@ -3,7 +3,7 @@
 use super::settings::{ALGO_DIR, CONFIG, XML_FILES};
 use super::{Fabric, SelectError, Settings, config};
 use crate::{Builtin, LoadError, LoadOptions, Loaded, load};
-use msccl_compiler::{Protocol, Rank, Schedule, SizeRange};
+use msccl_compiler::{Rank, Schedule, SizeRange};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::Read;
 use std::path::Path;
@@ -82,9 +82,12 @@ pub(super) fn load_all(
         })?;
         wanted.extend(paths.into_iter().map(|path| (ALGO_DIR, path, None, None)));
     }
+    let (ranks, nodes) = (Some(fabric.ranks), Some(fabric.nodes));
     let load_one = |(setting, path, protocol, sizes): (_, String, _, Option<SizeRange>)| {
-        let (Loaded { schedule, warnings }, options) = load_for(&path, protocol, fabric)
-            .map_err(|cause| SelectError::Load { setting, cause })?;
+        let options = LoadOptions { protocol, ranks, nodes, ..LoadOptions::default() };
+        let Loaded { schedule, warnings } =
+            (options.or_own_size(|options| load(&path, options)))
+                .map_err(|cause| SelectError::Load { setting, cause })?;
         notes.extend(warnings.iter().map(|warning| format!("{path}: warning: {warning}")));
         let sizes = sizes.unwrap_or(schedule.header().sizes);
         Ok(ScheduleFile { path, schedule: Arc::new(schedule), sizes, options })
@@ -92,28 +95,24 @@ pub(super) fn load_all(
     wanted.into_iter().map(load_one).collect()
 }
 
-/// A file that cannot serve the fabric's ranks is still sound if it is proved for its own.
-fn load_for(
-    path: &str,
-    protocol: Option<Protocol>,
-    fabric: Fabric,
-) -> Result<(Loaded, LoadOptions), LoadError> {
-    let own = LoadOptions { protocol, ..LoadOptions::default() };
-    let ours = LoadOptions { ranks: Some(fabric.ranks), nodes: Some(fabric.nodes), ..own.clone() };
-    let failure = match load(path, &ours) {
-        Ok(loaded) => return Ok((loaded, ours)),
-        Err(failure) => failure,
-    };
-    // A program that was built for our ranks and failed its proof is at fault whatever else it does.
-    if matches!(&failure, LoadError::Rejected(rejection) if rejection.program.is_some()) {
-        return Err(failure);
-    }
-    match load(path, &own) {
-        Ok(loaded) if loaded.schedule.header().shape.ranks != fabric.ranks => Ok((loaded, own)),
-        Err(LoadError::Rejected(fault)) if fault.program.is_some() => {
-            Err(LoadError::Rejected(fault))
+impl LoadOptions {
+    /// Calls `load` with these options, and without their rank count if the schedule is not for
+    /// it. A schedule that was built and failed its proof is at fault for any number of ranks.
+    pub fn or_own_size(
+        &self,
+        load: impl Fn(&LoadOptions) -> Result<Loaded, LoadError>,
+    ) -> Result<Loaded, LoadError> {
+        let disproved =
+            |it: &LoadError| matches!(it, LoadError::Rejected(it) if it.program.is_some());
+        let failure = match load(self) {
+            Err(failure) if !disproved(&failure) => failure,
+            settled => return settled,
+        };
+        match load(&LoadOptions { ranks: None, nodes: None, ..self.clone() }) {
+            Ok(loaded) if Some(loaded.schedule.header().shape.ranks) != self.ranks => Ok(loaded),
+            Err(fault) if disproved(&fault) => Err(fault),
+            _ => Err(failure),
         }
-        _ => Err(failure),
     }
 }
 

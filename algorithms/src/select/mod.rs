@@ -12,6 +12,7 @@ mod config;
 mod explain;
 mod fabric;
 mod files;
+mod forecast;
 mod menu;
 mod offer;
 mod rules;
@@ -48,8 +49,8 @@ pub enum SelectError {
     NoCandidate(String),
 }
 
-/// A small file that a setting names.
-fn read_text(path: &str) -> Result<String, String> {
+/// Reads a small file that a setting or an option names.
+pub fn read_text(path: &str) -> Result<String, String> {
     const LIMIT: u64 = 1 << 24;
     let mut bytes = Vec::new();
     std::fs::File::open(path)

@@ -112,7 +112,9 @@ impl Builder<'_> {
         if allowed.is_empty() {
             return Err("only LL128 is allowed, and it is not safe between these ranks".into());
         }
-        if self.settings.form == Some(Form::Direct) {
+        // The CPU back end runs every protocol as Simple.
+        let simple_will_do = self.fabric.cpu && allowed.contains(&Protocol::Simple);
+        if simple_will_do || self.settings.form == Some(Form::Direct) {
             allowed.retain(|&it| it == Protocol::Simple);
         }
         allowed.sort_by_key(|&it| it != header.protocol);

@@ -5,7 +5,7 @@ use super::menu::{Menu, check_ranks};
 use super::offer::{Builder, Candidate, Offer, Standing, Written};
 use super::settings::{Family, NAMES, TUNING_FILE};
 use super::survey::Survey;
-use super::{BUILT_IN, Explanation, Fabric, Reach, SelectError, Settings, TuningTable, builtins};
+use super::{Explanation, Fabric, Reach, SelectError, Settings, TuningTable, builtins};
 use msccl_compiler::cost::Topology;
 use msccl_compiler::{CollectiveKind, Placement, Rank};
 use std::sync::Arc;
@@ -119,17 +119,10 @@ impl Selector {
         {
             offers.push(Offer { standing: Standing::Pool, ..first.clone() });
         }
-        offers.extend(builtins::of_kind(kind).map(|builtin| {
-            let ban = self.ban(kind, &[builtin.name], Some(Family::of_builtin(builtin.name)));
-            Offer {
-                name: builtin.name.to_owned(),
-                source: BUILT_IN.to_owned(),
-                standing: Standing::Pool,
-                candidates: ban.map_or_else(|| builtins::candidates(builtin, root, &builder), Err),
-            }
-        }));
-        let call = format!("{kind} on {} ranks", fabric.ranks);
         let tuned = self.table.as_ref().and_then(|table| table.of(kind, fabric.ranks));
+        let ban = |name: &str| self.ban(kind, &[name], Some(Family::of_builtin(name)));
+        offers.extend(builtins::offers(kind, root, &builder, ban, tuned));
+        let call = format!("{kind} on {} ranks", fabric.ranks);
         Ok(Survey { tuned, ..Survey::new(call, offers, settings.form) })
     }
 

@@ -1,0 +1,119 @@
+//! `msccl select`.
+
+use crate::failure::Outcome;
+use crate::{output, progress, size};
+use msccl_algorithms::{Explanation, Fabric, Reach, Selector, Settings, Verdict};
+use msccl_compiler::{CollectiveKind, Form, Placement, Protocol, Rank};
+use serde_json::{Value, json};
+
+#[derive(clap::Args)]
+#[command(after_help = "Example:
+  MSCCL_XML_FILES=my.xml msccl select allreduce --ranks 8 --bytes 1M --in-place")]
+pub struct Args {
+    collective: CollectiveKind,
+    #[arg(long, value_name = "N")]
+    ranks: usize,
+    /// The size of a rank's larger buffer
+    #[arg(long, value_name = "SIZE", value_parser = size::parse)]
+    bytes: u64,
+    /// Input and output share memory
+    #[arg(long)]
+    in_place: bool,
+    /// The root of a broadcast, reduce, gather or scatter
+    #[arg(long, value_name = "RANK", default_value_t = 0)]
+    root: u16,
+    #[command(flatten)]
+    fabric: FabricArgs,
+    /// LL, LL128 or Simple, whatever NCCL_PROTO says
+    #[arg(long)]
+    protocol: Option<Protocol>,
+    /// written, staged or direct, whatever MSCCL_OPTIMIZE says
+    #[arg(long)]
+    form: Option<Form>,
+    /// Print the choice and the reasons as JSON
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "The machine (by default one host, with a GPU for each rank)")]
+struct FabricArgs {
+    /// Equal hosts that share the ranks
+    #[arg(long, value_name = "N", default_value_t = 1)]
+    nodes: usize,
+    /// All ranks of a host share one GPU
+    #[arg(long)]
+    shared_gpu: bool,
+    /// The ranks run on the CPU back end
+    #[arg(long, conflicts_with = "shared_gpu")]
+    cpu: bool,
+    /// The ranks cannot reach each other's buffers
+    #[arg(long)]
+    no_direct: bool,
+    /// The links do not deliver a cache line whole
+    #[arg(long)]
+    no_ll128: bool,
+}
+
+impl FabricArgs {
+    fn to_fabric(&self, ranks: usize) -> Fabric {
+        let host = match self {
+            FabricArgs { cpu: true, .. } => Fabric::cpu,
+            FabricArgs { shared_gpu: true, .. } => Fabric::shared_gpu,
+            _ => Fabric::new,
+        }(ranks / self.nodes.max(1));
+        let (direct, ll128) = (!self.no_direct, host.ll128 && !self.no_ll128);
+        Fabric { ranks, nodes: self.nodes, direct, ll128, ..host }
+    }
+}
+
+pub fn run(args: &Args) -> Outcome {
+    let settings = Settings::from_env()?.with_protocol(args.protocol).with_form(args.form);
+    let placement = if args.in_place { Placement::InPlace } else { Placement::OutOfPlace };
+    let (kind, bytes) = (args.collective, args.bytes);
+    let selector = progress::during(kind.name(), |bar| {
+        bar.set_message("loading schedules");
+        Selector::new(&settings, args.fabric.to_fabric(args.ranks))
+    })?;
+    selector.notes().iter().for_each(|note| output::note(format_args!("note: {note}")));
+    let Explanation { chosen, others } = progress::during(kind.name(), |bar| {
+        bar.set_message("compiling candidates");
+        selector.explain(kind, Rank(args.root), placement, bytes, Reach::Expected)
+    })?;
+    if args.json {
+        let mut report = to_json(&chosen, bytes);
+        report["others"] = others.iter().map(|other| to_json(other, bytes)).collect();
+        return output::json(&report);
+    }
+    let heading = ["ALGORITHM", "SOURCE", "FORM", "PROTOCOL", "TIME (us)", "WHY NOT"];
+    let mut rows = vec![heading.map(String::from).to_vec()];
+    rows.extend(others.iter().map(|other| row(other, bytes)));
+    let [algorithm, source, form, protocol, time, reason] = &row(&chosen, bytes)[..] else {
+        unreachable!("a row has a cell for each heading")
+    };
+    output::to_stdout(|out| {
+        writeln!(out, "{algorithm} ({source}), {form}, {protocol}, predicted {time} us")?;
+        writeln!(out, "because {reason}\n")?;
+        output::table(out, &rows)
+    })
+}
+
+fn row(verdict: &Verdict, bytes: u64) -> Vec<String> {
+    let Verdict { algorithm, source, candidate, reason } = verdict.clone();
+    let [form, protocol, time] = candidate.map_or(["-"; 3].map(String::from), |it| {
+        [it.form().to_string(), it.protocol.to_string(), format!("{:.1}", it.predicted_us(bytes))]
+    });
+    vec![algorithm, source, form, protocol, time, reason]
+}
+
+fn to_json(verdict: &Verdict, bytes: u64) -> Value {
+    let candidate = verdict.candidate.as_ref();
+    json!({
+        "algorithm": verdict.algorithm,
+        "source": verdict.source,
+        "form": candidate.map(|it| it.form().name()),
+        "protocol": candidate.map(|it| it.protocol.name()),
+        "time_us": candidate.map(|it| it.predicted_us(bytes)),
+        "reason": verdict.reason,
+    })
+}

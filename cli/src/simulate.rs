@@ -1,0 +1,142 @@
+//! `msccl simulate`.
+
+mod comparison;
+mod report;
+
+use crate::failure::{Failure, Outcome};
+use crate::input::LoadArgs;
+use crate::topology::{self, Machine};
+use crate::{output, progress, size};
+use msccl_algorithms::{Candidate, Fabric, Menu, Reach, Settings};
+use msccl_compiler::cost::{self, Bounds, SimulateOptions, Simulation, Topology};
+use msccl_compiler::{Form, Placement};
+use std::sync::Arc;
+
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  msccl simulate allreduce_ring --topology dgx-h100:4 --bytes 64M
+  msccl simulate alltoall_direct alltoall_two_step --topology dgx-a100:16 --bytes 1K..1G")]
+pub struct Args {
+    /// .msccl sources, MSCCL XML, compiled plans, or names of built-ins
+    #[arg(required = true, value_name = "FILE")]
+    files: Vec<String>,
+    #[arg(long, value_name = "T", help = topology::HELP)]
+    topology: String,
+    /// The size of a rank's larger buffer; or several, as 1K,1M; or a range to double through, as 1K..1G
+    #[arg(long, value_name = "SIZES", value_parser = parse_sizes)]
+    bytes: Sizes,
+    #[command(flatten)]
+    run: RunArgs,
+    #[command(flatten)]
+    options: LoadArgs,
+    /// Print the report as JSON
+    #[arg(long)]
+    json: bool,
+    /// Add the times of every step and message to the JSON
+    #[arg(long, requires = "json")]
+    timeline: bool,
+}
+
+/// How a schedule is run, which commands that predict share by flattening.
+#[derive(clap::Args)]
+pub struct RunArgs {
+    /// written, staged or direct, in place of the one that the cost model picks
+    #[arg(long)]
+    pub form: Option<Form>,
+    /// Run the schedule as it is written, like --form written
+    #[arg(long, conflicts_with = "form")]
+    pub no_optimize: bool,
+    /// Input and output share memory
+    #[arg(long)]
+    pub in_place: bool,
+}
+
+#[derive(Clone)]
+struct Sizes(Vec<u64>);
+
+fn parse_sizes(text: &str) -> Result<Sizes, String> {
+    let mut sizes = Vec::new();
+    for item in text.split(',') {
+        let (first, last) = item.split_once("..").or(item.split_once(':')).unwrap_or((item, item));
+        let (first, last) = (size::parse(first)?, size::parse(last)?);
+        if first > last {
+            return Err(format!("the range `{item}` ends before it starts"));
+        }
+        let doubled = std::iter::successors(Some(first), |size| Some(size.checked_mul(2)?.max(1)));
+        sizes.extend(doubled.take_while(|&size| size < last).chain([last]));
+    }
+    sizes.sort_unstable();
+    sizes.dedup();
+    Ok(Sizes(sizes))
+}
+
+/// A schedule that is ready to be simulated at any size.
+pub struct Subject {
+    pub file: String,
+    pub topology: Topology,
+    pub placement: Placement,
+    menu: Menu,
+}
+
+/// One simulated call.
+pub struct Prediction<'a> {
+    pub subject: &'a Subject,
+    pub candidate: &'a Candidate,
+    pub bytes: u64,
+    pub simulation: Simulation,
+    pub bounds: Option<Bounds>,
+}
+
+impl Subject {
+    /// Warnings go to standard error. A file that serves one placement is taken in that one.
+    pub fn load(file: &str, machine: &Machine, options: &LoadArgs, run: &RunArgs) -> Outcome<Self> {
+        let wanted = if run.in_place { Placement::InPlace } else { Placement::OutOfPlace };
+        let mut load_options = options.to_options();
+        load_options.placement = Some(wanted);
+        let (loaded, topology) = machine.load(file, &load_options)?;
+        let schedule = Arc::new(loaded.schedule);
+        crate::report::show(&loaded.warnings, schedule.sources());
+        let served = run.in_place || schedule.for_placement(wanted).is_some();
+        let placement = if served { wanted } else { Placement::InPlace };
+
+        let form = run.no_optimize.then_some(Form::Written).or(run.form);
+        let settings = Settings::default().with_form(form).with_protocol(options.protocol);
+        let fabric = Fabric::on(&topology, schedule.header().shape.ranks);
+        let menu = progress::during(file, |bar| {
+            bar.set_message("optimising");
+            Menu::on_topology(schedule, placement, &settings, fabric, &topology)
+        })?;
+        Ok(Subject { file: file.to_owned(), topology, placement, menu })
+    }
+
+    /// Simulates the form and protocol that selection would pick at this size.
+    pub fn predict(&self, bytes: u64, timeline: bool) -> Outcome<Prediction<'_>> {
+        let candidate = &self.menu.candidates()[self.menu.choose(bytes, Reach::Expected)?];
+        let options = SimulateOptions { bytes, protocol: candidate.protocol, timeline };
+        let simulation = progress::during(&self.file, |bar| {
+            bar.set_message(format!("simulating {} bytes", size::format(bytes)));
+            cost::simulate(&candidate.variant, &self.topology, options)
+        });
+        let shape = candidate.variant.program().shape();
+        let bounds = cost::lower_bounds(shape, self.placement, &self.topology, bytes);
+        Ok(Prediction { subject: self, candidate, bytes, simulation, bounds })
+    }
+}
+
+pub fn run(args: &Args) -> Outcome {
+    let machine = Machine::find(&args.topology)?;
+    let load = |file: &String| Subject::load(file, &machine, &args.options, &args.run);
+    let subjects = args.files.iter().map(load).collect::<Outcome<Vec<_>>>()?;
+    match (&subjects[..], &args.bytes.0[..]) {
+        ([subject], &[bytes]) => {
+            let prediction = subject.predict(bytes, args.timeline)?;
+            if args.json {
+                output::json(&report::to_json(&prediction, &machine))
+            } else {
+                output::to_stdout(|out| report::write(out, &prediction, &machine))
+            }
+        }
+        _ if args.timeline => Err(Failure::Usage("--timeline takes one file and one size".into())),
+        (subjects, sizes) => comparison::run(subjects, sizes, &machine, args.json),
+    }
+}

@@ -1,0 +1,178 @@
+//! A program's time as a formula in its size.
+//!
+//! A step's *level* is the length of the longest chain of steps before it. The formula takes the
+//! levels one after the other, each at the pace of its busiest block, memory or link. That is one
+//! tile. Each further tile adds what the longest block or the busiest resource needs for one.
+//! Levels that are alike are kept once, so a ring of any length costs a few multiplications.
+
+use super::pace::Pace;
+use super::parameters::us_per_byte;
+use super::workload::{Load, Outline, Task, Workload, starts};
+use super::{Parameters, Topology};
+use crate::{Protocol, Variant};
+use std::ops::RangeInclusive;
+
+#[derive(Clone, Debug)]
+pub struct Estimate {
+    outline: Outline,
+    parameters: Parameters,
+    /// Each with the number of times that it occurs.
+    levels: Vec<(Level, f64)>,
+    /// The levels of the block that spans the most.
+    longest_block: Vec<(Level, f64)>,
+    /// All the steps at once.
+    whole: Level,
+    /// The links' latencies on the chain where they add up to most.
+    latency_us: f64,
+}
+
+/// The most that any one step, GPU or link has to do among some steps.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+struct Level {
+    width: u32,
+    signals: bool,
+    fences: bool,
+    block: Load,
+    gpu: Load,
+    /// For each byte of a chunk, and for the messages themselves.
+    link_us_per_byte: f64,
+    link_us: f64,
+}
+
+impl Level {
+    fn shared_us(&self, pace: &Pace) -> f64 {
+        pace.memory_us(self.gpu).max(self.link_us + self.link_us_per_byte * pace.wire_bytes)
+    }
+
+    fn time_us(&self, pace: &Pace) -> f64 {
+        pace.setup_us(self.width)
+            + pace.threads_us(self.block).max(self.shared_us(pace))
+            + f64::from(self.fences) * pace.fence_us
+            + f64::from(self.signals) * pace.flag_us
+    }
+}
+
+impl Estimate {
+    /// `topology` must hold the program's ranks.
+    pub fn new(variant: &Variant, topology: &Topology) -> Self {
+        let work = Workload::new(variant, topology);
+        let (level_of, latency_us) = find_levels(variant, &work);
+        let mut order: Vec<u32> = (0..work.tasks.len() as u32).collect();
+        let mut meter = Meter::new(&work, topology);
+        let whole = meter.measure(&order);
+        order.sort_by_key(|&task| level_of[task as usize]);
+        let count = level_of.iter().max().map_or(0, |last| *last as usize + 1);
+        let bounds = starts(level_of.iter().copied(), count);
+        let members = bounds.windows(2).map(|it| &order[it[0] as usize..it[1] as usize]);
+        let levels: Vec<Level> = members.map(|tasks| meter.measure(tasks)).collect();
+
+        let span = |(last, task): (usize, &Task)| -> RangeInclusive<usize> {
+            level_of[last - task.at.step as usize] as usize..=level_of[last] as usize
+        };
+        let spans = work.tasks.iter().enumerate().filter(|(_, task)| task.ends_block).map(span);
+        let longest = spans.max_by_key(|span| span.end() - span.start());
+        Estimate {
+            outline: work.outline,
+            parameters: topology.parameters,
+            longest_block: tally(longest.map_or(&[], |span| &levels[span])),
+            levels: tally(&levels),
+            whole,
+            latency_us,
+        }
+    }
+
+    /// For a call whose larger buffer has `bytes`.
+    pub fn time_us(&self, bytes: u64, protocol: Protocol) -> f64 {
+        self.time_with(&self.parameters, bytes, protocol)
+    }
+
+    /// With other parameters than the topology's, for fitting them.
+    pub fn time_with(&self, parameters: &Parameters, bytes: u64, protocol: Protocol) -> f64 {
+        let pace = Pace::new(&self.outline, parameters, bytes, protocol);
+        let total = |levels: &[(Level, f64)]| -> f64 {
+            levels.iter().map(|(level, times)| level.time_us(&pace) * times).sum()
+        };
+        let first_tile = pace.start_us + self.latency_us + total(&self.levels);
+        if pace.tiles == 1.0 {
+            return first_tile;
+        }
+        let count = |levels: &[(Level, f64)]| levels.iter().map(|it| it.1).sum::<f64>();
+        let share = (count(&self.longest_block) - 1.0) / (count(&self.levels) - 1.0).max(1.0);
+        let block_us = total(&self.longest_block) + self.latency_us * share;
+        first_tile + (pace.tiles - 1.0) * block_us.max(self.whole.shared_us(&pace))
+    }
+}
+
+/// Each step's level, and the most latency on any chain.
+fn find_levels(variant: &Variant, work: &Workload) -> (Vec<u32>, f64) {
+    let (mut levels, mut latencies) = (vec![0; work.tasks.len()], vec![0f64; work.tasks.len()]);
+    for &at in variant.proofs()[0].order() {
+        let index = work.index(at);
+        let task = &work.tasks[index];
+        latencies[index] += f64::from(task.pull_us);
+        let edges = work.edges[work.edges_from(index)].iter();
+        let edges = edges.map(|edge| (edge.to as usize, edge.latency_us.into()));
+        for (next, latency_us) in edges.chain((!task.ends_block).then_some((index + 1, 0.0))) {
+            levels[next] = levels[next].max(levels[index] + 1);
+            latencies[next] = latencies[next].max(latencies[index] + latency_us);
+        }
+    }
+    (levels, latencies.into_iter().fold(0.0, f64::max))
+}
+
+fn tally(levels: &[Level]) -> Vec<(Level, f64)> {
+    levels.chunk_by(|a, b| a == b).map(|same| (same[0], same.len() as f64)).collect()
+}
+
+/// Adds up what a set of steps asks of each GPU and link.
+struct Meter<'a> {
+    work: &'a Workload,
+    topology: &'a Topology,
+    gpus: Vec<Load>,
+    /// Chunks and messages.
+    links: Vec<(f64, f64)>,
+}
+
+impl<'a> Meter<'a> {
+    fn new(work: &'a Workload, topology: &'a Topology) -> Self {
+        let gpus = vec![Load::default(); topology.gpus.len()];
+        Meter { work, topology, gpus, links: vec![(0.0, 0.0); topology.links.len()] }
+    }
+
+    fn measure(&mut self, tasks: &[u32]) -> Level {
+        let mut level = Level::default();
+        let heavier =
+            |a: Load, b: Load| if b.plain + b.messages > a.plain + a.messages { b } else { a };
+        let mut used = Vec::new();
+        for &index in tasks {
+            let task = &self.work.tasks[index as usize];
+            let gpu = &mut self.gpus[self.topology.gpu_of(task.at.rank)];
+            *gpu += task.load;
+            level.gpu = heavier(level.gpu, *gpu);
+            level.block = heavier(level.block, task.load);
+            level.width = level.width.max(task.width);
+            level.fences |= task.fences;
+            level.signals |= !self.work.edges_from(index as usize).is_empty();
+            for flow in self.work.flows_of(task) {
+                for &link in self.work.route(flow) {
+                    let (chunks, messages) = &mut self.links[link as usize];
+                    used.extend((*messages == 0.0).then_some(link as usize));
+                    *chunks += f64::from(flow.chunks);
+                    *messages += 1.0;
+                }
+            }
+        }
+        for link in used {
+            let (chunks, messages) = std::mem::take(&mut self.links[link]);
+            let wire = self.topology.links[link].wire;
+            level.link_us_per_byte =
+                level.link_us_per_byte.max(chunks * us_per_byte(wire.gb_per_s));
+            level.link_us = level.link_us.max(messages * wire.message_us);
+        }
+        for &index in tasks {
+            self.gpus[self.topology.gpu_of(self.work.tasks[index as usize].at.rank)] =
+                Load::default();
+        }
+        level
+    }
+}

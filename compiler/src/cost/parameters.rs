@@ -1,0 +1,75 @@
+//! What the executor's own work costs on one kind of device.
+
+use serde::Deserialize;
+
+const DEVICES: [(&str, &str); 3] = [
+    ("h100", include_str!("devices/h100.toml")),
+    ("cpu", include_str!("devices/cpu.toml")),
+    ("ideal", include_str!("devices/ideal.toml")),
+];
+
+/// An array has a value for each protocol: LL, LL128, Simple.
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Parameters {
+    /// A call that does nothing.
+    pub launch_us: f64,
+    /// The swap of pointers with which the direct form starts.
+    pub greeting_us: f64,
+    /// From a store to the poll that sees it, without the links between.
+    pub flag_us: [f64; 3],
+    /// A step that moves next to nothing.
+    pub step_us: [f64; 3],
+    /// More for each operand of the step's widest transfer.
+    pub operand_us: [f64; 3],
+    /// Before a Simple step tells another rank of what it did.
+    pub fence_us: f64,
+    /// What all the threads of a GPU read and write.
+    pub threads_gb_per_s: [f64; 3],
+    pub cache_gb_per_s: f64,
+    pub cache_bytes: f64,
+    pub memory_gb_per_s: f64,
+    /// A rank's memory for the messages in flight.
+    pub staging_bytes: [f64; 3],
+    /// How much of a chunk all the blocks of a GPU take in one tile.
+    pub tile_bytes: f64,
+}
+
+impl Parameters {
+    /// Those of a known device, with some replaced.
+    pub(super) fn of(device: &str, changes: toml::Table) -> Result<Self, String> {
+        let Some((_, text)) = DEVICES.iter().find(|(name, _)| *name == device) else {
+            let valid = DEVICES.map(|(name, _)| name).join(", ");
+            return Err(format!("`{device}` is not a device; the devices are {valid}"));
+        };
+        let mut table: toml::Table = text.parse().expect("the tests load every device");
+        changes.iter().try_for_each(|(name, value)| check(name, value))?;
+        table.extend(changes);
+        table.try_into().map_err(|cause| format!("in [parameters]: {}", cause.to_string().trim()))
+    }
+
+    /// The share of a working set of this size that is not in the cache when it is needed.
+    pub(super) fn miss_rate(&self, working_set: f64) -> f64 {
+        let fits = (self.cache_bytes / working_set).min(1.0);
+        1.0 - fits * fits
+    }
+}
+
+fn check(name: &str, value: &toml::Value) -> Result<(), String> {
+    let number = match value {
+        toml::Value::Array(values) => return values.iter().try_for_each(|it| check(name, it)),
+        toml::Value::Integer(number) => *number as f64,
+        toml::Value::Float(number) => *number,
+        _ => f64::NAN,
+    };
+    match name.ends_with("_us") {
+        true if !(0.0..=1e9).contains(&number) => Err(format!("`{name}` must be from 0 to 1e9")),
+        false if !(1e-6..).contains(&number) => Err(format!("`{name}` must be a positive number")),
+        _ => Ok(()),
+    }
+}
+
+/// A gigabyte a second is a thousand bytes a microsecond.
+pub(super) fn us_per_byte(gb_per_s: f64) -> f64 {
+    1e-3 / gb_per_s
+}
