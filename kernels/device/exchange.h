@@ -34,8 +34,7 @@ DEVICE bool exchange_message(const Exchange& exchange, const Message& message, u
   const u64 slots = (sends ? message.remote : exchange.memory) + exchange.slots_offset +
                     u64(sends ? there : here) * 2 * exchange.slot_bytes;
 
-  // An empty message still has one piece, so that its size is checked.
-  for (u64 at = u64(lane) * piece_bytes; at < message.bytes || at == 0; at += u64(exchange.lanes) * piece_bytes) {
+  for (u64 at = u64(lane) * piece_bytes; at < message.bytes; at += u64(exchange.lanes) * piece_bytes) {
     const u32 bytes = lesser<u64>(message.bytes - at, piece_bytes);
     if (message.kind == MESSAGE_COPY) {
       copy_bytes(operands, message.buffer + at, message.remote + at, bytes);

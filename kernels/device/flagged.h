@@ -48,11 +48,13 @@ struct Round {
   const Watch& watch;
   u64 number;
   u32 tile_bytes;
-  u32 step;
+  // As `report` takes it.
+  u32 place;
 };
 
-// These two take a word that is misaligned, or cut short by the buffer's end, element by element.
+// These two take a word that is misaligned, or cut short by the buffer's end, in smaller pieces.
 DEVICE_COLD u64 load_ragged(u64 address, u32 bytes) {
+  if (bytes >= 8 && address % 4 == 0) return load_plain<u32>(address) | u64(load_plain<u32>(address + 4)) << 32;
   u64 word = 0;
 #pragma unroll
   for (u32 at = 0; at < 8; at += sizeof(Bits)) {
@@ -61,6 +63,10 @@ DEVICE_COLD u64 load_ragged(u64 address, u32 bytes) {
   return word;
 }
 DEVICE_COLD void store_ragged(u64 address, u32 bytes, u64 word) {
+  if (bytes >= 8 && address % 4 == 0) {
+    store_plain(address, u32(word));
+    return store_plain(address + 4, u32(word >> 32));
+  }
 #pragma unroll
   for (u32 at = 0; at < 8; at += sizeof(Bits)) {
     if (at < bytes) store_plain(address + at, Bits(word >> 8 * at));
@@ -126,7 +132,7 @@ DEVICE bool move_lines(const Move& move, Team team, const Round& round) {
           }
         }
         const u32 peer = move.operand(first + floor_log2(late)).peer;
-        if (Wire::anyone(patience.exhausted(round.watch, CAUSE_STALLED, round.step, peer))) return false;
+        if (Wire::anyone(patience.exhausted(round.watch, CAUSE_STALLED, round.place, peer))) return false;
       }
 #pragma unroll
       for (u32 s = 0; s < BATCH; s++) {

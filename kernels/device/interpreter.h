@@ -9,7 +9,6 @@ struct BlockMemory {
 };
 
 struct Tile {
-  u32 index;
   // Where it starts in every chunk.
   u64 column;
   u32 bytes;
@@ -44,7 +43,7 @@ DEVICE bool await_step(const Line* waits, u32 count, u32 first_credit, const Rou
   for (u32 k = thread_index(); k < count && !failed; k += block_threads()) {
     const Entry wait = bit_cast<Entry>(waits[k]);
     const u64 target = progress(round.number - (k < first_credit ? 0 : 2), wait.index);
-    failed = !await_progress(round.watch, wait.address, target, CAUSE_STALLED, round.step, wait.peer);
+    failed = !await_progress(round.watch, wait.address, target, CAUSE_STALLED, round.place, wait.peer);
   }
   return !barrier_any(failed);
 }
@@ -125,7 +124,6 @@ template <class Wire> DEVICE void interpret(const Launch& launch) {
 
   const auto link_page = [&](u32 tile_index, u32 page_start, bool use_early) {
     Tile tile;
-    tile.index = tile_index;
     tile.column = (u64(tile_index) * run.slices + slice) * run.tile_bytes;
     tile.bytes = tile.column < launch.chunk_bytes ? lesser<u64>(launch.chunk_bytes - tile.column, run.tile_bytes) : 0;
     tile.slot_shift = clock.half(launch) + u64((tile_index % 2 * run.slices + slice) * run.slots) * run.slot_bytes;
@@ -139,7 +137,7 @@ template <class Wire> DEVICE void interpret(const Launch& launch) {
     return tile.bytes;
   };
 
-  Round round = {launch.watch, clock.round(), link_page(0, 0, true), 0};
+  Round round = {launch.watch, clock.round(), link_page(0, 0, true), block << STEP_BITS};
   if (thread_index() == 0) store_plain(launch.clocks + block_index() * 8, clock.next(launch));
   u32 tile = 0, page_start = 0, at = 0, traced = 0;
   while (round.tile_bytes != 0) {
@@ -160,16 +158,17 @@ template <class Wire> DEVICE void interpret(const Launch& launch) {
     signal_step(memory.page + step.first_signal, signals, step.flags, round.number);
 
     if (TRACE && thread_index() == 0 && traced < launch.trace_records) {
-      ((TraceRecord*)launch.trace)[u64(worker) * launch.trace_records + traced++] = {began, started, clock_ns(), round.step, tile};
+      ((TraceRecord*)launch.trace)[u64(worker) * launch.trace_records + traced++] = {began, started, clock_ns(), round.place - (block << STEP_BITS), tile};
     }
     if (last) return;
-    if (!(step.flags & STEP_GOES_ON)) round.step++;
+    if (!(step.flags & STEP_GOES_ON)) round.place++;
     at = step.first_signal + step.signals + step.credit_signals;
     if (step.flags & STEP_ENDS_PAGE) {
       at = 0;
       page_start += run.page_entries;
       if (step.flags & STEP_ENDS_BLOCK) {
-        page_start = round.step = 0;
+        page_start = 0;
+        round.place = block << STEP_BITS;
         round.number++;
         tile++;
       }

@@ -1,11 +1,12 @@
 // Bounded waiting. Every spin in the kernel goes through a Patience.
 
 // Tells the host of the communicator's first fault, and makes every other wait give up.
-DEVICE_COLD void report(const Watch& watch, u32 cause, u32 step, u32 peer, u64 detail) {
+// `place` is a block of the plan, above STEP_BITS of its step.
+DEVICE_COLD void report(const Watch& watch, u32 cause, u32 place, u32 peer, u64 detail) {
   if (!claim(watch.failed)) return;
   volatile Report* record = (volatile Report*)watch.report;
-  record->block = block_index();
-  record->step = step;
+  record->block = place >> STEP_BITS;
+  record->step = place & ((1 << STEP_BITS) - 1);
   record->peer = peer;
   record->detail = detail;
   store_release((u64)&record->cause, cause);
@@ -20,7 +21,7 @@ class Patience {
 
  public:
   // Call after each fruitless poll. True means that the wait must be given up.
-  DEVICE bool exhausted(const Watch& watch, u32 cause, u32 step, u32 peer) {
+  DEVICE bool exhausted(const Watch& watch, u32 cause, u32 place, u32 peer) {
     poll_again();
     if (__builtin_expect(++polls % POLLS_PER_LOOK != 0, 1)) return false;
     if (load_relaxed(watch.failed)) return true;
@@ -30,15 +31,15 @@ class Patience {
     const u32 limit_ms = u32(watch.timeout_ms) - (cause == CAUSE_ABSENT ? u32(watch.timeout_ms) / 8 : 0);
     const bool aborted = polls % POLLS_PER_HOST_LOOK == 0 && load_relaxed(watch.report);
     if (!aborted && now_ms - since_ms <= limit_ms) return false;
-    report(watch, aborted ? CAUSE_ABORTED : cause, step, peer, 0);
+    report(watch, aborted ? CAUSE_ABORTED : cause, place, peer, 0);
     return true;
   }
 };
 
 // Acquires what was released with a value of at least `target`. False if it gave up.
-DEVICE bool await_progress(const Watch& watch, u64 word, u64 target, u32 cause, u32 step, u32 peer) {
+DEVICE bool await_progress(const Watch& watch, u64 word, u64 target, u32 cause, u32 place, u32 peer) {
   for (Patience patience; load_acquire(word) < target;) {
-    if (patience.exhausted(watch, cause, step, peer)) return false;
+    if (patience.exhausted(watch, cause, place, peer)) return false;
   }
   return true;
 }

@@ -1,0 +1,58 @@
+//! A schedule that a call names, in place of the one that selection would pick.
+
+use crate::{Error, Result};
+use msccl_algorithms::{LoadOptions, Menu, load};
+use msccl_compiler::{Schedule, Shape};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+/// A proved schedule. All ranks of a call must name equal ones.
+#[derive(Clone)]
+pub struct Algorithm {
+    /// Tells communicators' caches apart.
+    pub(crate) number: u64,
+    pub(crate) schedule: Arc<Schedule>,
+    /// The ways to run it, if they are fixed.
+    pub(crate) menu: Option<Arc<Menu>>,
+}
+
+impl Algorithm {
+    /// Loads and proves MSCCL XML, a `.msccl` source, a compiled plan or a built-in. A source or a
+    /// built-in is compiled for `ranks`, if given.
+    pub fn load(name_or_path: &str, ranks: Option<usize>) -> Result<Algorithm> {
+        let loaded = load(name_or_path, &LoadOptions { ranks, ..LoadOptions::default() });
+        Ok(Algorithm::of(Arc::new(loaded.map_err(Error::usage)?.schedule)))
+    }
+
+    #[doc(hidden)]
+    pub fn of(schedule: Arc<Schedule>) -> Algorithm {
+        static MADE: AtomicU64 = AtomicU64::new(0);
+        Algorithm { number: MADE.fetch_add(1, Ordering::Relaxed), schedule, menu: None }
+    }
+
+    /// One candidate of a menu, at every size.
+    #[doc(hidden)]
+    pub fn pinned(menu: &Menu, candidate: usize) -> Algorithm {
+        let schedule = Arc::clone(&menu.candidates()[candidate].schedule);
+        Algorithm { menu: Some(Arc::new(menu.only(candidate))), ..Algorithm::of(schedule) }
+    }
+
+    pub fn name(&self) -> &str {
+        &self.schedule.header().name
+    }
+
+    pub fn ranks(&self) -> usize {
+        self.shape().ranks
+    }
+
+    #[doc(hidden)]
+    pub fn shape(&self) -> &Shape {
+        &self.schedule.header().shape
+    }
+}
+
+impl std::fmt::Debug for Algorithm {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{} on {} ranks", self.name(), self.ranks())
+    }
+}

@@ -1,0 +1,177 @@
+//! Calls that start together.
+
+use super::Communicator;
+use super::launcher::Work;
+use crate::cpu::{self, Exchanging, Interpreter, Task, Turn};
+use crate::error::lock;
+use crate::operation::{Action, Transfer};
+use crate::{Operation, Result, Stream};
+use msccl_kernels::records::Watch;
+use smallvec::SmallVec;
+
+/// Calls on any communicators. Its sends and receives make progress together, whatever their order,
+/// and one thread can drive several ranks through it.
+#[derive(Debug, Default)]
+pub struct Group<'a> {
+    calls: Vec<(&'a Communicator, Operation, Stream)>,
+}
+
+impl<'a> Group<'a> {
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    pub fn push(&mut self, communicator: &'a Communicator, operation: Operation, stream: Stream) {
+        self.calls.push((communicator, operation, stream));
+    }
+
+    /// Enqueues each communicator's collectives in order, and then its sends and receives. If any
+    /// call is invalid, none is enqueued.
+    ///
+    /// # Safety
+    /// As for [`Communicator::enqueue`], for each call.
+    pub unsafe fn submit(self) -> Result<()> {
+        let calls: Vec<_> = self
+            .calls
+            .iter()
+            .map(|(comm, operation, stream)| (*comm, operation, *stream))
+            .collect();
+        // SAFETY: as the caller promises.
+        unsafe { submit(&calls) }
+    }
+}
+
+enum Item {
+    /// Orders a stream with the communicator's launches.
+    Join,
+    Work(Work),
+}
+
+type Items<'a> = SmallVec<[(&'a Communicator, Item, Stream); 2]>;
+
+/// # Safety
+/// As for [`Group::submit`].
+pub(super) unsafe fn submit(calls: &[(&Communicator, &Operation, Stream)]) -> Result<()> {
+    let mut comms: SmallVec<[&Communicator; 8]> = SmallVec::new();
+    let mut items = Items::new();
+    for &(comm, operation, stream) in calls {
+        if !comms.iter().any(|&it| std::ptr::eq(it, comm)) {
+            comm.check()?;
+            comms.push(comm);
+        }
+        if let Action::Collective(call) = &operation.0 {
+            let emit = |work| items.push((comm, Item::Work(work), stream));
+            comm.prepare_collective(&mut lock(&comm.state), call, emit)?;
+        }
+    }
+    for &comm in &comms {
+        prepare_transfers(comm, calls, &mut items)?;
+    }
+
+    for (comm, item, stream) in &items {
+        let Some(gpu) = comm.device.driver.gpu() else { continue };
+        let launcher = &mut lock(&comm.state).launcher;
+        match item {
+            Item::Join => launcher.join(gpu, *stream)?,
+            // SAFETY: the caller keeps its buffers, and the communicator its own memory.
+            Item::Work(work) => unsafe { launcher.launch(gpu, work, *stream) }?,
+        }
+        if matches!(item, Item::Work(Work::Collective(..))) {
+            comm.team.count_launch(comm.rank);
+        }
+    }
+    comms.retain(|comm| comm.budget.is_none());
+    let mut queues: SmallVec<[_; 1]> =
+        comms.iter().map(|&comm| Queue { comm, items: &items, current: None }).collect();
+    // Holding the locks keeps another thread's call out of the arena. One order avoids deadlock.
+    comms.sort_by_key(|&comm| std::ptr::from_ref(comm));
+    let _held: SmallVec<[_; 8]> = comms.iter().map(|comm| lock(&comm.state)).collect();
+    // SAFETY: as above.
+    unsafe { cpu::drive(&mut queues, comms.iter().any(|comm| comm.crowded)) };
+    comms.iter().try_for_each(|comm| comm.check())
+}
+
+/// All of a communicator's transfers share one stream, which the others join before and after.
+fn prepare_transfers<'a>(
+    comm: &'a Communicator,
+    calls: &[(&Communicator, &Operation, Stream)],
+    items: &mut Items<'a>,
+) -> Result<()> {
+    let (mut transfers, mut streams) = (Vec::<Transfer>::new(), Vec::new());
+    for &(_, operation, stream) in calls.iter().filter(|call| std::ptr::eq(call.0, comm)) {
+        if let Action::Transfers(more) = &operation.0 {
+            transfers.extend(more);
+            streams.extend(Some(stream).filter(|it| !streams.contains(it)));
+        }
+    }
+    let Some((&first, others)) = streams.split_first() else { return Ok(()) };
+    let joins = || others.iter().map(|&stream| (comm, Item::Join, stream));
+    items.extend(joins());
+    comm.prepare_transfers(&mut lock(&comm.state), &transfers, |work| {
+        items.push((comm, Item::Work(work), first))
+    })?;
+    items.extend(joins());
+    Ok(())
+}
+
+#[allow(clippy::large_enum_variant, reason = "boxing would allocate in every call")]
+enum Running {
+    Collective(Interpreter),
+    Exchange(Exchanging),
+}
+
+/// One CPU rank's work, in order.
+struct Queue<'a> {
+    comm: &'a Communicator,
+    /// Those of all ranks that are still to start.
+    items: &'a [(&'a Communicator, Item, Stream)],
+    current: Option<Running>,
+}
+
+impl Task for Queue<'_> {
+    fn watch(&self) -> Watch {
+        self.comm.faults.watch
+    }
+
+    unsafe fn advance(&mut self) -> Turn {
+        loop {
+            // SAFETY: as the caller promises.
+            let turn = unsafe {
+                match &mut self.current {
+                    Some(Running::Collective(task)) => task.advance(),
+                    Some(Running::Exchange(task)) => task.advance(),
+                    None => Turn::Ended,
+                }
+            };
+            let (Turn::Ended, Some(((comm, item, _), rest))) = (turn, self.items.split_first())
+            else {
+                return turn;
+            };
+            self.items = rest;
+            self.current = match item {
+                Item::Work(work) if std::ptr::eq(*comm, self.comm) => match work {
+                    Work::Collective(to, launch) => {
+                        Some(Running::Collective(Interpreter::new(*launch, to.spec)))
+                    }
+                    Work::Exchange(_, exchange, messages) => Some(Running::Exchange(
+                        Exchanging::new(*exchange, comm.layout.clone(), messages),
+                    )),
+                    Work::Accumulate(to, it) => {
+                        // SAFETY: as the caller promises.
+                        unsafe {
+                            cpu::accumulate(
+                                to.spec.dtype,
+                                to.spec.combine,
+                                it.target,
+                                it.source,
+                                it.bytes as usize,
+                            )
+                        };
+                        None
+                    }
+                },
+                _ => None,
+            };
+        }
+    }
+}

@@ -1,0 +1,187 @@
+//! One rank's end of a group of ranks.
+
+mod collective;
+mod control;
+mod fault;
+mod group;
+mod launcher;
+mod registration;
+mod repertoire;
+mod setup;
+mod team;
+mod trace;
+mod transfers;
+
+pub use collective::Choice;
+pub use group::Group;
+pub use registration::Registration;
+pub use trace::{Trace, TraceEvent};
+
+use crate::error::lock;
+use crate::plan::{ArenaLayout, Budget};
+use crate::rendezvous::{Meeting, ThreadMeeting, share};
+use crate::{Address, Device, Error, Operation, Options, Result, Stream, UniqueId};
+use msccl_algorithms::{Fabric, Selector};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use std::sync::{Arc, Mutex};
+
+/// All ranks make the same collective calls in the same order. After an error that a peer caused,
+/// every call fails; make a new communicator.
+///
+/// Dropping it waits for its calls to end, which [`Communicator::abort`] hastens.
+pub struct Communicator {
+    rank: usize,
+    ranks: usize,
+    device: Device,
+    options: Options,
+    fabric: Fabric,
+    selector: Selector,
+    layout: ArenaLayout,
+    /// `None` on the CPU.
+    budget: Option<Budget>,
+    /// Where each rank's arena is mapped.
+    arenas: Vec<Address>,
+    /// More ranks than cores.
+    crowded: bool,
+    meeting: Mutex<Box<dyn Meeting>>,
+    // The rest is dropped in this order: the first waits for the calls that use the others.
+    state: Mutex<State>,
+    faults: fault::Faults,
+    _imports: Vec<crate::device::Import>,
+    team: Arc<team::Team>,
+}
+
+/// What calls change.
+struct State {
+    launcher: launcher::Launcher,
+    control: control::Control,
+    prepared: rustc_hash::FxHashMap<repertoire::Key, collective::Prepared>,
+    /// `None` if all ranks are in this process.
+    windows: Option<registration::Windows>,
+    tracer: trace::Tracer,
+    last_choice: Option<(repertoire::Key, usize)>,
+}
+
+impl Communicator {
+    /// Makes one rank. It returns when all `ranks` have joined with the same id.
+    pub fn join(
+        id: &UniqueId,
+        rank: usize,
+        ranks: usize,
+        device: &Device,
+        options: &Options,
+    ) -> Result<Communicator> {
+        setup::check_rank(rank, ranks)?;
+        let meeting = id.attend(rank, ranks, options.bounded_timeout())?;
+        setup::set_up(Box::new(meeting), rank, device, options)
+    }
+
+    /// Tells the other ranks that this one cannot join, so that they do not wait for it.
+    #[doc(hidden)]
+    pub fn decline(id: &UniqueId, rank: usize, ranks: usize, reason: &Error) {
+        let brief = std::time::Duration::from_secs(20);
+        if let Ok(mut meeting) =
+            setup::check_rank(rank, ranks).and_then(|()| id.attend(rank, ranks, brief))
+        {
+            let _ = share::<()>(&mut meeting, Err(reason.clone()));
+        }
+    }
+
+    /// Makes all ranks in this process, one for each device. A device may appear many times.
+    pub fn local(devices: &[Device], options: &Options) -> Result<Vec<Communicator>> {
+        setup::check_rank(0, devices.len())?;
+        let seats = ThreadMeeting::seats(devices.len(), options.bounded_timeout());
+        let outcomes: Vec<_> = std::thread::scope(|scope| {
+            let start = |(rank, (seat, device))| {
+                let set_up = move || setup::set_up(Box::new(seat), rank, device, options);
+                std::thread::Builder::new().spawn_scoped(scope, set_up)
+            };
+            let threads: Vec<_> = seats.into_iter().zip(devices).enumerate().map(start).collect();
+            let finish = |thread: std::io::Result<std::thread::ScopedJoinHandle<_>>| {
+                let ended = thread.map_err(Error::system("start a thread"))?.join();
+                ended.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+            };
+            threads.into_iter().map(finish).collect()
+        });
+        outcomes.into_iter().collect()
+    }
+
+    /// Called by all ranks. Those that give one `color` form a new communicator, in order of `key`
+    /// and then of rank.
+    pub fn split(&self, color: Option<u32>, key: i32) -> Result<Option<Communicator>> {
+        let wishes = self.share((color, key))?;
+        let mut members: Vec<_> = (0..self.ranks).filter(|&rank| wishes[rank].0 == color).collect();
+        members.sort_by_key(|&rank| wishes[rank].1);
+        self.regroup(color.map(|_| &members[..]))
+    }
+
+    /// Called by all ranks, each with the same list as the others in it, or with none.
+    fn regroup(&self, members: Option<&[usize]>) -> Result<Option<Communicator>> {
+        let leads = members.is_some_and(|members| members[0] == self.rank);
+        let id = leads.then(|| UniqueId::new().map(|id| id.to_bytes().to_vec())).transpose();
+        let ids = share(&mut **lock(&self.meeting), id)?;
+        let Some(members) = members else { return Ok(None) };
+        let id = ids[members[0]].as_deref().and_then(|bytes| bytes.try_into().ok());
+        let id =
+            UniqueId::from_bytes(id.ok_or_else(|| Error::remote("the ranks split differently"))?)?;
+        let rank = members.iter().take_while(|&&member| member != self.rank).count();
+        Communicator::join(&id, rank, members.len(), &self.device, &self.options).map(Some)
+    }
+
+    pub fn rank(&self) -> usize {
+        self.rank
+    }
+
+    pub fn ranks(&self) -> usize {
+        self.ranks
+    }
+
+    pub fn device(&self) -> &Device {
+        &self.device
+    }
+
+    /// Puts a call on `stream`, after this communicator's earlier calls on any stream. On the CPU it
+    /// returns when the call has ended.
+    ///
+    /// # Safety
+    /// The operation's buffers are of the sizes that it implies and on this rank's device. Until the
+    /// call has ended they stay allocated, and nothing else writes them or reads its output.
+    pub unsafe fn enqueue(&self, operation: &Operation, stream: Stream) -> Result<()> {
+        // SAFETY: as the caller promises.
+        unsafe { group::submit(&[(self, operation, stream)]) }
+    }
+
+    /// Waits for the calls that were enqueued outside a graph, and gives their error.
+    pub fn synchronize(&self) -> Result<()> {
+        lock(&self.state).launcher.synchronize()?;
+        self.check()
+    }
+
+    /// The error, if any, of the calls that have run so far.
+    pub fn check(&self) -> Result<()> {
+        self.faults.check()
+    }
+
+    /// Frees every call that waits for a peer, from any thread. All later calls fail.
+    pub fn abort(&self) {
+        self.faults.abort();
+    }
+
+    /// Gives every rank's `value` on the host. It is also a barrier.
+    #[doc(hidden)]
+    pub fn share<T: Serialize + DeserializeOwned>(&self, value: T) -> Result<Vec<T>> {
+        share(&mut **lock(&self.meeting), Ok(value))
+    }
+
+    #[doc(hidden)]
+    pub fn selector(&self) -> &Selector {
+        &self.selector
+    }
+}
+
+impl std::fmt::Debug for Communicator {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "rank {} of {} on {:?}", self.rank, self.ranks, self.device)
+    }
+}

@@ -1,0 +1,284 @@
+//! Lets ranks in other processes reach a user's buffers, with no call ever waiting for a peer's host.
+//!
+//! The owner posts a registered buffer on its *board*, which its peers have mapped. Each peer maps
+//! the buffer during its next large call, and writes back where. From then on the owner offers the
+//! buffer in its greetings, and the kernels take the direct path if all ranks make such an offer.
+
+use super::Communicator;
+use super::control::Control;
+use crate::device::{Export, Import, MemoryKind};
+use crate::error::lock;
+use crate::operation::Call;
+use crate::{Address, Backend, Buffer, Device, Result};
+use msccl_compiler::DIRECT_RANKS;
+use msccl_kernels::records::{LAUNCH_OFFERS_BUFFERS, Launch};
+use std::ops::Range;
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::sync::{Arc, Mutex, Weak};
+
+/// Buffers that one rank can have posted at a time. More than these stay on the staged path.
+const POSTINGS: usize = 256;
+
+static REGISTERED: Mutex<Vec<Arc<Range<Address>>>> = Mutex::new(Vec::new());
+
+/// While it lives, every communicator of this process may let other processes map the memory.
+/// Drop it after the calls that use the memory have ended, and before freeing that.
+#[derive(Debug)]
+pub struct Registration(Arc<Range<Address>>);
+
+impl Registration {
+    /// Memory that cannot be mapped, such as the CPU's heap, stays on the staged path.
+    pub fn new(address: Address, bytes: usize) -> Registration {
+        let range = Arc::new(address..address.saturating_add(bytes as u64));
+        lock(&REGISTERED).push(Arc::clone(&range));
+        Registration(range)
+    }
+}
+
+impl Drop for Registration {
+    fn drop(&mut self) {
+        lock(&REGISTERED).retain(|range| !Arc::ptr_eq(range, &self.0));
+    }
+}
+
+#[repr(C)]
+struct Posting {
+    /// Zero while the rest is not valid.
+    serial: AtomicU64,
+    bytes: AtomicU64,
+    handle_bytes: AtomicU64,
+    handle: [AtomicU64; 8],
+    /// From each peer: the serial that it has mapped, and where.
+    replies: [[AtomicU64; 2]; DIRECT_RANKS],
+}
+
+#[repr(C)]
+struct Postings {
+    /// Counts changes, and gives the serials.
+    changes: AtomicU64,
+    list: [Posting; POSTINGS],
+}
+
+/// # Safety
+/// `address` is a mapped board that outlives the result.
+unsafe fn postings<'a>(address: Address) -> &'a Postings {
+    // SAFETY: a board is all atomics, for which zeros are valid.
+    unsafe { &*(address as *const Postings) }
+}
+
+pub(super) struct Board(Buffer);
+
+impl Board {
+    pub fn new() -> Result<Board> {
+        Device::open(Backend::Cpu, 0)?
+            .allocate_as(size_of::<Postings>(), MemoryKind::Shared)
+            .map(Board)
+    }
+
+    pub fn export(&self) -> Result<Export> {
+        self.0.export()
+    }
+
+    fn postings(&self) -> &Postings {
+        // SAFETY: this owns the board.
+        unsafe { postings(self.0.address()) }
+    }
+}
+
+/// A buffer of ours that is on the board.
+struct Posted {
+    registration: Weak<Range<Address>>,
+    /// Its serial, and where its allocation starts. `None` if it cannot be exported.
+    export: Option<(u64, Address)>,
+    /// Whether its table of shifts is filled in.
+    mapped: bool,
+}
+
+/// A rank in another process.
+struct Peer {
+    rank: usize,
+    board: Import,
+    changes_seen: u64,
+    imports: Vec<Option<(u64, Import)>>,
+}
+
+pub(super) struct Windows {
+    /// All ranks have registered memory together, so selection counts on the direct path.
+    pub expected: bool,
+    board: Board,
+    posted: Vec<Posted>,
+    /// On the device: for each posting, a shift for each rank.
+    tables: Option<Address>,
+    peers: Vec<Peer>,
+}
+
+impl Windows {
+    /// `boards` has those of the ranks in other processes.
+    pub fn new(board: Board, boards: &[Option<&Export>]) -> Result<Self> {
+        let host = Device::open(Backend::Cpu, 0)?;
+        let mut peers = Vec::new();
+        for (rank, export) in boards.iter().enumerate().filter(|_| boards.len() <= DIRECT_RANKS) {
+            let board = export.map(|export| host.import(export)).transpose()?;
+            peers.extend(board.map(|board| Peer {
+                rank,
+                board,
+                changes_seen: 0,
+                imports: Vec::new(),
+            }));
+        }
+        Ok(Windows { expected: false, board, posted: Vec::new(), tables: None, peers })
+    }
+
+    /// Fills in the launch's shifts, or withdraws its offer.
+    pub fn offer(
+        &mut self,
+        comm: &Communicator,
+        control: &mut Control,
+        call: &Call,
+        launch: &mut Launch,
+    ) -> Result<()> {
+        self.map_peers(comm);
+        let (input_bytes, output_bytes) = call.buffer_bytes(comm.rank, comm.ranks);
+        let input = self.shifts(comm, control, call.input..call.input + input_bytes)?;
+        match input.zip(self.shifts(comm, control, call.output..call.output + output_bytes)?) {
+            Some(tables) => (launch.input_shifts, launch.output_shifts) = tables,
+            None => launch.flags &= !LAUNCH_OFFERS_BUFFERS,
+        }
+        Ok(())
+    }
+
+    /// The table for a buffer that every peer has mapped. A registered one is posted if it is not yet.
+    fn shifts(
+        &mut self,
+        comm: &Communicator,
+        control: &mut Control,
+        buffer: Range<Address>,
+    ) -> Result<Option<Address>> {
+        if buffer.is_empty() {
+            return Ok(Some(0));
+        }
+        let Some(index) = self.find_or_post(comm, buffer) else { return Ok(None) };
+        let Some((serial, base)) = self.posted[index].export else { return Ok(None) };
+        let tables = match self.tables {
+            Some(tables) => tables,
+            None => *self.tables.insert(control.store(&vec![0u64; POSTINGS * comm.ranks])?),
+        };
+        let table = tables + (index * comm.ranks * 8) as u64;
+        if !self.posted[index].mapped {
+            let mut shifts = [0u64; DIRECT_RANKS];
+            for peer in &self.peers {
+                let [mapped_serial, address] =
+                    &self.board.postings().list[index].replies[peer.rank];
+                if mapped_serial.load(SeqCst) != serial {
+                    return Ok(None);
+                }
+                shifts[peer.rank] = address.load(SeqCst).wrapping_sub(base);
+            }
+            // SAFETY: the table is part of `tables`, and the calls that used it before have ended.
+            unsafe {
+                comm.device.driver.write(table, bytemuck::cast_slice(&shifts[..comm.ranks]))
+            }?;
+            self.posted[index].mapped = true;
+        }
+        Ok(Some(table))
+    }
+
+    fn find_or_post(&mut self, comm: &Communicator, buffer: Range<Address>) -> Option<usize> {
+        let holds = |range: &Range<Address>| range.start <= buffer.start && buffer.end <= range.end;
+        let board = self.board.postings();
+        for (posted, posting) in self.posted.iter_mut().zip(&board.list) {
+            if posted.registration.strong_count() == 0 && posted.export.take().is_some() {
+                posting.serial.store(0, SeqCst);
+                board.changes.fetch_add(1, SeqCst);
+            }
+        }
+        if let Some(index) =
+            self.posted.iter().position(|it| it.registration.upgrade().is_some_and(|it| holds(&it)))
+        {
+            return Some(index);
+        }
+        let registration =
+            lock(&REGISTERED).iter().find(|range| holds(range)).map(Arc::downgrade)?;
+        let index = self.posted.iter().take_while(|it| it.registration.strong_count() > 0).count();
+        let posting = board.list.get(index)?;
+        let export = comm.device.driver.export(buffer.start).map(|export| {
+            let mut handle = [0u64; 8];
+            bytemuck::bytes_of_mut(&mut handle)[..export.handle.len()]
+                .copy_from_slice(&export.handle);
+            posting.handle.iter().zip(handle).for_each(|(word, value)| word.store(value, SeqCst));
+            posting.handle_bytes.store(export.handle.len() as u64, SeqCst);
+            posting.bytes.store(export.bytes, SeqCst);
+            let serial = board.changes.load(SeqCst) + 1;
+            posting.serial.store(serial, SeqCst);
+            board.changes.store(serial, SeqCst);
+            (serial, export.base)
+        });
+        let export = export.inspect_err(|error| {
+            comm.options.log.warn(
+                comm.rank,
+                format_args!("a registered buffer stays on the staged path: {error}"),
+            )
+        });
+        let posted = Posted { registration, export: export.ok(), mapped: false };
+        self.posted.splice(index..self.posted.len().min(index + 1), [posted]);
+        Some(index)
+    }
+
+    /// Maps what the peers have posted, and unmaps what they have taken down.
+    fn map_peers(&mut self, comm: &Communicator) {
+        for peer in &mut self.peers {
+            // SAFETY: `peer` owns the mapping.
+            let board = unsafe { postings(peer.board.address) };
+            let changes = board.changes.load(SeqCst);
+            if std::mem::replace(&mut peer.changes_seen, changes) == changes {
+                continue;
+            }
+            peer.imports.resize_with(POSTINGS, || None);
+            for (posting, import) in board.list.iter().zip(&mut peer.imports) {
+                let serial = posting.serial.load(SeqCst);
+                import.take_if(|it| it.0 != serial);
+                if serial == 0 || import.is_some() {
+                    continue;
+                }
+                let handle = posting.handle.iter().flat_map(|word| word.load(SeqCst).to_ne_bytes());
+                let handle = handle.take(posting.handle_bytes.load(SeqCst) as usize).collect();
+                let export = Export { handle, base: 0, bytes: posting.bytes.load(SeqCst) };
+                if posting.serial.load(SeqCst) != serial {
+                    continue;
+                }
+                match comm.device.import(&export) {
+                    Ok(mapped) => {
+                        posting.replies[comm.rank][1].store(mapped.address, SeqCst);
+                        posting.replies[comm.rank][0].store(serial, SeqCst);
+                        *import = Some((serial, mapped));
+                    }
+                    Err(error) => comm.options.log.warn(
+                        comm.rank,
+                        format_args!(
+                            "a buffer of rank {} stays on the staged path: {error}",
+                            peer.rank
+                        ),
+                    ),
+                }
+            }
+        }
+    }
+}
+
+impl Communicator {
+    /// Called by all ranks, each with memory of its own. Unlike after [`Registration::new`] alone,
+    /// the next call can already reach the memory directly, and selection counts on that.
+    pub fn register_window(&self, address: Address, bytes: usize) -> Result<Registration> {
+        let registration = Registration::new(address, bytes);
+        let each = |act: &dyn Fn(&mut Windows)| {
+            lock(&self.state).windows.iter_mut().filter(|it| !it.peers.is_empty()).for_each(act);
+            self.share(())
+        };
+        each(&|windows| _ = windows.find_or_post(self, (*registration.0).clone()))?;
+        each(&|windows| {
+            windows.map_peers(self);
+            windows.expected = true;
+        })?;
+        Ok(registration)
+    }
+}

@@ -1,0 +1,250 @@
+//! Start-up, in three meetings: who the ranks are, where their memory is, and what they have loaded.
+//! After the last, no call needs the host to talk to a peer.
+
+use super::control::Control;
+use super::fault::Faults;
+use super::launcher::Launcher;
+use super::registration::{Board, Windows};
+use super::team::Team;
+use super::{Communicator, State};
+use crate::device::{DeviceInfo, Export, MemoryKind};
+use crate::plan::{ArenaLayout, Budget, THREAD_COUNTS};
+use crate::rendezvous::{Meeting, share, share_part};
+use crate::{Address, Device, Error, Options, Result, host};
+use msccl_algorithms::{Fabric, Selector};
+use msccl_compiler::limits;
+use msccl_kernels::records::MAX_THREADS;
+use msccl_kernels::{Fp8Flavour, Routine};
+use serde::{Deserialize, Serialize};
+use std::collections::BTreeMap;
+use std::sync::Mutex;
+
+/// Enough to fill a GPU's links; the rest of it is left to the application.
+const BLOCKS_FOR_LINKS: u32 = 64;
+
+#[derive(Serialize, Deserialize)]
+struct Card {
+    /// What must be equal on all ranks, by name.
+    terms: Vec<(String, String)>,
+    host: String,
+    process: u64,
+    nonce: u64,
+    device: DeviceInfo,
+    /// Of the whole GPU.
+    budget: Option<Budget>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Memory {
+    arena: Address,
+    /// The arena and the board, if any rank is in another process.
+    exports: Option<(Export, Export)>,
+    whole_lines: bool,
+}
+
+pub(super) fn check_rank(rank: usize, ranks: usize) -> Result<()> {
+    if !(1..=limits::RANKS).contains(&ranks) {
+        return Err(Error::argument(format!(
+            "a communicator has 1 to {} ranks, not {ranks}",
+            limits::RANKS
+        )));
+    }
+    if rank >= ranks {
+        return Err(Error::argument(format!("rank {rank} is not one of {ranks} ranks")));
+    }
+    Ok(())
+}
+
+pub(super) fn set_up(
+    mut meeting: Box<dyn Meeting>,
+    rank: usize,
+    device: &Device,
+    options: &Options,
+) -> Result<Communicator> {
+    let (launcher, cards) = share_part(&mut *meeting, introduce(device, options))?;
+    check_alike(cards.iter().map(|card| &card.terms))?;
+    if let Some(far) = cards.iter().position(|card| card.host != cards[0].host) {
+        return Err(Error::usage(format!(
+            "rank {far} is on another host than rank 0; a communicator spans one host"
+        )));
+    }
+    let (ranks, own) = (cards.len(), &cards[rank]);
+    let is_near = |peer: usize| cards[peer].process == own.process;
+    let (budget, ranks_per_gpu) = agree_on_budget(&cards, options);
+    let layout = ArenaLayout::new(
+        ranks,
+        budget.map(|it| it.resident(MAX_THREADS).min(it.threads / MAX_THREADS)),
+    );
+    let on_this_device =
+        (0..ranks).filter(|&peer| is_near(peer) && cards[peer].device == own.device);
+    let neighbours = on_this_device.collect();
+    let team = Team::find(cards[0].nonce, ranks);
+
+    let offered = offer_memory(device, &cards, rank, &layout, &team);
+    let (board, memories) = share_part(&mut *meeting, offered)?;
+    let fabric = Fabric {
+        cpu: budget.is_none(),
+        ranks_per_gpu,
+        ll128: budget.is_some() && memories.iter().all(|it| it.whole_lines),
+        blocks: budget.map_or(Fabric::cpu(ranks).blocks, |it| it.resident(it.warp_lanes) as usize),
+        ..Fabric::new(ranks)
+    };
+
+    let equip = || {
+        let (mut arenas, mut imports, mut boards) = (Vec::new(), Vec::new(), Vec::new());
+        for (peer, memory) in memories.iter().enumerate() {
+            let exports = memory.exports.as_ref().filter(|_| !is_near(peer));
+            let import = exports.map(|it| device.import(&it.0)).transpose()?;
+            arenas.push(import.as_ref().map_or(memory.arena, |it| it.address));
+            imports.extend(import);
+            boards.push(exports.map(|it| &it.1));
+        }
+        let windows = board.map(|board| Windows::new(board, &boards)).transpose()?;
+        let control = Control::new(device, &arenas, options.first_round)?;
+        let faults = Faults::new(device, rank, &control, options)?;
+        let selector = Selector::new(&options.settings, fabric).map_err(Error::usage)?;
+        let fingerprint = selector.fingerprint();
+        Ok(((arenas, imports, windows, control, faults, selector), fingerprint))
+    };
+    let (equipment, fingerprints) = share_part(&mut *meeting, equip())?;
+    let (arenas, imports, windows, control, faults, selector) = equipment;
+    check_alike(fingerprints.iter())?;
+    // Nobody leaves, and frees what the others map, before all have agreed.
+    share(&mut *meeting, Ok(()))?;
+
+    options.log.info(
+        rank,
+        format_args!("msccl {}: rank {rank} of {ranks} on {device:?}", env!("CARGO_PKG_VERSION")),
+    );
+    selector.notes().iter().for_each(|note| options.log.info(rank, note));
+    let launcher = launcher.beside(neighbours);
+    let state = State {
+        launcher,
+        control,
+        prepared: Default::default(),
+        windows,
+        tracer: Default::default(),
+        last_choice: None,
+    };
+    Ok(Communicator {
+        rank,
+        ranks,
+        device: device.clone(),
+        options: options.clone(),
+        fabric,
+        selector,
+        layout,
+        budget,
+        arenas,
+        crowded: std::thread::available_parallelism().is_ok_and(|cores| ranks > cores.get()),
+        meeting: Mutex::new(meeting),
+        state: Mutex::new(state),
+        faults,
+        _imports: imports,
+        team,
+    })
+}
+
+fn introduce(device: &Device, options: &Options) -> Result<(Launcher, Card)> {
+    let launcher = Launcher::new(device, options)?;
+    let gpu = device.driver.gpu().map(|gpu| gpu.gpu_info());
+    let budget = gpu.zip(launcher.byte_module()).map(|(gpu, module)| {
+        // Launch bounds promise two full blocks on a multiprocessor, whatever the type and op.
+        let promised = |threads: u32| gpu.multiprocessors * (2 * MAX_THREADS / threads).min(16);
+        let resident = std::array::from_fn(|at| {
+            let measured = [Routine::Ll, Routine::Ll128, Routine::Simple]
+                .map(|it| module[it as usize].resident[at]);
+            measured.into_iter().fold(promised(THREAD_COUNTS[at]), u32::min)
+        });
+        Budget { resident, threads: 0, warp_lanes: gpu.warp_lanes, line_lanes: gpu.line_lanes }
+    });
+    let layout = gpu.map(|it| (it.warp_lanes, it.line_lanes, it.fp8 == Fp8Flavour::Fnuz));
+    let terms = [
+        ("the version of msccl", env!("CARGO_PKG_VERSION").to_owned()),
+        ("the back end", device.backend().to_string()),
+        ("the GPU's family", format!("{layout:?}")),
+        ("MSCCL_MAX_BLOCKS", options.max_blocks.map_or("unset".into(), |it| it.to_string())),
+        ("the first round", options.first_round.to_string()),
+    ];
+    let card = Card {
+        terms: terms.map(|(name, value)| (name.to_owned(), value)).into(),
+        host: host::identity(),
+        process: host::process_token()?,
+        nonce: u64::from_le_bytes(host::random()?),
+        device: device.driver.info().clone(),
+        budget,
+    };
+    Ok((launcher, card))
+}
+
+/// Names the first thing in which a rank differs from rank 0.
+fn check_alike<'a>(lists: impl Iterator<Item = &'a Vec<(String, String)>>) -> Result<()> {
+    let lists: Vec<_> = lists.collect();
+    let Some(rank) = lists.iter().position(|list| *list != lists[0]) else { return Ok(()) };
+    let value = |rank: usize, name: &str| {
+        lists[rank]
+            .iter()
+            .find(|it| it.0 == name)
+            .map_or("nothing".into(), |it| format!("`{}`", it.1))
+    };
+    let mut names = lists[0].iter().chain(lists[rank]).map(|it| it.0.as_str());
+    Err(Error::usage(match names.find(|name| value(0, name) != value(rank, name)) {
+        Some(name) => format!(
+            "the ranks differ in {name}: rank 0 has {}, and rank {rank} has {}",
+            value(0, name),
+            value(rank, name)
+        ),
+        None => format!("rank {rank} loaded its schedules in another order than rank 0"),
+    }))
+}
+
+/// The least that any rank's share of its GPU allows, and the most ranks on one GPU.
+fn agree_on_budget(cards: &[Card], options: &Options) -> (Option<Budget>, usize) {
+    let mut sharing = BTreeMap::new();
+    cards
+        .iter()
+        .for_each(|card| *sharing.entry((&card.host, &card.device.identity)).or_insert(0) += 1);
+    let shares = cards.iter().filter_map(|card| {
+        let (budget, ranks) = (card.budget?, sharing[&(&card.host, &card.device.identity)]);
+        Some(Budget { resident: budget.resident.map(|blocks| blocks / ranks), ..budget })
+    });
+    let least = shares.reduce(|a, b| Budget {
+        resident: std::array::from_fn(|at| a.resident[at].min(b.resident[at])),
+        ..a
+    });
+    // With no link to fill, memory is the limit, and that takes the whole GPU.
+    let default = if sharing.len() == 1 && cards.len() > 1 { u32::MAX } else { BLOCKS_FOR_LINKS };
+    let threads = options.max_blocks.unwrap_or(default).saturating_mul(MAX_THREADS);
+    let ranks_per_gpu = least.and(sharing.into_values().max()).unwrap_or(1);
+    (least.map(|budget| Budget { threads, ..budget }), ranks_per_gpu as usize)
+}
+
+fn offer_memory(
+    device: &Device,
+    cards: &[Card],
+    rank: usize,
+    layout: &ArenaLayout,
+    team: &Team,
+) -> Result<(Option<Board>, Memory)> {
+    let own = &cards[rank];
+    let mut whole_lines = true;
+    for card in cards {
+        whole_lines &= device.driver.check_path(&card.device)?;
+        if card.process == own.process && card.device != own.device {
+            device.driver.enable_peer(&card.device)?;
+        }
+    }
+    let one_process = cards.iter().all(|card| card.process == own.process);
+    // On the CPU, shared memory takes a descriptor, of which a thousand threads would have too few.
+    let private = one_process && own.budget.is_none();
+    let arena = device.allocate_as(
+        layout.bytes as usize,
+        if private { MemoryKind::Private } else { MemoryKind::Polled },
+    )?;
+    layout.flags().into_iter().try_for_each(|flags| arena.zero_fresh(flags))?;
+    let board = (!one_process).then(Board::new).transpose()?;
+    let exports = board.as_ref().map(|board| Ok((arena.export()?, board.export()?))).transpose()?;
+    let memory = Memory { arena: arena.address(), exports, whole_lines };
+    team.keep(arena);
+    Ok((board, memory))
+}

@@ -1,0 +1,120 @@
+//! One rank's sends and receives on the CPU: `kernels/device/exchange.h`, with one lane.
+
+use super::{Task, Turn, fault, word};
+use crate::Address;
+use crate::plan::ArenaLayout;
+use msccl_kernels::records::*;
+use std::collections::VecDeque;
+use std::mem::offset_of;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+#[derive(Default)]
+struct Queue {
+    messages: VecDeque<Message>,
+    /// Of the first message.
+    bytes_done: u64,
+}
+
+pub(crate) struct Exchanging {
+    watch: Watch,
+    lanes: Lanes,
+    queues: Vec<Queue>,
+}
+
+struct Lanes {
+    layout: ArenaLayout,
+    memory: Address,
+    rank: usize,
+}
+
+impl Exchanging {
+    pub fn new(exchange: Exchange, layout: ArenaLayout, messages: &[Message]) -> Self {
+        let mut queues = Vec::new();
+        for message in messages {
+            queues.resize_with(queues.len().max(usize::from(message.queue) + 1), Queue::default);
+            queues[usize::from(message.queue)].messages.push_back(*message);
+        }
+        let lanes = Lanes { layout, memory: exchange.memory, rank: exchange.rank as usize };
+        Exchanging { watch: exchange.watch, lanes, queues }
+    }
+}
+
+impl Task for Exchanging {
+    fn watch(&self) -> Watch {
+        self.watch
+    }
+
+    unsafe fn advance(&mut self) -> Turn {
+        let mut outcome = Turn::Ended;
+        for queue in &mut self.queues {
+            let Some(message) = queue.messages.front() else { continue };
+            let bytes =
+                (message.bytes - queue.bytes_done).min(self.lanes.layout.lane_slot_bytes.into());
+            // SAFETY: as the caller promises.
+            match (unsafe { self.lanes.move_piece(message, queue.bytes_done, bytes) }, outcome) {
+                (failed @ Turn::Failed(_), _) => return failed,
+                (Turn::Blocked(_), Turn::Moved | Turn::Blocked(_)) => {}
+                (blocked @ Turn::Blocked(_), _) => outcome = blocked,
+                _ => {
+                    outcome = Turn::Moved;
+                    queue.bytes_done += bytes;
+                    if queue.bytes_done == message.bytes {
+                        queue.bytes_done = 0;
+                        queue.messages.pop_front();
+                    }
+                }
+            }
+        }
+        outcome
+    }
+}
+
+impl Lanes {
+    unsafe fn move_piece(&self, message: &Message, at: u64, bytes: u64) -> Turn {
+        // SAFETY: messages name live buffers, and a slot is one side's alone until its flag changes.
+        let copy = |from: Address, to: Address| unsafe {
+            std::ptr::copy(from as *const u8, to as *mut u8, bytes as usize);
+        };
+        if message.kind == MESSAGE_COPY {
+            copy(message.buffer + at, message.remote + at);
+            return Turn::Moved;
+        }
+        // Lane offsets count from the arena, and the messages' addresses from the first lane.
+        let (peer, start) = (message.peer as usize, self.layout.lane_heads.start);
+        let lane = |memory: Address, (head, slots): (u64, u64)| {
+            (memory + head - start, memory + slots - start)
+        };
+        let (ours, our_slots) = lane(self.memory, self.layout.lane(peer));
+        let (theirs, their_slots) = lane(message.remote, self.layout.lane(self.rank));
+        // SAFETY: the heads are words of live arenas.
+        let field = |head: Address, offset: usize| unsafe { word(head + offset as u64) };
+
+        let sends = message.kind == MESSAGE_SEND;
+        let counter =
+            field(ours, if sends { offset_of!(Lane, sent) } else { offset_of!(Lane, received) });
+        let piece = counter.load(Relaxed);
+        let slot = piece % 2 * u64::from(self.layout.lane_slot_bytes);
+        let flag_offset =
+            [offset_of!(Lane, even_flag), offset_of!(Lane, odd_flag)][piece as usize % 2];
+        let flag = (piece + 1) << MESSAGE_SIZE_BITS | message.bytes;
+        if sends {
+            if field(ours, offset_of!(Lane, taken)).load(Acquire) + 2 <= piece {
+                return Turn::Blocked(fault(CAUSE_SEND_STALLED, peer));
+            }
+            copy(message.buffer + at, their_slots + slot);
+            field(theirs, flag_offset).store(flag, Release);
+        } else {
+            let seen = field(ours, flag_offset).load(Acquire);
+            if (seen ^ flag) >> MESSAGE_SIZE_BITS != 0 {
+                return Turn::Blocked(fault(CAUSE_RECEIVE_STALLED, peer));
+            } else if seen != flag {
+                let detail = seen & ((1 << MESSAGE_SIZE_BITS) - 1);
+                return Turn::Failed(Report { detail, ..fault(CAUSE_MESSAGE_SIZE, peer) });
+            }
+            copy(our_slots + slot, message.buffer + at);
+            field(theirs, offset_of!(Lane, taken)).store(piece + 1, Release);
+        }
+        counter.store(piece + 1, Relaxed);
+        Turn::Moved
+    }
+}

@@ -1,0 +1,265 @@
+//! One rank's collective on the CPU: `kernels/device/interpreter.h` and `greeting.h`, with the blocks
+//! as coroutines and one slice.
+
+use super::moves::{Arithmetic, Move};
+use super::{Task, Turn, fault, word};
+use crate::Address;
+use bytemuck::cast;
+use msccl_kernels::KernelSpec;
+use msccl_kernels::records::*;
+use smallvec::SmallVec;
+use std::sync::OnceLock;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::time::Instant;
+
+/// Where a block has got to.
+#[derive(Clone, Copy, Default)]
+struct Cursor {
+    tile: u32,
+    page: usize,
+    at: usize,
+    step: u32,
+    traced: u32,
+    began: u64,
+}
+
+pub(crate) struct Interpreter {
+    launch: Launch,
+    arithmetic: Arithmetic,
+    /// Set when the call starts.
+    clock: Option<u64>,
+    /// Ranks before this one have been heard.
+    heard: usize,
+    all_offered: bool,
+    /// Each rank's input and output, in a direct run.
+    buffers: SmallVec<[[Address; 2]; 8]>,
+    cursors: SmallVec<[Cursor; 1]>,
+}
+
+fn now_ns() -> u64 {
+    static START: OnceLock<Instant> = OnceLock::new();
+    START.get_or_init(Instant::now).elapsed().as_nanos() as u64 + 1
+}
+
+fn progress(round: u64, step: u32) -> u64 {
+    (round << STEP_BITS) + u64::from(step) + 1
+}
+
+impl Task for Interpreter {
+    fn watch(&self) -> Watch {
+        self.launch.watch
+    }
+
+    unsafe fn advance(&mut self) -> Turn {
+        // SAFETY: the launch names live memory, and the plan was proved to stay inside it and to
+        // order all conflicting accesses.
+        unsafe {
+            let clock = self.clock.unwrap_or_else(|| self.greet());
+            self.clock = Some(clock);
+            // Data may go before the greetings have come, unless it needs the addresses in them.
+            if self.launch.flags & LAUNCH_DIRECT != 0
+                && let Some(turn) = self.hear(clock)
+            {
+                return turn;
+            }
+            let (mut moved, mut blocked) = (false, None);
+            for block in 0..self.cursors.len() {
+                while self.cursors[block].tile < self.run().tiles {
+                    if let Err(report) = self.step(block, clock) {
+                        blocked.get_or_insert(report);
+                        break;
+                    }
+                    moved = true;
+                }
+            }
+            match (self.hear(clock), blocked) {
+                (None, None) => Turn::Ended,
+                (Some(failed @ Turn::Failed(_)), _) => failed,
+                _ if moved => Turn::Moved,
+                (Some(absent), _) => absent,
+                (None, Some(report)) => Turn::Blocked(report),
+            }
+        }
+    }
+}
+
+impl Interpreter {
+    pub fn new(launch: Launch, spec: KernelSpec) -> Self {
+        Interpreter {
+            launch,
+            arithmetic: Arithmetic {
+                dtype: spec.dtype,
+                combine: spec.combine,
+                scalar: launch.scalar,
+            },
+            clock: None,
+            heard: 0,
+            all_offered: true,
+            buffers: SmallVec::new(),
+            cursors: smallvec::smallvec![Cursor::default(); launch.first.blocks as usize],
+        }
+    }
+
+    fn run(&self) -> &Run {
+        let withheld = self.launch.flags & LAUNCH_DIRECT != 0 && !self.all_offered;
+        if withheld { &self.launch.second } else { &self.launch.first }
+    }
+
+    fn half(&self, clock: u64) -> u64 {
+        (clock & 1) * self.launch.half_bytes
+    }
+
+    /// Gives the clock of this call.
+    unsafe fn greet(&mut self) -> u64 {
+        let launch = &self.launch;
+        // SAFETY: as for `advance`.
+        unsafe {
+            let clock = word(launch.clocks).load(Relaxed);
+            let rounds = u64::from(launch.first.tiles.max(launch.second.tiles));
+            word(launch.clocks).store(((clock >> 8) + rounds) << 8 | (clock + 1) & 0xff, Relaxed);
+            if launch.scalar_address != 0 {
+                let scalar = (&raw mut self.arithmetic.scalar).cast();
+                std::ptr::copy(
+                    launch.scalar_address as *const u8,
+                    scalar,
+                    self.arithmetic.dtype.size(),
+                );
+            }
+            for peer in 0..u64::from(launch.ranks) {
+                let entry = |table: Address| {
+                    if table == 0 { 0 } else { word(table + peer * 8).load(Relaxed) }
+                };
+                let at = entry(launch.arenas)
+                    + self.half(clock)
+                    + u64::from(launch.rank) * size_of::<Greeting>() as u64;
+                word(at + 8).store((launch.flags & LAUNCH_OFFERS_BUFFERS).into(), Relaxed);
+                word(at + 16).store(launch.input.wrapping_add(entry(launch.input_shifts)), Relaxed);
+                word(at + 24)
+                    .store(launch.output.wrapping_add(entry(launch.output_shifts)), Relaxed);
+                word(at).store(launch.signature << 8 | clock & 0xff | 0x80, Release);
+            }
+            clock
+        }
+    }
+
+    /// `None` once every rank's greeting has come.
+    unsafe fn hear(&mut self, clock: u64) -> Option<Turn> {
+        while self.heard < self.launch.ranks as usize {
+            let at =
+                self.launch.arena + self.half(clock) + (self.heard * size_of::<Greeting>()) as u64;
+            // SAFETY: as for `advance`.
+            let field = |offset| unsafe { word(at + offset) }.load(Acquire);
+            let signature = field(0);
+            if signature & 0xff != clock & 0xff | 0x80 {
+                return Some(Turn::Blocked(fault(CAUSE_ABSENT, self.heard)));
+            }
+            if signature >> 8 != self.launch.signature {
+                return Some(Turn::Failed(Report {
+                    detail: signature >> 8,
+                    ..fault(CAUSE_MISMATCH, self.heard)
+                }));
+            }
+            if self.launch.flags & LAUNCH_DIRECT != 0 {
+                self.all_offered &= field(8) != 0;
+                self.buffers.push([field(16), field(24)]);
+            }
+            self.heard += 1;
+        }
+        None
+    }
+
+    /// Runs a block's next step, or says what it waits for.
+    unsafe fn step(&mut self, block: usize, clock: u64) -> Result<(), Report> {
+        let (run, half, tracing) = (*self.run(), self.half(clock), self.launch.trace_records > 0);
+        let cursor = &mut self.cursors[block];
+        if tracing && cursor.began == 0 {
+            cursor.began = now_ns();
+        }
+        let mut cursor = *cursor;
+        let page = (run.plan as *const Entry)
+            .wrapping_add(block * run.block_entries as usize + cursor.page);
+        // SAFETY: a plan is whole pages, and never changes.
+        let page = unsafe { std::slice::from_raw_parts(page, run.page_entries as usize) };
+        // SAFETY: as for `advance`.
+        let flag = |entry: &Entry| unsafe { word(entry.address + half) };
+        let step: StepEntry = cast(page[cursor.at]);
+        let round = (clock >> 8) + u64::from(cursor.tile);
+
+        let (waits, rest) = page[cursor.at + 1..].split_at(step.waits.into());
+        let (credits, moves) = rest.split_at(step.credit_waits.into());
+        let credits = credits.iter().filter(|_| cursor.tile >= 2).map(|it| (it, 2));
+        for (wait, lag) in waits.iter().map(|it| (it, 0)).chain(credits) {
+            if flag(wait).load(Acquire) < progress(round - lag, wait.index) {
+                let (block, step) = (block as u64, cursor.step.into());
+                return Err(Report { block, step, ..fault(CAUSE_STALLED, wait.peer.into()) });
+            }
+        }
+        let started = if tracing { now_ns() } else { 0 };
+        for entry in &moves[..step.moves.into()] {
+            // SAFETY: as for `advance`.
+            unsafe { self.move_chunk(cast(*entry), page, &run, half, cursor.tile) };
+        }
+        let signals = &page[step.first_signal.into()..];
+        let credits = if cursor.tile + 2 < run.tiles { step.credit_signals } else { 0 };
+        for signal in &signals[..(step.signals + credits).into()] {
+            flag(signal).store(progress(round, signal.index), Release);
+        }
+
+        if cursor.traced < self.launch.trace_records {
+            let index = block * self.launch.trace_records as usize + cursor.traced as usize;
+            let Cursor { began, step, tile, .. } = cursor;
+            let record = TraceRecord { began, started, ended: now_ns(), step, tile };
+            // SAFETY: the trace has this many records for each block.
+            unsafe { (self.launch.trace as *mut TraceRecord).add(index).write(record) };
+            (cursor.traced, cursor.began) = (cursor.traced + 1, 0);
+        }
+        cursor.step += u32::from(step.flags & STEP_GOES_ON == 0);
+        cursor.at = (step.first_signal + step.signals + step.credit_signals).into();
+        if step.flags & STEP_ENDS_BLOCK != 0 {
+            cursor = Cursor { tile: cursor.tile + 1, traced: cursor.traced, ..Cursor::default() };
+        } else if step.flags & STEP_ENDS_PAGE != 0 {
+            (cursor.page, cursor.at) = (cursor.page + page.len(), 0);
+        }
+        self.cursors[block] = cursor;
+        Ok(())
+    }
+
+    unsafe fn move_chunk(&self, entry: MoveEntry, page: &[Entry], run: &Run, half: u64, tile: u32) {
+        let launch = &self.launch;
+        let column = u64::from(tile) * u64::from(run.tile_bytes);
+        let in_segment = |position: u32| u64::from(position) * launch.chunk_bytes + column;
+        let bytes = (launch.segment_bytes.saturating_sub(in_segment(entry.extent)))
+            .min(launch.chunk_bytes.saturating_sub(column))
+            .min(run.tile_bytes.into());
+        let address = |operand: &Entry| {
+            if operand.kind == KIND_STAGING {
+                let slot = u64::from(tile % 2 * run.slots + operand.index);
+                return operand.address + half + slot * u64::from(run.slot_bytes);
+            }
+            let buffers = match operand.flags & OPERAND_ON_PEER {
+                0 => [launch.input, launch.output],
+                _ => self.buffers[usize::from(operand.peer)],
+            };
+            buffers[usize::from(operand.kind == KIND_OUTPUT)]
+                + operand.address * launch.segment_bytes
+                + in_segment(operand.index)
+        };
+        if bytes == 0 {
+            return;
+        }
+        let (sources, rest) = page[entry.first.into()..].split_at(entry.sources.into());
+        let sources: SmallVec<[_; 16]> =
+            sources.iter().map(|it| (address(it), it.flags & OPERAND_FRESH != 0)).collect();
+        let destinations: SmallVec<[_; 16]> =
+            rest[..entry.destinations.into()].iter().map(address).collect();
+        let completes = entry.flags & MOVE_COMPLETES != 0;
+        let it = Move {
+            sources: &sources,
+            destinations: &destinations,
+            bytes: bytes as usize,
+            completes,
+        };
+        // SAFETY: as for `advance`.
+        unsafe { it.run(self.arithmetic) }
+    }
+}

@@ -1,0 +1,122 @@
+//! The CPU back end. The calling thread interprets the same plans and launch records as the kernel,
+//! and gives the same bits. Every message travels as in the Simple protocol.
+
+pub(crate) mod arithmetic;
+mod exchange;
+mod interpreter;
+mod moves;
+
+pub(crate) use exchange::Exchanging;
+pub(crate) use interpreter::Interpreter;
+pub(crate) use moves::accumulate;
+
+use crate::Address;
+use msccl_kernels::records::{CAUSE_ABORTED, Report, Watch};
+use std::mem::offset_of;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::{Duration, Instant};
+
+/// # Safety
+/// `address` is an aligned word that outlives the result and is only ever accessed atomically.
+unsafe fn word<'a>(address: Address) -> &'a AtomicU64 {
+    // SAFETY: as the caller promises.
+    unsafe { AtomicU64::from_ptr(address as *mut u64) }
+}
+
+/// What became of an attempt to go on.
+#[derive(Clone, Copy)]
+pub(crate) enum Turn {
+    Ended,
+    Moved,
+    /// With what to report if it stays so.
+    Blocked(Report),
+    Failed(Report),
+}
+
+fn fault(cause: u32, peer: usize) -> Report {
+    Report { cause: cause.into(), peer: peer as u64, ..Report::default() }
+}
+
+/// Work that never blocks the thread, so that one thread can drive several ranks.
+pub(crate) trait Task {
+    /// # Safety
+    /// The memory that the task names is live.
+    unsafe fn advance(&mut self) -> Turn;
+    fn watch(&self) -> Watch;
+}
+
+/// Runs all tasks to their end. A task that fails leaves its communicator's report.
+///
+/// # Safety
+/// As for [`Task::advance`].
+pub(crate) unsafe fn drive<T: Task>(tasks: &mut smallvec::SmallVec<[T; 1]>, crowded: bool) {
+    let mut waiting = Waiting::new(crowded);
+    while !tasks.is_empty() {
+        let (mut moved, idle) = (false, waiting.idle());
+        tasks.retain(|task| {
+            // SAFETY: as the caller promises.
+            let turn = unsafe { task.advance() };
+            moved |= !matches!(turn, Turn::Blocked(_));
+            let watch = task.watch();
+            let report = match turn {
+                Turn::Ended => return false,
+                Turn::Moved => return true,
+                Turn::Failed(report) => report,
+                // SAFETY: the report lives as long as the communicator.
+                Turn::Blocked(_) if unsafe { word(watch.report) }.load(Ordering::Relaxed) != 0 => {
+                    fault(CAUSE_ABORTED, 0)
+                }
+                Turn::Blocked(report) if idle > Duration::from_millis(watch.timeout_ms) => report,
+                Turn::Blocked(_) => return true,
+            };
+            // SAFETY: as above.
+            unsafe { publish(watch, report) };
+            false
+        });
+        if moved { waiting = Waiting::new(crowded) } else { waiting.pause() }
+    }
+}
+
+/// # Safety
+/// `watch.report` is live.
+unsafe fn publish(watch: Watch, report: Report) {
+    for (offset, value) in [
+        (offset_of!(Report, block), report.block),
+        (offset_of!(Report, step), report.step),
+        (offset_of!(Report, peer), report.peer),
+        (offset_of!(Report, detail), report.detail),
+        (offset_of!(Report, cause), report.cause),
+    ] {
+        // SAFETY: as the caller promises.
+        unsafe { word(watch.report + offset as u64) }.store(value, Ordering::Release);
+    }
+}
+
+/// Spins while the peer is likely to be running, then yields, and at last sleeps.
+pub(crate) struct Waiting {
+    spins_left: u32,
+    since: Option<Instant>,
+}
+
+impl Waiting {
+    /// `crowded` says that there are more ranks than cores.
+    pub fn new(crowded: bool) -> Self {
+        Waiting { spins_left: if crowded { 0 } else { 2000 }, since: None }
+    }
+
+    pub fn idle(&self) -> Duration {
+        self.since.map_or(Duration::ZERO, |since| since.elapsed())
+    }
+
+    pub fn pause(&mut self) {
+        if self.spins_left > 0 {
+            self.spins_left -= 1;
+            std::hint::spin_loop();
+        } else if self.since.get_or_insert_with(Instant::now).elapsed() < Duration::from_millis(20)
+        {
+            std::thread::yield_now();
+        } else {
+            std::thread::sleep(Duration::from_micros(200));
+        }
+    }
+}

@@ -1,0 +1,155 @@
+//! One move on the CPU, in the widest vector instructions that this processor has.
+
+use super::arithmetic::{Number, combine, with_number};
+use crate::Address;
+use msccl_kernels::{Combine, DataType};
+use std::mem::MaybeUninit;
+
+/// Partial results of this size stay in the first-level cache.
+const STRETCH_BYTES: usize = 8 << 10;
+const VECTOR_ELEMENTS: usize = 32;
+
+#[derive(Clone, Copy)]
+pub(super) struct Arithmetic {
+    pub dtype: DataType,
+    pub combine: Combine,
+    pub scalar: u64,
+}
+
+pub(super) struct Move<'a> {
+    /// Each with whether it is a first read.
+    pub sources: &'a [(Address, bool)],
+    pub destinations: &'a [Address],
+    pub bytes: usize,
+    pub completes: bool,
+}
+
+/// `target = target op source`.
+///
+/// # Safety
+/// Both hold `bytes`, and are aligned for the type.
+pub(crate) unsafe fn accumulate(
+    dtype: DataType,
+    combine: Combine,
+    target: Address,
+    source: Address,
+    bytes: usize,
+) {
+    let sources = [(target, false), (source, false)];
+    let it = Move { sources: &sources, destinations: &[target], bytes, completes: false };
+    // SAFETY: as the caller promises.
+    unsafe { it.run(Arithmetic { dtype, combine, scalar: 0 }) }
+}
+
+impl Move<'_> {
+    /// # Safety
+    /// Every operand holds `bytes`, and overlaps no other unless it is equal to it.
+    pub unsafe fn run(&self, arithmetic: Arithmetic) {
+        // SAFETY: as the caller promises.
+        unsafe {
+            match self.sources {
+                &[(source, fresh)] if !(fresh && arithmetic.combine == Combine::ScaledSum) => {
+                    self.spread(source, 0, self.bytes);
+                }
+                _ => with_number!(arithmetic.dtype, N => self.dispatch::<N>(arithmetic)),
+            }
+        }
+    }
+
+    unsafe fn spread(&self, from: Address, at: usize, bytes: usize) {
+        for to in self.destinations.iter().map(|&it| it + at as u64).filter(|&to| to != from) {
+            // SAFETY: as for `run`.
+            unsafe { std::ptr::copy_nonoverlapping(from as *const u8, to as *mut u8, bytes) };
+        }
+    }
+
+    unsafe fn dispatch<N: Number>(&self, arithmetic: Arithmetic) {
+        #[cfg(target_arch = "x86_64")]
+        {
+            #[target_feature(enable = "avx512f,avx512bw,avx512vl")]
+            unsafe fn widest<N: Number>(it: &Move, arithmetic: Arithmetic) {
+                // SAFETY: as for `run`.
+                unsafe { it.reduce::<N>(arithmetic) }
+            }
+            #[target_feature(enable = "avx2")]
+            unsafe fn wide<N: Number>(it: &Move, arithmetic: Arithmetic) {
+                // SAFETY: as for `run`.
+                unsafe { it.reduce::<N>(arithmetic) }
+            }
+            if is_x86_feature_detected!("avx512bw") && is_x86_feature_detected!("avx512vl") {
+                // SAFETY: as for `run`, and the processor has the instructions.
+                return unsafe { widest::<N>(self, arithmetic) };
+            } else if is_x86_feature_detected!("avx2") {
+                // SAFETY: as above.
+                return unsafe { wide::<N>(self, arithmetic) };
+            }
+        }
+        // SAFETY: as for `run`.
+        unsafe { self.reduce::<N>(arithmetic) }
+    }
+
+    #[inline(always)]
+    unsafe fn reduce<N: Number>(&self, Arithmetic { combine: how, scalar, .. }: Arithmetic) {
+        let mut stretches = MaybeUninit::<[[u64; STRETCH_BYTES / 8]; 2]>::uninit();
+        let partial = stretches.as_mut_ptr() as Address;
+        let (factor, last) = (N::truncate(scalar), self.sources.len() - 1);
+        for at in (0..self.bytes).step_by(STRETCH_BYTES) {
+            let bytes = STRETCH_BYTES.min(self.bytes - at);
+            let mut sum = 0;
+            // SAFETY: as for `run`; a stretch is written before it is read.
+            unsafe {
+                for (index, &(source, fresh)) in self.sources.iter().enumerate() {
+                    let mut term = source + at as u64;
+                    if fresh && how == Combine::ScaledSum {
+                        let scaled = partial + (index.min(1) * STRETCH_BYTES) as u64;
+                        term = zip::<N>(scaled, term, term, bytes, |a, _| N::multiply(a, factor));
+                    }
+                    // An earlier result could overwrite a source that is still to be read.
+                    let to = if index == last { self.destinations[0] + at as u64 } else { partial };
+                    sum = match how {
+                        _ if index == 0 => term,
+                        Combine::Prod => zip::<N>(to, sum, term, bytes, N::multiply),
+                        Combine::Max => zip::<N>(to, sum, term, bytes, N::most),
+                        Combine::Min => zip::<N>(to, sum, term, bytes, N::least),
+                        _ => {
+                            zip::<N>(to, sum, term, bytes, |a, b| combine::<N>(Combine::Sum, a, b))
+                        }
+                    };
+                }
+                if self.completes && how == Combine::DividedSum {
+                    zip::<N>(sum, sum, sum, bytes, |a, _| N::divide(a, scalar as u32));
+                }
+                self.spread(sum, at, bytes);
+            }
+        }
+    }
+}
+
+/// Gives `to`, which may be `a` or `b`. Whole arrays are read before one is written, which lets the
+/// compiler use vectors in spite of that.
+#[inline(always)]
+unsafe fn zip<N: Number>(
+    to: Address,
+    a: Address,
+    b: Address,
+    bytes: usize,
+    op: impl Fn(N::Bits, N::Bits) -> N::Bits,
+) -> Address {
+    let (out, a, b) = (to as *mut N::Bits, a as *const N::Bits, b as *const N::Bits);
+    let count = bytes / size_of::<N::Bits>();
+    // SAFETY: all three hold `count` aligned elements.
+    unsafe {
+        for at in (0..count / VECTOR_ELEMENTS).map(|vector| vector * VECTOR_ELEMENTS) {
+            let mut x: [N::Bits; VECTOR_ELEMENTS] = a.add(at).cast::<[_; VECTOR_ELEMENTS]>().read();
+            let y: [N::Bits; VECTOR_ELEMENTS] = b.add(at).cast::<[_; VECTOR_ELEMENTS]>().read();
+            for lane in 0..VECTOR_ELEMENTS {
+                x[lane] = op(x[lane], y[lane]);
+            }
+            out.add(at).cast::<[_; VECTOR_ELEMENTS]>().write(x);
+        }
+        for at in count - count % VECTOR_ELEMENTS..count {
+            out.add(at).write(op(a.add(at).read(), b.add(at).read()));
+        }
+    }
+    to
+}

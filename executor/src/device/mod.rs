@@ -1,0 +1,306 @@
+//! The interface that every back end gives, and the owning types around it.
+
+mod buffer;
+mod cache;
+pub(crate) mod cuda;
+#[cfg(test)]
+pub(crate) mod emulated;
+pub(crate) mod host_memory;
+mod stream;
+
+pub use buffer::Buffer;
+pub(crate) use buffer::Import;
+pub(crate) use stream::Event;
+pub use stream::{Graph, OwnedStream, Stream};
+
+use crate::error::lock;
+use crate::plan::THREAD_COUNTS;
+use crate::{Error, Result};
+use msccl_kernels::{Fp8Flavour, KernelSpec, Routine};
+use rustc_hash::FxHashMap;
+use serde::{Deserialize, Serialize};
+use std::fmt;
+use std::sync::{Arc, Mutex};
+
+/// An address in a device's memory. On the CPU it is a pointer.
+pub type Address = u64;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum Backend {
+    Cpu,
+    Cuda,
+    Hip,
+}
+
+impl Backend {
+    /// The first back end that has a GPU, or else the CPU.
+    pub fn detect() -> Backend {
+        let has_gpu = |backend: &Backend| backend.device_count().is_ok_and(|count| count > 0);
+        [Backend::Cuda, Backend::Hip].into_iter().find(has_gpu).unwrap_or(Backend::Cpu)
+    }
+
+    /// The CPU counts as one device.
+    pub fn device_count(self) -> Result<usize> {
+        match self {
+            Backend::Cpu => Ok(1),
+            Backend::Cuda => cuda::device_count(),
+            Backend::Hip => Err(no_hip()),
+        }
+    }
+
+    /// The device that the calling thread has selected through the vendor's runtime.
+    pub fn current_device(self) -> Result<Device> {
+        let ordinal = match self {
+            Backend::Cpu => 0,
+            Backend::Cuda => cuda::current_ordinal()?,
+            Backend::Hip => return Err(no_hip()),
+        };
+        Device::open(self, ordinal)
+    }
+}
+
+fn no_hip() -> Error {
+    Error::usage("this build has no HIP back end")
+}
+
+impl fmt::Display for Backend {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Backend::Cpu => "cpu",
+            Backend::Cuda => "cuda",
+            Backend::Hip => "hip",
+        })
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct DeviceInfo {
+    pub backend: Backend,
+    pub ordinal: usize,
+    pub name: String,
+    /// The same for one GPU in every process of a host.
+    pub identity: String,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct GpuInfo {
+    pub multiprocessors: u32,
+    pub warp_lanes: u32,
+    /// See `LINE_LANES` in the kernel.
+    pub line_lanes: u32,
+    pub fp8: Fp8Flavour,
+    /// Whether a launch can start before the stream's previous one has ended.
+    pub overlaps_launches: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum MemoryKind {
+    /// Other processes need not map it.
+    Private,
+    Shared,
+    /// Shared, and written by peers while a kernel polls it.
+    Polled,
+    /// The host and the device both use it, at one address.
+    Host,
+}
+
+/// What another process needs to map an allocation.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Export {
+    /// At most 64 bytes.
+    pub handle: Vec<u8>,
+    /// Where the allocation starts for its owner.
+    pub base: Address,
+    pub bytes: u64,
+}
+
+/// One device. Every method may be called from any thread, and leaves the thread's device as it was.
+pub(crate) trait Driver: Send + Sync {
+    fn info(&self) -> &DeviceInfo;
+    /// `None` on the CPU, where the calling thread interprets plans itself.
+    fn gpu(&self) -> Option<&dyn Gpu>;
+
+    fn allocate(&self, bytes: usize, kind: MemoryKind) -> Result<Address>;
+    /// # Safety
+    /// The arguments are those of a live allocation that nothing uses any more.
+    unsafe fn free(&self, address: Address, bytes: usize, kind: MemoryKind);
+    /// Like the two after it, this ends before it returns, waits for none of the user's streams, and
+    /// may be called during a graph capture.
+    ///
+    /// # Safety
+    /// The range lies in a live allocation.
+    unsafe fn write(&self, address: Address, data: &[u8]) -> Result<()>;
+    /// # Safety
+    /// As for `write`.
+    unsafe fn read(&self, address: Address, data: &mut [u8]) -> Result<()>;
+    /// Zeroes memory that has not been used since it was allocated.
+    ///
+    /// # Safety
+    /// As for `write`.
+    unsafe fn zero_fresh(&self, address: Address, bytes: usize) -> Result<()>;
+
+    /// Of the allocation that holds `address`.
+    fn export(&self, address: Address) -> Result<Export>;
+    /// Gives the address of the export's `base` in this process.
+    fn import(&self, export: &Export) -> Result<Address>;
+    /// # Safety
+    /// The arguments are those of a live import that nothing uses any more.
+    unsafe fn unimport(&self, address: Address, bytes: u64);
+    /// Fails if there is no path to a device of this host. True if LL128's lines arrive whole on it.
+    fn check_path(&self, peer: &DeviceInfo) -> Result<bool>;
+    /// Lets this device reach the memory of another one that this process has opened.
+    fn enable_peer(&self, peer: &DeviceInfo) -> Result<()>;
+}
+
+/// A driver's name for a function, an event or a graph.
+pub(crate) type Handle = usize;
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Grid {
+    pub blocks: u32,
+    pub threads: u32,
+    /// See [`GpuInfo::overlaps_launches`].
+    pub starts_early: bool,
+}
+
+/// A [`Stream`] or [`Handle`] given to these must be a live one of this device.
+pub(crate) trait Gpu {
+    fn gpu_info(&self) -> &GpuInfo;
+    /// Gives an image for `load`, from the disk cache if it is there.
+    fn compile(&self, spec: &KernelSpec) -> Result<Vec<u8>>;
+    /// Gives each of [`Routine::ALL`]. It may wait for every kernel that is running on the device.
+    fn load(&self, image: &[u8]) -> Result<[Handle; 5]>;
+    /// Blocks that one multiprocessor can hold.
+    fn occupancy(&self, function: Handle, threads: u32) -> Result<u32>;
+    /// # Safety
+    /// `arguments` is the function's one parameter, and the memory that it names outlives the launch.
+    unsafe fn launch(
+        &self,
+        function: Handle,
+        grid: Grid,
+        arguments: &[u8],
+        stream: Stream,
+    ) -> Result<()>;
+
+    fn create_stream(&self) -> Result<Stream>;
+    fn destroy_stream(&self, stream: Stream);
+    fn synchronize(&self, stream: Stream) -> Result<()>;
+
+    fn create_event(&self, timed: bool) -> Result<Handle>;
+    fn destroy_event(&self, event: Handle);
+    fn record(&self, event: Handle, stream: Stream) -> Result<()>;
+    fn wait_for(&self, event: Handle, stream: Stream) -> Result<()>;
+    fn synchronize_event(&self, event: Handle) -> Result<()>;
+    fn elapsed_ms(&self, start: Handle, end: Handle) -> Result<f32>;
+
+    /// The number of the capture that `stream` is in, if any.
+    fn capture_id(&self, stream: Stream) -> Result<Option<u64>>;
+    fn begin_capture(&self, stream: Stream) -> Result<()>;
+    /// Gives the graph, ready to launch.
+    fn end_capture(&self, stream: Stream) -> Result<Handle>;
+    fn launch_graph(&self, graph: Handle, stream: Stream) -> Result<()>;
+    fn destroy_graph(&self, graph: Handle);
+}
+
+/// A loaded routine.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Function {
+    pub handle: Handle,
+    /// Blocks that the whole GPU can hold, for each of [`THREAD_COUNTS`].
+    pub resident: [u32; 5],
+}
+
+/// Indexed by [`Routine`].
+pub(crate) type Module = [Function; 5];
+
+/// A GPU, or the CPU. Clones are the same device.
+#[derive(Clone)]
+pub struct Device {
+    pub(crate) driver: Arc<dyn Driver>,
+    /// Modules stay loaded until the process ends.
+    modules: Arc<Mutex<FxHashMap<KernelSpec, Module>>>,
+}
+
+impl Device {
+    pub fn open(backend: Backend, ordinal: usize) -> Result<Device> {
+        static OPENED: Mutex<Vec<Device>> = Mutex::new(Vec::new());
+        let mut opened = lock(&OPENED);
+        if let Some(device) =
+            opened.iter().find(|it| (it.backend(), it.ordinal()) == (backend, ordinal))
+        {
+            return Ok(device.clone());
+        }
+        let count = backend.device_count()?;
+        if ordinal >= count {
+            return Err(Error::argument(format!(
+                "there is no {backend} device {ordinal}; {count} found"
+            )));
+        }
+        let device = Device::new(match backend {
+            Backend::Cpu => Arc::new(host_memory::HostMemory::default()),
+            Backend::Cuda => Arc::new(cuda::Cuda::open(ordinal)?),
+            Backend::Hip => return Err(no_hip()),
+        });
+        opened.push(device.clone());
+        Ok(device)
+    }
+
+    pub(crate) fn new(driver: Arc<dyn Driver>) -> Device {
+        Device { driver, modules: Arc::default() }
+    }
+
+    pub fn backend(&self) -> Backend {
+        self.driver.info().backend
+    }
+
+    pub fn ordinal(&self) -> usize {
+        self.driver.info().ordinal
+    }
+
+    pub fn name(&self) -> &str {
+        &self.driver.info().name
+    }
+
+    /// Compiles the kernel for one type and op into the disk cache, without loading it.
+    #[doc(hidden)]
+    pub fn precompile(&self, spec: KernelSpec) -> Result<()> {
+        let Some(gpu) = self.driver.gpu() else { return Ok(()) };
+        gpu.compile(&KernelSpec { fp8: gpu.gpu_info().fp8, ..spec }).map(drop)
+    }
+
+    /// `before_loading` runs if the module has to be loaded.
+    pub(crate) fn module(
+        &self,
+        gpu: &dyn Gpu,
+        spec: KernelSpec,
+        before_loading: impl FnOnce() -> Result<()>,
+    ) -> Result<Module> {
+        let spec = KernelSpec { fp8: gpu.gpu_info().fp8, ..spec };
+        if let Some(module) = lock(&self.modules).get(&spec) {
+            return Ok(*module);
+        }
+        before_loading()?;
+        let mut modules = lock(&self.modules);
+        if let Some(module) = modules.get(&spec) {
+            return Ok(*module);
+        }
+        let handles = gpu.load(&gpu.compile(&spec)?)?;
+        let mut module =
+            Routine::ALL.map(|it| Function { handle: handles[it as usize], resident: [0; 5] });
+        for function in &mut module {
+            for (resident, threads) in function.resident.iter_mut().zip(THREAD_COUNTS) {
+                *resident =
+                    gpu.occupancy(function.handle, threads)? * gpu.gpu_info().multiprocessors;
+            }
+        }
+        modules.insert(spec, module);
+        Ok(module)
+    }
+}
+
+impl fmt::Debug for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} device {} ({})", self.backend(), self.ordinal(), self.name())
+    }
+}

@@ -1,0 +1,35 @@
+//! Who this host and this process are.
+
+use crate::{Error, Result};
+use std::io::Read;
+use std::sync::OnceLock;
+
+fn kernel_value(name: &str) -> String {
+    let text = std::fs::read_to_string(format!("/proc/sys/kernel/{name}"));
+    text.unwrap_or_default().trim().to_owned()
+}
+
+pub(crate) fn name() -> String {
+    kernel_value("hostname")
+}
+
+/// Equal on ranks that can share memory. As in NCCL, NCCL_HOSTID replaces it.
+pub(crate) fn identity() -> String {
+    std::env::var("NCCL_HOSTID").unwrap_or_else(|_| name() + &kernel_value("random/boot_id"))
+}
+
+pub(crate) fn random<const N: usize>() -> Result<[u8; N]> {
+    let mut bytes = [0; N];
+    std::fs::File::open("/dev/urandom")
+        .and_then(|mut source| source.read_exact(&mut bytes))
+        .map_err(Error::system("read /dev/urandom"))?;
+    Ok(bytes)
+}
+
+/// Equal on ranks of one process. Process numbers repeat across containers, and a fork keeps the
+/// random part, so it takes both.
+pub(crate) fn process_token() -> Result<u64> {
+    static RANDOM: OnceLock<Result<[u8; 8]>> = OnceLock::new();
+    let random = RANDOM.get_or_init(random).clone()?;
+    Ok(u64::from_le_bytes(random) ^ u64::from(std::process::id()))
+}

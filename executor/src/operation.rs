@@ -1,0 +1,336 @@
+//! Descriptions of calls. Making one does nothing; a [`crate::Communicator`] runs it.
+
+use crate::{Address, Algorithm, DataType, Error, Result};
+use msccl_compiler::{CollectiveKind, Placement};
+
+/// How the ranks' elements are combined. Partial results keep the element's type.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ReduceOp {
+    Sum,
+    Prod,
+    Max,
+    Min,
+    /// Floats are multiplied by one over the rank count, then added. Integers are added, and the
+    /// sum is divided towards zero.
+    Avg,
+    /// Each rank's input is multiplied by that rank's own scalar, then added.
+    PreMulSum(Scalar),
+}
+
+/// One element, of the call's type.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Scalar {
+    /// In the low bits.
+    Bits(u64),
+    /// In device memory, from where it is read when the call runs.
+    At(Address),
+}
+
+/// One rank's part in one call. As in NCCL, a call is in place when its buffers coincide, or when
+/// the smaller is the rank's own share of the larger. A buffer that a rank does not use is ignored.
+#[derive(Clone, Debug)]
+pub struct Operation(pub(crate) Action);
+
+#[derive(Clone, Debug)]
+pub(crate) enum Action {
+    Collective(Call),
+    Transfers(Vec<Transfer>),
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Call {
+    pub kind: CollectiveKind,
+    pub input: Address,
+    pub output: Address,
+    pub count: usize,
+    pub dtype: DataType,
+    pub op: ReduceOp,
+    pub root: usize,
+    pub bias: Option<Address>,
+    pub algorithm: Option<Algorithm>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Transfer {
+    pub sends: bool,
+    pub peer: usize,
+    pub buffer: Address,
+    pub bytes: u64,
+}
+
+/// Past this, byte counts no longer fit their fields.
+pub(crate) const MOST_BYTES: u64 = 1 << 43;
+
+fn bytes_of(count: usize, dtype: DataType) -> u64 {
+    (count as u64).saturating_mul(dtype.size() as u64)
+}
+
+impl Operation {
+    /// Any collective; `op` and `root` count only where it has them.
+    #[doc(hidden)]
+    pub fn collective(
+        kind: CollectiveKind,
+        (input, output): (Address, Address),
+        count: usize,
+        dtype: DataType,
+        op: ReduceOp,
+        root: usize,
+    ) -> Self {
+        let op = if kind.reduces() { op } else { ReduceOp::Sum };
+        let root = if kind.is_rooted() { root } else { 0 };
+        Operation(Action::Collective(Call {
+            kind,
+            input,
+            output,
+            count,
+            dtype,
+            op,
+            root,
+            bias: None,
+            algorithm: None,
+        }))
+    }
+
+    pub fn all_reduce(
+        input: Address,
+        output: Address,
+        count: usize,
+        dtype: DataType,
+        op: ReduceOp,
+    ) -> Self {
+        Self::collective(CollectiveKind::AllReduce, (input, output), count, dtype, op, 0)
+    }
+
+    /// An all-reduce into whose result this rank then folds its own `count` elements at `bias`:
+    /// with `op`, or by adding if that is any kind of sum.
+    pub fn all_reduce_with_bias(
+        input: Address,
+        output: Address,
+        bias: Address,
+        count: usize,
+        dtype: DataType,
+        op: ReduceOp,
+    ) -> Self {
+        Self::all_reduce(input, output, count, dtype, op).amended(|call| call.bias = Some(bias))
+    }
+
+    /// `count` is one rank's input.
+    pub fn all_gather(input: Address, output: Address, count: usize, dtype: DataType) -> Self {
+        Self::collective(CollectiveKind::AllGather, (input, output), count, dtype, ReduceOp::Sum, 0)
+    }
+
+    /// `count` is one rank's output.
+    pub fn reduce_scatter(
+        input: Address,
+        output: Address,
+        count: usize,
+        dtype: DataType,
+        op: ReduceOp,
+    ) -> Self {
+        Self::collective(CollectiveKind::ReduceScatter, (input, output), count, dtype, op, 0)
+    }
+
+    /// `count` is one peer's share. All ranks must agree on whether it is in place.
+    pub fn all_to_all(input: Address, output: Address, count: usize, dtype: DataType) -> Self {
+        Self::collective(CollectiveKind::AllToAll, (input, output), count, dtype, ReduceOp::Sum, 0)
+    }
+
+    pub fn broadcast(
+        input: Address,
+        output: Address,
+        count: usize,
+        dtype: DataType,
+        root: usize,
+    ) -> Self {
+        Self::collective(
+            CollectiveKind::Broadcast,
+            (input, output),
+            count,
+            dtype,
+            ReduceOp::Sum,
+            root,
+        )
+    }
+
+    pub fn reduce(
+        input: Address,
+        output: Address,
+        count: usize,
+        dtype: DataType,
+        op: ReduceOp,
+        root: usize,
+    ) -> Self {
+        Self::collective(CollectiveKind::Reduce, (input, output), count, dtype, op, root)
+    }
+
+    /// `count` is one rank's input.
+    pub fn gather(
+        input: Address,
+        output: Address,
+        count: usize,
+        dtype: DataType,
+        root: usize,
+    ) -> Self {
+        Self::collective(CollectiveKind::Gather, (input, output), count, dtype, ReduceOp::Sum, root)
+    }
+
+    /// `count` is one rank's output.
+    pub fn scatter(
+        input: Address,
+        output: Address,
+        count: usize,
+        dtype: DataType,
+        root: usize,
+    ) -> Self {
+        Self::collective(
+            CollectiveKind::Scatter,
+            (input, output),
+            count,
+            dtype,
+            ReduceOp::Sum,
+            root,
+        )
+    }
+
+    /// The collective that `algorithm` computes, with `count` as for that collective. For a custom
+    /// one, `count` is the larger buffer.
+    pub fn run(
+        algorithm: &Algorithm,
+        input: Address,
+        output: Address,
+        count: usize,
+        dtype: DataType,
+        op: ReduceOp,
+    ) -> Self {
+        let collective = &algorithm.shape().collective;
+        let root = collective.root().unwrap_or_default().index();
+        Self::collective(collective.kind(), (input, output), count, dtype, op, root)
+            .amended(|call| call.algorithm = Some(algorithm.clone()))
+    }
+
+    /// An all-to-all of uneven shares. Each list has the offset and the count, in elements, for
+    /// each peer in turn. The buffers must not overlap.
+    pub fn all_to_all_v(
+        input: Address,
+        sent: &[(usize, usize)],
+        output: Address,
+        received: &[(usize, usize)],
+        dtype: DataType,
+    ) -> Self {
+        let mut transfers = Vec::with_capacity(sent.len() + received.len());
+        for (sends, start, shares) in [(true, input, sent), (false, output, received)] {
+            transfers.extend(shares.iter().enumerate().map(|(peer, &(offset, count))| {
+                let buffer = start.wrapping_add(bytes_of(offset, dtype));
+                Transfer { sends, peer, buffer, bytes: bytes_of(count, dtype) }
+            }));
+        }
+        Operation(Action::Transfers(transfers))
+    }
+
+    /// It may wait for the peer's receive, so a rank that does both puts them in one group.
+    pub fn send(buffer: Address, count: usize, dtype: DataType, peer: usize) -> Self {
+        Operation(Action::Transfers(vec![Transfer {
+            sends: true,
+            peer,
+            buffer,
+            bytes: bytes_of(count, dtype),
+        }]))
+    }
+
+    /// Matches the peer's sends in order, and must be of the same size.
+    pub fn receive(buffer: Address, count: usize, dtype: DataType, peer: usize) -> Self {
+        Operation(Action::Transfers(vec![Transfer {
+            sends: false,
+            peer,
+            buffer,
+            bytes: bytes_of(count, dtype),
+        }]))
+    }
+
+    fn amended(mut self, amend: impl FnOnce(&mut Call)) -> Self {
+        if let Action::Collective(call) = &mut self.0 {
+            amend(call);
+        }
+        self
+    }
+}
+
+impl Call {
+    /// Bytes in the larger buffer.
+    pub fn bytes(&self, ranks: usize) -> u64 {
+        let (input, output) = self.kind.segments(ranks);
+        bytes_of(self.count, self.dtype).saturating_mul(input.max(output) as u64)
+    }
+
+    /// Bytes in `rank`'s input and output.
+    pub fn buffer_bytes(&self, rank: usize, ranks: usize) -> (u64, u64) {
+        let segment = bytes_of(self.count, self.dtype);
+        if let Some(shape) = self
+            .algorithm
+            .as_ref()
+            .map(Algorithm::shape)
+            .filter(|_| self.kind == CollectiveKind::Custom)
+        {
+            let share = |chunks| {
+                (u128::from(segment) * u128::from(chunks) / u128::from(shape.segment_chunks)) as u64
+            };
+            let rank = msccl_compiler::Rank::new(rank);
+            return (share(shape.input_chunks(rank)), share(shape.output_chunks(rank)));
+        }
+        let (input, output) = self.kind.segments(ranks);
+        let (input, output) = (segment * input as u64, segment * output as u64);
+        match self.kind {
+            CollectiveKind::Broadcast | CollectiveKind::Scatter if rank != self.root => (0, output),
+            CollectiveKind::Reduce | CollectiveKind::Gather if rank != self.root => (input, 0),
+            _ => (input, output),
+        }
+    }
+
+    /// Checks the arguments, and says how the buffers lie.
+    pub fn placement(&self, rank: usize, ranks: usize) -> Result<Placement> {
+        let Call { kind, input, output, count, dtype, root, .. } = *self;
+        let refuse = |problem: String| Err(Error::argument(format!("{kind}: {problem}")));
+        if root >= ranks {
+            return refuse(format!("root {root} is not one of the {ranks} ranks"));
+        }
+        if self.bytes(ranks) > MOST_BYTES {
+            return refuse(format!("a count of {count} is past the limit of {MOST_BYTES} bytes"));
+        }
+        let (input_bytes, output_bytes) = self.buffer_bytes(rank, ranks);
+        let scalar = match self.op {
+            ReduceOp::PreMulSum(Scalar::At(address)) => Some(("scalar", address, 1)),
+            _ => None,
+        };
+        let bias = self.bias.map(|address| ("bias", address, output_bytes));
+        let buffers = [("input", input, input_bytes), ("output", output, output_bytes)];
+        for (name, address, bytes) in buffers.into_iter().chain(scalar).chain(bias) {
+            if bytes > 0 && (address == 0 || address >> 56 != 0) {
+                return refuse(format!("the {name} is at {address:#x}, which is no address"));
+            }
+            if bytes > 0 && !address.is_multiple_of(dtype.size() as u64) {
+                return refuse(format!("the {name} at {address:#x} is not aligned for {dtype}"));
+            }
+        }
+
+        let own_share = rank as u64 * bytes_of(count, dtype);
+        let coincide = match kind.segments(ranks) {
+            (inputs, outputs) if inputs < outputs => input == output.wrapping_add(own_share),
+            (inputs, outputs) if inputs > outputs => output == input.wrapping_add(own_share),
+            _ => input == output,
+        };
+        let overlap = |a: Address, a_bytes: u64| {
+            a_bytes > 0 && output_bytes > 0 && a < output + output_bytes && output < a + a_bytes
+        };
+        if self.bias.is_some_and(|bias| overlap(bias, output_bytes)) {
+            return refuse("the bias overlaps the output".into());
+        }
+        match coincide {
+            true => Ok(Placement::InPlace),
+            false if overlap(input, input_bytes) => {
+                refuse("input and output overlap, but not as an in-place call's do".into())
+            }
+            false => Ok(Placement::OutOfPlace),
+        }
+    }
+}

@@ -1,0 +1,199 @@
+//! Cuts a call into chunks, slices and tiles. Every rank must come to the same cut, so this depends
+//! on nothing but the plan, the size and what the ranks agreed at start-up.
+
+use super::{ArenaLayout, Plan};
+use crate::{Error, Result};
+use msccl_compiler::Protocol;
+use msccl_kernels::records::{MAX_BLOCKS, PAGE_ENTRIES, Run};
+
+pub(crate) const THREAD_COUNTS: [u32; 5] = [32, 64, 128, 256, 512];
+
+pub(crate) fn knob(name: &str, default: u64) -> u64 {
+    static ON: std::sync::OnceLock<bool> = std::sync::OnceLock::new();
+    if !*ON.get_or_init(|| std::env::var("KNOBS").is_ok()) {
+        return default;
+    }
+    std::env::var(name).ok().and_then(|it| it.parse().ok()).unwrap_or(default)
+}
+
+/// Staging that one tile of a CPU rank may fill and still find in the cache.
+const CPU_TILE_STAGING: u64 = 256 << 10;
+
+/// The length of a segment and of its chunks. The last chunks may be short, or empty.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Chunking {
+    pub segment_bytes: u64,
+    pub chunk_bytes: u64,
+    pub ragged: bool,
+}
+
+impl Chunking {
+    /// Rounds the original program's chunks up, so that they start aligned whatever the count, unless
+    /// they must be `exact`. All forms of a schedule thus put an element in the same chunk, and so
+    /// add it up in the same order.
+    pub fn new(plan: &Plan, count: u64, element_bytes: u64, exact: bool) -> Self {
+        let grain = u64::from(plan.variant.grain());
+        let chunks = u64::from(plan.variant.program().shape().segment_chunks) * grain;
+        let least = count.div_ceil(chunks) * element_bytes;
+        let fine = least.next_multiple_of(match least {
+            _ if exact || chunks == 1 => 1,
+            ..=8 => 8,
+            9..=4096 => 16,
+            _ => 128,
+        });
+        let segment_bytes = count * element_bytes;
+        Chunking {
+            segment_bytes,
+            chunk_bytes: fine * grain,
+            ragged: fine * chunks != segment_bytes,
+        }
+    }
+}
+
+/// What every rank's GPU can give one call.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+pub(crate) struct Budget {
+    /// Blocks that can be resident, for each of [`THREAD_COUNTS`].
+    pub resident: [u32; 5],
+    /// Threads that a call should use for data, if its plan allows.
+    pub threads: u32,
+    pub warp_lanes: u32,
+    pub line_lanes: u32,
+}
+
+impl Budget {
+    pub fn resident(&self, threads: u32) -> u32 {
+        self.resident[(threads / THREAD_COUNTS[0]).ilog2() as usize].min(MAX_BLOCKS)
+    }
+}
+
+/// A protocol's smallest piece of a chunk.
+#[derive(Clone, Copy)]
+struct Granule {
+    bytes: u64,
+    wire_bytes: u64,
+    lanes: u64,
+}
+
+impl Granule {
+    fn new(protocol: Protocol, budget: Option<&Budget>) -> Self {
+        match (protocol, budget) {
+            (Protocol::Ll, _) => Granule { bytes: 64, wire_bytes: 128, lanes: 8 },
+            (Protocol::Ll128, Some(budget)) => {
+                let lanes = u64::from(budget.warp_lanes);
+                let flags = lanes / u64::from(budget.line_lanes);
+                Granule { bytes: lanes * 16 - flags * 8, wire_bytes: lanes * 16, lanes }
+            }
+            _ => Granule { bytes: 128, wire_bytes: 128, lanes: 8 },
+        }
+    }
+}
+
+impl Plan {
+    /// Threads in a block, and slices: a thread for each line that a step moves, as far as the
+    /// budget goes.
+    pub fn grid(&self, chunk_bytes: u64, budget: &Budget) -> Result<(u32, u32)> {
+        let name = &self.variant.program().header.name;
+        if self.page_entries > PAGE_ENTRIES {
+            return Err(Error::usage(format!(
+                "a step of `{name}` has over {} operands, which is more than a GPU block holds",
+                PAGE_ENTRIES - 2
+            )));
+        }
+        let granule = Granule::new(self.protocol, Some(budget));
+        let granules = chunk_bytes.div_ceil(granule.bytes).max(1);
+        let lanes = granules * granule.lanes * u64::from(self.width.next_power_of_two());
+        let simple = self.protocol == Protocol::Simple;
+        let lanes = lanes / if simple { knob("K_SDEPTH", 1) } else { 1 };
+        // Small blocks spread a small call over more multiprocessors, but linking wants a thread
+        // for each entry.
+        let spread = lanes * u64::from(self.blocks)
+            / if simple { knob("K_SSPREAD", 16) } else { knob("K_LSPREAD", 8) };
+        let wanted =
+            spread.max(self.page_entries.into()).max(knob("K_MINT", 64)).next_power_of_two();
+        let wanted = wanted.min(if simple { knob("K_ST", 512) } else { knob("K_LT", 512) });
+        // The greeter takes one block.
+        let room = |threads: u32| budget.resident(threads).saturating_sub(1) / self.blocks;
+        let usable = |&threads: &u32| {
+            threads >= budget.warp_lanes && u64::from(threads) <= wanted && room(threads) > 0
+        };
+        let Some(threads) = THREAD_COUNTS.into_iter().rev().find(usable) else {
+            return Err(Error::usage(format!(
+                "`{name}` needs {} blocks resident on each rank, but there is room for {}; leave \
+                 the optimiser on, or put fewer ranks on each GPU",
+                self.blocks + 1,
+                budget.resident(budget.warp_lanes),
+            )));
+        };
+        let share = if simple { budget.threads } else { budget.threads / knob("K_LDIV", 1) as u32 };
+        let most = room(threads).min(share / threads / self.blocks).max(1);
+        let most = if simple && chunk_bytes * u64::from(self.width) <= knob("K_SHALF", 0) {
+            most / 2 - 1
+        } else {
+            most
+        };
+        Ok((threads, lanes.div_ceil(threads.into()).min(granules).min(most.into()) as u32))
+    }
+
+    /// The most slices that the arena has slots and progress words for.
+    pub fn most_slices(&self, layout: &ArenaLayout, budget: Option<&Budget>) -> Result<u32> {
+        let slot_bytes = 2 * u64::from(self.slots) * Granule::new(self.protocol, budget).wire_bytes;
+        let fit =
+            |region: std::ops::Range<u64>, each: u64| (region.end - region.start) / each.max(1);
+        let by_words = fit(layout.progress.clone(), u64::from(self.progress_words) * 8);
+        match fit(layout.slots(self.protocol), slot_bytes).min(by_words) {
+            0 => Err(Error::usage(format!(
+                "`{}` has too many messages in flight for the {} staging memory",
+                self.variant.program().header.name,
+                self.protocol
+            ))),
+            slices => Ok(slices.min(MAX_BLOCKS.into()) as u32),
+        }
+    }
+
+    /// Cuts tiles for a grid, which on the CPU is one slice. The caller fills in `plan`.
+    pub fn run(
+        &self,
+        rank: usize,
+        chunk_bytes: u64,
+        (threads, slices): (u32, u32),
+        layout: &ArenaLayout,
+        budget: Option<&Budget>,
+    ) -> Run {
+        let granule = Granule::new(self.protocol, budget);
+        let share = chunk_bytes.div_ceil(granule.bytes).div_ceil(slices.into()).max(1);
+        let region = layout.slots(self.protocol);
+        let slots = u64::from(self.slots).max(1);
+        let room = (region.end - region.start) / (slots * u64::from(slices) * granule.wire_bytes);
+        let preferred = match budget {
+            _ if !self.pipelines => 1 << 30,
+            None => (CPU_TILE_STAGING / slots).max(4096),
+            Some(_) => knob("K_TILE", 128 << 10),
+        } / granule.bytes;
+        let longest = match self.slots {
+            0 => preferred,
+            _ if share <= room.min(preferred) => share,
+            _ => preferred.min(room / 2),
+        };
+        let tiles = share.div_ceil(longest);
+        let tile = share.div_ceil(tiles);
+
+        // With four lines for every thread, the whole block takes the moves one after the other.
+        let least_team = if self.protocol == Protocol::Ll128 { granule.lanes } else { 1 };
+        let team = (tile * granule.lanes / 4).max(least_team).min(threads.into());
+        let plan = &self.ranks[rank];
+        Run {
+            plan: 0,
+            page_entries: plan.page_entries,
+            block_entries: plan.entries.len() as u32 / plan.blocks,
+            blocks: plan.blocks,
+            slices,
+            tile_bytes: (tile * granule.bytes) as u32,
+            tiles: tiles as u32,
+            slot_bytes: (tile * granule.wire_bytes) as u32,
+            slots: self.slots,
+            progress_words: self.progress_words,
+            team_log2: team.ilog2(),
+        }
+    }
+}

@@ -1,0 +1,98 @@
+//! A process's place in a job that torchrun, mpirun or srun started.
+
+use super::UniqueId;
+use crate::{Error, Result};
+use sha2::{Digest, Sha256};
+use std::net::ToSocketAddrs;
+
+/// The variables of one launcher.
+struct Launcher {
+    rank: &'static str,
+    ranks: &'static str,
+    local_rank: &'static str,
+    /// What all ranks of a job share, and other jobs do not.
+    keys: &'static [&'static str],
+}
+
+/// The innermost launcher comes first: torchrun may run under srun.
+const LAUNCHERS: [Launcher; 4] = [
+    Launcher {
+        rank: "RANK",
+        ranks: "WORLD_SIZE",
+        local_rank: "LOCAL_RANK",
+        keys: &["TORCHELASTIC_RUN_ID"],
+    },
+    Launcher {
+        rank: "OMPI_COMM_WORLD_RANK",
+        ranks: "OMPI_COMM_WORLD_SIZE",
+        local_rank: "OMPI_COMM_WORLD_LOCAL_RANK",
+        keys: &["PMIX_NAMESPACE", "OMPI_MCA_orte_precondition_transports"],
+    },
+    Launcher {
+        rank: "PMI_RANK",
+        ranks: "PMI_SIZE",
+        local_rank: "MPI_LOCALRANKID",
+        keys: &["PMI_JOBID"],
+    },
+    Launcher {
+        rank: "SLURM_PROCID",
+        ranks: "SLURM_STEP_NUM_TASKS",
+        local_rank: "SLURM_LOCALID",
+        keys: &["SLURM_JOB_ID", "SLURM_STEP_ID"],
+    },
+];
+
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Job {
+    pub rank: usize,
+    pub ranks: usize,
+    /// Among the ranks of this host.
+    pub local_rank: usize,
+    id: UniqueId,
+}
+
+impl Job {
+    /// `None` if no launcher started this process.
+    pub fn from_env() -> Result<Option<Job>> {
+        let var = |name: &str| std::env::var(name).ok();
+        let Some(launcher) = LAUNCHERS.iter().find(|it| var(it.rank).and(var(it.ranks)).is_some())
+        else {
+            return Ok(None);
+        };
+        let number = |name: &str, default: usize| {
+            var(name).map_or(Ok(default), |value| {
+                value
+                    .trim()
+                    .parse()
+                    .map_err(|_| Error::usage(format!("{name}: `{value}` is not a number")))
+            })
+        };
+        let rank = number(launcher.rank, 0)?;
+        let keys = launcher.keys.iter().chain(&["MSCCL_SECRET", "MASTER_PORT"]);
+        let secret: [u8; 32] =
+            Sha256::digest(format!("{:?}", keys.map(|it| var(it)).collect::<Vec<_>>())).into();
+
+        // torchrun's own store has MASTER_PORT. Other launchers name no port, so the job picks one.
+        let hint = Sha256::digest(secret);
+        let picked = 20_000 + usize::from(u16::from_le_bytes([hint[0], hint[1]])) % 10_000;
+        let port =
+            u16::try_from(number("MASTER_PORT", picked)?).ok().and_then(|port| port.checked_add(1));
+        let port = port.ok_or_else(|| {
+            Error::usage("MASTER_PORT must be below 65535: msccl uses the port after it")
+        })?;
+        let host = var("MASTER_ADDR").unwrap_or_else(|| "127.0.0.1".into());
+        let found = (host.as_str(), port).to_socket_addrs();
+        let address =
+            (found.map_err(Error::system(format!("resolve MASTER_ADDR `{host}`")))?.min())
+                .ok_or_else(|| Error::usage(format!("MASTER_ADDR `{host}` has no address")))?;
+
+        let (ranks, local_rank) = (number(launcher.ranks, 0)?, number(launcher.local_rank, rank)?);
+        Ok(Some(Job { rank, ranks, local_rank, id: UniqueId::agreed(address, secret) }))
+    }
+
+    /// The id of the communicator of all the job's ranks. Each rank asks once.
+    pub fn unique_id(&self) -> Result<UniqueId> {
+        if self.rank == 0 { self.id.serve() } else { Ok(self.id) }
+    }
+}

@@ -1,0 +1,162 @@
+//! Checks that every back end must pass. Each runs on the CPU; on the kernel's own source behind the
+//! host shim, posing as 32- and as 64-lane GPUs; and, as an ignored test, on a real GPU.
+
+mod calls;
+mod corpus;
+mod faults;
+mod gpu;
+mod numbers;
+mod schedules;
+
+use crate::device::emulated;
+use crate::trial::{Findings, Rig, Trial, on_each, rigs};
+use crate::{Algorithm, Backend, Communicator, Device, Options};
+use msccl_compiler::{Form, Protocol};
+use std::sync::LazyLock;
+use std::time::Duration;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Target {
+    Cpu,
+    Lanes32,
+    Lanes64,
+    Gpu,
+}
+
+/// Makes a test of `check` for each target named.
+macro_rules! on_targets {
+    ($check:ident: $($target:ident),*) => {
+        mod $check {
+            $(on_targets!(@ $check $target);)*
+        }
+    };
+    (@ $check:ident gpu) => {
+        #[test]
+        #[ignore = "needs a GPU"]
+        fn gpu() {
+            let _alone = crate::suite::gpu::alone();
+            super::$check(crate::suite::Target::Gpu);
+        }
+    };
+    (@ $check:ident cpu) => { on_targets!(@ $check cpu Cpu); };
+    (@ $check:ident lanes32) => { on_targets!(@ $check lanes32 Lanes32); };
+    (@ $check:ident lanes64) => { on_targets!(@ $check lanes64 Lanes64); };
+    (@ $check:ident $name:ident $target:ident) => {
+        #[test]
+        fn $name() {
+            super::$check(crate::suite::Target::$target);
+        }
+    };
+}
+use on_targets;
+
+/// A form and a protocol.
+type Way = (Form, Protocol);
+
+impl Target {
+    /// Ranks are dealt to the GPUs in turn.
+    fn devices(self, ranks: usize) -> Vec<Device> {
+        static NARROW: LazyLock<Device> = LazyLock::new(|| emulated::device(32, 8, 16));
+        static WIDE: LazyLock<Device> = LazyLock::new(|| emulated::device(64, 4, 16));
+        let device = |rank| match self {
+            Target::Cpu => Device::open(Backend::Cpu, 0).unwrap(),
+            Target::Lanes32 => NARROW.clone(),
+            Target::Lanes64 => WIDE.clone(),
+            Target::Gpu => {
+                let backend = Backend::detect();
+                assert_ne!(backend, Backend::Cpu, "there is no GPU");
+                Device::open(backend, rank % backend.device_count().unwrap()).unwrap()
+            }
+        };
+        (0..ranks).map(device).collect()
+    }
+
+    fn is_emulated(self) -> bool {
+        matches!(self, Target::Lanes32 | Target::Lanes64)
+    }
+
+    /// The CPU runs every protocol alike.
+    fn ways(self) -> Vec<Way> {
+        let protocols = if self == Target::Cpu { &[Protocol::Simple][..] } else { &Protocol::ALL };
+        let two_sided = [Form::Written, Form::Staged]
+            .into_iter()
+            .flat_map(|form| protocols.iter().map(move |&it| (form, it)));
+        two_sided.chain([(Form::Direct, Protocol::Simple)]).collect()
+    }
+
+    fn options(self, way: Option<Way>) -> Options {
+        let mut options = Options {
+            timeout: Duration::from_secs(if self == Target::Gpu { 10 } else { 120 }),
+            ..Options::default()
+        };
+        (options.settings.form, options.settings.protocol) = way.unzip();
+        options.max_blocks = self.is_emulated().then_some(2);
+        options
+    }
+
+    fn rigs_with(self, ranks: usize, bytes: usize, options: &Options) -> Vec<Rig> {
+        rigs(Communicator::local(&self.devices(ranks), options).unwrap(), bytes, false).unwrap()
+    }
+
+    fn rigs(self, ranks: usize, bytes: usize, way: Option<Way>) -> Vec<Rig> {
+        self.rigs_with(ranks, bytes, &self.options(way))
+    }
+}
+
+fn builtin(name: &str, ranks: usize) -> Algorithm {
+    Algorithm::load(name, Some(ranks)).unwrap()
+}
+
+fn from_text(extension: &str, text: &str) -> Algorithm {
+    let file = tempfile::Builder::new().suffix(extension).tempfile().unwrap();
+    std::fs::write(&file, text).unwrap();
+    Algorithm::load(file.path().to_str().unwrap(), None).unwrap()
+}
+
+/// Runs the trials one after the other, with no barrier between them, and checks every element.
+fn assert_right(rigs: &[Rig], trials: &[Trial]) {
+    let run = |rig: &Rig| {
+        let checked = |(salt, trial)| {
+            let findings = rig.run_checked(trial, salt);
+            findings
+                .map(|it| (it, rig.comm.last_choice()))
+                .map_err(|it| crate::Error::usage(format!("{trial:?}: {it}")))
+        };
+        (0..).zip(trials).map(checked).collect::<crate::Result<Vec<_>>>()
+    };
+    let by_rank = on_each(rigs, run).unwrap();
+    for (index, trial) in trials.iter().enumerate() {
+        let mut all = Findings::default();
+        by_rank.iter().for_each(|rank| all.add(rank[index].0.clone()));
+        assert_eq!(
+            all.first, None,
+            "{} wrong in {trial:?} by {:?}",
+            all.wrong, by_rank[0][index].1
+        );
+        assert!(all.checked > 0 || trial.count == 0, "nothing was checked in {trial:?}");
+    }
+}
+
+/// Every rank's output for inputs of random bits, NaNs and all.
+fn outputs_of_noise(rigs: &[Rig], trial: &Trial) -> Vec<Vec<u8>> {
+    outputs_of(rigs, trial, |rank, input| fastrand::Rng::with_seed(rank as u64).fill(input))
+}
+
+fn outputs_of(rigs: &[Rig], trial: &Trial, fill: impl Fn(usize, &mut [u8]) + Sync) -> Vec<Vec<u8>> {
+    let run = |rig: &Rig| {
+        let mut input = vec![0; trial.lengths(rig.comm.rank()).0 * trial.dtype.size()];
+        fill(rig.comm.rank(), &mut input);
+        rig.run(trial, &input)
+    };
+    on_each(rigs, run).unwrap_or_else(|error| panic!("{trial:?}: {error}"))
+}
+
+/// Floats of like size, whose sum depends on its order.
+fn outputs_of_fractions(rigs: &[Rig], trial: &Trial) -> Vec<Vec<u8>> {
+    outputs_of(rigs, trial, |rank, input| {
+        let mut random = fastrand::Rng::with_seed(rank as u64);
+        input
+            .chunks_mut(4)
+            .for_each(|it| it.copy_from_slice(&(random.f32() * 3.0 - 1.0).to_ne_bytes()));
+    })
+}
