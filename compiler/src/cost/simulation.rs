@@ -8,7 +8,7 @@ pub struct Simulation {
     /// The launch, and the swap of pointers if there is one.
     pub start_us: f64,
     pub tiles: u64,
-    /// The tiles that were played out. Each further one is taken to last as long as the last of them.
+    /// The tiles that were played out. Further ones are taken to follow at the same pace.
     pub simulated_tiles: u32,
     /// The chain of steps that ends last, first to last, through the simulated tiles.
     pub critical_path: Vec<CriticalStep>,

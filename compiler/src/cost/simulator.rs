@@ -43,7 +43,9 @@ pub fn simulate(variant: &Variant, topology: &Topology, options: SimulateOptions
     simulator.run();
 
     let last = simulator.end_of_tile(tiles - 1);
-    let period = if tiles > 1 { last - simulator.end_of_tile(tiles - 2) } else { 0.0 };
+    // Credits let tiles through in pairs, so the pace is that of the last two.
+    let window = TILES_IN_FLIGHT.min(tiles - 1);
+    let period = (last - simulator.end_of_tile(tiles - 1 - window)) / window.max(1) as f64;
     Simulation {
         time_us: last + (pace.tiles - tiles as f64) * period,
         start_us: pace.start_us,

@@ -1,0 +1,118 @@
+//! `msccl select`, `msccl simulate` and `msccl check --topology`.
+
+use crate::{Folder, Vars, assert_mentions, assert_near, data, exchange};
+use serde_json::Value;
+use std::process::Command;
+
+/// The exit status, standard output and standard error.
+fn msccl(vars: &Vars<'_>, line: &str) -> (i32, String, String) {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_msccl"));
+    command.args(line.split(' ')).current_dir(data("")).env_clear().envs(vars.iter().copied());
+    let output = command.output().unwrap();
+    let text = |bytes| String::from_utf8(bytes).unwrap();
+    (output.status.code().unwrap(), text(output.stdout), text(output.stderr))
+}
+
+fn report(vars: &Vars<'_>, line: &str) -> Value {
+    let (status, stdout, stderr) = msccl(vars, &format!("{line} --json"));
+    assert_eq!(status, 0, "{stderr}");
+    serde_json::from_str(&stdout).unwrap()
+}
+
+fn each<'a>(list: &'a Value, key: &'a str) -> impl Iterator<Item = &'a Value> {
+    list.as_array().unwrap().iter().map(move |item| &item[key])
+}
+
+#[test]
+fn select_explains_every_other_schedule() {
+    let folder = Folder::new();
+    let small = folder.add("a.xml", exchange("small", 0, 1024));
+    folder.add("b.xml", exchange("shadowed", 0, 512));
+    let vars = [("MSCCL_ALGO_DIR", folder.path())];
+    let explain = |call: &str| {
+        let report = report(&vars, &format!("select {call}"));
+        let reasons: Vec<_> = each(&report["others"], "reason").flat_map(Value::as_str).collect();
+        (report["source"].clone(), reasons.join("\n"))
+    };
+    for (call, source, reason) in [
+        ("allreduce --ranks 2 --bytes 8", &*small, "a.xml comes before it"),
+        ("allreduce --ranks 2 --bytes 1K", &small, "loaded schedules come before built-ins"),
+        ("allreduce --ranks 2 --bytes 1025", "built-in", "sizes from 0 to 1024 bytes"),
+        ("allreduce --ranks 2 --bytes 8 --in-place", "built-in", "only out-of-place"),
+        ("allreduce --ranks 4 --bytes 8 --cpu", "built-in", "it is for 2 ranks"),
+        ("allgather --ranks 2 --bytes 8 --shared-gpu", "built-in", "it computes allreduce"),
+        ("alltoall --ranks 4 --bytes 8 --nodes 2", "built-in", "times as long"),
+    ] {
+        let (found, reasons) = explain(call);
+        assert_eq!(found, source, "{call}");
+        assert_mentions(&reasons, &[reason]);
+    }
+    let (_, text, _) = msccl(&vars, "select allreduce --ranks 2 --bytes 8");
+    assert!(text.starts_with(&format!("small ({small})")), "{text}");
+}
+
+#[test]
+fn failures_have_their_exit_status() {
+    let folder = Folder::new();
+    let bad = folder.add("bad.xml", exchange("bad", 0, 0).replace("\"rrc\"", "\"r\""));
+    let select = "select allreduce --ranks 2 --bytes 8";
+    let simulate = |rest| format!("simulate allreduce_ring {rest}");
+    for (var, line, status, complaint) in [
+        (("MSCCL_XML_FILES", &*bad), select.into(), 1, "msccl::wrong_result"),
+        (("MSCCL_XML_FILES", "none.xml"), select.into(), 2, "none.xml"),
+        (("NCCL_PROTO", "fast"), select.into(), 2, "LL, LL128, Simple"),
+        (("A", ""), "select reduce --ranks 2 --root 2 --bytes 8".into(), 2, "root"),
+        (("A", ""), simulate("--topology dgx-h10 --bytes 8"), 2, "dgx-a100, dgx-h100"),
+        (("A", ""), simulate("--topology dgx1:0 --bytes 8"), 2, "1 to 4096"),
+        (("A", ""), simulate("-D ranks=20 --topology dgx1 --bytes 8"), 2, "try `dgx1:3`"),
+        (("A", ""), simulate("--topology dgx1 --bytes 2K..1K"), 2, "ends before"),
+        (("A", ""), simulate("allgather_ring --topology dgx1 --bytes 8"), 2, "one call"),
+        (("A", ""), simulate("--topology dgx1:2 --bytes 8 --form direct"), 2, "reach"),
+        (("A", ""), format!("simulate {bad} --topology dgx1 --bytes 8"), 1, "wrong_result"),
+    ] {
+        let (found, _, stderr) = msccl(&[var], &line);
+        assert_eq!(found, status, "{line}");
+        assert_mentions(&stderr, &[complaint]);
+    }
+}
+
+#[test]
+fn simulate_accounts_for_the_time_by_source_line() {
+    let line = "simulate exchange.xml --topology dgx-h100 --bytes 8G --form written";
+    let report = report(&[], &format!("{line} --timeline"));
+    let number = |value: &Value| value.as_f64().unwrap();
+    let path_us: f64 = each(&report["critical_path"], "time_us").map(number).sum();
+    assert_near(number(&report["launch_us"]) + path_us, number(&report["time_us"]), 1e-9, "path");
+    assert!(
+        each(&report["critical_path"], "line")
+            .all(|line| [4, 5, 10, 11].iter().any(|it| line == it))
+    );
+    assert_eq!(report["protocol"], "LL");
+    assert_near(number(&report["busiest_link"]["bytes"]), 16.0 * f64::from(1 << 30), 1e-9, "LL");
+    assert_eq!(number(&report["timeline"]["traffic"][0]["bytes"]), 8.0 * f64::from(1 << 30));
+    assert!(number(&report["gap"]) > 2.0);
+    let (_, text, _) = msccl(&[], line);
+    assert_mentions(&text, &["bandwidth bound", "busiest link", "exchange.xml:", "type=\"s\""]);
+}
+
+#[test]
+fn simulate_names_the_size_where_the_fastest_changes() {
+    let line = "simulate allreduce_oneshot allreduce_ring --topology dgx-h100 --bytes";
+    let table = report(&[], &format!("{line} 1K..1G"));
+    assert_eq!(table["results"].as_array().unwrap().len(), 2 * 21);
+    let [crossover] = &table["crossovers"].as_array().unwrap()[..] else { panic!("{table}") };
+    assert_eq!(crossover["above"], "allreduce_ring");
+    let bytes = crossover["bytes"].as_u64().unwrap();
+    let around = report(&[], &format!("{line} {},{}", bytes * 9 / 10, bytes * 11 / 10));
+    let times: Vec<_> = each(&around["results"], "time_us").flat_map(Value::as_f64).collect();
+    assert!(times[0] < times[1] && times[2] > times[3], "{times:?}");
+}
+
+#[test]
+fn check_warns_of_missing_paths_and_still_succeeds() {
+    let (status, stdout, stderr) = msccl(&[], "check allreduce_ring --topology nccl-dump.xml");
+    assert_eq!(status, 0);
+    assert_mentions(&stdout, &["ok: allreduce on 3 ranks"]);
+    assert_mentions(&stderr, &["msccl::topology", "ranks 0 and 1", "cpu1"]);
+    assert_eq!(msccl(&[], "check allreduce_ring --topology dgx-h100:2").2, "");
+}

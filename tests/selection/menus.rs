@@ -1,0 +1,201 @@
+//! The choice among built-ins, and the variables that narrow it.
+
+use crate::{assert_mentions, builtin, chosen, refusal, selector, selector_on};
+use msccl_algorithms::{Fabric, Menu, Reach, Settings};
+use msccl_compiler::CollectiveKind::{self, AllGather, AllReduce, AllToAll};
+use msccl_compiler::{Form, Placement, Protocol, Rank};
+use std::sync::Arc;
+
+fn sizes() -> impl Iterator<Item = u64> {
+    (0..36).flat_map(|power| [1 << power, 3 << power]).chain([0])
+}
+
+fn outline(menu: &Menu, bytes: u64, reach: Reach) -> (String, Form, Protocol) {
+    let candidate = &menu.candidates()[menu.choose(bytes, reach).unwrap()];
+    (candidate.name.clone(), candidate.form(), candidate.protocol)
+}
+
+#[test]
+fn a_menu_gives_the_cheapest_of_all_candidates() {
+    let several_nodes = Fabric { nodes: 2, ..Fabric::new(6) };
+    for fabric in [Fabric::new(1), Fabric::shared_gpu(8), Fabric::cpu(3), several_nodes] {
+        let selector = selector_on(&[], fabric).unwrap();
+        for kind in CollectiveKind::ALL.into_iter().filter(|&kind| kind != CollectiveKind::Custom) {
+            let root = Rank::new(fabric.ranks - 1);
+            let menu = selector.menu(kind, root, Placement::OutOfPlace).unwrap();
+            let all = selector.full_menu(kind, root, Placement::OutOfPlace).unwrap();
+            for bytes in sizes() {
+                let times = all.candidates().iter().map(|it| it.predicted_us(bytes));
+                let found = &menu.candidates()[menu.choose(bytes, Reach::Expected).unwrap()];
+                assert_eq!(found.predicted_us(bytes), times.fold(f64::MAX, f64::min), "{kind}");
+            }
+            assert!(menu.choose(u64::MAX, Reach::Never).is_ok());
+        }
+    }
+}
+
+#[test]
+fn ranks_that_differ_in_placement_run_the_same_program() {
+    let selector = selector_on(&[], Fabric::shared_gpu(4)).unwrap();
+    for kind in CollectiveKind::ALL
+        .into_iter()
+        .filter(|it| ![AllToAll, CollectiveKind::Custom].contains(it))
+    {
+        let [one, other] = Placement::ALL.map(|it| selector.menu(kind, Rank(2), it).unwrap());
+        for bytes in sizes() {
+            assert_eq!(
+                outline(&one, bytes, Reach::Unknown),
+                outline(&other, bytes, Reach::Unknown)
+            );
+        }
+        for (one, other) in one.candidates().iter().zip(other.candidates()) {
+            assert_eq!(one.variant.program(), other.variant.program());
+            assert!(Placement::ALL.iter().all(|&it| one.variant.serves(it)));
+        }
+    }
+}
+
+#[test]
+fn a_direct_candidate_needs_reach_and_brings_its_fallback() {
+    let fabric = Fabric::shared_gpu(8);
+    let menu = |fabric| {
+        selector_on(&[], fabric).unwrap().menu(AllReduce, Rank(0), Placement::InPlace).unwrap()
+    };
+    let (menu, without) = (menu(fabric), menu(Fabric { direct: false, ll128: false, ..fabric }));
+    assert!(
+        without
+            .candidates()
+            .iter()
+            .all(|it| it.form() == Form::Staged && it.protocol != Protocol::Ll128)
+    );
+    assert_eq!(outline(&menu, 1024, Reach::Expected).2, Protocol::Ll);
+    assert_eq!(outline(&menu, 1 << 25, Reach::Expected).1, Form::Direct);
+    for bytes in sizes() {
+        let [never, unknown] =
+            [Reach::Never, Reach::Unknown].map(|it| menu.choose(bytes, it).unwrap());
+        assert_eq!(menu.candidates()[never].form(), Form::Staged);
+        let simple = menu.candidates()[never].protocol == Protocol::Simple;
+        assert_eq!(menu.candidates()[unknown].fallback, simple.then_some(never));
+    }
+    for (index, candidate) in menu.candidates().iter().enumerate() {
+        let alone = menu.only(index);
+        let stand_in =
+            if candidate.form() == Form::Direct { Form::Staged } else { candidate.form() };
+        assert_eq!(outline(&alone, 0, Reach::Unknown).1, candidate.form());
+        assert_eq!(
+            outline(&alone, 0, Reach::Never),
+            (candidate.name.clone(), stand_in, candidate.protocol)
+        );
+    }
+}
+
+#[test]
+fn lists_have_nccls_syntax() {
+    let protocols = |list, kind| {
+        let menu = selector(&[("NCCL_PROTO", list)]).full_menu(kind, Rank(0), Placement::InPlace);
+        let found: Vec<_> = menu.unwrap().candidates().iter().map(|it| it.protocol).collect();
+        Protocol::ALL
+            .into_iter()
+            .filter(|it| found.contains(it))
+            .map(Protocol::name)
+            .collect::<Vec<_>>()
+    };
+    assert_eq!(protocols(" ll , SIMPLE ", AllReduce), ["LL", "Simple"]);
+    assert_eq!(protocols("^LL,Simple", AllToAll), ["LL128"]);
+    assert_eq!(protocols("^LL128;allreduce:LL128", AllReduce), ["LL128"]);
+    assert_eq!(protocols("^LL128;allreduce:LL128", AllGather), ["LL", "Simple"]);
+    assert_eq!(protocols("AllReduce:LL;allreduce:^LL;", AllReduce), ["LL128", "Simple"]);
+    assert_eq!(protocols("", AllReduce).len(), 3);
+
+    let families = selector(&[("NCCL_ALGO", "ring;allreduce:Tree,NVLS")]);
+    let names = [AllReduce, AllGather].map(|kind| chosen(&families, kind, 8).name);
+    assert_eq!(names, ["allreduce_tree", "allgather_ring"]);
+    assert_eq!(chosen(&families, AllToAll, 8).name, "alltoall_direct");
+
+    let named = selector(&[
+        ("NCCL_ALGO", "Ring"),
+        ("MSCCL_ALGO", "allreduce_tree;alltoall:alltoall_bruck"),
+    ]);
+    let names = [AllReduce, AllGather, AllToAll].map(|kind| chosen(&named, kind, 8).name);
+    assert_eq!(names, ["allreduce_tree", "allgather_ring", "alltoall_bruck"]);
+}
+
+#[test]
+fn a_mistyped_value_lists_the_valid_ones() {
+    for (name, value, valid) in [
+        ("NCCL_PROTO", "LL,Simpel", "LL, LL128, Simple"),
+        ("NCCL_PROTO", "allreduse:LL", "allreduce, allgather"),
+        ("NCCL_PROTO", "allreduce:LL;Simple", "only the first entry"),
+        ("NCCL_PROTO", "^", "lists nothing"),
+        ("NCCL_ALGO", "Rnig", "Ring, Tree"),
+        ("MSCCL_ALGO", "allreduce:allgather_ring", "allreduce_ring, allreduce_tree"),
+        ("MSCCL_ALGO", "ring", "allgather_ring"),
+        ("MSCCL_OPTIMIZE", "off", "0, 1"),
+        ("RCCL_MSCCL_ENABLE", "yes", "0, 1"),
+    ] {
+        assert_mentions(&refusal(&[(name, value)]), &[name, valid]);
+    }
+}
+
+#[test]
+fn a_call_that_nothing_may_run_says_why() {
+    let why = |var, fabric| {
+        let menu =
+            selector_on(&[var], fabric).unwrap().menu(AllGather, Rank(0), Placement::InPlace);
+        menu.unwrap_err().to_string()
+    };
+    assert_mentions(
+        &why(("NCCL_ALGO", "Tree"), Fabric::new(2)),
+        &["allgather_ring", "NCCL_ALGO=Tree"],
+    );
+    assert_mentions(&why(("NCCL_PROTO", "LL128"), Fabric::cpu(2)), &["LL128", "not safe"]);
+    for fabric in [
+        Fabric::new(0),
+        Fabric::new(5000),
+        Fabric { nodes: 0, ..Fabric::new(8) },
+        Fabric { nodes: 3, ..Fabric::new(8) },
+    ] {
+        assert!(selector_on(&[], fabric).is_err(), "{fabric:?}");
+    }
+}
+
+#[test]
+fn one_schedule_runs_in_the_form_that_is_bound() {
+    let schedule = Arc::new(builtin("allreduce_allpairs", 4, 1));
+    let menu = |settings: Settings, fabric| {
+        Menu::of(Arc::clone(&schedule), Placement::InPlace, &settings, fabric)
+    };
+    for form in Form::ALL {
+        let menu = menu(Settings::default().with_form(form), Fabric::new(4)).unwrap();
+        assert!(sizes().all(|bytes| outline(&menu, bytes, Reach::Unknown).1 == form));
+    }
+    let [written, direct] =
+        [Form::Written, Form::Direct].map(|it| Settings::default().with_form(it));
+    for (settings, fabric, complaint) in [
+        (direct.clone().with_protocol(Protocol::Ll), Fabric::new(4), "Simple"),
+        (direct, Fabric { direct: false, ..Fabric::new(4) }, "reach"),
+        (written, Fabric { blocks: 2, ..Fabric::new(4) }, "resident blocks"),
+        (Settings::default(), Fabric::new(5), "for 4 ranks"),
+    ] {
+        assert_mentions(&menu(settings, fabric).unwrap_err().to_string(), &[complaint]);
+    }
+}
+
+#[test]
+fn a_builtin_that_is_not_built_for_many_ranks_would_not_have_won() {
+    let fabric = Fabric::new(72);
+    let menu = |vars| {
+        selector_on(vars, fabric)
+            .unwrap()
+            .full_menu(AllToAll, Rank(0), Placement::OutOfPlace)
+            .unwrap()
+    };
+    let (built, skipped) = (menu(&[]), menu(&[("MSCCL_ALGO", "alltoall_bruck")]));
+    assert!(built.candidates().iter().all(|it| it.name != "alltoall_pivot"));
+    for bytes in sizes() {
+        let time = |menu: &Menu| {
+            menu.candidates()[menu.choose(bytes, Reach::Never).unwrap()].predicted_us(bytes)
+        };
+        assert!(time(&built) <= time(&skipped), "{bytes}");
+    }
+}

@@ -1,0 +1,150 @@
+//! The simulator against the textbooks, its bounds, and the formula that selection uses.
+
+use crate::{assert_near, builtin};
+use msccl_algorithms::Builtin;
+use msccl_compiler::cost::{
+    Estimate, Host, PRESETS, SimulateOptions, Simulation, Topology, lower_bounds, simulate,
+};
+use msccl_compiler::{Form, Placement, Protocol, Variant, optimize};
+
+const ALPHA_US: f64 = 5.0;
+const BYTES_PER_US: f64 = 10_000.0;
+const MESH: &str = "link = [{ among = ['gpu*'], gb_per_s = 10, latency_us = 5 }]";
+const SWITCH: &str = "switches = ['s']
+link = [{ between = ['gpu*', 's'], gb_per_s = 10, latency_us = 2.5 }]";
+
+fn ideal(ranks: usize, links: &str) -> Topology {
+    let text = format!("device = 'ideal'\ngpus = {ranks}\n{links}");
+    Host::from_toml(&text).unwrap().cluster(None).unwrap()
+}
+
+fn variant(name: &str, topology: &Topology, form: Form) -> Variant {
+    let schedule = builtin(name, topology.ranks(), topology.nodes());
+    optimize(&schedule.proofs()[0], form, &[Placement::OutOfPlace]).unwrap()
+}
+
+fn play(variant: &Variant, topology: &Topology, bytes: u64, protocol: Protocol) -> Simulation {
+    simulate(variant, topology, SimulateOptions { bytes, protocol, timeline: true })
+}
+
+#[test]
+fn ring_tree_and_direct_cost_what_the_textbooks_say() {
+    for ranks in [2usize, 8, 16] {
+        let (n, rounds) = (ranks as f64, f64::from(ranks.ilog2()));
+        let share = (n - 1.0) / n;
+        let (both, written, staged) = (&Form::ALL[..2], &[Form::Written][..], &[Form::Staged][..]);
+        // The latencies, and how many times the buffer crosses one link. On a switch the textbooks
+        // have each rank start with a different peer, which only the staged form does.
+        for (name, links, forms, alphas, betas) in [
+            ("allreduce_ring", MESH, both, 2.0 * (n - 1.0), 2.0 * share),
+            ("allreduce_ring", SWITCH, both, 2.0 * (n - 1.0), 2.0 * share),
+            ("allgather_ring", SWITCH, both, n - 1.0, share),
+            ("reducescatter_ring", SWITCH, both, n - 1.0, share),
+            ("broadcast_tree", MESH, both, rounds, rounds),
+            ("reduce_tree", MESH, both, rounds, rounds),
+            ("allreduce_halving_doubling", MESH, written, 2.0 * rounds, 2.0 * share),
+            ("allgather_direct", MESH, both, 1.0, 1.0 / n),
+            ("alltoall_direct", MESH, both, 1.0, 1.0 / n),
+            ("allgather_direct", SWITCH, staged, 1.0, share),
+            ("alltoall_direct", SWITCH, staged, 1.0, share),
+            ("gather_direct", SWITCH, both, 1.0, share),
+            ("allreduce_allpairs", SWITCH, staged, 2.0, 2.0 * share),
+            ("allreduce_oneshot", SWITCH, staged, 1.0, n - 1.0),
+        ] {
+            let topology = ideal(ranks, links);
+            for &form in forms {
+                let variant = variant(name, &topology, form);
+                for bytes in [1 << 10, 1 << 18, 1 << 30] {
+                    let expected = alphas * ALPHA_US + betas * bytes as f64 / BYTES_PER_US;
+                    let found = play(&variant, &topology, bytes, Protocol::Simple).time_us;
+                    assert_near(found, expected, 0.02, &format!("{name} {form} {ranks} {bytes}"));
+                }
+            }
+        }
+    }
+}
+
+#[test]
+fn flags_take_their_share_of_a_link() {
+    let topology = ideal(4, MESH);
+    let ring = variant("allreduce_ring", &topology, Form::Staged);
+    let [ll, ll128, simple] = Protocol::ALL.map(|it| play(&ring, &topology, 1 << 32, it).time_us);
+    assert_near(ll / simple, 2.0, 1e-3, "LL");
+    assert_near(ll128 / simple, 16.0 / 15.0, 1e-3, "LL128");
+}
+
+#[test]
+fn tiles_pipeline_a_chain_as_far_as_its_credits_allow() {
+    let time = |tile_bytes: u64, tiles: u64| {
+        let topology = ideal(8, &format!("{MESH}\nparameters = {{ tile_bytes = {tile_bytes} }}"));
+        let chain = variant("broadcast_ring", &topology, Form::Staged);
+        let simulation = play(&chain, &topology, tile_bytes * tiles, Protocol::Simple);
+        assert_eq!(simulation.tiles, tiles);
+        simulation.time_us
+    };
+    for tiles in [16, 1000] {
+        // Long tiles keep the first link busy, and short ones wait a round trip for every two.
+        let tile_us = 1e7 / BYTES_PER_US;
+        assert_near(time(10_000_000, tiles), (tiles + 6) as f64 * tile_us, 0.02, "long tiles");
+        assert_near(time(128, tiles), (tiles + 5) as f64 * ALPHA_US, 0.02, "short tiles");
+    }
+}
+
+#[test]
+fn two_step_beats_direct_for_small_messages_on_many_nodes() {
+    let topology = Host::preset("dgx-a100", 0).unwrap().cluster(Some(8)).unwrap();
+    for form in [Form::Written, Form::Staged] {
+        let [two_step, direct] = ["alltoall_two_step", "alltoall_direct"]
+            .map(|name| play(&variant(name, &topology, form), &topology, 1 << 16, Protocol::Ll));
+        assert!(two_step.time_us * 2.0 < direct.time_us, "{form}");
+        assert!(direct.links[0].name.contains("nic"));
+    }
+}
+
+#[test]
+fn every_simulation_is_coherent_and_above_its_bounds() {
+    let mut gaps = Vec::new();
+    for (preset, nodes) in PRESETS.into_iter().map(|it| (it, 1)).chain([("dgx1", 2)]) {
+        let topology = Host::preset(preset, 4).unwrap().cluster(Some(nodes)).unwrap();
+        let forms = &Form::ALL[..if nodes == 1 { 3 } else { 2 }];
+        for (name, &form) in
+            Builtin::all().iter().flat_map(|it| forms.iter().map(|form| (it.name, form)))
+        {
+            let variant = variant(name, &topology, form);
+            let estimate = Estimate::new(&variant, &topology);
+            for bytes in [0, 1 << 20, 1 << 26] {
+                let what = format!("{name} {form} on {preset}:{nodes} at {bytes}");
+                let simulation = play(&variant, &topology, bytes, Protocol::Simple);
+                check_timeline(&simulation, &what);
+                let shape = variant.program().shape();
+                if let Some(bounds) = lower_bounds(shape, Placement::OutOfPlace, &topology, bytes) {
+                    assert!(
+                        simulation.time_us >= bounds.latency_us.max(bounds.bandwidth_us),
+                        "{what}"
+                    );
+                }
+                gaps.push(
+                    (estimate.time_us(bytes, Protocol::Simple) / simulation.time_us - 1.0).abs(),
+                );
+            }
+        }
+    }
+    gaps.sort_by(f64::total_cmp);
+    assert!(gaps[gaps.len() / 2] < 0.05, "the formula strays by {}", gaps[gaps.len() / 2]);
+}
+
+fn check_timeline(simulation: &Simulation, what: &str) {
+    let timeline = simulation.timeline.as_ref().unwrap();
+    for step in &timeline.steps {
+        assert!(step.began_us <= step.started_us && step.started_us <= step.ended_us, "{what}");
+    }
+    for message in &timeline.messages {
+        let receiver =
+            timeline.steps.binary_search_by_key(&(message.tile, message.to), |it| (it.tile, it.at));
+        assert!(message.arrived_us <= timeline.steps[receiver.unwrap()].started_us, "{what}");
+    }
+    let path_us: f64 = simulation.critical_path.iter().map(|it| it.latency_us + it.work_us).sum();
+    let end_us = timeline.steps.iter().map(|step| step.ended_us).fold(0.0, f64::max);
+    assert_near(simulation.start_us + path_us, end_us, 1e-9, what);
+    assert!(end_us <= simulation.time_us, "{what}");
+}
