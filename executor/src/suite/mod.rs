@@ -27,7 +27,7 @@ enum Target {
 macro_rules! on_targets {
     ($check:ident: $($target:ident),*) => {
         mod $check {
-            $(on_targets!(@ $check $target);)*
+            $(crate::suite::on_targets!(@ $check $target);)*
         }
     };
     (@ $check:ident gpu) => {
@@ -38,9 +38,9 @@ macro_rules! on_targets {
             super::$check(crate::suite::Target::Gpu);
         }
     };
-    (@ $check:ident cpu) => { on_targets!(@ $check cpu Cpu); };
-    (@ $check:ident lanes32) => { on_targets!(@ $check lanes32 Lanes32); };
-    (@ $check:ident lanes64) => { on_targets!(@ $check lanes64 Lanes64); };
+    (@ $check:ident cpu) => { crate::suite::on_targets!(@ $check cpu Cpu); };
+    (@ $check:ident lanes32) => { crate::suite::on_targets!(@ $check lanes32 Lanes32); };
+    (@ $check:ident lanes64) => { crate::suite::on_targets!(@ $check lanes64 Lanes64); };
     (@ $check:ident $name:ident $target:ident) => {
         #[test]
         fn $name() {

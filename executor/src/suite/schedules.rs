@@ -18,7 +18,7 @@ fn every_builtin(target: Target) {
     };
     for &ranks in rank_counts {
         let mut trials = Vec::new();
-        for name in Builtin::all().iter().map(Builtin::name) {
+        for name in Builtin::all().iter().map(|it| it.name) {
             let options =
                 msccl_algorithms::LoadOptions { ranks: Some(ranks), ..Default::default() };
             let nodes = Some(if ranks % 2 == 0 { 2 } else { 1 });
