@@ -30,7 +30,7 @@ pub fn run(args: &Args) -> Outcome {
     let selector = load_environment(args.ranks)?;
     let wanted = |kind| args.collective.is_none_or(|wanted| wanted == kind);
     let builtins = Builtin::all().iter().map(Builtin::signature).filter(|it| wanted(it.collective));
-    let files = selector.files().iter().filter(|file| wanted(collective(file)));
+    let files = selector.files().iter().filter(|file| wanted(file.kind()));
     if args.json {
         return output::json(&builtins.map(to_json).chain(files.map(file_json)).collect::<Value>());
     }
@@ -47,20 +47,16 @@ fn load_environment(ranks: usize) -> Outcome<Selector> {
     Ok(selector)
 }
 
-fn collective(file: &ScheduleFile) -> CollectiveKind {
-    file.schedule.header().shape.collective.kind()
-}
-
 fn file_row(file: &ScheduleFile) -> [String; 4] {
     let ranks = format!("ranks={}", file.schedule.header().shape.ranks);
     let place = format!("Loaded from {}", file.path);
-    [file.name().to_owned(), collective(file).to_string(), ranks, place]
+    [file.name().to_owned(), file.kind().to_string(), ranks, place]
 }
 
 fn file_json(file: &ScheduleFile) -> Value {
     json!({
         "name": file.name(),
-        "collective": collective(file).name(),
+        "collective": file.kind().name(),
         "source": file.path,
         "ranks": file.schedule.header().shape.ranks,
         "min_bytes": file.sizes.min,

@@ -42,13 +42,33 @@ fn a_rooted_source_follows_the_calls_root_unless_it_was_edited() {
     let folder = Folder::new();
     let path = folder.add("mine.msccl", renamed("broadcast_ring", "mine"));
     let selector = selector(&[(FILES, &path), ("MSCCL_OPTIMIZE", "0")]);
-    let menu = || selector.menu(Broadcast, Rank(1), Placement::InPlace).unwrap();
-    for candidate in menu().candidates() {
+    let menu = |root| selector.menu(Broadcast, Rank(root), Placement::InPlace);
+    for candidate in menu(1).unwrap().candidates() {
         assert_eq!((&*candidate.name, candidate.form()), ("mine", Form::Staged));
         assert_eq!(candidate.variant.program().shape().collective.root(), Some(Rank(1)));
     }
     folder.add("mine.msccl", renamed("broadcast_tree", "mine"));
-    assert!(menu().candidates().iter().all(|it| it.name != "mine"));
+    assert!(menu(0).is_ok());
+    assert_mentions(&menu(1).unwrap_err().to_string(), &["mine.msccl", "has changed"]);
+}
+
+#[test]
+fn a_file_with_a_fixed_root_serves_that_root_in_both_placements() {
+    let folder = Folder::new();
+    let text = exchange("rooted", 0, 0).replace("allreduce", "reduce");
+    let unneeded = |&(number, _): &(usize, &str)| ![4, 11].contains(&(number + 1));
+    let text: Vec<_> = text.lines().enumerate().filter(unneeded).map(|line| line.1).collect();
+    let text = text.join("\n").replace("s=\"1\" type", "s=\"0\" type");
+    let selector = selector(&[(FILES, &folder.add("rooted.xml", text))]);
+    for placement in Placement::ALL {
+        let name = |root| {
+            let why =
+                selector.explain(CollectiveKind::Reduce, Rank(root), placement, 8, Reach::Never);
+            why.unwrap().chosen.algorithm
+        };
+        assert_eq!(name(0), "rooted");
+        assert!(name(1).starts_with("reduce_"));
+    }
 }
 
 #[test]

@@ -3,7 +3,7 @@
 use super::settings::{ALGO_DIR, CONFIG, XML_FILES};
 use super::{Fabric, SelectError, Settings, config};
 use crate::{Builtin, LoadError, LoadOptions, Loaded, load};
-use msccl_compiler::{Rank, Schedule, SizeRange};
+use msccl_compiler::{CollectiveKind, Rank, Schedule, SizeRange};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::Read;
 use std::path::Path;
@@ -28,15 +28,39 @@ impl ScheduleFile {
         Path::new(&self.path).file_stem().and_then(|it| it.to_str()).unwrap_or_default()
     }
 
-    /// The schedule with another root, which only a source with a `root` parameter has.
-    pub(super) fn with_root(&self, root: Rank) -> Result<Arc<Schedule>, String> {
-        let options = LoadOptions { root: Some(root), ..self.options.clone() };
-        let schedule = load(&self.path, &options).map_err(|cause| cause.to_string())?.schedule;
-        let text = |it: &Schedule| it.sources().text(it.header().span.file).cloned();
-        if text(&schedule) != text(&self.schedule) {
-            return Err("the file has changed since start-up".into());
+    fn text(&self) -> &str {
+        self.schedule.sources().text(self.schedule.header().span.file).map_or("", |text| text)
+    }
+
+    /// XML and plans have their root built in, and a source may have it as a parameter.
+    fn recompiles_for(&self, root: Rank) -> bool {
+        let own = self.schedule.header().shape.collective.root();
+        own.is_some_and(|own| own != root) && !self.text().trim_start().starts_with(['<', '{'])
+    }
+
+    /// Another root means reading the file again, and the peers must find what this rank finds.
+    pub(super) fn check_unchanged(&self, root: Rank) -> Result<(), SelectError> {
+        if self.recompiles_for(root) && super::read_text(&self.path).as_deref() != Ok(self.text()) {
+            let problem = format!("`{}` has changed or gone since start-up", self.path);
+            return Err(SelectError::Setting { name: "a loaded schedule", problem });
         }
-        Ok(Arc::new(schedule))
+        Ok(())
+    }
+
+    pub(super) fn for_root(&self, root: Rank) -> Result<Arc<Schedule>, String> {
+        if self.recompiles_for(root) {
+            let options = LoadOptions { root: Some(root), ..self.options.clone() };
+            let loaded = load(&self.path, &options).map_err(|cause| cause.to_string())?;
+            return Ok(Arc::new(loaded.schedule));
+        }
+        match self.schedule.header().shape.collective.root() {
+            Some(own) if own != root => Err(format!("its root is {own}")),
+            _ => Ok(Arc::clone(&self.schedule)),
+        }
+    }
+
+    pub fn kind(&self) -> CollectiveKind {
+        self.schedule.header().shape.collective.kind()
     }
 
     /// Of what runs and when, so that neither the path nor the layout of the text counts.

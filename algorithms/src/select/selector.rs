@@ -8,7 +8,6 @@ use super::survey::Survey;
 use super::{Explanation, Fabric, Reach, SelectError, Settings, TuningTable, builtins};
 use msccl_compiler::cost::Topology;
 use msccl_compiler::{CollectiveKind, Placement, Rank};
-use std::sync::Arc;
 
 #[derive(Debug)]
 pub struct Selector {
@@ -110,6 +109,8 @@ impl Selector {
             let problem = format!("{root} is not one of {} ranks", fabric.ranks);
             return Err(SelectError::Setting { name: "the root", problem });
         }
+        let mut of_kind = self.files.iter().filter(|file| file.kind() == kind);
+        of_kind.try_for_each(|file| file.check_unchanged(root))?;
         let builder = Builder { settings, fabric: *fabric, topology, placement };
         let mut offers: Vec<_> =
             self.files.iter().map(|file| self.file_offer(file, kind, root, &builder)).collect();
@@ -148,18 +149,14 @@ impl Selector {
         root: Rank,
         builder: &Builder<'_>,
     ) -> Result<Vec<Candidate>, String> {
-        let collective = &file.schedule.header().shape.collective;
-        if collective.kind() != kind {
-            return Err(format!("it computes {}", collective.kind()));
+        if file.kind() != kind {
+            return Err(format!("it computes {}", file.kind()));
         }
         check_ranks(&file.schedule, self.fabric)?;
         if let Some(ban) = self.ban(kind, &[file.name(), file.stem()], Some(Family::MSCCL)) {
             return Err(ban);
         }
-        let schedule = match collective.root() {
-            Some(own) if own != root => file.with_root(root)?,
-            _ => Arc::clone(&file.schedule),
-        };
+        let schedule = file.for_root(root)?;
         let placements = builder.placements_of(&schedule)?;
         let written = match schedule.proofs() {
             _ if kind.is_rooted() => Written::Never,
@@ -189,8 +186,7 @@ impl Selector {
     }
 
     fn names_of(&self, kind: CollectiveKind) -> impl Iterator<Item = &str> {
-        let files = self.files.iter();
-        let files = files.filter(move |it| it.schedule.header().shape.collective.kind() == kind);
+        let files = self.files.iter().filter(move |it| it.kind() == kind);
         let builtins = builtins::of_kind(kind).map(|builtin| -> &str { builtin.name });
         files.flat_map(|file| [file.name(), file.stem()]).chain(builtins)
     }

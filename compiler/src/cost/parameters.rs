@@ -1,6 +1,6 @@
 //! What the executor's own work costs on one kind of device.
 
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 const DEVICES: [(&str, &str); 3] = [
     ("h100", include_str!("devices/h100.toml")),
@@ -9,7 +9,7 @@ const DEVICES: [(&str, &str); 3] = [
 ];
 
 /// An array has a value for each protocol: LL, LL128, Simple.
-#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Parameters {
     /// A call that does nothing.
