@@ -15,12 +15,12 @@ pub struct ScheduleArgs {
 }
 
 impl ScheduleArgs {
-    /// The proved schedule. Its warnings go to standard error.
-    pub fn load(&self) -> Outcome<Schedule> {
-        self.load_with(&self.options.to_options())
+    /// The proved schedule, for this many ranks if given. Its warnings go to standard error.
+    pub fn load_for(&self, ranks: Option<usize>) -> Outcome<Schedule> {
+        self.load_with(&LoadOptions { ranks, ..self.options.to_options() })
     }
 
-    /// As [`Self::load`], for a command that adds to the options.
+    /// As [`Self::load_for`], for a command that adds to the options.
     pub fn load_with(&self, options: &LoadOptions) -> Outcome<Schedule> {
         let Loaded { schedule, warnings } = load(&self.file, options)?;
         report::show(&warnings, schedule.sources());

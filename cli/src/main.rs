@@ -1,17 +1,22 @@
 //! The `msccl` command. Each subcommand has a file, with an `Args` and a `run`.
 
+mod bench;
 mod check;
 mod compile;
 mod failure;
 mod input;
 mod list;
+mod npy;
 mod output;
 mod progress;
+mod ranks;
 mod report;
+mod run;
 mod select;
 mod simulate;
 mod size;
 mod topology;
+mod tune;
 
 use clap::{Parser, Subcommand};
 use std::process::ExitCode;
@@ -30,6 +35,12 @@ enum Command {
     Check(check::Args),
     /// Prove a schedule and write it as a plan listing, a JSON plan or MSCCL XML
     Compile(compile::Args),
+    /// Run a schedule on a GPU or the CPU, and check every element
+    Run(run::Args),
+    /// Time a schedule or a collective over a range of sizes
+    Bench(bench::Args),
+    /// Time every candidate on this machine, and write a table of the fastest
+    Tune(tune::Args),
     /// Show the built-in algorithms, and those that the environment loads
     List(list::Args),
     /// Say what would run for a call under this environment, and why nothing else would
@@ -39,9 +50,17 @@ enum Command {
 }
 
 fn main() -> ExitCode {
+    // SAFETY: no thread has been started.
+    #[allow(unsafe_code)]
+    unsafe {
+        ranks::prepare_drivers();
+    }
     let outcome = match Cli::parse().command {
         Command::Check(args) => check::run(&args),
         Command::Compile(args) => compile::run(&args),
+        Command::Run(args) => run::run(&args),
+        Command::Bench(args) => bench::run(&args),
+        Command::Tune(args) => tune::run(&args),
         Command::List(args) => list::run(&args),
         Command::Select(args) => select::run(&args),
         Command::Simulate(args) => simulate::run(&args),

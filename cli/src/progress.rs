@@ -33,3 +33,10 @@ pub fn during<T>(subject: &str, work: impl FnOnce(&ProgressBar) -> T) -> T {
         work(bar)
     })
 }
+
+/// Turns the line into a bar of `total` steps.
+pub fn count_to(bar: &ProgressBar, total: u64) {
+    let style = ProgressStyle::with_template("{prefix} {bar:30} {pos}/{len} {msg} ({elapsed})");
+    bar.set_style(style.expect("the template is well formed"));
+    bar.set_length(total);
+}

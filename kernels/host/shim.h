@@ -47,6 +47,7 @@ struct Lane {
   Block* block;
   unsigned index;
   bool outcome;
+  bool polling;
 };
 
 struct Grid {
@@ -92,7 +93,7 @@ inline void run_lane() {
 }
 
 // A warp's lines must be seen together, but its fibres load and store them one by one. So launches
-// take turns, and one gives way only between two warps.
+// take turns, and one gives way only between two warps or two polls.
 class Turn {
   static inline std::mutex mutex;
   static inline std::condition_variable passed;
@@ -116,7 +117,7 @@ inline void run_turn() {
   grid->fruitless_polls = 0;
   while (!grid->runnable.empty()) {
     lane = grid->runnable.front();
-    if (&warp() != previous_warp && grid->fruitless_polls > grid->runnable.size()) return;
+    if ((&warp() != previous_warp || lane->polling) && grid->fruitless_polls > grid->runnable.size()) return;
     previous_warp = &warp();
     grid->runnable.pop_front();
     swapcontext(&grid->scheduler, &lane->context);
@@ -185,7 +186,9 @@ inline u64 clock_ns() {
 inline void poll_again() {
   shim::grid->fruitless_polls++;
   shim::grid->runnable.push_back(shim::lane);
+  shim::lane->polling = true;
   shim::suspend();
+  shim::lane->polling = false;
 }
 
 inline void await_earlier_launches() {}

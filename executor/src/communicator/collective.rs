@@ -10,7 +10,7 @@ use crate::operation::Call;
 use crate::plan::{Chunking, Plan};
 use crate::{Address, DataType, Error, ReduceOp, Result, Scalar};
 use msccl_algorithms::{Menu, Reach};
-use msccl_compiler::{Form, Protocol, Rank};
+use msccl_compiler::{CollectiveKind, Form, Protocol, Rank};
 use msccl_kernels::records::{Accumulate, LAUNCH_DIRECT, LAUNCH_OFFERS_BUFFERS, Launch, Run};
 use msccl_kernels::{Combine, Routine};
 use std::collections::hash_map::Entry;
@@ -271,7 +271,8 @@ fn choose_plan(
     call: &Call,
     reduction: &Reduction,
 ) -> Result<(usize, Chunking)> {
-    let (plan, exact) = (&repertoire.plans[candidate], repertoire.exact[candidate]);
+    // A custom collective is defined by its chunks, so their borders cannot move.
+    let (plan, exact) = (&repertoire.plans[candidate], call.kind == CollectiveKind::Custom);
     let header = &plan.variant.program().header;
     let cut = |plan| Chunking::new(plan, call.count as u64, call.dtype.size() as u64, exact);
     let chunking = cut(plan);

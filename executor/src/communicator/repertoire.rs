@@ -3,7 +3,7 @@
 use crate::plan::Plan;
 use crate::{Error, Result};
 use msccl_algorithms::Menu;
-use msccl_compiler::{Collective, CollectiveKind, Form, Placement, Protocol, optimize};
+use msccl_compiler::{CollectiveKind, Form, Placement, Protocol, optimize};
 use std::sync::Arc;
 
 /// A kind of call.
@@ -22,9 +22,6 @@ pub(super) struct Repertoire {
     /// For each candidate, the staged plan that runs if a call is one that its written form cannot
     /// serve: it parks chunks where a ragged buffer has no room, or leaves an input unscaled.
     pub substitutes: Vec<Option<usize>>,
-    /// For each candidate, whether the count must be a multiple of its chunks. A custom collective
-    /// that moves chunks between positions has no meaning otherwise.
-    pub exact: Vec<bool>,
 }
 
 impl Repertoire {
@@ -34,7 +31,7 @@ impl Repertoire {
         let candidates = menu.candidates();
         let plans = candidates.iter().map(|it| encode(Arc::clone(&it.variant), it.protocol));
         let mut plans = plans.collect::<Result<Vec<_>>>()?;
-        let (mut substitutes, mut exact) = (Vec::new(), Vec::new());
+        let mut substitutes = Vec::new();
         for (index, candidate) in candidates.iter().enumerate() {
             let plan = &plans[index];
             let wanting = candidate.form() == Form::Written
@@ -47,14 +44,7 @@ impl Repertoire {
                 plans.push(encode(Arc::new(staged), candidate.protocol)?);
             }
             substitutes.push(substitute);
-            exact.push(match &candidate.schedule.header().shape.collective {
-                Collective::Custom(custom) => {
-                    custom.input_chunks != custom.output_chunks
-                        || !plans[substitute.unwrap_or(index)].keeps_positions
-                }
-                _ => false,
-            });
         }
-        Ok(Repertoire { menu, plans, substitutes, exact })
+        Ok(Repertoire { menu, plans, substitutes })
     }
 }
