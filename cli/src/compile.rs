@@ -1,11 +1,13 @@
 //! `msccl compile`.
 
+mod forms;
+
 use crate::failure::{Failure, Outcome};
 use crate::input::ScheduleArgs;
 use crate::{output, progress, report};
 use msccl_algorithms::LoadOptions;
 use msccl_compiler::xml::{self, Target};
-use msccl_compiler::{Placement, Schedule, Verified, plan};
+use msccl_compiler::{Form, Placement, Schedule, Verified, plan};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -37,6 +39,12 @@ pub struct Args {
     /// Keep only the program for out-of-place calls
     #[arg(long, conflicts_with = "in_place")]
     out_of_place: bool,
+    /// Write the program in this form: written, staged or direct
+    #[arg(long)]
+    form: Option<Form>,
+    /// Leave out the listing's summary of the optimised forms
+    #[arg(long, conflicts_with = "form")]
+    no_optimize: bool,
     /// Write nothing, and fail with a diff if OUT is not what would be written
     #[arg(long, requires = "output")]
     check: bool,
@@ -53,7 +61,8 @@ enum Emit {
 }
 
 enum Artifact<'a> {
-    Listing(&'a [Verified]),
+    /// With the text that ends it.
+    Listing(&'a [Verified], String),
     Json(&'a [Verified]),
     Xml(String),
 }
@@ -61,7 +70,7 @@ enum Artifact<'a> {
 impl Artifact<'_> {
     fn write(&self, out: &mut dyn Write) -> io::Result<()> {
         match self {
-            Artifact::Listing(proofs) => write!(out, "{}", plan::listing(proofs)),
+            Artifact::Listing(proofs, end) => write!(out, "{}{end}", plan::listing(proofs)),
             Artifact::Json(proofs) => plan::write_json(out, proofs),
             Artifact::Xml(text) => out.write_all(text.as_bytes()),
         }
@@ -75,9 +84,12 @@ pub fn run(args: &Args) -> Outcome {
         block_budget: (emit == Emit::Xml).then(|| args.target.unwrap_or_default().block_limit()),
         ..args.schedule.options.to_options()
     })?;
-    let proofs = args.proofs(&schedule)?;
+    let proofs = &args.in_form(&schedule)?;
     let artifact = match emit {
-        Emit::Plan => Artifact::Listing(proofs),
+        Emit::Plan if args.no_optimize || args.form.is_some() => {
+            Artifact::Listing(proofs, String::new())
+        }
+        Emit::Plan => Artifact::Listing(proofs, forms::summary(proofs)),
         Emit::Json => Artifact::Json(proofs),
         Emit::Xml => Artifact::Xml(args.xml(&schedule, proofs)?),
     };
@@ -104,6 +116,9 @@ impl Args {
         if self.target.is_some_and(|target| target != Target::Native) && emit != Emit::Xml {
             return Err(Failure::Usage("--target applies to --emit xml only".to_owned()));
         }
+        if emit == Emit::Xml && self.form.is_some_and(|form| form != Form::Written) {
+            return Err(Failure::Usage("MSCCL XML holds only --form written".to_owned()));
+        }
         Ok(emit)
     }
 
@@ -116,6 +131,18 @@ impl Args {
         let Some(placement) = self.placement() else { return Ok(schedule.proofs()) };
         schedule.for_placement(placement).map(std::slice::from_ref).ok_or_else(|| {
             Failure::Usage(format!("`{}` serves no {placement} calls", self.schedule.file))
+        })
+    }
+
+    fn in_form(&self, schedule: &Schedule) -> Outcome<Vec<Verified>> {
+        let proofs = self.proofs(schedule)?;
+        let rewritten = progress::during(&self.schedule.file, |bar| {
+            bar.set_message("optimising");
+            forms::rewrite(proofs, self.form.unwrap_or(Form::Written))
+        });
+        rewritten.map_err(|faults| {
+            report::show(&faults, schedule.sources());
+            Failure::Reported(1)
         })
     }
 

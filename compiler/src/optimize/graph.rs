@@ -33,13 +33,16 @@ pub(super) struct Graph {
     numbers: FxHashMap<Node, Value>,
 }
 
+/// A value, and the number of the [`Event`] that put it where it is read: `None` for an input that
+/// nothing has overwritten.
+pub(super) type Held = (Value, Option<u32>);
+
 /// One chunk of one transfer, as a replay meets it.
 pub(super) struct Event<'a> {
     pub at: StepRef,
     pub transfer: usize,
     pub chunk: u32,
-    /// Each source's value, and whether it is read from an input that nothing has overwritten.
-    pub sources: &'a [(Value, bool)],
+    pub sources: &'a [Held],
     pub result: Value,
 }
 
@@ -83,11 +86,12 @@ impl Graph {
         for rank in shape.all_ranks() {
             for slot in chunks_of(rank, Buffer::Input, shape.input_chunks(rank)) {
                 let value = self.intern(Node::Input(slot), rank, Span::NONE);
-                memory.insert(shape.canonical(placement, slot), (value, true));
+                memory.insert(shape.canonical(placement, slot), (value, None));
             }
         }
 
-        let mut in_flight: FxHashMap<_, VecDeque<Vec<Value>>> = FxHashMap::default();
+        let mut in_flight: FxHashMap<_, VecDeque<Vec<Held>>> = FxHashMap::default();
+        let mut events = 0..;
         let place = |slot: Slot, chunk| {
             shape.canonical(placement, Slot { offset: slot.offset * grain + chunk, ..slot })
         };
@@ -107,13 +111,13 @@ impl Graph {
                     let sources: SmallVec<[_; 8]> = (transfer.sources.iter().zip(&messages))
                         .map(|(source, message)| match (*source, message) {
                             (Operand::Chunks(slot), _) => memory[&place(slot, chunk)],
-                            (_, Some(message)) => (message[chunk as usize], false),
+                            (_, Some(message)) => message[chunk as usize],
                             (_, None) => unreachable!("the proof has a send for every receive"),
                         })
                         .collect();
                     let result = self.fold(&sources, at.rank, step.span);
                     watch(Event { at, transfer: index, chunk, sources: &sources, result });
-                    results.push(result);
+                    results.push((result, events.next()));
                 }
                 for destination in &transfer.destinations {
                     match *destination {
@@ -122,9 +126,9 @@ impl Graph {
                             queue.push_back(results.clone());
                         }
                         Operand::Chunks(slot) => {
-                            for (chunk, &result) in (0..).zip(&results) {
+                            for (chunk, &(result, event)) in (0..).zip(&results) {
                                 let value = self.on_rank(result, slot.rank, step.span);
-                                memory.insert(place(slot, chunk), (value, false));
+                                memory.insert(place(slot, chunk), (value, event));
                             }
                         }
                     }
@@ -138,7 +142,7 @@ impl Graph {
             .collect()
     }
 
-    fn fold(&mut self, sources: &[(Value, bool)], rank: Rank, span: Span) -> Value {
+    fn fold(&mut self, sources: &[Held], rank: Rank, span: Span) -> Value {
         let mut sum = self.on_rank(sources[0].0, rank, span);
         for &(source, _) in &sources[1..] {
             let term = self.on_rank(source, rank, span);

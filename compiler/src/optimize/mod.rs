@@ -16,9 +16,11 @@
 mod graph;
 mod operations;
 mod provenance;
+mod routes;
 mod schedule;
 
 pub use provenance::{ChunkFacts, Provenance};
+pub use routes::{Hop, Origin, Routes};
 
 use crate::{Code, Diagnostic, Header, Placement, Program, Shape, Verified, verify};
 use graph::Graph;

@@ -36,7 +36,7 @@ impl Provenance {
         let mut graph = Graph::default();
         let mut events = Vec::new();
         let outputs = graph.replay_watching(proof, 1, |event| {
-            let fresh = (0..).zip(event.sources).filter(|(_, source)| source.1);
+            let fresh = (0..).zip(event.sources).filter(|(_, source)| source.1.is_none());
             let fresh: SmallVec<[u16; 4]> = fresh.map(|(index, _)| index).collect();
             events.push((event.at, event.transfer, event.chunk, event.result, fresh));
         });

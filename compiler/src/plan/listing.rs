@@ -21,6 +21,19 @@ pub fn list_program(program: &Program) -> impl Display {
     Listing(vec![(program, program.placements.clone())])
 }
 
+/// One step of `rank` as the listing has it: a line for each transfer, without margin or number.
+pub fn list_step(rank: Rank, step: &Step) -> impl Display {
+    StepListing(rank, step)
+}
+
+struct StepListing<'a>(Rank, &'a Step);
+
+impl Display for StepListing<'_> {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        write_step(f, self.0, self.1, "\n")
+    }
+}
+
 struct Listing<'a>(Vec<(&'a Program, Vec<Placement>)>);
 
 impl Display for Listing<'_> {
@@ -88,14 +101,15 @@ fn write_ranks(f: &mut Formatter<'_>, program: &Program) -> fmt::Result {
                 } else {
                     f.write_str("      ")?;
                 }
-                write_step(f, rank, step)?;
+                write_step(f, rank, step, "\n    & ")?;
+                f.write_str("\n")?;
             }
         }
     }
     Ok(())
 }
 
-fn write_step(f: &mut Formatter<'_>, rank: Rank, step: &Step) -> fmt::Result {
+fn write_step(f: &mut Formatter<'_>, rank: Rank, step: &Step, separator: &str) -> fmt::Result {
     match step.transfers.first() {
         Some(transfer) => write_transfer(f, rank, transfer)?,
         None => f.write_str("wait")?,
@@ -108,10 +122,10 @@ fn write_step(f: &mut Formatter<'_>, rank: Rank, step: &Step) -> fmt::Result {
         })?;
     }
     for transfer in step.transfers.iter().skip(1) {
-        f.write_str("\n    & ")?;
+        f.write_str(separator)?;
         write_transfer(f, rank, transfer)?;
     }
-    f.write_str("\n")
+    Ok(())
 }
 
 fn write_transfer(f: &mut Formatter<'_>, rank: Rank, transfer: &Transfer) -> fmt::Result {

@@ -5,7 +5,7 @@ mod read;
 mod stored;
 mod write;
 
-pub use listing::{list_program, listing};
+pub use listing::{list_program, list_step, listing};
 pub use read::read;
 pub use write::write_json;
 

@@ -42,8 +42,8 @@ pub fn run(proof: &Verified, inputs: &Chunks) -> Chunks {
     let mut memory: Chunks = inputs.iter().map(|(&slot, &value)| (name(slot), value)).collect();
     let mut fifos: BTreeMap<_, VecDeque<f32>> = BTreeMap::new();
     for &at in proof.order() {
-        let transfer = &proof.program().step(at).transfers[0];
-        for chunk in 0..transfer.count {
+        let transfers = proof.program().step(at).transfers.iter();
+        for (transfer, chunk) in transfers.flat_map(|it| (0..it.count).map(move |n| (it, n))) {
             let terms = transfer.sources.iter().map(|source| match *source {
                 Operand::Chunks(slot) => memory[&name(slot.plus(chunk))],
                 Operand::Link { peer, channel } => {

@@ -3,6 +3,7 @@
 mod faults;
 mod floats;
 mod flows;
+mod optimize;
 mod plans;
 mod random;
 

@@ -5,6 +5,7 @@ mod corpus;
 mod fifo;
 mod form;
 mod mutation;
+mod optimize;
 mod oracle;
 mod peers;
 mod placements;
