@@ -26,6 +26,7 @@ pub use algorithm::Algorithm;
 pub use communicator::{Choice, Communicator, Group, Registration, Trace, TraceEvent};
 pub use device::{Address, Backend, Buffer, Device, Graph, OwnedStream, Stream};
 pub use error::{Error, ErrorKind, Result};
+pub use log::log_warning;
 pub use msccl_kernels::DataType;
 pub use operation::{Operation, ReduceOp, Scalar};
 pub use options::Options;

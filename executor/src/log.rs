@@ -18,6 +18,14 @@ pub(crate) struct Log {
     file: Option<String>,
 }
 
+/// Logs a warning that belongs to no rank, if the environment asks for warnings.
+#[doc(hidden)]
+pub fn log_warning(message: impl Display) {
+    let log = Log::from_vars(|name| std::env::var(name).ok().filter(|it| !it.trim().is_empty()));
+    // Whoever set these variables wrongly wanted a log, and this may be what tells them.
+    log.unwrap_or(Log { level: Level::Warn, file: None }).write(Level::Warn, "WARN", "-", message);
+}
+
 impl Log {
     pub fn from_vars(var: impl Fn(&str) -> Option<String>) -> Result<Self> {
         let level = match var("NCCL_DEBUG").unwrap_or_default().to_ascii_uppercase().as_str() {
@@ -53,7 +61,7 @@ impl Log {
         })
     }
 
-    fn write(&self, level: Level, word: &str, rank: usize, message: impl Display) {
+    fn write(&self, level: Level, word: &str, rank: impl Display, message: impl Display) {
         if self.level >= level {
             let (host, process) = (crate::host::name(), std::process::id());
             // One write keeps the lines of different ranks apart. A lost line must not fail a call.

@@ -79,12 +79,12 @@ impl Communicator {
 
     /// Tells the other ranks that this one cannot join, so that they do not wait for it.
     #[doc(hidden)]
-    pub fn decline(id: &UniqueId, rank: usize, ranks: usize, reason: &Error) {
+    pub fn decline(id: &UniqueId, rank: usize, ranks: usize, reason: &dyn std::fmt::Display) {
         let brief = std::time::Duration::from_secs(20);
         if let Ok(mut meeting) =
             setup::check_rank(rank, ranks).and_then(|()| id.attend(rank, ranks, brief))
         {
-            let _ = share::<()>(&mut meeting, Err(reason.clone()));
+            let _ = share::<()>(&mut meeting, Err(Error::usage(reason)));
         }
     }
 

@@ -1,0 +1,259 @@
+//! The calls that move data. A buffer comes as a pointer, and is only ever used as an address.
+
+use crate::comm::{Comm, Handle};
+use crate::group;
+use crate::reductions::{RawOp, RawType};
+use crate::status::{Result, Status, entry, required, unsigned};
+use msccl_executor::{Address, DataType, Operation, Stream};
+use std::ffi::{c_int, c_void};
+use std::ptr::NonNull;
+
+/// A `cudaStream_t` or `hipStream_t`. Only C makes one, and by passing it vouches for the stream and
+/// for the call's buffers.
+#[repr(transparent)]
+pub struct RawStream(*mut c_void);
+
+#[inline]
+pub fn call(
+    name: &str,
+    (dtype, comm, stream): (RawType, Handle, RawStream),
+    describe: impl FnOnce(&Comm, DataType) -> Result<Operation>,
+) -> Status {
+    entry(name, || {
+        let comm = comm.find()?;
+        let operation = describe(&comm, dtype.get()?)?;
+        // SAFETY: see `RawStream`.
+        unsafe { group::enqueue(comm, operation, Stream::from_raw(stream.0)) }
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ncclAllReduce(
+    input: Address,
+    output: Address,
+    count: usize,
+    dtype: RawType,
+    op: RawOp,
+    comm: Handle,
+    stream: RawStream,
+) -> Status {
+    call("ncclAllReduce", (dtype, comm, stream), |comm, dtype| {
+        Ok(Operation::all_reduce(input, output, count, dtype, op.get(comm, dtype)?))
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ncclAllReduceWithBias(
+    input: Address,
+    output: Address,
+    count: usize,
+    dtype: RawType,
+    op: RawOp,
+    comm: Handle,
+    stream: RawStream,
+    bias: Address,
+) -> Status {
+    call("ncclAllReduceWithBias", (dtype, comm, stream), |comm, dtype| {
+        Ok(Operation::all_reduce_with_bias(input, output, bias, count, dtype, op.get(comm, dtype)?))
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ncclReduceScatter(
+    input: Address,
+    output: Address,
+    count: usize,
+    dtype: RawType,
+    op: RawOp,
+    comm: Handle,
+    stream: RawStream,
+) -> Status {
+    call("ncclReduceScatter", (dtype, comm, stream), |comm, dtype| {
+        Ok(Operation::reduce_scatter(input, output, count, dtype, op.get(comm, dtype)?))
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ncclReduce(
+    input: Address,
+    output: Address,
+    count: usize,
+    dtype: RawType,
+    op: RawOp,
+    root: c_int,
+    comm: Handle,
+    stream: RawStream,
+) -> Status {
+    call("ncclReduce", (dtype, comm, stream), |comm, dtype| {
+        Ok(Operation::reduce(
+            input,
+            output,
+            count,
+            dtype,
+            op.get(comm, dtype)?,
+            unsigned(root, "root")?,
+        ))
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ncclAllGather(
+    input: Address,
+    output: Address,
+    count: usize,
+    dtype: RawType,
+    comm: Handle,
+    stream: RawStream,
+) -> Status {
+    call("ncclAllGather", (dtype, comm, stream), |_, dtype| {
+        Ok(Operation::all_gather(input, output, count, dtype))
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ncclAlltoAll(
+    input: Address,
+    output: Address,
+    count: usize,
+    dtype: RawType,
+    comm: Handle,
+    stream: RawStream,
+) -> Status {
+    call("ncclAlltoAll", (dtype, comm, stream), |_, dtype| {
+        Ok(Operation::all_to_all(input, output, count, dtype))
+    })
+}
+
+/// RCCL's spelling.
+#[unsafe(no_mangle)]
+extern "C" fn ncclAllToAll(
+    input: Address,
+    output: Address,
+    count: usize,
+    dtype: RawType,
+    comm: Handle,
+    stream: RawStream,
+) -> Status {
+    call("ncclAllToAll", (dtype, comm, stream), |_, dtype| {
+        Ok(Operation::all_to_all(input, output, count, dtype))
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ncclBroadcast(
+    input: Address,
+    output: Address,
+    count: usize,
+    dtype: RawType,
+    root: c_int,
+    comm: Handle,
+    stream: RawStream,
+) -> Status {
+    call("ncclBroadcast", (dtype, comm, stream), |_, dtype| {
+        Ok(Operation::broadcast(input, output, count, dtype, unsigned(root, "root")?))
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ncclBcast(
+    buffer: Address,
+    count: usize,
+    dtype: RawType,
+    root: c_int,
+    comm: Handle,
+    stream: RawStream,
+) -> Status {
+    call("ncclBcast", (dtype, comm, stream), |_, dtype| {
+        Ok(Operation::broadcast(buffer, buffer, count, dtype, unsigned(root, "root")?))
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ncclGather(
+    input: Address,
+    output: Address,
+    count: usize,
+    dtype: RawType,
+    root: c_int,
+    comm: Handle,
+    stream: RawStream,
+) -> Status {
+    call("ncclGather", (dtype, comm, stream), |_, dtype| {
+        Ok(Operation::gather(input, output, count, dtype, unsigned(root, "root")?))
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ncclScatter(
+    input: Address,
+    output: Address,
+    count: usize,
+    dtype: RawType,
+    root: c_int,
+    comm: Handle,
+    stream: RawStream,
+) -> Status {
+    call("ncclScatter", (dtype, comm, stream), |_, dtype| {
+        Ok(Operation::scatter(input, output, count, dtype, unsigned(root, "root")?))
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ncclSend(
+    buffer: Address,
+    count: usize,
+    dtype: RawType,
+    peer: c_int,
+    comm: Handle,
+    stream: RawStream,
+) -> Status {
+    call("ncclSend", (dtype, comm, stream), |_, dtype| {
+        Ok(Operation::send(buffer, count, dtype, unsigned(peer, "peer")?))
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ncclRecv(
+    buffer: Address,
+    count: usize,
+    dtype: RawType,
+    peer: c_int,
+    comm: Handle,
+    stream: RawStream,
+) -> Status {
+    call("ncclRecv", (dtype, comm, stream), |_, dtype| {
+        Ok(Operation::receive(buffer, count, dtype, unsigned(peer, "peer")?))
+    })
+}
+
+/// A number for each rank.
+type PerRank = Option<NonNull<usize>>;
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ncclAllToAllv(
+    input: Address,
+    sent_counts: PerRank,
+    sent_offsets: PerRank,
+    output: Address,
+    received_counts: PerRank,
+    received_offsets: PerRank,
+    dtype: RawType,
+    comm: Handle,
+    stream: RawStream,
+) -> Status {
+    call("ncclAllToAllv", (dtype, comm, stream), |comm, dtype| {
+        let ranks = comm.get()?.ranks();
+        let shares = |offsets: NonNull<usize>, counts: NonNull<usize>| -> Vec<_> {
+            // SAFETY: each list has an entry for each rank.
+            (0..ranks)
+                .map(|at| unsafe { (offsets.add(at).read(), counts.add(at).read()) })
+                .collect()
+        };
+        let sent = shares(required(sent_offsets, "sdispls")?, required(sent_counts, "sendcounts")?);
+        let received = shares(
+            required(received_offsets, "rdispls")?,
+            required(received_counts, "recvcounts")?,
+        );
+        Ok(Operation::all_to_all_v(input, &sent, output, &received, dtype))
+    })
+}

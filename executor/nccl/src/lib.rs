@@ -1,0 +1,28 @@
+//! `libnccl.so`: NCCL's C interface over [`msccl_executor`]. `include/nccl.h` declares it.
+//!
+//! Every entry point trusts its caller as NCCL's does: a pointer that is not null points at what the
+//! header says, a stream is live, and buffers outlive the work that is enqueued on them. Handles are
+//! numbers, not pointers, so a null, stale or foreign one is an error.
+
+#![allow(unsafe_code, non_snake_case)]
+#![deny(clippy::print_stdout, clippy::print_stderr, clippy::exit)]
+
+mod algorithms;
+mod calls;
+mod comm;
+mod config;
+mod creation;
+mod device;
+mod group;
+mod lifetime;
+mod memory;
+mod reductions;
+mod status;
+mod unsupported;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+/// No state here is left half-changed by a panic, so a poisoned lock is still good.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
