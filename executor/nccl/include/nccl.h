@@ -1,0 +1,217 @@
+/* msccl's libnccl.so: the C interface of NCCL 2.28, with RCCL's additions. See docs/nccl.md.
+ *
+ * Counts are in elements. A call that moves data is enqueued on its stream, and its buffers must
+ * outlive it. On the CPU back end, buffers are host memory, the stream is ignored, and the call has
+ * ended when it returns. */
+#ifndef NCCL_H_
+#define NCCL_H_
+
+#include <limits.h>
+#include <stddef.h>
+
+#ifdef __HIP_PLATFORM_AMD__
+typedef struct ihipStream_t* hipStream_t;
+typedef hipStream_t mscclStream_t;
+#else
+typedef struct CUstream_st* cudaStream_t;
+typedef cudaStream_t mscclStream_t;
+#endif
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define NCCL_MAJOR 2
+#define NCCL_MINOR 28
+#define NCCL_PATCH 9
+#define NCCL_SUFFIX ""
+#define NCCL_VERSION(major, minor, patch) \
+  ((major) * ((major) <= 2 && (minor) <= 8 ? 1000 : 10000) + (minor) * 100 + (patch))
+#define NCCL_VERSION_CODE NCCL_VERSION(NCCL_MAJOR, NCCL_MINOR, NCCL_PATCH)
+
+/* ---- Results ---- */
+
+typedef enum {
+  ncclSuccess = 0,
+  ncclUnhandledCudaError = 1,
+  ncclSystemError = 2,
+  ncclInternalError = 3,
+  ncclInvalidArgument = 4,
+  ncclInvalidUsage = 5,
+  ncclRemoteError = 6,
+  ncclInProgress = 7, /* Never returned. */
+  ncclNumResults = 8
+} ncclResult_t;
+
+typedef struct ncclComm* ncclComm_t;
+#define NCCL_COMM_NULL NULL
+
+ncclResult_t ncclGetVersion(int* version);
+const char* ncclGetErrorString(ncclResult_t result);
+/* The process's latest error, whatever `comm` is. Good until this thread asks again. */
+const char* ncclGetLastError(ncclComm_t comm);
+
+/* ---- Communicators ---- */
+
+#define NCCL_UNIQUE_ID_BYTES 128
+typedef struct {
+  char internal[NCCL_UNIQUE_ID_BYTES];
+} ncclUniqueId;
+
+#define NCCL_CONFIG_UNDEF_INT INT_MIN
+#define NCCL_CONFIG_UNDEF_PTR NULL
+#define NCCL_SPLIT_NOCOLOR (-1)
+
+/* Only maxCTAs has an effect. */
+typedef struct {
+  size_t size;
+  unsigned int magic, version;
+  int blocking, cgaClusterSize, minCTAs, maxCTAs;
+  const char* netName;
+  int splitShare, trafficClass;
+  const char* commName;
+  int collnetEnable, CTAPolicy, shrinkShare, nvlsCTAs, nChannelsPerNetPeer, nvlinkCentricSched;
+} ncclConfig_t;
+
+#define NCCL_CONFIG_INITIALIZER                                                                    \
+  {sizeof(ncclConfig_t), 0xcafebeef, NCCL_VERSION_CODE, INT_MIN, INT_MIN, INT_MIN, INT_MIN, NULL, \
+   INT_MIN, INT_MIN, NULL, INT_MIN, INT_MIN, INT_MIN, INT_MIN, INT_MIN, INT_MIN}
+
+/* An id serves one communicator, and holds its secret: give it to the ranks alone. */
+ncclResult_t ncclGetUniqueId(ncclUniqueId* id);
+
+/* These wait for all ranks, or leave that to the end of their group. A rank uses the device that
+ * its thread has selected. */
+ncclResult_t ncclCommInitRank(ncclComm_t* comm, int nranks, ncclUniqueId id, int rank);
+ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int nranks, ncclUniqueId id, int rank,
+                                    ncclConfig_t* config);
+ncclResult_t ncclCommInitRankScalable(ncclComm_t* comm, int nranks, int rank, int nId,
+                                      ncclUniqueId* commIds, ncclConfig_t* config);
+ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t* newcomm,
+                           ncclConfig_t* config);
+/* All ranks in this process. `devlist` may be null, and may name a device many times. */
+ncclResult_t ncclCommInitAll(ncclComm_t* comms, int ndev, const int* devlist);
+
+ncclResult_t ncclCommCount(ncclComm_t comm, int* count);
+ncclResult_t ncclCommUserRank(ncclComm_t comm, int* rank);
+ncclResult_t ncclCommCuDevice(ncclComm_t comm, int* device);
+ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* asyncError);
+
+/* Waits for the calls that were enqueued, and gives their error. */
+ncclResult_t ncclCommFinalize(ncclComm_t comm);
+ncclResult_t ncclCommDestroy(ncclComm_t comm);
+/* Frees every call that waits for a peer, then destroys `comm`. Any thread may call it. */
+ncclResult_t ncclCommAbort(ncclComm_t comm);
+
+/* ---- Memory that ranks in other processes reach directly ---- */
+
+typedef struct ncclWindow_vidmem* ncclWindow_t;
+#define NCCL_WIN_DEFAULT 0
+#define NCCL_WIN_COLL_SYMMETRIC 1
+
+ncclResult_t ncclMemAlloc(void** ptr, size_t bytes);
+ncclResult_t ncclMemFree(void* ptr);
+ncclResult_t ncclCommRegister(ncclComm_t comm, void* buff, size_t bytes, void** handle);
+ncclResult_t ncclCommDeregister(ncclComm_t comm, void* handle);
+/* Called by all ranks. */
+ncclResult_t ncclCommWindowRegister(ncclComm_t comm, void* buff, size_t bytes, ncclWindow_t* window,
+                                    int flags);
+ncclResult_t ncclCommWindowDeregister(ncclComm_t comm, ncclWindow_t window);
+
+/* ---- Types and ops ---- */
+
+typedef enum {
+  ncclInt8 = 0,
+  ncclUint8 = 1,
+  ncclInt32 = 2,
+  ncclUint32 = 3,
+  ncclInt64 = 4,
+  ncclUint64 = 5,
+  ncclFloat16 = 6,
+  ncclFloat32 = 7,
+  ncclFloat64 = 8,
+  ncclBfloat16 = 9,
+  ncclFloat8e4m3 = 10,
+  ncclFloat8e5m2 = 11,
+  ncclNumTypes = 12,
+  ncclChar = ncclInt8,
+  ncclInt = ncclInt32,
+  ncclHalf = ncclFloat16,
+  ncclFloat = ncclFloat32,
+  ncclDouble = ncclFloat64
+} ncclDataType_t;
+
+typedef enum {
+  ncclSum = 0,
+  ncclProd = 1,
+  ncclMax = 2,
+  ncclMin = 3,
+  ncclAvg = 4,
+  ncclNumOps = 5,
+  ncclMaxRedOp = INT_MAX
+} ncclRedOp_t;
+
+typedef enum { ncclScalarDevice = 0, ncclScalarHostImmediate = 1 } ncclScalarResidence_t;
+
+/* An op that multiplies this rank's input by `*scalar`, then adds. */
+ncclResult_t ncclRedOpCreatePreMulSum(ncclRedOp_t* op, void* scalar, ncclDataType_t type,
+                                      ncclScalarResidence_t residence, ncclComm_t comm);
+ncclResult_t ncclRedOpDestroy(ncclRedOp_t op, ncclComm_t comm);
+
+/* ---- Calls that move data. Where a buffer has a share for each rank, `count` is one share. ---- */
+
+ncclResult_t ncclAllReduce(const void* input, void* output, size_t count, ncclDataType_t type,
+                           ncclRedOp_t op, ncclComm_t comm, mscclStream_t stream);
+ncclResult_t ncclReduceScatter(const void* input, void* output, size_t count, ncclDataType_t type,
+                               ncclRedOp_t op, ncclComm_t comm, mscclStream_t stream);
+ncclResult_t ncclReduce(const void* input, void* output, size_t count, ncclDataType_t type,
+                        ncclRedOp_t op, int root, ncclComm_t comm, mscclStream_t stream);
+ncclResult_t ncclAllGather(const void* input, void* output, size_t count, ncclDataType_t type,
+                           ncclComm_t comm, mscclStream_t stream);
+ncclResult_t ncclAlltoAll(const void* input, void* output, size_t count, ncclDataType_t type,
+                          ncclComm_t comm, mscclStream_t stream);
+ncclResult_t ncclBroadcast(const void* input, void* output, size_t count, ncclDataType_t type,
+                           int root, ncclComm_t comm, mscclStream_t stream);
+ncclResult_t ncclBcast(void* buffer, size_t count, ncclDataType_t type, int root, ncclComm_t comm,
+                       mscclStream_t stream);
+ncclResult_t ncclGather(const void* input, void* output, size_t count, ncclDataType_t type,
+                        int root, ncclComm_t comm, mscclStream_t stream);
+ncclResult_t ncclScatter(const void* input, void* output, size_t count, ncclDataType_t type,
+                         int root, ncclComm_t comm, mscclStream_t stream);
+ncclResult_t ncclSend(const void* buffer, size_t count, ncclDataType_t type, int peer,
+                      ncclComm_t comm, mscclStream_t stream);
+ncclResult_t ncclRecv(void* buffer, size_t count, ncclDataType_t type, int peer, ncclComm_t comm,
+                      mscclStream_t stream);
+
+/* Groups belong to a thread, and nest. The outermost end starts all that was called inside. */
+ncclResult_t ncclGroupStart(void);
+ncclResult_t ncclGroupEnd(void);
+
+/* ---- RCCL's additions ---- */
+
+ncclResult_t ncclAllToAll(const void* input, void* output, size_t count, ncclDataType_t type,
+                          ncclComm_t comm, mscclStream_t stream);
+ncclResult_t ncclAllToAllv(const void* input, const size_t sendcounts[], const size_t sdispls[],
+                           void* output, const size_t recvcounts[], const size_t rdispls[],
+                           ncclDataType_t type, ncclComm_t comm, mscclStream_t stream);
+/* Folds this rank's `count` elements at `bias` into the result. */
+ncclResult_t ncclAllReduceWithBias(const void* input, void* output, size_t count,
+                                   ncclDataType_t type, ncclRedOp_t op, ncclComm_t comm,
+                                   mscclStream_t stream, const void* bias);
+
+typedef int mscclAlgoHandle_t;
+
+/* Loads and proves MSCCL XML, a .msccl source or a plan. `rank` is ignored. */
+ncclResult_t mscclLoadAlgo(const char* path, mscclAlgoHandle_t* handle, int rank);
+/* The schedule says what goes where, so the four lists, `root` and `peer` are ignored. */
+ncclResult_t mscclRunAlgo(const void* input, const size_t sendcounts[], const size_t sdispls[],
+                          void* output, const size_t recvcounts[], const size_t rdispls[],
+                          size_t count, ncclDataType_t type, int root, int peer, ncclRedOp_t op,
+                          mscclAlgoHandle_t handle, ncclComm_t comm, mscclStream_t stream);
+ncclResult_t mscclUnloadAlgo(mscclAlgoHandle_t handle);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

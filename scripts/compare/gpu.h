@@ -1,0 +1,86 @@
+// What bench.cc needs of a device, on NVIDIA GPUs.
+#include <cuda_runtime.h>
+
+#define CUDA(call) \
+  if (cudaError_t code = (call)) fail(#call, cudaGetErrorString(code))
+
+struct Machine {
+  std::string name;
+  int devices;
+};
+
+// Call before any thread starts. Ranks that share a GPU wait for each other, so each needs its own
+// hardware queue and room for all its blocks, and no kernel may be loaded late.
+inline Machine prepare_machine(int ranks, int most_gpus) {
+  setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", 0);
+  setenv("CUDA_MODULE_LOADING", "EAGER", 0);
+  int gpus;
+  cudaDeviceProp properties;
+  CUDA(cudaGetDeviceCount(&gpus));
+  CUDA(cudaGetDeviceProperties(&properties, 0));
+  gpus = std::min({gpus, most_gpus, ranks});
+  if (const int sharing = (ranks + gpus - 1) / gpus; sharing > 1) {
+    const unsigned blocks = std::clamp(properties.multiProcessorCount / sharing, 1, 64);
+    setenv("NCCL_MAX_CTAS", std::to_string(std::bit_floor(blocks)).c_str(), 0);
+    setenv("NCCL_MULTI_RANK_GPU_ENABLE", "1", 0);
+    setenv("NCCL_NVLS_ENABLE", "0", 0);
+  }
+  return {properties.name, gpus};
+}
+
+// One rank's stream and memory. They last until the process ends.
+class Device {
+  cudaEvent_t began, ended;
+
+ public:
+  cudaStream_t stream;
+
+  explicit Device(int ordinal) {
+    CUDA(cudaSetDevice(ordinal));
+    CUDA(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
+    CUDA(cudaEventCreate(&began));
+    CUDA(cudaEventCreate(&ended));
+  }
+
+  char* allocate(size_t bytes) {
+    char* memory;
+    CUDA(cudaMalloc(&memory, bytes));
+    return memory;
+  }
+
+  char* allocate_on_host(size_t bytes) {
+    char* memory;
+    CUDA(cudaMallocHost(&memory, bytes));
+    return memory;
+  }
+
+  void wait() { CUDA(cudaStreamSynchronize(stream)); }
+  void spoil(void* memory, size_t bytes) { CUDA(cudaMemsetAsync(memory, 0xff, bytes, stream)); }
+
+  void copy(void* to, const void* from, size_t bytes) {
+    CUDA(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream));
+  }
+
+  // The graph is never destroyed: NCCL would then free memory in its next call, which waits for the
+  // peers' kernels on this GPU, which wait for that call.
+  Work capture(const Work& work) {
+    cudaGraph_t graph;
+    cudaGraphExec_t ready;
+    CUDA(cudaStreamBeginCapture(stream, cudaStreamCaptureModeRelaxed));
+    work();
+    CUDA(cudaStreamEndCapture(stream, &graph));
+    CUDA(cudaGraphInstantiateWithFlags(&ready, graph, 0));
+    CUDA(cudaGraphUpload(ready, stream));
+    return [=, this] { CUDA(cudaGraphLaunch(ready, stream)); };
+  }
+
+  double microseconds(const Work& work) {
+    float milliseconds;
+    CUDA(cudaEventRecord(began, stream));
+    work();
+    CUDA(cudaEventRecord(ended, stream));
+    CUDA(cudaEventSynchronize(ended));
+    CUDA(cudaEventElapsedTime(&milliseconds, began, ended));
+    return milliseconds * 1e3;
+  }
+};
