@@ -20,6 +20,8 @@ mod options;
 mod plan;
 mod rendezvous;
 #[doc(hidden)]
+pub mod toolchain;
+#[doc(hidden)]
 pub mod trial;
 
 pub use algorithm::Algorithm;

@@ -2,6 +2,7 @@
 
 use crate::{Address, Algorithm, DataType, Error, Result};
 use msccl_compiler::{CollectiveKind, Placement};
+use msccl_kernels::Combine;
 
 /// How the ranks' elements are combined. Partial results keep the element's type.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -16,6 +17,19 @@ pub enum ReduceOp {
     Avg,
     /// Each rank's input is multiplied by that rank's own scalar, then added.
     PreMulSum(Scalar),
+}
+
+impl ReduceOp {
+    pub(crate) fn combine(self, dtype: DataType) -> Combine {
+        match self {
+            ReduceOp::Sum => Combine::Sum,
+            ReduceOp::Prod => Combine::Prod,
+            ReduceOp::Max => Combine::Max,
+            ReduceOp::Min => Combine::Min,
+            ReduceOp::Avg if !dtype.is_float() => Combine::DividedSum,
+            ReduceOp::Avg | ReduceOp::PreMulSum(_) => Combine::ScaledSum,
+        }
+    }
 }
 
 /// One element, of the call's type.

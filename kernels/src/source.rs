@@ -63,6 +63,12 @@ impl KernelSpec {
         KernelSpec { dtype, combine, fp8: Fp8Flavour::Ocp, trace: false, jitter: false }
     }
 
+    /// For a GPU with this fp8. Other types have one module, whatever the flavour.
+    pub fn in_flavour(self, fp8: Fp8Flavour) -> Self {
+        let matters = matches!(self.dtype, DataType::F8E4M3 | DataType::F8E5M2);
+        KernelSpec { fp8: if matters { fp8 } else { Fp8Flavour::Ocp }, ..self }
+    }
+
     /// For NVRTC, hipRTC or clang.
     pub fn source(&self) -> String {
         self.source_on(GPU_PLATFORMS)

@@ -12,7 +12,7 @@ use crate::{Address, DataType, Error, ReduceOp, Result, Scalar};
 use msccl_algorithms::{Menu, Reach};
 use msccl_compiler::{CollectiveKind, Form, Protocol, Rank};
 use msccl_kernels::records::{Accumulate, LAUNCH_DIRECT, LAUNCH_OFFERS_BUFFERS, Launch, Run};
-use msccl_kernels::{Combine, Routine};
+use msccl_kernels::{Combine, Fp8Flavour, Routine};
 use std::collections::hash_map::Entry;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
@@ -62,22 +62,17 @@ struct Reduction {
 }
 
 impl Reduction {
-    fn new(call: &Call, ranks: usize) -> Self {
+    fn new(call: &Call, ranks: usize, fp8: Fp8Flavour) -> Self {
         let dtype = if call.kind.reduces() { call.dtype } else { DataType::U8 };
-        let (combine, bits) = match call.op {
-            ReduceOp::Sum => (Combine::Sum, 0),
-            ReduceOp::Prod => (Combine::Prod, 0),
-            ReduceOp::Max => (Combine::Max, 0),
-            ReduceOp::Min => (Combine::Min, 0),
+        let scalar = match call.op {
             ReduceOp::Avg if dtype.is_float() => {
-                (Combine::ScaledSum, nearest(dtype, 1.0 / ranks as f64))
+                Scalar::Bits(nearest(dtype, fp8, 1.0 / ranks as f64))
             }
-            ReduceOp::Avg => (Combine::DividedSum, ranks as u64),
-            ReduceOp::PreMulSum(scalar) => {
-                return Reduction { dtype, combine: Combine::ScaledSum, scalar };
-            }
+            ReduceOp::Avg => Scalar::Bits(ranks as u64),
+            ReduceOp::PreMulSum(scalar) => scalar,
+            _ => Scalar::Bits(0),
         };
-        Reduction { dtype, combine, scalar: Scalar::Bits(bits) }
+        Reduction { dtype, combine: call.op.combine(dtype), scalar }
     }
 }
 
@@ -123,7 +118,7 @@ impl Communicator {
             Some(windows) if !windows.expected => Reach::Unknown,
             _ => Reach::Expected,
         };
-        let reduction = Reduction::new(call, self.ranks);
+        let reduction = Reduction::new(call, self.ranks, self.device.fp8());
         let repertoire = &*prepared.repertoire;
         let candidate =
             repertoire.menu.choose(call.bytes(self.ranks), reach).map_err(Error::usage)?;

@@ -7,7 +7,7 @@ use super::launcher::Launcher;
 use super::registration::{Board, Windows};
 use super::team::Team;
 use super::{Communicator, State};
-use crate::device::{DeviceInfo, Export, MemoryKind};
+use crate::device::{DeviceInfo, Export, MemoryKind, Path};
 use crate::plan::{ArenaLayout, Budget, THREAD_COUNTS};
 use crate::rendezvous::{Meeting, share, share_part};
 use crate::{Address, Device, Error, Options, Result, host};
@@ -39,7 +39,8 @@ struct Memory {
     arena: Address,
     /// The arena and the board, if any rank is in another process.
     exports: Option<(Export, Export)>,
-    whole_lines: bool,
+    /// What holds on the paths to all peers.
+    paths: Path,
 }
 
 pub(super) fn check_rank(rank: usize, ranks: usize) -> Result<()> {
@@ -85,7 +86,8 @@ pub(super) fn set_up(
     let fabric = Fabric {
         cpu: budget.is_none(),
         ranks_per_gpu,
-        ll128: budget.is_some() && memories.iter().all(|it| it.whole_lines),
+        ll128: budget.is_some() && memories.iter().all(|it| it.paths.whole_lines),
+        direct: memories.iter().all(|it| it.paths.coherent),
         blocks: budget.map_or(Fabric::cpu(ranks).blocks, |it| it.resident(it.warp_lanes) as usize),
         ..Fabric::new(ranks)
     };
@@ -227,9 +229,9 @@ fn offer_memory(
     team: &Team,
 ) -> Result<(Option<Board>, Memory)> {
     let own = &cards[rank];
-    let mut whole_lines = true;
+    let mut paths = Path::IDEAL;
     for card in cards {
-        whole_lines &= device.driver.check_path(&card.device)?;
+        paths = paths.and(device.driver.check_path(&card.device)?);
         if card.process == own.process && card.device != own.device {
             device.driver.enable_peer(&card.device)?;
         }
@@ -244,7 +246,7 @@ fn offer_memory(
     layout.flags().into_iter().try_for_each(|flags| arena.zero_fresh(flags))?;
     let board = (!one_process).then(Board::new).transpose()?;
     let exports = board.as_ref().map(|board| Ok((arena.export()?, board.export()?))).transpose()?;
-    let memory = Memory { arena: arena.address(), exports, whole_lines };
+    let memory = Memory { arena: arena.address(), exports, paths };
     team.keep(arena);
     Ok((board, memory))
 }

@@ -1,6 +1,6 @@
 //! Arithmetic on elements. `kernels/device/numbers.h` states the rules, and must give the same bits.
 
-use msccl_kernels::{Combine, DataType};
+use msccl_kernels::{Combine, DataType, Fp8Flavour};
 
 pub(crate) trait Number {
     type Bits: bytemuck::Pod + Into<u64>;
@@ -49,13 +49,13 @@ integers! {
 }
 
 macro_rules! floats {
-    ($($name:ident: $bits:ty as $wide:ty, $decode:expr, $encode:expr;)*) => {$(
+    ($($name:ident: $bits:ty as $wide:ty, $decode:expr, $encode:expr $(, NaN $nan:literal)?;)*) => {$(
         pub(crate) struct $name;
 
         impl $name {
             #[inline(always)]
             fn encode(value: $wide) -> $bits {
-                if value.is_nan() { <$bits>::MAX >> 1 } else { $encode(value) }
+                if value.is_nan() { [$($nan,)? <$bits>::MAX >> 1][0] } else { $encode(value) }
             }
 
             #[inline(always)]
@@ -96,8 +96,11 @@ floats! {
     F32: u32 as f32, f32::from_bits, f32::to_bits;
     F16: u16 as f32, decode_half, encode_half;
     Bf16: u16 as f32, decode_brain, encode_brain;
-    F8E4M3: u8 as f32, decode_byte::<3>, encode_byte::<3>;
-    F8E5M2: u8 as f32, decode_byte::<2>, encode_byte::<2>;
+    F8E4M3: u8 as f32, decode_byte::<3, false>, encode_byte::<3, false>;
+    F8E5M2: u8 as f32, decode_byte::<2, false>, encode_byte::<2, false>;
+    // These two give the scalars and the expected results of a GPU that has them.
+    F8E4M3Fnuz: u8 as f32, decode_byte::<3, true>, encode_byte::<3, true>, NaN 0x80;
+    F8E5M2Fnuz: u8 as f32, decode_byte::<2, true>, encode_byte::<2, true>, NaN 0x80;
 }
 
 fn decode_half(bits: u16) -> f32 {
@@ -119,38 +122,56 @@ fn encode_brain(value: f32) -> u16 {
 }
 
 /// The exponent of the least normal number, and the bits of the largest finite one.
-const fn byte_format(mantissa: i32) -> (i32, u8) {
-    if mantissa == 3 { (-6, 0x7e) } else { (-14, 0x7b) }
+const fn byte_format(mantissa: i32, fnuz: bool) -> (i32, u8) {
+    match (mantissa, fnuz) {
+        (3, false) => (-6, 0x7e),
+        (3, true) => (-7, 0x7f),
+        (_, false) => (-14, 0x7b),
+        (_, true) => (-15, 0x7f),
+    }
 }
 
 fn power_of_two(exponent: i32) -> f32 {
     f32::from_bits(((127 + exponent) as u32) << 23)
 }
 
-fn decode_byte<const MANTISSA: i32>(bits: u8) -> f32 {
-    let (least_exponent, largest) = byte_format(MANTISSA);
+fn decode_byte<const MANTISSA: i32, const FNUZ: bool>(bits: u8) -> f32 {
+    let (least_exponent, largest) = byte_format(MANTISSA, FNUZ);
     let magnitude = bits & 0x7f;
     let octave = (i32::from(magnitude >> MANTISSA) - 1).max(0);
     let steps = i32::from(magnitude) - (octave << MANTISSA);
     let value = match magnitude {
-        0x7c if MANTISSA == 2 => f32::INFINITY,
-        _ if magnitude > largest => f32::NAN,
+        0x7c if MANTISSA == 2 && !FNUZ => f32::INFINITY,
+        _ if magnitude > largest || (FNUZ && bits == 0x80) => f32::NAN,
         _ => steps as f32 * power_of_two(least_exponent + octave - MANTISSA),
     };
     if bits & 0x80 == 0 { value } else { -value }
 }
 
-fn encode_byte<const MANTISSA: i32>(value: f32) -> u8 {
-    let (least_exponent, largest) = byte_format(MANTISSA);
-    let magnitude = value.abs().min(decode_byte::<MANTISSA>(largest));
+fn encode_byte<const MANTISSA: i32, const FNUZ: bool>(value: f32) -> u8 {
+    let (least_exponent, largest) = byte_format(MANTISSA, FNUZ);
+    let magnitude = value.abs().min(decode_byte::<MANTISSA, FNUZ>(largest));
     let exponent = ((magnitude.to_bits() >> 23) as i32 - 127).max(least_exponent);
     let steps = (magnitude * power_of_two(MANTISSA - exponent)).round_ties_even() as i32;
-    (((exponent - least_exponent) << MANTISSA) + steps) as u8
-        | u8::from(value.is_sign_negative()) << 7
+    let bits = (((exponent - least_exponent) << MANTISSA) + steps) as u8;
+    bits | u8::from(value.is_sign_negative() && !(FNUZ && bits == 0)) << 7
 }
 
 /// Evaluates `$body` with `$number` as the [`Number`] of a [`DataType`].
 macro_rules! with_number {
+    ($dtype:expr, in $fp8:expr, $number:ident => $body:expr) => {
+        match ($dtype, $fp8) {
+            (msccl_kernels::DataType::F8E4M3, msccl_kernels::Fp8Flavour::Fnuz) => {
+                type $number = crate::cpu::arithmetic::F8E4M3Fnuz;
+                $body
+            }
+            (msccl_kernels::DataType::F8E5M2, msccl_kernels::Fp8Flavour::Fnuz) => {
+                type $number = crate::cpu::arithmetic::F8E5M2Fnuz;
+                $body
+            }
+            (dtype, _) => with_number!(dtype, $number => $body),
+        }
+    };
     ($dtype:expr, $number:ident => $body:expr) => {
         with_number!($dtype, $number => $body, I8 U8 I32 U32 I64 U64 F16 F32 F64 Bf16 F8E4M3 F8E5M2)
     };
@@ -168,8 +189,8 @@ pub(crate) use with_number;
 
 /// The bits of the element that is nearest to `value`.
 #[allow(clippy::useless_conversion, reason = "only some types' bits are 64 wide")]
-pub(crate) fn nearest(dtype: DataType, value: f64) -> u64 {
-    with_number!(dtype, N => N::nearest(value).into())
+pub(crate) fn nearest(dtype: DataType, fp8: Fp8Flavour, value: f64) -> u64 {
+    with_number!(dtype, in fp8, N => N::nearest(value).into())
 }
 
 #[inline(always)]

@@ -10,13 +10,19 @@ pub(crate) struct Emulated {
 }
 
 /// A device with room for few blocks, which keeps the fibres few.
-pub(crate) fn device(warp_lanes: u32, line_lanes: u32, multiprocessors: u32) -> Device {
+pub(crate) fn device(
+    warp_lanes: u32,
+    line_lanes: u32,
+    multiprocessors: u32,
+    fp8: Fp8Flavour,
+) -> Device {
     let gpu_info = GpuInfo {
         multiprocessors,
         warp_lanes,
         line_lanes,
-        fp8: Fp8Flavour::Ocp,
+        fp8,
         overlaps_launches: false,
+        arch: None,
     };
     Device::new(Arc::new(Emulated { memory: HostMemory::default(), gpu_info }))
 }
@@ -71,8 +77,8 @@ impl Driver for Emulated {
         unsafe { self.memory.unimport(address, bytes) }
     }
 
-    fn check_path(&self, _: &DeviceInfo) -> Result<bool> {
-        Ok(true)
+    fn check_path(&self, _: &DeviceInfo) -> Result<Path> {
+        Ok(Path::IDEAL)
     }
 
     fn enable_peer(&self, _: &DeviceInfo) -> Result<()> {

@@ -1,7 +1,7 @@
 //! The CPU's memory. What other processes map is a nameless file, which only its user can open and
 //! which is gone when the last process that maps it ends, however it ends.
 
-use super::{Address, Backend, DeviceInfo, Driver, Export, Gpu, MemoryKind};
+use super::{Address, Backend, DeviceInfo, Driver, Export, Gpu, MemoryKind, Path};
 use crate::error::lock;
 use crate::{Error, Result};
 use std::collections::BTreeMap;
@@ -127,8 +127,8 @@ impl Driver for HostMemory {
         unsafe { libc::munmap(address as *mut _, bytes as usize) };
     }
 
-    fn check_path(&self, _: &DeviceInfo) -> Result<bool> {
-        Ok(true)
+    fn check_path(&self, _: &DeviceInfo) -> Result<Path> {
+        Ok(Path::IDEAL)
     }
 
     fn enable_peer(&self, _: &DeviceInfo) -> Result<()> {

@@ -1,10 +1,12 @@
 //! The interface that every back end gives, and the owning types around it.
 
 mod buffer;
-mod cache;
+pub(crate) mod cache;
 pub(crate) mod cuda;
 #[cfg(test)]
 pub(crate) mod emulated;
+#[cfg(feature = "hip")]
+mod hip;
 pub(crate) mod host_memory;
 mod stream;
 
@@ -15,10 +17,12 @@ pub use stream::{Graph, OwnedStream, Stream};
 
 use crate::error::lock;
 use crate::plan::THREAD_COUNTS;
+use crate::toolchain::Arch;
 use crate::{Error, Result};
 use msccl_kernels::{Fp8Flavour, KernelSpec, Routine};
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
+use std::ffi::{CStr, c_char};
 use std::fmt;
 use std::sync::{Arc, Mutex};
 
@@ -45,8 +49,19 @@ impl Backend {
         match self {
             Backend::Cpu => Ok(1),
             Backend::Cuda => cuda::device_count(),
-            Backend::Hip => Err(no_hip()),
+            Backend::Hip => hip::device_count(),
         }
+    }
+
+    /// The release of CUDA that NVIDIA's driver serves, or that of the HIP runtime.
+    #[doc(hidden)]
+    pub fn driver_version(self) -> Result<String> {
+        let (platform, (major, minor)) = match self {
+            Backend::Cpu => return Err(Error::argument("the CPU has no driver")),
+            Backend::Cuda => ("CUDA", cuda::version()?),
+            Backend::Hip => ("HIP", hip::version()?),
+        };
+        Ok(format!("{platform} {major}.{minor}"))
     }
 
     /// The device that the calling thread has selected through the vendor's runtime.
@@ -54,14 +69,37 @@ impl Backend {
         let ordinal = match self {
             Backend::Cpu => 0,
             Backend::Cuda => cuda::current_ordinal()?,
-            Backend::Hip => return Err(no_hip()),
+            Backend::Hip => hip::current_ordinal()?,
         };
         Device::open(self, ordinal)
     }
 }
 
-fn no_hip() -> Error {
-    Error::usage("this build has no HIP back end")
+#[cfg(not(feature = "hip"))]
+mod hip {
+    use super::*;
+
+    pub(super) fn absent<T>() -> Result<T> {
+        Err(Error::usage(
+            "this build has no HIP back end; install ROCm and build with `--features hip`",
+        ))
+    }
+
+    pub(super) use {absent as current_ordinal, absent as device_count, absent as version};
+
+    pub(super) fn open(_: usize) -> Result<Arc<dyn Driver>> {
+        absent()
+    }
+}
+
+fn c_text(bytes: &[u8]) -> String {
+    CStr::from_bytes_until_nul(bytes).unwrap_or_default().to_string_lossy().into_owned()
+}
+
+/// What a driver writes into a buffer of the given size.
+fn text(fill: impl FnOnce(*mut c_char, i32) -> Result<()>) -> Result<String> {
+    let mut bytes = [0u8; 256];
+    fill(bytes.as_mut_ptr().cast(), bytes.len() as i32 - 1).map(|()| c_text(&bytes))
 }
 
 impl fmt::Display for Backend {
@@ -83,6 +121,33 @@ pub(crate) struct DeviceInfo {
     pub identity: String,
 }
 
+impl DeviceInfo {
+    fn cannot_reach(&self, peer: &DeviceInfo) -> Error {
+        Error::usage(format!("GPU {} has no peer access to GPU {}", self.identity, peer.identity))
+    }
+}
+
+/// What holds between a device and the memory of another.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Path {
+    /// LL128's lines arrive whole.
+    pub whole_lines: bool,
+    /// Release and acquire order accesses to users' buffers too, as the direct form needs.
+    pub coherent: bool,
+}
+
+impl Path {
+    pub const IDEAL: Path = Path { whole_lines: true, coherent: true };
+
+    /// What holds on both.
+    pub fn and(self, other: Path) -> Path {
+        Path {
+            whole_lines: self.whole_lines && other.whole_lines,
+            coherent: self.coherent && other.coherent,
+        }
+    }
+}
+
 #[derive(Clone, Debug)]
 pub(crate) struct GpuInfo {
     pub multiprocessors: u32,
@@ -92,6 +157,8 @@ pub(crate) struct GpuInfo {
     pub fp8: Fp8Flavour,
     /// Whether a launch can start before the stream's previous one has ended.
     pub overlaps_launches: bool,
+    /// `None` for a stand-in.
+    pub arch: Option<Arch>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -147,8 +214,8 @@ pub(crate) trait Driver: Send + Sync {
     /// # Safety
     /// The arguments are those of a live import that nothing uses any more.
     unsafe fn unimport(&self, address: Address, bytes: u64);
-    /// Fails if there is no path to a device of this host. True if LL128's lines arrive whole on it.
-    fn check_path(&self, peer: &DeviceInfo) -> Result<bool>;
+    /// Fails if there is no path to a device of this host.
+    fn check_path(&self, peer: &DeviceInfo) -> Result<Path>;
     /// Lets this device reach the memory of another one that this process has opened.
     fn enable_peer(&self, peer: &DeviceInfo) -> Result<()>;
 }
@@ -240,7 +307,7 @@ impl Device {
         let device = Device::new(match backend {
             Backend::Cpu => Arc::new(host_memory::HostMemory::default()),
             Backend::Cuda => Arc::new(cuda::Cuda::open(ordinal)?),
-            Backend::Hip => return Err(no_hip()),
+            Backend::Hip => hip::open(ordinal)?,
         });
         opened.push(device.clone());
         Ok(device)
@@ -262,11 +329,20 @@ impl Device {
         &self.driver.info().name
     }
 
+    #[doc(hidden)]
+    pub fn arch(&self) -> Option<Arch> {
+        self.driver.gpu()?.gpu_info().arch
+    }
+
+    pub(crate) fn fp8(&self) -> Fp8Flavour {
+        self.driver.gpu().map_or(Fp8Flavour::Ocp, |gpu| gpu.gpu_info().fp8)
+    }
+
     /// Compiles the kernel for one type and op into the disk cache, without loading it.
     #[doc(hidden)]
     pub fn precompile(&self, spec: KernelSpec) -> Result<()> {
         let Some(gpu) = self.driver.gpu() else { return Ok(()) };
-        gpu.compile(&KernelSpec { fp8: gpu.gpu_info().fp8, ..spec }).map(drop)
+        gpu.compile(&spec.in_flavour(self.fp8())).map(drop)
     }
 
     /// `before_loading` runs if the module has to be loaded.
@@ -276,7 +352,7 @@ impl Device {
         spec: KernelSpec,
         before_loading: impl FnOnce() -> Result<()>,
     ) -> Result<Module> {
-        let spec = KernelSpec { fp8: gpu.gpu_info().fp8, ..spec };
+        let spec = spec.in_flavour(self.fp8());
         if let Some(module) = lock(&self.modules).get(&spec) {
             return Ok(*module);
         }

@@ -74,6 +74,9 @@ fn shipped_files_give_the_bits_of_the_cpu_on_the_gpu() {
         let expected: Vec<_> =
             trials.iter().map(|trial| outputs_of_fractions(&cpu, trial)).collect();
         for way in [Some((Form::Written, protocol)), Some((Form::Direct, Protocol::Simple)), None] {
+            if way.is_some_and(|way| !Target::Gpu.allows(way)) {
+                continue;
+            }
             let rigs = Target::Gpu.rigs(ranks, bytes, way);
             assert_right(&rigs, &trials);
             for (trial, expected) in trials.iter().zip(&expected) {

@@ -115,7 +115,7 @@ fn bad_arguments_are_refused_and_leave_the_communicator_usable() {
 
 #[test]
 fn a_plan_that_cannot_be_resident_is_refused_before_launch() {
-    let device = emulated::device(32, 8, 1);
+    let device = emulated::device(32, 8, 1, Ocp);
     let options = Target::Lanes32.options(Some((Form::Written, Protocol::Simple)));
     let rigs = rigs(Communicator::local(&vec![device; 6], &options).unwrap(), 4096, false).unwrap();
     let error = rigs[0].enqueue(&Trial::of(&builtin("alltoall_direct", 6), 4), 1).unwrap_err();

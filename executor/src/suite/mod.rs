@@ -1,17 +1,19 @@
 //! Checks that every back end must pass. Each runs on the CPU; on the kernel's own source behind the
-//! host shim, posing as 32- and as 64-lane GPUs; and, as an ignored test, on a real GPU.
+//! host shim, posing as a 32-lane GPU and as gfx942; and, as an ignored test, on a real GPU.
 
 mod calls;
 mod corpus;
 mod faults;
+mod fnuz;
 mod gpu;
 mod numbers;
 mod schedules;
 
-use crate::device::emulated;
+use crate::device::{Path, emulated};
 use crate::trial::{Findings, Rig, Trial, on_each, rigs};
 use crate::{Algorithm, Backend, Communicator, Device, Options};
 use msccl_compiler::{Form, Protocol};
+use msccl_kernels::Fp8Flavour::{Fnuz, Ocp};
 use std::sync::LazyLock;
 use std::time::Duration;
 
@@ -56,8 +58,8 @@ type Way = (Form, Protocol);
 impl Target {
     /// Ranks are dealt to the GPUs in turn.
     fn devices(self, ranks: usize) -> Vec<Device> {
-        static NARROW: LazyLock<Device> = LazyLock::new(|| emulated::device(32, 8, 16));
-        static WIDE: LazyLock<Device> = LazyLock::new(|| emulated::device(64, 4, 16));
+        static NARROW: LazyLock<Device> = LazyLock::new(|| emulated::device(32, 8, 16, Ocp));
+        static WIDE: LazyLock<Device> = LazyLock::new(|| emulated::device(64, 4, 16, Fnuz));
         let device = |rank| match self {
             Target::Cpu => Device::open(Backend::Cpu, 0).unwrap(),
             Target::Lanes32 => NARROW.clone(),
@@ -81,7 +83,16 @@ impl Target {
         let two_sided = [Form::Written, Form::Staged]
             .into_iter()
             .flat_map(|form| protocols.iter().map(move |&it| (form, it)));
-        two_sided.chain([(Form::Direct, Protocol::Simple)]).collect()
+        two_sided.chain([(Form::Direct, Protocol::Simple)]).filter(|&it| self.allows(it)).collect()
+    }
+
+    /// Not every machine has the paths for LL128 and the direct form.
+    fn allows(self, (form, protocol): Way) -> bool {
+        let devices = self.devices(8);
+        let pairs = devices.iter().flat_map(|from| devices.iter().map(move |to| (from, to)));
+        let paths = pairs.map(|(from, to)| from.driver.check_path(to.driver.info()).unwrap());
+        let all = paths.fold(Path::IDEAL, Path::and);
+        (all.coherent || form != Form::Direct) && (all.whole_lines || protocol != Protocol::Ll128)
     }
 
     fn options(self, way: Option<Way>) -> Options {

@@ -75,6 +75,12 @@ fn random_bits_give_the_bits_of_the_cpu(target: Target) {
     for protocol in [Protocol::Simple, Protocol::Ll] {
         let rigs = target.rigs(3, 4 << 20, Some((Form::Staged, protocol)));
         for (dtype, op) in pairs(target) {
+            // The CPU has the other fp8; `every_type_and_op` checks this one.
+            if KernelSpec::new(dtype, Combine::Sum).in_flavour(rigs[0].comm.device().fp8()).fp8
+                == Fnuz
+            {
+                continue;
+            }
             let count =
                 if target == Target::Gpu || protocol == Protocol::Simple { 300_007 } else { 1009 };
             let trial = Trial { dtype, op, ..Trial::of(&algorithm, count) };

@@ -5,13 +5,13 @@ use super::{Findings, Trial};
 use crate::cpu::arithmetic::{Number, combine, nearest, with_number};
 use crate::{DataType, ReduceOp, Scalar};
 use msccl_compiler::{Collective, Rank, Slot};
-use msccl_kernels::Combine;
+use msccl_kernels::{Combine, Fp8Flavour};
 
 /// The trial's op as `rank` gives it.
-pub(super) fn op_on(trial: &Trial, rank: usize) -> ReduceOp {
+pub(super) fn op_on(trial: &Trial, rank: usize, fp8: Fp8Flavour) -> ReduceOp {
     match trial.op {
         ReduceOp::PreMulSum(_) => {
-            ReduceOp::PreMulSum(Scalar::Bits(nearest(trial.dtype, (rank % 3 + 1) as f64)))
+            ReduceOp::PreMulSum(Scalar::Bits(nearest(trial.dtype, fp8, (rank % 3 + 1) as f64)))
         }
         op => op,
     }
@@ -20,6 +20,7 @@ pub(super) fn op_on(trial: &Trial, rank: usize) -> ReduceOp {
 pub struct Data<'a> {
     trial: &'a Trial,
     salt: u64,
+    fp8: Fp8Flavour,
 }
 
 fn mix(mut word: u64) -> u64 {
@@ -30,11 +31,16 @@ fn mix(mut word: u64) -> u64 {
 
 impl<'a> Data<'a> {
     pub fn new(trial: &'a Trial, salt: u64) -> Self {
-        Data { trial, salt: mix(salt + 1) }
+        Data { trial, salt: mix(salt + 1), fp8: Fp8Flavour::Ocp }
+    }
+
+    /// With fp8 as `device` has it.
+    pub fn on(self, device: &crate::Device) -> Self {
+        Data { fp8: device.fp8(), ..self }
     }
 
     pub fn input(&self, rank: usize) -> Vec<u8> {
-        with_number!(self.trial.dtype, N => {
+        with_number!(self.trial.dtype, in self.fp8, N => {
             let elements: Vec<_> = (0..self.trial.lengths(rank).0).map(|index| self.element::<N>(rank, index)).collect();
             bytemuck::cast_slice(&elements).to_vec()
         })
@@ -42,7 +48,7 @@ impl<'a> Data<'a> {
 
     /// A custom collective without a postcondition has nothing checked.
     pub fn check(&self, rank: usize, output: &[u8]) -> Findings {
-        with_number!(self.trial.dtype, N => self.check_as::<N>(rank, output))
+        with_number!(self.trial.dtype, in self.fp8, N => self.check_as::<N>(rank, output))
     }
 
     fn element<N: Number>(&self, rank: usize, index: usize) -> N::Bits {
@@ -97,7 +103,7 @@ impl<'a> Data<'a> {
             ReduceOp::Min => Combine::Min,
             _ => Combine::Sum,
         };
-        let factor = |rank| match (op, op_on(self.trial, rank)) {
+        let factor = |rank| match (op, op_on(self.trial, rank, self.fp8)) {
             (ReduceOp::Avg, _) if dtype.is_float() => Some(N::nearest(1.0 / shape.ranks as f64)),
             (ReduceOp::PreMulSum(_), ReduceOp::PreMulSum(Scalar::Bits(bits))) => {
                 Some(N::truncate(bits))

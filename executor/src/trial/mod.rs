@@ -142,7 +142,7 @@ impl Rig {
         // A read of nothing at the end shows that the trial fits.
         self.buffers[0].read(trial.extent(), &mut [])?;
         let ((input, output), count, dtype) = (self.addresses(trial), trial.count, trial.dtype);
-        let op = data::op_on(trial, self.comm.rank());
+        let op = data::op_on(trial, self.comm.rank(), self.comm.device().fp8());
         let root = trial.shape.collective.root().unwrap_or_default().index();
         Ok(match &trial.algorithm {
             Some(algorithm) => Operation::run(algorithm, input, output, count, dtype, op),
@@ -195,7 +195,7 @@ impl Rig {
         salt: u64,
         enqueue: impl FnOnce() -> Result<()>,
     ) -> Result<Findings> {
-        let (rank, data) = (self.comm.rank(), Data::new(trial, salt));
+        let (rank, data) = (self.comm.rank(), Data::new(trial, salt).on(self.comm.device()));
         self.fill(trial, &data.input(rank))?;
         enqueue()?;
         self.wait()?;

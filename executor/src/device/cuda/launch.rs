@@ -1,7 +1,8 @@
 //! Modules, launches, streams, events and graphs on NVIDIA GPUs.
 
-use super::{Cuda, nvrtc};
+use super::Cuda;
 use crate::device::{Gpu, GpuInfo, Grid, Handle, Stream};
+use crate::toolchain::Compiler;
 use crate::{Error, Result};
 use cudarc::driver::sys;
 use msccl_kernels::{KernelSpec, Routine};
@@ -25,7 +26,7 @@ impl Gpu for Cuda {
     }
 
     fn compile(&self, spec: &KernelSpec) -> Result<Vec<u8>> {
-        nvrtc::compile(spec, &self.arch)
+        Compiler::find(self.arch)?.image(spec)
     }
 
     fn load(&self, image: &[u8]) -> Result<[Handle; 5]> {

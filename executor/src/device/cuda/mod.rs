@@ -13,13 +13,14 @@ macro_rules! cu {
 }
 
 mod launch;
-pub(crate) mod nvrtc;
 
-use super::{Address, Backend, DeviceInfo, Driver, Export, Gpu, GpuInfo, MemoryKind, Stream};
+use super::text;
+use super::{Address, Backend, DeviceInfo, Driver, Export, Gpu, GpuInfo, MemoryKind, Path, Stream};
+use crate::toolchain::Arch;
 use crate::{Error, Result};
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
 use msccl_kernels::Fp8Flavour;
-use std::ffi::{CStr, CString, c_char};
+use std::ffi::CString;
 use std::ptr::null_mut;
 use std::sync::OnceLock;
 
@@ -30,23 +31,29 @@ fn checked(call: &str, code: CUresult) -> Result<()> {
     }
 }
 
+/// The release of CUDA that the driver serves, as major and minor.
+pub(super) fn version() -> Result<(u32, u32)> {
+    // SAFETY: loading the driver runs only its own initialisers.
+    if !unsafe { sys::is_culib_present() } {
+        return Err(Error::device(
+            "cannot load NVIDIA's driver (libcuda.so.1); install one for CUDA 12.8 or newer",
+        ));
+    }
+    let mut version = 0;
+    cu!(cuDriverGetVersion(&mut version))?;
+    Ok((version as u32 / 1000, version as u32 / 10 % 100))
+}
+
 fn start_driver() -> Result<()> {
     static STARTED: OnceLock<Result<()>> = OnceLock::new();
     let start = || {
-        // SAFETY: loading the driver runs only its own initialisers.
-        if !unsafe { sys::is_culib_present() } {
-            return Err(Error::device("cannot load NVIDIA's driver (libcuda.so.1)"));
-        }
-        cu!(cuInit(0))?;
-        let mut version = 0;
-        cu!(cuDriverGetVersion(&mut version))?;
         // The bindings panic on a symbol that an older driver lacks.
-        if version < 12080 {
+        if version()? < (12, 8) {
             return Err(Error::device(
                 "the NVIDIA driver is too old; msccl needs that of CUDA 12.8",
             ));
         }
-        Ok(())
+        cu!(cuInit(0))
     };
     STARTED.get_or_init(start).clone()
 }
@@ -74,7 +81,7 @@ pub(crate) struct Cuda {
     context: usize,
     info: DeviceInfo,
     gpu_info: GpuInfo,
-    arch: String,
+    arch: Arch,
     /// For copies, which must not queue behind a kernel that waits for a peer.
     copies: Stream,
 }
@@ -90,12 +97,6 @@ impl Drop for Entered {
             let _ = cu!(cuCtxPopCurrent_v2(&mut null_mut()));
         }
     }
-}
-
-fn text(fill: impl FnOnce(*mut c_char, i32) -> Result<()>) -> Result<String> {
-    let mut bytes = [0u8; 256];
-    fill(bytes.as_mut_ptr().cast(), bytes.len() as i32 - 1)?;
-    Ok(CStr::from_bytes_until_nul(&bytes).unwrap_or_default().to_string_lossy().into_owned())
 }
 
 /// The context is kept until the process ends, as the CUDA runtime keeps it.
@@ -122,6 +123,7 @@ impl Cuda {
             )));
         }
         let identity = text(|text, room| cu!(cuDeviceGetPCIBusId(text, room, device)))?;
+        let arch = Arch::Nvidia(10 * major + minor);
         let mut cuda = Cuda {
             device,
             context: primary_context(device)? as usize,
@@ -132,8 +134,9 @@ impl Cuda {
                 line_lanes: 8,
                 fp8: Fp8Flavour::Ocp,
                 overlaps_launches: major >= 9,
+                arch: Some(arch),
             },
-            arch: format!("sm_{major}{minor}"),
+            arch,
             copies: Stream::DEFAULT,
         };
         cuda.copies = cuda.create_stream()?;
@@ -237,25 +240,24 @@ impl Driver for Cuda {
         let _ = self.beside_capture(|| cu!(cuIpcCloseMemHandle(address)));
     }
 
-    fn check_path(&self, peer: &DeviceInfo) -> Result<bool> {
+    fn check_path(&self, peer: &DeviceInfo) -> Result<Path> {
         if peer.identity == self.info.identity {
-            return Ok(true);
+            return Ok(Path::IDEAL);
         }
         let bus_id = CString::new(peer.identity.as_str()).map_err(Error::remote)?;
         let (mut other, mut reaches, mut atomics) = (0, 0, 0);
         // A GPU that is hidden from this process is reached when its memory is imported.
         if cu!(cuDeviceGetByPCIBusId(&mut other, bus_id.as_ptr())).is_err() {
-            return Ok(false);
+            return Ok(Path { whole_lines: false, coherent: true });
         }
         cu!(cuDeviceCanAccessPeer(&mut reaches, self.device, other))?;
         if reaches == 0 {
-            let (ours, theirs) = (&self.info.identity, &peer.identity);
-            return Err(Error::usage(format!("GPU {ours} has no peer access to GPU {theirs}")));
+            return Err(self.info.cannot_reach(peer));
         }
         // Only NVLink has native atomics between GPUs, and only NVLink keeps a line whole.
         let native = sys::CUdevice_P2PAttribute::CU_DEVICE_P2P_ATTRIBUTE_NATIVE_ATOMIC_SUPPORTED;
         cu!(cuDeviceGetP2PAttribute(&mut atomics, native, self.device, other))?;
-        Ok(atomics != 0)
+        Ok(Path { whole_lines: atomics != 0, coherent: true })
     }
 
     fn enable_peer(&self, peer: &DeviceInfo) -> Result<()> {
