@@ -9,5 +9,5 @@ pub use builtins::Builtin;
 pub use load::{LoadError, LoadOptions, Loaded, Rejection, Stage, load, load_with_progress};
 pub use select::{
     Candidate, Explanation, Fabric, Menu, Reach, ScheduleFile, SelectError, Selector, Settings,
-    TuningBuilder, TuningTable, Verdict, read_text,
+    TuningBuilder, TuningTable, Verdict, read_text, read_text_within,
 };

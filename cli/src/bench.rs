@@ -16,6 +16,9 @@ const EAGER_ROUNDS: usize = 5;
 #[derive(clap::Args)]
 #[command(mut_arg("file", |it| it.help("A schedule, or a collective whose algorithm is selected for each size")))]
 #[command(mut_arg("root", |it| it.short('r')))]
+#[command(after_help = "Examples:
+  msccl bench allreduce -b 1K -e 32M -f 2 -g 8
+  msccl bench my_ring.msccl -b 4M -e 4M -d bf16")]
 pub struct Args {
     #[command(flatten)]
     schedule: ScheduleArgs,

@@ -9,6 +9,9 @@ use msccl_compiler::{Schedule, SizeRange, Verified, cost};
 use serde_json::{Value, json};
 
 #[derive(clap::Args)]
+#[command(after_help = "Examples:
+  msccl check my_ring.msccl -D ranks=16
+  msccl check rccl_files/*.xml --topology mi300x")]
 pub struct Args {
     /// .msccl sources, MSCCL XML, compiled plans, or names of built-ins
     #[arg(required = true, value_name = "FILE")]

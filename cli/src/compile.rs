@@ -18,6 +18,10 @@ const DIFF_LINES: usize = 200;
 const DIFF_EFFORT: Duration = Duration::from_secs(2);
 
 #[derive(clap::Args)]
+#[command(after_help = "Examples:
+  msccl compile allreduce_ring -D ranks=4 --form direct
+  msccl compile my_ring.msccl -o my_ring.plan --check
+  msccl compile my_ring.msccl --target rccl -o my_ring.xml")]
 pub struct Args {
     #[command(flatten)]
     schedule: ScheduleArgs,

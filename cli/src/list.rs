@@ -8,6 +8,9 @@ use msccl_dsl::{Parameter, Signature};
 use serde_json::{Value, json};
 
 #[derive(clap::Args)]
+#[command(after_help = "Examples:
+  msccl list
+  MSCCL_XML_FILES=my.xml msccl list --json")]
 pub struct Args {
     /// Only the algorithms for this collective
     collective: Option<CollectiveKind>,

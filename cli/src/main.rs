@@ -3,6 +3,7 @@
 mod bench;
 mod check;
 mod compile;
+mod completions;
 mod failure;
 mod input;
 mod list;
@@ -16,7 +17,9 @@ mod select;
 mod simulate;
 mod size;
 mod topology;
+mod trace;
 mod tune;
+mod view;
 
 use clap::{Parser, Subcommand};
 use std::process::ExitCode;
@@ -47,6 +50,10 @@ enum Command {
     Select(select::Args),
     /// Predict how long schedules take on a topology, and why
     Simulate(simulate::Args),
+    /// Write a page that shows what a schedule does, or why it was rejected
+    View(view::Args),
+    /// Print a script that completes this command in a shell
+    Completions(completions::Args),
 }
 
 fn main() -> ExitCode {
@@ -64,6 +71,8 @@ fn main() -> ExitCode {
         Command::List(args) => list::run(&args),
         Command::Select(args) => select::run(&args),
         Command::Simulate(args) => simulate::run(&args),
+        Command::View(args) => view::run(&args),
+        Command::Completions(args) => completions::run(&args),
     };
     outcome.map_or_else(|failure| ExitCode::from(failure.report()), |()| ExitCode::SUCCESS)
 }

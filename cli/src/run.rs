@@ -3,7 +3,7 @@
 use crate::failure::{Failure, Outcome};
 use crate::input::ScheduleArgs;
 use crate::ranks::{self, RankArgs, Ranks};
-use crate::{npy, output, size};
+use crate::{npy, output, size, trace};
 use msccl_compiler::{Placement, Schedule};
 use msccl_executor::trial::{Findings, Trial};
 use msccl_executor::{Algorithm, DataType, ReduceOp};
@@ -11,6 +11,10 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 #[derive(clap::Args)]
+#[command(after_help = "Examples:
+  msccl run allreduce_ring --bytes 4M --dtype bf16 --op avg
+  msccl run my_ring.msccl --input in.npy --output out.npy
+  msccl run allreduce_ring --trace ring.json")]
 pub struct Args {
     #[command(flatten)]
     schedule: ScheduleArgs,
@@ -34,6 +38,9 @@ pub struct Args {
     /// Where the result of --input goes
     #[arg(long, value_name = "OUT.npy", requires = "input")]
     output: Option<PathBuf>,
+    /// Record when each step of one more call ran, for Perfetto or `msccl view`
+    #[arg(long, value_name = "TRACE.json")]
+    trace: Option<PathBuf>,
     /// Report as JSON
     #[arg(long)]
     json: bool,
@@ -42,6 +49,7 @@ pub struct Args {
 pub fn run(args: &Args) -> Outcome {
     let schedule = args.schedule.load_for(ranks::job()?.map(|job| job.ranks))?;
     let placement = placement(&schedule, args.in_place)?;
+    let sources = schedule.sources().clone();
     let algorithm = Algorithm::of(Arc::new(schedule));
     let input = args.input.as_ref().map(|path| npy::read(path, args.dtype)).transpose()?;
     let dtype = input.as_ref().map(|it| it.dtype).or(args.dtype).unwrap_or(DataType::F32);
@@ -58,7 +66,8 @@ pub fn run(args: &Args) -> Outcome {
         )));
     }
 
-    let options = args.ranks.options(args.schedule.options.protocol)?;
+    let mut options = args.ranks.options(args.schedule.options.protocol)?;
+    options.trace = args.trace.is_some();
     let ranks = args.ranks.start(algorithm.ranks(), trial.bytes(), &options)?;
     let findings = match input.zip(args.output.as_ref()) {
         None => ranks.check(&trial, 0)?,
@@ -75,6 +84,9 @@ pub fn run(args: &Args) -> Outcome {
     };
     if ranks.leads() {
         report(args, &ranks, &trial, &findings)?;
+    }
+    if let Some(path) = &args.trace {
+        trace::record(&ranks, &trial, &sources, path)?;
     }
     match findings.first {
         Some(first) => {

@@ -9,7 +9,7 @@ use crate::topology::{self, Machine};
 use crate::{output, progress, size};
 use msccl_algorithms::{Candidate, Fabric, Menu, Reach, Settings};
 use msccl_compiler::cost::{self, Bounds, SimulateOptions, Simulation, Topology};
-use msccl_compiler::{Form, Placement};
+use msccl_compiler::{Form, Placement, Protocol, Schedule};
 use std::sync::Arc;
 
 #[derive(clap::Args)]
@@ -51,6 +51,27 @@ pub struct RunArgs {
     pub in_place: bool,
 }
 
+impl RunArgs {
+    fn placement(&self) -> Placement {
+        if self.in_place { Placement::InPlace } else { Placement::OutOfPlace }
+    }
+
+    /// The ways to run `schedule`. One that serves only in-place calls is taken in place.
+    pub fn menu(
+        &self,
+        schedule: Arc<Schedule>,
+        protocol: Option<Protocol>,
+        topology: &Topology,
+    ) -> Outcome<(Placement, Menu)> {
+        let served = schedule.for_placement(self.placement()).is_some();
+        let placement = if served { self.placement() } else { Placement::InPlace };
+        let form = self.no_optimize.then_some(Form::Written).or(self.form);
+        let settings = Settings::default().with_form(form).with_protocol(protocol);
+        let fabric = Fabric::on(topology, schedule.header().shape.ranks);
+        Ok((placement, Menu::on_topology(schedule, placement, &settings, fabric, topology)?))
+    }
+}
+
 #[derive(Clone)]
 struct Sizes(Vec<u64>);
 
@@ -88,23 +109,16 @@ pub struct Prediction<'a> {
 }
 
 impl Subject {
-    /// Warnings go to standard error. A file that serves one placement is taken in that one.
+    /// Warnings go to standard error.
     pub fn load(file: &str, machine: &Machine, options: &LoadArgs, run: &RunArgs) -> Outcome<Self> {
-        let wanted = if run.in_place { Placement::InPlace } else { Placement::OutOfPlace };
         let mut load_options = options.to_options();
-        load_options.placement = Some(wanted);
+        load_options.placement = Some(run.placement());
         let (loaded, topology) = machine.load(file, &load_options)?;
         let schedule = Arc::new(loaded.schedule);
         crate::report::show(&loaded.warnings, schedule.sources());
-        let served = run.in_place || schedule.for_placement(wanted).is_some();
-        let placement = if served { wanted } else { Placement::InPlace };
-
-        let form = run.no_optimize.then_some(Form::Written).or(run.form);
-        let settings = Settings::default().with_form(form).with_protocol(options.protocol);
-        let fabric = Fabric::on(&topology, schedule.header().shape.ranks);
-        let menu = progress::during(file, |bar| {
+        let (placement, menu) = progress::during(file, |bar| {
             bar.set_message("optimising");
-            Menu::on_topology(schedule, placement, &settings, fabric, &topology)
+            run.menu(schedule, options.protocol, &topology)
         })?;
         Ok(Subject { file: file.to_owned(), topology, placement, menu })
     }

@@ -53,7 +53,7 @@ impl Machine {
         Ok((loaded, topology))
     }
 
-    fn holding(&self, ranks: usize) -> Result<Topology, String> {
+    pub fn holding(&self, ranks: usize) -> Result<Topology, String> {
         let Machine { name, host, nodes, fixed } = self;
         match fixed {
             Some(topology) if ranks <= topology.ranks() => Ok(topology.clone()),

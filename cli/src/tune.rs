@@ -16,6 +16,9 @@ const ROUND_US: f64 = 600.0;
 const HOPELESS: f64 = 12.0;
 
 #[derive(clap::Args)]
+#[command(after_help = "Examples:
+  msccl tune allreduce alltoall --ranks 8 -o tuning.json
+  msccl tune --ranks 2,4,8 -b 1K -e 256M --measurements timings.csv")]
 pub struct Args {
     /// The collectives to tune [default: all]
     collectives: Vec<CollectiveKind>,

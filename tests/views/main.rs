@@ -1,6 +1,9 @@
 //! What shows an author a schedule: its optimised forms, the page, traces, and the help.
 
+mod browser;
 mod forms;
+mod pages;
+mod traces;
 
 use std::path::Path;
 use std::process::Command;

@@ -155,7 +155,8 @@ impl Communicator {
         };
         (launch.first, launch.second) = (run(index), second.map(run).unwrap_or_default());
         if self.options.trace {
-            state.tracer.arm(&self.device, &mut launch, plan)?;
+            let fallback = second.map(|index| &repertoire.plans[index]);
+            state.tracer.arm(&self.device, &mut launch, plan, fallback)?;
         }
 
         let spec = state.launcher.spec(reduction.dtype, reduction.combine);

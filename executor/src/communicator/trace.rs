@@ -5,18 +5,23 @@ use crate::error::lock;
 use crate::plan::Plan;
 use crate::{Buffer, Device, Error, Result};
 use msccl_compiler::{BlockId, Rank, StepRef, Variant};
-use msccl_kernels::records::{Launch, TraceRecord};
+use msccl_kernels::records::{LAUNCH_OFFERS_BUFFERS, Launch, TraceRecord};
 use std::sync::Arc;
 
-const TRACE_RECORDS: usize = 1 << 18;
+/// The most records of one rank, and of all ranks together.
+const RANK_RECORDS: usize = 1 << 18;
+const ALL_RECORDS: usize = 1 << 23;
 
-/// One rank's latest collective. A block that fills its share of the records leaves out the rest.
+/// One rank's latest collective.
 #[doc(hidden)]
 #[derive(Clone, Debug)]
 pub struct Trace {
     /// The program that the events' steps are in.
     pub variant: Arc<Variant>,
+    /// By slice, block and time.
     pub events: Vec<TraceEvent>,
+    /// A block has filled its share of the records, and left out any later steps.
+    pub truncated: bool,
 }
 
 /// One step on one tile of one slice. Times are nanoseconds of the device's clock.
@@ -35,51 +40,85 @@ pub struct TraceEvent {
 #[derive(Default)]
 pub(super) struct Tracer {
     records: Option<Buffer>,
-    armed: Option<(Arc<Variant>, Launch)>,
+    armed: Option<Armed>,
+}
+
+/// The call that the records are of.
+struct Armed {
+    launch: Launch,
+    variant: Arc<Variant>,
+    /// What runs instead unless every rank offers its buffers.
+    fallback: Option<Arc<Variant>>,
 }
 
 impl Tracer {
-    pub fn arm(&mut self, device: &Device, launch: &mut Launch, plan: &Plan) -> Result<()> {
-        let zeros = vec![0; TRACE_RECORDS * size_of::<TraceRecord>()];
-        let records = self.records.take().map_or_else(|| device.allocate(zeros.len()), Ok)?;
-        records.write(0, &zeros)?;
-        launch.trace = self.records.insert(records).address();
-        launch.trace_records = TRACE_RECORDS as u32 / (launch.first.blocks * launch.first.slices);
-        self.armed = Some((Arc::clone(&plan.variant), *launch));
+    /// A call that repeats the one before overwrites the same records. It needs no clearing, which
+    /// would put the ranks out of step.
+    pub fn arm(
+        &mut self,
+        device: &Device,
+        launch: &mut Launch,
+        plan: &Plan,
+        fallback: Option<&Plan>,
+    ) -> Result<()> {
+        let capacity = RANK_RECORDS.min(ALL_RECORDS / launch.ranks as usize);
+        let bytes = capacity * size_of::<TraceRecord>();
+        let records = self.records.take().map_or_else(|| device.allocate(bytes), Ok)?;
+        let records = self.records.insert(records);
+        launch.trace = records.address();
+        launch.trace_records = capacity as u32 / (launch.first.blocks * launch.first.slices);
+        if launch.trace_records == 0 {
+            return Err(Error::argument(format!("a trace has room for {capacity} blocks a rank")));
+        }
+        if self.armed.as_ref().is_none_or(|armed| armed.launch != *launch) {
+            records.write(0, &vec![0; bytes])?;
+        }
+        let variant = |plan: &Plan| Arc::clone(&plan.variant);
+        self.armed = Some(Armed {
+            launch: *launch,
+            variant: variant(plan),
+            fallback: fallback.map(variant),
+        });
         Ok(())
+    }
+
+    fn take(&mut self) -> Result<(Armed, Vec<TraceRecord>)> {
+        let Some((armed, buffer)) = self.armed.take().zip(self.records.as_ref()) else {
+            return Err(Error::usage("no call has been traced"));
+        };
+        let mut records = vec![TraceRecord::default(); buffer.len() / size_of::<TraceRecord>()];
+        buffer.read(0, bytemuck::cast_slice_mut(&mut records))?;
+        Ok((armed, records))
     }
 }
 
 impl Communicator {
-    /// Needs [`crate::Options::trace`], and the call to have ended before the next is made.
+    /// Called by all ranks, once the call has ended. It needs [`crate::Options::trace`], under which
+    /// a call must end before a different one is made.
     #[doc(hidden)]
     pub fn take_trace(&self) -> Result<Trace> {
-        let tracer = &mut lock(&self.state).tracer;
-        let Some(((variant, launch), buffer)) = tracer.armed.take().zip(tracer.records.as_ref())
-        else {
-            return Err(Error::usage("no call has been traced"));
-        };
-        let mut records = vec![TraceRecord::default(); TRACE_RECORDS];
-        buffer.read(0, bytemuck::cast_slice_mut(&mut records))?;
+        let (Armed { launch, variant, fallback }, records) = lock(&self.state).tracer.take()?;
+        let offers = self.share(launch.flags & LAUNCH_OFFERS_BUFFERS != 0)?;
+        let variant = fallback.filter(|_| offers.contains(&false)).unwrap_or(variant);
         let (rank, blocks) = (Rank::new(self.rank), &variant.program().ranks[self.rank].blocks);
-        let mut events = Vec::new();
-        for (worker, records) in (0..).zip(records.chunks(launch.trace_records as usize)) {
+        let (mut events, mut truncated) = (Vec::new(), false);
+        for (worker, share) in (0..).zip(records.chunks_exact(launch.trace_records as usize)) {
             let (slice, block) =
                 (worker / launch.first.blocks, (worker % launch.first.blocks) as usize);
             let steps = blocks.get(block).map_or(0, |block| block.steps.len());
-            let real =
-                records.iter().filter(|record| record.ended != 0 && (record.step as usize) < steps);
-            events.extend(real.map(|&TraceRecord { began, started, ended, step, tile }| {
-                TraceEvent {
-                    at: StepRef { rank, block: BlockId::new(block), step },
-                    slice,
-                    tile,
-                    began,
-                    started,
-                    ended,
-                }
+            let filled = &share[..share.partition_point(|record| record.ended != 0)];
+            truncated |= filled.len() == share.len();
+            // A step too long for one page is recorded in pieces.
+            let whole =
+                filled.chunk_by(|one, other| (one.step, one.tile) == (other.step, other.tile));
+            events.extend(whole.filter(|it| (it[0].step as usize) < steps).map(|pieces| {
+                let TraceRecord { began, step, tile, .. } = pieces[0];
+                let waited: u64 = pieces.iter().map(|it| it.started.saturating_sub(it.began)).sum();
+                let at = StepRef { rank, block: BlockId::new(block), step };
+                let ended = pieces[pieces.len() - 1].ended;
+                TraceEvent { at, slice, tile, began, started: began + waited, ended }
             }));
         }
-        Ok(Trace { variant, events })
+        Ok(Trace { variant, events, truncated })
     }
 }

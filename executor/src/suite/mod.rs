@@ -8,6 +8,7 @@ mod fnuz;
 mod gpu;
 mod numbers;
 mod schedules;
+mod traces;
 
 use crate::device::{Path, emulated};
 use crate::trial::{Findings, Rig, Trial, on_each, rigs};

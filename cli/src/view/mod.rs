@@ -1,0 +1,153 @@
+//! `msccl view`: one page that shows what a schedule does, or why it was rejected.
+
+mod chart;
+mod listing;
+mod page;
+mod routes;
+
+use crate::failure::{Failure, Outcome};
+use crate::input::{self, ScheduleArgs};
+use crate::simulate::RunArgs;
+use crate::topology::{self, Machine};
+use crate::trace::Recording;
+use crate::{output, progress, report, size};
+use msccl_algorithms::{LoadError, LoadOptions, Loaded, Reach};
+use msccl_compiler::cost::{self, SimulateOptions, Topology};
+use msccl_compiler::{Placement, Protocol, Schedule, Variant};
+use page::Page;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+/// The most steps that a page draws.
+const STEPS: usize = 250_000;
+const DEFAULT_NODE: &str = "dgx-h100";
+const DEFAULT_NODE_RANKS: usize = 8;
+
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  msccl view allreduce_ring -o ring.html
+  msccl view alltoall_two_step --topology dgx-a100:8 --bytes 4M --form written -o page.html
+  msccl view allreduce_ring --trace ring.json -o ring.html")]
+pub struct Args {
+    #[command(flatten)]
+    schedule: ScheduleArgs,
+    /// Write the page to this file, not to standard output
+    #[arg(short, long, value_name = "PAGE.html")]
+    output: Option<PathBuf>,
+    /// The machine to predict for [default: enough dgx-h100 nodes, or that of --trace]
+    #[arg(long, value_name = "T", long_help = topology::HELP)]
+    topology: Option<String>,
+    /// The size of a rank's larger buffer
+    #[arg(long, value_name = "SIZE", default_value = "1M", value_parser = size::parse)]
+    bytes: u64,
+    #[command(flatten)]
+    run: RunArgs,
+    /// Lay a trace of `msccl run` beside the prediction, in the trace's size, form and protocol
+    #[arg(long, value_name = "TRACE.json")]
+    #[arg(conflicts_with_all = ["bytes", "form", "no_optimize", "in_place", "protocol"])]
+    trace: Option<PathBuf>,
+}
+
+/// The call that a page shows.
+struct Call {
+    variant: Arc<Variant>,
+    placement: Placement,
+    protocol: Protocol,
+    bytes: u64,
+}
+
+pub fn run(args: &Args) -> Outcome {
+    let recording = args.trace.as_deref().map(Recording::read).transpose()?;
+    let (Loaded { schedule, warnings }, machine, topology) = match args.load(recording.as_ref()) {
+        Ok(loaded) => loaded,
+        Err(Failure::Load(LoadError::Rejected(rejection))) => {
+            report::show(&rejection.diagnostics, &rejection.sources);
+            args.write(&Page::rejected(&args.schedule.file, &rejection))?;
+            return Err(Failure::Reported(1));
+        }
+        Err(failure) => return Err(failure),
+    };
+    report::show(&warnings, schedule.sources());
+    let schedule = Arc::new(schedule);
+    let page = progress::during(&args.schedule.file, |bar| {
+        bar.set_message("simulating");
+        let call = args.call(&schedule, &topology, recording.as_ref())?;
+        let options =
+            SimulateOptions { bytes: call.bytes, protocol: call.protocol, timeline: true };
+        let simulation = cost::simulate(&call.variant, &topology, options);
+        let mut page = Page::proved(&schedule, &warnings, &call);
+        page.add_prediction(&call, &simulation, &machine.name, &topology);
+        recording.iter().try_for_each(|recording| page.add_trace(recording))?;
+        Outcome::Ok(page)
+    })?;
+    args.write(&page)
+}
+
+impl Args {
+    /// A named machine sizes the schedule, as in `simulate`. Otherwise the schedule sizes the machine.
+    fn load(&self, recording: Option<&Recording>) -> Outcome<(Loaded, Machine, Topology)> {
+        let (file, options) = (&self.schedule.file, self.schedule.options.to_options());
+        let named = self.topology.as_deref().map(Machine::find).transpose()?;
+        let loaded = match (recording, &named) {
+            (Some(recording), _) => load_as_traced(file, &options, recording.call.ranks)?,
+            (None, Some(machine)) => machine.load(file, &options)?.0,
+            (None, None) => input::load(file, &options)?,
+        };
+        let ranks = loaded.schedule.header().shape.ranks;
+        let machine =
+            named.map_or_else(|| Machine::find(&default_machine(ranks, recording)), Ok)?;
+        let topology = machine.holding(ranks).map_err(Failure::Usage)?;
+        Ok((loaded, machine, topology))
+    }
+
+    /// The traced call, or else the one that selection would make.
+    fn call(
+        &self,
+        schedule: &Arc<Schedule>,
+        topology: &Topology,
+        recording: Option<&Recording>,
+    ) -> Outcome<Call> {
+        let file = &self.schedule.file;
+        if schedule.proofs().iter().any(|proof| proof.order().len() > STEPS) {
+            return Err(Failure::Usage(format!(
+                "`{file}` has more than the {STEPS} steps that a page draws; view it on fewer ranks"
+            )));
+        }
+        if let Some(recording) = recording {
+            let variant = Arc::new(recording.variant_of(schedule, file)?);
+            let traced = &recording.call;
+            let (placement, protocol) = (traced.placement(), traced.protocol);
+            return Ok(Call { variant, placement, protocol, bytes: traced.bytes });
+        }
+        let protocol = self.schedule.options.protocol;
+        let (placement, menu) = self.run.menu(Arc::clone(schedule), protocol, topology)?;
+        let chosen = &menu.candidates()[menu.choose(self.bytes, Reach::Expected)?];
+        let variant = Arc::clone(&chosen.variant);
+        Ok(Call { variant, placement, protocol: chosen.protocol, bytes: self.bytes })
+    }
+
+    fn write(&self, page: &Page) -> Outcome {
+        match &self.output {
+            Some(path) => output::to_file(path, |out| page.write(out)),
+            None => output::to_stdout(|out| page.write(out)),
+        }
+    }
+}
+
+/// A launched job sizes the schedule that it runs, so the page must too.
+fn load_as_traced(file: &str, options: &LoadOptions, ranks: usize) -> Result<Loaded, LoadError> {
+    let own = input::load(file, options)?;
+    if own.schedule.header().shape.ranks == ranks {
+        return Ok(own);
+    }
+    Ok(input::load(file, &LoadOptions { ranks: Some(ranks), ..options.clone() }).unwrap_or(own))
+}
+
+fn default_machine(ranks: usize, recording: Option<&Recording>) -> String {
+    match (recording.map(|it| &it.call), ranks.div_ceil(DEFAULT_NODE_RANKS)) {
+        (Some(call), _) if call.backend == "cpu" => "cpu".into(),
+        (Some(call), _) if call.devices == 1 => "shared-h100".into(),
+        (_, 1) => DEFAULT_NODE.into(),
+        (_, nodes) => format!("{DEFAULT_NODE}:{nodes}"),
+    }
+}

@@ -1,0 +1,194 @@
+//! All that a page shows, as data for its script.
+//!
+//! Text from the schedule reaches the page only inside that JSON, where `<` is escaped, and the
+//! script hands it only to `textContent` and the canvas.
+
+use super::chart::{Chart, Clock};
+use super::listing::Listing;
+use super::routes::{self, RouteTable};
+use super::{Call, STEPS};
+use crate::failure::{Failure, Outcome};
+use crate::size;
+use crate::trace::Recording;
+use msccl_algorithms::Rejection;
+use msccl_compiler::cost::{self, Simulation, Topology};
+use msccl_compiler::{Diagnostic, Form, Header, Protocol, Rank, Schedule, Severity, Verified};
+use serde::Serialize;
+use std::io::{self, Write};
+
+const BODY: &str = include_str!("assets/page.html");
+const STYLE: &str = include_str!("assets/page.css");
+const SCRIPT: &str = concat!(
+    "\"use strict\";\n",
+    include_str!("assets/common.js"),
+    include_str!("assets/source.js"),
+    include_str!("assets/tracks.js"),
+    include_str!("assets/timeline.js"),
+    include_str!("assets/grid.js"),
+    include_str!("assets/routes.js"),
+    include_str!("assets/main.js"),
+);
+
+#[derive(Default, Serialize)]
+pub struct Page {
+    name: String,
+    rejected: bool,
+    ranks: usize,
+    /// Labels and values for the heading.
+    facts: Vec<(&'static str, String)>,
+    /// What the page leaves out, and how to read it.
+    notes: Vec<String>,
+    faults: Vec<Fault>,
+    source: Listing,
+    chart: Chart,
+    /// From, to and bytes.
+    traffic: Vec<(Rank, Rank, f64)>,
+    routes: Option<RouteTable>,
+    /// An optimised step joins the work of several source lines, so a route takes its lines from
+    /// the written program, in which `grain` chunks make one of the optimised program's.
+    written_routes: Option<RouteTable>,
+    grain: u32,
+}
+
+#[derive(Serialize)]
+struct Fault {
+    code: String,
+    error: bool,
+    message: String,
+    help: Option<String>,
+    /// Source lines, each with what is said of it.
+    labels: Vec<(usize, String)>,
+    steps: Vec<usize>,
+}
+
+impl Page {
+    pub fn rejected(file: &str, rejection: &Rejection) -> Page {
+        let source = Listing::new(&rejection.sources);
+        let mut page = Page { name: file.into(), rejected: true, source, ..Page::default() };
+        if let Some(program) = &rejection.program {
+            page.describe(&program.header);
+            if program.steps().count() <= STEPS {
+                page.chart = Chart::new(program, &mut page.source);
+                page.chart.add_order();
+            } else {
+                page.notes.push(format!("The steps are left out: there are over {STEPS}."));
+            }
+        }
+        page.add_faults(&rejection.diagnostics);
+        page
+    }
+
+    pub fn proved(schedule: &Schedule, warnings: &[Diagnostic], call: &Call) -> Page {
+        let Call { variant, placement, protocol, bytes } = call;
+        let source = Listing::new(schedule.sources());
+        let mut page = Page { source, grain: variant.grain(), ..Page::default() };
+        page.describe(schedule.header());
+        page.facts.push(("call", format!("{} bytes, {placement}", size::format(*bytes))));
+        page.facts.push(("form", format!("{}, {protocol}", variant.form())));
+        page.add_faults(warnings);
+        page.chart = Chart::new(variant.program(), &mut page.source);
+
+        let in_placement = |proofs: &'_ [Verified]| {
+            proofs.iter().find(|it| it.placement() == *placement).unwrap_or(&proofs[0]).clone()
+        };
+        let number = |at| page.chart.number(at);
+        page.routes = RouteTable::new(&in_placement(variant.proofs()), &mut page.source, number);
+        if variant.form() != Form::Written {
+            let written = in_placement(schedule.proofs());
+            page.written_routes = RouteTable::new(&written, &mut page.source, |_| None);
+        }
+        if page.routes.is_none() {
+            page.notes.push(format!("Routes are left out past {} chunks.", routes::CHUNKS));
+        }
+        if page.grain > 1 {
+            page.notes.push(format!("Each chunk here is {} of the written ones.", page.grain));
+        }
+        page
+    }
+
+    fn describe(&mut self, header: &Header) {
+        let (kind, ranks) = (header.shape.collective.kind(), header.shape.ranks);
+        (self.name, self.ranks) = (header.name.clone(), ranks);
+        self.source.line(header.span);
+        self.facts.push(("collective", format!("{kind} on {ranks} ranks")));
+    }
+
+    fn add_faults(&mut self, diagnostics: &[Diagnostic]) {
+        for diagnostic in diagnostics {
+            let labels = diagnostic.labels.iter();
+            let labels =
+                labels.filter_map(|it| Some((self.source.line(it.span)?, it.text.clone())));
+            self.faults.push(Fault {
+                code: diagnostic.code.to_string(),
+                error: diagnostic.severity == Severity::Error,
+                message: diagnostic.message.clone(),
+                help: diagnostic.help.clone(),
+                labels: labels.collect(),
+                steps: diagnostic.steps.iter().filter_map(|&at| self.chart.number(at)).collect(),
+            });
+        }
+    }
+
+    pub fn add_prediction(
+        &mut self,
+        call: &Call,
+        simulation: &Simulation,
+        machine: &str,
+        topology: &Topology,
+    ) {
+        let Simulation { time_us, tiles, critical_path, .. } = simulation;
+        self.facts.push(("predicted", format!("{time_us:.2} µs")));
+        let shape = call.variant.program().shape();
+        if let Some(bounds) = cost::lower_bounds(shape, call.placement, topology, call.bytes) {
+            let bound_us = bounds.latency_us.max(bounds.bandwidth_us);
+            self.facts.push(("lower bound", format!("{bound_us:.2} µs")));
+        }
+        if let Some(link) = simulation.links.first() {
+            let share = 100.0 * link.busy_us / time_us;
+            self.facts.push(("busiest link", format!("{}, {share:.0}%", link.name)));
+        }
+        let Some(timeline) = &simulation.timeline else { return };
+        self.traffic.clone_from(&timeline.traffic);
+        self.chart.add_messages(&timeline.messages);
+        let critical = critical_path.iter().map(|step| (step.at, step.tile));
+        let title = format!("Predicted on {machine}");
+        let kept = self.chart.add_track(title, Clock::Predicted, &timeline.steps, critical);
+        if u64::from(kept) < *tiles && kept > 0 {
+            self.notes.push(format!("The prediction shows the first {kept} of {tiles} tiles."));
+        }
+    }
+
+    pub fn add_trace(&mut self, recording: &Recording) -> Outcome {
+        let (call, (times, slices)) = (&recording.call, recording.last_slice());
+        if let Some(stray) = times.iter().find(|it| self.chart.number(it.at).is_none()) {
+            let message = format!("the trace has {}, which the program lacks", stray.at);
+            return Err(Failure::Usage(message));
+        }
+        let end_us = times.iter().map(|it| it.ended_us).fold(0.0, f64::max);
+        self.facts.push(("measured steps", format!("{end_us:.2} µs")));
+        let title = format!("Measured on {}", call.device);
+        let kept = self.chart.add_track(title, Clock::Measured, &times, []);
+        self.notes.push("Measured time starts at the first step, and so lacks the launch.".into());
+        if call.truncated || times.iter().any(|it| it.tile >= kept) {
+            self.notes.push("The later tiles of the trace are left out.".into());
+        }
+        if slices > 1 {
+            self.notes.push(format!("Of {slices} slices, the one that ended last is shown."));
+        }
+        if call.clocks > 1 {
+            self.notes.push(format!("The {} clocks of the trace are not aligned.", call.clocks));
+        }
+        if call.protocol != Protocol::Simple && call.backend != "cpu" {
+            self.notes
+                .push(format!("With {}, waiting for a message counts as work.", call.protocol));
+        }
+        Ok(())
+    }
+
+    pub fn write(&self, out: &mut dyn Write) -> io::Result<()> {
+        let data = serde_json::to_string(self)?.replace('<', "\\u003c");
+        writeln!(out, "{BODY}<style>\n{STYLE}</style>")?;
+        writeln!(out, "<script id=\"data\" type=\"application/json\">{data}</script>")?;
+        writeln!(out, "<script>\n{SCRIPT}</script>")
+    }
+}
