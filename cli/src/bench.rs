@@ -165,7 +165,7 @@ fn sizes(args: &Args) -> Outcome<Vec<u64>> {
     }
 }
 
-fn one_or_all<T: Copy>(
+pub fn one_or_all<T: Copy>(
     word: &str,
     all: &[T],
     parse: impl Fn(&str) -> Result<T, String>,

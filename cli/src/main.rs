@@ -4,8 +4,10 @@ mod bench;
 mod check;
 mod compile;
 mod completions;
+mod doctor;
 mod failure;
 mod input;
+mod kernel;
 mod list;
 mod npy;
 mod output;
@@ -44,6 +46,10 @@ enum Command {
     Bench(bench::Args),
     /// Time every candidate on this machine, and write a table of the fastest
     Tune(tune::Args),
+    /// Compile the kernel for a GPU that need not be present, and report registers and spills
+    Kernel(kernel::Args),
+    /// Say which drivers, compilers and GPUs are here, and what to install
+    Doctor(doctor::Args),
     /// Show the built-in algorithms, and those that the environment loads
     List(list::Args),
     /// Say what would run for a call under this environment, and why nothing else would
@@ -68,6 +74,8 @@ fn main() -> ExitCode {
         Command::Run(args) => run::run(&args),
         Command::Bench(args) => bench::run(&args),
         Command::Tune(args) => tune::run(&args),
+        Command::Kernel(args) => kernel::run(&args),
+        Command::Doctor(args) => doctor::run(&args),
         Command::List(args) => list::run(&args),
         Command::Select(args) => select::run(&args),
         Command::Simulate(args) => simulate::run(&args),

@@ -1,6 +1,7 @@
 fn main() {
     // A preloaded library stands in for the one whose soname it has.
-    println!("cargo::rustc-link-arg-cdylib=-Wl,-soname,libnccl.so.2");
+    let soname = if cfg!(feature = "hip") { "librccl.so.1" } else { "libnccl.so.2" };
+    println!("cargo::rustc-link-arg-cdylib=-Wl,-soname,{soname}");
     // Its threads may outlive a `dlclose`.
     println!("cargo::rustc-link-arg-cdylib=-Wl,-z,nodelete");
     println!("cargo::rerun-if-changed=build.rs");

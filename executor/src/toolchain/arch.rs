@@ -59,7 +59,8 @@ impl std::str::FromStr for Arch {
 
     fn from_str(word: &str) -> Result<Self, String> {
         let name = word.split(':').next().unwrap_or(word).to_ascii_lowercase();
-        let capability = name.strip_prefix("sm_").and_then(|digits| digits.parse().ok());
+        let digits = name.strip_prefix("sm_").filter(|it| !it.starts_with('+'));
+        let capability = digits.and_then(|digits| digits.parse().ok());
         let nvidia = capability.filter(|it| (70..1000).contains(it)).map(Arch::Nvidia);
         nvidia.or_else(|| Arch::amd().find(|arch| arch.to_string() == name)).ok_or_else(|| {
             let amd = AMD_GPUS.each_ref().map(|gpu| gpu.name).join(", ");

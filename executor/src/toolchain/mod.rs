@@ -3,6 +3,8 @@
 
 mod arch;
 mod clang;
+#[cfg(test)]
+mod ordering;
 mod rtc;
 mod usage;
 
@@ -88,7 +90,10 @@ impl Compiler {
     }
 
     fn source(&self, spec: &KernelSpec) -> String {
-        let source = spec.in_flavour(self.arch.fp8()).source();
+        self.enclosed(spec.in_flavour(self.arch.fp8()).source())
+    }
+
+    fn enclosed(&self, source: String) -> String {
         match self.arch {
             Arch::Nvidia(_) => source,
             // hipRTC puts a prelude before it, whose global names differ in each release.

@@ -1,0 +1,96 @@
+//! The HIP back end's host code, over `runtime.cc` and the kernel's own logic with 64 lanes.
+
+use crate::Machine;
+use crate::doctor::finding;
+use msccl_kernels::{Combine, DataType, KernelSpec};
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::sync::LazyLock;
+
+const XGMI: &str = "4";
+const PCIE: &str = "2";
+const SUM: &str = "run allreduce_allpairs -Dranks=2 --dtype u8 --bytes 5003";
+
+/// With the stand-in built, and a cache that all these tests share.
+static FOLDER: LazyLock<PathBuf> = LazyLock::new(|| {
+    let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join("hip");
+    std::fs::create_dir_all(&folder).unwrap();
+    let kernel = KernelSpec::new(DataType::U8, Combine::Sum).host_source();
+    std::fs::write(folder.join("kernel.cc"), kernel).unwrap();
+    let options = "-std=c++17 -shared -fPIC -w -fno-strict-aliasing -D__HIP_PLATFORM_AMD__ \
+                   -DSHIM_WARP_LANES=64 -DSHIM_LINE_LANES=4 kernel.cc -o runtime.so";
+    let runtime = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/kernels/runtime.cc");
+    let mut build = Command::new("c++");
+    assert!(
+        build
+            .args(options.split(' '))
+            .arg(runtime)
+            .current_dir(&folder)
+            .status()
+            .unwrap()
+            .success()
+    );
+    let machine = Machine::new().with("MSCCL_CACHE_DIR", folder.join("cache").display());
+    machine.printed("kernel --arch gfx942 --dtype u8");
+    folder
+});
+
+fn two_gpus(link: &str) -> Machine {
+    Machine::new()
+        .with("LD_PRELOAD", FOLDER.join("runtime.so").display())
+        .with("MSCCL_CACHE_DIR", FOLDER.join("cache").display())
+        .with("CUDA_VISIBLE_DEVICES", -1)
+        .with("FAKE_ARCH", "gfx942:sramecc+:xnack-")
+        .with("FAKE_LINK", link)
+}
+
+#[test]
+#[ignore = "needs HIP 5's headers, clang and lld"]
+fn auto_finds_the_gpus_and_runs_every_protocol() {
+    let machine = two_gpus(XGMI);
+    for protocol in ["LL", "LL128", "Simple"] {
+        let report = machine.json(&format!("{SUM} --protocol {protocol}"));
+        assert_eq!((&report["backend"], &report["protocol"]), (&"hip".into(), &protocol.into()));
+        assert_eq!((&report["checked"], &report["wrong"]), (&10_006.into(), &0.into()));
+    }
+    let calls = machine.run(SUM).stderr;
+    assert!(calls.contains("GPU 1 allocates with flags 3"), "flags are not uncached: {calls}");
+}
+
+#[test]
+#[ignore = "needs HIP 5's headers, clang and lld"]
+fn processes_share_memory() {
+    let free = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
+    let machines = [0, 1].map(|rank| {
+        let machine = two_gpus(XGMI).with("WORLD_SIZE", 2).with("MASTER_ADDR", "127.0.0.1");
+        // The job meets on the port after this one.
+        let machine = machine.with("MASTER_PORT", free - 1);
+        machine.with("RANK", rank).with("LOCAL_RANK", rank)
+    });
+    let line = format!("{SUM} --protocol Simple");
+    let mut second = machines[1].command(&line).stdout(Stdio::null()).spawn().unwrap();
+    let first = machines[0].run(&line);
+    assert!(second.wait().unwrap().success(), "{}", first.stderr);
+    assert!(first.stdout.contains("all 10006 elements right\nran on Stand-in"), "{}", first.stdout);
+}
+
+#[test]
+#[ignore = "needs HIP 5's headers, clang and lld"]
+fn what_a_link_cannot_carry_is_refused() {
+    two_gpus(PCIE).assert_fails(&format!("{SUM} --protocol LL128"), 1, "LL128");
+    two_gpus(XGMI).assert_fails(&format!("{SUM} --form direct"), 1, "the direct form needs");
+    two_gpus("").assert_fails(SUM, 1, "has no peer access");
+}
+
+#[test]
+#[ignore = "needs HIP 5's headers, clang and lld"]
+fn the_doctor_tries_each_gpu() {
+    let report = two_gpus(XGMI).json("doctor");
+    assert_eq!(finding(&report, "hip", "driver"), (true, "HIP 6.3"));
+    assert_eq!(finding(&report, "hip", "GPU 1"), (true, "Stand-in (gfx942)"));
+    assert_eq!(report["auto"], "hip");
+
+    let old = two_gpus(XGMI).with("FAKE_ARCH", "gfx906").run("doctor");
+    assert!(old.stdout.contains("the kernel is not for `gfx906`"), "{}", old.stdout);
+    assert_eq!((old.status, old.stderr.trim()), (1, "error: 2 of 2 GPUs cannot be used"));
+}
