@@ -49,10 +49,11 @@ pub fn run(args: &Args) -> Outcome {
     let modules = progress::during(&args.arch.to_string(), |bar| {
         progress::count_to(bar, wanted.len() as u64);
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        let build = |&pair| build(args, compiler, pair).inspect(|_| bar.inc(1));
+        let build = |pair| build(args, compiler, pair).inspect(|_| bar.inc(1));
         let batch = |pairs: &[_]| -> Vec<_> {
             std::thread::scope(|scope| {
-                let threads: Vec<_> = pairs.iter().map(|it| scope.spawn(|| build(it))).collect();
+                let threads: Vec<_> =
+                    pairs.iter().map(|&it| scope.spawn(move || build(it))).collect();
                 threads.into_iter().map(|it| it.join().expect("a build does not panic")).collect()
             })
         };

@@ -17,23 +17,19 @@ static FOLDER: LazyLock<PathBuf> = LazyLock::new(|| {
     std::fs::create_dir_all(&folder).unwrap();
     let kernel = KernelSpec::new(DataType::U8, Combine::Sum).host_source();
     std::fs::write(folder.join("kernel.cc"), kernel).unwrap();
-    let options = "-std=c++17 -shared -fPIC -w -fno-strict-aliasing -D__HIP_PLATFORM_AMD__ \
-                   -DSHIM_WARP_LANES=64 -DSHIM_LINE_LANES=4 kernel.cc -o runtime.so";
-    let runtime = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/kernels/runtime.cc");
-    let mut build = Command::new("c++");
-    assert!(
-        build
-            .args(options.split(' '))
-            .arg(runtime)
-            .current_dir(&folder)
-            .status()
-            .unwrap()
-            .success()
-    );
+    let shim = "-fno-strict-aliasing -DSHIM_WARP_LANES=64 -DSHIM_LINE_LANES=4 kernel.cc";
+    build(&folder, "runtime.cc", &format!("-shared -fPIC {shim} -o runtime.so"));
     let machine = Machine::new().with("MSCCL_CACHE_DIR", folder.join("cache").display());
     machine.printed("kernel --arch gfx942 --dtype u8");
     folder
 });
+
+fn build(folder: &Path, source: &str, options: &str) {
+    let mut compiler = Command::new("c++");
+    compiler.arg(Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/kernels").join(source));
+    compiler.args(["-std=c++17", "-w", "-D__HIP_PLATFORM_AMD__"]).args(options.split(' '));
+    assert!(compiler.current_dir(folder).status().unwrap().success());
+}
 
 fn two_gpus(link: &str) -> Machine {
     Machine::new()
@@ -93,4 +89,21 @@ fn the_doctor_tries_each_gpu() {
     let old = two_gpus(XGMI).with("FAKE_ARCH", "gfx906").run("doctor");
     assert!(old.stdout.contains("the kernel is not for `gfx906`"), "{}", old.stdout);
     assert_eq!((old.status, old.stderr.trim()), (1, "error: 2 of 2 GPUs cannot be used"));
+}
+
+#[test]
+#[ignore = "needs HIP 5's headers, clang and lld"]
+fn the_library_stands_in_for_rccl() {
+    let library = std::env::current_exe().unwrap().with_file_name("libnccl.so");
+    let preloaded = format!("{}:{}", FOLDER.join("runtime.so").display(), library.display());
+    let machine = two_gpus(XGMI).with("LD_PRELOAD", preloaded).with("NCCL_SOCKET_IFNAME", "lo");
+    std::os::unix::fs::symlink(library, machine.path("librccl.so")).unwrap();
+    build(&machine.path(""), "rccl_user.cc", "-L. -lrccl -lamdhip64 -pthread -o user");
+    let program = std::fs::read(machine.path("user")).unwrap();
+    assert!(program.split(|&byte| byte == 0).any(|name| name == b"librccl.so.1"));
+
+    let ended = machine.program(machine.path("user")).output().unwrap();
+    let [printed, calls] = [ended.stdout, ended.stderr].map(|it| String::from_utf8(it).unwrap());
+    assert!(ended.status.success() && calls.contains("GPU 1 allocates"), "{calls}");
+    assert!(printed.contains("GPU 0 has 41") && printed.contains("GPU 1 has 41"), "{printed}");
 }

@@ -49,7 +49,7 @@ fn with_counting_compiler(build: &str, machine: Machine) -> Machine {
     });
     let script = format!(
         r#"#!/bin/bash
-        [[ $1 == --version ]] && exec echo 'clang version 30.0.0 {build}'
+        [[ $1 == --version ]] && echo 'clang version 30.0.0 {build}' && exit
         echo >> "$HOME/runs"
         echo '{}' >&2
         echo "${{@:1:$#-3}}" "$(< "${{@: -3:1}}")" > "${{@: -1}}""#,

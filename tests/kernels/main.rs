@@ -46,8 +46,14 @@ impl Machine {
 
     /// No word of `line` holds a space.
     fn command(&self, line: &str) -> Command {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_msccl"));
-        command.args(line.split(' ')).current_dir(&self.home).env("HOME", self.home.path());
+        let mut command = self.program(env!("CARGO_BIN_EXE_msccl").into());
+        command.args(line.split(' '));
+        command
+    }
+
+    fn program(&self, file: PathBuf) -> Command {
+        let mut command = Command::new(file);
+        command.current_dir(&self.home).env("HOME", self.home.path());
         command.env_remove("XDG_CACHE_HOME").env_remove("MSCCL_CACHE_DIR");
         command.envs(self.variables.iter().cloned());
         command
