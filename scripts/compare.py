@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
 """Times msccl's libnccl.so beside another libnccl, and plots the result.
 
-Ranks are threads with a stream each. A time is the median, over 7 rounds, of the slowest rank's time
-per call; a round is 200 calls up to 1 MiB and 20 above. A size is that of a rank's larger buffer.
+Ranks are threads with a stream each. A time is the median, over 7 rounds, of the slowest rank's
+time per call; a round is 200 calls up to 1 MiB and 20 above. A size is a rank's larger buffer.
 Every element of a call before the rounds, and of one after them, is checked.
 """
 
@@ -222,8 +222,7 @@ def plot(args: argparse.Namespace) -> int:
     panels = grouped(rows, lambda row: row["collective"])
     columns = min(len(panels), 2)
     lines = -(-len(panels) // columns)
-    style = {"svg.fonttype": "none", "svg.hashsalt": OURS, "font.size": 9}
-    matplotlib.rcParams.update(style)
+    matplotlib.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": OURS, "font.size": 9})
     figure = matplotlib.figure.Figure((4.6 * columns, 3.1 * lines + 0.7), layout="constrained")
     names = list(grouped(rows, contender))
     looks = dict(zip(names, itertools.cycle(["o-C3", "s--C7", "^--C0", "d--C2"])))

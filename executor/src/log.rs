@@ -46,6 +46,10 @@ impl Log {
         Ok(log)
     }
 
+    pub fn shows_info(&self) -> bool {
+        self.level >= Level::Info
+    }
+
     pub fn info(&self, rank: usize, message: impl Display) {
         self.write(Level::Info, "INFO", rank, message);
     }

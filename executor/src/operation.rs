@@ -2,6 +2,10 @@
 
 use crate::{Address, Algorithm, DataType, Error, Result};
 use msccl_compiler::{CollectiveKind, Placement};
+use smallvec::{SmallVec, smallvec};
+
+/// A list with an entry for each call of a group. That of an exchange among 8 ranks needs no heap.
+pub(crate) type PerCall<T> = SmallVec<[T; 16]>;
 use msccl_kernels::Combine;
 
 /// How the ranks' elements are combined. Partial results keep the element's type.
@@ -49,7 +53,7 @@ pub struct Operation(pub(crate) Action);
 #[derive(Clone, Debug)]
 pub(crate) enum Action {
     Collective(Call),
-    Transfers(Vec<Transfer>),
+    Transfers(SmallVec<[Transfer; 1]>),
 }
 
 #[derive(Clone, Debug)]
@@ -232,7 +236,7 @@ impl Operation {
         received: &[(usize, usize)],
         dtype: DataType,
     ) -> Self {
-        let mut transfers = Vec::with_capacity(sent.len() + received.len());
+        let mut transfers = SmallVec::with_capacity(sent.len() + received.len());
         for (sends, start, shares) in [(true, input, sent), (false, output, received)] {
             transfers.extend(shares.iter().enumerate().map(|(peer, &(offset, count))| {
                 let buffer = start.wrapping_add(bytes_of(offset, dtype));
@@ -244,7 +248,7 @@ impl Operation {
 
     /// It may wait for the peer's receive, so a rank that does both puts them in one group.
     pub fn send(buffer: Address, count: usize, dtype: DataType, peer: usize) -> Self {
-        Operation(Action::Transfers(vec![Transfer {
+        Operation(Action::Transfers(smallvec![Transfer {
             sends: true,
             peer,
             buffer,
@@ -254,7 +258,7 @@ impl Operation {
 
     /// Matches the peer's sends in order, and must be of the same size.
     pub fn receive(buffer: Address, count: usize, dtype: DataType, peer: usize) -> Self {
-        Operation(Action::Transfers(vec![Transfer {
+        Operation(Action::Transfers(smallvec![Transfer {
             sends: false,
             peer,
             buffer,

@@ -7,6 +7,7 @@ use crate::status::{Result, Status, entry, required, unsigned};
 use msccl_executor::{Address, DataType, Operation, Stream};
 use std::ffi::{c_int, c_void};
 use std::ptr::NonNull;
+use std::sync::Arc;
 
 /// A `cudaStream_t` or `hipStream_t`. Only C makes one, and by passing it vouches for the stream and
 /// for the call's buffers.
@@ -241,19 +242,25 @@ unsafe extern "C" fn ncclAllToAllv(
     comm: Handle,
     stream: RawStream,
 ) -> Status {
-    call("ncclAllToAllv", (dtype, comm, stream), |comm, dtype| {
+    entry("ncclAllToAllv", || {
+        let (comm, dtype) = (comm.find()?, dtype.get()?);
         let ranks = comm.get()?.ranks();
-        let shares = |offsets: NonNull<usize>, counts: NonNull<usize>| -> Vec<_> {
-            // SAFETY: each list has an entry for each rank.
-            (0..ranks)
-                .map(|at| unsafe { (offsets.add(at).read(), counts.add(at).read()) })
-                .collect()
-        };
-        let sent = shares(required(sent_offsets, "sdispls")?, required(sent_counts, "sendcounts")?);
-        let received = shares(
-            required(received_offsets, "rdispls")?,
-            required(received_counts, "recvcounts")?,
-        );
-        Ok(Operation::all_to_all_v(input, &sent, output, &received, dtype))
+        let sent = (required(sent_offsets, "sdispls")?, required(sent_counts, "sendcounts")?);
+        let received =
+            (required(received_offsets, "rdispls")?, required(received_counts, "recvcounts")?);
+        type Transfer = fn(Address, usize, DataType, usize) -> Operation;
+        let sides: [(Transfer, _, _); 2] =
+            [(Operation::send, input, sent), (Operation::receive, output, received)];
+        group::start();
+        let recorded = sides.into_iter().try_for_each(|(transfer, start, (offsets, counts))| {
+            // SAFETY: each list has an entry for each rank; for the rest, see `RawStream`.
+            (0..ranks).try_for_each(|peer| unsafe {
+                let offset = offsets.add(peer).read().wrapping_mul(dtype.size()) as Address;
+                let share =
+                    transfer(start.wrapping_add(offset), counts.add(peer).read(), dtype, peer);
+                group::enqueue(Arc::clone(&comm), share, Stream::from_raw(stream.0))
+            })
+        });
+        group::end().and(recorded)
     })
 }

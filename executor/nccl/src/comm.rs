@@ -12,7 +12,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 
 /// Communicators that one process can hold at a time.
-const SLOTS: usize = 1 << 14;
+pub const SLOTS: usize = 1 << 14;
 
 #[derive(Default)]
 pub struct Comm {

@@ -1,7 +1,7 @@
 //! The calls that make communicators. Inside a group they give the handle at once, and the ranks
 //! meet when the group ends.
 
-use crate::comm::{Comm, Handle};
+use crate::comm::{Comm, Handle, SLOTS};
 use crate::config::{Config, Wishes};
 use crate::status::{Failure, Out, Result, Status, entry, required, unsigned};
 use crate::{device, group};
@@ -108,6 +108,9 @@ unsafe extern "C" fn ncclCommInitAll(
 ) -> Status {
     entry("ncclCommInitAll", || {
         let (out, ranks) = (required(out, "comms")?, unsigned(ranks, "ndev")?);
+        if ranks > SLOTS {
+            return Err(Failure::argument(format_args!("{ranks} ranks are too many")));
+        }
         let backend = device::backend()?;
         let open = |rank: usize| {
             let ordinal = match ordinals.is_null() {

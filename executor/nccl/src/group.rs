@@ -3,7 +3,9 @@
 use crate::comm::Comm;
 use crate::status::{Failure, Result, Status, entry, without_panic};
 use msccl_executor::{Group, Operation, Stream};
+use smallvec::SmallVec;
 use std::cell::{Cell, RefCell};
+use std::mem::ManuallyDrop;
 use std::sync::Arc;
 
 /// Host work that waits for other ranks, which the same thread may be driving.
@@ -13,15 +15,19 @@ type Errand = Box<dyn FnOnce(&Comm) -> Result<()> + Send>;
 struct Recorded {
     /// Those of one communicator, in order.
     errands: Vec<(Arc<Comm>, Vec<Errand>)>,
-    calls: Vec<(Arc<Comm>, Operation, Stream)>,
+    calls: SmallVec<[(Arc<Comm>, Operation, Stream); 16]>,
     released: Vec<Arc<Comm>>,
     failure: Option<Failure>,
 }
 
+// Without destructors, these still work while a process exits. Between groups they own nothing.
 thread_local! {
-    /// Apart from the rest because it needs no destructor, so it still works while a process exits.
     static DEPTH: Cell<usize> = const { Cell::new(0) };
-    static RECORDED: RefCell<Recorded> = RefCell::default();
+    static RECORDED: ManuallyDrop<RefCell<Recorded>> = ManuallyDrop::default();
+}
+
+fn recorded<T>(change: impl FnOnce(&mut Recorded) -> T) -> T {
+    RECORDED.with(|group| change(&mut group.borrow_mut()))
 }
 
 fn is_open() -> bool {
@@ -36,7 +42,7 @@ fn is_open() -> bool {
 pub unsafe fn enqueue(comm: Arc<Comm>, operation: Operation, stream: Stream) -> Result<()> {
     let communicator = comm.get()?;
     if is_open() {
-        RECORDED.with_borrow_mut(|group| group.calls.push((comm, operation, stream)));
+        recorded(|group| group.calls.push((comm, operation, stream)));
         return Ok(());
     }
     // SAFETY: as the caller promises.
@@ -51,7 +57,7 @@ pub fn meet(
     if !is_open() {
         return errand(&comm);
     }
-    RECORDED.with_borrow_mut(|Recorded { errands, .. }| {
+    recorded(|Recorded { errands, .. }| {
         match errands.iter_mut().find(|it| Arc::ptr_eq(&it.0, &comm)) {
             Some((_, earlier)) => earlier.push(Box::new(errand)),
             None => errands.push((comm, vec![Box::new(errand)])),
@@ -63,18 +69,18 @@ pub fn meet(
 /// Freeing GPU memory waits for every running kernel, so a group first aborts all that it names.
 pub fn release(comm: Arc<Comm>) {
     if is_open() {
-        RECORDED.with_borrow_mut(|group| group.released.push(comm));
+        recorded(|group| group.released.push(comm));
     }
 }
 
 /// The open group, if any, will enqueue nothing, and its end gives this failure.
 pub fn spoil(failure: Failure) {
     if is_open() {
-        let _ = RECORDED.try_with(|group| _ = group.borrow_mut().failure.get_or_insert(failure));
+        recorded(|group| _ = group.failure.get_or_insert(failure));
     }
 }
 
-fn start() {
+pub fn start() {
     DEPTH.set(DEPTH.get() + 1);
 }
 
@@ -84,7 +90,7 @@ pub fn end() -> Result<()> {
     if depth > 0 {
         return Ok(());
     }
-    let Recorded { errands, calls, released: _released, failure } = RECORDED.take();
+    let Recorded { errands, calls, released: _released, failure } = recorded(std::mem::take);
     if let Some(failure) = failure {
         // Those that it was to make keep the reason; the others are complete already.
         errands.iter().for_each(|(comm, _)| _ = comm.complete(Err(failure.clone())));

@@ -149,3 +149,18 @@ extern "C" fn ncclGetLastError(_: Handle) -> *const c_char {
     };
     COPY.try_with(keep).unwrap_or(c"".as_ptr())
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_panic_becomes_an_internal_error() {
+        extern "C" fn faulty(index: usize) -> Status {
+            entry("faulty", || [Ok(())][index].clone())
+        }
+        assert!(matches!(faulty(1), Status::Internal));
+        let message = lock(&LAST_ERROR).clone();
+        assert!(message.starts_with("faulty: a fault in msccl itself: index out"), "{message}");
+    }
+}

@@ -16,6 +16,11 @@ extern "C" fn ncclCommShrink() -> Status {
     refuse("ncclCommShrink", "msccl does not support it; abort, and meet again by a new unique id")
 }
 
+#[unsafe(no_mangle)]
+extern "C" fn ncclCommRevoke() -> Status {
+    refuse("ncclCommRevoke", "msccl does not support it; ncclCommAbort ends a communicator's calls")
+}
+
 /// It still closes the group, and nothing in that runs.
 #[unsafe(no_mangle)]
 extern "C" fn ncclGroupSimulateEnd() -> Status {

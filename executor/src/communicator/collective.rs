@@ -21,6 +21,7 @@ use std::sync::Arc;
 pub(super) struct Prepared {
     pub repertoire: Arc<Repertoire>,
     addresses: Vec<Address>,
+    /// For each plan, whether the log has shown it or will not.
     logged: Vec<bool>,
 }
 
@@ -106,7 +107,7 @@ impl Communicator {
                 };
                 let addresses = repertoire.plans.iter().map(place).collect::<Result<Vec<_>>>()?;
                 entry.insert(Prepared {
-                    logged: vec![false; addresses.len()],
+                    logged: vec![!self.options.log.shows_info(); addresses.len()],
                     repertoire,
                     addresses,
                 })
@@ -175,15 +176,16 @@ impl Communicator {
             emit(Work::Accumulate(routing, Accumulate { target: call.output, source, bytes }));
         }
 
-        state.last_choice = Some((key, index));
-        if !std::mem::replace(&mut prepared.logged[index], true) {
-            self.log_choice(
-                &prepared.choice(index),
-                key,
-                call,
-                index != candidate,
-                second.is_some(),
-            );
+        let withheld = second.filter(|_| launch.flags & LAUNCH_OFFERS_BUFFERS == 0);
+        let (chosen, remark) = match (withheld, second) {
+            (Some(staged), _) => (staged, "; this rank's buffers are not registered and mapped"),
+            (_, Some(_)) => (index, "; staged instead while any peer's buffers are not registered"),
+            _ if index != candidate => (index, "; its written form cannot serve this count or op"),
+            _ => (index, ""),
+        };
+        state.last_choice = Some((key, chosen));
+        if !std::mem::replace(&mut prepared.logged[chosen], true) {
+            self.log_choice(&prepared.choice(chosen), key, call, remark);
         }
         Ok(())
     }
@@ -238,20 +240,8 @@ impl Communicator {
         }
     }
 
-    fn log_choice(
-        &self,
-        choice: &Choice,
-        key: Key,
-        call: &Call,
-        substituted: bool,
-        may_fall_back: bool,
-    ) {
+    fn log_choice(&self, choice: &Choice, key: Key, call: &Call, remark: &str) {
         let Choice { algorithm, source, form, protocol } = choice;
-        let remark = match (substituted, may_fall_back) {
-            (true, _) => "; its written form cannot serve this count or op",
-            (_, true) => "; staged instead while any rank's buffers are not registered",
-            _ => "",
-        };
         let (Key { kind, placement, .. }, bytes) = (key, call.bytes(self.ranks));
         self.options.log.info(
             self.rank,

@@ -4,7 +4,7 @@ use super::Communicator;
 use super::launcher::Work;
 use crate::cpu::{self, Exchanging, Interpreter, Task, Turn};
 use crate::error::lock;
-use crate::operation::{Action, Transfer};
+use crate::operation::{Action, PerCall, Transfer};
 use crate::{Operation, Result, Stream};
 use msccl_kernels::records::Watch;
 use smallvec::SmallVec;
@@ -13,7 +13,7 @@ use smallvec::SmallVec;
 /// and one thread can drive several ranks through it.
 #[derive(Debug, Default)]
 pub struct Group<'a> {
-    calls: Vec<(&'a Communicator, Operation, Stream)>,
+    calls: PerCall<(&'a Communicator, Operation, Stream)>,
 }
 
 impl<'a> Group<'a> {
@@ -31,7 +31,7 @@ impl<'a> Group<'a> {
     /// # Safety
     /// As for [`Communicator::enqueue`], for each call.
     pub unsafe fn submit(self) -> Result<()> {
-        let calls: Vec<_> = self
+        let calls: PerCall<_> = self
             .calls
             .iter()
             .map(|(comm, operation, stream)| (*comm, operation, *stream))
@@ -41,13 +41,14 @@ impl<'a> Group<'a> {
     }
 }
 
+#[allow(clippy::large_enum_variant, reason = "boxing would allocate in every call")]
 enum Item {
     /// Orders a stream with the communicator's launches.
     Join,
     Work(Work),
 }
 
-type Items<'a> = SmallVec<[(&'a Communicator, Item, Stream); 2]>;
+type Items<'a> = PerCall<(&'a Communicator, Item, Stream)>;
 
 /// # Safety
 /// As for [`Group::submit`].
@@ -97,10 +98,10 @@ fn prepare_transfers<'a>(
     calls: &[(&Communicator, &Operation, Stream)],
     items: &mut Items<'a>,
 ) -> Result<()> {
-    let (mut transfers, mut streams) = (Vec::<Transfer>::new(), Vec::new());
+    let (mut transfers, mut streams) = (PerCall::<Transfer>::new(), PerCall::new());
     for &(_, operation, stream) in calls.iter().filter(|call| std::ptr::eq(call.0, comm)) {
         if let Action::Transfers(more) = &operation.0 {
-            transfers.extend(more);
+            transfers.extend_from_slice(more);
             streams.extend(Some(stream).filter(|it| !streams.contains(it)));
         }
     }
@@ -115,9 +116,9 @@ fn prepare_transfers<'a>(
 }
 
 #[allow(clippy::large_enum_variant, reason = "boxing would allocate in every call")]
-enum Running {
+enum Running<'a> {
     Collective(Interpreter),
-    Exchange(Exchanging),
+    Exchange(Exchanging<'a>),
 }
 
 /// One CPU rank's work, in order.
@@ -125,7 +126,7 @@ struct Queue<'a> {
     comm: &'a Communicator,
     /// Those of all ranks that are still to start.
     items: &'a [(&'a Communicator, Item, Stream)],
-    current: Option<Running>,
+    current: Option<Running<'a>>,
 }
 
 impl Task for Queue<'_> {

@@ -3,6 +3,7 @@
 use super::Communicator;
 use crate::cpu::Waiting;
 use crate::device::{Event, Gpu, Grid, Handle, Module};
+use crate::operation::PerCall;
 use crate::plan::{Budget, THREAD_COUNTS};
 use crate::{DataType, Device, Error, Options, Result, Stream};
 use bytemuck::bytes_of;
@@ -30,7 +31,7 @@ impl Routing {
 pub(super) enum Work {
     Collective(Routing, Launch),
     Accumulate(Routing, Accumulate),
-    Exchange(Routing, Exchange, Vec<Message>),
+    Exchange(Routing, Exchange, PerCall<Message>),
 }
 
 /// The latest launch outside any capture, or within the latest one.

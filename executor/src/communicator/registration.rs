@@ -9,7 +9,7 @@ use super::control::Control;
 use crate::device::{Export, Import, MemoryKind};
 use crate::error::lock;
 use crate::operation::Call;
-use crate::{Address, Backend, Buffer, Device, Result};
+use crate::{Address, Backend, Buffer, Device, Error, Result};
 use msccl_compiler::DIRECT_RANKS;
 use msccl_kernels::records::{LAUNCH_OFFERS_BUFFERS, Launch};
 use std::ops::Range;
@@ -197,11 +197,10 @@ impl Windows {
         {
             return Some(index);
         }
-        let registration =
-            lock(&REGISTERED).iter().find(|range| holds(range)).map(Arc::downgrade)?;
+        let range = lock(&REGISTERED).iter().find(|range| holds(range)).cloned()?;
         let index = self.posted.iter().take_while(|it| it.registration.strong_count() > 0).count();
         let posting = board.list.get(index)?;
-        let export = comm.device.driver.export(buffer.start).map(|export| {
+        let export = export_whole(&comm.device, &range).map(|export| {
             let mut handle = [0u64; 8];
             bytemuck::bytes_of_mut(&mut handle)[..export.handle.len()]
                 .copy_from_slice(&export.handle);
@@ -219,7 +218,8 @@ impl Windows {
                 format_args!("a registered buffer stays on the staged path: {error}"),
             )
         });
-        let posted = Posted { registration, export: export.ok(), mapped: false };
+        let posted =
+            Posted { registration: Arc::downgrade(&range), export: export.ok(), mapped: false };
         self.posted.splice(index..self.posted.len().min(index + 1), [posted]);
         Some(index)
     }
@@ -263,6 +263,15 @@ impl Windows {
             }
         }
     }
+}
+
+/// One shift serves a whole registration, so that must lie in one allocation.
+fn export_whole(device: &Device, range: &Range<Address>) -> Result<Export> {
+    let export = device.driver.export(range.start)?;
+    if range.end > export.base + export.bytes {
+        return Err(Error::usage("it goes past the end of its allocation"));
+    }
+    Ok(export)
 }
 
 impl Communicator {

@@ -2,16 +2,36 @@
 
 use super::launcher::Work;
 use super::{Communicator, State};
-use crate::operation::{MOST_BYTES, Transfer};
+use crate::operation::{MOST_BYTES, PerCall, Transfer};
 use crate::{DataType, Error, Result};
 use msccl_kernels::records::*;
 use msccl_kernels::{Combine, Routine};
-use rustc_hash::FxHashMap;
+use smallvec::{SmallVec, smallvec};
 
 /// A send and a receive of one round go as far round the ring of ranks, and have as many messages
 /// before them in their queues. Their partners are then in the same round on the peers, so ranks
 /// that take rounds in order cannot deadlock, however they cut them into launches.
 type Round = (u32, usize);
+
+/// The messages of one launch.
+#[derive(Default)]
+struct Batch {
+    messages: PerCall<Message>,
+    queues: u16,
+}
+
+impl Batch {
+    fn queue_of(&self, message: &Message) -> Option<u16> {
+        let alike = |it: &&Message| (it.peer, it.kind) == (message.peer, message.kind);
+        self.messages.iter().find(alike).map(|it| it.queue)
+    }
+
+    fn push(&mut self, message: Message) {
+        let queue = self.queue_of(&message).unwrap_or(self.queues);
+        self.queues = self.queues.max(queue + 1);
+        self.messages.push(Message { queue, ..message });
+    }
+}
 
 impl Communicator {
     pub(super) fn prepare_transfers(
@@ -28,36 +48,28 @@ impl Communicator {
             ),
             None => (usize::MAX, usize::MAX, 1),
         };
-        let mut batches = vec![(Vec::new(), FxHashMap::default())];
+        let mut batches: SmallVec<[Batch; 2]> = SmallVec::new();
         for round in self.rounds(transfers)?.chunk_by(|a, b| a.0 == b.0) {
-            let full = |(messages, queues): &(Vec<Message>, FxHashMap<_, _>)| {
-                let new_queues =
-                    round.iter().filter(|(_, it)| !queues.contains_key(&(it.peer, it.kind)));
-                messages.len() + round.len() > most_messages
-                    || queues.len() + new_queues.count() > most_queues
+            let has_room = |batch: &Batch| {
+                let new_queues = round.iter().filter(|it| batch.queue_of(&it.1).is_none());
+                batch.messages.len() + round.len() <= most_messages
+                    && usize::from(batch.queues) + new_queues.count() <= most_queues
             };
-            if batches.last().is_some_and(full) {
-                batches.push(Default::default());
+            if !batches.last().is_some_and(has_room) {
+                batches.push(Batch::default());
             }
             let last = batches.len() - 1;
-            let (messages, queues) = &mut batches[last];
-            for &(_, message) in round {
-                let next = queues.len() as u16;
-                messages.push(Message {
-                    queue: *queues.entry((message.peer, message.kind)).or_insert(next),
-                    ..message
-                });
-            }
+            round.iter().for_each(|it| batches[last].push(it.1));
         }
 
         let spec = state.launcher.spec(DataType::U8, Combine::Sum);
         let heads = &self.layout.lane_heads;
-        for (messages, queues) in batches.into_iter().filter(|batch| !batch.0.is_empty()) {
+        for Batch { messages, queues } in batches {
             let routing = state.launcher.route(
                 self,
                 spec,
                 Routine::Exchange,
-                (queues.len() as u32 * lanes, MAX_THREADS),
+                (u32::from(queues) * lanes, MAX_THREADS),
             )?;
             let exchange = Exchange {
                 watch: self.faults.watch,
@@ -73,7 +85,7 @@ impl Communicator {
         Ok(())
     }
 
-    fn rounds(&self, transfers: &[Transfer]) -> Result<Vec<(Round, Message)>> {
+    fn rounds(&self, transfers: &[Transfer]) -> Result<PerCall<(Round, Message)>> {
         let (rank, ranks) = (self.rank, self.ranks);
         let own = |sends| transfers.iter().filter(move |it| it.peer == rank && it.sends == sends);
         if !own(true).map(|it| it.bytes).eq(own(false).map(|it| it.bytes)) {
@@ -82,8 +94,8 @@ impl Communicator {
             )));
         }
         let mut own_receives = own(false);
-        let mut counts = FxHashMap::default();
-        let mut rounds = Vec::new();
+        let mut counts: SmallVec<[[u32; 2]; 64]> = smallvec![[0; 2]; ranks];
+        let mut rounds = PerCall::new();
         for &Transfer { sends, peer, buffer, bytes } in transfers {
             if peer >= ranks {
                 return Err(Error::argument(format!(
@@ -105,7 +117,7 @@ impl Communicator {
             };
             // A caller may leave out an empty transfer that its peer makes.
             if bytes > 0 {
-                let earlier = counts.entry((peer, kind)).or_insert(0);
+                let earlier = &mut counts[peer][usize::from(sends)];
                 *earlier += 1;
                 rounds.push((
                     (*earlier, distance),
@@ -113,7 +125,7 @@ impl Communicator {
                 ));
             }
         }
-        rounds.sort_by_key(|it| it.0);
+        rounds.sort_unstable_by_key(|it| it.0);
         Ok(rounds)
     }
 }

@@ -2,23 +2,23 @@
 
 use super::{Task, Turn, fault, word};
 use crate::Address;
+use crate::operation::PerCall;
 use crate::plan::ArenaLayout;
 use msccl_kernels::records::*;
-use std::collections::VecDeque;
 use std::mem::offset_of;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-#[derive(Default)]
 struct Queue {
-    messages: VecDeque<Message>,
-    /// Of the first message.
+    /// Its current message, among those of all queues.
+    at: usize,
     bytes_done: u64,
 }
 
-pub(crate) struct Exchanging {
+pub(crate) struct Exchanging<'a> {
+    messages: &'a [Message],
     watch: Watch,
     lanes: Lanes,
-    queues: Vec<Queue>,
+    queues: PerCall<Queue>,
 }
 
 struct Lanes {
@@ -27,19 +27,21 @@ struct Lanes {
     rank: usize,
 }
 
-impl Exchanging {
-    pub fn new(exchange: Exchange, layout: ArenaLayout, messages: &[Message]) -> Self {
-        let mut queues = Vec::new();
-        for message in messages {
-            queues.resize_with(queues.len().max(usize::from(message.queue) + 1), Queue::default);
-            queues[usize::from(message.queue)].messages.push_back(*message);
+impl<'a> Exchanging<'a> {
+    pub fn new(exchange: Exchange, layout: ArenaLayout, messages: &'a [Message]) -> Self {
+        let mut queues = PerCall::<Queue>::new();
+        for (at, message) in messages.iter().enumerate() {
+            // Queues are numbered in the order of their first messages.
+            if usize::from(message.queue) == queues.len() {
+                queues.push(Queue { at, bytes_done: 0 });
+            }
         }
         let lanes = Lanes { layout, memory: exchange.memory, rank: exchange.rank as usize };
-        Exchanging { watch: exchange.watch, lanes, queues }
+        Exchanging { messages, watch: exchange.watch, lanes, queues }
     }
 }
 
-impl Task for Exchanging {
+impl Task for Exchanging<'_> {
     fn watch(&self) -> Watch {
         self.watch
     }
@@ -47,7 +49,7 @@ impl Task for Exchanging {
     unsafe fn advance(&mut self) -> Turn {
         let mut outcome = Turn::Ended;
         for queue in &mut self.queues {
-            let Some(message) = queue.messages.front() else { continue };
+            let Some(message) = self.messages.get(queue.at) else { continue };
             let bytes =
                 (message.bytes - queue.bytes_done).min(self.lanes.layout.lane_slot_bytes.into());
             // SAFETY: as the caller promises.
@@ -59,8 +61,9 @@ impl Task for Exchanging {
                     outcome = Turn::Moved;
                     queue.bytes_done += bytes;
                     if queue.bytes_done == message.bytes {
-                        queue.bytes_done = 0;
-                        queue.messages.pop_front();
+                        let later = self.messages[queue.at + 1..].iter();
+                        let others = later.take_while(|it| it.queue != message.queue).count();
+                        *queue = Queue { at: queue.at + 1 + others, bytes_done: 0 };
                     }
                 }
             }
