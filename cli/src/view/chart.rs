@@ -141,6 +141,11 @@ impl Chart {
             StepTime { at, tile: 0, began_us: start, started_us: start, ended_us: start + 0.6 }
         };
         let times: Vec<_> = self.names.iter().map(time).collect();
-        self.add_track("Steps in program order".into(), Clock::Order, &times, []);
+        self.add_track(
+            "Steps in program order; a deadlock's arrows point to the step awaited".into(),
+            Clock::Order,
+            &times,
+            [],
+        );
     }
 }

@@ -165,10 +165,9 @@ impl Page {
             return Err(Failure::Usage(message));
         }
         let end_us = times.iter().map(|it| it.ended_us).fold(0.0, f64::max);
-        self.facts.push(("measured steps", format!("{end_us:.2} µs")));
+        self.facts.push(("measured, without launch", format!("{end_us:.2} µs")));
         let title = format!("Measured on {}", call.device);
         let kept = self.chart.add_track(title, Clock::Measured, &times, []);
-        self.notes.push("Measured time starts at the first step, and so lacks the launch.".into());
         if call.truncated || times.iter().any(|it| it.tile >= kept) {
             self.notes.push("The later tiles of the trace are left out.".into());
         }

@@ -3,7 +3,7 @@
 /** A deadlock's arrows go from each step to the one that it waits for; a race's go both ways. */
 function selectFault(fault, card) {
   const labels = new Map();
-  for (const [line, text] of fault.labels) labels.set(line, labels.has(line) ? `${labels.get(line)}; ${text}` : `← ${text}`);
+  for (const [line, text] of fault.labels) labels.set(line, labels.has(line) ? `${labels.get(line)}; ${text}` : `↑ ${text}`);
   const arrows = fault.steps.map((step, at) => [step, fault.steps[(at + 1) % fault.steps.length]]);
   if (fault.steps.length) reveal(fault.steps);
   select({

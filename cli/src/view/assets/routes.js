@@ -32,7 +32,7 @@ function chooseOutput(output) {
   return {
     title: `Route of output[${rank}][${chunk}]`,
     detail: [
-      element("p", "", `From ${abridged(inputs, 8).join(", ")}`),
+      element("p", "", "From ", ...abridged(inputs, 8).flatMap((it, at) => [at ? ", " : "", element("span", "whole", it)])),
       element("p", "aside", hops.length ? `Through ${places}` : "It is in place from the start."),
       stepTable(hops),
     ],

@@ -1,6 +1,6 @@
-// The source pane. Only the lines in sight exist, since XML runs to many thousands.
+// The source pane. It holds one sheet of lines at a time, since XML runs to many thousands.
 
-const LINE_HEIGHT = 20;
+const SHEET_LINES = 600;
 
 const fileOf = (line) => data.source.files.findLast((file) => file.first <= line);
 const lineNumber = (line) => line - fileOf(line).first + 1;
@@ -17,34 +17,40 @@ function selectLine(line) {
 }
 
 function startSource() {
-  const [pane, list, lines] = [byId("source"), byId("source-lines"), data.source.lines];
+  const [pane, lines] = [byId("source"), data.source.lines];
+  let first = 0;
   const row = (line) => {
+    const label = selection.labels.has(line) ? [element("span", "label", selection.labels.get(line))] : [];
+    const text = element("span", "text", lines[line].trimStart(), ...label);
+    text.style.paddingLeft = `${Math.min(lines[line].replaceAll("\t", "    ").search(/\S|$/), 24) + 2}ch`;
     const made = element("div", selection.lines.has(line) ? "code marked" : "code",
-      element("span", "number", String(lineNumber(line))), lines[line],
-      element("span", "label", selection.labels.get(line) ?? ""));
+      element("span", "number", String(lineNumber(line))), text);
     made.onclick = () => selectLine(line);
     return made;
   };
-  const inSight = () => {
-    const first = Math.floor(pane.scrollTop / LINE_HEIGHT);
-    return [first, Math.min(lines.length, first + Math.ceil(pane.clientHeight / LINE_HEIGHT) + 1)];
+  const turn = (text, to) => {
+    const made = element("button", "", text);
+    made.onclick = () => {
+      fill(to);
+      pane.scrollTop = text.startsWith("Earlier") ? pane.scrollHeight : 0;
+    };
+    return made;
   };
-  const fill = () => {
-    const [first, end] = inSight();
-    list.style.paddingTop = `${first * LINE_HEIGHT}px`;
-    list.replaceChildren(...Array.from({ length: end - first }, (_, at) => row(first + at)));
+  const fill = (from) => {
+    first = Math.max(0, from);
+    const end = Math.min(lines.length, first + SHEET_LINES);
+    pane.replaceChildren(
+      ...(first > 0 ? [turn("Earlier lines", first - SHEET_LINES)] : []),
+      ...Array.from({ length: end - first }, (_, at) => row(first + at)),
+      ...(end < lines.length ? [turn("Later lines", end)] : []));
     byId("source-name").textContent = data.source.files
       .filter((file) => file.first < end && file.first >= fileOf(first).first)
       .map((file) => file.name).join(", ");
   };
-  list.style.height = `${lines.length * LINE_HEIGHT}px`;
-  pane.onscroll = fill;
-  new ResizeObserver(fill).observe(pane);
   onSelect(() => {
-    const [[first, end], marked] = [inSight(), [...selection.lines]];
-    if (marked.length && !marked.some((line) => first <= line && line < end - 2)) {
-      pane.scrollTop = (marked[0] - 3) * LINE_HEIGHT;
-    }
-    fill();
+    const [marked] = selection.lines;
+    const onSheet = marked === undefined || (first <= marked && marked < first + SHEET_LINES);
+    fill(onSheet ? first : marked - SHEET_LINES / 2);
+    pane.querySelector(".marked")?.scrollIntoView({ block: onSheet ? "nearest" : "center" });
   });
 }

@@ -1,6 +1,6 @@
 // The timeline: a pane for each track, side by side, with one zoom and one set of lanes.
 
-const [GUTTER, HEADING, PANE_GAP, TALLEST_LANE] = [74, 38, 14, 44];
+const [GUTTER, HEADING, PANE_GAP, TALLEST_LANE] = [74, 38, 14, 56];
 
 /** What is in sight, as fractions of all time and of all lanes. */
 const sight = { time: { from: 0, span: 1 }, lanes: { from: 0, span: 1 } };
@@ -37,6 +37,7 @@ function paneFrames() {
 }
 
 function drawLanes(pen, frame, width) {
+  const stride = labelStride(frame.laneHeight * lanes.length / data.ranks, 15);
   let free = frame.top;
   for (let lane = frame.first; lane <= frame.last; lane++) {
     const [[rank, block], y] = [lanes[lane], frame.y(lane)];
@@ -46,7 +47,7 @@ function drawLanes(pen, frame, width) {
     }
     const opens = lane === frame.first || lanes[lane - 1][0] !== rank;
     const labelY = Math.max(y, frame.top + 5);
-    if (opens && labelY >= free) {
+    if (opens && rank % stride === 0 && labelY >= free) {
       writeText(pen, `rank ${rank}`, 8, labelY, "left");
       free = labelY + 13;
     }

@@ -11,7 +11,7 @@ const tracks = data.chart.tracks.map(({ title, clock, bars: rows, critical }) =>
     (tiles[bar.tile] ??= new Map()).set(bar.step, bar);
     byLane[steps[bar.step].lane].push(bar);
   }
-  const end = greatest(bars, (bar) => bar.ended) || 1;
+  const end = Math.max(greatest(bars, (bar) => bar.ended) || 1, clock === "order" ? 6 : 0);
   return { title, clock, tiles, byLane, end, critical: critical.map(([step, tile]) => tiles[tile].get(step)) };
 });
 
