@@ -7,7 +7,7 @@
 
 use super::pace::Pace;
 use super::parameters::us_per_byte;
-use super::workload::{Load, Outline, Task, Workload, starts};
+use super::workload::{Chunks, Load, Outline, Task, Workload, starts};
 use super::{Parameters, Topology};
 use crate::{Protocol, Variant};
 use std::ops::RangeInclusive;
@@ -30,10 +30,11 @@ pub struct Estimate {
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 struct Level {
     width: u32,
+    moves: u32,
     signals: bool,
     fences: bool,
     block: Load,
-    gpu: Load,
+    gpu: Chunks,
     /// For each byte of a chunk, and for the messages themselves.
     link_us_per_byte: f64,
     link_us: f64,
@@ -45,7 +46,7 @@ impl Level {
     }
 
     fn time_us(&self, pace: &Pace) -> f64 {
-        pace.setup_us(self.width)
+        pace.setup_us(self.width, self.moves)
             + pace.threads_us(self.block).max(self.shared_us(pace))
             + f64::from(self.fences) * pace.fence_us
             + f64::from(self.signals) * pace.flag_us
@@ -128,28 +129,32 @@ fn tally(levels: &[Level]) -> Vec<(Level, f64)> {
 struct Meter<'a> {
     work: &'a Workload,
     topology: &'a Topology,
-    gpus: Vec<Load>,
+    gpus: Vec<Chunks>,
     /// Chunks and messages.
     links: Vec<(f64, f64)>,
 }
 
 impl<'a> Meter<'a> {
     fn new(work: &'a Workload, topology: &'a Topology) -> Self {
-        let gpus = vec![Load::default(); topology.gpus.len()];
+        let gpus = vec![Chunks::default(); topology.gpus.len()];
         Meter { work, topology, gpus, links: vec![(0.0, 0.0); topology.links.len()] }
     }
 
     fn measure(&mut self, tasks: &[u32]) -> Level {
         let mut level = Level::default();
-        let heavier =
-            |a: Load, b: Load| if b.plain + b.messages > a.plain + a.messages { b } else { a };
+        let heavier = |a: Chunks, b: Chunks| a.plain + a.messages > b.plain + b.messages;
         let mut used = Vec::new();
         for &index in tasks {
             let task = &self.work.tasks[index as usize];
             let gpu = &mut self.gpus[self.topology.gpu_of(task.at.rank)];
-            *gpu += task.load;
-            level.gpu = heavier(level.gpu, *gpu);
-            level.block = heavier(level.block, task.load);
+            *gpu = *gpu + task.load.all();
+            if heavier(*gpu, level.gpu) {
+                level.gpu = *gpu;
+            }
+            if heavier(task.load.all(), level.block.all()) {
+                level.block = task.load;
+            }
+            level.moves = level.moves.max(task.moves);
             level.width = level.width.max(task.width);
             level.fences |= task.fences;
             level.signals |= !self.work.edges_from(index as usize).is_empty();
@@ -171,7 +176,7 @@ impl<'a> Meter<'a> {
         }
         for &index in tasks {
             self.gpus[self.topology.gpu_of(self.work.tasks[index as usize].at.rank)] =
-                Load::default();
+                Chunks::default();
         }
         level
     }

@@ -3,7 +3,7 @@
 
 use super::Parameters;
 use super::parameters::us_per_byte;
-use super::workload::{Load, Outline};
+use super::workload::{Chunks, Load, Outline};
 use crate::Protocol;
 
 /// The least of a chunk that a tile takes, however little staging memory there is.
@@ -20,8 +20,12 @@ pub(super) struct Pace {
     pub fence_us: f64,
     step_us: f64,
     operand_us: f64,
-    block_us_per_byte: f64,
-    memory_us_per_byte: f64,
+    move_us: f64,
+    load_us_per_byte: f64,
+    store_us_per_byte: f64,
+    /// The memory's time for one chunk's share of a tile.
+    plain_us: f64,
+    message_us: f64,
 }
 
 impl Pace {
@@ -43,46 +47,92 @@ impl Pace {
             (chunk_bytes / preferred.min(room / 2.0).max(LEAST_TILE_BYTES)).ceil()
         };
         let plain_bytes = chunk_bytes / tiles;
+        let wire_bytes = plain_bytes * widening;
 
-        let Load { plain, messages } = outline.load;
-        let traffic = f64::from(plain) + f64::from(messages) * widening;
-        let staged = f64::from(messages) * widening;
-        let working_set = outline.buffers * chunk_bytes + staged * plain_bytes;
-        let missed = device.miss_rate(working_set) * (outline.buffers + staged).min(traffic);
-        let memory_us_per_byte = (missed / traffic * us_per_byte(device.memory_gb_per_s))
-            .max(us_per_byte(device.cache_gb_per_s));
-
+        let memory_us_per_byte = memory_us_per_byte(outline, device, chunk_bytes, tiles, widening);
+        let crowd = sharers * outline.moves * plain_bytes;
+        let crowding = crowd / (crowd + device.crowd_bytes[index]);
+        let fence_us = device.fence_us + crowding * device.crowded_fence_us;
         let greeting_us = outline.greeting_us.map_or(0.0, |route| route + device.greeting_us);
-        Pace {
+        let neighbours_us = (outline.ranks_per_gpu - 1.0) * device.neighbour_us;
+        let block_us_per_byte = us_per_byte(device.threads_gb_per_s[index]) * sharers;
+        let mut pace = Pace {
             tiles,
             plain_bytes,
-            wire_bytes: plain_bytes * widening,
-            start_us: device.launch_us + greeting_us,
+            wire_bytes,
+            start_us: device.launch_us + neighbours_us + greeting_us,
             flag_us: device.flag_us[index],
-            fence_us: if protocol == Protocol::Simple { device.fence_us } else { 0.0 },
-            step_us: device.step_us[index],
+            fence_us: if protocol == Protocol::Simple { fence_us } else { 0.0 },
+            step_us: device.step_us[index] + crowding * device.crowded_step_us[index],
             operand_us: device.operand_us[index],
-            block_us_per_byte: us_per_byte(device.threads_gb_per_s[index]) * sharers,
-            memory_us_per_byte,
+            move_us: device.move_us[index],
+            load_us_per_byte: block_us_per_byte,
+            store_us_per_byte: block_us_per_byte * device.store_weight[index],
+            plain_us: memory_us_per_byte * plain_bytes,
+            message_us: memory_us_per_byte * wire_bytes * device.message_weight[index],
+        };
+        pace.hide_delays(outline, device.drift_steps[index]);
+        pace
+    }
+
+    /// Slices drift apart, so while one waits the others keep the memory busy. The more of a tile's
+    /// time is the memory's, the less of the delays shows.
+    fn hide_delays(&mut self, outline: &Outline, drift_steps: f64) {
+        let memory_us = self.memory_us(outline.traffic);
+        let delays_us =
+            outline.steps * (self.step_us + self.flag_us) + outline.fences * self.fence_us;
+        if memory_us > 0.0 {
+            let hops = outline.steps * self.tiles - 1.0;
+            let shown = 1.0 - hops / (hops + drift_steps) * memory_us / (memory_us + delays_us);
+            let Pace { flag_us, fence_us, step_us, operand_us, move_us, .. } = self;
+            [flag_us, fence_us, step_us, operand_us, move_us]
+                .into_iter()
+                .for_each(|it| *it *= shown);
         }
     }
 
     /// What a step takes before its bytes flow. One that only waits has no width.
-    pub fn setup_us(&self, width: u32) -> f64 {
-        if width == 0 { 0.0 } else { self.step_us + f64::from(width) * self.operand_us }
+    pub fn setup_us(&self, width: u32, moves: u32) -> f64 {
+        if width == 0 {
+            return 0.0;
+        }
+        self.step_us + f64::from(width) * self.operand_us + f64::from(moves) * self.move_us
     }
 
     /// How long a block's own threads need for `load`.
     pub fn threads_us(&self, load: Load) -> f64 {
-        self.bytes(load) * self.block_us_per_byte
+        self.bytes(load.read) * self.load_us_per_byte
+            + self.bytes(load.written) * self.store_us_per_byte
     }
 
-    /// How long `load` keeps a GPU's memory system busy.
-    pub fn memory_us(&self, load: Load) -> f64 {
-        self.bytes(load) * self.memory_us_per_byte
+    /// How long `traffic` keeps a GPU's memory system busy.
+    pub fn memory_us(&self, traffic: Chunks) -> f64 {
+        f64::from(traffic.plain) * self.plain_us + f64::from(traffic.messages) * self.message_us
     }
 
-    pub fn bytes(&self, load: Load) -> f64 {
-        f64::from(load.plain) * self.plain_bytes + f64::from(load.messages) * self.wire_bytes
+    pub fn bytes(&self, it: Chunks) -> f64 {
+        f64::from(it.plain) * self.plain_bytes + f64::from(it.messages) * self.wire_bytes
     }
+}
+
+/// The cache's rate, unless the memory behind it is slower for the bytes that miss. A place that a
+/// call touches for the first time is in the cache if all that the call touches fits. One that it
+/// comes back to, as a receiver does, is there if what a step touches fits.
+fn memory_us_per_byte(
+    outline: &Outline,
+    device: &Parameters,
+    chunk_bytes: f64,
+    tiles: f64,
+    widening: f64,
+) -> f64 {
+    let staged = f64::from(outline.traffic.messages) * widening;
+    let traffic = f64::from(outline.traffic.plain) + staged;
+    // Polling fetches a line before its sender has written it.
+    let polled = if widening > 1.0 { staged / 2.0 } else { 0.0 };
+    let first = (outline.buffers + staged / 2.0 + polled).min(traffic);
+    let call_bytes = (outline.buffers + staged / 2.0 * (2.0 / tiles).min(1.0)) * chunk_bytes;
+    let step_bytes = traffic / outline.steps * chunk_bytes / tiles;
+    let missed =
+        device.miss_rate(call_bytes) * first + device.miss_rate(step_bytes) * (traffic - first);
+    (missed / traffic * us_per_byte(device.memory_gb_per_s)).max(us_per_byte(device.cache_gb_per_s))
 }

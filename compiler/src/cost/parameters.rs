@@ -14,6 +14,8 @@ const DEVICES: [(&str, &str); 3] = [
 pub struct Parameters {
     /// A call that does nothing.
     pub launch_us: f64,
+    /// More for each other rank on the GPU.
+    pub neighbour_us: f64,
     /// The swap of pointers with which the direct form starts.
     pub greeting_us: f64,
     /// From a store to the poll that sees it, without the links between.
@@ -22,10 +24,23 @@ pub struct Parameters {
     pub step_us: [f64; 3],
     /// More for each operand of the step's widest transfer.
     pub operand_us: [f64; 3],
-    /// Before a Simple step tells another rank of what it did.
+    /// More for each chunk that the step makes.
+    pub move_us: [f64; 3],
+    /// Before a Simple step tells another rank of what it wrote.
     pub fence_us: f64,
+    /// More for a step and for a fence when the call's blocks fill the GPU.
+    pub crowded_step_us: [f64; 3],
+    pub crowded_fence_us: f64,
+    /// What the widest steps of a GPU's blocks make together when half of that is due.
+    pub crowd_bytes: [f64; 3],
+    /// The steps after which a call's slices are half way to running out of step.
+    pub drift_steps: [f64; 3],
     /// What all the threads of a GPU read and write.
     pub threads_gb_per_s: [f64; 3],
+    /// What a byte stored costs those threads, beside a byte loaded.
+    pub store_weight: [f64; 3],
+    /// What a byte of a message costs the memory system, beside any other byte.
+    pub message_weight: [f64; 3],
     pub cache_gb_per_s: f64,
     pub cache_bytes: f64,
     pub memory_gb_per_s: f64,
@@ -50,8 +65,7 @@ impl Parameters {
 
     /// The share of a working set of this size that is not in the cache when it is needed.
     pub(super) fn miss_rate(&self, working_set: f64) -> f64 {
-        let fits = (self.cache_bytes / working_set).min(1.0);
-        1.0 - fits * fits
+        (working_set / self.cache_bytes - 1.0).clamp(0.0, 1.0)
     }
 }
 
@@ -63,6 +77,9 @@ fn check(name: &str, value: &toml::Value) -> Result<(), String> {
         _ => f64::NAN,
     };
     match name.ends_with("_us") {
+        _ if name.ends_with("_weight") && !(0.0..=1e3).contains(&number) => {
+            Err(format!("`{name}` must be a positive number up to 1000"))
+        }
         true if !(0.0..=1e9).contains(&number) => Err(format!("`{name}` must be from 0 to 1e9")),
         false if !(1e-6..).contains(&number) => Err(format!("`{name}` must be a positive number")),
         _ => Ok(()),

@@ -160,7 +160,7 @@ impl<'a> Simulator<'a> {
 
     fn start(&mut self, run: usize) {
         let task = &self.work.tasks[self.split(run).1];
-        let setup_us = self.pace.setup_us(task.width) + f64::from(task.pull_us);
+        let setup_us = self.pace.setup_us(task.width, task.moves) + f64::from(task.pull_us);
         self.schedule(self.runs[run].started_us + setup_us, Event::Flows { run: run as u32 });
     }
 
@@ -170,7 +170,8 @@ impl<'a> Simulator<'a> {
         let mut ended_us = now_us + self.pace.threads_us(task.load);
         if task.width > 0 {
             let memory = &mut self.memories[self.topology.gpu_of(task.at.rank)];
-            memory.serve(now_us, self.pace.memory_us(task.load), self.pace.bytes(task.load));
+            let traffic = task.load.all();
+            memory.serve(now_us, self.pace.memory_us(traffic), self.pace.bytes(traffic));
             ended_us = ended_us.max(memory.free_us);
         }
         self.runs[run].ended_us = ended_us;

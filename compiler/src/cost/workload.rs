@@ -11,27 +11,40 @@ pub(super) struct Task {
     pub at: StepRef,
     pub ends_block: bool,
     pub load: Load,
-    /// Operands of its widest transfer.
+    /// Operands of its widest transfer, and the chunks that all its transfers make.
     pub width: u32,
-    /// Whether it moves data and then tells another rank.
+    pub moves: u32,
+    /// Whether another rank waits for what it wrote.
     pub fences: bool,
     /// The round trip to the farthest peer whose buffers it reads.
     pub pull_us: f32,
     pub flows: Range<u32>,
 }
 
-/// Chunks read and written.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub(super) struct Load {
+pub(super) struct Chunks {
     pub plain: f32,
     /// In messages, which a protocol may widen.
     pub messages: f32,
 }
 
-impl std::ops::AddAssign for Load {
-    fn add_assign(&mut self, other: Load) {
-        self.plain += other.plain;
-        self.messages += other.messages;
+impl std::ops::Add for Chunks {
+    type Output = Chunks;
+
+    fn add(self, other: Chunks) -> Chunks {
+        Chunks { plain: self.plain + other.plain, messages: self.messages + other.messages }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(super) struct Load {
+    pub read: Chunks,
+    pub written: Chunks,
+}
+
+impl Load {
+    pub fn all(self) -> Chunks {
+        self.read + self.written
     }
 }
 
@@ -59,6 +72,11 @@ pub(super) struct Edge {
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Outline {
     pub loop_chunks: f64,
+    /// The most steps, and the most fences, in a block.
+    pub steps: f64,
+    pub fences: f64,
+    /// The most chunks that a step makes.
+    pub moves: f64,
     /// The most blocks, and the most chunks of scratch and messages, on a rank.
     pub blocks: f64,
     pub slots: f64,
@@ -69,7 +87,7 @@ pub(super) struct Outline {
     pub greeting_us: Option<f64>,
     /// For the mean GPU: the chunks of its ranks' buffers, and all that they read and write.
     pub buffers: f64,
-    pub load: Load,
+    pub traffic: Chunks,
 }
 
 pub(super) struct Workload {
@@ -107,6 +125,7 @@ impl Workload {
             }
             work.add_task(program, at, &routes, topology, &receivers);
         }
+        work.drop_needless_fences();
         work.outline = work.outline(variant, topology);
         work
     }
@@ -142,11 +161,12 @@ impl Workload {
             let sources = transfer.sources.iter().map(|it| (it, true));
             for (operand, read) in sources.chain(transfer.destinations.iter().map(|it| (it, false)))
             {
+                let side = if read { &mut load.read } else { &mut load.written };
                 let (peer, amount) = match *operand {
-                    Operand::Chunks(slot) => (slot.rank, &mut load.plain),
+                    Operand::Chunks(slot) => (slot.rank, &mut side.plain),
                     // A message is read where its sender put it.
-                    Operand::Link { .. } if read => (at.rank, &mut load.messages),
-                    Operand::Link { peer, .. } => (peer, &mut load.messages),
+                    Operand::Link { .. } if read => (at.rank, &mut side.messages),
+                    Operand::Link { peer, .. } => (peer, &mut side.messages),
                 };
                 *amount += transfer.count as f32;
                 if peer != at.rank {
@@ -182,10 +202,29 @@ impl Workload {
             ends_block: at.step as usize + 1 == steps,
             load,
             width: width as u32,
+            moves: program.step(at).transfers.iter().map(|it| it.count).sum(),
             fences: tells_peer && width > 0,
             pull_us,
             flows: first_flow..self.flows.len() as u32,
         });
+    }
+
+    /// A rank that ends by waiting until its peers have read its buffers needs no fence from them.
+    fn drop_needless_fences(&mut self) {
+        let stores_to_peer = |task: &Task| {
+            task.load.written.messages == 0.0 && self.flows_of(task).iter().any(|it| !it.pulled)
+        };
+        if self.tasks.iter().any(stores_to_peer) {
+            return;
+        }
+        for index in 0..self.tasks.len() {
+            let mut waiters = self.edges[self.edges_from(index)].iter();
+            let needed = waiters.any(|edge| {
+                let waiter = &self.tasks[edge.to as usize];
+                waiter.width > 0 || !waiter.ends_block
+            });
+            self.tasks[index].fences &= needed;
+        }
     }
 
     fn outline(&self, variant: &Variant, topology: &Topology) -> Outline {
@@ -204,7 +243,14 @@ impl Workload {
         };
         let farthest = self.edges.iter().map(|edge| edge.latency_us).fold(0.0, f32::max);
         let buffers = |rank| buffer_chunks(shape, rank, variant.proofs()[0].placement());
+        let most_in_block = |counts: fn(&Task) -> bool| {
+            let blocks = self.tasks.split_inclusive(|task| task.ends_block);
+            blocks.map(|it| it.iter().filter(|it| counts(it)).count()).max().unwrap_or(0) as f64
+        };
         Outline {
+            steps: most_in_block(|task| task.width > 0),
+            fences: most_in_block(|task| task.fences),
+            moves: self.tasks.iter().map(|task| task.moves).max().unwrap_or(0).into(),
             loop_chunks: shape.loop_chunks().max(1).into(),
             blocks: program.ranks.iter().map(|it| it.blocks.len()).max().unwrap_or(0).max(1) as f64,
             slots: slots.into(),
@@ -212,9 +258,9 @@ impl Workload {
             pipelines: slots > 0 || waits_to_move,
             greeting_us: (variant.form() == Form::Direct).then_some(farthest.into()),
             buffers: shape.all_ranks().map(buffers).sum::<f64>() / gpus,
-            load: Load {
-                plain: per_gpu(|it| it.load.plain),
-                messages: per_gpu(|it| it.load.messages),
+            traffic: Chunks {
+                plain: per_gpu(|it| it.load.all().plain),
+                messages: per_gpu(|it| it.load.all().messages),
             },
         }
     }

@@ -1,0 +1,121 @@
+//! The measurements, and their split into those that the fit sees and those that judge it.
+
+use msccl_algorithms::{LoadOptions, load};
+use msccl_compiler::cost::{Estimate, Host, Parameters, SimulateOptions, Topology, simulate};
+use msccl_compiler::{CollectiveKind, Form, Placement, Protocol, Variant, optimize};
+use std::collections::{BTreeMap, BTreeSet};
+use std::error::Error;
+use std::rc::Rc;
+
+/// The built-ins that the fit sees, at every other size.
+const TRAINING: [&str; 8] = [
+    "allreduce_allpairs",
+    "allreduce_oneshot",
+    "allreduce_ring",
+    "allgather_direct",
+    "reducescatter_direct",
+    "alltoall_direct",
+    "broadcast_direct",
+    "reduce_tree",
+];
+const COLUMNS: [&str; 6] = ["algorithm", "ranks", "form", "protocol", "bytes", "time_us"];
+
+/// A built-in in one form, for out-of-place calls.
+pub struct Plan {
+    pub name: String,
+    pub variant: Variant,
+    pub topology: Topology,
+    pub estimate: Estimate,
+}
+
+pub struct Timing {
+    pub plan: Rc<Plan>,
+    pub protocol: Protocol,
+    pub bytes: u64,
+    pub time_us: f64,
+    training_size: bool,
+}
+
+impl Timing {
+    pub fn trains(&self) -> bool {
+        self.training_size && TRAINING.contains(&&*self.plan.name)
+    }
+
+    /// The fit saw neither its built-in nor its size.
+    pub fn is_unseen(&self) -> bool {
+        !self.training_size && !TRAINING.contains(&&*self.plan.name)
+    }
+
+    /// Timings of the same call compete.
+    pub fn call(&self) -> (CollectiveKind, usize, u64) {
+        let shape = self.plan.variant.program().shape();
+        (shape.collective.kind(), shape.ranks, self.bytes)
+    }
+
+    pub fn estimated_us(&self, parameters: &Parameters) -> f64 {
+        self.plan.estimate.time_with(parameters, self.bytes, self.protocol)
+    }
+
+    pub fn simulated_us(&self, parameters: &Parameters) -> f64 {
+        let mut topology = self.plan.topology.clone();
+        topology.parameters = *parameters;
+        let options =
+            SimulateOptions { bytes: self.bytes, protocol: self.protocol, timeline: false };
+        simulate(&self.plan.variant, &topology, options).time_us
+    }
+}
+
+/// The rivals of each call, by collective, ranks and size.
+pub fn by_call<'a>(timings: &[&'a Timing]) -> Vec<Vec<&'a Timing>> {
+    let mut calls: BTreeMap<_, Vec<_>> = BTreeMap::new();
+    timings.iter().for_each(|&it| calls.entry(it.call()).or_default().push(it));
+    calls.into_values().collect()
+}
+
+/// Reads CSV whose first line names at least [`COLUMNS`].
+pub fn parse(text: &str) -> Result<Vec<Timing>, Box<dyn Error>> {
+    let mut rows = text.lines().map(|line| line.split(',').map(str::trim).collect::<Vec<_>>());
+    let header = rows.next().unwrap_or_default();
+    let (mut plans, mut timings) = (BTreeMap::new(), Vec::new());
+    for (row, line) in rows.zip(2..).filter(|(row, _)| *row != [""]) {
+        let cell = |name| row.get(header.iter().position(|it| *it == name)?).copied();
+        let timing = timing(COLUMNS.map(cell), &mut plans);
+        timings.push(timing.map_err(|cause| format!("line {line}: {cause}"))?);
+    }
+    let sizes: BTreeSet<_> = timings.iter().map(|it| it.bytes).collect();
+    let training: BTreeSet<_> = sizes.into_iter().step_by(2).collect();
+    timings.iter_mut().for_each(|it| it.training_size = training.contains(&it.bytes));
+    if timings.iter().any(Timing::trains) { Ok(timings) } else { Err("nothing to fit to".into()) }
+}
+
+fn timing(
+    cells: [Option<&str>; 6],
+    plans: &mut BTreeMap<(String, usize, Form), Rc<Plan>>,
+) -> Result<Timing, Box<dyn Error>> {
+    let [Some(name), Some(ranks), Some(form), Some(protocol), Some(bytes), Some(time_us)] = cells
+    else {
+        return Err(format!("the columns must include {}", COLUMNS.join(", ")).into());
+    };
+    let key = (name.to_owned(), ranks.parse()?, form.parse()?);
+    if !plans.contains_key(&key) {
+        plans.insert(key.clone(), Rc::new(plan(name, key.1, key.2)?));
+    }
+    let (protocol, bytes, time_us) = (protocol.parse()?, bytes.parse()?, time_us.parse()?);
+    if !(1e-3..1e9).contains(&time_us) {
+        return Err(format!("{time_us} is not a call's time in microseconds").into());
+    }
+    Ok(Timing { plan: Rc::clone(&plans[&key]), protocol, bytes, time_us, training_size: false })
+}
+
+/// The program that selection would run.
+fn plan(name: &str, ranks: usize, form: Form) -> Result<Plan, Box<dyn Error>> {
+    let placement = Some(Placement::OutOfPlace);
+    let options = LoadOptions { ranks: Some(ranks), placement, ..LoadOptions::default() };
+    let schedule = load(name, &options)?.schedule;
+    let alltoall = schedule.header().shape.collective.kind() == CollectiveKind::AllToAll;
+    let placements = &Placement::ALL[..if alltoall { 1 } else { 2 }];
+    let variant =
+        optimize(&schedule.proofs()[0], form, placements).map_err(|it| it[0].to_string())?;
+    let topology = Host::h100s(ranks, ranks).cluster(None)?;
+    Ok(Plan { name: name.into(), estimate: Estimate::new(&variant, &topology), variant, topology })
+}
