@@ -13,9 +13,9 @@ pub(crate) fn name() -> String {
     kernel_value("hostname")
 }
 
-/// Equal on ranks that can share memory. As in NCCL, NCCL_HOSTID replaces it.
+/// Equal on ranks that can share memory.
 pub(crate) fn identity() -> String {
-    std::env::var("NCCL_HOSTID").unwrap_or_else(|_| name() + &kernel_value("random/boot_id"))
+    name() + &kernel_value("random/boot_id")
 }
 
 pub(crate) fn random<const N: usize>() -> Result<[u8; N]> {

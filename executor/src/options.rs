@@ -29,6 +29,8 @@ pub struct Options {
     /// Where the count of rounds starts, so that a test can reach its wrap-around.
     #[doc(hidden)]
     pub first_round: u64,
+    /// NCCL_HOSTID: names this rank's host, in place of what the system says.
+    pub(crate) host: Option<String>,
     pub(crate) log: Log,
 }
 
@@ -41,6 +43,7 @@ impl Default for Options {
             trace: false,
             jitter: false,
             first_round: 0,
+            host: None,
             log: Log::default(),
         }
     }
@@ -58,6 +61,7 @@ impl Options {
             |name, value, wanted| Error::usage(format!("{name}: `{value}` is not {wanted}"));
         let mut options = Options {
             settings: Settings::from_vars(&var).map_err(Error::usage)?,
+            host: set("NCCL_HOSTID"),
             log: Log::from_vars(set)?,
             ..Options::default()
         };

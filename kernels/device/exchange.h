@@ -9,8 +9,6 @@ struct ExchangeArguments {
 };
 
 constexpr u32 LANE_HEAD_BYTES = 64;
-// A smaller piece would spend more time on its flag than on its data.
-constexpr u32 LEAST_PIECE_BYTES = 16 << 10;
 
 DEVICE void copy_bytes(Line* operands, u64 from, u64 to, u32 bytes) {
   if (thread_index() == 0) {
@@ -27,11 +25,12 @@ DEVICE bool exchange_message(const Exchange& exchange, const Message& message, u
   const u64 share = (message.bytes / exchange.lanes + LEAST_PIECE_BYTES) & -u64(LEAST_PIECE_BYTES);
   const u32 piece_bytes = lesser<u64>(share, exchange.slot_bytes);
   const bool sends = message.kind == MESSAGE_SEND;
-  const u32 here = message.peer * exchange.lanes + lane, there = exchange.rank * exchange.lanes + lane;
-  const Lane* ours = (const Lane*)(exchange.memory + here * LANE_HEAD_BYTES);
+  const u64 memory = message.far ? exchange.inbox : exchange.memory;
+  const u32 here = message.peer * exchange.lanes + lane, there = message.far ? here : exchange.rank * exchange.lanes + lane;
+  const Lane* ours = (const Lane*)(memory + here * LANE_HEAD_BYTES);
   const Lane* theirs = (const Lane*)(message.remote + there * LANE_HEAD_BYTES);
   const u64 counter = u64(sends ? &ours->sent : &ours->received);
-  const u64 slots = (sends ? message.remote : exchange.memory) + exchange.slots_offset +
+  const u64 slots = (sends ? message.remote : memory) + exchange.slots_offset +
                     u64(sends ? there : here) * 2 * exchange.slot_bytes;
 
   for (u64 at = u64(lane) * piece_bytes; at < message.bytes; at += u64(exchange.lanes) * piece_bytes) {

@@ -20,7 +20,8 @@ struct Clock {
 
 // Waits for `peer`'s greeting and strips its tags. False if it gave up or the calls differ.
 DEVICE bool hear(const Launch& launch, Clock clock, u32 peer, Greeting& heard) {
-  const u64 at = launch.arena + clock.half(launch) + peer * sizeof(Greeting);
+  const u64 inbox = launch.inboxes ? load_plain<u64>(launch.inboxes + peer * 8) : launch.arena;
+  const u64 at = inbox + clock.half(launch) + peer * sizeof(Greeting);
   for (Patience patience;;) {
     const Line buffers = load_line(at + 16);
     const u64 offered = load_relaxed(at + 8), signature = load_acquire(at);
@@ -46,6 +47,15 @@ DEVICE_COLD void wipe_other_half(const Launch& launch, Clock clock) {
   fence_system();
 }
 
+DEVICE_COLD void post_notice(const Launch& launch, Clock clock) {
+  const u64 notice = launch.notices + clock.parity() * sizeof(Notice);
+  for (u32 k = thread_index(); k < sizeof(Launch) / 8; k += block_threads()) {
+    store_plain(notice + 8 + k * 8, ((const u64*)&launch)[k]);
+  }
+  barrier();
+  if (thread_index() == 0) store_release(notice, clock.word);
+}
+
 DEVICE void greet(const Launch& launch) {
   const u32 first_peer = thread_index();
   const u64 first_arena = first_peer < launch.ranks ? load_plain<u64>(launch.arenas + first_peer * 8) : 0;
@@ -56,6 +66,7 @@ DEVICE void greet(const Launch& launch) {
   // A rank that has failed stays silent, so that no peer takes its data for good.
   if (barrier_any(load_relaxed(launch.watch.failed))) return;
   if (clock.round() - (clock.parity() ? wiped.low : wiped.high) >= WIPE_ROUNDS) wipe_other_half(launch, clock);
+  if (launch.notices) post_notice(launch, clock);
   jitter();
 
   if (launch.flags & LAUNCH_OFFERS_BUFFERS) release_earlier_launches();

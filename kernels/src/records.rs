@@ -58,6 +58,8 @@ records! {
         /// A slot flag of the exchange holds the piece's number above these bits, and the size of
         /// the whole message in them.
         MESSAGE_SIZE_BITS: u32 = 44;
+        /// A smaller piece of a message would spend more time on its flag than on its data.
+        LEAST_PIECE_BYTES: u32 = 16 << 10;
         /// Rounds after which LL memory is wiped, long before its 31-bit flags repeat.
         WIPE_ROUNDS: u32 = 1 << 29;
 
@@ -218,6 +220,10 @@ records! {
         /// A table of where each rank's arena is mapped.
         arenas: u64,
         arena: u64,
+        /// Zero on one host. A table of where each rank's greetings arrive, in place of `arena`.
+        inboxes: u64,
+        /// Zero on one host. Two [`Notice`]s, for even and odd calls.
+        notices: u64,
         /// Odd calls use the arena from this offset on.
         half_bytes: u64,
         ll_offset: u64,
@@ -228,6 +234,13 @@ records! {
         rank: u32,
         ranks: u32,
         flags: u32,
+    }
+
+    /// Tells the host which call has started, since it does not see those that a graph replays.
+    Notice {
+        /// Written last.
+        clock: u64,
+        launch: Launch,
     }
 
     /// One step on one tile, in nanoseconds of the device's clock.
@@ -244,9 +257,11 @@ records! {
     Message {
         buffer: u64,
         bytes: u64,
-        /// The peer's exchange memory, or a copy's destination.
+        /// The peer's exchange memory, a copy's destination, or the outbox's exchange memory.
         remote: u64,
-        peer: u32,
+        peer: u16,
+        /// Whether the peer is on another host, and so has its lanes in the inbox and the outbox.
+        far: u16,
         kind: u16,
         /// Messages of one queue go in order, through the same blocks.
         queue: u16,
@@ -268,6 +283,7 @@ records! {
     Exchange {
         watch: Watch,
         memory: u64,
+        inbox: u64,
         /// Where the slots start, after all lanes' heads.
         slots_offset: u64,
         slot_bytes: u32,

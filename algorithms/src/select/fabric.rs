@@ -11,8 +11,10 @@ const GPU_BLOCKS: usize = 264;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Fabric {
     pub ranks: usize,
-    /// More than one means equal hosts, with the ranks grouped by host.
+    /// Equal runs of consecutive ranks, each on one host.
     pub nodes: usize,
+    /// Messages cross a network, which carries only the Simple protocol.
+    pub networked: bool,
     /// The ranks run on the CPU back end.
     pub cpu: bool,
     pub ranks_per_gpu: usize,
@@ -28,7 +30,16 @@ impl Fabric {
     /// One host with a GPU for each rank, all within each other's reach.
     pub fn new(ranks: usize) -> Self {
         let blocks = GPU_BLOCKS;
-        Fabric { ranks, nodes: 1, cpu: false, ranks_per_gpu: 1, ll128: true, direct: true, blocks }
+        Fabric {
+            ranks,
+            nodes: 1,
+            networked: false,
+            cpu: false,
+            ranks_per_gpu: 1,
+            ll128: true,
+            direct: true,
+            blocks,
+        }
     }
 
     /// Threads that share one GPU.

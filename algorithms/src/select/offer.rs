@@ -108,6 +108,10 @@ impl Builder<'_> {
         if allowed.is_empty() {
             return Err("NCCL_PROTO allows no protocol".into());
         }
+        allowed.retain(|&it| it == Protocol::Simple || !self.fabric.networked);
+        if allowed.is_empty() {
+            return Err("Simple is not allowed, and no other protocol runs across hosts".into());
+        }
         allowed.retain(|&it| it != Protocol::Ll128 || self.fabric.ll128);
         if allowed.is_empty() {
             return Err("only LL128 is allowed, and it is not safe between these ranks".into());

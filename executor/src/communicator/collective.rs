@@ -106,6 +106,11 @@ impl Communicator {
                     state.control.store(&plan.place(self.rank, &self.layout, &self.arenas))
                 };
                 let addresses = repertoire.plans.iter().map(place).collect::<Result<Vec<_>>>()?;
+                if let Some(network) = &self.network {
+                    for (&plan, itineraries) in addresses.iter().zip(&repertoire.itineraries) {
+                        network.learn(plan, Arc::clone(&itineraries[self.rank]));
+                    }
+                }
                 entry.insert(Prepared {
                     logged: vec![!self.options.log.shows_info(); addresses.len()],
                     repertoire,
@@ -198,7 +203,7 @@ impl Communicator {
             }),
             None => self.selector.menu(key.kind, Rank::new(key.root), key.placement).map(Arc::new),
         };
-        Repertoire::new(menu.map_err(Error::usage)?, self.budget.is_none())
+        Repertoire::new(menu.map_err(Error::usage)?, self.budget.is_none(), &self.hosts)
     }
 
     /// All but the runs.
@@ -231,6 +236,8 @@ impl Communicator {
             wiped: control.wiped,
             arenas: control.arenas,
             arena: self.arenas[self.rank],
+            inboxes: control.inboxes,
+            notices: self.network.as_ref().map_or(0, |it| it.mailbox.notices),
             half_bytes: self.layout.half_bytes,
             ll_offset: ll.start,
             ll_bytes: ll.end - ll.start,

@@ -15,6 +15,7 @@ pub(super) struct Control {
     pub wiped: Address,
     pub failed: Address,
     pub arenas: Address,
+    pub inboxes: Address,
 }
 
 impl Control {
@@ -27,6 +28,7 @@ impl Control {
             wiped: 0,
             failed: 0,
             arenas: 0,
+            inboxes: 0,
         };
         // Round zero would match an LL128 flag that was never written.
         control.clocks = control.store(&[(first_round + 1) << 8; MAX_BLOCKS as usize])?;

@@ -3,6 +3,7 @@
 use super::control::Control;
 use crate::device::MemoryKind;
 use crate::log::Log;
+use crate::network::Alarm;
 use crate::{Buffer, Device, Error, ErrorKind, Options, Result};
 use msccl_kernels::records::*;
 use std::mem::offset_of;
@@ -95,5 +96,18 @@ impl Faults {
             }
             _ => Error::new(ErrorKind::Aborted, format!("rank {rank} was aborted")),
         }
+    }
+}
+
+impl Alarm for Faults {
+    fn check(&self) -> Result<()> {
+        Faults::check(self)
+    }
+
+    fn raise(&self, error: Error) {
+        if self.check().is_ok() && self.first.set(error.clone()).is_ok() {
+            self.log.warn(self.rank, error);
+        }
+        self.abort();
     }
 }

@@ -71,6 +71,14 @@ pub(super) unsafe fn submit(calls: &[(&Communicator, &Operation, Stream)]) -> Re
 
     for (comm, item, stream) in &items {
         let Some(gpu) = comm.device.driver.gpu() else { continue };
+        if let (Some(network), Item::Work(work)) = (&comm.network, item) {
+            let captured = gpu.capture_id(*stream)?.is_some();
+            match work {
+                Work::Collective(..) => network.expect(None, captured),
+                Work::Exchange(.., messages) => network.expect(Some(messages), captured),
+                Work::Accumulate(..) => {}
+            }
+        }
         let launcher = &mut lock(&comm.state).launcher;
         match item {
             Item::Join => launcher.join(gpu, *stream)?,
@@ -135,6 +143,16 @@ impl Task for Queue<'_> {
     }
 
     unsafe fn advance(&mut self) -> Turn {
+        // SAFETY: as the caller promises.
+        let turn = unsafe { self.run_items() };
+        self.comm.network.as_ref().map_or(turn, |network| network.after(turn))
+    }
+}
+
+impl Queue<'_> {
+    /// # Safety
+    /// As for [`Task::advance`].
+    unsafe fn run_items(&mut self) -> Turn {
         loop {
             // SAFETY: as the caller promises.
             let turn = unsafe {

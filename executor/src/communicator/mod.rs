@@ -18,6 +18,7 @@ pub use registration::Registration;
 pub use trace::{Trace, TraceEvent};
 
 use crate::error::lock;
+use crate::network::{Hosts, Network};
 use crate::plan::{ArenaLayout, Budget};
 use crate::rendezvous::{Meeting, ThreadMeeting, share};
 use crate::{Address, Device, Error, Operation, Options, Result, Stream, UniqueId};
@@ -40,14 +41,17 @@ pub struct Communicator {
     layout: ArenaLayout,
     /// `None` on the CPU.
     budget: Option<Budget>,
-    /// Where each rank's arena is mapped.
+    hosts: Hosts,
+    /// Where each rank's arena is mapped. With several hosts, see [`crate::network::reroute`].
     arenas: Vec<Address>,
-    /// More ranks than cores.
+    /// More ranks than cores, or polls that are system calls anyway: spinning would not pay.
     crowded: bool,
     meeting: Mutex<Box<dyn Meeting>>,
     // The rest is dropped in this order: the first waits for the calls that use the others.
     state: Mutex<State>,
-    faults: fault::Faults,
+    /// `None` if all ranks are on this host.
+    network: Option<Network>,
+    faults: Arc<fault::Faults>,
     _imports: Vec<crate::device::Import>,
     team: Arc<team::Team>,
 }
@@ -57,7 +61,7 @@ struct State {
     launcher: launcher::Launcher,
     control: control::Control,
     prepared: rustc_hash::FxHashMap<repertoire::Key, collective::Prepared>,
-    /// `None` if all ranks are in this process.
+    /// `None` if all ranks are in this process, or on several hosts.
     windows: Option<registration::Windows>,
     tracer: trace::Tracer,
     last_choice: Option<(repertoire::Key, usize)>,

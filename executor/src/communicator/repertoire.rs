@@ -1,5 +1,6 @@
 //! The encoded plans of everything that one kind of call may run.
 
+use crate::network::{Hosts, Itinerary, reroute};
 use crate::plan::Plan;
 use crate::{Error, Result};
 use msccl_algorithms::Menu;
@@ -22,10 +23,12 @@ pub(super) struct Repertoire {
     /// For each candidate, the staged plan that runs if a call is one that its written form cannot
     /// serve: it parks chunks where a ragged buffer has no room, or leaves an input unscaled.
     pub substitutes: Vec<Option<usize>>,
+    /// For each plan and rank, if there are several hosts.
+    pub itineraries: Vec<Vec<Arc<Itinerary>>>,
 }
 
 impl Repertoire {
-    pub fn new(menu: Arc<Menu>, cpu: bool) -> Result<Self> {
+    pub fn new(menu: Arc<Menu>, cpu: bool, hosts: &Hosts) -> Result<Self> {
         let encode =
             |variant, protocol| Plan::new(variant, if cpu { Protocol::Simple } else { protocol });
         let candidates = menu.candidates();
@@ -45,6 +48,9 @@ impl Repertoire {
             }
             substitutes.push(substitute);
         }
-        Ok(Repertoire { menu, plans, substitutes })
+        let itineraries = (plans.iter_mut().filter(|_| hosts.are_several()))
+            .map(|plan| reroute(plan, hosts).into_iter().map(Arc::new).collect())
+            .collect();
+        Ok(Repertoire { menu, plans, substitutes, itineraries })
     }
 }

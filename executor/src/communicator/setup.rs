@@ -1,5 +1,5 @@
 //! Start-up, in three meetings: who the ranks are, where their memory is, and what they have loaded.
-//! After the last, no call needs the host to talk to a peer.
+//! After the last, no call needs a meeting.
 
 use super::control::Control;
 use super::fault::Faults;
@@ -8,8 +8,9 @@ use super::registration::{Board, Windows};
 use super::team::Team;
 use super::{Communicator, State};
 use crate::device::{DeviceInfo, Export, MemoryKind, Path};
+use crate::network::{Hosts, Port};
 use crate::plan::{ArenaLayout, Budget, THREAD_COUNTS};
-use crate::rendezvous::{Meeting, share, share_part};
+use crate::rendezvous::{Meeting, share_part};
 use crate::{Address, Device, Error, Options, Result, host};
 use msccl_algorithms::{Fabric, Selector};
 use msccl_compiler::limits;
@@ -17,7 +18,7 @@ use msccl_kernels::records::MAX_THREADS;
 use msccl_kernels::{Fp8Flavour, Routine};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 
 /// Enough to fill a GPU's links; the rest of it is left to the application.
 const BLOCKS_FOR_LINKS: u32 = 64;
@@ -27,6 +28,8 @@ struct Card {
     /// What must be equal on all ranks, by name.
     terms: Vec<(String, String)>,
     host: String,
+    /// What messages call the host.
+    host_name: String,
     process: u64,
     nonce: u64,
     device: DeviceInfo,
@@ -37,8 +40,12 @@ struct Card {
 #[derive(Serialize, Deserialize)]
 struct Memory {
     arena: Address,
-    /// The arena and the board, if any rank is in another process.
-    exports: Option<(Export, Export)>,
+    /// If any rank of its host is in another process.
+    export: Option<Export>,
+    /// If moreover all ranks are on one host.
+    board: Option<Export>,
+    /// Its address on the network, if they are not.
+    port: Option<Vec<u8>>,
     /// What holds on the paths to all peers.
     paths: Path,
 }
@@ -64,26 +71,25 @@ pub(super) fn set_up(
 ) -> Result<Communicator> {
     let (launcher, cards) = share_part(&mut *meeting, introduce(device, options))?;
     check_alike(cards.iter().map(|card| &card.terms))?;
-    if let Some(far) = cards.iter().position(|card| card.host != cards[0].host) {
-        return Err(Error::usage(format!(
-            "rank {far} is on another host than rank 0; a communicator spans one host"
-        )));
-    }
+    let hosts = Hosts::new(&cards.iter().map(|card| card.host.as_str()).collect::<Vec<_>>());
     let (ranks, own) = (cards.len(), &cards[rank]);
     let is_near = |peer: usize| cards[peer].process == own.process;
     let (budget, ranks_per_gpu) = agree_on_budget(&cards, options);
     let layout = ArenaLayout::new(
         ranks,
         budget.map(|it| it.resident(MAX_THREADS).min(it.threads / MAX_THREADS)),
+        hosts.are_several(),
     );
     let on_this_device =
         (0..ranks).filter(|&peer| is_near(peer) && cards[peer].device == own.device);
     let neighbours = on_this_device.collect();
     let team = Team::find(cards[0].nonce, ranks);
 
-    let offered = offer_memory(device, &cards, rank, &layout, &team);
-    let (board, memories) = share_part(&mut *meeting, offered)?;
+    let offered = offer_memory(device, &cards, rank, &layout, &team, options);
+    let ((board, mut port), memories) = share_part(&mut *meeting, offered)?;
     let fabric = Fabric {
+        nodes: hosts.nodes(),
+        networked: hosts.are_several(),
         cpu: budget.is_none(),
         ranks_per_gpu,
         ll128: budget.is_some() && memories.iter().all(|it| it.paths.whole_lines),
@@ -95,15 +101,28 @@ pub(super) fn set_up(
     let equip = || {
         let (mut arenas, mut imports, mut boards) = (Vec::new(), Vec::new(), Vec::new());
         for (peer, memory) in memories.iter().enumerate() {
-            let exports = memory.exports.as_ref().filter(|_| !is_near(peer));
-            let import = exports.map(|it| device.import(&it.0)).transpose()?;
+            if let Some((port, address)) = port.as_mut().zip(memory.port.as_ref())
+                && hosts.apart(rank, peer)
+            {
+                // SAFETY: the address is that of the peer's port.
+                unsafe { port.connect(peer, &cards[peer].host_name, address) }?;
+                arenas.push(port.mailbox.outbox);
+                continue;
+            }
+            let export = memory.export.as_ref().filter(|_| !is_near(peer));
+            let import = export.map(|it| device.import(it)).transpose()?;
             arenas.push(import.as_ref().map_or(memory.arena, |it| it.address));
             imports.extend(import);
-            boards.push(exports.map(|it| &it.1));
+            boards.push(memory.board.as_ref().filter(|_| !is_near(peer)));
         }
         let windows = board.map(|board| Windows::new(board, &boards)).transpose()?;
-        let control = Control::new(device, &arenas, options.first_round)?;
-        let faults = Faults::new(device, rank, &control, options)?;
+        let mut control = Control::new(device, &arenas, options.first_round)?;
+        if let Some(inbox) = port.as_ref().map(|it| it.mailbox.inbox) {
+            let of = |peer| if hosts.apart(rank, peer) { inbox } else { arenas[rank] };
+            control.inboxes = control.store(&(0..ranks).map(of).collect::<Vec<_>>())?;
+            arenas.push(inbox);
+        }
+        let faults = Arc::new(Faults::new(device, rank, &control, options)?);
         let selector = Selector::new(&options.settings, fabric).map_err(Error::usage)?;
         let fingerprint = selector.fingerprint();
         Ok(((arenas, imports, windows, control, faults, selector), fingerprint))
@@ -111,13 +130,19 @@ pub(super) fn set_up(
     let (equipment, fingerprints) = share_part(&mut *meeting, equip())?;
     let (arenas, imports, windows, control, faults, selector) = equipment;
     check_alike(fingerprints.iter())?;
+    let network = port.map(|port| port.start(faults.clone())).transpose();
     // Nobody leaves, and frees what the others map, before all have agreed.
-    share(&mut *meeting, Ok(()))?;
+    let (network, _) = share_part(&mut *meeting, network.map(|it| (it, ())))?;
 
     options.log.info(
         rank,
         format_args!("msccl {}: rank {rank} of {ranks} on {device:?}", env!("CARGO_PKG_VERSION")),
     );
+    if hosts.are_several() {
+        let (host, nodes) = (&own.host_name, fabric.nodes);
+        let shape = format_args!("nodes = {nodes}, gpus = {}", ranks / nodes);
+        options.log.info(rank, format_args!("on {host}, over UCX; schedules get {shape}"));
+    }
     selector.notes().iter().for_each(|note| options.log.info(rank, note));
     let launcher = launcher.beside(neighbours);
     let state = State {
@@ -138,9 +163,12 @@ pub(super) fn set_up(
         layout,
         budget,
         arenas,
-        crowded: std::thread::available_parallelism().is_ok_and(|cores| ranks > cores.get()),
+        crowded: network.is_some()
+            || std::thread::available_parallelism().is_ok_and(|cores| ranks > cores.get()),
         meeting: Mutex::new(meeting),
         state: Mutex::new(state),
+        hosts,
+        network,
         faults,
         _imports: imports,
         team,
@@ -170,7 +198,8 @@ fn introduce(device: &Device, options: &Options) -> Result<(Launcher, Card)> {
     ];
     let card = Card {
         terms: terms.map(|(name, value)| (name.to_owned(), value)).into(),
-        host: host::identity(),
+        host: options.host.clone().unwrap_or_else(host::identity),
+        host_name: options.host.clone().unwrap_or_else(host::name),
         process: host::process_token()?,
         nonce: u64::from_le_bytes(host::random()?),
         device: device.driver.info().clone(),
@@ -227,16 +256,18 @@ fn offer_memory(
     rank: usize,
     layout: &ArenaLayout,
     team: &Team,
-) -> Result<(Option<Board>, Memory)> {
+    options: &Options,
+) -> Result<((Option<Board>, Option<Port>), Memory)> {
     let own = &cards[rank];
+    let on_host = || cards.iter().filter(|card| card.host == own.host);
     let mut paths = Path::IDEAL;
-    for card in cards {
+    for card in on_host() {
         paths = paths.and(device.driver.check_path(&card.device)?);
         if card.process == own.process && card.device != own.device {
             device.driver.enable_peer(&card.device)?;
         }
     }
-    let one_process = cards.iter().all(|card| card.process == own.process);
+    let one_process = on_host().all(|card| card.process == own.process);
     // On the CPU, shared memory takes a descriptor, of which a thousand threads would have too few.
     let private = one_process && own.budget.is_none();
     let arena = device.allocate_as(
@@ -244,9 +275,16 @@ fn offer_memory(
         if private { MemoryKind::Private } else { MemoryKind::Polled },
     )?;
     layout.flags().into_iter().try_for_each(|flags| arena.zero_fresh(flags))?;
-    let board = (!one_process).then(Board::new).transpose()?;
-    let exports = board.as_ref().map(|board| Ok((arena.export()?, board.export()?))).transpose()?;
-    let memory = Memory { arena: arena.address(), exports, paths };
+    let board = (!one_process && !layout.networked).then(Board::new).transpose()?;
+    let open = || Port::open(device, layout, rank, cards[0].nonce, options.bounded_timeout());
+    let port = layout.networked.then(open).transpose()?;
+    let memory = Memory {
+        arena: arena.address(),
+        export: (!one_process).then(|| arena.export()).transpose()?,
+        board: board.as_ref().map(Board::export).transpose()?,
+        port: port.as_ref().map(Port::address).transpose()?,
+        paths,
+    };
     team.keep(arena);
-    Ok((board, memory))
+    Ok(((board, port), memory))
 }

@@ -74,6 +74,7 @@ impl Communicator {
             let exchange = Exchange {
                 watch: self.faults.watch,
                 memory: self.arenas[self.rank] + heads.start,
+                inbox: self.network.as_ref().map_or(0, |it| it.mailbox.inbox + heads.start),
                 slots_offset: heads.end - heads.start,
                 slot_bytes: self.layout.lane_slot_bytes,
                 lanes,
@@ -115,13 +116,14 @@ impl Communicator {
                 true => (MESSAGE_SEND, lanes, (peer + ranks - rank) % ranks),
                 false => (MESSAGE_RECEIVE, lanes, (rank + ranks - peer) % ranks),
             };
+            let far = self.hosts.apart(rank, peer).into();
             // A caller may leave out an empty transfer that its peer makes.
             if bytes > 0 {
                 let earlier = &mut counts[peer][usize::from(sends)];
                 *earlier += 1;
                 rounds.push((
                     (*earlier, distance),
-                    Message { buffer, bytes, remote, peer: peer as u32, kind, queue: 0 },
+                    Message { buffer, bytes, remote, peer: peer as u16, far, kind, queue: 0 },
                 ));
             }
         }

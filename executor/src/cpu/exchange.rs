@@ -24,6 +24,7 @@ pub(crate) struct Exchanging<'a> {
 struct Lanes {
     layout: ArenaLayout,
     memory: Address,
+    inbox: Address,
     rank: usize,
 }
 
@@ -36,7 +37,8 @@ impl<'a> Exchanging<'a> {
                 queues.push(Queue { at, bytes_done: 0 });
             }
         }
-        let lanes = Lanes { layout, memory: exchange.memory, rank: exchange.rank as usize };
+        let Exchange { memory, inbox, .. } = exchange;
+        let lanes = Lanes { layout, memory, inbox, rank: exchange.rank as usize };
         Exchanging { messages, watch: exchange.watch, lanes, queues }
     }
 }
@@ -87,8 +89,10 @@ impl Lanes {
         let lane = |memory: Address, (head, slots): (u64, u64)| {
             (memory + head - start, memory + slots - start)
         };
-        let (ours, our_slots) = lane(self.memory, self.layout.lane(peer));
-        let (theirs, their_slots) = lane(message.remote, self.layout.lane(self.rank));
+        let (memory, there) =
+            if message.far != 0 { (self.inbox, peer) } else { (self.memory, self.rank) };
+        let (ours, our_slots) = lane(memory, self.layout.lane(peer));
+        let (theirs, their_slots) = lane(message.remote, self.layout.lane(there));
         // SAFETY: the heads are words of live arenas.
         let field = |head: Address, offset: usize| unsafe { word(head + offset as u64) };
 

@@ -41,7 +41,7 @@ fn now_ns() -> u64 {
     START.get_or_init(Instant::now).elapsed().as_nanos() as u64 + 1
 }
 
-fn progress(round: u64, step: u32) -> u64 {
+pub(crate) fn progress(round: u64, step: u32) -> u64 {
     (round << STEP_BITS) + u64::from(step) + 1
 }
 
@@ -85,6 +85,8 @@ impl Task for Interpreter {
 
 impl Interpreter {
     pub fn new(launch: Launch, spec: KernelSpec) -> Self {
+        // As in the kernel, an empty call is only its greetings.
+        let blocks = if launch.chunk_bytes == 0 { 0 } else { launch.first.blocks as usize };
         Interpreter {
             launch,
             arithmetic: Arithmetic {
@@ -96,7 +98,7 @@ impl Interpreter {
             heard: 0,
             all_offered: true,
             buffers: SmallVec::new(),
-            cursors: smallvec::smallvec![Cursor::default(); launch.first.blocks as usize],
+            cursors: smallvec::smallvec![Cursor::default(); blocks],
         }
     }
 
@@ -125,6 +127,11 @@ impl Interpreter {
                     self.arithmetic.dtype.size(),
                 );
             }
+            if launch.notices != 0 {
+                let notice = (launch.notices as *mut Notice).add(clock as usize & 1);
+                (*notice).launch = *launch;
+                word(notice as Address).store(clock, Release);
+            }
             for peer in 0..u64::from(launch.ranks) {
                 let entry = |table: Address| {
                     if table == 0 { 0 } else { word(table + peer * 8).load(Relaxed) }
@@ -145,8 +152,12 @@ impl Interpreter {
     /// `None` once every rank's greeting has come.
     unsafe fn hear(&mut self, clock: u64) -> Option<Turn> {
         while self.heard < self.launch.ranks as usize {
-            let at =
-                self.launch.arena + self.half(clock) + (self.heard * size_of::<Greeting>()) as u64;
+            let inbox = match self.launch.inboxes {
+                0 => self.launch.arena,
+                // SAFETY: as for `advance`.
+                table => unsafe { word(table + self.heard as u64 * 8) }.load(Relaxed),
+            };
+            let at = inbox + self.half(clock) + (self.heard * size_of::<Greeting>()) as u64;
             // SAFETY: as for `advance`.
             let field = |offset| unsafe { word(at + offset) }.load(Acquire);
             let signature = field(0);

@@ -7,7 +7,7 @@ mod interpreter;
 mod moves;
 
 pub(crate) use exchange::Exchanging;
-pub(crate) use interpreter::Interpreter;
+pub(crate) use interpreter::{Interpreter, progress};
 pub(crate) use moves::accumulate;
 
 use crate::Address;
@@ -33,7 +33,7 @@ pub(crate) enum Turn {
     Failed(Report),
 }
 
-fn fault(cause: u32, peer: usize) -> Report {
+pub(crate) fn fault(cause: u32, peer: usize) -> Report {
     Report { cause: cause.into(), peer: peer as u64, ..Report::default() }
 }
 

@@ -21,13 +21,17 @@ pub(crate) struct ArenaLayout {
     pub lane_heads: Range<u64>,
     pub lane_slot_bytes: u32,
     pub bytes: u64,
+    /// The ranks are on several hosts.
+    pub networked: bool,
 }
 
 impl ArenaLayout {
     /// `gpu_blocks` is how many blocks of the largest size a rank may launch; `None` on the CPU.
-    pub fn new(ranks: usize, gpu_blocks: Option<u32>) -> Self {
+    pub fn new(ranks: usize, gpu_blocks: Option<u32>, networked: bool) -> Self {
         let ranks = ranks as u64;
         let (flagged, plain, lane_memory, largest_lane_slot) = match gpu_blocks {
+            // Only Simple crosses a network, and each rank pins two more arenas in host memory.
+            _ if networked => (0, 16 * MIB, 16 * MIB, MIB),
             Some(_) => (8 * MIB, 32 * MIB, 32 * MIB, MIB),
             None => (0, 16 * MIB, 8 * MIB, MIB / 8),
         };
@@ -56,6 +60,7 @@ impl ArenaLayout {
             bytes: lane_heads.end + slots * lane_slot_bytes,
             lane_heads,
             lane_slot_bytes: lane_slot_bytes as u32,
+            networked,
         }
     }
 
@@ -74,9 +79,9 @@ impl ArenaLayout {
         [0..self.plain.start, second..second + self.plain.start, self.lane_heads.clone()]
     }
 
-    /// The offset of the head, and of the first slot, of the CPU's one lane from `peer`.
-    pub fn lane(&self, peer: usize) -> (u64, u64) {
-        let slots = 2 * u64::from(self.lane_slot_bytes) * peer as u64;
-        (self.lane_heads.start + peer as u64 * LANE_HEAD_BYTES, self.lane_heads.end + slots)
+    /// The offset of a lane's head, and of its first slot. Each peer's lanes are numbered in turn.
+    pub fn lane(&self, number: usize) -> (u64, u64) {
+        let slots = 2 * u64::from(self.lane_slot_bytes) * number as u64;
+        (self.lane_heads.start + number as u64 * LANE_HEAD_BYTES, self.lane_heads.end + slots)
     }
 }

@@ -18,6 +18,8 @@ pub(crate) fn knob(name: &str, default: u64) -> u64 {
 
 /// Staging that one tile of a CPU rank may fill and still find in the cache.
 const CPU_TILE_STAGING: u64 = 256 << 10;
+/// A shorter message would spend much of its time on system calls and on its credit.
+const NETWORK_TILE: u64 = 256 << 10;
 
 /// The length of a segment and of its chunks. The last chunks may be short, or empty.
 #[derive(Clone, Copy, Debug)]
@@ -167,6 +169,7 @@ impl Plan {
         let room = (region.end - region.start) / (slots * u64::from(slices) * granule.wire_bytes);
         let preferred = match budget {
             _ if !self.pipelines => 1 << 30,
+            _ if layout.networked => knob("K_NET_TILE", NETWORK_TILE),
             None => (CPU_TILE_STAGING / slots).max(4096),
             Some(_) => knob("K_TILE", 128 << 10),
         } / granule.bytes;

@@ -46,7 +46,7 @@ pub(crate) struct RankPlan {
 }
 
 /// An arena address before the arenas are known: a rank, and an offset into one of its regions.
-fn unplaced(owner: usize, offset: u32) -> u64 {
+pub(crate) fn unplaced(owner: usize, offset: u32) -> u64 {
     (owner as u64) << 32 | u64::from(offset)
 }
 

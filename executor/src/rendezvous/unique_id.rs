@@ -2,9 +2,10 @@
 
 use super::frame::{self, Hello, Secret};
 use super::{Meeting, hub};
+use crate::interface::Interface;
 use crate::{Error, Result, host};
 use std::io::{self, BufReader, Write};
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream};
+use std::net::{IpAddr, Ipv6Addr, SocketAddr, TcpListener, TcpStream};
 use std::time::{Duration, Instant};
 
 const MAGIC: &[u8; 8] = b"msccl\0\0\x01";
@@ -23,7 +24,7 @@ pub struct UniqueId {
 impl UniqueId {
     /// Starts the thread that introduces the ranks to each other. This process must outlive that.
     pub fn new() -> Result<UniqueId> {
-        let address = SocketAddr::from((Ipv4Addr::LOCALHOST, 0));
+        let address = SocketAddr::from((Interface::chosen()?.address, 0));
         UniqueId { address, secret: host::random()?, patient: false }.serve()
     }
 

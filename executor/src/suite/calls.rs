@@ -13,7 +13,7 @@ pub(super) fn random_trial(random: &mut fastrand::Rng, ranks: usize, most_bytes:
     Trial { placement, offset, ..Trial::new(Shape { collective, ranks, segment_chunks: 1 }, count) }
 }
 
-on_targets!(selected_calls_of_mixed_kinds: cpu, lanes32, gpu);
+on_targets!(selected_calls_of_mixed_kinds: cpu, lanes32, gpu, hosts);
 fn selected_calls_of_mixed_kinds(target: Target) {
     let (calls, bytes) = if target.is_emulated() { (30, 1 << 14) } else { (150, 4 << 20) };
     let mut random = fastrand::Rng::with_seed(1);
@@ -47,7 +47,7 @@ fn submit(rigs: &[Rig], operations: impl Fn(usize) -> Vec<Operation> + Sync) {
     on_each(rigs, run).unwrap();
 }
 
-on_targets!(uneven_all_to_all: cpu, lanes32, gpu);
+on_targets!(uneven_all_to_all: cpu, lanes32, gpu, hosts);
 fn uneven_all_to_all(target: Target) {
     const ROOM: usize = 900_000;
     let rigs = target.rigs(3, 0, None);
@@ -81,7 +81,7 @@ fn uneven_all_to_all(target: Target) {
     }
 }
 
-on_targets!(a_group_of_many_messages_keeps_their_order: cpu, lanes32, gpu);
+on_targets!(a_group_of_many_messages_keeps_their_order: cpu, lanes32, gpu, hosts);
 fn a_group_of_many_messages_keeps_their_order(target: Target) {
     let rigs = target.rigs(2, 0, None);
     let inputs = [0, 1].map(|rank| words(&rigs[rank], (0..120).map(|at| 1000 * rank as i32 + at)));

@@ -56,7 +56,7 @@ fn another_count_fails_on_both_ranks(target: Target) {
     }
 }
 
-on_targets!(abort_frees_a_waiting_call: cpu, lanes32, gpu);
+on_targets!(abort_frees_a_waiting_call: cpu, lanes32, gpu, hosts);
 fn abort_frees_a_waiting_call(target: Target) {
     for way in target.ways() {
         let options = Options { timeout: Duration::from_secs(3600), ..target.options(Some(way)) };

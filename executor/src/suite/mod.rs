@@ -6,6 +6,7 @@ mod corpus;
 mod faults;
 mod fnuz;
 mod gpu;
+mod hosts;
 mod numbers;
 mod schedules;
 mod traces;
@@ -39,6 +40,23 @@ macro_rules! on_targets {
         fn gpu() {
             let _alone = crate::suite::gpu::alone();
             super::$check(crate::suite::Target::Gpu);
+        }
+    };
+    (@ $check:ident hosts) => {
+        mod hosts {
+            crate::suite::on_targets!(@ hosts $check cpu Cpu "needs UCX");
+            crate::suite::on_targets!(@ hosts $check lanes32 Lanes32 "needs UCX");
+            crate::suite::on_targets!(@ hosts $check device Gpu "needs UCX and a GPU");
+        }
+    };
+    (@ hosts $check:ident $name:ident $target:ident $reason:literal) => {
+        #[test]
+        #[ignore = $reason]
+        fn $name() {
+            use crate::suite::{Target, gpu, hosts};
+            let _alone = (Target::$target == Target::Gpu).then(gpu::alone);
+            hosts::POSING.set(true);
+            super::super::$check(Target::$target);
         }
     };
     (@ $check:ident cpu) => { crate::suite::on_targets!(@ $check cpu Cpu); };
@@ -89,6 +107,9 @@ impl Target {
 
     /// Not every machine has the paths for LL128 and the direct form.
     fn allows(self, (form, protocol): Way) -> bool {
+        if hosts::POSING.get() {
+            return form != Form::Direct && protocol == Protocol::Simple;
+        }
         let devices = self.devices(8);
         let pairs = devices.iter().flat_map(|from| devices.iter().map(move |to| (from, to)));
         let paths = pairs.map(|(from, to)| from.driver.check_path(to.driver.info()).unwrap());
@@ -107,7 +128,12 @@ impl Target {
     }
 
     fn rigs_with(self, ranks: usize, bytes: usize, options: &Options) -> Vec<Rig> {
-        rigs(Communicator::local(&self.devices(ranks), options).unwrap(), bytes, false).unwrap()
+        let comms = if hosts::POSING.get() {
+            hosts::join(self, &("a".repeat(ranks / 2) + &"b".repeat(ranks.div_ceil(2))), options)
+        } else {
+            Communicator::local(&self.devices(ranks), options)
+        };
+        rigs(comms.unwrap(), bytes, false).unwrap()
     }
 
     fn rigs(self, ranks: usize, bytes: usize, way: Option<Way>) -> Vec<Rig> {

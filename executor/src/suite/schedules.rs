@@ -9,7 +9,7 @@ fn in_both_placements(trial: Trial) -> [Trial; 2] {
     Placement::ALL.map(|placement| Trial { placement, ..trial.clone() })
 }
 
-on_targets!(every_builtin: cpu, lanes32, gpu);
+on_targets!(every_builtin: cpu, lanes32, gpu, hosts);
 fn every_builtin(target: Target) {
     let (rank_counts, counts): (&[usize], &[usize]) = match target {
         Target::Cpu => (&[1, 2, 3, 8], &[1, 1009]),
@@ -36,7 +36,7 @@ fn every_builtin(target: Target) {
     }
 }
 
-on_targets!(awkward_counts_and_addresses: cpu, lanes32, lanes64, gpu);
+on_targets!(awkward_counts_and_addresses: cpu, lanes32, lanes64, gpu, hosts);
 fn awkward_counts_and_addresses(target: Target) {
     let counts: &[usize] = if target.is_emulated() {
         &[0, 1, 120, 1021]
@@ -64,7 +64,7 @@ fn awkward_counts_and_addresses(target: Target) {
     }
 }
 
-on_targets!(many_tiles_reuse_their_slots: cpu, lanes32, gpu);
+on_targets!(many_tiles_reuse_their_slots: cpu, lanes32, gpu, hosts);
 fn many_tiles_reuse_their_slots(target: Target) {
     let (ranks, count) = if target == Target::Gpu { (4, 12_000_001) } else { (3, 600_001) };
     let names = ["allreduce_allpairs", "broadcast_ring"];
@@ -159,7 +159,7 @@ fn long_plans_span_pages(target: Target) {
     }
 }
 
-on_targets!(flags_wrap_around: cpu, lanes32, gpu);
+on_targets!(flags_wrap_around: cpu, lanes32, gpu, hosts);
 fn flags_wrap_around(target: Target) {
     let algorithm = builtin("allreduce_allpairs", 2);
     let trials: Vec<_> = (0..if target.is_emulated() { 8 } else { 300 })

@@ -1,0 +1,90 @@
+//! All of a rank's work for the network, as one step that never blocks.
+
+use super::collectives::Collectives;
+use super::lanes::Lanes;
+use super::links::Links;
+use super::{Alarm, Itinerary, Mailbox};
+use crate::error::lock;
+use crate::{Address, ErrorKind};
+use rustc_hash::FxHashMap;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+/// How long a rank that leaves waits for its peers to confirm what it sent, and one that has failed.
+const FAREWELL: Duration = Duration::from_secs(10);
+const HASTY_FAREWELL: Duration = Duration::from_secs(1);
+
+/// By the address of their plans.
+pub(super) type Itineraries = Arc<Mutex<FxHashMap<Address, Arc<Itinerary>>>>;
+
+pub(super) struct Courier {
+    pub links: Links,
+    rank: usize,
+    mailbox: Mailbox,
+    itineraries: Itineraries,
+    alarm: Arc<dyn Alarm>,
+    collectives: Collectives,
+    lanes: Lanes,
+    /// The peers have been told, and nothing more is forwarded.
+    failed: bool,
+}
+
+impl Courier {
+    pub fn new(
+        links: Links,
+        rank: usize,
+        mailbox: Mailbox,
+        itineraries: Itineraries,
+        alarm: Arc<dyn Alarm>,
+    ) -> Courier {
+        let lanes = Lanes::new(rank, links.peers(), mailbox.layout.lanes);
+        let collectives = Collectives::default();
+        Courier { links, rank, mailbox, itineraries, alarm, collectives, lanes, failed: false }
+    }
+
+    /// True if anything of a call came or went.
+    pub fn step(&mut self) -> bool {
+        // A fault is read first, so that the greeting of the call that met it still goes out.
+        let fault = self.alarm.check().err().filter(|it| it.kind() != ErrorKind::Aborted);
+        let moved = self.forward() | self.links.progress();
+        if !self.failed
+            && let Some(error) = fault.or_else(|| self.links.trouble())
+        {
+            self.failed = true;
+            self.links.tell_failure(&error.to_string());
+            self.alarm.raise(error);
+        }
+        moved
+    }
+
+    fn forward(&mut self) -> bool {
+        let Courier { links, mailbox, itineraries, .. } = self;
+        let itinerary_of = |plan| Arc::clone(&lock(itineraries)[&plan]);
+        !self.failed
+            && self.collectives.forward(mailbox, links, itinerary_of)
+                | self.lanes.forward(mailbox, links)
+    }
+
+    /// Whether the kernel is yet to write to the outbox, given the calls, pieces and receipts that
+    /// have been `launched`.
+    pub fn awaits_kernel(&self, launched: u64) -> bool {
+        let seen = self.collectives.started + self.lanes.forwarded;
+        (seen < launched || self.collectives.is_under_way()) && self.alarm.check().is_ok()
+    }
+
+    /// A kernel ends once its data is in the outbox, so peers may still need what is there.
+    pub fn leave(mut self) {
+        self.step();
+        if self.collectives.is_under_way() && !self.failed {
+            self.links.tell_failure(&format!("rank {} has left during a call", self.rank));
+        }
+        self.links.say_goodbye();
+        let patience = if self.alarm.check().is_ok() { FAREWELL } else { HASTY_FAREWELL };
+        let deadline = Instant::now() + patience;
+        while !self.links.all_gone() && Instant::now() < deadline {
+            if !self.links.progress() {
+                std::thread::sleep(Duration::from_micros(100));
+            }
+        }
+    }
+}

@@ -1,0 +1,53 @@
+//! Which ranks share a host.
+
+/// For each rank, the first rank on its host.
+#[derive(Clone, Debug)]
+pub(crate) struct Hosts(Vec<usize>);
+
+impl Hosts {
+    pub fn new(identities: &[&str]) -> Hosts {
+        let first = |identity| identities.iter().take_while(|&it| it != identity).count();
+        Hosts(identities.iter().map(first).collect())
+    }
+
+    pub fn are_several(&self) -> bool {
+        self.0.iter().any(|&first| first != 0)
+    }
+
+    pub fn apart(&self, one: usize, other: usize) -> bool {
+        self.0[one] != self.0[other]
+    }
+
+    /// Schedules take a node to be a run of consecutive ranks, and all nodes to be of one size. This
+    /// is the fewest such nodes of which none spans hosts.
+    pub fn nodes(&self) -> usize {
+        let ranks = self.0.len();
+        let fits = |&size: &usize| {
+            ranks.is_multiple_of(size)
+                && self.0.chunks(size).all(|node| node.iter().all(|&host| host == node[0]))
+        };
+        ranks / (1..=ranks).rev().find(fits).unwrap_or(1)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Hosts;
+
+    #[test]
+    fn no_node_spans_hosts() {
+        for (ranks, nodes) in [
+            ("a", 1),
+            ("a a a", 1),
+            ("a a b b", 2),
+            ("b b a a c c", 3),
+            ("a a a a b b", 3),
+            ("a a b b a a", 3),
+            ("a a a b", 4),
+            ("a b a b", 4),
+        ] {
+            let hosts = Hosts::new(&ranks.split(' ').collect::<Vec<_>>());
+            assert_eq!((hosts.nodes(), hosts.are_several()), (nodes, nodes > 1), "{ranks}");
+        }
+    }
+}

@@ -1,0 +1,296 @@
+//! This rank's connections to the ranks of other hosts. Each raises its flags in the order in which
+//! they were sent, and only after all data that was sent before them has landed.
+
+use super::Mailbox;
+use super::ucx::{Event, Worker};
+use crate::{Address, Error, Result};
+use bytemuck::{Pod, Zeroable};
+use msccl_kernels::records::Greeting;
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::os::fd::RawFd;
+use std::sync::atomic::Ordering::Release;
+use std::time::{Duration, Instant};
+
+/// A peer is lost after this many of our heartbeats with no sign of it. Counting beats and not
+/// seconds spares a job that was suspended as a whole.
+const SILENT_BEATS: u32 = 6;
+/// So that loss shows before any wait times out, and the error names the rank at fault.
+const BEATS_IN_TIMEOUT: u32 = 8;
+const SHORTEST_BEAT: Duration = Duration::from_millis(250);
+/// Every transport takes a header of this much more than a note.
+const LONGEST_REASON: usize = 512;
+
+const DATA: u32 = 0;
+const FLAG: u32 = 1;
+const GREETING: u32 = 2;
+const HEARTBEAT: u32 = 3;
+const GOODBYE: u32 = 4;
+/// The reason follows the note.
+const FAILURE: u32 = 5;
+
+/// The header of every message.
+#[repr(C)]
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+struct Note {
+    /// Known only to the ranks of this communicator.
+    token: u64,
+    sequence: u64,
+    sender: u32,
+    kind: u32,
+    /// Offsets in the receiver's inbox.
+    body: u64,
+    flag: u64,
+    value: u64,
+}
+
+impl Note {
+    /// Also gives the rest of the header.
+    fn read(header: &[u8]) -> Option<(Note, &[u8])> {
+        let (note, rest) = header.split_at_checked(size_of::<Note>())?;
+        Some((bytemuck::pod_read_unaligned(note), rest))
+    }
+}
+
+/// Bytes of the outbox, and their offset in a peer's inbox.
+#[derive(Clone, Default)]
+pub(super) struct Parcel {
+    pub bytes: Range<Address>,
+    pub offset: u64,
+}
+
+#[derive(Default)]
+struct Link {
+    rank: usize,
+    name: String,
+    sent: u64,
+    delivered: u64,
+    /// Headers that came before their turn, by sequence.
+    early: BTreeMap<u64, Vec<u8>>,
+    greetings: u64,
+    silent_beats: u32,
+    /// We have said goodbye, and send nothing more.
+    closed: bool,
+    /// It has said goodbye, or is lost.
+    gone: bool,
+}
+
+pub(super) struct Links {
+    worker: Worker,
+    mailbox: Mailbox,
+    rank: usize,
+    token: u64,
+    /// In the order of their ranks, which is also that of the worker's connections.
+    links: Vec<Link>,
+    calls: u64,
+    beat: Duration,
+    next_beat: Instant,
+    /// The first loss of a peer, or failure that one has told of.
+    trouble: Option<Error>,
+}
+
+impl Links {
+    /// # Safety
+    /// The mailbox's memory outlives the result.
+    pub unsafe fn open(
+        mailbox: &Mailbox,
+        rank: usize,
+        token: u64,
+        timeout: Duration,
+    ) -> Result<Links> {
+        let (inbox, room) = (mailbox.inbox, mailbox.layout.bytes);
+        let landing = move |header: &[u8], bytes: u64| {
+            let (note, _) = Note::read(header)?;
+            let fits =
+                |offset: u64, bytes| offset.checked_add(bytes).is_some_and(|end| end <= room);
+            let flag_bytes = if note.kind == GREETING { size_of::<Greeting>() as u64 } else { 8 };
+            let valid = fits(note.body, bytes) && fits(note.flag, flag_bytes) && note.flag % 8 == 0;
+            (note.token == token && valid).then(|| inbox + note.body)
+        };
+        Ok(Links {
+            // SAFETY: every landing place is in the inbox, which the caller keeps.
+            worker: unsafe { Worker::open(Box::new(landing)) }?,
+            mailbox: mailbox.clone(),
+            rank,
+            token,
+            links: Vec::new(),
+            calls: 0,
+            beat: (timeout / BEATS_IN_TIMEOUT).max(SHORTEST_BEAT),
+            next_beat: Instant::now(),
+            trouble: None,
+        })
+    }
+
+    pub fn address(&self) -> Result<Vec<u8>> {
+        self.worker.address()
+    }
+
+    /// Peers are added in the order of their ranks.
+    ///
+    /// # Safety
+    /// `address` is what that rank's links gave.
+    pub unsafe fn connect(&mut self, rank: usize, host: &str, address: &[u8]) -> Result<()> {
+        let name = format!("rank {rank} on {host}");
+        // SAFETY: as the caller promises.
+        unsafe { self.worker.connect(address, &name) }?;
+        self.links.push(Link { rank, name, ..Link::default() });
+        Ok(())
+    }
+
+    pub fn peers(&self) -> impl Iterator<Item = usize> {
+        self.links.iter().map(|link| link.rank)
+    }
+
+    fn index_of(&self, peer: usize) -> Option<usize> {
+        self.links.binary_search_by_key(&peer, |link| link.rank).ok()
+    }
+
+    /// Sends a parcel, and then perhaps a value for the flag at some offset.
+    pub fn send(&mut self, peer: usize, parcel: Parcel, flag: Option<(u64, u64)>) {
+        let Range { start, end } = parcel.bytes;
+        let outbox = self.mailbox.outbox..self.mailbox.notices;
+        assert!(start == end || outbox.start <= start && end <= outbox.end);
+        let (kind, (flag, value)) = flag.map_or((DATA, (0, 0)), |flag| (FLAG, flag));
+        let note = Note { kind, body: parcel.offset, flag, value, ..Note::default() };
+        let index = self.index_of(peer).expect("every rank of another host has a link");
+        self.post(index, note, &[], parcel.bytes);
+    }
+
+    /// Gives every peer the first word of a greeting, at an offset.
+    pub fn greet(&mut self, flag: u64, value: u64) {
+        self.calls += 1;
+        self.tell_all(Note { kind: GREETING, flag, value, ..Note::default() }, &[]);
+    }
+
+    pub fn tell_failure(&mut self, reason: &str) {
+        let reason = &reason.as_bytes()[..reason.len().min(LONGEST_REASON)];
+        self.tell_all(Note { kind: FAILURE, ..Note::default() }, reason);
+    }
+
+    /// A peer answers in kind once all that we have sent has landed.
+    pub fn say_goodbye(&mut self) {
+        self.tell_all(Note { kind: GOODBYE, ..Note::default() }, &[]);
+    }
+
+    fn tell_all(&mut self, note: Note, rest: &[u8]) {
+        (0..self.links.len()).for_each(|index| self.post(index, note, rest, 0..0));
+    }
+
+    fn post(&mut self, index: usize, note: Note, rest: &[u8], body: Range<Address>) {
+        let link = &mut self.links[index];
+        if link.closed {
+            return;
+        }
+        let note =
+            Note { token: self.token, sequence: link.sent, sender: self.rank as u32, ..note };
+        (link.sent, link.closed) = (link.sent + 1, note.kind == GOODBYE);
+        // SAFETY: the body is empty or in the outbox, which `open`'s caller keeps.
+        unsafe { self.worker.send(index, [bytemuck::bytes_of(&note), rest].concat(), body) };
+    }
+
+    /// Does what can be done without waiting. True if more than a heartbeat has arrived.
+    pub fn progress(&mut self) -> bool {
+        let mut arrived = false;
+        loop {
+            let busy = self.worker.progress();
+            while let Some(event) = self.worker.next_event() {
+                match event {
+                    Event::Arrived(header) => arrived |= self.accept(header),
+                    Event::Broken(index, reason) => self.lose(index, &reason),
+                }
+            }
+            if arrived || !busy {
+                break;
+            }
+        }
+        if Instant::now() >= self.next_beat {
+            self.beat();
+        }
+        arrived
+    }
+
+    fn beat(&mut self) {
+        self.next_beat = Instant::now() + self.beat;
+        self.tell_all(Note { kind: HEARTBEAT, ..Note::default() }, &[]);
+        for index in 0..self.links.len() {
+            self.links[index].silent_beats += 1;
+            if self.links[index].silent_beats == SILENT_BEATS {
+                let silence = self.beat * (SILENT_BEATS - 1);
+                self.lose(index, &format!("nothing has come for {silence:?} (MSCCL_TIMEOUT)"));
+            }
+        }
+    }
+
+    fn lose(&mut self, index: usize, reason: &str) {
+        let link = &mut self.links[index];
+        if !link.gone {
+            (link.gone, link.closed) = (true, true);
+            let message = format!("rank {} lost {}: {reason}", self.rank, link.name);
+            self.trouble.get_or_insert(Error::remote(message));
+        }
+    }
+
+    fn accept(&mut self, header: Vec<u8>) -> bool {
+        let Some((note, _)) = Note::read(&header) else { return false };
+        let Some(index) = self.index_of(note.sender as usize) else { return false };
+        self.links[index].silent_beats = 0;
+        self.links[index].early.insert(note.sequence, header);
+        loop {
+            let link = &mut self.links[index];
+            let Some(header) = link.early.remove(&link.delivered) else { break };
+            link.delivered += 1;
+            Note::read(&header)
+                .into_iter()
+                .for_each(|(note, rest)| self.deliver(index, note, rest));
+        }
+        note.kind != HEARTBEAT
+    }
+
+    fn deliver(&mut self, index: usize, note: Note, rest: &[u8]) {
+        let flag = self.mailbox.inbox + note.flag;
+        match note.kind {
+            FLAG => self.mailbox.word(flag).store(note.value, Release),
+            GREETING => {
+                // The other words offer no buffers, and so hold only the tag.
+                for offset in (8..size_of::<Greeting>() as u64).step_by(8) {
+                    self.mailbox.word(flag + offset).store(note.value & 0xff, Release);
+                }
+                self.mailbox.word(flag).store(note.value, Release);
+                self.links[index].greetings += 1;
+            }
+            GOODBYE => {
+                self.links[index].gone = true;
+                self.post(index, Note { kind: GOODBYE, ..Note::default() }, &[], 0..0);
+            }
+            FAILURE => _ = self.trouble.get_or_insert(Error::remote(String::from_utf8_lossy(rest))),
+            _ => {}
+        }
+    }
+
+    /// Why this rank's calls cannot go on, if the links know of a reason.
+    pub fn trouble(&self) -> Option<Error> {
+        self.trouble.clone().or_else(|| {
+            let absent = self.links.iter().find(|link| link.gone && link.greetings < self.calls)?;
+            let (name, rank) = (&absent.name, self.rank);
+            Some(Error::remote(format!("{name} has left, and rank {rank} makes another call")))
+        })
+    }
+
+    pub fn all_heard(&self) -> bool {
+        self.links.iter().all(|link| link.delivered > 0)
+    }
+
+    pub fn all_gone(&self) -> bool {
+        self.links.iter().all(|link| link.gone)
+    }
+
+    /// A peer for which a message has yet to leave.
+    pub fn unsent(&self) -> Option<usize> {
+        self.worker.unsent().map(|index| self.links[index].rank)
+    }
+
+    /// A descriptor that tells of work, and how long it may be waited for. `None` if there is work.
+    pub fn arm(&mut self) -> Option<(RawFd, Duration)> {
+        Some((self.worker.arm()?, self.next_beat.saturating_duration_since(Instant::now())))
+    }
+}

@@ -1,0 +1,46 @@
+//! The host memory through which a rank's kernel reaches other hosts.
+
+use crate::Address;
+use crate::plan::ArenaLayout;
+use msccl_kernels::records::Notice;
+use std::sync::atomic::AtomicU64;
+
+/// Where the parts of the memory are. The inbox and the outbox are each laid out as an arena.
+#[derive(Clone, Debug)]
+pub(crate) struct Mailbox {
+    /// Holds what ranks on other hosts would have written to this rank's arena.
+    pub inbox: Address,
+    /// Stands for the arenas of all those ranks.
+    pub outbox: Address,
+    pub notices: Address,
+    pub(super) layout: ArenaLayout,
+}
+
+impl Mailbox {
+    pub(super) fn bytes(layout: &ArenaLayout) -> usize {
+        2 * (layout.bytes as usize + size_of::<Notice>())
+    }
+
+    /// # Safety
+    /// `start` is fresh host memory of [`Mailbox::bytes`].
+    pub(super) unsafe fn new(start: Address, layout: &ArenaLayout) -> Mailbox {
+        let [inbox, outbox, notices] = [0, 1, 2].map(|part| start + part * layout.bytes);
+        let flags =
+            [inbox, outbox].map(|part| layout.flags().map(|it| part + it.start..part + it.end));
+        for range in
+            flags.into_iter().flatten().chain([notices..start + Self::bytes(layout) as u64])
+        {
+            // SAFETY: as the caller promises.
+            unsafe { (range.start as *mut u8).write_bytes(0, (range.end - range.start) as usize) };
+        }
+        Mailbox { inbox, outbox, notices, layout: layout.clone() }
+    }
+
+    /// A flag, which the kernel and the host share.
+    pub(super) fn word(&self, address: Address) -> &AtomicU64 {
+        let inside = self.inbox..self.inbox + Self::bytes(&self.layout) as u64;
+        assert!(inside.contains(&address) && address.is_multiple_of(8));
+        // SAFETY: the word is in the memory, which the network keeps until its thread has ended.
+        unsafe { AtomicU64::from_ptr(address as *mut u64) }
+    }
+}

@@ -1,0 +1,156 @@
+//! The progress thread. It never calls a GPU's driver, so it cannot wait behind a kernel.
+//!
+//! A kernel cannot wake it, so it polls while a launch has yet to write to the outbox, and for good
+//! once a call has been captured in a graph. Otherwise it sleeps until a launch, a message or the
+//! next heartbeat. On the CPU the calling thread does the work, and this one fills the gaps.
+
+use super::courier::Courier;
+use crate::error::lock;
+use crate::{Error, Result};
+use std::os::fd::{AsRawFd, RawFd};
+use std::os::unix::net::UnixDatagram;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
+use std::sync::{Arc, Mutex, Once, Weak};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+/// How long it stays awake after the latest work for a GPU.
+const SPIN: Duration = Duration::from_millis(2);
+/// Between polls it naps for a thousandth of the time that it has been idle, within these bounds.
+const SHORTEST_NAP: Duration = Duration::from_micros(50);
+const LONGEST_NAP: Duration = Duration::from_millis(1);
+/// How long it stays out of the way of a calling thread.
+const DEFERENCE: Duration = Duration::from_millis(4);
+
+/// Those that run, with the process that started each: a forked child has none of the threads.
+static RUNNING: Mutex<Vec<(u32, Weak<Progress>)>> = Mutex::new(Vec::new());
+
+pub(super) struct Progress {
+    /// `None` once the rank has left.
+    courier: Mutex<Option<Courier>>,
+    thread: Mutex<Option<JoinHandle<()>>>,
+    spin: Duration,
+    /// See [`Courier::awaits_kernel`].
+    launched: AtomicU64,
+    captured: AtomicBool,
+    /// Counts the times that another thread has had the courier.
+    borrowed: AtomicU64,
+    leaving: AtomicBool,
+    asleep: AtomicBool,
+    bell: (UnixDatagram, UnixDatagram),
+}
+
+/// Programs often end without destroying their communicators.
+extern "C" fn leave_all() {
+    let running = std::mem::take(&mut *lock(&RUNNING));
+    let own = running.iter().filter(|it| it.0 == std::process::id());
+    own.filter_map(|it| it.1.upgrade()).for_each(|it| it.leave());
+}
+
+impl Progress {
+    pub fn start(courier: Courier, for_gpu: bool) -> Result<Arc<Progress>> {
+        let bell = UnixDatagram::pair().and_then(|(ringer, hearer)| {
+            ringer
+                .set_nonblocking(true)
+                .and(hearer.set_nonblocking(true))
+                .map(|()| (ringer, hearer))
+        });
+        let progress = Arc::new(Progress {
+            courier: Mutex::new(Some(courier)),
+            thread: Mutex::default(),
+            spin: if for_gpu { SPIN } else { Duration::ZERO },
+            launched: AtomicU64::default(),
+            captured: AtomicBool::default(),
+            borrowed: AtomicU64::default(),
+            leaving: AtomicBool::default(),
+            asleep: AtomicBool::default(),
+            bell: bell.map_err(Error::system("make a socket pair"))?,
+        });
+        let shared = Arc::clone(&progress);
+        let thread = std::thread::Builder::new().name("msccl-network".into());
+        let thread =
+            thread.spawn(move || shared.serve()).map_err(Error::system("start a thread"))?;
+        *lock(&progress.thread) = Some(thread);
+
+        static AT_EXIT: Once = Once::new();
+        // SAFETY: the function may run at any time.
+        AT_EXIT.call_once(|| _ = unsafe { libc::atexit(leave_all) });
+        let mut running = lock(&RUNNING);
+        running.retain(|it| it.1.strong_count() > 0);
+        running.push((std::process::id(), Arc::downgrade(&progress)));
+        Ok(progress)
+    }
+
+    pub fn expect(&self, launched: u64, captured: bool) {
+        self.captured.fetch_or(captured, SeqCst);
+        self.launched.fetch_add(launched, SeqCst);
+        self.wake();
+    }
+
+    /// `None` once the rank has left.
+    pub fn with_courier<T>(&self, work: impl FnOnce(&mut Courier) -> T) -> Option<T> {
+        self.borrowed.fetch_add(1, SeqCst);
+        let outcome = lock(&self.courier).as_mut().map(work);
+        self.wake();
+        outcome
+    }
+
+    pub fn leave(&self) {
+        self.leaving.store(true, SeqCst);
+        self.wake();
+        let _ = lock(&self.thread).take().map(JoinHandle::join);
+    }
+
+    fn wake(&self) {
+        if self.asleep.swap(false, SeqCst) {
+            let _ = self.bell.0.send(&[0]);
+        }
+    }
+
+    fn serve(&self) {
+        let (mut worked, mut borrowed) = (Instant::now(), 0);
+        while !self.leaving.load(SeqCst) {
+            if std::mem::replace(&mut borrowed, self.borrowed.load(SeqCst)) != borrowed {
+                std::thread::sleep(DEFERENCE);
+                continue;
+            }
+            let mut guard = lock(&self.courier);
+            let Some(courier) = &mut *guard else { return };
+            if courier.step() {
+                worked = Instant::now();
+                continue;
+            }
+            let idle = worked.elapsed();
+            let armed = (idle >= self.spin).then(|| courier.links.arm()).flatten();
+            let Some((network, until_beat)) = armed else {
+                drop(guard);
+                std::thread::yield_now();
+                continue;
+            };
+            // From here on, whoever changes what is read below rings the bell.
+            self.asleep.store(true, SeqCst);
+            let launched =
+                if self.captured.load(SeqCst) { u64::MAX } else { self.launched.load(SeqCst) };
+            let polls = courier.awaits_kernel(launched);
+            drop(guard);
+            if !self.leaving.load(SeqCst) && self.borrowed.load(SeqCst) == borrowed {
+                let nap = (idle / 1000).clamp(SHORTEST_NAP, LONGEST_NAP);
+                sleep([network, self.bell.1.as_raw_fd()], if polls { nap } else { until_beat });
+            }
+            if !self.asleep.swap(false, SeqCst) {
+                worked = Instant::now();
+            }
+            while self.bell.1.recv(&mut [0]).is_ok() {}
+        }
+        lock(&self.courier).take().into_iter().for_each(Courier::leave);
+    }
+}
+
+/// Until a descriptor can be read, at the longest for `limit`.
+fn sleep(descriptors: [RawFd; 2], limit: Duration) {
+    let mut polled = descriptors.map(|fd| libc::pollfd { fd, events: libc::POLLIN, revents: 0 });
+    let limit =
+        libc::timespec { tv_sec: limit.as_secs() as _, tv_nsec: limit.subsec_nanos().into() };
+    // SAFETY: the pointer and the length are those of `polled`.
+    unsafe { libc::ppoll(polled.as_mut_ptr(), polled.len() as _, &limit, std::ptr::null()) };
+}

@@ -1,0 +1,100 @@
+//! Ranks that pose as several hosts, and so talk over UCX. These tests are ignored unless asked for.
+
+use super::*;
+use crate::{DataType, ErrorKind, Operation, UniqueId};
+use msccl_compiler::{Collective, Shape};
+use std::cell::Cell;
+
+thread_local! {
+    /// Whether the test on this thread puts half its ranks on a second host.
+    pub(super) static POSING: Cell<bool> = const { Cell::new(false) };
+}
+
+/// A rank for each letter, on the host of that name.
+pub(super) fn join(
+    target: Target,
+    hosts: &str,
+    options: &Options,
+) -> crate::Result<Vec<Communicator>> {
+    let (id, devices) = (UniqueId::new()?, target.devices(hosts.len()));
+    std::thread::scope(|scope| {
+        let start = |((rank, host), device): ((_, char), _)| {
+            let options = Options { host: Some(host.into()), ..options.clone() };
+            scope.spawn(move || Communicator::join(&id, rank, hosts.len(), device, &options))
+        };
+        let threads: Vec<_> = hosts.char_indices().zip(&devices).map(start).collect();
+        threads.into_iter().map(|it| it.join().unwrap()).collect()
+    })
+}
+
+fn rigs_on(target: Target, hosts: &str, bytes: usize) -> Vec<Rig> {
+    rigs(join(target, hosts, &target.options(None)).unwrap(), bytes, false).unwrap()
+}
+
+fn call_of(collective: Collective, ranks: usize, count: usize) -> Trial {
+    Trial::new(Shape { collective, ranks, segment_chunks: 1 }, count)
+}
+
+on_targets!(hosts_may_be_uneven_and_interleaved: hosts);
+fn hosts_may_be_uneven_and_interleaved(target: Target) {
+    let (calls, bytes) = if target.is_emulated() { (10, 1 << 14) } else { (40, 4 << 20) };
+    let mut random = fastrand::Rng::with_seed(2);
+    for hosts in ["abab", "abbb", "abcab"] {
+        let trial = |_| calls::random_trial(&mut random, hosts.len(), bytes);
+        assert_right(&rigs_on(target, hosts, bytes), &(0..calls).map(trial).collect::<Vec<_>>());
+    }
+}
+
+on_targets!(what_a_rank_sent_outlives_it: hosts);
+fn what_a_rank_sent_outlives_it(target: Target) {
+    let mut rigs = rigs_on(target, "ab", 0);
+    let data: Vec<_> = (0..300_000).map(|at| (at % 251) as u8).collect();
+    let buffers = [0, 1].map(|rank| rigs[rank].comm.device().allocate(data.len()).unwrap());
+    buffers[0].write(0, &data).unwrap();
+    for operation in [
+        Operation::send(buffers[0].address(), data.len(), DataType::U8, 1),
+        Operation::receive(buffers[1].address(), data.len(), DataType::U8, 0),
+    ] {
+        let rig = rigs.remove(0);
+        // SAFETY: the buffers outlive the wait.
+        unsafe { rig.comm.enqueue(&operation, rig.stream.stream()) }
+            .and_then(|()| rig.wait())
+            .unwrap();
+    }
+    let mut received = vec![0; data.len()];
+    buffers[1].read(0, &mut received).unwrap();
+    assert!(received == data);
+}
+
+on_targets!(a_rank_that_has_left_is_named_to_all: hosts);
+fn a_rank_that_has_left_is_named_to_all(target: Target) {
+    let options = Options { timeout: Duration::from_secs(3600), ..target.options(None) };
+    let mut rigs = rigs(join(target, "aabb", &options).unwrap(), 4096, false).unwrap();
+    let trial = call_of(Collective::AllGather, 4, 9);
+    assert_right(&rigs, std::slice::from_ref(&trial));
+    let _ = rigs.pop();
+    for error in on_each(&rigs, |rig| Ok(rig.run_checked(&trial, 1).unwrap_err())).unwrap() {
+        assert_eq!(error.kind(), ErrorKind::Remote);
+        assert!(error.to_string().starts_with("rank 3 on b has left"), "{error}");
+    }
+}
+
+on_targets!(ranks_in_different_calls_both_fail: hosts);
+fn ranks_in_different_calls_both_fail(target: Target) {
+    let rigs = rigs_on(target, "ab", 1 << 16);
+    let call = |rig: &Rig| {
+        let trial = call_of(Collective::AllGather, 2, [64, 4000][rig.comm.rank()]);
+        Ok(rig.run_checked(&trial, 1).unwrap_err())
+    };
+    for error in on_each(&rigs, call).unwrap() {
+        assert!(error.to_string().contains("in a different call"), "{error}");
+    }
+}
+
+#[test]
+#[ignore = "needs UCX"]
+fn a_large_sum_goes_by_host() {
+    let rigs = rigs_on(Target::Cpu, "aaaabbbb", 8 << 20);
+    assert_right(&rigs, &[call_of(Collective::AllReduce, 8, 2 << 20)]);
+    assert_eq!(rigs[0].comm.last_choice().unwrap().algorithm, "allreduce_hierarchical");
+}
