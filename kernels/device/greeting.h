@@ -47,8 +47,9 @@ DEVICE_COLD void wipe_other_half(const Launch& launch, Clock clock) {
   fence_system();
 }
 
-DEVICE_COLD void post_notice(const Launch& launch, Clock clock) {
+DEVICE void post_notice(const Launch& launch, Clock clock) {
   const u64 notice = launch.notices + clock.parity() * sizeof(Notice);
+#pragma unroll 1
   for (u32 k = thread_index(); k < sizeof(Launch) / 8; k += block_threads()) {
     store_plain(notice + 8 + k * 8, ((const u64*)&launch)[k]);
   }

@@ -3,13 +3,15 @@
 use super::UniqueId;
 use crate::{Error, Result};
 use sha2::{Digest, Sha256};
-use std::net::ToSocketAddrs;
+use std::net::{Ipv4Addr, SocketAddr, ToSocketAddrs};
 
 /// The variables of one launcher.
 struct Launcher {
     rank: &'static str,
     ranks: &'static str,
     local_rank: &'static str,
+    /// Counts the ranks of this host.
+    local_ranks: Option<&'static str>,
     /// What all ranks of a job share, and other jobs do not.
     keys: &'static [&'static str],
 }
@@ -20,24 +22,28 @@ const LAUNCHERS: [Launcher; 4] = [
         rank: "RANK",
         ranks: "WORLD_SIZE",
         local_rank: "LOCAL_RANK",
+        local_ranks: Some("LOCAL_WORLD_SIZE"),
         keys: &["TORCHELASTIC_RUN_ID"],
     },
     Launcher {
         rank: "OMPI_COMM_WORLD_RANK",
         ranks: "OMPI_COMM_WORLD_SIZE",
         local_rank: "OMPI_COMM_WORLD_LOCAL_RANK",
+        local_ranks: Some("OMPI_COMM_WORLD_LOCAL_SIZE"),
         keys: &["PMIX_NAMESPACE", "OMPI_MCA_orte_precondition_transports"],
     },
     Launcher {
         rank: "PMI_RANK",
         ranks: "PMI_SIZE",
         local_rank: "MPI_LOCALRANKID",
+        local_ranks: Some("MPI_LOCALNRANKS"),
         keys: &["PMI_JOBID"],
     },
     Launcher {
         rank: "SLURM_PROCID",
         ranks: "SLURM_STEP_NUM_TASKS",
         local_rank: "SLURM_LOCALID",
+        local_ranks: None,
         keys: &["SLURM_JOB_ID", "SLURM_STEP_ID"],
     },
 ];
@@ -50,6 +56,8 @@ pub struct Job {
     /// Among the ranks of this host.
     pub local_rank: usize,
     id: UniqueId,
+    /// Where rank 0 listens.
+    listener: SocketAddr,
 }
 
 impl Job {
@@ -81,18 +89,31 @@ impl Job {
         let port = port.ok_or_else(|| {
             Error::usage("MASTER_PORT must be below 65535: msccl uses the port after it")
         })?;
-        let host = var("MASTER_ADDR").unwrap_or_else(|| "127.0.0.1".into());
+        let ranks = number(launcher.ranks, 0)?;
+        let spans_hosts = match launcher.local_ranks {
+            Some(name) => number(name, ranks)? < ranks,
+            None => number("SLURM_STEP_NUM_NODES", 1)? > 1,
+        };
+        let host = var("MASTER_ADDR").or((!spans_hosts).then(|| "127.0.0.1".into()));
+        let host = host.ok_or_else(|| {
+            Error::usage("the job spans hosts, so MASTER_ADDR must name the host of rank 0")
+        })?;
         let found = (host.as_str(), port).to_socket_addrs();
         let address =
             (found.map_err(Error::system(format!("resolve MASTER_ADDR `{host}`")))?.min())
                 .ok_or_else(|| Error::usage(format!("MASTER_ADDR `{host}` has no address")))?;
 
-        let (ranks, local_rank) = (number(launcher.ranks, 0)?, number(launcher.local_rank, rank)?);
-        Ok(Some(Job { rank, ranks, local_rank, id: UniqueId::agreed(address, secret) }))
+        // On Debian a host's own name means loopback to it, and a real address to the others.
+        let misleads = spans_hosts && address.ip().is_loopback();
+        let listener = if misleads { (Ipv4Addr::UNSPECIFIED, port).into() } else { address };
+
+        let (local_rank, id) =
+            (number(launcher.local_rank, rank)?, UniqueId::agreed(address, secret));
+        Ok(Some(Job { rank, ranks, local_rank, id, listener }))
     }
 
     /// The id of the communicator of all the job's ranks. Each rank asks once.
     pub fn unique_id(&self) -> Result<UniqueId> {
-        if self.rank == 0 { self.id.serve() } else { Ok(self.id) }
+        if self.rank == 0 { self.id.serve(self.listener) } else { Ok(self.id) }
     }
 }

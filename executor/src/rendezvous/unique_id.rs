@@ -25,20 +25,20 @@ impl UniqueId {
     /// Starts the thread that introduces the ranks to each other. This process must outlive that.
     pub fn new() -> Result<UniqueId> {
         let address = SocketAddr::from((Interface::chosen()?.address, 0));
-        UniqueId { address, secret: host::random()?, patient: false }.serve()
+        UniqueId { address, secret: host::random()?, patient: false }.serve(address)
     }
 
     pub(super) fn agreed(address: SocketAddr, secret: Secret) -> UniqueId {
         UniqueId { address, secret, patient: true }
     }
 
-    pub(super) fn serve(self) -> Result<UniqueId> {
-        let serve = || {
-            let listener = TcpListener::bind(self.address)?;
-            let address = listener.local_addr()?;
-            hub::spawn(listener, self.secret).map(|()| UniqueId { address, ..self })
+    pub(super) fn serve(mut self, on: SocketAddr) -> Result<UniqueId> {
+        let mut serve = || {
+            let listener = TcpListener::bind(on)?;
+            self.address.set_port(listener.local_addr()?.port());
+            hub::spawn(listener, self.secret).map(|()| self)
         };
-        serve().map_err(Error::system(format!("listen on {}", self.address)))
+        serve().map_err(Error::system(format!("listen on {on}")))
     }
 
     pub fn to_bytes(&self) -> [u8; 128] {

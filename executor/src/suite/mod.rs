@@ -7,6 +7,7 @@ mod faults;
 mod fnuz;
 mod gpu;
 mod hosts;
+mod namespaces;
 mod numbers;
 mod schedules;
 mod traces;
