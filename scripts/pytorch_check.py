@@ -50,14 +50,14 @@ def write_schedule(args: argparse.Namespace, path: Path) -> None:
             f"-Dnodes={args.hosts}",
             f"-Dgpus={args.ranks // args.hosts}",
         ]
-    command = [args.msccl.resolve(), "compile", *source, "--emit", "xml", "-o", path]
+    command = [args.msccl.resolve(), "compile", *source, "--out-of-place", "-o", path]
     subprocess.run(command, check=True, timeout=args.timeout)
 
 
 def start_rank(args: argparse.Namespace, rank: int, schedule: Path) -> subprocess.Popen[bytes]:
     folder = schedule.parent
     variables = {
-        "MSCCL_TIMEOUT": "20",
+        "MSCCL_TIMEOUT": "30",
         "OMP_NUM_THREADS": "1",
         # PyTorch would otherwise end the process at the first fault, and the later checks with it.
         "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",

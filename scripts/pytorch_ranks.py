@@ -12,6 +12,7 @@ from datetime import timedelta
 from pathlib import Path
 
 import torch
+import torch._dynamo  # DistributedDataParallel would take seconds to import it, within a check.
 import torch.distributed as dist
 
 # Odd counts that divide by no rank count: one for the small-message plans, one for the large.
