@@ -66,13 +66,14 @@ unsafe fn postings<'a>(address: Address) -> &'a Postings {
     unsafe { &*(address as *const Postings) }
 }
 
-pub(super) struct Board(Buffer);
+#[derive(Clone)]
+pub(super) struct Board(Arc<Buffer>);
 
 impl Board {
     pub fn new() -> Result<Board> {
         Device::open(Backend::Cpu, 0)?
             .allocate_as(size_of::<Postings>(), MemoryKind::Shared)
-            .map(Board)
+            .map(|buffer| Board(Arc::new(buffer)))
     }
 
     pub fn export(&self) -> Result<Export> {

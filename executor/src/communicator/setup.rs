@@ -97,6 +97,8 @@ pub(super) fn set_up(
         blocks: budget.map_or(Fabric::cpu(ranks).blocks, |it| it.resident(it.warp_lanes) as usize),
         ..Fabric::new(ranks)
     };
+    // If this rank fails, its peers must hear why, and not find its board gone.
+    let _kept = board.clone();
 
     let equip = || {
         let (mut arenas, mut imports, mut boards) = (Vec::new(), Vec::new(), Vec::new());
