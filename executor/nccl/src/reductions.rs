@@ -19,8 +19,9 @@ const TYPES: [DataType; 12] = {
 const SCALAR_ON_DEVICE: c_int = 0;
 const SCALAR_ON_HOST: c_int = 1;
 
+type Slot = Option<(DataType, Scalar)>;
 /// Those of a communicator's pre-multiplied sums.
-pub type Scalars = Mutex<Vec<Option<(DataType, Scalar)>>>;
+pub type Scalars = Mutex<Vec<Slot>>;
 
 #[repr(transparent)]
 #[derive(Clone, Copy)]
@@ -52,11 +53,7 @@ impl RawOp {
         }
     }
 
-    fn own(
-        self,
-        comm: &Comm,
-        take: fn(&mut Option<(DataType, Scalar)>) -> Option<(DataType, Scalar)>,
-    ) -> Result<(DataType, Scalar)> {
+    fn own(self, comm: &Comm, take: fn(&mut Slot) -> Slot) -> Result<(DataType, Scalar)> {
         let index = (self.0 as usize).wrapping_sub(OPS.len());
         lock(&comm.scalars).get_mut(index).and_then(take).ok_or_else(|| {
             Failure::argument(format_args!("{} is not an op that this communicator made", self.0))

@@ -2,6 +2,7 @@
 
 use super::frame::{self, Hello, Secret};
 use sha2::{Digest, Sha256};
+use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, VecDeque};
 use std::io::{self, Read, Write};
 use std::net::{TcpListener, TcpStream};
@@ -87,11 +88,11 @@ impl Hub {
             format!("cannot talk to rank {rank}: {error}")
         } else if ranks != self.ranks {
             format!("rank {rank} counts {ranks} ranks, and another counts {}", self.ranks)
-        } else if self.members.contains_key(&rank) {
-            format!("two ranks both say that they are rank {rank}")
-        } else {
-            self.members.insert(rank, stream);
+        } else if let Entry::Vacant(seat) = self.members.entry(rank) {
+            seat.insert(stream);
             return Ok(());
+        } else {
+            format!("two ranks both say that they are rank {rank}")
         };
         let _ = frame::write(stream, Err(&refusal));
         Err(refusal)

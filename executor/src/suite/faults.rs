@@ -79,8 +79,8 @@ fn a_message_of_another_size_is_refused(target: Target) {
         Operation::send(buffers[0].address(), 40, DataType::U8, 1),
         Operation::receive(buffers[1].address(), 24, DataType::U8, 0),
     ];
-    // SAFETY: the buffers outlive the waits.
     let outcomes = [0, 1].map(|rank| {
+        // SAFETY: the buffers outlive the waits.
         unsafe { rigs[rank].comm.enqueue(&operations[rank], rigs[rank].stream.stream()) }
             .and_then(|()| rigs[rank].wait())
     });

@@ -17,6 +17,9 @@ pub(super) fn op_on(trial: &Trial, rank: usize, fp8: Fp8Flavour) -> ReduceOp {
     }
 }
 
+/// Of the output: where it starts, its length, and where its terms start on which ranks.
+type Run = (usize, usize, Vec<(usize, usize)>);
+
 pub struct Data<'a> {
     trial: &'a Trial,
     salt: u64,
@@ -70,8 +73,7 @@ impl<'a> Data<'a> {
         }
     }
 
-    /// Runs of the output: where each starts, its length, and where its terms start on which ranks.
-    fn runs(&self, rank: usize) -> Vec<(usize, usize, Vec<(usize, usize)>)> {
+    fn runs(&self, rank: usize) -> Vec<Run> {
         let (shape, count) = (&self.trial.shape, self.trial.count);
         let chunks = shape.segment_chunks as usize;
         let start = |slot: &Slot| (slot.rank.index(), slot.offset as usize * count / chunks);
