@@ -110,7 +110,7 @@ impl Page {
         let (kind, ranks) = (header.shape.collective.kind(), header.shape.ranks);
         (self.name, self.ranks) = (header.name.clone(), ranks);
         self.source.line(header.span);
-        self.facts.push(("collective", format!("{kind} on {ranks} ranks")));
+        self.facts.extend([("collective", kind.to_string()), ("ranks", ranks.to_string())]);
     }
 
     fn add_faults(&mut self, diagnostics: &[Diagnostic]) {

@@ -84,9 +84,24 @@ fn names_from_the_schedule_stay_text() {
             tab.click("#outputs", LAST_OUTPUT);
             assert!(tab.text("#detail").contains("Through <img>.xml:"));
         } else {
-            assert!(tab.text(".fault").contains("</script>"));
+            assert!(tab.text(".fault").contains("&lt;/script&gt;"));
         }
         let found = tab.ask("[window.hit ?? 0, document.images.length, document.scripts.length]");
         assert_eq!((found, &tab.surprises[..]), (json!([0, 0, 2]), &[][..]));
     }
+}
+
+#[test]
+#[ignore = "needs Chromium"]
+fn a_long_source_turns_to_the_line_at_fault() {
+    let race = include_str!("../../diagnostics/cases/race-missing-wait.xml");
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::write(folder.path().join("long.xml"), "<!-- -->\n".repeat(5000) + race).unwrap();
+    let mut tab = Tab::open(&msccl(folder.path(), "view long.xml").stdout);
+    assert_eq!(tab.ask(MARKED_LINES), json!([5005, 5008]));
+    let top =
+        tab.ask("document.querySelector('.marked').getBoundingClientRect().top / innerHeight");
+    assert!((0.1..1.0).contains(&top.as_f64().unwrap()), "the line is in sight");
+    assert!(tab.ask("document.querySelectorAll('.code').length").as_u64().unwrap() <= 600);
+    assert_eq!(tab.surprises, [] as [Value; 0]);
 }

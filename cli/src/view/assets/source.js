@@ -25,6 +25,7 @@ function startSource() {
     text.style.paddingLeft = `${Math.min(lines[line].replaceAll("\t", "    ").search(/\S|$/), 24) + 2}ch`;
     const made = element("div", selection.lines.has(line) ? "code marked" : "code",
       element("span", "number", String(lineNumber(line))), text);
+    if (line > 0 && lineNumber(line) === 1) made.dataset.file = fileOf(line).name;
     made.onclick = () => selectLine(line);
     return made;
   };
