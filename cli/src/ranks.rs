@@ -184,8 +184,9 @@ fn time_rounds(rig: &Rig, trial: &Trial, timing: Timing) -> Result<Vec<Duration>
     let replay = timing.graph.then(|| rig.capture(trial, timing.calls)).transpose()?;
     let round = |_| {
         rig.comm.share(())?;
-        // No call ends before all ranks have made it, so this one lines the ranks up.
-        rig.enqueue(trial, 1)?;
+        // No call ends before all ranks have made it, so these line the ranks up. A whole replay
+        // also lasts until the slowest host thread has launched the next.
+        replay.as_ref().map_or_else(|| rig.enqueue(trial, 1), |replay| replay())?;
         let time = rig.stream.time(|| {
             replay.as_ref().map_or_else(|| rig.enqueue(trial, timing.calls), |replay| replay())
         });

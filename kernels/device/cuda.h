@@ -17,21 +17,43 @@ DEVICE u32 block_index() { return blockIdx.x; }
 DEVICE u32 grid_blocks() { return gridDim.x; }
 DEVICE u32 floor_log2(u32 value) { return 31 - __clz(value); }
 
+// The same value, which the compiler must work out here: not before a loop, and not inside a branch.
+DEVICE u32 pinned(u32 value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+DEVICE u64 pinned(u64 value) {
+  asm volatile("" : "+l"(value));
+  return value;
+}
+
+// The assembler moves nothing across this. It would put an addition between loads to save a register,
+// at the cost of a second trip to memory.
+DEVICE void issue_loads() { asm volatile("pmevent.mask 0;" ::: "memory"); }
+
 // Both order all of the block's memory accesses at block scope.
 DEVICE void barrier() { __syncthreads(); }
 DEVICE bool barrier_any(bool vote) { return __syncthreads_or(vote); }
 DEVICE bool warp_any(bool vote) { return __any_sync(~0u, vote); }
 DEVICE void warp_converge() { __syncwarp(); }
 
+// In assembly, since the compiler cannot tell that an integer points to global memory, and
+// __cvta_global_to_generic makes NVRTC 13.0 loop for ever.
 template <class T> DEVICE T load_plain(u64 address) {
-  const T* pointer = (const T*)address;
-  __builtin_assume(__isGlobal(pointer));
-  return *pointer;
+  T value;
+  u32 narrow;
+  if constexpr (sizeof(T) == 16) asm volatile("ld.global.v2.u64 {%0, %1}, [%2];" : "=l"(value.low), "=l"(value.high) : "l"(address));
+  else if constexpr (sizeof(T) == 8) asm volatile("ld.global.u64 %0, [%1];" : "=l"(value) : "l"(address));
+  else {
+    asm volatile("ld.global.u%2 %0, [%1];" : "=r"(narrow) : "l"(address), "n"(8 * sizeof(T)));
+    value = narrow;
+  }
+  return value;
 }
 template <class T> DEVICE void store_plain(u64 address, T value) {
-  T* pointer = (T*)address;
-  __builtin_assume(__isGlobal(pointer));
-  *pointer = value;
+  if constexpr (sizeof(T) == 16) asm volatile("st.global.v2.u64 [%0], {%1, %2};" ::"l"(address), "l"(value.low), "l"(value.high));
+  else if constexpr (sizeof(T) == 8) asm volatile("st.global.u64 [%0], %1;" ::"l"(address), "l"(value));
+  else asm volatile("st.global.u%2 [%0], %1;" ::"l"(address), "r"(u32(value)), "n"(8 * sizeof(T)));
 }
 
 // System scope, no ordering. Each half of a line is atomic.

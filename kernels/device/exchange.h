@@ -16,7 +16,7 @@ DEVICE void copy_bytes(Line* operands, u64 from, u64 to, u32 bytes) {
     operands[1] = {to, 0};
   }
   barrier();
-  move_plain({operands, 1, 1, bytes, 0, 0}, {thread_index(), block_threads()});
+  move_plain({operands, 1, 1, bytes, 0, 0}, {thread_index(), block_threads()}, (from | to) % sizeof(Line) == 0);
   barrier();
 }
 
@@ -69,7 +69,7 @@ DEVICE bool exchange_message(const Exchange& exchange, const Message& message, u
 }
 
 DEVICE void exchange_messages(const ExchangeArguments& arguments) {
-  struct Operands { Line lines[2]; };
+  struct Operands { Line lines[2 + OVERREAD_ENTRIES]; };
   BLOCK_SHARED(Operands, operands);
   const Exchange& exchange = arguments.exchange;
   if (barrier_any(load_relaxed(exchange.watch.failed))) return;

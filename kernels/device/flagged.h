@@ -10,8 +10,9 @@ struct Ll {
   static DEVICE u32 lines(u32 bytes) { return (bytes + 7) / 8; }
   static DEVICE u32 word_offset(u32 line, u32) { return line * 8; }
   static DEVICE u32 flag(u64 round) { return u32(round) | 1u << 31; }
-  static DEVICE bool arrived(Line line, u64 round) {
-    return u32(line.low >> 32) == flag(round) && u32(line.high >> 32) == flag(round);
+  // Zero once the line has arrived.
+  static DEVICE u32 lateness(Line line, u64 round) {
+    return (u32(line.low >> 32) ^ flag(round)) | (u32(line.high >> 32) ^ flag(round));
   }
   static DEVICE bool anyone(bool vote) { return vote; }
   static DEVICE void gather() {}
@@ -36,8 +37,9 @@ struct Ll128 {
     if (word == 0) return start + lane * 8;
     return holds_flag() ? ~0u >> 1 : start + (WARP_LANES + lane - lane / LINE_LANES) * 8;
   }
-  static DEVICE bool arrived(Line line, u64 round) { return !holds_flag() || line.high == round; }
-  static DEVICE bool anyone(bool vote) { return warp_any(vote); }
+  static DEVICE u32 lateness(Line line, u64 round) { return u32(line.high ^ round) | u32((line.high ^ round) >> 32); }
+  // Only the lanes that hold flags have a vote.
+  static DEVICE bool anyone(bool vote) { return warp_any(vote & holds_flag()); }
   static DEVICE void gather() { warp_converge(); }
   static DEVICE Line unpack(Line line) { return line; }
   static DEVICE Line pack(Line words, u64 round) { return {words.low, holds_flag() ? round : words.high}; }
@@ -50,128 +52,177 @@ struct Round {
   u32 tile_bytes;
   // As `report` takes it.
   u32 place;
+  // Has every bit that is set in some plain operand's address or length.
+  u32 address_bits;
 };
 
-// These two take a word that is misaligned, or cut short by the buffer's end, in smaller pieces.
-DEVICE_COLD u64 load_ragged(u64 address, u32 bytes) {
-  if (bytes >= 8 && address % 4 == 0) return load_plain<u32>(address) | u64(load_plain<u32>(address + 4)) << 32;
+// The first `bytes` of a word, in pieces.
+template <class Piece> DEVICE u64 load_pieces(u64 address, u32 bytes) {
   u64 word = 0;
 #pragma unroll
-  for (u32 at = 0; at < 8; at += sizeof(Bits)) {
-    if (at < bytes) word |= u64(load_plain<Bits>(address + at)) << 8 * at;
+  for (u32 at = 0; at < 8; at += sizeof(Piece)) {
+    if (at < bytes) word |= u64(load_plain<Piece>(address + at)) << 8 * at;
   }
   return word;
 }
-DEVICE_COLD void store_ragged(u64 address, u32 bytes, u64 word) {
-  if (bytes >= 8 && address % 4 == 0) {
-    store_plain(address, u32(word));
-    return store_plain(address + 4, u32(word >> 32));
-  }
+template <class Piece> DEVICE void store_pieces(u64 address, u32 bytes, u64 word) {
 #pragma unroll
-  for (u32 at = 0; at < 8; at += sizeof(Bits)) {
-    if (at < bytes) store_plain(address + at, Bits(word >> 8 * at));
+  for (u32 at = 0; at < 8; at += sizeof(Piece)) {
+    if (at < bytes) store_plain(address + at, Piece(word >> 8 * at));
   }
 }
 
-template <bool RAGGED> DEVICE u64 load_word(u64 base, u32 offset, u32 valid_bytes) {
-  if (offset >= valid_bytes) return 0;
-  return RAGGED ? load_ragged(base + offset, valid_bytes - offset) : load_plain<u64>(base + offset);
-}
-template <bool RAGGED> DEVICE void store_word(u64 base, u32 offset, u32 valid_bytes, u64 word) {
-  if (offset >= valid_bytes) return;
-  if (RAGGED) store_ragged(base + offset, valid_bytes - offset, word);
-  else store_plain(base + offset, word);
+// Calls `with(piece)` for the widest type that plain operands are made of.
+template <class With> DEVICE void in_widest_pieces(const Round& round, With with) {
+  if (sizeof(Bits) == 8 || __builtin_expect(round.address_bits % 8 == 0, 1)) with(u64());
+  else if (sizeof(Bits) == 4 || round.address_bits % 4 == 0) with(u32());
+  else with(Bits());
 }
 
-// Polls BATCH sources at DEPTH places together, and reduces them in registers. False if it gave up.
-template <class Wire, u32 BATCH, u32 DEPTH, bool RAGGED>
-DEVICE bool move_lines(const Move& move, Team team, const Round& round) {
-  const u32 lines = Wire::lines(round.tile_bytes);
-#pragma unroll 1
-  for (u32 line = team.lane; line < lines; line += DEPTH * team.lanes) {
-    const auto place = [&](u32 d) { return line + d * team.lanes; };
-    const auto exists = [&](u32 d) { return d == 0 || place(d) < lines; };
-    Line result[DEPTH] = {};
-#pragma unroll 1
-    for (u32 first = 0; first < (BATCH == 1 ? 1 : move.sources); first += BATCH) {
-      Line loaded[BATCH][DEPTH] = {};
-      u32 messages = 0;
-      Wire::gather();
+// The lines that a lane handles at once.
+template <class Wire, u32 DEPTH> struct Places {
+  u32 line, stride, lines;
+
+  DEVICE bool exists(u32 d) const { return d == 0 || line + d * stride < lines; }
+  // One that does not exist reads the first again, which needs no mask.
+  DEVICE u32 place(u32 d) const { return exists(d) ? line + d * stride : line; }
+  DEVICE u64 in_message(u64 message, u32 d) const { return message + u64(place(d)) * sizeof(Line); }
+
+  // Calls `with(piece, d, k, address, bytes)` for each word `k` of plain memory at each place `d`.
+  template <class With> DEVICE void each_word(u64 base, u32 valid_bytes, const Round& round, With with) const {
+    in_widest_pieces(round, [&](auto piece) {
+      // Offsets are cheaper to work out again than to keep in registers across a poll.
+      const u32 start = Wire::WORDS == 1 ? line : pinned(line);
 #pragma unroll
-      for (u32 s = 0; s < BATCH; s++) {
-        if (s > 0 && first + s >= move.sources) break;
-        const Entry source = move.operand(first + s);
-        if (source.kind == KIND_FLAGGED) messages |= 1 << s;
-#pragma unroll
-        for (u32 d = 0; d < DEPTH; d++) {
-          if (!exists(d)) break;
-          if (source.kind == KIND_FLAGGED) {
-            loaded[s][d] = load_line(source.address + place(d) * sizeof(Line));
-          } else {
-            loaded[s][d].low = load_word<RAGGED>(source.address, Wire::word_offset(place(d), 0), move.valid_bytes);
-            if (Wire::WORDS == 1) continue;
-            loaded[s][d].high = load_word<RAGGED>(source.address, Wire::word_offset(place(d), 1), move.valid_bytes);
-          }
-        }
+      for (u32 word = 0; word < DEPTH * Wire::WORDS; word++) {
+        const u32 d = word / Wire::WORDS, offset = Wire::word_offset(start + d * stride, word % Wire::WORDS);
+        with(piece, d, word % Wire::WORDS, base + offset, offset < valid_bytes ? valid_bytes - offset : 0);
       }
-      for (Patience patience; messages != 0;) {
-        u32 late = 0;
-#pragma unroll
-        for (u32 s = 0; s < BATCH; s++) {
-          bool missing = false;
-#pragma unroll
-          for (u32 d = 0; d < DEPTH; d++) missing |= exists(d) && !Wire::arrived(loaded[s][d], round.number);
-          if (messages >> s & 1 && Wire::anyone(missing)) late |= 1 << s;
-        }
-        if (late == 0) break;
-#pragma unroll
-        for (u32 s = 0; s < BATCH; s++) {
-#pragma unroll
-          for (u32 d = 0; d < DEPTH; d++) {
-            if (late >> s & 1 && exists(d)) loaded[s][d] = load_line(move.address(first + s) + place(d) * sizeof(Line));
-          }
-        }
-        const u32 peer = move.operand(first + floor_log2(late)).peer;
-        if (Wire::anyone(patience.exhausted(round.watch, CAUSE_STALLED, round.place, peer))) return false;
-      }
-#pragma unroll
-      for (u32 s = 0; s < BATCH; s++) {
-        if (s > 0 && first + s >= move.sources) break;
-#pragma unroll
-        for (u32 d = 0; d < DEPTH; d++) {
-          const Line words = messages >> s & 1 ? Wire::unpack(loaded[s][d]) : loaded[s][d];
-          const Line term = contribution(words, move.operand(first + s).flags, move.scalar);
-          result[d] = first + s == 0 ? term : combine(result[d], term);
-        }
-      }
-    }
-#pragma unroll
-    for (u32 d = 0; d < DEPTH; d++) result[d] = finished(result[d], move.flags, move.scalar);
+    });
+  }
+
+  DEVICE void load(Line (&words)[DEPTH], u64 base, u32 valid_bytes, const Round& round) const {
+    each_word(base, valid_bytes, round, [&](auto piece, u32 d, u32 k, u64 address, u32 bytes) {
+      (k == 0 ? words[d].low : words[d].high) = load_pieces<decltype(piece)>(address, bytes);
+    });
+  }
+  DEVICE void store(const Line (&words)[DEPTH], u64 base, u32 valid_bytes, const Round& round) const {
+    each_word(base, valid_bytes, round, [&](auto piece, u32 d, u32 k, u64 address, u32 bytes) {
+      store_pieces<decltype(piece)>(address, bytes, k == 0 ? words[d].low : words[d].high);
+    });
+  }
+};
+
+// Looks for a source that has not arrived, and tells `patience` of it. True if the wait is given up.
+template <class Wire> DEVICE bool gives_up(Patience& patience, const Move& move, u32 line, const Round& round) {
+  u32 peer = 0;
 #pragma unroll 1
-    for (u32 k = 0; k < move.destinations; k++) {
-      const Entry destination = move.operand(move.sources + k);
-      Wire::gather();
+  for (u32 s = 0; s < move.sources; s++) {
+    const Entry source = move.operand(s);
+    if (source.kind != KIND_FLAGGED) continue;
+    peer = source.peer;
+    if (Wire::anyone(Wire::lateness(load_line(source.address + line * sizeof(Line)), round.number))) break;
+  }
+  return Wire::anyone(patience.look(round.watch, CAUSE_STALLED, round.place, peer));
+}
+
+// Sources from `first` on that are polled together. All but one at most are messages.
+struct Batch {
+  u32 first, count;
+  // A bit for each that is a message.
+  u32 messages;
+};
+
+// Adds a batch to `result`, in registers. False if it gave up.
+//
+// A hop costs as much as the instructions that one warp runs here, and a branch as much as several.
+// So absent sources are masked out, not jumped over, and a late one has the whole batch read again.
+template <class Wire, u32 WIDTH, u32 DEPTH>
+DEVICE bool reduce_batch(const Move& move, Batch batch, Places<Wire, DEPTH> places, const Round& round, Line (&result)[DEPTH]) {
+  const u32 plain = ~batch.messages & ((1 << batch.count) - 1);
+  Line own[DEPTH] = {}, loaded[WIDTH][DEPTH] = {};
+  const u32 own_index = batch.first + (WIDTH == 1 ? 0 : floor_log2(plain | 1));
+  places.load(own, move.address(own_index), plain ? move.valid_bytes : 0, round);
+  for (Patience patience;;) {
+    Wire::gather();
+#pragma unroll
+    for (u32 s = 0; s < WIDTH; s++) {
+      const u64 message = pinned(move.address(batch.first + s));
 #pragma unroll
       for (u32 d = 0; d < DEPTH; d++) {
-        if (!exists(d)) break;
-        if (destination.kind == KIND_FLAGGED) {
-          store_line(destination.address + place(d) * sizeof(Line), Wire::pack(result[d], round.number));
-        } else {
-          store_word<RAGGED>(destination.address, Wire::word_offset(place(d), 0), move.valid_bytes, result[d].low);
-          if (Wire::WORDS == 1) continue;
-          store_word<RAGGED>(destination.address, Wire::word_offset(place(d), 1), move.valid_bytes, result[d].high);
-        }
+        loaded[s][d] = Wire::pack({}, round.number);
+        if (batch.messages >> s & 1) loaded[s][d] = load_line(places.in_message(message, d));
       }
+    }
+    u32 late = 0;
+#pragma unroll
+    for (u32 k = 0; k < WIDTH * DEPTH; k++) late |= Wire::lateness(loaded[k / DEPTH][k % DEPTH], round.number);
+    if (!Wire::anyone(late)) break;
+    if (patience.look_is_due() && gives_up<Wire>(patience, move, places.line, round)) return false;
+  }
+#pragma unroll
+  for (u32 s = 0; s < WIDTH; s++) {
+#pragma unroll
+    for (u32 d = 0; d < DEPTH; d++) {
+      const Line words = choose(batch.messages >> s & 1, Wire::unpack(loaded[s][d]), own[d]);
+      const Line term = contribution(words, move.operand(batch.first + s).flags, move.scalar);
+      const Line sum = s == 0 && batch.first == 0 ? term : combine(result[d], term);
+      result[d] = choose(s == 0 || s < batch.count, sum, result[d]);
     }
   }
   return true;
 }
 
-// `ragged` says that some plain operand may not be made of whole, aligned words.
-template <class Wire> DEVICE bool move_flagged(const Move& move, Team team, const Round& round, bool ragged) {
-  if (ragged) return move_lines<Wire, 4, 1, true>(move, team, round);
-  if (move.sources > 2) return move_lines<Wire, 8, 1, false>(move, team, round);
-  if (move.sources == 2) return move_lines<Wire, 2, 2, false>(move, team, round);
-  if (Wire::lines(round.tile_bytes) <= team.lanes) return move_lines<Wire, 1, 1, false>(move, team, round);
-  return move_lines<Wire, 1, 4, false>(move, team, round);
+// Messages go first, since a peer waits for them.
+template <class Wire, u32 DEPTH>
+DEVICE void deliver(const Move& move, u32 messages, Places<Wire, DEPTH> places, const Round& round, Line (&result)[DEPTH]) {
+#pragma unroll
+  for (u32 d = 0; d < DEPTH; d++) result[d] = finished(result[d], move.flags, move.scalar);
+  move.each_destination<DEPTH == 1 ? 6 : 1>(messages, [&](u64 message, bool present) {
+    Wire::gather();
+#pragma unroll
+    for (u32 d = 0; d < DEPTH; d++) {
+      if (present & places.exists(d)) store_line(places.in_message(message, d), Wire::pack(result[d], round.number));
+    }
+  });
+#pragma unroll 1
+  for (u32 k = messages; k < move.destinations; k++) places.store(result, move.address(move.sources + k), move.valid_bytes, round);
+}
+
+DEVICE Batch next_batch(const Move& move, u32 first) {
+  Batch batch = {first, 0, 0};
+#pragma unroll 1
+  for (u32 plain = 0; batch.count < REPEATED_WIDTH && first + batch.count < move.sources; batch.count++) {
+    if (move.operand(first + batch.count).kind == KIND_FLAGGED) batch.messages |= 1 << batch.count;
+    else if (plain++) break;
+  }
+  return batch;
+}
+
+// False if it gave up.
+template <class Wire, u32 WIDTH, u32 DEPTH>
+DEVICE bool move_lines(const Move& move, MoveEntry entry, Team team, const Round& round) {
+  Places<Wire, DEPTH> places = {team.lane, team.lanes, Wire::lines(round.tile_bytes)};
+#pragma unroll 1
+  for (; places.line < places.lines; places.line += DEPTH * team.lanes) {
+    Line result[DEPTH] = {};
+    Batch batch = {0, WIDTH <= 2 ? WIDTH : lesser<u32>(entry.batch_sources, WIDTH), entry.batch_messages};
+#pragma unroll 1
+    for (;; batch = next_batch(move, batch.first + batch.count)) {
+      if (!reduce_batch<Wire, WIDTH>(move, batch, places, round, result)) return false;
+      if (WIDTH != REPEATED_WIDTH || batch.first + batch.count == move.sources) break;
+    }
+    deliver(move, entry.sent_messages, places, round, result);
+  }
+  return true;
+}
+
+template <class Wire> DEVICE bool move_flagged(const Move& move, MoveEntry entry, Team team, const Round& round) {
+  const bool shallow = Wire::lines(round.tile_bytes) <= team.lanes;
+  if (move.sources == 1) return shallow ? move_lines<Wire, 1, 1>(move, entry, team, round) : move_lines<Wire, 1, 4>(move, entry, team, round);
+  if (move.sources != 2 || entry.batch_sources != 2) {
+    const bool wide = move.sources == entry.batch_sources && move.sources > REPEATED_WIDTH;
+    return wide ? move_lines<Wire, BATCH_SOURCES, 1>(move, entry, team, round) : move_lines<Wire, REPEATED_WIDTH, 1>(move, entry, team, round);
+  }
+  return shallow ? move_lines<Wire, 2, 1>(move, entry, team, round) : move_lines<Wire, 2, 2>(move, entry, team, round);
 }

@@ -46,6 +46,13 @@ template <class T> DEVICE T dispatch_field(u32 offset) {
   return ((CONSTANT(T))__builtin_amdgcn_dispatch_ptr())[offset / sizeof(T)];
 }
 DEVICE u32 floor_log2(u32 value) { return 31 - __builtin_clz(value); }
+// The same value, which the compiler must work out here: not before a loop, and not inside a branch.
+template <class T> DEVICE T pinned(T value) {
+  asm volatile("" : "+v"(value));
+  return value;
+}
+// Only a hint for NVIDIA's assembler.
+DEVICE void issue_loads() {}
 DEVICE u32 thread_index() { return __builtin_amdgcn_workitem_id_x(); }
 DEVICE u32 block_threads() { return dispatch_field<u32>(4) & 0xffff; }
 DEVICE u32 block_index() { return __builtin_amdgcn_workgroup_id_x(); }

@@ -2,8 +2,9 @@
 
 struct Simple;
 
+static_assert(MAX_THREADS <= PAGE_ENTRIES);
 struct BlockMemory {
-  Line page[PAGE_ENTRIES];
+  Line page[PAGE_ENTRIES + OVERREAD_ENTRIES];
   // Each rank's input and output, in a direct run.
   Line buffers[MAX_DIRECT_RANKS];
 };
@@ -16,23 +17,46 @@ struct Tile {
   u64 slot_shift, progress_shift;
 };
 
-// Turns an entry of the plan into what it means for this call and tile. All threads link at once,
-// which keeps address arithmetic out of the chain of dependent steps.
-DEVICE Line link(Line raw, const Launch& launch, const Run& run, const Tile& tile, const BlockMemory& memory) {
+DEVICE Tile cut_tile(const Launch& launch, const Run& run, u32 slice, u32 index) {
+  Tile tile;
+  tile.column = (u64(index) * run.slices + slice) * run.tile_bytes;
+  tile.bytes = tile.column < launch.chunk_bytes ? lesser<u64>(launch.chunk_bytes - tile.column, run.tile_bytes) : 0;
+  tile.slot_shift = u64((index % 2 * run.slices + slice) * run.slots) * run.slot_bytes;
+  tile.progress_shift = slice * run.progress_words * 8;
+  return tile;
+}
+
+// Turns an entry of the plan into what it means for this call and tile, as far as the arguments
+// tell. All threads link at once, which keeps address arithmetic out of the chain of dependent steps.
+DEVICE Entry link(Line raw, const Launch& launch, const Run& run, const Tile& tile) {
   Entry entry = bit_cast<Entry>(raw);
   const u64 in_segment = entry.index * launch.chunk_bytes + tile.column;
   if (entry.kind == KIND_MOVE) {
     entry.index = in_segment < launch.segment_bytes ? lesser<u64>(launch.segment_bytes - in_segment, tile.bytes) : 0;
   } else if (entry.kind == KIND_INPUT || entry.kind == KIND_OUTPUT) {
-    const Line buffers = entry.flags & OPERAND_ON_PEER ? memory.buffers[entry.peer] : Line{launch.input, launch.output};
-    const u64 buffer = entry.kind == KIND_INPUT ? buffers.low : buffers.high;
+    const u64 buffer = entry.flags & OPERAND_ON_PEER ? 0 : entry.kind == KIND_INPUT ? launch.input : launch.output;
     entry.address = buffer + u32(entry.address) * launch.segment_bytes + in_segment;
   } else if (entry.kind == KIND_PROGRESS) {
     entry.address += tile.progress_shift;
   } else if (entry.kind != KIND_STEP) {
     entry.address += tile.slot_shift + u64(entry.index) * run.slot_bytes;
   }
+  return entry;
+}
+
+// Adds what is known only once the earlier launches have ended: the arena's half, or a peer's buffer.
+template <class Wire> DEVICE Line locate(Entry entry, u64 half, const BlockMemory& memory) {
+  if (entry.kind >= KIND_STAGING) {
+    entry.address += half;
+  } else if (SAME<Wire, Simple> && entry.kind >= KIND_INPUT && entry.flags & OPERAND_ON_PEER) {
+    entry.address += entry.kind == KIND_INPUT ? memory.buffers[entry.peer].low : memory.buffers[entry.peer].high;
+  }
   return bit_cast<Line>(entry);
+}
+
+DEVICE bool is_misaligned(Line located) {
+  const Entry entry = bit_cast<Entry>(located);
+  return entry.kind >= KIND_INPUT && entry.kind <= KIND_STAGING && entry.address % sizeof(Line) != 0;
 }
 
 DEVICE u64 progress(u64 round, u32 step) { return (round << STEP_BITS) + step + 1; }
@@ -61,20 +85,21 @@ DEVICE void signal_step(const Line* signals, u32 count, u8 step_flags, u64 round
 // Deals the moves of a step to teams, so that small ones run side by side. False if a wait gave up.
 template <class Wire>
 DEVICE bool run_moves(const Line* page, u32 first, StepEntry step, const Launch& launch, const Run& run,
-                      const Round& round, u64 scalar) {
+                      const Round& round, u64 scalar, bool aligned) {
   const i32 threads_log2 = floor_log2(block_threads());
   const u32 team_log2 = greater<i32>(threads_log2 - step.moves_log2, run.team_log2);
-  const Team team = {thread_index() & ((1 << team_log2) - 1), 1u << team_log2};
 #pragma unroll 1
   for (u32 k = thread_index() >> team_log2; k < step.moves; k += block_threads() >> team_log2) {
+    // What each kind of move derives from its team would not fit in registers if all were hoisted.
+    const u32 lanes = 1u << pinned(team_log2);
+    const Team team = {thread_index() & (lanes - 1), lanes};
     const MoveEntry entry = bit_cast<MoveEntry>(page[first + k]);
     const Move move = {page + entry.first, entry.sources, entry.destinations, entry.extent, entry.flags, scalar};
     if constexpr (SAME<Wire, Simple>) {
       const bool in_place = move.sources + move.destinations == 2 && move.address(0) == move.address(1);
-      if (COMBINE == ScaledSum || !in_place) move_plain(move, team);
+      if (COMBINE == ScaledSum || !in_place) move_plain(move, team, aligned);
     } else {
-      const bool ragged = (launch.input | launch.output | launch.segment_bytes | launch.chunk_bytes) % 8 != 0;
-      if (!move_flagged<Wire>(move, team, round, ragged)) return false;
+      if (!move_flagged<Wire>(move, entry, team, round)) return false;
     }
   }
   return true;
@@ -105,39 +130,40 @@ template <class Wire> DEVICE void interpret(const Launch& launch) {
 
   const u32 worker = block_index() - 1, blocks = launch.first.blocks;
   const u32 slice = blocks == 1 ? worker : worker / blocks, block = worker - slice * blocks;
-  const auto fetch = [&](const Run& run, u32 entry) {
-    return load_plain<Line>(run.plan + (u64(block) * run.block_entries + entry) * sizeof(Line));
+  const auto linked = [&](const Run& run, u32 tile, u32 entry) {
+    const Line raw = load_plain<Line>(run.plan + (u64(block) * run.block_entries + entry) * sizeof(Line));
+    return link(raw, launch, run, cut_tile(launch, run, slice, tile));
   };
-  // The plan never changes, so its first entries travel while the previous launch ends.
-  Line early = thread_index() < launch.first.page_entries ? fetch(launch.first, thread_index()) : Line{};
+  // The plan never changes, so its first entries are linked while the previous launch ends.
+  Entry early = thread_index() < launch.first.page_entries ? linked(launch.first, 0, thread_index()) : Entry{};
   await_earlier_launches();
-  if (launch.flags & LAUNCH_ADMITS_NEXT) admit_next_launch();
   const Clock clock = {load_plain<u64>(launch.clocks + block_index() * 8)};
+  if (launch.flags & LAUNCH_ADMITS_NEXT) admit_next_launch();
   const u64 scalar = load_scalar(launch);
 
   bool first_run = true;
   if (SAME<Wire, Simple> && launch.flags & LAUNCH_DIRECT) {
     if (!agree_on_path(launch, clock, memory, first_run)) return;
-    if (!first_run && thread_index() < launch.second.page_entries) early = fetch(launch.second, thread_index());
+    if (!first_run && thread_index() < launch.second.page_entries) early = linked(launch.second, 0, thread_index());
   }
   const Run& run = first_run ? launch.first : launch.second;
 
-  const auto link_page = [&](u32 tile_index, u32 page_start, bool use_early) {
-    Tile tile;
-    tile.column = (u64(tile_index) * run.slices + slice) * run.tile_bytes;
-    tile.bytes = tile.column < launch.chunk_bytes ? lesser<u64>(launch.chunk_bytes - tile.column, run.tile_bytes) : 0;
-    tile.slot_shift = clock.half(launch) + u64((tile_index % 2 * run.slices + slice) * run.slots) * run.slot_bytes;
-    tile.progress_shift = clock.half(launch) + slice * run.progress_words * 8;
+  // Links a page from entry `first` on. True if all its operands start on a line; only Simple asks.
+  const auto link_page = [&](u32 tile, u32 page_start, u32 first, bool misaligned) {
 #pragma unroll 1
-    for (u32 k = thread_index(); k < run.page_entries; k += block_threads()) {
-      const Line raw = use_early && k == thread_index() ? early : fetch(run, page_start + k);
-      memory.page[k] = link(raw, launch, run, tile, memory);
+    for (u32 k = first + thread_index(); k < run.page_entries; k += block_threads()) {
+      const Line located = locate<Wire>(linked(run, tile, page_start + k), clock.half(launch), memory);
+      memory.page[k] = located;
+      misaligned |= is_misaligned(located);
     }
-    barrier();
-    return tile.bytes;
+    return !barrier_any(SAME<Wire, Simple> && misaligned);
   };
 
-  Round round = {launch.watch, clock.round(), link_page(0, 0, true), block << STEP_BITS};
+  const Line located = locate<Wire>(early, clock.half(launch), memory);
+  memory.page[thread_index()] = located;
+  bool aligned = link_page(0, 0, block_threads(), thread_index() < run.page_entries && is_misaligned(located));
+  const u32 address_bits = launch.input | launch.output | launch.segment_bytes | launch.chunk_bytes;
+  Round round = {launch.watch, clock.round(), cut_tile(launch, run, slice, 0).bytes, block << STEP_BITS, address_bits};
   if (thread_index() == 0) store_plain(launch.clocks + block_index() * 8, clock.next(launch));
   u32 tile = 0, page_start = 0, at = 0, traced = 0;
   while (round.tile_bytes != 0) {
@@ -149,13 +175,13 @@ template <class Wire> DEVICE void interpret(const Launch& launch) {
 
     jitter();
     const u32 first_move = at + 1 + step.waits + step.credit_waits;
-    const bool moved = run_moves<Wire>(memory.page, first_move, step, launch, run, round, scalar);
+    const bool moved = run_moves<Wire>(memory.page, first_move, step, launch, run, round, scalar, aligned);
     const u32 signals = step.signals + (tile + 2 < run.tiles ? step.credit_signals : 0);
     const bool last = step.flags & STEP_ENDS_BLOCK && tile + 1 == run.tiles;
     if (!TRACE && last && signals == 0) return;
     if (barrier_any(!moved)) return;
     jitter();
-    signal_step(memory.page + step.first_signal, signals, step.flags, round.number);
+    if (signals != 0) signal_step(memory.page + step.first_signal, signals, step.flags, round.number);
 
     if (TRACE && thread_index() == 0 && traced < launch.trace_records) {
       ((TraceRecord*)launch.trace)[u64(worker) * launch.trace_records + traced++] = {began, started, clock_ns(), round.place - (block << STEP_BITS), tile};
@@ -173,7 +199,8 @@ template <class Wire> DEVICE void interpret(const Launch& launch) {
         tile++;
       }
       barrier();
-      round.tile_bytes = link_page(tile, page_start, false);
+      aligned = link_page(tile, page_start, 0, false);
+      round.tile_bytes = cut_tile(launch, run, slice, tile).bytes;
     }
   }
 }

@@ -11,6 +11,9 @@ template <class To, class From> DEVICE To bit_cast(From from) {
 template <class T> DEVICE T lesser(T a, T b) { return a < b ? a : b; }
 template <class T> DEVICE T greater(T a, T b) { return a < b ? b : a; }
 
+// Word by word, which compiles to selects and not to a branch.
+DEVICE Line choose(bool first, Line a, Line b) { return {first ? a.low : b.low, first ? a.high : b.high}; }
+
 template <class A, class B> constexpr bool SAME = false;
 template <class A> constexpr bool SAME<A, A> = true;
 

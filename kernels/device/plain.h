@@ -5,6 +5,11 @@ struct Team {
   u32 lane, lanes;
 };
 
+// A move whose sources are not one batch takes them this many at a time.
+constexpr u32 REPEATED_WIDTH = 4;
+// Operands are read in batches, so this many entries after a move's last must be readable.
+constexpr u32 OVERREAD_ENTRIES = BATCH_SOURCES;
+
 // A linked move, as its team sees it.
 struct Move {
   const Line* operands;
@@ -15,75 +20,126 @@ struct Move {
 
   DEVICE Entry operand(u32 index) const { return bit_cast<Entry>(operands[index]); }
   DEVICE u64 address(u32 index) const { return operands[index].low; }
+
+  // Calls `put(address, present)` for the first `count` destinations, in batches without a branch.
+  template <u32 BATCH, class Put> DEVICE void each_destination(u32 count, Put put) const {
+    put(address(sources), count > 0);
+#pragma unroll 1
+    for (u32 k = 1; k < count; k += BATCH) {
+#pragma unroll
+      for (u32 next = 0; next < BATCH; next++) put(address(sources + k + next), k + next < count);
+    }
+  }
 };
 
+// A line from any address, by way of the two aligned lines that it lies in.
+DEVICE Line load_shifted(u64 address) {
+  const u64 aligned = address & -u64(sizeof(Line));
+  const Line first = load_plain<Line>(aligned), second = load_plain<Line>(aligned + sizeof(Line));
+  const bool late = address & 8;
+  const u64 low = late ? first.high : first.low, middle = late ? second.low : first.high, high = late ? second.high : second.low;
+  const u32 shift = address % 8 * 8;
+  return {low >> shift | middle << 1 << (63 - shift), middle >> shift | high << 1 << (63 - shift)};
+}
+
 // Moves whole words from `begin` to `end`, with BATCH x DEPTH loads in flight in each thread.
-template <class Word, u32 BATCH, u32 DEPTH>
+template <class Word, u32 BATCH, u32 DEPTH, bool SHIFTED = false>
 DEVICE void move_words(const Move& move, Team team, u32 begin, u32 end) {
   const u32 stride = team.lanes * sizeof(Word);
 #pragma unroll 1
   for (u32 at = begin + team.lane * sizeof(Word); at < end; at += DEPTH * stride) {
+    const auto exists = [&](u32 d) { return d == 0 || at + d * stride < end; };
     Word result[DEPTH] = {};
 #pragma unroll 1
-    for (u32 first = 0; first < (BATCH == 1 ? 1 : move.sources); first += BATCH) {
+    for (u32 first = 0; first == 0 || (BATCH == REPEATED_WIDTH && first < move.sources); first += BATCH) {
+      const auto present = [&](u32 s) { return s == 0 || BATCH == 2 || (BATCH == BATCH_SOURCES && s <= REPEATED_WIDTH) || first + s < move.sources; };
       Word loaded[BATCH][DEPTH] = {};
 #pragma unroll
       for (u32 s = 0; s < BATCH; s++) {
-        if (s > 0 && first + s >= move.sources) break;
         const u64 source = move.address(first + s) + at;
 #pragma unroll
         for (u32 d = 0; d < DEPTH; d++) {
-          if (d == 0 || at + d * stride < end) loaded[s][d] = load_plain<Word>(source + d * stride);
+          if constexpr (SHIFTED) loaded[s][d] = load_shifted(source + (exists(d) ? d * stride : 0));
+          else if (present(s) & exists(d)) loaded[s][d] = load_plain<Word>(source + d * stride);
         }
       }
+      if (BATCH == BATCH_SOURCES) issue_loads();
 #pragma unroll
       for (u32 s = 0; s < BATCH; s++) {
-        if (s > 0 && first + s >= move.sources) break;
 #pragma unroll
         for (u32 d = 0; d < DEPTH; d++) {
           const Word term = contribution(loaded[s][d], move.operand(first + s).flags, move.scalar);
-          result[d] = first + s == 0 ? term : combine(result[d], term);
+          if (present(s)) result[d] = s == 0 && first == 0 ? term : combine(result[d], term);
         }
       }
     }
 #pragma unroll
     for (u32 d = 0; d < DEPTH; d++) result[d] = finished(result[d], move.flags, move.scalar);
-#pragma unroll 1
-    for (u32 k = 0; k < move.destinations; k++) {
-      const u64 destination = move.address(move.sources + k) + at;
+    move.each_destination<DEPTH == 1 ? 4 : 1>(move.destinations, [&](u64 destination, bool present) {
 #pragma unroll
       for (u32 d = 0; d < DEPTH; d++) {
-        if (d == 0 || at + d * stride < end) store_plain(destination + d * stride, result[d]);
+        if (present & exists(d)) store_plain(destination + at + d * stride, result[d]);
       }
-    }
+    });
   }
 }
 
-// Takes what is left from `begin` on in words of one narrow width, if the addresses allow it.
-template <class Word> DEVICE u32 move_narrow(const Move& move, Team team, u32 address_bits, u32 begin) {
+// Takes what it can of `begin` to `end` in words of one narrow width, if the addresses allow it.
+template <class Word> DEVICE u32 move_narrow(const Move& move, Team team, u32 address_bits, u32 begin, u32 end) {
   if constexpr (sizeof(Word) >= sizeof(Bits)) {
-    const u32 end = move.valid_bytes & -u32(sizeof(Word));
+    end &= -u32(sizeof(Word));
     if (address_bits % sizeof(Word) != 0 || begin == end) return begin;
     if (move.sources == 1) move_words<Word, 1, 8>(move, team, begin, end);
-    else move_words<Word, 4, 2>(move, team, begin, end);
+    else move_words<Word, REPEATED_WIDTH, 2>(move, team, begin, end);
     return end;
   }
   return begin;
 }
 
-DEVICE void move_plain(const Move& move, Team team) {
-  u32 address_bits = 0;
-  for (u32 k = 0; k < move.sources + move.destinations; k++) address_bits |= u32(move.address(k));
-  u32 done = 0;
-  if (address_bits % sizeof(Line) == 0) {
-    done = move.valid_bytes & -u32(sizeof(Line));
-    if (move.sources == 1) move_words<Line, 1, 4>(move, team, 0, done);
-    else if (move.sources == 2) move_words<Line, 2, 2>(move, team, 0, done);
-    else move_words<Line, 8, 1>(move, team, 0, done);
-    if (done == move.valid_bytes) return;
+// The part of a move that goes in whole lines.
+struct Body {
+  u32 begin, end;
+  // Whether its one source is off the lines.
+  bool shifted;
+  // Has every bit that is set in some operand's address.
+  u32 address_bits;
+};
+
+// A long move starts its lines where its destinations start a cache line, if they agree on that.
+DEVICE Body find_body(const Move& move, Team team) {
+  constexpr u32 CACHE_LINE = 128;
+  const u32 anchor = move.address(move.sources);
+  u32 address_bits = 0, source_skew = 0, destination_skew = 0;
+#pragma unroll 1
+  for (u32 k = 0; k < move.sources + move.destinations; k++) {
+    address_bits |= u32(move.address(k));
+    (k < move.sources ? source_skew : destination_skew) |= (u32(move.address(k)) ^ anchor) % sizeof(Line);
   }
-  if constexpr (sizeof(Bits) == 8) done = move_narrow<u64>(move, team, address_bits, done);
-  done = move_narrow<u32>(move, team, address_bits, done);
-  done = move_narrow<u16>(move, team, address_bits, done);
-  move_narrow<u8>(move, team, address_bits, done);
+  if (address_bits % sizeof(Line) == 0) return {0, move.valid_bytes & -u32(sizeof(Line)), false, 0};
+  const bool is_long = move.valid_bytes > 2 * CACHE_LINE + team.lanes * 8 * (address_bits & -address_bits);
+  if (!is_long || destination_skew || (source_skew && move.sources > 1)) return {0, 0, false, address_bits};
+  // A shifted load reaches up to a line beyond either end of the body.
+  const u32 begin = sizeof(Line) + -(anchor + u32(sizeof(Line))) % CACHE_LINE;
+  const u32 lines = (move.valid_bytes - begin) / sizeof(Line) - 1;
+  return {begin, begin + lines * u32(sizeof(Line)), source_skew != 0, address_bits};
+}
+
+// `aligned` promises that every operand starts on a line.
+DEVICE void move_plain(const Move& move, Team team, bool aligned) {
+  const Body body = aligned ? Body{0, move.valid_bytes & -u32(sizeof(Line)), false, 0} : find_body(move, team);
+  if (body.shifted) move_words<Line, 1, 4, true>(move, team, body.begin, body.end);
+  else if (move.sources == 1) move_words<Line, 1, 4>(move, team, body.begin, body.end);
+  else if (move.sources == 2) move_words<Line, 2, 2>(move, team, body.begin, body.end);
+  else if (move.sources > REPEATED_WIDTH && move.sources <= BATCH_SOURCES) move_words<Line, BATCH_SOURCES, 1>(move, team, body.begin, body.end);
+  else move_words<Line, REPEATED_WIDTH, 1>(move, team, body.begin, body.end);
+  if (body.end == move.valid_bytes) return;
+#pragma unroll 1
+  for (u32 after = body.begin == 0; after < 2; after++) {
+    u32 done = after ? body.end : 0;
+    const u32 end = after ? move.valid_bytes : body.begin;
+    if constexpr (sizeof(Bits) == 8) done = move_narrow<u64>(move, team, body.address_bits, done, end);
+    done = move_narrow<u32>(move, team, body.address_bits, done, end);
+    done = move_narrow<u16>(move, team, body.address_bits, done, end);
+    move_narrow<u8>(move, team, body.address_bits, done, end);
+  }
 }

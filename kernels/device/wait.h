@@ -22,8 +22,15 @@ class Patience {
  public:
   // Call after each fruitless poll. True means that the wait must be given up.
   DEVICE bool exhausted(const Watch& watch, u32 cause, u32 place, u32 peer) {
+    return look_is_due() && look(watch, cause, place, peer);
+  }
+
+  // The two halves of `exhausted`, for a wait that must first work out its peer.
+  DEVICE bool look_is_due() {
     poll_again();
-    if (__builtin_expect(++polls % POLLS_PER_LOOK != 0, 1)) return false;
+    return __builtin_expect(++polls % POLLS_PER_LOOK == 0, 0);
+  }
+  DEVICE bool look(const Watch& watch, u32 cause, u32 place, u32 peer) {
     if (load_relaxed(watch.failed)) return true;
     const u32 now_ms = (clock_ns() >> 16) * 1074 >> 14 | 1;
     if (since_ms == 0) since_ms = now_ms;

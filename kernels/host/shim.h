@@ -154,6 +154,8 @@ inline unsigned block_index() { return shim::lane->block->index; }
 inline unsigned grid_blocks() { return shim::grid->blocks; }
 inline unsigned floor_log2(unsigned value) { return 31 - __builtin_clz(value); }
 
+template <class T> T pinned(T value) { return value; }
+inline void issue_loads() {}
 inline bool barrier_any(bool vote) { return shim::meet(shim::lane->block->all, vote); }
 inline void barrier() { barrier_any(false); }
 inline bool warp_any(bool vote) { return shim::meet(shim::warp(), vote); }

@@ -47,6 +47,8 @@ records! {
         /// Entries in the largest page that a GPU block can hold.
         PAGE_ENTRIES: u32 = 512;
         MAX_THREADS: u32 = 512;
+        /// The most sources that are polled together.
+        BATCH_SOURCES: u32 = 8;
         /// Blocks in one launch, the greeter included.
         MAX_BLOCKS: u32 = 1024;
         /// Ranks that can reach into each other's buffers.
@@ -139,10 +141,14 @@ records! {
         first: u16,
         sources: u16,
         destinations: u16,
-        unused: u16,
+        /// How many of the first sources are polled together, and a bit for each of those that is a
+        /// flagged message. One at most is not.
+        batch_sources: u8,
+        batch_messages: u8,
         /// The chunk's position in its segment; once linked, the tile's bytes that lie inside it.
         extent: u32,
-        spare: u16,
+        /// The destinations that are flagged messages. They come first.
+        sent_messages: u16,
         kind: u8,
         flags: u8,
     }

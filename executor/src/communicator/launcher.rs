@@ -114,10 +114,7 @@ impl Launcher {
         }
         // A launch that starts early holds its place beside the one before it, so both must fit.
         let collective = matches!(routine, Routine::Ll | Routine::Ll128 | Routine::Simple);
-        grid.starts_early = collective
-            && gpu.gpu_info().overlaps_launches
-            && 2 * blocks <= room
-            && crate::plan::knob("K_PDL", 1) == 1;
+        grid.starts_early = collective && gpu.gpu_info().overlaps_launches && 2 * blocks <= room;
         Ok(Routing { spec, function: function.handle, grid })
     }
 
@@ -181,9 +178,6 @@ impl Launcher {
         }
         enqueue()?;
         tail.place = Some((stream, capture));
-        if crate::plan::knob("K_EVENT", 1) == 0 {
-            return Ok(());
-        }
         gpu.record(tail.event.handle, stream)
     }
 

@@ -66,14 +66,22 @@ impl Plan {
         hasher.write_u8(protocol as u8);
         ranks.iter().for_each(|rank| hasher.write(bytemuck::cast_slice(&rank.entries)));
         let moves = |step: &Step| step.transfers.iter().map(|it| it.count).sum::<u32>();
+        let operands = |rank: &RankPlan| {
+            let is_operand = |it: &&Entry| (KIND_INPUT..=KIND_FLAGGED).contains(&it.kind);
+            rank.entries.iter().filter(is_operand).count() as u32
+        };
         let Encoder { provenance, wiring, .. } = encoder;
         Ok(Plan {
             protocol,
             blocks: ranks.iter().map(|rank| rank.blocks).max().unwrap_or(1),
             slots: wiring.slots,
             progress_words: wiring.most_words().next_multiple_of(16),
+            steps: program.steps().map(|(at, _)| at.step + 1).max().unwrap_or(0),
             width: program.steps().map(|(_, step)| moves(step)).max().unwrap_or(0).max(1),
+            operands: ranks.iter().map(operands).max().unwrap_or(0),
             page_entries: ranks.iter().map(|rank| rank.page_entries).max().unwrap_or(1),
+            fences: (ranks.iter().flat_map(|rank| &rank.entries))
+                .any(|it| it.kind == KIND_STEP && it.flags & STEP_RELEASES_SYSTEM != 0),
             pipelines: wiring.slots > 0
                 || wiring.waits.keys().any(|&at| moves(program.step(at)) > 0),
             keeps_positions: provenance.keeps_positions,

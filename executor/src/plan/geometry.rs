@@ -4,18 +4,17 @@
 use super::{ArenaLayout, Plan};
 use crate::{Error, Result};
 use msccl_compiler::Protocol;
-use msccl_kernels::records::{MAX_BLOCKS, PAGE_ENTRIES, Run};
+use msccl_kernels::records::{MAX_BLOCKS, MAX_THREADS, PAGE_ENTRIES, Run};
 
 pub(crate) const THREAD_COUNTS: [u32; 5] = [32, 64, 128, 256, 512];
 
-pub(crate) fn knob(name: &str, default: u64) -> u64 {
-    static ON: std::sync::OnceLock<bool> = std::sync::OnceLock::new();
-    if !*ON.get_or_init(|| std::env::var("KNOBS").is_ok()) {
-        return default;
-    }
-    std::env::var(name).ok().and_then(|it| it.parse().ok()).unwrap_or(default)
-}
+/// Bytes for each full block to read and write, from which a call takes all the blocks that it may.
+/// A smaller call takes half, so that the next can start beside it.
+const LARGE_BLOCK_TRAFFIC: u64 = 192 << 10;
 
+/// Up to this many steps, a call's time is mostly that of its launch.
+const FEW_STEPS: u32 = 4;
+const GPU_TILE_BYTES: u64 = 128 << 10;
 /// Staging that one tile of a CPU rank may fill and still find in the cache.
 const CPU_TILE_STAGING: u64 = 256 << 10;
 /// A shorter message would spend much of its time on system calls and on its credit.
@@ -104,20 +103,29 @@ impl Plan {
         }
         let granule = Granule::new(self.protocol, Some(budget));
         let granules = chunk_bytes.div_ceil(granule.bytes).max(1);
-        let lanes = granules * granule.lanes * u64::from(self.width.next_power_of_two());
-        let simple = self.protocol == Protocol::Simple;
-        let lanes = lanes / if simple { knob("K_SDEPTH", 1) } else { 1 };
+        let side_by_side = granule.lanes * u64::from(self.width.next_power_of_two());
+        let lanes = granules * side_by_side;
+        let full_blocks = u64::from(budget.resident(MAX_THREADS));
+        let large = chunk_bytes * u64::from(self.operands) > full_blocks * LARGE_BLOCK_TRAFFIC;
+        // System fences queue up across the GPU, so a few blocks with two lines a thread beat many.
+        let few = (full_blocks / 4).max(1);
+        let fenced = self.fences && lanes <= 2 * few * u64::from(MAX_THREADS);
+        let widest = match self.protocol {
+            _ if large || fenced && lanes > few * 256 => MAX_THREADS,
+            // A hop takes as long as the block's warps need to issue it, a launch as its blocks need.
+            Protocol::Ll | Protocol::Ll128 if self.steps > FEW_STEPS && side_by_side <= 128 => 128,
+            _ => 256,
+        };
         // Small blocks spread a small call over more multiprocessors, but linking wants a thread
         // for each entry.
-        let spread = lanes * u64::from(self.blocks)
-            / if simple { knob("K_SSPREAD", 16) } else { knob("K_LSPREAD", 8) };
-        let wanted =
-            spread.max(self.page_entries.into()).max(knob("K_MINT", 64)).next_power_of_two();
-        let wanted = wanted.min(if simple { knob("K_ST", 512) } else { knob("K_LT", 512) });
+        let spread = lanes * u64::from(self.blocks) / if fenced { few.min(4) } else { 8 };
+        let wanted = spread.max(self.page_entries.into()).max(side_by_side).max(64);
+        let wanted = wanted.next_power_of_two().min(widest.into()) as u32;
+
         // The greeter takes one block.
-        let room = |threads: u32| budget.resident(threads).saturating_sub(1) / self.blocks;
+        let room = |resident: u32| resident.saturating_sub(1) / self.blocks;
         let usable = |&threads: &u32| {
-            threads >= budget.warp_lanes && u64::from(threads) <= wanted && room(threads) > 0
+            (budget.warp_lanes..=wanted).contains(&threads) && room(budget.resident(threads)) > 0
         };
         let Some(threads) = THREAD_COUNTS.into_iter().rev().find(usable) else {
             return Err(Error::usage(format!(
@@ -127,14 +135,11 @@ impl Plan {
                 budget.resident(budget.warp_lanes),
             )));
         };
-        let share = if simple { budget.threads } else { budget.threads / knob("K_LDIV", 1) as u32 };
-        let most = room(threads).min(share / threads / self.blocks).max(1);
-        let most = if simple && chunk_bytes * u64::from(self.width) <= knob("K_SHALF", 0) {
-            most / 2 - 1
-        } else {
-            most
-        };
-        Ok((threads, lanes.div_ceil(threads.into()).min(granules).min(most.into()) as u32))
+        let most = room(budget.resident(threads) / if large { 1 } else { 2 })
+            .min(budget.threads / threads / self.blocks)
+            .min(if fenced { few as u32 } else { u32::MAX });
+        let slices = lanes.div_ceil(threads.into()).min(granules).min(most.max(1).into());
+        Ok((threads, slices as u32))
     }
 
     /// The most slices that the arena has slots and progress words for.
@@ -171,7 +176,7 @@ impl Plan {
             _ if !self.pipelines => 1 << 30,
             _ if layout.networked => knob("K_NET_TILE", NETWORK_TILE),
             None => (CPU_TILE_STAGING / slots).max(4096),
-            Some(_) => knob("K_TILE", 128 << 10),
+            Some(_) => GPU_TILE_BYTES,
         } / granule.bytes;
         let longest = match self.slots {
             0 => preferred,

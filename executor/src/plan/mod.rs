@@ -7,7 +7,7 @@ mod pages;
 mod wiring;
 
 pub(crate) use arena::ArenaLayout;
-pub(crate) use geometry::{Budget, Chunking, THREAD_COUNTS, knob};
+pub(crate) use geometry::{Budget, Chunking, THREAD_COUNTS};
 
 use crate::device::Address;
 use msccl_compiler::{Protocol, Variant};
@@ -23,10 +23,15 @@ pub(crate) struct Plan {
     pub blocks: u32,
     pub slots: u32,
     pub progress_words: u32,
-    /// The most moves in any step.
+    /// The most steps in any block, and the most moves in any step.
+    pub steps: u32,
     pub width: u32,
+    /// The most chunks that any rank reads and writes.
+    pub operands: u32,
     /// The most entries in any page.
     pub page_entries: u32,
+    /// Whether any step releases its writes to another rank.
+    pub fences: bool,
     /// Whether data moves in several hops, which tiles can overlap.
     pub pipelines: bool,
     /// See [`msccl_compiler::Provenance`] for these three.

@@ -2,10 +2,7 @@
 
 use super::RankPlan;
 use bytemuck::cast;
-use msccl_kernels::records::{
-    Entry, KIND_MOVE, KIND_STEP, MoveEntry, PAGE_ENTRIES, STEP_ENDS_BLOCK, STEP_ENDS_PAGE,
-    STEP_GOES_ON, StepEntry,
-};
+use msccl_kernels::records::*;
 
 pub(super) struct Move {
     /// Sources, then destinations.
@@ -13,6 +10,35 @@ pub(super) struct Move {
     pub sources: usize,
     pub position: u32,
     pub flags: u8,
+}
+
+fn is_flagged(operand: &&Entry) -> bool {
+    operand.kind == KIND_FLAGGED
+}
+
+impl Move {
+    fn entry(&self, first: usize) -> MoveEntry {
+        let (sources, destinations) = self.operands.split_at(self.sources);
+        let mut plain = 0;
+        let batch = sources.iter().take(BATCH_SOURCES as usize).take_while(|it| {
+            plain += usize::from(!is_flagged(it));
+            plain <= 1
+        });
+        let (batch_sources, batch_messages) = batch.fold((0, 0), |(count, bits), it| {
+            (count + 1, bits | u8::from(is_flagged(&it)) << count)
+        });
+        MoveEntry {
+            first: first as u16,
+            sources: sources.len() as u16,
+            destinations: destinations.len() as u16,
+            batch_sources,
+            batch_messages,
+            extent: self.position,
+            sent_messages: destinations.iter().filter(is_flagged).count() as u16,
+            kind: KIND_MOVE,
+            flags: self.flags,
+        }
+    }
 }
 
 /// A part of a step. They come in this order.
@@ -90,16 +116,11 @@ impl Pages {
                 Part::Wait(entry) | Part::CreditWait(entry) => page.push(*entry),
                 Part::Signal(entry) | Part::CreditSignal(entry) => rest.push(*entry),
                 Part::Move(it) => {
-                    page.push(cast(MoveEntry {
-                        first: (first_operand + rest.len()) as u16,
-                        sources: it.sources as u16,
-                        destinations: (it.operands.len() - it.sources) as u16,
-                        extent: it.position,
-                        kind: KIND_MOVE,
-                        flags: it.flags,
-                        ..MoveEntry::default()
-                    }));
-                    rest.extend(&it.operands);
+                    page.push(cast(it.entry(first_operand + rest.len())));
+                    let (sources, destinations) = it.operands.split_at(it.sources);
+                    rest.extend(sources);
+                    rest.extend(destinations.iter().filter(is_flagged));
+                    rest.extend(destinations.iter().filter(|it| !is_flagged(it)));
                 }
             }
         }
