@@ -127,7 +127,7 @@ DEVICE Body find_body(const Move& move, Team team) {
 // `aligned` promises that every operand starts on a line.
 DEVICE void move_plain(const Move& move, Team team, bool aligned) {
   const Body body = aligned ? Body{0, move.valid_bytes & -u32(sizeof(Line)), false, 0} : find_body(move, team);
-  if (body.shifted) move_words<Line, 1, 4, true>(move, team, body.begin, body.end);
+  if (body.shifted) move_words<Line, 1, 3, true>(move, team, body.begin, body.end);
   else if (move.sources == 1) move_words<Line, 1, 4>(move, team, body.begin, body.end);
   else if (move.sources == 2) move_words<Line, 2, 2>(move, team, body.begin, body.end);
   else if (move.sources > REPEATED_WIDTH && move.sources <= BATCH_SOURCES) move_words<Line, BATCH_SOURCES, 1>(move, team, body.begin, body.end);

@@ -174,7 +174,7 @@ impl Plan {
         let room = (region.end - region.start) / (slots * u64::from(slices) * granule.wire_bytes);
         let preferred = match budget {
             _ if !self.pipelines => 1 << 30,
-            _ if layout.networked => knob("K_NET_TILE", NETWORK_TILE),
+            _ if layout.networked => NETWORK_TILE,
             None => (CPU_TILE_STAGING / slots).max(4096),
             Some(_) => GPU_TILE_BYTES,
         } / granule.bytes;

@@ -64,6 +64,25 @@ fn awkward_counts_and_addresses(target: Target) {
     }
 }
 
+on_targets!(long_moves_at_every_skew: lanes32, gpu);
+fn long_moves_at_every_skew(target: Target) {
+    let length = if target.is_emulated() { 40_000 } else { 1_000_000 };
+    let copies = [builtin("alltoall_direct", 2), builtin("allgather_direct", 2)];
+    let mut trials: Vec<_> = (1..16)
+        .map(|skew| Trial {
+            dtype: DataType::U8,
+            offset: skew * 7 % 16,
+            ..Trial::of(&copies[skew % 2], length + skew)
+        })
+        .collect();
+    for name in ["allreduce_allpairs", "reducescatter_direct"] {
+        trials.push(Trial { offset: 3, ..Trial::of(&builtin(name, 2), length + 1) });
+    }
+    for form in [Form::Staged, Form::Direct] {
+        assert_right(&target.rigs(2, 9 * length, Some((form, Protocol::Simple))), &trials);
+    }
+}
+
 on_targets!(many_tiles_reuse_their_slots: cpu, lanes32, gpu, hosts);
 fn many_tiles_reuse_their_slots(target: Target) {
     let (ranks, count) = if target == Target::Gpu { (4, 12_000_001) } else { (3, 600_001) };
