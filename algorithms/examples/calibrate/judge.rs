@@ -3,6 +3,7 @@
 use crate::timings::{Timing, by_call};
 use msccl_compiler::Form;
 use msccl_compiler::cost::Parameters;
+use std::collections::BTreeSet;
 
 /// A choice that takes longer than this many times the best is a miss.
 const TOLERANCE: f64 = 1.1;
@@ -59,11 +60,12 @@ pub fn choices<'a>(all: &'a [Timing], forms: &[Form], parameters: &Parameters) -
     calls.iter().filter_map(choose).collect()
 }
 
-/// Two tables, in Markdown.
+/// The figures for the manual, in Markdown.
 pub fn summary(timings: &[Timing], parameters: &Parameters) -> String {
-    let mut text = String::from(
-        "| Error: median (90th percentile) | Timings | Simulator | Formula |\n|---|---|---|---|\n",
-    );
+    let kinds: BTreeSet<_> = timings.iter().map(|it| it.call().0.name()).collect();
+    let mut text = format!("The timings cover {}.\n\n", Vec::from_iter(kinds).join(", "));
+    text += "| Error: median (90th percentile) | Timings | Simulator | Formula |\n";
+    text += "|---|---|---|---|\n";
     for (name, member) in [
         ("Fitted", Timing::trains as fn(&Timing) -> bool),
         ("Not fitted", |it| !it.trains()),
