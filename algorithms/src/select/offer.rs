@@ -112,7 +112,7 @@ impl Builder<'_> {
         if allowed.is_empty() {
             return Err("Simple is not allowed, and no other protocol runs across hosts".into());
         }
-        allowed.retain(|&it| it != Protocol::Ll128 || self.fabric.ll128);
+        allowed.retain(|&it| it != Protocol::Ll128 || self.fabric.ll128 || self.fabric.cpu);
         if allowed.is_empty() {
             return Err("only LL128 is allowed, and it is not safe between these ranks".into());
         }
