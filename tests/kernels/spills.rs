@@ -1,32 +1,43 @@
 //! Every protocol's routine must fit the registers that two resident blocks leave it.
 
 use crate::Machine;
+use msccl_kernels::DataType;
+use std::process::Command;
+
+/// LLVM can reserve a few bytes of stack that nothing touches, so on AMD the code decides.
+fn amd_code_uses_stack(machine: &Machine) -> bool {
+    let mut objdump = Command::new("llvm-objdump-22");
+    let listing = objdump.arg("--disassemble").arg(machine.path("out")).output().unwrap().stdout;
+    let listing = String::from_utf8(listing).unwrap();
+    assert!(listing.contains("global_load_"), "{listing}");
+    ["scratch_", "buffer_load_", "buffer_store_"].iter().any(|it| listing.contains(it))
+}
 
 /// MSCCL_ALL_KERNELS widens the check from `pairs` to every type and op.
 fn assert_no_spills(arch: &str, compiler: &str, pairs: &[&str]) {
-    let machine = Machine::new();
-    let commands: Vec<_> = match std::env::var_os("MSCCL_ALL_KERNELS") {
-        Some(_) => vec!["--dtype all --op all".into()],
-        None => {
-            pairs.iter().map(|it| format!("--dtype {} -o out", it.replace(' ', " --op "))).collect()
-        }
+    let ops = ["sum", "prod", "max", "min", "avg", "mulsum"];
+    let pairs: Vec<_> = match std::env::var_os("MSCCL_ALL_KERNELS") {
+        Some(_) => DataType::ALL.iter().flat_map(|it| ops.map(|op| format!("{it} {op}"))).collect(),
+        None => pairs.iter().map(|it| it.to_string()).collect(),
     };
-    let mut spills = Vec::new();
-    for options in commands {
-        let report = machine.json(&format!("kernel --arch {arch} {options}"));
+    let machine = Machine::new();
+    for pair in pairs {
+        let options = pair.replace(' ', " --op ");
+        let report = machine.json(&format!("kernel --arch {arch} --dtype {options} -o out"));
         assert!(report["compiler"].as_str().unwrap().starts_with(compiler), "{report:#}");
-        for module in report["modules"].as_array().unwrap() {
-            let routines = module["routines"].as_array().unwrap();
-            for protocol in ["msccl_ll", "msccl_ll128", "msccl_simple"] {
-                let usage = routines.iter().find(|it| it["routine"] == protocol).unwrap();
-                assert!(usage["registers"].as_u64().unwrap() > 16, "{usage}");
-            }
-            let spilling =
-                routines.iter().filter(|it| it["spilled_bytes"] != 0 || it["stack_bytes"] != 0);
-            spills.extend(spilling.map(|it| format!("{} {}: {it}", module["dtype"], module["op"])));
+        let routines = report["modules"][0]["routines"].as_array().unwrap();
+        for protocol in ["msccl_ll", "msccl_ll128", "msccl_simple"] {
+            let usage = routines.iter().find(|it| it["routine"] == protocol).unwrap();
+            assert!(usage["registers"].as_u64().unwrap() > 16, "{usage}");
         }
+        let any = |key| routines.iter().any(|it| it[key] != 0);
+        let uses_stack = if arch.starts_with("gfx") {
+            amd_code_uses_stack(&machine)
+        } else {
+            any("stack_bytes")
+        };
+        assert!(!any("spilled_bytes") && !uses_stack, "{report:#}");
     }
-    assert!(spills.is_empty(), "on {arch}:\n{}", spills.join("\n"));
 }
 
 #[test]
