@@ -56,6 +56,31 @@ template <class T> DEVICE void store_plain(u64 address, T value) {
   else asm volatile("st.global.u%2 [%0], %1;" ::"l"(address), "r"(u32(value)), "n"(8 * sizeof(T)));
 }
 
+// How the cache treats a line that is moved with it. A streamed line is the first to be dropped.
+struct CachePolicy {
+  u64 word;
+};
+#if __CUDA_ARCH__ >= 800
+DEVICE CachePolicy cache_policy(bool streams) {
+  u64 streamed, kept;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(streamed));
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(kept));
+  return {streams ? streamed : kept};
+}
+DEVICE Line load_under(CachePolicy policy, u64 address) {
+  Line line;
+  asm volatile("ld.global.L2::cache_hint.v2.u64 {%0, %1}, [%2], %3;" : "=l"(line.low), "=l"(line.high) : "l"(address), "l"(policy.word));
+  return line;
+}
+DEVICE void store_under(CachePolicy policy, u64 address, Line line) {
+  asm volatile("st.global.L2::cache_hint.v2.u64 [%0], {%1, %2}, %3;" ::"l"(address), "l"(line.low), "l"(line.high), "l"(policy.word));
+}
+#else
+DEVICE CachePolicy cache_policy(bool) { return {}; }
+DEVICE Line load_under(CachePolicy, u64 address) { return load_plain<Line>(address); }
+DEVICE void store_under(CachePolicy, u64 address, Line line) { store_plain(address, line); }
+#endif
+
 // System scope, no ordering. Each half of a line is atomic.
 DEVICE Line load_line(u64 address) {
   Line line;

@@ -16,7 +16,7 @@ DEVICE void copy_bytes(Line* operands, u64 from, u64 to, u32 bytes) {
     operands[1] = {to, 0};
   }
   barrier();
-  move_plain({operands, 1, 1, bytes, 0, 0}, {thread_index(), block_threads()}, (from | to) % sizeof(Line) == 0);
+  move_plain({operands, 1, 1, bytes, 0, 0, cache_policy(false)}, {thread_index(), block_threads()}, (from | to) % sizeof(Line) == 0);
   barrier();
 }
 

@@ -99,6 +99,12 @@ DEVICE bool barrier_any(bool vote) {
 template <class T> DEVICE T load_plain(u64 address) { return *(const T*)(GLOBAL(T))address; }
 template <class T> DEVICE void store_plain(u64 address, T value) { *(T*)(GLOBAL(T))address = value; }
 
+// No hint is given, since none could be measured.
+struct CachePolicy {};
+DEVICE CachePolicy cache_policy(bool) { return {}; }
+DEVICE Line load_under(CachePolicy, u64 address) { return load_plain<Line>(address); }
+DEVICE void store_under(CachePolicy, u64 address, Line line) { store_plain(address, line); }
+
 // The scope of these builtins is the system.
 DEVICE u64 load_relaxed(u64 address) { return __atomic_load_n((GLOBAL(u64))address, __ATOMIC_RELAXED); }
 DEVICE void store_relaxed(u64 address, u64 value) { __atomic_store_n((GLOBAL(u64))address, value, __ATOMIC_RELAXED); }

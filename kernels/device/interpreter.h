@@ -86,6 +86,7 @@ DEVICE void signal_step(const Line* signals, u32 count, u8 step_flags, u64 round
 template <class Wire>
 DEVICE bool run_moves(const Line* page, u32 first, StepEntry step, const Launch& launch, const Run& run,
                       const Round& round, u64 scalar, bool aligned) {
+  const CachePolicy policy = cache_policy(launch.flags & LAUNCH_STREAMS);
   const i32 threads_log2 = floor_log2(block_threads());
   const u32 team_log2 = greater<i32>(threads_log2 - step.moves_log2, run.team_log2);
 #pragma unroll 1
@@ -94,7 +95,7 @@ DEVICE bool run_moves(const Line* page, u32 first, StepEntry step, const Launch&
     const u32 lanes = 1u << pinned(team_log2);
     const Team team = {thread_index() & (lanes - 1), lanes};
     const MoveEntry entry = bit_cast<MoveEntry>(page[first + k]);
-    const Move move = {page + entry.first, entry.sources, entry.destinations, entry.extent, entry.flags, scalar};
+    const Move move = {page + entry.first, entry.sources, entry.destinations, entry.extent, entry.flags, scalar, policy};
     if constexpr (SAME<Wire, Simple>) {
       const bool in_place = move.sources + move.destinations == 2 && move.address(0) == move.address(1);
       if (COMBINE == ScaledSum || !in_place) move_plain(move, team, aligned);

@@ -131,8 +131,10 @@ template <class Word, class Op> DEVICE Word zip(Word a, Word b, Op op) {
   } else if constexpr (sizeof(Word) == 8) {
     return zip(u32(a), u32(b), op) | u64(zip(u32(a >> 32), u32(b >> 32), op)) << 32;
   } else {
+    // Unrolled, portable fp8 arithmetic takes a minute to compile.
+    constexpr u32 UNROLLED = SAME<Element, F8E4M3> || SAME<Element, F8E5M2> ? 1 : 4;
     Word result = 0;
-#pragma unroll
+#pragma unroll UNROLLED
     for (u32 shift = 0; shift < 8 * sizeof(Word); shift += 8 * sizeof(Bits)) {
       result |= Word(op(Bits(a >> shift), Bits(b >> shift))) << shift;
     }

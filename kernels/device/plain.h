@@ -17,9 +17,19 @@ struct Move {
   u32 valid_bytes;
   u8 flags;
   u64 scalar;
+  CachePolicy policy;
 
   DEVICE Entry operand(u32 index) const { return bit_cast<Entry>(operands[index]); }
   DEVICE u64 address(u32 index) const { return operands[index].low; }
+
+  template <class Word> DEVICE Word load(u64 from) const {
+    if constexpr (SAME<Word, Line>) return load_under(policy, from);
+    else return load_plain<Word>(from);
+  }
+  template <class Word> DEVICE void store(u64 to, Word word) const {
+    if constexpr (SAME<Word, Line>) store_under(policy, to, word);
+    else store_plain(to, word);
+  }
 
   // Calls `put(address, present)` for the first `count` destinations, in batches without a branch.
   template <u32 BATCH, class Put> DEVICE void each_destination(u32 count, Put put) const {
@@ -60,7 +70,7 @@ DEVICE void move_words(const Move& move, Team team, u32 begin, u32 end) {
 #pragma unroll
         for (u32 d = 0; d < DEPTH; d++) {
           if constexpr (SHIFTED) loaded[s][d] = load_shifted(source + (exists(d) ? d * stride : 0));
-          else if (present(s) & exists(d)) loaded[s][d] = load_plain<Word>(source + d * stride);
+          else if (present(s) & exists(d)) loaded[s][d] = move.load<Word>(source + d * stride);
         }
       }
       if (BATCH == BATCH_SOURCES) issue_loads();
@@ -78,7 +88,7 @@ DEVICE void move_words(const Move& move, Team team, u32 begin, u32 end) {
     move.each_destination<DEPTH == 1 ? 4 : 1>(move.destinations, [&](u64 destination, bool present) {
 #pragma unroll
       for (u32 d = 0; d < DEPTH; d++) {
-        if (present & exists(d)) store_plain(destination + at + d * stride, result[d]);
+        if (present & exists(d)) move.store(destination + at + d * stride, result[d]);
       }
     });
   }

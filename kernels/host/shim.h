@@ -169,6 +169,10 @@ template <class T> T* aligned(u64 address) {
 template <class T> T load_plain(u64 address) { return *aligned<T>(address); }
 template <class T> void store_plain(u64 address, T value) { *aligned<T>(address) = value; }
 
+struct CachePolicy {};
+inline CachePolicy cache_policy(bool) { return {}; }
+inline Line load_under(CachePolicy, u64 address) { return load_plain<Line>(address); }
+inline void store_under(CachePolicy, u64 address, Line line) { store_plain(address, line); }
 inline Line load_line(u64 address) { return load_plain<Line>(address); }
 inline void store_line(u64 address, Line line) { store_plain(address, line); }
 inline u64 load_relaxed(u64 address) { return __atomic_load_n(aligned<u64>(address), __ATOMIC_RELAXED); }

@@ -92,6 +92,8 @@ records! {
         LAUNCH_OFFERS_BUFFERS: u32 = 2;
         /// The stream's next launch may become resident while this one runs.
         LAUNCH_ADMITS_NEXT: u32 = 4;
+        /// Each byte is touched once, and they would not all fit in the cache.
+        LAUNCH_STREAMS: u32 = 8;
 
         MESSAGE_SEND: u16 = 0;
         MESSAGE_RECEIVE: u16 = 1;

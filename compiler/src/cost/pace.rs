@@ -130,8 +130,9 @@ fn memory_us_per_byte(
     // Polling fetches a line before its sender has written it.
     let polled = if widening > 1.0 { staged / 2.0 } else { 0.0 };
     let first = (outline.buffers + staged / 2.0 + polled).min(traffic);
-    // Calls take turns at two sets of slots, and both must stay in the cache.
-    let call_bytes = (outline.buffers + staged * (2.0 / tiles).min(1.0)) * chunk_bytes;
+    // Calls take turns at two sets of slots, and both must stay in the cache. A line that is polled
+    // from the far half of the cache is kept in both halves.
+    let call_bytes = (outline.buffers + (staged + polled) * (2.0 / tiles).min(1.0)) * chunk_bytes;
     let step_bytes = traffic / outline.steps * chunk_bytes / tiles;
     let missed =
         device.miss_rate(call_bytes) * first + device.miss_rate(step_bytes) * (traffic - first);

@@ -11,7 +11,7 @@ use crate::plan::{Chunking, Plan};
 use crate::{Address, DataType, Error, ReduceOp, Result, Scalar};
 use msccl_algorithms::{Menu, Reach};
 use msccl_compiler::{CollectiveKind, Form, Protocol, Rank};
-use msccl_kernels::records::{Accumulate, LAUNCH_DIRECT, LAUNCH_OFFERS_BUFFERS, Launch, Run};
+use msccl_kernels::records::*;
 use msccl_kernels::{Combine, Fp8Flavour, Routine};
 use std::collections::hash_map::Entry;
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -139,6 +139,9 @@ impl Communicator {
                 second = repertoire.menu.candidates()[candidate].fallback;
                 windows.offer(self, &mut state.control, call, &mut launch)?;
             }
+        }
+        if self.budget.as_ref().is_some_and(|it| plan.streams(chunking.chunk_bytes, it)) {
+            launch.flags |= LAUNCH_STREAMS;
         }
         let (threads, mut slices) =
             self.budget.as_ref().map_or(Ok((1, 1)), |it| plan.grid(chunking.chunk_bytes, it))?;

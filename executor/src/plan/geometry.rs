@@ -91,6 +91,16 @@ impl Granule {
 }
 
 impl Plan {
+    fn is_large(&self, chunk_bytes: u64, budget: &Budget) -> bool {
+        let traffic = chunk_bytes.saturating_mul(self.operands.into());
+        traffic > u64::from(budget.resident(MAX_THREADS)) * LARGE_BLOCK_TRAFFIC
+    }
+
+    /// Whether the cache should drop what the call has touched before anything else.
+    pub fn streams(&self, chunk_bytes: u64, budget: &Budget) -> bool {
+        !self.pipelines && self.is_large(chunk_bytes, budget)
+    }
+
     /// Threads in a block, and slices: a thread for each line that a step moves, as far as the
     /// budget goes.
     pub fn grid(&self, chunk_bytes: u64, budget: &Budget) -> Result<(u32, u32)> {
@@ -105,10 +115,9 @@ impl Plan {
         let granules = chunk_bytes.div_ceil(granule.bytes).max(1);
         let side_by_side = granule.lanes * u64::from(self.width.next_power_of_two());
         let lanes = granules * side_by_side;
-        let full_blocks = u64::from(budget.resident(MAX_THREADS));
-        let large = chunk_bytes * u64::from(self.operands) > full_blocks * LARGE_BLOCK_TRAFFIC;
+        let large = self.is_large(chunk_bytes, budget);
         // System fences queue up across the GPU, so a few blocks with two lines a thread beat many.
-        let few = (full_blocks / 4).max(1);
+        let few = u64::from(budget.resident(MAX_THREADS) / 4).max(1);
         let fenced = self.fences && lanes <= 2 * few * u64::from(MAX_THREADS);
         let widest = match self.protocol {
             _ if large || fenced && lanes > few * 256 => MAX_THREADS,
