@@ -78,6 +78,9 @@ records! {
         /// The operand is an input that no step has scaled yet.
         OPERAND_FRESH: u8 = 1;
         OPERAND_ON_PEER: u8 = 2;
+        /// In a launch that lends: a message that is not to be written, or one that has landed in
+        /// its move's destination, which then has this flag too.
+        OPERAND_LENT: u8 = 1 << 7;
         /// The move adds the last contribution to its sum.
         MOVE_COMPLETES: u8 = 1;
         STEP_ENDS_PAGE: u8 = 1;
@@ -94,6 +97,8 @@ records! {
         LAUNCH_ADMITS_NEXT: u32 = 4;
         /// Each byte is touched once, and they would not all fit in the cache.
         LAUNCH_STREAMS: u32 = 8;
+        /// On the CPU: the network reads and writes the call's own buffers.
+        LAUNCH_LENDS: u32 = 1 << 7;
 
         MESSAGE_SEND: u16 = 0;
         MESSAGE_RECEIVE: u16 = 1;

@@ -6,11 +6,12 @@ use super::repertoire::{Key, Repertoire};
 use super::{Communicator, State};
 use crate::cpu::arithmetic::nearest;
 use crate::error::lock;
+use crate::network::LEAST_LENT_BYTES;
 use crate::operation::Call;
 use crate::plan::{Chunking, Plan};
 use crate::{Address, DataType, Error, ReduceOp, Result, Scalar};
 use msccl_algorithms::{Menu, Reach};
-use msccl_compiler::{CollectiveKind, Form, Protocol, Rank};
+use msccl_compiler::{CollectiveKind, Form, Placement, Protocol, Rank};
 use msccl_kernels::records::*;
 use msccl_kernels::{Combine, Fp8Flavour, Routine};
 use std::collections::hash_map::Entry;
@@ -132,6 +133,14 @@ impl Communicator {
         let plan = &repertoire.plans[index];
 
         let mut launch = self.blank_launch(&state.control, call, &reduction, chunking, plan);
+        if self.network.is_some()
+            && self.budget.is_none()
+            && placement == Placement::OutOfPlace
+            && reduction.combine != Combine::ScaledSum
+            && chunking.chunk_bytes >= LEAST_LENT_BYTES
+        {
+            launch.flags |= LAUNCH_LENDS;
+        }
         let mut second = None;
         if plan.variant.form() == Form::Direct {
             launch.flags = LAUNCH_DIRECT | LAUNCH_OFFERS_BUFFERS;

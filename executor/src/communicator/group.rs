@@ -4,6 +4,7 @@ use super::Communicator;
 use super::launcher::Work;
 use crate::cpu::{self, Exchanging, Interpreter, Task, Turn};
 use crate::error::lock;
+use crate::network::Network;
 use crate::operation::{Action, PerCall, Transfer};
 use crate::{Operation, Result, Stream};
 use msccl_kernels::records::Watch;
@@ -97,6 +98,9 @@ pub(super) unsafe fn submit(calls: &[(&Communicator, &Operation, Stream)]) -> Re
     let _held: SmallVec<[_; 8]> = comms.iter().map(|comm| lock(&comm.state)).collect();
     // SAFETY: as above.
     unsafe { cpu::drive(&mut queues, comms.iter().any(|comm| comm.crowded)) };
+    // A call that has failed may have left its buffers with the network.
+    let failed = comms.iter().filter(|comm| comm.network.is_some() && comm.check().is_err());
+    failed.flat_map(|comm| &comm.network).for_each(Network::leave);
     comms.iter().try_for_each(|comm| comm.check())
 }
 
@@ -143,16 +147,6 @@ impl Task for Queue<'_> {
     }
 
     unsafe fn advance(&mut self) -> Turn {
-        // SAFETY: as the caller promises.
-        let turn = unsafe { self.run_items() };
-        self.comm.network.as_ref().map_or(turn, |network| network.after(turn))
-    }
-}
-
-impl Queue<'_> {
-    /// # Safety
-    /// As for [`Task::advance`].
-    unsafe fn run_items(&mut self) -> Turn {
         loop {
             // SAFETY: as the caller promises.
             let turn = unsafe {
@@ -162,6 +156,8 @@ impl Queue<'_> {
                     None => Turn::Ended,
                 }
             };
+            let network = self.comm.network.as_ref().filter(|_| self.current.is_some());
+            let turn = network.map_or(turn, |network| network.after(turn));
             let (Turn::Ended, Some(((comm, item, _), rest))) = (turn, self.items.split_first())
             else {
                 return turn;

@@ -49,7 +49,7 @@ impl Repertoire {
             substitutes.push(substitute);
         }
         let itineraries = (plans.iter_mut().filter(|_| hosts.are_several()))
-            .map(|plan| reroute(plan, hosts).into_iter().map(Arc::new).collect())
+            .map(|plan| reroute(plan, hosts, cpu).into_iter().map(Arc::new).collect())
             .collect();
         Ok(Repertoire { menu, plans, substitutes, itineraries })
     }

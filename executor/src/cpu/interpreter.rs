@@ -259,10 +259,14 @@ impl Interpreter {
             return;
         }
         let (sources, rest) = page[entry.first.into()..].split_at(entry.sources.into());
-        let sources: SmallVec<[_; 16]> =
-            sources.iter().map(|it| (address(it), it.flags & OPERAND_FRESH != 0)).collect();
+        let destinations = &rest[..entry.destinations.into()];
+        let lent = |it: &&Entry| launch.flags & LAUNCH_LENDS != 0 && it.flags & OPERAND_LENT != 0;
+        let landed = destinations.iter().filter(lent).find(|it| it.kind == KIND_OUTPUT);
+        let sources: SmallVec<[_; 16]> = (landed.map_or(sources, std::slice::from_ref).iter())
+            .map(|it| (address(it), it.flags & OPERAND_FRESH != 0))
+            .collect();
         let destinations: SmallVec<[_; 16]> =
-            rest[..entry.destinations.into()].iter().map(address).collect();
+            destinations.iter().filter(|it| !lent(it)).map(address).collect();
         let completes = entry.flags & MOVE_COMPLETES != 0;
         let it = Move {
             sources: &sources,

@@ -146,6 +146,8 @@ unsafe fn zip<N: Number>(
                 x[lane] = op(x[lane], y[lane]);
             }
             out.add(at).cast::<[_; VECTOR_ELEMENTS]>().write(x);
+            // Or the compiler makes its vectors across these arrays, with gathers and scatters.
+            std::hint::black_box(());
         }
         for at in count - count % VECTOR_ELEMENTS..count {
             out.add(at).write(op(a.add(at).read(), b.add(at).read()));

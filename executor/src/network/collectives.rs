@@ -5,11 +5,11 @@
 
 use super::itinerary::{Stop, Track};
 use super::links::{Links, Parcel};
-use super::{Itinerary, Mailbox};
+use super::{Itinerary, LEAST_LENT_BYTES, Mailbox};
 use crate::Address;
 use crate::cpu::progress;
 use msccl_compiler::Protocol;
-use msccl_kernels::records::{Greeting, Launch, Notice};
+use msccl_kernels::records::{Greeting, LAUNCH_LENDS, Launch, Notice};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Acquire;
 
@@ -89,13 +89,17 @@ impl Collectives {
         (self.clock, self.started) = (clock, self.started + 1);
         let half = parity * launch.half_bytes;
         let seat = u64::from(launch.rank) * size_of::<Greeting>() as u64;
-        links.greet(half + seat, launch.signature << 8 | clock & 0xff | 0x80);
-
         let (run, itinerary) = (launch.first, itinerary_of(launch.first.plan));
+        let last_target = itinerary.last_target.filter(|_| launch.flags & LAUNCH_LENDS != 0);
+        let lent = last_target
+            .map(|it| launch.output..launch.output + it.offset(&launch, launch.chunk_bytes));
+        // SAFETY: a call that lends ends only when its messages have landed, or the links are gone.
+        unsafe { links.greet(half + seat, launch.signature << 8 | clock & 0xff | 0x80, lent) };
+
         let all_tiles = launch.chunk_bytes.div_ceil(run.tile_bytes.into());
         for slice in 0..run.slices {
             let tiles = all_tiles.saturating_sub(slice.into()).div_ceil(run.slices.into()) as u32;
-            for (track, Track { credit, .. }) in itinerary.iter().enumerate() {
+            for (track, Track { credit, .. }) in itinerary.tracks.iter().enumerate() {
                 // A credit is for the tile after next.
                 let tiles = if *credit { tiles.saturating_sub(2) } else { tiles };
                 self.cursors.push(Cursor { track, slice, tile: 0, tiles, stop: 0 });
@@ -109,7 +113,7 @@ impl Collectives {
 impl Call {
     /// Forwards the cursor's stop if the kernel has reached it.
     fn forward(&self, cursor: &mut Cursor, mailbox: &Mailbox, links: &mut Links) -> bool {
-        let track = &self.itinerary[cursor.track];
+        let track = &self.itinerary.tracks[cursor.track];
         let stop = &track.stops[cursor.stop];
         let words = self.half
             + mailbox.layout.progress.start
@@ -118,19 +122,25 @@ impl Call {
         if mailbox.word(mailbox.outbox + words + cursor.track as u64 * 8).load(Acquire) < value {
             return false;
         }
+        let may_lend = self.launch.chunk_bytes >= LEAST_LENT_BYTES
+            && stop.chunks.iter().any(|chunk| chunk.target.is_some());
+        let Some(peer_lends) = (if may_lend { links.lends(track.peer) } else { Some(false) })
+        else {
+            return false;
+        };
+        // SAFETY: a parcel lies in the outbox, or in a buffer that is lent until it has left.
+        let mut send = |parcel, flag| unsafe { links.send(track.peer, parcel, flag) };
         let mut last = Parcel::default();
-        for parcel in self.parcels(stop, cursor, mailbox) {
+        for parcel in self.parcels(stop, cursor, mailbox, peer_lends) {
             if last.bytes.is_empty() {
                 last = parcel;
-            } else if parcel.bytes.start - last.bytes.end <= BRIDGED_BYTES
-                && parcel.bytes.start - last.bytes.start == parcel.offset - last.offset
-            {
+            } else if !may_lend && self.launch.flags & LAUNCH_LENDS == 0 && last.adjoins(&parcel) {
                 last.bytes.end = parcel.bytes.end;
             } else {
-                links.send(track.peer, std::mem::replace(&mut last, parcel), None);
+                send(std::mem::replace(&mut last, parcel), None);
             }
         }
-        links.send(track.peer, last, Some((words + u64::from(track.offset), value)));
+        send(last, Some((words + u64::from(track.offset), value)));
         cursor.stop = (cursor.stop + 1) % track.stops.len();
         cursor.tile += u32::from(cursor.stop == 0);
         true
@@ -142,19 +152,37 @@ impl Call {
         stop: &Stop,
         cursor: &Cursor,
         mailbox: &Mailbox,
+        peer_lends: bool,
     ) -> impl Iterator<Item = Parcel> {
-        let Launch { first: run, segment_bytes, chunk_bytes, .. } = &self.launch;
+        let (launch, run) = (&self.launch, &self.launch.first);
         let column = u64::from(cursor.tile * run.slices + cursor.slice) * u64::from(run.tile_bytes);
-        let tile_bytes = (chunk_bytes - column).min(run.tile_bytes.into());
+        let tile_bytes = (launch.chunk_bytes - column).min(run.tile_bytes.into());
         let first_slot = (cursor.tile % 2 * run.slices + cursor.slice) * run.slots;
         let slots = self.half + mailbox.layout.slots(Protocol::Simple).start;
         let offset = move |slot| slots + u64::from(first_slot + slot) * u64::from(run.slot_bytes);
         stop.chunks.iter().filter_map(move |chunk| {
-            let in_segment = u64::from(chunk.position) * chunk_bytes + column;
-            let bytes = segment_bytes.saturating_sub(in_segment).min(tile_bytes);
-            let start = mailbox.outbox + offset(chunk.outbox_slot);
-            (bytes > 0)
-                .then(|| Parcel { bytes: start..start + bytes, offset: offset(chunk.peer_slot) })
+            let in_segment = u64::from(chunk.position) * launch.chunk_bytes + column;
+            let bytes = launch.segment_bytes.saturating_sub(in_segment).min(tile_bytes);
+            let start = match chunk.source.filter(|_| launch.flags & LAUNCH_LENDS != 0) {
+                Some(place) if place.is_output => launch.output + place.offset(launch, column),
+                Some(place) => launch.input + place.offset(launch, column),
+                None => mailbox.outbox + offset(chunk.outbox_slot),
+            };
+            let target = chunk.target.filter(|_| peer_lends);
+            (bytes > 0).then(|| Parcel {
+                bytes: start..start + bytes,
+                offset: target
+                    .map_or(offset(chunk.peer_slot), |place| place.offset(launch, column)),
+                for_output: target.is_some(),
+            })
         })
+    }
+}
+
+impl Parcel {
+    /// Of two that go from slot to slot: whether `next` follows closely, and as closely on the peer.
+    fn adjoins(&self, next: &Parcel) -> bool {
+        next.bytes.start - self.bytes.end <= BRIDGED_BYTES
+            && next.bytes.start - self.bytes.start == next.offset - self.offset
     }
 }

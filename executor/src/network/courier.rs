@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 
 /// How long a rank that leaves waits for its peers to confirm what it sent, and one that has failed.
 const FAREWELL: Duration = Duration::from_secs(10);
-const HASTY_FAREWELL: Duration = Duration::from_secs(1);
+const HASTY_FAREWELL: Duration = Duration::from_millis(200);
 
 /// By the address of their plans.
 pub(super) type Itineraries = Arc<Mutex<FxHashMap<Address, Arc<Itinerary>>>>;

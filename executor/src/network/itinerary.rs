@@ -5,22 +5,27 @@
 //! that must arrive before each of its values does.
 
 use super::Hosts;
+use super::loans::{Loans, Place};
 use crate::plan::{Plan, RankPlan, unplaced};
 use bytemuck::cast;
 use msccl_kernels::records::*;
 use rustc_hash::FxHashMap;
 
-/// One for each of the outbox's progress words, in their order.
-pub(crate) type Itinerary = Vec<Track>;
+pub(crate) struct Itinerary {
+    /// One for each of the outbox's progress words, in their order.
+    pub(super) tracks: Vec<Track>,
+    /// The last chunk of the output in which a message may land.
+    pub(super) last_target: Option<Place>,
+}
 
 /// A progress word on a rank of another host.
-pub(crate) struct Track {
-    pub(super) peer: usize,
+pub(super) struct Track {
+    pub peer: usize,
     /// Where the peer has the word, in bytes from its first.
-    pub(super) offset: u32,
-    pub(super) credit: bool,
+    pub offset: u32,
+    pub credit: bool,
     /// The values that the word takes in each tile.
-    pub(super) stops: Vec<Stop>,
+    pub stops: Vec<Stop>,
 }
 
 pub(super) struct Stop {
@@ -34,19 +39,30 @@ pub(super) struct Chunk {
     pub peer_slot: u32,
     /// In its segment, whose end may cut it short.
     pub position: u32,
+    /// Where this rank has it, and where the peer wants it, if they lend their buffers.
+    pub source: Option<Place>,
+    pub target: Option<Place>,
 }
 
 /// Gives each rank's itinerary. The plan then takes the arena of every rank on another host to be
 /// the outbox, and the arena after the last rank's to be the inbox.
-pub(crate) fn reroute(plan: &mut Plan, hosts: &Hosts) -> Vec<Itinerary> {
+pub(crate) fn reroute(plan: &mut Plan, hosts: &Hosts, cpu: bool) -> Vec<Itinerary> {
     let inbox = plan.ranks.len();
+    let find = |(rank, entries)| match cpu {
+        true => Loans::find(entries, |peer| hosts.apart(rank, peer)),
+        false => Loans::default(),
+    };
+    let loans: &[_] = &plan.ranks.iter_mut().enumerate().map(find).collect::<Vec<_>>();
     let reroute_rank = |(rank, entries)| {
-        let mut router = Router { rank, hosts, inbox, tracks: Vec::new(), slots: 0 };
+        let mut router = Router { rank, hosts, loans, inbox, tracks: Vec::new(), slots: 0 };
         router.reroute(entries);
         plan.slots = plan.slots.max(router.slots);
         let words = (router.tracks.len() as u32).next_multiple_of(16);
         plan.progress_words = plan.progress_words.max(words);
-        router.tracks
+        Itinerary {
+            tracks: router.tracks,
+            last_target: loans[rank].targets.values().copied().max(),
+        }
     };
     plan.ranks.iter_mut().enumerate().map(reroute_rank).collect()
 }
@@ -54,6 +70,7 @@ pub(crate) fn reroute(plan: &mut Plan, hosts: &Hosts) -> Vec<Itinerary> {
 struct Router<'a> {
     rank: usize,
     hosts: &'a Hosts,
+    loans: &'a [Loans],
     inbox: usize,
     tracks: Vec<Track>,
     /// Of the outbox, so far.
@@ -124,8 +141,11 @@ impl Router<'_> {
         let give = |(at, position): (usize, u32)| {
             let outbox_slot = self.slots;
             self.slots += 1;
+            let peer = owner(&entries[at]);
             let peer_slot = std::mem::replace(&mut entries[at].index, outbox_slot);
-            Chunk { outbox_slot, peer_slot, position }
+            let source = self.loans[self.rank].sources.get(&at).copied();
+            let target = self.loans[peer].targets.get(&peer_slot).copied();
+            Chunk { outbox_slot, peer_slot, position, source, target }
         };
         destinations.into_iter().map(give).collect()
     }

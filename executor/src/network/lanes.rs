@@ -54,7 +54,8 @@ impl Lanes {
             let taken = read(offset_of!(Lane, taken));
             if taken > it.taken {
                 let flag = their_head + offset_of!(Lane, taken) as u64;
-                links.send(it.peer, Parcel::default(), Some((flag, taken)));
+                // SAFETY: the parcel is empty or in the outbox.
+                unsafe { links.send(it.peer, Parcel::default(), Some((flag, taken))) };
                 self.forwarded += taken - std::mem::replace(&mut it.taken, taken);
             }
             loop {
@@ -71,9 +72,13 @@ impl Lanes {
                 let left = message_bytes - (it.of_message * lanes as u64 + it.lane as u64) * piece;
                 let slot = it.sent % 2 * u64::from(layout.lane_slot_bytes);
                 let start = mailbox.outbox + slots + slot;
-                let parcel =
-                    Parcel { bytes: start..start + left.min(piece), offset: their_slots + slot };
-                links.send(it.peer, parcel, Some((their_head + field as u64, flag)));
+                let parcel = Parcel {
+                    bytes: start..start + left.min(piece),
+                    offset: their_slots + slot,
+                    for_output: false,
+                };
+                // SAFETY: the parcel is empty or in the outbox.
+                unsafe { links.send(it.peer, parcel, Some((their_head + field as u64, flag))) };
                 it.of_message = if left > lanes as u64 * piece { it.of_message + 1 } else { 0 };
                 it.sent += 1;
                 self.forwarded += 1;

@@ -3,6 +3,7 @@
 
 use super::Mailbox;
 use super::ucx::{Event, Worker};
+use crate::error::lock;
 use crate::{Address, Error, Result};
 use bytemuck::{Pod, Zeroable};
 use msccl_kernels::records::Greeting;
@@ -10,6 +11,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::os::fd::RawFd;
 use std::sync::atomic::Ordering::Release;
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 /// A peer is lost after this many of our heartbeats with no sign of it. Counting beats and not
@@ -38,7 +40,9 @@ struct Note {
     sequence: u64,
     sender: u32,
     kind: u32,
-    /// Offsets in the receiver's inbox.
+    /// Zero, or the number of the call whose output a greeting lends, or the body is for.
+    call: u64,
+    /// Offsets in the receiver's inbox, or the first in that output.
     body: u64,
     flag: u64,
     value: u64,
@@ -52,12 +56,16 @@ impl Note {
     }
 }
 
-/// Bytes of the outbox, and their offset in a peer's inbox.
+/// Bytes, and their offset in a peer's inbox or in the output that it lends.
 #[derive(Clone, Default)]
 pub(super) struct Parcel {
     pub bytes: Range<Address>,
     pub offset: u64,
+    pub for_output: bool,
 }
+
+/// The number of the latest call, and its output, if it lends that.
+type Loan = Arc<Mutex<Option<(u64, Range<Address>)>>>;
 
 #[derive(Default)]
 struct Link {
@@ -68,6 +76,8 @@ struct Link {
     /// Headers that came before their turn, by sequence.
     early: BTreeMap<u64, Vec<u8>>,
     greetings: u64,
+    /// Its latest even and odd greetings, if they lend.
+    loans: [Option<u64>; 2],
     silent_beats: u32,
     /// We have said goodbye, and send nothing more.
     closed: bool,
@@ -83,6 +93,9 @@ pub(super) struct Links {
     /// In the order of their ranks, which is also that of the worker's connections.
     links: Vec<Link>,
     calls: u64,
+    /// Of the latest call.
+    greeting: u64,
+    loan: Loan,
     beat: Duration,
     next_beat: Instant,
     /// The first loss of a peer, or failure that one has told of.
@@ -98,23 +111,31 @@ impl Links {
         token: u64,
         timeout: Duration,
     ) -> Result<Links> {
-        let (inbox, room) = (mailbox.inbox, mailbox.layout.bytes);
+        let (inbox, loan) = (mailbox.inbox..mailbox.outbox, Loan::default());
+        let lent = Arc::clone(&loan);
         let landing = move |header: &[u8], bytes: u64| {
-            let (note, _) = Note::read(header)?;
-            let fits =
-                |offset: u64, bytes| offset.checked_add(bytes).is_some_and(|end| end <= room);
+            let (note, _) = Note::read(header).filter(|it| it.0.token == token)?;
+            let within = |memory: &Range<Address>, offset: u64, bytes| {
+                (offset.checked_add(bytes)? <= memory.end - memory.start)
+                    .then(|| memory.start + offset)
+            };
             let flag_bytes = if note.kind == GREETING { size_of::<Greeting>() as u64 } else { 8 };
-            let valid = fits(note.body, bytes) && fits(note.flag, flag_bytes) && note.flag % 8 == 0;
-            (note.token == token && valid).then(|| inbox + note.body)
+            within(&inbox, note.flag, flag_bytes).filter(|flag| flag % 8 == 0)?;
+            if note.call == 0 || bytes == 0 {
+                return within(&inbox, note.body, bytes);
+            }
+            within(&lock(&lent).as_ref().filter(|it| it.0 == note.call)?.1, note.body, bytes)
         };
         Ok(Links {
-            // SAFETY: every landing place is in the inbox, which the caller keeps.
+            // SAFETY: every landing place is in the inbox, which the caller keeps, or is lent.
             worker: unsafe { Worker::open(Box::new(landing)) }?,
             mailbox: mailbox.clone(),
             rank,
             token,
             links: Vec::new(),
             calls: 0,
+            greeting: 0,
+            loan,
             beat: (timeout / BEATS_IN_TIMEOUT).max(SHORTEST_BEAT),
             next_beat: Instant::now(),
             trouble: None,
@@ -145,21 +166,43 @@ impl Links {
         self.links.binary_search_by_key(&peer, |link| link.rank).ok()
     }
 
-    /// Sends a parcel, and then perhaps a value for the flag at some offset.
-    pub fn send(&mut self, peer: usize, parcel: Parcel, flag: Option<(u64, u64)>) {
-        let Range { start, end } = parcel.bytes;
-        let outbox = self.mailbox.outbox..self.mailbox.notices;
-        assert!(start == end || outbox.start <= start && end <= outbox.end);
-        let (kind, (flag, value)) = flag.map_or((DATA, (0, 0)), |flag| (FLAG, flag));
-        let note = Note { kind, body: parcel.offset, flag, value, ..Note::default() };
-        let index = self.index_of(peer).expect("every rank of another host has a link");
-        self.post(index, note, &[], parcel.bytes);
+    fn link_to(&self, peer: usize) -> usize {
+        self.index_of(peer).expect("every rank of another host has a link")
     }
 
-    /// Gives every peer the first word of a greeting, at an offset.
-    pub fn greet(&mut self, flag: u64, value: u64) {
-        self.calls += 1;
-        self.tell_all(Note { kind: GREETING, flag, value, ..Note::default() }, &[]);
+    /// Sends a parcel, and then perhaps a value for the flag at some offset.
+    ///
+    /// # Safety
+    /// The parcel may be read until nothing is [`Links::unsent`], or the links are dropped.
+    pub unsafe fn send(&mut self, peer: usize, parcel: Parcel, flag: Option<(u64, u64)>) {
+        let (index, Range { mut start, end }) = (self.link_to(peer), parcel.bytes);
+        let call = if parcel.for_output { self.calls } else { 0 };
+        let mut note = Note { kind: DATA, call, body: parcel.offset, ..Note::default() };
+        let longest = self.worker.longest_body;
+        while end - start > longest {
+            self.post(index, note, &[], start..start + longest);
+            (start, note.body) = (start + longest, note.body + longest);
+        }
+        let note = flag.map_or(note, |(flag, value)| Note { kind: FLAG, flag, value, ..note });
+        self.post(index, note, &[], start..end);
+    }
+
+    /// Starts a call: gives every peer the first word of a greeting, at an offset.
+    ///
+    /// # Safety
+    /// `output`, if it is lent, may be written by the peers' messages of this call.
+    pub unsafe fn greet(&mut self, flag: u64, value: u64, output: Option<Range<Address>>) {
+        (self.calls, self.greeting) = (self.calls + 1, value);
+        let call = if output.is_some() { self.calls } else { 0 };
+        *lock(&self.loan) = output.map(|output| (call, output));
+        self.tell_all(Note { kind: GREETING, call, flag, value, ..Note::default() }, &[]);
+    }
+
+    /// Whether a peer is in the same call and lends its output. `None` until it has greeted.
+    pub fn lends(&self, peer: usize) -> Option<bool> {
+        let link = &self.links[self.link_to(peer)];
+        (link.greetings >= self.calls)
+            .then_some(link.loans[self.calls as usize % 2] == Some(self.greeting))
     }
 
     pub fn tell_failure(&mut self, reason: &str) {
@@ -184,7 +227,7 @@ impl Links {
         let note =
             Note { token: self.token, sequence: link.sent, sender: self.rank as u32, ..note };
         (link.sent, link.closed) = (link.sent + 1, note.kind == GOODBYE);
-        // SAFETY: the body is empty or in the outbox, which `open`'s caller keeps.
+        // SAFETY: the body is empty, or `send`'s caller vouches for it.
         unsafe { self.worker.send(index, [bytemuck::bytes_of(&note), rest].concat(), body) };
     }
 
@@ -256,7 +299,9 @@ impl Links {
                     self.mailbox.word(flag + offset).store(note.value & 0xff, Release);
                 }
                 self.mailbox.word(flag).store(note.value, Release);
-                self.links[index].greetings += 1;
+                let link = &mut self.links[index];
+                link.greetings += 1;
+                link.loans[link.greetings as usize % 2] = (note.call != 0).then_some(note.value);
             }
             GOODBYE => {
                 self.links[index].gone = true;

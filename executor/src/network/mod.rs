@@ -11,12 +11,14 @@ mod hosts;
 mod itinerary;
 mod lanes;
 mod links;
+mod loans;
 mod mailbox;
 mod thread;
 mod ucx;
 
 pub(crate) use hosts::Hosts;
 pub(crate) use itinerary::{Itinerary, reroute};
+pub(crate) use loans::LEAST_LENT_BYTES;
 pub(crate) use mailbox::Mailbox;
 
 use crate::cpu::{Turn, fault};
@@ -130,10 +132,15 @@ impl Network {
             _ => turn,
         }
     }
+
+    /// Says goodbye to the peers. When it returns, the network touches no memory any more.
+    pub fn leave(&self) {
+        self.progress.leave();
+    }
 }
 
 impl Drop for Network {
     fn drop(&mut self) {
-        self.progress.leave();
+        self.leave();
     }
 }

@@ -98,7 +98,9 @@ impl Progress {
     pub fn leave(&self) {
         self.leaving.store(true, SeqCst);
         self.wake();
-        let _ = lock(&self.thread).take().map(JoinHandle::join);
+        // The lock makes a second caller wait too.
+        let mut thread = lock(&self.thread);
+        let _ = thread.take().map(JoinHandle::join);
     }
 
     fn wake(&self) {

@@ -181,15 +181,20 @@ impl Api {
             let api = load().map_err(|cause| {
                 missing(std::error::Error::source(&cause).unwrap_or(&cause).to_string())
             })?;
-            let (mut major, mut minor) = (0, 0);
-            // SAFETY: the pointers are to live numbers.
-            unsafe { (api.ucp_get_version)(&mut major, &mut minor, &mut 0) };
+            let (major, minor) = api.version();
             if (major, minor) < VERSION {
                 return Err(missing(format!("libucp.so.0 is of version {major}.{minor}")));
             }
             Ok(api)
         });
         LOADED.as_ref().map_err(Error::clone)
+    }
+
+    pub fn version(&self) -> (c_uint, c_uint) {
+        let (mut major, mut minor) = (0, 0);
+        // SAFETY: the pointers are to live numbers.
+        unsafe { (self.ucp_get_version)(&mut major, &mut minor, &mut 0) };
+        (major, minor)
     }
 
     pub fn describe(&self, status: Status) -> String {

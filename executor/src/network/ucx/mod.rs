@@ -6,6 +6,7 @@ mod settings;
 
 use crate::{Address, Error, Result};
 use api::*;
+use settings::{LONGEST_TCP_BODY, Settings};
 use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::ffi::{CString, c_void};
@@ -46,6 +47,8 @@ pub(super) struct Worker {
     context: Handle,
     worker: Handle,
     descriptor: RawFd,
+    /// A longer body is better sent as several.
+    pub longest_body: u64,
     /// Boxed, since UCX has its address. No borrow of it lasts through a call to UCX.
     mailroom: Box<RefCell<Mailroom>>,
     /// Requests, each with its header, and those that send with their connection.
@@ -99,10 +102,12 @@ impl Worker {
     /// What `landing` gives may be written until the worker is dropped.
     pub unsafe fn open(landing: Landing) -> Result<Worker> {
         let api = Api::get()?;
+        let settings = Settings::new(api.version())?;
         let (endpoints, events, offers) = Default::default();
         let mut it = Worker {
             api,
-            context: open_context(api)?,
+            context: open_context(api, &settings)?,
+            longest_body: if settings.only_tcp { LONGEST_TCP_BODY } else { u64::MAX },
             worker: 0,
             descriptor: -1,
             mailroom: Box::new(RefCell::new(Mailroom { api, landing, endpoints, events, offers })),
@@ -270,8 +275,7 @@ impl Worker {
     }
 }
 
-fn open_context(api: &Api) -> Result<Handle> {
-    let settings = settings::defaults()?;
+fn open_context(api: &Api, settings: &Settings) -> Result<Handle> {
     let params = ContextParams {
         mask: ContextParams::FEATURES,
         features: ContextParams::FEATURE_MESSAGES | ContextParams::FEATURE_WAKEUP,
@@ -287,7 +291,7 @@ fn open_context(api: &Api) -> Result<Handle> {
                 (api.ucp_config_modify)(config, text(name)?.as_ptr(), text(value)?.as_ptr());
             api.check(status, format_args!("take {name}={value}"))
         };
-        let opened = settings.iter().try_for_each(set).and_then(|()| {
+        let opened = settings.values.iter().try_for_each(set).and_then(|()| {
             let status =
                 (api.ucp_init_version)(VERSION.0, VERSION.1, &params, config, &mut context);
             api.check(status, "start (see NCCL_SOCKET_IFNAME)")
