@@ -17,8 +17,10 @@ const FEW_STEPS: u32 = 4;
 const GPU_TILE_BYTES: u64 = 128 << 10;
 /// Staging that one tile of a CPU rank may fill and still find in the cache.
 const CPU_TILE_STAGING: u64 = 256 << 10;
-/// A shorter message would spend much of its time on system calls and on its credit.
-const NETWORK_TILE: u64 = 256 << 10;
+/// Across hosts a tile pays for system calls and a credit. A GPU has many slices in flight, and the
+/// CPU only one.
+const GPU_NETWORK_TILE: u64 = 256 << 10;
+const CPU_NETWORK_TILE: u64 = 2 << 20;
 
 /// The length of a segment and of its chunks. The last chunks may be short, or empty.
 #[derive(Clone, Copy, Debug)]
@@ -183,7 +185,8 @@ impl Plan {
         let room = (region.end - region.start) / (slots * u64::from(slices) * granule.wire_bytes);
         let preferred = match budget {
             _ if !self.pipelines => 1 << 30,
-            _ if layout.networked => NETWORK_TILE,
+            None if layout.networked => CPU_NETWORK_TILE,
+            Some(_) if layout.networked => GPU_NETWORK_TILE,
             None => (CPU_TILE_STAGING / slots).max(4096),
             Some(_) => GPU_TILE_BYTES,
         } / granule.bytes;

@@ -16,7 +16,7 @@ pub(super) fn alone() -> MutexGuard<'static, ()> {
 }
 
 on_targets!(a_graph_replays_on_new_data: gpu);
-fn a_graph_replays_on_new_data(target: Target) {
+pub(super) fn a_graph_replays_on_new_data(target: Target) {
     let algorithm = builtin("allreduce_allpairs", 4);
     for way in target.ways() {
         let options = Options { first_round: (1 << 32) - 20, ..target.options(Some(way)) };

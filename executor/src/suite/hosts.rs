@@ -2,7 +2,8 @@
 
 use super::*;
 use crate::{DataType, ErrorKind, Operation, UniqueId};
-use msccl_compiler::{Collective, Shape};
+use msccl_algorithms::{Builtin, LoadOptions};
+use msccl_compiler::{Collective, Placement, Shape};
 use std::cell::Cell;
 
 thread_local! {
@@ -97,4 +98,52 @@ fn a_large_sum_goes_by_host() {
     let rigs = rigs_on(Target::Cpu, "aaaabbbb", 8 << 20);
     assert_right(&rigs, &[call_of(Collective::AllReduce, 8, 2 << 20)]);
     assert_eq!(rigs[0].comm.last_choice().unwrap().algorithm, "allreduce_hierarchical");
+}
+
+#[test]
+#[ignore = "needs UCX"]
+fn every_builtin_is_right_in_lent_buffers() {
+    let options = LoadOptions { ranks: Some(4), nodes: Some(2), ..LoadOptions::default() };
+    let trial = |builtin: &Builtin| {
+        let schedule = msccl_algorithms::load(builtin.name, &options).unwrap().schedule;
+        let algorithm = Algorithm::of(schedule.into());
+        let chunk = crate::network::LEAST_LENT_BYTES as usize / 4 + 33;
+        Trial::of(&algorithm, chunk * algorithm.shape().segment_chunks as usize - 1)
+    };
+    let trials: Vec<_> = Builtin::all().iter().map(trial).collect();
+    let bytes = trials.iter().map(Trial::bytes).max().unwrap();
+    POSING.set(true);
+    for way in Target::Cpu.ways() {
+        assert_right(&Target::Cpu.rigs(4, bytes, Some(way)), &trials);
+    }
+}
+
+/// Three tiles, so that slots are used again.
+#[test]
+#[ignore = "needs UCX"]
+fn ranks_that_lend_work_with_ranks_that_do_not() {
+    let options = Target::Cpu.options(Some((Form::Staged, Protocol::Simple)));
+    let rigs = rigs(join(Target::Cpu, "abb", &options).unwrap(), 16 << 20, false).unwrap();
+    let algorithm = builtin("allreduce_ring", 3);
+    for in_place in 0..3 {
+        let run = |rig: &Rig| {
+            let lends = rig.comm.rank() != in_place;
+            let placement = if lends { Placement::OutOfPlace } else { Placement::InPlace };
+            rig.run_checked(
+                &Trial { placement, ..Trial::of(&algorithm, 4_000_001) },
+                in_place as u64,
+            )
+        };
+        for findings in on_each(&rigs, run).unwrap() {
+            assert_eq!((findings.first, findings.checked), (None, 4_000_001));
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs UCX and a GPU"]
+fn a_graph_replays_on_a_device() {
+    let _alone = gpu::alone();
+    POSING.set(true);
+    gpu::a_graph_replays_on_new_data(Target::Gpu);
 }
