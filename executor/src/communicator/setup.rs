@@ -252,6 +252,9 @@ fn agree_on_budget(cards: &[Card], options: &Options) -> (Option<Budget>, usize)
     (least.map(|budget| Budget { threads, ..budget }), ranks_per_gpu as usize)
 }
 
+/// What a rank keeps in order to reach other processes of its host, or other hosts.
+type Means = (Option<Board>, Option<Port>);
+
 fn offer_memory(
     device: &Device,
     cards: &[Card],
@@ -259,7 +262,7 @@ fn offer_memory(
     layout: &ArenaLayout,
     team: &Team,
     options: &Options,
-) -> Result<((Option<Board>, Option<Port>), Memory)> {
+) -> Result<(Means, Memory)> {
     let own = &cards[rank];
     let on_host = || cards.iter().filter(|card| card.host == own.host);
     let mut paths = Path::IDEAL;

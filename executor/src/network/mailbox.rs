@@ -25,11 +25,10 @@ impl Mailbox {
     /// `start` is fresh host memory of [`Mailbox::bytes`].
     pub(super) unsafe fn new(start: Address, layout: &ArenaLayout) -> Mailbox {
         let [inbox, outbox, notices] = [0, 1, 2].map(|part| start + part * layout.bytes);
+        let end = start + Self::bytes(layout) as u64;
         let flags =
             [inbox, outbox].map(|part| layout.flags().map(|it| part + it.start..part + it.end));
-        for range in
-            flags.into_iter().flatten().chain([notices..start + Self::bytes(layout) as u64])
-        {
+        for range in flags.into_iter().flatten().chain(Some(notices..end)) {
             // SAFETY: as the caller promises.
             unsafe { (range.start as *mut u8).write_bytes(0, (range.end - range.start) as usize) };
         }
