@@ -5,7 +5,7 @@ use super::*;
 use crate::{DataType, ErrorKind, Job, Operation, UniqueId};
 use msccl_compiler::{Collective, CollectiveKind, Placement, Rank, Shape};
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command};
+use std::process::{Child, Command, Stdio};
 use std::time::Instant;
 
 const BYTES: usize = 6 << 20;
@@ -26,7 +26,7 @@ impl Processes {
             Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/../scripts/cluster/on"))
                 .arg(format!("host{host}"))
                 .arg(format!(
-                    "exec '{}' --ignored --exact {}",
+                    "exec '{}' --ignored --nocapture --exact {}",
                     program.display(),
                     test.name().unwrap()
                 ))
@@ -38,7 +38,7 @@ impl Processes {
                 ])
                 .env("MSCCL_TIMEOUT", timeout_s.to_string())
                 .env(FOLDER, folder.path())
-                .stdout(std::fs::File::create(folder.path().join(format!("log{rank}"))).unwrap())
+                .stdout(Stdio::null())
                 .spawn()
                 .unwrap()
         };
@@ -57,10 +57,8 @@ impl Processes {
 
 impl Drop for Processes {
     fn drop(&mut self) {
-        for (rank, process) in self.ranks.iter_mut().enumerate() {
+        for process in &mut self.ranks {
             let _ = process.kill().and(process.wait());
-            let log = std::fs::read_to_string(self.folder.path().join(format!("log{rank}")));
-            println!("rank {rank}: {}", log.unwrap_or_default());
         }
     }
 }
