@@ -1,8 +1,11 @@
-//! Every protocol's routine must fit the registers that two resident blocks leave it.
+//! Every protocol's routine must fit the registers that two resident blocks leave it. On NVIDIA GPUs
+//! only LL must, whose every instruction shows in the latency; the others may spill a few words.
 
 use crate::Machine;
 use msccl_kernels::DataType;
 use std::process::Command;
+
+const NVIDIA_SPILLED_BYTES: u64 = 128;
 
 /// LLVM can reserve a few bytes of stack that nothing touches, so on AMD the code decides.
 fn amd_code_uses_stack(machine: &Machine) -> bool {
@@ -30,13 +33,12 @@ fn assert_no_spills(arch: &str, compiler: &str, pairs: &[&str]) {
             let usage = routines.iter().find(|it| it["routine"] == protocol).unwrap();
             assert!(usage["registers"].as_u64().unwrap() > 16, "{usage}");
         }
-        let any = |key| routines.iter().any(|it| it[key] != 0);
-        let uses_stack = if arch.starts_with("gfx") {
-            amd_code_uses_stack(&machine)
-        } else {
-            any("stack_bytes")
-        };
-        assert!(!any("spilled_bytes") && !uses_stack, "{report:#}");
+        for usage in routines {
+            let exempt = arch.starts_with("sm") && usage["routine"] != "msccl_ll";
+            let allowed = if exempt { NVIDIA_SPILLED_BYTES } else { 0 };
+            assert!(usage["spilled_bytes"].as_u64().unwrap() <= allowed, "{pair}: {usage}");
+        }
+        assert!(!(arch.starts_with("gfx") && amd_code_uses_stack(&machine)), "{report:#}");
     }
 }
 

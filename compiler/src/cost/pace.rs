@@ -49,7 +49,8 @@ impl Pace {
         let plain_bytes = chunk_bytes / tiles;
         let wire_bytes = plain_bytes * widening;
 
-        let memory_us_per_byte = memory_us_per_byte(outline, device, chunk_bytes, tiles, widening);
+        let (memory_us_per_byte, miss_rate) = memory(outline, device, chunk_bytes, tiles, widening);
+        let miss_us = if protocol == Protocol::Simple { 0.0 } else { miss_rate * device.miss_us };
         let crowd = sharers * outline.moves * plain_bytes;
         let crowding = crowd / (crowd + device.crowd_bytes[index]);
         let fence_us = device.fence_us + crowding * device.crowded_fence_us;
@@ -61,7 +62,7 @@ impl Pace {
             plain_bytes,
             wire_bytes,
             start_us: device.launch_us + neighbours_us + greeting_us,
-            flag_us: device.flag_us[index],
+            flag_us: device.flag_us[index] + miss_us,
             fence_us: if protocol == Protocol::Simple { fence_us } else { 0.0 },
             step_us: device.step_us[index] + crowding * device.crowded_step_us[index],
             operand_us: device.operand_us[index],
@@ -118,13 +119,14 @@ impl Pace {
 /// The cache's rate, unless the memory behind it is slower for the bytes that miss. A place that a
 /// call touches for the first time is in the cache if all that the call touches fits. One that it
 /// comes back to, as a receiver does, is there if what a step touches fits.
-fn memory_us_per_byte(
+/// Also gives the share of first touches that miss.
+fn memory(
     outline: &Outline,
     device: &Parameters,
     chunk_bytes: f64,
     tiles: f64,
     widening: f64,
-) -> f64 {
+) -> (f64, f64) {
     let staged = f64::from(outline.traffic.messages) * widening;
     let traffic = f64::from(outline.traffic.plain) + staged;
     // Polling fetches a line before its sender has written it.
@@ -136,5 +138,6 @@ fn memory_us_per_byte(
     let step_bytes = traffic / outline.steps * chunk_bytes / tiles;
     let missed =
         device.miss_rate(call_bytes) * first + device.miss_rate(step_bytes) * (traffic - first);
-    (missed / traffic * us_per_byte(device.memory_gb_per_s)).max(us_per_byte(device.cache_gb_per_s))
+    let behind_cache = missed / traffic * us_per_byte(device.memory_gb_per_s);
+    (behind_cache.max(us_per_byte(device.cache_gb_per_s)), device.miss_rate(call_bytes))
 }

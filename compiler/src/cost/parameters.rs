@@ -20,6 +20,8 @@ pub struct Parameters {
     pub greeting_us: f64,
     /// From a store to the poll that sees it, without the links between.
     pub flag_us: [f64; 3],
+    /// More for a poll of a line that the cache has dropped.
+    pub miss_us: f64,
     /// A step that moves next to nothing.
     pub step_us: [f64; 3],
     /// More for each operand of the step's widest transfer.
