@@ -64,7 +64,7 @@ struct CachePolicy {
 DEVICE CachePolicy cache_policy(bool streams) {
   u64 streamed, kept;
   asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(streamed));
-  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(kept));
+  asm("createpolicy.fractional.L2::evict_unchanged.b64 %0;" : "=l"(kept));
   return {streams ? streamed : kept};
 }
 DEVICE Line load_under(CachePolicy policy, u64 address) {
