@@ -1,5 +1,5 @@
 // Times the CPU back end and MPI in one job, turn and turn about, and checks both. Out of place,
-// f32 sum. benches/versus_mpi builds and starts it.
+// f32 sum. `shared_memory` and `cluster` in this folder build and start it.
 //
 //   versus_mpi MIN_BYTES MAX_BYTES FACTOR [registered]
 #include <mpi.h>
