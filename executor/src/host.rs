@@ -18,6 +18,12 @@ pub(crate) fn identity() -> String {
     name() + &kernel_value("random/boot_id")
 }
 
+/// The kernel's list of the cores on which this thread may run.
+pub(crate) fn allowed_cores() -> String {
+    let status = std::fs::read_to_string("/proc/thread-self/status").unwrap_or_default();
+    status.lines().find(|line| line.starts_with("Cpus_allowed:")).unwrap_or_default().to_owned()
+}
+
 pub(crate) fn random<const N: usize>() -> Result<[u8; N]> {
     let mut bytes = [0; N];
     std::fs::File::open("/dev/urandom")

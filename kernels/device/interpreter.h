@@ -144,7 +144,9 @@ template <class Wire> DEVICE void interpret(const Launch& launch) {
 
   bool first_run = true;
   if (SAME<Wire, Simple> && launch.flags & LAUNCH_DIRECT) {
-    if (!agree_on_path(launch, clock, memory, first_run)) return;
+    // A rank that withholds its own buffers knows the outcome.
+    first_run = launch.flags & LAUNCH_OFFERS_BUFFERS;
+    if (first_run && !agree_on_path(launch, clock, memory, first_run)) return;
     if (!first_run && thread_index() < launch.second.page_entries) early = linked(launch.second, 0, thread_index());
   }
   const Run& run = first_run ? launch.first : launch.second;

@@ -129,7 +129,7 @@ fn prepare_transfers<'a>(
 
 #[allow(clippy::large_enum_variant, reason = "boxing would allocate in every call")]
 enum Running<'a> {
-    Collective(Interpreter),
+    Collective(Interpreter<'a>),
     Exchange(Exchanging<'a>),
 }
 
@@ -166,7 +166,7 @@ impl Task for Queue<'_> {
             self.current = match item {
                 Item::Work(work) if std::ptr::eq(*comm, self.comm) => match work {
                     Work::Collective(to, launch) => {
-                        Some(Running::Collective(Interpreter::new(*launch, to.spec)))
+                        Some(Running::Collective(Interpreter::new(launch, to.spec)))
                     }
                     Work::Exchange(_, exchange, messages) => Some(Running::Exchange(
                         Exchanging::new(*exchange, comm.layout.clone(), messages),

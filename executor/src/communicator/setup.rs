@@ -32,6 +32,8 @@ struct Card {
     host_name: String,
     process: u64,
     nonce: u64,
+    /// The cores on which the rank may run.
+    cores: String,
     device: DeviceInfo,
     /// Of the whole GPU.
     budget: Option<Budget>,
@@ -146,6 +148,8 @@ pub(super) fn set_up(
         options.log.info(rank, format_args!("on {host}, over UCX; schedules get {shape}"));
     }
     selector.notes().iter().for_each(|note| options.log.info(rank, note));
+    // A launcher may have bound each rank to cores of its own.
+    let rivals = cards.iter().filter(|card| card.cores == own.cores).count();
     let launcher = launcher.beside(neighbours);
     let state = State {
         launcher,
@@ -166,7 +170,7 @@ pub(super) fn set_up(
         budget,
         arenas,
         crowded: network.is_some()
-            || std::thread::available_parallelism().is_ok_and(|cores| ranks > cores.get()),
+            || std::thread::available_parallelism().is_ok_and(|cores| rivals > cores.get()),
         meeting: Mutex::new(meeting),
         state: Mutex::new(state),
         hosts,
@@ -204,6 +208,7 @@ fn introduce(device: &Device, options: &Options) -> Result<(Launcher, Card)> {
         host_name: options.host.clone().unwrap_or_else(host::name),
         process: host::process_token()?,
         nonce: u64::from_le_bytes(host::random()?),
+        cores: host::allowed_cores(),
         device: device.driver.info().clone(),
         budget,
     };

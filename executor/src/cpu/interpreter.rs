@@ -23,8 +23,8 @@ struct Cursor {
     began: u64,
 }
 
-pub(crate) struct Interpreter {
-    launch: Launch,
+pub(crate) struct Interpreter<'a> {
+    launch: &'a Launch,
     arithmetic: Arithmetic,
     /// Set when the call starts.
     clock: Option<u64>,
@@ -45,7 +45,7 @@ pub(crate) fn progress(round: u64, step: u32) -> u64 {
     (round << STEP_BITS) + u64::from(step) + 1
 }
 
-impl Task for Interpreter {
+impl Task for Interpreter<'_> {
     fn watch(&self) -> Watch {
         self.launch.watch
     }
@@ -57,7 +57,7 @@ impl Task for Interpreter {
             let clock = self.clock.unwrap_or_else(|| self.greet());
             self.clock = Some(clock);
             // Data may go before the greetings have come, unless it needs the addresses in them.
-            if self.launch.flags & LAUNCH_DIRECT != 0
+            if self.all_offered
                 && let Some(turn) = self.hear(clock)
             {
                 return turn;
@@ -83,8 +83,8 @@ impl Task for Interpreter {
     }
 }
 
-impl Interpreter {
-    pub fn new(launch: Launch, spec: KernelSpec) -> Self {
+impl<'a> Interpreter<'a> {
+    pub fn new(launch: &'a Launch, spec: KernelSpec) -> Self {
         // As in the kernel, an empty call is only its greetings.
         let blocks = if launch.chunk_bytes == 0 { 0 } else { launch.first.blocks as usize };
         Interpreter {
@@ -96,7 +96,7 @@ impl Interpreter {
             },
             clock: None,
             heard: 0,
-            all_offered: true,
+            all_offered: launch.flags & LAUNCH_OFFERS_BUFFERS != 0,
             buffers: SmallVec::new(),
             cursors: smallvec::smallvec![Cursor::default(); blocks],
         }
@@ -113,7 +113,7 @@ impl Interpreter {
 
     /// Gives the clock of this call.
     unsafe fn greet(&mut self) -> u64 {
-        let launch = &self.launch;
+        let launch = self.launch;
         // SAFETY: as for `advance`.
         unsafe {
             let clock = word(launch.clocks).load(Relaxed);
@@ -132,7 +132,8 @@ impl Interpreter {
                 (*notice).launch = *launch;
                 word(notice as Address).store(clock, Release);
             }
-            for peer in 0..u64::from(launch.ranks) {
+            // Greeting itself would take the line from a peer that is writing its own there.
+            for peer in (0..launch.ranks).filter(|&peer| peer != launch.rank).map(u64::from) {
                 let entry = |table: Address| {
                     if table == 0 { 0 } else { word(table + peer * 8).load(Relaxed) }
                 };
@@ -152,6 +153,11 @@ impl Interpreter {
     /// `None` once every rank's greeting has come.
     unsafe fn hear(&mut self, clock: u64) -> Option<Turn> {
         while self.heard < self.launch.ranks as usize {
+            if self.heard == self.launch.rank as usize {
+                self.buffers.extend(self.all_offered.then_some([0; 2]));
+                self.heard += 1;
+                continue;
+            }
             let inbox = match self.launch.inboxes {
                 0 => self.launch.arena,
                 // SAFETY: as for `advance`.
@@ -170,7 +176,7 @@ impl Interpreter {
                     ..fault(CAUSE_MISMATCH, self.heard)
                 }));
             }
-            if self.launch.flags & LAUNCH_DIRECT != 0 {
+            if self.all_offered {
                 self.all_offered &= field(8) != 0;
                 self.buffers.push([field(16), field(24)]);
             }
@@ -236,7 +242,7 @@ impl Interpreter {
     }
 
     unsafe fn move_chunk(&self, entry: MoveEntry, page: &[Entry], run: &Run, half: u64, tile: u32) {
-        let launch = &self.launch;
+        let launch = self.launch;
         let column = u64::from(tile) * u64::from(run.tile_bytes);
         let in_segment = |position: u32| u64::from(position) * launch.chunk_bytes + column;
         let bytes = (launch.segment_bytes.saturating_sub(in_segment(entry.extent)))
