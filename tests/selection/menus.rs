@@ -148,7 +148,10 @@ fn a_call_that_nothing_may_run_says_why() {
         &why(("NCCL_ALGO", "Tree"), Fabric::new(2)),
         &["allgather_ring", "NCCL_ALGO=Tree"],
     );
-    assert_mentions(&why(("NCCL_PROTO", "LL128"), Fabric::cpu(2)), &["LL128", "not safe"]);
+    let torn_lines = Fabric { ll128: false, ..Fabric::new(2) };
+    assert_mentions(&why(("NCCL_PROTO", "LL128"), torn_lines), &["LL128", "not safe"]);
+    let on_cpu = selector_on(&[("NCCL_PROTO", "LL128")], Fabric::cpu(2)).unwrap();
+    assert!(on_cpu.menu(AllGather, Rank(0), Placement::InPlace).is_ok());
     for fabric in [
         Fabric::new(0),
         Fabric::new(5000),

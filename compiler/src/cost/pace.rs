@@ -21,6 +21,8 @@ pub(super) struct Pace {
     step_us: f64,
     operand_us: f64,
     move_us: f64,
+    /// The moves that a block runs side by side.
+    moves_at_once: u32,
     load_us_per_byte: f64,
     store_us_per_byte: f64,
     /// The memory's time for one chunk's share of a tile.
@@ -67,6 +69,7 @@ impl Pace {
             step_us: device.step_us[index] + crowding * device.crowded_step_us[index],
             operand_us: device.operand_us[index],
             move_us: device.move_us[index],
+            moves_at_once: if protocol == Protocol::Ll128 { 8 } else { 32 },
             load_us_per_byte: block_us_per_byte,
             store_us_per_byte: block_us_per_byte * device.store_weight[index],
             plain_us: memory_us_per_byte * plain_bytes,
@@ -97,7 +100,9 @@ impl Pace {
         if width == 0 {
             return 0.0;
         }
-        self.step_us + f64::from(width) * self.operand_us + f64::from(moves) * self.move_us
+        let passes = f64::from(moves.div_ceil(self.moves_at_once).max(1));
+        passes * (self.step_us + f64::from(width) * self.operand_us)
+            + f64::from(moves) * self.move_us
     }
 
     /// How long a block's own threads need for `load`.

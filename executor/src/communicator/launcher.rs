@@ -4,7 +4,7 @@ use super::Communicator;
 use crate::cpu::Waiting;
 use crate::device::{Event, Gpu, Grid, Handle, Module};
 use crate::operation::PerCall;
-use crate::plan::{Budget, THREAD_COUNTS};
+use crate::plan::{Budget, THREAD_COUNTS, overlapping_blocks};
 use crate::{DataType, Device, Error, Options, Result, Stream};
 use bytemuck::bytes_of;
 use msccl_kernels::records::*;
@@ -112,9 +112,10 @@ impl Launcher {
                 "the call needs {blocks} resident blocks on each rank, and there is room for {room}; put fewer ranks on each GPU"
             )));
         }
-        // A launch that starts early holds its place beside the one before it, so both must fit.
         let collective = matches!(routine, Routine::Ll | Routine::Ll128 | Routine::Simple);
-        grid.starts_early = collective && gpu.gpu_info().overlaps_launches && 2 * blocks <= room;
+        grid.starts_early = collective
+            && gpu.gpu_info().overlaps_launches
+            && blocks <= overlapping_blocks(threads, room);
         Ok(Routing { spec, function: function.handle, grid })
     }
 

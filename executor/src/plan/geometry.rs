@@ -22,6 +22,25 @@ const CPU_TILE_STAGING: u64 = 256 << 10;
 const GPU_NETWORK_TILE: u64 = 256 << 10;
 const CPU_NETWORK_TILE: u64 = 2 << 20;
 
+/// The largest block of a launch that overlaps its neighbours in the stream.
+const OVERLAPPING_THREADS: u32 = 256;
+
+/// The most blocks with which a launch may overlap the one before it and the one after, if a rank has
+/// room for `resident` of that size.
+///
+/// A launch that starts early waits in its place, so two must fit. Where ranks share a GPU, the early
+/// blocks of some must also leave gaps that are wide enough for a late rank's blocks of the call
+/// before, or all would wait for ever. Small blocks can waste up to a large one's room on every
+/// multiprocessor, so fewer of them are allowed.
+pub(crate) fn overlapping_blocks(threads: u32, resident: u32) -> u32 {
+    match threads {
+        OVERLAPPING_THREADS => resident / 2,
+        128 => resident / 3,
+        ..128 => resident / 4,
+        _ => 0,
+    }
+}
+
 /// The length of a segment and of its chunks. The last chunks may be short, or empty.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Chunking {
@@ -120,16 +139,16 @@ impl Plan {
         let large = self.is_large(chunk_bytes, budget);
         // System fences queue up across the GPU, so a few blocks with two lines a thread beat many.
         let few = u64::from(budget.resident(MAX_THREADS) / 4).max(1);
-        let fenced = self.fences && lanes <= 2 * few * u64::from(MAX_THREADS);
+        let most_fenced = few.max(lanes.div_ceil(2 * u64::from(OVERLAPPING_THREADS)));
         let widest = match self.protocol {
-            _ if large || fenced && lanes > few * 256 => MAX_THREADS,
+            _ if large => MAX_THREADS,
             // A hop takes as long as the block's warps need to issue it, a launch as its blocks need.
             Protocol::Ll | Protocol::Ll128 if self.steps > FEW_STEPS && side_by_side <= 128 => 128,
-            _ => 256,
+            _ => OVERLAPPING_THREADS,
         };
         // Small blocks spread a small call over more multiprocessors, but linking wants a thread
         // for each entry.
-        let spread = lanes * u64::from(self.blocks) / if fenced { few.min(4) } else { 8 };
+        let spread = lanes * u64::from(self.blocks) / if self.fences { few.min(4) } else { 8 };
         let wanted = spread.max(self.page_entries.into()).max(side_by_side).max(64);
         let wanted = wanted.next_power_of_two().min(widest.into()) as u32;
 
@@ -146,10 +165,11 @@ impl Plan {
                 budget.resident(budget.warp_lanes),
             )));
         };
-        let most = room(budget.resident(threads) / if large { 1 } else { 2 })
-            .min(budget.threads / threads / self.blocks)
-            .min(if fenced { few as u32 } else { u32::MAX });
+        let resident = budget.resident(threads);
+        let most = room(if large { resident } else { overlapping_blocks(threads, resident) })
+            .min(budget.threads / threads / self.blocks);
         let slices = lanes.div_ceil(threads.into()).min(granules).min(most.max(1).into());
+        let slices = if self.fences && !large { slices.min(most_fenced) } else { slices };
         Ok((threads, slices as u32))
     }
 
@@ -214,6 +234,33 @@ impl Plan {
             slots: self.slots,
             progress_words: self.progress_words,
             team_log2: team.ilog2(),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Early blocks are dealt evenly to the multiprocessors, which leaves the narrowest gaps.
+    #[test]
+    fn early_blocks_leave_room_for_a_late_rank() {
+        const MULTIPROCESSORS: usize = 132;
+        let pairs = THREAD_COUNTS.iter().flat_map(|&a| THREAD_COUNTS.map(|b| (a, b)));
+        for (ranks, (running, early)) in (2..=16).flat_map(|n| pairs.clone().map(move |it| (n, it)))
+        {
+            let blocks = |threads: u32| {
+                let resident = MULTIPROCESSORS as u32 * (2 * MAX_THREADS / threads).min(16);
+                overlapping_blocks(threads, resident / ranks)
+            };
+            let mut free = [2 * MAX_THREADS; MULTIPROCESSORS];
+            for (threads, launches) in [(running, ranks - 1), (early, ranks - 1), (running, 1)] {
+                for _ in 0..launches * blocks(threads) {
+                    let widest_gap = free.iter_mut().max().unwrap();
+                    assert!(*widest_gap >= threads, "{ranks} ranks, {running} then {early}");
+                    *widest_gap -= threads;
+                }
+            }
         }
     }
 }

@@ -7,7 +7,7 @@ mod pages;
 mod wiring;
 
 pub(crate) use arena::ArenaLayout;
-pub(crate) use geometry::{Budget, Chunking, THREAD_COUNTS};
+pub(crate) use geometry::{Budget, Chunking, THREAD_COUNTS, overlapping_blocks};
 
 use crate::device::Address;
 use msccl_compiler::{Protocol, Variant};

@@ -60,6 +60,23 @@ fn calls_on_different_streams_keep_their_order(target: Target) {
     assert!(on_each(&rigs, run).unwrap().iter().flatten().all(|&it| it == 1 << 60));
 }
 
+on_targets!(early_launches_leave_room_for_a_late_rank: gpu);
+fn early_launches_leave_room_for_a_late_rank(target: Target) {
+    let rigs = target.rigs(8, 1 << 20, Some((Form::Staged, Protocol::Ll)));
+    // The first has large blocks, and the second many small ones.
+    let trials = [("alltoall_direct", 1 << 14), ("allreduce_ring", 1 << 17)]
+        .map(|(name, count)| Trial::of(&builtin(name, 8), count));
+    assert_right(&rigs, &trials);
+    let run = |rig: &Rig| {
+        if rig.comm.rank() == 0 {
+            std::thread::sleep(Duration::from_millis(100));
+        }
+        trials.iter().try_for_each(|trial| rig.enqueue(trial, 1))?;
+        rig.wait()
+    };
+    on_each(&rigs, run).unwrap();
+}
+
 const SOAK_RANKS: usize = 4;
 const SOAK_BATCH: usize = 250;
 
