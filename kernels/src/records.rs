@@ -54,7 +54,7 @@ records! {
         /// Ranks that can reach into each other's buffers.
         MAX_DIRECT_RANKS: u32 = 64;
         /// Messages in one launch of the exchange kernel.
-        MAX_MESSAGES: u32 = 16;
+        MAX_MESSAGES: u32 = 96;
         /// A progress word holds the round above these bits, and one more than the step in them.
         STEP_BITS: u32 = 20;
         /// A slot flag of the exchange holds the piece's number above these bits, and the size of

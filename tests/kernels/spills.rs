@@ -1,5 +1,5 @@
 //! Every protocol's routine must fit the registers that two resident blocks leave it. On NVIDIA GPUs
-//! only LL must, whose every instruction shows in the latency; the others may spill a few words.
+//! only LL's plain sum must, whose latency is the least; the others may spill a few words.
 
 use crate::Machine;
 use msccl_kernels::DataType;
@@ -34,7 +34,8 @@ fn assert_no_spills(arch: &str, compiler: &str, pairs: &[&str]) {
             assert!(usage["registers"].as_u64().unwrap() > 16, "{usage}");
         }
         for usage in routines {
-            let exempt = arch.starts_with("sm") && usage["routine"] != "msccl_ll";
+            let quickest = usage["routine"] == "msccl_ll" && pair.ends_with(" sum");
+            let exempt = arch.starts_with("sm") && !quickest;
             let allowed = if exempt { NVIDIA_SPILLED_BYTES } else { 0 };
             assert!(usage["spilled_bytes"].as_u64().unwrap() <= allowed, "{pair}: {usage}");
         }

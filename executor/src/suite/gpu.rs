@@ -116,12 +116,12 @@ fn soak(target: Target) {
                 Trial::of(&algorithms[random.usize(..algorithms.len())], random.usize(..most))
             };
             let trials: Vec<_> = (0..SOAK_BATCH).map(trial).collect();
-            findings.add(run_batch(
-                rig,
-                &memory[rig.comm.rank()],
-                &trials,
-                (batch * SOAK_BATCH) as u64,
-            )?);
+            let found =
+                run_batch(rig, &memory[rig.comm.rank()], &trials, (batch * SOAK_BATCH) as u64)
+                    .map_err(|it| {
+                        crate::Error::usage(format!("batch {batch}, with {findings:?}: {it}"))
+                    })?;
+            findings.add(found);
         }
         Ok(findings)
     };
