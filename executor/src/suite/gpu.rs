@@ -60,21 +60,42 @@ fn calls_on_different_streams_keep_their_order(target: Target) {
     assert!(on_each(&rigs, run).unwrap().iter().flatten().all(|&it| it == 1 << 60));
 }
 
-on_targets!(early_launches_leave_room_for_a_late_rank: gpu);
-fn early_launches_leave_room_for_a_late_rank(target: Target) {
-    let rigs = target.rigs(8, 1 << 20, Some((Form::Staged, Protocol::Ll)));
-    // The first has large blocks, and the second many small ones.
-    let trials = [("alltoall_direct", 1 << 14), ("allreduce_ring", 1 << 17)]
-        .map(|(name, count)| Trial::of(&builtin(name, 8), count));
-    assert_right(&rigs, &trials);
-    let run = |rig: &Rig| {
-        if rig.comm.rank() == 0 {
-            std::thread::sleep(Duration::from_millis(100));
-        }
-        trials.iter().try_for_each(|trial| rig.enqueue(trial, 1))?;
-        rig.wait()
+/// Every candidate of the collectives that applications call most.
+fn candidates(rig: &Rig) -> Vec<Algorithm> {
+    let of_kind = |kind: &str| {
+        let (kind, placement) = (kind.parse().unwrap(), msccl_compiler::Placement::OutOfPlace);
+        let menu = rig.comm.selector().full_menu(kind, Default::default(), placement).unwrap();
+        (0..menu.candidates().len()).map(move |it| Algorithm::pinned(&menu, it))
     };
-    on_each(&rigs, run).unwrap();
+    let kinds = ["allreduce", "allgather", "reducescatter", "alltoall", "broadcast"];
+    kinds.into_iter().flat_map(of_kind).collect()
+}
+
+on_targets!(a_late_rank_finds_room_whatever_the_others_launch: gpu);
+fn a_late_rank_finds_room_whatever_the_others_launch(target: Target) {
+    for ranks in [4, 8] {
+        let rigs = target.rigs(ranks, 8 << 20, None);
+        let algorithms = candidates(&rigs[0]);
+        let run = |rig: &Rig| {
+            let mut random = fastrand::Rng::with_seed(3);
+            for _ in 0..1000 {
+                let trials = [(); 3].map(|()| {
+                    let algorithm = &algorithms[random.usize(..algorithms.len())];
+                    Trial::of(algorithm, 1 << random.u32(4..=18))
+                });
+                let calls = trials.each_ref().map(|it| rig.operation(it).unwrap());
+                if rig.comm.rank() == random.usize(..ranks) {
+                    std::thread::sleep(Duration::from_micros(300));
+                }
+                // SAFETY: the rig's buffers outlive the wait.
+                let enqueue = |call| unsafe { rig.comm.enqueue(call, rig.stream.stream()) };
+                (calls.iter().try_for_each(enqueue).and_then(|()| rig.wait()))
+                    .map_err(|it| crate::Error::usage(format!("{trials:?}: {it}")))?;
+            }
+            Ok(())
+        };
+        on_each(&rigs, run).unwrap();
+    }
 }
 
 const SOAK_RANKS: usize = 4;
@@ -86,24 +107,7 @@ fn soak(target: Target) {
     let calls = std::env::var("MSCCL_SOAK_CALLS").map_or(20_000, |it| it.parse().unwrap());
     let options = Options { jitter: true, ..target.options(None) };
     let rigs = target.rigs_with(SOAK_RANKS, 0, &options);
-    let menus = [
-        msccl_compiler::CollectiveKind::AllReduce,
-        "allgather".parse().unwrap(),
-        "reducescatter".parse().unwrap(),
-        "alltoall".parse().unwrap(),
-        "broadcast".parse().unwrap(),
-    ]
-    .map(|kind| {
-        rigs[0]
-            .comm
-            .selector()
-            .full_menu(kind, Default::default(), msccl_compiler::Placement::OutOfPlace)
-            .unwrap()
-    });
-    let pinned = menus
-        .iter()
-        .flat_map(|menu| (0..menu.candidates().len()).map(move |it| Algorithm::pinned(menu, it)));
-    let algorithms: Vec<_> = pinned.collect();
+    let algorithms = candidates(&rigs[0]);
     let memory: Vec<_> = rigs
         .iter()
         .map(|rig| [(); 2].map(|()| rig.comm.device().allocate(SOAK_BATCH << 20).unwrap()))
