@@ -1,6 +1,6 @@
 //! Modules, launches, streams, events and graphs on NVIDIA GPUs.
 
-use super::Cuda;
+use super::{Cuda, attribute};
 use crate::device::{Gpu, GpuInfo, Grid, Handle, Stream};
 use crate::toolchain::Compiler;
 use crate::{Error, Result};
@@ -8,6 +8,9 @@ use cudarc::driver::sys;
 use msccl_kernels::{KernelSpec, Routine};
 use std::ffi::CString;
 use std::ptr::null_mut;
+
+/// Shared memory is set aside for this many blocks: as many of 128 threads as have registers.
+const BLOCKS_PER_MULTIPROCESSOR: u64 = 8;
 
 fn raw(stream: Stream) -> sys::CUstream {
     stream.as_raw().cast()
@@ -17,6 +20,22 @@ impl Cuda {
     fn within<T>(&self, calls: impl FnOnce() -> Result<T>) -> Result<T> {
         let _entered = self.enter()?;
         calls()
+    }
+
+    /// Left alone, the driver splits a multiprocessor's memory between cache and shared memory to
+    /// suit each launch's block size. A launch that wants another split waits for an idle
+    /// multiprocessor and holds up all launches behind it, among them one that the running blocks
+    /// may be waiting for. So all routines ask for the same split.
+    fn share_one_carveout(&self, routines: &[Handle]) -> Result<()> {
+        use sys::{CUdevice_attribute::*, CUfunction_attribute::*};
+        let (mut used, interpreter) = (0, routines[Routine::Simple as usize]);
+        cu!(cuFuncGetAttribute(&mut used, CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, interpreter as _))?;
+        let of_device = |name| attribute(self.device, name).map(u64::from);
+        let block = used as u64 + of_device(CU_DEVICE_ATTRIBUTE_RESERVED_SHARED_MEMORY_PER_BLOCK)?;
+        let all = of_device(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR)?;
+        let percent = (100 * BLOCKS_PER_MULTIPROCESSOR * block).div_ceil(all).min(100) as i32;
+        let carveout = CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT;
+        routines.iter().try_for_each(|&it| cu!(cuFuncSetAttribute(it as _, carveout, percent)))
     }
 }
 
@@ -40,7 +59,7 @@ impl Gpu for Cuda {
                 cu!(cuModuleGetFunction(&mut function, module, symbol.as_ptr()))?;
                 *handle = function as Handle;
             }
-            Ok(handles)
+            self.share_one_carveout(&handles).map(|()| handles)
         })
     }
 

@@ -105,15 +105,17 @@ fn primary_context(device: sys::CUdevice) -> Result<sys::CUcontext> {
     cu!(cuDevicePrimaryCtxRetain(&mut context, device)).map(|()| context)
 }
 
+fn attribute(device: sys::CUdevice, name: Attribute) -> Result<u32> {
+    let mut value = 0;
+    cu!(cuDeviceGetAttribute(&mut value, name, device)).map(|()| value as u32)
+}
+
 impl Cuda {
     pub fn open(ordinal: usize) -> Result<Self> {
         start_driver()?;
         let mut device = 0;
         cu!(cuDeviceGet(&mut device, ordinal as i32))?;
-        let attribute = |attribute| {
-            let mut value = 0;
-            cu!(cuDeviceGetAttribute(&mut value, attribute, device)).map(|()| value as u32)
-        };
+        let attribute = |name| attribute(device, name);
         let major = attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
         let minor = attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
         let name = text(|text, room| cu!(cuDeviceGetName(text, room, device)))?;
