@@ -275,6 +275,11 @@ impl Operation {
 }
 
 impl Call {
+    /// The type that the kernel needs to know: a copy moves bytes.
+    pub fn element(&self) -> DataType {
+        if self.kind.reduces() { self.dtype } else { DataType::U8 }
+    }
+
     /// Bytes in the larger buffer.
     pub fn bytes(&self, ranks: usize) -> u64 {
         let (input, output) = self.kind.segments(ranks);

@@ -83,6 +83,8 @@ records! {
         OPERAND_LENT: u8 = 1 << 7;
         /// The move adds the last contribution to its sum.
         MOVE_COMPLETES: u8 = 1;
+        /// No other rank can tell whether the move has run, except by a credit.
+        MOVE_UNSEEN: u8 = 2;
         STEP_ENDS_PAGE: u8 = 1;
         STEP_ENDS_BLOCK: u8 = 2;
         /// The step did not fit its page, and the next entry of this kind is more of it.

@@ -62,8 +62,12 @@ pub(super) unsafe fn submit(calls: &[(&Communicator, &Operation, Stream)]) -> Re
             comms.push(comm);
         }
         if let Action::Collective(call) = &operation.0 {
-            let emit = |work| items.push((comm, Item::Work(work), stream));
-            comm.prepare_collective(&mut lock(&comm.state), call, emit)?;
+            let state = &mut lock(&comm.state);
+            let (routing, launch) = comm.prepare_collective(state, call)?;
+            items.push((comm, Item::Work(Work::Collective(routing, launch)), stream));
+            if let Some(bias) = comm.prepare_bias(state, call)? {
+                items.push((comm, Item::Work(bias), stream));
+            }
         }
     }
     for &comm in &comms {

@@ -2,6 +2,7 @@
 
 mod collective;
 mod control;
+mod cut;
 mod fault;
 mod group;
 mod launcher;
@@ -17,8 +18,10 @@ pub use group::Group;
 pub use registration::Registration;
 pub use trace::{Trace, TraceEvent};
 
+use crate::cpu::{self, Interpreter};
 use crate::error::lock;
 use crate::network::{Hosts, Network};
+use crate::operation::{Action, Call};
 use crate::plan::{ArenaLayout, Budget};
 use crate::rendezvous::{Meeting, ThreadMeeting, share};
 use crate::{Address, Device, Error, Operation, Options, Result, Stream, UniqueId};
@@ -152,8 +155,28 @@ impl Communicator {
     /// The operation's buffers are of the sizes that it implies and on this rank's device. Until the
     /// call has ended they stay allocated, and nothing else writes them or reads its output.
     pub unsafe fn enqueue(&self, operation: &Operation, stream: Stream) -> Result<()> {
+        match &operation.0 {
+            Action::Collective(call)
+                if self.budget.is_none() && self.network.is_none() && call.bias.is_none() =>
+            // SAFETY: as the caller promises.
+            unsafe { self.interpret(call) },
+            // SAFETY: as above.
+            _ => unsafe { group::submit(&[(self, operation, stream)]) },
+        }
+    }
+
+    /// Runs a collective on this thread. A group's lists would take longer than a small call does.
+    ///
+    /// # Safety
+    /// As for [`Communicator::enqueue`].
+    unsafe fn interpret(&self, call: &Call) -> Result<()> {
+        self.check()?;
+        // Holding the lock keeps another thread's call out of the arena.
+        let state = &mut lock(&self.state);
+        let (routing, launch) = self.prepare_collective(state, call)?;
         // SAFETY: as the caller promises.
-        unsafe { group::submit(&[(self, operation, stream)]) }
+        unsafe { cpu::drive(&mut [Interpreter::new(&launch, routing.spec)], self.crowded) };
+        self.check()
     }
 
     /// Waits for the calls that were enqueued outside a graph, and gives their error.

@@ -212,14 +212,23 @@ impl<'a> Interpreter<'a> {
             }
         }
         let started = if tracing { now_ns() } else { 0 };
-        for entry in &moves[..step.moves.into()] {
-            // SAFETY: as for `advance`.
-            unsafe { self.move_chunk(cast(*entry), page, &run, half, cursor.tile) };
-        }
-        let signals = &page[step.first_signal.into()..];
-        let credits = if cursor.tile + 2 < run.tiles { step.credit_signals } else { 0 };
-        for signal in &signals[..(step.signals + credits).into()] {
-            flag(signal).store(progress(round, signal.index), Release);
+        let run_moves = |unseen: u8| {
+            for entry in
+                moves[..step.moves.into()].iter().filter(|it| it.flags & MOVE_UNSEEN == unseen)
+            {
+                // SAFETY: as for `advance`.
+                unsafe { self.move_chunk(cast(*entry), page, &run, half, cursor.tile) };
+            }
+        };
+        let raise = |signal: &Entry| flag(signal).store(progress(round, signal.index), Release);
+        let (signals, credits) = page[step.first_signal.into()..].split_at(step.signals.into());
+        run_moves(0);
+        signals.iter().for_each(raise);
+        // These fill the time in which the signals travel. No other block of this rank can run
+        // before they end, since all share this thread.
+        run_moves(MOVE_UNSEEN);
+        if cursor.tile + 2 < run.tiles {
+            credits[..step.credit_signals.into()].iter().for_each(raise);
         }
 
         if cursor.traced < self.launch.trace_records {
@@ -268,18 +277,14 @@ impl<'a> Interpreter<'a> {
         let destinations = &rest[..entry.destinations.into()];
         let lent = |it: &&Entry| launch.flags & LAUNCH_LENDS != 0 && it.flags & OPERAND_LENT != 0;
         let landed = destinations.iter().filter(lent).find(|it| it.kind == KIND_OUTPUT);
-        let sources: SmallVec<[_; 16]> = (landed.map_or(sources, std::slice::from_ref).iter())
-            .map(|it| (address(it), it.flags & OPERAND_FRESH != 0))
-            .collect();
-        let destinations: SmallVec<[_; 16]> =
-            destinations.iter().filter(|it| !lent(it)).map(address).collect();
+        // Collecting would copy the whole lists.
+        let (mut from, mut to) = (SmallVec::<[_; 16]>::new(), SmallVec::<[_; 16]>::new());
+        for source in landed.map_or(sources, std::slice::from_ref) {
+            from.push((address(source), source.flags & OPERAND_FRESH != 0));
+        }
+        destinations.iter().filter(|it| !lent(it)).for_each(|it| to.push(address(it)));
         let completes = entry.flags & MOVE_COMPLETES != 0;
-        let it = Move {
-            sources: &sources,
-            destinations: &destinations,
-            bytes: bytes as usize,
-            completes,
-        };
+        let it = Move { sources: &from, destinations: &to, bytes: bytes as usize, completes };
         // SAFETY: as for `advance`.
         unsafe { it.run(self.arithmetic) }
     }

@@ -49,32 +49,47 @@ pub(crate) trait Task {
 ///
 /// # Safety
 /// As for [`Task::advance`].
-pub(crate) unsafe fn drive<T: Task>(tasks: &mut smallvec::SmallVec<[T; 1]>, crowded: bool) {
+pub(crate) unsafe fn drive<T: Task>(mut tasks: &mut [T], crowded: bool) {
     let mut waiting = Waiting::new(crowded);
     while !tasks.is_empty() {
         let (mut moved, idle) = (false, waiting.idle());
-        tasks.retain(|task| {
+        for index in (0..tasks.len()).rev() {
             // SAFETY: as the caller promises.
-            let turn = unsafe { task.advance() };
+            let turn = unsafe { tasks[index].advance() };
             moved |= !matches!(turn, Turn::Blocked(_));
-            let watch = task.watch();
-            let report = match turn {
-                Turn::Ended => return false,
-                Turn::Moved => return true,
-                Turn::Failed(report) => report,
-                // SAFETY: the report lives as long as the communicator.
-                Turn::Blocked(_) if unsafe { word(watch.report) }.load(Ordering::Relaxed) != 0 => {
-                    fault(CAUSE_ABORTED, 0)
+            // SAFETY: the report lives as long as the communicator.
+            if unsafe { is_over(turn, tasks[index].watch(), idle) } {
+                let last = tasks.len() - 1;
+                if index != last {
+                    tasks.swap(index, last);
                 }
-                Turn::Blocked(report) if idle > Duration::from_millis(watch.timeout_ms) => report,
-                Turn::Blocked(_) => return true,
-            };
-            // SAFETY: as above.
-            unsafe { publish(watch, report) };
-            false
-        });
+                tasks = &mut tasks[..last];
+            }
+        }
         if moved { waiting = Waiting::new(crowded) } else { waiting.pause() }
     }
+}
+
+/// Whether a task has ended, or has failed, which is then reported.
+///
+/// # Safety
+/// `watch.report` is live.
+#[inline]
+unsafe fn is_over(turn: Turn, watch: Watch, idle: Duration) -> bool {
+    let report = match turn {
+        Turn::Ended => return true,
+        Turn::Moved => return false,
+        Turn::Failed(report) => report,
+        // SAFETY: as the caller promises.
+        Turn::Blocked(_) if unsafe { word(watch.report) }.load(Ordering::Relaxed) != 0 => {
+            fault(CAUSE_ABORTED, 0)
+        }
+        Turn::Blocked(report) if idle > Duration::from_millis(watch.timeout_ms) => report,
+        Turn::Blocked(_) => return false,
+    };
+    // SAFETY: as the caller promises.
+    unsafe { publish(watch, report) };
+    true
 }
 
 /// # Safety

@@ -1,7 +1,7 @@
 //! Encodes a proved program. Every transfer becomes one move for each of its chunks.
 
 use super::pages::{self, Move, Pages, Part};
-use super::wiring::{BlockRef, Connection, Wiring, block_of};
+use super::wiring::{BlockRef, Connection, Wiring, block_of, links};
 use super::{Plan, RankPlan, unplaced};
 use crate::{Error, Result};
 use msccl_compiler::{
@@ -23,6 +23,8 @@ struct Encoder<'a> {
     wiring: Wiring,
     /// The slots of messages not yet encoded on their sender; `wiring` keeps the receiver's.
     unsent: FxHashMap<Connection, VecDeque<u32>>,
+    /// Whether any rank reads or writes another's buffers, and whether any writes them.
+    direct: bool,
     writes_to_peers: bool,
 }
 
@@ -58,6 +60,7 @@ impl Plan {
             provenance: Provenance::of(&variant.proofs()[0]),
             unsent: wiring.message_slots.clone(),
             wiring,
+            direct,
             writes_to_peers,
         };
         let ranks: Vec<_> = program.shape().all_ranks().map(|rank| encoder.rank(rank)).collect();
@@ -175,6 +178,8 @@ impl Encoder<'_> {
                 .chain(transfer.destinations.iter().map(|&it| (it, false))))
             .map(|(operand, read)| (operand, self.message(at.rank, operand, read)))
             .collect();
+            let seen = self.direct || links(&transfer.destinations).next().is_some();
+            let unseen = if seen { 0 } else { MOVE_UNSEEN };
             for (chunk, facts) in (0..transfer.count).zip(&mut facts) {
                 let mut entries: Vec<_> = (operands.iter())
                     .map(|&(operand, message)| match operand {
@@ -189,7 +194,7 @@ impl Encoder<'_> {
                     operands: entries,
                     sources: transfer.sources.len(),
                     position: facts.position,
-                    flags: if facts.completes_sum { MOVE_COMPLETES } else { 0 },
+                    flags: unseen | if facts.completes_sum { MOVE_COMPLETES } else { 0 },
                 }));
             }
         }

@@ -16,7 +16,7 @@ const LARGE_BLOCK_TRAFFIC: u64 = 192 << 10;
 const FEW_STEPS: u32 = 4;
 const GPU_TILE_BYTES: u64 = 128 << 10;
 /// Staging that one tile of a CPU rank may fill and still find in the cache.
-const CPU_TILE_STAGING: u64 = 256 << 10;
+const CPU_TILE_STAGING: u64 = 128 << 10;
 /// Across hosts a tile pays for system calls and a credit. A GPU has many slices in flight, and the
 /// CPU only one.
 const GPU_NETWORK_TILE: u64 = 256 << 10;

@@ -141,7 +141,7 @@ impl Wiring {
     }
 }
 
-fn links(operands: &[Operand]) -> impl Iterator<Item = (Rank, Channel)> {
+pub(super) fn links(operands: &[Operand]) -> impl Iterator<Item = (Rank, Channel)> {
     operands.iter().filter_map(|operand| match *operand {
         Operand::Link { peer, channel } => Some((peer, channel)),
         Operand::Chunks(_) => None,
