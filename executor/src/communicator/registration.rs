@@ -13,13 +13,15 @@ use crate::{Address, Backend, Buffer, Device, Error, Result};
 use msccl_compiler::DIRECT_RANKS;
 use msccl_kernels::records::{LAUNCH_OFFERS_BUFFERS, Launch};
 use std::ops::Range;
-use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, Weak};
 
 /// Buffers that one rank can have posted at a time. More than these stay on the staged path.
 const POSTINGS: usize = 256;
 
 static REGISTERED: Mutex<Vec<Arc<Range<Address>>>> = Mutex::new(Vec::new());
+/// Spares the calls of a process that registers nothing from looking.
+static EVER_REGISTERED: AtomicBool = AtomicBool::new(false);
 
 /// While it lives, every communicator of this process may let other processes map the memory.
 /// Drop it after the calls that use the memory have ended, and before freeing that.
@@ -31,6 +33,7 @@ impl Registration {
     pub fn new(address: Address, bytes: usize) -> Registration {
         let range = Arc::new(address..address.saturating_add(bytes as u64));
         lock(&REGISTERED).push(Arc::clone(&range));
+        EVER_REGISTERED.store(true, SeqCst);
         Registration(range)
     }
 }
@@ -139,6 +142,10 @@ impl Windows {
         launch: &mut Launch,
     ) -> Result<()> {
         self.map_peers(comm);
+        if !EVER_REGISTERED.load(SeqCst) {
+            launch.flags &= !LAUNCH_OFFERS_BUFFERS;
+            return Ok(());
+        }
         let (input_bytes, output_bytes) = call.buffer_bytes(comm.rank, comm.ranks);
         let input = self.shifts(comm, control, call.input..call.input + input_bytes)?;
         match input.zip(self.shifts(comm, control, call.output..call.output + output_bytes)?) {
