@@ -5,8 +5,8 @@ use super::moves::{Arithmetic, Move};
 use super::{Task, Turn, fault, word};
 use crate::Address;
 use bytemuck::cast;
-use msccl_kernels::KernelSpec;
 use msccl_kernels::records::*;
+use msccl_kernels::{Combine, KernelSpec};
 use smallvec::SmallVec;
 use std::sync::OnceLock;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -21,6 +21,26 @@ struct Cursor {
     step: u32,
     traced: u32,
     began: u64,
+}
+
+#[derive(Clone, Copy)]
+struct Tile {
+    /// Where it starts in every chunk.
+    column: u64,
+    bytes: u64,
+    /// What to add to the address of slot zero.
+    slot_shift: u64,
+    slot_bytes: u64,
+}
+
+impl Tile {
+    fn cut(launch: &Launch, run: &Run, half: u64, index: u32) -> Tile {
+        let (column, slot_bytes) =
+            (u64::from(index) * u64::from(run.tile_bytes), u64::from(run.slot_bytes));
+        let bytes = launch.chunk_bytes.saturating_sub(column).min(run.tile_bytes.into());
+        let slot_shift = half + u64::from(index % 2 * run.slots) * slot_bytes;
+        Tile { column, bytes, slot_shift, slot_bytes }
+    }
 }
 
 pub(crate) struct Interpreter<'a> {
@@ -102,7 +122,7 @@ impl<'a> Interpreter<'a> {
         }
     }
 
-    fn run(&self) -> &Run {
+    fn run(&self) -> &'a Run {
         let withheld = self.launch.flags & LAUNCH_DIRECT != 0 && !self.all_offered;
         if withheld { &self.launch.second } else { &self.launch.first }
     }
@@ -187,7 +207,7 @@ impl<'a> Interpreter<'a> {
 
     /// Runs a block's next step, or says what it waits for.
     unsafe fn step(&mut self, block: usize, clock: u64) -> Result<(), Report> {
-        let (run, half, tracing) = (*self.run(), self.half(clock), self.launch.trace_records > 0);
+        let (run, half, tracing) = (self.run(), self.half(clock), self.launch.trace_records > 0);
         let cursor = &mut self.cursors[block];
         if tracing && cursor.began == 0 {
             cursor.began = now_ns();
@@ -212,21 +232,19 @@ impl<'a> Interpreter<'a> {
             }
         }
         let started = if tracing { now_ns() } else { 0 };
-        let run_moves = |unseen: u8| {
-            for entry in
-                moves[..step.moves.into()].iter().filter(|it| it.flags & MOVE_UNSEEN == unseen)
-            {
-                // SAFETY: as for `advance`.
-                unsafe { self.move_chunk(cast(*entry), page, &run, half, cursor.tile) };
-            }
-        };
+        let tile = Tile::cut(self.launch, run, half, cursor.tile);
         let raise = |signal: &Entry| flag(signal).store(progress(round, signal.index), Release);
         let (signals, credits) = page[step.first_signal.into()..].split_at(step.signals.into());
-        run_moves(0);
-        signals.iter().for_each(raise);
-        // These fill the time in which the signals travel. No other block of this rank can run
+        // Unseen moves fill the time in which the signals travel. No other block of this rank can run
         // before they end, since all share this thread.
-        run_moves(MOVE_UNSEEN);
+        for (unseen, signals) in [(0, signals), (MOVE_UNSEEN, &[])] {
+            let moves = moves[..step.moves.into()].iter();
+            for entry in moves.filter(|it| it.flags & MOVE_UNSEEN == unseen) {
+                // SAFETY: as for `advance`.
+                unsafe { self.move_chunk(cast(*entry), page, tile) };
+            }
+            signals.iter().for_each(raise);
+        }
         if cursor.tile + 2 < run.tiles {
             credits[..step.credit_signals.into()].iter().for_each(raise);
         }
@@ -250,42 +268,66 @@ impl<'a> Interpreter<'a> {
         Ok(())
     }
 
-    unsafe fn move_chunk(&self, entry: MoveEntry, page: &[Entry], run: &Run, half: u64, tile: u32) {
+    #[inline(always)]
+    unsafe fn move_chunk(&self, entry: MoveEntry, page: &[Entry], tile: Tile) {
         let launch = self.launch;
-        let column = u64::from(tile) * u64::from(run.tile_bytes);
-        let in_segment = |position: u32| u64::from(position) * launch.chunk_bytes + column;
-        let bytes = (launch.segment_bytes.saturating_sub(in_segment(entry.extent)))
-            .min(launch.chunk_bytes.saturating_sub(column))
-            .min(run.tile_bytes.into());
-        let address = |operand: &Entry| {
-            if operand.kind == KIND_STAGING {
-                let slot = u64::from(tile % 2 * run.slots + operand.index);
-                return operand.address + half + slot * u64::from(run.slot_bytes);
-            }
-            let buffers = match operand.flags & OPERAND_ON_PEER {
-                0 => [launch.input, launch.output],
-                _ => self.buffers[usize::from(operand.peer)],
-            };
-            buffers[usize::from(operand.kind == KIND_OUTPUT)]
-                + operand.address * launch.segment_bytes
-                + in_segment(operand.index)
-        };
+        let in_segment = u64::from(entry.extent) * launch.chunk_bytes + tile.column;
+        let bytes = launch.segment_bytes.saturating_sub(in_segment).min(tile.bytes) as usize;
         if bytes == 0 {
             return;
         }
         let (sources, rest) = page[entry.first.into()..].split_at(entry.sources.into());
         let destinations = &rest[..entry.destinations.into()];
-        let lent = |it: &&Entry| launch.flags & LAUNCH_LENDS != 0 && it.flags & OPERAND_LENT != 0;
+        let plain =
+            launch.flags & LAUNCH_LENDS == 0 && self.arithmetic.combine != Combine::ScaledSum;
+        // While a store to a peer's line is under way, few others fit in the processor's queue. So a
+        // plain copy is worth making without any lists.
+        if let ([source], [destination], true) = (sources, destinations, plain) {
+            let (from, to) = (self.address(source, tile), self.address(destination, tile));
+            if from != to {
+                // SAFETY: as for `advance`.
+                unsafe { std::ptr::copy_nonoverlapping(from as *const u8, to as *mut u8, bytes) };
+            }
+        } else {
+            let completes = entry.flags & MOVE_COMPLETES != 0;
+            // SAFETY: as for `advance`.
+            unsafe { self.move_many((sources, destinations), tile, bytes, completes) }
+        }
+    }
+
+    #[inline(never)]
+    unsafe fn move_many(
+        &self,
+        (sources, destinations): (&[Entry], &[Entry]),
+        tile: Tile,
+        bytes: usize,
+        completes: bool,
+    ) {
+        let lends = self.launch.flags & LAUNCH_LENDS != 0;
+        let lent = |it: &&Entry| lends && it.flags & OPERAND_LENT != 0;
         let landed = destinations.iter().filter(lent).find(|it| it.kind == KIND_OUTPUT);
         // Collecting would copy the whole lists.
         let (mut from, mut to) = (SmallVec::<[_; 16]>::new(), SmallVec::<[_; 16]>::new());
         for source in landed.map_or(sources, std::slice::from_ref) {
-            from.push((address(source), source.flags & OPERAND_FRESH != 0));
+            from.push((self.address(source, tile), source.flags & OPERAND_FRESH != 0));
         }
-        destinations.iter().filter(|it| !lent(it)).for_each(|it| to.push(address(it)));
-        let completes = entry.flags & MOVE_COMPLETES != 0;
-        let it = Move { sources: &from, destinations: &to, bytes: bytes as usize, completes };
+        destinations.iter().filter(|it| !lent(it)).for_each(|it| to.push(self.address(it, tile)));
         // SAFETY: as for `advance`.
-        unsafe { it.run(self.arithmetic) }
+        unsafe { Move { sources: &from, destinations: &to, bytes, completes }.run(self.arithmetic) }
+    }
+
+    #[inline(always)]
+    fn address(&self, operand: &Entry, tile: Tile) -> Address {
+        let launch = self.launch;
+        if operand.kind == KIND_STAGING {
+            return operand.address + tile.slot_shift + u64::from(operand.index) * tile.slot_bytes;
+        }
+        let buffer = match (operand.flags & OPERAND_ON_PEER != 0, operand.kind == KIND_OUTPUT) {
+            (false, false) => launch.input,
+            (false, true) => launch.output,
+            (true, is_output) => self.buffers[usize::from(operand.peer)][usize::from(is_output)],
+        };
+        let in_segment = u64::from(operand.index) * launch.chunk_bytes + tile.column;
+        buffer + operand.address * launch.segment_bytes + in_segment
     }
 }
