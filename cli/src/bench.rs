@@ -205,12 +205,13 @@ fn measure(args: &Args, ranks: &Ranks, trial: &Trial) -> Outcome<Measure> {
     let graph = args.cudagraph > 0;
     let rounds = if graph { args.cudagraph } else { EAGER_ROUNDS };
     let timing = Timing { warm_ups: args.warmup_iters, calls: args.iters as usize, rounds, graph };
-    let time_us = ranks.time(trial, timing, |times| match args.average {
+    let times_us = ranks.time(trial, timing, |times| match args.average {
         0 => times[0],
         1 => times.iter().sum::<f64>() / times.len() as f64,
         2 => times.iter().copied().fold(f64::MAX, f64::min),
         _ => ranks::slowest(times),
     })?;
+    let time_us = times_us[times_us.len() / 2];
     let algbw = trial.bytes() as f64 / time_us / 1e3;
     let others = (trial.shape.ranks - 1) as f64 / trial.shape.ranks as f64;
     let factor = match trial.kind() {

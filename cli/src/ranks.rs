@@ -155,13 +155,13 @@ impl Ranks {
         Ok(all)
     }
 
-    /// Microseconds for one call: the median over the rounds of what `of_ranks` makes of the ranks'.
+    /// Microseconds for one call in each round, least first: what `of_ranks` makes of the ranks'.
     pub fn time(
         &self,
         trial: &Trial,
         timing: Timing,
         of_ranks: impl Fn(&[f64]) -> f64,
-    ) -> Outcome<f64> {
+    ) -> Outcome<Vec<f64>> {
         let by_rank = self.gather(|rig| time_rounds(rig, trial, timing))?;
         let micros = |round: usize| {
             let ranks: Vec<_> =
@@ -170,7 +170,7 @@ impl Ranks {
         };
         let mut rounds: Vec<_> = (0..timing.rounds).map(micros).collect();
         rounds.sort_by(f64::total_cmp);
-        Ok(rounds[rounds.len() / 2])
+        Ok(rounds)
     }
 }
 

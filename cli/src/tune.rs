@@ -12,6 +12,8 @@ use std::path::PathBuf;
 
 /// Long enough to drown the start of a round.
 const ROUND_US: f64 = 600.0;
+/// The fastest counts, since a host thread that launches late spoils a round this short.
+const ROUNDS: usize = 6;
 /// A candidate this many times slower than the best, and falling behind, is not tried at larger sizes.
 const HOPELESS: f64 = 12.0;
 
@@ -138,11 +140,8 @@ fn tune(
                 ranks.check(&trial, 0)?;
             }
             let calls = (ROUND_US / latest[index].0).clamp(4.0, 100.0) as usize;
-            let time = ranks.time(
-                &trial,
-                Timing { warm_ups: 1, calls, rounds: 3, graph },
-                ranks::slowest,
-            )?;
+            let timing = Timing { warm_ups: 1, calls, rounds: ROUNDS, graph };
+            let time = ranks.time(&trial, timing, ranks::slowest)?[0];
             results.table.record(&candidates[index], bytes, time);
             results.csv += &format!(
                 "{kind},{},{},{bytes},{time:.3}\n",

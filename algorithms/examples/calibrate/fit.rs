@@ -22,6 +22,7 @@ fn knobs(it: &mut Parameters) -> Vec<(&mut f64, f64, f64)> {
         (&mut it.launch_us, 0.3, 6.0),
         (&mut it.neighbour_us, 0.005, 1.0),
         (&mut it.greeting_us, 0.1, 5.0),
+        (&mut it.overlap_weight, 0.02, 1.0),
         (&mut it.miss_us, 0.2, 1.5),
         (&mut it.fence_us, 0.2, 8.0),
         (&mut it.crowded_fence_us, 0.05, 8.0),

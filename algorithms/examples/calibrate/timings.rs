@@ -8,7 +8,7 @@ use std::error::Error;
 use std::rc::Rc;
 
 /// The built-ins that the fit sees, at every other size.
-const TRAINING: [&str; 8] = [
+const TRAINING: [&str; 12] = [
     "allreduce_allpairs",
     "allreduce_oneshot",
     "allreduce_ring",
@@ -16,7 +16,11 @@ const TRAINING: [&str; 8] = [
     "reducescatter_direct",
     "alltoall_direct",
     "broadcast_direct",
+    "broadcast_ring",
+    "reduce_direct",
     "reduce_tree",
+    "gather_direct",
+    "scatter_direct",
 ];
 const COLUMNS: [&str; 6] = ["algorithm", "ranks", "form", "protocol", "bytes", "time_us"];
 

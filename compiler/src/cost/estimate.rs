@@ -3,6 +3,7 @@
 //! A step's *level* is the length of the longest chain of steps before it. The formula takes the
 //! levels one after the other, each at the pace of its busiest block, memory or link. That is one
 //! tile. Each further tile adds what the longest block or the busiest resource needs for one.
+//! A rank whose part is over may start the next call, so the time is that of one call among many.
 //! Levels that are alike are kept once, so a ring of any length costs a few multiplications.
 
 use super::pace::Pace;
@@ -10,7 +11,7 @@ use super::parameters::us_per_byte;
 use super::workload::{Chunks, Load, Outline, Task, Workload, starts};
 use super::{Parameters, Topology};
 use crate::{Protocol, Variant};
-use std::ops::RangeInclusive;
+use std::collections::BTreeSet;
 
 #[derive(Clone, Debug)]
 pub struct Estimate {
@@ -18,8 +19,8 @@ pub struct Estimate {
     parameters: Parameters,
     /// Each with the number of times that it occurs.
     levels: Vec<(Level, f64)>,
-    /// The levels of the block that spans the most.
-    longest_block: Vec<(Level, f64)>,
+    /// The levels of each kind of block that spans the most.
+    longest_blocks: Vec<Vec<(Level, f64)>>,
     /// All the steps at once.
     whole: Level,
     /// The links' latencies on the chain where they add up to most.
@@ -67,15 +68,20 @@ impl Estimate {
         let members = bounds.windows(2).map(|it| &order[it[0] as usize..it[1] as usize]);
         let levels: Vec<Level> = members.map(|tasks| meter.measure(tasks)).collect();
 
-        let span = |(last, task): (usize, &Task)| -> RangeInclusive<usize> {
-            level_of[last - task.at.step as usize] as usize..=level_of[last] as usize
+        let span = |(last, task): (usize, &Task)| {
+            (level_of[last - task.at.step as usize] as usize, level_of[last] as usize)
         };
         let spans = work.tasks.iter().enumerate().filter(|(_, task)| task.ends_block).map(span);
-        let longest = spans.max_by_key(|span| span.end() - span.start());
+        let spans: BTreeSet<_> = spans.collect();
+        let most = spans.iter().map(|(first, last)| last - first).max();
+        let longest = spans.into_iter().filter(|(first, last)| Some(last - first) == most);
+        let mut longest_blocks: Vec<_> =
+            longest.map(|(first, last)| tally(&levels[first..=last])).collect();
+        longest_blocks.dedup();
         Estimate {
             outline: work.outline,
             parameters: topology.parameters,
-            longest_block: tally(longest.map_or(&[], |span| &levels[span])),
+            longest_blocks,
             levels: tally(&levels),
             whole,
             latency_us,
@@ -93,14 +99,22 @@ impl Estimate {
         let total = |levels: &[(Level, f64)]| -> f64 {
             levels.iter().map(|(level, times)| level.time_us(&pace) * times).sum()
         };
-        let first_tile = pace.start_us + self.latency_us + total(&self.levels);
-        if pace.tiles == 1.0 {
-            return first_tile;
-        }
         let count = |levels: &[(Level, f64)]| levels.iter().map(|it| it.1).sum::<f64>();
-        let share = (count(&self.longest_block) - 1.0) / (count(&self.levels) - 1.0).max(1.0);
-        let block_us = total(&self.longest_block) + self.latency_us * share;
-        first_tile + (pace.tiles - 1.0) * block_us.max(self.whole.shared_us(&pace))
+        let block_us = |block: &Vec<_>| {
+            let share = (count(block) - 1.0) / (count(&self.levels) - 1.0).max(1.0);
+            total(block) + self.latency_us * share
+        };
+        let tile_us =
+            self.longest_blocks.iter().map(block_us).fold(self.whole.shared_us(&pace), f64::max);
+        let alone =
+            pace.start_us + self.latency_us + total(&self.levels) + (pace.tiles - 1.0) * tile_us;
+        // The direct form starts only when all ranks have ended the call before.
+        if self.outline.greeting_us.is_some() {
+            return alone;
+        }
+        let busiest = alone.min(pace.start_us + pace.tiles * tile_us);
+        // No rank ends a call that another has not begun, so two at most are under way.
+        (busiest + (alone - busiest) * parameters.overlap_weight).max(alone / 2.0)
     }
 }
 

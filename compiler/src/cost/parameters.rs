@@ -16,6 +16,8 @@ pub struct Parameters {
     pub launch_us: f64,
     /// More for each other rank on the GPU.
     pub neighbour_us: f64,
+    /// What a call's time counts once a rank has done its part and has gone on to the next call.
+    pub overlap_weight: f64,
     /// The swap of pointers with which the direct form starts.
     pub greeting_us: f64,
     /// From a store to the poll that sees it, without the links between.
