@@ -133,6 +133,22 @@ fn every_simulation_is_coherent_and_above_its_bounds() {
     assert!(gaps[gaps.len() / 2] < 0.05, "the formula strays by {}", gaps[gaps.len() / 2]);
 }
 
+#[test]
+fn only_a_chain_overlaps_with_the_next_call_and_by_half_at_most() {
+    let topology = Host::h100s(8, 8).cluster(None).unwrap();
+    let mut lonely = topology.clone();
+    lonely.parameters.overlap_weight = 1.0;
+    let share = |name, form| {
+        let variant = variant(name, &topology, form);
+        let [among_many, alone] = [&topology, &lonely]
+            .map(|it| Estimate::new(&variant, it).time_us(1024, Protocol::Simple));
+        among_many / alone
+    };
+    assert!((share("broadcast_ring", Form::Staged) - 0.5).abs() < 1e-9);
+    assert!((share("broadcast_ring", Form::Direct) - 1.0).abs() < 1e-9);
+    assert!((share("allreduce_ring", Form::Staged) - 1.0).abs() < 1e-9);
+}
+
 fn check_timeline(simulation: &Simulation, what: &str) {
     let timeline = simulation.timeline.as_ref().unwrap();
     for step in &timeline.steps {

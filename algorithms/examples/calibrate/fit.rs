@@ -4,7 +4,9 @@
 //! Levenberg-Marquardt from fixed starts, so the result depends on the timings alone.
 
 use crate::timings::{Timing, by_call};
+use msccl_compiler::Form;
 use msccl_compiler::cost::Parameters;
+use std::collections::BTreeSet;
 
 const STARTS: usize = 6;
 const ROUNDS: usize = 40;
@@ -12,6 +14,9 @@ const ROUNDS: usize = 40;
 const KNEE: f64 = 0.05;
 /// How much more an error counts if it is not shared by the timings that compete with it.
 const RIVALRY: f64 = 3.0;
+/// How much more a wrong choice counts, and the gap in predictions within which either may win.
+const REGRET: f64 = 20.0;
+const BLUR: f64 = 0.03;
 /// The pull to the middle of each range, which settles what the timings leave open.
 const PRIOR: f64 = 0.05;
 
@@ -23,6 +28,7 @@ fn knobs(it: &mut Parameters) -> Vec<(&mut f64, f64, f64)> {
         (&mut it.neighbour_us, 0.005, 1.0),
         (&mut it.greeting_us, 0.1, 5.0),
         (&mut it.overlap_weight, 0.02, 1.0),
+        (&mut it.contention_weight, 0.05, 0.6),
         (&mut it.miss_us, 0.2, 1.5),
         (&mut it.fence_us, 0.2, 8.0),
         (&mut it.crowded_fence_us, 0.05, 8.0),
@@ -88,7 +94,27 @@ fn errors(rivals: &[&Timing], parameters: &Parameters) -> Vec<f64> {
             soften(error - shared) * RIVALRY * nearness.sqrt(),
         ]
     };
-    judged.into_iter().flat_map(both).collect()
+    let regret = |competes: &dyn Fn(&Timing) -> bool| {
+        let field = rivals.iter().zip(&judged).filter(|(it, _)| competes(it));
+        let field: Vec<_> = field.map(|(it, &(error, _))| (it.time_us.ln(), error)).collect();
+        REGRET * expected_loss(&field)
+    };
+    let mut regrets =
+        vec![regret(&|_| true), regret(&|it| it.plan.variant.form() == Form::Staged) / 2.0];
+    // A user's file competes with no other schedule.
+    let names: BTreeSet<_> = rivals.iter().map(|it| &it.plan.name).collect();
+    regrets.extend(names.into_iter().map(|name| regret(&|it| it.plan.name == *name) / 2.0));
+    judged.iter().copied().flat_map(both).chain(regrets).collect()
+}
+
+/// What a choice loses, if it is blurred enough to have a slope. Each candidate has the logarithm of
+/// its time, and the error of that.
+fn expected_loss(field: &[(f64, f64)]) -> f64 {
+    let best = field.iter().map(|it| it.0).fold(f64::INFINITY, f64::min);
+    let favourite = field.iter().map(|it| it.0 + it.1).fold(f64::INFINITY, f64::min);
+    let odds = |&(time, error): &(f64, f64)| ((favourite - time - error) / BLUR).exp();
+    field.iter().map(|it| odds(it) * (it.0 - best)).sum::<f64>()
+        / field.iter().map(odds).sum::<f64>().max(1.0)
 }
 
 fn dot(a: &[f64], b: &[f64]) -> f64 {

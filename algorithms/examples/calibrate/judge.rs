@@ -20,7 +20,7 @@ pub fn errors(timings: &[&Timing], predict: impl Fn(&Timing) -> f64) -> [f64; 2]
 pub struct Choice<'a> {
     /// A timing of the chosen candidate, which is of another size if it has none for this call.
     chosen: &'a Timing,
-    best: &'a Timing,
+    pub best: &'a Timing,
 }
 
 impl Choice<'_> {
@@ -43,9 +43,28 @@ impl Choice<'_> {
     }
 }
 
-/// One for each call, among the candidates of `forms`.
-pub fn choices<'a>(all: &'a [Timing], forms: &[Form], parameters: &Parameters) -> Vec<Choice<'a>> {
-    let field: Vec<_> = all.iter().filter(|it| forms.contains(&it.plan.variant.form())).collect();
+/// Each way in which the candidates of a call may compete, with its choices.
+pub fn contests<'a>(
+    all: &'a [Timing],
+    parameters: &Parameters,
+) -> [(&'static str, Vec<Choice<'a>>); 3] {
+    let among = |competes: &dyn Fn(&Timing) -> bool| choices(all, competes, parameters);
+    let names: BTreeSet<_> = all.iter().map(|it| &it.plan.name).collect();
+    let alone = names.into_iter().flat_map(|name| among(&|it| it.plan.name == *name));
+    [
+        ("Peers' buffers in reach", among(&|_| true)),
+        ("Staged only", among(&|it| it.plan.variant.form() == Form::Staged)),
+        ("Form and protocol for a given schedule", alone.collect()),
+    ]
+}
+
+/// One for each call.
+fn choices<'a>(
+    all: &'a [Timing],
+    competes: &dyn Fn(&Timing) -> bool,
+    parameters: &Parameters,
+) -> Vec<Choice<'a>> {
+    let field: Vec<_> = all.iter().filter(|it| competes(it)).collect();
     let calls = by_call(&field);
     let choose = |rivals: &Vec<&'a Timing>| {
         let (kind, ranks, bytes) = rivals[0].call();
@@ -81,10 +100,8 @@ pub fn summary(timings: &[Timing], parameters: &Parameters) -> String {
     text +=
         "\n| The default choice beside the fastest | Calls | Within 10% | Mean loss | Worst |\n";
     text += "|---|---|---|---|---|\n";
-    for (name, forms) in
-        [("Peers' buffers in reach", &Form::ALL[1..]), ("Staged only", &[Form::Staged])]
-    {
-        let losses: Vec<_> = choices(timings, forms, parameters).iter().map(Choice::loss).collect();
+    for (name, choices) in contests(timings, parameters) {
+        let losses: Vec<_> = choices.iter().map(Choice::loss).collect();
         let (calls, good) = (losses.len(), losses.iter().filter(|&&it| it <= TOLERANCE).count());
         let [mean, worst] =
             [losses.iter().sum::<f64>() / calls as f64, losses.into_iter().fold(1.0, f64::max)]

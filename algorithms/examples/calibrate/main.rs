@@ -7,7 +7,6 @@ mod fit;
 mod judge;
 mod timings;
 
-use msccl_compiler::Form;
 use msccl_compiler::cost::Parameters;
 use std::error::Error;
 use std::fs;
@@ -33,8 +32,8 @@ fn main() -> Result<(), Box<dyn Error>> {
         let training: Vec<_> = timings.iter().filter(|it| it.trains()).collect();
         parameters = fit::fit(parameters, &training);
     }
-    for (title, forms) in [("staged only", &[Form::Staged][..]), ("all forms", &Form::ALL[1..])] {
-        for choice in judge::choices(&timings, forms, &parameters) {
+    for (title, choices) in judge::contests(&timings, &parameters) {
+        for choice in choices {
             println!("{title}: {}", choice.describe(&parameters));
         }
     }
@@ -70,5 +69,17 @@ fn the_model_meets_its_target_on_the_stored_timings() {
     assert!(unseen.len() > 50);
     for predict in [Timing::simulated_us, Timing::estimated_us] {
         assert!(judge::errors(&unseen, |it| predict(it, &parameters))[0] <= 0.25);
+    }
+}
+
+#[test]
+fn the_default_is_near_the_fastest_on_the_stored_timings() {
+    let timings = timings::parse(include_str!("../../../benches/h100-candidates.csv")).unwrap();
+    let parameters = timings[0].plan.topology.parameters;
+    let [(_, in_reach), (_, staged), _] = judge::contests(&timings, &parameters);
+    assert!(in_reach.len() > 300);
+    for choice in in_reach.iter().chain(&staged) {
+        let allowed = if choice.best.call().0.is_rooted() { 1.3 } else { 1.1 };
+        assert!(choice.loss() <= allowed, "{}", choice.describe(&parameters));
     }
 }

@@ -48,7 +48,7 @@ impl Level {
 
     fn time_us(&self, pace: &Pace) -> f64 {
         pace.setup_us(self.width, self.moves)
-            + pace.threads_us(self.block).max(self.shared_us(pace))
+            + pace.together_us(pace.threads_us(self.block), self.shared_us(pace))
             + f64::from(self.fences) * pace.fence_us
             + f64::from(self.signals) * pace.flag_us
     }
@@ -100,12 +100,14 @@ impl Estimate {
             levels.iter().map(|(level, times)| level.time_us(&pace) * times).sum()
         };
         let count = |levels: &[(Level, f64)]| levels.iter().map(|it| it.1).sum::<f64>();
+        let (shared_us, levels) = (self.whole.shared_us(&pace), count(&self.levels));
         let block_us = |block: &Vec<_>| {
-            let share = (count(block) - 1.0) / (count(&self.levels) - 1.0).max(1.0);
-            total(block) + self.latency_us * share
+            let share = (count(block) - 1.0) / (levels - 1.0).max(1.0);
+            let own_us = total(block) + self.latency_us * share;
+            // The levels that it does not span run beside it, for another tile or call.
+            if count(block) < levels { pace.together_us(own_us, shared_us) } else { own_us }
         };
-        let tile_us =
-            self.longest_blocks.iter().map(block_us).fold(self.whole.shared_us(&pace), f64::max);
+        let tile_us = self.longest_blocks.iter().map(block_us).fold(shared_us, f64::max);
         let alone =
             pace.start_us + self.latency_us + total(&self.levels) + (pace.tiles - 1.0) * tile_us;
         // The direct form starts only when all ranks have ended the call before.

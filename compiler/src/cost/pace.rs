@@ -28,6 +28,7 @@ pub(super) struct Pace {
     /// The memory's time for one chunk's share of a tile.
     plain_us: f64,
     message_us: f64,
+    contention_weight: f64,
 }
 
 impl Pace {
@@ -74,6 +75,7 @@ impl Pace {
             store_us_per_byte: block_us_per_byte * device.store_weight[index],
             plain_us: memory_us_per_byte * plain_bytes,
             message_us: memory_us_per_byte * wire_bytes * device.message_weight[index],
+            contention_weight: device.contention_weight,
         };
         pace.hide_delays(outline, device.drift_steps[index]);
         pace
@@ -114,6 +116,12 @@ impl Pace {
     /// How long `traffic` keeps a GPU's memory system busy.
     pub fn memory_us(&self, traffic: Chunks) -> f64 {
         f64::from(traffic.plain) * self.plain_us + f64::from(traffic.messages) * self.message_us
+    }
+
+    /// The time of two things that go on at once, and hinder each other if they take about as long.
+    pub fn together_us(&self, one_us: f64, other_us: f64) -> f64 {
+        let (shorter, longer) = (one_us.min(other_us), one_us.max(other_us));
+        longer + self.contention_weight * shorter * shorter / longer.max(f64::MIN_POSITIVE)
     }
 
     pub fn bytes(&self, it: Chunks) -> f64 {

@@ -16,8 +16,10 @@ pub struct Parameters {
     pub launch_us: f64,
     /// More for each other rank on the GPU.
     pub neighbour_us: f64,
-    /// What a call's time counts once a rank has done its part and has gone on to the next call.
+    /// For the formula: what a call's time counts once a rank has gone on to the next call, and what
+    /// is added when threads and memory take equally long, beside that time.
     pub overlap_weight: f64,
+    pub contention_weight: f64,
     /// The swap of pointers with which the direct form starts.
     pub greeting_us: f64,
     /// From a store to the poll that sees it, without the links between.

@@ -21,6 +21,24 @@ fn selected_calls_of_mixed_kinds(target: Target) {
     assert_right(&target.rigs(4, bytes, None), &trials);
 }
 
+on_targets!(calls_that_differ_in_one_thing_share_no_cut: cpu, gpu);
+fn calls_that_differ_in_one_thing_share_no_cut(target: Target) {
+    let shape = Shape { collective: Collective::AllReduce, ranks: 3, segment_chunks: 1 };
+    let kinds = [
+        (DataType::F32, ReduceOp::Sum),
+        (DataType::I32, ReduceOp::Sum),
+        (DataType::F32, ReduceOp::Avg),
+        (DataType::F32, ReduceOp::PreMulSum(crate::Scalar::Bits(0))),
+    ];
+    // There are more of these than are kept, and some come back soon and others late.
+    let mut random = fastrand::Rng::with_seed(2);
+    let trial = |_| {
+        let ((dtype, op), offset) = (kinds[random.usize(..4)], random.usize(..2));
+        Trial { dtype, op, offset, ..Trial::new(shape.clone(), 5usize.pow(random.u32(..7))) }
+    };
+    assert_right(&target.rigs(3, 1 << 16, None), &(0..150).map(trial).collect::<Vec<_>>());
+}
+
 fn words(rig: &Rig, values: impl IntoIterator<Item = i32>) -> Buffer {
     let values: Vec<i32> = values.into_iter().collect();
     let buffer = rig.comm.device().allocate(4 * values.len()).unwrap();
