@@ -98,6 +98,17 @@ fn a_late_rank_finds_room_whatever_the_others_launch(target: Target) {
     }
 }
 
+on_targets!(ranks_on_new_streams_do_not_hold_each_other_up: gpu);
+fn ranks_on_new_streams_do_not_hold_each_other_up(target: Target) {
+    let trial = Trial::of(&builtin("allreduce_oneshot", 2), 16);
+    let mut comms = Communicator::local(&target.devices(2), &target.options(None)).unwrap();
+    for _ in 0..1000 {
+        let rigs = rigs(comms, trial.bytes(), false).unwrap();
+        on_each(&rigs, |rig| rig.enqueue(&trial, 3).and_then(|()| rig.wait())).unwrap();
+        comms = rigs.into_iter().map(|rig| rig.comm).collect();
+    }
+}
+
 const SOAK_RANKS: usize = 4;
 const SOAK_BATCH: usize = 250;
 

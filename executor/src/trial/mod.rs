@@ -5,7 +5,8 @@ mod data;
 pub use data::Data;
 
 use crate::{
-    Address, Algorithm, Buffer, Communicator, DataType, Operation, OwnedStream, ReduceOp, Result,
+    Address, Algorithm, Backend, Buffer, Communicator, DataType, Group, Operation, OwnedStream,
+    ReduceOp, Result,
 };
 use msccl_compiler::{CollectiveKind, Placement, Rank, Shape};
 
@@ -107,12 +108,27 @@ impl Rig {
             .iter()
             .filter(|_| registered)
             .map(|it| comm.register_window(it.address(), it.len()));
-        Ok(Rig {
-            _windows: windows.collect::<Result<_>>()?,
-            stream: device.create_stream()?,
-            buffers,
-            comm,
-        })
+        let _windows = windows.collect::<Result<_>>()?;
+        let rig = Rig { _windows, stream: device.create_stream()?, buffers, comm };
+        if rig.comm.device().backend() == Backend::Cuda {
+            rig.run_first_kernel()?;
+        }
+        Ok(rig)
+    }
+
+    /// NVIDIA's driver may queue the first kernels of two new streams one behind the other, so those
+    /// must not wait for each other. This one copies a byte.
+    fn run_first_kernel(&self) -> Result<()> {
+        let (rank, [from, to]) = (self.comm.rank(), self.buffers.each_ref().map(Buffer::address));
+        let mut group = Group::new();
+        for half in [
+            Operation::send(from, 1, DataType::U8, rank),
+            Operation::receive(to, 1, DataType::U8, rank),
+        ] {
+            group.push(&self.comm, half, self.stream.stream());
+        }
+        // SAFETY: the buffers outlive the wait.
+        unsafe { group.submit() }.and_then(|()| self.wait())
     }
 
     fn output_buffer(&self, trial: &Trial) -> &Buffer {

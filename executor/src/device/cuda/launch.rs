@@ -22,15 +22,6 @@ impl Cuda {
         calls()
     }
 
-    /// While other processes use the GPU, the driver may run the first work of two streams one after
-    /// the other. That must not be kernels that wait for each other.
-    fn use_once(&self, stream: Stream) -> Result<()> {
-        let event = self.create_event(true)?;
-        let used = self.record(event, stream).and_then(|()| self.synchronize_event(event));
-        self.destroy_event(event);
-        used
-    }
-
     /// Left alone, the driver splits a multiprocessor's memory between cache and shared memory to
     /// suit each launch's block size. A launch that wants another split waits for an idle
     /// multiprocessor and holds up all launches behind it, among them one that the running blocks
@@ -121,8 +112,7 @@ impl Gpu for Cuda {
             cu!(cuStreamCreate(&mut stream, sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32))
         })?;
         // SAFETY: the caller owns the new stream.
-        let stream = unsafe { Stream::from_raw(stream.cast()) };
-        self.use_once(stream).map(|()| stream).inspect_err(|_| self.destroy_stream(stream))
+        Ok(unsafe { Stream::from_raw(stream.cast()) })
     }
 
     fn destroy_stream(&self, stream: Stream) {
