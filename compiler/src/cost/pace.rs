@@ -144,7 +144,7 @@ fn memory(
     let traffic = f64::from(outline.traffic.plain) + staged;
     // Polling fetches a line before its sender has written it.
     let polled = if widening > 1.0 { staged / 2.0 } else { 0.0 };
-    let first = (outline.buffers + staged / 2.0 + polled).min(traffic);
+    let first = (outline.ends + staged / 2.0 + polled).min(traffic);
     // Calls take turns at two sets of slots, and both must stay in the cache. A line that is polled
     // from the far half of the cache is kept in both halves.
     let call_bytes = (outline.buffers + (staged + polled) * (2.0 / tiles).min(1.0)) * chunk_bytes;

@@ -88,6 +88,8 @@ pub(super) struct Outline {
     /// For the mean GPU: the chunks of its ranks' buffers, and all that they read and write.
     pub buffers: f64,
     pub traffic: Chunks,
+    /// Its inputs and outputs. In place too, the one is fetched and the other is written back.
+    pub ends: f64,
 }
 
 pub(super) struct Workload {
@@ -242,7 +244,9 @@ impl Workload {
             (self.tasks.iter().map(|task| f64::from(amount(task))).sum::<f64>() / gpus) as f32
         };
         let farthest = self.edges.iter().map(|edge| edge.latency_us).fold(0.0, f32::max);
-        let buffers = |rank| buffer_chunks(shape, rank, variant.proofs()[0].placement());
+        let buffers = |placement| {
+            shape.all_ranks().map(|rank| buffer_chunks(shape, rank, placement)).sum::<f64>() / gpus
+        };
         let most_in_block = |counts: fn(&Task) -> bool| {
             let blocks = self.tasks.split_inclusive(|task| task.ends_block);
             blocks.map(|it| it.iter().filter(|it| counts(it)).count()).max().unwrap_or(0) as f64
@@ -257,7 +261,8 @@ impl Workload {
             ranks_per_gpu: topology.ranks_per_gpu() as f64,
             pipelines: slots > 0 || waits_to_move,
             greeting_us: (variant.form() == Form::Direct).then_some(farthest.into()),
-            buffers: shape.all_ranks().map(buffers).sum::<f64>() / gpus,
+            buffers: buffers(variant.proofs()[0].placement()),
+            ends: buffers(Placement::OutOfPlace),
             traffic: Chunks {
                 plain: per_gpu(|it| it.load.all().plain),
                 messages: per_gpu(|it| it.load.all().messages),
