@@ -18,9 +18,11 @@ pub(super) fn join(
     options: &Options,
 ) -> crate::Result<Vec<Communicator>> {
     let (id, devices) = (UniqueId::new()?, target.devices(hosts.len()));
+    // Each host takes the GPU for its own, so together they would ask for more than it holds.
+    let max_blocks = options.max_blocks.or((target == Target::Gpu).then_some(12));
     std::thread::scope(|scope| {
         let start = |((rank, host), device): ((_, char), _)| {
-            let options = Options { host: Some(host.into()), ..options.clone() };
+            let options = Options { host: Some(host.into()), max_blocks, ..options.clone() };
             scope.spawn(move || Communicator::join(&id, rank, hosts.len(), device, &options))
         };
         let threads: Vec<_> = hosts.char_indices().zip(&devices).map(start).collect();

@@ -13,6 +13,8 @@ on_targets!(every_builtin: cpu, lanes32, gpu, hosts);
 fn every_builtin(target: Target) {
     let (rank_counts, counts): (&[usize], &[usize]) = match target {
         Target::Cpu => (&[1, 2, 3, 8], &[1, 1009]),
+        // With more, the written forms of both hosts would not fit in one GPU.
+        Target::Gpu if hosts::POSING.get() => (&[2, 3, 8], &[1, 1009, 32 << 10]),
         Target::Gpu => (&[2, 3, 8, 16], &[1, 1009, 32 << 10]),
         _ => (&[3], &[37]),
     };
