@@ -13,6 +13,8 @@ use super::{Parameters, Topology};
 use crate::{Protocol, Variant};
 use std::collections::BTreeSet;
 
+const BLOCKS_AT_EACH_END: usize = 8;
+
 #[derive(Clone, Debug)]
 pub struct Estimate {
     outline: Outline,
@@ -48,7 +50,7 @@ impl Level {
 
     fn time_us(&self, pace: &Pace) -> f64 {
         pace.setup_us(self.width, self.moves)
-            + pace.together_us(pace.threads_us(self.block), self.shared_us(pace))
+            + pace.beside_memory_us(pace.threads_us(self.block), self.gpu).max(self.shared_us(pace))
             + f64::from(self.fences) * pace.fence_us
             + f64::from(self.signals) * pace.flag_us
     }
@@ -78,6 +80,10 @@ impl Estimate {
         let mut longest_blocks: Vec<_> =
             longest.map(|(first, last)| tally(&levels[first..=last])).collect();
         longest_blocks.dedup();
+        // The middle of a long chain is much like its ends, and would make the formula slow.
+        if longest_blocks.len() > 2 * BLOCKS_AT_EACH_END {
+            longest_blocks.drain(BLOCKS_AT_EACH_END..longest_blocks.len() - BLOCKS_AT_EACH_END);
+        }
         Estimate {
             outline: work.outline,
             parameters: topology.parameters,
@@ -105,7 +111,11 @@ impl Estimate {
             let share = (count(block) - 1.0) / (levels - 1.0).max(1.0);
             let own_us = total(block) + self.latency_us * share;
             // The levels that it does not span run beside it, for another tile or call.
-            if count(block) < levels { pace.together_us(own_us, shared_us) } else { own_us }
+            if count(block) < levels {
+                pace.beside_memory_us(own_us, self.whole.gpu)
+            } else {
+                own_us
+            }
         };
         let tile_us = self.longest_blocks.iter().map(block_us).fold(shared_us, f64::max);
         let alone =

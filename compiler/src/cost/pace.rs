@@ -118,9 +118,11 @@ impl Pace {
         f64::from(traffic.plain) * self.plain_us + f64::from(traffic.messages) * self.message_us
     }
 
-    /// The time of two things that go on at once, and hinder each other if they take about as long.
-    pub fn together_us(&self, one_us: f64, other_us: f64) -> f64 {
-        let (shorter, longer) = (one_us.min(other_us), one_us.max(other_us));
+    /// The time of a block's work and the memory's `traffic` together. They hinder each other if they
+    /// take about as long.
+    pub fn beside_memory_us(&self, work_us: f64, traffic: Chunks) -> f64 {
+        let memory_us = self.memory_us(traffic);
+        let (shorter, longer) = (work_us.min(memory_us), work_us.max(memory_us));
         longer + self.contention_weight * shorter * shorter / longer.max(f64::MIN_POSITIVE)
     }
 

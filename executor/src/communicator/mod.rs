@@ -155,13 +155,15 @@ impl Communicator {
     /// The operation's buffers are of the sizes that it implies and on this rank's device. Until the
     /// call has ended they stay allocated, and nothing else writes them or reads its output.
     pub unsafe fn enqueue(&self, operation: &Operation, stream: Stream) -> Result<()> {
-        match &operation.0 {
-            Action::Collective(call)
-                if self.budget.is_none() && self.network.is_none() && call.bias.is_none() =>
-            // SAFETY: as the caller promises.
-            unsafe { self.interpret(call) },
-            // SAFETY: as above.
-            _ => unsafe { group::submit(&[(self, operation, stream)]) },
+        let on_this_thread = self.budget.is_none() && self.network.is_none();
+        // SAFETY: as the caller promises.
+        unsafe {
+            match &operation.0 {
+                Action::Collective(call) if on_this_thread && call.bias.is_none() => {
+                    self.interpret(call)
+                }
+                _ => group::submit(&[(self, operation, stream)]),
+            }
         }
     }
 
