@@ -38,6 +38,9 @@ fn assert_no_spills(arch: &str, compiler: &str, pairs: &[&str]) {
             let exempt = arch.starts_with("sm") && !quickest;
             let allowed = if exempt { NVIDIA_SPILLED_BYTES } else { 0 };
             assert!(usage["spilled_bytes"].as_u64().unwrap() <= allowed, "{pair}: {usage}");
+            if arch.starts_with("sm") {
+                assert!(usage["stack_bytes"].as_u64().unwrap() <= allowed, "{pair}: {usage}");
+            }
         }
         assert!(!(arch.starts_with("gfx") && amd_code_uses_stack(&machine)), "{report:#}");
     }
