@@ -36,6 +36,11 @@ index_type! {
     /// One participant of a collective.
     Rank(u16)
 }
+impl From<Rank> for usize {
+    fn from(rank: Rank) -> usize {
+        rank.index()
+    }
+}
 index_type! {
     /// A block's position within its rank.
     BlockId(u16)

@@ -1,7 +1,7 @@
 //! The sizes past which input is refused.
 
 /// Ranks in one schedule.
-pub const RANKS: usize = 4096;
+pub const RANKS: usize = msccl_topology::GPU_LIMIT;
 /// Bytes in one input file.
 pub const FILE_BYTES: u64 = 1 << 30;
 /// Blocks on one rank.

@@ -100,7 +100,7 @@ fn a_faulty_description_names_the_place_and_the_cause() {
 
 #[test]
 fn the_manuals_example_is_a_topology() {
-    let manual = include_str!("../../docs/simulation.md");
+    let manual = include_str!("../../docs/topology.md");
     let example = manual.split("```").find_map(|part| part.strip_prefix("toml")).unwrap();
     let topology = Host::from_toml(example).unwrap().cluster(Some(2)).unwrap();
     let missing = warnings("alltoall_direct", &topology);

@@ -12,7 +12,7 @@ use std::error::Error;
 use std::fs;
 use std::path::Path;
 
-const PARAMETERS: &str = "compiler/src/cost/devices/h100.toml";
+const PARAMETERS: &str = "topology/src/devices/h100.toml";
 const TIMINGS: &str = "benches/h100-candidates.csv";
 const MANUAL: &str = "docs/simulation.md";
 /// On a line before and after the manual's figures.

@@ -1,10 +1,9 @@
 //! Times that no schedule of a collective can beat on a topology.
 
 use super::Topology;
-use super::parameters::us_per_byte;
-use super::topology::{Kind, Routes};
 use super::workload::buffer_chunks;
 use crate::{Collective, Placement, Rank, Shape};
+use msccl_topology::us_per_byte;
 use std::ops::Range;
 
 #[derive(Clone, Debug)]
@@ -27,13 +26,13 @@ pub fn lower_bounds(
     if matches!(shape.collective, Collective::Custom(_)) {
         return None;
     }
-    let gpu_rate = |gpu: usize| {
-        let links = topology.outgoing[topology.gpus[gpu]].iter();
-        links.map(|&link| topology.links[link as usize].wire.gb_per_s).sum()
-    };
-    let from_network =
-        topology.links.iter().filter(|it| topology.parts[it.from].kind == Kind::Network);
-    let node_rate = from_network.map(|it| it.wire.gb_per_s).sum::<f64>() / topology.nodes() as f64;
+    let graph = topology.graph();
+    let gpu_rate =
+        |gpu: usize| graph.edges(topology.gpus()[gpu]).map(|it| it.weight().gb_per_s).sum();
+    let from_network = (graph.raw_edges().iter())
+        .filter(|it| graph[it.source()].node.is_none() && graph[it.target()].node.is_some());
+    let node_rate =
+        from_network.map(|it| it.weight.gb_per_s).sum::<f64>() / topology.nodes() as f64;
     let node_ranks = topology.ranks() / topology.nodes();
     let cuts = [
         (cut_us_per_byte(shape, topology.ranks_per_gpu(), gpu_rate), "a GPU's links"),
@@ -47,8 +46,8 @@ pub fn lower_bounds(
 
 fn latency_us(shape: &Shape, topology: &Topology) -> f64 {
     let root = shape.collective.root().unwrap_or(Rank(0));
-    let routes = Routes::of_least_latency(topology, topology.part_of(root));
-    let latencies = shape.all_ranks().map(|rank| routes.latency_us(topology.part_of(rank)));
+    let least_us = topology.least_latencies_us(topology.part_of(root));
+    let latencies = shape.all_ranks().map(|rank| least_us[topology.part_of(rank).index()]);
     let flag_us = topology.parameters.flag_us.into_iter().fold(f64::INFINITY, f64::min);
     let hop_us = if shape.ranks > 1 { flag_us + latencies.fold(0.0, f64::max) } else { 0.0 };
     topology.parameters.launch_us + hop_us

@@ -7,10 +7,10 @@
 //! Levels that are alike are kept once, so a ring of any length costs a few multiplications.
 
 use super::pace::Pace;
-use super::parameters::us_per_byte;
 use super::workload::{Chunks, Load, Outline, Task, Workload, starts};
 use super::{Parameters, Topology};
 use crate::{Protocol, Variant};
+use msccl_topology::{LinkId, us_per_byte};
 use std::collections::BTreeSet;
 
 const BLOCKS_AT_EACH_END: usize = 8;
@@ -162,8 +162,8 @@ struct Meter<'a> {
 
 impl<'a> Meter<'a> {
     fn new(work: &'a Workload, topology: &'a Topology) -> Self {
-        let gpus = vec![Chunks::default(); topology.gpus.len()];
-        Meter { work, topology, gpus, links: vec![(0.0, 0.0); topology.links.len()] }
+        let gpus = vec![Chunks::default(); topology.gpus().len()];
+        Meter { work, topology, gpus, links: vec![(0.0, 0.0); topology.graph().edge_count()] }
     }
 
     fn measure(&mut self, tasks: &[u32]) -> Level {
@@ -195,7 +195,7 @@ impl<'a> Meter<'a> {
         }
         for link in used {
             let (chunks, messages) = std::mem::take(&mut self.links[link]);
-            let wire = self.topology.links[link].wire;
+            let wire = self.topology.graph()[LinkId::new(link)];
             level.link_us_per_byte =
                 level.link_us_per_byte.max(chunks * us_per_byte(wire.gb_per_s));
             level.link_us = level.link_us.max(messages * wire.message_us);

@@ -10,17 +10,14 @@
 mod bounds;
 mod estimate;
 mod pace;
-mod parameters;
 mod paths;
 mod simulation;
 mod simulator;
-mod topology;
 mod workload;
 
 pub use bounds::{Bounds, lower_bounds};
 pub use estimate::Estimate;
-pub use parameters::Parameters;
+pub use msccl_topology::{Host, PRESETS, Parameters, Topology};
 pub use paths::check_paths;
 pub use simulation::{CriticalStep, LinkUse, Message, Simulation, StepTime, Timeline};
 pub use simulator::{SimulateOptions, simulate};
-pub use topology::{Host, PRESETS, Topology};

@@ -2,9 +2,9 @@
 //! every time from here, except those of the links.
 
 use super::Parameters;
-use super::parameters::us_per_byte;
 use super::workload::{Chunks, Load, Outline};
 use crate::Protocol;
+use msccl_topology::us_per_byte;
 
 /// The least of a chunk that a tile takes, however little staging memory there is.
 const LEAST_TILE_BYTES: f64 = 128.0;

@@ -1,7 +1,6 @@
 //! Finds the transfers between ranks that no link, switch or network joins.
 
 use super::Topology;
-use super::topology::Routes;
 use crate::{Code, Diagnostic, Operand, Program, Rank, StepRef};
 use std::collections::BTreeMap;
 
@@ -21,12 +20,12 @@ pub fn check_paths(program: &Program, topology: &Topology) -> Vec<Diagnostic> {
             pairs.entry((at.rank.min(peer), at.rank.max(peer))).or_insert(at);
         }
     }
-    let mut routes = Routes::new(topology, topology.gpus[0]);
+    let mut routes = topology.routes_from(topology.gpus()[0]);
     let mut relayed = pairs.into_iter().filter_map(|((one, other), at)| {
-        if routes.source != topology.part_of(one) {
-            routes = Routes::new(topology, topology.part_of(one));
+        if routes.source() != topology.part_of(one) {
+            routes = topology.routes_from(topology.part_of(one));
         }
-        Some((one, other, at, &topology.parts[routes.relay(topology.part_of(other))?].name))
+        Some((one, other, at, &topology.graph()[routes.relay(topology.part_of(other))?].name))
     });
     let warn = |(one, other, at, relay): (Rank, Rank, StepRef, &String)| {
         let message = format!("ranks {one} and {other} have no direct path");

@@ -12,10 +12,10 @@
 
 use super::Topology;
 use super::pace::Pace;
-use super::parameters::us_per_byte;
 use super::simulation::{CriticalStep, LinkUse, Message, Simulation, StepTime, Timeline};
 use super::workload::{Edge, Workload, starts};
 use crate::{Protocol, Variant};
+use msccl_topology::{LinkId, us_per_byte};
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BinaryHeap};
 
@@ -128,8 +128,8 @@ impl<'a> Simulator<'a> {
             pace,
             runs,
             credits: (credits, credit_starts),
-            links: vec![Server::default(); topology.links.len()],
-            memories: vec![Server::default(); topology.gpus.len()],
+            links: vec![Server::default(); topology.graph().edge_count()],
+            memories: vec![Server::default(); topology.gpus().len()],
             events: BinaryHeap::new(),
         }
     }
@@ -186,7 +186,8 @@ impl<'a> Simulator<'a> {
         let run = tile * self.work.tasks.len() + flow.task as usize;
         let (route, bytes) = (self.work.route(flow), f64::from(flow.chunks) * self.pace.wire_bytes);
         for hop in first_hop as usize..route.len() {
-            let (link, wire) = (route[hop] as usize, self.topology.links[route[hop] as usize].wire);
+            let link = route[hop] as usize;
+            let wire = self.topology.graph()[LinkId::new(link)];
             let duration_us = wire.message_us + bytes * us_per_byte(wire.gb_per_s);
             let start_us = self.links[link].serve(now_us, duration_us, bytes);
             self.runs[run].ended_us = self.runs[run].ended_us.max(start_us + duration_us);
@@ -260,10 +261,9 @@ impl<'a> Simulator<'a> {
     }
 
     fn link_uses(&self, scale: f64) -> Vec<LinkUse> {
-        let Topology { parts, links, gpus, .. } = self.topology;
-        let links =
-            links.iter().map(|it| format!("{} -> {}", parts[it.from].name, parts[it.to].name));
-        let memories = gpus.iter().map(|&gpu| format!("memory of {}", parts[gpu].name));
+        let (graph, gpus) = (self.topology.graph(), self.topology.gpus());
+        let links = graph.edge_indices().map(|link| self.topology.link_name(link));
+        let memories = gpus.iter().map(|&gpu| format!("memory of {}", graph[gpu].name));
         let servers = links.zip(&self.links).chain(memories.zip(&self.memories));
         let mut uses: Vec<_> = (servers.filter(|(_, server)| server.busy_us > 0.0))
             .map(|(name, it)| LinkUse {

@@ -1,8 +1,8 @@
 //! A program on a topology, without sizes: what each step moves, over which links, and who waits.
 
 use super::Topology;
-use super::topology::Routes;
 use crate::{Channel, Form, Operand, Placement, Program, Rank, Shape, StepRef, Variant};
+use msccl_topology::Routes;
 use std::ops::Range;
 
 /// One step. Amounts are in chunks.
@@ -119,11 +119,11 @@ impl Workload {
             numbering,
             outline: Outline::default(),
         };
-        let mut routes = Routes::new(topology, topology.gpus[0]);
+        let mut routes = topology.routes_from(topology.gpus()[0]);
         let receivers: Vec<Rank> = program.steps().map(|(at, _)| at.rank).collect();
         for (at, _) in program.steps() {
-            if routes.source != topology.part_of(at.rank) {
-                routes = Routes::new(topology, topology.part_of(at.rank));
+            if routes.source() != topology.part_of(at.rank) {
+                routes = topology.routes_from(topology.part_of(at.rank));
             }
             work.add_task(program, at, &routes, topology, &receivers);
         }
@@ -182,11 +182,12 @@ impl Workload {
         for same in crossings.chunk_by(|a, b| (a.0, a.1) == (b.0, b.1)) {
             let (_, pulled, peer, _) = same[0];
             let (first_hop, part) = (self.hops.len(), topology.part_of(peer));
-            self.hops.extend(routes.backwards(part).map(|link| link ^ u32::from(pulled)));
+            let route = routes.to(part).into_iter();
             if pulled {
+                self.hops.extend(route.rev().map(|link| topology.reverse(link).index() as u32));
                 pull_us = pull_us.max(2.0 * routes.latency_us(part) as f32);
             } else {
-                self.hops[first_hop..].reverse();
+                self.hops.extend(route.map(|link| link.index() as u32));
             }
             let (chunks, route) =
                 (same.iter().map(|it| it.3).sum(), first_hop as u32..self.hops.len() as u32);

@@ -2,14 +2,13 @@
 //!
 //! The dump gives widths and link counts but no latencies, so those are the presets' values.
 
-use super::{Host, Kind, Link, Wire};
-use crate::cost::Parameters;
+use crate::{Host, Kind, Link, Parameters};
 use quick_xml::events::{BytesStart, Event};
 use std::collections::BTreeMap;
 
 const PCIE_LATENCY_US: f64 = 0.25;
 const GPU_LINK_LATENCY_US: f64 = 0.7;
-const BETWEEN_CPUS: Wire = Wire { gb_per_s: 20.0, latency_us: 0.5, message_us: 0.0 };
+const BETWEEN_CPUS: Link = Link { gb_per_s: 20.0, latency_us: 0.5, message_us: 0.0 };
 const NVSWITCH_CLASS: &str = "0x068000";
 const CPU_CLASS: &str = "0x068001";
 const CPU_LIMIT: usize = 256;
@@ -53,7 +52,7 @@ struct Dump {
     open: Vec<usize>,
 }
 
-pub(super) fn read(text: &str) -> Result<Host, String> {
+pub(crate) fn read(text: &str) -> Result<Host, String> {
     let mut host = Host::new(Parameters::of("h100", toml::Table::new())?);
     let mut dump = Dump::default();
     let mut reader = quick_xml::Reader::from_str(text);
@@ -84,7 +83,7 @@ impl Dump {
             (b"cpu", _) => self.add_cpu(host, &attributes)?,
             (b"pci", Some(parent @ 1..)) => {
                 let part = host.add(attributes.text("busid").to_owned(), Kind::Switch);
-                host.links.push(Link { from: part, to: parent, wire: pcie(&attributes) });
+                host.connect(part, parent, pcie(&attributes));
                 part
             }
             (b"gpu", Some(part @ 1..)) if host.parts[part].kind == Kind::Switch => {
@@ -101,10 +100,10 @@ impl Dump {
             (b"net", Some(parent @ 1..)) => {
                 let nic = host.add(attributes.text("name").to_owned(), Kind::Nic);
                 let gb_per_s = attributes.number("speed").unwrap_or(10_000.0) / 8e3;
-                let inside = Wire { gb_per_s: f64::INFINITY, latency_us: 0.0, message_us: 0.0 };
-                let outside = Wire { gb_per_s, latency_us: 1.5, message_us: 1.0 };
-                host.links.push(Link { from: nic, to: parent, wire: inside });
-                host.links.push(Link { from: nic, to: 0, wire: outside });
+                let inside = Link { gb_per_s: f64::INFINITY, latency_us: 0.0, message_us: 0.0 };
+                let outside = Link { gb_per_s, latency_us: 1.5, message_us: 1.0 };
+                host.connect(nic, parent, inside);
+                host.connect(nic, 0, outside);
                 nic
             }
             (_, Some(parent)) => parent,
@@ -118,7 +117,7 @@ impl Dump {
             return Err(format!("a host has at most {CPU_LIMIT} CPUs"));
         }
         let cpu = host.add(format!("cpu{}", attributes.text("numaid")), Kind::Cpu);
-        host.links.extend(self.cpus.iter().map(|&to| Link { from: cpu, to, wire: BETWEEN_CPUS }));
+        self.cpus.iter().for_each(|&other| host.connect(cpu, other, BETWEEN_CPUS));
         self.cpus.push(cpu);
         Ok(cpu)
     }
@@ -143,8 +142,8 @@ impl Dump {
             // A link to a GPU that the job did not use leads nowhere.
             let Some(to) = to.filter(|to| to != gpu) else { continue };
             let gb_per_s = attributes.number("count").unwrap_or(1.0) * rates[gpu] * share;
-            let wire = Wire { gb_per_s, latency_us, message_us: 0.0 };
-            host.links.push(Link { from: *gpu, to, wire });
+            let wire = Link { gb_per_s, latency_us, message_us: 0.0 };
+            host.connect(*gpu, to, wire);
         }
         self.gpus.sort_by_key(|&(order, ..)| order);
         Ok(self.order_by_rank(host))
@@ -158,17 +157,19 @@ impl Dump {
         let mut places = vec![0; order.len()];
         order.iter().enumerate().for_each(|(place, &part)| places[part] = place);
         host.parts = order.iter().map(|&part| host.parts[part].clone()).collect();
-        host.links.iter_mut().for_each(|it| (it.from, it.to) = (places[it.from], places[it.to]));
+        for it in std::mem::take(&mut host.links) {
+            host.connect(places[it.ends[0]], places[it.ends[1]], it.link);
+        }
         host
     }
 }
 
 /// NCCL too takes a link that states nothing for sixteen lanes of the third generation.
-fn pcie(attributes: &Attributes) -> Wire {
+fn pcie(attributes: &Attributes) -> Link {
     let transfers = attributes.number("link_speed").unwrap_or(8.0);
     let coding = if transfers < 8.0 { 8.0 / 10.0 } else { 128.0 / 130.0 };
     let gb_per_s = transfers * coding / 8.0 * attributes.number("link_width").unwrap_or(16.0);
-    Wire { gb_per_s, latency_us: PCIE_LATENCY_US, message_us: 0.0 }
+    Link { gb_per_s, latency_us: PCIE_LATENCY_US, message_us: 0.0 }
 }
 
 fn gpu_link_gb_per_s(gpu: &Attributes) -> f64 {

@@ -1,8 +1,8 @@
 //! The TOML description of a host.
 
-use super::{Host, Kind, LINK_LIMIT, Link, Wire};
-use crate::cost::Parameters;
-use crate::limits;
+use crate::host::{NETWORK, NETWORK_NAME};
+use crate::network::Network;
+use crate::{GPU_LIMIT, Host, Kind, LINK_LIMIT, Link, Parameters};
 use serde::Deserialize;
 use std::collections::BTreeSet;
 use toml::Spanned;
@@ -11,7 +11,7 @@ const VERSION: u32 = 1;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-pub(super) struct Description {
+pub(crate) struct Description {
     #[serde(default, rename = "version")]
     _version: u32,
     device: Option<String>,
@@ -29,6 +29,10 @@ pub(super) struct Description {
     #[serde(default)]
     link: Vec<Spanned<Links>>,
     #[serde(default)]
+    dead: Vec<Spanned<Dead>>,
+    #[serde(default)]
+    network: Network,
+    #[serde(default)]
     parameters: toml::Table,
 }
 
@@ -41,10 +45,19 @@ fn one() -> usize {
 struct Links {
     between: Option<Vec<String>>,
     among: Option<Vec<String>>,
+    torus: Option<Vec<usize>>,
     gb_per_s: f64,
     latency_us: f64,
     #[serde(default)]
     message_us: f64,
+}
+
+/// Links that are down, on one node or on all.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Dead {
+    between: [String; 2],
+    node: Option<usize>,
 }
 
 impl Description {
@@ -63,32 +76,38 @@ impl Description {
 
     pub fn build(self, text: &str) -> Result<Host, String> {
         let counts = [self.gpus, self.ranks_per_gpu, self.nics.max(1)];
-        if !counts.iter().all(|count| (1..=limits::RANKS).contains(count)) {
-            return Err(format!(
-                "`gpus`, `ranks_per_gpu` and `nics` go from 1 to {}",
-                limits::RANKS
-            ));
+        if !counts.iter().all(|count| (1..=GPU_LIMIT).contains(count)) {
+            return Err(format!("`gpus`, `ranks_per_gpu` and `nics` go from 1 to {}", GPU_LIMIT));
         }
         let parameters = Parameters::of(self.device.as_deref().unwrap_or("h100"), self.parameters)?;
-        let Description { ranks_per_gpu, nodes, .. } = self;
-        let mut host = Host { ranks_per_gpu, nodes, ..Host::new(parameters) };
+        let Description { ranks_per_gpu, nodes, network, .. } = self;
+        let mut host = Host { ranks_per_gpu, nodes, network, ..Host::new(parameters) };
         let numbered = |stem, count, kind| (0..count).map(move |it| (format!("{stem}{it}"), kind));
         let parts = numbered("gpu", self.gpus, Kind::Gpu)
             .chain(numbered("nic", self.nics, Kind::Nic))
             .chain(self.switches.into_iter().map(|name| (name, Kind::Switch)))
             .chain(self.cpus.into_iter().map(|name| (name, Kind::Cpu)));
-        let mut names = BTreeSet::from([super::NETWORK.to_owned()]);
+        let mut names = BTreeSet::from([NETWORK_NAME.to_owned()]);
         for (name, kind) in parts {
             if !names.insert(name.clone()) {
                 return Err(format!("two parts are called `{name}`"));
             }
             host.add(name, kind);
         }
+        let placed = |what: &str, start: usize, problem: String| {
+            let line = 1 + text[..start].matches('\n').count();
+            format!("the {what} at line {line}: {problem}")
+        };
         for links in &self.link {
-            links.get_ref().add_to(&mut host).map_err(|problem| {
-                let line = 1 + text[..links.span().start].matches('\n').count();
-                format!("the link at line {line}: {problem}")
-            })?;
+            let added = links.get_ref().add_to(&mut host);
+            added.map_err(|problem| placed("link", links.span().start, problem))?;
+        }
+        host.links = host.merged_links();
+        let ports = host.links.iter().filter(|it| it.ends[0] == NETWORK).count();
+        network.check(ports).map_err(|problem| format!("in [network]: {problem}"))?;
+        for dead in &self.dead {
+            let added = dead.get_ref().add_to(&mut host);
+            added.map_err(|problem| placed("dead link", dead.span().start, problem))?;
         }
         Ok(host)
     }
@@ -103,10 +122,14 @@ impl Links {
         if ![latency_us, message_us].iter().all(|time| (0.0..=1e9).contains(time)) {
             return Err("`latency_us` and `message_us` must be from 0 to 1e9".into());
         }
-        let pairs = match (self.between.as_deref(), &self.among) {
-            (Some([one, other]), None) => match_up(find(host, one)?, find(host, other)?)?,
-            (None, Some(group)) => all_pairs(&find(host, &group.join(" "))?),
-            _ => return Err("it needs either `between`, with two ends, or `among`".into()),
+        let pairs = match (self.between.as_deref(), &self.among, &self.torus) {
+            (Some([one, other]), None, None) => match_up(find(host, one)?, find(host, other)?)?,
+            (None, Some(group), None) => all_pairs(&find(host, &group.join(" "))?),
+            (None, Some(group), Some(sides)) => torus(&find(host, &group.join(" "))?, sides)?,
+            (None, None, Some(sides)) => {
+                torus(&(1..=host.count(Kind::Gpu)).collect::<Vec<_>>(), sides)?
+            }
+            _ => return Err("it needs `between`, with two ends, or `among` or `torus`".into()),
         };
         if host.links.len() + pairs.len() > LINK_LIMIT {
             return Err(format!("a topology has at most {LINK_LIMIT} links"));
@@ -115,7 +138,23 @@ impl Links {
             if from == to {
                 return Err(format!("it links {} to itself", host.parts[from].name));
             }
-            host.links.push(Link { from, to, wire: Wire { gb_per_s, latency_us, message_us } });
+            host.connect(from, to, Link { gb_per_s, latency_us, message_us });
+        }
+        Ok(())
+    }
+}
+
+impl Dead {
+    /// The host's links must be merged, and so sorted.
+    fn add_to(&self, host: &mut Host) -> Result<(), String> {
+        let [one, other] = &self.between;
+        for (one, other) in match_up(find(host, one)?, find(host, other)?)? {
+            let ends = [one.min(other), one.max(other)];
+            if host.links.binary_search_by_key(&ends, |it| it.ends).is_err() {
+                let [one, other] = [one, other].map(|part| &host.parts[part].name);
+                return Err(format!("no link joins {one} and {other}"));
+            }
+            host.dead.insert((self.node, ends));
         }
         Ok(())
     }
@@ -146,6 +185,25 @@ fn match_up(one: Vec<usize>, other: Vec<usize>) -> Result<Vec<(usize, usize)>, S
     }
     let each = many.len() / few.len();
     Ok(many.iter().enumerate().map(|(index, &part)| (part, few[index / each])).collect())
+}
+
+/// Each member and its next along each side, where the last side varies fastest. A side of two has
+/// one link and not two, so sides of two make a hypercube.
+fn torus(members: &[usize], sides: &[usize]) -> Result<Vec<(usize, usize)>, String> {
+    if sides.iter().try_fold(1usize, |all, &side| all.checked_mul(side)) != Some(members.len()) {
+        return Err(format!("the sides {sides:?} do not multiply to {} parts", members.len()));
+    }
+    let (mut pairs, mut stride) = (Vec::new(), 1);
+    for &side in sides.iter().rev().filter(|&&side| side > 1) {
+        for (index, &member) in members.iter().enumerate() {
+            let place = index / stride % side;
+            if side > 2 || place == 0 {
+                pairs.push((member, members[index - place * stride + (place + 1) % side * stride]));
+            }
+        }
+        stride *= side;
+    }
+    Ok(pairs)
 }
 
 /// Stops just past the limit.

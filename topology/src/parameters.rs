@@ -58,7 +58,7 @@ pub struct Parameters {
 
 impl Parameters {
     /// Those of a known device, with some replaced.
-    pub(super) fn of(device: &str, changes: toml::Table) -> Result<Self, String> {
+    pub(crate) fn of(device: &str, changes: toml::Table) -> Result<Self, String> {
         let Some((_, text)) = DEVICES.iter().find(|(name, _)| *name == device) else {
             let valid = DEVICES.map(|(name, _)| name).join(", ");
             return Err(format!("`{device}` is not a device; the devices are {valid}"));
@@ -70,7 +70,7 @@ impl Parameters {
     }
 
     /// The share of a working set of this size that is not in the cache when it is needed.
-    pub(super) fn miss_rate(&self, working_set: f64) -> f64 {
+    pub fn miss_rate(&self, working_set: f64) -> f64 {
         (working_set / self.cache_bytes - 1.0).clamp(0.0, 1.0)
     }
 }
@@ -93,6 +93,6 @@ fn check(name: &str, value: &toml::Value) -> Result<(), String> {
 }
 
 /// A gigabyte a second is a thousand bytes a microsecond.
-pub(super) fn us_per_byte(gb_per_s: f64) -> f64 {
+pub fn us_per_byte(gb_per_s: f64) -> f64 {
     1e-3 / gb_per_s
 }

@@ -1,0 +1,101 @@
+//! The graph of a whole job's machines.
+
+use crate::Parameters;
+use crate::routes::Uplinks;
+use petgraph::graph::{DiGraph, EdgeIndex, NodeIndex};
+
+/// Every link is two edges with the same weight, one for each direction. No edges are parallel.
+pub type Graph = DiGraph<Part, Link>;
+pub type PartId = NodeIndex;
+pub type LinkId = EdgeIndex;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    Gpu,
+    /// A switch within a host: PCIe or NVSwitch.
+    Switch,
+    Cpu,
+    Nic,
+    /// A switch between hosts.
+    Network,
+}
+
+#[derive(Clone, Debug)]
+pub struct Part {
+    pub name: String,
+    pub kind: Kind,
+    /// The host that holds the part. The network's switches have none.
+    pub node: Option<usize>,
+}
+
+/// What a link gives each of its two directions.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Link {
+    /// Infinite for a link that never limits traffic.
+    pub gb_per_s: f64,
+    pub latency_us: f64,
+    /// How long a message holds the link, besides its bytes.
+    pub message_us: f64,
+}
+
+/// The machines that a job runs on. Ranks fill its GPUs in order, and every GPU reaches every other.
+#[derive(Clone, Debug)]
+pub struct Topology {
+    /// The two directions of a link have the indices 2n and 2n + 1.
+    pub(crate) graph: Graph,
+    pub(crate) gpus: Vec<PartId>,
+    pub(crate) ranks_per_gpu: usize,
+    pub(crate) nodes: usize,
+    pub(crate) uplinks: Uplinks,
+    pub parameters: Parameters,
+}
+
+impl Topology {
+    pub fn graph(&self) -> &Graph {
+        &self.graph
+    }
+
+    /// The GPUs in the order of their ranks, which is host by host.
+    pub fn gpus(&self) -> &[PartId] {
+        &self.gpus
+    }
+
+    /// The most ranks that it holds.
+    pub fn ranks(&self) -> usize {
+        self.gpus.len() * self.ranks_per_gpu
+    }
+
+    pub fn nodes(&self) -> usize {
+        self.nodes
+    }
+
+    pub fn ranks_per_gpu(&self) -> usize {
+        self.ranks_per_gpu
+    }
+
+    /// The place of a rank's GPU in [`Self::gpus`].
+    pub fn gpu_of(&self, rank: impl Into<usize>) -> usize {
+        rank.into() / self.ranks_per_gpu
+    }
+
+    pub fn part_of(&self, rank: impl Into<usize>) -> PartId {
+        self.gpus[self.gpu_of(rank)]
+    }
+
+    /// The other direction of the same link.
+    pub fn reverse(&self, link: LinkId) -> LinkId {
+        LinkId::new(link.index() ^ 1)
+    }
+
+    /// The part that a link leaves, and the part that it enters.
+    pub fn ends(&self, link: LinkId) -> (PartId, PartId) {
+        let edge = &self.graph.raw_edges()[link.index()];
+        (edge.source(), edge.target())
+    }
+
+    /// A name such as `gpu0 -> nvswitch`.
+    pub fn link_name(&self, link: LinkId) -> String {
+        let (from, to) = self.ends(link);
+        format!("{} -> {}", self.graph[from].name, self.graph[to].name)
+    }
+}

@@ -1,0 +1,163 @@
+//! The one way that traffic takes from a GPU to each other GPU.
+//!
+//! Within a host a route avoids other GPUs, then CPUs, and is otherwise the quickest. It takes the
+//! network only if no other way exists, and then each end uses its *uplink*: the way to its nearest
+//! port of the network. So no search leaves a host, and its cost does not grow with the cluster.
+
+use crate::{Kind, Link, LinkId, PartId, Topology};
+use petgraph::algo::dijkstra;
+use petgraph::visit::{EdgeRef, NodeFiltered};
+use std::collections::BTreeMap;
+use std::ops::Add;
+use std::sync::OnceLock;
+
+/// Routes are compared by the time that a message of this size takes.
+const TYPICAL_BYTES: f64 = 1e6;
+
+/// From the highest bits down: the GPUs that a way leaves, the CPUs, and nanoseconds.
+type Length = u128;
+
+fn length(from: Kind, link: &Link) -> Length {
+    let time_ns = (link.latency_us * 1e3 + TYPICAL_BYTES / link.gb_per_s) as u64 + 1;
+    Length::from(from == Kind::Gpu) << 96
+        | Length::from(from == Kind::Cpu) << 64
+        | time_ns as Length
+}
+
+/// A way's length and its last link, so that a search for lengths yields the ways too. Of two
+/// equally long ways, the one whose last link starts nearer, or else at the lower part, is less.
+#[derive(Clone, Copy, Debug, Default, PartialEq, PartialOrd)]
+struct Arrival {
+    length: Length,
+    length_before: Length,
+    /// The last link and the part that it leaves.
+    last: Option<(PartId, LinkId)>,
+}
+
+impl Add for Arrival {
+    type Output = Self;
+
+    fn add(self, link: Self) -> Self {
+        Arrival { length: self.length + link.length, length_before: self.length, last: link.last }
+    }
+}
+
+/// For each node, the uplink of each of its GPUs that has one. They are found on first use.
+#[derive(Clone, Debug)]
+pub(crate) struct Uplinks(Vec<OnceLock<BTreeMap<PartId, Vec<LinkId>>>>);
+
+impl Uplinks {
+    pub fn new(nodes: usize) -> Self {
+        Uplinks(vec![OnceLock::new(); nodes])
+    }
+}
+
+/// The routes from one GPU.
+pub struct Routes<'a> {
+    topology: &'a Topology,
+    source: PartId,
+    /// The shortest way to each part of the source's host that it reaches, sorted by part.
+    arrivals: Vec<(PartId, Arrival)>,
+}
+
+impl Topology {
+    pub fn routes_from(&self, gpu: PartId) -> Routes<'_> {
+        let graph = &self.graph;
+        let host = NodeFiltered::from_fn(graph, |part: PartId| graph[part].node == graph[gpu].node);
+        let arrivals = dijkstra(&host, gpu, None, |edge| Arrival {
+            length: length(graph[edge.source()].kind, edge.weight()),
+            length_before: 0,
+            last: Some((edge.source(), edge.id())),
+        });
+        let mut arrivals: Vec<_> = arrivals.into_iter().collect();
+        arrivals.sort_unstable_by_key(|it| it.0);
+        Routes { topology: self, source: gpu, arrivals }
+    }
+
+    /// For each part, the least latency of any way to it, such as a schedule could build by
+    /// forwarding. It is infinite where there is no way.
+    pub fn least_latencies_us(&self, source: PartId) -> Vec<f64> {
+        let latencies = dijkstra(&self.graph, source, None, |edge| edge.weight().latency_us);
+        let latency = |part| latencies.get(&part).copied().unwrap_or(f64::INFINITY);
+        self.graph.node_indices().map(latency).collect()
+    }
+
+    /// The links from a GPU to the first switch of the network, through the nearest NIC. GPUs that
+    /// have several equally near take turns among them. It is empty if the GPU reaches none.
+    pub fn uplink(&self, gpu: PartId) -> &[LinkId] {
+        let Some(node) = self.graph[gpu].node else { return &[] };
+        let uplinks = self.uplinks.0[node].get_or_init(|| self.find_uplinks(node));
+        uplinks.get(&gpu).map_or(&[], Vec::as_slice)
+    }
+
+    fn find_uplinks(&self, node: usize) -> BTreeMap<PartId, Vec<LinkId>> {
+        let graph = &self.graph;
+        let first = self.gpus.partition_point(|&gpu| graph[gpu].node < Some(node));
+        let gpus = self.gpus[first..].iter().take_while(|&&gpu| graph[gpu].node == Some(node));
+        let mut users = BTreeMap::<LinkId, usize>::new();
+        let choose = |&gpu: &PartId| {
+            let routes = self.routes_from(gpu);
+            let ports = routes.arrivals.iter().flat_map(|&(part, arrival)| {
+                let ports = graph.edges(part).filter(|it| graph[it.target()].node.is_none());
+                ports.map(move |it| (arrival.length + length(graph[part].kind, it.weight()), it))
+            });
+            let (_, port) = ports.min_by_key(|(length, port)| {
+                (*length, users.get(&port.id()).copied(), port.source())
+            })?;
+            *users.entry(port.id()).or_default() += 1;
+            let mut links = routes.within_host(port.source())?;
+            links.push(port.id());
+            Some((gpu, links))
+        };
+        gpus.filter_map(choose).collect()
+    }
+
+    /// The links from one switch of the network to another, which lead over the spine.
+    fn across_network(&self, from: PartId, to: PartId) -> impl Iterator<Item = LinkId> {
+        let up = |leaf| self.graph.find_edge(leaf, PartId::new(crate::host::NETWORK));
+        let links = (from != to).then(|| [up(from), up(to).map(|link| self.reverse(link))]);
+        links.into_iter().flatten().flatten()
+    }
+}
+
+impl Routes<'_> {
+    pub fn source(&self) -> PartId {
+        self.source
+    }
+
+    /// The links from the source to a GPU, in the order of travel.
+    pub fn to(&self, gpu: PartId) -> Vec<LinkId> {
+        self.within_host(gpu).unwrap_or_else(|| {
+            let topology = self.topology;
+            let (out, back) = (topology.uplink(self.source), topology.uplink(gpu));
+            let switch = |uplink: &[LinkId]| {
+                topology.ends(*uplink.last().expect("a topology is connected")).1
+            };
+            let across = topology.across_network(switch(out), switch(back));
+            let down = back.iter().rev().map(|&link| topology.reverse(link));
+            out.iter().copied().chain(across).chain(down).collect()
+        })
+    }
+
+    /// The links to any part of the source's host, if a way to it stays within the host.
+    pub fn within_host(&self, part: PartId) -> Option<Vec<LinkId>> {
+        let last = |part| {
+            let place = self.arrivals.binary_search_by_key(&part, |it| it.0).ok()?;
+            Some(self.arrivals[place].1.last)
+        };
+        let backwards = std::iter::successors(last(part)?, |&(from, _)| last(from)?);
+        let mut links: Vec<_> = backwards.map(|(_, link)| link).collect();
+        links.reverse();
+        Some(links)
+    }
+
+    pub fn latency_us(&self, gpu: PartId) -> f64 {
+        self.to(gpu).iter().rev().map(|&link| self.topology.graph[link].latency_us).sum()
+    }
+
+    /// The first GPU or CPU that has to pass on what the source sends to a GPU.
+    pub fn relay(&self, gpu: PartId) -> Option<PartId> {
+        let mut passed = self.to(gpu).into_iter().skip(1).map(|link| self.topology.ends(link).0);
+        passed.find(|&part| matches!(self.topology.graph[part].kind, Kind::Gpu | Kind::Cpu))
+    }
+}
