@@ -5,8 +5,8 @@ use crate::input::ScheduleArgs;
 use crate::ranks::{self, RankArgs, Ranks, Timing};
 use crate::{output, size};
 use msccl_compiler::{Collective, CollectiveKind, Placement, Rank, Shape};
-use msccl_executor::trial::Trial;
 use msccl_executor::{Algorithm, Backend, DataType, ReduceOp};
+use msccl_harness::Trial;
 use serde::Serialize;
 use std::sync::Arc;
 

@@ -2,7 +2,8 @@
 
 use crate::failure::{Failure, Outcome};
 use crate::output;
-use msccl_executor::toolchain::{self, Arch, Compiler};
+use msccl_devices::DeviceInternals;
+use msccl_devices::toolchain::{self, Arch, Compiler};
 use msccl_executor::{Backend, Communicator, Device, Error, Options};
 use serde::Serialize;
 use std::fmt::Display;

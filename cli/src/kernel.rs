@@ -3,8 +3,9 @@
 use crate::bench::one_or_all;
 use crate::failure::{Failure, Outcome};
 use crate::{output, progress, ranks};
-use msccl_executor::toolchain::{Arch, Compiler, Kernel, Usage};
+use msccl_devices::toolchain::{Arch, Compiler, Kernel, Usage};
 use msccl_executor::{DataType, ReduceOp};
+use msccl_kernels::KernelSpec;
 use serde::Serialize;
 use std::io::{self, Write};
 use std::path::PathBuf;
@@ -87,10 +88,11 @@ fn wanted(args: &Args) -> Outcome<Vec<(DataType, ReduceOp)>> {
 }
 
 fn build(args: &Args, compiler: Compiler, (dtype, op): (DataType, ReduceOp)) -> Outcome<Module> {
+    let spec = KernelSpec::new(dtype, op.combine(dtype));
     let (Kernel { image, routines }, file) = match &args.output {
-        None => compiler.precompile(dtype, op)?,
+        None => compiler.precompile(&spec)?,
         Some(path) => {
-            let kernel = compiler.compile(dtype, op)?;
+            let kernel = compiler.compile(&spec)?;
             output::to_file(path, |out| out.write_all(&kernel.image))?;
             (kernel, path.clone())
         }

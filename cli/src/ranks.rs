@@ -3,10 +3,10 @@
 
 use crate::failure::{Failure, Outcome};
 use msccl_compiler::{Form, Protocol};
-use msccl_executor::trial::{self, Findings, Rig, Trial};
 use msccl_executor::{
     Backend, Communicator, Device, Error, ErrorKind, Job, Options, ReduceOp, Scalar,
 };
+use msccl_harness::{Findings, Rig, Trial};
 use std::time::Duration;
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -111,7 +111,7 @@ impl RankArgs {
             }
         };
         let registered = comms.len() < ranks && !self.unregistered;
-        Ok(Ranks { rigs: trial::rigs(comms, bytes, registered)? })
+        Ok(Ranks { rigs: msccl_harness::rigs(comms, bytes, registered)? })
     }
 }
 
@@ -144,7 +144,7 @@ impl Ranks {
     where
         T: Send + serde::Serialize + serde::de::DeserializeOwned,
     {
-        let mut own = trial::on_each(&self.rigs, work)?;
+        let mut own = msccl_harness::on_each(&self.rigs, work)?;
         let comm = &self.rigs[0].comm;
         Ok(if own.len() == comm.ranks() { own } else { comm.share(own.remove(0))? })
     }

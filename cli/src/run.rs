@@ -5,8 +5,8 @@ use crate::input::ScheduleArgs;
 use crate::ranks::{self, RankArgs, Ranks};
 use crate::{npy, output, size, trace};
 use msccl_compiler::{Placement, Schedule};
-use msccl_executor::trial::{Findings, Trial};
 use msccl_executor::{Algorithm, DataType, ReduceOp};
+use msccl_harness::{Findings, Trial};
 use std::path::PathBuf;
 use std::sync::Arc;
 

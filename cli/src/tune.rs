@@ -5,8 +5,8 @@ use crate::ranks::{self, RankArgs, Ranks, Timing};
 use crate::{output, progress, size};
 use msccl_algorithms::{Menu, Reach, TuningBuilder};
 use msccl_compiler::{CollectiveKind, Placement, Rank};
-use msccl_executor::trial::Trial;
 use msccl_executor::{Algorithm, Backend};
+use msccl_harness::Trial;
 use serde::Serialize;
 use std::path::PathBuf;
 

@@ -11,7 +11,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 pub struct Algorithm {
     /// Tells communicators' caches apart.
     pub(crate) number: u64,
-    pub(crate) schedule: Arc<Schedule>,
+    #[doc(hidden)]
+    pub schedule: Arc<Schedule>,
     /// The ways to run it, if they are fixed.
     pub(crate) menu: Option<Arc<Menu>>,
 }

@@ -11,30 +11,20 @@
 mod algorithm;
 mod communicator;
 mod cpu;
-mod device;
-mod error;
-mod host;
-mod interface;
 mod log;
 mod network;
 mod operation;
 mod options;
 mod plan;
-mod rendezvous;
-#[doc(hidden)]
-pub mod toolchain;
-#[doc(hidden)]
-pub mod trial;
 
 pub use algorithm::Algorithm;
-pub use communicator::{Choice, Communicator, Group, Registration, Trace, TraceEvent};
-pub use device::{Address, Backend, Buffer, Device, Graph, OwnedStream, Stream};
-pub use error::{Error, ErrorKind, Result};
+pub use communicator::{Choice, Communicator, Group, Trace, TraceEvent};
 pub use log::log_warning;
+pub use msccl_base::{Address, Error, ErrorKind, Result};
+pub use msccl_devices::{Backend, Buffer, Device, Graph, OwnedStream, Registration, Stream};
 pub use msccl_kernels::DataType;
+pub use msccl_transport::bootstrap::{Job, UniqueId};
+#[doc(hidden)]
+pub use network::LEAST_LENT_BYTES;
 pub use operation::{Operation, ReduceOp, Scalar};
 pub use options::Options;
-pub use rendezvous::{Job, UniqueId};
-
-#[cfg(test)]
-mod suite;

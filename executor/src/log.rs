@@ -39,7 +39,8 @@ impl Log {
             }
         };
         let file = var("NCCL_DEBUG_FILE").map(|path| {
-            path.replace("%h", &crate::host::name()).replace("%p", &std::process::id().to_string())
+            path.replace("%h", &msccl_base::host::name())
+                .replace("%p", &std::process::id().to_string())
         });
         let log = Log { level, file };
         log.open().map_err(Error::system("open NCCL_DEBUG_FILE"))?;
@@ -67,7 +68,7 @@ impl Log {
 
     fn write(&self, level: Level, word: &str, rank: impl Display, message: impl Display) {
         if self.level >= level {
-            let (host, process) = (crate::host::name(), std::process::id());
+            let (host, process) = (msccl_base::host::name(), std::process::id());
             // One write keeps the lines of different ranks apart. A lost line must not fail a call.
             let line = format!("{host}:{process} [{rank}] MSCCL {word} {message}\n");
             let _ = self.open().and_then(|mut out| out.write_all(line.as_bytes()));

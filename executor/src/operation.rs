@@ -24,7 +24,8 @@ pub enum ReduceOp {
 }
 
 impl ReduceOp {
-    pub(crate) fn combine(self, dtype: DataType) -> Combine {
+    #[doc(hidden)]
+    pub fn combine(self, dtype: DataType) -> Combine {
         match self {
             ReduceOp::Sum => Combine::Sum,
             ReduceOp::Prod => Combine::Prod,

@@ -30,7 +30,8 @@ pub struct Options {
     #[doc(hidden)]
     pub first_round: u64,
     /// NCCL_HOSTID: names this rank's host, in place of what the system says.
-    pub(crate) host: Option<String>,
+    #[doc(hidden)]
+    pub host: Option<String>,
     pub(crate) log: Log,
 }
 

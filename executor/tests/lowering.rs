@@ -11,8 +11,8 @@ mod flows;
 mod random;
 
 use msccl_compiler::{Dataflow, LowerOptions, Placement, Program, Schedule, Sources, lower_each};
-use msccl_executor::trial::{self, Trial};
 use msccl_executor::{Algorithm, Backend, Communicator, Device, Options};
+use msccl_harness::Trial;
 
 /// Runs both placements, with one float in each chunk.
 fn assert_sequential(dataflow: &Dataflow, programs: Vec<Program>) {
@@ -25,10 +25,10 @@ fn assert_sequential(dataflow: &Dataflow, programs: Vec<Program>) {
     let call = Trial::of(&algorithm, shape.segment_chunks as usize);
     let devices = vec![Device::open(Backend::Cpu, 0).unwrap(); shape.ranks];
     let communicators = Communicator::local(&devices, &Options::default()).unwrap();
-    let rigs = trial::rigs(communicators, call.bytes(), false).unwrap();
+    let rigs = msccl_harness::rigs(communicators, call.bytes(), false).unwrap();
     for placement in Placement::ALL {
         let call = Trial { placement, ..call.clone() };
-        let outputs = trial::on_each(&rigs, |rig| {
+        let outputs = msccl_harness::on_each(&rigs, |rig| {
             let own = inputs.iter().filter(|(slot, _)| slot.rank.index() == rig.comm.rank());
             rig.run(&call, &Vec::from_iter(own.flat_map(|(_, value)| value.to_ne_bytes())))
         });

@@ -5,9 +5,13 @@
 
 #![deny(clippy::print_stdout, clippy::print_stderr, clippy::exit)]
 
+pub mod arithmetic;
 mod element;
 pub mod records;
 mod source;
 
 pub use element::{Combine, DataType, Fp8Flavour};
 pub use source::{KernelSpec, Routine};
+
+/// The sizes that a block may have.
+pub const THREAD_COUNTS: [u32; 5] = [32, 64, 128, 256, 512];

@@ -1,10 +1,11 @@
 //! The first fault of a communicator, as its kernel reports it, and the way to abort a kernel.
 
 use super::control::Control;
-use crate::device::MemoryKind;
 use crate::log::Log;
 use crate::network::Alarm;
 use crate::{Buffer, Device, Error, ErrorKind, Options, Result};
+use msccl_devices::DeviceInternals;
+use msccl_devices::MemoryKind;
 use msccl_kernels::records::*;
 use std::mem::offset_of;
 use std::sync::OnceLock;

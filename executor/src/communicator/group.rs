@@ -3,10 +3,11 @@
 use super::Communicator;
 use super::launcher::Work;
 use crate::cpu::{self, Exchanging, Interpreter, Task, Turn};
-use crate::error::lock;
 use crate::network::Network;
 use crate::operation::{Action, PerCall, Transfer};
 use crate::{Operation, Result, Stream};
+use msccl_base::lock;
+use msccl_devices::DeviceInternals;
 use msccl_kernels::records::Watch;
 use smallvec::SmallVec;
 
@@ -75,7 +76,7 @@ pub(super) unsafe fn submit(calls: &[(&Communicator, &Operation, Stream)]) -> Re
     }
 
     for (comm, item, stream) in &items {
-        let Some(gpu) = comm.device.driver.gpu() else { continue };
+        let Some(gpu) = comm.device.driver().gpu() else { continue };
         if let (Some(network), Item::Work(work)) = (&comm.network, item) {
             let captured = gpu.capture_id(*stream)?.is_some();
             match work {

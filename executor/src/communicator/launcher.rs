@@ -2,11 +2,12 @@
 
 use super::Communicator;
 use crate::cpu::Waiting;
-use crate::device::{Event, Gpu, Grid, Handle, Module};
 use crate::operation::PerCall;
 use crate::plan::{Budget, THREAD_COUNTS, overlapping_blocks};
 use crate::{DataType, Device, Error, Options, Result, Stream};
 use bytemuck::bytes_of;
+use msccl_devices::DeviceInternals;
+use msccl_devices::{Event, Gpu, Grid, Handle, Module};
 use msccl_kernels::records::*;
 use msccl_kernels::{Combine, KernelSpec, Routine};
 use rustc_hash::FxHashMap;
@@ -65,7 +66,7 @@ impl Launcher {
             tails: Vec::new(),
             neighbours: Vec::new(),
         };
-        if let Some(gpu) = device.driver.gpu() {
+        if let Some(gpu) = device.driver().gpu() {
             launcher.modules.insert(bytes, device.module(gpu, bytes, || Ok(()))?);
             for _ in 0..2 {
                 launcher.tails.push(Tail { event: Event::new(device, gpu, false)?, place: None });
@@ -97,7 +98,7 @@ impl Launcher {
         (blocks, threads): (u32, u32),
     ) -> Result<Routing> {
         let mut grid = Grid { blocks, threads, starts_early: false };
-        let Some(gpu) = self.device.driver.gpu() else {
+        let Some(gpu) = self.device.driver().gpu() else {
             return Ok(Routing { spec, function: 0, grid });
         };
         if !self.modules.contains_key(&spec) {
@@ -184,7 +185,7 @@ impl Launcher {
 
     /// Waits for the calls that were not captured.
     pub fn synchronize(&self) -> Result<()> {
-        let latest = self.device.driver.gpu().zip(self.tails.first());
+        let latest = self.device.driver().gpu().zip(self.tails.first());
         latest.map_or(Ok(()), |(gpu, tail)| gpu.synchronize_event(tail.event.handle))
     }
 }

@@ -15,17 +15,16 @@ mod transfers;
 
 pub use collective::Choice;
 pub use group::Group;
-pub use registration::Registration;
 pub use trace::{Trace, TraceEvent};
 
 use crate::cpu::{self, Interpreter};
-use crate::error::lock;
 use crate::network::{Hosts, Network};
 use crate::operation::{Action, Call};
 use crate::plan::{ArenaLayout, Budget};
-use crate::rendezvous::{Meeting, ThreadMeeting, share};
 use crate::{Address, Device, Error, Operation, Options, Result, Stream, UniqueId};
 use msccl_algorithms::{Fabric, Selector};
+use msccl_base::lock;
+use msccl_transport::bootstrap::{Meeting, ThreadMeeting, attend, share};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use std::sync::{Arc, Mutex};
@@ -55,7 +54,7 @@ pub struct Communicator {
     /// `None` if all ranks are on this host.
     network: Option<Network>,
     faults: Arc<fault::Faults>,
-    _imports: Vec<crate::device::Import>,
+    _imports: Vec<msccl_devices::Import>,
     team: Arc<team::Team>,
 }
 
@@ -80,7 +79,7 @@ impl Communicator {
         options: &Options,
     ) -> Result<Communicator> {
         setup::check_rank(rank, ranks)?;
-        let meeting = id.attend(rank, ranks, options.bounded_timeout())?;
+        let meeting = attend(id, rank, ranks, options.bounded_timeout())?;
         setup::set_up(Box::new(meeting), rank, device, options)
     }
 
@@ -89,7 +88,7 @@ impl Communicator {
     pub fn decline(id: &UniqueId, rank: usize, ranks: usize, reason: &dyn std::fmt::Display) {
         let brief = std::time::Duration::from_secs(20);
         if let Ok(mut meeting) =
-            setup::check_rank(rank, ranks).and_then(|()| id.attend(rank, ranks, brief))
+            setup::check_rank(rank, ranks).and_then(|()| attend(id, rank, ranks, brief))
         {
             let _ = share::<()>(&mut meeting, Err(Error::usage(reason)));
         }

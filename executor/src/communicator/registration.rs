@@ -6,43 +6,20 @@
 
 use super::Communicator;
 use super::control::Control;
-use crate::device::{Export, Import, MemoryKind};
-use crate::error::lock;
 use crate::operation::Call;
 use crate::{Address, Backend, Buffer, Device, Error, Result};
+use msccl_base::lock;
 use msccl_compiler::DIRECT_RANKS;
+use msccl_devices::BufferInternals;
+use msccl_devices::DeviceInternals;
+use msccl_devices::{Export, Import, MemoryKind, Registered, Registration};
 use msccl_kernels::records::{LAUNCH_OFFERS_BUFFERS, Launch};
 use std::ops::Range;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::sync::{Arc, Weak};
 
 /// Buffers that one rank can have posted at a time. More than these stay on the staged path.
 const POSTINGS: usize = 256;
-
-static REGISTERED: Mutex<Vec<Arc<Range<Address>>>> = Mutex::new(Vec::new());
-/// Spares the calls of a process that registers nothing from looking.
-static EVER_REGISTERED: AtomicBool = AtomicBool::new(false);
-
-/// While it lives, every communicator of this process may let other processes map the memory.
-/// Drop it after the calls that use the memory have ended, and before freeing that.
-#[derive(Debug)]
-pub struct Registration(Arc<Range<Address>>);
-
-impl Registration {
-    /// Memory that cannot be mapped, such as the CPU's heap, stays on the staged path.
-    pub fn new(address: Address, bytes: usize) -> Registration {
-        let range = Arc::new(address..address.saturating_add(bytes as u64));
-        lock(&REGISTERED).push(Arc::clone(&range));
-        EVER_REGISTERED.store(true, SeqCst);
-        Registration(range)
-    }
-}
-
-impl Drop for Registration {
-    fn drop(&mut self) {
-        lock(&REGISTERED).retain(|range| !Arc::ptr_eq(range, &self.0));
-    }
-}
 
 #[repr(C)]
 struct Posting {
@@ -142,7 +119,7 @@ impl Windows {
         launch: &mut Launch,
     ) -> Result<()> {
         self.map_peers(comm);
-        if !EVER_REGISTERED.load(SeqCst) {
+        if !Registered::ever() {
             launch.flags &= !LAUNCH_OFFERS_BUFFERS;
             return Ok(());
         }
@@ -184,7 +161,7 @@ impl Windows {
             }
             // SAFETY: the table is part of `tables`, and the calls that used it before have ended.
             unsafe {
-                comm.device.driver.write(table, bytemuck::cast_slice(&shifts[..comm.ranks]))
+                comm.device.driver().write(table, bytemuck::cast_slice(&shifts[..comm.ranks]))
             }?;
             self.posted[index].mapped = true;
         }
@@ -205,7 +182,7 @@ impl Windows {
         {
             return Some(index);
         }
-        let range = lock(&REGISTERED).iter().find(|range| holds(range)).cloned()?;
+        let range = Registered::holding(&buffer)?;
         let index = self.posted.iter().take_while(|it| it.registration.strong_count() > 0).count();
         let posting = board.list.get(index)?;
         let export = export_whole(&comm.device, &range).map(|export| {
@@ -275,7 +252,7 @@ impl Windows {
 
 /// One shift serves a whole registration, so that must lie in one allocation.
 fn export_whole(device: &Device, range: &Range<Address>) -> Result<Export> {
-    let export = device.driver.export(range.start)?;
+    let export = device.driver().export(range.start)?;
     if range.end > export.base + export.bytes {
         return Err(Error::usage("it goes past the end of its allocation"));
     }
@@ -291,7 +268,9 @@ impl Communicator {
             lock(&self.state).windows.iter_mut().filter(|it| !it.peers.is_empty()).for_each(act);
             self.share(())
         };
-        each(&|windows| _ = windows.find_or_post(self, (*registration.0).clone()))?;
+        each(&|windows| {
+            _ = windows.find_or_post(self, address..address.saturating_add(bytes as u64))
+        })?;
         each(&|windows| {
             windows.map_peers(self);
             windows.expected = true;

@@ -7,15 +7,18 @@ use super::launcher::Launcher;
 use super::registration::{Board, Windows};
 use super::team::Team;
 use super::{Communicator, State};
-use crate::device::{DeviceInfo, Export, MemoryKind, Path};
 use crate::network::{Hosts, Port};
 use crate::plan::{ArenaLayout, Budget, THREAD_COUNTS};
-use crate::rendezvous::{Meeting, share_part};
-use crate::{Address, Device, Error, Options, Result, host};
+use crate::{Address, Device, Error, Options, Result};
 use msccl_algorithms::{Fabric, Selector};
+use msccl_base::host;
 use msccl_compiler::limits;
+use msccl_devices::BufferInternals;
+use msccl_devices::DeviceInternals;
+use msccl_devices::{DeviceInfo, Export, MemoryKind, Path};
 use msccl_kernels::records::MAX_THREADS;
 use msccl_kernels::{Fp8Flavour, Routine};
+use msccl_transport::bootstrap::{Meeting, share_part};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
@@ -183,7 +186,7 @@ pub(super) fn set_up(
 
 fn introduce(device: &Device, options: &Options) -> Result<(Launcher, Card)> {
     let launcher = Launcher::new(device, options)?;
-    let gpu = device.driver.gpu().map(|gpu| gpu.gpu_info());
+    let gpu = device.driver().gpu().map(|gpu| gpu.gpu_info());
     let budget = gpu.zip(launcher.byte_module()).map(|(gpu, module)| {
         // Launch bounds promise two full blocks on a multiprocessor, whatever the type and op.
         let promised = |threads: u32| gpu.multiprocessors * (2 * MAX_THREADS / threads).min(16);
@@ -209,7 +212,7 @@ fn introduce(device: &Device, options: &Options) -> Result<(Launcher, Card)> {
         process: host::process_token()?,
         nonce: u64::from_le_bytes(host::random()?),
         cores: host::allowed_cores(),
-        device: device.driver.info().clone(),
+        device: device.driver().info().clone(),
         budget,
     };
     Ok((launcher, card))
@@ -272,9 +275,9 @@ fn offer_memory(
     let on_host = || cards.iter().filter(|card| card.host == own.host);
     let mut paths = Path::IDEAL;
     for card in on_host() {
-        paths = paths.and(device.driver.check_path(&card.device)?);
+        paths = paths.and(device.driver().check_path(&card.device)?);
         if card.process == own.process && card.device != own.device {
-            device.driver.enable_peer(&card.device)?;
+            device.driver().enable_peer(&card.device)?;
         }
     }
     let one_process = on_host().all(|card| card.process == own.process);

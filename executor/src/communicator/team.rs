@@ -1,8 +1,8 @@
 //! What the ranks of one communicator share when they are in one process.
 
 use super::repertoire::{Key, Repertoire};
-use crate::error::lock;
 use crate::{Buffer, Result};
+use msccl_base::lock;
 use rustc_hash::FxHashMap;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, Weak};

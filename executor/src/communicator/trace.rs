@@ -1,9 +1,9 @@
 //! When each step of a call ran.
 
 use super::Communicator;
-use crate::error::lock;
 use crate::plan::Plan;
 use crate::{Buffer, Device, Error, Result};
+use msccl_base::lock;
 use msccl_compiler::{BlockId, Rank, StepRef, Variant};
 use msccl_kernels::records::{LAUNCH_OFFERS_BUFFERS, Launch, TraceRecord};
 use std::sync::Arc;

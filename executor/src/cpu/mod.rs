@@ -1,7 +1,6 @@
 //! The CPU back end. The calling thread interprets the same plans and launch records as the kernel,
 //! and gives the same bits. Every message travels as in the Simple protocol.
 
-pub(crate) mod arithmetic;
 mod exchange;
 mod interpreter;
 mod moves;

@@ -1,7 +1,8 @@
 //! One move on the CPU, in the widest vector instructions that this processor has.
 
-use super::arithmetic::{Number, combine, with_number};
 use crate::Address;
+use msccl_kernels::arithmetic::{Number, combine};
+use msccl_kernels::with_number;
 use msccl_kernels::{Combine, DataType};
 use std::mem::MaybeUninit;
 

@@ -2,11 +2,11 @@
 //! they were sent, and only after all data that was sent before them has landed.
 
 use super::Mailbox;
-use super::ucx::{Event, Worker};
-use crate::error::lock;
 use crate::{Address, Error, Result};
 use bytemuck::{Pod, Zeroable};
+use msccl_base::lock;
 use msccl_kernels::records::Greeting;
+use msccl_transport::ucx::{Event, Worker};
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::os::fd::RawFd;

@@ -10,7 +10,7 @@ use msccl_kernels::records::*;
 use rustc_hash::FxHashMap;
 
 /// A smaller chunk is copied sooner than its receiver can say that it lends.
-pub(crate) const LEAST_LENT_BYTES: u64 = 64 << 10;
+pub const LEAST_LENT_BYTES: u64 = 64 << 10;
 
 /// A chunk of a rank's input or output.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]

@@ -14,20 +14,20 @@ mod links;
 mod loans;
 mod mailbox;
 mod thread;
-mod ucx;
 
 pub(crate) use hosts::Hosts;
 pub(crate) use itinerary::{Itinerary, reroute};
-pub(crate) use loans::LEAST_LENT_BYTES;
+pub use loans::LEAST_LENT_BYTES;
 pub(crate) use mailbox::Mailbox;
 
 use crate::cpu::{Turn, fault};
-use crate::device::MemoryKind;
-use crate::error::lock;
 use crate::plan::ArenaLayout;
 use crate::{Address, Buffer, Device, Error, Result};
 use courier::{Courier, Itineraries};
 use links::Links;
+use msccl_base::lock;
+use msccl_devices::DeviceInternals;
+use msccl_devices::MemoryKind;
 use msccl_kernels::records::{CAUSE_SEND_STALLED, Message};
 use std::sync::Arc;
 use std::time::Duration;
@@ -64,7 +64,7 @@ impl Port {
         unsafe {
             let mailbox = Mailbox::new(memory.address(), layout);
             let links = Links::open(&mailbox, rank, token, timeout)?;
-            Ok(Port { mailbox, rank, for_gpu: device.driver.gpu().is_some(), links, memory })
+            Ok(Port { mailbox, rank, for_gpu: device.driver().gpu().is_some(), links, memory })
         }
     }
 

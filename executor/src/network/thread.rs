@@ -5,8 +5,8 @@
 //! next heartbeat. On the CPU the calling thread does the work, and this one fills the gaps.
 
 use super::courier::Courier;
-use crate::error::lock;
 use crate::{Error, Result};
+use msccl_base::lock;
 use std::os::fd::{AsRawFd, RawFd};
 use std::os::unix::net::UnixDatagram;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};

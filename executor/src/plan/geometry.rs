@@ -6,7 +6,7 @@ use crate::{Error, Result};
 use msccl_compiler::Protocol;
 use msccl_kernels::records::{MAX_BLOCKS, MAX_THREADS, PAGE_ENTRIES, Run};
 
-pub(crate) const THREAD_COUNTS: [u32; 5] = [32, 64, 128, 256, 512];
+pub(crate) use msccl_kernels::THREAD_COUNTS;
 
 /// Bytes for each full block to read and write, from which a call takes all the blocks that it may.
 /// A smaller call takes half, so that the next can start beside it.

@@ -9,7 +9,7 @@ mod wiring;
 pub(crate) use arena::ArenaLayout;
 pub(crate) use geometry::{Budget, Chunking, THREAD_COUNTS, overlapping_blocks};
 
-use crate::device::Address;
+use crate::Address;
 use msccl_compiler::{Protocol, Variant};
 use msccl_kernels::records::{Entry, KIND_FLAGGED, KIND_PROGRESS, KIND_STAGING};
 use std::sync::Arc;

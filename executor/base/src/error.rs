@@ -1,0 +1,66 @@
+//! The executor's one error type.
+
+use std::fmt;
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+/// Whose fault an error is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// An argument of this call.
+    InvalidArgument,
+    /// A setting, a schedule, or calls that do not fit together.
+    InvalidUsage,
+    /// The GPU's driver or compiler.
+    Device,
+    /// The operating system.
+    System,
+    /// A peer that died or did not answer in time.
+    Remote,
+    /// The communicator was aborted.
+    Aborted,
+}
+
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{message}")]
+pub struct Error {
+    kind: ErrorKind,
+    message: String,
+}
+
+impl Error {
+    pub fn kind(&self) -> ErrorKind {
+        self.kind
+    }
+
+    pub fn new(kind: ErrorKind, message: impl fmt::Display) -> Self {
+        Error { kind, message: message.to_string() }
+    }
+
+    pub fn argument(message: impl fmt::Display) -> Self {
+        Self::new(ErrorKind::InvalidArgument, message)
+    }
+
+    pub fn usage(message: impl fmt::Display) -> Self {
+        Self::new(ErrorKind::InvalidUsage, message)
+    }
+
+    pub fn device(message: impl fmt::Display) -> Self {
+        Self::new(ErrorKind::Device, message)
+    }
+
+    pub fn remote(message: impl fmt::Display) -> Self {
+        Self::new(ErrorKind::Remote, message)
+    }
+
+    /// For `map_err`: "cannot `action`: cause".
+    pub fn system(action: impl fmt::Display) -> impl FnOnce(std::io::Error) -> Self {
+        move |cause| Self::new(ErrorKind::System, format!("cannot {action}: {cause}"))
+    }
+}
+
+/// No state here is left half-changed by a panic, so a poisoned lock is still good.
+pub fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

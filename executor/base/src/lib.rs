@@ -1,0 +1,14 @@
+//! What all of the executor's crates need: one error type, who this host and process are, and the
+//! cache on disk.
+
+#![allow(unsafe_code)]
+#![deny(clippy::print_stdout, clippy::print_stderr, clippy::exit)]
+
+pub mod cache;
+mod error;
+pub mod host;
+
+pub use error::{Error, ErrorKind, Result, lock};
+
+/// An address in a device's memory. On the CPU it is a pointer.
+pub type Address = u64;

@@ -1,0 +1,87 @@
+//! Device memory that is freed when it is dropped.
+
+use super::{Address, Device, DeviceInternals, MemoryKind};
+use crate::{Error, Registration, Result};
+
+/// Memory on a device. Dropping it waits for the device's running work.
+pub struct Buffer {
+    pub(crate) device: Device,
+    pub(crate) address: Address,
+    pub(crate) bytes: usize,
+    pub(crate) kind: MemoryKind,
+    pub(crate) registration: Option<Registration>,
+}
+
+impl Device {
+    /// Uninitialised memory.
+    pub fn allocate(&self, bytes: usize) -> Result<Buffer> {
+        self.allocate_as(bytes, MemoryKind::Private)
+    }
+
+    /// Uninitialised memory that ranks in other processes can reach directly.
+    pub fn allocate_shared(&self, bytes: usize) -> Result<Buffer> {
+        let mut buffer = self.allocate_as(bytes, MemoryKind::Shared)?;
+        buffer.registration = Some(Registration::new(buffer.address, bytes));
+        Ok(buffer)
+    }
+}
+
+impl Buffer {
+    pub fn address(&self) -> Address {
+        self.address
+    }
+
+    pub fn len(&self) -> usize {
+        self.bytes
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.bytes == 0
+    }
+
+    /// Copies `data` in at `offset`. It waits for no stream.
+    pub fn write(&self, offset: usize, data: &[u8]) -> Result<()> {
+        let address = self.range(offset, data.len())?;
+        // SAFETY: the range is inside this allocation.
+        unsafe { self.device.driver.write(address, data) }
+    }
+
+    /// Fills `data` from `offset` on. It waits for no stream.
+    pub fn read(&self, offset: usize, data: &mut [u8]) -> Result<()> {
+        let address = self.range(offset, data.len())?;
+        // SAFETY: the range is inside this allocation.
+        unsafe { self.device.driver.read(address, data) }
+    }
+
+    pub(crate) fn range(&self, offset: usize, bytes: usize) -> Result<Address> {
+        if offset.checked_add(bytes).is_none_or(|end| end > self.bytes) {
+            let size = self.bytes;
+            return Err(Error::argument(format!(
+                "{bytes} bytes at {offset} overrun a buffer of {size}"
+            )));
+        }
+        Ok(self.address + offset as u64)
+    }
+}
+
+impl Drop for Buffer {
+    fn drop(&mut self) {
+        self.registration = None;
+        // SAFETY: this owns the allocation, and whoever enqueued work on it promised to keep it.
+        unsafe { self.device.driver.free(self.address, self.bytes.max(1), self.kind) }
+    }
+}
+
+/// Another process's memory, mapped here.
+pub struct Import {
+    pub(crate) device: Device,
+    pub address: Address,
+    pub(crate) bytes: u64,
+}
+
+impl Drop for Import {
+    fn drop(&mut self) {
+        // SAFETY: this owns the mapping, and its holder drops it only when no call uses it.
+        unsafe { self.device.driver.unimport(self.address, self.bytes) }
+    }
+}

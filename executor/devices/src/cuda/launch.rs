@@ -1,0 +1,193 @@
+//! Modules, launches, streams, events and graphs on NVIDIA GPUs.
+
+use super::{Cuda, attribute};
+use crate::toolchain::Compiler;
+use crate::{Error, Result};
+use crate::{Gpu, GpuInfo, Grid, Handle, Stream};
+use cudarc::driver::sys;
+use msccl_kernels::{KernelSpec, Routine};
+use std::ffi::CString;
+use std::ptr::null_mut;
+
+/// Shared memory is set aside for this many blocks: as many of 128 threads as have registers.
+const BLOCKS_PER_MULTIPROCESSOR: u64 = 8;
+
+fn raw(stream: Stream) -> sys::CUstream {
+    stream.as_raw().cast()
+}
+
+impl Cuda {
+    fn within<T>(&self, calls: impl FnOnce() -> Result<T>) -> Result<T> {
+        let _entered = self.enter()?;
+        calls()
+    }
+
+    /// Left alone, the driver splits a multiprocessor's memory between cache and shared memory to
+    /// suit each launch's block size. A launch that wants another split waits for an idle
+    /// multiprocessor and holds up all launches behind it, among them one that the running blocks
+    /// may be waiting for. So all routines ask for the same split.
+    fn share_one_carveout(&self, routines: &[Handle]) -> Result<()> {
+        use sys::{CUdevice_attribute::*, CUfunction_attribute::*};
+        let (mut used, interpreter) = (0, routines[Routine::Simple as usize]);
+        cu!(cuFuncGetAttribute(&mut used, CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, interpreter as _))?;
+        let of_device = |name| attribute(self.device, name).map(u64::from);
+        let block = used as u64 + of_device(CU_DEVICE_ATTRIBUTE_RESERVED_SHARED_MEMORY_PER_BLOCK)?;
+        let all = of_device(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR)?;
+        let percent = (100 * BLOCKS_PER_MULTIPROCESSOR * block).div_ceil(all).min(100) as i32;
+        let carveout = CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT;
+        routines.iter().try_for_each(|&it| cu!(cuFuncSetAttribute(it as _, carveout, percent)))
+    }
+}
+
+impl Gpu for Cuda {
+    fn gpu_info(&self) -> &GpuInfo {
+        &self.gpu_info
+    }
+
+    fn compile(&self, spec: &KernelSpec) -> Result<Vec<u8>> {
+        Compiler::find(self.arch)?.image(spec)
+    }
+
+    fn load(&self, image: &[u8]) -> Result<[Handle; 5]> {
+        self.beside_capture(|| {
+            let mut module = null_mut();
+            cu!(cuModuleLoadData(&mut module, image.as_ptr().cast()))?;
+            let mut handles = [0; 5];
+            for (handle, routine) in handles.iter_mut().zip(Routine::ALL) {
+                let (mut function, symbol) =
+                    (null_mut(), CString::new(routine.symbol()).map_err(Error::device)?);
+                cu!(cuModuleGetFunction(&mut function, module, symbol.as_ptr()))?;
+                *handle = function as Handle;
+            }
+            self.share_one_carveout(&handles).map(|()| handles)
+        })
+    }
+
+    fn occupancy(&self, function: Handle, threads: u32) -> Result<u32> {
+        let mut blocks = 0;
+        self.within(|| {
+            cu!(cuOccupancyMaxActiveBlocksPerMultiprocessor(
+                &mut blocks,
+                function as _,
+                threads as i32,
+                0
+            ))
+        })?;
+        Ok(blocks as u32)
+    }
+
+    unsafe fn launch(
+        &self,
+        function: Handle,
+        grid: Grid,
+        arguments: &[u8],
+        stream: Stream,
+    ) -> Result<()> {
+        let mut early = sys::CUlaunchAttribute {
+            id: sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+            pad: [0; 4],
+            value: sys::CUlaunchAttributeValue { programmaticStreamSerializationAllowed: 1 },
+        };
+        let config = sys::CUlaunchConfig {
+            gridDimX: grid.blocks,
+            gridDimY: 1,
+            gridDimZ: 1,
+            blockDimX: grid.threads,
+            blockDimY: 1,
+            blockDimZ: 1,
+            sharedMemBytes: 0,
+            hStream: raw(stream),
+            attrs: &mut early,
+            numAttrs: grid.starts_early.into(),
+        };
+        let mut parameters = [arguments.as_ptr().cast_mut().cast()];
+        self.within(|| {
+            cu!(cuLaunchKernelEx(&config, function as _, parameters.as_mut_ptr(), null_mut()))
+        })
+    }
+
+    fn create_stream(&self) -> Result<Stream> {
+        let mut stream = null_mut();
+        self.within(|| {
+            cu!(cuStreamCreate(&mut stream, sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32))
+        })?;
+        // SAFETY: the caller owns the new stream.
+        Ok(unsafe { Stream::from_raw(stream.cast()) })
+    }
+
+    fn destroy_stream(&self, stream: Stream) {
+        let _ = self.within(|| cu!(cuStreamDestroy_v2(raw(stream))));
+    }
+
+    fn synchronize(&self, stream: Stream) -> Result<()> {
+        self.within(|| cu!(cuStreamSynchronize(raw(stream))))
+    }
+
+    fn create_event(&self, timed: bool) -> Result<Handle> {
+        let flags = if timed { 0 } else { sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32 };
+        let mut event = null_mut();
+        self.within(|| cu!(cuEventCreate(&mut event, flags))).map(|()| event as Handle)
+    }
+
+    fn destroy_event(&self, event: Handle) {
+        let _ = self.within(|| cu!(cuEventDestroy_v2(event as _)));
+    }
+
+    fn record(&self, event: Handle, stream: Stream) -> Result<()> {
+        self.within(|| cu!(cuEventRecord(event as _, raw(stream))))
+    }
+
+    fn wait_for(&self, event: Handle, stream: Stream) -> Result<()> {
+        self.within(|| cu!(cuStreamWaitEvent(raw(stream), event as _, 0)))
+    }
+
+    fn synchronize_event(&self, event: Handle) -> Result<()> {
+        self.beside_capture(|| cu!(cuEventSynchronize(event as _)))
+    }
+
+    fn elapsed_ms(&self, start: Handle, end: Handle) -> Result<f32> {
+        let mut elapsed = 0.0;
+        self.within(|| cu!(cuEventElapsedTime_v2(&mut elapsed, start as _, end as _)))
+            .map(|()| elapsed)
+    }
+
+    fn capture_id(&self, stream: Stream) -> Result<Option<u64>> {
+        let (none, mut id) = (sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE, 0);
+        let mut status = none;
+        self.within(|| {
+            cu!(cuStreamGetCaptureInfo_v3(
+                raw(stream),
+                &mut status,
+                &mut id,
+                null_mut(),
+                null_mut(),
+                null_mut(),
+                null_mut()
+            ))
+        })?;
+        Ok((status != none).then_some(id))
+    }
+
+    fn begin_capture(&self, stream: Stream) -> Result<()> {
+        let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
+        self.within(|| cu!(cuStreamBeginCapture_v2(raw(stream), mode)))
+    }
+
+    fn end_capture(&self, stream: Stream) -> Result<Handle> {
+        self.within(|| {
+            let (mut graph, mut ready) = (null_mut(), null_mut());
+            cu!(cuStreamEndCapture(raw(stream), &mut graph))?;
+            let instantiated = cu!(cuGraphInstantiateWithFlags(&mut ready, graph, 0));
+            cu!(cuGraphDestroy(graph)).and(instantiated)?;
+            cu!(cuGraphUpload(ready, raw(stream))).map(|()| ready as Handle)
+        })
+    }
+
+    fn launch_graph(&self, graph: Handle, stream: Stream) -> Result<()> {
+        self.within(|| cu!(cuGraphLaunch(graph as _, raw(stream))))
+    }
+
+    fn destroy_graph(&self, graph: Handle) {
+        let _ = self.within(|| cu!(cuGraphExecDestroy(graph as _)));
+    }
+}

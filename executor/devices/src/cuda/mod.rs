@@ -1,0 +1,274 @@
+//! NVIDIA GPUs, through the driver API, which is loaded at run time. Work goes to the device's
+//! primary context, the one that the CUDA runtime uses.
+
+/// Calls the driver, and names the call if it fails.
+///
+/// Every use passes pointers to live values, and handles that [`Driver`] and [`Gpu`] require to be
+/// live; that is all that the driver's functions ask.
+macro_rules! cu {
+    ($function:ident($($argument:expr),*)) => {
+        // SAFETY: see above.
+        crate::cuda::checked(stringify!($function), unsafe { sys::$function($($argument),*) })
+    };
+}
+
+mod launch;
+
+use crate::text;
+use crate::toolchain::Arch;
+use crate::{Address, Backend, DeviceInfo, Driver, Export, Gpu, GpuInfo, MemoryKind, Path, Stream};
+use crate::{Error, Result};
+use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
+use msccl_kernels::Fp8Flavour;
+use std::ffi::CString;
+use std::ptr::null_mut;
+use std::sync::OnceLock;
+
+fn checked(call: &str, code: CUresult) -> Result<()> {
+    match code {
+        CUresult::CUDA_SUCCESS => Ok(()),
+        _ => Err(Error::device(format!("{call} failed with {code:?}"))),
+    }
+}
+
+/// The release of CUDA that the driver serves, as major and minor.
+pub(super) fn version() -> Result<(u32, u32)> {
+    // SAFETY: loading the driver runs only its own initialisers.
+    if !unsafe { sys::is_culib_present() } {
+        return Err(Error::device(
+            "cannot load NVIDIA's driver (libcuda.so.1); install one for CUDA 12.8 or newer",
+        ));
+    }
+    let mut version = 0;
+    cu!(cuDriverGetVersion(&mut version))?;
+    Ok((version as u32 / 1000, version as u32 / 10 % 100))
+}
+
+fn start_driver() -> Result<()> {
+    static STARTED: OnceLock<Result<()>> = OnceLock::new();
+    let start = || {
+        // The bindings panic on a symbol that an older driver lacks.
+        if version()? < (12, 8) {
+            return Err(Error::device(
+                "the NVIDIA driver is too old; msccl needs that of CUDA 12.8",
+            ));
+        }
+        cu!(cuInit(0))
+    };
+    STARTED.get_or_init(start).clone()
+}
+
+pub(super) fn device_count() -> Result<usize> {
+    start_driver()?;
+    let mut count = 0;
+    cu!(cuDeviceGetCount(&mut count))?;
+    Ok(count as usize)
+}
+
+/// As in the CUDA runtime, a thread that has chosen no device has the first.
+pub(super) fn current_ordinal() -> Result<usize> {
+    start_driver()?;
+    let (mut context, mut device) = (null_mut(), 0);
+    cu!(cuCtxGetCurrent(&mut context))?;
+    if !context.is_null() {
+        cu!(cuCtxGetDevice(&mut device))?;
+    }
+    Ok(device as usize)
+}
+
+pub(crate) struct Cuda {
+    device: sys::CUdevice,
+    context: usize,
+    info: DeviceInfo,
+    gpu_info: GpuInfo,
+    arch: Arch,
+    /// For copies, which must not queue behind a kernel that waits for a peer.
+    copies: Stream,
+}
+
+/// Makes a context current, and puts the thread's own back when dropped.
+struct Entered {
+    pushed: bool,
+}
+
+impl Drop for Entered {
+    fn drop(&mut self) {
+        if self.pushed {
+            let _ = cu!(cuCtxPopCurrent_v2(&mut null_mut()));
+        }
+    }
+}
+
+/// The context is kept until the process ends, as the CUDA runtime keeps it.
+fn primary_context(device: sys::CUdevice) -> Result<sys::CUcontext> {
+    let mut context = null_mut();
+    cu!(cuDevicePrimaryCtxRetain(&mut context, device)).map(|()| context)
+}
+
+fn attribute(device: sys::CUdevice, name: Attribute) -> Result<u32> {
+    let mut value = 0;
+    cu!(cuDeviceGetAttribute(&mut value, name, device)).map(|()| value as u32)
+}
+
+impl Cuda {
+    pub fn open(ordinal: usize) -> Result<Self> {
+        start_driver()?;
+        let mut device = 0;
+        cu!(cuDeviceGet(&mut device, ordinal as i32))?;
+        let attribute = |name| attribute(device, name);
+        let major = attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
+        let minor = attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
+        let name = text(|text, room| cu!(cuDeviceGetName(text, room, device)))?;
+        if major < 7 {
+            return Err(Error::device(format!(
+                "{name} is too old; msccl needs compute capability 7.0"
+            )));
+        }
+        let identity = text(|text, room| cu!(cuDeviceGetPCIBusId(text, room, device)))?;
+        let arch = Arch::Nvidia(10 * major + minor);
+        let mut cuda = Cuda {
+            device,
+            context: primary_context(device)? as usize,
+            info: DeviceInfo { backend: Backend::Cuda, ordinal, name, identity },
+            gpu_info: GpuInfo {
+                multiprocessors: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
+                warp_lanes: 32,
+                line_lanes: 8,
+                fp8: Fp8Flavour::Ocp,
+                overlaps_launches: major >= 9,
+                arch: Some(arch),
+            },
+            arch,
+            copies: Stream::DEFAULT,
+        };
+        cuda.copies = cuda.create_stream()?;
+        Ok(cuda)
+    }
+
+    fn enter(&self) -> Result<Entered> {
+        let mut current = null_mut();
+        cu!(cuCtxGetCurrent(&mut current))?;
+        let pushed = current as usize != self.context;
+        if pushed {
+            cu!(cuCtxPushCurrent_v2(self.context as sys::CUcontext))?;
+        }
+        Ok(Entered { pushed })
+    }
+
+    /// Runs calls that a graph capture in this process would otherwise forbid.
+    fn beside_capture<T>(&self, calls: impl FnOnce() -> Result<T>) -> Result<T> {
+        let _entered = self.enter()?;
+        let mut mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+        cu!(cuThreadExchangeStreamCaptureMode(&mut mode))?;
+        let outcome = calls();
+        cu!(cuThreadExchangeStreamCaptureMode(&mut mode)).and(outcome)
+    }
+
+    fn copy(&self, enqueue: impl FnOnce(sys::CUstream) -> Result<()>) -> Result<()> {
+        let stream = self.copies.as_raw().cast();
+        self.beside_capture(|| enqueue(stream).and_then(|()| cu!(cuStreamSynchronize(stream))))
+    }
+}
+
+impl Driver for Cuda {
+    fn info(&self) -> &DeviceInfo {
+        &self.info
+    }
+
+    fn gpu(&self) -> Option<&dyn Gpu> {
+        Some(self)
+    }
+
+    fn allocate(&self, bytes: usize, kind: MemoryKind) -> Result<Address> {
+        self.beside_capture(|| {
+            let (mut host, mut device) = (null_mut(), 0);
+            if kind == MemoryKind::Host {
+                let flags = sys::CU_MEMHOSTALLOC_PORTABLE | sys::CU_MEMHOSTALLOC_DEVICEMAP;
+                cu!(cuMemHostAlloc(&mut host, bytes, flags)).map(|()| host as Address)
+            } else {
+                cu!(cuMemAlloc_v2(&mut device, bytes)).map(|()| device)
+            }
+        })
+    }
+
+    unsafe fn free(&self, address: Address, _: usize, kind: MemoryKind) {
+        let _ = self.beside_capture(|| match kind {
+            MemoryKind::Host => cu!(cuMemFreeHost(address as *mut _)),
+            _ => cu!(cuMemFree_v2(address)),
+        });
+    }
+
+    unsafe fn write(&self, address: Address, data: &[u8]) -> Result<()> {
+        self.copy(|stream| {
+            cu!(cuMemcpyHtoDAsync_v2(address, data.as_ptr().cast(), data.len(), stream))
+        })
+    }
+
+    unsafe fn read(&self, address: Address, data: &mut [u8]) -> Result<()> {
+        self.copy(|stream| {
+            cu!(cuMemcpyDtoHAsync_v2(data.as_mut_ptr().cast(), address, data.len(), stream))
+        })
+    }
+
+    unsafe fn zero_fresh(&self, address: Address, bytes: usize) -> Result<()> {
+        self.copy(|stream| cu!(cuMemsetD8Async(address, 0, bytes, stream)))
+    }
+
+    fn export(&self, address: Address) -> Result<Export> {
+        self.beside_capture(|| {
+            let (mut base, mut bytes) = (0, 0);
+            let mut handle = sys::CUipcMemHandle { reserved: [0; 64] };
+            cu!(cuMemGetAddressRange_v2(&mut base, &mut bytes, address))?;
+            cu!(cuIpcGetMemHandle(&mut handle, base))?;
+            Ok(Export {
+                handle: bytemuck::bytes_of(&handle.reserved).to_vec(),
+                base,
+                bytes: bytes as u64,
+            })
+        })
+    }
+
+    fn import(&self, export: &Export) -> Result<Address> {
+        let reserved = bytemuck::try_pod_read_unaligned(&export.handle).map_err(Error::remote)?;
+        let flags = sys::CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS as u32;
+        self.beside_capture(|| {
+            let mut address = 0;
+            cu!(cuIpcOpenMemHandle_v2(&mut address, sys::CUipcMemHandle { reserved }, flags))
+                .map(|()| address)
+        })
+    }
+
+    unsafe fn unimport(&self, address: Address, _: u64) {
+        let _ = self.beside_capture(|| cu!(cuIpcCloseMemHandle(address)));
+    }
+
+    fn check_path(&self, peer: &DeviceInfo) -> Result<Path> {
+        if peer.identity == self.info.identity {
+            return Ok(Path::IDEAL);
+        }
+        let bus_id = CString::new(peer.identity.as_str()).map_err(Error::remote)?;
+        let (mut other, mut reaches, mut atomics) = (0, 0, 0);
+        // A GPU that is hidden from this process is reached when its memory is imported.
+        if cu!(cuDeviceGetByPCIBusId(&mut other, bus_id.as_ptr())).is_err() {
+            return Ok(Path { whole_lines: false, coherent: true });
+        }
+        cu!(cuDeviceCanAccessPeer(&mut reaches, self.device, other))?;
+        if reaches == 0 {
+            return Err(self.info.cannot_reach(peer));
+        }
+        // Only NVLink has native atomics between GPUs, and only NVLink keeps a line whole.
+        let native = sys::CUdevice_P2PAttribute::CU_DEVICE_P2P_ATTRIBUTE_NATIVE_ATOMIC_SUPPORTED;
+        cu!(cuDeviceGetP2PAttribute(&mut atomics, native, self.device, other))?;
+        Ok(Path { whole_lines: atomics != 0, coherent: true })
+    }
+
+    fn enable_peer(&self, peer: &DeviceInfo) -> Result<()> {
+        let (mut other, _entered) = (0, self.enter()?);
+        cu!(cuDeviceGet(&mut other, peer.ordinal as i32))?;
+        // SAFETY: the context is live.
+        match unsafe { sys::cuCtxEnablePeerAccess(primary_context(other)?, 0) } {
+            CUresult::CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED => Ok(()),
+            code => checked("cuCtxEnablePeerAccess", code),
+        }
+    }
+}

@@ -1,0 +1,146 @@
+//! Modules, launches, streams, events and graphs on AMD GPUs.
+
+use super::{Hip, sys};
+use crate::toolchain::{Arch, Compiler};
+use crate::{Error, Result};
+use crate::{Gpu, GpuInfo, Grid, Handle, Stream};
+use msccl_kernels::{KernelSpec, Routine};
+use std::ffi::{CString, c_int};
+use std::ptr::null_mut;
+
+impl Hip {
+    pub(super) fn create_stream_at(&self, priority: c_int) -> Result<Stream> {
+        let (mut stream, flags) = (null_mut(), sys::hipStreamNonBlocking);
+        self.beside_capture(|| hip!(hipStreamCreateWithPriority(&mut stream, flags, priority)))?;
+        // SAFETY: the caller owns the new stream.
+        Ok(unsafe { Stream::from_raw(stream.cast()) })
+    }
+
+    /// The default stream is that of the thread's device, so every call on a stream sets the device.
+    fn on(&self, stream: Stream, call: impl FnOnce(sys::hipStream_t) -> Result<()>) -> Result<()> {
+        self.within(|| call(stream.as_raw().cast()))
+    }
+}
+
+impl Gpu for Hip {
+    fn gpu_info(&self) -> &GpuInfo {
+        &self.gpu_info
+    }
+
+    fn compile(&self, spec: &KernelSpec) -> Result<Vec<u8>> {
+        Compiler::find(Arch::Amd(self.gpu))?.image(spec)
+    }
+
+    fn load(&self, image: &[u8]) -> Result<[Handle; 5]> {
+        // HIP does not promise to copy the image, and the module stays until the process ends.
+        let (image, mut module) = (image.to_vec().leak(), null_mut());
+        let mut functions = [null_mut(); 5];
+        self.beside_capture(|| {
+            hip!(hipModuleLoadData(&mut module, image.as_ptr().cast()))?;
+            functions.iter_mut().zip(Routine::ALL).try_for_each(|(function, routine)| {
+                let symbol = CString::new(routine.symbol()).map_err(Error::device)?;
+                hip!(hipModuleGetFunction(function, module, symbol.as_ptr()))
+            })
+        })?;
+        Ok(functions.map(|function| function as Handle))
+    }
+
+    fn occupancy(&self, function: Handle, threads: u32) -> Result<u32> {
+        let (mut blocks, of, size) = (0, function as _, threads as c_int);
+        self.within(|| {
+            hip!(hipModuleOccupancyMaxActiveBlocksPerMultiprocessor(&mut blocks, of, size, 0))
+        })?;
+        Ok(blocks as u32)
+    }
+
+    unsafe fn launch(
+        &self,
+        function: Handle,
+        Grid { blocks, threads, .. }: Grid,
+        arguments: &[u8],
+        stream: Stream,
+    ) -> Result<()> {
+        // A capture copies what this points to, with the size that the code object gives.
+        let mut parameters = [arguments.as_ptr().cast_mut().cast()];
+        let (function, parameters, extra) = (function as _, parameters.as_mut_ptr(), null_mut());
+        self.on(stream, |on| {
+            hip!(hipModuleLaunchKernel(
+                function, blocks, 1, 1, threads, 1, 1, 0, on, parameters, extra
+            ))
+        })
+    }
+
+    fn create_stream(&self) -> Result<Stream> {
+        self.create_stream_at(0)
+    }
+
+    fn destroy_stream(&self, stream: Stream) {
+        let _ = self.on(stream, |stream| hip!(hipStreamDestroy(stream)));
+    }
+
+    fn synchronize(&self, stream: Stream) -> Result<()> {
+        self.on(stream, |stream| hip!(hipStreamSynchronize(stream)))
+    }
+
+    fn create_event(&self, timed: bool) -> Result<Handle> {
+        let flags = if timed { sys::hipEventDefault } else { sys::hipEventDisableTiming };
+        let mut event = null_mut();
+        self.within(|| hip!(hipEventCreateWithFlags(&mut event, flags))).map(|()| event as Handle)
+    }
+
+    fn destroy_event(&self, event: Handle) {
+        let _ = self.within(|| hip!(hipEventDestroy(event as _)));
+    }
+
+    fn record(&self, event: Handle, stream: Stream) -> Result<()> {
+        self.on(stream, |stream| hip!(hipEventRecord(event as _, stream)))
+    }
+
+    fn wait_for(&self, event: Handle, stream: Stream) -> Result<()> {
+        self.on(stream, |stream| hip!(hipStreamWaitEvent(stream, event as _, 0)))
+    }
+
+    fn synchronize_event(&self, event: Handle) -> Result<()> {
+        self.beside_capture(|| hip!(hipEventSynchronize(event as _)))
+    }
+
+    fn elapsed_ms(&self, start: Handle, end: Handle) -> Result<f32> {
+        let mut elapsed = 0.0;
+        self.within(|| hip!(hipEventElapsedTime(&mut elapsed, start as _, end as _)))?;
+        Ok(elapsed)
+    }
+
+    fn capture_id(&self, stream: Stream) -> Result<Option<u64>> {
+        // It cannot be captured, and some releases fail when they are asked.
+        if stream == Stream::DEFAULT {
+            return Ok(None);
+        }
+        let none = sys::hipStreamCaptureStatus::hipStreamCaptureStatusNone;
+        let (mut status, mut id) = (none, 0);
+        self.on(stream, |stream| hip!(hipStreamGetCaptureInfo(stream, &mut status, &mut id)))?;
+        Ok((status != none).then_some(id))
+    }
+
+    fn begin_capture(&self, stream: Stream) -> Result<()> {
+        let mode = sys::hipStreamCaptureMode::hipStreamCaptureModeThreadLocal;
+        self.on(stream, |stream| hip!(hipStreamBeginCapture(stream, mode)))
+    }
+
+    fn end_capture(&self, stream: Stream) -> Result<Handle> {
+        let (mut graph, mut ready) = (null_mut(), null_mut());
+        self.on(stream, |stream| {
+            hip!(hipStreamEndCapture(stream, &mut graph))?;
+            let made = hip!(hipGraphInstantiate(&mut ready, graph, null_mut(), null_mut(), 0));
+            hip!(hipGraphDestroy(graph)).and(made)
+        })?;
+        Ok(ready as Handle)
+    }
+
+    fn launch_graph(&self, graph: Handle, stream: Stream) -> Result<()> {
+        self.on(stream, |stream| hip!(hipGraphLaunch(graph as _, stream)))
+    }
+
+    fn destroy_graph(&self, graph: Handle) {
+        let _ = self.within(|| hip!(hipGraphExecDestroy(graph as _)));
+    }
+}

@@ -1,0 +1,250 @@
+//! AMD GPUs, through the HIP runtime.
+//!
+//! The bindings are those of HIP 5.4. Only calls whose meaning is the same from there to ROCm 7 are
+//! used; where a constant has changed or is missing, it is given here.
+
+/// Calls the runtime, and names the call if it fails.
+///
+/// Every use passes pointers to live values, and handles that [`Driver`] and [`Gpu`] require to be
+/// live; that is all that the runtime's functions ask.
+macro_rules! hip {
+    ($function:ident($($argument:expr),*) $(, unless $harmless:ident)?) => {{
+        // SAFETY: see above.
+        let code = unsafe { sys::$function($($argument),*) };
+        crate::hip::checked(stringify!($function), code)
+            $(.or_else(|error| if code == sys::hipError_t::$harmless { Ok(()) } else { Err(error) }))?
+    }};
+}
+
+mod launch;
+
+use crate::toolchain::{AmdGpu, Arch};
+use crate::{Address, Backend, DeviceInfo, Driver, Export, Gpu, GpuInfo, MemoryKind, Path, Stream};
+use crate::{Error, Result};
+use crate::{c_text, text};
+use hip_runtime_sys as sys;
+use std::ffi::{CStr, CString, c_int};
+use std::ptr::null_mut;
+use std::sync::Arc;
+use sys::hipDeviceAttribute_t::hipDeviceAttributeMultiprocessorCount;
+use sys::hipMemcpyKind::{hipMemcpyDeviceToHost, hipMemcpyHostToDevice};
+
+/// `hipDeviceMallocUncached`.
+const UNCACHED: u32 = 3;
+/// `HSA_AMD_LINK_INFO_TYPE_XGMI`.
+const XGMI: u32 = 4;
+
+fn checked(call: &str, code: sys::hipError_t) -> Result<()> {
+    if code == sys::hipError_t::hipSuccess {
+        return Ok(());
+    }
+    // SAFETY: neither call takes a pointer, and the name is a static string.
+    let name = unsafe {
+        // The runtime keeps a thread's last error, which the application would take for its own.
+        sys::hipGetLastError();
+        CStr::from_ptr(sys::hipGetErrorName(code))
+    };
+    Err(Error::device(format!("{call} failed with {}", name.to_string_lossy())))
+}
+
+/// The release of ROCm, as major and minor.
+pub(super) fn version() -> Result<(u32, u32)> {
+    let mut version = 0;
+    hip!(hipRuntimeGetVersion(&mut version))?;
+    Ok((version as u32 / 10_000_000, version as u32 / 100_000 % 100))
+}
+
+pub(super) fn device_count() -> Result<usize> {
+    let mut count = 0;
+    hip!(hipGetDeviceCount(&mut count), unless hipErrorNoDevice)?;
+    Ok(count as usize)
+}
+
+pub(super) fn current_ordinal() -> Result<usize> {
+    let mut device = 0;
+    hip!(hipGetDevice(&mut device)).map(|()| device as usize)
+}
+
+/// No attribute gives this. ROCm 6 changed the properties' layout, but under a new symbol; the one
+/// that the bindings name keeps the old layout.
+fn amd_gpu(device: c_int) -> Result<&'static AmdGpu> {
+    let mut properties = sys::hipDeviceProp_t::default();
+    hip!(hipGetDeviceProperties(&mut properties, device))?;
+    let name = c_text(bytemuck::cast_slice(&properties.gcnArchName));
+    match name.parse().map_err(Error::device)? {
+        Arch::Amd(gpu) => Ok(gpu),
+        Arch::Nvidia(_) => Err(Error::device(format!("{name} is not an AMD GPU"))),
+    }
+}
+
+pub(super) fn open(ordinal: usize) -> Result<Arc<dyn Driver>> {
+    Ok(Arc::new(Hip::open(ordinal)?))
+}
+
+struct Hip {
+    device: c_int,
+    gpu: &'static AmdGpu,
+    info: DeviceInfo,
+    gpu_info: GpuInfo,
+    /// For copies, which must not queue behind a kernel that waits for a peer.
+    copies: Stream,
+}
+
+impl Hip {
+    fn open(ordinal: usize) -> Result<Self> {
+        let (device, mut units) = (ordinal as c_int, 0);
+        let gpu = amd_gpu(device)?;
+        let name = text(|text, room| hip!(hipDeviceGetName(text, room, device)))?;
+        let identity = text(|text, room| hip!(hipDeviceGetPCIBusId(text, room, device)))?;
+        hip!(hipDeviceGetAttribute(&mut units, hipDeviceAttributeMultiprocessorCount, device))?;
+        let mut hip = Hip {
+            device,
+            gpu,
+            info: DeviceInfo { backend: Backend::Hip, ordinal, name, identity },
+            gpu_info: GpuInfo {
+                // Blocks are dealt in turn to dies and shader engines, which differ in size, so one
+                // can be full while others have room. A quarter is left as a margin for that.
+                multiprocessors: (units as u32 * 3).div_ceil(4),
+                warp_lanes: if gpu.cdna { 64 } else { 32 },
+                line_lanes: 4,
+                fp8: gpu.fp8,
+                overlaps_launches: false,
+                arch: Some(Arch::Amd(gpu)),
+            },
+            copies: Stream::DEFAULT,
+        };
+        // Streams share a few hardware queues, but each priority has queues of its own.
+        let (mut lowest, mut highest) = (0, 0);
+        hip.within(|| hip!(hipDeviceGetStreamPriorityRange(&mut lowest, &mut highest)))?;
+        hip.copies = hip.create_stream_at(highest)?;
+        Ok(hip)
+    }
+
+    /// Runs calls on this device, and puts the thread's own back.
+    fn within<T>(&self, calls: impl FnOnce() -> Result<T>) -> Result<T> {
+        let own = current_ordinal()? as c_int;
+        if own == self.device {
+            return calls();
+        }
+        hip!(hipSetDevice(self.device))?;
+        let outcome = calls();
+        hip!(hipSetDevice(own)).and(outcome)
+    }
+
+    /// Runs calls that a graph capture in this process would otherwise forbid.
+    fn beside_capture<T>(&self, calls: impl FnOnce() -> Result<T>) -> Result<T> {
+        let mut mode = sys::hipStreamCaptureMode::hipStreamCaptureModeRelaxed;
+        hip!(hipThreadExchangeStreamCaptureMode(&mut mode))?;
+        let outcome = self.within(calls);
+        hip!(hipThreadExchangeStreamCaptureMode(&mut mode)).and(outcome)
+    }
+
+    fn copy(&self, enqueue: impl FnOnce(sys::hipStream_t) -> Result<()>) -> Result<()> {
+        let stream = self.copies.as_raw().cast();
+        self.beside_capture(|| enqueue(stream).and_then(|()| hip!(hipStreamSynchronize(stream))))
+    }
+}
+
+/// Ordinary memory is coarse-grained: HIP shows a peer's writes to it only between kernels. Flags
+/// need fine-grained memory, and since ROCm 5.7, whose gfx942 caches even that, uncached memory.
+fn polled_flags() -> Result<u32> {
+    Ok(if version()? >= (5, 7) { UNCACHED } else { sys::hipDeviceMallocFinegrained })
+}
+
+impl Driver for Hip {
+    fn info(&self) -> &DeviceInfo {
+        &self.info
+    }
+
+    fn gpu(&self) -> Option<&dyn Gpu> {
+        Some(self)
+    }
+
+    fn allocate(&self, bytes: usize, kind: MemoryKind) -> Result<Address> {
+        // Unless it is coherent, a running kernel may never see the host's abort.
+        const HOST: u32 =
+            sys::hipHostMallocPortable | sys::hipHostMallocMapped | sys::hipHostMallocCoherent;
+        let (mut memory, polled) = (null_mut(), polled_flags()?);
+        self.beside_capture(|| match kind {
+            MemoryKind::Private | MemoryKind::Shared => hip!(hipMalloc(&mut memory, bytes)),
+            MemoryKind::Polled => hip!(hipExtMallocWithFlags(&mut memory, bytes, polled)),
+            MemoryKind::Host => hip!(hipHostMalloc(&mut memory, bytes, HOST)),
+        })?;
+        if memory.is_null() {
+            return Err(Error::device(format!("HIP gave no memory for {bytes} bytes ({kind:?})")));
+        }
+        Ok(memory as Address)
+    }
+
+    unsafe fn free(&self, address: Address, _: usize, kind: MemoryKind) {
+        let _ = self.beside_capture(|| match kind {
+            MemoryKind::Host => hip!(hipHostFree(address as _)),
+            _ => hip!(hipFree(address as _)),
+        });
+    }
+
+    unsafe fn write(&self, address: Address, data: &[u8]) -> Result<()> {
+        let (to, from) = (address as _, data.as_ptr().cast());
+        self.copy(|on| hip!(hipMemcpyAsync(to, from, data.len(), hipMemcpyHostToDevice, on)))
+    }
+
+    unsafe fn read(&self, address: Address, data: &mut [u8]) -> Result<()> {
+        let (to, from) = (data.as_mut_ptr().cast(), address as _);
+        self.copy(|on| hip!(hipMemcpyAsync(to, from, data.len(), hipMemcpyDeviceToHost, on)))
+    }
+
+    unsafe fn zero_fresh(&self, address: Address, bytes: usize) -> Result<()> {
+        self.copy(|on| hip!(hipMemsetAsync(address as _, 0, bytes, on)))
+    }
+
+    fn export(&self, address: Address) -> Result<Export> {
+        let (mut base, mut bytes) = (null_mut(), 0);
+        let mut handle = sys::hipIpcMemHandle_t { reserved: [0; 64] };
+        self.beside_capture(|| {
+            hip!(hipMemGetAddressRange(&mut base, &mut bytes, address as _))?;
+            hip!(hipIpcGetMemHandle(&mut handle, base))
+        })?;
+        let handle = bytemuck::bytes_of(&handle.reserved).to_vec();
+        Ok(Export { handle, base: base as Address, bytes: bytes as u64 })
+    }
+
+    fn import(&self, export: &Export) -> Result<Address> {
+        let reserved = bytemuck::try_pod_read_unaligned(&export.handle).map_err(Error::remote)?;
+        let (handle, mut memory) = (sys::hipIpcMemHandle_t { reserved }, null_mut());
+        // The flags must be `hipIpcMemLazyEnablePeerAccess`, which was 0 and has become 1.
+        let mut open = |flags| hip!(hipIpcOpenMemHandle(&mut memory, handle, flags));
+        self.beside_capture(|| open(1).or_else(|error| open(0).map_err(|_| error)))?;
+        Ok(memory as Address)
+    }
+
+    unsafe fn unimport(&self, address: Address, _: u64) {
+        let _ = self.beside_capture(|| hip!(hipIpcCloseMemHandle(address as _)));
+    }
+
+    /// Users' buffers are coarse-grained, which is coherent within one GPU only. Lines are whole
+    /// where RCCL relies on it too: on an Instinct, and over a link of xGMI between two.
+    fn check_path(&self, peer: &DeviceInfo) -> Result<Path> {
+        if peer.identity == self.info.identity {
+            return Ok(Path { whole_lines: self.gpu.cdna, coherent: true });
+        }
+        let bus_id = CString::new(peer.identity.as_str()).map_err(Error::remote)?;
+        let (mut other, mut reaches, mut link, mut hops) = (0, 0, 0, 0);
+        // A GPU that is hidden from this process is reached when its memory is imported.
+        if hip!(hipDeviceGetByPCIBusId(&mut other, bus_id.as_ptr())).is_err() {
+            return Ok(Path { whole_lines: false, coherent: false });
+        }
+        hip!(hipDeviceCanAccessPeer(&mut reaches, self.device, other))?;
+        if reaches == 0 {
+            return Err(self.info.cannot_reach(peer));
+        }
+        hip!(hipExtGetLinkTypeAndHopCount(self.device, other, &mut link, &mut hops))?;
+        Ok(Path { whole_lines: self.gpu.cdna && (link, hops) == (XGMI, 1), coherent: false })
+    }
+
+    fn enable_peer(&self, peer: &DeviceInfo) -> Result<()> {
+        let other = peer.ordinal as c_int;
+        self.beside_capture(
+            || hip!(hipDeviceEnablePeerAccess(other, 0), unless hipErrorPeerAccessAlreadyEnabled),
+        )
+    }
+}

@@ -1,0 +1,333 @@
+//! The interface that every back end gives, and the owning types around it. It knows nothing of
+//! communicators or plans.
+
+#![allow(unsafe_code)]
+#![deny(clippy::print_stdout, clippy::print_stderr, clippy::exit)]
+
+mod buffer;
+mod cuda;
+#[cfg(feature = "hip")]
+mod hip;
+mod host_memory;
+mod internals;
+mod registration;
+mod stream;
+pub mod toolchain;
+
+pub use buffer::{Buffer, Import};
+pub use host_memory::HostMemory;
+pub use internals::{BufferInternals, DeviceInternals};
+pub use registration::{Registered, Registration};
+pub use stream::{Event, Graph, OwnedStream, Stream};
+
+use msccl_base::{Address, Error, Result, lock};
+use msccl_kernels::{Fp8Flavour, KernelSpec};
+use rustc_hash::FxHashMap;
+use serde::{Deserialize, Serialize};
+use std::ffi::{CStr, c_char};
+use std::fmt;
+use std::sync::{Arc, Mutex};
+use toolchain::Arch;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum Backend {
+    Cpu,
+    Cuda,
+    Hip,
+}
+
+impl Backend {
+    /// The first back end that has a GPU, or else the CPU.
+    pub fn detect() -> Backend {
+        let has_gpu = |backend: &Backend| backend.device_count().is_ok_and(|count| count > 0);
+        [Backend::Cuda, Backend::Hip].into_iter().find(has_gpu).unwrap_or(Backend::Cpu)
+    }
+
+    /// The CPU counts as one device.
+    pub fn device_count(self) -> Result<usize> {
+        match self {
+            Backend::Cpu => Ok(1),
+            Backend::Cuda => cuda::device_count(),
+            Backend::Hip => hip::device_count(),
+        }
+    }
+
+    /// The release of CUDA that NVIDIA's driver serves, or that of the HIP runtime.
+    #[doc(hidden)]
+    pub fn driver_version(self) -> Result<String> {
+        let (platform, (major, minor)) = match self {
+            Backend::Cpu => return Err(Error::argument("the CPU has no driver")),
+            Backend::Cuda => ("CUDA", cuda::version()?),
+            Backend::Hip => ("HIP", hip::version()?),
+        };
+        Ok(format!("{platform} {major}.{minor}"))
+    }
+
+    /// The device that the calling thread has selected through the vendor's runtime.
+    pub fn current_device(self) -> Result<Device> {
+        let ordinal = match self {
+            Backend::Cpu => 0,
+            Backend::Cuda => cuda::current_ordinal()?,
+            Backend::Hip => hip::current_ordinal()?,
+        };
+        Device::open(self, ordinal)
+    }
+}
+
+#[cfg(not(feature = "hip"))]
+mod hip {
+    use super::*;
+
+    pub(super) fn absent<T>() -> Result<T> {
+        Err(Error::usage(
+            "this build has no HIP back end; install ROCm and build with `--features hip`",
+        ))
+    }
+
+    pub(super) use {absent as current_ordinal, absent as device_count, absent as version};
+
+    pub(super) fn open(_: usize) -> Result<Arc<dyn Driver>> {
+        absent()
+    }
+}
+
+fn c_text(bytes: &[u8]) -> String {
+    CStr::from_bytes_until_nul(bytes).unwrap_or_default().to_string_lossy().into_owned()
+}
+
+/// What a driver writes into a buffer of the given size.
+fn text(fill: impl FnOnce(*mut c_char, i32) -> Result<()>) -> Result<String> {
+    let mut bytes = [0u8; 256];
+    fill(bytes.as_mut_ptr().cast(), bytes.len() as i32 - 1).map(|()| c_text(&bytes))
+}
+
+impl fmt::Display for Backend {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Backend::Cpu => "cpu",
+            Backend::Cuda => "cuda",
+            Backend::Hip => "hip",
+        })
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct DeviceInfo {
+    pub backend: Backend,
+    pub ordinal: usize,
+    pub name: String,
+    /// The same for one GPU in every process of a host.
+    pub identity: String,
+}
+
+impl DeviceInfo {
+    fn cannot_reach(&self, peer: &DeviceInfo) -> Error {
+        Error::usage(format!("GPU {} has no peer access to GPU {}", self.identity, peer.identity))
+    }
+}
+
+/// What holds between a device and the memory of another.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Path {
+    /// LL128's lines arrive whole.
+    pub whole_lines: bool,
+    /// Release and acquire order accesses to users' buffers too, as the direct form needs.
+    pub coherent: bool,
+}
+
+impl Path {
+    pub const IDEAL: Path = Path { whole_lines: true, coherent: true };
+
+    /// What holds on both.
+    pub fn and(self, other: Path) -> Path {
+        Path {
+            whole_lines: self.whole_lines && other.whole_lines,
+            coherent: self.coherent && other.coherent,
+        }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct GpuInfo {
+    pub multiprocessors: u32,
+    pub warp_lanes: u32,
+    /// See `LINE_LANES` in the kernel.
+    pub line_lanes: u32,
+    pub fp8: Fp8Flavour,
+    /// Whether a launch can start before the stream's previous one has ended.
+    pub overlaps_launches: bool,
+    /// `None` for a stand-in.
+    pub arch: Option<Arch>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum MemoryKind {
+    /// Other processes need not map it.
+    Private,
+    Shared,
+    /// Shared, and written by peers while a kernel polls it.
+    Polled,
+    /// The host and the device both use it, at one address.
+    Host,
+}
+
+/// What another process needs to map an allocation.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Export {
+    /// At most 64 bytes.
+    pub handle: Vec<u8>,
+    /// Where the allocation starts for its owner.
+    pub base: Address,
+    pub bytes: u64,
+}
+
+/// One device. Every method may be called from any thread, and leaves the thread's device as it was.
+pub trait Driver: Send + Sync {
+    fn info(&self) -> &DeviceInfo;
+    /// `None` on the CPU, where the calling thread interprets plans itself.
+    fn gpu(&self) -> Option<&dyn Gpu>;
+
+    fn allocate(&self, bytes: usize, kind: MemoryKind) -> Result<Address>;
+    /// # Safety
+    /// The arguments are those of a live allocation that nothing uses any more.
+    unsafe fn free(&self, address: Address, bytes: usize, kind: MemoryKind);
+    /// Like the two after it, this ends before it returns, waits for none of the user's streams, and
+    /// may be called during a graph capture.
+    ///
+    /// # Safety
+    /// The range lies in a live allocation.
+    unsafe fn write(&self, address: Address, data: &[u8]) -> Result<()>;
+    /// # Safety
+    /// As for `write`.
+    unsafe fn read(&self, address: Address, data: &mut [u8]) -> Result<()>;
+    /// Zeroes memory that has not been used since it was allocated.
+    ///
+    /// # Safety
+    /// As for `write`.
+    unsafe fn zero_fresh(&self, address: Address, bytes: usize) -> Result<()>;
+
+    /// Of the allocation that holds `address`.
+    fn export(&self, address: Address) -> Result<Export>;
+    /// Gives the address of the export's `base` in this process.
+    fn import(&self, export: &Export) -> Result<Address>;
+    /// # Safety
+    /// The arguments are those of a live import that nothing uses any more.
+    unsafe fn unimport(&self, address: Address, bytes: u64);
+    /// Fails if there is no path to a device of this host.
+    fn check_path(&self, peer: &DeviceInfo) -> Result<Path>;
+    /// Lets this device reach the memory of another one that this process has opened.
+    fn enable_peer(&self, peer: &DeviceInfo) -> Result<()>;
+}
+
+/// A driver's name for a function, an event or a graph.
+pub type Handle = usize;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Grid {
+    pub blocks: u32,
+    pub threads: u32,
+    /// See [`GpuInfo::overlaps_launches`].
+    pub starts_early: bool,
+}
+
+/// A [`Stream`] or [`Handle`] given to these must be a live one of this device.
+pub trait Gpu {
+    fn gpu_info(&self) -> &GpuInfo;
+    /// Gives an image for `load`, from the disk cache if it is there.
+    fn compile(&self, spec: &KernelSpec) -> Result<Vec<u8>>;
+    /// Gives each of [`Routine::ALL`]. It may wait for every kernel that is running on the device.
+    fn load(&self, image: &[u8]) -> Result<[Handle; 5]>;
+    /// Blocks that one multiprocessor can hold.
+    fn occupancy(&self, function: Handle, threads: u32) -> Result<u32>;
+    /// # Safety
+    /// `arguments` is the function's one parameter, and the memory that it names outlives the launch.
+    unsafe fn launch(
+        &self,
+        function: Handle,
+        grid: Grid,
+        arguments: &[u8],
+        stream: Stream,
+    ) -> Result<()>;
+
+    fn create_stream(&self) -> Result<Stream>;
+    fn destroy_stream(&self, stream: Stream);
+    fn synchronize(&self, stream: Stream) -> Result<()>;
+
+    fn create_event(&self, timed: bool) -> Result<Handle>;
+    fn destroy_event(&self, event: Handle);
+    fn record(&self, event: Handle, stream: Stream) -> Result<()>;
+    fn wait_for(&self, event: Handle, stream: Stream) -> Result<()>;
+    fn synchronize_event(&self, event: Handle) -> Result<()>;
+    fn elapsed_ms(&self, start: Handle, end: Handle) -> Result<f32>;
+
+    /// The number of the capture that `stream` is in, if any.
+    fn capture_id(&self, stream: Stream) -> Result<Option<u64>>;
+    fn begin_capture(&self, stream: Stream) -> Result<()>;
+    /// Gives the graph, ready to launch.
+    fn end_capture(&self, stream: Stream) -> Result<Handle>;
+    fn launch_graph(&self, graph: Handle, stream: Stream) -> Result<()>;
+    fn destroy_graph(&self, graph: Handle);
+}
+
+/// A loaded routine.
+#[derive(Clone, Copy, Debug)]
+pub struct Function {
+    pub handle: Handle,
+    /// Blocks that the whole GPU can hold, for each of [`THREAD_COUNTS`].
+    pub resident: [u32; 5],
+}
+
+/// Indexed by [`Routine`].
+pub type Module = [Function; 5];
+
+/// A GPU, or the CPU. Clones are the same device.
+#[derive(Clone)]
+pub struct Device {
+    driver: Arc<dyn Driver>,
+    /// Modules stay loaded until the process ends.
+    modules: Arc<Mutex<FxHashMap<KernelSpec, Module>>>,
+}
+
+impl Device {
+    pub fn open(backend: Backend, ordinal: usize) -> Result<Device> {
+        static OPENED: Mutex<Vec<Device>> = Mutex::new(Vec::new());
+        let mut opened = lock(&OPENED);
+        if let Some(device) =
+            opened.iter().find(|it| (it.backend(), it.ordinal()) == (backend, ordinal))
+        {
+            return Ok(device.clone());
+        }
+        let count = backend.device_count()?;
+        if ordinal >= count {
+            return Err(Error::argument(format!(
+                "there is no {backend} device {ordinal}; {count} found"
+            )));
+        }
+        let device = Device::over(match backend {
+            Backend::Cpu => Arc::new(host_memory::HostMemory::default()),
+            Backend::Cuda => Arc::new(cuda::Cuda::open(ordinal)?),
+            Backend::Hip => hip::open(ordinal)?,
+        });
+        opened.push(device.clone());
+        Ok(device)
+    }
+
+    pub fn backend(&self) -> Backend {
+        self.driver.info().backend
+    }
+
+    pub fn ordinal(&self) -> usize {
+        self.driver.info().ordinal
+    }
+
+    pub fn name(&self) -> &str {
+        &self.driver.info().name
+    }
+}
+
+impl fmt::Debug for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} device {} ({})", self.backend(), self.ordinal(), self.name())
+    }
+}

@@ -1,0 +1,126 @@
+//! Streams, events and graphs. On the CPU a call ends before it returns, so a stream is nothing.
+
+use super::{Device, Gpu, Handle};
+use crate::{Error, Result};
+use std::ffi::c_void;
+use std::time::{Duration, Instant};
+
+/// A `cudaStream_t` or `hipStream_t` that someone else owns.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Stream(usize);
+
+impl Stream {
+    /// The device's default stream, and the only one of the CPU.
+    pub const DEFAULT: Stream = Stream(0);
+
+    /// # Safety
+    /// `raw` is null or a stream, and stays one for as long as the result is used.
+    pub unsafe fn from_raw(raw: *mut c_void) -> Stream {
+        Stream(raw as usize)
+    }
+
+    pub fn as_raw(self) -> *mut c_void {
+        self.0 as *mut c_void
+    }
+}
+
+/// A stream that is destroyed when it is dropped.
+pub struct OwnedStream {
+    device: Device,
+    stream: Stream,
+}
+
+impl Device {
+    /// A stream that does not wait for the default one.
+    pub fn create_stream(&self) -> Result<OwnedStream> {
+        let stream = self.driver.gpu().map_or(Ok(Stream::DEFAULT), Gpu::create_stream)?;
+        Ok(OwnedStream { device: self.clone(), stream })
+    }
+}
+
+impl OwnedStream {
+    /// Good until this is dropped.
+    pub fn stream(&self) -> Stream {
+        self.stream
+    }
+
+    /// Waits for all work on the stream.
+    pub fn synchronize(&self) -> Result<()> {
+        self.device.driver.gpu().map_or(Ok(()), |gpu| gpu.synchronize(self.stream))
+    }
+
+    /// How long the work that `enqueue` puts on the stream takes, by the device's clock.
+    #[doc(hidden)]
+    pub fn time(&self, enqueue: impl FnOnce() -> Result<()>) -> Result<Duration> {
+        let Some(gpu) = self.device.driver.gpu() else {
+            let start = Instant::now();
+            return enqueue().map(|()| start.elapsed());
+        };
+        let (start, end) =
+            (Event::new(&self.device, gpu, true)?, Event::new(&self.device, gpu, true)?);
+        gpu.record(start.handle, self.stream)?;
+        enqueue()?;
+        gpu.record(end.handle, self.stream)?;
+        gpu.synchronize_event(end.handle)?;
+        Ok(Duration::from_secs_f64(f64::from(gpu.elapsed_ms(start.handle, end.handle)?) / 1e3))
+    }
+
+    /// Records the work that `enqueue` puts on the stream, without running it.
+    #[doc(hidden)]
+    pub fn capture(&self, enqueue: impl FnOnce() -> Result<()>) -> Result<Graph<'_>> {
+        let gpu = self.device.driver.gpu().ok_or_else(|| Error::usage("the CPU has no graphs"))?;
+        gpu.begin_capture(self.stream)?;
+        let enqueued = enqueue();
+        let graph =
+            gpu.end_capture(self.stream).map(|handle| Graph { gpu, handle, stream: self.stream });
+        enqueued.and(graph)
+    }
+}
+
+impl Drop for OwnedStream {
+    fn drop(&mut self) {
+        if let Some(gpu) = self.device.driver.gpu() {
+            gpu.destroy_stream(self.stream);
+        }
+    }
+}
+
+#[doc(hidden)]
+pub struct Graph<'a> {
+    gpu: &'a dyn Gpu,
+    handle: Handle,
+    stream: Stream,
+}
+
+impl Graph<'_> {
+    /// # Safety
+    /// As for enqueueing the captured calls again.
+    pub unsafe fn launch(&self) -> Result<()> {
+        self.gpu.launch_graph(self.handle, self.stream)
+    }
+}
+
+impl Drop for Graph<'_> {
+    fn drop(&mut self) {
+        self.gpu.destroy_graph(self.handle);
+    }
+}
+
+pub struct Event {
+    device: Device,
+    pub handle: Handle,
+}
+
+impl Event {
+    pub fn new(device: &Device, gpu: &dyn Gpu, timed: bool) -> Result<Event> {
+        Ok(Event { device: device.clone(), handle: gpu.create_event(timed)? })
+    }
+}
+
+impl Drop for Event {
+    fn drop(&mut self) {
+        if let Some(gpu) = self.device.driver.gpu() {
+            gpu.destroy_event(self.handle);
+        }
+    }
+}

@@ -1,0 +1,205 @@
+//! A stand-in GPU for tests: the kernel's own source, built by the host's C++ compiler.
+
+use msccl_base::{Address, Error, Result, cache};
+use msccl_devices::*;
+use msccl_kernels::{Fp8Flavour, KernelSpec, Routine};
+use std::process::Command;
+use std::sync::Arc;
+
+pub(crate) struct Emulated {
+    memory: HostMemory,
+    gpu_info: GpuInfo,
+}
+
+/// A device with room for few blocks, which keeps the fibres few.
+pub(crate) fn device(
+    warp_lanes: u32,
+    line_lanes: u32,
+    multiprocessors: u32,
+    fp8: Fp8Flavour,
+) -> Device {
+    let gpu_info = GpuInfo {
+        multiprocessors,
+        warp_lanes,
+        line_lanes,
+        fp8,
+        overlaps_launches: false,
+        arch: None,
+    };
+    Device::over(Arc::new(Emulated { memory: HostMemory::default(), gpu_info }))
+}
+
+impl Driver for Emulated {
+    fn info(&self) -> &DeviceInfo {
+        self.memory.info()
+    }
+
+    fn gpu(&self) -> Option<&dyn Gpu> {
+        Some(self)
+    }
+
+    /// Like a GPU's, fresh memory is not zero; only its start is dirtied, to keep tests quick.
+    fn allocate(&self, bytes: usize, kind: MemoryKind) -> Result<Address> {
+        let address = self.memory.allocate(bytes, kind)?;
+        // SAFETY: the range is inside the new allocation.
+        unsafe { std::ptr::write_bytes(address as *mut u8, 0xee, bytes.min(DIRTY_BYTES)) };
+        Ok(address)
+    }
+
+    unsafe fn free(&self, address: Address, bytes: usize, kind: MemoryKind) {
+        // SAFETY: as the caller promises.
+        unsafe { self.memory.free(address, bytes, kind) }
+    }
+
+    unsafe fn write(&self, address: Address, data: &[u8]) -> Result<()> {
+        // SAFETY: as the caller promises.
+        unsafe { self.memory.write(address, data) }
+    }
+
+    unsafe fn read(&self, address: Address, data: &mut [u8]) -> Result<()> {
+        // SAFETY: as the caller promises.
+        unsafe { self.memory.read(address, data) }
+    }
+
+    unsafe fn zero_fresh(&self, address: Address, bytes: usize) -> Result<()> {
+        // SAFETY: as the caller promises.
+        unsafe { self.memory.write(address, &vec![0; bytes.min(DIRTY_BYTES)]) }
+    }
+
+    fn export(&self, address: Address) -> Result<Export> {
+        self.memory.export(address)
+    }
+
+    fn import(&self, export: &Export) -> Result<Address> {
+        self.memory.import(export)
+    }
+
+    unsafe fn unimport(&self, address: Address, bytes: u64) {
+        // SAFETY: as the caller promises.
+        unsafe { self.memory.unimport(address, bytes) }
+    }
+
+    fn check_path(&self, _: &DeviceInfo) -> Result<Path> {
+        Ok(Path::IDEAL)
+    }
+
+    fn enable_peer(&self, _: &DeviceInfo) -> Result<()> {
+        Ok(())
+    }
+}
+
+const DIRTY_BYTES: usize = 16 << 10;
+
+/// A launch has ended when it returns, so streams and events have nothing to do.
+impl Gpu for Emulated {
+    fn gpu_info(&self) -> &GpuInfo {
+        &self.gpu_info
+    }
+
+    fn compile(&self, spec: &KernelSpec) -> Result<Vec<u8>> {
+        let GpuInfo { warp_lanes, line_lanes, .. } = self.gpu_info;
+        let options = format!(
+            "-std=c++17 -O1 -shared -fPIC -fno-strict-aliasing -ffp-contract=off -w \
+             -DSHIM_WARP_LANES={warp_lanes} -DSHIM_LINE_LANES={line_lanes}"
+        );
+        let source = spec.host_source();
+        cache::cached(&["c++", &options, &source], || {
+            let folder = tempfile::tempdir().unwrap();
+            let (input, output) =
+                (folder.path().join("kernel.cc"), folder.path().join("kernel.so"));
+            std::fs::write(&input, &source).unwrap();
+            let built = Command::new("c++")
+                .args(options.split(' '))
+                .arg(input)
+                .arg("-o")
+                .arg(&output)
+                .output();
+            let built = built.expect("these tests need a C++ compiler");
+            assert!(built.status.success(), "{}", String::from_utf8_lossy(&built.stderr));
+            Ok(std::fs::read(output).unwrap())
+        })
+    }
+
+    fn load(&self, image: &[u8]) -> Result<[Handle; 5]> {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, image).unwrap();
+        // SAFETY: the library is the kernel, and is never unloaded.
+        unsafe {
+            let library = Box::leak(Box::new(libloading::Library::new(file.path()).unwrap()));
+            Ok(Routine::ALL.map(|it| *library.get::<usize>(it.symbol()).unwrap()))
+        }
+    }
+
+    fn occupancy(&self, _: Handle, threads: u32) -> Result<u32> {
+        Ok(1024 / threads)
+    }
+
+    unsafe fn launch(
+        &self,
+        function: Handle,
+        grid: Grid,
+        arguments: &[u8],
+        _: Stream,
+    ) -> Result<()> {
+        // SAFETY: the shim gives every routine this signature.
+        unsafe {
+            let routine: unsafe extern "C" fn(*const u8, u32, u32) = std::mem::transmute(function);
+            routine(arguments.as_ptr(), grid.blocks, grid.threads);
+        }
+        Ok(())
+    }
+
+    fn create_stream(&self) -> Result<Stream> {
+        Ok(Stream::DEFAULT)
+    }
+
+    fn destroy_stream(&self, _: Stream) {}
+
+    fn synchronize(&self, _: Stream) -> Result<()> {
+        Ok(())
+    }
+
+    fn create_event(&self, _: bool) -> Result<Handle> {
+        Ok(0)
+    }
+
+    fn destroy_event(&self, _: Handle) {}
+
+    fn record(&self, _: Handle, _: Stream) -> Result<()> {
+        Ok(())
+    }
+
+    fn wait_for(&self, _: Handle, _: Stream) -> Result<()> {
+        Ok(())
+    }
+
+    fn synchronize_event(&self, _: Handle) -> Result<()> {
+        Ok(())
+    }
+
+    fn elapsed_ms(&self, _: Handle, _: Handle) -> Result<f32> {
+        Err(Error::usage("the stand-in GPU has no clock"))
+    }
+
+    fn capture_id(&self, _: Stream) -> Result<Option<u64>> {
+        Ok(None)
+    }
+
+    fn begin_capture(&self, _: Stream) -> Result<()> {
+        Err(no_graphs())
+    }
+
+    fn end_capture(&self, _: Stream) -> Result<Handle> {
+        Err(no_graphs())
+    }
+
+    fn launch_graph(&self, _: Handle, _: Stream) -> Result<()> {
+        Err(no_graphs())
+    }
+
+    fn destroy_graph(&self, _: Handle) {}
+}
+
+fn no_graphs() -> Error {
+    Error::usage("the stand-in GPU has no graphs")
+}

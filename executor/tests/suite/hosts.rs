@@ -1,0 +1,154 @@
+//! Ranks that pose as several hosts, and so talk over UCX. These tests are ignored unless asked for.
+
+use super::*;
+use msccl_algorithms::{Builtin, LoadOptions};
+use msccl_compiler::{Collective, Placement, Shape};
+use msccl_executor::{DataType, ErrorKind, Operation, UniqueId};
+use std::cell::Cell;
+
+thread_local! {
+    /// Whether the test on this thread puts half its ranks on a second host.
+    pub(super) static POSING: Cell<bool> = const { Cell::new(false) };
+}
+
+/// A rank for each letter, on the host of that name.
+pub(super) fn join(
+    target: Target,
+    hosts: &str,
+    options: &Options,
+) -> msccl_executor::Result<Vec<Communicator>> {
+    let (id, devices) = (UniqueId::new()?, target.devices(hosts.len()));
+    // Each host takes the GPU for its own, so together they would ask for more than it holds.
+    let max_blocks = options.max_blocks.or((target == Target::Gpu).then_some(12));
+    std::thread::scope(|scope| {
+        let start = |((rank, host), device): ((_, char), _)| {
+            let options = changed(options.clone(), |it| {
+                it.host = Some(host.into());
+                it.max_blocks = max_blocks;
+            });
+            scope.spawn(move || Communicator::join(&id, rank, hosts.len(), device, &options))
+        };
+        let threads: Vec<_> = hosts.char_indices().zip(&devices).map(start).collect();
+        threads.into_iter().map(|it| it.join().unwrap()).collect()
+    })
+}
+
+fn rigs_on(target: Target, hosts: &str, bytes: usize) -> Vec<Rig> {
+    rigs(join(target, hosts, &target.options(None)).unwrap(), bytes, false).unwrap()
+}
+
+fn call_of(collective: Collective, ranks: usize, count: usize) -> Trial {
+    Trial::new(Shape { collective, ranks, segment_chunks: 1 }, count)
+}
+
+on_targets!(hosts_may_be_uneven_and_interleaved: hosts);
+fn hosts_may_be_uneven_and_interleaved(target: Target) {
+    let (calls, bytes) = if target.is_emulated() { (10, 1 << 14) } else { (40, 4 << 20) };
+    let mut random = fastrand::Rng::with_seed(2);
+    for hosts in ["abab", "abbb", "abcab"] {
+        let trial = |_| calls::random_trial(&mut random, hosts.len(), bytes);
+        assert_right(&rigs_on(target, hosts, bytes), &(0..calls).map(trial).collect::<Vec<_>>());
+    }
+}
+
+on_targets!(what_a_rank_sent_outlives_it: hosts);
+fn what_a_rank_sent_outlives_it(target: Target) {
+    let mut rigs = rigs_on(target, "ab", 0);
+    let data: Vec<_> = (0..300_000).map(|at| (at % 251) as u8).collect();
+    let buffers = [0, 1].map(|rank| rigs[rank].comm.device().allocate(data.len()).unwrap());
+    buffers[0].write(0, &data).unwrap();
+    for operation in [
+        Operation::send(buffers[0].address(), data.len(), DataType::U8, 1),
+        Operation::receive(buffers[1].address(), data.len(), DataType::U8, 0),
+    ] {
+        let rig = rigs.remove(0);
+        // SAFETY: the buffers outlive the wait.
+        unsafe { rig.comm.enqueue(&operation, rig.stream.stream()) }
+            .and_then(|()| rig.wait())
+            .unwrap();
+    }
+    let mut received = vec![0; data.len()];
+    buffers[1].read(0, &mut received).unwrap();
+    assert!(received == data);
+}
+
+on_targets!(a_rank_that_has_left_is_named_to_all: hosts);
+fn a_rank_that_has_left_is_named_to_all(target: Target) {
+    let options = changed(target.options(None), |it| it.timeout = Duration::from_secs(3600));
+    let mut rigs = rigs(join(target, "aabb", &options).unwrap(), 4096, false).unwrap();
+    let trial = call_of(Collective::AllGather, 4, 9);
+    assert_right(&rigs, std::slice::from_ref(&trial));
+    let _ = rigs.pop();
+    for error in on_each(&rigs, |rig| Ok(rig.run_checked(&trial, 1).unwrap_err())).unwrap() {
+        assert_eq!(error.kind(), ErrorKind::Remote);
+        assert!(error.to_string().starts_with("rank 3 on b has left"), "{error}");
+    }
+}
+
+on_targets!(ranks_in_different_calls_both_fail: hosts);
+fn ranks_in_different_calls_both_fail(target: Target) {
+    let rigs = rigs_on(target, "ab", 1 << 16);
+    let call = |rig: &Rig| {
+        let trial = call_of(Collective::AllGather, 2, [64, 4000][rig.comm.rank()]);
+        Ok(rig.run_checked(&trial, 1).unwrap_err())
+    };
+    for error in on_each(&rigs, call).unwrap() {
+        assert!(error.to_string().contains("in a different call"), "{error}");
+    }
+}
+
+#[test]
+#[ignore = "needs UCX"]
+fn a_large_sum_goes_by_host() {
+    let rigs = rigs_on(Target::Cpu, "aaaabbbb", 8 << 20);
+    assert_right(&rigs, &[call_of(Collective::AllReduce, 8, 2 << 20)]);
+    assert_eq!(rigs[0].comm.last_choice().unwrap().algorithm, "allreduce_hierarchical");
+}
+
+#[test]
+#[ignore = "needs UCX"]
+fn every_builtin_is_right_in_lent_buffers() {
+    let options = LoadOptions { ranks: Some(4), nodes: Some(2), ..LoadOptions::default() };
+    let trial = |builtin: &Builtin| {
+        let schedule = msccl_algorithms::load(builtin.name, &options).unwrap().schedule;
+        let algorithm = Algorithm::of(schedule.into());
+        let chunk = msccl_executor::LEAST_LENT_BYTES as usize / 4 + 33;
+        Trial::of(&algorithm, chunk * algorithm.shape().segment_chunks as usize - 1)
+    };
+    let trials: Vec<_> = Builtin::all().iter().map(trial).collect();
+    let bytes = trials.iter().map(Trial::bytes).max().unwrap();
+    POSING.set(true);
+    for way in Target::Cpu.ways() {
+        assert_right(&Target::Cpu.rigs(4, bytes, Some(way)), &trials);
+    }
+}
+
+/// Three tiles, so that slots are used again.
+#[test]
+#[ignore = "needs UCX"]
+fn ranks_that_lend_work_with_ranks_that_do_not() {
+    let options = Target::Cpu.options(Some((Form::Staged, Protocol::Simple)));
+    let rigs = rigs(join(Target::Cpu, "abb", &options).unwrap(), 16 << 20, false).unwrap();
+    let algorithm = builtin("allreduce_ring", 3);
+    for in_place in 0..3 {
+        let run = |rig: &Rig| {
+            let lends = rig.comm.rank() != in_place;
+            let placement = if lends { Placement::OutOfPlace } else { Placement::InPlace };
+            rig.run_checked(
+                &Trial { placement, ..Trial::of(&algorithm, 4_000_001) },
+                in_place as u64,
+            )
+        };
+        for findings in on_each(&rigs, run).unwrap() {
+            assert_eq!((findings.first, findings.checked), (None, 4_000_001));
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs UCX and a GPU"]
+fn a_graph_replays_on_a_device() {
+    let _alone = gpu::alone();
+    POSING.set(true);
+    gpu::a_graph_replays_on_new_data(Target::Gpu);
+}

@@ -1,0 +1,207 @@
+//! Checks that every back end must pass. Each runs on the CPU; on the kernel's own source behind the
+//! host shim, posing as a 32-lane GPU and as gfx942; and, as an ignored test, on a real GPU.
+
+#![allow(unsafe_code)]
+
+mod calls;
+mod corpus;
+mod emulated;
+mod faults;
+mod fnuz;
+mod gpu;
+mod hosts;
+mod namespaces;
+mod numbers;
+mod schedules;
+mod traces;
+
+use msccl_compiler::{Form, Protocol};
+use msccl_devices::{DeviceInternals, Path};
+use msccl_executor::{Algorithm, Backend, Communicator, Device, Options};
+use msccl_harness::{Findings, Rig, Trial, on_each, rigs};
+use msccl_kernels::Fp8Flavour::{Fnuz, Ocp};
+use std::sync::LazyLock;
+use std::time::Duration;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Target {
+    Cpu,
+    Lanes32,
+    Lanes64,
+    Gpu,
+}
+
+/// Makes a test of `check` for each target named.
+macro_rules! on_targets {
+    ($check:ident: $($target:ident),*) => {
+        mod $check {
+            $(crate::on_targets!(@ $check $target);)*
+        }
+    };
+    (@ $check:ident gpu) => {
+        #[test]
+        #[ignore = "needs a GPU"]
+        fn gpu() {
+            let _alone = crate::gpu::alone();
+            super::$check(crate::Target::Gpu);
+        }
+    };
+    (@ $check:ident hosts) => {
+        mod hosts {
+            crate::on_targets!(@ hosts $check cpu Cpu "needs UCX");
+            crate::on_targets!(@ hosts $check lanes32 Lanes32 "needs UCX");
+            crate::on_targets!(@ hosts $check device Gpu "needs UCX and a GPU");
+        }
+    };
+    (@ hosts $check:ident $name:ident $target:ident $reason:literal) => {
+        #[test]
+        #[ignore = $reason]
+        fn $name() {
+            use crate::{Target, gpu, hosts};
+            let _alone = (Target::$target == Target::Gpu).then(gpu::alone);
+            hosts::POSING.set(true);
+            super::super::$check(Target::$target);
+        }
+    };
+    (@ $check:ident cpu) => { crate::on_targets!(@ $check cpu Cpu); };
+    (@ $check:ident lanes32) => { crate::on_targets!(@ $check lanes32 Lanes32); };
+    (@ $check:ident lanes64) => { crate::on_targets!(@ $check lanes64 Lanes64); };
+    (@ $check:ident $name:ident $target:ident) => {
+        #[test]
+        fn $name() {
+            super::$check(crate::Target::$target);
+        }
+    };
+}
+use on_targets;
+
+/// A form and a protocol.
+type Way = (Form, Protocol);
+
+impl Target {
+    /// Ranks are dealt to the GPUs in turn.
+    fn devices(self, ranks: usize) -> Vec<Device> {
+        static NARROW: LazyLock<Device> = LazyLock::new(|| emulated::device(32, 8, 16, Ocp));
+        static WIDE: LazyLock<Device> = LazyLock::new(|| emulated::device(64, 4, 16, Fnuz));
+        let device = |rank| match self {
+            Target::Cpu => Device::open(Backend::Cpu, 0).unwrap(),
+            Target::Lanes32 => NARROW.clone(),
+            Target::Lanes64 => WIDE.clone(),
+            Target::Gpu => {
+                let backend = Backend::detect();
+                assert_ne!(backend, Backend::Cpu, "there is no GPU");
+                Device::open(backend, rank % backend.device_count().unwrap()).unwrap()
+            }
+        };
+        (0..ranks).map(device).collect()
+    }
+
+    fn is_emulated(self) -> bool {
+        matches!(self, Target::Lanes32 | Target::Lanes64)
+    }
+
+    /// The CPU runs every protocol alike.
+    fn ways(self) -> Vec<Way> {
+        let protocols = if self == Target::Cpu { &[Protocol::Simple][..] } else { &Protocol::ALL };
+        let two_sided = [Form::Written, Form::Staged]
+            .into_iter()
+            .flat_map(|form| protocols.iter().map(move |&it| (form, it)));
+        two_sided.chain([(Form::Direct, Protocol::Simple)]).filter(|&it| self.allows(it)).collect()
+    }
+
+    /// Not every machine has the paths for LL128 and the direct form.
+    fn allows(self, (form, protocol): Way) -> bool {
+        if hosts::POSING.get() {
+            return form != Form::Direct && protocol == Protocol::Simple;
+        }
+        let devices = self.devices(8);
+        let pairs = devices.iter().flat_map(|from| devices.iter().map(move |to| (from, to)));
+        let paths = pairs.map(|(from, to)| from.driver().check_path(to.driver().info()).unwrap());
+        let all = paths.fold(Path::IDEAL, Path::and);
+        (all.coherent || form != Form::Direct) && (all.whole_lines || protocol != Protocol::Ll128)
+    }
+
+    fn options(self, way: Option<Way>) -> Options {
+        let mut options = Options::default();
+        options.timeout = Duration::from_secs(if self == Target::Gpu { 10 } else { 120 });
+        (options.settings.form, options.settings.protocol) = way.unzip();
+        options.max_blocks = self.is_emulated().then_some(2);
+        options
+    }
+
+    fn rigs_with(self, ranks: usize, bytes: usize, options: &Options) -> Vec<Rig> {
+        let comms = if hosts::POSING.get() {
+            hosts::join(self, &("a".repeat(ranks / 2) + &"b".repeat(ranks.div_ceil(2))), options)
+        } else {
+            Communicator::local(&self.devices(ranks), options)
+        };
+        rigs(comms.unwrap(), bytes, false).unwrap()
+    }
+
+    fn rigs(self, ranks: usize, bytes: usize, way: Option<Way>) -> Vec<Rig> {
+        self.rigs_with(ranks, bytes, &self.options(way))
+    }
+}
+
+fn changed(mut options: Options, change: impl FnOnce(&mut Options)) -> Options {
+    change(&mut options);
+    options
+}
+
+fn builtin(name: &str, ranks: usize) -> Algorithm {
+    Algorithm::load(name, Some(ranks)).unwrap()
+}
+
+fn from_text(extension: &str, text: &str) -> Algorithm {
+    let file = tempfile::Builder::new().suffix(extension).tempfile().unwrap();
+    std::fs::write(&file, text).unwrap();
+    Algorithm::load(file.path().to_str().unwrap(), None).unwrap()
+}
+
+/// Runs the trials one after the other, with no barrier between them, and checks every element.
+fn assert_right(rigs: &[Rig], trials: &[Trial]) {
+    let run = |rig: &Rig| {
+        let checked = |(salt, trial)| {
+            let findings = rig.run_checked(trial, salt);
+            findings
+                .map(|it| (it, rig.comm.last_choice()))
+                .map_err(|it| msccl_executor::Error::usage(format!("{trial:?}: {it}")))
+        };
+        (0..).zip(trials).map(checked).collect::<msccl_executor::Result<Vec<_>>>()
+    };
+    let by_rank = on_each(rigs, run).unwrap();
+    for (index, trial) in trials.iter().enumerate() {
+        let mut all = Findings::default();
+        by_rank.iter().for_each(|rank| all.add(rank[index].0.clone()));
+        assert_eq!(
+            all.first, None,
+            "{} wrong in {trial:?} by {:?}",
+            all.wrong, by_rank[0][index].1
+        );
+        assert!(all.checked > 0 || trial.count == 0, "nothing was checked in {trial:?}");
+    }
+}
+
+/// Every rank's output for inputs of random bits, NaNs and all.
+fn outputs_of_noise(rigs: &[Rig], trial: &Trial) -> Vec<Vec<u8>> {
+    outputs_of(rigs, trial, |rank, input| fastrand::Rng::with_seed(rank as u64).fill(input))
+}
+
+fn outputs_of(rigs: &[Rig], trial: &Trial, fill: impl Fn(usize, &mut [u8]) + Sync) -> Vec<Vec<u8>> {
+    let run = |rig: &Rig| {
+        let mut input = vec![0; trial.lengths(rig.comm.rank()).0 * trial.dtype.size()];
+        fill(rig.comm.rank(), &mut input);
+        rig.run(trial, &input)
+    };
+    on_each(rigs, run).unwrap_or_else(|error| panic!("{trial:?}: {error}"))
+}
+
+/// Floats of like size, whose sum depends on its order.
+fn outputs_of_fractions(rigs: &[Rig], trial: &Trial) -> Vec<Vec<u8>> {
+    outputs_of(rigs, trial, |rank, input| {
+        let mut random = fastrand::Rng::with_seed(rank as u64);
+        input
+            .chunks_mut(4)
+            .for_each(|it| it.copy_from_slice(&(random.f32() * 3.0 - 1.0).to_ne_bytes()));
+    })
+}

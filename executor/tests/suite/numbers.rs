@@ -1,0 +1,93 @@
+//! Every type with every op.
+
+use super::*;
+use msccl_executor::{DataType, ReduceOp, Scalar};
+use msccl_kernels::{Combine, KernelSpec};
+
+const OPS: [ReduceOp; 6] = [
+    ReduceOp::Sum,
+    ReduceOp::Prod,
+    ReduceOp::Max,
+    ReduceOp::Min,
+    ReduceOp::Avg,
+    ReduceOp::PreMulSum(Scalar::Bits(0)),
+];
+
+/// Each pair is a kernel to compile, so the stand-in takes each format and each op only once.
+fn pairs(target: Target) -> Vec<(DataType, ReduceOp)> {
+    use DataType::*;
+    if target.is_emulated() {
+        return vec![
+            (F8E4M3, OPS[0]),
+            (F8E5M2, OPS[1]),
+            (F16, OPS[2]),
+            (F64, OPS[3]),
+            (I8, OPS[4]),
+            (Bf16, OPS[5]),
+        ];
+    }
+    DataType::ALL.iter().flat_map(|&dtype| OPS.map(|op| (dtype, op))).collect()
+}
+
+fn compile_side_by_side(device: &Device) {
+    std::thread::scope(|scope| {
+        for &dtype in DataType::ALL {
+            let divided = (!dtype.is_float()).then_some(Combine::DividedSum);
+            let combines =
+                [Combine::Sum, Combine::Prod, Combine::Max, Combine::Min, Combine::ScaledSum]
+                    .into_iter()
+                    .chain(divided);
+            scope.spawn(move || {
+                combines.for_each(|it| device.precompile(KernelSpec::new(dtype, it)).unwrap())
+            });
+        }
+    });
+}
+
+on_targets!(every_type_and_op: cpu, lanes32, gpu);
+fn every_type_and_op(target: Target) {
+    if target == Target::Gpu {
+        compile_side_by_side(&target.devices(1)[0]);
+    }
+    let mut trials = Vec::new();
+    for algorithm in ["allreduce_ring", "reducescatter_direct"].map(|name| builtin(name, 3)) {
+        trials.extend(pairs(target).into_iter().map(|(dtype, op)| Trial {
+            dtype,
+            op,
+            ..Trial::of(&algorithm, 211)
+        }));
+    }
+    for way in target.ways() {
+        // The direct form takes no scalar that differs between ranks.
+        let mut trials = trials.clone();
+        trials.retain(|trial| way.0 != Form::Direct || !matches!(trial.op, ReduceOp::PreMulSum(_)));
+        assert_right(&target.rigs(3, 1 << 16, Some(way)), &trials);
+    }
+}
+
+on_targets!(random_bits_give_the_bits_of_the_cpu: lanes32, gpu);
+fn random_bits_give_the_bits_of_the_cpu(target: Target) {
+    if target == Target::Gpu {
+        compile_side_by_side(&target.devices(1)[0]);
+    }
+    let algorithm = builtin("allreduce_allpairs", 3);
+    let cpu = Target::Cpu.rigs(3, 4 << 20, None);
+    for protocol in [Protocol::Simple, Protocol::Ll] {
+        let rigs = target.rigs(3, 4 << 20, Some((Form::Staged, protocol)));
+        for (dtype, op) in pairs(target) {
+            // The CPU has the other fp8; `every_type_and_op` checks this one.
+            if KernelSpec::new(dtype, Combine::Sum).in_flavour(rigs[0].comm.device().fp8()).fp8
+                == Fnuz
+            {
+                continue;
+            }
+            let count =
+                if target == Target::Gpu || protocol == Protocol::Simple { 300_007 } else { 1009 };
+            let trial = Trial { dtype, op, ..Trial::of(&algorithm, count) };
+            assert!(
+                outputs_of_noise(&rigs, &trial) == outputs_of_noise(&cpu, &trial),
+                "{dtype} {op:?} {protocol}"
+            );
+        }
+    }
+}
