@@ -5,7 +5,7 @@ use crate::input::{self, LoadArgs};
 use crate::topology::{self, Machine};
 use crate::{output, report, size};
 use msccl_algorithms::{LoadError, LoadOptions, Loaded};
-use msccl_compiler::{Schedule, SizeRange, Verified, cost};
+use msccl_compiler::{Schedule, SizeRange, Verified};
 use serde_json::{Value, json};
 
 #[derive(clap::Args)]
@@ -61,7 +61,9 @@ pub fn run(args: &Args) -> Outcome {
 
 fn load_on(machine: &Machine, file: &str, options: &LoadOptions) -> Result<Loaded, LoadError> {
     let (mut loaded, topology) = machine.load(file, options)?;
-    loaded.warnings.extend(cost::check_paths(loaded.schedule.proofs()[0].program(), &topology));
+    loaded
+        .warnings
+        .extend(msccl_cost::check_paths(loaded.schedule.proofs()[0].program(), &topology));
     Ok(loaded)
 }
 

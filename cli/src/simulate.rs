@@ -8,8 +8,8 @@ use crate::input::LoadArgs;
 use crate::topology::{self, Machine};
 use crate::{output, progress, size};
 use msccl_algorithms::{Candidate, Fabric, Menu, Reach, Settings};
-use msccl_compiler::cost::{self, Bounds, SimulateOptions, Simulation, Topology};
 use msccl_compiler::{Form, Placement, Protocol, Schedule};
+use msccl_cost::{Bounds, SimulateOptions, Simulation, Topology};
 use std::sync::Arc;
 
 #[derive(clap::Args)]
@@ -129,10 +129,10 @@ impl Subject {
         let options = SimulateOptions { bytes, protocol: candidate.protocol, timeline };
         let simulation = progress::during(&self.file, |bar| {
             bar.set_message(format!("simulating {} bytes", size::format(bytes)));
-            cost::simulate(&candidate.variant, &self.topology, options)
+            msccl_cost::simulate(&candidate.variant, &self.topology, options)
         });
         let shape = candidate.variant.program().shape();
-        let bounds = cost::lower_bounds(shape, self.placement, &self.topology, bytes);
+        let bounds = msccl_cost::lower_bounds(shape, self.placement, &self.topology, bytes);
         Ok(Prediction { subject: self, candidate, bytes, simulation, bounds })
     }
 }

@@ -3,7 +3,7 @@
 use crate::failure::{Failure, Outcome};
 use crate::input;
 use msccl_algorithms::{LoadError, LoadOptions, Loaded, read_text};
-use msccl_compiler::cost::{Host, PRESETS, Topology};
+use msccl_cost::{Host, PRESETS, Topology};
 
 pub const HELP: &str = "dgx1, dgx-a100, dgx-h100, dgx-b200, mi250, mi300x, pcie, shared-h100, cpu, \
     a TOML file or NCCL's topology dump; add :N for N nodes";

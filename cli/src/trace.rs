@@ -6,10 +6,10 @@ mod chrome;
 pub use capture::record;
 
 use crate::failure::{Failure, Outcome};
-use msccl_compiler::cost::StepTime;
 use msccl_compiler::{
     BlockId, Form, Placement, Program, Protocol, Rank, Schedule, StepRef, Variant, optimize, plan,
 };
+use msccl_cost::StepTime;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 

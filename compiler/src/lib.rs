@@ -9,7 +9,6 @@
 #![deny(clippy::print_stdout, clippy::print_stderr, clippy::exit)]
 
 mod collective;
-pub mod cost;
 mod dataflow;
 mod diagnostic;
 mod fuse;

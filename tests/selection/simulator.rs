@@ -2,10 +2,10 @@
 
 use crate::{assert_near, builtin};
 use msccl_algorithms::Builtin;
-use msccl_compiler::cost::{
+use msccl_compiler::{Form, Placement, Protocol, Variant, optimize};
+use msccl_cost::{
     Estimate, Host, PRESETS, SimulateOptions, Simulation, Topology, lower_bounds, simulate,
 };
-use msccl_compiler::{Form, Placement, Protocol, Variant, optimize};
 
 const ALPHA_US: f64 = 5.0;
 const BYTES_PER_US: f64 = 10_000.0;

@@ -2,8 +2,8 @@
 
 use crate::{assert_mentions, assert_near, builtin, data};
 use msccl_algorithms::{LoadOptions, load};
-use msccl_compiler::cost::{Host, SimulateOptions, Topology, check_paths, simulate};
 use msccl_compiler::{Protocol, Variant};
+use msccl_cost::{Host, SimulateOptions, Topology, check_paths, simulate};
 
 fn warnings(name: &str, topology: &Topology) -> Vec<String> {
     let schedule = builtin(name, topology.ranks(), topology.nodes());

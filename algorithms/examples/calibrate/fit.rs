@@ -5,7 +5,7 @@
 
 use crate::timings::{Timing, by_call};
 use msccl_compiler::Form;
-use msccl_compiler::cost::Parameters;
+use msccl_cost::Parameters;
 use std::collections::BTreeSet;
 
 const STARTS: usize = 6;

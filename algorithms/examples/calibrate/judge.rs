@@ -2,7 +2,7 @@
 
 use crate::timings::{Timing, by_call};
 use msccl_compiler::Form;
-use msccl_compiler::cost::Parameters;
+use msccl_cost::Parameters;
 use std::collections::BTreeSet;
 
 /// A choice that takes longer than this many times the best is a miss.

@@ -7,7 +7,7 @@ mod fit;
 mod judge;
 mod timings;
 
-use msccl_compiler::cost::Parameters;
+use msccl_cost::Parameters;
 use std::error::Error;
 use std::fs;
 use std::path::Path;

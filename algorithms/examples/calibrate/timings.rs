@@ -1,8 +1,8 @@
 //! The measurements, and their split into those that the fit sees and those that judge it.
 
 use msccl_algorithms::{LoadOptions, load};
-use msccl_compiler::cost::{Estimate, Host, Parameters, SimulateOptions, Topology, simulate};
 use msccl_compiler::{CollectiveKind, Form, Placement, Protocol, Variant, optimize};
+use msccl_cost::{Estimate, Host, Parameters, SimulateOptions, Topology, simulate};
 use std::collections::{BTreeMap, BTreeSet};
 use std::error::Error;
 use std::rc::Rc;

@@ -1,8 +1,8 @@
 //! What selection knows of the machines that the ranks run on.
 
 use super::SelectError;
-use msccl_compiler::cost::{Host, Topology};
 use msccl_compiler::limits;
+use msccl_cost::{Host, Topology};
 
 /// Blocks that one H100 keeps resident.
 const GPU_BLOCKS: usize = 264;

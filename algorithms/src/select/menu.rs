@@ -3,8 +3,8 @@
 use super::offer::{Builder, Candidate, Offer, Standing, Written};
 use super::survey::Survey;
 use super::{Fabric, SelectError, Settings, files};
-use msccl_compiler::cost::Topology;
 use msccl_compiler::{Placement, Schedule};
+use msccl_cost::Topology;
 use std::sync::Arc;
 
 /// What the caller knows, alike on every rank, of whether the peers' buffers can be reached.

@@ -1,10 +1,10 @@
 //! The ways in which one schedule can run one kind of call.
 
 use super::{Fabric, Settings};
-use msccl_compiler::cost::{Estimate, Topology};
 use msccl_compiler::{
     CollectiveKind, DIRECT_RANKS, Form, Placement, Protocol, Schedule, SizeRange, Variant, optimize,
 };
+use msccl_cost::{Estimate, Topology};
 use std::sync::Arc;
 
 /// A schedule in one form and protocol.

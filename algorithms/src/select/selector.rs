@@ -6,8 +6,8 @@ use super::offer::{Builder, Candidate, Offer, Standing, Written};
 use super::settings::{Family, NAMES, TUNING_FILE};
 use super::survey::Survey;
 use super::{Explanation, Fabric, Reach, SelectError, Settings, TuningTable, builtins};
-use msccl_compiler::cost::Topology;
 use msccl_compiler::{CollectiveKind, Placement, Rank};
+use msccl_cost::Topology;
 
 #[derive(Debug)]
 pub struct Selector {

@@ -3,8 +3,8 @@
 use super::Prediction;
 use crate::topology::Machine;
 use crate::{output, size};
-use msccl_compiler::cost::{LinkUse, Message, StepTime, Timeline};
 use msccl_compiler::{Span, StepRef};
+use msccl_cost::{LinkUse, Message, StepTime, Timeline};
 use serde_json::{Value, json};
 use std::collections::BTreeMap;
 use std::io::{self, Write};

@@ -1,8 +1,8 @@
 //! What the timeline draws: steps in lanes, and tracks that give them times.
 
 use super::listing::Listing;
-use msccl_compiler::cost::{Message, StepTime};
 use msccl_compiler::{BlockId, Operand, Program, Rank, Step, StepRef, plan};
+use msccl_cost::{Message, StepTime};
 use serde::Serialize;
 
 /// A track drops its later tiles to stay near this many bars.

@@ -12,8 +12,8 @@ use crate::topology::{self, Machine};
 use crate::trace::Recording;
 use crate::{output, progress, report, size};
 use msccl_algorithms::{LoadError, LoadOptions, Loaded, Reach};
-use msccl_compiler::cost::{self, SimulateOptions, Topology};
 use msccl_compiler::{Placement, Protocol, Schedule, Variant};
+use msccl_cost::{SimulateOptions, Topology};
 use page::Page;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -74,7 +74,7 @@ pub fn run(args: &Args) -> Outcome {
         let call = args.call(&schedule, &topology, recording.as_ref())?;
         let options =
             SimulateOptions { bytes: call.bytes, protocol: call.protocol, timeline: true };
-        let simulation = cost::simulate(&call.variant, &topology, options);
+        let simulation = msccl_cost::simulate(&call.variant, &topology, options);
         let mut page = Page::proved(&schedule, &warnings, &call);
         page.add_prediction(&call, &simulation, &machine.name, &topology);
         recording.iter().try_for_each(|recording| page.add_trace(recording))?;

@@ -11,8 +11,8 @@ use crate::failure::{Failure, Outcome};
 use crate::size;
 use crate::trace::Recording;
 use msccl_algorithms::Rejection;
-use msccl_compiler::cost::{self, Simulation, Topology};
 use msccl_compiler::{Diagnostic, Form, Header, Protocol, Rank, Schedule, Severity, Verified};
+use msccl_cost::{Simulation, Topology};
 use serde::Serialize;
 use std::io::{self, Write};
 
@@ -139,7 +139,8 @@ impl Page {
         let Simulation { time_us, tiles, critical_path, .. } = simulation;
         self.facts.push(("predicted", format!("{time_us:.2} µs")));
         let shape = call.variant.program().shape();
-        if let Some(bounds) = cost::lower_bounds(shape, call.placement, topology, call.bytes) {
+        if let Some(bounds) = msccl_cost::lower_bounds(shape, call.placement, topology, call.bytes)
+        {
             let bound_us = bounds.latency_us.max(bounds.bandwidth_us);
             self.facts.push(("lower bound", format!("{bound_us:.2} µs")));
         }

@@ -1,8 +1,8 @@
 //! Times that no schedule of a collective can beat on a topology.
 
-use super::Topology;
-use super::workload::buffer_chunks;
-use crate::{Collective, Placement, Rank, Shape};
+use crate::Topology;
+use crate::workload::buffer_chunks;
+use msccl_compiler::{Collective, Placement, Rank, Shape};
 use msccl_topology::us_per_byte;
 use std::ops::Range;
 

@@ -1,7 +1,7 @@
 //! Finds the transfers between ranks that no link, switch or network joins.
 
-use super::Topology;
-use crate::{Code, Diagnostic, Operand, Program, Rank, StepRef};
+use crate::Topology;
+use msccl_compiler::{Code, Diagnostic, Operand, Program, Rank, StepRef};
 use std::collections::BTreeMap;
 
 /// Pairs that get a warning of their own.
@@ -15,8 +15,8 @@ pub fn check_paths(program: &Program, topology: &Topology) -> Vec<Diagnostic> {
         let operands =
             step.transfers.iter().flat_map(|it| it.sources.iter().chain(&it.destinations));
         for operand in operands {
-            let (Operand::Chunks(crate::Slot { rank: peer, .. }) | Operand::Link { peer, .. }) =
-                *operand;
+            let (Operand::Chunks(msccl_compiler::Slot { rank: peer, .. })
+            | Operand::Link { peer, .. }) = *operand;
             pairs.entry((at.rank.min(peer), at.rank.max(peer))).or_insert(at);
         }
     }

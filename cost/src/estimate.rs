@@ -6,10 +6,10 @@
 //! A rank whose part is over may start the next call, so the time is that of one call among many.
 //! Levels that are alike are kept once, so a ring of any length costs a few multiplications.
 
-use super::pace::Pace;
-use super::workload::{Chunks, Load, Outline, Task, Workload, starts};
-use super::{Parameters, Topology};
-use crate::{Protocol, Variant};
+use crate::pace::Pace;
+use crate::workload::{Chunks, Load, Outline, Task, Workload, starts};
+use crate::{Parameters, Topology};
+use msccl_compiler::{Protocol, Variant};
 use msccl_topology::{LinkId, us_per_byte};
 use std::collections::BTreeSet;
 

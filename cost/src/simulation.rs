@@ -1,6 +1,6 @@
 //! What a simulation found. Times are microseconds from the start of the call.
 
-use crate::{Rank, StepRef};
+use msccl_compiler::{Rank, StepRef};
 
 #[derive(Clone, Debug)]
 pub struct Simulation {

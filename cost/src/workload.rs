@@ -1,13 +1,13 @@
 //! A program on a topology, without sizes: what each step moves, over which links, and who waits.
 
-use super::Topology;
-use crate::{Channel, Form, Operand, Placement, Program, Rank, Shape, StepRef, Variant};
+use crate::Topology;
+use msccl_compiler::{Channel, Form, Operand, Placement, Program, Rank, Shape, StepRef, Variant};
 use msccl_topology::Routes;
 use std::ops::Range;
 
 /// One step. Amounts are in chunks.
 #[derive(Clone, Debug)]
-pub(super) struct Task {
+pub(crate) struct Task {
     pub at: StepRef,
     pub ends_block: bool,
     pub load: Load,
@@ -22,7 +22,7 @@ pub(super) struct Task {
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub(super) struct Chunks {
+pub(crate) struct Chunks {
     pub plain: f32,
     /// In messages, which a protocol may widen.
     pub messages: f32,
@@ -37,7 +37,7 @@ impl std::ops::Add for Chunks {
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub(super) struct Load {
+pub(crate) struct Load {
     pub read: Chunks,
     pub written: Chunks,
 }
@@ -50,7 +50,7 @@ impl Load {
 
 /// All that one step sends to one peer, or reads from it. It counts as one message on each link.
 #[derive(Clone, Debug)]
-pub(super) struct Flow {
+pub(crate) struct Flow {
     pub task: u32,
     pub peer: Rank,
     pub pulled: bool,
@@ -60,7 +60,7 @@ pub(super) struct Flow {
 
 /// A step that must end before one of another block starts.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Edge {
+pub(crate) struct Edge {
     pub from: u32,
     pub to: u32,
     /// None for a bare wait.
@@ -70,7 +70,7 @@ pub(super) struct Edge {
 
 /// What decides a program's tiles and rates.
 #[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Outline {
+pub(crate) struct Outline {
     pub loop_chunks: f64,
     /// The most steps, and the most fences, in a block.
     pub steps: f64,
@@ -92,7 +92,7 @@ pub(super) struct Outline {
     pub ends: f64,
 }
 
-pub(super) struct Workload {
+pub(crate) struct Workload {
     /// By rank, block and position.
     pub tasks: Vec<Task>,
     pub flows: Vec<Flow>,
@@ -273,13 +273,13 @@ impl Workload {
 }
 
 /// The memory of a rank's input and output together.
-pub(super) fn buffer_chunks(shape: &Shape, rank: Rank, placement: Placement) -> f64 {
+pub(crate) fn buffer_chunks(shape: &Shape, rank: Rank, placement: Placement) -> f64 {
     let (input, output) = (shape.input_chunks(rank), shape.output_chunks(rank));
     f64::from(if placement == Placement::InPlace { input.max(output) } else { input + output })
 }
 
 /// For keys that are sorted and below `count`, where each one's run starts, and then the end.
-pub(super) fn starts(keys: impl Iterator<Item = u32>, count: usize) -> Vec<u32> {
+pub(crate) fn starts(keys: impl Iterator<Item = u32>, count: usize) -> Vec<u32> {
     let mut starts = vec![0; count + 1];
     keys.for_each(|key| starts[key as usize + 1] += 1);
     (0..count).for_each(|key| starts[key + 1] += starts[key]);
@@ -295,7 +295,7 @@ struct Numbering {
 impl Numbering {
     fn new(program: &Program) -> Self {
         let mut tasks = 0;
-        let mut number = |block: &crate::Block| {
+        let mut number = |block: &msccl_compiler::Block| {
             tasks += block.steps.len();
             (tasks - block.steps.len()) as u32
         };

@@ -1,15 +1,15 @@
 //! What a program's parts cost at one size and protocol. The simulator and the estimate both take
 //! every time from here, except those of the links.
 
-use super::Parameters;
-use super::workload::{Chunks, Load, Outline};
-use crate::Protocol;
+use crate::Parameters;
+use crate::workload::{Chunks, Load, Outline};
+use msccl_compiler::Protocol;
 use msccl_topology::us_per_byte;
 
 /// The least of a chunk that a tile takes, however little staging memory there is.
 const LEAST_TILE_BYTES: f64 = 128.0;
 
-pub(super) struct Pace {
+pub(crate) struct Pace {
     pub tiles: f64,
     /// One chunk's share of a tile, plain and in a message.
     pub plain_bytes: f64,

@@ -7,6 +7,9 @@
 //!
 //! Only addition, multiplication and division go into a time, so every host gets the same bits.
 
+#![forbid(unsafe_code)]
+#![deny(clippy::print_stdout, clippy::print_stderr, clippy::exit)]
+
 mod bounds;
 mod estimate;
 mod pace;

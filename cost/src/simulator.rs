@@ -10,11 +10,11 @@
 //! receiver has finished the tile before last. The column slices of a tile count as one wide block.
 //! The cost is about n log n in steps and flows, times the tiles that fit the event budget.
 
-use super::Topology;
-use super::pace::Pace;
-use super::simulation::{CriticalStep, LinkUse, Message, Simulation, StepTime, Timeline};
-use super::workload::{Edge, Workload, starts};
-use crate::{Protocol, Variant};
+use crate::Topology;
+use crate::pace::Pace;
+use crate::simulation::{CriticalStep, LinkUse, Message, Simulation, StepTime, Timeline};
+use crate::workload::{Edge, Workload, starts};
+use msccl_compiler::{Protocol, Variant};
 use msccl_topology::{LinkId, us_per_byte};
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BinaryHeap};
