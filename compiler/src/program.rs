@@ -149,10 +149,22 @@ impl SizeRange {
 pub struct Header {
     pub name: String,
     pub shape: Shape,
+    /// The chunks that the author cut a segment into, if instances have since split them or the
+    /// optimiser has merged them. Their borders decide the order in which an element is summed.
+    pub authored_chunks: Option<u32>,
     /// The author's preference.
     pub protocol: Protocol,
     pub sizes: SizeRange,
     pub span: Span,
+}
+
+impl Header {
+    /// The header of the same schedule in finer or coarser chunks.
+    pub(crate) fn rechunked(&self, shape: Shape) -> Header {
+        let authored = self.authored_chunks.unwrap_or(self.shape.segment_chunks);
+        let authored_chunks = Some(authored).filter(|&it| it != shape.segment_chunks);
+        Header { shape, authored_chunks, ..self.clone() }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -28,8 +28,8 @@ mod waits;
 pub use replicate::replicate;
 
 use crate::{
-    Channel, Dataflow, Diagnostic, Header, Operand, Placement, Program, Rank, RankProgram, Slot,
-    Span, Transfer, parallel,
+    Channel, Dataflow, Diagnostic, Operand, Placement, Program, Rank, RankProgram, Slot, Span,
+    Transfer, parallel,
 };
 use smallvec::SmallVec;
 
@@ -80,7 +80,7 @@ pub fn lower(
         let blocks = waits::synchronise(work, &homes, &memory, rank);
         ranks.push(RankProgram { scratch_chunks: memory.scratch_chunks, blocks, span });
     }
-    let header = Header { shape, ..dataflow.header.clone() };
+    let header = dataflow.header.rechunked(shape);
     Ok(Program { header, placements: vec![placement], ranks })
 }
 

@@ -8,8 +8,8 @@ use super::check::{self, gcd};
 use super::instances::{scale, scale_shape};
 use super::local_slots;
 use crate::{
-    Block, BlockId, Channel, Code, Diagnostic, Header, Operand, Program, RankProgram, Step,
-    StepRef, Transfer, limits,
+    Block, BlockId, Channel, Code, Diagnostic, Operand, Program, RankProgram, Step, StepRef,
+    Transfer, limits,
 };
 
 /// Steps in all copies together.
@@ -35,7 +35,7 @@ pub fn replicate(program: &Program, instances: u16) -> Result<Program, Vec<Diagn
     });
     let shape = scale_shape(program.shape(), copier.instances);
     Ok(Program {
-        header: Header { shape, ..program.header.clone() },
+        header: program.header.rechunked(shape),
         placements: program.placements.clone(),
         ranks: ranks.collect(),
     })

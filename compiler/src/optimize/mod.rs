@@ -22,7 +22,7 @@ mod schedule;
 pub use provenance::{ChunkFacts, Provenance};
 pub use routes::{Hop, Origin, Routes};
 
-use crate::{Code, Diagnostic, Header, Placement, Program, Shape, Verified, verify};
+use crate::{Code, Diagnostic, Placement, Program, Shape, Verified, verify};
 use graph::Graph;
 use std::fmt;
 use std::sync::Arc;
@@ -129,7 +129,7 @@ pub fn optimize(
 
     let operations = operations::form(&graph, &outputs, grain, form, shape.ranks);
     let ranks = schedule::schedule(operations, &shape, placements.contains(&Placement::InPlace));
-    let header = Header { shape, ..header.clone() };
+    let header = header.rechunked(shape);
     let program = Arc::new(Program { header, placements: placements.to_vec(), ranks });
 
     let mut proofs = Vec::new();

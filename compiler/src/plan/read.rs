@@ -61,6 +61,7 @@ impl<'a> Reader<'a> {
                 ranks: plan.ranks,
                 segment_chunks: program.segment_chunks,
             },
+            authored_chunks: None,
             protocol: plan.protocol.parse().map_err(|cause| self.header_fault(cause))?,
             sizes: SizeRange { min: plan.min_bytes, max: plan.max_bytes },
             span: self.header_span(),

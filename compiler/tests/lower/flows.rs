@@ -36,6 +36,7 @@ impl Flow {
         let header = Header {
             name: "test".into(),
             shape: Shape { collective, ranks: ranks as usize, segment_chunks },
+            authored_chunks: None,
             protocol: Default::default(),
             sizes: Default::default(),
             span: Span::NONE,

@@ -35,6 +35,7 @@ pub fn case(seed: u64) -> (Dataflow, LowerOptions) {
     let header = Header {
         name: format!("random_{seed}"),
         shape,
+        authored_chunks: None,
         protocol: Default::default(),
         sizes: Default::default(),
         span: Span::NONE,

@@ -68,7 +68,8 @@ pub fn program(collective: Collective, segment_chunks: u32, ranks: Vec<Vec<Vec<S
     };
     let ranks = ranks.into_iter().map(rank).collect();
     let (protocol, sizes) = (Protocol::Simple, SizeRange::default());
-    let header = Header { name: "test".into(), shape, protocol, sizes, span };
+    let header =
+        Header { name: "test".into(), shape, authored_chunks: None, protocol, sizes, span };
     Program { header, placements: vec![Placement::OutOfPlace], ranks }
 }
 

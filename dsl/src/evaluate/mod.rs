@@ -99,7 +99,8 @@ impl<'t> Machine<'t> {
             Arc::make_mut(custom).postcondition = Some(self.postcondition.into_iter().collect());
         }
         let Settings { protocol, sizes, .. } = self.settings;
-        let header = Header { name: name.to_owned(), shape, protocol, sizes, span };
+        let header =
+            Header { name: name.to_owned(), shape, authored_chunks: None, protocol, sizes, span };
         Ok(Dataflow { header, scratch_chunks, assignments: self.assignments })
     }
 

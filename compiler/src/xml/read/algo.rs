@@ -84,7 +84,11 @@ impl Algo {
         });
         let ranks = ranks.collect();
         let Algo { name, protocol, span, placements, .. } = self;
-        Ok(Program { header: Header { name, shape, protocol, sizes, span }, placements, ranks })
+        Ok(Program {
+            header: Header { name, shape, authored_chunks: None, protocol, sizes, span },
+            placements,
+            ranks,
+        })
     }
 
     /// Out of place, the smaller buffer is as large as some rank declares it.
