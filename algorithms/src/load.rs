@@ -3,13 +3,16 @@
 use crate::{Builtin, source};
 use msccl_compiler::{
     Code, CollectiveKind, Diagnostic, FileId, LowerOptions, Placement, Program, Protocol, Rank,
-    Schedule, Severity, Sources, Verified, fuse, limits, lower_each, plan, replicate, verify, xml,
+    Schedule, Severity, Sources, fuse, limits, lower_each, plan, replicate, verify, xml,
 };
 use msccl_dsl::Algorithm;
 use std::io::{self, Read};
 use std::path::Path;
 use std::sync::Arc;
 use std::{fmt, fs};
+
+/// How the fault of a schedule that is sound, but for another rank count, begins.
+pub(crate) const OTHER_RANKS: &str = "the schedule is for";
 
 /// What the user says about a schedule besides its name.
 #[derive(Clone, Debug, Default)]
@@ -177,7 +180,10 @@ impl Loader<'_> {
             .map_err(|faults| self.reject(faults, None))?;
         self.warnings = warnings;
         // Faults are found in the program as written, where each step is one line of the file.
-        let as_written = self.prove(vec![program])?;
+        let guess = program.shape().collective.root();
+        let guess = guess.filter(|_| root.is_none() && !xml::states_root(text, file));
+        let as_written = self.prove(vec![program]).map_err(|it| mention_guess(it, guess))?;
+        // The first program still has any copies onto themselves, which the next proof drops again.
         let Some(fused) = fuse(as_written.proofs()[0].program()) else { return Ok(as_written) };
         drop(as_written);
         self.prove(vec![fused])
@@ -220,9 +226,8 @@ impl Loader<'_> {
     /// Cuts a schedule that was already a program into the instances that the options ask for.
     fn replicated(&self, schedule: Schedule) -> Result<Schedule, LoadError> {
         let Some(instances @ 2..) = self.options.instances else { return Ok(schedule) };
-        let mut programs: Vec<_> = schedule.proofs().iter().map(Verified::program).collect();
-        programs.dedup_by(|one, other| Arc::ptr_eq(one, other));
-        let copies: Result<_, _> = programs.iter().map(|it| replicate(it, instances)).collect();
+        let copies: Result<_, _> =
+            schedule.programs().map(|it| replicate(&it, instances)).collect();
         self.prove(copies.map_err(|faults| self.reject(faults, None))?)
     }
 
@@ -255,7 +260,7 @@ impl Loader<'_> {
         let Some(wanted) = options.ranks.filter(|wanted| *wanted != shape.ranks) else {
             return Ok(());
         };
-        let message = format!("the schedule is for {} ranks, not {wanted}", shape.ranks);
+        let message = format!("{OTHER_RANKS} {} ranks, not {wanted}", shape.ranks);
         let fault = Diagnostic::error(Code::Shape, message).label(program.header.span, "here");
         Err(self.reject(vec![fault], None))
     }
@@ -265,6 +270,21 @@ impl Loader<'_> {
         let sources = self.sources.clone();
         LoadError::Rejected(Box::new(Rejection { diagnostics, sources, program }))
     }
+}
+
+/// A wrong guess of an XML file's root shows as other faults, so the first of them names the guess.
+fn mention_guess(mut error: LoadError, guess: Option<Rank>) -> LoadError {
+    if let (LoadError::Rejected(rejection), Some(root)) = (&mut error, guess)
+        && let Some(fault) =
+            rejection.diagnostics.iter_mut().find(|it| it.severity == Severity::Error)
+    {
+        let note = format!(
+            "the file names no root, so it was taken to be rank {root}; \
+             give another with --root, or with `root` in the `algo` element"
+        );
+        fault.help = Some(fault.help.take().map_or(note.clone(), |help| format!("{help}\n{note}")));
+    }
+    error
 }
 
 /// A missing file may be a misspelt built-in.

@@ -20,6 +20,7 @@ mod parallel;
 pub mod plan;
 mod program;
 mod schedule;
+mod self_copies;
 mod source;
 mod verify;
 pub mod xml;

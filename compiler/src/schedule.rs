@@ -1,8 +1,10 @@
 //! A whole schedule: one proved program for each placement that it serves.
 
+use crate::self_copies::without_self_copies;
 use crate::{
     Code, Diagnostic, Header, Placement, Program, Shape, Sources, Span, Verified, parallel, verify,
 };
+use std::borrow::Cow;
 use std::sync::Arc;
 
 #[derive(Clone, Debug)]
@@ -13,7 +15,8 @@ pub struct Schedule {
 
 impl Schedule {
     /// Proves each program for each placement that it claims. A fault of both placements is given
-    /// once, and a fault of only one of them says which.
+    /// once, and a fault of only one of them says which. An in-place program that races is tried
+    /// again without its copies of chunks onto themselves.
     pub fn prove(
         programs: impl IntoIterator<Item = impl Into<Arc<Program>>>,
         sources: Sources,
@@ -27,7 +30,7 @@ impl Schedule {
             vec![Diagnostic::error(Code::Shape, message).label(span, "this schedule")]
         })?;
         let (mut proofs, mut faults) = (Vec::new(), Vec::new());
-        let verdicts = parallel::map(&claims, |&(program, it)| verify(Arc::clone(program), it));
+        let verdicts = parallel::map(&claims, |&(program, it)| prove_one(program, it));
         for ((_, placement), verdict) in claims.into_iter().zip(verdicts) {
             match verdict {
                 Ok(proof) => {
@@ -52,6 +55,18 @@ impl Schedule {
         &self.proofs
     }
 
+    /// Each of its one or two programs, claiming just the placements that it was proved for.
+    pub fn programs(&self) -> impl Iterator<Item = Cow<'_, Program>> {
+        self.proofs.chunk_by(|one, other| Arc::ptr_eq(one.program(), other.program())).map(|same| {
+            let (program, placements) = (same[0].program(), same.iter().map(Verified::placement));
+            if program.placements.len() == same.len() {
+                Cow::Borrowed(&**program)
+            } else {
+                Cow::Owned(Program { placements: placements.collect(), ..Program::clone(program) })
+            }
+        })
+    }
+
     pub fn for_placement(&self, placement: Placement) -> Option<&Verified> {
         self.proofs.iter().find(|proof| proof.placement() == placement)
     }
@@ -59,6 +74,17 @@ impl Schedule {
     pub fn sources(&self) -> &Sources {
         &self.sources
     }
+}
+
+fn prove_one(program: &Arc<Program>, placement: Placement) -> Result<Verified, Vec<Diagnostic>> {
+    verify(Arc::clone(program), placement).or_else(|faults| {
+        let races =
+            placement == Placement::InPlace && faults.iter().any(|it| it.code == Code::Race);
+        match races.then(|| without_self_copies(program)).flatten() {
+            Some(simpler) => verify(Arc::new(simpler), placement),
+            None => Err(faults),
+        }
+    })
 }
 
 /// A schedule serves one placement or both, with one collective.

@@ -4,7 +4,7 @@ mod read;
 mod step_type;
 mod write;
 
-pub use read::{ReadOptions, read};
+pub use read::{ReadOptions, read, states_root};
 pub use write::{Target, write};
 
 /// The `maxBytes` that stands for no upper end where 0 may not.

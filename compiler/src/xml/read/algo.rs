@@ -3,11 +3,12 @@
 use super::ReadOptions;
 use super::findings::{Fault, Findings};
 use super::gpu::Gpu;
+use super::infer;
 use super::tags::{Element, Tag};
 use crate::xml::UNBOUNDED_BYTES;
 use crate::{
     Buffer, Code, Collective, CollectiveKind, Custom, Diagnostic, Header, Operand, Placement,
-    Program, Protocol, Rank, RankProgram, Shape, SizeRange, Span, Transfer, limits,
+    Program, Protocol, Rank, RankProgram, Shape, SizeRange, Span, limits,
 };
 use std::sync::Arc;
 
@@ -69,9 +70,14 @@ impl Algo {
     }
 
     pub fn assemble(self, gpus: Vec<Gpu>, findings: &mut Findings) -> Result<Program, Fault> {
-        let root = self.root.unwrap_or_else(|| infer_root(self.kind, &gpus));
-        let collective = Collective::standard(self.kind, root)
-            .unwrap_or_else(|| Collective::Custom(Arc::new(self.custom(&gpus))));
+        let root = self.root.unwrap_or_else(|| infer::root(self.kind, &self.placements, &gpus));
+        let declared = infer::declared_sizes(self.loop_chunks, &gpus);
+        let shares_memory = self.placements.contains(&Placement::InPlace);
+        let collective = Collective::standard(self.kind, root).unwrap_or_else(|| {
+            let (input_chunks, output_chunks) = (self.loop_chunks, self.loop_chunks);
+            let whole = Custom { input_chunks, output_chunks, postcondition: None };
+            Collective::Custom(Arc::new(if shares_memory { whole } else { declared.clone() }))
+        });
         let (segment_chunks, sizes) = self.chunking(&gpus)?;
         let shape = Shape { collective, ranks: self.ranks, segment_chunks };
         let in_place_only = self.placements == [Placement::InPlace];
@@ -84,26 +90,15 @@ impl Algo {
         });
         let ranks = ranks.collect();
         let Algo { name, protocol, span, placements, .. } = self;
-        Ok(Program {
+        let mut program = Program {
             header: Header { name, shape, authored_chunks: None, protocol, sizes, span },
             placements,
             ranks,
-        })
-    }
-
-    /// Out of place, the smaller buffer is as large as some rank declares it.
-    fn custom(&self, gpus: &[Gpu]) -> Custom {
-        let input = gpus.iter().map(|gpu| gpu.input_chunks).max().unwrap_or(0);
-        let output = gpus.iter().map(|gpu| gpu.output_chunks).max().unwrap_or(0);
-        let shared = self.placements.contains(&Placement::InPlace);
-        let size = |own: u32, other: u32| {
-            if shared || own >= other { self.loop_chunks } else { own.min(self.loop_chunks) }
         };
-        Custom {
-            input_chunks: size(input, output),
-            output_chunks: size(output, input),
-            postcondition: None,
+        if shares_memory && self.kind == CollectiveKind::Custom {
+            infer::narrow_in_place(&mut program, declared);
         }
+        Ok(program)
     }
 
     /// The chunks in a segment, and the size range in bytes of the larger buffer.
@@ -186,25 +181,6 @@ fn sizes(tag: &Tag<'_>) -> Result<SizeRange, Fault> {
         return Err(fault.help("no call could match; 0 means that there is no upper end").into());
     }
     Ok(SizeRange { min, max })
-}
-
-/// Every other rank must receive all its result (or send all its share), and the root need not, so
-/// the root is the rank that does so least. A wrong guess can only make the proof fail.
-fn infer_root(kind: CollectiveKind, gpus: &[Gpu]) -> Rank {
-    if !kind.is_rooted() {
-        return Rank(0);
-    }
-    let spreads = matches!(kind, CollectiveKind::Broadcast | CollectiveKind::Scatter);
-    let traffic = |transfer: &Transfer| {
-        let side = if spreads { &transfer.sources } else { &transfer.destinations };
-        let links = side.iter().filter(|it| matches!(it, Operand::Link { .. })).count();
-        links as u64 * u64::from(transfer.count)
-    };
-    let total = |gpu: &Gpu| -> u64 {
-        let steps = gpu.program.blocks.iter().flat_map(|block| &block.steps);
-        steps.flat_map(|step| &step.transfers).map(traffic).sum()
-    };
-    Rank::new((0..gpus.len()).min_by_key(|&rank| total(&gpus[rank])).unwrap_or(0))
 }
 
 /// Away from the root, an in-place broadcast or reduce has one buffer that a file may call by

@@ -8,6 +8,7 @@
 mod algo;
 mod findings;
 mod gpu;
+mod infer;
 mod portability;
 mod step;
 mod tags;
@@ -36,6 +37,12 @@ pub fn read(
     let mut findings = Findings::default();
     let program = document(&mut Tags::new(text, file), options, &mut findings);
     findings.conclude(program)
+}
+
+/// Whether a file that [`read`] took names its root, which is otherwise inferred.
+pub fn states_root(text: &str, file: FileId) -> bool {
+    let mut tags = Tags::new(text, file);
+    tags.root(&algo::ELEMENT, &mut Findings::default()).is_ok_and(|tag| tag.has("root"))
 }
 
 fn document(

@@ -18,11 +18,11 @@ mod target;
 pub use target::Target;
 
 use super::step_type::StepType;
+use crate::self_copies::without_self_copies;
 use crate::{
-    Buffer, Channel, Code, Collective, CollectiveKind, Diagnostic, Header, Operand, Placement,
-    Program, Rank, Shape, Slot, Sources, Span, Verified, limits, verify,
+    Buffer, Channel, Code, CollectiveKind, Diagnostic, Header, Operand, Placement, Program, Rank,
+    Schedule, Shape, Slot, Sources, Span, Verified, limits,
 };
-use std::sync::Arc;
 
 type Fault = Box<Diagnostic>;
 
@@ -142,7 +142,7 @@ fn choose<'a>(
     let cause = match others {
         [] => None,
         _ if target == Target::Msccl => Some("a file for msccl serves one placement"),
-        _ if others.iter().all(|it| it.program().same_steps(first.program())) => None,
+        _ if others.iter().all(|it| serves_as(first.program(), it)) => None,
         _ => Some("each placement has its own program"),
     };
     let Some(cause) = cause else {
@@ -152,6 +152,13 @@ fn choose<'a>(
     let help = "choose with --in-place or --out-of-place, and write a file for each";
     warnings.push(Diagnostic::warning(Code::Portability, message).help(help));
     Ok((first.program(), vec![first.placement()]))
+}
+
+/// Whether a file with `program` is proved as `proof` in that proof's placement.
+fn serves_as(program: &Program, proof: &Verified) -> bool {
+    program.same_steps(proof.program())
+        || proof.placement() == Placement::InPlace
+            && without_self_copies(program).is_some_and(|it| it.same_steps(proof.program()))
 }
 
 /// Reads the text as any other file and proves it for each placement. Gives one of the proofs.
@@ -166,19 +173,33 @@ fn prove_text(text: &str, document: &Document) -> Result<Verified, Fault> {
         Box::new(Diagnostic::error(Code::Portability, message).help("emit a JSON plan"))
     };
     let collective = &document.header.shape.collective;
-    let options = super::ReadOptions { collective: None, root: collective.root() };
     // The spans are never shown, so the file needs no text.
     let file = Sources::default().add("", "");
-    let (mut program, warnings) = super::read(text, file, options).map_err(unproved)?;
+    let (mut program, warnings) =
+        super::read(text, file, super::ReadOptions::default()).map_err(unproved)?;
     if !warnings.is_empty() {
         return Err(unproved(warnings));
     }
-    if let Collective::Custom(_) = collective {
-        program.header.shape.collective = collective.clone();
+    if !same_buffers(program.shape(), &document.header.shape) {
+        return Err(unproved(vec![Diagnostic::error(
+            Code::Shape,
+            "it would be read with other buffers than the schedule has",
+        )]));
     }
-    let program = Arc::new(program);
-    let proofs = program.placements.iter().map(|&it| verify(Arc::clone(&program), it));
-    Ok(proofs.collect::<Result<Vec<_>, _>>().map_err(unproved)?.swap_remove(0))
+    // Only the postcondition can still differ.
+    program.header.shape.collective = collective.clone();
+    let schedule = Schedule::prove([program], Sources::default()).map_err(unproved)?;
+    Ok(schedule.proofs()[0].clone())
+}
+
+fn same_buffers(one: &Shape, other: &Shape) -> bool {
+    let outline = |it: &Shape| {
+        let root = it.collective.root();
+        let rank = root.unwrap_or_default();
+        let chunks = [it.segment_chunks, it.input_chunks(rank), it.output_chunks(rank)];
+        (it.collective.kind(), root, it.ranks, chunks)
+    };
+    outline(one) == outline(other)
 }
 
 /// Tells which names may stand for one memory, in the placements that the file serves.

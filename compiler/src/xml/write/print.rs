@@ -46,7 +46,8 @@ impl Document {
         ];
         f.write_str("<algo")?;
         attributes.iter().try_for_each(|(name, value)| write!(f, r#" {name}="{value}""#))?;
-        if let (Target::Native, Some(root)) = (self.target, shape.collective.root()) {
+        // Upstream passes over an attribute that it does not know.
+        if let Some(root) = shape.collective.root() {
             write!(f, r#" root="{root}""#)?;
         }
         f.write_str(">\n")
