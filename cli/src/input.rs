@@ -1,7 +1,7 @@
 //! The arguments that name a schedule, which commands share by flattening.
 
 use crate::failure::Outcome;
-use crate::{progress, report};
+use crate::{output, progress, report};
 use msccl_algorithms::{LoadError, LoadOptions, Loaded, Stage, load_with_progress};
 use msccl_compiler::{CollectiveKind, Protocol, Rank, Schedule};
 
@@ -62,7 +62,7 @@ impl LoadArgs {
 
 /// Loads a schedule, with progress on a terminal. It prints no diagnostics.
 pub fn load(file: &str, options: &LoadOptions) -> Result<Loaded, LoadError> {
-    progress::during(file, |bar| {
+    let outcome = progress::during(file, |bar| {
         load_with_progress(file, options, &|stage| {
             bar.set_message(match stage {
                 Stage::Reading => "reading",
@@ -71,7 +71,13 @@ pub fn load(file: &str, options: &LoadOptions) -> Result<Loaded, LoadError> {
                 Stage::Verifying => "verifying",
             });
         })
-    })
+    });
+    match &outcome {
+        Ok(loaded) => output::protect_sources(loaded.schedule.sources()),
+        Err(LoadError::Rejected(rejection)) => output::protect_sources(&rejection.sources),
+        Err(_) => {}
+    }
+    outcome
 }
 
 fn parse_define(text: &str) -> Result<(String, i64), String> {

@@ -23,6 +23,7 @@ fn code(dtype: DataType) -> String {
 
 /// `dtype`, if given, must be the file's, or one that NumPy lacks and whose bits the file holds.
 pub fn read(path: &Path, dtype: Option<DataType>) -> Outcome<Rows> {
+    output::protect(path);
     parse(path, dtype)
         .map_err(|problem| Failure::Usage(format!("cannot read `{}`: {problem}", path.display())))
 }

@@ -1,10 +1,13 @@
 //! Standard output, standard error, and files that are written whole or not at all.
 
+mod file;
+
+pub use file::{check_free, protect, protect_sources, to_file};
+
 use crate::failure::{Failure, Outcome};
 use serde::Serialize;
 use std::fmt::Display;
 use std::io::{self, BufWriter, Write};
-use std::path::Path;
 
 const BUFFER_BYTES: usize = 1 << 16;
 
@@ -45,32 +48,4 @@ pub fn table(out: &mut dyn Write, rows: &[impl AsRef<[String]>]) -> io::Result<(
             row.as_ref().iter().zip(&widths).map(|(cell, width)| format!("{cell:width$}  "));
         writeln!(out, "{}", padded.collect::<String>().trim_end())
     })
-}
-
-/// Streams to a new file that takes the place of `path` once it is complete.
-pub fn to_file(path: &Path, write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Outcome {
-    replace(path, write)
-        .map_err(|error| Failure::Usage(format!("cannot write `{}`: {error}", path.display())))
-}
-
-fn replace(path: &Path, write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> io::Result<()> {
-    let fill = |file: &std::fs::File| {
-        let mut out = BufWriter::with_capacity(BUFFER_BYTES, file);
-        write(&mut out).and_then(|()| out.flush())
-    };
-    let existing = path.metadata().ok();
-    // A pipe or a device, such as /dev/stdout, must stay what it is.
-    if existing.as_ref().is_some_and(|it| !it.is_file()) {
-        return fill(&std::fs::File::create(path)?);
-    }
-    let path = if existing.is_some() { path.canonicalize()? } else { std::path::absolute(path)? };
-    // Unlike the default temporary file, this gets the permissions of any new file.
-    let draft = tempfile::Builder::new()
-        .make_in(path.parent().unwrap_or(&path), |draft| std::fs::File::create_new(draft))?;
-    if let Some(existing) = existing {
-        draft.as_file().set_permissions(existing.permissions())?;
-    }
-    fill(draft.as_file())?;
-    draft.persist(&path)?;
-    Ok(())
 }

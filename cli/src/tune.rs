@@ -82,11 +82,18 @@ pub fn run(args: &Args) -> Outcome {
         .collect();
     let default_ranks = [ranks::job()?.map_or(8, |job| job.ranks)];
     let options = args.rank_args.options(None)?;
+    std::env::var_os("MSCCL_CONFIG").iter().for_each(output::protect);
+    if args.measurements.as_ref() == Some(&args.output) {
+        return Err(Failure::Usage("cannot write -o and --measurements to one file".into()));
+    }
 
     let (mut results, mut leads) = (None, true);
     for &count in if args.ranks.is_empty() { &default_ranks } else { &args.ranks[..] } {
         let ranks = args.rank_args.start(count, args.maxbytes as usize, &options)?;
         leads = ranks.leads();
+        let files = ranks.rigs[0].comm.selector().files();
+        files.iter().for_each(|file| output::protect_sources(file.schedule.sources()));
+        args.measurements.iter().chain([&args.output]).try_for_each(|it| output::check_free(it))?;
         let results = results.get_or_insert_with(|| Results {
             table: TuningBuilder::new(ranks.device().name()),
             rows: Vec::new(),

@@ -71,6 +71,10 @@ impl Sources {
         self.files.get(usize::from(file.0)).map(|file| file.name.as_str())
     }
 
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.files.iter().map(|file| file.name.as_str())
+    }
+
     pub fn text(&self, file: FileId) -> Option<&Arc<str>> {
         self.files.get(usize::from(file.0)).map(|file| &file.text)
     }

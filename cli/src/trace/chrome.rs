@@ -99,6 +99,7 @@ impl Recording {
     }
 
     pub fn read(path: &Path) -> Outcome<Recording> {
+        crate::output::protect(path);
         let name = path.display().to_string();
         let invalid = |why: String| {
             Failure::Usage(format!("`{name}` is not a trace of `msccl run --trace`: {why}"))
