@@ -5,8 +5,11 @@
 mod commands;
 mod emit;
 mod fuse;
+mod outputs;
 mod plans;
 mod reader;
+mod released;
+mod round_trip;
 mod upstream;
 
 use msccl_algorithms::{LoadError, LoadOptions, Loaded};
