@@ -72,7 +72,6 @@ fn instances_of_moves_of_several_chunks_are_right() {
 
 /// These move no chunk to another position, but treat a buffer's chunks differently.
 #[test]
-#[ignore = "fails: the executor rounds such a collective's chunks up, which moves their borders"]
 fn a_custom_collective_keeps_the_borders_of_its_chunks() {
     for (dataflow, options) in [172, 200].map(random::case) {
         assert_sequential(&dataflow, lower_each(&dataflow, &Placement::ALL, &options).unwrap());
