@@ -46,7 +46,7 @@ pub fn run(args: &Args) -> Outcome {
 /// Loads and proves the files that MSCCL_ALGO_DIR, MSCCL_XML_FILES and MSCCL_CONFIG name.
 fn load_environment(ranks: usize) -> Outcome<Selector> {
     let selector = Selector::new(&Settings::from_env()?, Fabric::cpu(ranks))?;
-    selector.notes().iter().for_each(output::note);
+    selector.warnings().iter().chain(selector.notes()).for_each(output::note);
     Ok(selector)
 }
 

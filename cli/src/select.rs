@@ -75,6 +75,7 @@ pub fn run(args: &Args) -> Outcome {
         bar.set_message("loading schedules");
         Selector::new(&settings, args.fabric.to_fabric(args.ranks))
     })?;
+    selector.warnings().iter().for_each(|line| output::note(format_args!("warning: {line}")));
     selector.notes().iter().for_each(|note| output::note(format_args!("note: {note}")));
     let Explanation { chosen, others } = progress::during(kind.name(), |bar| {
         bar.set_message("compiling candidates");

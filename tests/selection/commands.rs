@@ -116,3 +116,26 @@ fn check_warns_of_missing_paths_and_still_succeeds() {
     assert_mentions(&stderr, &["msccl::topology", "ranks 0 and 1", "cpu1"]);
     assert_eq!(msccl(&[], "check allreduce_ring --topology dgx-h100:2").2, "");
 }
+
+#[test]
+fn a_source_with_an_error_at_this_size_is_passed_over_with_that_error() {
+    let folder = Folder::new();
+    let source = |body: &str| format!("algorithm mine(ranks = 4): allgather {{\n{body}\n}}");
+    let copies = "for r in 0..ranks, p in 0..4 { output[p][r] = input[r] }";
+    let faulty = folder.add("faulty.msccl", source(copies));
+    let choosy = source(&format!("require ranks == 4, \"four only\"\n{copies}"));
+    let choosy = folder.add("choosy.msccl", choosy);
+    let files = format!("{faulty}:{choosy}:exchange.xml");
+    let vars = [("MSCCL_XML_FILES", &*files), ("NCCL_DEBUG", "INFO")];
+
+    let report = report(&vars, "select allgather --ranks 3 --bytes 3K");
+    let reasons: Vec<_> = each(&report["others"], "reason").flat_map(Value::as_str).collect();
+    assert_mentions(&reasons.join("\n"), &["faulty.msccl:2:", "four only"]);
+
+    let (status, _, log) = msccl(&vars, "bench allgather --ranks 3 --backend cpu -b 3K -e 3K");
+    assert_eq!(status, 0, "{log}");
+    let line = |file: &str| log.lines().find(|it| it.contains(file)).unwrap_or_default();
+    assert_mentions(line("faulty.msccl"), &["WARN", "passed over", "faulty.msccl:2:"]);
+    assert_mentions(line("choosy.msccl"), &["INFO", "passed over", "four only"]);
+    assert_mentions(line("exchange.xml"), &["INFO", "passed over", "it is for 2 ranks"]);
+}

@@ -3,6 +3,7 @@
 mod commands;
 mod files;
 mod menus;
+mod nccl_variables;
 mod simulator;
 mod topologies;
 mod tuning;

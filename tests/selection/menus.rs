@@ -126,12 +126,11 @@ fn a_mistyped_value_lists_the_valid_ones() {
         ("NCCL_PROTO", "LL,Simpel", "LL, LL128, Simple"),
         ("NCCL_PROTO", "allreduse:LL", "allreduce, allgather"),
         ("NCCL_PROTO", "allreduce:LL;Simple", "only the first entry"),
-        ("NCCL_PROTO", "^", "lists nothing"),
+        ("MSCCL_ALGO", "^", "lists nothing"),
         ("NCCL_ALGO", "Rnig", "Ring, Tree"),
         ("MSCCL_ALGO", "allreduce:allgather_ring", "allreduce_ring, allreduce_tree"),
         ("MSCCL_ALGO", "ring", "allgather_ring"),
         ("MSCCL_OPTIMIZE", "off", "0, 1"),
-        ("RCCL_MSCCL_ENABLE", "yes", "0, 1"),
     ] {
         assert_mentions(&refusal(&[(name, value)]), &[name, valid]);
     }
@@ -139,19 +138,9 @@ fn a_mistyped_value_lists_the_valid_ones() {
 
 #[test]
 fn a_call_that_nothing_may_run_says_why() {
-    let why = |var, fabric| {
-        let menu =
-            selector_on(&[var], fabric).unwrap().menu(AllGather, Rank(0), Placement::InPlace);
-        menu.unwrap_err().to_string()
-    };
-    assert_mentions(
-        &why(("NCCL_ALGO", "Tree"), Fabric::new(2)),
-        &["allgather_ring", "NCCL_ALGO=Tree"],
-    );
-    let torn_lines = Fabric { ll128: false, ..Fabric::new(2) };
-    assert_mentions(&why(("NCCL_PROTO", "LL128"), torn_lines), &["LL128", "not safe"]);
-    let on_cpu = selector_on(&[("NCCL_PROTO", "LL128")], Fabric::cpu(2)).unwrap();
-    assert!(on_cpu.menu(AllGather, Rank(0), Placement::InPlace).is_ok());
+    let all = "^allgather_ring,allgather_direct,allgather_doubling";
+    let menu = selector(&[("MSCCL_ALGO", all)]).menu(AllGather, Rank(0), Placement::InPlace);
+    assert_mentions(&menu.unwrap_err().to_string(), &["allgather_ring", "MSCCL_ALGO=^"]);
     for fabric in [
         Fabric::new(0),
         Fabric::new(5000),
@@ -177,6 +166,11 @@ fn one_schedule_runs_in_the_form_that_is_bound() {
     for (settings, fabric, complaint) in [
         (direct.clone().with_protocol(Protocol::Ll), Fabric::new(4), "Simple"),
         (direct, Fabric { direct: false, ..Fabric::new(4) }, "reach"),
+        (
+            Settings::default().with_protocol(Protocol::Ll128),
+            Fabric { ll128: false, ..Fabric::new(4) },
+            "not safe",
+        ),
         (written, Fabric { blocks: 2, ..Fabric::new(4) }, "resident blocks"),
         (Settings::default(), Fabric::new(5), "for 4 ranks"),
     ] {

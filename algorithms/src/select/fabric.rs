@@ -1,7 +1,7 @@
 //! What selection knows of the machines that the ranks run on.
 
 use super::SelectError;
-use msccl_compiler::limits;
+use msccl_compiler::{Protocol, limits};
 use msccl_cost::{Host, Topology};
 
 /// Blocks that one H100 keeps resident.
@@ -57,6 +57,16 @@ impl Fabric {
         let nodes = ranks.div_ceil(topology.ranks() / topology.nodes());
         let ranks_per_gpu = topology.ranks_per_gpu();
         Fabric { nodes, ranks_per_gpu, blocks: limits::BLOCKS + 1, ..Self::new(ranks) }
+    }
+
+    /// The protocols that are safe between these ranks.
+    pub(super) fn protocols(&self) -> Vec<Protocol> {
+        let is_safe = |protocol: &Protocol| match protocol {
+            Protocol::Simple => true,
+            Protocol::Ll => !self.networked,
+            Protocol::Ll128 => !self.networked && (self.ll128 || self.cpu),
+        };
+        Protocol::ALL.into_iter().filter(is_safe).collect()
     }
 
     /// The machine that the cost model takes this to be.

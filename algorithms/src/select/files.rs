@@ -2,8 +2,9 @@
 
 use super::settings::{ALGO_DIR, CONFIG, XML_FILES};
 use super::{Fabric, SelectError, Settings, config};
+use crate::load::OTHER_RANKS;
 use crate::{Builtin, LoadError, LoadOptions, Loaded, load};
-use msccl_compiler::{CollectiveKind, Rank, Schedule, SizeRange};
+use msccl_compiler::{Code, CollectiveKind, Rank, Schedule, Severity, SizeRange};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::Read;
 use std::path::Path;
@@ -17,6 +18,38 @@ pub struct ScheduleFile {
     /// The calls that it is chosen for: the schedule's own range, or its entry's in MSCCL_CONFIG.
     pub sizes: SizeRange,
     options: LoadOptions,
+    /// Why it could not be built for the communicator's ranks, if `schedule` is for another count.
+    misfit: Option<Misfit>,
+}
+
+#[derive(Clone, Debug)]
+pub(super) enum Misfit {
+    /// The file fixes its rank count, or requires another.
+    Meant(String),
+    /// The source takes any count, and has an error at this one.
+    Fault(String),
+}
+
+impl Misfit {
+    fn new(failure: &LoadError, own_ranks: usize) -> Misfit {
+        let LoadError::Rejected(rejection) = failure else {
+            return Misfit::Fault(failure.to_string());
+        };
+        let errors = rejection.diagnostics.iter().filter(|it| it.severity == Severity::Error);
+        let first = failure.to_string().lines().next().unwrap_or_default().to_owned();
+        match errors.map(|it| (it.code, &it.message)).next() {
+            Some((Code::Shape, message)) if message.starts_with(OTHER_RANKS) => {
+                Misfit::Meant(format!("it is for {own_ranks} ranks"))
+            }
+            Some((Code::Require, _)) => Misfit::Meant(first),
+            _ => Misfit::Fault(first),
+        }
+    }
+
+    pub fn reason(&self) -> &str {
+        let (Misfit::Meant(reason) | Misfit::Fault(reason)) = self;
+        reason
+    }
 }
 
 impl ScheduleFile {
@@ -26,6 +59,10 @@ impl ScheduleFile {
 
     pub(super) fn stem(&self) -> &str {
         Path::new(&self.path).file_stem().and_then(|it| it.to_str()).unwrap_or_default()
+    }
+
+    pub(super) fn misfit(&self) -> Option<&Misfit> {
+        self.misfit.as_ref()
     }
 
     fn text(&self) -> &str {
@@ -109,12 +146,13 @@ pub(super) fn load_all(
     let (ranks, nodes) = (Some(fabric.ranks), Some(fabric.nodes));
     let load_one = |(setting, path, protocol, sizes): (_, String, _, Option<SizeRange>)| {
         let options = LoadOptions { protocol, ranks, nodes, ..LoadOptions::default() };
-        let Loaded { schedule, warnings } =
-            (options.or_own_size(|options| load(&path, options)))
-                .map_err(|cause| SelectError::Load { setting, cause })?;
+        let (Loaded { schedule, warnings }, failure) = (options
+            .or_own_size_with_failure(|options| load(&path, options)))
+        .map_err(|cause| SelectError::Load { setting, cause })?;
         notes.extend(warnings.iter().map(|warning| format!("{path}: warning: {warning}")));
         let sizes = sizes.unwrap_or(schedule.header().sizes);
-        Ok(ScheduleFile { path, schedule: Arc::new(schedule), sizes, options })
+        let misfit = failure.map(|it| Misfit::new(&it, schedule.header().shape.ranks));
+        Ok(ScheduleFile { path, schedule: Arc::new(schedule), sizes, options, misfit })
     };
     wanted.into_iter().map(load_one).collect()
 }
@@ -126,14 +164,24 @@ impl LoadOptions {
         &self,
         load: impl Fn(&LoadOptions) -> Result<Loaded, LoadError>,
     ) -> Result<Loaded, LoadError> {
+        Ok(self.or_own_size_with_failure(load)?.0)
+    }
+
+    /// Also gives what the first attempt failed with, if the second one was needed.
+    fn or_own_size_with_failure(
+        &self,
+        load: impl Fn(&LoadOptions) -> Result<Loaded, LoadError>,
+    ) -> Result<(Loaded, Option<LoadError>), LoadError> {
         let disproved =
             |it: &LoadError| matches!(it, LoadError::Rejected(it) if it.program.is_some());
         let failure = match load(self) {
             Err(failure) if !disproved(&failure) => failure,
-            settled => return settled,
+            settled => return Ok((settled?, None)),
         };
         match load(&LoadOptions { ranks: None, nodes: None, ..self.clone() }) {
-            Ok(loaded) if Some(loaded.schedule.header().shape.ranks) != self.ranks => Ok(loaded),
+            Ok(loaded) if Some(loaded.schedule.header().shape.ranks) != self.ranks => {
+                Ok((loaded, Some(failure)))
+            }
             Err(fault) if disproved(&fault) => Err(fault),
             _ => Err(failure),
         }

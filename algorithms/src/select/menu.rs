@@ -109,7 +109,7 @@ impl Menu {
     }
 }
 
-pub(super) fn check_ranks(schedule: &Schedule, fabric: Fabric) -> Result<(), String> {
+fn check_ranks(schedule: &Schedule, fabric: Fabric) -> Result<(), String> {
     let ranks = schedule.header().shape.ranks;
     if ranks == fabric.ranks { Ok(()) } else { Err(format!("it is for {ranks} ranks")) }
 }

@@ -103,18 +103,14 @@ impl Builder<'_> {
     /// The author's preference first.
     fn protocols(&self, schedule: &Schedule) -> Result<Vec<Protocol>, String> {
         let header = schedule.header();
-        let mut allowed = Protocol::ALL.to_vec();
-        allowed.retain(|&it| self.settings.allows_protocol(header.shape.collective.kind(), it));
-        if allowed.is_empty() {
-            return Err("NCCL_PROTO allows no protocol".into());
-        }
-        allowed.retain(|&it| it == Protocol::Simple || !self.fabric.networked);
-        if allowed.is_empty() {
-            return Err("Simple is not allowed, and no other protocol runs across hosts".into());
-        }
-        allowed.retain(|&it| it != Protocol::Ll128 || self.fabric.ll128 || self.fabric.cpu);
-        if allowed.is_empty() {
-            return Err("only LL128 is allowed, and it is not safe between these ranks".into());
+        let usable = self.fabric.protocols();
+        let mut allowed = self.settings.protocols(header.shape.collective.kind(), &usable);
+        if let Some(bound) = self.settings.protocol.filter(|_| allowed.is_empty()) {
+            return Err(if self.fabric.networked {
+                format!("only {bound} is allowed, and only Simple runs across hosts")
+            } else {
+                format!("only {bound} is allowed, and it is not safe between these ranks")
+            });
         }
         // The CPU back end runs every protocol as Simple.
         let simple_will_do = self.fabric.cpu && allowed.contains(&Protocol::Simple);

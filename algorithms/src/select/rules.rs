@@ -2,6 +2,7 @@
 
 use msccl_compiler::CollectiveKind;
 use std::fmt;
+use std::str::FromStr;
 
 /// One entry of a list.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -27,31 +28,62 @@ impl<T> Default for Rules<T> {
     }
 }
 
-impl<T: std::str::FromStr<Err: ToString>> std::str::FromStr for Rules<T> {
+/// The prefixes that NCCL or RCCL knows for what is no collective here.
+const FOREIGN_PREFIXES: [&str; 5] =
+    ["SendRecv", "AllGatherV", "AllToAllPivot", "AllToAllGda", "AllToAllvGda"];
+
+impl<T: FromStr<Err: ToString>> FromStr for Rules<T> {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let mut rules = Vec::new();
-        for entry in text.split(';').map(str::trim).filter(|entry| !entry.is_empty()) {
-            let (kind, list) = match entry.split_once(':') {
-                Some((prefix, list)) => (Some(prefix.trim().parse()?), list.trim()),
-                None if rules.is_empty() => (None, entry),
-                None => {
-                    return Err(format!(
-                        "only the first entry may lack a collective; write `COLLECTIVE:{entry}`"
-                    ));
-                }
-            };
-            let (excludes, list) = list.strip_prefix('^').map_or((false, list), |it| (true, it));
-            let words = list.split(',').map(str::trim).filter(|word| !word.is_empty());
-            let words: Result<Vec<T>, T::Err> = words.map(str::parse).collect();
-            let words = words.map_err(|problem| problem.to_string())?;
-            if words.is_empty() {
+        let mut rules = Rules::default();
+        for entry in pieces(text, ';') {
+            let (prefix, list) =
+                entry.split_once(':').map_or((None, entry), |it| (Some(it.0), it.1));
+            if rules.push(prefix, list)?.words.is_empty() {
                 return Err(format!("the entry `{entry}` lists nothing"));
             }
-            rules.push(Rule { kind, excludes, words });
         }
-        Ok(Rules(rules))
+        Ok(rules)
+    }
+}
+
+/// As C's `strtok`, which NCCL's parser uses, it passes over empty pieces.
+fn pieces(text: &str, separator: char) -> impl Iterator<Item = &str> {
+    text.split(separator).map(str::trim).filter(|piece| !piece.is_empty())
+}
+
+impl<T: FromStr<Err: ToString>> Rules<T> {
+    /// Takes all that NCCL's parser does, and also gives the parts that have no effect here.
+    pub fn from_nccl(text: &str) -> Result<(Self, Vec<&str>), String> {
+        let (mut rules, mut ignored) = (Rules::default(), Vec::new());
+        let is_foreign =
+            |word: &str| FOREIGN_PREFIXES.iter().any(|it| it.eq_ignore_ascii_case(word));
+        for entry in pieces(text, ';') {
+            match pieces(entry, ':').collect::<Vec<_>>()[..] {
+                [] => {}
+                [list] => _ = rules.push(None, list)?,
+                [prefix, ..] if is_foreign(prefix) => ignored.push(entry),
+                [prefix, list, ref surplus @ ..] => {
+                    rules.push(Some(prefix), list)?;
+                    ignored.extend(surplus);
+                }
+            }
+        }
+        Ok((rules, ignored))
+    }
+
+    fn push(&mut self, prefix: Option<&str>, list: &str) -> Result<&Rule<T>, String> {
+        if prefix.is_none() && !self.0.is_empty() {
+            return Err(format!(
+                "only the first entry may lack a collective; write `COLLECTIVE:{list}`"
+            ));
+        }
+        let kind = prefix.map(|it| it.trim().parse()).transpose()?;
+        let (excludes, list) = list.trim().strip_prefix('^').map_or((false, list), |it| (true, it));
+        let words: Result<Vec<T>, T::Err> = pieces(list, ',').map(str::parse).collect();
+        self.0.push(Rule { kind, excludes, words: words.map_err(|problem| problem.to_string())? });
+        Ok(&self.0[self.0.len() - 1])
     }
 }
 

@@ -1,7 +1,7 @@
 //! What a communicator loads at start-up, and the menus that it makes of it.
 
-use super::files::{self, ScheduleFile};
-use super::menu::{Menu, check_ranks};
+use super::files::{self, Misfit, ScheduleFile};
+use super::menu::Menu;
 use super::offer::{Builder, Candidate, Offer, Standing, Written};
 use super::settings::{Family, NAMES, TUNING_FILE};
 use super::survey::Survey;
@@ -17,6 +17,7 @@ pub struct Selector {
     files: Vec<ScheduleFile>,
     table: Option<TuningTable>,
     notes: Vec<String>,
+    warnings: Vec<String>,
 }
 
 impl Selector {
@@ -27,8 +28,14 @@ impl Selector {
         let files = files::load_all(settings, fabric, &mut notes)?;
         let table = settings.tuning.as_deref().map(TuningTable::read).transpose();
         let table = table.map_err(|problem| SelectError::Setting { name: TUNING_FILE, problem })?;
-        let mut selector =
-            Selector { settings: settings.clone(), fabric, topology, files, table, notes };
+        let mut warnings = settings.warnings(&fabric.protocols());
+        for (file, misfit) in files.iter().filter_map(|file| Some((file, file.misfit()?))) {
+            let (path, ranks, reason) = (&file.path, fabric.ranks, misfit.reason());
+            let lines = if matches!(misfit, Misfit::Fault(_)) { &mut warnings } else { &mut notes };
+            lines.push(format!("`{path}` is passed over on {ranks} ranks: {reason}"));
+        }
+        let settings = settings.clone();
+        let mut selector = Selector { settings, fabric, topology, files, table, notes, warnings };
         selector.check_names().map_err(|problem| SelectError::Setting { name: NAMES, problem })?;
         selector.note_table();
         Ok(selector)
@@ -55,6 +62,12 @@ impl Selector {
     /// What is worth a line in the log: skipped files, warnings, the tuning table in use.
     pub fn notes(&self) -> &[String] {
         &self.notes
+    }
+
+    /// What the user asked for and does not get: values of NCCL's variables that cannot be
+    /// honoured, and sources that have an error at this rank count.
+    pub fn warnings(&self) -> &[String] {
+        &self.warnings
     }
 
     /// In the order in which they are tried, those for other rank counts included.
@@ -152,7 +165,9 @@ impl Selector {
         if file.kind() != kind {
             return Err(format!("it computes {}", file.kind()));
         }
-        check_ranks(&file.schedule, self.fabric)?;
+        if let Some(misfit) = file.misfit() {
+            return Err(misfit.reason().to_owned());
+        }
         if let Some(ban) = self.ban(kind, &[file.name(), file.stem()], Some(Family::MSCCL)) {
             return Err(ban);
         }

@@ -1,7 +1,7 @@
 //! The environment variables that steer selection.
 
-use super::SelectError;
-use super::rules::Rules;
+use super::rules::{Rule, Rules};
+use super::{SelectError, builtins};
 use msccl_compiler::{CollectiveKind, Form, Protocol};
 use std::fmt;
 use std::str::FromStr;
@@ -32,6 +32,8 @@ pub struct Settings {
     pub(super) names: Rules<String>,
     families: Rules<Family>,
     protocols: Rules<Protocol>,
+    /// What NCCL takes in its variables, and has no effect here.
+    ignored: Vec<(&'static str, String)>,
 }
 
 impl Settings {
@@ -42,9 +44,14 @@ impl Settings {
     /// An empty value counts as none.
     pub fn from_vars(lookup: impl Fn(&str) -> Option<String>) -> Result<Self, SelectError> {
         let value = |name: &str| lookup(name).filter(|value| !value.trim().is_empty());
-        let mut disabled_by = None;
-        for name in ENABLE {
-            let Switch(enabled) = parse(name, value)?;
+        let (mut disabled_by, mut ignored) = (None, Vec::new());
+        for (name, text) in ENABLE.into_iter().filter_map(|name| Some((name, value(name)?))) {
+            let enabled = nccl_flag(&text).unwrap_or_else(|| {
+                let enabled = !["false", "no", "off"].contains(&&*text.trim().to_lowercase());
+                let taken = u8::from(enabled);
+                ignored.push((name, format!("`{text}` is not a number, and is taken as {taken}")));
+                enabled
+            });
             disabled_by = disabled_by.or((!enabled).then_some(name));
         }
         let Switch(optimize) = parse(OPTIMIZE, value)?;
@@ -59,8 +66,9 @@ impl Settings {
             tuning: value(TUNING_FILE),
             disabled_by,
             names: parse(NAMES, value)?,
-            families: parse(FAMILIES, value)?,
-            protocols: parse(PROTOCOLS, value)?,
+            families: parse_nccl_list(FAMILIES, value, &mut ignored)?,
+            protocols: parse_nccl_list(PROTOCOLS, value, &mut ignored)?,
+            ignored,
         })
     }
 
@@ -76,21 +84,79 @@ impl Settings {
         Settings { form: form.into().or(self.form), ..self }
     }
 
-    pub(super) fn allows_protocol(&self, kind: CollectiveKind, protocol: Protocol) -> bool {
-        match self.protocol {
-            Some(bound) => bound == protocol,
-            None => self.protocols.of(kind).is_none_or(|it| it.admits(|&word| word == protocol)),
-        }
+    /// Those of `usable` that may run. If NCCL_PROTO lists none of them, all may.
+    pub(super) fn protocols(&self, kind: CollectiveKind, usable: &[Protocol]) -> Vec<Protocol> {
+        let rule = self.protocols.of(kind).filter(|_| self.honours_protocols(kind, usable));
+        let allows = |protocol: &Protocol| match self.protocol {
+            Some(bound) => bound == *protocol,
+            None => rule.is_none_or(|it| it.admits(|word| word == protocol)),
+        };
+        usable.iter().copied().filter(allows).collect()
     }
 
-    /// Why NCCL_ALGO rules a family out, if it does. An entry without a prefix covers only the
-    /// collectives for which NCCL has algorithms.
-    pub(super) fn family_ban(&self, kind: CollectiveKind, family: Family) -> Option<String> {
+    fn honours_protocols(&self, kind: CollectiveKind, usable: &[Protocol]) -> bool {
+        let leaves_one = |rule: &Rule<_>| usable.iter().any(|it| rule.admits(|word| word == it));
+        self.protocol.is_some() || self.protocols.of(kind).is_none_or(leaves_one)
+    }
+
+    /// The entry of NCCL_ALGO for this collective. One without a prefix covers only the collectives
+    /// for which NCCL has algorithms.
+    fn family_rule(&self, kind: CollectiveKind) -> Option<&Rule<Family>> {
         use CollectiveKind::{AllToAll, Custom, Gather, Scatter};
-        let rule = self.families.of(kind)?;
-        let covered = rule.kind.is_some() || !matches!(kind, AllToAll | Gather | Scatter | Custom);
-        (covered && !rule.admits(|&word| word == family))
+        let covers = |rule: &&Rule<_>| {
+            rule.kind.is_some() || !matches!(kind, AllToAll | Gather | Scatter | Custom)
+        };
+        self.families.of(kind).filter(covers)
+    }
+
+    fn honours_families(&self, kind: CollectiveKind) -> bool {
+        let families = builtins::of_kind(kind).map(|it| Family::of_builtin(it.name));
+        let mut families = families.chain([Family::MSCCL]);
+        self.family_rule(kind).is_none_or(|rule| families.any(|it| rule.admits(|&word| word == it)))
+    }
+
+    /// Why NCCL_ALGO rules a family out, if it does. A list that leaves nothing rules nothing out.
+    pub(super) fn family_ban(&self, kind: CollectiveKind, family: Family) -> Option<String> {
+        let rule = self.family_rule(kind).filter(|_| self.honours_families(kind))?;
+        (!rule.admits(|&word| word == family))
             .then(|| format!("{FAMILIES}={} leaves out {family}", self.families))
+    }
+
+    /// One line for each of NCCL's variables that is not honoured in full.
+    pub(super) fn warnings(&self, usable: &[Protocol]) -> Vec<String> {
+        let unmet = |honours: &dyn Fn(CollectiveKind) -> bool| {
+            let kinds = CollectiveKind::ALL.into_iter().filter(|&kind| !honours(kind));
+            kinds.map(CollectiveKind::name).collect::<Vec<_>>().join(", ")
+        };
+        let mut remarks = self.ignored.clone();
+        let kinds = unmet(&|kind| self.honours_families(kind));
+        if !kinds.is_empty() {
+            let list = &self.families;
+            remarks.push((
+                FAMILIES,
+                format!("`{list}` leaves no algorithm for {kinds}, so msccl chooses"),
+            ));
+        }
+        let kinds = unmet(&|kind| self.honours_protocols(kind, usable));
+        if !kinds.is_empty() {
+            let usable: Vec<_> = usable.iter().map(|it| it.name()).collect();
+            let (list, usable) = (&self.protocols, usable.join(", "));
+            let remark = format!(
+                "`{list}` leaves no protocol that is safe between these ranks for {kinds}, \
+                 so msccl chooses among {usable}"
+            );
+            remarks.push((PROTOCOLS, remark));
+        }
+        remarks.sort_by_key(|remark| remark.0);
+        let line = |same: &[(&str, String)]| {
+            let texts: Vec<_> = same.iter().map(|remark| &*remark.1).collect();
+            format!("{}: {}", same[0].0, texts.join("; "))
+        };
+        remarks.chunk_by(|one, other| one.0 == other.0).map(line).collect()
+    }
+
+    fn names_files(&self) -> bool {
+        !self.files.is_empty() || self.folder.is_some() || self.config.is_some()
     }
 
     /// The values that do not name a file, since paths may differ between ranks.
@@ -102,7 +168,7 @@ impl Settings {
             Some(form) => format!("{form} only"),
         };
         [
-            (ENABLE[0], u8::from(self.disabled_by.is_none()).to_string()),
+            (ENABLE[0], u8::from(self.disabled_by.is_none() || !self.names_files()).to_string()),
             (NAMES, self.names.to_string()),
             (FAMILIES, self.families.to_string()),
             (PROTOCOLS, protocols),
@@ -117,6 +183,26 @@ fn parse<T: FromStr<Err = String>>(
 ) -> Result<T, SelectError> {
     let text = value(name).unwrap_or_default();
     text.parse().map_err(|problem| SelectError::Setting { name, problem })
+}
+
+fn parse_nccl_list<T: FromStr<Err = String>>(
+    name: &'static str,
+    value: impl Fn(&str) -> Option<String>,
+    ignored: &mut Vec<(&'static str, String)>,
+) -> Result<Rules<T>, SelectError> {
+    let text = value(name).unwrap_or_default();
+    let (rules, parts) =
+        Rules::from_nccl(&text).map_err(|problem| SelectError::Setting { name, problem })?;
+    ignored.extend(parts.iter().map(|part| (name, format!("`{part}` has no effect"))));
+    Ok(rules)
+}
+
+/// Whether the number that `text` starts with is not zero. NCCL reads it with C's `strtoll`.
+fn nccl_flag(text: &str) -> Option<bool> {
+    let text = text.trim().trim_start_matches(['+', '-']).to_ascii_lowercase();
+    let (text, radix) = text.strip_prefix("0x").map_or((&*text, 10), |digits| (digits, 16));
+    let digits = text.chars().map_while(|it| it.to_digit(radix));
+    digits.max().map(|highest| highest > 0)
 }
 
 /// On unless it is set to 0.

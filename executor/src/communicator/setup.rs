@@ -150,6 +150,7 @@ pub(super) fn set_up(
         let shape = format_args!("nodes = {nodes}, gpus = {}", ranks / nodes);
         options.log.info(rank, format_args!("on {host}, over UCX; schedules get {shape}"));
     }
+    selector.warnings().iter().for_each(|line| options.log.warn(rank, line));
     selector.notes().iter().for_each(|note| options.log.info(rank, note));
     // A launcher may have bound each rank to cores of its own.
     let rivals = cards.iter().filter(|card| card.cores == own.cores).count();
