@@ -29,10 +29,21 @@ pub struct Assignment {
     pub span: Span,
 }
 
+/// The calls of procedures that made a run of assignments. The run ends where the next begins.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Calls {
+    /// The index of the run's first assignment.
+    pub first: usize,
+    /// Outermost first, and none for assignments outside any procedure.
+    pub spans: SmallVec<[Span; 2]>,
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Dataflow {
     pub header: Header,
     /// Chunks of scratch that each rank may name; lowering keeps only what it needs.
     pub scratch_chunks: u32,
     pub assignments: Vec<Assignment>,
+    /// In order. It may be empty, since it only says which lines the work counts for.
+    pub calls: Vec<Calls>,
 }

@@ -10,6 +10,7 @@
 //!
 //! The pass assumes a program that the verifier accepts, and takes linear time.
 
+use crate::attribution::Recorder;
 use crate::{Block, BlockId, Operand, Program, Rank, RankProgram, Slot, Step, StepRef, Transfer};
 use rustc_hash::FxHashSet;
 
@@ -17,11 +18,13 @@ use rustc_hash::FxHashSet;
 pub fn fuse(program: &Program) -> Option<Program> {
     let awaited = program.steps().flat_map(|(_, step)| step.waits.iter().copied()).collect();
     let pass = Pass { program, awaited };
+    let mut recorder = Recorder::extending(&program.attributions);
     let (mut ranks, mut positions, mut merged) = (Vec::new(), Vec::new(), false);
     for (rank, body) in program.shape().all_ranks().zip(&program.ranks) {
         let blocks = body.blocks.iter().enumerate();
-        let (blocks, moved): (Vec<Block>, Vec<Vec<u32>>) =
-            blocks.map(|(id, block)| pass.block(rank, BlockId::new(id), block)).unzip();
+        let (blocks, moved): (Vec<Block>, Vec<Vec<u32>>) = blocks
+            .map(|(id, block)| pass.block(rank, BlockId::new(id), block, &mut recorder))
+            .unzip();
         merged |= blocks.iter().zip(&moved).any(|(new, old)| new.steps.len() < old.len());
         ranks.push(RankProgram { blocks, ..*body });
         positions.push(moved);
@@ -32,7 +35,8 @@ pub fn fuse(program: &Program) -> Option<Program> {
     for block in ranks.iter_mut().flat_map(|rank| &mut rank.blocks) {
         block.steps.iter_mut().for_each(|step| renumber_waits(step, &positions));
     }
-    Some(Program { header: program.header.clone(), placements: program.placements.clone(), ranks })
+    let (header, placements) = (program.header.clone(), program.placements.clone());
+    Some(Program { header, placements, ranks, attributions: recorder.finish() })
 }
 
 /// Of several waits for one block, only the latest says anything.
@@ -51,7 +55,13 @@ struct Pass<'a> {
 
 impl Pass<'_> {
     /// The merged block, and where in it each old step that is awaited ends.
-    fn block(&self, rank: Rank, id: BlockId, block: &Block) -> (Block, Vec<u32>) {
+    fn block(
+        &self,
+        rank: Rank,
+        id: BlockId,
+        block: &Block,
+        recorder: &mut Recorder,
+    ) -> (Block, Vec<u32>) {
         let mut steps: Vec<Step> = Vec::new();
         let mut positions = Vec::with_capacity(block.steps.len());
         let mut pending = Step::default();
@@ -69,9 +79,12 @@ impl Pass<'_> {
                 match steps.last_mut() {
                     Some(last) if open.is_some_and(|it| self.continues_sum(rank, it, step)) => {
                         last.waits.extend(next.waits);
-                        last.transfers[0]
-                            .sources
-                            .extend_from_slice(&next.transfers[0].sources[1..]);
+                        let (sum, more) = (&mut last.transfers[0], &next.transfers[0]);
+                        let mut roles = recorder.roles(sum, rank, last.span);
+                        let added = recorder.roles(more, rank, next.span);
+                        recorder.merge(&mut roles, added);
+                        sum.attribution = recorder.attribute(roles);
+                        sum.sources.extend_from_slice(&more.sources[1..]);
                     }
                     _ => steps.push(next),
                 }

@@ -8,6 +8,7 @@
 #![forbid(unsafe_code)]
 #![deny(clippy::print_stdout, clippy::print_stderr, clippy::exit)]
 
+mod attribution;
 mod collective;
 mod dataflow;
 mod diagnostic;
@@ -25,8 +26,9 @@ mod source;
 mod verify;
 pub mod xml;
 
+pub use attribution::{Attribution, Attributions, Role, Share, Statement};
 pub use collective::{Collective, CollectiveKind, Custom, Placement, Shape};
-pub use dataflow::{Assignment, Dataflow, Hints};
+pub use dataflow::{Assignment, Calls, Dataflow, Hints};
 pub use diagnostic::{Code, Diagnostic, Label, Severity};
 pub use fuse::fuse;
 pub use ids::{BlockId, Channel, Rank, StepRef};

@@ -4,9 +4,10 @@
 //! that it waits for have ended and all its messages have arrived. It then does its transfers, in
 //! no order, and its messages leave when it ends. A send never blocks.
 
-use crate::{Channel, Placement, Rank, Shape, Span, StepRef};
+use crate::{Attribution, Attributions, Channel, Placement, Rank, Shape, Span, StepRef};
 use smallvec::SmallVec;
 use std::fmt;
+use std::sync::Arc;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Buffer {
@@ -64,6 +65,7 @@ pub struct Transfer {
     pub destinations: SmallVec<[Operand; 2]>,
     /// Chunks in each operand.
     pub count: u32,
+    pub attribution: Attribution,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -72,6 +74,7 @@ pub struct Step {
     pub waits: SmallVec<[StepRef; 2]>,
     /// None in a step that only waits; several only in optimised programs.
     pub transfers: SmallVec<[Transfer; 1]>,
+    /// Where a fault of the step is shown. [`Program::statements`] has all that it stems from.
     pub span: Span,
 }
 
@@ -173,6 +176,7 @@ pub struct Program {
     /// The placements that the program claims to serve.
     pub placements: Vec<Placement>,
     pub ranks: Vec<RankProgram>,
+    pub attributions: Arc<Attributions>,
 }
 
 impl Program {

@@ -1,6 +1,7 @@
 //! The built-in algorithms and the examples, through the loader.
 
 mod examples;
+mod lines;
 mod same_bits;
 
 use msccl_algorithms::{Builtin, LoadOptions, load};

@@ -3,7 +3,7 @@
 use super::Prediction;
 use crate::topology::Machine;
 use crate::{output, size};
-use msccl_compiler::{Span, StepRef};
+use msccl_compiler::{Share, Span, StepRef};
 use msccl_cost::{LinkUse, Message, StepTime, Timeline};
 use serde_json::{Value, json};
 use std::collections::BTreeMap;
@@ -39,12 +39,14 @@ fn critical_lines<'a>(prediction: &Prediction<'a>) -> Vec<Line<'a>> {
         if played_us > 0.0 { (simulation.time_us - simulation.start_us) / played_us } else { 0.0 };
     let mut lines = BTreeMap::new();
     for step in path {
-        let span = candidate.variant.program().step(step.at).span;
-        let place = candidate.schedule.sources().locate(span).map(|at| (at.file, at.line));
-        let line = lines.entry(place).or_insert(Line { place, span, ..Line::default() });
-        line.steps += 1;
-        line.latency_us += step.latency_us * scale;
-        line.work_us += step.work_us * scale;
+        let mut counted = None;
+        for Share { span, of_waiting, of_working } in candidate.variant.program().shares(step.at) {
+            let place = candidate.schedule.sources().locate(span).map(|at| (at.file, at.line));
+            let line = lines.entry(place).or_insert(Line { place, span, ..Line::default() });
+            line.steps += usize::from(counted.replace(place) != Some(place));
+            line.latency_us += step.latency_us * of_waiting * scale;
+            line.work_us += step.work_us * of_working * scale;
+        }
     }
     let mut lines: Vec<_> = lines.into_values().collect();
     lines.sort_by(|a, b| b.time_us().total_cmp(&a.time_us()));

@@ -2,14 +2,21 @@
 //! a block for more than one connection each way, or a connection for more than one block.
 
 use super::{Connection, Lane, Move};
+use crate::attribution::{Recorder, Set};
 use crate::{Assignment, Channel, Code, Dataflow, Diagnostic, Rank};
 use rustc_hash::FxHashMap;
 use std::collections::{BTreeMap, BTreeSet};
 
-pub(super) fn moves(dataflow: &Dataflow, instances: u16) -> Vec<Move> {
+pub(super) fn moves(dataflow: &Dataflow, instances: u16, recorder: &mut Recorder) -> Vec<Move> {
     let channels = block_channels(&dataflow.assignments);
     let mut moves = Vec::with_capacity(dataflow.assignments.len());
-    moves.extend(dataflow.assignments.iter().filter(|it| it.count > 0).map(|assignment| {
+    let (mut runs, mut caller) = (dataflow.calls.iter().peekable(), Set::default());
+    let assignments = dataflow.assignments.iter().enumerate().filter(|(_, it)| it.count > 0);
+    moves.extend(assignments.map(|(index, assignment)| {
+        while let Some(run) = runs.next_if(|run| run.first <= index) {
+            caller =
+                run.spans.iter().fold(Set::default(), |outer, &it| recorder.statement(it, outer));
+        }
         let Assignment { destination, count, hints, span, .. } = *assignment;
         let of_block = || Some(channels[&hinted_message(assignment)?.0]);
         let lane = Lane {
@@ -19,7 +26,8 @@ pub(super) fn moves(dataflow: &Dataflow, instances: u16) -> Vec<Move> {
             instance: 0,
         };
         let sources = smallvec::SmallVec::from_slice(&assignment.sources);
-        Move { destination, sources, count, lane, span }
+        let statements = recorder.statement(span, caller);
+        Move { destination, sources, count, lane, span, statements, absorbed: Set::default() }
     }));
     moves
 }

@@ -34,7 +34,7 @@ pub(super) fn cut(moves: Vec<Move>, parts: u32) -> Vec<Move> {
                 sources: it.sources.iter().copied().map(stretch).collect(),
                 count,
                 lane: Lane { channel, instance, ..it.lane },
-                span: it.span,
+                ..it
             }
         }));
     }

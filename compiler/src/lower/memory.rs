@@ -92,7 +92,7 @@ fn save_inputs(work: &mut Vec<Work>, shape: &Shape, rank: Rank) {
 
     let mut saves = Vec::new();
     for it in work.iter_mut() {
-        let count = it.transfer.count;
+        let Transfer { count, attribution, .. } = it.transfer;
         let written = destination(it).filter(|slot| slot.buffer == Buffer::Output).map(memory);
         for input in slots_in(Buffer::Input, &mut it.transfer) {
             let place = memory(*input);
@@ -107,6 +107,7 @@ fn save_inputs(work: &mut Vec<Work>, shape: &Shape, rank: Rank) {
                         sources: smallvec![Operand::Chunks(first)],
                         destinations: smallvec![Operand::Chunks(shelf.plus(first.offset))],
                         count: run.len() as u32,
+                        attribution,
                     };
                     let lane = Lane { block: None, ..it.lane };
                     saves.push(Work { transfer, round: 0, lane, span: it.span });

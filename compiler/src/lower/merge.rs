@@ -7,13 +7,14 @@
 use super::Move;
 use super::chunk_map::{Extents, MoveId};
 use crate::Slot;
+use crate::attribution::Recorder;
 
 /// The longest path, in messages, on which chunks are joined.
 const HOPS: u8 = 2;
 /// MSCCL's runtimes take at most 71 chunks in a step.
 const CHUNKS: u32 = 64;
 
-pub(super) fn merge(moves: &mut Vec<Move>) {
+pub(super) fn merge(moves: &mut Vec<Move>, recorder: &mut Recorder) {
     let extents = Extents::of(moves);
     let stages = stages(moves, &extents);
     if stages.iter().all(Option::is_none) {
@@ -36,7 +37,11 @@ pub(super) fn merge(moves: &mut Vec<Move>) {
         it.slots().for_each(|slot| users.raise(slot, count, id));
         writers.get_mut(destination, count).fill(id);
         if let Some(host) = host {
-            moves[host.index()].count += count;
+            let Move { statements, absorbed, .. } = moves[index];
+            let host = &mut moves[host.index()];
+            host.count += count;
+            recorder.add(&mut host.statements, statements);
+            recorder.add(&mut host.absorbed, absorbed);
             moves[index].count = 0;
         }
     }

@@ -27,9 +27,10 @@ mod waits;
 
 pub use replicate::replicate;
 
+use crate::attribution::{Recorder, Set};
 use crate::{
-    Channel, Dataflow, Diagnostic, Operand, Placement, Program, Rank, RankProgram, Slot, Span,
-    Transfer, parallel,
+    Attributions, Channel, Dataflow, Diagnostic, Operand, Placement, Program, Rank, RankProgram,
+    Slot, Span, Transfer, parallel,
 };
 use smallvec::SmallVec;
 
@@ -61,9 +62,10 @@ pub fn lower(
     let parts = check::check(dataflow, options)?;
     let shape = &dataflow.header.shape;
 
-    let mut moves = hints::moves(dataflow, options.instances);
-    simplify::simplify(&mut moves, shape, placement);
-    merge::merge(&mut moves);
+    let mut recorder = Recorder::extending(&Attributions::default());
+    let mut moves = hints::moves(dataflow, options.instances, &mut recorder);
+    simplify::simplify(&mut moves, shape, placement, &mut recorder);
+    merge::merge(&mut moves, &mut recorder);
     let moves = split::split(moves, shape, placement);
     check::size(dataflow, &moves, parts)?;
     let moves = instances::cut(moves, parts);
@@ -74,14 +76,14 @@ pub fn lower(
     let span = dataflow.header.span;
     let mut ranks = Vec::with_capacity(shape.ranks);
     for rank in shape.all_ranks() {
-        let mut work = order.work(rank, &moves);
+        let mut work = order.work(rank, &moves, &mut recorder);
         let memory = memory::place(&mut work, &shape, placement, rank);
         let homes = blocks::assign(&work, &memory, options.block_budget)?;
         let blocks = waits::synchronise(work, &homes, &memory, rank);
         ranks.push(RankProgram { scratch_chunks: memory.scratch_chunks, blocks, span });
     }
     let header = dataflow.header.rechunked(shape);
-    Ok(Program { header, placements: vec![placement], ranks })
+    Ok(Program { header, placements: vec![placement], ranks, attributions: recorder.finish() })
 }
 
 /// As [`lower`], for several placements at the same time.
@@ -101,6 +103,10 @@ struct Move {
     count: u32,
     lane: Lane,
     span: Span,
+    /// The statement at `span`, with each chain of calls that ran it.
+    statements: Set,
+    /// The statements whose copies were dropped in favour of this move.
+    absorbed: Set,
 }
 
 /// Where a move runs.
@@ -122,6 +128,13 @@ struct Connection {
 }
 
 impl Move {
+    /// The statements that count for whichever move takes this one's place.
+    fn all_statements(&self, recorder: &mut Recorder) -> Set {
+        let mut all = self.statements;
+        recorder.add(&mut all, self.absorbed);
+        all
+    }
+
     fn is_remote(&self, source: Slot) -> bool {
         source.rank != self.destination.rank
     }

@@ -10,6 +10,7 @@ use super::chunk_map::{Extents, MoveId};
 use super::hints::Owners;
 use super::simplify::chunk_reads;
 use super::{Connection, Move, Work, local_slots};
+use crate::attribution::{Recorder, Roles};
 use crate::{Buffer, Operand, Rank, Transfer};
 use rustc_hash::{FxHashMap, FxHashSet};
 use smallvec::smallvec;
@@ -48,15 +49,15 @@ impl Order {
         Order { tasks: sequence(moves, &timings, ranks), timings }
     }
 
-    pub fn work(&self, rank: Rank, moves: &[Move]) -> Vec<Work> {
+    pub fn work(&self, rank: Rank, moves: &[Move], recorder: &mut Recorder) -> Vec<Work> {
         let work = self.tasks[rank.index()].iter().map(|&task| {
             let (Task::Send(id) | Task::Finish(id)) = task;
             let (it, timing) = (&moves[id.index()], self.timings[id.index()]);
             let (transfer, round) = match task {
-                Task::Send(_) => (send(it), timing.round - 1),
+                Task::Send(_) => (send(it, recorder), timing.round - 1),
                 Task::Finish(_) => {
                     let relay = timing.relay.map(|relay| &moves[relay.index()]);
-                    (finish(it, relay, timing.is_transient), timing.round)
+                    (finish(it, relay, timing.is_transient, recorder), timing.round)
                 }
             };
             Work { transfer, round, lane: it.lane, span: it.span }
@@ -69,17 +70,37 @@ fn link_to(it: &Move) -> Operand {
     Operand::Link { peer: it.destination.rank, channel: it.lane.channel }
 }
 
-fn send(it: &Move) -> Transfer {
+fn send(it: &Move, recorder: &mut Recorder) -> Transfer {
     let sources = it.remote_sources().map(Operand::Chunks).collect();
-    Transfer { sources, destinations: smallvec![link_to(it)], count: it.count }
+    let attribution = recorder.attribute(sending(it));
+    Transfer { sources, destinations: smallvec![link_to(it)], count: it.count, attribution }
 }
 
-fn finish(it: &Move, relay: Option<&Move>, is_transient: bool) -> Transfer {
+fn sending(it: &Move) -> Roles {
+    Roles { sends: it.statements, absorbs: it.absorbed, ..Roles::default() }
+}
+
+fn finish(
+    it: &Move,
+    relay: Option<&Move>,
+    is_transient: bool,
+    recorder: &mut Recorder,
+) -> Transfer {
     let message = it.connection().map(|it| Operand::Link { peer: it.from, channel: it.channel });
     let locals = it.sources.iter().filter(|&&source| !it.is_remote(source));
     // A move with a message has two operands at most, and those commute.
     let sources = message.into_iter().chain(locals.copied().map(Operand::Chunks)).collect();
-    let mut transfer = Transfer { sources, destinations: smallvec![], count: it.count };
+    let mut roles = relay.map(sending).unwrap_or_default();
+    recorder.add(&mut roles.absorbs, it.absorbed);
+    if message.is_some() {
+        roles.receives = it.statements;
+    }
+    if message.is_none() || it.sources.len() > 1 {
+        roles.computes = it.statements;
+    }
+    let attribution = recorder.attribute(roles);
+    let mut transfer =
+        Transfer { sources, destinations: smallvec![], count: it.count, attribution };
     // MSCCL has a step that adds and sends without storing, but none that only passes on.
     let adds = local_slots(&transfer.sources).next().is_some();
     if !(adds && is_transient && relay.is_some()) {

@@ -38,6 +38,7 @@ pub fn replicate(program: &Program, instances: u16) -> Result<Program, Vec<Diagn
         header: program.header.rechunked(shape),
         placements: program.placements.clone(),
         ranks: ranks.collect(),
+        attributions: program.attributions.clone(),
     })
 }
 
@@ -133,6 +134,7 @@ impl Copier {
             sources: transfer.sources.iter().map(operand).collect(),
             destinations: transfer.destinations.iter().map(operand).collect(),
             count: self.group,
+            attribution: transfer.attribution,
         }
     }
 }

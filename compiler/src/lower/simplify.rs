@@ -5,42 +5,56 @@
 
 use super::Move;
 use super::chunk_map::{ChunkMap, Extents, MoveId};
+use crate::attribution::{Recorder, Set};
 use crate::{Buffer, Placement, Shape, Slot};
 
-pub(super) fn simplify(moves: &mut Vec<Move>, shape: &Shape, placement: Placement) {
+pub(super) fn simplify(
+    moves: &mut Vec<Move>,
+    shape: &Shape,
+    placement: Placement,
+    recorder: &mut Recorder,
+) {
     let extents = Extents::of(moves);
     let inputs_are_constant = moves.iter().all(|it| it.destination.buffer != Buffer::Input);
     moves.retain(|it| it.local_copy() != Some(it.destination));
     // In place, a copy may be all that saves an input from being overwritten.
     if inputs_are_constant && placement == Placement::OutOfPlace {
-        read_inputs_directly(moves, &extents);
+        read_inputs_directly(moves, &extents, recorder);
     }
     drop_dead(moves, &extents);
-    write_destinations_directly(moves, &extents);
+    write_destinations_directly(moves, &extents, recorder);
     if inputs_are_constant && placement == Placement::InPlace {
         drop_aliased_copies(moves, &extents, shape);
     }
 }
 
 /// Turns a read of a rank's copy of its own input into a read of that input.
-fn read_inputs_directly(moves: &mut [Move], extents: &Extents) {
+fn read_inputs_directly(moves: &mut [Move], extents: &Extents, recorder: &mut Recorder) {
     let copied_input = |it: &Move| it.local_copy().filter(|source| source.buffer == Buffer::Input);
     if !moves.iter().any(|it| copied_input(it).is_some()) {
         return;
     }
-    let mut origins = extents.map(None);
+    // For each chunk that holds a copy of an input: the input's offset, and who copied it.
+    let mut origins = extents.map(None::<(u32, Set)>);
     for it in moves {
         for source in &mut it.sources {
             let origins = origins.get(*source, it.count);
-            if let Some(offset) = origins[0]
-                && origins.iter().zip(offset..).all(|(&origin, next)| origin == Some(next))
+            if let Some((offset, _)) = origins[0]
+                && origins
+                    .iter()
+                    .zip(offset..)
+                    .all(|(origin, next)| origin.is_some_and(|it| it.0 == next))
             {
                 *source = Slot { buffer: Buffer::Input, offset, ..*source };
+                origins
+                    .iter()
+                    .flatten()
+                    .for_each(|origin| recorder.add(&mut it.absorbed, origin.1));
             }
         }
-        let input = copied_input(it);
+        let input = copied_input(it).map(|input| (input.offset, it.all_statements(recorder)));
         for (origin, chunk) in origins.get_mut(it.destination, it.count).iter_mut().zip(0..) {
-            *origin = input.map(|input| input.offset + chunk);
+            *origin = input.map(|(offset, statements)| (offset + chunk, statements));
         }
     }
 }
@@ -74,7 +88,7 @@ fn drop_dead(moves: &mut Vec<Move>, extents: &Extents) {
 }
 
 /// Where scratch is written only to be copied to a fresh place on the same rank, writes there.
-fn write_destinations_directly(moves: &mut Vec<Move>, extents: &Extents) {
+fn write_destinations_directly(moves: &mut Vec<Move>, extents: &Extents, recorder: &mut Recorder) {
     let copied_scratch = |it: &Move| {
         let source = it.local_copy()?;
         (source.buffer == Buffer::Scratch && it.destination.buffer != Buffer::Input)
@@ -94,7 +108,9 @@ fn write_destinations_directly(moves: &mut Vec<Move>, extents: &Extents) {
             let runs = writers.get(source, count).chunk_by(|a, b| a == b);
             let runs = runs.filter_map(|run| Some((run[0]?.index(), run.len() as u32)));
             if runs.clone().all(|(run, len)| moves[run].count == len && reads[run] == len) {
+                let copy = moves[index].all_statements(recorder);
                 for (run, len) in runs {
+                    recorder.add(&mut moves[run].absorbed, copy);
                     let place = &mut moves[run].destination;
                     *place = destination.plus(place.offset - source.offset);
                     // A sole writer takes the copy's place in full, so a chain of copies goes too.

@@ -1,7 +1,7 @@
 //! The expressions that a program computes. Equal expressions are one node, so comparing two
 //! programs is comparing node numbers.
 
-use crate::{Buffer, Collective, Operand, Rank, Shape, Slot, Span, StepRef, Verified};
+use crate::{Buffer, Collective, Operand, Rank, Shape, Slot, StepRef, Verified};
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 use std::collections::VecDeque;
@@ -29,7 +29,6 @@ pub(super) enum Node {
 pub(super) struct Graph {
     pub nodes: Vec<Node>,
     pub ranks: Vec<Rank>,
-    pub spans: Vec<Span>,
     numbers: FxHashMap<Node, Value>,
 }
 
@@ -43,24 +42,31 @@ pub(super) struct Event<'a> {
     pub transfer: usize,
     pub chunk: u32,
     pub sources: &'a [Held],
+    /// Each source as a value of the step's rank.
+    pub terms: &'a [Value],
+    /// The partial sums, from the first two terms to all of them.
+    pub sums: &'a [Value],
     pub result: Value,
+    /// The result as a value of each peer whose buffer the transfer writes.
+    pub stored: &'a [Value],
+    /// How many values the graph has by now.
+    pub values: usize,
 }
 
 impl Graph {
-    fn intern(&mut self, node: Node, rank: Rank, span: Span) -> Value {
+    fn intern(&mut self, node: Node, rank: Rank) -> Value {
         *self.numbers.entry(node).or_insert_with(|| {
             self.nodes.push(node);
             self.ranks.push(rank);
-            self.spans.push(span);
             Value(self.nodes.len() as u32 - 1)
         })
     }
 
-    fn on_rank(&mut self, value: Value, rank: Rank, span: Span) -> Value {
+    fn on_rank(&mut self, value: Value, rank: Rank) -> Value {
         if self.ranks[value.index()] == rank {
             return value;
         }
-        self.intern(Node::Moved(value, rank), rank, span)
+        self.intern(Node::Moved(value, rank), rank)
     }
 
     /// Gives what each output chunk ends with, in order of slot. Each of the program's chunks
@@ -85,13 +91,14 @@ impl Graph {
         let mut memory = FxHashMap::default();
         for rank in shape.all_ranks() {
             for slot in chunks_of(rank, Buffer::Input, shape.input_chunks(rank)) {
-                let value = self.intern(Node::Input(slot), rank, Span::NONE);
+                let value = self.intern(Node::Input(slot), rank);
                 memory.insert(shape.canonical(placement, slot), (value, None));
             }
         }
 
         let mut in_flight: FxHashMap<_, VecDeque<Vec<Held>>> = FxHashMap::default();
         let mut events = 0..;
+        let (mut terms, mut sums, mut stored) = (Vec::new(), Vec::new(), Vec::new());
         let place = |slot: Slot, chunk| {
             shape.canonical(placement, Slot { offset: slot.offset * grain + chunk, ..slot })
         };
@@ -115,8 +122,26 @@ impl Graph {
                             (_, None) => unreachable!("the proof has a send for every receive"),
                         })
                         .collect();
-                    let result = self.fold(&sources, at.rank, step.span);
-                    watch(Event { at, transfer: index, chunk, sources: &sources, result });
+                    let result = self.fold(&sources, at.rank, &mut terms, &mut sums);
+                    stored.clear();
+                    for destination in &transfer.destinations {
+                        if let Operand::Chunks(slot) = destination
+                            && slot.rank != at.rank
+                        {
+                            stored.push(self.on_rank(result, slot.rank));
+                        }
+                    }
+                    watch(Event {
+                        at,
+                        transfer: index,
+                        chunk,
+                        sources: &sources,
+                        terms: &terms,
+                        sums: &sums,
+                        result,
+                        stored: &stored,
+                        values: self.nodes.len(),
+                    });
                     results.push((result, events.next()));
                 }
                 for destination in &transfer.destinations {
@@ -127,7 +152,7 @@ impl Graph {
                         }
                         Operand::Chunks(slot) => {
                             for (chunk, &(result, event)) in (0..).zip(&results) {
-                                let value = self.on_rank(result, slot.rank, step.span);
+                                let value = self.on_rank(result, slot.rank);
                                 memory.insert(place(slot, chunk), (value, event));
                             }
                         }
@@ -142,11 +167,23 @@ impl Graph {
             .collect()
     }
 
-    fn fold(&mut self, sources: &[Held], rank: Rank, span: Span) -> Value {
-        let mut sum = self.on_rank(sources[0].0, rank, span);
+    /// Adds `sources` on `rank`, and leaves the values on the way in `terms` and `sums`.
+    fn fold(
+        &mut self,
+        sources: &[Held],
+        rank: Rank,
+        terms: &mut Vec<Value>,
+        sums: &mut Vec<Value>,
+    ) -> Value {
+        let mut sum = self.on_rank(sources[0].0, rank);
+        terms.clear();
+        sums.clear();
+        terms.push(sum);
         for &(source, _) in &sources[1..] {
-            let term = self.on_rank(source, rank, span);
-            sum = self.intern(Node::Sum(sum.min(term), sum.max(term)), rank, span);
+            let term = self.on_rank(source, rank);
+            sum = self.intern(Node::Sum(sum.min(term), sum.max(term)), rank);
+            terms.push(term);
+            sums.push(sum);
         }
         sum
     }

@@ -13,6 +13,7 @@
 //! None of it is trusted: the verifier judges the result, and its expressions are compared with the
 //! original's. The cost is linear in the chunks moved, times the ranks for the direct form.
 
+mod authors;
 mod graph;
 mod operations;
 mod provenance;
@@ -23,6 +24,7 @@ pub use provenance::{ChunkFacts, Provenance};
 pub use routes::{Hop, Origin, Routes};
 
 use crate::{Code, Diagnostic, Placement, Program, Shape, Verified, verify};
+use authors::Authors;
 use graph::Graph;
 use std::fmt;
 use std::sync::Arc;
@@ -122,15 +124,20 @@ pub fn optimize(
         return Err(vec![Diagnostic::error(Code::Limit, message)]);
     }
     let mut graph = Graph::default();
-    let outputs = graph.replay(proof, 1);
+    let mut authors = Authors::new(proof.program());
+    let outputs = graph.replay_watching(proof, 1, |event| authors.watch(proof.program(), &event));
     let grain = graph.grain(&header.shape, &outputs);
     let shape =
         Shape { segment_chunks: header.shape.segment_chunks / grain, ..header.shape.clone() };
 
-    let operations = operations::form(&graph, &outputs, grain, form, shape.ranks);
-    let ranks = schedule::schedule(operations, &shape, placements.contains(&Placement::InPlace));
+    let operations = operations::form(&graph, &outputs, grain, form, shape.ranks, &mut authors);
+    let recorder = authors.into_recorder();
+    let in_place = placements.contains(&Placement::InPlace);
+    let ranks = schedule::schedule(operations, &shape, in_place, &recorder);
+    let attributions = recorder.finish();
     let header = header.rechunked(shape);
-    let program = Arc::new(Program { header, placements: placements.to_vec(), ranks });
+    let program =
+        Arc::new(Program { header, placements: placements.to_vec(), ranks, attributions });
 
     let mut proofs = Vec::new();
     for &placement in placements {

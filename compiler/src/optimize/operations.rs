@@ -2,8 +2,9 @@
 //! everything that needs it, so no value is copied twice on a rank and no place is written twice.
 
 use super::Form;
+use super::authors::Authors;
 use super::graph::{Graph, Node, Value};
-use crate::{Buffer, Channel, Operand, Rank, Slot, Span, Transfer};
+use crate::{Buffer, Channel, Operand, Rank, Slot, Transfer};
 use smallvec::{SmallVec, smallvec};
 
 /// A one-chunk transfer that is not yet in a step.
@@ -12,7 +13,6 @@ pub(super) struct Operation {
     pub transfer: Transfer,
     /// The operations that make its sources. Each comes earlier in the list.
     pub producers: SmallVec<[usize; 2]>,
-    pub span: Span,
 }
 
 pub(super) struct Operations {
@@ -42,6 +42,7 @@ type Home = (Operand, Option<usize>);
 
 struct Former<'a> {
     graph: &'a Graph,
+    authors: &'a mut Authors,
     uses: Vec<Uses>,
     homes: Vec<Option<Home>>,
     /// Sums that are no operation of their own, but the start of a longer one.
@@ -58,10 +59,12 @@ pub(super) fn form(
     grain: u32,
     form: Form,
     ranks: usize,
+    authors: &mut Authors,
 ) -> Operations {
     let count = graph.nodes.len();
     let mut former = Former {
         graph,
+        authors,
         uses: vec![Uses::default(); count],
         homes: vec![None; count],
         inlined: vec![false; count],
@@ -119,7 +122,10 @@ impl Former<'_> {
     fn make(&mut self, value: Value) {
         let mut uses = std::mem::take(&mut self.uses[value.index()]);
         let sources = match self.graph.nodes[value.index()] {
-            Node::Sum(a, b) => self.terms(a, b),
+            Node::Sum(a, b) => {
+                self.authors.adds(value);
+                self.terms(a, b)
+            }
             Node::Input(slot) => {
                 let home = (Operand::Chunks(self.coarse(slot)), None);
                 self.homes[value.index()] = Some(home);
@@ -145,15 +151,30 @@ impl Former<'_> {
         self.homes[value.index()].expect("operands are made before the values that use them")
     }
 
-    fn terms(&self, mut a: Value, mut b: Value) -> SmallVec<[Home; 2]> {
+    /// The home of a value that the next operation reads.
+    fn read(&mut self, value: Value) -> Home {
+        self.authors.reads(value);
+        // An input that is pulled may have no operation of its own to stand for its copies.
+        if let Node::Moved(from, _) = self.graph.nodes[value.index()]
+            && self.home(value).1.is_none()
+        {
+            self.authors.reads(from);
+        }
+        self.home(value)
+    }
+
+    fn terms(&mut self, mut a: Value, mut b: Value) -> SmallVec<[Home; 2]> {
         let mut terms = SmallVec::new();
         loop {
             let (head, term) = if self.inlined[b.index()] { (b, a) } else { (a, b) };
-            terms.push(self.home(term));
+            terms.push(self.read(term));
             match self.graph.nodes[head.index()] {
-                Node::Sum(x, y) if self.inlined[head.index()] => (a, b) = (x, y),
+                Node::Sum(x, y) if self.inlined[head.index()] => {
+                    self.authors.adds(head);
+                    (a, b) = (x, y);
+                }
                 _ => {
-                    terms.push(self.home(head));
+                    terms.push(self.read(head));
                     terms.reverse();
                     return terms;
                 }
@@ -176,6 +197,14 @@ impl Former<'_> {
 
     fn emit(&mut self, value: Value, sources: &[Home], uses: &Uses, readable: bool) {
         let (rank, producer) = (self.graph.ranks[value.index()], Some(self.done.list.len()));
+        match self.graph.nodes[value.index()] {
+            Node::Sum(..) => {}
+            Node::Input(_) if !uses.outputs.is_empty() => {
+                self.authors.copies(value);
+                self.authors.reads(value);
+            }
+            _ => _ = self.read(value),
+        }
         let mut destinations: SmallVec<[Operand; 2]> =
             uses.outputs.iter().copied().map(Operand::Chunks).collect();
         if uses.sums > 0 && !readable {
@@ -191,6 +220,11 @@ impl Former<'_> {
         for moved in &moves {
             let peer = self.graph.ranks[moved.index()];
             let pushed = if self.direct { self.uses[moved.index()].outputs.pop() } else { None };
+            if pushed.is_some() {
+                self.authors.pushes(*moved)
+            } else {
+                self.authors.sends(*moved)
+            }
             let channel = Channel(self.channels);
             self.channels += u32::from(pushed.is_none());
             destinations.push(pushed.map_or(Operand::Link { peer, channel }, Operand::Chunks));
@@ -198,16 +232,15 @@ impl Former<'_> {
             self.homes[moved.index()] = Some((arrival, producer));
         }
 
-        let spans = std::iter::once(&value).chain(&moves).map(|it| self.graph.spans[it.index()]);
         self.done.list.push(Operation {
             rank,
             transfer: Transfer {
                 sources: sources.iter().map(|home| home.0).collect(),
                 destinations,
                 count: 1,
+                attribution: self.authors.finish(value),
             },
             producers: sources.iter().filter_map(|home| home.1).collect(),
-            span: spans.into_iter().find(|&span| span != Span::NONE).unwrap_or_default(),
         });
     }
 }

@@ -4,6 +4,7 @@
 //! step, and every wait is for a lower level, so there is no deadlock.
 
 use super::operations::{Operation, Operations};
+use crate::attribution::Recorder;
 use crate::{
     Block, BlockId, Buffer, Operand, Placement, Rank, RankProgram, Shape, Slot, Span, Step,
     StepRef, Transfer,
@@ -15,6 +16,7 @@ pub(super) fn schedule(
     mut operations: Operations,
     shape: &Shape,
     in_place: bool,
+    recorder: &Recorder,
 ) -> Vec<RankProgram> {
     let mut levels: Vec<u32> = Vec::with_capacity(operations.list.len());
     for operation in &operations.list {
@@ -42,7 +44,9 @@ pub(super) fn schedule(
         let mut step = Step {
             waits: smallvec![],
             transfers: members().map(|operation| operation.transfer.clone()).collect(),
-            span: members().map(|it| it.span).find(|&it| it != Span::NONE).unwrap_or_default(),
+            span: members()
+                .find_map(|it| recorder.first_span(it.transfer.attribution))
+                .unwrap_or_default(),
         };
         if let Some(knowledge) = &mut knowledge {
             let (mut senders, mut needed) = (Vec::new(), Vec::new());
@@ -129,14 +133,10 @@ fn protect_inputs(operations: &mut Operations, levels: &mut Vec<u32>, shape: &Sh
             if levels[reader] >= levels[writer] {
                 first = *copies.entry((rank, slot)).or_insert_with(|| {
                     let destinations = smallvec![Operand::Chunks(operations.new_scratch(rank))];
-                    let transfer = Transfer { sources: smallvec![read], destinations, count: 1 };
-                    let span = operations.list[reader].span;
-                    operations.list.push(Operation {
-                        rank,
-                        transfer,
-                        producers: smallvec![],
-                        span,
-                    });
+                    let attribution = operations.list[reader].transfer.attribution;
+                    let transfer =
+                        Transfer { sources: smallvec![read], destinations, count: 1, attribution };
+                    operations.list.push(Operation { rank, transfer, producers: smallvec![] });
                     levels.push(0);
                     levels.len() - 1
                 });

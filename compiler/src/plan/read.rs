@@ -75,7 +75,12 @@ impl<'a> Reader<'a> {
         });
         let ranks = program.ranks.into_iter().map(|rank| self.rank(rank));
         let ranks = ranks.collect::<Result<_, _>>()?;
-        Ok(Program { header, placements: placements.collect(), ranks })
+        Ok(Program {
+            header,
+            placements: placements.collect(),
+            ranks,
+            attributions: Default::default(),
+        })
     }
 
     fn rank(&self, rank: stored::Rank<RawBlock<'a>>) -> Result<RankProgram, Fault> {
@@ -163,6 +168,7 @@ fn step(step: &stored::Step, span: Span) -> Step {
         sources: transfer.src.iter().map(operand).collect(),
         destinations: transfer.dst.iter().map(operand).collect(),
         count: transfer.n,
+        attribution: Default::default(),
     };
     Step {
         waits: step.after.iter().map(wait).collect(),

@@ -41,7 +41,8 @@ impl Flow {
             sizes: Default::default(),
             span: Span::NONE,
         };
-        let dataflow = Dataflow { header, scratch_chunks: 1024, assignments: Vec::new() };
+        let dataflow =
+            Dataflow { header, scratch_chunks: 1024, assignments: Vec::new(), calls: Vec::new() };
         Flow { dataflow, hints: Hints::default() }
     }
 

@@ -42,7 +42,7 @@ pub fn case(seed: u64) -> (Dataflow, LowerOptions) {
     };
     let instances = [1, 1, 2, 3][rng.usize(..4)];
     let block_budget = if hints < 3 && rng.u8(..4) == 0 { rng.usize(1..5) } else { 1024 };
-    let dataflow = Dataflow { header, scratch_chunks: SCRATCH, assignments };
+    let dataflow = Dataflow { header, scratch_chunks: SCRATCH, assignments, calls: Vec::new() };
     (dataflow, LowerOptions { instances, block_budget })
 }
 

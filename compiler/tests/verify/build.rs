@@ -31,7 +31,12 @@ pub fn at(rank: usize, block: usize, step: usize) -> StepRef {
 }
 
 pub fn transfer(sources: &[Operand], destinations: &[Operand], count: usize) -> Transfer {
-    Transfer { sources: sources.into(), destinations: destinations.into(), count: count as u32 }
+    Transfer {
+        sources: sources.into(),
+        destinations: destinations.into(),
+        count: count as u32,
+        attribution: Default::default(),
+    }
 }
 
 /// A step that moves one chunk.
@@ -70,7 +75,12 @@ pub fn program(collective: Collective, segment_chunks: u32, ranks: Vec<Vec<Vec<S
     let (protocol, sizes) = (Protocol::Simple, SizeRange::default());
     let header =
         Header { name: "test".into(), shape, authored_chunks: None, protocol, sizes, span };
-    Program { header, placements: vec![Placement::OutOfPlace], ranks }
+    Program {
+        header,
+        placements: vec![Placement::OutOfPlace],
+        ranks,
+        attributions: Default::default(),
+    }
 }
 
 /// An in-place ring all-reduce with one block for each of its two laps, and no waits. Only a chunk's

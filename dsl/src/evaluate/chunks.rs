@@ -44,6 +44,7 @@ impl Machine<'_> {
             buffers.mark_written(place);
             let (destination, count) = (buffers.slot(place), place.count());
             let sources = sources.iter().map(|&source| buffers.slot(source)).collect();
+            self.note_callers();
             self.assignments.push(Assignment { destination, sources, count, hints, span });
         }
         Ok(())

@@ -4,12 +4,14 @@ use super::Machine;
 use super::value::{Fault, Result, Value, mismatch};
 use crate::limits;
 use crate::tree::{Body, Clause, Expression, Variable};
-use msccl_compiler::{Code, Diagnostic, Span};
+use msccl_compiler::{Calls, Code, Diagnostic, Span};
 use std::ops::Range;
 
 /// A fault names this many of the calls around it, and this many variables.
 const CALLS_SHOWN: usize = 3;
 const VARIABLES_SHOWN: usize = 8;
+/// An assignment remembers this many of the calls around it, from the outermost on.
+const CALLS_KEPT: usize = 8;
 
 impl Machine<'_> {
     /// Runs `body` for each combination of the clauses' values that their filters let through.
@@ -30,6 +32,29 @@ impl Machine<'_> {
                 .map_err(|fault| self.note(fault, clause.variable))?;
         }
         Ok(())
+    }
+
+    pub(super) fn procedure(
+        &mut self,
+        number: usize,
+        arguments: &[Expression],
+        span: Span,
+    ) -> Result<()> {
+        let outer = self.callers.len();
+        if outer < CALLS_KEPT && !self.callers.contains(&span) {
+            self.callers.push(span);
+        }
+        self.call(number, arguments, span, Self::number)?;
+        self.callers.truncate(outer);
+        Ok(())
+    }
+
+    /// Records the calls under way for the assignment that comes next.
+    pub(super) fn note_callers(&mut self) {
+        if self.calls.last().map_or(&[][..], |run| &run.spans) != self.callers {
+            let spans = self.callers.as_slice().into();
+            self.calls.push(Calls { first: self.assignments.len(), spans });
+        }
     }
 
     /// `evaluate` works out a function's body. A procedure gives the number 0.

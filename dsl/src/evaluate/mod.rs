@@ -19,7 +19,8 @@ use crate::{Algorithm, limits, tree};
 use buffers::{BufferId, Buffers};
 use header::{Settings, within};
 use msccl_compiler::{
-    Assignment, Code, Collective, CollectiveKind, Dataflow, Diagnostic, Header, Hints, Slot, Span,
+    Assignment, Calls, Code, Collective, CollectiveKind, Dataflow, Diagnostic, Header, Hints, Slot,
+    Span,
 };
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -53,6 +54,9 @@ struct Machine<'t> {
     buffers: Option<(Buffers, Span)>,
     hints: Hints,
     assignments: Vec<Assignment>,
+    /// The statements that called the procedures under way, outermost first and each only once.
+    callers: Vec<Span>,
+    calls: Vec<Calls>,
     postcondition: BTreeMap<Slot, Vec<Slot>>,
     work: Budget,
     items: Budget,
@@ -76,6 +80,8 @@ impl<'t> Machine<'t> {
             buffers: None,
             hints: Hints::default(),
             assignments: Vec::new(),
+            callers: Vec::new(),
+            calls: Vec::new(),
             postcondition: BTreeMap::new(),
             work: Budget::new(limits::WORK, "steps of evaluation"),
             items: Budget::new(limits::ITEMS, "items in its lists and sums"),
@@ -101,7 +107,7 @@ impl<'t> Machine<'t> {
         let Settings { protocol, sizes, .. } = self.settings;
         let header =
             Header { name: name.to_owned(), shape, authored_chunks: None, protocol, sizes, span };
-        Ok(Dataflow { header, scratch_chunks, assignments: self.assignments })
+        Ok(Dataflow { header, scratch_chunks, assignments: self.assignments, calls: self.calls })
     }
 
     #[inline]
@@ -137,9 +143,7 @@ impl<'t> Machine<'t> {
                 let chosen = self.choose(branches)?;
                 self.block(chosen.unwrap_or(otherwise))?;
             }
-            StatementKind::Call(routine, arguments) => {
-                _ = self.call(*routine, arguments, span, Self::number)?
-            }
+            StatementKind::Call(routine, arguments) => self.procedure(*routine, arguments, span)?,
             StatementKind::Assign { destination, accumulate, source } => {
                 self.assign(destination, *accumulate, source, span)?;
             }

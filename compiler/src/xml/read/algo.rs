@@ -94,6 +94,7 @@ impl Algo {
             header: Header { name, shape, authored_chunks: None, protocol, sizes, span },
             placements,
             ranks,
+            attributions: Default::default(),
         };
         if shares_memory && self.kind == CollectiveKind::Custom {
             infer::narrow_in_place(&mut program, declared);

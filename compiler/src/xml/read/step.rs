@@ -115,7 +115,7 @@ fn transfer(tag: &Tag<'_>, kind: StepType, context: &Context) -> Result<Transfer
     if kind.sends() {
         destinations.push(link(context.send, "sends", "send")?);
     }
-    Ok(Transfer { sources, destinations, count })
+    Ok(Transfer { sources, destinations, count, attribution: Default::default() })
 }
 
 fn chunks(tag: &Tag<'_>, rank: Rank, buffer: &str, offset: &str) -> Result<Operand, Fault> {

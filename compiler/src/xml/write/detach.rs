@@ -89,5 +89,5 @@ fn take_send(
         }
     };
     let sources = smallvec![Operand::Chunks(source)];
-    Some((source, Transfer { sources, destinations: links, count: transfer.count }))
+    Some((source, Transfer { sources, destinations: links, ..*transfer }))
 }
