@@ -6,8 +6,12 @@ mod select;
 mod source;
 
 pub use builtins::Builtin;
-pub use load::{LoadError, LoadOptions, Loaded, Rejection, Stage, load, load_with_progress};
+pub use load::{
+    LoadError, LoadOptions, Loaded, Rejection, Stage, load, load_text, load_with_progress,
+};
+pub use msccl_dsl::Argument;
 pub use select::{
     Candidate, Explanation, Fabric, Menu, Reach, ScheduleFile, SelectError, Selector, Settings,
     TuningBuilder, TuningTable, Verdict, read_text, read_text_within,
 };
+pub use source::{import, libraries};

@@ -5,7 +5,7 @@ use msccl_compiler::{
     Code, CollectiveKind, Diagnostic, FileId, LowerOptions, Placement, Program, Protocol, Rank,
     Schedule, Severity, Sources, fuse, limits, lower_each, plan, replicate, verify, xml,
 };
-use msccl_dsl::Algorithm;
+use msccl_dsl::{Algorithm, Argument, Evaluation, Importer};
 use std::io::{self, Read};
 use std::path::Path;
 use std::sync::Arc;
@@ -18,7 +18,7 @@ pub(crate) const OTHER_RANKS: &str = "the schedule is for";
 #[derive(Clone, Debug, Default)]
 pub struct LoadOptions {
     /// Values for a source's parameters.
-    pub defines: Vec<(String, i64)>,
+    pub defines: Vec<(String, Argument)>,
     /// What an XML file computes, in place of its `coll`.
     pub collective: Option<CollectiveKind>,
     /// A source gets it as its parameter `root`, if it has one.
@@ -40,7 +40,7 @@ pub struct LoadOptions {
 #[derive(Clone, Debug)]
 pub struct Loaded {
     pub schedule: Schedule,
-    /// Their spans point into the schedule's sources.
+    /// With a note for each line that the source printed. Their spans point into the schedule's sources.
     pub warnings: Vec<Diagnostic>,
 }
 
@@ -102,10 +102,46 @@ pub fn load_with_progress(
     options: &LoadOptions,
     progress: &dyn Fn(Stage),
 ) -> Result<Loaded, LoadError> {
+    progress(Stage::Reading);
+    // A built-in's name means the same in every folder; `./name` names a file.
+    let text = match Builtin::find(name_or_path) {
+        Some(builtin) => builtin.source.into(),
+        None => read(name_or_path)?,
+    };
+    load_text(name_or_path, text, options, &source::import, progress)
+}
+
+/// As [`load_with_progress`], for a text that is at hand and would be at the path `name`.
+pub fn load_text(
+    name: &str,
+    text: Arc<str>,
+    options: &LoadOptions,
+    importer: Importer<'_>,
+    progress: &dyn Fn(Stage),
+) -> Result<Loaded, LoadError> {
     let mut loader =
-        Loader { options, progress, sources: Sources::default(), warnings: Vec::new() };
-    let schedule = loader.schedule(name_or_path)?;
+        Loader { options, importer, progress, sources: Sources::default(), warnings: Vec::new() };
+    let schedule = loader.schedule(name, text)?;
     Ok(Loaded { schedule, warnings: loader.warnings })
+}
+
+fn read(path: &str) -> Result<Arc<str>, LoadError> {
+    let unreadable = |cause| LoadError::Unreadable { path: path.to_owned(), cause };
+    let file = fs::File::open(path).map_err(|cause| unreadable(with_suggestion(path, cause)))?;
+    let stated_length = file.metadata().map_err(unreadable)?.len();
+    let mut bytes = Vec::new();
+    if stated_length <= limits::FILE_BYTES {
+        bytes.reserve_exact(stated_length as usize);
+        // A pipe states no length.
+        file.take(limits::FILE_BYTES + 1).read_to_end(&mut bytes).map_err(unreadable)?;
+    }
+    if stated_length.max(bytes.len() as u64) > limits::FILE_BYTES {
+        let message = format!("`{path}` is past the limit of {} bytes", limits::FILE_BYTES);
+        let diagnostics = vec![Diagnostic::error(Code::Limit, message)];
+        let rejection = Rejection { diagnostics, sources: Sources::default(), program: None };
+        return Err(LoadError::Rejected(Box::new(rejection)));
+    }
+    Ok(encoding_rs::UTF_8.decode(&bytes).0.into())
 }
 
 enum Format {
@@ -131,19 +167,14 @@ impl Format {
 
 struct Loader<'a> {
     options: &'a LoadOptions,
+    importer: Importer<'a>,
     progress: &'a dyn Fn(Stage),
     sources: Sources,
     warnings: Vec<Diagnostic>,
 }
 
 impl Loader<'_> {
-    fn schedule(&mut self, path: &str) -> Result<Schedule, LoadError> {
-        (self.progress)(Stage::Reading);
-        // A built-in's name means the same in every folder; `./name` names a file.
-        let text = match Builtin::find(path) {
-            Some(builtin) => builtin.source.into(),
-            None => self.read(path)?,
-        };
+    fn schedule(&mut self, path: &str, text: Arc<str>) -> Result<Schedule, LoadError> {
         let file = self.sources.add(path, Arc::clone(&text));
         match Format::of(path, &text) {
             Format::Xml => self.xml(&text, file).and_then(|it| self.replicated(it)),
@@ -153,24 +184,6 @@ impl Loader<'_> {
             ))),
             Format::Source => self.source(file),
         }
-    }
-
-    fn read(&self, path: &str) -> Result<Arc<str>, LoadError> {
-        let unreadable = |cause| LoadError::Unreadable { path: path.to_owned(), cause };
-        let file =
-            fs::File::open(path).map_err(|cause| unreadable(with_suggestion(path, cause)))?;
-        let stated_length = file.metadata().map_err(unreadable)?.len();
-        let mut bytes = Vec::new();
-        if stated_length <= limits::FILE_BYTES {
-            bytes.reserve_exact(stated_length as usize);
-            // A pipe states no length.
-            file.take(limits::FILE_BYTES + 1).read_to_end(&mut bytes).map_err(unreadable)?;
-        }
-        if stated_length.max(bytes.len() as u64) > limits::FILE_BYTES {
-            let message = format!("`{path}` is past the limit of {} bytes", limits::FILE_BYTES);
-            return Err(self.reject(vec![Diagnostic::error(Code::Limit, message)], None));
-        }
-        Ok(encoding_rs::UTF_8.decode(&bytes).0.into())
     }
 
     fn xml(&mut self, text: &str, file: FileId) -> Result<Schedule, LoadError> {
@@ -195,11 +208,13 @@ impl Loader<'_> {
     }
 
     fn source(&mut self, file: FileId) -> Result<Schedule, LoadError> {
-        let algorithm = Algorithm::parse(&mut self.sources, file, &source::import)
+        let algorithm = Algorithm::parse(&mut self.sources, file, self.importer)
             .map_err(|faults| self.reject(faults, None))?;
         (self.progress)(Stage::Evaluating);
         let arguments = source::arguments(algorithm.signature(), self.options);
-        let dataflow = algorithm.evaluate(&arguments).map_err(|faults| match &faults[..] {
+        let Evaluation { dataflow, printed, .. } = algorithm.run(&arguments);
+        self.warnings = printed;
+        let dataflow = dataflow.map_err(|faults| match &faults[..] {
             [Diagnostic { code: Code::Parameter, message, help: Some(help), .. }] => {
                 LoadError::Usage(format!("{message}; {help}"))
             }

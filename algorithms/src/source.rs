@@ -2,11 +2,17 @@
 
 use crate::LoadOptions;
 use crate::builtins::LIBRARIES;
-use msccl_dsl::{Import, Imported, Signature, limits};
+use msccl_dsl::{Argument, Import, Imported, Signature, limits};
 use std::io::{self, Read};
 use std::path::Path;
 
-pub(crate) fn import(request: Import<'_>) -> Result<Imported, String> {
+/// The names that `import name` takes.
+pub fn libraries() -> impl Iterator<Item = &'static str> {
+    LIBRARIES.into_iter().map(|(name, _)| name)
+}
+
+/// Finds an import among the libraries or on the disk.
+pub fn import(request: Import<'_>) -> Result<Imported, String> {
     match request {
         Import::Library(wanted) => {
             let (name, text) =
@@ -38,8 +44,10 @@ fn read(path: &Path) -> io::Result<Imported> {
 
 /// What the caller knows of the communicator and the call, for the parameters that the source
 /// declares, and then the user's own values, which override those.
-pub(crate) fn arguments(signature: &Signature, options: &LoadOptions) -> Vec<(String, i64)> {
-    let defined = |name: &str| options.defines.iter().rfind(|(it, _)| it == name).map(|it| it.1);
+pub(crate) fn arguments(signature: &Signature, options: &LoadOptions) -> Vec<(String, Argument)> {
+    let defined = |name: &str| {
+        options.defines.iter().rfind(|(it, _)| it == name).and_then(|it| it.1.number())
+    };
     let ranks = options.ranks.map(|ranks| ranks as i64);
     let per = |divisor: Option<i64>| ranks?.checked_div(divisor?);
     let nodes = defined("nodes")
@@ -49,6 +57,7 @@ pub(crate) fn arguments(signature: &Signature, options: &LoadOptions) -> Vec<(St
     let root = options.root.map(|root| root.0.into());
     let known = [("ranks", ranks), ("nodes", nodes), ("gpus", per(nodes)), ("root", root)];
     let declared = known.into_iter().filter(|(name, _)| signature.declares(name));
-    let filled = declared.filter_map(|(name, value)| Some((name.to_owned(), value?)));
+    let filled =
+        declared.filter_map(|(name, value)| Some((name.to_owned(), Argument::Number(value?))));
     filled.chain(options.defines.iter().cloned()).collect()
 }

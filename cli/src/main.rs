@@ -6,9 +6,11 @@ mod compile;
 mod completions;
 mod doctor;
 mod failure;
+mod fmt;
 mod input;
 mod kernel;
 mod list;
+mod lsp;
 mod npy;
 mod output;
 mod progress;
@@ -16,6 +18,7 @@ mod ranks;
 mod report;
 mod run;
 mod select;
+mod shares;
 mod simulate;
 mod size;
 mod topology;
@@ -58,6 +61,10 @@ enum Command {
     Simulate(simulate::Args),
     /// Write a page that shows what a schedule does, or why it was rejected
     View(view::Args),
+    /// Lay out .msccl sources in the standard way
+    Fmt(fmt::Args),
+    /// Serve an editor, by the Language Server Protocol
+    Lsp(lsp::Args),
     /// Print a script that completes this command in a shell
     Completions(completions::Args),
 }
@@ -80,6 +87,8 @@ fn main() -> ExitCode {
         Command::Select(args) => select::run(&args),
         Command::Simulate(args) => simulate::run(&args),
         Command::View(args) => view::run(&args),
+        Command::Fmt(args) => fmt::run(&args),
+        Command::Lsp(args) => lsp::run(&args),
         Command::Completions(args) => completions::run(&args),
     };
     outcome.map_or_else(|failure| ExitCode::from(failure.report()), |()| ExitCode::SUCCESS)

@@ -27,6 +27,12 @@ pub fn show(diagnostics: &[Diagnostic], sources: &Sources) {
         .with_wrap_lines(terminal)
         .with_width(100);
     for diagnostic in diagnostics {
+        if diagnostic.severity == Severity::Note {
+            let place = diagnostic.labels.first().and_then(|it| sources.locate(it.span));
+            let place = place.map(|at| format!("{}:{}: ", at.file, at.line)).unwrap_or_default();
+            output::note(format_args!("{place}{}", diagnostic.message));
+            continue;
+        }
         let mut text = String::new();
         match handler.render_report(&mut text, to_report(diagnostic, sources).as_ref()) {
             Ok(()) => output::note(text),
@@ -45,7 +51,7 @@ pub fn to_json(diagnostics: &[Diagnostic], sources: &Sources) -> Value {
         let steps = steps.map(|at| json!({"rank": at.rank, "block": at.block, "step": at.step}));
         json!({
             "code": diagnostic.code.to_string(),
-            "severity": if diagnostic.severity == Severity::Error { "error" } else { "warning" },
+            "severity": diagnostic.severity.name(),
             "message": diagnostic.message,
             "help": diagnostic.help,
             "labels": labels.collect::<Value>(),
@@ -63,6 +69,7 @@ fn to_report(diagnostic: &Diagnostic, sources: &Sources) -> Report {
     let mut report = MietteDiagnostic::new(&diagnostic.message)
         .with_code(diagnostic.code.to_string())
         .with_severity(match diagnostic.severity {
+            Severity::Note => miette::Severity::Advice,
             Severity::Warning => miette::Severity::Warning,
             Severity::Error => miette::Severity::Error,
         })

@@ -31,6 +31,8 @@ pub enum Code {
     Require,
     Parameter,
     Import,
+    /// A line that a source's `print` wrote.
+    Print,
 }
 
 impl Code {
@@ -55,6 +57,7 @@ impl Code {
             Code::Require => "require",
             Code::Parameter => "parameter",
             Code::Import => "import",
+            Code::Print => "print",
         }
     }
 }
@@ -67,8 +70,19 @@ impl fmt::Display for Code {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Severity {
+    Note,
     Warning,
     Error,
+}
+
+impl Severity {
+    pub fn name(self) -> &'static str {
+        match self {
+            Severity::Note => "note",
+            Severity::Warning => "warning",
+            Severity::Error => "error",
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -102,6 +116,10 @@ impl Diagnostic {
 
     pub fn warning(code: Code, message: impl Into<String>) -> Self {
         Diagnostic { severity: Severity::Warning, ..Self::error(code, message) }
+    }
+
+    pub fn note(code: Code, message: impl Into<String>) -> Self {
+        Diagnostic { severity: Severity::Note, ..Self::error(code, message) }
     }
 
     #[must_use]

@@ -24,6 +24,10 @@ impl Span {
         let len = u16::try_from(bytes.len()).unwrap_or(u16::MAX);
         Span { file, start: bytes.start as u32, len }
     }
+
+    pub fn bytes(self) -> std::ops::Range<usize> {
+        self.start as usize..self.start as usize + usize::from(self.len)
+    }
 }
 
 impl Default for Span {

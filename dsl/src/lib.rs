@@ -3,18 +3,29 @@
 //! [`Algorithm::parse`] reads a source and its imports into a tree whose names are already slots.
 //! [`Algorithm::evaluate`] runs that tree from first to last with values for its parameters, and
 //! records each assignment to chunks in a [`Dataflow`]. Nothing here knows of thread blocks.
+//! [`Outline`] and [`format`](fn@format) serve editors.
 
 #![forbid(unsafe_code)]
 #![deny(clippy::print_stdout, clippy::print_stderr, clippy::exit)]
 
+mod argument;
 mod evaluate;
+mod format;
+mod glossary;
 pub mod limits;
+mod outline;
+mod recover;
 mod resolve;
 mod suggest;
 mod syntax;
 mod tree;
 
-use msccl_compiler::{Code, CollectiveKind, Dataflow, Diagnostic, FileId, Sources};
+pub use argument::Argument;
+pub use format::format;
+pub use glossary::{Word, WordKind, glossary};
+pub use outline::{Outline, Symbol, SymbolKind, likely_definitions};
+
+use msccl_compiler::{Code, CollectiveKind, Dataflow, Diagnostic, FileId, Sources, Span};
 
 /// What an `import` asks for.
 #[derive(Clone, Copy, Debug)]
@@ -72,7 +83,18 @@ impl Algorithm {
         file: FileId,
         importer: Importer<'_>,
     ) -> Result<Self, Vec<Diagnostic>> {
-        on_large_stack(|| resolve::resolve(sources, file, importer))
+        on_large_stack(|| match resolve::resolve(sources, file, importer) {
+            (Outline { faults, .. }, _) if !faults.is_empty() => Err(faults),
+            (Outline { signature: Some(signature), .. }, Some(tree)) => {
+                Ok(Algorithm { signature, tree })
+            }
+            _ => {
+                let message =
+                    format!("{} holds no algorithm", sources.name(file).unwrap_or_default());
+                let help = "a schedule looks like `algorithm name(ranks = 8): allreduce { ... }`";
+                Err(vec![Diagnostic::error(Code::Syntax, message).help(help)])
+            }
+        })
     }
 
     pub fn signature(&self) -> &Signature {
@@ -80,9 +102,42 @@ impl Algorithm {
     }
 
     /// Runs the algorithm. Of two values for one parameter, the later counts.
-    pub fn evaluate(&self, arguments: &[(String, i64)]) -> Result<Dataflow, Vec<Diagnostic>> {
-        on_large_stack(|| evaluate::evaluate(self, arguments).map_err(|fault| vec![fault]))
+    pub fn run(&self, arguments: &[(String, Argument)]) -> Evaluation {
+        on_large_stack(|| Ok(evaluate::evaluate(self, arguments))).unwrap_or_else(|faults| {
+            Evaluation { dataflow: Err(faults), printed: Vec::new(), buffers: Vec::new() }
+        })
     }
+
+    /// As [`Self::run`], for a caller that wants only the result.
+    pub fn evaluate(&self, arguments: &[(String, Argument)]) -> Result<Dataflow, Vec<Diagnostic>> {
+        self.run(arguments).dataflow
+    }
+}
+
+/// What running an algorithm gave. All but the dataflow is there even after a fault.
+#[derive(Debug)]
+pub struct Evaluation {
+    pub dataflow: Result<Dataflow, Vec<Diagnostic>>,
+    /// A note for each line of `print`.
+    pub printed: Vec<Diagnostic>,
+    /// `input`, `output`, and then each buffer of scratch in the order of making.
+    pub buffers: Vec<BufferShape>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct BufferShape {
+    pub name: String,
+    /// The `scratch` statement that made it.
+    pub statement: Option<Span>,
+    /// The number of ranks, and then the length of each axis.
+    pub lengths: Vec<u32>,
+    /// The one rank that has it, where only the root does.
+    pub only_on: Option<msccl_compiler::Rank>,
+}
+
+/// Whether an author may give this name to something.
+pub fn is_name(word: &str) -> bool {
+    syntax::parse(syntax::Rule::name, word).is_ok_and(|name| name.as_str() == word)
 }
 
 /// Runs `job` with room for the deepest recursion that [`limits`] allows, whatever stack the caller

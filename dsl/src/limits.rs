@@ -14,5 +14,7 @@ pub const WORK: u64 = 1 << 29;
 pub const ITEMS: u64 = 1 << 25;
 /// Sources and destinations of all assignments and postconditions.
 pub const OPERANDS: u64 = 1 << 25;
+/// Lines that one evaluation prints. Further ones are left out.
+pub const PRINTED_LINES: usize = 1000;
 /// Scratch buffers that one evaluation declares.
 pub const SCRATCH_BUFFERS: usize = 1 << 16;

@@ -17,20 +17,63 @@ pub type Pair<'a> = pest::iterators::Pair<'a, Rule>;
 const OPENERS: &str = "algorithm block channel chunks ensure for if import instances let \
                        procedure protocol ranks require root scratch sizes";
 
-pub fn parse(file: FileId, text: &str) -> Result<Pair<'_>, Diagnostic> {
+/// Where and why a text is not the language.
+pub struct Failure {
+    pub at: usize,
+    cause: Cause,
+}
+
+enum Cause {
+    TooDeep,
+    Expected(Vec<Rule>),
+    Other(String),
+}
+
+pub fn parse(start: Rule, text: &str) -> Result<Pair<'_>, Failure> {
     // pest recurs once for each bracket, so their depth is checked before it runs.
-    open_brackets(file, text)?;
-    match Grammar::parse(Rule::file, text) {
+    open_brackets(text).map_err(|at| Failure { at, cause: Cause::TooDeep })?;
+    match Grammar::parse(start, text) {
         Ok(mut pairs) => Ok(pairs.next().expect("the start rule matched")),
         Err(error) => {
             let (InputLocation::Pos(at) | InputLocation::Span((at, _))) = error.location;
-            Err(match &error.variant {
-                ErrorVariant::ParsingError { positives, .. } => explain(file, text, at, positives),
-                other => Diagnostic::error(Code::Limit, other.message())
-                    .label(Span::new(file, at..at), "here"),
-            })
+            let cause = match error.variant {
+                ErrorVariant::ParsingError { positives, .. } => Cause::Expected(positives),
+                other => Cause::Other(other.message().into_owned()),
+            };
+            Err(Failure { at, cause })
         }
     }
+}
+
+impl Failure {
+    /// `parsed` is the text that failed: `written`, with its earlier errors repaired.
+    pub fn explain(&self, file: FileId, written: &str, parsed: &str) -> Diagnostic {
+        let at = self.at.min(written.len());
+        match &self.cause {
+            Cause::TooDeep => too_deep(Span::new(file, at..at + 1)),
+            Cause::Expected(tried) => {
+                let opening = open_brackets(&parsed[..at]).ok().and_then(|mut open| open.pop());
+                explain(file, written, at, tried, opening)
+            }
+            Cause::Other(message) => {
+                Diagnostic::error(Code::Limit, message).label(Span::new(file, at..at), "here")
+            }
+        }
+    }
+}
+
+pub fn number(text: &str) -> Option<i64> {
+    let text = text.replace('_', "");
+    let (digits, radix) = match text.split_at_checked(2) {
+        Some(("0x", digits)) => (digits, 16),
+        Some(("0b", digits)) => (digits, 2),
+        _ => (text.as_str(), 10),
+    };
+    let (digits, shift) = [("K", 10), ("M", 20), ("G", 30)]
+        .into_iter()
+        .find_map(|(suffix, shift)| Some((digits.strip_suffix(suffix)?, shift)))
+        .unwrap_or((digits, 0));
+    i64::from_str_radix(digits, radix).ok()?.checked_mul(1 << shift)
 }
 
 /// The children of `pair` that carry meaning: no keyword, and no punctuation without a variant.
@@ -57,8 +100,9 @@ pub fn too_deep(span: Span) -> Diagnostic {
         .help("name the inner part with `let`, or move it into a procedure")
 }
 
-/// The positions of the brackets that are still open at the end of `text`.
-fn open_brackets(file: FileId, text: &str) -> Result<Vec<usize>, Diagnostic> {
+/// The positions of the brackets that are still open at the end of `text`, or else that of the first
+/// that is nested too deep.
+fn open_brackets(text: &str) -> Result<Vec<usize>, usize> {
     let (mut open, mut in_comment, mut in_string) = (Vec::new(), false, false);
     for (at, byte) in text.bytes().enumerate() {
         match byte {
@@ -67,9 +111,7 @@ fn open_brackets(file: FileId, text: &str) -> Result<Vec<usize>, Diagnostic> {
             b'"' => in_string = !in_string,
             _ if in_string => {}
             b'#' => in_comment = true,
-            b'(' | b'[' | b'{' if open.len() == limits::NESTING => {
-                return Err(too_deep(Span::new(file, at..at + 1)));
-            }
+            b'(' | b'[' | b'{' if open.len() == limits::NESTING => return Err(at),
             b'(' | b'[' | b'{' => open.push(at),
             b')' | b']' | b'}' => _ = open.pop(),
             _ => {}
@@ -78,7 +120,14 @@ fn open_brackets(file: FileId, text: &str) -> Result<Vec<usize>, Diagnostic> {
     Ok(open)
 }
 
-fn explain(file: FileId, text: &str, at: usize, tried: &[Rule]) -> Diagnostic {
+/// `opening` is the innermost bracket that is open at `at`.
+fn explain(
+    file: FileId,
+    text: &str,
+    at: usize,
+    tried: &[Rule],
+    opening: Option<usize>,
+) -> Diagnostic {
     let (before, rest) = text.split_at(at);
     let token = first_token(rest);
     let found = match token {
@@ -95,7 +144,6 @@ fn explain(file: FileId, text: &str, at: usize, tried: &[Rule]) -> Diagnostic {
         }
         _ => (at..at + token.len(), format!("expected {expected}")),
     };
-    let opening = open_brackets(file, before).ok().and_then(|mut open| open.pop());
     let closers = [Rule::close_round, Rule::close_square];
     let unclosed = token.is_empty() || closers.iter().any(|closer| tried.contains(closer));
     let opening = opening.filter(|&opening| unclosed && opening != place.start);
@@ -136,7 +184,9 @@ fn describe(rule: Rule) -> String {
         return format!("`{text}`");
     }
     match rule {
-        Rule::file | Rule::item => "an algorithm, a procedure, a `let` or an import",
+        Rule::file | Rule::item | Rule::repaired_file | Rule::repaired_item => {
+            "an algorithm, a procedure, a `let` or an import"
+        }
         Rule::statement => "a statement",
         Rule::name | Rule::parameter | Rule::clause => "a name",
         Rule::string => "text in double quotes",
@@ -198,7 +248,9 @@ fn advice(before: &str, rest: &str, tried: &[Rule]) -> Option<String> {
         }
         ":" if tried.contains(&Rule::close_square) => "a range is written `start..end`",
         ":" if tried.contains(&Rule::open_curly) => "a body goes between `{` and `}`",
-        "\"" if tried.contains(&Rule::string) => "the closing quote must be on the same line",
+        "\"" if !rest[1..].lines().next().unwrap_or_default().contains('"') => {
+            "the closing quote must be on the same line"
+        }
         "{" if tried.contains(&Rule::colon) => "name the collective, as in `name(): allreduce {`",
         "+" if tried.contains(&Rule::statement) => "to continue a line, end it with the operator",
         _ => {

@@ -69,6 +69,7 @@ pub enum StatementKind {
         sum: Expression,
     },
     Require(Expression, Vec<Text>),
+    Print(Vec<Text>),
     Scratch(Variable, Vec<Expression>),
     /// The variable takes the value too.
     Dimension(Dimension, Variable, Expression),
@@ -106,7 +107,7 @@ pub enum Hint {
     Instances,
 }
 
-/// A piece of a `require` message.
+/// A piece of the message of a `require` or `print`.
 #[derive(Debug)]
 pub enum Text {
     Plain(String),

@@ -1,5 +1,6 @@
 //! The schedule language as its users meet it: through the `msccl` command.
 
+mod commands;
 mod diagnostics;
 mod imports;
 mod manual;

@@ -1,7 +1,7 @@
 //! Runs the examples of the manual, from the top of a page to its end.
 //!
-//! A block that opens with `msccl NAME` is saved as that file, and must pass `msccl check` unless a
-//! command names it. In a `console` block, each `$` line must print the lines below it, where `...`
+//! A block that opens with `msccl NAME` is saved as that file, and must be formatted. It must pass
+//! `msccl check` unless a command names it. In a `console` block, each `$` line must print the lines below it, where `...`
 //! stands for any text.
 
 use crate::shell;
@@ -13,6 +13,8 @@ fn follow(page: &str) {
         let (opening, body) = block.split_once('\n').unwrap();
         if let Some(name) = opening.strip_prefix("msccl") {
             std::fs::write(folder.path().join(name.trim()), body).unwrap();
+            let (status, changes) = shell(folder.path(), &format!("msccl fmt --check {name}"));
+            assert!(status == 0 || changes.contains("msccl::syntax"), "{changes}");
             let used = page.lines().any(|line| line.starts_with("$ ") && line.contains(name));
             if !used && body.contains("algorithm ") {
                 let (status, text) = shell(folder.path(), &format!("msccl check {name}"));

@@ -149,7 +149,11 @@ pub(super) fn load_all(
         let (Loaded { schedule, warnings }, failure) = (options
             .or_own_size_with_failure(|options| load(&path, options)))
         .map_err(|cause| SelectError::Load { setting, cause })?;
-        notes.extend(warnings.iter().map(|warning| format!("{path}: warning: {warning}")));
+        notes.extend(
+            warnings
+                .iter()
+                .map(|warning| format!("{path}: {}: {warning}", warning.severity.name())),
+        );
         let sizes = sizes.unwrap_or(schedule.header().sizes);
         let misfit = failure.map(|it| Misfit::new(&it, schedule.header().shape.ranks));
         Ok(ScheduleFile { path, schedule: Arc::new(schedule), sizes, options, misfit })

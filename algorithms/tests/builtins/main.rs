@@ -48,7 +48,7 @@ fn messages(program: &Program) -> Vec<(usize, usize)> {
 }
 
 fn out_of_place(name: &str, defines: &[(&str, i64)]) -> Schedule {
-    let defines = defines.iter().map(|&(name, value)| (name.to_owned(), value)).collect();
+    let defines = defines.iter().map(|&(name, value)| (name.to_owned(), value.into())).collect();
     let placement = Some(Placement::OutOfPlace);
     proved(name, &LoadOptions { defines, placement, ..Default::default() })
 }
@@ -113,14 +113,14 @@ fn other_parameters_work_too() {
 
 #[test]
 fn the_callers_rank_count_is_split_into_nodes_and_gpus() {
-    let crossings = |defines: Vec<(String, i64)>, nodes| {
+    let crossings = |defines: Vec<(String, msccl_algorithms::Argument)>, nodes| {
         let options = LoadOptions { defines, nodes, ranks: Some(6), ..Default::default() };
         messages(proved("alltoall_three_step", &options).proofs()[0].program())
     };
     let expected = messages_of("alltoall_three_step", &[("nodes", 2), ("gpus", 3)]);
     assert_eq!(crossings(vec![], Some(2)), expected);
-    assert_eq!(crossings(vec![("gpus".into(), 3)], None), expected);
-    assert_eq!(crossings(vec![("nodes".into(), 2)], None), expected);
+    assert_eq!(crossings(vec![("gpus".into(), 3.into())], None), expected);
+    assert_eq!(crossings(vec![("nodes".into(), 2.into())], None), expected);
     assert_ne!(crossings(vec![], None), expected);
     let uneven = LoadOptions { ranks: Some(7), nodes: Some(2), ..Default::default() };
     assert!(load("alltoall_three_step", &uneven).is_err());

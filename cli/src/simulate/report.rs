@@ -1,56 +1,20 @@
 //! One prediction, for people and for programs.
 
 use super::Prediction;
+use crate::shares::{self, Line};
 use crate::topology::Machine;
 use crate::{output, size};
-use msccl_compiler::{Share, Span, StepRef};
+use msccl_compiler::StepRef;
 use msccl_cost::{LinkUse, Message, StepTime, Timeline};
 use serde_json::{Value, json};
-use std::collections::BTreeMap;
 use std::io::{self, Write};
 
 const LINES_SHOWN: usize = 10;
 const EXCERPT_CHARS: usize = 72;
 
-/// The part of the critical path that one source line accounts for.
-#[derive(Default)]
-struct Line<'a> {
-    /// `None` for the steps that the optimiser added.
-    place: Option<(&'a str, usize)>,
-    span: Span,
-    steps: usize,
-    latency_us: f64,
-    work_us: f64,
-}
-
-impl Line<'_> {
-    fn time_us(&self) -> f64 {
-        self.latency_us + self.work_us
-    }
-}
-
-/// The costliest first. With the launch they add up to the whole time, since the tiles that were
-/// not played out are shared out in proportion.
 fn critical_lines<'a>(prediction: &Prediction<'a>) -> Vec<Line<'a>> {
     let Prediction { candidate, simulation, .. } = prediction;
-    let path = &simulation.critical_path;
-    let played_us: f64 = path.iter().map(|step| step.latency_us + step.work_us).sum();
-    let scale =
-        if played_us > 0.0 { (simulation.time_us - simulation.start_us) / played_us } else { 0.0 };
-    let mut lines = BTreeMap::new();
-    for step in path {
-        let mut counted = None;
-        for Share { span, of_waiting, of_working } in candidate.variant.program().shares(step.at) {
-            let place = candidate.schedule.sources().locate(span).map(|at| (at.file, at.line));
-            let line = lines.entry(place).or_insert(Line { place, span, ..Line::default() });
-            line.steps += usize::from(counted.replace(place) != Some(place));
-            line.latency_us += step.latency_us * of_waiting * scale;
-            line.work_us += step.work_us * of_working * scale;
-        }
-    }
-    let mut lines: Vec<_> = lines.into_values().collect();
-    lines.sort_by(|a, b| b.time_us().total_cmp(&a.time_us()));
-    lines
+    shares::critical_lines(candidate.variant.program(), candidate.schedule.sources(), simulation)
 }
 
 /// How many times the higher bound the time is.

@@ -20,6 +20,7 @@ use std::sync::Arc;
 
 /// The most steps that a page draws.
 const STEPS: usize = 250_000;
+pub const DEFAULT_BYTES: &str = "1M";
 const DEFAULT_NODE: &str = "dgx-h100";
 const DEFAULT_NODE_RANKS: usize = 8;
 
@@ -38,7 +39,7 @@ pub struct Args {
     #[arg(long, value_name = "T", long_help = topology::HELP)]
     topology: Option<String>,
     /// The size of a rank's larger buffer
-    #[arg(long, value_name = "SIZE", default_value = "1M", value_parser = size::parse)]
+    #[arg(long, value_name = "SIZE", default_value = DEFAULT_BYTES, value_parser = size::parse)]
     bytes: u64,
     #[command(flatten)]
     run: RunArgs,
@@ -94,8 +95,7 @@ impl Args {
             (None, None) => input::load(file, &options)?,
         };
         let ranks = loaded.schedule.header().shape.ranks;
-        let machine =
-            named.map_or_else(|| Machine::find(&default_machine(ranks, recording)), Ok)?;
+        let machine = named.map_or_else(|| Machine::find(&machine_for(ranks, recording)), Ok)?;
         let topology = machine.holding(ranks).map_err(Failure::Usage)?;
         Ok((loaded, machine, topology))
     }
@@ -143,11 +143,18 @@ fn load_as_traced(file: &str, options: &LoadOptions, ranks: usize) -> Result<Loa
     Ok(input::load(file, &LoadOptions { ranks: Some(ranks), ..options.clone() }).unwrap_or(own))
 }
 
-fn default_machine(ranks: usize, recording: Option<&Recording>) -> String {
-    match (recording.map(|it| &it.call), ranks.div_ceil(DEFAULT_NODE_RANKS)) {
-        (Some(call), _) if call.backend == "cpu" => "cpu".into(),
-        (Some(call), _) if call.devices == 1 => "shared-h100".into(),
-        (_, 1) => DEFAULT_NODE.into(),
-        (_, nodes) => format!("{DEFAULT_NODE}:{nodes}"),
+fn machine_for(ranks: usize, recording: Option<&Recording>) -> String {
+    match recording.map(|it| &it.call) {
+        Some(call) if call.backend == "cpu" => "cpu".into(),
+        Some(call) if call.devices == 1 => "shared-h100".into(),
+        _ => default_machine(ranks),
+    }
+}
+
+/// The machine to predict for when the user names none.
+pub fn default_machine(ranks: usize) -> String {
+    match ranks.div_ceil(DEFAULT_NODE_RANKS) {
+        1 => DEFAULT_NODE.into(),
+        nodes => format!("{DEFAULT_NODE}:{nodes}"),
     }
 }

@@ -1,6 +1,7 @@
 //! Named buffers with shapes, the views that indexing cuts from them, and which chunks hold data.
 
 use super::value::{Budget, OPEN_END, Result, Value, mismatch, range_text};
+use crate::BufferShape;
 use crate::suggest::counted;
 use msccl_compiler::{Buffer, Code, Diagnostic, Rank, Shape, Slot, Span, limits};
 use std::ops::Range;
@@ -39,6 +40,7 @@ impl View {
 struct Named {
     name: String,
     buffer: Buffer,
+    span: Span,
     /// Where it starts in `buffer`.
     base: u32,
     chunks: u32,
@@ -124,12 +126,39 @@ impl Buffers {
         self.room.spend(total as u64, span)?;
         let written = vec![false; if buffer == Buffer::Input { 0 } else { total }];
         let base = self.scratch_chunks;
-        self.named.push(Named { name: name.to_owned(), buffer, base, chunks, axes, written });
+        self.named.push(Named { name: name.to_owned(), buffer, span, base, chunks, axes, written });
         Ok(BufferId(self.named.len() as u32 - 1))
     }
 
     fn named(&self, id: BufferId) -> &Named {
         &self.named[id.0 as usize]
+    }
+
+    pub fn buffer_name(&self, id: BufferId) -> &str {
+        &self.named(id).name
+    }
+
+    pub fn shapes(&self) -> Vec<BufferShape> {
+        let shape = |named: &Named| {
+            let lengths = named.axes.iter().map(|&(length, _)| length);
+            let is_everywhere = named.buffer == Buffer::Scratch
+                || self.shape.all_ranks().all(|rank| self.holds(rank, named.buffer));
+            BufferShape {
+                name: named.name.clone(),
+                statement: (named.buffer == Buffer::Scratch).then_some(named.span),
+                lengths: [self.shape.ranks as u32].into_iter().chain(lengths).collect(),
+                only_on: self.shape.collective.root().filter(|_| !is_everywhere),
+            }
+        };
+        self.named.iter().map(shape).collect()
+    }
+
+    fn holds(&self, rank: Rank, buffer: Buffer) -> bool {
+        match buffer {
+            Buffer::Input => self.shape.input_chunks(rank) > 0,
+            Buffer::Output => self.shape.output_chunks(rank) > 0,
+            Buffer::Scratch => true,
+        }
     }
 
     /// The whole of a buffer on one rank.
@@ -145,11 +174,7 @@ impl Buffers {
             _ => return Err(mismatch("one rank", index, span).into()),
         };
         if let Some(root) = self.shape.collective.root()
-            && match named.buffer {
-                Buffer::Input => self.shape.input_chunks(rank) == 0,
-                Buffer::Output => self.shape.output_chunks(rank) == 0,
-                Buffer::Scratch => false,
-            }
+            && !self.holds(rank, named.buffer)
         {
             let (name, kind) = (&named.name, self.shape.collective.kind());
             let message = format!("in a {kind}, only the root has an {name}");

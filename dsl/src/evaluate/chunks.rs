@@ -129,7 +129,7 @@ impl Machine<'_> {
         [left, right].into_iter().fold(Diagnostic::error(Code::Shape, message), labelled).into()
     }
 
-    fn name(&self, view: View) -> String {
+    pub(super) fn name(&self, view: View) -> String {
         self.buffers.as_ref().map(|(buffers, _)| buffers.name(view)).unwrap_or_default()
     }
 }

@@ -214,7 +214,7 @@ pub fn terms(value: &Value, span: Span) -> Result<&[View]> {
     }
 }
 
-fn list(items: Vec<Value>, span: Span) -> Result<Value> {
+pub fn list(items: Vec<Value>, span: Span) -> Result<Value> {
     let depth_of = |item: &Value| if let Value::List(list) = item { list.depth } else { 0 };
     let depth = 1 + items.iter().map(depth_of).max().unwrap_or(0);
     if depth > limits::NESTING {

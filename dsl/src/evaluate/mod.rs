@@ -12,10 +12,11 @@ mod control;
 mod expression;
 mod header;
 mod parameters;
+mod print;
 mod value;
 
 use crate::tree::{Expression, Statement, StatementKind, Text, Tree, Variable};
-use crate::{Algorithm, limits, tree};
+use crate::{Algorithm, Argument, Evaluation, limits, tree};
 use buffers::{BufferId, Buffers};
 use header::{Settings, within};
 use msccl_compiler::{
@@ -23,21 +24,24 @@ use msccl_compiler::{
     Span,
 };
 use std::collections::BTreeMap;
+use std::mem::take;
 use std::sync::Arc;
 use value::{Budget, Result, Value};
 
 pub fn evaluate(
     Algorithm { signature, tree }: &Algorithm,
-    arguments: &[(String, i64)],
-) -> std::result::Result<Dataflow, Diagnostic> {
-    let run = || {
-        let mut machine = Machine::new(tree, signature.collective);
+    arguments: &[(String, Argument)],
+) -> Evaluation {
+    let mut machine = Machine::new(tree, signature.collective);
+    let mut run = || {
         machine.block(&tree.constants)?;
         machine.bind(signature, arguments)?;
         machine.block(&tree.body)?;
         machine.finish(&signature.name)
     };
-    run().map_err(|fault| fault.finish())
+    let dataflow = run().map_err(|fault| vec![fault.finish()]);
+    let buffers = machine.buffers.map(|(buffers, _)| buffers.shapes()).unwrap_or_default();
+    Evaluation { dataflow, printed: machine.printed, buffers }
 }
 
 struct Machine<'t> {
@@ -58,6 +62,7 @@ struct Machine<'t> {
     callers: Vec<Span>,
     calls: Vec<Calls>,
     postcondition: BTreeMap<Slot, Vec<Slot>>,
+    printed: Vec<Diagnostic>,
     work: Budget,
     items: Budget,
     operands: Budget,
@@ -83,6 +88,7 @@ impl<'t> Machine<'t> {
             callers: Vec::new(),
             calls: Vec::new(),
             postcondition: BTreeMap::new(),
+            printed: Vec::new(),
             work: Budget::new(limits::WORK, "steps of evaluation"),
             items: Budget::new(limits::ITEMS, "items in its lists and sums"),
             operands: Budget::new(limits::OPERANDS, "sources and destinations"),
@@ -90,7 +96,7 @@ impl<'t> Machine<'t> {
         }
     }
 
-    fn finish(mut self, name: &str) -> Result<Dataflow> {
+    fn finish(&mut self, name: &str) -> Result<Dataflow> {
         let span = self.tree.span;
         let buffers = self.buffers(span)?;
         let (mut shape, scratch_chunks) = (buffers.shape.clone(), buffers.scratch_chunks);
@@ -102,12 +108,18 @@ impl<'t> Machine<'t> {
                     .help("state each result, as in `ensure output[1][0] == input[0][0]`")
                     .into());
             }
-            Arc::make_mut(custom).postcondition = Some(self.postcondition.into_iter().collect());
+            Arc::make_mut(custom).postcondition =
+                Some(take(&mut self.postcondition).into_iter().collect());
         }
         let Settings { protocol, sizes, .. } = self.settings;
         let header =
             Header { name: name.to_owned(), shape, authored_chunks: None, protocol, sizes, span };
-        Ok(Dataflow { header, scratch_chunks, assignments: self.assignments, calls: self.calls })
+        Ok(Dataflow {
+            header,
+            scratch_chunks,
+            assignments: take(&mut self.assignments),
+            calls: take(&mut self.calls),
+        })
     }
 
     #[inline]
@@ -149,6 +161,7 @@ impl<'t> Machine<'t> {
             }
             StatementKind::Ensure { place, sum } => self.ensure(place, sum, span)?,
             StatementKind::Require(condition, message) => self.require(condition, message)?,
+            StatementKind::Print(pieces) => self.print(pieces, span)?,
             StatementKind::Scratch(variable, lengths) => self.scratch(*variable, lengths, span)?,
             StatementKind::Dimension(dimension, variable, value) => {
                 self.variables[*variable] = Value::Number(self.dimension(*dimension, value, span)?);
@@ -170,11 +183,7 @@ impl<'t> Machine<'t> {
         if self.number(condition)? != 0 {
             return Ok(());
         }
-        let piece = |piece: &Text| match piece {
-            Text::Plain(text) => Ok(text.clone()),
-            Text::Value(value) => self.number(value).map(|number| number.to_string()),
-        };
-        let mut message = pieces.iter().map(piece).collect::<Result<String>>()?;
+        let mut message = self.text(pieces)?;
         if message.is_empty() {
             message = "a requirement does not hold".to_owned();
         }

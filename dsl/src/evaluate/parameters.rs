@@ -1,17 +1,18 @@
 //! Giving an algorithm's parameters their values.
 
 use super::Machine;
-use super::value::{Result, Value};
-use crate::Signature;
+use super::expression::list;
+use super::value::{Result, Value, mismatch};
 use crate::suggest::{closest, series};
 use crate::tree::Dimension;
-use msccl_compiler::{Code, Diagnostic};
+use crate::{Argument, Signature};
+use msccl_compiler::{Code, Diagnostic, Span};
 
 impl Machine<'_> {
     pub(super) fn bind(
         &mut self,
         signature: &Signature,
-        arguments: &[(String, i64)],
+        arguments: &[(String, Argument)],
     ) -> Result<()> {
         let tree = self.tree;
         if let Some((name, _)) = arguments.iter().find(|(name, _)| !signature.declares(name)) {
@@ -21,8 +22,8 @@ impl Machine<'_> {
             let name = &tree.variables[parameter.variable];
             let given = arguments.iter().rfind(|(given, _)| given == name);
             let value = match (given, &parameter.default) {
-                (Some(&(_, value)), _) => value,
-                (None, Some(default)) => self.number(default)?,
+                (Some((_, argument)), _) => value_of(argument, parameter.span)?,
+                (None, Some(default)) => self.value(default)?,
                 (None, None) => {
                     return Err(Diagnostic::error(
                         Code::Parameter,
@@ -33,12 +34,24 @@ impl Machine<'_> {
                     .into());
                 }
             };
-            self.variables[parameter.variable] = Value::Number(value);
             if let Some(dimension) = Dimension::ALL.into_iter().find(|it| it.name() == name) {
-                self.settings.set(dimension, value, parameter.span)?;
+                let Value::Number(number) = value else {
+                    return Err(mismatch("a number", &value, parameter.span).into());
+                };
+                self.settings.set(dimension, number, parameter.span)?;
             }
+            self.variables[parameter.variable] = value;
         }
         Ok(())
+    }
+}
+
+fn value_of(argument: &Argument, span: Span) -> Result<Value> {
+    match argument {
+        Argument::Number(number) => Ok(Value::Number(*number)),
+        Argument::List(items) => {
+            list(items.iter().map(|it| value_of(it, span)).collect::<Result<_>>()?, span)
+        }
     }
 }
 

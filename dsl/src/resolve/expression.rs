@@ -3,10 +3,11 @@
 use super::scope::Meaning;
 use super::{Resolver, next};
 use crate::suggest::counted;
-use crate::syntax::{Pair, Rule, parts};
+use crate::syntax::{Pair, Rule, extent, number, parts};
 use crate::tree::{Expression, ExpressionKind, Intrinsic, Operator, Prefix};
 use msccl_compiler::{Code, Diagnostic, Span};
 use std::iter::Peekable;
+use std::ops::Range;
 
 /// What a fault leaves in the tree, which is then never evaluated.
 const PLACEHOLDER: ExpressionKind = ExpressionKind::Number(0);
@@ -39,20 +40,6 @@ fn operator(text: &str) -> (Operator, u8) {
     }
 }
 
-fn number(text: &str) -> Option<i64> {
-    let text = text.replace('_', "");
-    let (digits, radix) = match text.split_at_checked(2) {
-        Some(("0x", digits)) => (digits, 16),
-        Some(("0b", digits)) => (digits, 2),
-        _ => (text.as_str(), 10),
-    };
-    let (digits, shift) = [("K", 10), ("M", 20), ("G", 30)]
-        .into_iter()
-        .find_map(|(suffix, shift)| Some((digits.strip_suffix(suffix)?, shift)))
-        .unwrap_or((digits, 0));
-    i64::from_str_radix(digits, radix).ok()?.checked_mul(1 << shift)
-}
-
 fn through(first: Span, last: Span) -> Span {
     Span::new(first.file, first.start as usize..last.start as usize + usize::from(last.len))
 }
@@ -73,11 +60,16 @@ impl Resolver<'_> {
                 },
                 ExpressionKind::Number,
             ),
+            Rule::string => self.refuse(
+                Diagnostic::error(Code::Type, "text is not a value")
+                    .label(span, "here")
+                    .help("only `print` and `require` take text"),
+            ),
             Rule::call => match pieces.as_slice() {
                 [name, arguments] => self.call(name, arguments.clone()),
                 _ => return self.named(pieces[0].as_str(), span),
             },
-            Rule::list | Rule::arguments => self.list(pieces),
+            Rule::list | Rule::arguments => self.list(pieces, extent(&pair)),
             Rule::range if pieces.iter().any(|it| it.as_rule() == Rule::dots) => self.range(pieces),
             _ if pieces.len() == 1 => self.expression(pieces.remove(0)).kind,
             Rule::operation => return self.operations(&mut pieces.into_iter().peekable(), 0),
@@ -152,7 +144,7 @@ impl Resolver<'_> {
             _ => return self.expression(token),
         };
         let span = self.span(&token);
-        self.scoped(|this| {
+        self.scoped(span.bytes(), |this| {
             if !this.deepen(span) {
                 tokens.for_each(drop);
                 return Expression { kind: PLACEHOLDER, span };
@@ -163,9 +155,9 @@ impl Resolver<'_> {
         })
     }
 
-    fn list(&mut self, pieces: Vec<Pair<'_>>) -> ExpressionKind {
+    fn list(&mut self, pieces: Vec<Pair<'_>>, extent: Range<usize>) -> ExpressionKind {
         match pieces.as_slice() {
-            [item, clauses] if clauses.as_rule() == Rule::clauses => self.scoped(|this| {
+            [item, clauses] if clauses.as_rule() == Rule::clauses => self.scoped(extent, |this| {
                 let clauses = this.clauses(clauses.clone());
                 ExpressionKind::Comprehension(Box::new(this.expression(item.clone())), clauses)
             }),
@@ -189,17 +181,33 @@ impl Resolver<'_> {
 
     fn call(&mut self, name: &Pair<'_>, list: Pair<'_>) -> ExpressionKind {
         let (word, span) = (name.as_str(), self.span(name));
-        let (message, help) = match self.lookup(word, span) {
+        let hint = match self.lookup(word, span) {
             Some(Meaning::Function { routine, arity }) => {
                 return ExpressionKind::Call(routine, self.arguments(name, list, arity));
             }
             Some(Meaning::Intrinsic(intrinsic)) => return self.intrinsic(intrinsic, name, list),
-            Some(Meaning::Procedure { .. }) => ("has no value", "call a procedure on its own line"),
-            Some(Meaning::Variable(_)) => ("is not a function", "an index goes in `[` and `]`"),
-            None => return PLACEHOLDER,
+            Some(Meaning::Procedure { .. } | Meaning::Print) => {
+                Some(("has no value", "call a procedure on its own line"))
+            }
+            Some(Meaning::Variable(_)) => {
+                Some(("is not a function", "an index goes in `[` and `]`"))
+            }
+            None => None,
         };
-        let fault = Diagnostic::error(Code::Type, format!("`{word}` {message}"));
-        self.refuse(fault.label(span, "called here").help(help))
+        if let Some((message, help)) = hint {
+            let fault = Diagnostic::error(Code::Type, format!("`{word}` {message}"));
+            self.report(fault.label(span, "called here").help(help));
+        }
+        self.check_names(list);
+        PLACEHOLDER
+    }
+
+    /// Looks for faults in the arguments of a call that is itself at fault.
+    pub(super) fn check_names(&mut self, arguments: Pair<'_>) {
+        match parts(arguments.clone()).any(|it| it.as_rule() == Rule::clauses) {
+            true => _ = self.expression(arguments),
+            false => _ = self.printed(arguments),
+        }
     }
 
     fn intrinsic(

@@ -1,30 +1,36 @@
 //! From pest's pairs to the tree: one walk that follows imports and turns names into slots.
 //!
 //! A name is seen from its definition to the end of the braces around it. A fault leaves a
-//! placeholder in the tree and the walk goes on, so that one run reports every wrong name.
+//! placeholder in the tree and the walk goes on, so that one run reports every wrong name. The walk
+//! also leaves an [`Outline`] of the names.
 
 mod expression;
 mod scope;
 mod statement;
 
+use crate::recover::{Recovery, recover, tokens};
 use crate::syntax::{self, Pair, Rule, extent, parts};
 use crate::tree::{self, Routine, Statement, Tree};
-use crate::{Algorithm, Import, Imported, Importer, Parameter, Signature, limits, suggest};
+use crate::{
+    Import, Imported, Importer, Outline, Parameter, Signature, SymbolKind, limits, suggest,
+};
 use msccl_compiler::{Code, CollectiveKind, Diagnostic, FileId, Sources, Span};
-use rustc_hash::FxHashMap;
-use scope::{Meaning, Scope};
+use rustc_hash::{FxHashMap, FxHashSet};
+use scope::{Binding, Scope};
 
 /// More faults than this are mostly echoes, and each wrong name costs a search for a suggestion.
 const REPORTED_FAULTS: usize = 20;
 
+/// The tree is only fit to run if the outline has no faults.
 pub fn resolve(
     sources: &mut Sources,
     file: FileId,
     importer: Importer<'_>,
-) -> Result<Algorithm, Vec<Diagnostic>> {
+) -> (Outline, Option<Tree>) {
     let mut resolver = Resolver {
         sources,
         importer,
+        main: file,
         file,
         source_bytes: 0,
         exports: FxHashMap::default(),
@@ -33,31 +39,44 @@ pub fn resolve(
         constants: Vec::new(),
         routines: Vec::new(),
         variables: vec!["input".to_owned(), "output".to_owned()],
-        faults: Vec::new(),
+        unread_words: FxHashSet::default(),
+        misses_import: false,
+        outline: Outline::default(),
     };
-    match resolver.main_file() {
-        Ok(algorithm) if resolver.faults.is_empty() => return Ok(algorithm),
-        Ok(_) => {}
-        Err(fatal) => resolver.faults.push(fatal),
+    let tree = resolver.walk_file();
+    let mut outline = resolver.outline;
+    // Syntax errors are found before the names around them, but are best read in the file's order.
+    if !outline.gaps.is_empty() {
+        let place =
+            |fault: &Diagnostic| fault.labels.first().map(|it| (it.span.file, it.span.start));
+        outline.faults.sort_by_key(place);
     }
-    Err(resolver.faults)
+    (outline, tree)
 }
 
 struct Resolver<'a> {
     sources: &'a mut Sources,
     importer: Importer<'a>,
+    /// The file that imports all others.
+    main: FileId,
     /// The file that is being walked.
     file: FileId,
     source_bytes: usize,
-    /// What each file defines, or `None` while it is being walked.
-    exports: FxHashMap<String, Option<Vec<(String, Meaning)>>>,
+    /// Each file, and what it defines or `None` while it is being walked.
+    exports: FxHashMap<String, (FileId, Option<Exports>)>,
     scope: Scope,
     nesting: usize,
     constants: Vec<Statement>,
     routines: Vec<Routine>,
     variables: Vec<String>,
-    faults: Vec<Diagnostic>,
+    /// The words of statements that could not be read. Any of them may have been defined there.
+    unread_words: FxHashSet<String>,
+    /// Whether an import could not be read, which may have defined any name.
+    misses_import: bool,
+    outline: Outline,
 }
+
+type Exports = Vec<(String, Binding)>;
 
 /// The next part of a rule, where the grammar promises one.
 fn next<'a>(parts: &mut impl Iterator<Item = Pair<'a>>) -> Pair<'a> {
@@ -70,8 +89,8 @@ impl Resolver<'_> {
     }
 
     fn report(&mut self, fault: Diagnostic) {
-        if self.faults.len() < REPORTED_FAULTS {
-            self.faults.push(fault);
+        if self.outline.faults.len() < REPORTED_FAULTS {
+            self.outline.faults.push(fault);
         }
     }
 
@@ -79,38 +98,75 @@ impl Resolver<'_> {
         self.sources.name(self.file).unwrap_or_default().to_owned()
     }
 
-    fn main_file(&mut self) -> Result<Algorithm, Diagnostic> {
+    /// Defines the top-level names of the current file. For the main file, gives its algorithm.
+    fn walk_file(&mut self) -> Option<Tree> {
         let text = self.sources.text(self.file).cloned().unwrap_or_default();
-        match self.items(&text)? {
-            Some(algorithm) => self.algorithm(algorithm, &text),
-            None => Err(Diagnostic::error(
-                Code::Syntax,
-                format!("{} holds no algorithm", self.file_name()),
-            )
-            .help("a schedule looks like `algorithm name(ranks = 8): allreduce { ... }`")),
-        }
-    }
-
-    /// Defines the top-level names of the current file, and gives its algorithm.
-    fn items<'t>(&mut self, text: &'t str) -> Result<Option<Pair<'t>>, Diagnostic> {
+        self.exports.insert(self.file_name(), (self.file, None));
         self.source_bytes += text.len();
-        if self.source_bytes > limits::SOURCE_BYTES {
+        let mut exports = Vec::new();
+        let tree = if self.source_bytes > limits::SOURCE_BYTES {
             let (name, limit) = (self.file_name(), limits::SOURCE_BYTES >> 20);
             let message = format!("{name} takes the source past the limit of {limit} MiB");
-            return Err(Diagnostic::error(Code::Limit, message));
-        }
-        self.exports.insert(self.file_name(), None);
-        let (mut algorithm, mut exports) = (None, Vec::new());
-        for item in parts(syntax::parse(self.file, text)?).flat_map(parts) {
-            if algorithm.is_some() {
-                let keyword = next(&mut item.into_inner());
-                return Err(Diagnostic::error(Code::Syntax, "the algorithm must end its file")
-                    .label(self.span(&keyword), "this comes after it")
-                    .help("a file holds one algorithm, after the definitions that it uses"));
+            self.report(Diagnostic::error(Code::Limit, message));
+            self.misses_import = true;
+            None
+        } else {
+            match syntax::parse(Rule::file, &text) {
+                Ok(file) => self.items(file, &text, &mut exports),
+                Err(failure) => {
+                    self.broken_items(recover(self.file, &text, failure), &text, &mut exports)
+                }
             }
+        };
+        for &(_, (_, symbol)) in &exports {
+            symbol.into_iter().for_each(|it| self.outline.symbols[it].is_exported = true);
+        }
+        self.exports.insert(self.file_name(), (self.file, Some(exports)));
+        tree
+    }
+
+    fn broken_items(
+        &mut self,
+        recovery: Recovery,
+        text: &str,
+        exports: &mut Exports,
+    ) -> Option<Tree> {
+        recovery.faults.into_iter().for_each(|fault| self.report(fault));
+        for gap in recovery.gaps {
+            let words = tokens(&text[gap.clone()]).into_iter().map(|(_, word)| word.to_owned());
+            self.unread_words.extend(words);
+            self.outline.gaps.push(Span::new(self.file, gap));
+        }
+        self.misses_import |= recovery.repaired.is_none() || self.unread_words.contains("import");
+        let repaired = recovery.repaired?;
+        self.items(syntax::parse(Rule::repaired_file, &repaired).ok()?, &repaired, exports)
+    }
+
+    fn items(&mut self, file: Pair<'_>, text: &str, exports: &mut Exports) -> Option<Tree> {
+        let mut items = parts(file).flat_map(parts);
+        for item in items.by_ref() {
             match item.as_rule() {
-                Rule::algorithm => algorithm = Some(item),
-                Rule::import => self.import(next(&mut parts(item)))?,
+                Rule::import => {
+                    if let Err(fault) = self.import(next(&mut parts(item))) {
+                        self.report(fault);
+                        self.misses_import = true;
+                    }
+                }
+                Rule::block => _ = self.block(item),
+                Rule::algorithm => {
+                    let is_main = self.file == self.main;
+                    let tree = is_main
+                        .then(|| self.scoped(extent(&item), |this| this.algorithm(item, text)));
+                    if let Some(extra) = items.next() {
+                        let keyword = self.span(&next(&mut extra.into_inner()));
+                        self.report(
+                            Diagnostic::error(Code::Syntax, "the algorithm must end its file")
+                                .label(keyword, "this comes after it")
+                                .help("a file holds one algorithm, after the definitions that it uses"),
+                        );
+                    }
+                    return tree;
+                }
                 _ => {
                     let constant = self.statement(item);
                     self.constants.extend(constant);
@@ -118,8 +174,7 @@ impl Resolver<'_> {
                 }
             }
         }
-        self.exports.insert(self.file_name(), Some(exports));
-        Ok(algorithm)
+        None
     }
 
     fn import(&mut self, target: Pair<'_>) -> Result<(), Diagnostic> {
@@ -136,22 +191,26 @@ impl Resolver<'_> {
                 let message = format!("more than {} files are imported", limits::IMPORTS);
                 return Err(refuse(Code::Limit, message));
             }
-            let imported = self.sources.add(&name, text.as_str());
+            let imported = self.sources.add(&name, text);
             let importing = std::mem::replace(&mut self.file, imported);
             let scope = std::mem::take(&mut self.scope);
-            self.items(&text)?;
+            self.walk_file();
             (self.file, self.scope) = (importing, scope);
         }
-        let Some(exports) = &self.exports[&name] else {
+        let (file, Some(exports)) = &self.exports[&name] else {
             return Err(refuse(Code::Import, format!("{name} imports itself")));
         };
-        for (name, meaning) in exports {
-            self.scope.define(name, *meaning);
+        self.outline.imports.push((span, *file));
+        for (name, binding) in exports {
+            self.scope.define(name, *binding);
+            if let Some(symbol) = binding.1.filter(|_| self.file == self.main) {
+                self.outline.symbols[symbol].sight = span.bytes().end..usize::MAX;
+            }
         }
         Ok(())
     }
 
-    fn algorithm(&mut self, pair: Pair<'_>, text: &str) -> Result<Algorithm, Diagnostic> {
+    fn algorithm(&mut self, pair: Pair<'_>, text: &str) -> Tree {
         let start = pair.as_span().start();
         let mut parts_of_pair = parts(pair).peekable();
         let name = next(&mut parts_of_pair).as_str().to_owned();
@@ -159,20 +218,23 @@ impl Resolver<'_> {
         let (declared, parameters) = self.parameters(list, text);
         let collective = next(&mut parts_of_pair);
         let span = Span::new(self.file, start..collective.as_span().end());
-        let collective = self.collective(&collective)?;
+        match self.collective(&collective) {
+            Ok(collective) => {
+                let description = description(&text[..start]);
+                self.outline.signature =
+                    Some(Signature { name, collective, parameters: declared, description });
+            }
+            Err(fault) => self.report(fault),
+        }
         let body = self.block(next(&mut parts_of_pair));
-        let description = description(&text[..start]);
-        Ok(Algorithm {
-            signature: Signature { name, collective, parameters: declared, description },
-            tree: Tree {
-                constants: std::mem::take(&mut self.constants),
-                parameters,
-                body,
-                routines: std::mem::take(&mut self.routines),
-                variables: std::mem::take(&mut self.variables),
-                span,
-            },
-        })
+        Tree {
+            constants: std::mem::take(&mut self.constants),
+            parameters,
+            body,
+            routines: std::mem::take(&mut self.routines),
+            variables: std::mem::take(&mut self.variables),
+            span,
+        }
     }
 
     fn parameters(
@@ -186,7 +248,8 @@ impl Resolver<'_> {
             let (name, default) = (next(&mut parts), parts.next());
             let written = default.as_ref().map(|default| text[extent(default)].to_owned());
             let default = default.map(|default| self.expression(default));
-            let (variable, span) = (self.formal(&name, first), self.span(&name));
+            let (variable, span) =
+                (self.formal(&name, SymbolKind::Parameter, first), self.span(&name));
             let declared = Parameter { name: name.as_str().to_owned(), default: written };
             (declared, tree::Parameter { variable, default, span })
         };

@@ -2,34 +2,38 @@
 
 use super::scope::Meaning;
 use super::{Resolver, next};
+use crate::SymbolKind;
 use crate::syntax::{Pair, Rule, extent, parts};
 use crate::tree::{Body, Clause, Dimension, Hint, Routine, Statement, StatementKind, Text};
 use msccl_compiler::{Code, Diagnostic, Span};
 
 impl Resolver<'_> {
     pub(super) fn block(&mut self, block: Pair<'_>) -> Vec<Statement> {
-        self.scoped(|this| {
+        self.scoped(extent(&block), |this| {
             parts(block).flat_map(parts).filter_map(|it| this.statement(it)).collect()
         })
     }
 
     /// `None` for a routine's definition, which leaves nothing to run, and after a fault.
     pub(super) fn statement(&mut self, pair: Pair<'_>) -> Option<Statement> {
-        let (rule, span) = (pair.as_rule(), self.span(&pair));
+        let (rule, span, bytes) = (pair.as_rule(), self.span(&pair), extent(&pair));
         if rule == Rule::block {
             return Some(Statement { kind: StatementKind::If(Vec::new(), self.block(pair)), span });
         }
-        let mut rest = parts(pair);
+        let (keyword, mut rest) = (next(&mut pair.clone().into_inner()), parts(pair));
         let first = next(&mut rest);
         let kind = match rule {
-            Rule::definition | Rule::procedure => self.definition(first.as_str(), rest)?,
-            Rule::repetition => self.scoped(|this| {
+            Rule::definition | Rule::procedure => self.definition(&first, rest)?,
+            Rule::repetition => self.scoped(bytes, |this| {
                 StatementKind::For(this.clauses(first), this.block(next(&mut rest)))
             }),
             Rule::choice => self.choice(std::iter::once(first).chain(rest)),
             Rule::scratch => {
                 let lengths = rest.flat_map(parts).map(|it| self.expression(it)).collect();
-                StatementKind::Scratch(self.variable(first.as_str()), lengths)
+                StatementKind::Scratch(
+                    self.variable(&first, SymbolKind::Scratch, bytes.end),
+                    lengths,
+                )
             }
             Rule::requirement => {
                 let condition = self.expression(first);
@@ -44,9 +48,9 @@ impl Resolver<'_> {
                 Some(output) => {
                     StatementKind::UnequalChunks(self.expression(first), self.expression(output))
                 }
-                None => self.setting("chunks", first),
+                None => self.setting(&keyword, first),
             },
-            Rule::setting => self.setting(first.as_str(), next(&mut rest)),
+            Rule::setting => self.setting(&keyword, next(&mut rest)),
             _ => self.action(first, rest)?,
         };
         Some(Statement { kind, span })
@@ -54,7 +58,7 @@ impl Resolver<'_> {
 
     fn definition<'t>(
         &mut self,
-        name: &str,
+        name: &Pair<'_>,
         mut rest: impl Iterator<Item = Pair<'t>>,
     ) -> Option<StatementKind> {
         let second = next(&mut rest);
@@ -62,28 +66,32 @@ impl Resolver<'_> {
             self.routine(name, second, body);
             return None;
         }
-        let value = self.expression(second);
-        Some(StatementKind::Let(self.variable(name), value))
+        let (end, value) = (extent(&second).end, self.expression(second));
+        Some(StatementKind::Let(self.variable(name, SymbolKind::Variable, end + 1), value))
     }
 
-    fn routine(&mut self, name: &str, formals: Pair<'_>, body: Pair<'_>) {
+    fn routine(&mut self, name: &Pair<'_>, formals: Pair<'_>, body: Pair<'_>) {
         let (routine, arity) = (self.routines.len(), parts(formals.clone()).count());
         let is_procedure = body.as_rule() == Rule::block;
-        let meaning = match is_procedure {
-            true => Meaning::Procedure { routine, arity },
-            false => Meaning::Function { routine, arity },
+        let (kind, meaning) = match is_procedure {
+            true => (SymbolKind::Procedure, Meaning::Procedure { routine, arity }),
+            false => (SymbolKind::Function, Meaning::Function { routine, arity }),
         };
         // The name and the number come first, so that the body can call itself.
-        self.scope.define(name, meaning);
+        self.define(name, kind, meaning, name.as_span().end());
         self.routines.push(Routine { variables: 0..0, body: Body::Procedure(Vec::new()) });
         let first = self.variables.len();
-        let body = self.scoped(|this| {
-            parts(formals).for_each(|formal| _ = this.formal(&formal, first));
-            match is_procedure {
-                true => Body::Procedure(this.block(body)),
-                false => Body::Function(this.expression(body)),
-            }
-        });
+        let body = self.scoped(
+            name.as_span().end()..extent(&body).end + usize::from(!is_procedure),
+            |this| {
+                parts(formals)
+                    .for_each(|formal| _ = this.formal(&formal, SymbolKind::Variable, first));
+                match is_procedure {
+                    true => Body::Procedure(this.block(body)),
+                    false => Body::Function(this.expression(body)),
+                }
+            },
+        );
         self.routines[routine] = Routine { variables: first..self.variables.len(), body };
     }
 
@@ -93,7 +101,7 @@ impl Resolver<'_> {
             let name = next(&mut parts);
             self.deepen(self.span(&name)).then(|| {
                 let over = self.expression(next(&mut parts));
-                let variable = self.variable(name.as_str());
+                let variable = self.variable(&name, SymbolKind::Variable, self.scope.start());
                 Clause { variable, over, filter: parts.next().map(|it| self.expression(it)) }
             })
         };
@@ -121,10 +129,11 @@ impl Resolver<'_> {
         word.as_str().parse().map(StatementKind::Protocol).map_err(unknown).ok()
     }
 
-    fn setting(&mut self, name: &str, value: Pair<'_>) -> StatementKind {
-        let value = self.expression(value);
+    fn setting(&mut self, keyword: &Pair<'_>, value: Pair<'_>) -> StatementKind {
+        let (name, end, value) = (keyword.as_str(), extent(&value).end, self.expression(value));
         if let Some(dimension) = Dimension::ALL.into_iter().find(|it| it.name() == name) {
-            return StatementKind::Dimension(dimension, self.variable(name), value);
+            let variable = self.variable(keyword, SymbolKind::Setting, end + 1);
+            return StatementKind::Dimension(dimension, variable, value);
         }
         match name {
             "sizes" => StatementKind::Sizes(value),
@@ -164,15 +173,49 @@ impl Resolver<'_> {
         if call.as_rule() == Rule::call && pieces.next().is_none() {
             let mut parts = parts(call);
             let name = next(&mut parts);
-            let meaning = self.lookup(name.as_str(), self.span(&name))?;
-            if let (Meaning::Procedure { routine, arity }, Some(list)) = (meaning, parts.next()) {
-                return Some(StatementKind::Call(routine, self.arguments(&name, list, arity)));
+            match (self.lookup(name.as_str(), self.span(&name)), parts.next()) {
+                (Some(Meaning::Procedure { routine, arity }), Some(list)) => {
+                    return Some(StatementKind::Call(routine, self.arguments(&name, list, arity)));
+                }
+                (Some(Meaning::Print), Some(list)) => {
+                    return Some(StatementKind::Print(self.printed(list)));
+                }
+                (None, list) => {
+                    list.into_iter().for_each(|list| self.check_names(list));
+                    return None;
+                }
+                _ => {}
             }
         }
         let fault = Diagnostic::error(Code::Syntax, "this value is not used");
         let help = "a statement assigns to chunks with `=`, or calls a procedure";
         self.report(fault.label(span, "not a statement").help(help));
         None
+    }
+
+    /// The line that `print` makes of its arguments: texts as they are, and values after their source.
+    pub(super) fn printed(&mut self, list: Pair<'_>) -> Vec<Text> {
+        let arguments: Vec<_> = parts(list.clone()).collect();
+        if arguments.iter().any(|it| it.as_rule() == Rule::clauses) {
+            return vec![Text::Value(self.expression(list))];
+        }
+        let (mut pieces, mut joint) = (Vec::new(), "");
+        for argument in arguments {
+            let written = &argument.as_str()[..extent(&argument).len()];
+            let is_whole_text =
+                |it: &Pair<'_>| it.as_rule() == Rule::string && it.as_str() == written;
+            if let Some(text) = argument.clone().into_inner().flatten().find(is_whole_text) {
+                pieces.push(Text::Plain(joint.to_owned()));
+                pieces.extend(self.message(&text));
+                joint = " ";
+            } else {
+                let written = written.split_whitespace().collect::<Vec<_>>().join(" ");
+                pieces.push(Text::Plain(format!("{joint}{written} = ")));
+                pieces.push(Text::Value(self.expression(argument)));
+                joint = ", ";
+            }
+        }
+        pieces
     }
 
     /// Cuts a quoted message at each `{name}`.

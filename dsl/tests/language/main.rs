@@ -1,7 +1,10 @@
 //! What sources evaluate to. The wording of diagnostics is tested through the command line.
 
 mod chunks;
+mod format;
 mod limits;
+mod printing;
+mod recovery;
 mod values;
 
 use msccl_compiler::{Dataflow, Diagnostic, Sources};

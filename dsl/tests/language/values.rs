@@ -106,6 +106,6 @@ fn a_signature_needs_no_evaluation() {
     assert_eq!(defaults, [None, Some("2 * nodes")]);
 
     assert_eq!(algorithm.evaluate(&[]).unwrap_err()[0].code, Code::Parameter);
-    let arguments = [("nodes".to_owned(), 1), ("nodes".to_owned(), 3)];
+    let arguments = [("nodes".to_owned(), 1.into()), ("nodes".to_owned(), 3.into())];
     assert_eq!(algorithm.evaluate(&arguments).unwrap().header.shape.ranks, 18);
 }

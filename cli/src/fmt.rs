@@ -1,0 +1,61 @@
+//! `msccl fmt`.
+
+use crate::failure::{Failure, Outcome};
+use crate::{input, output, report};
+use msccl_compiler::Sources;
+use msccl_dsl::limits;
+use std::path::Path;
+
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  msccl fmt my_ring.msccl
+  msccl fmt --check *.msccl")]
+pub struct Args {
+    /// .msccl sources to rewrite; `-` goes from standard input to standard output
+    #[arg(required = true, value_name = "FILE")]
+    files: Vec<String>,
+    /// Change nothing: print what would change, and exit with status 1 if anything would
+    #[arg(long)]
+    check: bool,
+}
+
+pub fn run(args: &Args) -> Outcome {
+    let statuses =
+        args.files.iter().map(|file| format(file, args.check).err().map_or(0, |it| it.report()));
+    match statuses.max().unwrap_or(0) {
+        0 => Ok(()),
+        status => Err(Failure::Reported(status)),
+    }
+}
+
+fn format(file: &str, check: bool) -> Outcome {
+    let bytes = input::read_bytes(file, limits::SOURCE_BYTES as u64)?;
+    // A character that cannot be decoded would be lost from its comment.
+    let (text, _, is_lossy) = encoding_rs::UTF_8.decode(&bytes);
+    let name = if file == input::STDIN { input::STDIN_NAME } else { file };
+    if is_lossy {
+        return Err(Failure::Usage(format!("`{name}` is not UTF-8; save it as that first")));
+    }
+    if text.trim_start().starts_with(['<', '{']) {
+        return Err(Failure::Usage(format!(
+            "`{name}` is XML or a plan; only .msccl sources are formatted"
+        )));
+    }
+    let mut sources = Sources::default();
+    let formatted = msccl_dsl::format(sources.add(name, &*text), &text).map_err(|faults| {
+        report::show(&faults, &sources);
+        Failure::Reported(1)
+    })?;
+    if file == input::STDIN && !check {
+        output::to_stdout(|out| out.write_all(formatted.as_bytes()))
+    } else if formatted.as_bytes() == bytes {
+        Ok(())
+    } else if check {
+        let changes = similar::TextDiff::from_lines(&*text, &formatted);
+        output::to_stdout(|out| write!(out, "{}", changes.unified_diff().header(name, name)))?;
+        output::note(format_args!("{name}: not formatted"));
+        Err(Failure::Reported(1))
+    } else {
+        output::to_file(Path::new(file), |out| out.write_all(formatted.as_bytes()))
+    }
+}
