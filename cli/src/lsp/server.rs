@@ -200,9 +200,13 @@ impl Server<'_> {
     /// Drops what is known of the files that `is_affected` picks. The prover stops in any case, so
     /// that the file being edited never waits behind another.
     fn outdate(&mut self, is_affected: impl Fn(&str, &Document) -> bool) {
+        let mut had_times = false;
         for (_, document) in self.documents.iter_mut().filter(|(name, it)| is_affected(name, it)) {
             document.is_stale = true;
-            document.times.clear();
+            had_times |= !std::mem::take(&mut document.times).is_empty();
+        }
+        if had_times {
+            self.refresh_hints();
         }
         self.unproved.retain(|name| self.documents.get(name).is_some_and(|it| !it.is_stale));
         (self.prover, self.last_edit) = (None, Instant::now());
@@ -269,19 +273,23 @@ impl Server<'_> {
             }
             Some(Report::Times(times)) => {
                 document.times = times;
-                if self.refreshes_hints {
-                    self.requests_sent += 1;
-                    self.send(Request::new(
-                        self.requests_sent.into(),
-                        "workspace/inlayHint/refresh".into(),
-                        (),
-                    ));
-                }
+                self.refresh_hints();
             }
             None => {
                 let failure = self.prover.take().and_then(Prover::failure);
                 self.finish_proof(failure);
             }
+        }
+    }
+
+    fn refresh_hints(&mut self) {
+        if self.refreshes_hints {
+            self.requests_sent += 1;
+            self.send(Request::new(
+                self.requests_sent.into(),
+                "workspace/inlayHint/refresh".into(),
+                (),
+            ));
         }
     }
 

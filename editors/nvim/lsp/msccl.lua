@@ -1,0 +1,5 @@
+return {
+  cmd = { "msccl", "lsp" },
+  filetypes = { "msccl", "xml" },
+  root_markers = { ".git" },
+}
