@@ -33,9 +33,7 @@ pub use diagnostic::{Code, Diagnostic, Label, Severity};
 pub use fuse::fuse;
 pub use ids::{BlockId, Channel, Rank, StepRef};
 pub use lower::{LowerOptions, lower, lower_each, replicate};
-pub use optimize::{
-    ChunkFacts, DIRECT_RANKS, Form, Hop, Origin, Provenance, Routes, Variant, optimize,
-};
+pub use optimize::{DIRECT_RANKS, Form, Hop, Origin, Routes, Variant, optimize};
 pub use program::{
     Block, Buffer, Header, Operand, Program, Protocol, RankProgram, SizeRange, Slot, Step, Transfer,
 };

@@ -92,7 +92,19 @@ pub struct RankProgram {
 }
 
 /// How a message's arrival is made known.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    Default,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Hash,
+    serde::Serialize,
+    serde::Deserialize,
+)]
 pub enum Protocol {
     /// A flag beside every four bytes.
     Ll,

@@ -15,7 +15,6 @@ mod log;
 mod network;
 mod operation;
 mod options;
-mod plan;
 
 pub use algorithm::Algorithm;
 pub use communicator::{Choice, Communicator, Group, Trace, TraceEvent};
@@ -25,6 +24,6 @@ pub use msccl_devices::{Backend, Buffer, Device, Graph, OwnedStream, Registratio
 pub use msccl_kernels::DataType;
 pub use msccl_transport::bootstrap::{Job, UniqueId};
 #[doc(hidden)]
-pub use network::LEAST_LENT_BYTES;
+pub use network::LEAST_ZERO_COPY_BYTES;
 pub use operation::{Operation, ReduceOp, Scalar};
 pub use options::Options;

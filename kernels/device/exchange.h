@@ -8,8 +8,6 @@ struct ExchangeArguments {
   Message messages[MAX_MESSAGES];
 };
 
-constexpr u32 LANE_HEAD_BYTES = 64;
-
 DEVICE void copy_bytes(Line* operands, u64 from, u64 to, u32 bytes) {
   if (thread_index() == 0) {
     operands[0] = {from, 0};

@@ -3,12 +3,14 @@
 // Each lane handles one 16-byte line of a message at a time, and the 8-byte words of plain memory
 // that it stands for. A message always spans the whole tile, even where the chunk is ragged.
 
+static_assert(sizeof(Line) == LINE_BYTES);
+
 // Each half of a line has four bytes of data and a flag, which one atomic store brings together.
 struct Ll {
   static constexpr u32 WORDS = 1;
 
-  static DEVICE u32 lines(u32 bytes) { return (bytes + 7) / 8; }
-  static DEVICE u32 word_offset(u32 line, u32) { return line * 8; }
+  static DEVICE u32 lines(u32 bytes) { return (bytes + LL_LINE_PAYLOAD - 1) / LL_LINE_PAYLOAD; }
+  static DEVICE u32 word_offset(u32 line, u32) { return line * LL_LINE_PAYLOAD; }
   static DEVICE u32 flag(u64 round) { return u32(round) | 1u << 31; }
   // Zero once the line has arrived.
   static DEVICE u32 lateness(Line line, u64 round) {
@@ -27,7 +29,7 @@ struct Ll {
 // lines that a warp stores together arrive together.
 struct Ll128 {
   static constexpr u32 WORDS = 2;
-  static constexpr u32 WARP_BYTES = (2 * WARP_LANES - WARP_LANES / LINE_LANES) * 8;
+  static constexpr u32 WARP_BYTES = ll128_warp_payload(WARP_LANES, LINE_LANES);
 
   static DEVICE bool holds_flag() { return thread_index() % LINE_LANES == LINE_LANES - 1; }
   static DEVICE u32 lines(u32 bytes) { return (bytes + WARP_BYTES - 1) / WARP_BYTES * WARP_LANES; }
@@ -45,10 +47,11 @@ struct Ll128 {
   static DEVICE Line pack(Line words, u64 round) { return {words.low, holds_flag() ? round : words.high}; }
 };
 
-// What a flagged move needs to know besides its operands.
-struct Round {
+// A block's pass over one tile: what a flagged move needs to know besides its operands.
+struct Pass {
   const Watch& watch;
-  u64 number;
+  // Counts the tiles of all calls so far.
+  u64 round;
   u32 tile_bytes;
   // As `report` takes it.
   u32 place;
@@ -73,9 +76,9 @@ template <class Piece> DEVICE void store_pieces(u64 address, u32 bytes, u64 word
 }
 
 // Calls `with(piece)` for the widest type that plain operands are made of.
-template <class With> DEVICE void in_widest_pieces(const Round& round, With with) {
-  if (sizeof(Bits) == 8 || __builtin_expect(round.address_bits % 8 == 0, 1)) with(u64());
-  else if (sizeof(Bits) == 4 || round.address_bits % 4 == 0) with(u32());
+template <class With> DEVICE void in_widest_pieces(const Pass& pass, With with) {
+  if (sizeof(Bits) == 8 || __builtin_expect(pass.address_bits % 8 == 0, 1)) with(u64());
+  else if (sizeof(Bits) == 4 || pass.address_bits % 4 == 0) with(u32());
   else with(Bits());
 }
 
@@ -89,8 +92,8 @@ template <class Wire, u32 DEPTH> struct Places {
   DEVICE u64 in_message(u64 message, u32 d) const { return message + u64(place(d)) * sizeof(Line); }
 
   // Calls `with(piece, d, k, address, bytes)` for each word `k` of plain memory at each place `d`.
-  template <class With> DEVICE void each_word(u64 base, u32 valid_bytes, const Round& round, With with) const {
-    in_widest_pieces(round, [&](auto piece) {
+  template <class With> DEVICE void each_word(u64 base, u32 valid_bytes, const Pass& pass, With with) const {
+    in_widest_pieces(pass, [&](auto piece) {
       // Offsets are cheaper to work out again than to keep in registers across a poll.
       const u32 start = Wire::WORDS == 1 ? line : pinned(line);
 #pragma unroll
@@ -101,29 +104,29 @@ template <class Wire, u32 DEPTH> struct Places {
     });
   }
 
-  DEVICE void load(Line (&words)[DEPTH], u64 base, u32 valid_bytes, const Round& round) const {
-    each_word(base, valid_bytes, round, [&](auto piece, u32 d, u32 k, u64 address, u32 bytes) {
+  DEVICE void load(Line (&words)[DEPTH], u64 base, u32 valid_bytes, const Pass& pass) const {
+    each_word(base, valid_bytes, pass, [&](auto piece, u32 d, u32 k, u64 address, u32 bytes) {
       (k == 0 ? words[d].low : words[d].high) = load_pieces<decltype(piece)>(address, bytes);
     });
   }
-  DEVICE void store(const Line (&words)[DEPTH], u64 base, u32 valid_bytes, const Round& round) const {
-    each_word(base, valid_bytes, round, [&](auto piece, u32 d, u32 k, u64 address, u32 bytes) {
+  DEVICE void store(const Line (&words)[DEPTH], u64 base, u32 valid_bytes, const Pass& pass) const {
+    each_word(base, valid_bytes, pass, [&](auto piece, u32 d, u32 k, u64 address, u32 bytes) {
       store_pieces<decltype(piece)>(address, bytes, k == 0 ? words[d].low : words[d].high);
     });
   }
 };
 
 // Looks for a source that has not arrived, and tells `patience` of it. True if the wait is given up.
-template <class Wire> DEVICE bool gives_up(Patience& patience, const Move& move, u32 line, const Round& round) {
+template <class Wire> DEVICE bool gives_up(Patience& patience, const Move& move, u32 line, const Pass& pass) {
   u32 peer = 0;
 #pragma unroll 1
   for (u32 s = 0; s < move.sources; s++) {
     const Entry source = move.operand(s);
     if (source.kind != KIND_FLAGGED) continue;
     peer = source.peer;
-    if (Wire::anyone(Wire::lateness(load_line(source.address + line * sizeof(Line)), round.number))) break;
+    if (Wire::anyone(Wire::lateness(load_line(source.address + line * sizeof(Line)), pass.round))) break;
   }
-  return Wire::anyone(patience.look(round.watch, CAUSE_STALLED, round.place, peer));
+  return Wire::anyone(patience.look(pass.watch, CAUSE_STALLED, pass.place, peer));
 }
 
 // Sources from `first` on that are polled together. All but one at most are messages.
@@ -138,11 +141,11 @@ struct Batch {
 // A hop costs as much as the instructions that one warp runs here, and a branch as much as several.
 // So absent sources are masked out, not jumped over, and a late one has the whole batch read again.
 template <class Wire, u32 WIDTH, u32 DEPTH>
-DEVICE bool reduce_batch(const Move& move, Batch batch, Places<Wire, DEPTH> places, const Round& round, Line (&result)[DEPTH]) {
+DEVICE bool reduce_batch(const Move& move, Batch batch, Places<Wire, DEPTH> places, const Pass& pass, Line (&result)[DEPTH]) {
   const u32 plain = ~batch.messages & ((1 << batch.count) - 1);
   Line own[DEPTH] = {}, loaded[WIDTH][DEPTH] = {};
   const u32 own_index = batch.first + (WIDTH == 1 ? 0 : floor_log2(plain | 1));
-  places.load(own, move.address(own_index), plain ? move.valid_bytes : 0, round);
+  places.load(own, move.address(own_index), plain ? move.valid_bytes : 0, pass);
   for (Patience patience;;) {
     Wire::gather();
 #pragma unroll
@@ -150,15 +153,15 @@ DEVICE bool reduce_batch(const Move& move, Batch batch, Places<Wire, DEPTH> plac
       const u64 message = pinned(move.address(batch.first + s));
 #pragma unroll
       for (u32 d = 0; d < DEPTH; d++) {
-        loaded[s][d] = Wire::pack({}, round.number);
+        loaded[s][d] = Wire::pack({}, pass.round);
         if (batch.messages >> s & 1) loaded[s][d] = load_line(places.in_message(message, d));
       }
     }
     u32 late = 0;
 #pragma unroll
-    for (u32 k = 0; k < WIDTH * DEPTH; k++) late |= Wire::lateness(loaded[k / DEPTH][k % DEPTH], round.number);
+    for (u32 k = 0; k < WIDTH * DEPTH; k++) late |= Wire::lateness(loaded[k / DEPTH][k % DEPTH], pass.round);
     if (!Wire::anyone(late)) break;
-    if (patience.look_is_due() && gives_up<Wire>(patience, move, places.line, round)) return false;
+    if (patience.look_is_due() && gives_up<Wire>(patience, move, places.line, pass)) return false;
   }
 #pragma unroll
   for (u32 s = 0; s < WIDTH; s++) {
@@ -175,18 +178,18 @@ DEVICE bool reduce_batch(const Move& move, Batch batch, Places<Wire, DEPTH> plac
 
 // Messages go first, since a peer waits for them.
 template <class Wire, u32 DEPTH>
-DEVICE void deliver(const Move& move, u32 messages, Places<Wire, DEPTH> places, const Round& round, Line (&result)[DEPTH]) {
+DEVICE void deliver(const Move& move, u32 messages, Places<Wire, DEPTH> places, const Pass& pass, Line (&result)[DEPTH]) {
 #pragma unroll
   for (u32 d = 0; d < DEPTH; d++) result[d] = finished(result[d], move.flags, move.scalar);
   move.each_destination<DEPTH == 1 ? 6 : 1>(messages, [&](u64 message, bool present) {
     Wire::gather();
 #pragma unroll
     for (u32 d = 0; d < DEPTH; d++) {
-      if (present & places.exists(d)) store_line(places.in_message(message, d), Wire::pack(result[d], round.number));
+      if (present & places.exists(d)) store_line(places.in_message(message, d), Wire::pack(result[d], pass.round));
     }
   });
 #pragma unroll 1
-  for (u32 k = messages; k < move.destinations; k++) places.store(result, move.address(move.sources + k), move.valid_bytes, round);
+  for (u32 k = messages; k < move.destinations; k++) places.store(result, move.address(move.sources + k), move.valid_bytes, pass);
 }
 
 DEVICE Batch next_batch(const Move& move, u32 first) {
@@ -201,28 +204,28 @@ DEVICE Batch next_batch(const Move& move, u32 first) {
 
 // False if it gave up.
 template <class Wire, u32 WIDTH, u32 DEPTH>
-DEVICE bool move_lines(const Move& move, MoveEntry entry, Team team, const Round& round) {
-  Places<Wire, DEPTH> places = {team.lane, team.lanes, Wire::lines(round.tile_bytes)};
+DEVICE bool move_lines(const Move& move, MoveEntry entry, Team team, const Pass& pass) {
+  Places<Wire, DEPTH> places = {team.lane, team.lanes, Wire::lines(pass.tile_bytes)};
 #pragma unroll 1
   for (; places.line < places.lines; places.line += DEPTH * team.lanes) {
     Line result[DEPTH] = {};
     Batch batch = {0, WIDTH <= 2 ? WIDTH : lesser<u32>(entry.batch_sources, WIDTH), entry.batch_messages};
 #pragma unroll 1
     for (;; batch = next_batch(move, batch.first + batch.count)) {
-      if (!reduce_batch<Wire, WIDTH>(move, batch, places, round, result)) return false;
+      if (!reduce_batch<Wire, WIDTH>(move, batch, places, pass, result)) return false;
       if (WIDTH != REPEATED_WIDTH || batch.first + batch.count == move.sources) break;
     }
-    deliver(move, entry.sent_messages, places, round, result);
+    deliver(move, entry.sent_messages, places, pass, result);
   }
   return true;
 }
 
-template <class Wire> DEVICE bool move_flagged(const Move& move, MoveEntry entry, Team team, const Round& round) {
-  const bool shallow = Wire::lines(round.tile_bytes) <= team.lanes;
-  if (move.sources == 1) return shallow ? move_lines<Wire, 1, 1>(move, entry, team, round) : move_lines<Wire, 1, 4>(move, entry, team, round);
+template <class Wire> DEVICE bool move_flagged(const Move& move, MoveEntry entry, Team team, const Pass& pass) {
+  const bool shallow = Wire::lines(pass.tile_bytes) <= team.lanes;
+  if (move.sources == 1) return shallow ? move_lines<Wire, 1, 1>(move, entry, team, pass) : move_lines<Wire, 1, 4>(move, entry, team, pass);
   if (move.sources != 2 || entry.batch_sources != 2) {
     const bool wide = move.sources == entry.batch_sources && move.sources > REPEATED_WIDTH;
-    return wide ? move_lines<Wire, BATCH_SOURCES, 1>(move, entry, team, round) : move_lines<Wire, REPEATED_WIDTH, 1>(move, entry, team, round);
+    return wide ? move_lines<Wire, BATCH_SOURCES, 1>(move, entry, team, pass) : move_lines<Wire, REPEATED_WIDTH, 1>(move, entry, team, pass);
   }
-  return shallow ? move_lines<Wire, 2, 1>(move, entry, team, round) : move_lines<Wire, 2, 2>(move, entry, team, round);
+  return shallow ? move_lines<Wire, 2, 1>(move, entry, team, pass) : move_lines<Wire, 2, 2>(move, entry, team, pass);
 }

@@ -1,11 +1,11 @@
-// The interpreter. A GPU block runs one block of the plan on one slice of every chunk, tile by tile.
+// The interpreter. A GPU block runs one block of the program on one slice of every chunk, tile by tile.
 
 struct Simple;
 
 static_assert(MAX_THREADS <= PAGE_ENTRIES);
 struct BlockMemory {
   Line page[PAGE_ENTRIES + OVERREAD_ENTRIES];
-  // Each rank's input and output, in a direct run.
+  // Each rank's input and output, in the direct form.
   Line buffers[MAX_DIRECT_RANKS];
 };
 
@@ -17,18 +17,18 @@ struct Tile {
   u64 slot_shift, progress_shift;
 };
 
-DEVICE Tile cut_tile(const Launch& launch, const Run& run, u32 slice, u32 index) {
+DEVICE Tile cut_tile(const Launch& launch, const Tiling& tiling, u32 slice, u32 index) {
   Tile tile;
-  tile.column = (u64(index) * run.slices + slice) * run.tile_bytes;
-  tile.bytes = tile.column < launch.chunk_bytes ? lesser<u64>(launch.chunk_bytes - tile.column, run.tile_bytes) : 0;
-  tile.slot_shift = u64((index % 2 * run.slices + slice) * run.slots) * run.slot_bytes;
-  tile.progress_shift = slice * run.progress_words * 8;
+  tile.column = (u64(index) * tiling.slices + slice) * tiling.tile_bytes;
+  tile.bytes = tile.column < launch.chunk_bytes ? lesser<u64>(launch.chunk_bytes - tile.column, tiling.tile_bytes) : 0;
+  tile.slot_shift = u64((index % TILES_IN_FLIGHT * tiling.slices + slice) * tiling.slots) * tiling.slot_bytes;
+  tile.progress_shift = slice * tiling.progress_words * 8;
   return tile;
 }
 
-// Turns an entry of the plan into what it means for this call and tile, as far as the arguments
+// Turns an entry of the program into what it means for this call and tile, as far as the arguments
 // tell. All threads link at once, which keeps address arithmetic out of the chain of dependent steps.
-DEVICE Entry link(Line raw, const Launch& launch, const Run& run, const Tile& tile) {
+DEVICE Entry link(Line raw, const Launch& launch, const Tiling& tiling, const Tile& tile) {
   Entry entry = bit_cast<Entry>(raw);
   const u64 in_segment = entry.index * launch.chunk_bytes + tile.column;
   if (entry.kind == KIND_MOVE) {
@@ -39,7 +39,7 @@ DEVICE Entry link(Line raw, const Launch& launch, const Run& run, const Tile& ti
   } else if (entry.kind == KIND_PROGRESS) {
     entry.address += tile.progress_shift;
   } else if (entry.kind != KIND_STEP) {
-    entry.address += tile.slot_shift + u64(entry.index) * run.slot_bytes;
+    entry.address += tile.slot_shift + u64(entry.index) * tiling.slot_bytes;
   }
   return entry;
 }
@@ -62,12 +62,12 @@ DEVICE bool is_misaligned(Line located) {
 DEVICE u64 progress(u64 round, u32 step) { return (round << STEP_BITS) + step + 1; }
 
 // A credit says that the tile before last has left the staging memory that this one fills.
-DEVICE bool await_step(const Line* waits, u32 count, u32 first_credit, const Round& round) {
+DEVICE bool await_step(const Line* waits, u32 count, u32 first_credit, const Pass& pass) {
   bool failed = false;
   for (u32 k = thread_index(); k < count && !failed; k += block_threads()) {
     const Entry wait = bit_cast<Entry>(waits[k]);
-    const u64 target = progress(round.number - (k < first_credit ? 0 : 2), wait.index);
-    failed = !await_progress(round.watch, wait.address, target, CAUSE_STALLED, round.place, wait.peer);
+    const u64 target = progress(pass.round - (k < first_credit ? 0 : TILES_IN_FLIGHT), wait.index);
+    failed = !await_progress(pass.watch, wait.address, target, CAUSE_STALLED, pass.place, wait.peer);
   }
   return !barrier_any(failed);
 }
@@ -84,11 +84,11 @@ DEVICE void signal_step(const Line* signals, u32 count, u8 step_flags, u64 round
 
 // Deals the moves of a step to teams, so that small ones run side by side. False if a wait gave up.
 template <class Wire>
-DEVICE bool run_moves(const Line* page, u32 first, StepEntry step, const Launch& launch, const Run& run,
-                      const Round& round, u64 scalar, bool aligned) {
+DEVICE bool run_moves(const Line* page, u32 first, StepEntry step, const Launch& launch, const Tiling& tiling,
+                      const Pass& pass, u64 scalar, bool aligned) {
   const CachePolicy policy = cache_policy(launch.flags & LAUNCH_STREAMS);
   const i32 threads_log2 = floor_log2(block_threads());
-  const u32 team_log2 = greater<i32>(threads_log2 - step.moves_log2, run.team_log2);
+  const u32 team_log2 = greater<i32>(threads_log2 - step.moves_log2, tiling.team_log2);
 #pragma unroll 1
   for (u32 k = thread_index() >> team_log2; k < step.moves; k += block_threads() >> team_log2) {
     // What each kind of move derives from its team would not fit in registers if all were hoisted.
@@ -100,7 +100,7 @@ DEVICE bool run_moves(const Line* page, u32 first, StepEntry step, const Launch&
       const bool in_place = move.sources + move.destinations == 2 && move.address(0) == move.address(1);
       if (COMBINE == ScaledSum || !in_place) move_plain(move, team, aligned);
     } else {
-      if (!move_flagged<Wire>(move, entry, team, round)) return false;
+      if (!move_flagged<Wire>(move, entry, team, pass)) return false;
     }
   }
   return true;
@@ -131,31 +131,31 @@ template <class Wire> DEVICE void interpret(const Launch& launch) {
 
   const u32 worker = block_index() - 1, blocks = launch.first.blocks;
   const u32 slice = blocks == 1 ? worker : worker / blocks, block = worker - slice * blocks;
-  const auto linked = [&](const Run& run, u32 tile, u32 entry) {
-    const Line raw = load_plain<Line>(run.plan + (u64(block) * run.block_entries + entry) * sizeof(Line));
-    return link(raw, launch, run, cut_tile(launch, run, slice, tile));
+  const auto linked = [&](const Tiling& tiling, u32 tile, u32 entry) {
+    const Line raw = load_plain<Line>(tiling.pages + (u64(block) * tiling.block_entries + entry) * sizeof(Line));
+    return link(raw, launch, tiling, cut_tile(launch, tiling, slice, tile));
   };
-  // The plan never changes, so its first entries are linked while the previous launch ends.
+  // The pages never change, so their first entries are linked while the previous launch ends.
   Entry early = thread_index() < launch.first.page_entries ? linked(launch.first, 0, thread_index()) : Entry{};
   await_earlier_launches();
   const Clock clock = {load_plain<u64>(launch.clocks + block_index() * 8)};
   if (launch.flags & LAUNCH_ADMITS_NEXT) admit_next_launch();
   const u64 scalar = load_scalar(launch);
 
-  bool first_run = true;
+  bool is_first = true;
   if (SAME<Wire, Simple> && launch.flags & LAUNCH_DIRECT) {
     // A rank that withholds its own buffers knows the outcome.
-    first_run = launch.flags & LAUNCH_OFFERS_BUFFERS;
-    if (first_run && !agree_on_path(launch, clock, memory, first_run)) return;
-    if (!first_run && thread_index() < launch.second.page_entries) early = linked(launch.second, 0, thread_index());
+    is_first = launch.flags & LAUNCH_OFFERS_BUFFERS;
+    if (is_first && !agree_on_path(launch, clock, memory, is_first)) return;
+    if (!is_first && thread_index() < launch.second.page_entries) early = linked(launch.second, 0, thread_index());
   }
-  const Run& run = first_run ? launch.first : launch.second;
+  const Tiling& tiling = is_first ? launch.first : launch.second;
 
   // Links a page from entry `first` on. True if all its operands start on a line; only Simple asks.
   const auto link_page = [&](u32 tile, u32 page_start, u32 first, bool misaligned) {
 #pragma unroll 1
-    for (u32 k = first + thread_index(); k < run.page_entries; k += block_threads()) {
-      const Line located = locate<Wire>(linked(run, tile, page_start + k), clock.half(launch), memory);
+    for (u32 k = first + thread_index(); k < tiling.page_entries; k += block_threads()) {
+      const Line located = locate<Wire>(linked(tiling, tile, page_start + k), clock.half(launch), memory);
       memory.page[k] = located;
       misaligned |= is_misaligned(located);
     }
@@ -164,46 +164,46 @@ template <class Wire> DEVICE void interpret(const Launch& launch) {
 
   const Line located = locate<Wire>(early, clock.half(launch), memory);
   memory.page[thread_index()] = located;
-  bool aligned = link_page(0, 0, block_threads(), thread_index() < run.page_entries && is_misaligned(located));
+  bool aligned = link_page(0, 0, block_threads(), thread_index() < tiling.page_entries && is_misaligned(located));
   const u32 address_bits = launch.input | launch.output | launch.segment_bytes | launch.chunk_bytes;
-  Round round = {launch.watch, clock.round(), cut_tile(launch, run, slice, 0).bytes, block << STEP_BITS, address_bits};
+  Pass pass = {launch.watch, clock.round(), cut_tile(launch, tiling, slice, 0).bytes, block << STEP_BITS, address_bits};
   if (thread_index() == 0) store_plain(launch.clocks + block_index() * 8, clock.next(launch));
   u32 tile = 0, page_start = 0, at = 0, traced = 0;
-  while (round.tile_bytes != 0) {
+  while (pass.tile_bytes != 0) {
     const StepEntry step = bit_cast<StepEntry>(memory.page[at]);
     const u64 began = TRACE ? clock_ns() : 0;
-    const u32 waits = step.waits + (tile >= 2 ? step.credit_waits : 0);
-    if (waits != 0 && !await_step(memory.page + at + 1, waits, step.waits, round)) return;
+    const u32 waits = step.waits + (tile >= TILES_IN_FLIGHT ? step.credit_waits : 0);
+    if (waits != 0 && !await_step(memory.page + at + 1, waits, step.waits, pass)) return;
     const u64 started = TRACE ? clock_ns() : 0;
 
     jitter();
     const u32 first_move = at + 1 + step.waits + step.credit_waits;
-    const bool moved = run_moves<Wire>(memory.page, first_move, step, launch, run, round, scalar, aligned);
-    const u32 signals = step.signals + (tile + 2 < run.tiles ? step.credit_signals : 0);
-    const bool last = step.flags & STEP_ENDS_BLOCK && tile + 1 == run.tiles;
+    const bool moved = run_moves<Wire>(memory.page, first_move, step, launch, tiling, pass, scalar, aligned);
+    const u32 signals = step.signals + (tile + TILES_IN_FLIGHT < tiling.tiles ? step.credit_signals : 0);
+    const bool last = step.flags & STEP_ENDS_BLOCK && tile + 1 == tiling.tiles;
     if (!TRACE && last && signals == 0) return;
     if (barrier_any(!moved)) return;
     jitter();
-    if (signals != 0) signal_step(memory.page + step.first_signal, signals, step.flags, round.number);
+    if (signals != 0) signal_step(memory.page + step.first_signal, signals, step.flags, pass.round);
 
     if (TRACE && thread_index() == 0 && traced < launch.trace_records) {
-      ((TraceRecord*)launch.trace)[u64(worker) * launch.trace_records + traced++] = {began, started, clock_ns(), round.place - (block << STEP_BITS), tile};
+      ((TraceRecord*)launch.trace)[u64(worker) * launch.trace_records + traced++] = {began, started, clock_ns(), pass.place - (block << STEP_BITS), tile};
     }
     if (last) return;
-    if (!(step.flags & STEP_GOES_ON)) round.place++;
+    if (!(step.flags & STEP_GOES_ON)) pass.place++;
     at = step.first_signal + step.signals + step.credit_signals;
     if (step.flags & STEP_ENDS_PAGE) {
       at = 0;
-      page_start += run.page_entries;
+      page_start += tiling.page_entries;
       if (step.flags & STEP_ENDS_BLOCK) {
         page_start = 0;
-        round.place = block << STEP_BITS;
-        round.number++;
+        pass.place = block << STEP_BITS;
+        pass.round++;
         tile++;
       }
       barrier();
       aligned = link_page(tile, page_start, 0, false);
-      round.tile_bytes = cut_tile(launch, run, slice, tile).bytes;
+      pass.tile_bytes = cut_tile(launch, tiling, slice, tile).bytes;
     }
   }
 }

@@ -1,7 +1,7 @@
 //! The records that host and device share. Each is defined once, here; the device's declaration is
 //! generated from it, with assertions of every offset.
 //!
-//! An encoded block is a run of *pages*, and a page a run of 16-byte entries. Each step is a
+//! An encoded block is a list of *pages*, and a page a list of 16-byte entries. Each step is a
 //! [`StepEntry`], then its waits, credit waits, [`MoveEntry`]s, operands, signals and credit
 //! signals, all plain [`Entry`]s. Before a tile runs, *linking* turns each entry into an address.
 
@@ -10,11 +10,13 @@ use std::fmt::Write;
 
 macro_rules! records {
     (
+        formulas { $($(#[$formula_doc:meta])* $formula:ident($($argument:ident),*) = $body:expr;)* }
         constants { $($(#[$constant_doc:meta])* $constant:ident: $constant_type:ident = $value:expr;)* }
         $($(#[$doc:meta])* $name:ident {
             $($(#[$field_doc:meta])* $field:ident: $type:ident,)*
         })*
     ) => {
+        $($(#[$formula_doc])* pub const fn $formula($($argument: u32),*) -> u32 { $body })*
         $($(#[$constant_doc])* pub const $constant: $constant_type = $value;)*
 
         $($(#[$doc])*
@@ -26,6 +28,9 @@ macro_rules! records {
             let mut text = String::new();
             $(let (c_type, name) = (stringify!($constant_type), stringify!($constant));
             let _ = writeln!(text, "constexpr {c_type} {name} = {}u;", $constant);)*
+            $(let (name, arguments) = (stringify!($formula), stringify!($($argument),*));
+            let body = stringify!($body).replace('\n', " ");
+            let _ = writeln!(text, "#define {name}({arguments}) ({body})");)*
             $(let fields = [$((stringify!($type), stringify!($field), size_of::<$type>())),*];
             declare(&mut text, stringify!($name), size_of::<$name>(), &fields);)*
             text
@@ -43,7 +48,19 @@ fn declare(text: &mut String, name: &str, size: usize, fields: &[(&str, &str, us
 }
 
 records! {
+    // Each reads the same in Rust and in C++.
+    formulas {
+        /// The data in the LL128 lines of one warp, in which every `line_lanes` lanes share a flag.
+        ll128_warp_payload(warp_lanes, line_lanes) = warp_lanes * LINE_BYTES - warp_lanes / line_lanes * 8;
+    }
     constants {
+        /// What one lane loads or stores at once, and how much of that is data in LL.
+        LINE_BYTES: u32 = 16;
+        LL_LINE_PAYLOAD: u32 = 8;
+        /// A tile takes over the slots of the one this many before it.
+        TILES_IN_FLIGHT: u32 = 2;
+        /// The room for a [`Lane`], which has a cache line to itself.
+        LANE_HEAD_BYTES: u32 = size_of::<Lane>().next_power_of_two() as u32;
         /// Entries in the largest page that a GPU block can hold.
         PAGE_ENTRIES: u32 = 512;
         MAX_THREADS: u32 = 512;
@@ -78,9 +95,9 @@ records! {
         /// The operand is an input that no step has scaled yet.
         OPERAND_FRESH: u8 = 1;
         OPERAND_ON_PEER: u8 = 2;
-        /// In a launch that lends: a message that is not to be written, or one that has landed in
+        /// With zero copy: a message that is not to be written, or one that has landed in
         /// its move's destination, which then has this flag too.
-        OPERAND_LENT: u8 = 1 << 7;
+        OPERAND_ZERO_COPY: u8 = 1 << 7;
         /// The move adds the last contribution to its sum.
         MOVE_COMPLETES: u8 = 1;
         /// No other rank can tell whether the move has run, except by a credit.
@@ -92,7 +109,7 @@ records! {
         STEP_RELEASES_DEVICE: u8 = 8;
         STEP_RELEASES_SYSTEM: u8 = 16;
 
-        /// The first run touches the peers' buffers; if any rank withholds its own, the second runs.
+        /// The first program touches peers' buffers; if any rank withholds its own, the second runs.
         LAUNCH_DIRECT: u32 = 1;
         LAUNCH_OFFERS_BUFFERS: u32 = 2;
         /// The stream's next launch may become resident while this one runs.
@@ -100,7 +117,7 @@ records! {
         /// Each byte is touched once, and they would not all fit in the cache.
         LAUNCH_STREAMS: u32 = 8;
         /// On the CPU: the network reads and writes the call's own buffers.
-        LAUNCH_LENDS: u32 = 1 << 7;
+        LAUNCH_ZERO_COPY: u32 = 1 << 7;
 
         MESSAGE_SEND: u16 = 0;
         MESSAGE_RECEIVE: u16 = 1;
@@ -162,10 +179,10 @@ records! {
         flags: u8,
     }
 
-    /// One plan, cut for one call. Every chunk is cut into tiles, which are dealt to *slices*; each
-    /// slice is a whole copy of the plan's blocks.
-    Run {
-        plan: u64,
+    /// One program, cut for one call. Every chunk is cut into tiles, which are dealt to *slices*; each
+    /// slice is a whole copy of the program's blocks.
+    Tiling {
+        pages: u64,
         page_entries: u32,
         block_entries: u32,
         blocks: u32,
@@ -213,8 +230,8 @@ records! {
 
     /// The arguments of a collective.
     Launch {
-        first: Run,
-        second: Run,
+        first: Tiling,
+        second: Tiling,
         watch: Watch,
         input: u64,
         output: u64,

@@ -16,11 +16,9 @@
 mod authors;
 mod graph;
 mod operations;
-mod provenance;
 mod routes;
 mod schedule;
 
-pub use provenance::{ChunkFacts, Provenance};
 pub use routes::{Hop, Origin, Routes};
 
 use crate::{Code, Diagnostic, Placement, Program, Shape, Verified, verify};
@@ -33,7 +31,9 @@ use std::sync::Arc;
 pub const DIRECT_RANKS: usize = 64;
 
 /// How a program moves its bytes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize, serde::Deserialize,
+)]
 pub enum Form {
     /// The author's own blocks and steps.
     Written,

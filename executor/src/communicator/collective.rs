@@ -3,10 +3,9 @@
 use super::control::Control;
 use super::cut::{Cuts, Request};
 use super::launcher::{Routing, Work};
-use super::repertoire::{Key, Repertoire};
+use super::programs::{Key, Programs};
 use super::{Communicator, State};
 use crate::operation::Call;
-use crate::plan::Plan;
 use crate::{Address, Error, ReduceOp, Result, Scalar};
 use msccl_algorithms::{Menu, Reach};
 use msccl_base::lock;
@@ -15,15 +14,17 @@ use msccl_devices::DeviceInternals;
 use msccl_kernels::Routine;
 use msccl_kernels::arithmetic::nearest;
 use msccl_kernels::records::*;
+use msccl_wiring::{Connection, Executable};
 use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
-/// A repertoire, with its plans on this rank's device.
+/// The programs of one kind of call, with this rank's part of each on its device.
 pub(super) struct Prepared {
-    pub repertoire: Arc<Repertoire>,
+    pub programs: Arc<Programs>,
+    pub executables: Vec<Arc<Executable>>,
     pub addresses: Vec<Address>,
     cuts: Cuts,
-    /// For each plan, whether the log has shown it or will not.
+    /// For each program, whether the log has shown it or will not.
     logged: Vec<bool>,
 }
 
@@ -35,6 +36,8 @@ pub struct Choice {
     pub source: String,
     pub form: Form,
     pub protocol: Protocol,
+    /// How this rank reaches each peer. A path that cannot carry `protocol` has Simple.
+    pub connections: Vec<(Rank, Connection)>,
 }
 
 impl std::fmt::Display for Choice {
@@ -44,15 +47,17 @@ impl std::fmt::Display for Choice {
 }
 
 impl Prepared {
-    fn choice(&self, plan: usize) -> Choice {
-        let Repertoire { menu, plans, substitutes, .. } = &*self.repertoire;
-        let candidate = substitutes.iter().position(|&it| it == Some(plan)).unwrap_or(plan);
+    fn choice(&self, program: usize) -> Choice {
+        let Programs { menu, substitutes, .. } = &*self.programs;
+        let candidate = substitutes.iter().position(|&it| it == Some(program)).unwrap_or(program);
+        let executable = &self.executables[program];
         let candidate = &menu.candidates()[candidate];
         Choice {
             algorithm: candidate.name.clone(),
             source: candidate.source.clone(),
-            form: plans[plan].variant.form(),
-            protocol: plans[plan].protocol,
+            form: executable.form,
+            protocol: executable.footprint.protocol,
+            connections: executable.connections.clone(),
         }
     }
 }
@@ -61,7 +66,7 @@ impl Communicator {
     #[doc(hidden)]
     pub fn last_choice(&self) -> Option<Choice> {
         let state = lock(&self.state);
-        state.last_choice.map(|(key, plan)| state.prepared[&key].choice(plan))
+        state.last_choice.map(|(key, program)| state.prepared[&key].choice(program))
     }
 
     /// Does all that can fail or take long, so that the ranks of a group then launch together.
@@ -110,17 +115,24 @@ impl Communicator {
             windows.offer(self, &mut state.control, call, &mut launch)?;
         }
         if self.options.trace {
-            let plan = |index: usize| &prepared.repertoire.plans[index];
-            state.tracer.arm(&self.device, &mut launch, plan(cut.plan), cut.fallback.map(plan))?;
+            let variant = |index: usize| &prepared.programs.checked[index].wired().variant;
+            state.tracer.arm(
+                &self.device,
+                &mut launch,
+                variant(cut.program),
+                cut.fallback.map(variant),
+            )?;
         }
 
         let (chosen, remark) = match cut.fallback {
             Some(staged) if launch.flags & LAUNCH_OFFERS_BUFFERS == 0 => {
                 (staged, "; this rank's buffers are not registered and mapped")
             }
-            Some(_) => (cut.plan, "; staged instead while any peer's buffers are not registered"),
-            None if cut.plan == cut.candidate => (cut.plan, ""),
-            None => (cut.plan, "; its written form cannot serve this count or op"),
+            Some(_) => {
+                (cut.program, "; staged instead while any peer's buffers are not registered")
+            }
+            None if cut.program == cut.candidate => (cut.program, ""),
+            None => (cut.program, "; its written form cannot serve this count or op"),
         };
         state.last_choice = Some((key, chosen));
         if !std::mem::replace(&mut prepared.logged[chosen], true) {
@@ -154,19 +166,21 @@ impl Communicator {
     /// For the first call of its kind.
     #[cold]
     fn upload(&self, control: &mut Control, key: Key, call: &Call) -> Result<Prepared> {
-        let repertoire = self.team.repertoire(key, || self.repertoire(key, call))?;
-        let place = |plan: &Plan| control.store(&plan.place(self.rank, &self.layout, &self.arenas));
-        let addresses = repertoire.plans.iter().map(place).collect::<Result<Vec<_>>>()?;
-        if let Some(network) = &self.network {
-            for (&plan, itineraries) in addresses.iter().zip(&repertoire.itineraries) {
-                network.learn(plan, Arc::clone(&itineraries[self.rank]));
-            }
+        let programs = self.team.programs(key, || self.programs(key, call))?;
+        let encode =
+            |checked: &msccl_wiring::Checked| Arc::new(checked.encode(Rank::new(self.rank)));
+        let executables: Vec<_> = programs.checked.iter().map(encode).collect();
+        let mut addresses = Vec::new();
+        for executable in &executables {
+            let pages = control.store(&executable.place(&self.layout, &self.arenas))?;
+            self.network.iter().for_each(|network| network.learn(pages, Arc::clone(executable)));
+            addresses.push(pages);
         }
         let logged = vec![!self.options.log.shows_info(); addresses.len()];
-        Ok(Prepared { repertoire, addresses, cuts: Cuts::new(), logged })
+        Ok(Prepared { programs, executables, addresses, cuts: Cuts::new(), logged })
     }
 
-    fn repertoire(&self, key: Key, call: &Call) -> Result<Repertoire> {
+    fn programs(&self, key: Key, call: &Call) -> Result<Programs> {
         let menu = match &call.algorithm {
             Some(algorithm) => algorithm.menu.clone().map(Ok).unwrap_or_else(|| {
                 let schedule = Arc::clone(&algorithm.schedule);
@@ -174,15 +188,22 @@ impl Communicator {
             }),
             None => self.selector.menu(key.kind, Rank::new(key.root), key.placement).map(Arc::new),
         };
-        Repertoire::new(menu.map_err(Error::usage)?, self.budget.is_none(), &self.hosts)
+        Programs::new(menu.map_err(Error::usage)?, self.budget.is_none(), &self.paths)
     }
 
     fn log_choice(&self, choice: &Choice, key: Key, call: &Call, remark: &str) {
-        let Choice { algorithm, source, form, protocol } = choice;
+        let Choice { algorithm, source, form, protocol, connections } = choice;
+        let simple = |it: &(_, _)| it.1 == Connection::Messages(Protocol::Simple);
+        let mixed = match connections.iter().filter(|it| simple(it)).count() {
+            peers @ 1.. if *protocol != Protocol::Simple => {
+                format!(" (Simple to {peers} of its peers)")
+            }
+            _ => String::new(),
+        };
         let (Key { kind, placement, .. }, bytes) = (key, call.bytes(self.ranks));
         self.options.log.info(
             self.rank,
-            format_args!("{kind} of {bytes} bytes, {placement}: {algorithm} ({source}), {form}, {protocol}{remark}"),
+            format_args!("{kind} of {bytes} bytes, {placement}: {algorithm} ({source}), {form}, {protocol}{mixed}{remark}"),
         );
     }
 }

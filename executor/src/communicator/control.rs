@@ -1,9 +1,9 @@
-//! A rank's private device memory: its clocks, its tables and its plans.
+//! A rank's private device memory: its clocks, its tables and its pages.
 
 use crate::{Address, Buffer, Device, Result};
 use msccl_kernels::records::MAX_BLOCKS;
 
-/// More than the plans of all built-ins at common rank counts, so that calls seldom allocate.
+/// More than the pages of all built-ins at common rank counts, so that calls seldom allocate.
 const POOL_BYTES: usize = 2 << 20;
 
 pub(super) struct Control {

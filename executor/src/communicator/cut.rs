@@ -1,19 +1,18 @@
-//! What a call's size, type and op decide: its plan, its geometry and the ranks' signature.
+//! What a call's size, type and op decide: its program, its geometry and the ranks' signature.
 
 use super::Communicator;
 use super::collective::Prepared;
 use super::control::Control;
 use super::fault::{COUNT_BITS, COUNT_MASK};
 use super::launcher::{Launcher, Routing};
-use super::repertoire::Repertoire;
-use crate::network::LEAST_LENT_BYTES;
+use crate::network::LEAST_ZERO_COPY_BYTES;
 use crate::operation::Call;
-use crate::plan::{Chunking, Plan};
 use crate::{DataType, Error, Result};
 use msccl_algorithms::Reach;
 use msccl_compiler::{CollectiveKind, Form, Placement, Protocol};
 use msccl_kernels::records::*;
 use msccl_kernels::{Combine, Routine};
+use msccl_wiring::{Chunking, Executable, Unfit};
 use std::hash::{DefaultHasher, Hash, Hasher};
 
 /// Cutting takes as long as the rest of a small call, and applications repeat a few sizes.
@@ -29,10 +28,10 @@ pub(super) struct Request {
 }
 
 pub(super) struct Cut {
-    /// Indexes into the repertoire: what selection chose, what runs for it, and what runs instead
+    /// Indexes into the programs: what selection chose, what runs for it, and what runs instead
     /// unless every rank offers its buffers.
     pub candidate: usize,
-    pub plan: usize,
+    pub program: usize,
     pub fallback: Option<usize>,
     pub routing: Routing,
     /// Without the call's buffers and scalar.
@@ -80,64 +79,64 @@ impl Communicator {
         Request { combine, reach, .. }: Request,
         may_withhold: bool,
     ) -> Result<Cut> {
-        let Repertoire { menu, plans, .. } = &*prepared.repertoire;
+        let (menu, executables) = (&prepared.programs.menu, &prepared.executables);
         let candidate = menu.choose(call.bytes(self.ranks), reach).map_err(Error::usage)?;
-        let (index, chunking) = choose_plan(&prepared.repertoire, candidate, call, combine)?;
-        let (plan, chunk_bytes, budget) =
-            (&plans[index], chunking.chunk_bytes, self.budget.as_ref());
+        let (program, chunking) = choose_program(prepared, candidate, call, combine)?;
+        let (executable, chunk_bytes) = (&*executables[program], chunking.chunk_bytes);
+        let (footprint, capacity) = (executable.footprint, self.layout.capacity(self.budget));
 
-        let mut launch = self.blank_launch(control, call, combine, chunking, plan);
+        let mut launch = self.blank_launch(control, call, combine, chunking, executable);
         if self.network.is_some()
-            && budget.is_none()
+            && self.budget.is_none()
             && placement == Placement::OutOfPlace
             && combine != Combine::ScaledSum
-            && chunk_bytes >= LEAST_LENT_BYTES
+            && chunk_bytes >= LEAST_ZERO_COPY_BYTES
         {
-            launch.flags |= LAUNCH_LENDS;
+            launch.flags |= LAUNCH_ZERO_COPY;
         }
         let mut fallback = None;
-        if plan.variant.form() == Form::Direct {
-            launch.flags = LAUNCH_DIRECT | LAUNCH_OFFERS_BUFFERS;
+        if executable.form == Form::Direct {
+            launch.flags |= LAUNCH_DIRECT | LAUNCH_OFFERS_BUFFERS;
             fallback = menu.candidates()[candidate].fallback.filter(|_| may_withhold);
         }
-        if budget.is_some_and(|it| plan.streams(chunk_bytes, it)) {
+        if self.budget.is_some_and(|it| footprint.streams(chunk_bytes, &it)) {
             launch.flags |= LAUNCH_STREAMS;
         }
-        let (threads, mut slices) = budget.map_or(Ok((1, 1)), |it| plan.grid(chunk_bytes, it))?;
-        for index in fallback.into_iter().chain([index]) {
-            slices = slices.min(plans[index].most_slices(&self.layout, budget)?);
+        let unfit = |reason: Unfit| Error::usage(format!("`{}` {reason}", executable.name));
+        let (threads, mut slices) = footprint.grid(chunk_bytes, &capacity).map_err(unfit)?;
+        if let Some(fallback) = fallback.map(|index| executables[index].footprint) {
+            fallback.grid(chunk_bytes, &capacity).map_err(unfit)?;
+            slices = slices.min(fallback.most_slices(&capacity).map_err(unfit)?);
         }
-        if let Some((fallback, budget)) = fallback.zip(budget) {
-            plans[fallback].grid(chunk_bytes, budget)?;
-        }
-        let run = |index: usize| Run {
-            plan: prepared.addresses[index],
-            ..plans[index].run(self.rank, chunk_bytes, (threads, slices), &self.layout, budget)
+        let tiling = |index: usize| {
+            let tiles =
+                executables[index].footprint.tiles(chunk_bytes, (threads, slices), &capacity);
+            executables[index].tiling(prepared.addresses[index], tiles)
         };
-        (launch.first, launch.second) = (run(index), fallback.map(run).unwrap_or_default());
+        (launch.first, launch.second) = (tiling(program), fallback.map(tiling).unwrap_or_default());
 
         let spec = launcher.spec(call.element(), combine);
-        let routine = match plan.protocol {
+        let routine = match footprint.protocol {
             Protocol::Ll => Routine::Ll,
             Protocol::Ll128 => Routine::Ll128,
             Protocol::Simple => Routine::Simple,
         };
         let blocks = 1 + launch.first.blocks * slices;
         let routing = launcher.route(self, spec, routine, (blocks, threads))?;
-        Ok(Cut { candidate, plan: index, fallback, routing, launch })
+        Ok(Cut { candidate, program, fallback, routing, launch })
     }
 
-    /// All but the runs.
+    /// All but the tilings.
     fn blank_launch(
         &self,
         control: &Control,
         call: &Call,
         combine: Combine,
         chunking: Chunking,
-        plan: &Plan,
+        executable: &Executable,
     ) -> Launch {
         let mut hasher = DefaultHasher::new();
-        (call.kind, call.count, call.dtype, combine, plan.fingerprint).hash(&mut hasher);
+        (call.kind, call.count, call.dtype, combine, executable.fingerprint).hash(&mut hasher);
         let shown_count = (call.count as u64).min(COUNT_MASK);
         let ll = self.layout.slots(Protocol::Ll);
         Launch {
@@ -161,34 +160,36 @@ impl Communicator {
     }
 }
 
-/// The candidate's own plan, or its substitute.
-fn choose_plan(
-    repertoire: &Repertoire,
+/// The candidate's own program, or its substitute.
+fn choose_program(
+    prepared: &Prepared,
     candidate: usize,
     call: &Call,
     combine: Combine,
 ) -> Result<(usize, Chunking)> {
-    // A custom collective is defined by its chunks, so their borders cannot move.
-    let (plan, exact) = (&repertoire.plans[candidate], call.kind == CollectiveKind::Custom);
-    let header = &plan.variant.program().header;
-    let cut = |plan| Chunking::new(plan, call.count as u64, call.dtype.size() as u64, exact);
-    let chunking = cut(plan);
-    if exact && chunking.ragged {
+    let cut = |index: usize| {
+        prepared.executables[index].chunking(call.count as u64, call.dtype.size() as u64)
+    };
+    let (own, chunking) = (&prepared.executables[candidate], cut(candidate));
+    if call.kind == CollectiveKind::Custom && chunking.ragged {
         return Err(Error::argument(format!(
             "`{}` is a custom collective of {} chunks, so its count must be a multiple of that, not {}",
-            header.name, header.shape.segment_chunks, call.count
+            own.name,
+            own.segment_chunks(),
+            call.count
         )));
     }
-    if combine == Combine::DividedSum && !plan.sums_complete {
+    if combine == Combine::DividedSum && !own.values.sums_complete {
         return Err(Error::argument(format!(
             "`{}` does not sum over all ranks, so it cannot average integers",
-            header.name
+            own.name
         )));
     }
-    let unfit = (chunking.ragged && !plan.keeps_positions)
-        || (combine == Combine::ScaledSum && !plan.writes_every_output);
-    Ok(match repertoire.substitutes[candidate].filter(|_| unfit) {
-        Some(substitute) => (substitute, cut(&repertoire.plans[substitute])),
+    let unfit = (chunking.ragged && !own.values.keep_positions)
+        || (chunking.moves_borders && call.dtype.is_float())
+        || (combine == Combine::ScaledSum && !own.values.outputs_written);
+    Ok(match prepared.programs.substitutes[candidate].filter(|_| unfit) {
+        Some(substitute) => (substitute, cut(substitute)),
         None => (candidate, chunking),
     })
 }

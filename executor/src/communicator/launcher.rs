@@ -3,13 +3,13 @@
 use super::Communicator;
 use crate::cpu::Waiting;
 use crate::operation::PerCall;
-use crate::plan::{Budget, THREAD_COUNTS, overlapping_blocks};
 use crate::{DataType, Device, Error, Options, Result, Stream};
 use bytemuck::bytes_of;
 use msccl_devices::DeviceInternals;
 use msccl_devices::{Event, Gpu, Grid, Handle, Module};
 use msccl_kernels::records::*;
-use msccl_kernels::{Combine, KernelSpec, Routine};
+use msccl_kernels::{Combine, KernelSpec, Routine, THREAD_COUNTS};
+use msccl_wiring::{Budget, overlapping_blocks};
 use rustc_hash::FxHashMap;
 
 /// Where work goes. The CPU needs only `spec`.

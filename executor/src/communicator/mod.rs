@@ -6,8 +6,8 @@ mod cut;
 mod fault;
 mod group;
 mod launcher;
+mod programs;
 mod registration;
-mod repertoire;
 mod setup;
 mod team;
 mod trace;
@@ -18,13 +18,13 @@ pub use group::Group;
 pub use trace::{Trace, TraceEvent};
 
 use crate::cpu::{self, Interpreter};
-use crate::network::{Hosts, Network};
+use crate::network::Network;
 use crate::operation::{Action, Call};
-use crate::plan::{ArenaLayout, Budget};
 use crate::{Address, Device, Error, Operation, Options, Result, Stream, UniqueId};
 use msccl_algorithms::{Fabric, Selector};
 use msccl_base::lock;
 use msccl_transport::bootstrap::{Meeting, ThreadMeeting, attend, share};
+use msccl_wiring::{ArenaLayout, Budget, Paths};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use std::sync::{Arc, Mutex};
@@ -43,8 +43,8 @@ pub struct Communicator {
     layout: ArenaLayout,
     /// `None` on the CPU.
     budget: Option<Budget>,
-    hosts: Hosts,
-    /// Where each rank's arena is mapped. With several hosts, see [`crate::network::reroute`].
+    paths: Paths,
+    /// Where each rank's arena is mapped. With several hosts, see [`msccl_wiring::Executable::place`].
     arenas: Vec<Address>,
     /// More ranks than cores, or polls that are system calls anyway: spinning would not pay.
     crowded: bool,
@@ -62,11 +62,11 @@ pub struct Communicator {
 struct State {
     launcher: launcher::Launcher,
     control: control::Control,
-    prepared: rustc_hash::FxHashMap<repertoire::Key, collective::Prepared>,
+    prepared: rustc_hash::FxHashMap<programs::Key, collective::Prepared>,
     /// `None` if all ranks are in this process, or on several hosts.
     windows: Option<registration::Windows>,
     tracer: trace::Tracer,
-    last_choice: Option<(repertoire::Key, usize)>,
+    last_choice: Option<(programs::Key, usize)>,
 }
 
 impl Communicator {

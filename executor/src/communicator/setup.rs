@@ -8,7 +8,6 @@ use super::registration::{Board, Windows};
 use super::team::Team;
 use super::{Communicator, State};
 use crate::network::{Hosts, Port};
-use crate::plan::{ArenaLayout, Budget, THREAD_COUNTS};
 use crate::{Address, Device, Error, Options, Result};
 use msccl_algorithms::{Fabric, Selector};
 use msccl_base::host;
@@ -19,12 +18,10 @@ use msccl_devices::{DeviceInfo, Export, MemoryKind, Path};
 use msccl_kernels::records::MAX_THREADS;
 use msccl_kernels::{Fp8Flavour, Routine};
 use msccl_transport::bootstrap::{Meeting, share_part};
+use msccl_wiring::{ArenaLayout, Budget};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
-
-/// Enough to fill a GPU's links; the rest of it is left to the application.
-const BLOCKS_FOR_LINKS: u32 = 64;
 
 #[derive(Serialize, Deserialize)]
 struct Card {
@@ -80,11 +77,7 @@ pub(super) fn set_up(
     let (ranks, own) = (cards.len(), &cards[rank]);
     let is_near = |peer: usize| cards[peer].process == own.process;
     let (budget, ranks_per_gpu) = agree_on_budget(&cards, options);
-    let layout = ArenaLayout::new(
-        ranks,
-        budget.map(|it| it.resident(MAX_THREADS).min(it.threads / MAX_THREADS)),
-        hosts.are_several(),
-    );
+    let layout = ArenaLayout::new(ranks, budget.as_ref(), hosts.are_several());
     let on_this_device =
         (0..ranks).filter(|&peer| is_near(peer) && cards[peer].device == own.device);
     let neighbours = on_this_device.collect();
@@ -177,7 +170,7 @@ pub(super) fn set_up(
             || std::thread::available_parallelism().is_ok_and(|cores| rivals > cores.get()),
         meeting: Mutex::new(meeting),
         state: Mutex::new(state),
-        hosts,
+        paths: hosts.paths(&fabric),
         network,
         faults,
         _imports: imports,
@@ -189,12 +182,11 @@ fn introduce(device: &Device, options: &Options) -> Result<(Launcher, Card)> {
     let launcher = Launcher::new(device, options)?;
     let gpu = device.driver().gpu().map(|gpu| gpu.gpu_info());
     let budget = gpu.zip(launcher.byte_module()).map(|(gpu, module)| {
-        // Launch bounds promise two full blocks on a multiprocessor, whatever the type and op.
-        let promised = |threads: u32| gpu.multiprocessors * (2 * MAX_THREADS / threads).min(16);
+        let promised = Budget::promised(gpu.multiprocessors);
         let resident = std::array::from_fn(|at| {
             let measured = [Routine::Ll, Routine::Ll128, Routine::Simple]
                 .map(|it| module[it as usize].resident[at]);
-            measured.into_iter().fold(promised(THREAD_COUNTS[at]), u32::min)
+            measured.into_iter().fold(promised[at], u32::min)
         });
         Budget { resident, threads: 0, warp_lanes: gpu.warp_lanes, line_lanes: gpu.line_lanes }
     });
@@ -254,9 +246,8 @@ fn agree_on_budget(cards: &[Card], options: &Options) -> (Option<Budget>, usize)
         resident: std::array::from_fn(|at| a.resident[at].min(b.resident[at])),
         ..a
     });
-    // With no link to fill, memory is the limit, and that takes the whole GPU.
-    let default = if sharing.len() == 1 && cards.len() > 1 { u32::MAX } else { BLOCKS_FOR_LINKS };
-    let threads = options.max_blocks.unwrap_or(default).saturating_mul(MAX_THREADS);
+    let default = Budget::default_threads(cards.len(), sharing.len());
+    let threads = options.max_blocks.map_or(default, |blocks| blocks.saturating_mul(MAX_THREADS));
     let ranks_per_gpu = least.and(sharing.into_values().max()).unwrap_or(1);
     (least.map(|budget| Budget { threads, ..budget }), ranks_per_gpu as usize)
 }

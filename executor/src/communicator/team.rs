@@ -1,6 +1,6 @@
 //! What the ranks of one communicator share when they are in one process.
 
-use super::repertoire::{Key, Repertoire};
+use super::programs::{Key, Programs};
 use crate::{Buffer, Result};
 use msccl_base::lock;
 use rustc_hash::FxHashMap;
@@ -15,7 +15,7 @@ pub(super) struct Team {
     nonce: u64,
     /// A peer may still store a flag in the arena of a rank that is gone, so all are freed together.
     arenas: Mutex<Vec<Buffer>>,
-    repertoires: Mutex<FxHashMap<Key, Arc<Repertoire>>>,
+    programs: Mutex<FxHashMap<Key, Arc<Programs>>>,
     launches: Vec<Counter>,
 }
 
@@ -30,7 +30,7 @@ impl Team {
                 let team = Arc::new(Team {
                     nonce,
                     arenas: Mutex::default(),
-                    repertoires: Mutex::default(),
+                    programs: Mutex::default(),
                     launches,
                 });
                 teams.push(Arc::downgrade(&team));
@@ -44,18 +44,18 @@ impl Team {
     }
 
     /// The first rank to ask builds it for all.
-    pub fn repertoire(
+    pub fn programs(
         &self,
         key: Key,
-        build: impl FnOnce() -> Result<Repertoire>,
-    ) -> Result<Arc<Repertoire>> {
-        let mut repertoires = lock(&self.repertoires);
-        if let Some(repertoire) = repertoires.get(&key) {
-            return Ok(Arc::clone(repertoire));
+        build: impl FnOnce() -> Result<Programs>,
+    ) -> Result<Arc<Programs>> {
+        let mut built = lock(&self.programs);
+        if let Some(programs) = built.get(&key) {
+            return Ok(Arc::clone(programs));
         }
-        let repertoire = Arc::new(build()?);
-        repertoires.insert(key, Arc::clone(&repertoire));
-        Ok(repertoire)
+        let programs = Arc::new(build()?);
+        built.insert(key, Arc::clone(&programs));
+        Ok(programs)
     }
 
     pub fn count_launch(&self, rank: usize) {

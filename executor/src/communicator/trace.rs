@@ -1,7 +1,6 @@
 //! When each step of a call ran.
 
 use super::Communicator;
-use crate::plan::Plan;
 use crate::{Buffer, Device, Error, Result};
 use msccl_base::lock;
 use msccl_compiler::{BlockId, Rank, StepRef, Variant};
@@ -58,8 +57,8 @@ impl Tracer {
         &mut self,
         device: &Device,
         launch: &mut Launch,
-        plan: &Plan,
-        fallback: Option<&Plan>,
+        variant: &Arc<Variant>,
+        fallback: Option<&Arc<Variant>>,
     ) -> Result<()> {
         let capacity = RANK_RECORDS.min(ALL_RECORDS / launch.ranks as usize);
         let bytes = capacity * size_of::<TraceRecord>();
@@ -73,11 +72,10 @@ impl Tracer {
         if self.armed.as_ref().is_none_or(|armed| armed.launch != *launch) {
             records.write(0, &vec![0; bytes])?;
         }
-        let variant = |plan: &Plan| Arc::clone(&plan.variant);
         self.armed = Some(Armed {
             launch: *launch,
-            variant: variant(plan),
-            fallback: fallback.map(variant),
+            variant: Arc::clone(variant),
+            fallback: fallback.cloned(),
         });
         Ok(())
     }

@@ -4,6 +4,7 @@ use super::launcher::Work;
 use super::{Communicator, State};
 use crate::operation::{MOST_BYTES, PerCall, Transfer};
 use crate::{DataType, Error, Result};
+use msccl_compiler::Rank;
 use msccl_kernels::records::*;
 use msccl_kernels::{Combine, Routine};
 use smallvec::{SmallVec, smallvec};
@@ -116,7 +117,7 @@ impl Communicator {
                 true => (MESSAGE_SEND, lanes, (peer + ranks - rank) % ranks),
                 false => (MESSAGE_RECEIVE, lanes, (rank + ranks - peer) % ranks),
             };
-            let far = self.hosts.apart(rank, peer).into();
+            let far = self.paths.between(Rank::new(rank), Rank::new(peer)).is_network().into();
             // A caller may leave out an empty transfer that its peer makes.
             if bytes > 0 {
                 let earlier = &mut counts[peer][usize::from(sends)];

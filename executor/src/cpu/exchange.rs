@@ -3,8 +3,8 @@
 use super::{Task, Turn, fault, word};
 use crate::Address;
 use crate::operation::PerCall;
-use crate::plan::ArenaLayout;
 use msccl_kernels::records::*;
+use msccl_wiring::ArenaLayout;
 use std::mem::offset_of;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 

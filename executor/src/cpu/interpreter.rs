@@ -7,6 +7,7 @@ use crate::Address;
 use bytemuck::cast;
 use msccl_kernels::records::*;
 use msccl_kernels::{Combine, KernelSpec};
+use msccl_wiring::{Tile, progress};
 use smallvec::SmallVec;
 use std::sync::OnceLock;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -23,25 +24,8 @@ struct Cursor {
     began: u64,
 }
 
-#[derive(Clone, Copy)]
-struct Tile {
-    /// Where it starts in every chunk.
-    column: u64,
-    bytes: u64,
-    /// What to add to the address of slot zero.
-    slot_shift: u64,
-    slot_bytes: u64,
-}
-
-impl Tile {
-    fn cut(launch: &Launch, run: &Run, half: u64, index: u32) -> Tile {
-        let (column, slot_bytes) =
-            (u64::from(index) * u64::from(run.tile_bytes), u64::from(run.slot_bytes));
-        let bytes = launch.chunk_bytes.saturating_sub(column).min(run.tile_bytes.into());
-        let slot_shift = half + u64::from(index % 2 * run.slots) * slot_bytes;
-        Tile { column, bytes, slot_shift, slot_bytes }
-    }
-}
+/// A tile, in the half of the arena that this call uses.
+type Site = (Tile, u64);
 
 pub(crate) struct Interpreter<'a> {
     launch: &'a Launch,
@@ -61,17 +45,13 @@ fn now_ns() -> u64 {
     START.get_or_init(Instant::now).elapsed().as_nanos() as u64 + 1
 }
 
-pub(crate) fn progress(round: u64, step: u32) -> u64 {
-    (round << STEP_BITS) + u64::from(step) + 1
-}
-
 impl Task for Interpreter<'_> {
     fn watch(&self) -> Watch {
         self.launch.watch
     }
 
     unsafe fn advance(&mut self) -> Turn {
-        // SAFETY: the launch names live memory, and the plan was proved to stay inside it and to
+        // SAFETY: the launch names live memory, and the program was checked to stay inside it and to
         // order all conflicting accesses.
         unsafe {
             let clock = self.clock.unwrap_or_else(|| self.greet());
@@ -84,7 +64,7 @@ impl Task for Interpreter<'_> {
             }
             let (mut moved, mut blocked) = (false, None);
             for block in 0..self.cursors.len() {
-                while self.cursors[block].tile < self.run().tiles {
+                while self.cursors[block].tile < self.tiling().tiles {
                     if let Err(report) = self.step(block, clock) {
                         blocked.get_or_insert(report);
                         break;
@@ -122,7 +102,7 @@ impl<'a> Interpreter<'a> {
         }
     }
 
-    fn run(&self) -> &'a Run {
+    fn tiling(&self) -> &'a Tiling {
         let withheld = self.launch.flags & LAUNCH_DIRECT != 0 && !self.all_offered;
         if withheld { &self.launch.second } else { &self.launch.first }
     }
@@ -207,16 +187,17 @@ impl<'a> Interpreter<'a> {
 
     /// Runs a block's next step, or says what it waits for.
     unsafe fn step(&mut self, block: usize, clock: u64) -> Result<(), Report> {
-        let (run, half, tracing) = (self.run(), self.half(clock), self.launch.trace_records > 0);
+        let (tiling, half, tracing) =
+            (self.tiling(), self.half(clock), self.launch.trace_records > 0);
         let cursor = &mut self.cursors[block];
         if tracing && cursor.began == 0 {
             cursor.began = now_ns();
         }
         let mut cursor = *cursor;
-        let page = (run.plan as *const Entry)
-            .wrapping_add(block * run.block_entries as usize + cursor.page);
-        // SAFETY: a plan is whole pages, and never changes.
-        let page = unsafe { std::slice::from_raw_parts(page, run.page_entries as usize) };
+        let page = (tiling.pages as *const Entry)
+            .wrapping_add(block * tiling.block_entries as usize + cursor.page);
+        // SAFETY: a block is whole pages, and they never change.
+        let page = unsafe { std::slice::from_raw_parts(page, tiling.page_entries as usize) };
         // SAFETY: as for `advance`.
         let flag = |entry: &Entry| unsafe { word(entry.address + half) };
         let step: StepEntry = cast(page[cursor.at]);
@@ -224,7 +205,10 @@ impl<'a> Interpreter<'a> {
 
         let (waits, rest) = page[cursor.at + 1..].split_at(step.waits.into());
         let (credits, moves) = rest.split_at(step.credit_waits.into());
-        let credits = credits.iter().filter(|_| cursor.tile >= 2).map(|it| (it, 2));
+        let credits = credits
+            .iter()
+            .filter(|_| cursor.tile >= TILES_IN_FLIGHT)
+            .map(|it| (it, TILES_IN_FLIGHT.into()));
         for (wait, lag) in waits.iter().map(|it| (it, 0)).chain(credits) {
             if flag(wait).load(Acquire) < progress(round - lag, wait.index) {
                 let (block, step) = (block as u64, cursor.step.into());
@@ -232,7 +216,7 @@ impl<'a> Interpreter<'a> {
             }
         }
         let started = if tracing { now_ns() } else { 0 };
-        let tile = Tile::cut(self.launch, run, half, cursor.tile);
+        let site = (Tile::cut(self.launch, tiling, 0, cursor.tile), half);
         let raise = |signal: &Entry| flag(signal).store(progress(round, signal.index), Release);
         let (signals, credits) = page[step.first_signal.into()..].split_at(step.signals.into());
         // Unseen moves fill the time in which the signals travel. No other block of this rank can run
@@ -241,11 +225,11 @@ impl<'a> Interpreter<'a> {
             let moves = moves[..step.moves.into()].iter();
             for entry in moves.filter(|it| it.flags & MOVE_UNSEEN == unseen) {
                 // SAFETY: as for `advance`.
-                unsafe { self.move_chunk(cast(*entry), page, tile) };
+                unsafe { self.move_chunk(cast(*entry), page, site) };
             }
             signals.iter().for_each(raise);
         }
-        if cursor.tile + 2 < run.tiles {
+        if cursor.tile + TILES_IN_FLIGHT < tiling.tiles {
             credits[..step.credit_signals.into()].iter().for_each(raise);
         }
 
@@ -269,21 +253,20 @@ impl<'a> Interpreter<'a> {
     }
 
     #[inline(always)]
-    unsafe fn move_chunk(&self, entry: MoveEntry, page: &[Entry], tile: Tile) {
+    unsafe fn move_chunk(&self, entry: MoveEntry, page: &[Entry], site: Site) {
         let launch = self.launch;
-        let in_segment = u64::from(entry.extent) * launch.chunk_bytes + tile.column;
-        let bytes = launch.segment_bytes.saturating_sub(in_segment).min(tile.bytes) as usize;
+        let bytes = site.0.extent(entry.extent) as usize;
         if bytes == 0 {
             return;
         }
         let (sources, rest) = page[entry.first.into()..].split_at(entry.sources.into());
         let destinations = &rest[..entry.destinations.into()];
         let plain =
-            launch.flags & LAUNCH_LENDS == 0 && self.arithmetic.combine != Combine::ScaledSum;
+            launch.flags & LAUNCH_ZERO_COPY == 0 && self.arithmetic.combine != Combine::ScaledSum;
         // While a store to a peer's line is under way, few others fit in the processor's queue. So a
         // plain copy is worth making without any lists.
         if let ([source], [destination], true) = (sources, destinations, plain) {
-            let (from, to) = (self.address(source, tile), self.address(destination, tile));
+            let (from, to) = (self.address(source, site), self.address(destination, site));
             if from != to {
                 // SAFETY: as for `advance`.
                 unsafe { std::ptr::copy_nonoverlapping(from as *const u8, to as *mut u8, bytes) };
@@ -291,7 +274,7 @@ impl<'a> Interpreter<'a> {
         } else {
             let completes = entry.flags & MOVE_COMPLETES != 0;
             // SAFETY: as for `advance`.
-            unsafe { self.move_many((sources, destinations), tile, bytes, completes) }
+            unsafe { self.move_many((sources, destinations), site, bytes, completes) }
         }
     }
 
@@ -299,35 +282,37 @@ impl<'a> Interpreter<'a> {
     unsafe fn move_many(
         &self,
         (sources, destinations): (&[Entry], &[Entry]),
-        tile: Tile,
+        site: Site,
         bytes: usize,
         completes: bool,
     ) {
-        let lends = self.launch.flags & LAUNCH_LENDS != 0;
-        let lent = |it: &&Entry| lends && it.flags & OPERAND_LENT != 0;
-        let landed = destinations.iter().filter(lent).find(|it| it.kind == KIND_OUTPUT);
+        let zero_copy = self.launch.flags & LAUNCH_ZERO_COPY != 0;
+        let skipped = |it: &&Entry| zero_copy && it.flags & OPERAND_ZERO_COPY != 0;
+        let landed = destinations.iter().filter(skipped).find(|it| it.kind == KIND_OUTPUT);
         // Collecting would copy the whole lists.
         let (mut from, mut to) = (SmallVec::<[_; 16]>::new(), SmallVec::<[_; 16]>::new());
         for source in landed.map_or(sources, std::slice::from_ref) {
-            from.push((self.address(source, tile), source.flags & OPERAND_FRESH != 0));
+            from.push((self.address(source, site), source.flags & OPERAND_FRESH != 0));
         }
-        destinations.iter().filter(|it| !lent(it)).for_each(|it| to.push(self.address(it, tile)));
+        destinations
+            .iter()
+            .filter(|it| !skipped(it))
+            .for_each(|it| to.push(self.address(it, site)));
         // SAFETY: as for `advance`.
         unsafe { Move { sources: &from, destinations: &to, bytes, completes }.run(self.arithmetic) }
     }
 
     #[inline(always)]
-    fn address(&self, operand: &Entry, tile: Tile) -> Address {
+    fn address(&self, operand: &Entry, (tile, half): Site) -> Address {
         let launch = self.launch;
         if operand.kind == KIND_STAGING {
-            return operand.address + tile.slot_shift + u64::from(operand.index) * tile.slot_bytes;
+            return operand.address + half + tile.slot_offset(operand.index);
         }
         let buffer = match (operand.flags & OPERAND_ON_PEER != 0, operand.kind == KIND_OUTPUT) {
             (false, false) => launch.input,
             (false, true) => launch.output,
             (true, is_output) => self.buffers[usize::from(operand.peer)][usize::from(is_output)],
         };
-        let in_segment = u64::from(operand.index) * launch.chunk_bytes + tile.column;
-        buffer + operand.address * launch.segment_bytes + in_segment
+        buffer + tile.buffer_offset(operand.address, operand.index)
     }
 }

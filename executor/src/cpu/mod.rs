@@ -1,4 +1,4 @@
-//! The CPU back end. The calling thread interprets the same plans and launch records as the kernel,
+//! The CPU back end. The calling thread interprets the same pages and launch records as the kernel,
 //! and gives the same bits. Every message travels as in the Simple protocol.
 
 mod exchange;
@@ -6,7 +6,7 @@ mod interpreter;
 mod moves;
 
 pub(crate) use exchange::Exchanging;
-pub(crate) use interpreter::{Interpreter, progress};
+pub(crate) use interpreter::Interpreter;
 pub(crate) use moves::accumulate;
 
 use crate::Address;

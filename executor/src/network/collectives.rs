@@ -3,31 +3,33 @@
 //! The kernel's own flow control is all that is needed. It fills a slot again only after a credit
 //! or a greeting from the receiver, and so after the slot's bytes have left the outbox.
 
-use super::itinerary::{Stop, Track};
+use super::Mailbox;
 use super::links::{Links, Parcel};
-use super::{Itinerary, LEAST_LENT_BYTES, Mailbox};
 use crate::Address;
-use crate::cpu::progress;
 use msccl_compiler::Protocol;
-use msccl_kernels::records::{Greeting, LAUNCH_LENDS, Launch, Notice};
+use msccl_kernels::records::{Greeting, LAUNCH_ZERO_COPY, Launch, Notice, TILES_IN_FLIGHT};
+use msccl_wiring::wired::{Batch, UserChunk};
+use msccl_wiring::{Executable, Tile, progress};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Acquire;
 
+/// A smaller chunk is copied sooner than its receiver can say that it takes it with zero copy.
+pub const LEAST_ZERO_COPY_BYTES: u64 = 64 << 10;
 /// Neighbouring chunks leave as one if no more than this lies unused between them.
 const BRIDGED_BYTES: u64 = 1024;
 
-/// Where one slice has got to on one track.
+/// Where one slice has got to on one route.
 struct Cursor {
-    track: usize,
+    route: usize,
     slice: u32,
     tile: u32,
     tiles: u32,
-    stop: usize,
+    batch: usize,
 }
 
 struct Call {
     launch: Launch,
-    itinerary: Arc<Itinerary>,
+    executable: Arc<Executable>,
     first_round: u64,
     half: u64,
 }
@@ -47,12 +49,12 @@ impl Collectives {
         !self.cursors.is_empty()
     }
 
-    /// True if it sent anything. `itinerary_of` takes a plan's address.
+    /// True if it sent anything. `executable_at` takes the address of some pages.
     pub fn forward(
         &mut self,
         mailbox: &Mailbox,
         links: &mut Links,
-        itinerary_of: impl Fn(Address) -> Arc<Itinerary>,
+        executable_at: impl Fn(Address) -> Arc<Executable>,
     ) -> bool {
         let mut sent = false;
         loop {
@@ -65,7 +67,7 @@ impl Collectives {
                 });
             }
             // A greeting says that all of the call before it has been sent.
-            if self.is_under_way() || !self.start_next(mailbox, links, &itinerary_of) {
+            if self.is_under_way() || !self.start_next(mailbox, links, &executable_at) {
                 return sent;
             }
             sent = true;
@@ -76,7 +78,7 @@ impl Collectives {
         &mut self,
         mailbox: &Mailbox,
         links: &mut Links,
-        itinerary_of: impl Fn(Address) -> Arc<Itinerary>,
+        executable_at: impl Fn(Address) -> Arc<Executable>,
     ) -> bool {
         let parity = self.started % 2;
         let notice = mailbox.notices + parity * size_of::<Notice>() as u64;
@@ -89,90 +91,83 @@ impl Collectives {
         (self.clock, self.started) = (clock, self.started + 1);
         let half = parity * launch.half_bytes;
         let seat = u64::from(launch.rank) * size_of::<Greeting>() as u64;
-        let (run, itinerary) = (launch.first, itinerary_of(launch.first.plan));
-        let last_target = itinerary.last_target.filter(|_| launch.flags & LAUNCH_LENDS != 0);
-        let lent = last_target
-            .map(|it| launch.output..launch.output + it.offset(&launch, launch.chunk_bytes));
+        let executable = executable_at(launch.first.pages);
+        let last_target = executable.last_target.filter(|_| launch.flags & LAUNCH_ZERO_COPY != 0);
+        let lent = last_target.map(|it| launch.output..launch.output + it.end(&launch));
         // SAFETY: a call that lends ends only when its messages have landed, or the links are gone.
         unsafe { links.greet(half + seat, launch.signature << 8 | clock & 0xff | 0x80, lent) };
 
-        let all_tiles = launch.chunk_bytes.div_ceil(run.tile_bytes.into());
-        for slice in 0..run.slices {
-            let tiles = all_tiles.saturating_sub(slice.into()).div_ceil(run.slices.into()) as u32;
-            for (track, Track { credit, .. }) in itinerary.tracks.iter().enumerate() {
-                // A credit is for the tile after next.
-                let tiles = if *credit { tiles.saturating_sub(2) } else { tiles };
-                self.cursors.push(Cursor { track, slice, tile: 0, tiles, stop: 0 });
+        for slice in 0..launch.first.slices {
+            let tiles = Tile::count(&launch, &launch.first, slice);
+            for (route, it) in executable.routes.iter().enumerate() {
+                // The last tiles' slots are not used again, so they need no credit.
+                let tiles = if it.credit { tiles.saturating_sub(TILES_IN_FLIGHT) } else { tiles };
+                self.cursors.push(Cursor { route, slice, tile: 0, tiles, batch: 0 });
             }
         }
-        self.call = Some(Call { launch, itinerary, first_round: clock >> 8, half });
+        self.call = Some(Call { launch, executable, first_round: clock >> 8, half });
         true
     }
 }
 
 impl Call {
-    /// Forwards the cursor's stop if the kernel has reached it.
+    /// Forwards the cursor's batch if the kernel has signalled it.
     fn forward(&self, cursor: &mut Cursor, mailbox: &Mailbox, links: &mut Links) -> bool {
-        let track = &self.itinerary.tracks[cursor.track];
-        let stop = &track.stops[cursor.stop];
-        let words = self.half
-            + mailbox.layout.progress.start
-            + u64::from(cursor.slice * self.launch.first.progress_words) * 8;
-        let value = progress(self.first_round + u64::from(cursor.tile), stop.step);
-        if mailbox.word(mailbox.outbox + words + cursor.track as u64 * 8).load(Acquire) < value {
+        let route = &self.executable.routes[cursor.route];
+        let (batch, peer) = (&route.batches[cursor.batch], route.peer.index());
+        let words = self.half + mailbox.layout.progress.start;
+        let word = |number| words + Tile::word_offset(&self.launch.first, cursor.slice, number);
+        let value = progress(self.first_round + u64::from(cursor.tile), batch.step);
+        if mailbox.word(mailbox.outbox + word(cursor.route as u32)).load(Acquire) < value {
             return false;
         }
-        let may_lend = self.launch.chunk_bytes >= LEAST_LENT_BYTES
-            && stop.chunks.iter().any(|chunk| chunk.target.is_some());
-        let Some(peer_lends) = (if may_lend { links.lends(track.peer) } else { Some(false) })
-        else {
+        let may_land = self.launch.chunk_bytes >= LEAST_ZERO_COPY_BYTES
+            && batch.chunks.iter().any(|chunk| chunk.target.is_some());
+        let Some(lands) = (if may_land { links.lends(peer) } else { Some(false) }) else {
             return false;
         };
+        let slot_to_slot = !may_land && self.launch.flags & LAUNCH_ZERO_COPY == 0;
         // SAFETY: a parcel lies in the outbox, or in a buffer that is lent until it has left.
-        let mut send = |parcel, flag| unsafe { links.send(track.peer, parcel, flag) };
+        let mut send = |parcel, flag| unsafe { links.send(peer, parcel, flag) };
         let mut last = Parcel::default();
-        for parcel in self.parcels(stop, cursor, mailbox, peer_lends) {
+        for parcel in self.parcels(batch, cursor, mailbox, lands) {
             if last.bytes.is_empty() {
                 last = parcel;
-            } else if !may_lend && self.launch.flags & LAUNCH_LENDS == 0 && last.adjoins(&parcel) {
+            } else if slot_to_slot && last.adjoins(&parcel) {
                 last.bytes.end = parcel.bytes.end;
             } else {
                 send(std::mem::replace(&mut last, parcel), None);
             }
         }
-        send(last, Some((words + u64::from(track.offset), value)));
-        cursor.stop = (cursor.stop + 1) % track.stops.len();
-        cursor.tile += u32::from(cursor.stop == 0);
+        send(last, Some((word(route.word), value)));
+        cursor.batch = (cursor.batch + 1) % route.batches.len();
+        cursor.tile += u32::from(cursor.batch == 0);
         true
     }
 
-    /// What the kernel has written of each chunk, as `link` in `interpreter.h` works it out.
+    /// What the kernel has written of each chunk. `lands` says that the peer takes chunks straight
+    /// into its output.
     fn parcels(
         &self,
-        stop: &Stop,
+        batch: &Batch,
         cursor: &Cursor,
         mailbox: &Mailbox,
-        peer_lends: bool,
+        lands: bool,
     ) -> impl Iterator<Item = Parcel> {
-        let (launch, run) = (&self.launch, &self.launch.first);
-        let column = u64::from(cursor.tile * run.slices + cursor.slice) * u64::from(run.tile_bytes);
-        let tile_bytes = (launch.chunk_bytes - column).min(run.tile_bytes.into());
-        let first_slot = (cursor.tile % 2 * run.slices + cursor.slice) * run.slots;
+        let launch = &self.launch;
+        let tile = Tile::cut(launch, &launch.first, cursor.slice, cursor.tile);
         let slots = self.half + mailbox.layout.slots(Protocol::Simple).start;
-        let offset = move |slot| slots + u64::from(first_slot + slot) * u64::from(run.slot_bytes);
-        stop.chunks.iter().filter_map(move |chunk| {
-            let in_segment = u64::from(chunk.position) * launch.chunk_bytes + column;
-            let bytes = launch.segment_bytes.saturating_sub(in_segment).min(tile_bytes);
-            let start = match chunk.source.filter(|_| launch.flags & LAUNCH_LENDS != 0) {
-                Some(place) if place.is_output => launch.output + place.offset(launch, column),
-                Some(place) => launch.input + place.offset(launch, column),
-                None => mailbox.outbox + offset(chunk.outbox_slot),
+        let in_buffer = move |it: UserChunk| tile.buffer_offset(it.segment.into(), it.position);
+        batch.chunks.iter().filter_map(move |chunk| {
+            let start = match chunk.source.filter(|_| launch.flags & LAUNCH_ZERO_COPY != 0) {
+                Some(source) if source.is_output => launch.output + in_buffer(source),
+                Some(source) => launch.input + in_buffer(source),
+                None => mailbox.outbox + slots + tile.slot_offset(chunk.outbox_slot),
             };
-            let target = chunk.target.filter(|_| peer_lends);
+            let (bytes, target) = (tile.extent(chunk.position), chunk.target.filter(|_| lands));
             (bytes > 0).then(|| Parcel {
                 bytes: start..start + bytes,
-                offset: target
-                    .map_or(offset(chunk.peer_slot), |place| place.offset(launch, column)),
+                offset: target.map_or(slots + tile.slot_offset(chunk.inbox_slot), in_buffer),
                 for_output: target.is_some(),
             })
         })

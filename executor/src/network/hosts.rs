@@ -1,5 +1,8 @@
 //! Which ranks share a host.
 
+use msccl_algorithms::Fabric;
+use msccl_wiring::{Path, Paths};
+
 /// For each rank, the first rank on its host.
 #[derive(Clone, Debug)]
 pub(crate) struct Hosts(Vec<usize>);
@@ -16,6 +19,11 @@ impl Hosts {
 
     pub fn apart(&self, one: usize, other: usize) -> bool {
         self.0[one] != self.0[other]
+    }
+
+    pub fn paths(&self, fabric: &Fabric) -> Paths {
+        let within = Path::Peer { whole_lines: fabric.ll128, coherent: fabric.direct };
+        Paths::new(self.0.iter().copied(), within, Path::Network { zero_copy: fabric.cpu })
     }
 
     /// Schedules take a node to be a run of consecutive ranks, and all nodes to be of one size. This

@@ -2,8 +2,8 @@
 
 use super::Mailbox;
 use super::links::{Links, Parcel};
-use crate::plan::ArenaLayout;
 use msccl_kernels::records::{LEAST_PIECE_BYTES, Lane, MESSAGE_SIZE_BITS};
+use msccl_wiring::ArenaLayout;
 use std::mem::offset_of;
 use std::sync::atomic::Ordering::Acquire;
 

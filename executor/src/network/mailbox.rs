@@ -1,8 +1,8 @@
 //! The host memory through which a rank's kernel reaches other hosts.
 
 use crate::Address;
-use crate::plan::ArenaLayout;
 use msccl_kernels::records::Notice;
+use msccl_wiring::ArenaLayout;
 use std::sync::atomic::AtomicU64;
 
 /// Where the parts of the memory are. The inbox and the outbox are each laid out as an arena.

@@ -2,33 +2,30 @@
 //!
 //! Kernels know nothing of the network. What they would write to the arena of a rank on another host
 //! goes to an *outbox*, and what that rank would write to theirs they read from an *inbox*, both in
-//! host memory. A *courier* watches the outbox's flags and sends each finished tile, with its flag,
+//! host memory. A *proxy* watches the outbox's flags and sends each finished tile, with its flag,
 //! to the peer's inbox, while the kernel works on the next.
 
 mod collectives;
-mod courier;
 mod hosts;
-mod itinerary;
 mod lanes;
 mod links;
-mod loans;
 mod mailbox;
+mod proxy;
 mod thread;
 
+pub use collectives::LEAST_ZERO_COPY_BYTES;
 pub(crate) use hosts::Hosts;
-pub(crate) use itinerary::{Itinerary, reroute};
-pub use loans::LEAST_LENT_BYTES;
 pub(crate) use mailbox::Mailbox;
 
 use crate::cpu::{Turn, fault};
-use crate::plan::ArenaLayout;
 use crate::{Address, Buffer, Device, Error, Result};
-use courier::{Courier, Itineraries};
 use links::Links;
 use msccl_base::lock;
 use msccl_devices::DeviceInternals;
 use msccl_devices::MemoryKind;
 use msccl_kernels::records::{CAUSE_SEND_STALLED, Message};
+use msccl_wiring::{ArenaLayout, Executable};
+use proxy::{Executables, Proxy};
 use std::sync::Arc;
 use std::time::Duration;
 use thread::Progress;
@@ -84,16 +81,15 @@ impl Port {
     /// Called by all ranks. It returns when every peer has been heard.
     pub fn start(self, alarm: Arc<dyn Alarm>) -> Result<Network> {
         let Port { mailbox, rank, for_gpu, links, memory } = self;
-        let itineraries = Itineraries::default();
-        let courier =
-            Courier::new(links, rank, mailbox.clone(), itineraries.clone(), alarm.clone());
-        let progress = Progress::start(courier, for_gpu)?;
-        let network = Network { mailbox, itineraries, progress, _memory: memory };
-        let all_heard = |courier: &mut Courier| {
-            courier.step();
-            courier.links.all_heard()
+        let executables = Executables::default();
+        let proxy = Proxy::new(links, rank, mailbox.clone(), executables.clone(), alarm.clone());
+        let progress = Progress::start(proxy, for_gpu)?;
+        let network = Network { mailbox, executables, progress, _memory: memory };
+        let all_heard = |proxy: &mut Proxy| {
+            proxy.step();
+            proxy.links.all_heard()
         };
-        while network.progress.with_courier(all_heard) == Some(false) {
+        while network.progress.with_proxy(all_heard) == Some(false) {
             alarm.check()?;
             std::thread::sleep(Duration::from_micros(200));
         }
@@ -103,15 +99,15 @@ impl Port {
 
 pub(crate) struct Network {
     pub mailbox: Mailbox,
-    itineraries: Itineraries,
+    executables: Executables,
     progress: Arc<Progress>,
     _memory: Buffer,
 }
 
 impl Network {
-    /// Comes before any launch of the plan at that address.
-    pub fn learn(&self, plan: Address, itinerary: Arc<Itinerary>) {
-        lock(&self.itineraries).insert(plan, itinerary);
+    /// Comes before any launch of the pages at that address.
+    pub fn learn(&self, pages: Address, executable: Arc<Executable>) {
+        lock(&self.executables).insert(pages, executable);
     }
 
     /// Comes before a GPU's launch of a collective, or else of these messages.
@@ -125,7 +121,7 @@ impl Network {
     /// Does the network's part after a turn of the CPU back end, whose calls thus need no second
     /// thread. They end only when all that they wrote has left.
     pub fn after(&self, turn: Turn) -> Turn {
-        let outcome = self.progress.with_courier(|it| (it.step(), it.links.unsent()));
+        let outcome = self.progress.with_proxy(|it| (it.step(), it.links.unsent()));
         match (turn, outcome.unwrap_or_default()) {
             (Turn::Blocked(_), (true, _)) | (Turn::Ended, (true, Some(_))) => Turn::Moved,
             (Turn::Ended, (_, Some(peer))) => Turn::Blocked(fault(CAUSE_SEND_STALLED, peer)),

@@ -4,7 +4,7 @@
 //! once a call has been captured in a graph. Otherwise it sleeps until a launch, a message or the
 //! next heartbeat. On the CPU the calling thread does the work, and this one fills the gaps.
 
-use super::courier::Courier;
+use super::proxy::Proxy;
 use crate::{Error, Result};
 use msccl_base::lock;
 use std::os::fd::{AsRawFd, RawFd};
@@ -27,13 +27,13 @@ static RUNNING: Mutex<Vec<(u32, Weak<Progress>)>> = Mutex::new(Vec::new());
 
 pub(super) struct Progress {
     /// `None` once the rank has left.
-    courier: Mutex<Option<Courier>>,
+    proxy: Mutex<Option<Proxy>>,
     thread: Mutex<Option<JoinHandle<()>>>,
     spin: Duration,
-    /// See [`Courier::awaits_kernel`].
+    /// See [`Proxy::awaits_kernel`].
     launched: AtomicU64,
     captured: AtomicBool,
-    /// Counts the times that another thread has had the courier.
+    /// Counts the times that another thread has had the proxy.
     borrowed: AtomicU64,
     leaving: AtomicBool,
     asleep: AtomicBool,
@@ -48,7 +48,7 @@ extern "C" fn leave_all() {
 }
 
 impl Progress {
-    pub fn start(courier: Courier, for_gpu: bool) -> Result<Arc<Progress>> {
+    pub fn start(proxy: Proxy, for_gpu: bool) -> Result<Arc<Progress>> {
         let bell = UnixDatagram::pair().and_then(|(ringer, hearer)| {
             ringer
                 .set_nonblocking(true)
@@ -56,7 +56,7 @@ impl Progress {
                 .map(|()| (ringer, hearer))
         });
         let progress = Arc::new(Progress {
-            courier: Mutex::new(Some(courier)),
+            proxy: Mutex::new(Some(proxy)),
             thread: Mutex::default(),
             spin: if for_gpu { SPIN } else { Duration::ZERO },
             launched: AtomicU64::default(),
@@ -88,9 +88,9 @@ impl Progress {
     }
 
     /// `None` once the rank has left.
-    pub fn with_courier<T>(&self, work: impl FnOnce(&mut Courier) -> T) -> Option<T> {
+    pub fn with_proxy<T>(&self, work: impl FnOnce(&mut Proxy) -> T) -> Option<T> {
         self.borrowed.fetch_add(1, SeqCst);
-        let outcome = lock(&self.courier).as_mut().map(work);
+        let outcome = lock(&self.proxy).as_mut().map(work);
         self.wake();
         outcome
     }
@@ -116,14 +116,14 @@ impl Progress {
                 std::thread::sleep(DEFERENCE);
                 continue;
             }
-            let mut guard = lock(&self.courier);
-            let Some(courier) = &mut *guard else { return };
-            if courier.step() {
+            let mut guard = lock(&self.proxy);
+            let Some(proxy) = &mut *guard else { return };
+            if proxy.step() {
                 worked = Instant::now();
                 continue;
             }
             let idle = worked.elapsed();
-            let armed = (idle >= self.spin).then(|| courier.links.arm()).flatten();
+            let armed = (idle >= self.spin).then(|| proxy.links.arm()).flatten();
             let Some((network, until_beat)) = armed else {
                 drop(guard);
                 std::thread::yield_now();
@@ -133,7 +133,7 @@ impl Progress {
             self.asleep.store(true, SeqCst);
             let launched =
                 if self.captured.load(SeqCst) { u64::MAX } else { self.launched.load(SeqCst) };
-            let polls = courier.awaits_kernel(launched);
+            let polls = proxy.awaits_kernel(launched);
             drop(guard);
             if !self.leaving.load(SeqCst) && self.borrowed.load(SeqCst) == borrowed {
                 let nap = (idle / 1000).clamp(SHORTEST_NAP, LONGEST_NAP);
@@ -144,7 +144,7 @@ impl Progress {
             }
             while self.bell.1.recv(&mut [0]).is_ok() {}
         }
-        lock(&self.courier).take().into_iter().for_each(Courier::leave);
+        lock(&self.proxy).take().into_iter().for_each(Proxy::leave);
     }
 }
 

@@ -112,7 +112,7 @@ fn every_builtin_is_right_in_lent_buffers() {
     let trial = |builtin: &Builtin| {
         let schedule = msccl_algorithms::load(builtin.name, &options).unwrap().schedule;
         let algorithm = Algorithm::of(schedule.into());
-        let chunk = msccl_executor::LEAST_LENT_BYTES as usize / 4 + 33;
+        let chunk = msccl_executor::LEAST_ZERO_COPY_BYTES as usize / 4 + 33;
         Trial::of(&algorithm, chunk * algorithm.shape().segment_chunks as usize - 1)
     };
     let trials: Vec<_> = Builtin::all().iter().map(trial).collect();

@@ -1,17 +1,23 @@
-//! The memory of a rank that its peers write to. One arena serves every plan of a communicator.
+//! The memory of a rank that its peers write to. One arena serves every program of a communicator.
 
+use crate::{Budget, Capacity};
 use msccl_compiler::Protocol;
-use msccl_kernels::records::{Greeting, Lane};
+use msccl_kernels::records::{Greeting, LANE_HEAD_BYTES, MAX_THREADS};
 use std::ops::Range;
 
 const MIB: u64 = 1 << 20;
 const PAGE: u64 = 4096;
-const LANE_HEAD_BYTES: u64 = size_of::<Lane>().next_power_of_two() as u64;
+
+const GPU_TILE_BYTES: u64 = 128 << 10;
+/// Across hosts a tile pays for system calls and a credit. A GPU has many slices in flight, and the
+/// CPU only one.
+const GPU_NETWORK_TILE_BYTES: u64 = 256 << 10;
+const CPU_NETWORK_TILE_BYTES: u64 = 2 << 20;
 
 /// Two halves, for even and odd calls, and then the lanes of sends and receives. A half starts with
 /// the greetings. Each protocol has its own slots, so that no data is ever taken for a flag.
 #[derive(Clone, Debug)]
-pub(crate) struct ArenaLayout {
+pub struct ArenaLayout {
     pub progress: Range<u64>,
     ll: Range<u64>,
     ll128: Range<u64>,
@@ -26,14 +32,16 @@ pub(crate) struct ArenaLayout {
 }
 
 impl ArenaLayout {
-    /// `gpu_blocks` is how many blocks of the largest size a rank may launch; `None` on the CPU.
-    pub fn new(ranks: usize, gpu_blocks: Option<u32>, networked: bool) -> Self {
+    /// There is no budget on the CPU.
+    pub fn new(ranks: usize, budget: Option<&Budget>, networked: bool) -> Self {
         let ranks = ranks as u64;
-        let (flagged, plain, lane_memory, largest_lane_slot) = match gpu_blocks {
-            // Only Simple crosses a network, and each rank pins two more arenas in host memory.
-            _ if networked => (0, 16 * MIB, 16 * MIB, MIB),
-            Some(_) => (8 * MIB, 32 * MIB, 32 * MIB, MIB),
-            None => (0, 16 * MIB, 8 * MIB, MIB / 8),
+        let gpu_blocks = budget.map(|it| it.resident(MAX_THREADS).min(it.threads / MAX_THREADS));
+        let (flagged, plain, lane_memory, largest_lane_slot) = match (budget, networked) {
+            (Some(_), false) => (8 * MIB, 32 * MIB, 32 * MIB, MIB),
+            // Each rank pins two more arenas in host memory, as its inbox and its outbox.
+            (Some(_), true) => (4 * MIB, 16 * MIB, 16 * MIB, MIB),
+            (None, false) => (0, 16 * MIB, 8 * MIB, MIB / 8),
+            (None, true) => (0, 16 * MIB, 16 * MIB, MIB),
         };
         let mut end = ranks * size_of::<Greeting>() as u64;
         let mut take = |bytes| {
@@ -47,7 +55,7 @@ impl ArenaLayout {
 
         let lanes = (u64::from(gpu_blocks.unwrap_or(1)) / (2 * ranks - 1)).clamp(1, 32);
         let lane_heads = 2 * half_bytes
-            ..2 * half_bytes + (ranks * lanes * LANE_HEAD_BYTES).next_multiple_of(PAGE);
+            ..2 * half_bytes + (ranks * lanes * u64::from(LANE_HEAD_BYTES)).next_multiple_of(PAGE);
         let slots = 2 * ranks * lanes;
         let lane_slot_bytes = (lane_memory / slots / PAGE * PAGE).clamp(PAGE, largest_lane_slot);
         ArenaLayout {
@@ -73,6 +81,22 @@ impl ArenaLayout {
         }
     }
 
+    /// What this arena and `budget` give a call.
+    pub fn capacity(&self, budget: Option<Budget>) -> Capacity {
+        let length = |range: Range<u64>| range.end - range.start;
+        Capacity {
+            budget,
+            slot_bytes: Protocol::ALL.map(|protocol| length(self.slots(protocol))),
+            progress_bytes: length(self.progress.clone()),
+            tile_bytes: match (budget, self.networked) {
+                (Some(_), false) => Some(GPU_TILE_BYTES),
+                (Some(_), true) => Some(GPU_NETWORK_TILE_BYTES),
+                (None, false) => None,
+                (None, true) => Some(CPU_NETWORK_TILE_BYTES),
+            },
+        }
+    }
+
     /// The parts that hold flags, which must start as zeros.
     pub fn flags(&self) -> [Range<u64>; 3] {
         let second = self.half_bytes;
@@ -82,6 +106,9 @@ impl ArenaLayout {
     /// The offset of a lane's head, and of its first slot. Each peer's lanes are numbered in turn.
     pub fn lane(&self, number: usize) -> (u64, u64) {
         let slots = 2 * u64::from(self.lane_slot_bytes) * number as u64;
-        (self.lane_heads.start + number as u64 * LANE_HEAD_BYTES, self.lane_heads.end + slots)
+        (
+            self.lane_heads.start + number as u64 * u64::from(LANE_HEAD_BYTES),
+            self.lane_heads.end + slots,
+        )
     }
 }

@@ -1,8 +1,8 @@
 //! Packs steps into the pages that a GPU block holds in shared memory, one at a time.
 
-use super::RankPlan;
 use bytemuck::cast;
 use msccl_kernels::records::*;
+use serde::{Deserialize, Serialize};
 
 pub(super) struct Move {
     /// Sources, then destinations.
@@ -134,8 +134,17 @@ impl Pages {
     }
 }
 
+/// Blocks of equal length, each of pages of equal length, so that a GPU block finds its first entry
+/// without reading any.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct Assembled {
+    pub entries: Vec<[u64; 2]>,
+    pub blocks: u32,
+    pub page_entries: u32,
+}
+
 /// Every block must have a step.
-pub(super) fn assemble(mut blocks: Vec<Pages>) -> RankPlan {
+pub(super) fn assemble(mut blocks: Vec<Pages>) -> Assembled {
     let all_pages = blocks.iter().flat_map(|block| &block.pages);
     let page_entries = all_pages.map(Vec::len).max().unwrap_or(0);
     let pages = blocks.iter().map(|block| block.pages.len()).max().unwrap_or(0);
@@ -145,8 +154,8 @@ pub(super) fn assemble(mut blocks: Vec<Pages>) -> RankPlan {
         block.pages.resize(pages, Vec::new());
         for page in &mut block.pages {
             page.resize(page_entries, Entry::default());
-            entries.append(page);
+            entries.extend(page.drain(..).map(cast::<Entry, [u64; 2]>));
         }
     }
-    RankPlan { entries, blocks: blocks.len() as u32, page_entries: page_entries as u32 }
+    Assembled { entries, blocks: blocks.len() as u32, page_entries: page_entries as u32 }
 }

@@ -3,9 +3,10 @@
 use super::collectives::Collectives;
 use super::lanes::Lanes;
 use super::links::Links;
-use super::{Alarm, Itinerary, Mailbox};
+use super::{Alarm, Mailbox};
 use crate::{Address, ErrorKind};
 use msccl_base::lock;
+use msccl_wiring::Executable;
 use rustc_hash::FxHashMap;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
@@ -14,14 +15,14 @@ use std::time::{Duration, Instant};
 const FAREWELL: Duration = Duration::from_secs(10);
 const HASTY_FAREWELL: Duration = Duration::from_millis(200);
 
-/// By the address of their plans.
-pub(super) type Itineraries = Arc<Mutex<FxHashMap<Address, Arc<Itinerary>>>>;
+/// By the address of their pages.
+pub(super) type Executables = Arc<Mutex<FxHashMap<Address, Arc<Executable>>>>;
 
-pub(super) struct Courier {
+pub(super) struct Proxy {
     pub links: Links,
     rank: usize,
     mailbox: Mailbox,
-    itineraries: Itineraries,
+    executables: Executables,
     alarm: Arc<dyn Alarm>,
     collectives: Collectives,
     lanes: Lanes,
@@ -29,17 +30,17 @@ pub(super) struct Courier {
     failed: bool,
 }
 
-impl Courier {
+impl Proxy {
     pub fn new(
         links: Links,
         rank: usize,
         mailbox: Mailbox,
-        itineraries: Itineraries,
+        executables: Executables,
         alarm: Arc<dyn Alarm>,
-    ) -> Courier {
+    ) -> Proxy {
         let lanes = Lanes::new(rank, links.peers(), mailbox.layout.lanes);
         let collectives = Collectives::default();
-        Courier { links, rank, mailbox, itineraries, alarm, collectives, lanes, failed: false }
+        Proxy { links, rank, mailbox, executables, alarm, collectives, lanes, failed: false }
     }
 
     /// True if anything of a call came or went.
@@ -58,10 +59,10 @@ impl Courier {
     }
 
     fn forward(&mut self) -> bool {
-        let Courier { links, mailbox, itineraries, .. } = self;
-        let itinerary_of = |plan| Arc::clone(&lock(itineraries)[&plan]);
+        let Proxy { links, mailbox, executables, .. } = self;
+        let executable_at = |pages| Arc::clone(&lock(executables)[&pages]);
         !self.failed
-            && self.collectives.forward(mailbox, links, itinerary_of)
+            && self.collectives.forward(mailbox, links, executable_at)
                 | self.lanes.forward(mailbox, links)
     }
 

@@ -1,0 +1,341 @@
+//! Cuts a call into chunks, slices and tiles. Every rank must come to the same cut, so this depends
+//! on nothing but the program, the size and what the ranks agreed at start-up.
+
+use msccl_compiler::Protocol;
+use msccl_kernels::THREAD_COUNTS;
+use msccl_kernels::records::*;
+use serde::{Deserialize, Serialize};
+
+/// Bytes for each full block to read and write, from which a call takes all the blocks that it may.
+/// A smaller call takes half, so that the next can start beside it.
+const LARGE_BLOCK_TRAFFIC: u64 = 192 << 10;
+
+/// Up to this many steps, a call's time is mostly that of its launch.
+const FEW_STEPS: u32 = 4;
+/// Staging that one tile of a CPU rank may fill and still find in the cache.
+const CPU_TILE_STAGING: u64 = 128 << 10;
+/// A launch states a tile's length in 32 bits.
+const LONGEST_TILE: u64 = 1 << 30;
+/// Enough to fill a GPU's links; the rest of it is left to the application.
+const BLOCKS_FOR_LINKS: u32 = 64;
+
+/// The largest block of a launch that overlaps its neighbours in the stream.
+const OVERLAPPING_THREADS: u32 = 256;
+
+/// The most blocks with which a launch may overlap the one before it and the one after, if a rank has
+/// room for `resident` of that size.
+///
+/// A launch that starts early waits in its place, so two must fit. Where ranks share a GPU, the early
+/// blocks of some must also leave gaps that are wide enough for a late rank's blocks of the call
+/// before, or all would wait for ever. Small blocks can waste up to a large one's room on every
+/// multiprocessor, so fewer of them are allowed.
+pub fn overlapping_blocks(threads: u32, resident: u32) -> u32 {
+    match threads {
+        OVERLAPPING_THREADS => resident / 2,
+        128 => resident / 3,
+        ..128 => resident / 4,
+        _ => 0,
+    }
+}
+
+/// The length of a segment and of its chunks. The last chunks may be short, or empty.
+#[derive(Clone, Copy, Debug)]
+pub struct Chunking {
+    pub segment_bytes: u64,
+    pub chunk_bytes: u64,
+    pub ragged: bool,
+    /// Some element is in another of the author's chunks than it would be without instances.
+    pub moves_borders: bool,
+}
+
+impl Chunking {
+    pub(crate) fn new(segment_bytes: u64, chunk_bytes: u64, chunks: u64) -> Self {
+        let ragged = chunk_bytes * chunks != segment_bytes;
+        Chunking { segment_bytes, chunk_bytes, ragged, moves_borders: false }
+    }
+
+    pub(crate) fn exact(count: u64, element_bytes: u64, chunks: u64) -> Self {
+        Chunking::new(count * element_bytes, count.div_ceil(chunks) * element_bytes, chunks)
+    }
+
+    /// Rounds the chunks up, so that they start aligned whatever the count.
+    pub(crate) fn aligned(count: u64, element_bytes: u64, chunks: u64) -> Self {
+        let Chunking { segment_bytes, chunk_bytes, .. } = Self::exact(count, element_bytes, chunks);
+        let unit = match chunk_bytes {
+            _ if chunks == 1 => 1,
+            ..=8 => 8,
+            9..=4096 => 16,
+            _ => 128,
+        };
+        Chunking::new(segment_bytes, chunk_bytes.next_multiple_of(unit), chunks)
+    }
+}
+
+/// What every rank's GPU can give one call.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Budget {
+    /// Blocks that can be resident, for each of [`THREAD_COUNTS`].
+    pub resident: [u32; 5],
+    /// Threads that a call should use for data, if its program allows.
+    pub threads: u32,
+    pub warp_lanes: u32,
+    pub line_lanes: u32,
+}
+
+impl Budget {
+    /// What the kernel's launch bounds promise, whatever the type and op: two full blocks on each
+    /// multiprocessor.
+    pub fn promised(multiprocessors: u32) -> [u32; 5] {
+        THREAD_COUNTS.map(|threads| multiprocessors * (2 * MAX_THREADS / threads).min(16))
+    }
+
+    /// The threads for a call's data, if no limit is set. With no link to fill, memory is the limit,
+    /// and that takes the whole GPU.
+    pub fn default_threads(ranks: usize, gpus: usize) -> u32 {
+        if gpus == 1 && ranks > 1 { u32::MAX } else { BLOCKS_FOR_LINKS * MAX_THREADS }
+    }
+
+    pub fn resident(&self, threads: u32) -> u32 {
+        self.resident[(threads / THREAD_COUNTS[0]).ilog2() as usize].min(MAX_BLOCKS)
+    }
+}
+
+/// All that limits a call, on every rank.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Capacity {
+    /// `None` on the CPU.
+    pub budget: Option<Budget>,
+    /// Of one half of the arena: the room for slots in each protocol, and for progress words.
+    pub slot_bytes: [u64; 3],
+    pub progress_bytes: u64,
+    /// The most of a chunk that a slice takes at once. `None` keeps a tile's slots in a core's cache.
+    pub tile_bytes: Option<u64>,
+}
+
+/// The numbers of a wired program that decide how a call is cut. Each is the most over all ranks.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Footprint {
+    /// That of the kernel, and of every connection whose path allows it.
+    pub protocol: Protocol,
+    pub blocks: u32,
+    pub slots: u32,
+    pub progress_words: u32,
+    /// Steps in a block, and moves in a step.
+    pub steps: u32,
+    pub width: u32,
+    /// Chunks that a rank reads and writes.
+    pub operands: u32,
+    pub block_entries: u32,
+    pub move_operands: u32,
+    /// Whether any step releases its writes to another rank.
+    pub fences: bool,
+    /// Whether data moves in several hops, which tiles can overlap.
+    pub pipelines: bool,
+}
+
+/// How each chunk is dealt to the slices.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Tiles {
+    pub slices: u32,
+    /// For each slice.
+    pub count: u64,
+    /// Of one tile, plain and in a slot.
+    pub bytes: u64,
+    pub slot_bytes: u64,
+    /// The base-2 logarithm of the fewest threads that a move is given.
+    pub team_log2: u32,
+}
+
+/// Why a program cannot run with some capacity. The text goes on from the program's name.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Unfit {
+    #[error("has a step of over {} operands, which is more than a GPU block holds", PAGE_ENTRIES - 2)]
+    Operands,
+    #[error(
+        "needs {needed} blocks resident on each rank, but there is room for {room}; leave the \
+         optimiser on, or put fewer ranks on each GPU"
+    )]
+    Blocks { needed: u32, room: u32 },
+    #[error("has too many messages in flight for the {0} staging memory")]
+    Messages(Protocol),
+}
+
+/// A protocol's smallest piece of a chunk.
+#[derive(Clone, Copy)]
+struct Granule {
+    bytes: u64,
+    wire_bytes: u64,
+    lanes: u64,
+}
+
+impl Granule {
+    fn new(protocol: Protocol, budget: Option<&Budget>) -> Self {
+        // Eight lanes fill a cache line.
+        let (lanes, bytes) = match (protocol, budget) {
+            (Protocol::Ll, _) => (8, 8 * LL_LINE_PAYLOAD),
+            (Protocol::Ll128, Some(it)) => {
+                (it.warp_lanes, ll128_warp_payload(it.warp_lanes, it.line_lanes))
+            }
+            _ => (8, 8 * LINE_BYTES),
+        };
+        Granule {
+            bytes: bytes.into(),
+            wire_bytes: (lanes * LINE_BYTES).into(),
+            lanes: lanes.into(),
+        }
+    }
+}
+
+impl Footprint {
+    /// The bytes that a slot takes for each byte of data.
+    pub fn widening(&self, capacity: &Capacity) -> f64 {
+        let granule = Granule::new(self.protocol, capacity.budget.as_ref());
+        granule.wire_bytes as f64 / granule.bytes as f64
+    }
+
+    fn is_large(&self, chunk_bytes: u64, budget: &Budget) -> bool {
+        let traffic = chunk_bytes.saturating_mul(self.operands.into());
+        traffic > u64::from(budget.resident(MAX_THREADS)) * LARGE_BLOCK_TRAFFIC
+    }
+
+    /// Whether the cache should drop what the call has touched before anything else.
+    pub fn streams(&self, chunk_bytes: u64, budget: &Budget) -> bool {
+        !self.pipelines && self.is_large(chunk_bytes, budget)
+    }
+
+    /// Threads in a block, and slices. The CPU has one of each.
+    pub fn grid(&self, chunk_bytes: u64, capacity: &Capacity) -> Result<(u32, u32), Unfit> {
+        let (threads, slices) =
+            capacity.budget.map_or(Ok((1, 1)), |it| self.gpu_grid(chunk_bytes, &it))?;
+        Ok((threads, slices.min(self.most_slices(capacity)?)))
+    }
+
+    /// A thread for each line that a step moves, as far as the budget goes.
+    fn gpu_grid(&self, chunk_bytes: u64, budget: &Budget) -> Result<(u32, u32), Unfit> {
+        if self.move_operands + 2 > PAGE_ENTRIES {
+            return Err(Unfit::Operands);
+        }
+        let granule = Granule::new(self.protocol, Some(budget));
+        let granules = chunk_bytes.div_ceil(granule.bytes).max(1);
+        let side_by_side = granule.lanes * u64::from(self.width.next_power_of_two());
+        let lanes = granules * side_by_side;
+        let large = self.is_large(chunk_bytes, budget);
+        // System fences queue up across the GPU, so a few blocks with two lines a thread beat many.
+        let few = u64::from(budget.resident(MAX_THREADS) / 4).max(1);
+        let most_fenced = few.max(lanes.div_ceil(2 * u64::from(OVERLAPPING_THREADS)));
+        let widest = match self.protocol {
+            _ if large => MAX_THREADS,
+            // A hop takes as long as the block's warps need to issue it, a launch as its blocks need.
+            Protocol::Ll | Protocol::Ll128 if self.steps > FEW_STEPS && side_by_side <= 128 => 128,
+            _ => OVERLAPPING_THREADS,
+        };
+        // Small blocks spread a small call over more multiprocessors, but linking wants a thread
+        // for each entry.
+        let spread = lanes * u64::from(self.blocks) / if self.fences { few.min(4) } else { 8 };
+        let wanted = spread.max(self.block_entries.into()).max(side_by_side).max(64);
+        let wanted = wanted.next_power_of_two().min(widest.into()) as u32;
+
+        // The greeter takes one block.
+        let room = |resident: u32| resident.saturating_sub(1) / self.blocks;
+        let usable = |&threads: &u32| {
+            (budget.warp_lanes..=wanted).contains(&threads) && room(budget.resident(threads)) > 0
+        };
+        let Some(threads) = THREAD_COUNTS.into_iter().rev().find(usable) else {
+            return Err(Unfit::Blocks {
+                needed: self.blocks + 1,
+                room: budget.resident(budget.warp_lanes),
+            });
+        };
+        let resident = budget.resident(threads);
+        let most = room(if large { resident } else { overlapping_blocks(threads, resident) })
+            .min(budget.threads / threads / self.blocks);
+        let slices = lanes.div_ceil(threads.into()).min(granules).min(most.max(1).into());
+        let slices = if self.fences && !large { slices.min(most_fenced) } else { slices };
+        Ok((threads, slices as u32))
+    }
+
+    /// The most slices that the arena has slots and progress words for.
+    pub fn most_slices(&self, capacity: &Capacity) -> Result<u32, Unfit> {
+        let granule = Granule::new(self.protocol, capacity.budget.as_ref());
+        let slot_bytes = u64::from(TILES_IN_FLIGHT) * u64::from(self.slots) * granule.wire_bytes;
+        let word_bytes = u64::from(self.progress_words) * size_of::<u64>() as u64;
+        match (self.slot_room(capacity) / slot_bytes.max(1))
+            .min(capacity.progress_bytes / word_bytes.max(1))
+        {
+            0 => Err(Unfit::Messages(self.protocol)),
+            slices => Ok(slices.min(MAX_BLOCKS.into()) as u32),
+        }
+    }
+
+    /// Slots are numbered together and have one length, whichever protocol's room each lies in.
+    fn slot_room(&self, capacity: &Capacity) -> u64 {
+        let room = |protocol| capacity.slot_bytes[protocol as usize];
+        room(self.protocol).min(room(Protocol::Simple))
+    }
+
+    /// Cuts tiles for a grid of no more than [`Footprint::most_slices`].
+    pub fn tiles(
+        &self,
+        chunk_bytes: u64,
+        (threads, slices): (u32, u32),
+        capacity: &Capacity,
+    ) -> Tiles {
+        let granule = Granule::new(self.protocol, capacity.budget.as_ref());
+        let share = chunk_bytes.div_ceil(granule.bytes).div_ceil(slices.into()).max(1);
+        let slots = u64::from(self.slots).max(1);
+        let room = self.slot_room(capacity) / (slots * u64::from(slices) * granule.wire_bytes);
+        let preferred = match capacity.tile_bytes {
+            _ if !self.pipelines => LONGEST_TILE,
+            Some(bytes) => bytes,
+            None => (CPU_TILE_STAGING / slots).max(4096),
+        }
+        .max(granule.bytes)
+            / granule.bytes;
+        let longest = match self.slots {
+            0 => preferred,
+            _ if share <= room.min(preferred) => share,
+            _ => preferred.min(room / u64::from(TILES_IN_FLIGHT)).max(1),
+        };
+        let tiles = share.div_ceil(longest);
+        let tile = share.div_ceil(tiles);
+
+        // With four lines for every thread, the whole block takes the moves one after the other.
+        let least_team = if self.protocol == Protocol::Ll128 { granule.lanes } else { 1 };
+        let team = (tile * granule.lanes / 4).max(least_team).min(threads.into());
+        Tiles {
+            slices,
+            count: tiles,
+            bytes: tile * granule.bytes,
+            slot_bytes: tile * granule.wire_bytes,
+            team_log2: team.ilog2(),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Early blocks are dealt evenly to the multiprocessors, which leaves the narrowest gaps.
+    #[test]
+    fn early_blocks_leave_room_for_a_late_rank() {
+        const MULTIPROCESSORS: usize = 132;
+        let pairs = THREAD_COUNTS.iter().flat_map(|&a| THREAD_COUNTS.map(|b| (a, b)));
+        for (ranks, (running, early)) in (2..=16).flat_map(|n| pairs.clone().map(move |it| (n, it)))
+        {
+            let blocks = |threads: u32| {
+                let size = THREAD_COUNTS.iter().position(|&it| it == threads).unwrap();
+                let resident = Budget::promised(MULTIPROCESSORS as u32)[size];
+                overlapping_blocks(threads, resident / ranks)
+            };
+            let mut free = [2 * MAX_THREADS; MULTIPROCESSORS];
+            for (threads, launches) in [(running, ranks - 1), (early, ranks - 1), (running, 1)] {
+                for _ in 0..launches * blocks(threads) {
+                    let widest_gap = free.iter_mut().max().unwrap();
+                    assert!(*widest_gap >= threads, "{ranks} ranks, {running} then {early}");
+                    *widest_gap -= threads;
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,42 @@
+//! Everything between a proved program and the pages that an interpreter runs.
+//!
+//! ```text
+//! Variant + Protocol + Paths --wire--> Wired --check--> Checked --encode(rank)--> Executable
+//! ```
+//!
+//! The proof assumes that a send never blocks and that a wait or a message orders all memory.
+//! [`wire`] decides how finite memory and weak ordering give that: each message's slot and
+//! protocol, each flag, credit and fence, and what the network's proxy forwards. [`check`] trusts
+//! none of those decisions, and only its result can be encoded. The cost model reads the same
+//! [`Wired`] program.
+//!
+//! A wired program has no sizes. [`Footprint::tiles`] cuts a call to fit it, and [`Tile`] gives the
+//! addresses. This crate knows no driver and no socket.
+
+#![forbid(unsafe_code)]
+#![deny(clippy::print_stdout, clippy::print_stderr, clippy::exit)]
+
+mod arena;
+mod check;
+mod encode;
+mod geometry;
+mod path;
+mod tile;
+mod wire;
+pub mod wired;
+
+pub use arena::ArenaLayout;
+pub use check::{Checked, Fault, Rule, check};
+pub use encode::{Connection, Executable};
+pub use geometry::{Budget, Capacity, Chunking, Footprint, Tiles, Unfit, overlapping_blocks};
+pub use path::{Path, Paths};
+pub use tile::{Tile, progress};
+pub use wire::wire;
+pub use wired::Wired;
+
+use msccl_compiler::{DIRECT_RANKS, limits};
+use msccl_kernels::records::{MAX_DIRECT_RANKS, STEP_BITS};
+
+// The compiler and the kernel do not know each other, so their limits meet here.
+const _: () = assert!(DIRECT_RANKS == MAX_DIRECT_RANKS as usize);
+const _: () = assert!(limits::STEPS + 1 < 1 << STEP_BITS);

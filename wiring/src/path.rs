@@ -1,0 +1,90 @@
+//! How each two ranks reach each other.
+
+use msccl_compiler::{Protocol, Rank};
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+/// Where the slots and flags between two ranks lie, and what that allows.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Path {
+    /// The sender stores to the receiver's arena: on one GPU, by peer access or in shared memory.
+    Peer {
+        /// The lines that a warp stores together arrive together, as LL128 needs.
+        whole_lines: bool,
+        /// Release and acquire order accesses to users' buffers too, as the direct form needs.
+        coherent: bool,
+    },
+    /// The sender stores to its outbox, and its proxy forwards that to the receiver's inbox.
+    Network {
+        /// The proxies can send from users' buffers and receive into them.
+        zero_copy: bool,
+    },
+}
+
+impl Path {
+    /// A path that allows everything.
+    pub const IDEAL: Path = Path::Peer { whole_lines: true, coherent: true };
+
+    /// The protocol of a connection on this path, in a call that asks for `wanted`. A kernel knows
+    /// one protocol with flags in the data, and Simple, which every path carries.
+    pub fn protocol(self, wanted: Protocol) -> Protocol {
+        match (self, wanted) {
+            (Path::Peer { .. }, Protocol::Ll) => wanted,
+            (Path::Peer { whole_lines: true, .. }, Protocol::Ll128) => wanted,
+            _ => Protocol::Simple,
+        }
+    }
+
+    /// Whether each of the two ranks can read and write the other's buffers.
+    pub fn is_direct(self) -> bool {
+        matches!(self, Path::Peer { coherent: true, .. })
+    }
+
+    pub fn is_network(self) -> bool {
+        matches!(self, Path::Network { .. })
+    }
+}
+
+/// A path for each two ranks, the same in both directions. All ranks of a call must hold equal ones.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Paths {
+    hosts: Arc<[usize]>,
+    within: Path,
+    between: Path,
+    /// The pairs that differ from the rest, lower rank first.
+    exceptions: BTreeMap<(Rank, Rank), Path>,
+}
+
+impl Paths {
+    /// `hosts` has a number for each rank, which is equal for the ranks of one host.
+    pub fn new(hosts: impl IntoIterator<Item = usize>, within: Path, between: Path) -> Paths {
+        Paths { hosts: hosts.into_iter().collect(), within, between, exceptions: BTreeMap::new() }
+    }
+
+    pub fn one_host(ranks: usize) -> Paths {
+        Paths::new(vec![0; ranks], Path::IDEAL, Path::IDEAL)
+    }
+
+    /// Gives one pair a path of its own.
+    pub fn set(&mut self, one: Rank, other: Rank, path: Path) {
+        if path != self.between(one, other) {
+            self.exceptions.insert((one.min(other), one.max(other)), path);
+        }
+    }
+
+    #[inline]
+    pub fn between(&self, one: Rank, other: Rank) -> Path {
+        match self.exceptions.get(&(one.min(other), one.max(other))) {
+            Some(&path) => path,
+            None if self.hosts[one.index()] == self.hosts[other.index()] => self.within,
+            None => self.between,
+        }
+    }
+
+    /// Whether some two ranks have a path of which `holds` is true.
+    pub fn any(&self, holds: impl Fn(Path) -> bool) -> bool {
+        let several = self.hosts.iter().any(|&host| host != self.hosts[0]);
+        let usual = [self.within].into_iter().chain(several.then_some(self.between));
+        usual.chain(self.exceptions.values().copied()).any(holds)
+    }
+}
