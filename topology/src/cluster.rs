@@ -2,12 +2,11 @@
 
 use crate::host::{HostLink, NETWORK, NETWORK_NAME};
 use crate::routes::Uplinks;
-use crate::{GPU_LIMIT, Graph, Host, Kind, LINK_LIMIT, Link, Part, PartId, Topology};
+use crate::{
+    GPU_LIMIT, Graph, Hardware, Host, Kind, LINK_LIMIT, Link, Part, PartId, Topology, abridge,
+};
 use petgraph::unionfind::UnionFind;
 use std::collections::BTreeMap;
-
-/// An error lists this many groups of GPUs, and this many GPUs of each.
-const SHOWN: usize = 8;
 
 pub(crate) fn check_gpus(gpus: usize) -> Result<(), String> {
     match gpus {
@@ -35,7 +34,12 @@ pub(crate) fn join(hosts: &[&Host]) -> Result<Topology, String> {
         let shift = graph.node_count() - 1;
         for part in &host.parts[1..] {
             let name = format!("{prefix}{}", part.name);
-            graph.add_node(Part { name, kind: part.kind, node: Some(node) });
+            graph.add_node(Part {
+                name,
+                kind: part.kind,
+                node: Some(node),
+                hardware: part.hardware.clone(),
+            });
         }
         // The links to the network sort first, so their places number the ports.
         let links = host.merged_links();
@@ -64,12 +68,25 @@ pub(crate) fn join(hosts: &[&Host]) -> Result<Topology, String> {
     }
     let gpus: Vec<_> = graph.node_indices().filter(|&it| graph[it].kind == Kind::Gpu).collect();
     check_connected(&graph, &gpus)?;
-    let Host { ranks_per_gpu, parameters, .. } = *hosts[0];
-    Ok(Topology { graph, gpus, ranks_per_gpu, nodes, uplinks: Uplinks::new(nodes), parameters })
+    let (ranks_per_gpu, parameters) = (hosts[0].ranks_per_gpu, hosts[0].device.parameters);
+    Ok(Topology {
+        graph,
+        gpus,
+        ranks_per_gpu,
+        gpu_of_rank: None,
+        nodes,
+        uplinks: Uplinks::new(nodes),
+        parameters,
+    })
 }
 
 fn add_network_switch(graph: &mut Graph, name: &str) -> PartId {
-    graph.add_node(Part { name: name.into(), kind: Kind::Network, node: None })
+    graph.add_node(Part {
+        name: name.into(),
+        kind: Kind::Network,
+        node: None,
+        hardware: Hardware::default(),
+    })
 }
 
 fn connect(graph: &mut Graph, one: PartId, other: PartId, link: Link) {
@@ -99,11 +116,4 @@ fn check_connected(graph: &Graph, gpus: &[PartId]) -> Result<(), String> {
         other.name,
         abridge(groups.iter().map(|group| format!("[{}]", names(group))), ", ")
     ))
-}
-
-/// The first few items, and a count of the rest.
-pub(crate) fn abridge(items: impl ExactSizeIterator<Item = String>, separator: &str) -> String {
-    let more = items.len().saturating_sub(SHOWN);
-    let shown = items.take(SHOWN).collect::<Vec<_>>().join(separator);
-    if more == 0 { shown } else { format!("{shown} and {more} more") }
 }

@@ -1,13 +1,13 @@
 //! The TOML description of a host.
 
-use crate::host::{NETWORK, NETWORK_NAME};
+use crate::host::{Device, NETWORK, NETWORK_NAME};
 use crate::network::Network;
 use crate::{GPU_LIMIT, Host, Kind, LINK_LIMIT, Link, Parameters};
 use serde::Deserialize;
 use std::collections::BTreeSet;
 use toml::Spanned;
 
-const VERSION: u32 = 1;
+pub(crate) const VERSION: u32 = 1;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -79,9 +79,10 @@ impl Description {
         if !counts.iter().all(|count| (1..=GPU_LIMIT).contains(count)) {
             return Err(format!("`gpus`, `ranks_per_gpu` and `nics` go from 1 to {}", GPU_LIMIT));
         }
-        let parameters = Parameters::of(self.device.as_deref().unwrap_or("h100"), self.parameters)?;
+        let (name, changes) = (self.device.unwrap_or("h100".into()), self.parameters);
+        let device = Device { parameters: Parameters::of(&name, changes.clone())?, name, changes };
         let Description { ranks_per_gpu, nodes, network, .. } = self;
-        let mut host = Host { ranks_per_gpu, nodes, network, ..Host::new(parameters) };
+        let mut host = Host { ranks_per_gpu, nodes, network, ..Host::new(device) };
         let numbered = |stem, count, kind| (0..count).map(move |it| (format!("{stem}{it}"), kind));
         let parts = numbered("gpu", self.gpus, Kind::Gpu)
             .chain(numbered("nic", self.nics, Kind::Nic))

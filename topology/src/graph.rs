@@ -3,13 +3,15 @@
 use crate::Parameters;
 use crate::routes::Uplinks;
 use petgraph::graph::{DiGraph, EdgeIndex, NodeIndex};
+use serde::Serialize;
 
 /// Every link is two edges with the same weight, one for each direction. No edges are parallel.
 pub type Graph = DiGraph<Part, Link>;
 pub type PartId = NodeIndex;
 pub type LinkId = EdgeIndex;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
 pub enum Kind {
     Gpu,
     /// A switch within a host: PCIe or NVSwitch.
@@ -26,6 +28,23 @@ pub struct Part {
     pub kind: Kind,
     /// The host that holds the part. The network's switches have none.
     pub node: Option<usize>,
+    pub hardware: Hardware,
+}
+
+/// What detection or NCCL's XML told of a GPU or a NIC. Routes and times do not depend on it.
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct Hardware {
+    pub model: Option<String>,
+    /// Such as `sm_90` or `gfx942`.
+    pub arch: Option<String>,
+    pub bus_id: Option<String>,
+}
+
+impl Hardware {
+    /// Those of its values that are known.
+    pub fn facts(&self) -> impl Iterator<Item = &str> {
+        [&self.model, &self.arch, &self.bus_id].into_iter().filter_map(Option::as_deref)
+    }
 }
 
 /// What a link gives each of its two directions.
@@ -38,13 +57,15 @@ pub struct Link {
     pub message_us: f64,
 }
 
-/// The machines that a job runs on. Ranks fill its GPUs in order, and every GPU reaches every other.
+/// The machines that a job runs on. Every GPU reaches every other.
 #[derive(Clone, Debug)]
 pub struct Topology {
     /// The two directions of a link have the indices 2n and 2n + 1.
     pub(crate) graph: Graph,
     pub(crate) gpus: Vec<PartId>,
     pub(crate) ranks_per_gpu: usize,
+    /// Where the ranks of a running job are. Without it, ranks fill the GPUs in order.
+    pub(crate) gpu_of_rank: Option<Vec<usize>>,
     pub(crate) nodes: usize,
     pub(crate) uplinks: Uplinks,
     pub parameters: Parameters,
@@ -55,27 +76,29 @@ impl Topology {
         &self.graph
     }
 
-    /// The GPUs in the order of their ranks, which is host by host.
+    /// The GPUs host by host, and on each host in the order of their ranks.
     pub fn gpus(&self) -> &[PartId] {
         &self.gpus
     }
 
     /// The most ranks that it holds.
     pub fn ranks(&self) -> usize {
-        self.gpus.len() * self.ranks_per_gpu
+        self.gpu_of_rank.as_ref().map_or(self.gpus.len() * self.ranks_per_gpu, Vec::len)
     }
 
     pub fn nodes(&self) -> usize {
         self.nodes
     }
 
+    /// The most ranks that share a GPU.
     pub fn ranks_per_gpu(&self) -> usize {
         self.ranks_per_gpu
     }
 
     /// The place of a rank's GPU in [`Self::gpus`].
     pub fn gpu_of(&self, rank: impl Into<usize>) -> usize {
-        rank.into() / self.ranks_per_gpu
+        let rank = rank.into();
+        self.gpu_of_rank.as_ref().map_or(rank / self.ranks_per_gpu, |gpus| gpus[rank])
     }
 
     pub fn part_of(&self, rank: impl Into<usize>) -> PartId {

@@ -1,8 +1,9 @@
 //! One machine, before it is joined with others.
 
 use crate::description::Description;
+use crate::inventory::Inventory;
 use crate::network::Network;
-use crate::{Kind, Link, Parameters, Topology, cluster, nccl};
+use crate::{Hardware, Kind, Link, Parameters, Topology, cluster, foreign};
 use std::collections::BTreeSet;
 
 /// The place of the network among a host's parts, and its name.
@@ -13,6 +14,15 @@ pub(crate) const NETWORK_NAME: &str = "network";
 pub(crate) struct HostPart {
     pub name: String,
     pub kind: Kind,
+    pub hardware: Hardware,
+}
+
+/// The parameters of a host's GPUs, and how a description states them.
+#[derive(Clone, Debug)]
+pub(crate) struct Device {
+    pub name: String,
+    pub changes: toml::Table,
+    pub parameters: Parameters,
 }
 
 /// Both directions of a link between two of a host's parts.
@@ -32,21 +42,38 @@ pub struct Host {
     /// The ends of each link that is down, and its node unless it is down on all.
     pub(crate) dead: BTreeSet<(Option<usize>, [usize; 2])>,
     pub(crate) ranks_per_gpu: usize,
-    pub(crate) parameters: Parameters,
+    pub(crate) device: Device,
     pub(crate) nodes: usize,
     pub(crate) network: Network,
+    pub(crate) notes: Vec<String>,
 }
 
 impl Host {
-    pub(crate) fn new(parameters: Parameters) -> Self {
+    pub(crate) fn new(device: Device) -> Self {
         Host {
-            parts: vec![HostPart { name: NETWORK_NAME.into(), kind: Kind::Network }],
+            parts: vec![HostPart {
+                name: NETWORK_NAME.into(),
+                kind: Kind::Network,
+                hardware: Hardware::default(),
+            }],
             links: Vec::new(),
             dead: BTreeSet::new(),
             ranks_per_gpu: 1,
-            parameters,
+            device,
             nodes: 1,
             network: Network::default(),
+            notes: Vec::new(),
+        }
+    }
+
+    /// Reads a TOML description or NCCL's XML, whichever the text is.
+    pub fn parse(text: &str) -> Result<Self, String> {
+        if text.trim_start().starts_with('<') {
+            Self::from_nccl_xml(text)
+        } else if let Some(format) = foreign::not_a_topology(text.trim_start()) {
+            Err(format!("this is {format}; a topology is msccl's TOML or NCCL's XML"))
+        } else {
+            Self::from_toml(text)
         }
     }
 
@@ -54,9 +81,16 @@ impl Host {
         Description::parse(text)?.build(text)
     }
 
-    /// Reads what NCCL or RCCL write to NCCL_TOPO_DUMP_FILE.
+    /// Reads what NCCL or RCCL write to NCCL_TOPO_DUMP_FILE, or a cloud's NCCL_TOPO_FILE.
     pub fn from_nccl_xml(text: &str) -> Result<Self, String> {
-        nccl::read(text)
+        let mut inventory = Inventory::from_nccl_xml(text)?;
+        inventory.complete_by_class()?;
+        inventory.host()
+    }
+
+    /// What had to be assumed or ignored to make this host, each as a sentence for the user.
+    pub fn notes(&self) -> &[String] {
+        &self.notes
     }
 
     /// Copies of this host around one network: `nodes`, or as many as its description says.
@@ -71,7 +105,7 @@ impl Host {
     }
 
     pub(crate) fn add(&mut self, name: String, kind: Kind) -> usize {
-        self.parts.push(HostPart { name, kind });
+        self.parts.push(HostPart { name, kind, hardware: Hardware::default() });
         self.parts.len() - 1
     }
 

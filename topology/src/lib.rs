@@ -1,6 +1,7 @@
 //! The machines that a job runs on, as one graph.
 //!
-//! A [`Host`] is one machine: a preset, a TOML description or NCCL's XML. Hosts around a network
+//! A [`Host`] is one machine: a preset, a TOML description, or an [`inventory`] of its hardware
+//! from NCCL's XML or from detection. Hosts around a network
 //! make a [`Topology`], whose [`Graph`] has a vertex for each GPU, switch, CPU and NIC, and an edge
 //! for each direction of a link. [`Routes`] gives the links that traffic between two GPUs takes.
 //!
@@ -8,17 +9,22 @@
 
 mod cluster;
 mod description;
+mod foreign;
 mod graph;
 mod host;
-mod nccl;
+pub mod inventory;
 mod network;
 mod parameters;
+mod path;
 mod presets;
 mod routes;
+mod write;
 
-pub use graph::{Graph, Kind, Link, LinkId, Part, PartId, Topology};
+pub use foreign::foreign_json;
+pub use graph::{Graph, Hardware, Kind, Link, LinkId, Part, PartId, Topology};
 pub use host::Host;
 pub use parameters::{Parameters, us_per_byte};
+pub use path::{Path, PathKind};
 pub use presets::PRESETS;
 pub use routes::Routes;
 
@@ -26,3 +32,13 @@ pub use routes::Routes;
 pub const GPU_LIMIT: usize = 4096;
 /// The most links in a topology, and the most parts.
 const LINK_LIMIT: usize = 1 << 20;
+
+/// For a message: the first few items, and a count of the rest.
+pub fn abridge(items: impl IntoIterator<Item = String>, separator: &str) -> String {
+    let mut items = items.into_iter();
+    let shown = items.by_ref().take(8).collect::<Vec<_>>().join(separator);
+    match items.count() {
+        0 => shown,
+        more => format!("{shown} and {more} more"),
+    }
+}
