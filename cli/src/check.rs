@@ -4,14 +4,14 @@ use crate::failure::{Failure, Outcome};
 use crate::input::{self, LoadArgs};
 use crate::topology::{self, Machine};
 use crate::{output, report, size};
-use msccl_algorithms::{LoadError, LoadOptions, Loaded};
-use msccl_compiler::{Schedule, SizeRange, Verified};
+use msccl_algorithms::{LoadError, LoadOptions, Loaded, Rejection};
+use msccl_compiler::{Schedule, Severity, SizeRange, Verified};
 use serde_json::{Value, json};
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   msccl check my_ring.msccl -D ranks=16
-  msccl check rccl_files/*.xml --topology mi300x")]
+  msccl check rccl_files/*.xml --topology mi300x --strict")]
 pub struct Args {
     /// .msccl sources, MSCCL XML, compiled plans, or names of built-ins
     #[arg(required = true, value_name = "FILE")]
@@ -21,6 +21,9 @@ pub struct Args {
     /// Warn of transfers between ranks that have no direct path on this machine
     #[arg(long, value_name = "T", long_help = topology::HELP)]
     topology: Option<String>,
+    /// Reject a schedule with such transfers, in place of the warnings
+    #[arg(long, requires = "topology")]
+    strict: bool,
     /// Print the verdicts and diagnostics as JSON
     #[arg(long)]
     json: bool,
@@ -32,7 +35,7 @@ pub fn run(args: &Args) -> Outcome {
     let (mut status, mut verdicts) = (0, Vec::new());
     for file in &args.files {
         let result = match &machine {
-            Some(machine) => load_on(machine, file, &options),
+            Some(machine) => load_on(machine, file, &options, args.strict),
             None => input::load(file, &options),
         };
         if args.json {
@@ -59,7 +62,12 @@ pub fn run(args: &Args) -> Outcome {
     if status == 0 { Ok(()) } else { Err(Failure::Reported(status)) }
 }
 
-fn load_on(machine: &Machine, file: &str, options: &LoadOptions) -> Result<Loaded, LoadError> {
+fn load_on(
+    machine: &Machine,
+    file: &str,
+    options: &LoadOptions,
+    strict: bool,
+) -> Result<Loaded, LoadError> {
     let (mut loaded, topology) = machine.load(file, options)?;
     loaded
         .warnings

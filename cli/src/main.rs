@@ -57,6 +57,8 @@ enum Command {
     List(list::Args),
     /// Say what would run for a call under this environment, and why nothing else would
     Select(select::Args),
+    /// Show the GPUs and NICs of this machine or another, and the paths between them
+    Topology(topology::Args),
     /// Predict how long schedules take on a topology, and why
     Simulate(simulate::Args),
     /// Write a page that shows what a schedule does, or why it was rejected
@@ -85,6 +87,7 @@ fn main() -> ExitCode {
         Command::Doctor(args) => doctor::run(&args),
         Command::List(args) => list::run(&args),
         Command::Select(args) => select::run(&args),
+        Command::Topology(args) => topology::run(&args),
         Command::Simulate(args) => simulate::run(&args),
         Command::View(args) => view::run(&args),
         Command::Fmt(args) => fmt::run(&args),
