@@ -69,9 +69,16 @@ fn load_on(
     strict: bool,
 ) -> Result<Loaded, LoadError> {
     let (mut loaded, topology) = machine.load(file, options)?;
-    loaded
-        .warnings
-        .extend(msccl_cost::check_paths(loaded.schedule.proofs()[0].program(), &topology));
+    let mut relayed = msccl_cost::check_paths(loaded.schedule.proofs()[0].program(), &topology);
+    if strict && !relayed.is_empty() {
+        relayed.iter_mut().for_each(|it| it.severity = Severity::Error);
+        relayed.extend(loaded.warnings);
+        let sources = loaded.schedule.sources().clone();
+        return Err(LoadError::Rejected(
+            Rejection { diagnostics: relayed, sources, program: None }.into(),
+        ));
+    }
+    loaded.warnings.extend(relayed);
     Ok(loaded)
 }
 

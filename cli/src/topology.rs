@@ -121,7 +121,7 @@ impl Machine {
 }
 
 fn read(path: &str) -> Result<Host, String> {
-    crate::output::protect(path);
+    output::protect(path);
     let presets = PRESETS.join(", ");
     let text =
         read_text(path).map_err(|problem| format!("{problem}; the presets are {presets}"))?;

@@ -59,7 +59,7 @@ fn an_nccl_dump_gives_links_and_the_order_of_ranks() {
     for (damaged, complaint) in [
         (text.replace("</system>", ""), "ends inside"),
         (text.replace("system", "algo"), "starts with <system>"),
-        (text.replace("gpu", "fpga"), "no <gpu>"),
+        (text.replace("gpu", "fpga").replace("0x0302", "0x0b40"), "no <gpu>"),
         (text.replace("</nic>", "</pci>"), "line 15"),
     ] {
         assert_mentions(&Host::from_nccl_xml(&damaged).unwrap_err(), &[complaint]);

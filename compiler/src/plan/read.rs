@@ -27,6 +27,10 @@ struct Reader<'a> {
 impl<'a> Reader<'a> {
     fn programs(&self) -> Result<Vec<Program>, Fault> {
         let mut plan: stored::Plan<RawBlock<'a>> = self.parse(self.text).map_err(|fault| {
+            if let Some(format) = msccl_topology::foreign_json(self.text) {
+                let help = "msccl reads .msccl sources, MSCCL XML and its own JSON plans";
+                return self.header_fault(format!("this is {format}")).help(help).into();
+            }
             // Another version's records need not parse, and its number is the better explanation.
             let envelope = self.parse::<stored::Envelope>(self.text);
             envelope.ok().and_then(|it| self.check(&it.format, it.version).err()).unwrap_or(fault)

@@ -110,7 +110,8 @@ impl<'a> Device<'a> {
         let known =
             nvml!(library, nvmlDeviceGetCudaComputeCapability(handle, &mut major, &mut minor));
         let mut links = Vec::<GpuLink>::new();
-        for link in (0..sys::NVML_NVLINK_MAX_LINKS).filter(|&link| self.carries_peer_traffic(link))
+        for link in
+            (0..sys::NVML_NVLINK_MAX_LINKS).filter(|&link| self.carries_peer_traffic(link, major))
         {
             let to = self.far_end(link, all, sysfs).unwrap_or_else(|| {
                 let note =
@@ -151,12 +152,13 @@ impl<'a> Device<'a> {
         Some(unsafe { record.value.uiVal })
     }
 
-    fn carries_peer_traffic(&self, link: u32) -> bool {
+    fn carries_peer_traffic(&self, link: u32, major: i32) -> bool {
         let Device { library, handle, .. } = *self;
         let (mut capable, mut state) = (0, 0);
         let peer_access = sys::nvmlNvLinkCapability_enum_NVML_NVLINK_CAP_P2P_SUPPORTED;
         // From Hopper on, a link's state is a field.
-        let state = self.field(field_id::NVML_FI_DEV_NVLINK_GET_STATE, link).or_else(|| {
+        let field = || self.field(field_id::NVML_FI_DEV_NVLINK_GET_STATE, link);
+        let state = (major >= 9).then(field).flatten().or_else(|| {
             nvml!(library, nvmlDeviceGetNvLinkState(handle, link, &mut state)).ok().map(|()| state)
         });
         state == Some(sys::nvmlEnableState_enum_NVML_FEATURE_ENABLED)

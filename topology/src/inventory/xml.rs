@@ -108,7 +108,7 @@ impl Inventory {
     }
 
     /// For a file that stands alone: takes PCI devices for GPUs or NICs by their class, if it lists
-    /// none. GPUs then go in the order of their bus ids, as CUDA numbers equal ones.
+    /// none of that kind. GPUs then go in the order of their bus ids, as CUDA numbers equal ones.
     pub(crate) fn complete_by_class(&mut self) -> Result<(), String> {
         if self.gpus.is_empty() {
             let gpus = self.pci.iter().filter(|(_, device)| device.has_gpu_class());
@@ -126,9 +126,9 @@ impl Inventory {
                  machine and run `msccl topology -o FILE`",
                 self.gpus.len()
             ));
-            if self.nics.is_empty() {
-                self.add_nics_by_class();
-            }
+        }
+        if self.nics.is_empty() {
+            self.add_nics_by_class();
         }
         Ok(())
     }
@@ -236,6 +236,12 @@ impl Reader {
     fn port(&mut self, adapter: Parent, attributes: &Attributes) -> Scope {
         let name = attributes.0.get("name").cloned();
         let name = name.unwrap_or_else(|| format!("nic{}", self.ports.len()));
+        // An adapter that lists its ports is not to be taken for a port by its class.
+        if let Parent::Pci(bus_id) = &adapter
+            && let Some(device) = self.inventory.pci.get_mut(bus_id)
+        {
+            device.class = None;
+        }
         if attributes.text("net") == "0" {
             return self.leave_out("NICs with net=\"0\", as NCCL does", name);
         }

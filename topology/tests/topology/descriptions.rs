@@ -1,7 +1,7 @@
 //! Presets, and what TOML can describe.
 
-use crate::{assert_mentions, rate, route};
-use msccl_topology::{Host, Kind, Topology};
+use crate::{assert_mentions, assert_written_whole, rate, route};
+use msccl_topology::{Host, Kind, PRESETS, Topology};
 
 fn read(text: &str) -> Result<Topology, String> {
     Host::from_toml(text)?.cluster(None)
@@ -97,5 +97,39 @@ fn each_die_of_an_mi250_has_seven_links() {
         let peers = graph.neighbors(gpu).filter(|&it| graph[it].kind == Kind::Gpu);
         let rates = peers.map(|peer| graph[graph.find_edge(gpu, peer).unwrap()].gb_per_s);
         assert_eq!(rates.sum::<f64>(), 7.0 * 50.0, "{}", graph[gpu].name);
+    }
+}
+
+#[test]
+fn what_is_written_reads_back_the_same() {
+    PRESETS.iter().for_each(|name| assert_written_whole(&Host::preset(name, 3).unwrap(), 2));
+    let odd = r#"gpus = 2
+        nics = 2
+        ranks_per_gpu = 3
+        device = 'ideal'
+        switches = ['a "b"', 'part0']
+        link = [{ between = ['gpu* nic* part0', 'a*'], gb_per_s = inf, latency_us = 1e-9 },
+            { between = ['nic*', 'network'], gb_per_s = 1e20, latency_us = 1, message_us = 2 }]
+        dead = [{ between = ['nic0', 'network'], node = 1 }]
+        network = { rails = 2, nodes_per_leaf = 2, oversubscription = 3, latency_us = 4 }
+        parameters = { flag_us = [1, 2.5, 3], cache_bytes = inf }"#;
+    assert_written_whole(&Host::parse(odd).unwrap(), 3);
+}
+
+#[test]
+fn a_refusal_names_the_format_of_another_tool() {
+    for (text, format) in [
+        (r#"{"name": "a", "gpus_per_node": 8, "alpha": 0.3, "links": []}"#, "a TACCL topology"),
+        (r#"{"nnodes": 2, "intranode_sketch": {}}"#, "a TACCL sketch"),
+        (r#"{"msccl_type": "topology", "links": [[0]]}"#, "a topology of msccl-tools"),
+        (r#" {"sccl_type": "algorithm", "steps": []}"#, "(.msccl.json)"),
+        (r#"{"protocol": "LL", "gpus": []}"#, "an MSCCL++ execution plan"),
+        (r#"{"gpus": 4}"#, "this is JSON"),
+        ("<algo name='a'/>", "an MSCCL schedule"),
+        ("<graphs version='1'/>", "NCCL_GRAPH_DUMP_FILE"),
+        ("<?xml version='1.0'?><topology version='2.0'/>", "hwloc"),
+        ("\tGPU0\tGPU1\tCPU Affinity\nGPU0\t X \tNV12\t0-63\n", "nvidia-smi topo -m"),
+    ] {
+        assert_mentions(&Host::parse(text).unwrap_err(), &[format]);
     }
 }

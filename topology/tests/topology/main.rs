@@ -1,8 +1,10 @@
-//! Descriptions, NCCL's files and detection, judged by the graphs and routes that they give.
+//! Descriptions and NCCL's files, judged by the graphs and routes that they give.
 
 mod descriptions;
+mod nccl_files;
+mod real_machines;
 
-use msccl_topology::Topology;
+use msccl_topology::{Host, Topology};
 
 /// The parts that traffic from one rank to another passes, both ends included.
 fn route(topology: &Topology, from: usize, to: usize) -> String {
@@ -16,6 +18,32 @@ fn route(topology: &Topology, from: usize, to: usize) -> String {
 fn rate(topology: &Topology, name: &str) -> Option<f64> {
     let link = topology.graph().edge_indices().find(|&link| topology.link_name(link) == name)?;
     Some(topology.graph()[link].gb_per_s)
+}
+
+/// Checks that a host's TOML has the same parts, links, routes and parameters as the host.
+#[track_caller]
+fn assert_written_whole(host: &Host, nodes: usize) {
+    let mut text = Vec::new();
+    host.write_toml(Some(nodes), &mut text).unwrap();
+    let text = String::from_utf8(text).unwrap();
+    let [before, after] = [host.cluster(Some(nodes)), Host::parse(&text).unwrap().cluster(None)]
+        .map(|it| {
+            let it = it.unwrap();
+            let graph = it.graph();
+            let mut kinds: Vec<_> = graph
+                .node_weights()
+                .map(|part| format!("{:?} {:?}", part.kind, part.node))
+                .collect();
+            kinds.sort();
+            let routes = it.gpus().iter().flat_map(|&from| {
+                let routes = it.routes_from(from);
+                it.gpus()
+                    .iter()
+                    .map(move |&to| routes.to(to).into_iter().map(|link| graph[link]).collect())
+            });
+            (kinds, graph.edge_count(), routes.collect::<Vec<Vec<_>>>(), it.ranks(), it.parameters)
+        });
+    assert!(before == after, "{text}");
 }
 
 #[track_caller]
