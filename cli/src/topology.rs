@@ -27,16 +27,6 @@ pub struct Machine {
     fixed: Option<Topology>,
 }
 
-/// What detection found on a machine that has no GPU, and so no topology.
-struct WithoutGpus(Inventory);
-
-impl From<WithoutGpus> for Failure {
-    fn from(_: WithoutGpus) -> Self {
-        let presets = PRESETS.join(", ");
-        Failure::Usage(format!("this machine has no GPU; name a topology file or one of {presets}"))
-    }
-}
-
 fn tell(name: &str, notes: &[String]) {
     notes.iter().for_each(|note| output::note(format_args!("note: {name}: {note}")));
 }
@@ -48,7 +38,17 @@ impl Machine {
     }
 
     /// The machine that MSCCL_TOPOLOGY names, or else the one that is detected.
-    fn here_if_it_has_gpus() -> Outcome<Result<Self, WithoutGpus>> {
+    pub fn here() -> Outcome<Self> {
+        Self::here_if_it_has_gpus()?.map_err(|_| {
+            let presets = PRESETS.join(", ");
+            Failure::Usage(format!(
+                "this machine has no GPU; name a topology file or one of {presets}"
+            ))
+        })
+    }
+
+    /// A machine without a GPU has no topology, and gives what else was detected.
+    fn here_if_it_has_gpus() -> Outcome<Result<Self, Inventory>> {
         if let Some(name) = std::env::var_os(OVERRIDE).filter(|name| !name.is_empty()) {
             let name = name.to_string_lossy();
             let invalid = |problem| Failure::Usage(format!("{OVERRIDE} `{name}`: {problem}"));
@@ -57,7 +57,7 @@ impl Machine {
         let inventory = Detector::of_this_process().detect();
         if inventory.gpus.is_empty() {
             tell(THIS_MACHINE, &inventory.notes);
-            return Ok(Err(WithoutGpus(inventory)));
+            return Ok(Err(inventory));
         }
         let machine =
             inventory.host().and_then(|it| Self::new(THIS_MACHINE, THIS_MACHINE, it, None));

@@ -1,8 +1,9 @@
 //! `msccl topology`.
 
-use super::{HELP, Machine, WithoutGpus};
+use super::{HELP, Machine, THIS_MACHINE};
 use crate::failure::{Failure, Outcome};
 use crate::output;
+use msccl_topology::inventory::Inventory;
 use msccl_topology::{Kind, PartId, Path, PathKind, Topology};
 use serde_json::{Value, json};
 use std::collections::BTreeSet;
@@ -32,10 +33,10 @@ pub struct Args {
 pub fn run(args: &Args) -> Outcome {
     let machine = match args.topology.as_deref() {
         Some(name) => Machine::find(name)?,
+        None if args.output.is_some() => Machine::here()?,
         None => match Machine::here_if_it_has_gpus()? {
             Ok(machine) => machine,
-            Err(bare) if args.output.is_some() => return Err(bare.into()),
-            Err(bare) => return report_without_gpus(&bare, args.json),
+            Err(inventory) => return report_without_gpus(&inventory, args.json),
         },
     };
     let topology = machine.whole().map_err(Failure::Usage)?;
@@ -51,17 +52,17 @@ pub fn run(args: &Args) -> Outcome {
     }
 }
 
-fn report_without_gpus(WithoutGpus(inventory): &WithoutGpus, json: bool) -> Outcome {
+fn report_without_gpus(inventory: &Inventory, json: bool) -> Outcome {
     let nics = &inventory.nics;
     if json {
         let parts = nics.iter().map(|nic| json!({"name": nic.name, "kind": Kind::Nic, "node": 0}));
         return output::json(&json!({
-            "name": super::THIS_MACHINE, "nodes": 1, "gpus": 0, "nics": nics.len(), "ranks": 0,
+            "name": THIS_MACHINE, "nodes": 1, "gpus": 0, "nics": nics.len(), "ranks": 0,
             "parts": parts.collect::<Value>(), "links": [], "paths": [], "notes": inventory.notes,
         }));
     }
     output::to_stdout(|out| {
-        writeln!(out, "{}: no GPU, {}", super::THIS_MACHINE, counted(nics.len(), "NIC"))?;
+        writeln!(out, "{THIS_MACHINE}: no GPU, {}", counted(nics.len(), "NIC"))?;
         nics.iter().try_for_each(|nic| match nic.gbit_per_s {
             Some(rate) => writeln!(out, "{}  {rate} Gb/s", nic.name),
             None => writeln!(out, "{}  states no rate", nic.name),
