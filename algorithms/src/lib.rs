@@ -1,6 +1,7 @@
 //! Built-in schedules, the loading of users' schedules, and selection among them.
 
 mod builtins;
+pub mod cache;
 mod load;
 mod select;
 mod source;

@@ -3,7 +3,7 @@
 use crate::{Builtin, source};
 use msccl_compiler::{
     Code, CollectiveKind, Diagnostic, FileId, LowerOptions, Placement, Program, Protocol, Rank,
-    Schedule, Severity, Sources, fuse, limits, lower_each, plan, replicate, verify, xml,
+    Schedule, Severity, Sources, fuse, limits, lower_each, memory, plan, replicate, verify, xml,
 };
 use msccl_dsl::{Algorithm, Argument, Evaluation, Importer};
 use std::io::{self, Read};
@@ -228,6 +228,15 @@ impl Loader<'_> {
         let wanted =
             |placement: &Placement| self.options.placement.is_none_or(|it| it == *placement);
         let placements: Vec<_> = Placement::ALL.into_iter().filter(wanted).collect();
+        let operands = dataflow.assignments.iter().map(|it| 1 + it.sources.len() as u64);
+        let copies = u64::from(instances) * placements.len() as u64;
+        memory::check(
+            &dataflow.header.name,
+            operands.sum::<u64>() * copies * memory::BYTES_TO_LOWER,
+        )
+        .map_err(|fault| {
+            self.reject(vec![fault.label(dataflow.header.span, "this schedule")], None)
+        })?;
         let programs = lower_each(&dataflow, &placements, &lowering);
         drop(dataflow);
         self.prove(programs.map_err(|faults| self.reject(faults, None))?)

@@ -52,6 +52,7 @@ impl From<SelectError> for Failure {
     fn from(error: SelectError) -> Self {
         match error {
             SelectError::Load { cause: cause @ LoadError::Rejected(_), .. } => Failure::Load(cause),
+            SelectError::Compile(message) => Failure::Failed(message),
             other => Failure::Usage(other.to_string()),
         }
     }

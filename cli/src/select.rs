@@ -77,10 +77,11 @@ pub fn run(args: &Args) -> Outcome {
     })?;
     selector.warnings().iter().for_each(|line| output::note(format_args!("warning: {line}")));
     selector.notes().iter().for_each(|note| output::note(format_args!("note: {note}")));
-    let Explanation { chosen, others } = progress::during(kind.name(), |bar| {
-        bar.set_message("compiling candidates");
+    let Explanation { chosen, others, warning } = progress::during(kind.name(), |bar| {
+        bar.set_message("comparing candidates");
         selector.explain(kind, Rank(args.root), placement, bytes, Reach::Expected)
     })?;
+    warning.iter().for_each(|line| output::note(format_args!("warning: {line}")));
     if args.json {
         let mut report = to_json(&chosen, bytes);
         report["others"] = others.iter().map(|other| to_json(other, bytes)).collect();
@@ -115,6 +116,7 @@ fn to_json(verdict: &Verdict, bytes: u64) -> Value {
         "form": candidate.map(|it| it.form().name()),
         "protocol": candidate.map(|it| it.protocol.name()),
         "time_us": candidate.map(|it| it.predicted_us(bytes)),
+        "extrapolated": candidate.map(|it| it.is_extrapolated()),
         "reason": verdict.reason,
     })
 }

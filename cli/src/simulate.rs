@@ -8,7 +8,7 @@ use crate::input::LoadArgs;
 use crate::topology::{self, Machine};
 use crate::{output, progress, size};
 use msccl_algorithms::{Candidate, Fabric, Menu, Reach, Settings};
-use msccl_compiler::{Form, Placement, Protocol, Schedule};
+use msccl_compiler::{Form, Placement, Protocol, Schedule, Variant};
 use msccl_cost::{Bounds, SimulateOptions, Simulation, Topology};
 use std::sync::Arc;
 
@@ -94,6 +94,7 @@ fn parse_sizes(text: &str) -> Result<Sizes, String> {
 /// A schedule that is ready to be simulated at any size.
 pub struct Subject {
     pub file: String,
+    pub schedule: Arc<Schedule>,
     pub topology: Topology,
     pub placement: Placement,
     menu: Menu,
@@ -103,6 +104,7 @@ pub struct Subject {
 pub struct Prediction<'a> {
     pub subject: &'a Subject,
     pub candidate: &'a Candidate,
+    pub variant: Arc<Variant>,
     pub bytes: u64,
     pub simulation: Simulation,
     pub bounds: Option<Bounds>,
@@ -118,22 +120,23 @@ impl Subject {
         crate::report::show(&loaded.warnings, schedule.sources());
         let (placement, menu) = progress::during(file, |bar| {
             bar.set_message("optimising");
-            run.menu(schedule, options.protocol, &topology)
+            run.menu(Arc::clone(&schedule), options.protocol, &topology)
         })?;
-        Ok(Subject { file: file.to_owned(), topology, placement, menu })
+        Ok(Subject { file: file.to_owned(), schedule, topology, placement, menu })
     }
 
     /// Simulates the form and protocol that selection would pick at this size.
     pub fn predict(&self, bytes: u64, timeline: bool) -> Outcome<Prediction<'_>> {
         let candidate = &self.menu.candidates()[self.menu.choose(bytes, Reach::Expected)?];
+        let variant = candidate.variant()?;
         let options = SimulateOptions { bytes, protocol: candidate.protocol, timeline };
         let simulation = progress::during(&self.file, |bar| {
             bar.set_message(format!("simulating {} bytes", size::format(bytes)));
-            msccl_cost::simulate(&candidate.variant, &self.topology, options)
+            msccl_cost::simulate(&variant, &self.topology, options)
         });
-        let shape = candidate.variant.program().shape();
+        let shape = variant.program().shape();
         let bounds = msccl_cost::lower_bounds(shape, self.placement, &self.topology, bytes);
-        Ok(Prediction { subject: self, candidate, bytes, simulation, bounds })
+        Ok(Prediction { subject: self, candidate, variant, bytes, simulation, bounds })
     }
 }
 

@@ -129,8 +129,8 @@ fn tune(
             candidates[index].protocol
         )
     };
-    let algorithms: Vec<_> =
-        (0..candidates.len()).map(|index| Algorithm::pinned(&menu, index)).collect();
+    let algorithms = (0..candidates.len()).map(|index| Algorithm::pinned(&menu, index));
+    let algorithms = algorithms.collect::<Result<Vec<_>, _>>()?;
     // The latest time of each candidate, and how many times the best that was.
     let mut latest = vec![(0.0, f64::MAX); candidates.len()];
     let mut hopeless = vec![false; candidates.len()];

@@ -1,9 +1,9 @@
-//! Runs the work of a schedule's two placements side by side.
+//! Runs a few pieces of work side by side, such as a schedule's two placements.
 
 use std::thread;
 
 /// Maps a few items, each on a thread of its own, and keeps their order.
-pub(crate) fn map<T: Sync, R: Send>(items: &[T], work: impl Fn(&T) -> R + Sync) -> Vec<R> {
+pub fn map<T: Sync, R: Send>(items: &[T], work: impl Fn(&T) -> R + Sync) -> Vec<R> {
     let Some((first, others)) = items.split_first() else { return Vec::new() };
     thread::scope(|scope| {
         let others: Vec<_> = others.iter().map(|item| scope.spawn(|| work(item))).collect();

@@ -11,14 +11,15 @@ use crate::workload::{Chunks, Load, Outline, Task, Workload, starts};
 use crate::{Parameters, Topology};
 use msccl_compiler::{Protocol, Variant};
 use msccl_topology::{LinkId, us_per_byte};
+use serde::{Deserialize, Serialize};
 use std::collections::BTreeSet;
 
 const BLOCKS_AT_EACH_END: usize = 8;
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Estimate {
-    outline: Outline,
-    parameters: Parameters,
+    pub(super) outline: Outline,
+    pub(super) parameters: Parameters,
     /// Each with the number of times that it occurs.
     levels: Vec<(Level, f64)>,
     /// The levels of each kind of block that spans the most.
@@ -30,7 +31,7 @@ pub struct Estimate {
 }
 
 /// The most that any one step, GPU or link has to do among some steps.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 struct Level {
     width: u32,
     moves: u32,
@@ -102,11 +103,15 @@ impl Estimate {
     /// With other parameters than the topology's, for fitting them.
     pub fn time_with(&self, parameters: &Parameters, bytes: u64, protocol: Protocol) -> f64 {
         let pace = Pace::new(&self.outline, parameters, bytes, protocol);
+        self.parts(&pace).time_us(&self.outline, parameters, &pace)
+    }
+
+    pub(super) fn parts(&self, pace: &Pace) -> Parts {
         let total = |levels: &[(Level, f64)]| -> f64 {
-            levels.iter().map(|(level, times)| level.time_us(&pace) * times).sum()
+            levels.iter().map(|(level, times)| level.time_us(pace) * times).sum()
         };
         let count = |levels: &[(Level, f64)]| levels.iter().map(|it| it.1).sum::<f64>();
-        let (shared_us, levels) = (self.whole.shared_us(&pace), count(&self.levels));
+        let (shared_us, levels) = (self.whole.shared_us(pace), count(&self.levels));
         let block_us = |block: &Vec<_>| {
             let share = (count(block) - 1.0) / (levels - 1.0).max(1.0);
             let own_us = total(block) + self.latency_us * share;
@@ -117,11 +122,27 @@ impl Estimate {
                 own_us
             }
         };
-        let tile_us = self.longest_blocks.iter().map(block_us).fold(shared_us, f64::max);
-        let alone =
-            pace.start_us + self.latency_us + total(&self.levels) + (pace.tiles - 1.0) * tile_us;
+        Parts {
+            first_tile_us: self.latency_us + total(&self.levels),
+            block_us: self.longest_blocks.iter().map(block_us).fold(0.0, f64::max),
+            shared_us,
+        }
+    }
+}
+
+/// What one tile takes: from start to end, on the longest block, and on the busiest memory or link.
+pub(super) struct Parts {
+    pub first_tile_us: f64,
+    pub block_us: f64,
+    pub shared_us: f64,
+}
+
+impl Parts {
+    pub fn time_us(&self, outline: &Outline, parameters: &Parameters, pace: &Pace) -> f64 {
+        let tile_us = self.block_us.max(self.shared_us);
+        let alone = pace.start_us + self.first_tile_us + (pace.tiles - 1.0) * tile_us;
         // The direct form starts only when all ranks have ended the call before.
-        if self.outline.greeting_us.is_some() {
+        if outline.greeting_us.is_some() {
             return alone;
         }
         let busiest = alone.min(pace.start_us + pace.tiles * tile_us);

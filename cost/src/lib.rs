@@ -12,6 +12,7 @@
 
 mod bounds;
 mod estimate;
+mod extrapolation;
 mod pace;
 mod paths;
 mod simulation;
@@ -20,6 +21,7 @@ mod workload;
 
 pub use bounds::{Bounds, lower_bounds};
 pub use estimate::Estimate;
+pub use extrapolation::Extrapolation;
 pub use msccl_topology::{Host, PRESETS, Parameters, Topology};
 pub use paths::check_paths;
 pub use simulation::{CriticalStep, LinkUse, Message, Simulation, StepTime, Timeline};

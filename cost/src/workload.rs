@@ -3,6 +3,7 @@
 use crate::Topology;
 use msccl_compiler::{Channel, Form, Operand, Placement, Program, Rank, Shape, StepRef, Variant};
 use msccl_topology::Routes;
+use serde::{Deserialize, Serialize};
 use std::ops::Range;
 
 /// One step. Amounts are in chunks.
@@ -21,7 +22,7 @@ pub(crate) struct Task {
     pub flows: Range<u32>,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Chunks {
     pub plain: f32,
     /// In messages, which a protocol may widen.
@@ -36,7 +37,7 @@ impl std::ops::Add for Chunks {
     }
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Load {
     pub read: Chunks,
     pub written: Chunks,
@@ -69,7 +70,7 @@ pub(crate) struct Edge {
 }
 
 /// What decides a program's tiles and rates.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Outline {
     pub loop_chunks: f64,
     /// The most steps, and the most fences, in a block.

@@ -33,9 +33,9 @@ impl Algorithm {
 
     /// One candidate of a menu, at every size.
     #[doc(hidden)]
-    pub fn pinned(menu: &Menu, candidate: usize) -> Algorithm {
-        let schedule = Arc::clone(&menu.candidates()[candidate].schedule);
-        Algorithm { menu: Some(Arc::new(menu.only(candidate))), ..Algorithm::of(schedule) }
+    pub fn pinned(menu: &Menu, candidate: usize) -> Result<Algorithm> {
+        let schedule = menu.candidates()[candidate].schedule().map_err(Error::usage)?;
+        Ok(Algorithm { menu: Some(Arc::new(menu.only(candidate))), ..Algorithm::of(schedule) })
     }
 
     pub fn name(&self) -> &str {

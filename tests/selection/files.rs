@@ -33,7 +33,10 @@ fn a_source_serves_its_collective_at_the_communicators_size() {
         let path = folder.add("mine.msccl", renamed(model.name, "mine"));
         let selector = selector_on(&[(FILES, &path)], Fabric::new(3)).unwrap();
         let candidate = chosen(&selector, kind, 1 << 20);
-        assert_eq!((&*candidate.name, candidate.schedule.header().shape.ranks), ("mine", 3));
+        assert_eq!(
+            (&*candidate.name, candidate.schedule().unwrap().header().shape.ranks),
+            ("mine", 3)
+        );
     }
 }
 
@@ -45,7 +48,7 @@ fn a_rooted_source_follows_the_calls_root_unless_it_was_edited() {
     let menu = |root| selector.menu(Broadcast, Rank(root), Placement::InPlace);
     for candidate in menu(1).unwrap().candidates() {
         assert_eq!((&*candidate.name, candidate.form()), ("mine", Form::Staged));
-        assert_eq!(candidate.variant.program().shape().collective.root(), Some(Rank(1)));
+        assert_eq!(candidate.variant().unwrap().program().shape().collective.root(), Some(Rank(1)));
     }
     folder.add("mine.msccl", renamed("broadcast_tree", "mine"));
     assert!(menu(0).is_ok());

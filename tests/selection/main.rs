@@ -4,6 +4,7 @@ mod commands;
 mod files;
 mod menus;
 mod nccl_variables;
+mod scale;
 mod simulator;
 mod topologies;
 mod tuning;

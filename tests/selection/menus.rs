@@ -49,8 +49,9 @@ fn ranks_that_differ_in_placement_run_the_same_program() {
             );
         }
         for (one, other) in one.candidates().iter().zip(other.candidates()) {
-            assert_eq!(one.variant.program(), other.variant.program());
-            assert!(Placement::ALL.iter().all(|&it| one.variant.serves(it)));
+            let [one, other] = [one, other].map(|it| it.variant().unwrap());
+            assert_eq!(one.program(), other.program());
+            assert!(Placement::ALL.iter().all(|&it| one.serves(it)));
         }
     }
 }
@@ -175,24 +176,5 @@ fn one_schedule_runs_in_the_form_that_is_bound() {
         (Settings::default(), Fabric::new(5), "for 4 ranks"),
     ] {
         assert_mentions(&menu(settings, fabric).unwrap_err().to_string(), &[complaint]);
-    }
-}
-
-#[test]
-fn a_builtin_that_is_not_built_for_many_ranks_would_not_have_won() {
-    let fabric = Fabric::new(72);
-    let menu = |vars| {
-        selector_on(vars, fabric)
-            .unwrap()
-            .full_menu(AllToAll, Rank(0), Placement::OutOfPlace)
-            .unwrap()
-    };
-    let (built, skipped) = (menu(&[]), menu(&[("MSCCL_ALGO", "alltoall_bruck")]));
-    assert!(built.candidates().iter().all(|it| it.name != "alltoall_pivot"));
-    for bytes in sizes() {
-        let time = |menu: &Menu| {
-            menu.candidates()[menu.choose(bytes, Reach::Never).unwrap()].predicted_us(bytes)
-        };
-        assert!(time(&built) <= time(&skipped), "{bytes}");
     }
 }

@@ -1,7 +1,7 @@
 //! Why a call runs what it runs, and nothing else.
 
-use super::offer::{Candidate, Standing};
-use super::survey::{Entry, Survey};
+use super::candidate::Candidate;
+use super::comparison::{Comparison, Entry, Priority};
 use super::{BUILT_IN, Reach};
 use msccl_compiler::{Form, SizeRange};
 
@@ -10,6 +10,8 @@ pub struct Explanation {
     pub chosen: Verdict,
     /// The chosen schedule's other forms and protocols, then each other schedule at its best.
     pub others: Vec<Verdict>,
+    /// As [`Menu::warning`](super::Menu::warning).
+    pub warning: Option<String>,
 }
 
 #[derive(Clone, Debug)]
@@ -23,62 +25,73 @@ pub struct Verdict {
 }
 
 impl Explanation {
-    pub(super) fn new(survey: &Survey<'_>, chosen: usize, bytes: u64, reach: Reach) -> Self {
-        let judge = Judge { survey, chosen, bytes, reach };
+    pub(super) fn new(
+        comparison: &Comparison<'_>,
+        chosen: usize,
+        bytes: u64,
+        reach: Reach,
+    ) -> Self {
+        let explainer = Explainer { comparison, chosen, bytes, reach };
         let own = |entry: &Entry| entry.candidates.clone().unwrap_or_default();
-        let winner = survey.entries.iter().find(|entry| own(entry).contains(&chosen));
+        let winner = comparison.entries.iter().find(|entry| own(entry).contains(&chosen));
         let winner = winner.expect("every candidate belongs to an entry");
         let siblings = own(winner).filter(|&index| index != chosen);
-        let mut others: Vec<_> =
-            siblings.map(|index| judge.verdict(winner, Some(index), judge.loss(index))).collect();
+        let mut others: Vec<_> = siblings
+            .map(|index| explainer.verdict(winner, Some(index), explainer.loss(index)))
+            .collect();
         let is_winner = |it: &Entry| it.name == winner.name && it.source == winner.source;
-        for entry in &survey.entries {
+        for entry in &comparison.entries {
             // A named file stands in the pool a second time.
-            let repeated = entry.standing == Standing::Pool && entry.source != BUILT_IN;
-            let same_range = entry.standing == winner.standing || winner.standing == Standing::Pool;
+            let repeated = entry.priority == Priority::Pool && entry.source != BUILT_IN;
+            let same_range = entry.priority == winner.priority || winner.priority == Priority::Pool;
             if !(repeated || is_winner(entry) && same_range) {
-                let best = survey.best(own(entry), bytes, reach);
-                others.push(judge.verdict(entry, best, judge.defeat(entry, best)));
+                let best = comparison.best(own(entry), bytes, reach);
+                others.push(explainer.verdict(entry, best, explainer.defeat(entry, best)));
             }
         }
-        Explanation { chosen: judge.verdict(winner, Some(chosen), judge.victory(winner)), others }
+        Explanation {
+            chosen: explainer.verdict(winner, Some(chosen), explainer.victory(winner)),
+            others,
+            warning: comparison.warning.clone(),
+        }
     }
 }
 
-struct Judge<'a> {
-    survey: &'a Survey<'a>,
+struct Explainer<'a> {
+    comparison: &'a Comparison<'a>,
     chosen: usize,
     bytes: u64,
     reach: Reach,
 }
 
-impl Judge<'_> {
+impl Explainer<'_> {
     fn verdict(&self, entry: &Entry, index: Option<usize>, reason: String) -> Verdict {
-        let candidate = index.map(|index| self.survey.candidates[index].clone());
+        let candidate = index.map(|index| self.comparison.candidates[index].clone());
         Verdict { algorithm: entry.name.clone(), source: entry.source.clone(), candidate, reason }
     }
 
     fn was_tuned(&self) -> bool {
-        let pair = [Some(self.chosen), self.survey.candidates[self.chosen].fallback];
-        self.survey.tuned_choice(pair.into_iter().flatten(), self.bytes).is_some()
+        let pair = [Some(self.chosen), self.comparison.candidates[self.chosen].fallback];
+        self.comparison.tuned_choice(pair.into_iter().flatten(), self.bytes).is_some()
     }
 
     fn victory(&self, entry: &Entry) -> String {
-        match entry.standing {
-            Standing::File(_) => "it is the first loaded schedule that matches the call",
-            Standing::Pool if entry.source != BUILT_IN => "MSCCL_ALGO names it",
-            Standing::Pool if self.was_tuned() => "the tuning table names it for this size",
-            Standing::Pool => "it has the lowest predicted time of those allowed",
+        match entry.priority {
+            Priority::File(_) => "it is the first loaded schedule that matches the call",
+            Priority::Pool if entry.source != BUILT_IN => "MSCCL_ALGO names it",
+            Priority::Pool if self.was_tuned() => "the tuning table names it for this size",
+            Priority::Pool => "it has the lowest predicted time of those allowed",
         }
         .to_owned()
     }
 
     fn defeat(&self, entry: &Entry, best: Option<usize>) -> String {
-        let first_file = self.survey.first_file(self.bytes).map(|it| &self.survey.entries[it]);
-        match (&entry.candidates, entry.standing, first_file) {
+        let first_file =
+            self.comparison.first_file(self.bytes).map(|it| &self.comparison.entries[it]);
+        match (&entry.candidates, entry.priority, first_file) {
             (Err(reason), ..) => reason.clone(),
-            (_, Standing::File(sizes), _) if !sizes.contains(self.bytes) => out_of_range(sizes),
-            (_, Standing::File(_), Some(first)) => format!("{} comes before it", first.source),
+            (_, Priority::File(sizes), _) if !sizes.contains(self.bytes) => out_of_range(sizes),
+            (_, Priority::File(_), Some(first)) => format!("{} comes before it", first.source),
             (_, _, Some(_)) => "loaded schedules come before built-ins".to_owned(),
             _ => best.map(|index| self.loss(index)).unwrap_or_default(),
         }
@@ -86,7 +99,7 @@ impl Judge<'_> {
 
     /// Why a candidate that was compared with the chosen one lost.
     fn loss(&self, index: usize) -> String {
-        let candidates = &self.survey.candidates;
+        let candidates = &self.comparison.candidates;
         let time = |index: usize| {
             let costed_as = candidates[index].fallback.filter(|_| self.reach == Reach::Unknown);
             candidates[costed_as.unwrap_or(index)].predicted_us(self.bytes)
@@ -103,7 +116,7 @@ impl Judge<'_> {
     }
 }
 
-fn out_of_range(sizes: SizeRange) -> String {
+pub(super) fn out_of_range(sizes: SizeRange) -> String {
     match sizes {
         SizeRange { min, max: Some(max) } => format!("it is for sizes from {min} to {max} bytes"),
         SizeRange { min, max: None } => format!("it is for sizes from {min} bytes"),

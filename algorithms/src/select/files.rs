@@ -4,7 +4,7 @@ use super::settings::{ALGO_DIR, CONFIG, XML_FILES};
 use super::{Fabric, SelectError, Settings, config};
 use crate::load::OTHER_RANKS;
 use crate::{Builtin, LoadError, LoadOptions, Loaded, load};
-use msccl_compiler::{Code, CollectiveKind, Rank, Schedule, Severity, SizeRange};
+use msccl_compiler::{Code, CollectiveKind, Header, Rank, Schedule, Severity, SizeRange, Span};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::Read;
 use std::path::Path;
@@ -84,16 +84,27 @@ impl ScheduleFile {
         Ok(())
     }
 
-    pub(super) fn for_root(&self, root: Rank) -> Result<Arc<Schedule>, String> {
+    /// The schedule for `root`, or why there is none. A limit is an error, since a peer on a host
+    /// with more memory would not pass the file over.
+    pub(super) fn for_root(
+        &self,
+        root: Rank,
+    ) -> Result<Result<Arc<Schedule>, String>, SelectError> {
         if self.recompiles_for(root) {
-            let options = LoadOptions { root: Some(root), ..self.options.clone() };
-            let loaded = load(&self.path, &options).map_err(|cause| cause.to_string())?;
-            return Ok(Arc::new(loaded.schedule));
+            return match load(&self.path, &LoadOptions { root: Some(root), ..self.options.clone() })
+            {
+                Err(LoadError::Rejected(it))
+                    if it.diagnostics.iter().any(|it| it.code == Code::Limit) =>
+                {
+                    Err(SelectError::Compile(it.to_string()))
+                }
+                loaded => Ok(loaded.map(|it| Arc::new(it.schedule)).map_err(|it| it.to_string())),
+            };
         }
-        match self.schedule.header().shape.collective.root() {
+        Ok(match self.schedule.header().shape.collective.root() {
             Some(own) if own != root => Err(format!("its root is {own}")),
             _ => Ok(Arc::clone(&self.schedule)),
-        }
+        })
     }
 
     pub fn kind(&self) -> CollectiveKind {
@@ -103,20 +114,29 @@ impl ScheduleFile {
     /// Of what runs and when, so that neither the path nor the layout of the text counts.
     pub(super) fn digest(&self) -> u64 {
         let mut hasher = DefaultHasher::new();
-        let header = self.schedule.header();
-        (format!("{:?}", header.shape), header.protocol).hash(&mut hasher);
-        (self.sizes.min, self.sizes.max).hash(&mut hasher);
-        for proof in self.schedule.proofs() {
-            proof.placement().hash(&mut hasher);
-            for (at, step) in proof.program().steps() {
-                (at, &step.waits).hash(&mut hasher);
-                for transfer in &step.transfers {
-                    (&transfer.sources, &transfer.destinations, transfer.count).hash(&mut hasher);
-                }
-            }
-        }
+        (digest(&self.schedule), self.sizes.min, self.sizes.max).hash(&mut hasher);
         hasher.finish()
     }
+}
+
+/// Of all that a schedule does, without its name and the places in its text.
+pub(super) fn digest(schedule: &Schedule) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    let header = Header { name: String::new(), span: Span::NONE, ..schedule.header().clone() };
+    format!("{header:?}").hash(&mut hasher);
+    for proof in schedule.proofs() {
+        proof.placement().hash(&mut hasher);
+        for rank in &proof.program().ranks {
+            (rank.scratch_chunks, rank.blocks.len()).hash(&mut hasher);
+        }
+        for (at, step) in proof.program().steps() {
+            (at, &step.waits).hash(&mut hasher);
+            for transfer in &step.transfers {
+                (&transfer.sources, &transfer.destinations, transfer.count).hash(&mut hasher);
+            }
+        }
+    }
+    hasher.finish()
 }
 
 /// In the order in which they are tried.

@@ -1,7 +1,9 @@
 //! The winners for one kind of call, by size.
 
-use super::offer::{Builder, Candidate, Offer, Standing, Written};
-use super::survey::Survey;
+use super::builder::{Builder, Written};
+use super::candidate::Candidate;
+use super::comparison::{Comparison, Contender, Priority};
+use super::probes::FEW_RANKS;
 use super::{Fabric, SelectError, Settings, files};
 use msccl_compiler::{Placement, Schedule};
 use msccl_cost::Topology;
@@ -27,6 +29,8 @@ pub struct Menu {
     winners: [Winners; 3],
     call: String,
     obstacles: String,
+    passed_over: Vec<String>,
+    warning: Option<String>,
 }
 
 impl Menu {
@@ -50,25 +54,48 @@ impl Menu {
     ) -> Result<Menu, SelectError> {
         let header = schedule.header();
         let builder = Builder { settings, fabric, topology, placement };
-        let candidates = check_ranks(&schedule, fabric)
-            .and_then(|()| builder.placements_of(&schedule))
-            .and_then(|placements| builder.candidates(&schedule, &placements, Written::Competes));
-        let (name, source) = (header.name.clone(), files::source_of(&schedule).to_owned());
-        let offer = Offer { name, source, standing: Standing::Pool, candidates };
+        let (name, source) = (&header.name, files::source_of(&schedule));
+        // As in selection, so that a prediction for a built-in is of what would run.
+        let optimised = source == super::BUILT_IN && fabric.ranks > FEW_RANKS;
+        let written = if optimised { Written::WhenBound } else { Written::Competes };
+        let recipe = check_ranks(&schedule, fabric).and_then(|()| builder.recipe(schedule.clone()));
+        let contender = match recipe {
+            Ok(recipe) => {
+                let predictions = builder.predict_loaded(&recipe, &schedule, written)?;
+                Contender::new(name, source, Priority::Pool, recipe, &predictions)
+            }
+            Err(reason) => Contender::ruled_out(name, source, Priority::Pool, reason),
+        };
         let call = format!("{} on {} ranks", header.shape.collective.kind(), fabric.ranks);
-        let survey = Survey::new(call, vec![offer], settings.form);
-        survey.check_not_empty()?;
-        Ok(Menu::new(&survey).pruned())
+        let comparison = Comparison::new(call, vec![contender], settings.form);
+        comparison.check_not_empty()?;
+        Ok(Menu::new(&comparison).pruned())
     }
 
-    pub(super) fn new(survey: &Survey<'_>) -> Menu {
+    pub(super) fn new(comparison: &Comparison<'_>) -> Menu {
         let reaches = [Reach::Never, Reach::Unknown, Reach::Expected];
         Menu {
-            candidates: survey.candidates.clone(),
-            winners: reaches.map(|reach| find_winners(survey, reach)),
-            call: survey.call.clone(),
-            obstacles: survey.obstacles(),
+            candidates: comparison.candidates.clone(),
+            winners: reaches.map(|reach| find_winners(comparison, reach)),
+            call: comparison.call.clone(),
+            obstacles: comparison.obstacles(),
+            passed_over: Vec::new(),
+            warning: comparison.warning.clone(),
         }
+    }
+
+    pub(super) fn with_passed_over(self, passed_over: Vec<String>) -> Menu {
+        Menu { passed_over, ..self }
+    }
+
+    /// A line for each loaded file of this collective that some or all of these calls pass over.
+    pub fn passed_over(&self) -> &[String] {
+        &self.passed_over
+    }
+
+    /// Says so if NCCL_ALGO leaves these calls nothing that can run, and is therefore set aside.
+    pub fn warning(&self) -> Option<&str> {
+        self.warning.as_deref()
     }
 
     pub fn candidates(&self) -> &[Candidate] {
@@ -116,24 +143,24 @@ fn check_ranks(schedule: &Schedule, fabric: Fabric) -> Result<(), String> {
 
 /// Compares at four sizes to the octave and on both sides of every boundary, and bisects wherever
 /// two neighbours differ.
-fn find_winners(survey: &Survey<'_>, reach: Reach) -> Winners {
+fn find_winners(comparison: &Comparison<'_>, reach: Reach) -> Winners {
     let ladder = (0..=38).flat_map(|octave| (4..8).map(move |quarter: u64| quarter << octave));
-    let boundaries = survey.boundaries().flat_map(|start| [start.saturating_sub(1), start]);
+    let boundaries = comparison.boundaries().flat_map(|start| [start.saturating_sub(1), start]);
     let mut sizes: Vec<u64> = ladder.chain(boundaries).collect();
     sizes.sort_unstable();
 
-    let mut winners = vec![(0, survey.winner(0, reach))];
+    let mut winners = vec![(0, comparison.winner(0, reach))];
     let mut low = 0;
     for size in sizes {
-        let at_size = survey.winner(size, reach);
+        let at_size = comparison.winner(size, reach);
         while let Some(&(_, current)) = winners.last().filter(|last| last.1 != at_size) {
             let mut high = size;
             while high - low > 1 {
                 let middle = low.midpoint(high);
-                *if survey.winner(middle, reach) == current { &mut low } else { &mut high } =
+                *if comparison.winner(middle, reach) == current { &mut low } else { &mut high } =
                     middle;
             }
-            winners.push((high, survey.winner(high, reach)));
+            winners.push((high, comparison.winner(high, reach)));
             low = high;
         }
         low = size;

@@ -1,31 +1,33 @@
 //! Chooses, for each call, the schedule, form and protocol that run.
 //!
 //! A [`Selector`] holds what the settings loaded. For each kind of call it makes a [`Menu`]: every
-//! schedule becomes an offer of candidates or a reason why it has none, the offers are compared over
-//! all sizes, and the sizes at which the winner changes are kept. A call then only looks up its size.
+//! schedule gets candidates with predicted times or a reason why it has none, those are compared over
+//! all sizes, and the sizes at which the winner changes are kept. A call then only looks up its size,
+//! and only a [`Candidate`] that runs is compiled for good.
 //!
 //! Ranks never tell each other what they chose, so a choice depends on nothing but the settings,
 //! the [`Fabric`] and the call. [`Selector::fingerprint`] lets them check the first two.
 
+mod builder;
 mod builtins;
+mod candidate;
+mod comparison;
 mod config;
 mod explain;
 mod fabric;
 mod files;
-mod forecast;
 mod menu;
-mod offer;
+mod probes;
 mod rules;
 mod selector;
 mod settings;
-mod survey;
 mod tuning;
 
+pub use candidate::Candidate;
 pub use explain::{Explanation, Verdict};
 pub use fabric::Fabric;
 pub use files::ScheduleFile;
 pub use menu::{Menu, Reach};
-pub use offer::Candidate;
 pub use selector::Selector;
 pub use settings::Settings;
 pub use tuning::{TuningBuilder, TuningTable};
@@ -47,6 +49,9 @@ pub enum SelectError {
     /// The settings and the fabric leave nothing that could run a call.
     #[error("{0}")]
     NoCandidate(String),
+    /// A schedule is past a limit, or past the memory that is left.
+    #[error("{0}")]
+    Compile(String),
 }
 
 /// Reads a small file that a setting or an option names.

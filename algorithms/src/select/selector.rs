@@ -1,13 +1,19 @@
 //! What a communicator loads at start-up, and the menus that it makes of it.
 
+use super::builder::{Builder, Written, without_programs};
+use super::comparison::{Comparison, Contender, Priority};
+use super::explain::out_of_range;
 use super::files::{self, Misfit, ScheduleFile};
 use super::menu::Menu;
-use super::offer::{Builder, Candidate, Offer, Standing, Written};
 use super::settings::{Family, NAMES, TUNING_FILE};
-use super::survey::Survey;
 use super::{Explanation, Fabric, Reach, SelectError, Settings, TuningTable, builtins};
-use msccl_compiler::{CollectiveKind, Placement, Rank};
+use crate::{Builtin, cache};
+use msccl_compiler::{CollectiveKind, Placement, Rank, Schedule, SizeRange};
 use msccl_cost::Topology;
+use std::sync::Arc;
+
+/// Two builds of one release may predict differently.
+const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), ", build ", env!("MSCCL_BUILD"));
 
 #[derive(Debug)]
 pub struct Selector {
@@ -29,6 +35,7 @@ impl Selector {
         let table = settings.tuning.as_deref().map(TuningTable::read).transpose();
         let table = table.map_err(|problem| SelectError::Setting { name: TUNING_FILE, problem })?;
         let mut warnings = settings.warnings(&fabric.protocols());
+        warnings.extend(cache::obstacle(fabric.ranks));
         for (file, misfit) in files.iter().filter_map(|file| Some((file, file.misfit()?))) {
             let (path, ranks, reason) = (&file.path, fabric.ranks, misfit.reason());
             let lines = if matches!(misfit, Misfit::Fault(_)) { &mut warnings } else { &mut notes };
@@ -46,7 +53,7 @@ impl Selector {
         let table = self.table.as_ref().map(|table| format!("{:016x}", table.digest()));
         let others = [
             (TUNING_FILE, table.unwrap_or_default()),
-            ("the version of msccl", env!("CARGO_PKG_VERSION").to_owned()),
+            ("the version of msccl", VERSION.to_owned()),
             ("the fabric", format!("{:?}", self.fabric)),
             ("the number of loaded schedules", self.files.len().to_string()),
         ];
@@ -75,7 +82,7 @@ impl Selector {
         &self.files
     }
 
-    /// Compiles the candidates for one kind of call. `root` counts only where there is one.
+    /// The winners for one kind of call, which are not compiled yet. `root` counts only where there is one.
     pub fn menu(
         &self,
         kind: CollectiveKind,
@@ -92,9 +99,19 @@ impl Selector {
         root: Rank,
         placement: Placement,
     ) -> Result<Menu, SelectError> {
-        let survey = self.survey(kind, root, placement)?;
-        survey.check_not_empty()?;
-        Ok(Menu::new(&survey))
+        let comparison = self.comparison(kind, root, placement)?;
+        comparison.check_not_empty()?;
+        let files = self.files.iter().zip(&comparison.entries);
+        let files = files.filter(|(file, _)| file.kind() == kind && file.misfit().is_none());
+        let passed_over = files.filter_map(|(file, entry)| {
+            let (calls, reason) = match &entry.candidates {
+                Err(reason) => ("", reason.clone()),
+                Ok(_) if file.sizes == SizeRange::default() => return None,
+                Ok(_) => (" of other sizes", out_of_range(file.sizes)),
+            };
+            Some(format!("`{}` is passed over for {placement} calls{calls}: {reason}", file.path))
+        });
+        Ok(Menu::new(&comparison).with_passed_over(passed_over.collect()))
     }
 
     /// What one call would run, and why it would run nothing else.
@@ -106,17 +123,17 @@ impl Selector {
         bytes: u64,
         reach: Reach,
     ) -> Result<Explanation, SelectError> {
-        let survey = self.survey(kind, root, placement)?;
-        let chosen = Menu::new(&survey).choose(bytes, reach)?;
-        Ok(Explanation::new(&survey, chosen, bytes, reach))
+        let comparison = self.comparison(kind, root, placement)?;
+        let chosen = Menu::new(&comparison).choose(bytes, reach)?;
+        Ok(Explanation::new(&comparison, chosen, bytes, reach))
     }
 
-    fn survey(
+    fn comparison(
         &self,
         kind: CollectiveKind,
         root: Rank,
         placement: Placement,
-    ) -> Result<Survey<'_>, SelectError> {
+    ) -> Result<Comparison<'_>, SelectError> {
         let Selector { settings, fabric, topology, .. } = self;
         if kind.is_rooted() && root.index() >= fabric.ranks {
             let problem = format!("{root} is not one of {} ranks", fabric.ranks);
@@ -125,79 +142,109 @@ impl Selector {
         let mut of_kind = self.files.iter().filter(|file| file.kind() == kind);
         of_kind.try_for_each(|file| file.check_unchanged(root))?;
         let builder = Builder { settings, fabric: *fabric, topology, placement };
-        let mut offers: Vec<_> =
-            self.files.iter().map(|file| self.file_offer(file, kind, root, &builder)).collect();
-        // A file that MSCCL_ALGO names also runs outside its range, if nothing else may.
-        if builtins::of_kind(kind).all(|it| self.ban(kind, &[it.name], None).is_some())
-            && let Some(first) = offers.iter().find(|offer| offer.candidates.is_ok())
-        {
-            offers.push(Offer { standing: Standing::Pool, ..first.clone() });
+        let (mut contenders, affordable) = self.contenders(kind, root, &builder)?;
+        let call = format!("{kind} on {} ranks", fabric.ranks);
+        let mut warning = None;
+        let banned =
+            |it: &Builtin| settings.family_ban(kind, Family::of_builtin(it.name)).is_some();
+        if !affordable && builtins::of_kind(kind).any(banned) {
+            warning = Some(format!("NCCL_ALGO leaves nothing that fits {call}, so msccl chooses"));
+            let settings = &settings.without_families();
+            contenders = self.contenders(kind, root, &Builder { settings, ..builder })?.0;
         }
         let tuned = self.table.as_ref().and_then(|table| table.of(kind, fabric.ranks));
-        let ban = |name: &str| self.ban(kind, &[name], Some(Family::of_builtin(name)));
-        offers.extend(builtins::offers(kind, root, &builder, ban, tuned));
-        let call = format!("{kind} on {} ranks", fabric.ranks);
-        Ok(Survey { tuned, ..Survey::new(call, offers, settings.form) })
+        Ok(Comparison { tuned, warning, ..Comparison::new(call, contenders, settings.form) })
     }
 
-    fn file_offer(
+    /// The files in their order, and then the pool. Also says whether the pool has a schedule that
+    /// MSCCL_ALGO names or that is quick enough to compile.
+    fn contenders(
+        &self,
+        kind: CollectiveKind,
+        root: Rank,
+        builder: &Builder<'_>,
+    ) -> Result<(Vec<Contender>, bool), SelectError> {
+        let files = self.files.iter().map(|file| self.file_contender(file, kind, root, builder));
+        let mut contenders = files.collect::<Result<Vec<_>, _>>()?;
+        // A file that MSCCL_ALGO names also runs outside its range, if nothing else may.
+        if builtins::of_kind(kind).all(|it| self.named(kind, &[it.name]) == Some(false))
+            && let Some(first) = contenders.iter().find(|it| it.candidates.is_ok())
+        {
+            contenders.push(Contender { priority: Priority::Pool, ..first.clone() });
+        }
+        let ban = |name: &str| self.ban(builder.settings, kind, &[name], Family::of_builtin(name));
+        let (builtins, affordable) = builtins::contenders(kind, root, builder, ban)?;
+        contenders.extend(builtins);
+        let any_named = self.names_of(kind).any(|name| self.named(kind, &[name]) == Some(true));
+        Ok((contenders, affordable || any_named))
+    }
+
+    fn file_contender(
         &self,
         file: &ScheduleFile,
         kind: CollectiveKind,
         root: Rank,
         builder: &Builder<'_>,
-    ) -> Offer {
-        Offer {
-            name: file.name().to_owned(),
-            source: file.path.clone(),
-            standing: Standing::File(file.sizes),
-            candidates: self.file_candidates(file, kind, root, builder),
-        }
-    }
-
-    fn file_candidates(
-        &self,
-        file: &ScheduleFile,
-        kind: CollectiveKind,
-        root: Rank,
-        builder: &Builder<'_>,
-    ) -> Result<Vec<Candidate>, String> {
-        if file.kind() != kind {
-            return Err(format!("it computes {}", file.kind()));
-        }
-        if let Some(misfit) = file.misfit() {
-            return Err(misfit.reason().to_owned());
-        }
-        if let Some(ban) = self.ban(kind, &[file.name(), file.stem()], Some(Family::MSCCL)) {
-            return Err(ban);
-        }
-        let schedule = file.for_root(root)?;
-        let placements = builder.placements_of(&schedule)?;
+    ) -> Result<Contender, SelectError> {
+        let (name, priority) = (file.name(), Priority::File(file.sizes));
+        let obstacle = match file.misfit() {
+            _ if file.kind() != kind => Some(format!("it computes {}", file.kind())),
+            Some(misfit) => Some(misfit.reason().to_owned()),
+            None => self.ban(builder.settings, kind, &[name, file.stem()], Family::MSCCL),
+        };
+        let schedule = match obstacle {
+            Some(reason) => Err(reason),
+            None => file.for_root(root)?,
+        };
+        let with_recipe = |it: Arc<Schedule>| Ok((builder.recipe(Arc::clone(&it))?, it));
+        let (recipe, schedule) = match schedule.and_then(with_recipe) {
+            Ok(found) => found,
+            Err(reason) => return Ok(Contender::ruled_out(name, &file.path, priority, reason)),
+        };
         let written = match schedule.proofs() {
             _ if kind.is_rooted() => Written::Never,
             // Ranks that differ in placement would run two programs that do not fit together.
-            [one, other] if placements.len() > 1 && one.program() != other.program() => {
+            [one, other] if recipe.placements.len() > 1 && one.program() != other.program() => {
                 Written::WhenBound
             }
             _ => Written::Competes,
         };
-        builder.candidates(&schedule, &placements, written)
+        let key = format!(
+            "{} {written:?} {}",
+            builder.key(&recipe),
+            files::source_of(&schedule) == super::BUILT_IN
+        );
+        let predictions = cache::shared(&key, self.fabric.ranks, || {
+            Ok::<_, SelectError>(
+                builder.predict_loaded(&recipe, &schedule, written)?.map(without_programs),
+            )
+        })?;
+        Ok(Contender::new(name, &file.path, priority, recipe, &predictions))
     }
 
-    /// Why MSCCL_ALGO or NCCL_ALGO rules out a schedule that has these names, if one does.
-    fn ban(&self, kind: CollectiveKind, names: &[&str], family: Option<Family>) -> Option<String> {
-        let rules = &self.settings.names;
+    /// Whether MSCCL_ALGO asks for a schedule that has these names, or leaves it out. `None` if neither.
+    fn named(&self, kind: CollectiveKind, names: &[&str]) -> Option<bool> {
         // An entry without a prefix speaks only of the collectives of the schedules that it names.
         let names_kind =
             |word: &String| self.names_of(kind).any(|it| it.eq_ignore_ascii_case(word));
-        if let Some(rule) = rules.of(kind).filter(|rule| rule.words.iter().any(names_kind)) {
-            if !rule.admits(|word| names.iter().any(|name| name.eq_ignore_ascii_case(word))) {
-                return Some(format!("{NAMES}={rules} leaves it out"));
-            } else if !rule.excludes {
-                return None;
-            }
+        let rule = self.settings.names.of(kind).filter(|rule| rule.words.iter().any(names_kind))?;
+        let admitted = rule.admits(|word| names.iter().any(|name| name.eq_ignore_ascii_case(word)));
+        (!admitted || !rule.excludes).then_some(admitted)
+    }
+
+    /// Why MSCCL_ALGO or NCCL_ALGO rules out a schedule that has these names, if one does.
+    fn ban(
+        &self,
+        settings: &Settings,
+        kind: CollectiveKind,
+        names: &[&str],
+        family: Family,
+    ) -> Option<String> {
+        match self.named(kind, names) {
+            Some(true) => None,
+            Some(false) => Some(format!("{NAMES}={} leaves it out", settings.names)),
+            None => settings.family_ban(kind, family),
         }
-        self.settings.family_ban(kind, family?)
     }
 
     fn names_of(&self, kind: CollectiveKind) -> impl Iterator<Item = &str> {

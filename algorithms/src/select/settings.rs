@@ -122,6 +122,11 @@ impl Settings {
             .then(|| format!("{FAMILIES}={} leaves out {family}", self.families))
     }
 
+    /// These settings as if NCCL_ALGO were not set.
+    pub(super) fn without_families(&self) -> Settings {
+        Settings { families: Rules::default(), ..self.clone() }
+    }
+
     /// One line for each of NCCL's variables that is not honoured in full.
     pub(super) fn warnings(&self, usable: &[Protocol]) -> Vec<String> {
         let unmet = |honours: &dyn Fn(CollectiveKind) -> bool| {

@@ -143,8 +143,7 @@ impl TuningBuilder {
 
     /// `bytes` is that of the larger buffer. Of several timings of one thing, the best counts.
     pub fn record(&mut self, candidate: &Candidate, bytes: u64, time_us: f64) {
-        let shape = &candidate.schedule.header().shape;
-        let timings = self.timings.entry((shape.collective.kind(), shape.ranks)).or_default();
+        let timings = self.timings.entry(candidate.call()).or_default();
         let (algorithm, form) = (candidate.name.clone(), candidate.form());
         let choice = Choice { algorithm, form, protocol: candidate.protocol };
         let best = timings.entry(bytes).or_default().entry(choice).or_insert(time_us);
@@ -189,7 +188,7 @@ fn ranges_of_winners(timings: &Timings) -> Vec<TunedRange> {
 }
 
 /// Stores a value as the word that users know it by.
-mod by_name {
+pub(super) mod by_name {
     use serde::{Deserialize, Deserializer, Serializer, de::Error};
 
     pub fn serialize<S: Serializer>(it: &impl std::fmt::Display, to: S) -> Result<S::Ok, S::Error> {

@@ -192,7 +192,8 @@ impl Job {
         let (_, menu) = run.menu(Arc::clone(&schedule), None, &topology)?;
         let candidate = &menu.candidates()[menu.choose(bytes, Reach::Expected)?];
         let options = SimulateOptions { bytes, protocol: candidate.protocol, timeline: false };
-        let simulation = msccl_cost::simulate(&candidate.variant, &topology, options);
+        let variant = candidate.variant()?;
+        let simulation = msccl_cost::simulate(&variant, &topology, options);
 
         let lines = Lines::new(sources.text(header.span.file).map_or("", |it| it));
         let end_of = |span: Span| lines.end_of(lines.position(span.start as usize).line);
@@ -201,7 +202,7 @@ impl Job {
             end_of(header.span),
             format!("{total_us:.2} µs for {size} bytes on {}", machine.name),
         )];
-        for line in shares::critical_lines(candidate.variant.program(), sources, &simulation) {
+        for line in shares::critical_lines(variant.program(), sources, &simulation) {
             if line.span.file == header.span.file {
                 let percent = 100.0 * line.time_us() / total_us;
                 times.push((end_of(line.span), format!("{percent:.0}%, {:.2} µs", line.time_us())));

@@ -49,7 +49,7 @@ pub fn run(subjects: &[Subject], sizes: &[u64], machine: &Machine, json: bool) -
 
 fn check_comparable(row: &[Prediction<'_>]) -> Outcome {
     let call = |it: &Prediction<'_>| {
-        let shape = &it.candidate.schedule.header().shape;
+        let shape = &it.subject.schedule.header().shape;
         format!("{} on {} ranks", shape.collective.kind(), shape.ranks)
     };
     let Some(odd) = row.iter().find(|it| call(it) != call(&row[0])) else { return Ok(()) };

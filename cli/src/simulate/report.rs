@@ -13,8 +13,12 @@ const LINES_SHOWN: usize = 10;
 const EXCERPT_CHARS: usize = 72;
 
 fn critical_lines<'a>(prediction: &Prediction<'a>) -> Vec<Line<'a>> {
-    let Prediction { candidate, simulation, .. } = prediction;
-    shares::critical_lines(candidate.variant.program(), candidate.schedule.sources(), simulation)
+    let Prediction { simulation, .. } = prediction;
+    shares::critical_lines(
+        prediction.variant.program(),
+        prediction.subject.schedule.sources(),
+        simulation,
+    )
 }
 
 /// How many times the higher bound the time is.
@@ -30,7 +34,7 @@ pub fn write(
     machine: &Machine,
 ) -> io::Result<()> {
     let Prediction { subject, candidate, simulation, bounds, .. } = prediction;
-    let (shape, time_us) = (&candidate.schedule.header().shape, simulation.time_us);
+    let (shape, time_us) = (&subject.schedule.header().shape, simulation.time_us);
     let (kind, bytes) = (shape.collective.kind(), size::format(prediction.bytes));
     let (file, ranks, placement) = (&subject.file, shape.ranks, subject.placement);
     writeln!(
@@ -62,7 +66,7 @@ pub fn write(
 }
 
 fn critical_rows(prediction: &Prediction<'_>) -> Vec<Vec<String>> {
-    let (sources, simulation) = (prediction.candidate.schedule.sources(), &prediction.simulation);
+    let (sources, simulation) = (prediction.subject.schedule.sources(), &prediction.simulation);
     let row = |line: &Line<'_>, place: String| {
         let share = 100.0 * line.time_us() / simulation.time_us.max(f64::MIN_POSITIVE);
         let times = [line.time_us(), line.latency_us].map(|time| format!("{time:.2}"));
@@ -96,8 +100,8 @@ fn critical_rows(prediction: &Prediction<'_>) -> Vec<Vec<String>> {
 }
 
 pub fn to_json(prediction: &Prediction<'_>, machine: &Machine) -> Value {
-    let Prediction { subject, candidate, simulation, bounds, bytes } = prediction;
-    let shape = &candidate.schedule.header().shape;
+    let Prediction { subject, candidate, simulation, bounds, bytes, .. } = prediction;
+    let shape = &subject.schedule.header().shape;
     let line = |line: &Line<'_>| {
         json!({
             "file": line.place.map(|place| place.0),

@@ -122,7 +122,7 @@ impl Args {
         let protocol = self.schedule.options.protocol;
         let (placement, menu) = self.run.menu(Arc::clone(schedule), protocol, topology)?;
         let chosen = &menu.candidates()[menu.choose(self.bytes, Reach::Expected)?];
-        let variant = Arc::clone(&chosen.variant);
+        let variant = chosen.variant()?;
         Ok(Call { variant, placement, protocol: chosen.protocol, bytes: self.bytes })
     }
 

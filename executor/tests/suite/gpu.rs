@@ -65,7 +65,7 @@ fn candidates(rig: &Rig) -> Vec<Algorithm> {
     let of_kind = |kind: &str| {
         let (kind, placement) = (kind.parse().unwrap(), msccl_compiler::Placement::OutOfPlace);
         let menu = rig.comm.selector().full_menu(kind, Default::default(), placement).unwrap();
-        (0..menu.candidates().len()).map(move |it| Algorithm::pinned(&menu, it))
+        (0..menu.candidates().len()).map(move |it| Algorithm::pinned(&menu, it).unwrap())
     };
     let kinds = ["allreduce", "allgather", "reducescatter", "alltoall", "broadcast"];
     kinds.into_iter().flat_map(of_kind).collect()

@@ -1,21 +1,61 @@
-//! The comparison of offers at one size.
+//! The comparison of schedules at one size.
 
-use super::offer::{Candidate, Offer, Standing};
+use super::candidate::{Candidate, Predictions, Recipe};
 use super::tuning::Tuned;
 use super::{Reach, SelectError};
-use msccl_compiler::Form;
+use msccl_compiler::{Form, SizeRange};
 use std::ops::Range;
+use std::sync::Arc;
 
-/// An offer, with its candidates as indices into the survey's.
+/// A schedule that takes part in a comparison.
+#[derive(Clone)]
+pub(super) struct Contender {
+    pub name: String,
+    pub source: String,
+    pub priority: Priority,
+    /// At least one, with fallbacks counted from the first; or why there is none.
+    pub candidates: Result<Vec<Candidate>, String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Priority {
+    /// Takes the calls of these sizes that no earlier file takes.
+    File(SizeRange),
+    /// Competes for the calls that are left.
+    Pool,
+}
+
+impl Contender {
+    pub fn new(
+        name: &str,
+        source: &str,
+        priority: Priority,
+        recipe: Recipe,
+        predictions: &Predictions,
+    ) -> Self {
+        let recipe = Arc::new(recipe);
+        let candidate = |prediction| Candidate::new(name, source, &recipe, prediction);
+        let candidates = predictions.as_ref().map(|it| it.iter().map(candidate).collect());
+        let candidates = candidates.map_err(String::clone);
+        Contender { name: name.to_owned(), source: source.to_owned(), priority, candidates }
+    }
+
+    pub fn ruled_out(name: &str, source: &str, priority: Priority, reason: String) -> Self {
+        let (name, source) = (name.to_owned(), source.to_owned());
+        Contender { name, source, priority, candidates: Err(reason) }
+    }
+}
+
+/// A contender, with its candidates as indices into the comparison's.
 pub(super) struct Entry {
     pub name: String,
     pub source: String,
-    pub standing: Standing,
+    pub priority: Priority,
     pub candidates: Result<Range<usize>, String>,
 }
 
-/// All that is on offer for one kind of call.
-pub(super) struct Survey<'a> {
+/// All that may run one kind of call.
+pub(super) struct Comparison<'a> {
     /// Such as `allreduce on 8 ranks`.
     pub call: String,
     pub entries: Vec<Entry>,
@@ -23,29 +63,31 @@ pub(super) struct Survey<'a> {
     pub tuned: Option<&'a Tuned>,
     /// The direct form was asked for, so the others are there only to stand in for it.
     pub direct_only: bool,
+    /// Says that NCCL_ALGO had to be set aside.
+    pub warning: Option<String>,
 }
 
-impl Survey<'_> {
-    pub fn new(call: String, offers: Vec<Offer>, form: Option<Form>) -> Self {
+impl Comparison<'_> {
+    pub fn new(call: String, contenders: Vec<Contender>, form: Option<Form>) -> Self {
         let (mut entries, mut all) = (Vec::new(), Vec::new());
-        for Offer { name, source, standing, candidates } in offers {
+        for Contender { name, source, priority, candidates } in contenders {
             let first = all.len();
             let candidates = candidates.map(|mut own| {
                 own.iter_mut().flat_map(|it| &mut it.fallback).for_each(|index| *index += first);
                 all.extend(own);
                 first..all.len()
             });
-            entries.push(Entry { name, source, standing, candidates });
+            entries.push(Entry { name, source, priority, candidates });
         }
         let direct_only = form == Some(Form::Direct);
-        Survey { call, entries, candidates: all, tuned: None, direct_only }
+        Comparison { call, entries, candidates: all, tuned: None, direct_only, warning: None }
     }
 
     pub fn winner(&self, bytes: u64, reach: Reach) -> Option<usize> {
         let first_file = self.first_file(bytes);
         let field = self.entries.iter().enumerate().filter(|(index, entry)| match first_file {
             Some(file) => *index == file,
-            None => entry.standing == Standing::Pool,
+            None => entry.priority == Priority::Pool,
         });
         let field = field.flat_map(|(_, entry)| entry.candidates.clone().unwrap_or_default());
         self.best(field, bytes, reach)
@@ -54,7 +96,7 @@ impl Survey<'_> {
     /// The index of the first entry that is a file and takes this size.
     pub fn first_file(&self, bytes: u64) -> Option<usize> {
         self.entries.iter().position(|entry| {
-            matches!(entry.standing, Standing::File(sizes) if sizes.contains(bytes))
+            matches!(entry.priority, Priority::File(sizes) if sizes.contains(bytes))
                 && entry.candidates.is_ok()
         })
     }
@@ -90,9 +132,9 @@ impl Survey<'_> {
 
     /// The sizes at which a range of a file or of the tuning table starts or has ended.
     pub fn boundaries(&self) -> impl Iterator<Item = u64> {
-        let of_files = self.entries.iter().flat_map(|entry| match entry.standing {
-            Standing::File(sizes) => [Some(sizes.min), sizes.max.and_then(|it| it.checked_add(1))],
-            Standing::Pool => [None, None],
+        let of_files = self.entries.iter().flat_map(|entry| match entry.priority {
+            Priority::File(sizes) => [Some(sizes.min), sizes.max.and_then(|it| it.checked_add(1))],
+            Priority::Pool => [None, None],
         });
         of_files.flatten().chain(self.tuned.into_iter().flat_map(Tuned::boundaries))
     }

@@ -1,55 +1,16 @@
-//! The ways in which one schedule can run one kind of call.
+//! Finds the forms and protocols in which one schedule can run one kind of call, and their times.
 
-use super::{Fabric, Settings};
-use msccl_compiler::{
-    CollectiveKind, DIRECT_RANKS, Form, Placement, Protocol, Schedule, SizeRange, Variant, optimize,
+use super::candidate::{
+    Demands, Origin, Prediction, Predictions, Recipe, Time, check_memory, serves_only,
 };
+use super::{Fabric, SelectError, Settings};
+use msccl_compiler::{CollectiveKind, DIRECT_RANKS, Form, Placement, Protocol, Schedule};
 use msccl_cost::{Estimate, Topology};
+use msccl_kernels::records::PAGE_ENTRIES;
 use std::sync::Arc;
 
-/// A schedule in one form and protocol.
-#[derive(Clone, Debug)]
-pub struct Candidate {
-    pub name: String,
-    /// A path, or `built-in`.
-    pub source: String,
-    pub schedule: Arc<Schedule>,
-    pub variant: Arc<Variant>,
-    pub protocol: Protocol,
-    /// For a direct candidate, the index in the menu of the staged one that runs in its place when
-    /// some rank's buffers cannot be reached.
-    pub fallback: Option<usize>,
-    estimate: Arc<Estimate>,
-}
-
-impl Candidate {
-    pub fn form(&self) -> Form {
-        self.variant.form()
-    }
-
-    /// What the cost model expects of a call whose larger buffer has `bytes`.
-    pub fn predicted_us(&self, bytes: u64) -> f64 {
-        self.estimate.time_us(bytes, self.protocol)
-    }
-}
-
-/// What one schedule brings to a comparison.
-#[derive(Clone)]
-pub(super) struct Offer {
-    pub name: String,
-    pub source: String,
-    pub standing: Standing,
-    /// At least one, with fallbacks counted from the first; or why there is none.
-    pub candidates: Result<Vec<Candidate>, String>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Standing {
-    /// Takes the calls of these sizes that no earlier file takes.
-    File(SizeRange),
-    /// Competes for the calls that are left.
-    Pool,
-}
+/// A transfer must fit one page of a GPU block, beside its own entry and its step's.
+const WIDEST_TRANSFER: u64 = PAGE_ENTRIES as u64 - 2;
 
 /// When the author's own blocks are a candidate.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -67,14 +28,38 @@ pub(super) struct Builder<'a> {
 }
 
 impl Builder<'_> {
-    /// The candidates of `schedule`, whose optimised forms serve all of `placements`. On a tie the
-    /// earlier one wins.
-    pub fn candidates(
+    /// All that the predictions for `recipe` depend on, where the fabric decides the topology.
+    pub fn key(&self, recipe: &Recipe) -> String {
+        let (fabric, settings) = (self.fabric, self.settings);
+        let protocols = settings.protocols(recipe.kind, &fabric.protocols());
+        let bound = (settings.form, settings.protocol);
+        format!("predictions {} {fabric:?} {protocols:?} {bound:?}", recipe.key())
+    }
+
+    /// The recipe for a user's schedule, or why it cannot serve the call.
+    pub fn recipe(&self, schedule: Arc<Schedule>) -> Result<Recipe, String> {
+        let (kind, placements) =
+            (schedule.header().shape.collective.kind(), self.placements_of(&schedule)?);
+        let (ranks, placement) = (self.fabric.ranks, self.placement);
+        Ok(Recipe { origin: Origin::Loaded(schedule), kind, ranks, placement, placements })
+    }
+
+    /// As [`Self::predict`] for a user's schedule, which may be of any size, without what does not fit.
+    pub fn predict_loaded(
         &self,
-        schedule: &Arc<Schedule>,
-        placements: &[Placement],
+        recipe: &Recipe,
+        schedule: &Schedule,
         written: Written,
-    ) -> Result<Vec<Candidate>, String> {
+    ) -> Result<Predictions, SelectError> {
+        if self.settings.form != Some(Form::Written) {
+            let accesses = Demands::of(schedule.proofs()[0].program()).accesses;
+            check_memory(&schedule.header().name, accesses)?;
+        }
+        Ok(self.predict(recipe, schedule, written).and_then(|it| self.without_misfits(it)))
+    }
+
+    /// Compiles each form of `schedule`, which is the recipe's. On a tie the earlier prediction wins.
+    pub fn predict(&self, recipe: &Recipe, schedule: &Schedule, written: Written) -> Predictions {
         let protocols = self.protocols(schedule)?;
         let (forms, last_resort): (&[Form], _) = match (self.settings.form, written) {
             (Some(Form::Written), Written::Never) | (Some(Form::Staged), _) => {
@@ -87,12 +72,12 @@ impl Builder<'_> {
         };
         let (mut candidates, mut obstacle) = (Vec::new(), None);
         for &form in forms {
-            if let Err(reason) = self.add(&mut candidates, schedule, form, placements, &protocols) {
+            if let Err(reason) = self.add(&mut candidates, recipe, schedule, form, &protocols) {
                 obstacle = obstacle.or(Some(reason));
             }
         }
         if candidates.is_empty() && last_resort {
-            self.add(&mut candidates, schedule, Form::Written, placements, &protocols)?;
+            self.add(&mut candidates, recipe, schedule, Form::Written, &protocols)?;
         }
         match obstacle {
             Some(reason) if candidates.is_empty() || self.settings.form.is_some() => Err(reason),
@@ -123,10 +108,10 @@ impl Builder<'_> {
 
     fn add(
         &self,
-        candidates: &mut Vec<Candidate>,
-        schedule: &Arc<Schedule>,
+        candidates: &mut Vec<Prediction>,
+        recipe: &Recipe,
+        schedule: &Schedule,
         form: Form,
-        placements: &[Placement],
         allowed: &[Protocol],
     ) -> Result<(), String> {
         let (header, source) = (schedule.header(), super::files::source_of(schedule));
@@ -142,16 +127,17 @@ impl Builder<'_> {
         {
             protocols = std::slice::from_ref(&header.protocol);
         }
-        let variant = Arc::new(self.variant(schedule, form, placements)?);
+        let variant = Arc::new(recipe.variant(schedule, form)?);
+        let demands = Demands::of(variant.program());
+        self.check_blocks(form, demands)?;
         let estimate = Arc::new(Estimate::new(&variant, self.topology));
-        candidates.extend(protocols.iter().map(|&protocol| Candidate {
-            name: header.name.clone(),
-            source: source.to_owned(),
-            schedule: Arc::clone(schedule),
-            variant: Arc::clone(&variant),
+        candidates.extend(protocols.iter().map(|&protocol| Prediction {
+            form,
             protocol,
             fallback,
-            estimate: Arc::clone(&estimate),
+            demands,
+            time: Time::Estimated(Arc::clone(&estimate)),
+            variant: Some(Arc::clone(&variant)),
         }));
         Ok(())
     }
@@ -166,34 +152,37 @@ impl Builder<'_> {
         }
     }
 
-    fn variant(
-        &self,
-        schedule: &Schedule,
-        form: Form,
-        placements: &[Placement],
-    ) -> Result<Variant, String> {
-        let variant = if form == Form::Written {
-            let proof = schedule.for_placement(self.placement);
-            Variant::written(proof.ok_or_else(|| serves_only(schedule))?)
-        } else {
-            // The same proof whatever this rank's placement, since its peers' may differ.
-            let proof = schedule.for_placement(placements[0]).unwrap_or(&schedule.proofs()[0]);
-            optimize(proof, form, placements)
-                .map_err(|faults| format!("it has no {form} form: {}", faults[0].message))?
-        };
-        let ranks = variant.program().ranks.iter();
-        let blocks = 1 + ranks.map(|rank| rank.blocks.len()).max().unwrap_or(0);
-        if blocks > self.fabric.blocks {
-            let resident = self.fabric.blocks;
+    fn check_blocks(&self, form: Form, demands: Demands) -> Result<(), String> {
+        // One more block greets the peers.
+        let (blocks, resident) = (1 + demands.blocks, self.fabric.blocks as u64);
+        if blocks > resident {
             return Err(format!(
                 "its {form} form needs {blocks} resident blocks on a rank, and {resident} fit"
             ));
         }
-        Ok(variant)
+        Ok(())
+    }
+
+    /// Leaves out what a GPU cannot hold. That takes hundreds of ranks, so it never leaves out a
+    /// direct form's fallback.
+    pub fn without_misfits(&self, predictions: Vec<Prediction>) -> Predictions {
+        let fits = |it: &Prediction| {
+            self.check_blocks(it.form, it.demands)?;
+            let width = it.demands.width;
+            if width > WIDEST_TRANSFER && !self.fabric.cpu && self.fabric.ranks > DIRECT_RANKS {
+                return Err(format!(
+                    "a transfer of it has {width} operands, and a GPU block holds {WIDEST_TRANSFER}"
+                ));
+            }
+            Ok(())
+        };
+        let obstacle = predictions.iter().find_map(|it| fits(it).err());
+        let left: Vec<_> = predictions.into_iter().filter(|it| fits(it).is_ok()).collect();
+        obstacle.filter(|_| left.is_empty()).map_or(Ok(left), Err)
     }
 
     /// The placements that one optimised program of a user's schedule should serve.
-    pub fn placements_of(&self, schedule: &Schedule) -> Result<Vec<Placement>, String> {
+    fn placements_of(&self, schedule: &Schedule) -> Result<Vec<Placement>, String> {
         let kind = schedule.header().shape.collective.kind();
         if kind.is_rooted() || schedule.proofs().len() == Placement::ALL.len() {
             Ok(self.widest_placements(kind))
@@ -211,6 +200,7 @@ impl Builder<'_> {
     }
 }
 
-fn serves_only(schedule: &Schedule) -> String {
-    format!("it serves only {} calls", schedule.proofs()[0].placement())
+/// For predictions that are kept, since a program can take a gigabyte.
+pub(super) fn without_programs(predictions: Vec<Prediction>) -> Vec<Prediction> {
+    predictions.into_iter().map(|it| Prediction { variant: None, ..it }).collect()
 }

@@ -1,0 +1,191 @@
+//! A schedule in one form and protocol: its predicted time, and how to compile it when it is chosen.
+
+use super::SelectError;
+use super::tuning::by_name;
+use crate::{LoadOptions, load};
+use msccl_compiler::{
+    CollectiveKind, Form, Placement, Program, Protocol, Schedule, Variant, memory, optimize,
+};
+use msccl_cost::{Estimate, Extrapolation};
+use serde::{Deserialize, Serialize};
+use std::sync::Arc;
+
+#[derive(Clone, Debug)]
+pub struct Candidate {
+    pub name: String,
+    /// A path, or `built-in`.
+    pub source: String,
+    pub protocol: Protocol,
+    /// For a direct candidate, the index of the staged one that runs in its place when some rank's
+    /// buffers cannot be reached.
+    pub fallback: Option<usize>,
+    prediction: Prediction,
+    recipe: Arc<Recipe>,
+}
+
+/// All that selection needs to know of a candidate. It is small, and is what the cache keeps.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct Prediction {
+    #[serde(with = "by_name")]
+    pub form: Form,
+    #[serde(with = "by_name")]
+    pub protocol: Protocol,
+    /// Counted from the schedule's first prediction.
+    pub fallback: Option<usize>,
+    pub demands: Demands,
+    pub time: Time,
+    /// The program, where it was compiled for the prediction and is worth keeping.
+    #[serde(skip)]
+    pub variant: Option<Arc<Variant>>,
+}
+
+/// A schedule's predictions, of which there is at least one, or why it cannot run.
+pub(super) type Predictions = Result<Vec<Prediction>, String>;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) enum Time {
+    Estimated(Arc<Estimate>),
+    Extrapolated(Arc<Extrapolation>),
+}
+
+/// What a program asks of the compiler and of a GPU.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub(super) struct Demands {
+    /// The chunks that all ranks read and write, which the time to compile it follows.
+    pub accesses: u64,
+    /// The most blocks on a rank, and the most operands in a transfer.
+    pub blocks: u64,
+    pub width: u64,
+}
+
+/// How to compile a schedule's candidates for one kind of call.
+#[derive(Debug)]
+pub(super) struct Recipe {
+    pub origin: Origin,
+    pub kind: CollectiveKind,
+    pub ranks: usize,
+    /// The call's placement, and all that the optimised forms serve.
+    pub placement: Placement,
+    pub placements: Vec<Placement>,
+}
+
+#[derive(Debug)]
+pub(super) enum Origin {
+    BuiltIn(&'static str, LoadOptions),
+    Loaded(Arc<Schedule>),
+}
+
+impl Candidate {
+    pub(super) fn new(name: &str, source: &str, recipe: &Arc<Recipe>, it: &Prediction) -> Self {
+        Candidate {
+            name: name.to_owned(),
+            source: source.to_owned(),
+            protocol: it.protocol,
+            fallback: it.fallback,
+            prediction: it.clone(),
+            recipe: Arc::clone(recipe),
+        }
+    }
+
+    pub fn form(&self) -> Form {
+        self.prediction.form
+    }
+
+    /// What the cost model expects of a call whose larger buffer has `bytes`.
+    pub fn predicted_us(&self, bytes: u64) -> f64 {
+        match &self.prediction.time {
+            Time::Estimated(estimate) => estimate.time_us(bytes, self.protocol),
+            Time::Extrapolated(extrapolation) => extrapolation.time_us(bytes, self.protocol),
+        }
+    }
+
+    /// Whether the prediction comes from the schedule's programs for smaller machines.
+    pub fn is_extrapolated(&self) -> bool {
+        matches!(self.prediction.time, Time::Extrapolated(_))
+    }
+
+    /// The collective and the number of ranks.
+    pub(super) fn call(&self) -> (CollectiveKind, usize) {
+        (self.recipe.kind, self.recipe.ranks)
+    }
+
+    /// Compiles a built-in, each time that it is asked.
+    pub fn schedule(&self) -> Result<Arc<Schedule>, SelectError> {
+        self.recipe.schedule().map_err(|reason| self.cannot_compile(&reason))
+    }
+
+    /// The program that runs. Most candidates never do, so it is compiled only now, and not kept.
+    pub fn variant(&self) -> Result<Arc<Variant>, SelectError> {
+        if let Some(variant) = &self.prediction.variant {
+            return Ok(Arc::clone(variant));
+        }
+        check_memory(&self.name, self.prediction.demands.accesses)?;
+        let variant = self.recipe.variant(&*self.schedule()?, self.form());
+        variant.map(Arc::new).map_err(|reason| self.cannot_compile(&reason))
+    }
+
+    /// Equal for two candidates only if [`Self::variant`] and the protocol are.
+    pub fn key(&self) -> String {
+        format!("{} {} {}", self.recipe.key(), self.form(), self.protocol)
+    }
+
+    fn cannot_compile(&self, reason: &str) -> SelectError {
+        let (name, ranks) = (&self.name, self.recipe.ranks);
+        SelectError::Compile(format!("cannot compile `{name}` for {ranks} ranks: {reason}"))
+    }
+}
+
+/// Memory differs between hosts, so a lack of it is an error, and never a reason to choose another.
+pub(super) fn check_memory(name: &str, accesses: u64) -> Result<(), SelectError> {
+    memory::check(name, accesses * memory::BYTES_TO_PREPARE)
+        .map_err(|fault| SelectError::Compile(fault.to_string()))
+}
+
+impl Recipe {
+    pub fn key(&self) -> String {
+        let origin = match &self.origin {
+            Origin::BuiltIn(name, options) => format!("{name} {options:?}"),
+            Origin::Loaded(schedule) => {
+                format!("{:?} {:016x}", schedule.header().name, super::files::digest(schedule))
+            }
+        };
+        format!("{origin} {} {:?}", self.placement, self.placements)
+    }
+
+    pub fn schedule(&self) -> Result<Arc<Schedule>, String> {
+        match &self.origin {
+            Origin::Loaded(schedule) => Ok(Arc::clone(schedule)),
+            Origin::BuiltIn(name, options) => {
+                load(name, options).map(|it| Arc::new(it.schedule)).map_err(|it| it.to_string())
+            }
+        }
+    }
+
+    pub fn variant(&self, schedule: &Schedule, form: Form) -> Result<Variant, String> {
+        if form == Form::Written {
+            let proof = schedule.for_placement(self.placement);
+            return Ok(Variant::written(proof.ok_or_else(|| serves_only(schedule))?));
+        }
+        // The same proof whatever this rank's placement, since its peers' may differ.
+        let proof = schedule.for_placement(self.placements[0]).unwrap_or(&schedule.proofs()[0]);
+        optimize(proof, form, &self.placements)
+            .map_err(|faults| format!("it has no {form} form: {}", faults[0]))
+    }
+}
+
+pub(super) fn serves_only(schedule: &Schedule) -> String {
+    format!("it serves only {} calls", schedule.proofs()[0].placement())
+}
+
+impl Demands {
+    pub fn of(program: &Program) -> Self {
+        let blocks = program.ranks.iter().map(|rank| rank.blocks.len() as u64).max();
+        let mut demands = Demands { blocks: blocks.unwrap_or(0), ..Demands::default() };
+        for transfer in program.steps().flat_map(|(_, step)| &step.transfers) {
+            let width = (transfer.sources.len() + transfer.destinations.len()) as u64;
+            demands.accesses += width * u64::from(transfer.count);
+            demands.width = demands.width.max(width);
+        }
+        demands
+    }
+}
