@@ -21,7 +21,7 @@ type Slot = Arc<Mutex<Option<Arc<dyn Any + Send + Sync>>>>;
 
 /// The value for `key`, from this process, from the disk, or from `make`. While one thread or process
 /// makes it, the others wait. An error is not kept. `ranks` is the size of the communicator.
-pub fn shared<T, E>(
+pub(crate) fn shared<T, E>(
     key: &str,
     ranks: usize,
     make: impl FnOnce() -> Result<T, E>,

@@ -1,7 +1,7 @@
 //! Built-in schedules, the loading of users' schedules, and selection among them.
 
 mod builtins;
-pub mod cache;
+mod cache;
 mod load;
 mod select;
 mod source;
@@ -12,7 +12,7 @@ pub use load::{
 };
 pub use msccl_dsl::Argument;
 pub use select::{
-    Candidate, Explanation, Fabric, Menu, Reach, ScheduleFile, SelectError, Selector, Settings,
-    TuningBuilder, TuningTable, Verdict, read_text, read_text_within,
+    Candidate, Encoded, Explanation, Fabric, Menu, Reach, ScheduleFile, SelectError, Selector,
+    Settings, TuningBuilder, TuningTable, Verdict, read_text, read_text_within,
 };
 pub use source::{import, libraries};

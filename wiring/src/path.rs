@@ -81,6 +81,12 @@ impl Paths {
         }
     }
 
+    /// The ranks that share a host with `rank`, itself included, in order.
+    pub fn on_host_of(&self, rank: Rank) -> impl Iterator<Item = Rank> {
+        let host = self.hosts[rank.index()];
+        (0..self.hosts.len()).filter(move |&it| self.hosts[it] == host).map(Rank::new)
+    }
+
     /// Whether some two ranks have a path of which `holds` is true.
     pub fn any(&self, holds: impl Fn(Path) -> bool) -> bool {
         let several = self.hosts.iter().any(|&host| host != self.hosts[0]);

@@ -59,7 +59,7 @@ pub(super) struct Demands {
 }
 
 /// How to compile a schedule's candidates for one kind of call.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(super) struct Recipe {
     pub origin: Origin,
     pub kind: CollectiveKind,
@@ -69,7 +69,7 @@ pub(super) struct Recipe {
     pub placements: Vec<Placement>,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(super) enum Origin {
     BuiltIn(&'static str, LoadOptions),
     Loaded(Arc<Schedule>),
@@ -124,9 +124,19 @@ impl Candidate {
         variant.map(Arc::new).map_err(|reason| self.cannot_compile(&reason))
     }
 
-    /// Equal for two candidates only if [`Self::variant`] and the protocol are.
-    pub fn key(&self) -> String {
-        format!("{} {} {}", self.recipe.key(), self.form(), self.protocol)
+    /// For a written form, the staged one of the same program, which serves every count and op.
+    #[must_use]
+    pub fn substitute(&self) -> Candidate {
+        let recipe =
+            Recipe { placements: vec![self.recipe.placement], ..Recipe::clone(&self.recipe) };
+        let prediction =
+            Prediction { form: Form::Staged, variant: None, ..self.prediction.clone() };
+        Candidate { prediction, recipe: Arc::new(recipe), ..self.clone() }
+    }
+
+    /// Equal for two candidates only if [`Self::variant`] is.
+    pub(super) fn key(&self) -> String {
+        format!("{} {}", self.recipe.key(), self.form())
     }
 
     fn cannot_compile(&self, reason: &str) -> SelectError {

@@ -13,6 +13,7 @@ mod builtins;
 mod candidate;
 mod comparison;
 mod config;
+mod encoded;
 mod explain;
 mod fabric;
 mod files;
@@ -24,6 +25,7 @@ mod settings;
 mod tuning;
 
 pub use candidate::Candidate;
+pub use encoded::Encoded;
 pub use explain::{Explanation, Verdict};
 pub use fabric::Fabric;
 pub use files::ScheduleFile;

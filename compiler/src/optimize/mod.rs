@@ -21,7 +21,7 @@ mod schedule;
 
 pub use routes::{Hop, Origin, Routes};
 
-use crate::{Code, Diagnostic, Placement, Program, Shape, Verified, verify};
+use crate::{Code, Diagnostic, Placement, Program, Shape, Verified, parallel, verify};
 use authors::Authors;
 use graph::Graph;
 use std::fmt;
@@ -29,6 +29,9 @@ use std::sync::Arc;
 
 /// The most ranks for which there is a direct form.
 pub const DIRECT_RANKS: usize = 64;
+
+/// From here on, proving a placement takes far longer than starting a thread.
+const NODES_WORTH_A_THREAD: usize = 1 << 14;
 
 /// How a program moves its bytes.
 #[derive(
@@ -139,15 +142,20 @@ pub fn optimize(
     let program =
         Arc::new(Program { header, placements: placements.to_vec(), ranks, attributions });
 
-    let mut proofs = Vec::new();
-    for &placement in placements {
+    let prove = |&placement: &Placement| {
         let rewritten = verify(Arc::clone(&program), placement)?;
-        let replayed = graph.replay(&rewritten, grain);
-        if !outputs.iter().all(|output| replayed.binary_search(output).is_ok()) {
+        let mut replayed = graph.clone().replay(&rewritten, grain).into_iter();
+        // Both lists are in order of slot. In place, the replay also has the outputs that stay inputs.
+        if !outputs.iter().all(|output| replayed.any(|it| it == *output)) {
             let message = "the optimiser changed a result; this is a fault in msccl";
             return Err(vec![Diagnostic::error(Code::WrongResult, message)]);
         }
-        proofs.push(rewritten);
-    }
+        Ok(rewritten)
+    };
+    let proofs = if graph.nodes.len() < NODES_WORTH_A_THREAD {
+        placements.iter().map(prove).collect::<Result<_, _>>()?
+    } else {
+        parallel::map(placements, prove).into_iter().collect::<Result<_, _>>()?
+    };
     Ok(Variant { proofs, form, grain })
 }

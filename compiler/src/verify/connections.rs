@@ -6,8 +6,9 @@
 
 use super::graph::{Node, Steps};
 use super::report::{Report, counted};
-use crate::{Channel, Code, Diagnostic, Operand, Rank};
+use crate::{Channel, Code, Diagnostic, Operand, Rank, StepRef};
 use std::fmt;
+use std::ops::Range;
 
 #[derive(Clone, Copy, Default)]
 pub(super) struct Message {
@@ -27,7 +28,39 @@ pub(super) struct Messages {
     first_received: Vec<u32>,
 }
 
+/// Which receive takes which send, kept with a proof so that no later pass matches them again.
+#[derive(Debug)]
+pub(crate) struct Matching {
+    /// By rank, its first block; and by block, its first step.
+    first_block: Vec<u32>,
+    first_node: Vec<Node>,
+    first_sent: Vec<u32>,
+    received: Vec<u32>,
+    first_received: Vec<u32>,
+}
+
+impl Matching {
+    pub fn len(&self) -> usize {
+        self.received.len()
+    }
+
+    /// The numbers of the messages that a step sends, and of those that it receives, each in the
+    /// order of its transfers and operands.
+    pub fn of(&self, at: StepRef) -> (Range<usize>, impl Iterator<Item = usize>) {
+        let block = self.first_block[at.rank.index()] as usize + at.block.index();
+        let node = (self.first_node[block] + at.step) as usize;
+        let range = |firsts: &[u32]| firsts[node] as usize..firsts[node + 1] as usize;
+        let received = self.received[range(&self.first_received)].iter();
+        (range(&self.first_sent), received.map(|&number| number as usize))
+    }
+}
+
 impl Messages {
+    pub fn into_matching(self, first_block: Vec<u32>, first_node: Vec<Node>) -> Matching {
+        let Messages { first_sent, received, first_received, .. } = self;
+        Matching { first_block, first_node, first_sent, received, first_received }
+    }
+
     /// Gives `None` if it reported a fault.
     pub fn pair(steps: &Steps<'_>, report: &mut Report) -> Option<Self> {
         let (sends, first_sent) = collect(steps, Side::Send);
@@ -63,7 +96,7 @@ impl Messages {
         self.connections += 1;
     }
 
-    pub fn sent_by(&self, node: Node) -> std::ops::Range<usize> {
+    pub fn sent_by(&self, node: Node) -> Range<usize> {
         self.first_sent[node as usize] as usize..self.first_sent[node as usize + 1] as usize
     }
 

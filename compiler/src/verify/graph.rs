@@ -4,7 +4,7 @@
 //! a step, and to those that receive from it. Nothing leads from a receiver back to its sender: a
 //! send ends whether or not its message is taken, and a full FIFO promises no order.
 
-use super::connections::Messages;
+use super::connections::{Matching, Messages};
 use super::report::{Report, Site};
 use crate::{Program, Span, Step, StepRef};
 use std::ops::{Deref, Range};
@@ -124,6 +124,10 @@ impl<'p> Graph<'p> {
         (0..steps.len()).for_each(|node| first_waiter[node + 1] += first_waiter[node]);
         let waiters = waits.iter().map(|&(_, waiter)| waiter).collect();
         Some(Graph { steps, messages, waiters, first_waiter })
+    }
+
+    pub fn into_matching(self) -> Matching {
+        self.messages.into_matching(self.steps.first_block, self.steps.first_node)
     }
 
     pub fn waiters(&self, node: Node) -> &[Node] {

@@ -25,6 +25,7 @@ mod sums;
 mod values;
 
 use crate::{Collective, Diagnostic, Placement, Program, StepRef};
+use connections::Matching;
 use graph::Graph;
 use memory::Memory;
 use report::Report;
@@ -38,6 +39,7 @@ pub struct Verified {
     order: Arc<[StepRef]>,
     implied_waits: Arc<[(StepRef, StepRef)]>,
     implied_peer_waits: Arc<[(StepRef, StepRef)]>,
+    messages: Arc<Matching>,
     writes_input: bool,
     fifo_depth: OnceLock<u32>,
 }
@@ -68,6 +70,10 @@ impl Verified {
     /// a program with both messages and operands on peers has any.
     pub fn implied_peer_waits(&self) -> &[(StepRef, StepRef)] {
         &self.implied_peer_waits
+    }
+
+    pub(crate) fn messages(&self) -> &Matching {
+        &self.messages
     }
 
     /// False for a custom collective without a postcondition, which gets every other check.
@@ -138,6 +144,7 @@ fn prove(program: &Arc<Program>, placement: Placement, report: &mut Report) -> O
         implied_peer_waits: remote.into(),
         writes_input: accesses.writes_input,
         fifo_depth: OnceLock::new(),
+        messages: Arc::new(graph.into_matching()),
     })
 }
 

@@ -1,12 +1,11 @@
 //! From a call to the arguments of its launch, and what the log says of that.
 
-use super::control::Control;
 use super::cut::{Cuts, Request};
 use super::launcher::{Routing, Work};
 use super::programs::{Key, Programs};
 use super::{Communicator, State};
 use crate::operation::Call;
-use crate::{Address, Error, ReduceOp, Result, Scalar};
+use crate::{Error, ReduceOp, Result, Scalar};
 use msccl_algorithms::{Menu, Reach};
 use msccl_base::lock;
 use msccl_compiler::{Form, Protocol, Rank};
@@ -14,18 +13,14 @@ use msccl_devices::DeviceInternals;
 use msccl_kernels::Routine;
 use msccl_kernels::arithmetic::nearest;
 use msccl_kernels::records::*;
-use msccl_wiring::{Connection, Executable};
+use msccl_wiring::Connection;
 use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
-/// The programs of one kind of call, with this rank's part of each on its device.
+/// What a rank keeps for one kind of call.
 pub(super) struct Prepared {
-    pub programs: Arc<Programs>,
-    pub executables: Vec<Arc<Executable>>,
-    pub addresses: Vec<Address>,
+    programs: Programs,
     cuts: Cuts,
-    /// For each program, whether the log has shown it or will not.
-    logged: Vec<bool>,
 }
 
 /// What a call ran.
@@ -48,10 +43,8 @@ impl std::fmt::Display for Choice {
 
 impl Prepared {
     fn choice(&self, program: usize) -> Choice {
-        let Programs { menu, substitutes, .. } = &*self.programs;
-        let candidate = substitutes.iter().position(|&it| it == Some(program)).unwrap_or(program);
-        let executable = &self.executables[program];
-        let candidate = &menu.candidates()[candidate];
+        let (candidate, executable) =
+            (self.programs.candidate(program), &self.programs[program].executable);
         Choice {
             algorithm: candidate.name.clone(),
             source: candidate.source.clone(),
@@ -84,7 +77,7 @@ impl Communicator {
         };
         let prepared = match state.prepared.entry(key) {
             Entry::Occupied(entry) => entry.into_mut(),
-            Entry::Vacant(entry) => entry.insert(self.upload(&mut state.control, key, call)?),
+            Entry::Vacant(entry) => entry.insert(self.prepare_kind(key, call)?),
         };
         let reach = match &state.windows {
             // A peer that read our input would need our scalar too.
@@ -98,8 +91,14 @@ impl Communicator {
             Some(place) => place,
             None => {
                 let (means, may_withhold) =
-                    ((&mut state.launcher, &state.control), state.windows.is_some());
-                let cut = self.cut(means, prepared, (call, placement), request, may_withhold)?;
+                    ((&mut state.launcher, &mut state.control), state.windows.is_some());
+                let cut = self.cut(
+                    means,
+                    &mut prepared.programs,
+                    (call, placement),
+                    request,
+                    may_withhold,
+                )?;
                 prepared.cuts.keep(request, cut)
             }
         };
@@ -114,14 +113,9 @@ impl Communicator {
         {
             windows.offer(self, &mut state.control, call, &mut launch)?;
         }
-        if self.options.trace {
-            let variant = |index: usize| &prepared.programs.checked[index].wired().variant;
-            state.tracer.arm(
-                &self.device,
-                &mut launch,
-                variant(cut.program),
-                cut.fallback.map(variant),
-            )?;
+        if let Some(variant) = &prepared.programs[cut.program].variant {
+            let fallback = cut.fallback.and_then(|index| prepared.programs[index].variant.as_ref());
+            state.tracer.arm(&self.device, &mut launch, variant, fallback)?;
         }
 
         let (chosen, remark) = match cut.fallback {
@@ -135,7 +129,7 @@ impl Communicator {
             None => (cut.program, "; its written form cannot serve this count or op"),
         };
         state.last_choice = Some((key, chosen));
-        if !std::mem::replace(&mut prepared.logged[chosen], true) {
+        if !std::mem::replace(&mut prepared.programs[chosen].logged, true) {
             self.log_choice(&prepared.choice(chosen), key, call, remark);
         }
         Ok((cut.routing, launch))
@@ -165,22 +159,14 @@ impl Communicator {
 
     /// For the first call of its kind.
     #[cold]
-    fn upload(&self, control: &mut Control, key: Key, call: &Call) -> Result<Prepared> {
-        let programs = self.team.programs(key, || self.programs(key, call))?;
-        let encode =
-            |checked: &msccl_wiring::Checked| Arc::new(checked.encode(Rank::new(self.rank)));
-        let executables: Vec<_> = programs.checked.iter().map(encode).collect();
-        let mut addresses = Vec::new();
-        for executable in &executables {
-            let pages = control.store(&executable.place(&self.layout, &self.arenas))?;
-            self.network.iter().for_each(|network| network.learn(pages, Arc::clone(executable)));
-            addresses.push(pages);
-        }
-        let logged = vec![!self.options.log.shows_info(); addresses.len()];
-        Ok(Prepared { programs, executables, addresses, cuts: Cuts::new(), logged })
+    fn prepare_kind(&self, key: Key, call: &Call) -> Result<Prepared> {
+        let menu = self.team.menu(key, || self.menu(key, call))?;
+        menu.warning().iter().for_each(|line| self.options.log.warn(self.rank, line));
+        menu.passed_over().iter().for_each(|line| self.options.log.info(self.rank, line));
+        Ok(Prepared { programs: Programs::new(menu), cuts: Cuts::new() })
     }
 
-    fn programs(&self, key: Key, call: &Call) -> Result<Programs> {
+    fn menu(&self, key: Key, call: &Call) -> Result<Arc<Menu>> {
         let menu = match &call.algorithm {
             Some(algorithm) => algorithm.menu.clone().map(Ok).unwrap_or_else(|| {
                 let schedule = Arc::clone(&algorithm.schedule);
@@ -188,7 +174,7 @@ impl Communicator {
             }),
             None => self.selector.menu(key.kind, Rank::new(key.root), key.placement).map(Arc::new),
         };
-        Programs::new(menu.map_err(Error::usage)?, self.budget.is_none(), &self.paths)
+        menu.map_err(Error::usage)
     }
 
     fn log_choice(&self, choice: &Choice, key: Key, call: &Call, remark: &str) {

@@ -1,10 +1,10 @@
 //! What a call's size, type and op decide: its program, its geometry and the ranks' signature.
 
 use super::Communicator;
-use super::collective::Prepared;
 use super::control::Control;
 use super::fault::{COUNT_BITS, COUNT_MASK};
 use super::launcher::{Launcher, Routing};
+use super::programs::Programs;
 use crate::network::LEAST_ZERO_COPY_BYTES;
 use crate::operation::Call;
 use crate::{DataType, Error, Result};
@@ -73,16 +73,25 @@ impl Communicator {
     /// `may_withhold` says that some rank's buffers may be out of its peers' reach.
     pub(super) fn cut(
         &self,
-        (launcher, control): (&mut Launcher, &Control),
-        prepared: &Prepared,
+        (launcher, control): (&mut Launcher, &mut Control),
+        programs: &mut Programs,
         (call, placement): (&Call, Placement),
         Request { combine, reach, .. }: Request,
         may_withhold: bool,
     ) -> Result<Cut> {
-        let (menu, executables) = (&prepared.programs.menu, &prepared.executables);
-        let candidate = menu.choose(call.bytes(self.ranks), reach).map_err(Error::usage)?;
-        let (program, chunking) = choose_program(prepared, candidate, call, combine)?;
-        let (executable, chunk_bytes) = (&*executables[program], chunking.chunk_bytes);
+        let candidate =
+            programs.menu.choose(call.bytes(self.ranks), reach).map_err(Error::usage)?;
+        programs.load(candidate, self, control)?;
+        let substitute = programs[candidate].substitute;
+        let serves = serves(&programs[candidate].executable, call, combine)?;
+        let program = substitute.filter(|_| !serves).unwrap_or(candidate);
+        let fallback = programs.candidate(candidate).fallback.filter(|_| may_withhold);
+        for index in fallback.into_iter().chain([program]) {
+            programs.load(index, self, control)?;
+        }
+        let executable = &*programs[program].executable;
+        let chunking = executable.chunking(call.count as u64, call.dtype.size() as u64);
+        let chunk_bytes = chunking.chunk_bytes;
         let (footprint, capacity) = (executable.footprint, self.layout.capacity(self.budget));
 
         let mut launch = self.blank_launch(control, call, combine, chunking, executable);
@@ -94,24 +103,25 @@ impl Communicator {
         {
             launch.flags |= LAUNCH_ZERO_COPY;
         }
-        let mut fallback = None;
         if executable.form == Form::Direct {
             launch.flags |= LAUNCH_DIRECT | LAUNCH_OFFERS_BUFFERS;
-            fallback = menu.candidates()[candidate].fallback.filter(|_| may_withhold);
         }
         if self.budget.is_some_and(|it| footprint.streams(chunk_bytes, &it)) {
             launch.flags |= LAUNCH_STREAMS;
         }
         let unfit = |reason: Unfit| Error::usage(format!("`{}` {reason}", executable.name));
         let (threads, mut slices) = footprint.grid(chunk_bytes, &capacity).map_err(unfit)?;
-        if let Some(fallback) = fallback.map(|index| executables[index].footprint) {
+        if let Some(fallback) = fallback.map(|index| programs[index].executable.footprint) {
             fallback.grid(chunk_bytes, &capacity).map_err(unfit)?;
             slices = slices.min(fallback.most_slices(&capacity).map_err(unfit)?);
         }
         let tiling = |index: usize| {
-            let tiles =
-                executables[index].footprint.tiles(chunk_bytes, (threads, slices), &capacity);
-            executables[index].tiling(prepared.addresses[index], tiles)
+            let tiles = programs[index].executable.footprint.tiles(
+                chunk_bytes,
+                (threads, slices),
+                &capacity,
+            );
+            programs[index].executable.tiling(programs[index].pages, tiles)
         };
         (launch.first, launch.second) = (tiling(program), fallback.map(tiling).unwrap_or_default());
 
@@ -160,17 +170,9 @@ impl Communicator {
     }
 }
 
-/// The candidate's own program, or its substitute.
-fn choose_program(
-    prepared: &Prepared,
-    candidate: usize,
-    call: &Call,
-    combine: Combine,
-) -> Result<(usize, Chunking)> {
-    let cut = |index: usize| {
-        prepared.executables[index].chunking(call.count as u64, call.dtype.size() as u64)
-    };
-    let (own, chunking) = (&prepared.executables[candidate], cut(candidate));
+/// Whether a program can serve the call without a substitute. Fails if not even one could.
+fn serves(own: &Executable, call: &Call, combine: Combine) -> Result<bool> {
+    let chunking = own.chunking(call.count as u64, call.dtype.size() as u64);
     if call.kind == CollectiveKind::Custom && chunking.ragged {
         return Err(Error::argument(format!(
             "`{}` is a custom collective of {} chunks, so its count must be a multiple of that, not {}",
@@ -188,8 +190,5 @@ fn choose_program(
     let unfit = (chunking.ragged && !own.values.keep_positions)
         || (chunking.moves_borders && call.dtype.is_float())
         || (combine == Combine::ScaledSum && !own.values.outputs_written);
-    Ok(match prepared.programs.substitutes[candidate].filter(|_| unfit) {
-        Some(substitute) => (substitute, cut(substitute)),
-        None => (candidate, chunking),
-    })
+    Ok(!unfit)
 }

@@ -1,9 +1,11 @@
-//! The checked programs of everything that one kind of call may run.
+//! The programs that one kind of call has run so far, with this rank's part of each on its device.
 
-use crate::{Error, Result};
-use msccl_algorithms::Menu;
-use msccl_compiler::{CollectiveKind, Form, Placement, Protocol, Variant, optimize};
-use msccl_wiring::{Checked, Paths, check, wire};
+use super::Communicator;
+use super::control::Control;
+use crate::{Address, Error, Result};
+use msccl_algorithms::{Candidate, Encoded, Menu};
+use msccl_compiler::{CollectiveKind, Form, Placement, Protocol, Rank, Variant};
+use msccl_wiring::Executable;
 use std::sync::Arc;
 
 /// A kind of call.
@@ -17,35 +19,63 @@ pub(super) struct Key {
 
 pub(super) struct Programs {
     pub menu: Arc<Menu>,
-    /// One for each candidate, and then the substitutes.
-    pub checked: Vec<Checked>,
-    /// For each candidate, the staged program that runs if a call is one that its written form
-    /// cannot serve.
-    pub substitutes: Vec<Option<usize>>,
+    /// A place for each candidate, and then one for each candidate's substitute.
+    loaded: Vec<Option<Program>>,
+}
+
+pub(super) struct Program {
+    pub executable: Arc<Executable>,
+    pub pages: Address,
+    /// The staged program that runs if a call is one that this written one cannot serve.
+    pub substitute: Option<usize>,
+    /// The whole program, which only the tracer needs.
+    pub variant: Option<Arc<Variant>>,
+    /// Whether the log has shown it, or will not.
+    pub logged: bool,
 }
 
 impl Programs {
-    pub fn new(menu: Arc<Menu>, cpu: bool, paths: &Paths) -> Result<Self> {
-        let build = |variant: &Arc<Variant>, protocol| {
-            let wired = wire(variant, if cpu { Protocol::Simple } else { protocol }, paths);
-            let name = &variant.program().header.name;
-            check(wired).map_err(|fault| Error::usage(format!("`{name}` cannot run: {fault}")))
-        };
-        let candidates = menu.candidates();
-        let checked = candidates.iter().map(|it| build(&it.variant, it.protocol));
-        let mut checked = checked.collect::<Result<Vec<_>>>()?;
-        let mut substitutes = Vec::new();
-        for (index, candidate) in candidates.iter().enumerate() {
-            let wanting =
-                candidate.form() == Form::Written && !checked[index].wired().serves_every_call();
-            substitutes.push(wanting.then_some(checked.len()));
-            if wanting {
-                let proof = &candidate.variant.proofs()[0];
-                let staged = optimize(proof, Form::Staged, &[proof.placement()])
-                    .map_err(|faults| Error::usage(&faults[0]))?;
-                checked.push(build(&Arc::new(staged), candidate.protocol)?);
-            }
+    pub fn new(menu: Arc<Menu>) -> Self {
+        Programs { loaded: (0..2 * menu.candidates().len()).map(|_| None).collect(), menu }
+    }
+
+    /// The candidate that a program is of, or stands in for.
+    pub fn candidate(&self, index: usize) -> &Candidate {
+        &self.menu.candidates()[index % self.menu.candidates().len()]
+    }
+
+    /// Puts a program on the device, unless it is there. Only now is it compiled.
+    pub fn load(&mut self, index: usize, comm: &Communicator, control: &mut Control) -> Result<()> {
+        if self.loaded[index].is_some() {
+            return Ok(());
         }
-        Ok(Programs { menu, checked, substitutes })
+        let (own, count) = (self.candidate(index), self.menu.candidates().len());
+        let candidate = if index < count { own.clone() } else { own.substitute() };
+        let protocol = if comm.budget.is_none() { Protocol::Simple } else { candidate.protocol };
+        let Encoded { executable, serves_every_call } =
+            candidate.encode(Rank::new(comm.rank), protocol, &comm.paths).map_err(Error::usage)?;
+        let variant =
+            comm.options.trace.then(|| candidate.variant()).transpose().map_err(Error::usage)?;
+        let pages = control.store(&executable.place(&comm.layout, &comm.arenas))?;
+        comm.network.iter().for_each(|network| network.learn(pages, Arc::clone(&executable)));
+        let substitute =
+            (executable.form == Form::Written && !serves_every_call).then_some(count + index);
+        let logged = !comm.options.log.shows_info();
+        self.loaded[index] = Some(Program { executable, pages, substitute, variant, logged });
+        Ok(())
+    }
+}
+
+impl std::ops::Index<usize> for Programs {
+    type Output = Program;
+
+    fn index(&self, index: usize) -> &Program {
+        self.loaded[index].as_ref().expect("a cut loads the programs that it names")
+    }
+}
+
+impl std::ops::IndexMut<usize> for Programs {
+    fn index_mut(&mut self, index: usize) -> &mut Program {
+        self.loaded[index].as_mut().expect("a cut loads the programs that it names")
     }
 }

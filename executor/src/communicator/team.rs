@@ -1,7 +1,8 @@
 //! What the ranks of one communicator share when they are in one process.
 
-use super::programs::{Key, Programs};
+use super::programs::Key;
 use crate::{Buffer, Result};
+use msccl_algorithms::Menu;
 use msccl_base::lock;
 use rustc_hash::FxHashMap;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -15,7 +16,7 @@ pub(super) struct Team {
     nonce: u64,
     /// A peer may still store a flag in the arena of a rank that is gone, so all are freed together.
     arenas: Mutex<Vec<Buffer>>,
-    programs: Mutex<FxHashMap<Key, Arc<Programs>>>,
+    menus: Mutex<FxHashMap<Key, Arc<Menu>>>,
     launches: Vec<Counter>,
 }
 
@@ -30,7 +31,7 @@ impl Team {
                 let team = Arc::new(Team {
                     nonce,
                     arenas: Mutex::default(),
-                    programs: Mutex::default(),
+                    menus: Mutex::default(),
                     launches,
                 });
                 teams.push(Arc::downgrade(&team));
@@ -44,18 +45,14 @@ impl Team {
     }
 
     /// The first rank to ask builds it for all.
-    pub fn programs(
-        &self,
-        key: Key,
-        build: impl FnOnce() -> Result<Programs>,
-    ) -> Result<Arc<Programs>> {
-        let mut built = lock(&self.programs);
-        if let Some(programs) = built.get(&key) {
-            return Ok(Arc::clone(programs));
+    pub fn menu(&self, key: Key, build: impl FnOnce() -> Result<Arc<Menu>>) -> Result<Arc<Menu>> {
+        let mut built = lock(&self.menus);
+        if let Some(menu) = built.get(&key) {
+            return Ok(Arc::clone(menu));
         }
-        let programs = Arc::new(build()?);
-        built.insert(key, Arc::clone(&programs));
-        Ok(programs)
+        let menu = build()?;
+        built.insert(key, Arc::clone(&menu));
+        Ok(menu)
     }
 
     pub fn count_launch(&self, rank: usize) {
