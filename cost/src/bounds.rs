@@ -3,8 +3,10 @@
 use crate::Topology;
 use crate::workload::buffer_chunks;
 use msccl_compiler::{Collective, Placement, Rank, Shape};
-use msccl_topology::us_per_byte;
-use std::ops::Range;
+use msccl_topology::{Cut, Cuts, us_per_byte};
+
+/// The GPUs that the name of a cut lists.
+const NAMED_GPUS: usize = 8;
 
 #[derive(Clone, Debug)]
 pub struct Bounds {
@@ -13,7 +15,7 @@ pub struct Bounds {
     /// The bytes that must cross the narrowest place, at its full rate.
     pub bandwidth_us: f64,
     /// That place.
-    pub bottleneck: &'static str,
+    pub bottleneck: String,
 }
 
 /// `None` for a custom collective. `bytes` is that of the larger buffer.
@@ -26,20 +28,10 @@ pub fn lower_bounds(
     if matches!(shape.collective, Collective::Custom(_)) {
         return None;
     }
-    let graph = topology.graph();
-    let gpu_rate =
-        |gpu: usize| graph.edges(topology.gpus()[gpu]).map(|it| it.weight().gb_per_s).sum();
-    let from_network = (graph.raw_edges().iter())
-        .filter(|it| graph[it.source()].node.is_none() && graph[it.target()].node.is_some());
-    let node_rate =
-        from_network.map(|it| it.weight.gb_per_s).sum::<f64>() / topology.nodes() as f64;
-    let node_ranks = topology.ranks() / topology.nodes();
-    let cuts = [
-        (cut_us_per_byte(shape, topology.ranks_per_gpu(), gpu_rate), "a GPU's links"),
-        (cut_us_per_byte(shape, node_ranks, |_| node_rate), "a node's NICs"),
-        (memory_us_per_byte(shape, placement, topology, bytes), "a GPU's memory"),
-    ];
-    let (us_per_byte, bottleneck) = cuts.into_iter().max_by(|a, b| a.0.total_cmp(&b.0))?;
+    let memory = (memory_us_per_byte(shape, placement, topology, bytes), "a GPU's memory".into());
+    // Of places that are equally narrow but for rounding, the first has the plainest name.
+    let narrower = |a: Limit, b: Limit| if b.0 > a.0 * (1.0 + 1e-9) { b } else { a };
+    let (us_per_byte, bottleneck) = link_limits(shape, topology).into_iter().fold(memory, narrower);
     let (latency_us, bandwidth_us) = (latency_us(shape, topology), us_per_byte * bytes as f64);
     Some(Bounds { latency_us, bandwidth_us, bottleneck })
 }
@@ -53,30 +45,68 @@ fn latency_us(shape: &Shape, topology: &Topology) -> f64 {
     topology.parameters.launch_us + hop_us
 }
 
-/// For the ranks cut in groups of `size`, where `rate` gives what can enter or leave each group.
-fn cut_us_per_byte(shape: &Shape, size: usize, rate: impl Fn(usize) -> f64) -> f64 {
-    let groups = shape.ranks.div_ceil(size);
-    if groups == 1 {
-        return 0.0;
+/// The least time for each byte of the larger buffer, and the place that sets it.
+type Limit = (f64, String);
+
+fn link_limits(shape: &Shape, topology: &Topology) -> Vec<Limit> {
+    let cuts = Cuts::new(topology, shape.ranks);
+    let tightest = match shape.collective {
+        Collective::AllGather | Collective::ReduceScatter => cuts.tightest_from_all(),
+        Collective::AllToAll => cuts.sparsest(),
+        Collective::Gather { root } | Collective::Scatter { root } => {
+            cuts.tightest_into(root.index())
+        }
+        _ => cuts.tightest_from(shape.collective.root().map_or(0, Rank::index)),
+    };
+    let Some(tightest) = tightest else { return Vec::new() };
+    let mut limits = vec![
+        (partition_us_per_byte(shape, topology, &cuts.around_gpus()), "a GPU's links".into()),
+        (partition_us_per_byte(shape, topology, &cuts.around_hosts()), "a node's NICs".into()),
+        (cut_us_per_byte(shape, topology, &tightest), name(shape, topology, &tightest)),
+    ];
+    if shape.collective == Collective::AllToAll {
+        let us_per_byte = us_per_byte(cuts.capacity_per_pair()) / shape.ranks as f64;
+        limits.push((us_per_byte, "all links together".into()));
     }
-    let members = |group: usize| group * size..shape.ranks.min((group + 1) * size);
-    let each = |group| must_cross(shape, members(group)) * us_per_byte(rate(group));
-    // Each element of an all-reduce crosses 2 (groups - 1) times, wherever it is summed.
-    let crossings = if shape.collective == Collective::AllReduce { 2 * (groups - 1) } else { 0 };
-    let together = crossings as f64 * us_per_byte((0..groups).map(&rate).sum());
-    (0..groups).map(each).fold(together, f64::max)
+    limits
 }
 
-/// How many times the larger buffer must enter or leave a group of some of the ranks.
-fn must_cross(shape: &Shape, group: Range<usize>) -> f64 {
-    let inside = group.len() as f64 / shape.ranks as f64;
-    match shape.collective {
-        Collective::AllGather | Collective::ReduceScatter => 1.0 - inside,
-        Collective::AllToAll => group.len() as f64 * (1.0 - inside),
+/// For cuts that share out the ranks among them.
+fn partition_us_per_byte(shape: &Shape, topology: &Topology, groups: &[Cut]) -> f64 {
+    if groups.len() == 1 {
+        return 0.0;
+    }
+    // Each element of an all-reduce crosses 2 (groups - 1) times, wherever it is summed.
+    let crossings =
+        if shape.collective == Collective::AllReduce { 2 * groups.len() - 2 } else { 0 };
+    let together = crossings as f64 * us_per_byte(groups.iter().map(|it| it.capacity).sum());
+    groups.iter().map(|it| cut_us_per_byte(shape, topology, it)).fold(together, f64::max)
+}
+
+/// A cut is equally wide both ways, so the busier direction counts.
+fn cut_us_per_byte(shape: &Shape, topology: &Topology, cut: &Cut) -> f64 {
+    let inside = cut.ranks as f64 / shape.ranks as f64;
+    let buffers = match shape.collective {
+        Collective::AllGather | Collective::ReduceScatter => inside.max(1.0 - inside),
+        Collective::AllToAll => cut.ranks as f64 * (1.0 - inside),
         Collective::Gather { root } | Collective::Scatter { root } => {
-            if group.contains(&root.index()) { 1.0 - inside } else { inside }
+            if cut.gpus.contains(&topology.gpu_of(root)) { 1.0 - inside } else { inside }
         }
         _ => 1.0,
+    };
+    buffers * us_per_byte(cut.capacity)
+}
+
+/// Names a cut by the GPUs on its smaller side.
+fn name(shape: &Shape, topology: &Topology, cut: &Cut) -> String {
+    let gpus = shape.ranks.div_ceil(topology.ranks_per_gpu());
+    let inside = 2 * cut.gpus.len() <= gpus;
+    let side = (0..gpus).filter(|gpu| cut.gpus.binary_search(gpu).is_ok() == inside);
+    let names: Vec<&str> = side.map(|gpu| &*topology.graph()[topology.gpus()[gpu]].name).collect();
+    let shown = names[..names.len().min(NAMED_GPUS)].join(", ");
+    match names.len().saturating_sub(NAMED_GPUS) {
+        0 => format!("the links around {shown}"),
+        more => format!("the links around {shown} and {more} more"),
     }
 }
 

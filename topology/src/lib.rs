@@ -8,6 +8,7 @@
 //! The crate knows nothing of schedules.
 
 mod cluster;
+mod cuts;
 mod description;
 mod foreign;
 mod graph;
@@ -20,6 +21,7 @@ mod presets;
 mod routes;
 mod write;
 
+pub use cuts::{Cut, Cuts};
 pub use foreign::foreign_json;
 pub use graph::{Graph, Hardware, Kind, Link, LinkId, Part, PartId, Topology};
 pub use host::Host;
