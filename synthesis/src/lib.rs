@@ -1,0 +1,91 @@
+//! Derives the schedule of a collective from a machine's topology.
+//!
+//! 1. `network` turns the topology into the pairs of ranks that can send to each other.
+//! 2. `demand` bounds the time of any schedule with a given number of chunks, by the cuts.
+//! 3. `search` finds [`Draft`]s that trade hops and chunks against the links' load: `trees` for most
+//!    collectives, and `paths` for an all-to-all. Both meet the bound by `congestion`'s negotiation.
+//! 4. `source` writes a draft in the schedule language.
+//! 5. `choose` compiles drafts and built-ins, and lets the simulator decide for each size.
+//!
+//! Nothing trusts this crate: its output is a source, which is proved like any other. It knows no
+//! executor. Searches count their work and draw from fixed seeds, so a request always has one answer.
+
+#![forbid(unsafe_code)]
+#![deny(clippy::print_stdout, clippy::print_stderr, clippy::exit)]
+
+mod congestion;
+mod demand;
+mod draft;
+mod effort;
+mod network;
+mod paths;
+mod search;
+mod trees;
+
+pub use draft::Draft;
+pub use search::drafts;
+
+use msccl_compiler::{Collective, CollectiveKind};
+use msccl_topology::Topology;
+use std::time::Instant;
+
+/// The default of [`Request::most_chunks`].
+pub const DEFAULT_CHUNKS: usize = 16;
+/// The collectives that can be synthesised.
+pub const COLLECTIVES: [CollectiveKind; 6] = {
+    use CollectiveKind::*;
+    [AllGather, ReduceScatter, AllReduce, AllToAll, Broadcast, Reduce]
+};
+
+/// A collective among all ranks of a machine.
+#[derive(Clone)]
+pub struct Request<'a> {
+    pub topology: &'a Topology,
+    pub collective: Collective,
+    /// The limit on [`Draft::chunks`].
+    pub most_chunks: usize,
+    /// The limit on [`Draft::hops`].
+    pub most_hops: Option<usize>,
+    /// When to stop searching and take the best so far.
+    pub deadline: Option<Instant>,
+    /// Is told of each stage as it starts.
+    pub progress: &'a (dyn Fn(&str) + Sync),
+}
+
+impl<'a> Request<'a> {
+    pub fn new(topology: &'a Topology, collective: Collective) -> Self {
+        let most_chunks = DEFAULT_CHUNKS;
+        Request {
+            topology,
+            collective,
+            most_chunks,
+            most_hops: None,
+            deadline: None,
+            progress: &|_| (),
+        }
+    }
+
+    fn check(&self) -> Result<(), Error> {
+        let (kind, ranks) = (self.collective.kind(), self.topology.ranks());
+        match self.collective.root() {
+            _ if !COLLECTIVES.contains(&kind) => Err(Error::Unsupported(kind)),
+            Some(root) if root.index() >= ranks => {
+                Err(Error::NoSuchRoot { root: root.index(), ranks })
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(
+        "{0} cannot be synthesised; the collectives that can are {names}",
+        names = COLLECTIVES.map(CollectiveKind::name).join(", ")
+    )]
+    Unsupported(CollectiveKind),
+    #[error("the root is {root}, and the machine has {ranks} ranks")]
+    NoSuchRoot { root: usize, ranks: usize },
+    #[error("some ranks of this machine are {needed} hops apart, and the limit is {allowed}")]
+    TooFewHops { allowed: usize, needed: usize },
+}
