@@ -6,6 +6,8 @@ pub const RANKS: usize = msccl_topology::GPU_LIMIT;
 pub const FILE_BYTES: u64 = 1 << 30;
 /// Blocks on one rank.
 pub const BLOCKS: usize = 1 << 14;
+/// Stages of an optimised program.
+pub const STAGES: u8 = 64;
 /// Steps in one block.
 pub const STEPS: usize = (1 << 20) - 2;
 /// Chunks in one buffer of one rank.

@@ -170,6 +170,8 @@ pub struct Header {
     /// The author's preference.
     pub protocol: Protocol,
     pub sizes: SizeRange,
+    /// The most blocks that the optimiser shares a rank's steps among, so that tiles pipeline.
+    pub stages: u8,
     pub span: Span,
 }
 

@@ -49,6 +49,7 @@ const SETTINGS: Rows = &[
     ["root", "root 0", "The root of a broadcast, reduce, gather or scatter. As a parameter, it gets the call's."],
     ["protocol", "protocol LL", "The preferred protocol: `LL`, `LL128` or `Simple`, which is the default."],
     ["sizes", "sizes 1K..=4M", "The sizes to serve, in bytes of a rank's larger buffer. Either end may be left out."],
+    ["stages", "stages 4", "The optimiser shares each rank's steps among up to this many blocks, so that a large call pipelines. The default is 1."],
     ["channel", "channel 1", "Until the braces end, messages use this channel. Each channel between two ranks is a connection of its own."],
     ["block", "block 1", "Until the braces end, work of one rank with the same number shares a thread block."],
     ["instances", "instances 4", "Until the braces end, each chunk is cut in this many parts, each with blocks and channels of its own."],

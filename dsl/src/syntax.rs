@@ -15,7 +15,7 @@ pub type Pair<'a> = pest::iterators::Pair<'a, Rule>;
 
 /// The words that open an item or a statement.
 const OPENERS: &str = "algorithm block channel chunks ensure for if import instances let \
-                       procedure protocol ranks require root scratch sizes";
+                       procedure protocol ranks require root scratch sizes stages";
 
 /// Where and why a text is not the language.
 pub struct Failure {

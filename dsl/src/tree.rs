@@ -77,6 +77,7 @@ pub enum StatementKind {
     UnequalChunks(Expression, Expression),
     Protocol(Protocol),
     Sizes(Expression),
+    Stages(Expression),
     Hint(Hint, Expression),
 }
 

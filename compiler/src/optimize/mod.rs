@@ -8,7 +8,7 @@
 //!    scratch. Chunks that always travel together become one.
 //! 2. [`operations`] makes each sum or received value one transfer with all its sources and
 //!    destinations.
-//! 3. [`schedule`] gives each rank one block, with one step for each hop.
+//! 3. [`schedule`] gives each rank one step for each hop, in one block or in the schedule's stages.
 //!
 //! None of it is trusted: the verifier judges the result, and its expressions are compared with the
 //! original's. The cost is linear in the chunks moved, times the ranks for the direct form.
@@ -136,7 +136,7 @@ pub fn optimize(
     let operations = operations::form(&graph, &outputs, grain, form, shape.ranks, &mut authors);
     let recorder = authors.into_recorder();
     let in_place = placements.contains(&Placement::InPlace);
-    let ranks = schedule::schedule(operations, &shape, in_place, &recorder);
+    let ranks = schedule::schedule(operations, &shape, header.stages.into(), in_place, &recorder);
     let attributions = recorder.finish();
     let header = header.rechunked(shape);
     let program =

@@ -2,6 +2,10 @@
 //!
 //! An operation's *level* is one more than its producers'. A rank's operations of one level are one
 //! step, and every wait is for a lower level, so there is no deadlock.
+//!
+//! A block takes all its steps on one tile before it starts the next tile, so a rank that has both an
+//! early and a late step holds up a pipeline. A schedule can ask for *stages* to avoid that: the
+//! rank's steps are then shared out in order among several blocks.
 
 use super::operations::{Operation, Operations};
 use crate::attribution::Recorder;
@@ -15,12 +19,16 @@ use smallvec::smallvec;
 pub(super) fn schedule(
     mut operations: Operations,
     shape: &Shape,
+    stages: usize,
     in_place: bool,
     recorder: &Recorder,
 ) -> Vec<RankProgram> {
     let mut levels: Vec<u32> = Vec::with_capacity(operations.list.len());
     for operation in &operations.list {
         levels.push(1 + operation.producers.iter().map(|&p| levels[p]).max().unwrap_or(0));
+    }
+    if stages > 1 {
+        postpone(&operations.list, &mut levels);
     }
     if in_place {
         protect_inputs(&mut operations, &mut levels, shape);
@@ -31,16 +39,23 @@ pub(super) fn schedule(
         let operation = &operations.list[index];
         (levels[index], operation.rank, first_peer_distance(operation))
     });
-    let mut steps = vec![Vec::new(); shape.ranks];
+    let mut blocks = vec![vec![Block::default()]; shape.ranks];
     let mut step_of = vec![None; levels.len()];
-    let mut knowledge = touches_peers(&operations.list).then(|| Knowledge::new(shape.ranks));
+    let visits = touches_peers(&operations.list);
+    let mut knowledge = (visits && stages == 1).then(|| Knowledge::new(shape.ranks));
     let same_step = |&a: &usize, &b: &usize| {
         (levels[a], operations.list[a].rank) == (levels[b], operations.list[b].rank)
     };
+    let (mut counts, mut placed) = (vec![0; shape.ranks], vec![0; shape.ranks]);
+    order.chunk_by(same_step).for_each(|it| counts[operations.list[it[0]].rank.index()] += 1);
     for group in order.chunk_by(same_step) {
         let members = || group.iter().map(|&index| &operations.list[index]);
         let rank = operations.list[group[0]].rank;
-        let at = step_ref(rank, steps[rank.index()].len());
+        let (own, count) = (&mut blocks[rank.index()], counts[rank.index()]);
+        let stage = placed[rank.index()] * stages.min(count) / count;
+        placed[rank.index()] += 1;
+        own.resize(stage + 1, Block::default());
+        let at = StepRef { rank, block: BlockId::new(stage), step: own[stage].steps.len() as u32 };
         let mut step = Step {
             waits: smallvec![],
             transfers: members().map(|operation| operation.transfer.clone()).collect(),
@@ -48,7 +63,7 @@ pub(super) fn schedule(
                 .find_map(|it| recorder.first_span(it.transfer.attribution))
                 .unwrap_or_default(),
         };
-        if let Some(knowledge) = &mut knowledge {
+        if visits || stages > 1 {
             let (mut senders, mut needed) = (Vec::new(), Vec::new());
             for operation in members() {
                 for &producer in &operation.producers {
@@ -56,26 +71,42 @@ pub(super) fn schedule(
                     if sends { &mut senders } else { &mut needed }.extend(step_of[producer]);
                 }
             }
-            step.waits = knowledge.begin_step(rank, &senders, needed).into();
+            step.waits = match &mut knowledge {
+                Some(knowledge) => knowledge.begin_step(rank, &senders, needed),
+                None => latest_in_other_blocks(needed, at),
+            }
+            .into();
         }
         group.iter().for_each(|&index| step_of[index] = Some(at));
-        steps[rank.index()].push(step);
+        own[stage].steps.push(step);
     }
-    if let Some(knowledge) = &mut knowledge {
-        await_visitors(&mut steps, knowledge);
+    if visits {
+        await_visitors(&mut blocks, knowledge.as_mut());
     }
 
-    (steps.into_iter().zip(operations.scratch_chunks))
-        .map(|(steps, scratch_chunks)| RankProgram {
-            scratch_chunks,
-            blocks: vec![Block { steps, span: Span::NONE }],
-            span: Span::NONE,
-        })
+    (blocks.into_iter().zip(operations.scratch_chunks))
+        .map(|(blocks, scratch_chunks)| RankProgram { scratch_chunks, blocks, span: Span::NONE })
         .collect()
 }
 
-fn step_ref(rank: Rank, step: usize) -> StepRef {
-    StepRef { rank, block: BlockId(0), step: step as u32 }
+/// Moves each operation to the level just before its first consumer. A sender may be only two tiles
+/// ahead of its receiver, so a message that waited several levels would hold up its whole stage.
+fn postpone(operations: &[Operation], levels: &mut [u32]) {
+    let mut needed_at = vec![u32::MAX; levels.len()];
+    for (index, operation) in operations.iter().enumerate().rev() {
+        if needed_at[index] != u32::MAX {
+            levels[index] = needed_at[index] - 1;
+        }
+        operation.producers.iter().for_each(|&it| needed_at[it] = needed_at[it].min(levels[index]));
+    }
+}
+
+/// Those of `needed` that the order of steps within a block does not imply for the step `at`.
+fn latest_in_other_blocks(mut needed: Vec<StepRef>, at: StepRef) -> Vec<StepRef> {
+    needed.retain(|it| (it.rank, it.block) != (at.rank, at.block));
+    needed.sort_unstable_by_key(|it| (it.rank, it.block, std::cmp::Reverse(it.step)));
+    needed.dedup_by_key(|it| (it.rank, it.block));
+    needed
 }
 
 fn operands(transfer: &Transfer) -> impl Iterator<Item = Operand> {
@@ -142,26 +173,39 @@ fn protect_inputs(operations: &mut Operations, levels: &mut Vec<u32>, shape: &Sh
                 });
                 let copy = operations.list[first].transfer.destinations[0];
                 operations.list[reader].transfer.sources[source] = copy;
+                operations.list[reader].producers.push(first);
             }
             operations.list[writer].producers.push(first);
         }
     }
 }
 
-/// A rank's call may end only when no peer will touch its buffers any more.
-fn await_visitors(steps: &mut [Vec<Step>], knowledge: &mut Knowledge) {
-    let mut visitors = vec![Vec::new(); steps.len()];
-    for (rank, steps) in steps.iter().enumerate() {
-        for (index, step) in steps.iter().enumerate() {
-            for slot in slots(step.transfers.iter().flat_map(operands)) {
-                visitors[slot.rank.index()].push(step_ref(Rank::new(rank), index));
+/// A rank's call may end only when no peer will touch its buffers any more. There is no `knowledge`
+/// of a program in stages, and there the wait gets a block of its own, so that it holds up no stage.
+fn await_visitors(blocks: &mut [Vec<Block>], mut knowledge: Option<&mut Knowledge>) {
+    let mut visitors = vec![Vec::new(); blocks.len()];
+    for (rank, blocks) in blocks.iter().enumerate() {
+        for (block, Block { steps, .. }) in blocks.iter().enumerate() {
+            for (step, Step { transfers, .. }) in (0..).zip(steps) {
+                let at = StepRef { rank: Rank::new(rank), block: BlockId::new(block), step };
+                let hosts = slots(transfers.iter().flat_map(operands)).map(|it| it.rank.index());
+                hosts.filter(|&host| host != rank).for_each(|host| visitors[host].push(at));
             }
         }
     }
-    for (rank, visitors) in visitors.into_iter().enumerate() {
-        let waits = knowledge.begin_step(Rank::new(rank), &[], visitors);
+    for (rank, (visitors, blocks)) in visitors.into_iter().zip(blocks).enumerate() {
+        let rank = Rank::new(rank);
+        let (waits, block) = match &mut knowledge {
+            Some(knowledge) => (knowledge.begin_step(rank, &[], visitors), 0),
+            None => {
+                let block = blocks.iter().filter(|it| !it.steps.is_empty()).count();
+                let at = StepRef { rank, block: BlockId::new(block), step: 0 };
+                (latest_in_other_blocks(visitors, at), block)
+            }
+        };
         if !waits.is_empty() {
-            steps[rank].push(Step { waits: waits.into(), ..Step::default() });
+            blocks.resize(block + 1, Block::default());
+            blocks[block].steps.push(Step { waits: waits.into(), ..Step::default() });
         }
     }
 }

@@ -58,6 +58,9 @@ fn write_header(f: &mut Formatter<'_>, header: &Header) -> fmt::Result {
     }
     writeln!(f, "ranks {}", header.shape.ranks)?;
     writeln!(f, "protocol {}", header.protocol)?;
+    if header.stages > 1 {
+        writeln!(f, "stages {}", header.stages)?;
+    }
     match header.sizes.max {
         Some(max) => writeln!(f, "bytes {} to {max}", header.sizes.min),
         None => writeln!(f, "bytes {} and up", header.sizes.min),

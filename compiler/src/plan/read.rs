@@ -4,7 +4,7 @@ use super::stored::{self, FORMAT, Place, VERSION};
 use crate::{
     Block, BlockId, Buffer, Channel, Code, Collective, CollectiveKind, Custom, Diagnostic, FileId,
     Header, Operand, Placement, Program, Rank, RankProgram, Shape, SizeRange, Slot, Span, Step,
-    StepRef, Transfer,
+    StepRef, Transfer, limits,
 };
 use serde::Deserialize;
 use serde_json::value::RawValue;
@@ -58,6 +58,10 @@ impl<'a> Reader<'a> {
         program: stored::Program<RawBlock<'a>>,
     ) -> Result<Program, Fault> {
         let collective = collective(&plan.collective, plan.root, program.custom);
+        let stages = plan.stages.unwrap_or(1);
+        if !(1..=limits::STAGES).contains(&stages) {
+            return Err(self.header_fault(format!("`stages` must be from 1 to {}", limits::STAGES)));
+        }
         let header = Header {
             name: plan.name.clone(),
             shape: Shape {
@@ -66,6 +70,7 @@ impl<'a> Reader<'a> {
                 segment_chunks: program.segment_chunks,
             },
             authored_chunks: None,
+            stages,
             protocol: plan.protocol.parse().map_err(|cause| self.header_fault(cause))?,
             sizes: SizeRange { min: plan.min_bytes, max: plan.max_bytes },
             span: self.header_span(),

@@ -1,5 +1,5 @@
 //! The records of a JSON plan. They stand apart from the program's types, so that those can change
-//! while stored plans keep loading. A change here needs a new [`VERSION`].
+//! while stored plans keep loading. Any change here but a new optional key needs a new [`VERSION`].
 
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
@@ -28,6 +28,8 @@ pub(super) struct Plan<B> {
     pub protocol: String,
     pub min_bytes: u64,
     pub max_bytes: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub stages: Option<u8>,
     pub programs: Vec<Program<B>>,
 }
 

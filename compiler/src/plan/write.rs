@@ -19,6 +19,7 @@ pub fn write_json(out: &mut dyn Write, proofs: &[Verified]) -> io::Result<()> {
         protocol: header.protocol.name().to_owned(),
         min_bytes: header.sizes.min,
         max_bytes: header.sizes.max,
+        stages: Some(header.stages).filter(|&it| it > 1),
         programs: super::programs(proofs).into_iter().map(program).collect(),
     };
     // The serializer makes many tiny writes, which a buffer of known type takes without a call.

@@ -37,6 +37,7 @@ impl Flow {
             name: "test".into(),
             shape: Shape { collective, ranks: ranks as usize, segment_chunks },
             authored_chunks: None,
+            stages: 1,
             protocol: Default::default(),
             sizes: Default::default(),
             span: Span::NONE,

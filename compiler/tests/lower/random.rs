@@ -36,6 +36,7 @@ pub fn case(seed: u64) -> (Dataflow, LowerOptions) {
         name: format!("random_{seed}"),
         shape,
         authored_chunks: None,
+        stages: [1, 1, 2, 5][seed as usize % 4],
         protocol: Default::default(),
         sizes: Default::default(),
         span: Span::NONE,

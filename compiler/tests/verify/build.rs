@@ -73,8 +73,15 @@ pub fn program(collective: Collective, segment_chunks: u32, ranks: Vec<Vec<Vec<S
     };
     let ranks = ranks.into_iter().map(rank).collect();
     let (protocol, sizes) = (Protocol::Simple, SizeRange::default());
-    let header =
-        Header { name: "test".into(), shape, authored_chunks: None, protocol, sizes, span };
+    let header = Header {
+        name: "test".into(),
+        shape,
+        authored_chunks: None,
+        stages: 1,
+        protocol,
+        sizes,
+        span,
+    };
     Program {
         header,
         placements: vec![Placement::OutOfPlace],

@@ -19,6 +19,7 @@ pub struct Settings {
     stated: Vec<(&'static str, Span)>,
     pub protocol: Protocol,
     pub sizes: SizeRange,
+    pub stages: Option<u8>,
 }
 
 pub fn within(what: &str, (value, span): (i64, Span), range: RangeInclusive<i64>) -> Result<i64> {
@@ -149,6 +150,13 @@ impl Machine<'_> {
             Value::Range(start, end) => self.settings.set_sizes(start, end, range.span),
             other => Err(mismatch("a range of sizes", &other, range.span).into()),
         }
+    }
+
+    pub(super) fn stages(&mut self, count: &Expression, span: Span) -> Result<()> {
+        self.settings.claim("stages", span)?;
+        let count = (self.number(count)?, count.span);
+        self.settings.stages = Some(within("`stages`", count, 1..=limits::STAGES.into())? as u8);
+        Ok(())
     }
 
     pub(super) fn hint(&mut self, hint: Hint, value: &Expression) -> Result<()> {

@@ -112,8 +112,15 @@ impl<'t> Machine<'t> {
                 Some(take(&mut self.postcondition).into_iter().collect());
         }
         let Settings { protocol, sizes, .. } = self.settings;
-        let header =
-            Header { name: name.to_owned(), shape, authored_chunks: None, protocol, sizes, span };
+        let header = Header {
+            name: name.to_owned(),
+            shape,
+            authored_chunks: None,
+            stages: self.settings.stages.unwrap_or(1),
+            protocol,
+            sizes,
+            span,
+        };
         Ok(Dataflow {
             header,
             scratch_chunks,
@@ -173,6 +180,7 @@ impl<'t> Machine<'t> {
                 self.settings.claim("protocol", span)?;
                 self.settings.protocol = *protocol;
             }
+            StatementKind::Stages(count) => self.stages(count, span)?,
             StatementKind::Sizes(range) => self.sizes(range, span)?,
             StatementKind::Hint(hint, value) => self.hint(*hint, value)?,
         }

@@ -137,6 +137,7 @@ impl Resolver<'_> {
         }
         match name {
             "sizes" => StatementKind::Sizes(value),
+            "stages" => StatementKind::Stages(value),
             "channel" => StatementKind::Hint(Hint::Channel, value),
             "block" => StatementKind::Hint(Hint::Block, value),
             _ => StatementKind::Hint(Hint::Instances, value),
@@ -154,7 +155,7 @@ impl Resolver<'_> {
         let Some(source) = rest.next() else { return self.procedure_call(target) };
         let (span, word) = (self.span(&target), target.as_str().trim());
         let is_setting = Dimension::ALL.iter().any(|dimension| dimension.name() == word)
-            || ["sizes", "protocol", "channel", "block", "instances"].contains(&word)
+            || ["sizes", "stages", "protocol", "channel", "block", "instances"].contains(&word)
                 && !self.scope.defines(word);
         if is_setting {
             let fault = Diagnostic::error(Code::Syntax, format!("`{word}` takes no `=`"));

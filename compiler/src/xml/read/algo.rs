@@ -91,7 +91,7 @@ impl Algo {
         let ranks = ranks.collect();
         let Algo { name, protocol, span, placements, .. } = self;
         let mut program = Program {
-            header: Header { name, shape, authored_chunks: None, protocol, sizes, span },
+            header: Header { name, shape, authored_chunks: None, stages: 1, protocol, sizes, span },
             placements,
             ranks,
             attributions: Default::default(),
