@@ -22,12 +22,20 @@ pub(crate) struct Congestion<'a> {
     loads: Vec<u32>,
     rooms: Vec<u32>,
     prices: Vec<i64>,
+    /// By edge, whether any chunk has taken it. Chunks that share an edge can share a message.
+    pub taken: Vec<bool>,
 }
 
 impl<'a> Congestion<'a> {
     pub fn new(network: &'a Network, loads: Vec<u32>, target: f64) -> Self {
         let rooms = network.rates.iter().map(|&rate| room(target, rate)).collect();
-        Congestion { network, loads, rooms, prices: vec![1; network.rates.len()] }
+        Congestion {
+            network,
+            loads,
+            rooms,
+            prices: vec![1; network.rates.len()],
+            taken: vec![false; network.edges.len()],
+        }
     }
 
     fn links(&self, edge: EdgeId) -> impl Iterator<Item = usize> + use<'a> {
@@ -144,6 +152,7 @@ fn negotiate<R: Routes>(
 ) -> bool {
     let mut routes = best.clone();
     let mut congestion = Congestion::new(network, routes.loads(network), target);
+    routes.edges().for_each(|it| congestion.taken[it as usize] = true);
     let (mut rng, mut lowest_peak) = (Rng::with_seed(0), congestion.peak());
     let (mut hops, mut lowest_excess, mut idle) = (routes.hops(network), u32::MAX, 0);
     // No limit on hops may use up the effort that a higher one would put to better use.

@@ -13,19 +13,27 @@
 #![forbid(unsafe_code)]
 #![deny(clippy::print_stdout, clippy::print_stderr, clippy::exit)]
 
+mod builtins;
+mod choose;
 mod congestion;
 mod demand;
 mod draft;
 mod effort;
 mod network;
 mod paths;
+mod predict;
 mod search;
+mod source;
 mod trees;
 
+pub use choose::{Call, Choice, synthesise};
 pub use draft::Draft;
+pub use predict::Prediction;
 pub use search::drafts;
+pub use source::Source;
 
-use msccl_compiler::{Collective, CollectiveKind};
+use msccl_algorithms::{LoadError, SelectError};
+use msccl_compiler::{Collective, CollectiveKind, Placement};
 use msccl_topology::Topology;
 use std::time::Instant;
 
@@ -42,6 +50,8 @@ pub const COLLECTIVES: [CollectiveKind; 6] = {
 pub struct Request<'a> {
     pub topology: &'a Topology,
     pub collective: Collective,
+    /// The placement whose times decide. The schedule serves both.
+    pub placement: Placement,
     /// The limit on [`Draft::chunks`].
     pub most_chunks: usize,
     /// The limit on [`Draft::hops`].
@@ -58,6 +68,7 @@ impl<'a> Request<'a> {
         Request {
             topology,
             collective,
+            placement: Placement::OutOfPlace,
             most_chunks,
             most_hops: None,
             deadline: None,
@@ -88,4 +99,10 @@ pub enum Error {
     NoSuchRoot { root: usize, ranks: usize },
     #[error("some ranks of this machine are {needed} hops apart, and the limit is {allowed}")]
     TooFewHops { allowed: usize, needed: usize },
+    #[error("the machine is too large for a table of routes, and no built-in keeps to the limits")]
+    NoSchedule,
+    #[error("a synthesised schedule was rejected, which is a fault in msccl: {0}")]
+    Rejected(LoadError),
+    #[error(transparent)]
+    Select(#[from] SelectError),
 }

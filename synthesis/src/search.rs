@@ -16,6 +16,8 @@ use msccl_compiler::{CollectiveKind, Rank};
 /// The most routes in a table: one for each chunk and each rank that it reaches. More would not fit in
 /// a source.
 const MOST_ROUTES: usize = 300_000;
+/// The same for an all-to-all, whose source has a chunk of scratch for each path on each rank.
+const MOST_PATHS: usize = 256 * 256;
 /// Shares are cut in several chunks only as far as this many routes, so that compiling stays quick.
 const MOST_ROUTES_OF_CHUNKS: usize = 70_000;
 /// The effort of one balancing, and of all evening out of hops together.
@@ -34,7 +36,8 @@ pub fn drafts(request: &Request<'_>) -> Result<Vec<Draft>, Error> {
     let root = request.collective.root().map(Rank::index);
     let roots = root.map_or_else(|| Vec::from_iter(0..ranks), |root| vec![root]);
     let routes = roots.len() * ranks;
-    if routes > MOST_ROUTES {
+    let most_routes = if kind == CollectiveKind::AllToAll { MOST_PATHS } else { MOST_ROUTES };
+    if routes > most_routes {
         return Ok(Vec::new());
     }
     (request.progress)("finding the routes");
@@ -143,7 +146,7 @@ impl Search<'_> {
     fn for_throughput(
         &mut self,
         work: &str,
-        attempt: impl Fn(&mut Self, usize) -> f64,
+        mut attempt: impl FnMut(&mut Self, usize) -> f64,
     ) -> Vec<usize> {
         let mut tried = self.promising_chunks();
         let (mut best, mut bound) = (f64::INFINITY, 0.0);
@@ -190,8 +193,15 @@ impl Search<'_> {
 
     fn trees(&mut self) {
         self.keep_forest(&grow(self.network, &self.roots, 1, Preference::FewHops), 1);
+        let mut last: Option<(Forest, usize)> = None;
         let mut tried = self.for_throughput("packing trees", |search, chunks| {
-            let forest = search.balanced(search.first_forest(chunks, search.most_depth), chunks);
+            // Copies of the trees for fewer chunks keep chunks together, and so make fewer messages.
+            let start = match &last {
+                Some((forest, has)) => forest.repeated(*has, chunks),
+                None => search.first_forest(chunks, search.most_depth),
+            };
+            let forest = search.balanced(start, chunks);
+            last = Some((forest.clone(), chunks));
             search.keep_forest(&forest, chunks);
             forest.peak(search.network)
         });

@@ -26,6 +26,14 @@ impl Forest {
         self.inlets.chunks(self.ranks)
     }
 
+    /// From `has` trees for each root to `wants`, by taking each root's in turn.
+    #[must_use]
+    pub fn repeated(&self, has: usize, wants: usize) -> Self {
+        let roots = self.inlets.chunks(has * self.ranks);
+        let inlets = roots.flat_map(|trees| trees.iter().copied().cycle().take(wants * self.ranks));
+        Forest { ranks: self.ranks, inlets: inlets.collect() }
+    }
+
     /// Every edge with the hop at which it carries its chunk, counted from 0.
     pub fn sends(&self, network: &Network) -> Vec<(usize, EdgeId)> {
         let (mut layout, mut sends) = (Layout::default(), Vec::new());

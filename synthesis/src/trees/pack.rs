@@ -61,8 +61,9 @@ impl Routes for Forest {
     }
 }
 
-/// A move's penalty, the depth that the subtree then reaches, a random number, and the new edge.
-type Move = (i64, usize, u32, Option<EdgeId>);
+/// A move's penalty, whether its edge is new to all trees, the depth that the subtree then reaches,
+/// a random number, and the edge. The least is the best.
+type Move = (i64, bool, usize, u32, Option<EdgeId>);
 
 /// Finds a new place for the subtree below `top`.
 struct Mover<'a, 'n> {
@@ -76,19 +77,20 @@ struct Mover<'a, 'n> {
 }
 
 impl Mover<'_, '_> {
-    /// Makes the move that saves most, and of those the shallowest. Returns whether any saves something.
+    /// Makes the best move, and returns whether there is one that saves something.
     fn rehang(&mut self) -> bool {
         let network = self.congestion.network;
-        let mut best = (self.congestion.remove(self.tree[self.top]), 0, 0, None);
+        let mut best = (self.congestion.remove(self.tree[self.top]), false, 0, 0, None);
         let turns = if self.rng.u8(..THOROUGH_MOVES) == 0 { MOST_TURNS } else { 1 };
         self.try_entries(self.top, 0, 0, turns, &mut best);
-        let mut edge = best.3.unwrap_or(self.tree[self.top]);
+        let mut edge = best.4.unwrap_or(self.tree[self.top]);
+        self.congestion.taken[edge as usize] = true;
         loop {
             let rank = network.edge(edge).to;
             self.congestion.add(edge);
             let old = std::mem::replace(&mut self.tree[rank], edge);
             if rank == self.top {
-                return best.3.is_some();
+                return best.4.is_some();
             }
             self.congestion.remove(old);
             edge = network.edge(old).back;
@@ -111,8 +113,13 @@ impl Mover<'_, '_> {
             let parent = network.edge(edge).from;
             let reach = layout.depths[parent] + 1 + layout.heights[entry].max(above);
             if reach <= self.hops {
-                let it =
-                    (penalty + self.congestion.penalty(edge), reach, self.rng.u32(..), Some(edge));
+                let it = (
+                    penalty + self.congestion.penalty(edge),
+                    !self.congestion.taken[edge as usize],
+                    reach,
+                    self.rng.u32(..),
+                    Some(edge),
+                );
                 if it < *best && !is_within(network, self.tree, parent, self.top) {
                     *best = it;
                 }

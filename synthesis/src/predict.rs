@@ -1,0 +1,57 @@
+//! Proves a source and predicts its time, as `msccl simulate` does.
+
+use crate::source::Source;
+use crate::{Error, Request};
+use msccl_algorithms::{Fabric, LoadError, LoadOptions, Menu, Reach, Settings};
+use msccl_compiler::{Code, Form, Protocol, SizeRange};
+use msccl_cost::SimulateOptions;
+use msccl_topology::Topology;
+use std::sync::Arc;
+
+/// A simulated call, in the form and protocol that selection picks for it.
+#[derive(Clone, Copy, Debug)]
+pub struct Prediction {
+    pub time_us: f64,
+    pub form: Form,
+    pub protocol: Protocol,
+}
+
+/// The ways to run one proved schedule.
+pub(crate) struct Compiled(Menu);
+
+impl Compiled {
+    /// `None` if the schedule is past a limit of the language, the compiler or a GPU.
+    pub fn new(source: &Source, request: &Request<'_>) -> Result<Option<Self>, Error> {
+        let Request { topology, placement, .. } = *request;
+        let text = source.text("synthesised", SizeRange::default()).into();
+        let options = LoadOptions { placement: Some(placement), ..LoadOptions::default() };
+        let importer = &msccl_algorithms::import;
+        let schedule = match msccl_algorithms::load_text(
+            "synthesised.msccl",
+            text,
+            &options,
+            importer,
+            &|_| (),
+        ) {
+            Ok(loaded) => Arc::new(loaded.schedule),
+            Err(LoadError::Rejected(it))
+                if it.diagnostics.iter().any(|it| it.code == Code::Limit) =>
+            {
+                return Ok(None);
+            }
+            Err(fault) => return Err(Error::Rejected(fault)),
+        };
+        let fabric = Fabric::on(topology, topology.ranks());
+        Ok(Menu::on_topology(schedule, placement, &Settings::default(), fabric, topology)
+            .ok()
+            .map(Compiled))
+    }
+
+    pub fn predict(&self, topology: &Topology, bytes: u64) -> Result<Prediction, Error> {
+        let candidate = &self.0.candidates()[self.0.choose(bytes, Reach::Expected)?];
+        let (form, protocol) = (candidate.form(), candidate.protocol);
+        let options = SimulateOptions { bytes, protocol, timeline: false };
+        let time_us = msccl_cost::simulate(&candidate.variant, topology, options).time_us;
+        Ok(Prediction { time_us, form, protocol })
+    }
+}
