@@ -21,6 +21,7 @@ mod select;
 mod shares;
 mod simulate;
 mod size;
+mod synth;
 mod topology;
 mod trace;
 mod tune;
@@ -61,6 +62,8 @@ enum Command {
     Topology(topology::Args),
     /// Predict how long schedules take on a topology, and why
     Simulate(simulate::Args),
+    /// Derive the best schedule for a machine, and write it as a source
+    Synth(synth::Args),
     /// Write a page that shows what a schedule does, or why it was rejected
     View(view::Args),
     /// Lay out .msccl sources in the standard way
@@ -89,6 +92,7 @@ fn main() -> ExitCode {
         Command::Select(args) => select::run(&args),
         Command::Topology(args) => topology::run(&args),
         Command::Simulate(args) => simulate::run(&args),
+        Command::Synth(args) => synth::run(&args),
         Command::View(args) => view::run(&args),
         Command::Fmt(args) => fmt::run(&args),
         Command::Lsp(args) => lsp::run(&args),

@@ -73,9 +73,9 @@ impl RunArgs {
 }
 
 #[derive(Clone)]
-struct Sizes(Vec<u64>);
+pub struct Sizes(pub Vec<u64>);
 
-fn parse_sizes(text: &str) -> Result<Sizes, String> {
+pub fn parse_sizes(text: &str) -> Result<Sizes, String> {
     let mut sizes = Vec::new();
     for item in text.split(',') {
         let (first, last) = item.split_once("..").or(item.split_once(':')).unwrap_or((item, item));

@@ -7,7 +7,7 @@ use crate::builtins::{Rival, rivals};
 use crate::effort::is_past;
 use crate::predict::{Compiled, Prediction};
 use crate::{Draft, Error, Request, Source, drafts};
-use msccl_compiler::SizeRange;
+use msccl_compiler::{Form, SizeRange};
 
 /// The most stages that a schedule gets. Eight ranks with so many still fit on one GPU.
 const MOST_STAGES: usize = 16;
@@ -89,7 +89,16 @@ pub fn synthesise(request: &Request<'_>, sizes: &[u64]) -> Result<Vec<Choice>, E
             Choice { sizes, calls: vec![call], ..field.contenders[winner].choice.clone() },
         ));
     }
-    Ok(choices.into_iter().map(|(_, choice)| choice).collect())
+    Ok(choices.into_iter().map(|(_, choice)| with_protocol(choice)).collect())
+}
+
+/// A built-in's written form may take any protocol, and a file's only the one that it states.
+fn with_protocol(mut choice: Choice) -> Choice {
+    let written = choice.calls.iter().map(|it| it.prediction).find(|it| it.form == Form::Written);
+    if let Some(Prediction { protocol, .. }) = written.filter(|_| choice.builtin.is_some()) {
+        choice.source.settings.push(format!("protocol {protocol}"));
+    }
+    choice
 }
 
 struct Contender {
@@ -129,7 +138,7 @@ impl Contender {
     /// Simulates it unless that is done. The time is infinite if it cannot run.
     fn time_us(&mut self, request: &Request<'_>, bytes: u64) -> Result<f64, Error> {
         if self.compiled.is_none() {
-            self.compiled = Some(Compiled::new(&self.choice.source, request)?);
+            self.compiled = Some(Compiled::new(&self.choice.source, self.choice.builtin, request)?);
         }
         if let (None, Some(Some(compiled))) = (self.predicted(bytes), &self.compiled) {
             self.predictions.push((bytes, compiled.predict(request.topology, bytes)?));
@@ -225,20 +234,6 @@ impl Field<'_> {
 
     fn winner(&self, bytes: u64, previous: Option<usize>) -> Result<usize, Error> {
         let mut ranking = self.ranking(bytes);
-        if std::env::var("V").is_ok() {
-            for &(i, t) in &ranking {
-                let c = &self.contenders[i];
-                eprintln!(
-                    "{bytes} {t:.1} link {:.1} {:?} k{} h{} {:?} {:?}",
-                    c.link_us(bytes),
-                    c.choice.builtin,
-                    c.choice.chunks,
-                    c.choice.hops,
-                    c.choice.source.settings.last(),
-                    c.predicted(bytes).map(|p| (p.form, p.protocol))
-                );
-            }
-        }
         ranking.retain(|&(index, _)| self.contenders[index].keeps_limits(self.request));
         let &(fastest, fastest_us) = ranking.first().ok_or(Error::NoSchedule)?;
         let builtin = ranking.iter().find(|it| self.contenders[it.0].choice.builtin.is_some());

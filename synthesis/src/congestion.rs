@@ -14,6 +14,8 @@ use fastrand::Rng;
 const PATIENCE: usize = 40;
 /// The same, once they may be as long as they like.
 const LAST_PATIENCE: usize = 400;
+/// How often the search stalls before it opens new connections between hosts.
+const STALLS_ON_OLD_CONNECTIONS: usize = 3;
 /// Easier targets that are tried when the first is out of reach.
 const RETRIES: usize = 4;
 
@@ -24,6 +26,9 @@ pub(crate) struct Congestion<'a> {
     prices: Vec<i64>,
     /// By edge, whether any chunk has taken it. Chunks that share an edge can share a message.
     pub taken: Vec<bool>,
+    /// Whether trees must do without new edges between hosts. Each costs a NIC a message for every
+    /// tile, and flows that meet at a NIC wait for each other.
+    pub keeps_connections: bool,
 }
 
 impl<'a> Congestion<'a> {
@@ -35,6 +40,7 @@ impl<'a> Congestion<'a> {
             rooms,
             prices: vec![1; network.rates.len()],
             taken: vec![false; network.edges.len()],
+            keeps_connections: false,
         }
     }
 
@@ -155,6 +161,8 @@ fn negotiate<R: Routes>(
     routes.edges().for_each(|it| congestion.taken[it as usize] = true);
     let (mut rng, mut lowest_peak) = (Rng::with_seed(0), congestion.peak());
     let (mut hops, mut lowest_excess, mut idle) = (routes.hops(network), u32::MAX, 0);
+    congestion.keeps_connections = routes.edges().any(|it| network.edge(it).joins_hosts);
+    let mut stalls = 0;
     // No limit on hops may use up the effort that a higher one would put to better use.
     let mut move_on_at = effort.left() / 4 * 3;
     loop {
@@ -164,8 +172,15 @@ fn negotiate<R: Routes>(
         if excess == 0 || idle > LAST_PATIENCE || effort.is_spent() {
             return excess == 0;
         }
-        if (idle > PATIENCE || effort.left() < move_on_at) && hops < most_hops {
-            hops = most_hops.min(hops + 1 + hops / 4);
+        if (idle > PATIENCE || effort.left() < move_on_at)
+            && (hops < most_hops || congestion.keeps_connections)
+        {
+            stalls += 1;
+            if congestion.keeps_connections && stalls == STALLS_ON_OLD_CONNECTIONS {
+                (congestion.keeps_connections, hops) = (false, routes.hops(network));
+            } else {
+                hops = most_hops.min(hops + 1 + hops / 4);
+            }
             (idle, move_on_at) = (0, effort.left() / 4 * 3);
         }
         routes.relieve(&mut congestion, hops, &mut rng, effort);

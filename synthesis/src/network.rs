@@ -34,6 +34,7 @@ pub(crate) struct Edge {
     pub to: usize,
     /// The edge between the same ranks in the other direction.
     pub back: EdgeId,
+    pub joins_hosts: bool,
     /// The links of its route that limit traffic.
     pub route: Links,
     /// The links that carry a chunk when a tree has this edge, in the network's direction.
@@ -104,7 +105,7 @@ impl Network {
         let ranks_on = |gpu: usize| gpu * each..(gpu + 1) * each;
         for one in 0..ranks {
             (one + 1..ranks_on(one / each).end)
-                .for_each(|other| network.join([one, other], Default::default()));
+                .for_each(|other| network.join([one, other], false, Default::default()));
         }
         for Pair { gpus, routes } in pairs {
             routes.iter().flatten().for_each(|&it| network.rates[it.index()] = graph[it].gb_per_s);
@@ -112,18 +113,28 @@ impl Network {
                 let finite = route.iter().filter(|&&link| graph[link].gb_per_s.is_finite());
                 finite.map(|link| link.index() as u32).collect::<Links>()
             });
+            let joins_hosts =
+                routes[0].iter().any(|&it| graph[topology.ends(it).0].kind == Kind::Network);
             for one in ranks_on(gpus[0]) {
-                ranks_on(gpus[1]).for_each(|other| network.join([one, other], limiting.clone()));
+                ranks_on(gpus[1])
+                    .for_each(|other| network.join([one, other], joins_hosts, limiting.clone()));
             }
         }
         network
     }
 
-    fn join(&mut self, ends: [usize; 2], routes: [Links; 2]) {
+    fn join(&mut self, ends: [usize; 2], joins_hosts: bool, routes: [Links; 2]) {
         for (way, route) in routes.into_iter().enumerate() {
             let (id, from, to) = (self.edges.len() as EdgeId, ends[way], ends[1 - way]);
             self.outgoing[from].push(id);
-            self.edges.push(Edge { from, to, back: id ^ 1, loaded: route.clone(), route });
+            self.edges.push(Edge {
+                from,
+                to,
+                back: id ^ 1,
+                joins_hosts,
+                loaded: route.clone(),
+                route,
+            });
         }
     }
 

@@ -20,14 +20,19 @@ pub struct Prediction {
 pub(crate) struct Compiled(Menu);
 
 impl Compiled {
-    /// `None` if the schedule is past a limit of the language, the compiler or a GPU.
-    pub fn new(source: &Source, request: &Request<'_>) -> Result<Option<Self>, Error> {
+    /// `None` if the schedule is past a limit of the language, the compiler or a GPU. A built-in
+    /// goes by its name, since selection has rules of its own for those.
+    pub fn new(
+        source: &Source,
+        builtin: Option<&str>,
+        request: &Request<'_>,
+    ) -> Result<Option<Self>, Error> {
         let Request { topology, placement, .. } = *request;
         let text = source.text("synthesised", SizeRange::default()).into();
         let options = LoadOptions { placement: Some(placement), ..LoadOptions::default() };
         let importer = &msccl_algorithms::import;
         let schedule = match msccl_algorithms::load_text(
-            "synthesised.msccl",
+            builtin.unwrap_or("synthesised.msccl"),
             text,
             &options,
             importer,
@@ -51,7 +56,7 @@ impl Compiled {
         let candidate = &self.0.candidates()[self.0.choose(bytes, Reach::Expected)?];
         let (form, protocol) = (candidate.form(), candidate.protocol);
         let options = SimulateOptions { bytes, protocol, timeline: false };
-        let time_us = msccl_cost::simulate(&candidate.variant, topology, options).time_us;
+        let time_us = msccl_cost::simulate(&*candidate.variant()?, topology, options).time_us;
         Ok(Prediction { time_us, form, protocol })
     }
 }

@@ -28,6 +28,17 @@ const EVENING_EFFORT_PER_EDGE: usize = 2_000;
 /// Fewer chunks are worth a search if their bound is within this factor of the best.
 const NEARLY_BEST: f64 = 1.04;
 
+impl Request<'_> {
+    /// Whether the machine is small enough for its routes to be written as a table.
+    pub fn fits_a_table(&self) -> bool {
+        let routes = self.topology.ranks().pow(2);
+        match self.collective.kind() {
+            CollectiveKind::AllToAll => routes <= MOST_PATHS,
+            kind => kind.is_rooted() || routes <= MOST_ROUTES,
+        }
+    }
+}
+
 /// Schedules for the request, of which none is better than another in every way. The first has the
 /// fewest hops. There are none if the machine is too large for a table of routes.
 pub fn drafts(request: &Request<'_>) -> Result<Vec<Draft>, Error> {
@@ -36,8 +47,7 @@ pub fn drafts(request: &Request<'_>) -> Result<Vec<Draft>, Error> {
     let root = request.collective.root().map(Rank::index);
     let roots = root.map_or_else(|| Vec::from_iter(0..ranks), |root| vec![root]);
     let routes = roots.len() * ranks;
-    let most_routes = if kind == CollectiveKind::AllToAll { MOST_PATHS } else { MOST_ROUTES };
-    if routes > most_routes {
+    if !request.fits_a_table() {
         return Ok(Vec::new());
     }
     (request.progress)("finding the routes");
@@ -210,25 +220,30 @@ impl Search<'_> {
         tried.sort_unstable();
         tried.dedup();
         let depths = self.least_depth.max(1)..=self.most_depth.min(self.least_depth + 2);
-        let effort = EVENING_EFFORT / (tried.len() * depths.clone().count()).max(1);
-        let edges = self.roots.len() * self.network.ranks;
-        tried.retain(|chunks| chunks * edges * EVENING_EFFORT_PER_EDGE <= effort);
-        for chunks in tried {
-            for depth in depths.clone() {
-                if !self.begin("evening out the hops", chunks) {
-                    return;
-                }
-                let rounds = Rounds {
-                    network: self.network,
-                    outward: self.outward,
-                    depth,
-                    least: self.demands.least_time(chunks),
-                    allows: &|times| self.demands.fit(chunks, times),
-                };
-                let effort = Effort::new(effort, self.request.deadline);
-                let forest = rounds.shorten(self.first_forest(chunks, depth), effort);
-                self.keep_forest(&forest, chunks);
+        // Whoever limits the hops cares how even they are.
+        let mut effort = EVENING_EFFORT * if self.request.most_hops.is_some() { 4 } else { 1 };
+        let (edges, attempts) =
+            (self.roots.len() * self.network.ranks, tried.len() * depths.clone().count());
+        tried.retain(|chunks| chunks * edges * EVENING_EFFORT_PER_EDGE * attempts <= effort);
+        let attempts: Vec<_> =
+            depths.flat_map(|depth| tried.iter().map(move |&it| (depth, it))).collect();
+        for (index, &(depth, chunks)) in attempts.iter().enumerate() {
+            if !self.begin("evening out the hops", chunks) {
+                return;
             }
+            let rounds = Rounds {
+                network: self.network,
+                outward: self.outward,
+                depth,
+                least: self.demands.least_time(chunks),
+                allows: &|times| self.demands.fit(chunks, times),
+            };
+            // Each attempt gets a share by its size of what those before it have left.
+            let allowed = effort / attempts[index..].iter().map(|it| it.1).sum::<usize>() * chunks;
+            let mut share = Effort::new(allowed, self.request.deadline);
+            let forest = rounds.shorten(self.first_forest(chunks, depth), &mut share);
+            effort -= allowed - share.left();
+            self.keep_forest(&forest, chunks);
         }
     }
 }

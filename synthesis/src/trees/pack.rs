@@ -112,10 +112,13 @@ impl Mover<'_, '_> {
         for edge in network.incoming(entry) {
             let parent = network.edge(edge).from;
             let reach = layout.depths[parent] + 1 + layout.heights[entry].max(above);
-            if reach <= self.hops {
+            let is_new = !self.congestion.taken[edge as usize];
+            let is_barred =
+                is_new && self.congestion.keeps_connections && network.edge(edge).joins_hosts;
+            if reach <= self.hops && !is_barred {
                 let it = (
                     penalty + self.congestion.penalty(edge),
-                    !self.congestion.taken[edge as usize],
+                    is_new,
                     reach,
                     self.rng.u32(..),
                     Some(edge),

@@ -18,7 +18,7 @@ const FAILURES: usize = 24;
 /// How often one sharing is tried.
 const REPEATS: usize = 2;
 /// A rank whose chunk has room moves in one pass of this many, since that may make way for others.
-const IDLE_MOVES: u8 = 6;
+const IDLE_MOVES: usize = 6;
 /// Draws to find a sharing that the cuts allow.
 const DRAWS: usize = 200;
 
@@ -38,7 +38,7 @@ pub(crate) struct Rounds<'a> {
 }
 
 impl Rounds<'_> {
-    pub fn shorten(&self, forest: Forest, mut effort: Effort) -> Forest {
+    pub fn shorten(&self, forest: Forest, effort: &mut Effort) -> Forest {
         let mut rng = Rng::with_seed(0);
         let mut best = (self.peaks(&forest).iter().sum::<f64>(), forest);
         let (mut failures, mut tried) = (0, Vec::new());
@@ -48,7 +48,7 @@ impl Rounds<'_> {
             let is_fresh =
                 |times: &Vec<f64>| tried.iter().filter(|it| *it == times).count() < REPEATS;
             let Some(times) = draws.find(|it| is_fresh(it) && (self.allows)(it)) else { break };
-            self.negotiate(&mut best, &times, &mut rng, &mut effort);
+            self.negotiate(&mut best, &times, &mut rng, effort);
             tried.push(times);
             failures = if best.0 < before { 0 } else { failures + 1 };
         }
@@ -139,7 +139,7 @@ impl Mover<'_> {
             let is_stuck = || {
                 self.layout.sends(network, rank, tree[rank]).into_iter().flatten().any(is_overfull)
             };
-            if tree[rank] == NO_EDGE || !(is_stuck() || rng.u8(..IDLE_MOVES) == 0) {
+            if tree[rank] == NO_EDGE || !(is_stuck() || rng.usize(..IDLE_MOVES) == 0) {
                 continue;
             }
             let (old, mut best) = (tree[rank], ((0, u32::MAX), None));

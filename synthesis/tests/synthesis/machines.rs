@@ -12,6 +12,17 @@ pub fn preset(name: &str, nodes: usize) -> Topology {
     Host::preset(name, 8).unwrap().cluster(Some(nodes)).unwrap()
 }
 
+/// The DGX-1 without its PCIe.
+pub fn dgx1_nvlinks() -> Topology {
+    described(
+        r#"gpus = 8
+        link = [
+            { between = ["gpu0 gpu0 gpu1 gpu2 gpu2 gpu4 gpu5 gpu6", "gpu1 gpu4 gpu3 gpu3 gpu6 gpu5 gpu7 gpu7"], gb_per_s = 50, latency_us = 0.7 },
+            { between = ["gpu0 gpu0 gpu1 gpu1 gpu3 gpu4 gpu4 gpu5", "gpu2 gpu3 gpu2 gpu5 gpu7 gpu6 gpu7 gpu6"], gb_per_s = 25, latency_us = 0.7 },
+        ]"#,
+    )
+}
+
 /// Links of 25 GB/s. `dead` has the pairs of GPUs whose link is missing.
 pub fn torus(sides: &[usize], dead: &[(usize, usize)]) -> Topology {
     let gpus: usize = sides.iter().product();
