@@ -10,12 +10,15 @@ use serde::Serialize;
 use std::io::{self, Write};
 use std::path::PathBuf;
 
-/// The module that only copies. Every communicator loads it at start-up.
+/// The module that every collective which only copies runs.
 const BYTES: (DataType, ReduceOp) = (DataType::U8, ReduceOp::Sum);
+
+/// A type and an op, or `None` for the general module, which every communicator loads at start-up.
+type Wanted = Option<(DataType, ReduceOp)>;
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
-  msccl kernel --arch sm_90 --dtype bf16 --op all
+  msccl kernel --arch sm_90 --dtype all --op all
   msccl kernel --arch gfx942 -o msccl.co")]
 pub struct Args {
     /// gfx90a, gfx942, gfx950, gfx1100, or sm_70 and later
@@ -49,7 +52,8 @@ pub fn run(args: &Args) -> Outcome {
     let compiler = Compiler::find(args.arch)?;
     let modules = progress::during(&args.arch.to_string(), |bar| {
         progress::count_to(bar, wanted.len() as u64);
-        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        // Each module keeps about two cores busy.
+        let cores = std::thread::available_parallelism().map_or(1, usize::from).div_ceil(2);
         let build = |pair| build(args, compiler, pair).inspect(|_| bar.inc(1));
         let batch = |pairs: &[_]| -> Vec<_> {
             std::thread::scope(|scope| {
@@ -72,7 +76,7 @@ pub fn run(args: &Args) -> Outcome {
     })
 }
 
-fn wanted(args: &Args) -> Outcome<Vec<(DataType, ReduceOp)>> {
+fn wanted(args: &Args) -> Outcome<Vec<Wanted>> {
     let dtypes = one_or_all(&args.dtype, DataType::ALL, str::parse)?;
     let ops = one_or_all(&args.op, &ranks::OPS.map(|it| it.1), ranks::parse_op)?;
     let mut pairs: Vec<_> =
@@ -84,21 +88,24 @@ fn wanted(args: &Args) -> Outcome<Vec<(DataType, ReduceOp)>> {
         None if !pairs.contains(&BYTES) => pairs.push(BYTES),
         _ => {}
     }
-    Ok(pairs)
+    Ok(pairs.into_iter().map(Some).chain(args.output.is_none().then_some(None)).collect())
 }
 
-fn build(args: &Args, compiler: Compiler, (dtype, op): (DataType, ReduceOp)) -> Outcome<Module> {
-    let spec = KernelSpec::new(dtype, op.combine(dtype));
-    let (Kernel { image, routines }, file) = match &args.output {
+fn build(args: &Args, compiler: Compiler, wanted: Wanted) -> Outcome<Module> {
+    let special = |(dtype, op): (_, ReduceOp)| KernelSpec::new(dtype, op.combine(dtype));
+    let spec = wanted.map_or(KernelSpec::general(), special);
+    let (Kernel { images, routines }, file) = match &args.output {
         None => compiler.precompile(&spec)?,
         Some(path) => {
             let kernel = compiler.compile(&spec)?;
-            output::to_file(path, |out| out.write_all(&kernel.image))?;
+            output::to_file(path, |out| out.write_all(&kernel.images[0]))?;
             (kernel, path.clone())
         }
     };
-    let (dtype, op, file) = (dtype.name(), ranks::op_name(op), file.display().to_string());
-    Ok(Module { dtype, op, bytes: image.len(), file, routines })
+    let (dtype, op) =
+        wanted.map_or(("any", "any"), |(dtype, op)| (dtype.name(), ranks::op_name(op)));
+    let (bytes, file) = (images.iter().map(Vec::len).sum(), file.display().to_string());
+    Ok(Module { dtype, op, bytes, file, routines })
 }
 
 impl Module {

@@ -87,6 +87,7 @@ impl RankArgs {
         let form = if self.no_optimize { Some(Form::Written) } else { self.form };
         options.settings.form = form.or(options.settings.form);
         options.settings.protocol = protocol;
+        options.specialise = msccl_executor::internal::Specialise::BeforeUse;
         Ok(options)
     }
 

@@ -4,5 +4,7 @@ fn main() {
     println!("cargo::rustc-link-arg-cdylib=-Wl,-soname,{soname}");
     // Its threads may outlive a `dlclose`.
     println!("cargo::rustc-link-arg-cdylib=-Wl,-z,nodelete");
+    // A tool that stands in for `ncclSend` must not catch the jump from `pncclSend`.
+    println!("cargo::rustc-link-arg-cdylib=-Wl,-Bsymbolic-functions");
     println!("cargo::rerun-if-changed=build.rs");
 }

@@ -18,7 +18,6 @@ mod options;
 
 pub use algorithm::Algorithm;
 pub use communicator::{Choice, Communicator, Group, Trace, TraceEvent};
-pub use log::log_warning;
 pub use msccl_base::{Address, Error, ErrorKind, Result};
 pub use msccl_devices::{Backend, Buffer, Device, Graph, OwnedStream, Registration, Stream};
 pub use msccl_kernels::DataType;
@@ -27,3 +26,11 @@ pub use msccl_transport::bootstrap::{Job, UniqueId};
 pub use network::LEAST_ZERO_COPY_BYTES;
 pub use operation::{Operation, ReduceOp, Scalar};
 pub use options::Options;
+
+/// For this project's own C library, command and tests. It is no part of the stable API.
+#[doc(hidden)]
+pub mod internal {
+    pub use crate::communicator::{Lifecycle, MemoryUse, Specialise, Start};
+    pub use crate::log::{log_unused, log_warning};
+    pub use msccl_transport::bootstrap::{Interrupt, id_at};
+}

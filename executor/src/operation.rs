@@ -229,7 +229,7 @@ impl Operation {
     }
 
     /// An all-to-all of uneven shares. Each list has the offset and the count, in elements, for
-    /// each peer in turn. The buffers must not overlap.
+    /// each peer in turn. Shares that are received must not overlap each other.
     pub fn all_to_all_v(
         input: Address,
         sent: &[(usize, usize)],
@@ -348,6 +348,9 @@ impl Call {
         };
         if self.bias.is_some_and(|bias| overlap(bias, output_bytes)) {
             return refuse("the bias overlaps the output".into());
+        }
+        if scalar.is_some_and(|(_, address, _)| overlap(address, dtype.size() as u64)) {
+            return refuse("the scalar lies in the output".into());
         }
         match coincide {
             true => Ok(Placement::InPlace),

@@ -1,5 +1,6 @@
 //! What a communicator is told when it is made.
 
+use crate::communicator::Specialise;
 use crate::log::Log;
 use crate::{Error, Result};
 use msccl_algorithms::Settings;
@@ -9,6 +10,24 @@ use std::time::Duration;
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(1800);
 /// The kernel counts milliseconds in 32 bits.
 const LONGEST_TIMEOUT: Duration = Duration::from_secs(30 * 24 * 3600);
+
+/// Those of NCCL's variables that are read. NCCL_VERSION and NCCL_HOME only describe an installation.
+const NCCL_VARIABLES: [&str; 14] = [
+    "ALGO",
+    "COMM_BLOCKING",
+    "COMM_ID",
+    "CUMEM_ENABLE",
+    "DEBUG",
+    "DEBUG_FILE",
+    "GRAPH_MIXING_SUPPORT",
+    "HOME",
+    "HOSTID",
+    "MSCCL_ENABLE",
+    "PROTO",
+    "SOCKET_IFNAME",
+    "TOPO_FILE",
+    "VERSION",
+];
 
 /// The default ignores the environment; [`Options::from_env`] obeys it.
 #[derive(Clone, Debug)]
@@ -32,6 +51,20 @@ pub struct Options {
     /// NCCL_HOSTID: names this rank's host, in place of what the system says.
     #[doc(hidden)]
     pub host: Option<String>,
+    /// As `max_blocks`, but ranks may differ in it, and the least counts.
+    #[doc(hidden)]
+    pub wished_blocks: Option<u32>,
+    /// Whether replays of graphs keep their order with other calls. `None` means that they do.
+    #[doc(hidden)]
+    pub mixes_graphs: Option<bool>,
+    /// What the application calls the communicator.
+    #[doc(hidden)]
+    pub name: Option<String>,
+    #[doc(hidden)]
+    pub specialise: Specialise,
+    /// A call that has waited this long is logged.
+    #[doc(hidden)]
+    pub slow_call: Duration,
     pub(crate) log: Log,
 }
 
@@ -45,6 +78,11 @@ impl Default for Options {
             jitter: false,
             first_round: 0,
             host: None,
+            wished_blocks: None,
+            mixes_graphs: None,
+            name: None,
+            specialise: Specialise::default(),
+            slow_call: Duration::from_secs(60),
             log: Log::default(),
         }
     }
@@ -52,7 +90,22 @@ impl Default for Options {
 
 impl Options {
     pub fn from_env() -> Result<Self> {
-        Self::from_vars(|name| std::env::var(name).ok())
+        let options = Self::from_vars(|name| std::env::var(name).ok())?;
+        let names = std::env::vars_os()
+            .filter(|it| !it.1.is_empty())
+            .filter_map(|it| it.0.into_string().ok());
+        let is_unused = |name: &String| {
+            name.strip_prefix("NCCL_").is_some_and(|it| !NCCL_VARIABLES.contains(&it))
+        };
+        let mut unused: Vec<_> = names.filter(is_unused).collect();
+        unused.sort();
+        if !unused.is_empty() {
+            options.log.unused(format_args!(
+                "these variables have no effect on msccl: {}",
+                unused.join(", ")
+            ));
+        }
+        Ok(options)
     }
 
     /// As [`Options::from_env`], with variables from elsewhere.
@@ -63,9 +116,17 @@ impl Options {
         let mut options = Options {
             settings: Settings::from_vars(&var).map_err(Error::usage)?,
             host: set("NCCL_HOSTID"),
-            log: Log::from_vars(set)?,
+            log: Log::from_vars(set),
             ..Options::default()
         };
+        if let Some(value) = set("NCCL_GRAPH_MIXING_SUPPORT") {
+            options.mixes_graphs = value.trim().parse::<i64>().ok().map(|it| it != 0);
+            if options.mixes_graphs.is_none() {
+                options.log.unhonoured(format_args!(
+                    "NCCL_GRAPH_MIXING_SUPPORT: `{value}` is not a number; it is taken for 1"
+                ));
+            }
+        }
         if let Some(value) = set("MSCCL_TIMEOUT") {
             let seconds = value.trim().parse().ok().filter(|&seconds: &f64| seconds > 0.0);
             options.timeout = (seconds.and_then(|it| Duration::try_from_secs_f64(it).ok()))

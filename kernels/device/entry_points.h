@@ -1,17 +1,34 @@
 // The kernels that the host launches. Block sizes are powers of two, and at least one warp.
+// The host compiles them side by side, each in a run that omits the others.
 
+#ifndef OMIT_msccl_ll
 KERNEL(msccl_ll, Launch) { interpret<Ll>(arguments); }
+#endif
+
+#ifndef OMIT_msccl_ll128
 KERNEL(msccl_ll128, Launch) { interpret<Ll128>(arguments); }
+#endif
+
+#ifndef OMIT_msccl_simple
 KERNEL(msccl_simple, Launch) { interpret<Simple>(arguments); }
+#endif
 
-// Messages are bytes, so the host takes this from the module for bytes only.
+#ifndef OMIT_msccl_exchange
+// Messages are bytes, so the host takes this from the general module only.
 KERNEL(msccl_exchange, ExchangeArguments) {
-  if constexpr (sizeof(Bits) == 1 && COMBINE == Sum) exchange_messages(arguments);
+  if constexpr (GENERAL) exchange_messages(arguments);
 }
+#endif
 
+#ifndef OMIT_msccl_accumulate
 KERNEL(msccl_accumulate, Accumulate) {
-  const u64 stride = u64(grid_blocks()) * block_threads() * sizeof(Bits);
-  for (u64 at = (u64(block_index()) * block_threads() + thread_index()) * sizeof(Bits); at < arguments.bytes; at += stride) {
-    store_plain(arguments.target + at, combine(load_plain<Bits>(arguments.target + at), load_plain<Bits>(arguments.source + at)));
-  }
+  const Arithmetic arithmetic = {0, arguments.element, arguments.combine};
+  arithmetic.with_bits([&](auto bits) {
+    typedef decltype(bits) Word;
+    const u64 stride = u64(grid_blocks()) * block_threads() * sizeof(Word);
+    for (u64 at = (u64(block_index()) * block_threads() + thread_index()) * sizeof(Word); at < arguments.bytes; at += stride) {
+      store_plain(arguments.target + at, arithmetic.reduce(load_plain<Word>(arguments.target + at), load_plain<Word>(arguments.source + at)));
+    }
+  });
 }
+#endif

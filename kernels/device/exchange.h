@@ -14,7 +14,7 @@ DEVICE void copy_bytes(Line* operands, u64 from, u64 to, u32 bytes) {
     operands[1] = {to, 0};
   }
   barrier();
-  move_plain({operands, 1, 1, bytes, 0, 0, cache_policy(false)}, {thread_index(), block_threads()}, (from | to) % sizeof(Line) == 0);
+  move_plain({operands, 1, 1, bytes, 0, {}, cache_policy(false)}, {thread_index(), block_threads()}, (from | to) % sizeof(Line) == 0);
   barrier();
 }
 
@@ -49,7 +49,7 @@ DEVICE bool exchange_message(const Exchange& exchange, const Message& message, u
         failed = patience.exhausted(exchange.watch, CAUSE_RECEIVE_STALLED, 0, message.peer);
       }
       if (!failed && seen != flag) {
-        report(exchange.watch, CAUSE_MESSAGE_SIZE, 0, message.peer, seen & ((1ull << MESSAGE_SIZE_BITS) - 1));
+        report(exchange.watch, CAUSE_MESSAGE_SIZE, 0, message.peer, seen & ((1ull << MESSAGE_SIZE_BITS) - 1), message.bytes);
         failed = true;
       }
     }
@@ -70,7 +70,7 @@ DEVICE void exchange_messages(const ExchangeArguments& arguments) {
   struct Operands { Line lines[2 + OVERREAD_ENTRIES]; };
   BLOCK_SHARED(Operands, operands);
   const Exchange& exchange = arguments.exchange;
-  if (barrier_any(load_relaxed(exchange.watch.failed))) return;
+  if (barrier_any(load_relaxed(exchange.watch.tally))) return;
   const u32 queue = block_index() / exchange.lanes, lane = block_index() % exchange.lanes;
 #pragma unroll 1
   for (u32 k = 0; k < exchange.messages; k++) {

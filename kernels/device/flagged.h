@@ -168,8 +168,8 @@ DEVICE bool reduce_batch(const Move& move, Batch batch, Places<Wire, DEPTH> plac
 #pragma unroll
     for (u32 d = 0; d < DEPTH; d++) {
       const Line words = choose(batch.messages >> s & 1, Wire::unpack(loaded[s][d]), own[d]);
-      const Line term = contribution(words, move.operand(batch.first + s).flags, move.scalar);
-      const Line sum = s == 0 && batch.first == 0 ? term : combine(result[d], term);
+      const Line term = move.arithmetic.contribution(words, move.operand(batch.first + s).flags);
+      const Line sum = s == 0 && batch.first == 0 ? term : move.arithmetic.reduce(result[d], term);
       result[d] = choose(s == 0 || s < batch.count, sum, result[d]);
     }
   }
@@ -180,7 +180,7 @@ DEVICE bool reduce_batch(const Move& move, Batch batch, Places<Wire, DEPTH> plac
 template <class Wire, u32 DEPTH>
 DEVICE void deliver(const Move& move, u32 messages, Places<Wire, DEPTH> places, const Pass& pass, Line (&result)[DEPTH]) {
 #pragma unroll
-  for (u32 d = 0; d < DEPTH; d++) result[d] = finished(result[d], move.flags, move.scalar);
+  for (u32 d = 0; d < DEPTH; d++) result[d] = move.arithmetic.finished(result[d], move.flags);
   move.each_destination<DEPTH == 1 ? 6 : 1>(messages, [&](u64 message, bool present) {
     Wire::gather();
 #pragma unroll

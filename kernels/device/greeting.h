@@ -24,14 +24,14 @@ DEVICE bool hear(const Launch& launch, Clock clock, u32 peer, Greeting& heard) {
   const u64 at = inbox + clock.half(launch) + peer * sizeof(Greeting);
   for (Patience patience;;) {
     const Line buffers = load_line(at + 16);
-    const u64 offered = load_relaxed(at + 8), signature = load_acquire(at);
-    heard = {signature >> 8, offered >> 8, buffers.low >> 8, buffers.high >> 8};
+    const u64 program = load_relaxed(at + 8), call = load_acquire(at);
+    heard = {call >> 8, program >> 8, buffers.low >> 8, buffers.high >> 8};
     const u8 tag = clock.tag();
-    if (u8(signature) == tag && u8(offered) == tag && u8(buffers.low) == tag && u8(buffers.high) == tag) break;
+    if (u8(call) == tag && u8(program) == tag && u8(buffers.low) == tag && u8(buffers.high) == tag) break;
     if (patience.exhausted(launch.watch, CAUSE_ABSENT, 0, peer)) return false;
   }
-  if (heard.signature == launch.signature) return true;
-  report(launch.watch, CAUSE_MISMATCH, 0, peer, heard.signature);
+  if (heard.call == launch.watch.call && (heard.program ^ launch.watch.program) >> PROGRAM_OWN_BITS == 0) return true;
+  report(launch.watch, CAUSE_MISMATCH, 0, peer, heard.call, heard.program);
   return false;
 }
 
@@ -64,8 +64,10 @@ DEVICE void greet(const Launch& launch) {
   if (launch.flags & LAUNCH_ADMITS_NEXT) admit_next_launch();
   const Clock clock = {load_plain<u64>(launch.clocks)};
   const Line wiped = load_plain<Line>(launch.wiped);
+  const Tally tally = bit_cast<Tally>(load_line(launch.watch.tally));
   // A rank that has failed stays silent, so that no peer takes its data for good.
-  if (barrier_any(load_relaxed(launch.watch.failed))) return;
+  if (barrier_any(tally.failed)) return;
+  if (thread_index() == 0) store_plain(u64(&((Tally*)launch.watch.tally)->calls), tally.calls + 1);
   if (clock.round() - (clock.parity() ? wiped.low : wiped.high) >= WIPE_ROUNDS) wipe_other_half(launch, clock);
   if (launch.notices) post_notice(launch, clock);
   jitter();
@@ -78,7 +80,7 @@ DEVICE void greet(const Launch& launch) {
     const auto shift = [&](u64 table) { return table ? load_plain<u64>(table + peer * 8) : 0; };
     const u64 input = launch.input + shift(launch.input_shifts), output = launch.output + shift(launch.output_shifts);
     store_line(at + 16, {tagged(input), tagged(output)});
-    store_line(at, {tagged(launch.signature), tagged(launch.flags & LAUNCH_OFFERS_BUFFERS)});
+    store_line(at, {tagged(launch.watch.call), tagged(launch.watch.program | (launch.flags & LAUNCH_OFFERS_BUFFERS))});
   }
   // Blocks that this launch lacks must keep time too.
   for (u32 block = thread_index(); block < MAX_BLOCKS; block += block_threads()) {

@@ -25,6 +25,7 @@ constexpr u32 LINE_LANES = 4;
 #define DEVICE __attribute__((device, always_inline)) inline
 // A real call would need a stack in memory.
 #define DEVICE_COLD DEVICE
+#define DEVICE_CALLED static __attribute__((device, noinline, unused))
 #define BLOCK_SHARED(Type, name) __attribute__((shared)) Type name
 #define GLOBAL(Type) __attribute__((address_space(1))) Type*
 #define CONSTANT(Type) const __attribute__((address_space(4))) Type*

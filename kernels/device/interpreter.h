@@ -85,7 +85,7 @@ DEVICE void signal_step(const Line* signals, u32 count, u8 step_flags, u64 round
 // Deals the moves of a step to teams, so that small ones run side by side. False if a wait gave up.
 template <class Wire>
 DEVICE bool run_moves(const Line* page, u32 first, StepEntry step, const Launch& launch, const Tiling& tiling,
-                      const Pass& pass, u64 scalar, bool aligned) {
+                      const Pass& pass, Arithmetic arithmetic, bool aligned) {
   const CachePolicy policy = cache_policy(launch.flags & LAUNCH_STREAMS);
   const i32 threads_log2 = floor_log2(block_threads());
   const u32 team_log2 = greater<i32>(threads_log2 - step.moves_log2, tiling.team_log2);
@@ -95,10 +95,10 @@ DEVICE bool run_moves(const Line* page, u32 first, StepEntry step, const Launch&
     const u32 lanes = 1u << pinned(team_log2);
     const Team team = {thread_index() & (lanes - 1), lanes};
     const MoveEntry entry = bit_cast<MoveEntry>(page[first + k]);
-    const Move move = {page + entry.first, entry.sources, entry.destinations, entry.extent, entry.flags, scalar, policy};
+    const Move move = {page + entry.first, entry.sources, entry.destinations, entry.extent, entry.flags, arithmetic, policy};
     if constexpr (SAME<Wire, Simple>) {
       const bool in_place = move.sources + move.destinations == 2 && move.address(0) == move.address(1);
-      if (COMBINE == ScaledSum || !in_place) move_plain(move, team, aligned);
+      if (arithmetic.is(ScaledSum) || !in_place) move_plain(move, team, aligned);
     } else {
       if (!move_flagged<Wire>(move, entry, team, pass)) return false;
     }
@@ -113,16 +113,19 @@ DEVICE bool agree_on_path(const Launch& launch, Clock clock, BlockMemory& memory
   for (u32 peer = thread_index(); peer < launch.ranks && !failed; peer += block_threads()) {
     Greeting heard;
     failed = !hear(launch, clock, peer, heard);
-    withheld |= !heard.offered;
+    withheld |= !(heard.program & LAUNCH_OFFERS_BUFFERS);
     memory.buffers[peer] = {heard.input, heard.output};
   }
   direct = !barrier_any(failed || withheld);
   return direct || !barrier_any(failed);
 }
 
-DEVICE u64 load_scalar(const Launch& launch) {
-  if (COMBINE == ScaledSum && launch.scalar_address) return load_plain<Bits>(launch.scalar_address);
-  return launch.scalar;
+DEVICE Arithmetic load_arithmetic(const Launch& launch) {
+  Arithmetic it = {launch.scalar, launch.element, launch.combine};
+  if (it.is(ScaledSum) && launch.scalar_address) {
+    it.scalar = it.with_bits([&](auto bits) -> u64 { return load_plain<decltype(bits)>(launch.scalar_address); });
+  }
+  return it;
 }
 
 template <class Wire> DEVICE void interpret(const Launch& launch) {
@@ -140,7 +143,7 @@ template <class Wire> DEVICE void interpret(const Launch& launch) {
   await_earlier_launches();
   const Clock clock = {load_plain<u64>(launch.clocks + block_index() * 8)};
   if (launch.flags & LAUNCH_ADMITS_NEXT) admit_next_launch();
-  const u64 scalar = load_scalar(launch);
+  const Arithmetic arithmetic = load_arithmetic(launch);
 
   bool is_first = true;
   if (SAME<Wire, Simple> && launch.flags & LAUNCH_DIRECT) {
@@ -178,7 +181,7 @@ template <class Wire> DEVICE void interpret(const Launch& launch) {
 
     jitter();
     const u32 first_move = at + 1 + step.waits + step.credit_waits;
-    const bool moved = run_moves<Wire>(memory.page, first_move, step, launch, tiling, pass, scalar, aligned);
+    const bool moved = run_moves<Wire>(memory.page, first_move, step, launch, tiling, pass, arithmetic, aligned);
     const u32 signals = step.signals + (tile + TILES_IN_FLIGHT < tiling.tiles ? step.credit_signals : 0);
     const bool last = step.flags & STEP_ENDS_BLOCK && tile + 1 == tiling.tiles;
     if (!TRACE && last && signals == 0) return;

@@ -172,9 +172,9 @@ constexpr bool PACKED_ADD = false;
 DEVICE u32 add_packed(u32, u32);
 #endif
 
-template <class Word> DEVICE Word combine(Word a, Word b) {
+template <class Word> DEVICE Word combine_words(Word a, Word b) {
   if constexpr (ADDS && PACKED_ADD && sizeof(Word) == 16) {
-    return {combine(a.low, b.low), combine(a.high, b.high)};
+    return {combine_words(a.low, b.low), combine_words(a.high, b.high)};
   } else if constexpr (ADDS && PACKED_ADD && sizeof(Word) == 8) {
     return add_packed(a, b) | u64(add_packed(a >> 32, b >> 32)) << 32;
   } else if constexpr (ADDS && PACKED_ADD && sizeof(Word) == 4) {
@@ -187,16 +187,4 @@ template <class Word> DEVICE Word combine(Word a, Word b) {
                                : Element::least(x, y);
     });
   }
-}
-
-// What a source contributes. `scalar` is the factor of a scaled sum.
-template <class Word> DEVICE Word contribution(Word word, u8 operand_flags, u64 scalar) {
-  if (COMBINE != ScaledSum || !(operand_flags & OPERAND_FRESH)) return word;
-  return zip(word, word, [=](Bits x, Bits) { return Element::multiply(x, Bits(scalar)); });
-}
-
-// What a move writes. `scalar` is the divisor of a divided sum.
-template <class Word> DEVICE Word finished(Word word, u8 move_flags, u64 scalar) {
-  if (COMBINE != DividedSum || !(move_flags & MOVE_COMPLETES)) return word;
-  return zip(word, word, [=](Bits x, Bits) { return Element::divide(x, u32(scalar)); });
 }

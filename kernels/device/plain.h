@@ -16,7 +16,7 @@ struct Move {
   u32 sources, destinations;
   u32 valid_bytes;
   u8 flags;
-  u64 scalar;
+  Arithmetic arithmetic;
   CachePolicy policy;
 
   DEVICE Entry operand(u32 index) const { return bit_cast<Entry>(operands[index]); }
@@ -78,13 +78,13 @@ DEVICE void move_words(const Move& move, Team team, u32 begin, u32 end) {
       for (u32 s = 0; s < BATCH; s++) {
 #pragma unroll
         for (u32 d = 0; d < DEPTH; d++) {
-          const Word term = contribution(loaded[s][d], move.operand(first + s).flags, move.scalar);
-          if (present(s)) result[d] = s == 0 && first == 0 ? term : combine(result[d], term);
+          const Word term = move.arithmetic.contribution(loaded[s][d], move.operand(first + s).flags);
+          if (present(s)) result[d] = s == 0 && first == 0 ? term : move.arithmetic.reduce(result[d], term);
         }
       }
     }
 #pragma unroll
-    for (u32 d = 0; d < DEPTH; d++) result[d] = finished(result[d], move.flags, move.scalar);
+    for (u32 d = 0; d < DEPTH; d++) result[d] = move.arithmetic.finished(result[d], move.flags);
     move.each_destination<DEPTH == 1 ? 4 : 1>(move.destinations, [&](u64 destination, bool present) {
 #pragma unroll
       for (u32 d = 0; d < DEPTH; d++) {
@@ -147,7 +147,8 @@ DEVICE void move_plain(const Move& move, Team team, bool aligned) {
   for (u32 after = body.begin == 0; after < 2; after++) {
     u32 done = after ? body.end : 0;
     const u32 end = after ? move.valid_bytes : body.begin;
-    if constexpr (sizeof(Bits) == 8) done = move_narrow<u64>(move, team, body.address_bits, done, end);
+    // The widest word that fits the addresses leaves nothing of an element to a narrower one.
+    if constexpr (sizeof(Bits) == 8 || GENERAL) done = move_narrow<u64>(move, team, body.address_bits, done, end);
     done = move_narrow<u32>(move, team, body.address_bits, done, end);
     done = move_narrow<u16>(move, team, body.address_bits, done, end);
     move_narrow<u8>(move, team, body.address_bits, done, end);

@@ -1,14 +1,23 @@
 // Bounded waiting. Every spin in the kernel goes through a Patience.
 
+// Tells the host which call this is. It cannot know that by itself, since it does not see replays.
+DEVICE void note_call(const Watch& watch) {
+  const u64 note = watch.report + sizeof(Report);
+  store_line(note, {watch.call, watch.program});
+  store_line(note + sizeof(Line), {load_relaxed(u64(&((const Tally*)watch.tally)->calls)), 1});
+}
+
 // Tells the host of the communicator's first fault, and makes every other wait give up.
-// `place` is a block of the plan, above STEP_BITS of its step.
-DEVICE_COLD void report(const Watch& watch, u32 cause, u32 place, u32 peer, u64 detail) {
-  if (!claim(watch.failed)) return;
+// `place` is a block of the program, above STEP_BITS of its step.
+DEVICE_COLD void report(const Watch& watch, u32 cause, u32 place, u32 peer, u64 detail = 0, u64 more_detail = 0) {
+  if (!claim(watch.tally)) return;
+  note_call(watch);
   volatile Report* record = (volatile Report*)watch.report;
   record->block = place >> STEP_BITS;
   record->step = place & ((1 << STEP_BITS) - 1);
   record->peer = peer;
   record->detail = detail;
+  record->more_detail = more_detail;
   store_release((u64)&record->cause, cause);
 }
 
@@ -31,14 +40,19 @@ class Patience {
     return __builtin_expect(++polls % POLLS_PER_LOOK == 0, 0);
   }
   DEVICE bool look(const Watch& watch, u32 cause, u32 place, u32 peer) {
-    if (load_relaxed(watch.failed)) return true;
+    if (load_relaxed(watch.tally)) return true;
     const u32 now_ms = (clock_ns() >> 16) * 1074 >> 14 | 1;
     if (since_ms == 0) since_ms = now_ms;
     // An absent peer is the likeliest reason for any stall, so that wait ends first.
     const u32 limit_ms = u32(watch.timeout_ms) - (cause == CAUSE_ABSENT ? u32(watch.timeout_ms) / 8 : 0);
-    const bool aborted = polls % POLLS_PER_HOST_LOOK == 0 && load_relaxed(watch.report);
+    bool aborted = false;
+    if (polls % POLLS_PER_HOST_LOOK == 0) {
+      store_relaxed(watch.report + WAITS_OFFSET + peer * 8, now_ms - since_ms + 1);
+      note_call(watch);
+      aborted = load_relaxed(watch.report);
+    }
     if (!aborted && now_ms - since_ms <= limit_ms) return false;
-    report(watch, aborted ? CAUSE_ABORTED : cause, place, peer, 0);
+    report(watch, aborted ? CAUSE_ABORTED : cause, place, peer);
     return true;
   }
 };

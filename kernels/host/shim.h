@@ -14,6 +14,7 @@
 
 #define DEVICE inline
 #define DEVICE_COLD inline
+#define DEVICE_CALLED static __attribute__((noinline))
 #define BLOCK_SHARED(Type, name) Type& name = *(Type*)shim::lane->block->memory
 #define KERNEL(name, Arguments)                                                         \
   static void name##_lane(const Arguments& arguments);                                  \

@@ -123,6 +123,10 @@ records! {
         MESSAGE_RECEIVE: u16 = 1;
         MESSAGE_COPY: u16 = 2;
 
+        /// Ranks may differ in so many low bits of a signature's program: placement, and the offer.
+        PROGRAM_OWN_BITS: u32 = 2;
+        WAITS_OFFSET: u32 = (size_of::<Report>() + size_of::<WaitNote>()) as u32;
+
         CAUSE_ABORTED: u32 = 1;
         /// The peer never made this call.
         CAUSE_ABSENT: u32 = 2;
@@ -197,13 +201,34 @@ records! {
         team_log2: u32,
     }
 
-    /// How a wait is bounded.
+    /// How a wait is bounded, and which call waits.
     Watch {
-        /// A device word that is set once the communicator has failed.
-        failed: u64,
-        /// A [`Report`] in host memory.
+        /// A [`Tally`] on the device.
+        tally: u64,
+        /// In host memory: a [`Report`], a [`WaitNote`], and from `WAITS_OFFSET` a word for each rank,
+        /// to which a long wait for that rank stores one more than its milliseconds.
         report: u64,
         timeout_ms: u64,
+        /// The call's signature, which is equal on ranks that make the same call.
+        call: u64,
+        program: u64,
+    }
+
+    Tally {
+        /// Set once the communicator has failed.
+        failed: u64,
+        /// The collectives that have started.
+        calls: u64,
+    }
+
+    /// The call that waits or has failed.
+    WaitNote {
+        call: u64,
+        program: u64,
+        /// What the tally's count was.
+        number: u64,
+        /// Set with each note, and cleared by the host.
+        fresh: u64,
     }
 
     /// The first fault of a communicator.
@@ -216,14 +241,17 @@ records! {
         step: u64,
         peer: u64,
         detail: u64,
+        more_detail: u64,
+        /// Keeps the note that follows on a line.
+        unused: u64,
     }
 
     /// What a rank tells each peer at the start of a call. The low byte of each word counts calls,
     /// so that each shows by itself whether it has arrived.
     Greeting {
-        signature: u64,
-        /// Whether the addresses below are good in the reader's address space.
-        offered: u64,
+        call: u64,
+        /// With `LAUNCH_OFFERS_BUFFERS` if the addresses below are good in the reader's address space.
+        program: u64,
         input: u64,
         output: u64,
     }
@@ -240,8 +268,9 @@ records! {
         output_shifts: u64,
         segment_bytes: u64,
         chunk_bytes: u64,
-        /// Equal on ranks that make the same call.
-        signature: u64,
+        /// The numbers of the type and the op, for the general module.
+        element: u32,
+        combine: u32,
         scalar: u64,
         /// Where to read the scalar instead, or zero.
         scalar_address: u64,
@@ -329,5 +358,7 @@ records! {
         target: u64,
         source: u64,
         bytes: u64,
+        element: u32,
+        combine: u32,
     }
 }

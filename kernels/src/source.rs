@@ -12,6 +12,7 @@ const GPU_PLATFORMS: &str = device_files!("integers.h", "cuda.h", "hip.h");
 const HOST_PLATFORM: &str = device_files!("integers.h", "../host/shim.h");
 const BODY: &str = device_files!(
     "numbers.h",
+    "arithmetic.h",
     "wait.h",
     "plain.h",
     "flagged.h",
@@ -51,6 +52,8 @@ impl Routine {
 pub struct KernelSpec {
     pub dtype: DataType,
     pub combine: Combine,
+    /// It serves every type and op, slowly, and moves its data as bytes.
+    pub general: bool,
     pub fp8: Fp8Flavour,
     /// Records when each step ran.
     pub trace: bool,
@@ -60,18 +63,32 @@ pub struct KernelSpec {
 
 impl KernelSpec {
     pub fn new(dtype: DataType, combine: Combine) -> Self {
-        KernelSpec { dtype, combine, fp8: Fp8Flavour::Ocp, trace: false, jitter: false }
+        KernelSpec {
+            dtype,
+            combine,
+            general: false,
+            fp8: Fp8Flavour::Ocp,
+            trace: false,
+            jitter: false,
+        }
+    }
+
+    /// The module that every communicator loads at start-up.
+    pub fn general() -> Self {
+        KernelSpec { general: true, ..KernelSpec::new(DataType::U8, Combine::Sum) }
     }
 
     /// For a GPU with this fp8. Other types have one module, whatever the flavour.
     pub fn in_flavour(self, fp8: Fp8Flavour) -> Self {
-        let matters = matches!(self.dtype, DataType::F8E4M3 | DataType::F8E5M2);
+        let matters = self.general || matches!(self.dtype, DataType::F8E4M3 | DataType::F8E5M2);
         KernelSpec { fp8: if matters { fp8 } else { Fp8Flavour::Ocp }, ..self }
     }
 
     /// For NVRTC, hipRTC or clang.
-    pub fn source(&self) -> String {
-        self.source_on(GPU_PLATFORMS)
+    pub fn source(&self, routines: &[Routine]) -> String {
+        let omitted = Routine::ALL.into_iter().filter(|it| !routines.contains(it));
+        omitted.map(|it| format!("#define OMIT_{}\n", it.symbol())).collect::<String>()
+            + &self.source_on(GPU_PLATFORMS)
     }
 
     /// For a host C++ compiler, to which it exports each routine as a C function that takes the
@@ -81,14 +98,17 @@ impl KernelSpec {
     }
 
     fn source_on(&self, platform: &str) -> String {
-        let KernelSpec { dtype, combine, fp8, trace, jitter } = *self;
+        let KernelSpec { dtype, combine, general, fp8, trace, jitter } = *self;
+        let elements: String =
+            DataType::ALL.iter().map(|&it| format!(" EACH({}, {it:?})", it as u32)).collect();
         let fnuz = fp8 == Fp8Flavour::Fnuz;
         let declarations = records::declarations();
         format!(
             "{platform}\n#line 1 \"records\"\n{declarations}\
              #define MSCCL_ELEMENT {dtype:?}\n\
              #define MSCCL_COMBINE {combine:?}\n\
-             constexpr bool FP8_FNUZ = {fnuz}, TRACE = {trace}, JITTER = {jitter};\n\
+             #define MSCCL_ELEMENTS(EACH){elements}\n\
+             constexpr bool GENERAL = {general}, FP8_FNUZ = {fnuz}, TRACE = {trace}, JITTER = {jitter};\n\
              {BODY}"
         )
     }

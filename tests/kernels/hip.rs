@@ -2,7 +2,7 @@
 
 use crate::Machine;
 use crate::doctor::finding;
-use msccl_kernels::{Combine, DataType, KernelSpec};
+use msccl_kernels::KernelSpec;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::sync::LazyLock;
@@ -15,7 +15,7 @@ const SUM: &str = "run allreduce_allpairs -Dranks=2 --dtype u8 --bytes 5003";
 static FOLDER: LazyLock<PathBuf> = LazyLock::new(|| {
     let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join("hip");
     std::fs::create_dir_all(&folder).unwrap();
-    let kernel = KernelSpec::new(DataType::U8, Combine::Sum).host_source();
+    let kernel = KernelSpec::general().host_source();
     std::fs::write(folder.join("kernel.cc"), kernel).unwrap();
     let shim = "-fno-strict-aliasing -DSHIM_WARP_LANES=64 -DSHIM_LINE_LANES=4 kernel.cc";
     build(&folder, "runtime.cc", &format!("-shared -fPIC {shim} -o runtime.so"));

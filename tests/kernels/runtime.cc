@@ -150,7 +150,6 @@ hipError_t hipDeviceGetStreamPriorityRange(int* lowest, int* highest) {
   return give(highest, -1);
 }
 hipError_t hipStreamCreateWithPriority(hipStream_t* out, unsigned, int) { return give(out, new ihipStream_t{current}); }
-hipError_t hipStreamDestroy(hipStream_t stream) { return on(stream); }
 hipError_t hipStreamSynchronize(hipStream_t stream) { return on(stream); }
 hipError_t hipStreamWaitEvent(hipStream_t stream, hipEvent_t, unsigned) { return on(stream); }
 hipError_t hipThreadExchangeStreamCaptureMode(hipStreamCaptureMode*) { return hipSuccess; }
@@ -159,6 +158,7 @@ hipError_t hipStreamGetCaptureInfo(hipStream_t, hipStreamCaptureStatus* out, uns
 }
 hipError_t hipEventCreateWithFlags(hipEvent_t* out, unsigned) { return give(out, new ihipEvent_t{current}); }
 hipError_t hipEventDestroy(hipEvent_t) { return hipSuccess; }
+hipError_t hipEventQuery(hipEvent_t) { return hipSuccess; }
 hipError_t hipEventSynchronize(hipEvent_t) { return hipSuccess; }
 hipError_t hipEventRecord(hipEvent_t event, hipStream_t stream) {
   assert(event->device == current);

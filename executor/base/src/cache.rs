@@ -1,13 +1,17 @@
-//! Compiled kernels on disk.
+//! Compiled kernels and programs on disk.
 //!
-//! An entry appears whole, by a rename, so ranks that compile at once need no lock. It starts with
-//! its own digest, so one that a crash or a full disk has damaged is compiled again.
+//! An entry appears whole, by a rename. It starts with its own digest, so one that a crash or a full
+//! disk has damaged is compiled again. A lock makes the ranks of a host wait for one that compiles.
 
 use crate::{Error, Result};
 use sha2::{Digest, Sha256};
 use std::io::Write;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+/// After this long, the holder of a lock is taken to be stuck.
+const LONGEST_COMPILE: Duration = Duration::from_secs(600);
 
 fn directory() -> Option<PathBuf> {
     let var = |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
@@ -62,15 +66,48 @@ fn cached_in(
     }
     check_private(directory)?;
     let path = directory.join(format!("v1-{:x}", Sha256::digest(key.join("\0"))));
-    if let Ok(file) = std::fs::read(&path)
-        && let Some((digest, image)) = file.split_at_checked(Sha256::output_size())
-        && *Sha256::digest(image) == *digest
-    {
-        return Ok((image.to_vec(), Ok(path)));
+    if let Some(image) = read(&path) {
+        return Ok((image, Ok(path)));
+    }
+    let _lock = EntryLock::take(path.with_extension("lock"));
+    if let Some(image) = read(&path) {
+        return Ok((image, Ok(path)));
     }
     let image = compile()?;
     let stored = store(directory, &path, &image);
     Ok((image, stored.map(|()| path)))
+}
+
+fn read(path: &Path) -> Option<Vec<u8>> {
+    let mut file = std::fs::read(path).ok()?;
+    let (digest, image) = file.split_at_checked(Sha256::output_size())?;
+    (*Sha256::digest(image) == *digest).then(|| file.split_off(Sha256::output_size()))
+}
+
+/// It only saves work, so where a lock cannot be had, each process compiles for itself.
+struct EntryLock {
+    file: std::fs::File,
+    path: PathBuf,
+}
+
+impl EntryLock {
+    fn take(path: PathBuf) -> Option<EntryLock> {
+        let (file, start) = (std::fs::File::create(&path).ok()?, Instant::now());
+        while matches!(file.try_lock(), Err(std::fs::TryLockError::WouldBlock))
+            && start.elapsed() < LONGEST_COMPILE
+        {
+            std::thread::sleep(Duration::from_millis(5));
+        }
+        Some(EntryLock { file, path })
+    }
+}
+
+impl Drop for EntryLock {
+    fn drop(&mut self) {
+        let _ = std::fs::remove_file(&self.path);
+        // Closing would not do while a forked child shares the file.
+        let _ = self.file.unlock();
+    }
 }
 
 fn store(directory: &Path, path: &Path, image: &[u8]) -> std::io::Result<()> {
@@ -123,25 +160,27 @@ mod tests {
     }
 
     #[test]
-    fn writers_at_once_leave_one_whole_entry() {
+    fn writers_at_once_compile_once_and_leave_one_whole_entry() {
         const WRITERS: u8 = 8;
         let (_home, cache) = fresh();
-        let all_missed = std::sync::Barrier::new(WRITERS.into());
+        let (together, compiled) =
+            (std::sync::Barrier::new(WRITERS.into()), std::sync::Mutex::new(Vec::new()));
         let write = |writer| {
             let compile = || {
-                all_missed.wait();
+                compiled.lock().unwrap().push(writer);
+                std::thread::sleep(Duration::from_millis(50));
                 Ok(vec![writer; 1 << 20])
             };
-            cached_in(&cache, &["key"], compile).unwrap().1.unwrap();
-            let found = fetch(&cache, &["key"], b"a miss");
-            assert!(found == vec![found[0]; 1 << 20]);
+            together.wait();
+            let (found, _) = cached_in(&cache, &["key"], compile).unwrap();
+            assert!(found == vec![compiled.lock().unwrap()[0]; 1 << 20]);
         };
         std::thread::scope(|scope| {
             for writer in 0..WRITERS {
                 scope.spawn(move || write(writer));
             }
         });
-        assert_eq!(cache.read_dir().unwrap().count(), 1);
+        assert_eq!((compiled.lock().unwrap().len(), cache.read_dir().unwrap().count()), (1, 1));
     }
 
     #[test]

@@ -2,6 +2,7 @@
 
 use crate::{Error, Result};
 use std::io::Read;
+use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
 fn kernel_value(name: &str) -> String {
@@ -38,4 +39,57 @@ pub fn process_token() -> Result<u64> {
     static RANDOM: OnceLock<Result<[u8; 8]>> = OnceLock::new();
     let random = RANDOM.get_or_init(random).clone()?;
     Ok(u64::from_le_bytes(random) ^ u64::from(std::process::id()))
+}
+
+/// A process of this host. Its start time tells it from a later one with the same number.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Process {
+    pub number: u32,
+    pub started: u64,
+}
+
+impl Process {
+    pub fn this() -> Result<Process> {
+        let stat =
+            Stat::read("/proc/self".as_ref()).map_err(Error::system("read /proc/self/stat"))?;
+        Ok(Process { number: std::process::id(), started: stat.started })
+    }
+
+    /// True as soon as none of its threads will run again, since dumping core or closing a GPU can
+    /// take seconds more. False if that cannot be told, as when this process has no descriptor left.
+    pub fn has_ended(self) -> bool {
+        let is_gone = |error: std::io::Error| error.kind() == std::io::ErrorKind::NotFound;
+        let folder = PathBuf::from(format!("/proc/{}", self.number));
+        match Stat::read(&folder) {
+            Ok(stat) if stat.started != self.started => true,
+            Ok(stat) if !stat.is_dying => false,
+            // The main thread may have ended alone.
+            Ok(_) => folder.join("task").read_dir().map_or_else(is_gone, |threads| {
+                threads
+                    .flatten()
+                    .all(|it| Stat::read(&it.path()).map_or_else(is_gone, |it| it.is_dying))
+            }),
+            Err(error) => is_gone(error),
+        }
+    }
+}
+
+/// What the kernel says of a thread.
+struct Stat {
+    started: u64,
+    is_dying: bool,
+}
+
+impl Stat {
+    fn read(folder: &Path) -> std::io::Result<Stat> {
+        const EXITING_OR_KILLED: u64 = 0x4 | 0x400;
+        let stat = std::fs::read(folder.join("stat"))?;
+        // The name before these fields may hold any character.
+        let fields =
+            String::from_utf8_lossy(stat.rsplit(|&byte| byte == b')').next().unwrap_or_default());
+        let number = |at| fields.split_whitespace().nth(at).and_then(|it| it.parse().ok());
+        let (flags, started): (u64, _) =
+            number(6).zip(number(19)).ok_or(std::io::ErrorKind::InvalidData)?;
+        Ok(Stat { started, is_dying: flags & EXITING_OR_KILLED != 0 || fields.starts_with(" Z") })
+    }
 }

@@ -6,7 +6,9 @@
 
 pub mod cache;
 mod error;
+pub mod fork;
 pub mod host;
+pub mod parts;
 
 pub use error::{Error, ErrorKind, Result, lock};
 

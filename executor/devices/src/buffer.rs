@@ -2,6 +2,7 @@
 
 use super::{Address, Device, DeviceInternals, MemoryKind};
 use crate::{Error, Registration, Result};
+use std::sync::RwLock;
 
 /// Memory on a device. Dropping it waits for the device's running work.
 pub struct Buffer {
@@ -10,6 +11,8 @@ pub struct Buffer {
     pub(crate) bytes: usize,
     pub(crate) kind: MemoryKind,
     pub(crate) registration: Option<Registration>,
+    /// Keeps two threads' copies from racing.
+    pub(crate) copying: RwLock<()>,
 }
 
 impl Device {
@@ -42,6 +45,7 @@ impl Buffer {
     /// Copies `data` in at `offset`. It waits for no stream.
     pub fn write(&self, offset: usize, data: &[u8]) -> Result<()> {
         let address = self.range(offset, data.len())?;
+        let _alone = self.copying.write();
         // SAFETY: the range is inside this allocation.
         unsafe { self.device.driver.write(address, data) }
     }
@@ -49,6 +53,7 @@ impl Buffer {
     /// Fills `data` from `offset` on. It waits for no stream.
     pub fn read(&self, offset: usize, data: &mut [u8]) -> Result<()> {
         let address = self.range(offset, data.len())?;
+        let _unchanging = self.copying.read();
         // SAFETY: the range is inside this allocation.
         unsafe { self.device.driver.read(address, data) }
     }
@@ -76,7 +81,7 @@ impl Drop for Buffer {
 pub struct Import {
     pub(crate) device: Device,
     pub address: Address,
-    pub(crate) bytes: u64,
+    pub bytes: u64,
 }
 
 impl Drop for Import {

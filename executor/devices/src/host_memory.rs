@@ -3,6 +3,7 @@
 
 use super::{Address, Backend, DeviceInfo, Driver, Export, Gpu, MemoryKind, Path};
 use crate::{Error, Result};
+use msccl_base::fork::PerProcess;
 use msccl_base::lock;
 use std::collections::BTreeMap;
 use std::fs::{File, Permissions};
@@ -13,14 +14,16 @@ use std::sync::Mutex;
 
 pub struct HostMemory {
     info: DeviceInfo,
-    files: Mutex<BTreeMap<Address, (File, u64)>>,
 }
+
+/// The files that other processes may still map, with their sizes, by where they are mapped here.
+static FILES: PerProcess<Mutex<BTreeMap<Address, (File, u64)>>> = PerProcess::new();
 
 impl Default for HostMemory {
     fn default() -> Self {
         let (name, identity) = ("CPU".to_owned(), String::new());
         let info = DeviceInfo { backend: Backend::Cpu, ordinal: 0, name, identity };
-        HostMemory { info, files: Mutex::default() }
+        HostMemory { info }
     }
 }
 
@@ -64,14 +67,14 @@ impl Driver for HostMemory {
         let allocate = || {
             let file = shared.then(|| nameless_file(bytes)).transpose()?;
             let address = map(bytes, file.as_ref())?;
-            lock(&self.files).extend(file.map(|file| (address, (file, bytes as u64))));
+            lock(FILES.get()).extend(file.map(|file| (address, (file, bytes as u64))));
             Ok(address)
         };
         allocate().map_err(Error::system(format!("allocate {bytes} bytes")))
     }
 
     unsafe fn free(&self, address: Address, bytes: usize, _: MemoryKind) {
-        lock(&self.files).remove(&address);
+        lock(FILES.get()).remove(&address);
         // SAFETY: the caller gives a whole mapping that is no longer used.
         unsafe { self.unimport(address, bytes as u64) }
     }
@@ -94,7 +97,7 @@ impl Driver for HostMemory {
     }
 
     fn export(&self, address: Address) -> Result<Export> {
-        let files = lock(&self.files);
+        let files = lock(FILES.get());
         let holder =
             files.range(..=address).next_back().filter(|(base, it)| address - *base < it.1);
         let Some((&base, (file, bytes))) = holder else {
@@ -125,6 +128,24 @@ impl Driver for HostMemory {
     unsafe fn unimport(&self, address: Address, bytes: u64) {
         // SAFETY: the caller gives a whole mapping that is no longer used.
         unsafe { libc::munmap(address as *mut _, bytes as usize) };
+    }
+
+    fn end_export(&self, address: Address) {
+        lock(FILES.get()).remove(&address);
+    }
+
+    fn releases_pages(&self) -> bool {
+        true
+    }
+
+    /// The mapping stays, and reads as zeros. A file's pages and private ones each need their own advice.
+    unsafe fn release(&self, address: Address, bytes: usize) -> Result<()> {
+        // SAFETY: as the caller promises.
+        let advise = |advice| unsafe { libc::madvise(address as *mut _, bytes, advice) } == 0;
+        match advise(libc::MADV_REMOVE) || advise(libc::MADV_DONTNEED) {
+            true => Ok(()),
+            false => Err(Error::system("release memory")(io::Error::last_os_error())),
+        }
     }
 
     fn check_path(&self, _: &DeviceInfo) -> Result<Path> {

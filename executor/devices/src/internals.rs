@@ -2,9 +2,9 @@
 //! traits, which keeps the methods out of its interface.
 
 use crate::toolchain::Arch;
-use crate::{Buffer, Device, Driver, Export, Function, Gpu, Import, MemoryKind, Module};
-use msccl_base::{Result, lock};
-use msccl_kernels::{Fp8Flavour, KernelSpec, Routine, THREAD_COUNTS};
+use crate::{Buffer, Device, Driver, Export, Import, MemoryKind, Modules};
+use msccl_base::Result;
+use msccl_kernels::Fp8Flavour;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -15,20 +15,13 @@ pub trait DeviceInternals {
     fn fp8(&self) -> Fp8Flavour;
     fn allocate_as(&self, bytes: usize, kind: MemoryKind) -> Result<Buffer>;
     fn import(&self, export: &Export) -> Result<Import>;
-    /// Compiles the kernel for one type and op into the disk cache, without loading it.
-    fn precompile(&self, spec: KernelSpec) -> Result<()>;
-    /// `before_loading` runs if the module has to be loaded.
-    fn module(
-        &self,
-        gpu: &dyn Gpu,
-        spec: KernelSpec,
-        before_loading: impl FnOnce() -> Result<()>,
-    ) -> Result<Module>;
+    /// `None` on the CPU.
+    fn modules(&self) -> Option<Modules<'_>>;
 }
 
 impl DeviceInternals for Device {
     fn over(driver: Arc<dyn Driver>) -> Device {
-        Device { driver, modules: Arc::default() }
+        Device { driver, modules: Arc::default(), spare_streams: Arc::default() }
     }
 
     fn driver(&self) -> &dyn Driver {
@@ -45,7 +38,14 @@ impl DeviceInternals for Device {
 
     fn allocate_as(&self, bytes: usize, kind: MemoryKind) -> Result<Buffer> {
         let address = self.driver.allocate(bytes.max(1), kind)?;
-        Ok(Buffer { device: self.clone(), address, bytes, kind, registration: None })
+        Ok(Buffer {
+            device: self.clone(),
+            address,
+            bytes,
+            kind,
+            registration: None,
+            copying: Default::default(),
+        })
     }
 
     fn import(&self, export: &Export) -> Result<Import> {
@@ -53,37 +53,8 @@ impl DeviceInternals for Device {
         Ok(Import { device: self.clone(), address, bytes: export.bytes })
     }
 
-    fn precompile(&self, spec: KernelSpec) -> Result<()> {
-        let Some(gpu) = self.driver.gpu() else { return Ok(()) };
-        gpu.compile(&spec.in_flavour(self.fp8())).map(drop)
-    }
-
-    fn module(
-        &self,
-        gpu: &dyn Gpu,
-        spec: KernelSpec,
-        before_loading: impl FnOnce() -> Result<()>,
-    ) -> Result<Module> {
-        let spec = spec.in_flavour(self.fp8());
-        if let Some(module) = lock(&self.modules).get(&spec) {
-            return Ok(*module);
-        }
-        before_loading()?;
-        let mut modules = lock(&self.modules);
-        if let Some(module) = modules.get(&spec) {
-            return Ok(*module);
-        }
-        let handles = gpu.load(&gpu.compile(&spec)?)?;
-        let mut module =
-            Routine::ALL.map(|it| Function { handle: handles[it as usize], resident: [0; 5] });
-        for function in &mut module {
-            for (resident, threads) in function.resident.iter_mut().zip(THREAD_COUNTS) {
-                *resident =
-                    gpu.occupancy(function.handle, threads)? * gpu.gpu_info().multiprocessors;
-            }
-        }
-        modules.insert(spec, module);
-        Ok(module)
+    fn modules(&self) -> Option<Modules<'_>> {
+        self.driver.gpu().map(|gpu| Modules { device: self, gpu })
     }
 }
 
@@ -91,6 +62,8 @@ pub trait BufferInternals {
     /// Zeroes a part that has not been used since it was allocated.
     fn zero_fresh(&self, range: Range<u64>) -> Result<()>;
     fn export(&self) -> Result<Export>;
+    /// Comes once every process that is to import it has done so, and frees a descriptor.
+    fn end_export(&self);
 }
 
 impl BufferInternals for Buffer {
@@ -103,5 +76,9 @@ impl BufferInternals for Buffer {
 
     fn export(&self) -> Result<Export> {
         self.device.driver.export(self.address)
+    }
+
+    fn end_export(&self) {
+        self.device.driver.end_export(self.address);
     }
 }

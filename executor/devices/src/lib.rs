@@ -6,10 +6,12 @@
 
 mod buffer;
 mod cuda;
+mod descriptors;
 #[cfg(feature = "hip")]
 mod hip;
 mod host_memory;
 mod internals;
+mod modules;
 mod registration;
 mod stream;
 pub mod toolchain;
@@ -17,12 +19,13 @@ pub mod toolchain;
 pub use buffer::{Buffer, Import};
 pub use host_memory::HostMemory;
 pub use internals::{BufferInternals, DeviceInternals};
+pub use modules::{Modules, Obstacle};
 pub use registration::{Registered, Registration};
 pub use stream::{Event, Graph, OwnedStream, Stream};
 
+use msccl_base::fork::{Origin, PerProcess};
 use msccl_base::{Address, Error, Result, lock};
-use msccl_kernels::{Fp8Flavour, KernelSpec};
-use rustc_hash::FxHashMap;
+use msccl_kernels::{Fp8Flavour, KernelSpec, Routine, THREAD_COUNTS};
 use serde::{Deserialize, Serialize};
 use std::ffi::{CStr, c_char};
 use std::fmt;
@@ -89,6 +92,14 @@ mod hip {
 
     pub(super) fn open(_: usize) -> Result<Arc<dyn Driver>> {
         absent()
+    }
+}
+
+/// A GPU's driver cannot serve a forked child, whose calls might even harm the parent.
+fn check_not_forked(opened_in: Origin) -> Result<()> {
+    match opened_in.is_inherited() {
+        true => Err(Error::usage("a forked child cannot use its parent's GPU")),
+        false => Ok(()),
     }
 }
 
@@ -214,6 +225,25 @@ pub trait Driver: Send + Sync {
     /// # Safety
     /// The arguments are those of a live import that nothing uses any more.
     unsafe fn unimport(&self, address: Address, bytes: u64);
+    /// No further process will import the allocation, so what lets one do so is closed.
+    fn end_export(&self, _address: Address) {}
+    /// Whether [`MemoryKind::Polled`] memory can be released. It is then also safe to free it while
+    /// another process has it mapped.
+    fn releases_pages(&self) -> bool {
+        false
+    }
+    /// Gives back the pages of a polled allocation or its import, and keeps its addresses. It does
+    /// nothing unless `releases_pages`.
+    ///
+    /// # Safety
+    /// The arguments are those of a live one that nothing uses until it is restored.
+    unsafe fn release(&self, _address: Address, _bytes: usize) -> Result<()> {
+        Ok(())
+    }
+    /// Puts fresh pages at a released address: those of `export`, if it is an import.
+    fn restore(&self, _address: Address, _export: Option<&Export>) -> Result<()> {
+        Ok(())
+    }
     /// Fails if there is no path to a device of this host.
     fn check_path(&self, peer: &DeviceInfo) -> Result<Path>;
     /// Lets this device reach the memory of another one that this process has opened.
@@ -234,10 +264,10 @@ pub struct Grid {
 /// A [`Stream`] or [`Handle`] given to these must be a live one of this device.
 pub trait Gpu {
     fn gpu_info(&self) -> &GpuInfo;
-    /// Gives an image for `load`, from the disk cache if it is there.
-    fn compile(&self, spec: &KernelSpec) -> Result<Vec<u8>>;
-    /// Gives each of [`Routine::ALL`]. It may wait for every kernel that is running on the device.
-    fn load(&self, image: &[u8]) -> Result<[Handle; 5]>;
+    /// Gives an image of each of [`Routine::ALL`], from the disk cache if they are there.
+    fn compile(&self, spec: &KernelSpec) -> Result<Vec<Vec<u8>>>;
+    /// Takes what `compile` gave. It may wait for every kernel that is running on the device.
+    fn load(&self, images: &[Vec<u8>]) -> Result<[Handle; Routine::ALL.len()]>;
     /// Blocks that one multiprocessor can hold.
     fn occupancy(&self, function: Handle, threads: u32) -> Result<u32>;
     /// # Safety
@@ -251,7 +281,6 @@ pub trait Gpu {
     ) -> Result<()>;
 
     fn create_stream(&self) -> Result<Stream>;
-    fn destroy_stream(&self, stream: Stream);
     fn synchronize(&self, stream: Stream) -> Result<()>;
 
     fn create_event(&self, timed: bool) -> Result<Handle>;
@@ -259,10 +288,22 @@ pub trait Gpu {
     fn record(&self, event: Handle, stream: Stream) -> Result<()>;
     fn wait_for(&self, event: Handle, stream: Stream) -> Result<()>;
     fn synchronize_event(&self, event: Handle) -> Result<()>;
+    /// Whether the work before the event has yet to end.
+    fn is_pending(&self, event: Handle) -> bool;
     fn elapsed_ms(&self, start: Handle, end: Handle) -> Result<f32>;
 
     /// The number of the capture that `stream` is in, if any.
     fn capture_id(&self, stream: Stream) -> Result<Option<u64>>;
+    /// During a capture: what follows on `stream` waits in each replay for the event as it is then.
+    fn wait_in_graph(&self, event: Handle, stream: Stream) -> Result<()>;
+    /// During a capture: each replay records the event after the work so far on `stream`. An
+    /// `earlier` record of this capture is moved there, since every node adds to a replay's cost.
+    fn record_in_graph(
+        &self,
+        event: Handle,
+        stream: Stream,
+        earlier: Option<RecordNode>,
+    ) -> Result<RecordNode>;
     fn begin_capture(&self, stream: Stream) -> Result<()>;
     /// Gives the graph, ready to launch.
     fn end_capture(&self, stream: Stream) -> Result<Handle>;
@@ -270,29 +311,36 @@ pub trait Gpu {
     fn destroy_graph(&self, graph: Handle);
 }
 
+/// A graph's node that records an event, and the nodes that it follows.
+#[derive(Clone, Debug)]
+pub struct RecordNode {
+    pub node: Handle,
+    pub after: Vec<Handle>,
+}
+
 /// A loaded routine.
 #[derive(Clone, Copy, Debug)]
 pub struct Function {
     pub handle: Handle,
     /// Blocks that the whole GPU can hold, for each of [`THREAD_COUNTS`].
-    pub resident: [u32; 5],
+    pub resident: [u32; THREAD_COUNTS.len()],
 }
 
 /// Indexed by [`Routine`].
-pub type Module = [Function; 5];
+pub type Module = [Function; Routine::ALL.len()];
 
 /// A GPU, or the CPU. Clones are the same device.
 #[derive(Clone)]
 pub struct Device {
     driver: Arc<dyn Driver>,
-    /// Modules stay loaded until the process ends.
-    modules: Arc<Mutex<FxHashMap<KernelSpec, Module>>>,
+    modules: Arc<modules::Table>,
+    spare_streams: Arc<Mutex<Vec<stream::Spare>>>,
 }
 
 impl Device {
     pub fn open(backend: Backend, ordinal: usize) -> Result<Device> {
-        static OPENED: Mutex<Vec<Device>> = Mutex::new(Vec::new());
-        let mut opened = lock(&OPENED);
+        static OPENED: PerProcess<Mutex<Vec<Device>>> = PerProcess::new();
+        let mut opened = lock(OPENED.get());
         if let Some(device) =
             opened.iter().find(|it| (it.backend(), it.ordinal()) == (backend, ordinal))
         {

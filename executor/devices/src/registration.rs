@@ -1,11 +1,12 @@
 //! The memory that this process has agreed to let other processes map.
 
+use msccl_base::fork::PerProcess;
 use msccl_base::{Address, lock};
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 
-static REGISTERED: Mutex<Vec<Arc<Range<Address>>>> = Mutex::new(Vec::new());
+static REGISTERED: PerProcess<Mutex<Vec<Arc<Range<Address>>>>> = PerProcess::new();
 /// Spares the calls of a process that registers nothing from looking.
 static EVER_REGISTERED: AtomicBool = AtomicBool::new(false);
 
@@ -18,7 +19,7 @@ impl Registration {
     /// Memory that cannot be mapped, such as the CPU's heap, stays on the staged path.
     pub fn new(address: Address, bytes: usize) -> Registration {
         let range = Arc::new(address..address.saturating_add(bytes as u64));
-        lock(&REGISTERED).push(Arc::clone(&range));
+        lock(REGISTERED.get()).push(Arc::clone(&range));
         EVER_REGISTERED.store(true, SeqCst);
         Registration(range)
     }
@@ -26,7 +27,7 @@ impl Registration {
 
 impl Drop for Registration {
     fn drop(&mut self) {
-        lock(&REGISTERED).retain(|range| !Arc::ptr_eq(range, &self.0));
+        lock(REGISTERED.get()).retain(|range| !Arc::ptr_eq(range, &self.0));
     }
 }
 
@@ -42,6 +43,6 @@ impl Registered {
     pub fn holding(buffer: &Range<Address>) -> Option<Arc<Range<Address>>> {
         let holds =
             |range: &&Arc<Range<Address>>| range.start <= buffer.start && buffer.end <= range.end;
-        lock(&REGISTERED).iter().find(holds).cloned()
+        lock(REGISTERED.get()).iter().find(holds).cloned()
     }
 }

@@ -1,7 +1,7 @@
 //! Streams, events and graphs. On the CPU a call ends before it returns, so a stream is nothing.
 
 use super::{Device, Gpu, Handle};
-use crate::{Error, Result};
+use msccl_base::{Error, Result, lock};
 use std::ffi::c_void;
 use std::time::{Duration, Instant};
 
@@ -24,22 +24,35 @@ impl Stream {
     }
 }
 
-/// A stream that is destroyed when it is dropped.
+/// A stream that is given up when it is dropped.
 pub struct OwnedStream {
     device: Device,
     stream: Stream,
 }
 
+/// A stream that was given up. Safe code may still hold its [`Stream`], so it is never destroyed,
+/// and serves the next owner once the work before the event has ended.
+pub(crate) struct Spare(Stream, Handle);
+
 impl Device {
     /// A stream that does not wait for the default one.
     pub fn create_stream(&self) -> Result<OwnedStream> {
-        let stream = self.driver.gpu().map_or(Ok(Stream::DEFAULT), Gpu::create_stream)?;
+        let find = |gpu: &dyn Gpu| {
+            let mut spares = lock(&self.spare_streams);
+            let Some(idle) = spares.iter().position(|it| !gpu.is_pending(it.1)) else {
+                return gpu.create_stream();
+            };
+            let Spare(stream, event) = spares.swap_remove(idle);
+            gpu.destroy_event(event);
+            Ok(stream)
+        };
+        let stream = self.driver.gpu().map_or(Ok(Stream::DEFAULT), find)?;
         Ok(OwnedStream { device: self.clone(), stream })
     }
 }
 
 impl OwnedStream {
-    /// Good until this is dropped.
+    /// It stays a live stream after this is dropped, but may then be another owner's.
     pub fn stream(&self) -> Stream {
         self.stream
     }
@@ -79,8 +92,11 @@ impl OwnedStream {
 
 impl Drop for OwnedStream {
     fn drop(&mut self) {
-        if let Some(gpu) = self.device.driver.gpu() {
-            gpu.destroy_stream(self.stream);
+        if let Some(gpu) = self.device.driver.gpu()
+            && let Ok(event) = gpu.create_event(false)
+            && gpu.record(event, self.stream).is_ok()
+        {
+            lock(&self.device.spare_streams).push(Spare(self.stream, event));
         }
     }
 }

@@ -1,4 +1,4 @@
-/* msccl's libnccl.so: the C interface of NCCL 2.28, with RCCL's additions. See docs/nccl.md.
+/* msccl's libnccl.so: the C interface of NCCL 2.32, with RCCL's additions. See docs/nccl.md.
  *
  * Counts are in elements. A call that moves data is enqueued on its stream, and its buffers must
  * outlive it. On the CPU back end, buffers are host memory, the stream is ignored, and the call has
@@ -8,6 +8,7 @@
 
 #include <limits.h>
 #include <stddef.h>
+#include <stdint.h>
 
 #ifdef __HIP_PLATFORM_AMD__
 typedef struct ihipStream_t* hipStream_t;
@@ -22,8 +23,8 @@ extern "C" {
 #endif
 
 #define NCCL_MAJOR 2
-#define NCCL_MINOR 28
-#define NCCL_PATCH 9
+#define NCCL_MINOR 32
+#define NCCL_PATCH 7
 #define NCCL_SUFFIX ""
 #define NCCL_VERSION(major, minor, patch) \
   ((major) * ((major) <= 2 && (minor) <= 8 ? 1000 : 10000) + (minor) * 100 + (patch))
@@ -39,8 +40,9 @@ typedef enum {
   ncclInvalidArgument = 4,
   ncclInvalidUsage = 5,
   ncclRemoteError = 6,
-  ncclInProgress = 7, /* Never returned. */
-  ncclNumResults = 8
+  ncclInProgress = 7,
+  ncclTimeout = 8, /* Never returned: a timeout is ncclRemoteError. */
+  ncclNumResults = 9
 } ncclResult_t;
 
 typedef struct ncclComm* ncclComm_t;
@@ -62,7 +64,7 @@ typedef struct {
 #define NCCL_CONFIG_UNDEF_PTR NULL
 #define NCCL_SPLIT_NOCOLOR (-1)
 
-/* Only maxCTAs has an effect. */
+/* Only blocking, maxCTAs, commName and graphUsageMode have an effect. */
 typedef struct {
   size_t size;
   unsigned int magic, version;
@@ -71,17 +73,21 @@ typedef struct {
   int splitShare, trafficClass;
   const char* commName;
   int collnetEnable, CTAPolicy, shrinkShare, nvlsCTAs, nChannelsPerNetPeer, nvlinkCentricSched;
+  int graphUsageMode, numRmaCtx, maxP2pPeers, graphStreamOrdering, launchOrderImplicit, numRmaSig;
+  int rmaEagerInit, hostCftMode, nvlsHostMode;
 } ncclConfig_t;
 
 #define NCCL_CONFIG_INITIALIZER                                                                    \
   {sizeof(ncclConfig_t), 0xcafebeef, NCCL_VERSION_CODE, INT_MIN, INT_MIN, INT_MIN, INT_MIN, NULL, \
-   INT_MIN, INT_MIN, NULL, INT_MIN, INT_MIN, INT_MIN, INT_MIN, INT_MIN, INT_MIN}
+   INT_MIN, INT_MIN, NULL, INT_MIN, INT_MIN, INT_MIN, INT_MIN, INT_MIN, INT_MIN, INT_MIN, INT_MIN,  \
+   INT_MIN, INT_MIN, INT_MIN, INT_MIN, INT_MIN, INT_MIN, INT_MIN}
 
 /* An id serves one communicator, and holds its secret: give it to the ranks alone. */
 ncclResult_t ncclGetUniqueId(ncclUniqueId* id);
 
 /* These wait for all ranks, or leave that to the end of their group. A rank uses the device that
- * its thread has selected. */
+ * its thread has selected. With `blocking = 0` they give the handle at once, and
+ * ncclCommGetAsyncError gives ncclInProgress until the ranks have met. */
 ncclResult_t ncclCommInitRank(ncclComm_t* comm, int nranks, ncclUniqueId id, int rank);
 ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int nranks, ncclUniqueId id, int rank,
                                     ncclConfig_t* config);
@@ -89,6 +95,15 @@ ncclResult_t ncclCommInitRankScalable(ncclComm_t* comm, int nranks, int rank, in
                                       ncclUniqueId* commIds, ncclConfig_t* config);
 ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t* newcomm,
                            ncclConfig_t* config);
+#define NCCL_SHRINK_DEFAULT 0
+#define NCCL_SHRINK_ABORT 1
+/* Called by the ranks that stay. The others may be dead. */
+ncclResult_t ncclCommShrink(ncclComm_t comm, int* excluded, int count, ncclComm_t* newcomm,
+                            ncclConfig_t* config, int flags);
+/* One rank of `comm` makes the id. Its ranks then give rank -1, and new ranks no `comm`. */
+ncclResult_t ncclCommGetUniqueId(ncclComm_t comm, ncclUniqueId* id);
+ncclResult_t ncclCommGrow(ncclComm_t comm, int nranks, const ncclUniqueId* id, int rank,
+                          ncclComm_t* newcomm, ncclConfig_t* config);
 /* All ranks in this process. `devlist` may be null, and may name a device many times. */
 ncclResult_t ncclCommInitAll(ncclComm_t* comms, int ndev, const int* devlist);
 
@@ -102,6 +117,22 @@ ncclResult_t ncclCommFinalize(ncclComm_t comm);
 ncclResult_t ncclCommDestroy(ncclComm_t comm);
 /* Frees every call that waits for a peer, then destroys `comm`. Any thread may call it. */
 ncclResult_t ncclCommAbort(ncclComm_t comm);
+#define NCCL_REVOKE_DEFAULT 0
+/* Ends every call, and keeps `comm` for a split, a shrink or its destruction. */
+ncclResult_t ncclCommRevoke(ncclComm_t comm, int flags);
+
+#define NCCL_SUSPEND_MEM 1
+/* Called by all ranks. No call or graph may run in between; graphs stay good for afterwards. */
+ncclResult_t ncclCommSuspend(ncclComm_t comm, int flags);
+ncclResult_t ncclCommResume(ncclComm_t comm);
+
+typedef enum {
+  ncclStatGpuMemSuspend = 0,
+  ncclStatGpuMemSuspended = 1,
+  ncclStatGpuMemPersist = 2,
+  ncclStatGpuMemTotal = 3
+} ncclCommMemStat_t;
+ncclResult_t ncclCommMemStats(ncclComm_t comm, ncclCommMemStat_t stat, uint64_t* value);
 
 /* ---- Memory that ranks in other processes reach directly ---- */
 
@@ -117,6 +148,7 @@ ncclResult_t ncclCommDeregister(ncclComm_t comm, void* handle);
 ncclResult_t ncclCommWindowRegister(ncclComm_t comm, void* buff, size_t bytes, ncclWindow_t* window,
                                     int flags);
 ncclResult_t ncclCommWindowDeregister(ncclComm_t comm, ncclWindow_t window);
+ncclResult_t ncclWinGetUserPtr(ncclComm_t comm, ncclWindow_t window, void** buff);
 
 /* ---- Types and ops ---- */
 
@@ -183,6 +215,47 @@ ncclResult_t ncclSend(const void* buffer, size_t count, ncclDataType_t type, int
 ncclResult_t ncclRecv(void* buffer, size_t count, ncclDataType_t type, int peer, ncclComm_t comm,
                       mscclStream_t stream);
 
+/* Only launchCompletionEvent has an effect. It is recorded before the launch. */
+typedef struct {
+  size_t size;
+  unsigned int magic, version;
+  void* ext;
+  int minCTAs, maxCTAs, nvlsCTAs, cgaClusterSize;
+  const char* algSelection;
+  int forceAlgSelection, CTAPolicy;
+  uint64_t userProfilerTag;
+  void* launchCompletionEvent;
+} ncclCollConfig_t;
+
+#define NCCL_COLLCONFIG_INITIALIZER                                                                  \
+  {sizeof(ncclCollConfig_t), 0xcafebeef, NCCL_VERSION_CODE, NULL, INT_MIN, INT_MIN, INT_MIN, INT_MIN, \
+   NULL, 1, INT_MIN, 0, NULL}
+
+ncclResult_t ncclAllReduceConfig(
+    const void* input, void* output, size_t count, ncclDataType_t type,
+    ncclRedOp_t op, ncclComm_t comm, mscclStream_t stream, const ncclCollConfig_t* config);
+ncclResult_t ncclReduceScatterConfig(
+    const void* input, void* output, size_t count, ncclDataType_t type,
+    ncclRedOp_t op, ncclComm_t comm, mscclStream_t stream, const ncclCollConfig_t* config);
+ncclResult_t ncclReduceConfig(
+    const void* input, void* output, size_t count, ncclDataType_t type,
+    ncclRedOp_t op, int root, ncclComm_t comm, mscclStream_t stream, const ncclCollConfig_t* config);
+ncclResult_t ncclAllGatherConfig(
+    const void* input, void* output, size_t count, ncclDataType_t type,
+    ncclComm_t comm, mscclStream_t stream, const ncclCollConfig_t* config);
+ncclResult_t ncclAlltoAllConfig(
+    const void* input, void* output, size_t count, ncclDataType_t type,
+    ncclComm_t comm, mscclStream_t stream, const ncclCollConfig_t* config);
+ncclResult_t ncclBroadcastConfig(
+    const void* input, void* output, size_t count, ncclDataType_t type,
+    int root, ncclComm_t comm, mscclStream_t stream, const ncclCollConfig_t* config);
+ncclResult_t ncclGatherConfig(
+    const void* input, void* output, size_t count, ncclDataType_t type,
+    int root, ncclComm_t comm, mscclStream_t stream, const ncclCollConfig_t* config);
+ncclResult_t ncclScatterConfig(
+    const void* input, void* output, size_t count, ncclDataType_t type,
+    int root, ncclComm_t comm, mscclStream_t stream, const ncclCollConfig_t* config);
+
 /* Groups belong to a thread, and nest. The outermost end starts all that was called inside. */
 ncclResult_t ncclGroupStart(void);
 ncclResult_t ncclGroupEnd(void);
@@ -201,9 +274,10 @@ ncclResult_t ncclAllReduceWithBias(const void* input, void* output, size_t count
 
 typedef int mscclAlgoHandle_t;
 
-/* Loads and proves MSCCL XML, a .msccl source or a plan. `rank` is ignored. */
+/* Loads and proves MSCCL XML, a .msccl source or a plan, for all ranks whatever `rank` is. */
 ncclResult_t mscclLoadAlgo(const char* path, mscclAlgoHandle_t* handle, int rank);
-/* The schedule says what goes where, so the four lists, `root` and `peer` are ignored. */
+/* Each list is null, or gives every rank `count` elements in rank order. `root` is the schedule's, if
+ * that has one. No schedule has a `peer`. */
 ncclResult_t mscclRunAlgo(const void* input, const size_t sendcounts[], const size_t sdispls[],
                           void* output, const size_t recvcounts[], const size_t rdispls[],
                           size_t count, ncclDataType_t type, int root, int peer, ncclRedOp_t op,

@@ -1,6 +1,6 @@
 //! RCCL's calls that load a schedule and run it by its handle.
 
-use crate::calls::{RawStream, call};
+use crate::calls::{PerRank, RawStream, call};
 use crate::comm::Handle;
 use crate::reductions::{RawOp, RawType};
 use crate::status::{Failure, Out, Result, Status, entry, required};
@@ -67,18 +67,39 @@ unsafe extern "C" fn mscclLoadAlgo(
     })
 }
 
-/// As in RCCL, the schedule alone says what goes where: the lists, the root and the peer do nothing.
+/// A schedule moves equal shares, so lists may only say the same: they are null, or give each rank
+/// `count` elements in the order of the ranks.
+///
+/// # Safety
+/// Each list is null, or has an entry for each rank.
+unsafe fn check_even(lists: [(&str, PerRank, bool); 4], count: usize, ranks: usize) -> Result<()> {
+    for (name, list, are_offsets) in lists {
+        for (peer, list) in (0..ranks).filter_map(|peer| Some((peer, list?))) {
+            // SAFETY: as the caller promises.
+            let given = unsafe { list.add(peer).read() };
+            let even = if are_offsets { peer.wrapping_mul(count) } else { count };
+            if given != even {
+                return Err(Failure::argument(format_args!(
+                    "`{name}[{peer}]` is {given}, but a schedule moves equal shares, which makes it {even}; ncclAllToAllv takes uneven ones"
+                )));
+            }
+        }
+    }
+    Ok(())
+}
+
+/// RCCL passes a peer for its own sends and receives. No schedule has one.
 #[unsafe(no_mangle)]
-extern "C" fn mscclRunAlgo(
+unsafe extern "C" fn mscclRunAlgo(
     input: Address,
-    _sent_counts: *const usize,
-    _sent_offsets: *const usize,
+    sent_counts: PerRank,
+    sent_offsets: PerRank,
     output: Address,
-    _received_counts: *const usize,
-    _received_offsets: *const usize,
+    received_counts: PerRank,
+    received_offsets: PerRank,
     count: usize,
     dtype: RawType,
-    _root: c_int,
+    root: c_int,
     _peer: c_int,
     op: RawOp,
     handle: c_int,
@@ -87,6 +108,22 @@ extern "C" fn mscclRunAlgo(
 ) -> Status {
     call("mscclRunAlgo", (dtype, comm, stream), |comm, dtype| {
         let algorithm = find(handle, comm.get()?.ranks())?;
+        let lists = [
+            ("sendcounts", sent_counts, false),
+            ("sdispls", sent_offsets, true),
+            ("recvcounts", received_counts, false),
+            ("rdispls", received_offsets, true),
+        ];
+        // SAFETY: the header asks this of the caller.
+        unsafe { check_even(lists, count, algorithm.ranks()) }?;
+        if let Some(own) =
+            algorithm.shape().collective.root().filter(|it| Ok(it.index()) != root.try_into())
+        {
+            return Err(Failure::argument(format_args!(
+                "`root` is {root}, but {algorithm:?} has root {}",
+                own.index()
+            )));
+        }
         Ok(Operation::run(&algorithm, input, output, count, dtype, op.get(comm, dtype)?))
     })
 }

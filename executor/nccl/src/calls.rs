@@ -14,6 +14,13 @@ use std::sync::Arc;
 #[repr(transparent)]
 pub struct RawStream(*mut c_void);
 
+impl RawStream {
+    pub fn get(&self) -> Stream {
+        // SAFETY: see above.
+        unsafe { Stream::from_raw(self.0) }
+    }
+}
+
 #[inline]
 pub fn call(
     name: &str,
@@ -24,12 +31,12 @@ pub fn call(
         let comm = comm.find()?;
         let operation = describe(&comm, dtype.get()?)?;
         // SAFETY: see `RawStream`.
-        unsafe { group::enqueue(comm, operation, Stream::from_raw(stream.0)) }
+        unsafe { group::enqueue(comm, operation, stream.get()) }
     })
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn ncclAllReduce(
+pub extern "C" fn ncclAllReduce(
     input: Address,
     output: Address,
     count: usize,
@@ -60,7 +67,7 @@ extern "C" fn ncclAllReduceWithBias(
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn ncclReduceScatter(
+pub extern "C" fn ncclReduceScatter(
     input: Address,
     output: Address,
     count: usize,
@@ -75,7 +82,7 @@ extern "C" fn ncclReduceScatter(
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn ncclReduce(
+pub extern "C" fn ncclReduce(
     input: Address,
     output: Address,
     count: usize,
@@ -98,7 +105,7 @@ extern "C" fn ncclReduce(
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn ncclAllGather(
+pub extern "C" fn ncclAllGather(
     input: Address,
     output: Address,
     count: usize,
@@ -112,7 +119,7 @@ extern "C" fn ncclAllGather(
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn ncclAlltoAll(
+pub extern "C" fn ncclAlltoAll(
     input: Address,
     output: Address,
     count: usize,
@@ -141,7 +148,7 @@ extern "C" fn ncclAllToAll(
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn ncclBroadcast(
+pub extern "C" fn ncclBroadcast(
     input: Address,
     output: Address,
     count: usize,
@@ -170,7 +177,7 @@ extern "C" fn ncclBcast(
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn ncclGather(
+pub extern "C" fn ncclGather(
     input: Address,
     output: Address,
     count: usize,
@@ -185,7 +192,7 @@ extern "C" fn ncclGather(
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn ncclScatter(
+pub extern "C" fn ncclScatter(
     input: Address,
     output: Address,
     count: usize,
@@ -228,7 +235,7 @@ extern "C" fn ncclRecv(
 }
 
 /// A number for each rank.
-type PerRank = Option<NonNull<usize>>;
+pub type PerRank = Option<NonNull<usize>>;
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ncclAllToAllv(
@@ -258,7 +265,7 @@ unsafe extern "C" fn ncclAllToAllv(
                 let offset = offsets.add(peer).read().wrapping_mul(dtype.size()) as Address;
                 let share =
                     transfer(start.wrapping_add(offset), counts.add(peer).read(), dtype, peer);
-                group::enqueue(Arc::clone(&comm), share, Stream::from_raw(stream.0))
+                group::enqueue(Arc::clone(&comm), share, stream.get())
             })
         });
         group::end().and(recorded)

@@ -1,71 +1,81 @@
 //! The calls that make communicators. Inside a group they give the handle at once, and the ranks
 //! meet when the group ends.
 
+use crate::background::Job;
 use crate::comm::{Comm, Handle, SLOTS};
 use crate::config::{Config, Wishes};
-use crate::status::{Failure, Out, Result, Status, entry, required, unsigned};
+use crate::status::{Failure, Out, Result, Status, entry, entry_with_status, required, unsigned};
 use crate::{device, group};
-use msccl_executor::{Backend, Communicator, Device, UniqueId};
+use msccl_executor::internal::{Lifecycle, Start, id_at};
+use msccl_executor::{Backend, Communicator, Device, Options, UniqueId};
 use std::ffi::c_int;
 use std::mem::MaybeUninit;
 use std::sync::Arc;
 
-const NO_COLOR: c_int = -1;
-
 /// `ncclUniqueId`.
 #[repr(C)]
-struct RawId([u8; 128]);
+pub struct RawId(pub [u8; 128]);
 
 #[unsafe(no_mangle)]
 extern "C" fn ncclGetUniqueId(id: Out<RawId>) -> Status {
     entry("ncclGetUniqueId", || {
-        required(id, "uniqueId")?.write(RawId(UniqueId::new()?.to_bytes()));
+        let out = required(id, "uniqueId")?;
+        let place = std::env::var("NCCL_COMM_ID").ok().filter(|it| !it.trim().is_empty());
+        out.write(RawId(place.map_or_else(UniqueId::new, |it| id_at(it.trim()))?.to_bytes()));
         Ok(())
     })
 }
 
 /// Gives `out` a handle to what `make` completes, or null if that fails before the call returns.
-fn create(out: &mut MaybeUninit<Handle>, make: impl FnOnce(Arc<Comm>) -> Result<()>) -> Result<()> {
-    let (handle, comm) = Handle::reserve()?;
-    make(comm).inspect_err(|_| _ = handle.remove())?;
-    out.write(handle);
-    Ok(())
+pub fn create<T>(
+    out: &mut MaybeUninit<Handle>,
+    non_blocking: bool,
+    make: impl FnOnce(Arc<Comm>) -> Result<T>,
+) -> Result<T> {
+    let (handle, comm) = Handle::reserve(non_blocking)?;
+    make(comm).inspect_err(|_| _ = handle.remove()).inspect(|_| _ = out.write(handle))
 }
 
 /// A caller that cleans up after a failure then finds no stray handle.
-fn cleared<'a>(out: Out<'a, Handle>, name: &str) -> Result<&'a mut MaybeUninit<Handle>> {
+pub fn cleared<'a>(out: Out<'a, Handle>, name: &str) -> Result<&'a mut MaybeUninit<Handle>> {
     let out = required(out, name)?;
     out.write(Handle::NULL);
     Ok(out)
 }
 
-fn init(
+pub fn init(
     out: Out<Handle>,
     (rank, ranks): (c_int, c_int),
     ids: &[RawId],
     wishes: Result<Wishes>,
-) -> Result<()> {
+) -> Result<Status> {
     let out = cleared(out, "comm")?;
     let (rank, ranks) = (unsigned(rank, "rank")?, unsigned(ranks, "nranks")?);
     let ids = ids.iter().map(|id| Ok(UniqueId::from_bytes(&id.0)?)).collect::<Result<Vec<_>>>()?;
     let id = *ids.first().ok_or_else(|| Failure::argument("`nId` is 0"))?;
     // The device is that of this thread at this moment, not at the group's end.
-    let prepared = wishes.and_then(|wishes| Ok((wishes.options()?, device::current()?)));
-    let join = move || {
+    let prepared = wishes
+        .clone()
+        .and_then(|wishes| Ok((wishes.options(&Options::from_env()?), device::current()?)));
+    let join = move |comm: &Comm| {
         let (options, device) =
-            prepared.inspect_err(|failure| Communicator::decline(&id, rank, ranks, failure))?;
-        // One id serves any number of ranks; the threads behind the others would wait for ever.
+            prepared.inspect_err(|failure| Communicator::decline(&id, (rank, ranks), failure))?;
+        // One id serves any number of ranks; the others would stay open in their makers.
         for spare in ids.iter().skip(1).filter(|_| rank == 0) {
-            Communicator::decline(spare, 0, 1, &"the first id serves all ranks");
+            Communicator::decline(spare, (0, 1), &"the first id serves all ranks");
         }
-        Ok(Communicator::join(&id, rank, ranks, &device, &options)?)
+        let start = Start { options, interrupt: comm.interrupt.clone() };
+        Ok(Communicator::start(&id, (rank, ranks), &device, &start)?)
     };
-    create(out, |comm| group::meet(comm, |comm| comm.complete(join())))
+    let in_background = wishes.is_ok_and(|it| it.non_blocking(false));
+    create(out, in_background, |comm| {
+        group::meet(Job { in_background, ..Job::on(comm, |comm| comm.complete(join(comm))) })
+    })
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn ncclCommInitRank(out: Out<Handle>, ranks: c_int, id: RawId, rank: c_int) -> Status {
-    entry("ncclCommInitRank", || init(out, (rank, ranks), &[id], Ok(Wishes::default())))
+    entry_with_status("ncclCommInitRank", || init(out, (rank, ranks), &[id], Ok(Wishes::default())))
 }
 
 #[unsafe(no_mangle)]
@@ -76,7 +86,7 @@ unsafe extern "C" fn ncclCommInitRankConfig(
     rank: c_int,
     config: *const Config,
 ) -> Status {
-    entry("ncclCommInitRankConfig", || {
+    entry_with_status("ncclCommInitRankConfig", || {
         // SAFETY: the header asks this of the caller.
         init(out, (rank, ranks), &[id], unsafe { Wishes::read(config) })
     })
@@ -91,7 +101,7 @@ unsafe extern "C" fn ncclCommInitRankScalable(
     ids: Option<std::ptr::NonNull<RawId>>,
     config: *const Config,
 ) -> Status {
-    entry("ncclCommInitRankScalable", || {
+    entry_with_status("ncclCommInitRankScalable", || {
         let (ids, id_count) = (required(ids, "commIds")?, unsigned(id_count, "nId")?);
         // SAFETY: the header asks this of the caller.
         let (ids, wishes) =
@@ -122,36 +132,11 @@ unsafe extern "C" fn ncclCommInitAll(
             Ok(Device::open(backend, ordinal)?)
         };
         let devices = (0..ranks).map(open).collect::<Result<Vec<_>>>()?;
-        let communicators = Communicator::local(&devices, &Wishes::default().options()?)?;
+        let communicators = Communicator::local(&devices, &Options::from_env()?)?;
         communicators.into_iter().enumerate().try_for_each(|(rank, communicator)| {
             // SAFETY: there is room for a handle for each rank.
             let out = unsafe { out.add(rank).cast().as_mut() };
-            create(out, |comm| comm.complete(Ok(communicator)))
-        })
-    })
-}
-
-#[unsafe(no_mangle)]
-unsafe extern "C" fn ncclCommSplit(
-    parent: Handle,
-    color: c_int,
-    key: c_int,
-    out: Out<Handle>,
-    config: *const Config,
-) -> Status {
-    entry("ncclCommSplit", || {
-        let (out, parent) = (cleared(out, "newcomm")?, parent.find()?);
-        // SAFETY: the header asks this of the caller.
-        unsafe { Wishes::read(config) }?;
-        let color = (color != NO_COLOR).then_some(color as u32);
-        let split = move |parent: &Comm| Ok(parent.get()?.split(color, key)?);
-        if color.is_none() {
-            return group::meet(parent, move |parent| split(parent).map(drop));
-        }
-        create(out, |child| {
-            group::meet(parent, move |parent| {
-                split(parent).transpose().map_or(Ok(()), |outcome| child.complete(outcome))
-            })
+            create(out, false, |comm| comm.complete(Ok(communicator)))
         })
     })
 }

@@ -1,20 +1,17 @@
 //! Groups. They belong to a thread and nest; the outermost end does what was recorded in them.
 
+use crate::background::{self, Job};
 use crate::comm::Comm;
-use crate::status::{Failure, Result, Status, entry, without_panic};
+use crate::status::{Failure, Result, Status, entry_with_status};
 use msccl_executor::{Group, Operation, Stream};
 use smallvec::SmallVec;
 use std::cell::{Cell, RefCell};
 use std::mem::ManuallyDrop;
 use std::sync::Arc;
 
-/// Host work that waits for other ranks, which the same thread may be driving.
-type Errand = Box<dyn FnOnce(&Comm) -> Result<()> + Send>;
-
 #[derive(Default)]
 struct Recorded {
-    /// Those of one communicator, in order.
-    errands: Vec<(Arc<Comm>, Vec<Errand>)>,
+    jobs: Vec<Job>,
     calls: SmallVec<[(Arc<Comm>, Operation, Stream); 16]>,
     released: Vec<Arc<Comm>>,
     failure: Option<Failure>,
@@ -30,7 +27,7 @@ fn recorded<T>(change: impl FnOnce(&mut Recorded) -> T) -> T {
     RECORDED.with(|group| change(&mut group.borrow_mut()))
 }
 
-fn is_open() -> bool {
+pub fn is_open() -> bool {
     DEPTH.get() > 0
 }
 
@@ -49,21 +46,20 @@ pub unsafe fn enqueue(comm: Arc<Comm>, operation: Operation, stream: Stream) -> 
     Ok(unsafe { communicator.enqueue(&operation, stream) }?)
 }
 
-/// Runs `errand` now, or beside those of other communicators when the open group ends.
-pub fn meet(
-    comm: Arc<Comm>,
-    errand: impl FnOnce(&Comm) -> Result<()> + Send + 'static,
-) -> Result<()> {
+/// Starts `job` now, or beside the others when the open group ends. The status says whether it is
+/// still in progress.
+pub fn meet(job: Job) -> Result<Status> {
     if !is_open() {
-        return errand(&comm);
+        return start_jobs(vec![job]);
     }
-    recorded(|Recorded { errands, .. }| {
-        match errands.iter_mut().find(|it| Arc::ptr_eq(&it.0, &comm)) {
-            Some((_, earlier)) => earlier.push(Box::new(errand)),
-            None => errands.push((comm, vec![Box::new(errand)])),
-        }
-    });
-    Ok(())
+    recorded(|group| group.jobs.push(job));
+    Ok(Status::Success)
+}
+
+fn start_jobs(jobs: Vec<Job>) -> Result<Status> {
+    let status =
+        if jobs.iter().any(|it| it.in_background) { Status::InProgress } else { Status::Success };
+    background::run(jobs).map(|()| status)
 }
 
 /// Freeing GPU memory waits for every running kernel, so a group first aborts all that it names.
@@ -84,43 +80,25 @@ pub fn start() {
     DEPTH.set(DEPTH.get() + 1);
 }
 
-pub fn end() -> Result<()> {
+pub fn end() -> Result<Status> {
     let depth = DEPTH.get().checked_sub(1).ok_or_else(|| Failure::usage("no group is open"))?;
     DEPTH.set(depth);
     if depth > 0 {
-        return Ok(());
+        return Ok(Status::Success);
     }
-    let Recorded { errands, calls, released: _released, failure } = recorded(std::mem::take);
+    let Recorded { jobs, calls, released: _released, failure } = recorded(std::mem::take);
     if let Some(failure) = failure {
-        // Those that it was to make keep the reason; the others are complete already.
-        errands.iter().for_each(|(comm, _)| _ = comm.complete(Err(failure.clone())));
+        jobs.iter().for_each(|job| job.fail(&failure));
         return Err(failure);
     }
-    run_together(errands)?;
+    let status = if jobs.is_empty() { Status::Success } else { start_jobs(jobs)? };
     let mut group = Group::new();
     for (comm, operation, stream) in &calls {
         group.push(comm.get()?, operation.clone(), *stream);
     }
     // SAFETY: the callers of `enqueue` promised it.
-    Ok(unsafe { group.submit() }?)
-}
-
-fn run_together(errands: Vec<(Arc<Comm>, Vec<Errand>)>) -> Result<()> {
-    if errands.is_empty() {
-        return Ok(());
-    }
-    std::thread::scope(|scope| {
-        let start = |(comm, errands): (Arc<Comm>, Vec<Errand>)| {
-            let run = move || without_panic(|| errands.into_iter().try_for_each(|it| it(&comm)));
-            std::thread::Builder::new().spawn_scoped(scope, run).map_err(|cause| {
-                Failure::new(Status::System, format_args!("cannot start a thread: {cause}"))
-            })
-        };
-        let threads: Vec<_> = errands.into_iter().map(start).collect();
-        threads.into_iter().try_for_each(|thread| {
-            thread?.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
-        })
-    })
+    unsafe { group.submit() }?;
+    Ok(status)
 }
 
 #[unsafe(no_mangle)]
@@ -131,5 +109,5 @@ extern "C" fn ncclGroupStart() -> Status {
 
 #[unsafe(no_mangle)]
 extern "C" fn ncclGroupEnd() -> Status {
-    entry("ncclGroupEnd", end)
+    entry_with_status("ncclGroupEnd", end)
 }

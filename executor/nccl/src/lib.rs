@@ -8,21 +8,19 @@
 #![deny(clippy::print_stdout, clippy::print_stderr, clippy::exit)]
 
 mod algorithms;
+mod background;
 mod calls;
 mod comm;
 mod config;
+mod configured_calls;
 mod creation;
 mod device;
 mod group;
 mod lifetime;
 mod memory;
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+mod profiling;
 mod reductions;
+mod regrouping;
 mod status;
 mod unsupported;
-
-use std::sync::{Mutex, MutexGuard, PoisonError};
-
-/// No state here is left half-changed by a panic, so a poisoned lock is still good.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}

@@ -1,23 +1,27 @@
 //! Memory that ranks in other processes can reach directly.
 
+use crate::background::Job;
 use crate::comm::{Comm, Handle};
 use crate::status::{Failure, Out, Result, Status, entry, required};
-use crate::{device, group, lock};
+use crate::{device, group};
+use msccl_base::fork::PerProcess;
+use msccl_base::lock;
+use msccl_executor::internal::log_unused;
 use msccl_executor::{Address, Buffer, Registration};
 use std::collections::BTreeMap;
 use std::ffi::c_int;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-static ALLOCATED: Mutex<BTreeMap<Address, Buffer>> = Mutex::new(BTreeMap::new());
+static ALLOCATED: PerProcess<Mutex<BTreeMap<Address, Buffer>>> = PerProcess::new();
 
 /// The handle of a registration, or an `ncclWindow_t`. None is given out twice.
 #[repr(transparent)]
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Ticket(usize);
 
-/// They end with their communicator at the latest.
-pub type Registrations = Mutex<BTreeMap<Ticket, Registration>>;
+/// Each with its address. They end with their communicator at the latest.
+pub type Registrations = Mutex<BTreeMap<Ticket, (Address, Registration)>>;
 
 impl Ticket {
     /// Gives `out` a new one, for a buffer that makes sense.
@@ -45,7 +49,7 @@ extern "C" fn ncclMemAlloc(out: Out<Address>, bytes: usize) -> Status {
         let address = required(out, "ptr")?.write(0);
         let buffer = device::current()?.allocate_shared(bytes)?;
         *address = buffer.address();
-        lock(&ALLOCATED).insert(*address, buffer);
+        lock(ALLOCATED.get()).insert(*address, buffer);
         Ok(())
     })
 }
@@ -54,7 +58,7 @@ extern "C" fn ncclMemAlloc(out: Out<Address>, bytes: usize) -> Status {
 extern "C" fn ncclMemFree(address: Address) -> Status {
     entry("ncclMemFree", || {
         // Freeing waits for the GPU, so it must not happen under the lock.
-        let buffer = lock(&ALLOCATED).remove(&address);
+        let buffer = lock(ALLOCATED.get()).remove(&address);
         if buffer.is_none() && address != 0 {
             return Err(Failure::argument(format_args!("{address:#x} is not from ncclMemAlloc")));
         }
@@ -71,7 +75,7 @@ extern "C" fn ncclCommRegister(
 ) -> Status {
     entry("ncclCommRegister", || {
         let (comm, ticket) = (comm.find()?, Ticket::issue(out, address, bytes)?);
-        lock(&comm.registrations).insert(ticket, Registration::new(address, bytes));
+        lock(&comm.registrations).insert(ticket, (address, Registration::new(address, bytes)));
         Ok(())
     })
 }
@@ -81,26 +85,44 @@ extern "C" fn ncclCommDeregister(comm: Handle, ticket: Ticket) -> Status {
     entry("ncclCommDeregister", || ticket.hand_in(&*comm.find()?))
 }
 
-/// Every window serves every call, whatever its flags and wherever in it a buffer lies.
+/// Every window serves every call, in order, wherever in it a buffer lies, which meets the first two flags.
 #[unsafe(no_mangle)]
 extern "C" fn ncclCommWindowRegister(
     comm: Handle,
     address: Address,
     bytes: usize,
     out: Out<Ticket>,
-    _flags: c_int,
+    flags: c_int,
 ) -> Status {
     entry("ncclCommWindowRegister", || {
         let (comm, ticket) = (comm.find()?, Ticket::issue(out, address, bytes)?);
-        group::meet(comm, move |comm| {
-            let registration = comm.get()?.register_window(address, bytes)?;
-            lock(&comm.registrations).insert(ticket, registration);
+        if flags & !0b11 != 0 {
+            log_unused(format_args!(
+                "a window's flags {:#x} have no effect on msccl",
+                flags & !0b11
+            ));
+        }
+        let register = move |comm: &Comm| {
+            let registration = comm.ready()?.register_window(address, bytes)?;
+            lock(&comm.registrations).insert(ticket, (address, registration));
             Ok(())
-        })
+        };
+        group::meet(Job::on(comm, register)).map(drop)
     })
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn ncclCommWindowDeregister(comm: Handle, ticket: Ticket) -> Status {
     entry("ncclCommWindowDeregister", || ticket.hand_in(&*comm.find()?))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ncclWinGetUserPtr(comm: Handle, ticket: Ticket, out: Out<Address>) -> Status {
+    entry("ncclWinGetUserPtr", || {
+        let address = lock(&comm.find()?.registrations).get(&ticket).map(|it| it.0);
+        required(out, "outUserPtr")?.write(
+            address.ok_or_else(|| Failure::argument("this communicator has no such window"))?,
+        );
+        Ok(())
+    })
 }

@@ -1,8 +1,8 @@
 //! `ncclDataType_t` and `ncclRedOp_t`, and the ops that a caller makes.
 
 use crate::comm::{Comm, Handle};
-use crate::lock;
 use crate::status::{Failure, Out, Result, Status, entry, required};
+use msccl_base::lock;
 use msccl_executor::{Address, DataType, ReduceOp, Scalar};
 use std::ffi::c_int;
 use std::ptr::NonNull;

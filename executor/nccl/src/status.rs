@@ -1,8 +1,11 @@
 //! Result codes, the last error, and the guard around every entry point.
 
 use crate::comm::Handle;
-use crate::{group, lock};
-use msccl_executor::{Error, ErrorKind, log_warning};
+use crate::group;
+use msccl_base::fork::PerProcess;
+use msccl_base::lock;
+use msccl_executor::internal::log_warning;
+use msccl_executor::{Error, ErrorKind};
 use std::cell::RefCell;
 use std::ffi::{CString, c_char, c_int};
 use std::fmt;
@@ -10,8 +13,8 @@ use std::mem::MaybeUninit;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Mutex;
 
-/// The release of NCCL whose interface this is: 2.28.9.
-const VERSION: c_int = 22809;
+/// The release of NCCL whose interface this is: 2.32.7.
+const VERSION: c_int = 23207;
 
 /// `ncclResult_t`.
 #[repr(C)]
@@ -24,6 +27,7 @@ pub enum Status {
     InvalidArgument = 4,
     InvalidUsage = 5,
     Remote = 6,
+    InProgress = 7,
 }
 
 #[derive(Clone, Debug)]
@@ -49,7 +53,7 @@ impl Failure {
 
     /// Makes this the last error.
     pub fn remember(&self) {
-        lock(&LAST_ERROR).clone_from(&self.message);
+        lock(LAST_ERROR.get()).clone_from(&self.message);
     }
 }
 
@@ -74,19 +78,22 @@ impl From<Error> for Failure {
 }
 
 /// One for the process, as in NCCL: frameworks often ask from another thread than the one that failed.
-static LAST_ERROR: Mutex<String> = Mutex::new(String::new());
+static LAST_ERROR: PerProcess<Mutex<String>> = PerProcess::new();
 
 /// Runs the body of the entry point `name`.
 #[inline]
 pub fn entry(name: &str, body: impl FnOnce() -> Result<()>) -> Status {
-    match without_panic(body) {
-        Ok(()) => Status::Success,
-        Err(failure) => report(name, failure),
-    }
+    entry_with_status(name, || body().map(|()| Status::Success))
+}
+
+/// For an entry point that may leave work in progress.
+#[inline]
+pub fn entry_with_status(name: &str, body: impl FnOnce() -> Result<Status>) -> Status {
+    without_panic(body).unwrap_or_else(|failure| report(name, failure))
 }
 
 #[inline]
-pub fn without_panic(body: impl FnOnce() -> Result<()>) -> Result<()> {
+pub fn without_panic<T>(body: impl FnOnce() -> Result<T>) -> Result<T> {
     catch_unwind(AssertUnwindSafe(body)).unwrap_or_else(|panic| {
         let text = panic.downcast_ref::<String>().map(String::as_str);
         let text = text.or(panic.downcast_ref::<&str>().copied()).unwrap_or("a panic");
@@ -133,6 +140,7 @@ extern "C" fn ncclGetErrorString(result: c_int) -> *const c_char {
         5 => c"invalid usage (NCCL_DEBUG=WARN says more)",
         6 => c"another rank failed or did not answer (NCCL_DEBUG=WARN says more)",
         7 => c"in progress",
+        8 => c"timed out",
         _ => c"unknown result code",
     };
     text.as_ptr()
@@ -142,13 +150,20 @@ extern "C" fn ncclGetErrorString(result: c_int) -> *const c_char {
 #[unsafe(no_mangle)]
 extern "C" fn ncclGetLastError(_: Handle) -> *const c_char {
     thread_local!(static COPY: RefCell<CString> = RefCell::default());
-    let text = CString::new(lock(&LAST_ERROR).replace('\0', " ")).unwrap_or_default();
+    let text = CString::new(lock(LAST_ERROR.get()).replace('\0', " ")).unwrap_or_default();
     let keep = |copy: &RefCell<CString>| {
         copy.replace(text);
         copy.borrow().as_ptr()
     };
     COPY.try_with(keep).unwrap_or(c"".as_ptr())
 }
+
+/// Each new communicator reads the log's variables afresh, so there is nothing to reset.
+#[unsafe(no_mangle)]
+extern "C" fn ncclResetDebugInit() {}
+
+#[unsafe(no_mangle)]
+extern "C" fn ncclResetDebugInitInternal() {}
 
 #[cfg(test)]
 mod tests {
@@ -160,7 +175,7 @@ mod tests {
             entry("faulty", || [Ok(())][index].clone())
         }
         assert!(matches!(faulty(1), Status::Internal));
-        let message = lock(&LAST_ERROR).clone();
+        let message = lock(LAST_ERROR.get()).clone();
         assert!(message.starts_with("faulty: a fault in msccl itself: index out"), "{message}");
     }
 }

@@ -5,20 +5,51 @@ use crate::group;
 use crate::status::{Failure, Status, entry};
 use std::ffi::c_int;
 
-const NO_DEVICE_API: &str = "msccl does not support NCCL's device API";
-
-fn refuse(name: &str, reason: &str) -> Status {
-    entry(name, || Err(Failure::usage(reason)))
+fn refuse(name: &str, what: &str) -> Status {
+    entry(name, || Err(Failure::usage(format_args!("msccl does not support {what}"))))
 }
 
-#[unsafe(no_mangle)]
-extern "C" fn ncclCommShrink() -> Status {
-    refuse("ncclCommShrink", "msccl does not support it; abort, and meet again by a new unique id")
+/// `ncclTeam_t`: the number of ranks, this rank and the stride.
+#[repr(C)]
+struct Team([c_int; 3]);
+
+const DEVICE_API: &str = "NCCL's device API";
+const PARAMETERS: &str = "NCCL's parameter API";
+
+/// A call without a result code gives the value that follows its group's type.
+macro_rules! refusing {
+    ($($what:expr => $type:ty $(, $value:expr)?; { $($name:ident)* })*) => {
+        $(refusing!(@each $what, $type, [$($value)?], $($name)*);)*
+    };
+    (@each $what:expr, $type:ty, $value:tt, $($name:ident)*) => {$(
+        #[unsafe(no_mangle)]
+        extern "C" fn $name() -> $type {
+            refusing!(@result refuse(stringify!($name), $what), $value)
+        }
+    )*};
+    (@result $refusal:expr, []) => { $refusal };
+    (@result $refusal:expr, [$value:expr]) => {{
+        $refusal;
+        $value
+    }};
 }
 
-#[unsafe(no_mangle)]
-extern "C" fn ncclCommRevoke() -> Status {
-    refuse("ncclCommRevoke", "msccl does not support it; ncclCommAbort ends a communicator's calls")
+refusing! {
+    DEVICE_API => Status; {
+        ncclCommQueryProperties ncclDevCommCreate ncclDevCommDestroy
+        ncclGetCftDeviceLeInfo ncclGetMultimemDeviceLeInfo ncclGetPeerDeviceLeInfo
+        ncclGetLsaDevicePointer ncclGetLsaMultimemDevicePointer ncclGetMultimemDevicePointer ncclGetPeerDevicePointer
+        ncclGinBarrierCreateRequirement ncclGinInboxA2ACreateRequirement ncclGinOutboxCreateRequirement
+        ncclLLA2ACreateRequirement ncclLsaBarrierCreateRequirement
+    }
+    DEVICE_API => Team, Team([0; 3]); { ncclTeamCft ncclTeamCftMultimem ncclTeamLsa ncclTeamRail ncclTeamWorld }
+    DEVICE_API => c_int, -1; { ncclLLA2ACalcSlots ncclTeamRankToLsa ncclTeamRankToWorld }
+    "one-sided calls; use ncclSend and ncclRecv" => Status; { ncclPutSignal ncclSignal ncclWaitSignal }
+    PARAMETERS => Status; {
+        ncclParamBind ncclParamDumpAll ncclParamGet ncclParamGetAllParameterKeys ncclParamGetParameter ncclParamGetStr
+        ncclParamGetI8 ncclParamGetI16 ncclParamGetI32 ncclParamGetI64
+        ncclParamGetU8 ncclParamGetU16 ncclParamGetU32 ncclParamGetU64
+    }
 }
 
 /// It still closes the group, and nothing in that runs.
@@ -31,28 +62,18 @@ extern "C" fn ncclGroupSimulateEnd() -> Status {
     })
 }
 
-#[unsafe(no_mangle)]
-extern "C" fn ncclDevCommCreate() -> Status {
-    refuse("ncclDevCommCreate", NO_DEVICE_API)
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn ncclDevCommDestroy() -> Status {
-    refuse("ncclDevCommDestroy", NO_DEVICE_API)
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn ncclCommQueryProperties() -> Status {
-    refuse("ncclCommQueryProperties", NO_DEVICE_API)
-}
-
-/// `ncclTeam_t`: the number of ranks, this rank and the stride.
+/// The start of `ncclEncryptionConfig_t`.
 #[repr(C)]
-struct Team([c_int; 3]);
+struct Encryption {
+    _head: [u64; 2],
+    mode: c_int,
+}
 
-/// It has no result code, so it gives a team of no ranks.
+/// To accept a key and send in the clear would be worse than to stop the job.
 #[unsafe(no_mangle)]
-extern "C" fn ncclTeamLsa() -> Team {
-    refuse("ncclTeamLsa", NO_DEVICE_API);
-    Team([0; 3])
+extern "C" fn ncclSetEncryption(config: Option<&Encryption>) -> Status {
+    match config {
+        None | Some(Encryption { mode: 0, .. }) => Status::Success,
+        Some(_) => refuse("ncclSetEncryption", "encryption"),
+    }
 }

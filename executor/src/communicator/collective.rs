@@ -137,12 +137,15 @@ impl Communicator {
 
     /// What follows the collective, if the call has a bias.
     pub(super) fn prepare_bias(&self, state: &mut State, call: &Call) -> Result<Option<Work>> {
-        let Some(source) = call.bias.filter(|_| call.count > 0) else { return Ok(None) };
+        let Some(source) = call.bias else { return Ok(None) };
         let spec = state.launcher.spec(call.dtype, call.op.combine(call.dtype));
         let grid = Routing::spread(call.count as u64, self.budget.as_ref());
         let routing = state.launcher.route(self, spec, Routine::Accumulate, grid)?;
         let bytes = call.bytes(self.ranks);
-        Ok(Some(Work::Accumulate(routing, Accumulate { target: call.output, source, bytes })))
+        Ok(Some(Work::Accumulate(
+            routing,
+            Accumulate { target: call.output, source, bytes, ..Accumulate::default() },
+        )))
     }
 
     /// The factor of a scaled sum, or the divisor of a divided one.
@@ -161,7 +164,7 @@ impl Communicator {
     #[cold]
     fn prepare_kind(&self, key: Key, call: &Call) -> Result<Prepared> {
         let menu = self.team.menu(key, || self.menu(key, call))?;
-        menu.warning().iter().for_each(|line| self.options.log.warn(self.rank, line));
+        menu.warning().iter().for_each(|line| self.options.log.unhonoured(line));
         menu.passed_over().iter().for_each(|line| self.options.log.info(self.rank, line));
         Ok(Prepared { programs: Programs::new(menu), cuts: Cuts::new() })
     }

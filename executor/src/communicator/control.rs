@@ -1,7 +1,7 @@
 //! A rank's private device memory: its clocks, its tables and its pages.
 
 use crate::{Address, Buffer, Device, Result};
-use msccl_kernels::records::MAX_BLOCKS;
+use msccl_kernels::records::{MAX_BLOCKS, Tally};
 
 /// More than the pages of all built-ins at common rank counts, so that calls seldom allocate.
 const POOL_BYTES: usize = 2 << 20;
@@ -13,7 +13,7 @@ pub(super) struct Control {
     /// See the fields of these names in `Launch` and `Watch`.
     pub clocks: Address,
     pub wiped: Address,
-    pub failed: Address,
+    pub tally: Address,
     pub arenas: Address,
     pub inboxes: Address,
 }
@@ -26,16 +26,20 @@ impl Control {
             used: 0,
             clocks: 0,
             wiped: 0,
-            failed: 0,
+            tally: 0,
             arenas: 0,
             inboxes: 0,
         };
         // Round zero would match an LL128 flag that was never written.
         control.clocks = control.store(&[(first_round + 1) << 8; MAX_BLOCKS as usize])?;
         control.wiped = control.store(&[0u64; 2])?;
-        control.failed = control.store(&[0u64])?;
+        control.tally = control.store(&[Tally::default()])?;
         control.arenas = control.store(arenas)?;
         Ok(control)
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.pools.iter().map(|it| it.len() as u64).sum()
     }
 
     /// Copies `values` to the device, where they stay until the communicator goes.

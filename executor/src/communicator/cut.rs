@@ -2,9 +2,9 @@
 
 use super::Communicator;
 use super::control::Control;
-use super::fault::{COUNT_BITS, COUNT_MASK};
 use super::launcher::{Launcher, Routing};
 use super::programs::Programs;
+use super::watch::Signature;
 use crate::network::LEAST_ZERO_COPY_BYTES;
 use crate::operation::Call;
 use crate::{DataType, Error, Result};
@@ -13,7 +13,6 @@ use msccl_compiler::{CollectiveKind, Form, Placement, Protocol};
 use msccl_kernels::records::*;
 use msccl_kernels::{Combine, Routine};
 use msccl_wiring::{Chunking, Executable, Unfit};
-use std::hash::{DefaultHasher, Hash, Hasher};
 
 /// Cutting takes as long as the rest of a small call, and applications repeat a few sizes.
 const KEPT_CUTS: usize = 16;
@@ -94,7 +93,7 @@ impl Communicator {
         let chunk_bytes = chunking.chunk_bytes;
         let (footprint, capacity) = (executable.footprint, self.layout.capacity(self.budget));
 
-        let mut launch = self.blank_launch(control, call, combine, chunking, executable);
+        let mut launch = self.blank_launch(control, call, placement, chunking, executable);
         if self.network.is_some()
             && self.budget.is_none()
             && placement == Placement::OutOfPlace
@@ -141,19 +140,15 @@ impl Communicator {
         &self,
         control: &Control,
         call: &Call,
-        combine: Combine,
+        placement: Placement,
         chunking: Chunking,
         executable: &Executable,
     ) -> Launch {
-        let mut hasher = DefaultHasher::new();
-        (call.kind, call.count, call.dtype, combine, executable.fingerprint).hash(&mut hasher);
-        let shown_count = (call.count as u64).min(COUNT_MASK);
         let ll = self.layout.slots(Protocol::Ll);
         Launch {
-            watch: self.faults.watch,
+            watch: Signature::of(call, placement, executable.fingerprint).sign(self.faults.watch),
             segment_bytes: chunking.segment_bytes,
             chunk_bytes: chunking.chunk_bytes,
-            signature: (hasher.finish() << COUNT_BITS | shown_count) & (u64::MAX >> 8),
             clocks: control.clocks,
             wiped: control.wiped,
             arenas: control.arenas,

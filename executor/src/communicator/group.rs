@@ -64,7 +64,7 @@ pub(super) unsafe fn submit(calls: &[(&Communicator, &Operation, Stream)]) -> Re
         }
         if let Action::Collective(call) = &operation.0 {
             let state = &mut lock(&comm.state);
-            let (routing, launch) = comm.prepare_collective(state, call)?;
+            let Some((routing, launch)) = comm.prepare_call(state, call)? else { continue };
             items.push((comm, Item::Work(Work::Collective(routing, launch)), stream));
             if let Some(bias) = comm.prepare_bias(state, call)? {
                 items.push((comm, Item::Work(bias), stream));
@@ -75,6 +75,12 @@ pub(super) unsafe fn submit(calls: &[(&Communicator, &Operation, Stream)]) -> Re
         prepare_transfers(comm, calls, &mut items)?;
     }
 
+    // A module can be loaded only before the first launch, which may wait for the others.
+    for (comm, item, stream) in &items {
+        if let (Item::Work(work), Some(_)) = (item, comm.budget) {
+            lock(&comm.state).launcher.seek_module(comm, work, *stream)?;
+        }
+    }
     for (comm, item, stream) in &items {
         let Some(gpu) = comm.device.driver().gpu() else { continue };
         if let (Some(network), Item::Work(work)) = (&comm.network, item) {
@@ -90,9 +96,6 @@ pub(super) unsafe fn submit(calls: &[(&Communicator, &Operation, Stream)]) -> Re
             Item::Join => launcher.join(gpu, *stream)?,
             // SAFETY: the caller keeps its buffers, and the communicator its own memory.
             Item::Work(work) => unsafe { launcher.launch(gpu, work, *stream) }?,
-        }
-        if matches!(item, Item::Work(Work::Collective(..))) {
-            comm.team.count_launch(comm.rank);
         }
     }
     comms.retain(|comm| comm.budget.is_none());
@@ -125,7 +128,7 @@ fn prepare_transfers<'a>(
     let Some((&first, others)) = streams.split_first() else { return Ok(()) };
     let joins = || others.iter().map(|&stream| (comm, Item::Join, stream));
     items.extend(joins());
-    comm.prepare_transfers(&mut lock(&comm.state), &transfers, |work| {
+    comm.prepare_transfers(&mut lock(&comm.state), &mut transfers, |work| {
         items.push((comm, Item::Work(work), first))
     })?;
     items.extend(joins());
@@ -146,9 +149,23 @@ struct Queue<'a> {
     current: Option<Running<'a>>,
 }
 
+impl Queue<'_> {
+    fn task(&self) -> Option<&dyn Task> {
+        Some(match self.current.as_ref()? {
+            Running::Collective(task) => task,
+            Running::Exchange(task) => task,
+        })
+    }
+}
+
 impl Task for Queue<'_> {
     fn watch(&self) -> Watch {
-        self.comm.faults.watch
+        self.task().map_or(self.comm.faults.watch, Task::watch)
+    }
+
+    unsafe fn awaited(&self, peer: &mut dyn FnMut(usize)) {
+        // SAFETY: as the caller promises.
+        self.task().into_iter().for_each(|task| unsafe { task.awaited(peer) });
     }
 
     unsafe fn advance(&mut self) -> Turn {

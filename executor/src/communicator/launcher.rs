@@ -1,22 +1,22 @@
 //! Launches one communicator's kernels, one after the other whatever streams they are on.
 
 use super::Communicator;
-use crate::cpu::Waiting;
+use super::kernels::Kernels;
+use super::order::Order;
 use crate::operation::PerCall;
 use crate::{DataType, Device, Error, Options, Result, Stream};
 use bytemuck::bytes_of;
 use msccl_devices::DeviceInternals;
-use msccl_devices::{Event, Gpu, Grid, Handle, Module};
+use msccl_devices::{Gpu, Grid, Module};
 use msccl_kernels::records::*;
 use msccl_kernels::{Combine, KernelSpec, Routine, THREAD_COUNTS};
 use msccl_wiring::{Budget, overlapping_blocks};
-use rustc_hash::FxHashMap;
 
 /// Where work goes. The CPU needs only `spec`.
 #[derive(Clone, Copy)]
 pub(super) struct Routing {
     pub spec: KernelSpec,
-    function: Handle,
+    routine: Routine,
     grid: Grid,
 }
 
@@ -35,79 +35,58 @@ pub(super) enum Work {
     Exchange(Routing, Exchange, PerCall<Message>),
 }
 
-/// The latest launch outside any capture, or within the latest one.
-struct Tail {
-    event: Event,
-    /// Its stream and its capture.
-    place: Option<(Stream, Option<u64>)>,
+impl Work {
+    fn routing(&self) -> &Routing {
+        let (Work::Collective(to, _) | Work::Accumulate(to, _) | Work::Exchange(to, ..)) = self;
+        to
+    }
 }
 
 pub(super) struct Launcher {
     device: Device,
-    bytes: KernelSpec,
-    modules: FxHashMap<KernelSpec, Module>,
-    /// Eager, then captured. Empty on the CPU.
-    tails: Vec<Tail>,
-    /// Ranks of this process on this GPU.
-    neighbours: Vec<usize>,
+    pub general: KernelSpec,
+    /// `None` on the CPU.
+    on_gpu: Option<(Kernels, Order)>,
 }
 
 impl Launcher {
     pub fn new(device: &Device, options: &Options) -> Result<Self> {
-        let bytes = KernelSpec {
-            trace: options.trace,
-            jitter: options.jitter,
-            ..KernelSpec::new(DataType::U8, Combine::Sum)
-        };
-        let mut launcher = Launcher {
-            device: device.clone(),
-            bytes,
-            modules: FxHashMap::default(),
-            tails: Vec::new(),
-            neighbours: Vec::new(),
-        };
-        if let Some(gpu) = device.driver().gpu() {
-            launcher.modules.insert(bytes, device.module(gpu, bytes, || Ok(()))?);
-            for _ in 0..2 {
-                launcher.tails.push(Tail { event: Event::new(device, gpu, false)?, place: None });
-            }
+        let general =
+            KernelSpec { trace: options.trace, jitter: options.jitter, ..KernelSpec::general() };
+        let mut on_gpu = None;
+        if let Some((gpu, modules)) = device.driver().gpu().zip(device.modules()) {
+            let order = Order::new(device, gpu, options.mixes_graphs.unwrap_or(true))?;
+            modules.defer_to(&order.latest);
+            on_gpu = Some((Kernels::new(&modules, general, options)?, order));
         }
-        Ok(launcher)
+        Ok(Launcher { device: device.clone(), general, on_gpu })
     }
 
-    pub fn beside(mut self, neighbours: Vec<usize>) -> Self {
-        self.neighbours = neighbours;
-        self
-    }
-
-    /// The module that copies, which every communicator loads at start-up.
-    pub fn byte_module(&self) -> Option<&Module> {
-        self.modules.get(&self.bytes)
+    pub fn general_module(&self) -> Option<&Module> {
+        self.on_gpu.as_ref().map(|it| &it.0.general)
     }
 
     pub fn spec(&self, dtype: DataType, combine: Combine) -> KernelSpec {
-        KernelSpec { dtype, combine, ..self.bytes }
+        KernelSpec { dtype, combine, general: false, ..self.general }
     }
 
-    /// Loads the routine if need be, and refuses a grid that would not be resident.
+    /// Refuses a grid that would not be resident, whichever module runs it.
     pub fn route(
-        &mut self,
+        &self,
         comm: &Communicator,
         spec: KernelSpec,
         routine: Routine,
         (blocks, threads): (u32, u32),
     ) -> Result<Routing> {
         let mut grid = Grid { blocks, threads, starts_early: false };
-        let Some(gpu) = self.device.driver().gpu() else {
-            return Ok(Routing { spec, function: 0, grid });
+        let Some((gpu, general)) = self.device.driver().gpu().zip(self.general_module()) else {
+            return Ok(Routing { spec, routine, grid });
         };
-        if !self.modules.contains_key(&spec) {
-            let module = self.device.module(gpu, spec, || self.await_neighbours(comm))?;
-            self.modules.insert(spec, module);
-        }
-        let function = self.modules[&spec][routine as usize];
         let size = THREAD_COUNTS.iter().take_while(|&&it| it < threads).count();
-        let room = function.resident[size] / comm.fabric.ranks_per_gpu as u32;
+        // Modules differ only in registers, which their launch bounds limit.
+        let by_registers = gpu.gpu_info().multiprocessors * (2 * MAX_THREADS / threads);
+        let room = general[routine as usize].resident[size].min(by_registers)
+            / comm.fabric.ranks_per_gpu as u32;
         if blocks > room && routine != Routine::Accumulate {
             return Err(Error::usage(format!(
                 "the call needs {blocks} resident blocks on each rank, and there is room for {room}; put fewer ranks on each GPU"
@@ -117,76 +96,58 @@ impl Launcher {
         grid.starts_early = collective
             && gpu.gpu_info().overlaps_launches
             && blocks <= overlapping_blocks(threads, room);
-        Ok(Routing { spec, function: function.handle, grid })
+        Ok(Routing { spec, routine, grid })
     }
 
-    /// Loading a module waits for running kernels and meanwhile holds up every launch in the
-    /// process, so the launches that our kernels wait for must come first.
-    fn await_neighbours(&self, comm: &Communicator) -> Result<()> {
-        let mut waiting = Waiting::new(true);
-        let behind = |&peer: &usize| comm.team.launches(peer) < comm.team.launches(comm.rank);
-        while self.neighbours.iter().any(behind) && waiting.idle() < comm.options.timeout {
-            comm.check()?;
-            waiting.pause();
+    /// Loads the module for the work's type and op, if it is not loaded and that can be done soon.
+    #[inline]
+    pub fn seek_module(&mut self, comm: &Communicator, work: &Work, stream: Stream) -> Result<()> {
+        let spec = work.routing().spec;
+        match (&mut self.on_gpu, self.device.driver().gpu().zip(self.device.modules())) {
+            (Some((kernels, _)), Some((gpu, modules))) if !kernels.is_loaded(&spec) => {
+                kernels.seek(&modules, comm, spec, gpu.capture_id(stream)?.is_some())
+            }
+            _ => Ok(()),
         }
-        Ok(())
     }
 
     /// # Safety
     /// The memory that the work names outlives it.
     pub unsafe fn launch(&mut self, gpu: &dyn Gpu, work: &Work, stream: Stream) -> Result<()> {
-        // SAFETY: each routine takes the record that it is given here; the rest is the caller's.
-        self.in_order(gpu, stream, || unsafe {
-            match work {
-                Work::Collective(to, launch) => {
-                    let admits = if to.grid.starts_early { LAUNCH_ADMITS_NEXT } else { 0 };
-                    let launch = Launch { flags: launch.flags | admits, ..*launch };
-                    gpu.launch(to.function, to.grid, bytes_of(&launch), stream)
-                }
-                Work::Accumulate(to, arguments) => {
-                    gpu.launch(to.function, to.grid, bytes_of(arguments), stream)
-                }
-                Work::Exchange(to, exchange, messages) => {
-                    let mut words = [0u64;
-                        (size_of::<Exchange>() + MAX_MESSAGES as usize * size_of::<Message>()) / 8];
-                    let arguments: &mut [u8] = bytemuck::cast_slice_mut(&mut words);
-                    let (head, tail) = arguments.split_at_mut(size_of::<Exchange>());
-                    head.copy_from_slice(bytes_of(exchange));
-                    tail[..size_of_val(&messages[..])]
-                        .copy_from_slice(bytemuck::cast_slice(messages));
-                    gpu.launch(to.function, to.grid, arguments, stream)
-                }
+        let Some((kernels, order)) = &mut self.on_gpu else { return Ok(()) };
+        let Routing { spec, routine, grid } = *work.routing();
+        let function = kernels.module(&spec)[routine as usize].handle;
+        let (element, combine) = (spec.dtype as u32, spec.combine as u32);
+        // SAFETY: each routine takes the record that it is given below; the rest is the caller's.
+        let launch = |arguments: &[u8]| unsafe { gpu.launch(function, grid, arguments, stream) };
+        let _no_loads = self.device.modules().map(|it| it.hold_off_loads());
+        order.then(gpu, stream, || match work {
+            Work::Collective(_, it) => {
+                let admits = if grid.starts_early { LAUNCH_ADMITS_NEXT } else { 0 };
+                launch(bytes_of(&Launch { flags: it.flags | admits, element, combine, ..*it }))
+            }
+            Work::Accumulate(_, it) => launch(bytes_of(&Accumulate { element, combine, ..*it })),
+            Work::Exchange(_, exchange, messages) => {
+                let mut words = [0u64;
+                    (size_of::<Exchange>() + MAX_MESSAGES as usize * size_of::<Message>()) / 8];
+                let arguments: &mut [u8] = bytemuck::cast_slice_mut(&mut words);
+                let (head, tail) = arguments.split_at_mut(size_of::<Exchange>());
+                head.copy_from_slice(bytes_of(exchange));
+                tail[..size_of_val(&messages[..])].copy_from_slice(bytemuck::cast_slice(messages));
+                launch(arguments)
             }
         })
     }
 
     /// Makes `stream` wait for this communicator's latest launch, and the next for `stream`.
     pub fn join(&mut self, gpu: &dyn Gpu, stream: Stream) -> Result<()> {
-        self.in_order(gpu, stream, || Ok(()))
+        self.on_gpu.iter_mut().try_for_each(|(_, order)| order.then(gpu, stream, || Ok(())))
     }
 
-    /// The event is recorded at once, since the stream may be gone when the next call comes.
-    fn in_order(
-        &mut self,
-        gpu: &dyn Gpu,
-        stream: Stream,
-        enqueue: impl FnOnce() -> Result<()>,
-    ) -> Result<()> {
-        let capture = gpu.capture_id(stream)?;
-        let tail = &mut self.tails[usize::from(capture.is_some())];
-        if tail.place.is_some_and(|(last, last_capture)| last != stream && last_capture == capture)
-        {
-            gpu.wait_for(tail.event.handle, stream)?;
-        }
-        enqueue()?;
-        tail.place = Some((stream, capture));
-        gpu.record(tail.event.handle, stream)
-    }
-
-    /// Waits for the calls that were not captured.
+    /// Waits for the launches that the communicator's order knows of.
     pub fn synchronize(&self) -> Result<()> {
-        let latest = self.device.driver().gpu().zip(self.tails.first());
-        latest.map_or(Ok(()), |(gpu, tail)| gpu.synchronize_event(tail.event.handle))
+        let latest = self.device.driver().gpu().zip(self.on_gpu.as_ref());
+        latest.map_or(Ok(()), |(gpu, (_, order))| gpu.synchronize_event(order.latest.handle))
     }
 }
 

@@ -1,33 +1,42 @@
 //! One rank's end of a group of ranks.
 
+mod arenas;
 mod collective;
 mod control;
 mod cut;
-mod fault;
 mod group;
+mod kernels;
 mod launcher;
+mod lifecycle;
+mod order;
+mod overlap;
 mod programs;
 mod registration;
 mod setup;
 mod team;
 mod trace;
 mod transfers;
+mod watch;
 
 pub use collective::Choice;
 pub use group::Group;
+pub use kernels::Specialise;
+pub use lifecycle::{Lifecycle, MemoryUse, Start};
 pub use trace::{Trace, TraceEvent};
 
 use crate::cpu::{self, Interpreter};
 use crate::network::Network;
 use crate::operation::{Action, Call};
 use crate::{Address, Device, Error, Operation, Options, Result, Stream, UniqueId};
+use launcher::Routing;
 use msccl_algorithms::{Fabric, Selector};
 use msccl_base::lock;
-use msccl_transport::bootstrap::{Meeting, ThreadMeeting, attend, share};
+use msccl_kernels::records::Launch;
+use msccl_transport::bootstrap::{Bootstrap, Interrupt, share};
 use msccl_wiring::{ArenaLayout, Budget, Paths};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 /// All ranks make the same collective calls in the same order. After an error that a peer caused,
 /// every call fails; make a new communicator.
@@ -48,13 +57,14 @@ pub struct Communicator {
     arenas: Vec<Address>,
     /// More ranks than cores, or polls that are system calls anyway: spinning would not pay.
     crowded: bool,
-    meeting: Mutex<Box<dyn Meeting>>,
+    bootstrap: Mutex<Bootstrap>,
+    interrupt: Interrupt,
     // The rest is dropped in this order: the first waits for the calls that use the others.
     state: Mutex<State>,
     /// `None` if all ranks are on this host.
     network: Option<Network>,
-    faults: Arc<fault::Faults>,
-    _imports: Vec<msccl_devices::Import>,
+    faults: watch::Watched,
+    mapped: arenas::Arenas,
     team: Arc<team::Team>,
 }
 
@@ -65,8 +75,19 @@ struct State {
     prepared: rustc_hash::FxHashMap<programs::Key, collective::Prepared>,
     /// `None` if all ranks are in this process, or on several hosts.
     windows: Option<registration::Windows>,
+    snapshots: overlap::Snapshots,
+    is_suspended: bool,
     tracer: trace::Tracer,
     last_choice: Option<(programs::Key, usize)>,
+}
+
+impl State {
+    fn check_awake(&self) -> Result<()> {
+        match self.is_suspended {
+            true => Err(Error::usage("the communicator is suspended; resume it first")),
+            false => Ok(()),
+        }
+    }
 }
 
 impl Communicator {
@@ -78,32 +99,20 @@ impl Communicator {
         device: &Device,
         options: &Options,
     ) -> Result<Communicator> {
-        setup::check_rank(rank, ranks)?;
-        let meeting = attend(id, rank, ranks, options.bounded_timeout())?;
-        setup::set_up(Box::new(meeting), rank, device, options)
-    }
-
-    /// Tells the other ranks that this one cannot join, so that they do not wait for it.
-    #[doc(hidden)]
-    pub fn decline(id: &UniqueId, rank: usize, ranks: usize, reason: &dyn std::fmt::Display) {
-        let brief = std::time::Duration::from_secs(20);
-        if let Ok(mut meeting) =
-            setup::check_rank(rank, ranks).and_then(|()| attend(id, rank, ranks, brief))
-        {
-            let _ = share::<()>(&mut meeting, Err(Error::usage(reason)));
-        }
+        let start = Start { options: options.clone(), interrupt: Interrupt::default() };
+        Self::start(id, (rank, ranks), device, &start)
     }
 
     /// Makes all ranks in this process, one for each device. A device may appear many times.
     pub fn local(devices: &[Device], options: &Options) -> Result<Vec<Communicator>> {
         setup::check_rank(0, devices.len())?;
-        let seats = ThreadMeeting::seats(devices.len(), options.bounded_timeout());
+        let seats = Bootstrap::local(devices.len(), options.bounded_timeout())?;
         let outcomes: Vec<_> = std::thread::scope(|scope| {
-            let start = |(rank, (seat, device))| {
-                let set_up = move || setup::set_up(Box::new(seat), rank, device, options);
+            let start = |(seat, device)| {
+                let set_up = move || setup::set_up(seat, device, options);
                 std::thread::Builder::new().spawn_scoped(scope, set_up)
             };
-            let threads: Vec<_> = seats.into_iter().zip(devices).enumerate().map(start).collect();
+            let threads: Vec<_> = seats.into_iter().zip(devices).map(start).collect();
             let finish = |thread: std::io::Result<std::thread::ScopedJoinHandle<_>>| {
                 let ended = thread.map_err(Error::system("start a thread"))?.join();
                 ended.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
@@ -116,23 +125,15 @@ impl Communicator {
     /// Called by all ranks. Those that give one `color` form a new communicator, in order of `key`
     /// and then of rank.
     pub fn split(&self, color: Option<u32>, key: i32) -> Result<Option<Communicator>> {
-        let wishes = self.share((color, key))?;
-        let mut members: Vec<_> = (0..self.ranks).filter(|&rank| wishes[rank].0 == color).collect();
-        members.sort_by_key(|&rank| wishes[rank].1);
-        self.regroup(color.map(|_| &members[..]))
+        let start = Start { options: self.options.clone(), interrupt: Interrupt::default() };
+        self.split_with(color, key, &start)
     }
 
-    /// Called by all ranks, each with the same list as the others in it, or with none.
-    fn regroup(&self, members: Option<&[usize]>) -> Result<Option<Communicator>> {
-        let leads = members.is_some_and(|members| members[0] == self.rank);
-        let id = leads.then(|| UniqueId::new().map(|id| id.to_bytes().to_vec())).transpose();
-        let ids = share(&mut **lock(&self.meeting), id)?;
-        let Some(members) = members else { return Ok(None) };
-        let id = ids[members[0]].as_deref().and_then(|bytes| bytes.try_into().ok());
-        let id =
-            UniqueId::from_bytes(id.ok_or_else(|| Error::remote("the ranks split differently"))?)?;
-        let rank = members.iter().take_while(|&&member| member != self.rank).count();
-        Communicator::join(&id, rank, members.len(), &self.device, &self.options).map(Some)
+    fn bootstrap(&self) -> Result<MutexGuard<'_, Bootstrap>> {
+        if self.faults.is_inherited() {
+            self.check()?;
+        }
+        Ok(lock(&self.bootstrap))
     }
 
     pub fn rank(&self) -> usize {
@@ -174,15 +175,27 @@ impl Communicator {
         self.check()?;
         // Holding the lock keeps another thread's call out of the arena.
         let state = &mut lock(&self.state);
-        let (routing, launch) = self.prepare_collective(state, call)?;
+        let Some((routing, launch)) = self.prepare_call(state, call)? else { return Ok(()) };
         // SAFETY: as the caller promises.
         unsafe { cpu::drive(&mut [Interpreter::new(&launch, routing.spec)], self.crowded) };
         self.check()
     }
 
-    /// Waits for the calls that were enqueued outside a graph, and gives their error.
+    /// `None` for a call of no elements. As in NCCL, that does nothing, and its peers need not make it.
+    fn prepare_call(&self, state: &mut State, call: &Call) -> Result<Option<(Routing, Launch)>> {
+        state.check_awake()?;
+        match call.count {
+            0 => call.placement(self.rank, self.ranks).map(|_| None),
+            _ => self.prepare_collective(state, call).map(Some),
+        }
+    }
+
+    /// Waits for the calls so far, and gives their error. Replays of graphs count too, unless
+    /// NCCL_GRAPH_MIXING_SUPPORT is 0.
     pub fn synchronize(&self) -> Result<()> {
-        lock(&self.state).launcher.synchronize()?;
+        if !self.faults.is_inherited() {
+            lock(&self.state).launcher.synchronize()?;
+        }
         self.check()
     }
 
@@ -194,12 +207,13 @@ impl Communicator {
     /// Frees every call that waits for a peer, from any thread. All later calls fail.
     pub fn abort(&self) {
         self.faults.abort();
+        self.interrupt.abort();
     }
 
     /// Gives every rank's `value` on the host. It is also a barrier.
     #[doc(hidden)]
     pub fn share<T: Serialize + DeserializeOwned>(&self, value: T) -> Result<Vec<T>> {
-        share(&mut **lock(&self.meeting), Ok(value))
+        share(&mut *self.bootstrap()?, Ok(value))
     }
 
     #[doc(hidden)]

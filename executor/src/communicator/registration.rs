@@ -60,6 +60,10 @@ impl Board {
         self.0.export()
     }
 
+    pub fn end_export(&self) {
+        self.0.end_export();
+    }
+
     fn postings(&self) -> &Postings {
         // SAFETY: this owns the board.
         unsafe { postings(self.0.address()) }
@@ -263,6 +267,7 @@ impl Communicator {
     /// Called by all ranks, each with memory of its own. Unlike after [`Registration::new`] alone,
     /// the next call can already reach the memory directly, and selection counts on that.
     pub fn register_window(&self, address: Address, bytes: usize) -> Result<Registration> {
+        self.check()?;
         let registration = Registration::new(address, bytes);
         let each = |act: &dyn Fn(&mut Windows)| {
             lock(&self.state).windows.iter_mut().filter(|it| !it.peers.is_empty()).for_each(act);

@@ -1,11 +1,12 @@
 //! Start-up, in three meetings: who the ranks are, where their memory is, and what they have loaded.
 //! After the last, no call needs a meeting.
 
+use super::arenas::{Arena, Arenas};
 use super::control::Control;
-use super::fault::Faults;
 use super::launcher::Launcher;
 use super::registration::{Board, Windows};
 use super::team::Team;
+use super::watch::{Faults, Peer, Presence, Watched};
 use super::{Communicator, State};
 use crate::network::{Hosts, Port};
 use crate::{Address, Device, Error, Options, Result};
@@ -17,7 +18,7 @@ use msccl_devices::DeviceInternals;
 use msccl_devices::{DeviceInfo, Export, MemoryKind, Path};
 use msccl_kernels::records::MAX_THREADS;
 use msccl_kernels::{Fp8Flavour, Routine};
-use msccl_transport::bootstrap::{Meeting, share_part};
+use msccl_transport::bootstrap::{Bootstrap, share_part};
 use msccl_wiring::{ArenaLayout, Budget};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
@@ -31,7 +32,10 @@ struct Card {
     /// What messages call the host.
     host_name: String,
     process: u64,
+    /// Rank 0's are the communicator's secret and its name.
     nonce: u64,
+    name: u32,
+    wished_blocks: Option<u32>,
     /// The cores on which the rank may run.
     cores: String,
     device: DeviceInfo,
@@ -44,6 +48,7 @@ struct Memory {
     arena: Address,
     /// If any rank of its host is in another process.
     export: Option<Export>,
+    presence: Option<Export>,
     /// If moreover all ranks are on one host.
     board: Option<Export>,
     /// Its address on the network, if they are not.
@@ -66,25 +71,27 @@ pub(super) fn check_rank(rank: usize, ranks: usize) -> Result<()> {
 }
 
 pub(super) fn set_up(
-    mut meeting: Box<dyn Meeting>,
-    rank: usize,
+    mut bootstrap: Bootstrap,
     device: &Device,
     options: &Options,
 ) -> Result<Communicator> {
-    let (launcher, cards) = share_part(&mut *meeting, introduce(device, options))?;
+    let (rank, interrupt) = (bootstrap.rank(), bootstrap.interrupt().clone());
+    let (launcher, cards) = share_part(&mut bootstrap, introduce(device, options))?;
+    let mut options = options.clone();
+    let given_name = options.name.as_ref().map(|name| format!(" ({})", name.escape_debug()));
+    options.log.communicator =
+        Some(format!("{:08x}{}", cards[0].name, given_name.unwrap_or_default()));
+    let options = &options;
     check_alike(cards.iter().map(|card| &card.terms))?;
     let hosts = Hosts::new(&cards.iter().map(|card| card.host.as_str()).collect::<Vec<_>>());
     let (ranks, own) = (cards.len(), &cards[rank]);
     let is_near = |peer: usize| cards[peer].process == own.process;
     let (budget, ranks_per_gpu) = agree_on_budget(&cards, options);
     let layout = ArenaLayout::new(ranks, budget.as_ref(), hosts.are_several());
-    let on_this_device =
-        (0..ranks).filter(|&peer| is_near(peer) && cards[peer].device == own.device);
-    let neighbours = on_this_device.collect();
-    let team = Team::find(cards[0].nonce, ranks);
+    let team = Team::find(cards[0].nonce);
 
     let offered = offer_memory(device, &cards, rank, &layout, &team, options);
-    let ((board, mut port), memories) = share_part(&mut *meeting, offered)?;
+    let ((mut mapped, board, mut port), memories) = share_part(&mut bootstrap, offered)?;
     let fabric = Fabric {
         nodes: hosts.nodes(),
         networked: hosts.are_several(),
@@ -95,44 +102,64 @@ pub(super) fn set_up(
         blocks: budget.map_or(Fabric::cpu(ranks).blocks, |it| it.resident(it.warp_lanes) as usize),
         ..Fabric::new(ranks)
     };
-    // If this rank fails, its peers must hear why, and not find its board gone.
-    let _kept = board.clone();
 
-    let equip = || {
-        let (mut arenas, mut imports, mut boards) = (Vec::new(), Vec::new(), Vec::new());
+    let mut equip = || {
+        let (mut arenas, mut boards, mut peers) = (Vec::new(), Vec::new(), Vec::<Peer>::new());
         for (peer, memory) in memories.iter().enumerate() {
+            let name = &*cards[peer].host_name;
+            let host = peers
+                .last()
+                .filter(|it| *it.host == *name)
+                .map_or_else(|| name.into(), |it| Arc::clone(&it.host));
             if let Some((port, address)) = port.as_mut().zip(memory.port.as_ref())
                 && hosts.apart(rank, peer)
             {
                 // SAFETY: the address is that of the peer's port.
                 unsafe { port.connect(peer, &cards[peer].host_name, address) }?;
                 arenas.push(port.mailbox.outbox);
+                peers.push(Peer { host, presence: None });
                 continue;
             }
-            let export = memory.export.as_ref().filter(|_| !is_near(peer));
-            let import = export.map(|it| device.import(it)).transpose()?;
-            arenas.push(import.as_ref().map_or(memory.arena, |it| it.address));
-            imports.extend(import);
+            let mut presence = team.presence(peer);
+            arenas.push(match (&memory.export, &memory.presence) {
+                (Some(arena), Some(page)) if !is_near(peer) => mapped.import(
+                    peer,
+                    arena,
+                    presence.insert(Arc::new(Presence::import(page)?)),
+                )?,
+                _ => memory.arena,
+            });
+            peers.push(Peer { host, presence });
             boards.push(memory.board.as_ref().filter(|_| !is_near(peer)));
         }
-        let windows = board.map(|board| Windows::new(board, &boards)).transpose()?;
+        let windows = board.clone().map(|board| Windows::new(board, &boards)).transpose()?;
         let mut control = Control::new(device, &arenas, options.first_round)?;
         if let Some(inbox) = port.as_ref().map(|it| it.mailbox.inbox) {
             let of = |peer| if hosts.apart(rank, peer) { inbox } else { arenas[rank] };
             control.inboxes = control.store(&(0..ranks).map(of).collect::<Vec<_>>())?;
             arenas.push(inbox);
         }
-        let faults = Arc::new(Faults::new(device, rank, &control, options)?);
+        let faults = Watched::new(Faults::new(
+            device,
+            (rank, peers),
+            control.tally,
+            options,
+            interrupt.clone(),
+        )?)?;
         let selector = Selector::new(&options.settings, fabric).map_err(Error::usage)?;
         let fingerprint = selector.fingerprint();
-        Ok(((arenas, imports, windows, control, faults, selector), fingerprint))
+        Ok(((arenas, windows, control, faults, selector), fingerprint))
     };
-    let (equipment, fingerprints) = share_part(&mut *meeting, equip())?;
-    let (arenas, imports, windows, control, faults, selector) = equipment;
+    let (equipment, fingerprints) = share_part(&mut bootstrap, equip())?;
+    let (arenas, windows, control, faults, selector) = equipment;
+    // Every peer has mapped what it needs, so a communicator keeps no descriptor.
+    mapped.own.buffer().end_export();
+    board.iter().for_each(Board::end_export);
+    team.presence(rank).iter().flat_map(|it| it.buffer()).for_each(BufferInternals::end_export);
     check_alike(fingerprints.iter())?;
-    let network = port.map(|port| port.start(faults.clone())).transpose();
+    let network = port.map(|port| port.start(Arc::clone(&*faults) as _)).transpose();
     // Nobody leaves, and frees what the others map, before all have agreed.
-    let (network, _) = share_part(&mut *meeting, network.map(|it| (it, ())))?;
+    let (network, _) = share_part(&mut bootstrap, network.map(|it| (it, ())))?;
 
     options.log.info(
         rank,
@@ -143,16 +170,17 @@ pub(super) fn set_up(
         let shape = format_args!("nodes = {nodes}, gpus = {}", ranks / nodes);
         options.log.info(rank, format_args!("on {host}, over UCX; schedules get {shape}"));
     }
-    selector.warnings().iter().for_each(|line| options.log.warn(rank, line));
+    selector.warnings().iter().for_each(|line| options.log.unhonoured(line));
     selector.notes().iter().for_each(|note| options.log.info(rank, note));
     // A launcher may have bound each rank to cores of its own.
     let rivals = cards.iter().filter(|card| card.cores == own.cores).count();
-    let launcher = launcher.beside(neighbours);
     let state = State {
         launcher,
         control,
         prepared: Default::default(),
         windows,
+        snapshots: Default::default(),
+        is_suspended: false,
         tracer: Default::default(),
         last_choice: None,
     };
@@ -168,12 +196,13 @@ pub(super) fn set_up(
         arenas,
         crowded: network.is_some()
             || std::thread::available_parallelism().is_ok_and(|cores| rivals > cores.get()),
-        meeting: Mutex::new(meeting),
+        bootstrap: Mutex::new(bootstrap),
+        interrupt,
         state: Mutex::new(state),
         paths: hosts.paths(&fabric),
         network,
         faults,
-        _imports: imports,
+        mapped,
         team,
     })
 }
@@ -181,7 +210,7 @@ pub(super) fn set_up(
 fn introduce(device: &Device, options: &Options) -> Result<(Launcher, Card)> {
     let launcher = Launcher::new(device, options)?;
     let gpu = device.driver().gpu().map(|gpu| gpu.gpu_info());
-    let budget = gpu.zip(launcher.byte_module()).map(|(gpu, module)| {
+    let budget = gpu.zip(launcher.general_module()).map(|(gpu, module)| {
         let promised = Budget::promised(gpu.multiprocessors);
         let resident = std::array::from_fn(|at| {
             let measured = [Routine::Ll, Routine::Ll128, Routine::Simple]
@@ -204,6 +233,8 @@ fn introduce(device: &Device, options: &Options) -> Result<(Launcher, Card)> {
         host_name: options.host.clone().unwrap_or_else(host::name),
         process: host::process_token()?,
         nonce: u64::from_le_bytes(host::random()?),
+        name: u32::from_le_bytes(host::random()?),
+        wished_blocks: options.wished_blocks,
         cores: host::allowed_cores(),
         device: device.driver().info().clone(),
         budget,
@@ -247,13 +278,15 @@ fn agree_on_budget(cards: &[Card], options: &Options) -> (Option<Budget>, usize)
         ..a
     });
     let default = Budget::default_threads(cards.len(), sharing.len());
-    let threads = options.max_blocks.map_or(default, |blocks| blocks.saturating_mul(MAX_THREADS));
+    let wished = cards.iter().filter_map(|card| card.wished_blocks).min();
+    let threads =
+        options.max_blocks.or(wished).map_or(default, |blocks| blocks.saturating_mul(MAX_THREADS));
     let ranks_per_gpu = least.and(sharing.into_values().max()).unwrap_or(1);
     (least.map(|budget| Budget { threads, ..budget }), ranks_per_gpu as usize)
 }
 
 /// What a rank keeps in order to reach other processes of its host, or other hosts.
-type Means = (Option<Board>, Option<Port>);
+type Means = (Arenas, Option<Board>, Option<Port>);
 
 fn offer_memory(
     device: &Device,
@@ -275,21 +308,20 @@ fn offer_memory(
     let one_process = on_host().all(|card| card.process == own.process);
     // On the CPU, shared memory takes a descriptor, of which a thousand threads would have too few.
     let private = one_process && own.budget.is_none();
-    let arena = device.allocate_as(
-        layout.bytes as usize,
-        if private { MemoryKind::Private } else { MemoryKind::Polled },
-    )?;
-    layout.flags().into_iter().try_for_each(|flags| arena.zero_fresh(flags))?;
+    let kind = if private { MemoryKind::Private } else { MemoryKind::Polled };
+    let arena = Arc::new(Arena::new(device, layout, kind)?);
+    let presence = Arc::new(Presence::new(!one_process)?);
     let board = (!one_process && !layout.networked).then(Board::new).transpose()?;
     let open = || Port::open(device, layout, rank, cards[0].nonce, options.bounded_timeout());
     let port = layout.networked.then(open).transpose()?;
     let memory = Memory {
-        arena: arena.address(),
-        export: (!one_process).then(|| arena.export()).transpose()?,
+        arena: arena.buffer().address(),
+        export: (!one_process).then(|| arena.buffer().export()).transpose()?,
+        presence: if one_process { None } else { presence.export()? },
         board: board.as_ref().map(Board::export).transpose()?,
         port: port.as_ref().map(Port::address).transpose()?,
         paths,
     };
-    team.keep(arena);
-    Ok(((board, port), memory))
+    team.enrol(rank, (Arc::clone(&arena), Arc::clone(&presence)));
+    Ok(((Arenas::new(device, arena, presence), board, port), memory))
 }

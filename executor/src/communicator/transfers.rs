@@ -1,12 +1,13 @@
 //! From a group's sends and receives to launches of the exchange kernel.
 
 use super::launcher::Work;
+use super::watch::Signature;
 use super::{Communicator, State};
 use crate::operation::{MOST_BYTES, PerCall, Transfer};
-use crate::{DataType, Error, Result};
+use crate::{Error, Result};
 use msccl_compiler::Rank;
+use msccl_kernels::Routine;
 use msccl_kernels::records::*;
-use msccl_kernels::{Combine, Routine};
 use smallvec::{SmallVec, smallvec};
 
 /// A send and a receive of one round go as far round the ring of ranks, and have as many messages
@@ -38,8 +39,37 @@ impl Communicator {
     pub(super) fn prepare_transfers(
         &self,
         state: &mut State,
-        transfers: &[Transfer],
+        transfers: &mut [Transfer],
         mut emit: impl FnMut(Work),
+    ) -> Result<()> {
+        state.check_awake()?;
+        transfers.iter().try_for_each(|it| self.check_transfer(it))?;
+        let copies = state.snapshots.protect(&self.device, self.rank, transfers)?;
+        if !copies.is_empty() {
+            self.exchange(state, &copies, &mut emit)?;
+        }
+        self.exchange(state, transfers, &mut emit)
+    }
+
+    fn check_transfer(&self, &Transfer { peer, buffer, bytes, .. }: &Transfer) -> Result<()> {
+        if peer >= self.ranks {
+            return Err(Error::argument(format!(
+                "peer {peer} is not one of the {} ranks",
+                self.ranks
+            )));
+        } else if bytes > MOST_BYTES || (bytes > 0 && buffer == 0) {
+            return Err(Error::argument(format!(
+                "{bytes} bytes at {buffer:#x} are no buffer for rank {peer}"
+            )));
+        }
+        Ok(())
+    }
+
+    fn exchange(
+        &self,
+        state: &mut State,
+        transfers: &[Transfer],
+        emit: &mut impl FnMut(Work),
     ) -> Result<()> {
         let (most_messages, most_queues, lanes) = match &self.budget {
             Some(budget) => (
@@ -63,7 +93,7 @@ impl Communicator {
             round.iter().for_each(|it| batches[last].push(it.1));
         }
 
-        let spec = state.launcher.spec(DataType::U8, Combine::Sum);
+        let spec = state.launcher.general;
         let heads = &self.layout.lane_heads;
         for Batch { messages, queues } in batches {
             let routing = state.launcher.route(
@@ -73,7 +103,8 @@ impl Communicator {
                 (u32::from(queues) * lanes, MAX_THREADS),
             )?;
             let exchange = Exchange {
-                watch: self.faults.watch,
+                watch: Signature::of_transfers(messages.iter().map(|it| it.bytes).sum())
+                    .sign(self.faults.watch),
                 memory: self.arenas[self.rank] + heads.start,
                 inbox: self.network.as_ref().map_or(0, |it| it.mailbox.inbox + heads.start),
                 slots_offset: heads.end - heads.start,
@@ -99,15 +130,6 @@ impl Communicator {
         let mut counts: SmallVec<[[u32; 2]; 64]> = smallvec![[0; 2]; ranks];
         let mut rounds = PerCall::new();
         for &Transfer { sends, peer, buffer, bytes } in transfers {
-            if peer >= ranks {
-                return Err(Error::argument(format!(
-                    "peer {peer} is not one of the {ranks} ranks"
-                )));
-            } else if bytes > MOST_BYTES || (bytes > 0 && buffer == 0) {
-                return Err(Error::argument(format!(
-                    "{bytes} bytes at {buffer:#x} are no buffer for rank {peer}"
-                )));
-            }
             let lanes = self.arenas[peer] + self.layout.lane_heads.start;
             let (kind, remote, distance) = match sends {
                 true if peer == rank => {

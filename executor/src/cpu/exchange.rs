@@ -48,6 +48,13 @@ impl Task for Exchanging<'_> {
         self.watch
     }
 
+    unsafe fn awaited(&self, peer: &mut dyn FnMut(usize)) {
+        self.queues
+            .iter()
+            .filter_map(|it| self.messages.get(it.at))
+            .for_each(|it| peer(it.peer.into()));
+    }
+
     unsafe fn advance(&mut self) -> Turn {
         let mut outcome = Turn::Ended;
         for queue in &mut self.queues {
@@ -116,7 +123,11 @@ impl Lanes {
                 return Turn::Blocked(fault(CAUSE_RECEIVE_STALLED, peer));
             } else if seen != flag {
                 let detail = seen & ((1 << MESSAGE_SIZE_BITS) - 1);
-                return Turn::Failed(Report { detail, ..fault(CAUSE_MESSAGE_SIZE, peer) });
+                return Turn::Failed(Report {
+                    detail,
+                    more_detail: message.bytes,
+                    ..fault(CAUSE_MESSAGE_SIZE, peer)
+                });
             }
             copy(our_slots + slot, message.buffer + at);
             field(theirs, offset_of!(Lane, taken)).store(piece + 1, Release);

@@ -50,6 +50,14 @@ impl Task for Interpreter<'_> {
         self.launch.watch
     }
 
+    unsafe fn awaited(&self, peer: &mut dyn FnMut(usize)) {
+        let Some(clock) = self.clock else { return };
+        let unheard =
+            (self.heard..self.launch.ranks as usize).filter(|&it| it != self.launch.rank as usize);
+        // SAFETY: as for `advance`.
+        unheard.filter(|&it| unsafe { self.greeting(it, clock) }.is_none()).for_each(peer);
+    }
+
     unsafe fn advance(&mut self) -> Turn {
         // SAFETY: the launch names live memory, and the program was checked to stay inside it and to
         // order all conflicting accesses.
@@ -85,8 +93,6 @@ impl Task for Interpreter<'_> {
 
 impl<'a> Interpreter<'a> {
     pub fn new(launch: &'a Launch, spec: KernelSpec) -> Self {
-        // As in the kernel, an empty call is only its greetings.
-        let blocks = if launch.chunk_bytes == 0 { 0 } else { launch.first.blocks as usize };
         Interpreter {
             launch,
             arithmetic: Arithmetic {
@@ -98,7 +104,7 @@ impl<'a> Interpreter<'a> {
             heard: 0,
             all_offered: launch.flags & LAUNCH_OFFERS_BUFFERS != 0,
             buffers: SmallVec::new(),
-            cursors: smallvec::smallvec![Cursor::default(); blocks],
+            cursors: smallvec::smallvec![Cursor::default(); launch.first.blocks as usize],
         }
     }
 
@@ -119,6 +125,8 @@ impl<'a> Interpreter<'a> {
             let clock = word(launch.clocks).load(Relaxed);
             let rounds = u64::from(launch.first.tiles.max(launch.second.tiles));
             word(launch.clocks).store(((clock >> 8) + rounds) << 8 | (clock + 1) & 0xff, Relaxed);
+            let calls = word(launch.watch.tally + std::mem::offset_of!(Tally, calls) as u64);
+            calls.store(calls.load(Relaxed) + 1, Relaxed);
             if launch.scalar_address != 0 {
                 let scalar = (&raw mut self.arithmetic.scalar).cast();
                 std::ptr::copy(
@@ -140,14 +148,35 @@ impl<'a> Interpreter<'a> {
                 let at = entry(launch.arenas)
                     + self.half(clock)
                     + u64::from(launch.rank) * size_of::<Greeting>() as u64;
-                word(at + 8).store((launch.flags & LAUNCH_OFFERS_BUFFERS).into(), Relaxed);
+                let offer = u64::from(launch.flags & LAUNCH_OFFERS_BUFFERS);
+                word(at + 8).store((launch.watch.program | offer) << 8, Relaxed);
                 word(at + 16).store(launch.input.wrapping_add(entry(launch.input_shifts)), Relaxed);
                 word(at + 24)
                     .store(launch.output.wrapping_add(entry(launch.output_shifts)), Relaxed);
-                word(at).store(launch.signature << 8 | clock & 0xff | 0x80, Release);
+                word(at).store(launch.watch.call << 8 | clock & 0xff | 0x80, Release);
             }
             clock
         }
+    }
+
+    /// A peer's greeting for this call, without its tags, once it has come.
+    #[inline]
+    unsafe fn greeting(&self, peer: usize, clock: u64) -> Option<Greeting> {
+        let inbox = match self.launch.inboxes {
+            0 => self.launch.arena,
+            // SAFETY: as for `advance`.
+            table => unsafe { word(table + peer as u64 * 8) }.load(Relaxed),
+        };
+        let at = inbox + self.half(clock) + (peer * size_of::<Greeting>()) as u64;
+        // SAFETY: as for `advance`.
+        let field = |offset| unsafe { word(at + offset) }.load(Acquire);
+        let call = field(0);
+        (call & 0xff == clock & 0xff | 0x80).then(|| Greeting {
+            call: call >> 8,
+            program: field(8) >> 8,
+            input: field(16),
+            output: field(24),
+        })
     }
 
     /// `None` once every rank's greeting has come.
@@ -158,27 +187,22 @@ impl<'a> Interpreter<'a> {
                 self.heard += 1;
                 continue;
             }
-            let inbox = match self.launch.inboxes {
-                0 => self.launch.arena,
-                // SAFETY: as for `advance`.
-                table => unsafe { word(table + self.heard as u64 * 8) }.load(Relaxed),
-            };
-            let at = inbox + self.half(clock) + (self.heard * size_of::<Greeting>()) as u64;
             // SAFETY: as for `advance`.
-            let field = |offset| unsafe { word(at + offset) }.load(Acquire);
-            let signature = field(0);
-            if signature & 0xff != clock & 0xff | 0x80 {
+            let Some(heard) = (unsafe { self.greeting(self.heard, clock) }) else {
                 return Some(Turn::Blocked(fault(CAUSE_ABSENT, self.heard)));
-            }
-            if signature >> 8 != self.launch.signature {
+            };
+            let Watch { call, program, .. } = self.launch.watch;
+            if heard.call != call || (heard.program ^ program) >> PROGRAM_OWN_BITS != 0 {
+                let (detail, more_detail) = (heard.call, heard.program);
                 return Some(Turn::Failed(Report {
-                    detail: signature >> 8,
+                    detail,
+                    more_detail,
                     ..fault(CAUSE_MISMATCH, self.heard)
                 }));
             }
             if self.all_offered {
-                self.all_offered &= field(8) != 0;
-                self.buffers.push([field(16), field(24)]);
+                self.all_offered &= heard.program & u64::from(LAUNCH_OFFERS_BUFFERS) != 0;
+                self.buffers.push([heard.input, heard.output]);
             }
             self.heard += 1;
         }

@@ -10,10 +10,12 @@ pub(crate) use interpreter::Interpreter;
 pub(crate) use moves::accumulate;
 
 use crate::Address;
-use msccl_kernels::records::{CAUSE_ABORTED, Report, Watch};
+use msccl_kernels::records::{CAUSE_ABORTED, Report, Tally, WAITS_OFFSET, WaitNote, Watch};
 use std::mem::offset_of;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
+
+const NOTE_PERIOD: Duration = Duration::from_millis(10);
 
 /// # Safety
 /// `address` is an aligned word that outlives the result and is only ever accessed atomically.
@@ -42,6 +44,11 @@ pub(crate) trait Task {
     /// The memory that the task names is live.
     unsafe fn advance(&mut self) -> Turn;
     fn watch(&self) -> Watch;
+    /// Names the peers that it waits for, besides the one that its latest turn named.
+    ///
+    /// # Safety
+    /// As for `advance`.
+    unsafe fn awaited(&self, peer: &mut dyn FnMut(usize));
 }
 
 /// Runs all tasks to their end. A task that fails leaves its communicator's report.
@@ -49,13 +56,21 @@ pub(crate) trait Task {
 /// # Safety
 /// As for [`Task::advance`].
 pub(crate) unsafe fn drive<T: Task>(mut tasks: &mut [T], crowded: bool) {
-    let mut waiting = Waiting::new(crowded);
+    let (mut waiting, mut noted) = (Waiting::new(crowded), Duration::ZERO);
     while !tasks.is_empty() {
         let (mut moved, idle) = (false, waiting.idle());
+        let takes_notes = idle > noted + NOTE_PERIOD;
+        if takes_notes || idle < noted {
+            noted = idle;
+        }
         for index in (0..tasks.len()).rev() {
             // SAFETY: as the caller promises.
             let turn = unsafe { tasks[index].advance() };
             moved |= !matches!(turn, Turn::Blocked(_));
+            if let (Turn::Blocked(report), true) = (turn, takes_notes) {
+                // SAFETY: as the caller promises.
+                unsafe { note_waits(&tasks[index], report.peer as usize, idle) };
+            }
             // SAFETY: the report lives as long as the communicator.
             if unsafe { is_over(turn, tasks[index].watch(), idle) } {
                 let last = tasks.len() - 1;
@@ -66,6 +81,41 @@ pub(crate) unsafe fn drive<T: Task>(mut tasks: &mut [T], crowded: bool) {
             }
         }
         if moved { waiting = Waiting::new(crowded) } else { waiting.pause() }
+    }
+}
+
+/// As in `kernels/device/wait.h`, it tells the watchdog whom a call waits for.
+///
+/// # Safety
+/// As for [`Task::advance`].
+#[cold]
+unsafe fn note_waits(task: &impl Task, first: usize, idle: Duration) {
+    let watch = task.watch();
+    // SAFETY: the report has a word for each rank.
+    unsafe {
+        let mut note = |peer: usize| {
+            word(watch.report + u64::from(WAITS_OFFSET) + 8 * peer as u64)
+                .store(idle.as_millis() as u64 + 1, Ordering::Relaxed)
+        };
+        note(first);
+        task.awaited(&mut note);
+        note_call(watch);
+    }
+}
+
+/// # Safety
+/// `watch` names live memory.
+unsafe fn note_call(watch: Watch) {
+    // SAFETY: as the caller promises.
+    unsafe {
+        let number = word(watch.tally + offset_of!(Tally, calls) as u64).load(Ordering::Relaxed);
+        let note = WaitNote { call: watch.call, program: watch.program, number, fresh: 1 };
+        let start = watch.report + size_of::<Report>() as u64;
+        for (value, address) in
+            bytemuck::cast::<_, [u64; 4]>(note).into_iter().zip((start..).step_by(8))
+        {
+            word(address).store(value, Ordering::Release);
+        }
     }
 }
 
@@ -94,11 +144,14 @@ unsafe fn is_over(turn: Turn, watch: Watch, idle: Duration) -> bool {
 /// # Safety
 /// `watch.report` is live.
 unsafe fn publish(watch: Watch, report: Report) {
+    // SAFETY: as the caller promises.
+    unsafe { note_call(watch) };
     for (offset, value) in [
         (offset_of!(Report, block), report.block),
         (offset_of!(Report, step), report.step),
         (offset_of!(Report, peer), report.peer),
         (offset_of!(Report, detail), report.detail),
+        (offset_of!(Report, more_detail), report.more_detail),
         (offset_of!(Report, cause), report.cause),
     ] {
         // SAFETY: as the caller promises.
@@ -107,22 +160,22 @@ unsafe fn publish(watch: Watch, report: Report) {
 }
 
 /// Spins while the peer is likely to be running, then yields, and at last sleeps.
-pub(crate) struct Waiting {
+struct Waiting {
     spins_left: u32,
     since: Option<Instant>,
 }
 
 impl Waiting {
     /// `crowded` says that there are more ranks than cores.
-    pub fn new(crowded: bool) -> Self {
+    fn new(crowded: bool) -> Self {
         Waiting { spins_left: if crowded { 0 } else { 2000 }, since: None }
     }
 
-    pub fn idle(&self) -> Duration {
+    fn idle(&self) -> Duration {
         self.since.map_or(Duration::ZERO, |since| since.elapsed())
     }
 
-    pub fn pause(&mut self) {
+    fn pause(&mut self) {
         if self.spins_left > 0 {
             self.spins_left -= 1;
             std::hint::spin_loop();

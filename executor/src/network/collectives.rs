@@ -95,7 +95,13 @@ impl Collectives {
         let last_target = executable.last_target.filter(|_| launch.flags & LAUNCH_ZERO_COPY != 0);
         let lent = last_target.map(|it| launch.output..launch.output + it.end(&launch));
         // SAFETY: a call that lends ends only when its messages have landed, or the links are gone.
-        unsafe { links.greet(half + seat, launch.signature << 8 | clock & 0xff | 0x80, lent) };
+        unsafe {
+            links.greet(
+                half + seat,
+                (launch.watch.call << 8 | clock & 0xff | 0x80, launch.watch.program),
+                lent,
+            )
+        };
 
         for slice in 0..launch.first.slices {
             let tiles = Tile::count(&launch, &launch.first, slice);

@@ -5,7 +5,7 @@ use super::Mailbox;
 use crate::{Address, Error, Result};
 use bytemuck::{Pod, Zeroable};
 use msccl_base::lock;
-use msccl_kernels::records::Greeting;
+use msccl_kernels::records::{Greeting, PROGRAM_OWN_BITS};
 use msccl_transport::ucx::{Event, Worker};
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -46,6 +46,8 @@ struct Note {
     body: u64,
     flag: u64,
     value: u64,
+    /// The second word of a greeting, without its tag.
+    program: u64,
 }
 
 impl Note {
@@ -77,7 +79,7 @@ struct Link {
     early: BTreeMap<u64, Vec<u8>>,
     greetings: u64,
     /// Its latest even and odd greetings, if they lend.
-    loans: [Option<u64>; 2],
+    loans: [Option<(u64, u64)>; 2],
     silent_beats: u32,
     /// We have said goodbye, and send nothing more.
     closed: bool,
@@ -94,7 +96,7 @@ pub(super) struct Links {
     links: Vec<Link>,
     calls: u64,
     /// Of the latest call.
-    greeting: u64,
+    greeting: (u64, u64),
     loan: Loan,
     beat: Duration,
     next_beat: Instant,
@@ -134,7 +136,7 @@ impl Links {
             token,
             links: Vec::new(),
             calls: 0,
-            greeting: 0,
+            greeting: (0, 0),
             loan,
             beat: (timeout / BEATS_IN_TIMEOUT).max(SHORTEST_BEAT),
             next_beat: Instant::now(),
@@ -187,15 +189,20 @@ impl Links {
         self.post(index, note, &[], start..end);
     }
 
-    /// Starts a call: gives every peer the first word of a greeting, at an offset.
+    /// Starts a call: gives every peer the first two words of a greeting, at an offset.
     ///
     /// # Safety
     /// `output`, if it is lent, may be written by the peers' messages of this call.
-    pub unsafe fn greet(&mut self, flag: u64, value: u64, output: Option<Range<Address>>) {
-        (self.calls, self.greeting) = (self.calls + 1, value);
+    pub unsafe fn greet(
+        &mut self,
+        flag: u64,
+        (value, program): (u64, u64),
+        output: Option<Range<Address>>,
+    ) {
+        (self.calls, self.greeting) = (self.calls + 1, (value, program >> PROGRAM_OWN_BITS));
         let call = if output.is_some() { self.calls } else { 0 };
         *lock(&self.loan) = output.map(|output| (call, output));
-        self.tell_all(Note { kind: GREETING, call, flag, value, ..Note::default() }, &[]);
+        self.tell_all(Note { kind: GREETING, call, flag, value, program, ..Note::default() }, &[]);
     }
 
     /// Whether a peer is in the same call and lends its output. `None` until it has greeted.
@@ -294,14 +301,15 @@ impl Links {
         match note.kind {
             FLAG => self.mailbox.word(flag).store(note.value, Release),
             GREETING => {
-                // The other words offer no buffers, and so hold only the tag.
-                for offset in (8..size_of::<Greeting>() as u64).step_by(8) {
-                    self.mailbox.word(flag + offset).store(note.value & 0xff, Release);
+                // No addresses cross the network, so their words hold only the tag.
+                for (offset, word) in [(8, note.program), (16, 0), (24, 0)] {
+                    self.mailbox.word(flag + offset).store(word << 8 | note.value & 0xff, Release);
                 }
                 self.mailbox.word(flag).store(note.value, Release);
                 let link = &mut self.links[index];
                 link.greetings += 1;
-                link.loans[link.greetings as usize % 2] = (note.call != 0).then_some(note.value);
+                link.loans[link.greetings as usize % 2] =
+                    (note.call != 0).then_some((note.value, note.program >> PROGRAM_OWN_BITS));
             }
             GOODBYE => {
                 self.links[index].gone = true;

@@ -6,6 +6,7 @@
 
 use super::proxy::Proxy;
 use crate::{Error, Result};
+use msccl_base::fork::{Origin, PerProcess};
 use msccl_base::lock;
 use std::os::fd::{AsRawFd, RawFd};
 use std::os::unix::net::UnixDatagram;
@@ -22,8 +23,7 @@ const LONGEST_NAP: Duration = Duration::from_millis(1);
 /// How long it stays out of the way of a calling thread.
 const DEFERENCE: Duration = Duration::from_millis(4);
 
-/// Those that run, with the process that started each: a forked child has none of the threads.
-static RUNNING: Mutex<Vec<(u32, Weak<Progress>)>> = Mutex::new(Vec::new());
+static RUNNING: PerProcess<Mutex<Vec<Weak<Progress>>>> = PerProcess::new();
 
 pub(super) struct Progress {
     /// `None` once the rank has left.
@@ -38,13 +38,13 @@ pub(super) struct Progress {
     leaving: AtomicBool,
     asleep: AtomicBool,
     bell: (UnixDatagram, UnixDatagram),
+    origin: Origin,
 }
 
 /// Programs often end without destroying their communicators.
 extern "C" fn leave_all() {
-    let running = std::mem::take(&mut *lock(&RUNNING));
-    let own = running.iter().filter(|it| it.0 == std::process::id());
-    own.filter_map(|it| it.1.upgrade()).for_each(|it| it.leave());
+    let running = std::mem::take(&mut *lock(RUNNING.get()));
+    running.iter().filter_map(Weak::upgrade).for_each(|it| it.leave());
 }
 
 impl Progress {
@@ -64,6 +64,7 @@ impl Progress {
             borrowed: AtomicU64::default(),
             leaving: AtomicBool::default(),
             asleep: AtomicBool::default(),
+            origin: Origin::here(),
             bell: bell.map_err(Error::system("make a socket pair"))?,
         });
         let shared = Arc::clone(&progress);
@@ -75,9 +76,9 @@ impl Progress {
         static AT_EXIT: Once = Once::new();
         // SAFETY: the function may run at any time.
         AT_EXIT.call_once(|| _ = unsafe { libc::atexit(leave_all) });
-        let mut running = lock(&RUNNING);
-        running.retain(|it| it.1.strong_count() > 0);
-        running.push((std::process::id(), Arc::downgrade(&progress)));
+        let mut running = lock(RUNNING.get());
+        running.retain(|it| it.strong_count() > 0);
+        running.push(Arc::downgrade(&progress));
         Ok(progress)
     }
 
@@ -95,7 +96,11 @@ impl Progress {
         outcome
     }
 
+    /// In a forked child it does nothing, and the absent thread's share keeps the connections open.
     pub fn leave(&self) {
+        if self.origin.is_inherited() {
+            return;
+        }
         self.leaving.store(true, SeqCst);
         self.wake();
         // The lock makes a second caller wait too.

@@ -17,22 +17,78 @@ fn join_hastily(me: &Rank) -> Communicator {
     (0..6).find_map(attempt).expect("the ranks never met")
 }
 
-fn assert_rank_2_is_missed(me: &Rank, comm: &Communicator) {
+fn assert_sum_fails(me: &Rank, comm: &Communicator, parts: &[&str]) {
     let error = small_sum(comm, 50).unwrap_err();
     assert_eq!(error.kind(), ErrorKind::Remote);
-    let waiter = format!("rank {} waited", me.rank);
-    assert_says(comm.check(), &[&waiter, "(MSCCL_TIMEOUT)", "step 0", "for rank 2"]);
+    assert_says(comm.check(), &[&format!("rank {} waited", me.rank)]);
+    assert_says(comm.check(), parts);
     assert_says(small_sum(comm, 50), &[&error.to_string()]);
 }
 
+/// With a timeout that outlasts the test, only the peer's departure can end a wait.
+fn join_patiently(me: &Rank, name: &str) -> Communicator {
+    let mut options = options(&[("NCCL_HOSTID", "here")]);
+    options.timeout = 2 * PATIENCE;
+    let comm = me.join(name, &options).unwrap();
+    small_sum(&comm, 50).unwrap();
+    me.meet(&format!("{name}-used"));
+    comm
+}
+
 #[test]
-fn a_peer_that_dies_is_named() {
-    on_ranks(3, |me| {
-        let comm = join_hastily(&me);
-        if me.rank == 2 {
+fn a_peer_that_is_killed_or_exits_is_named() {
+    on_ranks(4, |me| {
+        let (all, survivors) = (join_patiently(&me, "all"), join_patiently(&me, "more"));
+        let survivors = survivors.split((me.rank != 3).then_some(0), 0).unwrap();
+        if me.rank == 3 {
             me.die();
         }
-        assert_rank_2_is_missed(&me, &comm);
+        let call = "call 2 (allreduce of 50 u32, sum; schedule allreduce_";
+        assert_sum_fails(&me, &all, &[call, "lost rank 3 on here, whose process ", " has ended"]);
+        me.meet_among("failed", 3);
+        if me.rank == 2 {
+            std::process::exit(PASSED);
+        }
+        assert_sum_fails(&me, &survivors.unwrap(), &["lost rank 2 on here, whose process "]);
+    });
+}
+
+#[test]
+fn a_peer_that_aborts_or_destroys_is_named() {
+    on_ranks(3, |me| {
+        for fate in ["aborted", "destroyed"] {
+            let mut comm = Some(join_patiently(&me, fate));
+            match (me.rank, fate) {
+                (2, "aborted") => comm.iter().for_each(Communicator::abort),
+                (2, _) => comm = None,
+                _ => assert_sum_fails(
+                    &me,
+                    comm.as_ref().unwrap(),
+                    &[&format!("lost rank 2 on here, which has {fate}")],
+                ),
+            }
+            me.meet(&format!("{fate}-end"));
+            drop(comm);
+        }
+    });
+}
+
+#[test]
+fn a_peer_that_leaves_after_its_part_fails_nobody() {
+    on_ranks(3, |me| {
+        let (comm, buffer) = (join_patiently(&me, "id"), cpu().allocate(8).unwrap());
+        let transfer = |make: fn(u64, usize, DataType, usize) -> Operation, peer| {
+            // SAFETY: the buffer is of that size, and the call ends at once.
+            unsafe { comm.enqueue(&make(buffer.address(), 8, DataType::U8, peer), Stream::DEFAULT) }
+                .unwrap()
+        };
+        if me.rank == 1 {
+            std::thread::sleep(Duration::from_millis(1500));
+        }
+        match me.rank {
+            0 => [1, 2].into_iter().for_each(|peer| transfer(Operation::receive, peer)),
+            _ => transfer(Operation::send, 0),
+        }
     });
 }
 
@@ -41,18 +97,23 @@ fn a_peer_that_never_calls_is_named() {
     on_ranks(3, |me| {
         let comm = join_hastily(&me);
         if me.rank != 2 {
-            assert_rank_2_is_missed(&me, &comm);
+            let call = "in call 2 (allreduce of 50 u32, sum; schedule allreduce_";
+            assert_sum_fails(
+                &me,
+                &comm,
+                &["(MSCCL_TIMEOUT)", "step 0", "for rank 2", call, "on communicator "],
+            );
         }
         me.meet("end");
     });
 }
 
 #[test]
-fn a_peer_that_dies_within_a_call_is_named_with_the_step() {
+fn a_peer_that_dies_within_a_call_is_named() {
     on_ranks(2, |me| {
-        let comm = join_hastily(&me);
+        let comm = join_patiently(&me, "id");
         if me.rank == 0 {
-            return assert_says(small_sum(&comm, 50), &["rank 0 block 0 step ", "for rank 1"]);
+            return assert_sum_fails(&me, &comm, &["lost rank 1 on here"]);
         }
         me.post("1.dies", &[]);
         let call = Operation::all_reduce(64, 64, 50, DataType::U32, ReduceOp::Sum);
@@ -65,7 +126,7 @@ fn a_peer_that_dies_within_a_call_is_named_with_the_step() {
 #[test]
 fn a_sender_that_dies_is_named() {
     on_ranks(2, |me| {
-        let comm = join_hastily(&me);
+        let comm = join_patiently(&me, "id");
         if me.rank == 0 {
             me.die();
         }
@@ -73,7 +134,10 @@ fn a_sender_that_dies_is_named() {
         let call = Operation::receive(buffer.address(), 8, DataType::U8, 0);
         // SAFETY: the buffer is of that size, and the call ends at once.
         let outcome = unsafe { comm.enqueue(&call, Stream::DEFAULT) };
-        assert_says(outcome, &["rank 1 waited", "for rank 0 to send"]);
+        assert_says(
+            outcome,
+            &["rank 1 waited", "sends and receives of 8 bytes after call 1", "lost rank 0 on here"],
+        );
     });
 }
 

@@ -85,8 +85,12 @@ impl Rank {
 
     /// A barrier that does not depend on what is being tested.
     fn meet(&self, name: &str) {
+        self.meet_among(name, self.ranks);
+    }
+
+    fn meet_among(&self, name: &str, first_ranks: usize) {
         self.post(&format!("{name}.{}", self.rank), &[]);
-        (0..self.ranks).for_each(|rank| drop(self.await_post(&format!("{name}.{rank}"))));
+        (0..first_ranks).for_each(|rank| drop(self.await_post(&format!("{name}.{rank}"))));
     }
 
     /// Made by rank 0. All ranks are ready to join when this returns.

@@ -32,7 +32,7 @@ fn connections_without_the_secret_are_dropped_and_stall_nothing() {
                 Communicator::join(&with_another_secret(&id), 1, 2, &cpu(), &options(&[]));
             assert_says(impostor, &["refused this rank's id"]);
 
-            // More than the hub keeps, some of them half-way through a hello.
+            // More than the listener keeps, some of them half-way through a header.
             silent.extend(std::iter::repeat_with(connect).take(300));
             silent.iter().step_by(7).for_each(|mut it| drop(it.write_all(&[1; 20])));
         }
@@ -107,8 +107,8 @@ fn shared_memory_is_private_and_has_no_name() {
             let ours = open.filter(|it| it.read_link().is_ok_and(is_ours));
             ours.map(|it| it.metadata().unwrap()).collect()
         };
-        // Each rank has an arena, a board and a buffer.
-        assert_eq!((shared_mappings().len(), files().len()), (6, 3));
+        // Each rank has an arena, a presence, a board and a buffer, of which only the last stays open.
+        assert_eq!((shared_mappings().len(), files().len()), (8, 1));
         assert!(shared_mappings().iter().all(|it| it.ends_with("/memfd:msccl (deleted)")));
         assert!(files().iter().all(|it| it.nlink() == 0 && it.mode() & 0o777 == 0o600));
 

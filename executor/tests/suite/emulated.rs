@@ -96,14 +96,14 @@ impl Gpu for Emulated {
         &self.gpu_info
     }
 
-    fn compile(&self, spec: &KernelSpec) -> Result<Vec<u8>> {
+    fn compile(&self, spec: &KernelSpec) -> Result<Vec<Vec<u8>>> {
         let GpuInfo { warp_lanes, line_lanes, .. } = self.gpu_info;
         let options = format!(
             "-std=c++17 -O1 -shared -fPIC -fno-strict-aliasing -ffp-contract=off -w \
              -DSHIM_WARP_LANES={warp_lanes} -DSHIM_LINE_LANES={line_lanes}"
         );
         let source = spec.host_source();
-        cache::cached(&["c++", &options, &source], || {
+        let library = cache::cached(&["c++", &options, &source], || {
             let folder = tempfile::tempdir().unwrap();
             let (input, output) =
                 (folder.path().join("kernel.cc"), folder.path().join("kernel.so"));
@@ -117,12 +117,13 @@ impl Gpu for Emulated {
             let built = built.expect("these tests need a C++ compiler");
             assert!(built.status.success(), "{}", String::from_utf8_lossy(&built.stderr));
             Ok(std::fs::read(output).unwrap())
-        })
+        });
+        Ok(vec![library?])
     }
 
-    fn load(&self, image: &[u8]) -> Result<[Handle; 5]> {
+    fn load(&self, images: &[Vec<u8>]) -> Result<[Handle; 5]> {
         let file = tempfile::NamedTempFile::new().unwrap();
-        std::fs::write(&file, image).unwrap();
+        std::fs::write(&file, &images[0]).unwrap();
         // SAFETY: the library is the kernel, and is never unloaded.
         unsafe {
             let library = Box::leak(Box::new(libloading::Library::new(file.path()).unwrap()));
@@ -153,8 +154,6 @@ impl Gpu for Emulated {
         Ok(Stream::DEFAULT)
     }
 
-    fn destroy_stream(&self, _: Stream) {}
-
     fn synchronize(&self, _: Stream) -> Result<()> {
         Ok(())
     }
@@ -177,12 +176,24 @@ impl Gpu for Emulated {
         Ok(())
     }
 
+    fn is_pending(&self, _: Handle) -> bool {
+        false
+    }
+
     fn elapsed_ms(&self, _: Handle, _: Handle) -> Result<f32> {
         Err(Error::usage("the stand-in GPU has no clock"))
     }
 
     fn capture_id(&self, _: Stream) -> Result<Option<u64>> {
         Ok(None)
+    }
+
+    fn wait_in_graph(&self, _: Handle, _: Stream) -> Result<()> {
+        Err(no_graphs())
+    }
+
+    fn record_in_graph(&self, _: Handle, _: Stream, _: Option<RecordNode>) -> Result<RecordNode> {
+        Err(no_graphs())
     }
 
     fn begin_capture(&self, _: Stream) -> Result<()> {

@@ -88,7 +88,7 @@ fn a_message_of_another_size_is_refused(target: Target) {
     assert!(outcomes[0].is_ok());
     assert_eq!(
         outcomes[1].clone().unwrap_err().to_string(),
-        "rank 0 sent 40 bytes, and rank 1 receives another size"
+        "rank 0 sent 40 bytes, and rank 1 receives 24"
     );
 }
 

@@ -125,6 +125,7 @@ impl Target {
         let mut options = Options::default();
         options.timeout = Duration::from_secs(if self == Target::Gpu { 10 } else { 120 });
         (options.settings.form, options.settings.protocol) = way.unzip();
+        options.specialise = msccl_executor::internal::Specialise::BeforeUse;
         options.max_blocks = self.is_emulated().then_some(2);
         options
     }

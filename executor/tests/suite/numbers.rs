@@ -38,7 +38,9 @@ fn compile_side_by_side(device: &Device) {
                     .into_iter()
                     .chain(divided);
             scope.spawn(move || {
-                combines.for_each(|it| device.precompile(KernelSpec::new(dtype, it)).unwrap())
+                let gpu = device.driver().gpu().unwrap();
+                let spec = |it| KernelSpec::new(dtype, it).in_flavour(device.fp8());
+                combines.for_each(|it| _ = gpu.compile(&spec(it)).unwrap())
             });
         }
     });

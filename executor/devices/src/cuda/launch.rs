@@ -3,11 +3,11 @@
 use super::{Cuda, attribute};
 use crate::toolchain::Compiler;
 use crate::{Error, Result};
-use crate::{Gpu, GpuInfo, Grid, Handle, Stream};
+use crate::{Gpu, GpuInfo, Grid, Handle, RecordNode, Stream};
 use cudarc::driver::sys;
 use msccl_kernels::{KernelSpec, Routine};
 use std::ffi::CString;
-use std::ptr::null_mut;
+use std::ptr::{null, null_mut};
 
 /// Shared memory is set aside for this many blocks: as many of 128 threads as have registers.
 const BLOCKS_PER_MULTIPROCESSOR: u64 = 8;
@@ -44,18 +44,17 @@ impl Gpu for Cuda {
         &self.gpu_info
     }
 
-    fn compile(&self, spec: &KernelSpec) -> Result<Vec<u8>> {
-        Compiler::find(self.arch)?.image(spec)
+    fn compile(&self, spec: &KernelSpec) -> Result<Vec<Vec<u8>>> {
+        Compiler::find(self.arch)?.images(spec)
     }
 
-    fn load(&self, image: &[u8]) -> Result<[Handle; 5]> {
+    fn load(&self, images: &[Vec<u8>]) -> Result<[Handle; Routine::ALL.len()]> {
         self.beside_capture(|| {
-            let mut module = null_mut();
-            cu!(cuModuleLoadData(&mut module, image.as_ptr().cast()))?;
-            let mut handles = [0; 5];
-            for (handle, routine) in handles.iter_mut().zip(Routine::ALL) {
-                let (mut function, symbol) =
-                    (null_mut(), CString::new(routine.symbol()).map_err(Error::device)?);
+            let mut handles = Routine::ALL.map(|_| 0);
+            for ((handle, routine), image) in handles.iter_mut().zip(Routine::ALL).zip(images) {
+                let (mut module, mut function) = (null_mut(), null_mut());
+                let symbol = CString::new(routine.symbol()).map_err(Error::device)?;
+                cu!(cuModuleLoadData(&mut module, image.as_ptr().cast()))?;
                 cu!(cuModuleGetFunction(&mut function, module, symbol.as_ptr()))?;
                 *handle = function as Handle;
             }
@@ -115,10 +114,6 @@ impl Gpu for Cuda {
         Ok(unsafe { Stream::from_raw(stream.cast()) })
     }
 
-    fn destroy_stream(&self, stream: Stream) {
-        let _ = self.within(|| cu!(cuStreamDestroy_v2(raw(stream))));
-    }
-
     fn synchronize(&self, stream: Stream) -> Result<()> {
         self.within(|| cu!(cuStreamSynchronize(raw(stream))))
     }
@@ -145,6 +140,12 @@ impl Gpu for Cuda {
         self.beside_capture(|| cu!(cuEventSynchronize(event as _)))
     }
 
+    fn is_pending(&self, event: Handle) -> bool {
+        // SAFETY: the event is live.
+        let query = || Ok(unsafe { sys::cuEventQuery(event as _) });
+        self.beside_capture(query).is_ok_and(|it| it == sys::CUresult::CUDA_ERROR_NOT_READY)
+    }
+
     fn elapsed_ms(&self, start: Handle, end: Handle) -> Result<f32> {
         let mut elapsed = 0.0;
         self.within(|| cu!(cuEventElapsedTime_v2(&mut elapsed, start as _, end as _)))
@@ -166,6 +167,44 @@ impl Gpu for Cuda {
             ))
         })?;
         Ok((status != none).then_some(id))
+    }
+
+    fn wait_in_graph(&self, event: Handle, stream: Stream) -> Result<()> {
+        let external = sys::CUevent_wait_flags::CU_EVENT_WAIT_EXTERNAL as u32;
+        self.within(|| cu!(cuStreamWaitEvent(raw(stream), event as _, external)))
+    }
+
+    fn record_in_graph(
+        &self,
+        event: Handle,
+        stream: Stream,
+        earlier: Option<RecordNode>,
+    ) -> Result<RecordNode> {
+        let _entered = self.enter()?;
+        let mut status = sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
+        let (mut graph, mut ends, mut edges, mut count) = (null_mut(), null(), null(), 0);
+        cu!(cuStreamGetCaptureInfo_v3(
+            raw(stream),
+            &mut status,
+            null_mut(),
+            &mut graph,
+            &mut ends,
+            &mut edges,
+            &mut count
+        ))?;
+        // SAFETY: the driver's list has that many nodes, and is good until the next call.
+        let after: Vec<_> = (0..count).map(|at| unsafe { ends.add(at).read() } as Handle).collect();
+        let mut node = earlier.as_ref().map_or(null_mut(), |it| it.node as sys::CUgraphNode);
+        match earlier {
+            Some(earlier) => earlier.after.iter().try_for_each(|&from| {
+                cu!(cuGraphRemoveDependencies_v2(graph, &(from as _), &node, null(), 1))
+            }),
+            None => cu!(cuGraphAddEventRecordNode(&mut node, graph, null(), 0, event as _)),
+        }?;
+        after.iter().try_for_each(|&from| {
+            cu!(cuGraphAddDependencies_v2(graph, &(from as _), &node, null(), 1))
+        })?;
+        Ok(RecordNode { node: node as Handle, after })
     }
 
     fn begin_capture(&self, stream: Stream) -> Result<()> {

@@ -13,16 +13,19 @@ macro_rules! cu {
 }
 
 mod launch;
+mod virtual_memory;
 
 use crate::text;
 use crate::toolchain::Arch;
 use crate::{Address, Backend, DeviceInfo, Driver, Export, Gpu, GpuInfo, MemoryKind, Path, Stream};
 use crate::{Error, Result};
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
+use msccl_base::fork::Origin;
+use msccl_base::lock;
 use msccl_kernels::Fp8Flavour;
 use std::ffi::CString;
 use std::ptr::null_mut;
-use std::sync::OnceLock;
+use std::sync::{Mutex, OnceLock};
 
 fn checked(call: &str, code: CUresult) -> Result<()> {
     match code {
@@ -84,6 +87,9 @@ pub(crate) struct Cuda {
     arch: Arch,
     /// For copies, which must not queue behind a kernel that waits for a peer.
     copies: Stream,
+    has_virtual_memory: bool,
+    reservations: Mutex<virtual_memory::Reservations>,
+    origin: Origin,
 }
 
 /// Makes a context current, and puts the thread's own back when dropped.
@@ -140,12 +146,16 @@ impl Cuda {
             },
             arch,
             copies: Stream::DEFAULT,
+            has_virtual_memory: virtual_memory::is_usable(device),
+            reservations: Mutex::default(),
+            origin: Origin::here(),
         };
         cuda.copies = cuda.create_stream()?;
         Ok(cuda)
     }
 
     fn enter(&self) -> Result<Entered> {
+        crate::check_not_forked(self.origin)?;
         let mut current = null_mut();
         cu!(cuCtxGetCurrent(&mut current))?;
         let pushed = current as usize != self.context;
@@ -185,6 +195,8 @@ impl Driver for Cuda {
             if kind == MemoryKind::Host {
                 let flags = sys::CU_MEMHOSTALLOC_PORTABLE | sys::CU_MEMHOSTALLOC_DEVICEMAP;
                 cu!(cuMemHostAlloc(&mut host, bytes, flags)).map(|()| host as Address)
+            } else if kind == MemoryKind::Polled && self.has_virtual_memory {
+                self.reserve_and_map(bytes, None)
             } else {
                 cu!(cuMemAlloc_v2(&mut device, bytes)).map(|()| device)
             }
@@ -194,6 +206,10 @@ impl Driver for Cuda {
     unsafe fn free(&self, address: Address, _: usize, kind: MemoryKind) {
         let _ = self.beside_capture(|| match kind {
             MemoryKind::Host => cu!(cuMemFreeHost(address as *mut _)),
+            _ if self.is_reserved(address) => {
+                self.unreserve(address);
+                Ok(())
+            }
             _ => cu!(cuMemFree_v2(address)),
         });
     }
@@ -216,6 +232,9 @@ impl Driver for Cuda {
 
     fn export(&self, address: Address) -> Result<Export> {
         self.beside_capture(|| {
+            if let Some(export) = self.export_reserved(address)? {
+                return Ok(export);
+            }
             let (mut base, mut bytes) = (0, 0);
             let mut handle = sys::CUipcMemHandle { reserved: [0; 64] };
             cu!(cuMemGetAddressRange_v2(&mut base, &mut bytes, address))?;
@@ -229,7 +248,11 @@ impl Driver for Cuda {
     }
 
     fn import(&self, export: &Export) -> Result<Address> {
-        let reserved = bytemuck::try_pod_read_unaligned(&export.handle).map_err(Error::remote)?;
+        // What is not an IPC handle names an offer of virtual memory.
+        let Ok(reserved) = bytemuck::try_pod_read_unaligned(&export.handle) else {
+            return self
+                .beside_capture(|| self.reserve_and_map(export.bytes as usize, Some(export)));
+        };
         let flags = sys::CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS as u32;
         self.beside_capture(|| {
             let mut address = 0;
@@ -239,7 +262,29 @@ impl Driver for Cuda {
     }
 
     unsafe fn unimport(&self, address: Address, _: u64) {
-        let _ = self.beside_capture(|| cu!(cuIpcCloseMemHandle(address)));
+        let _ = self.beside_capture(|| {
+            if !self.is_reserved(address) {
+                return cu!(cuIpcCloseMemHandle(address));
+            }
+            self.unreserve(address);
+            Ok(())
+        });
+    }
+
+    fn end_export(&self, address: Address) {
+        self.withdraw_offer(address);
+    }
+
+    fn releases_pages(&self) -> bool {
+        self.has_virtual_memory
+    }
+
+    unsafe fn release(&self, address: Address, _: usize) -> Result<()> {
+        self.beside_capture(|| self.unmap(address))
+    }
+
+    fn restore(&self, address: Address, export: Option<&Export>) -> Result<()> {
+        self.beside_capture(|| self.map(address, export))
     }
 
     fn check_path(&self, peer: &DeviceInfo) -> Result<Path> {
@@ -265,6 +310,8 @@ impl Driver for Cuda {
     fn enable_peer(&self, peer: &DeviceInfo) -> Result<()> {
         let (mut other, _entered) = (0, self.enter()?);
         cu!(cuDeviceGet(&mut other, peer.ordinal as i32))?;
+        // Ranks enable each other, so that device will reach this one's next arena too.
+        lock(&self.reservations).readers.insert(other);
         // SAFETY: the context is live.
         match unsafe { sys::cuCtxEnablePeerAccess(primary_context(other)?, 0) } {
             CUresult::CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED => Ok(()),

@@ -3,10 +3,10 @@
 use super::{Hip, sys};
 use crate::toolchain::{Arch, Compiler};
 use crate::{Error, Result};
-use crate::{Gpu, GpuInfo, Grid, Handle, Stream};
+use crate::{Gpu, GpuInfo, Grid, Handle, RecordNode, Stream};
 use msccl_kernels::{KernelSpec, Routine};
 use std::ffi::{CString, c_int};
-use std::ptr::null_mut;
+use std::ptr::{null, null_mut};
 
 impl Hip {
     pub(super) fn create_stream_at(&self, priority: c_int) -> Result<Stream> {
@@ -14,6 +14,24 @@ impl Hip {
         self.beside_capture(|| hip!(hipStreamCreateWithPriority(&mut stream, flags, priority)))?;
         // SAFETY: the caller owns the new stream.
         Ok(unsafe { Stream::from_raw(stream.cast()) })
+    }
+
+    /// The graph that `stream` is being captured in, and the nodes that its next work would follow.
+    fn captured(&self, stream: Stream) -> Result<(sys::hipGraph_t, Vec<Handle>)> {
+        let mut status = sys::hipStreamCaptureStatus::hipStreamCaptureStatusNone;
+        let (mut graph, mut ends, mut count) = (null_mut(), null(), 0);
+        self.on(stream, |stream| {
+            hip!(hipStreamGetCaptureInfo_v2(
+                stream,
+                &mut status,
+                &mut 0,
+                &mut graph,
+                &mut ends,
+                &mut count
+            ))
+        })?;
+        // SAFETY: the runtime's list has that many nodes, and is good until the next call.
+        Ok((graph, (0..count).map(|at| unsafe { ends.add(at).read() } as Handle).collect()))
     }
 
     /// The default stream is that of the thread's device, so every call on a stream sets the device.
@@ -27,20 +45,22 @@ impl Gpu for Hip {
         &self.gpu_info
     }
 
-    fn compile(&self, spec: &KernelSpec) -> Result<Vec<u8>> {
-        Compiler::find(Arch::Amd(self.gpu))?.image(spec)
+    fn compile(&self, spec: &KernelSpec) -> Result<Vec<Vec<u8>>> {
+        Compiler::find(Arch::Amd(self.gpu))?.images(spec)
     }
 
-    fn load(&self, image: &[u8]) -> Result<[Handle; 5]> {
-        // HIP does not promise to copy the image, and the module stays until the process ends.
-        let (image, mut module) = (image.to_vec().leak(), null_mut());
-        let mut functions = [null_mut(); 5];
+    fn load(&self, images: &[Vec<u8>]) -> Result<[Handle; Routine::ALL.len()]> {
+        let mut functions = Routine::ALL.map(|_| null_mut());
         self.beside_capture(|| {
-            hip!(hipModuleLoadData(&mut module, image.as_ptr().cast()))?;
-            functions.iter_mut().zip(Routine::ALL).try_for_each(|(function, routine)| {
-                let symbol = CString::new(routine.symbol()).map_err(Error::device)?;
-                hip!(hipModuleGetFunction(function, module, symbol.as_ptr()))
-            })
+            functions.iter_mut().zip(Routine::ALL).zip(images).try_for_each(
+                |((function, routine), image)| {
+                    // HIP does not promise to copy the image, and the module stays until the process ends.
+                    let (image, mut module) = (image.clone().leak(), null_mut());
+                    let symbol = CString::new(routine.symbol()).map_err(Error::device)?;
+                    hip!(hipModuleLoadData(&mut module, image.as_ptr().cast()))?;
+                    hip!(hipModuleGetFunction(function, module, symbol.as_ptr()))
+                },
+            )
         })?;
         Ok(functions.map(|function| function as Handle))
     }
@@ -74,10 +94,6 @@ impl Gpu for Hip {
         self.create_stream_at(0)
     }
 
-    fn destroy_stream(&self, stream: Stream) {
-        let _ = self.on(stream, |stream| hip!(hipStreamDestroy(stream)));
-    }
-
     fn synchronize(&self, stream: Stream) -> Result<()> {
         self.on(stream, |stream| hip!(hipStreamSynchronize(stream)))
     }
@@ -104,6 +120,12 @@ impl Gpu for Hip {
         self.beside_capture(|| hip!(hipEventSynchronize(event as _)))
     }
 
+    fn is_pending(&self, event: Handle) -> bool {
+        // SAFETY: the event is live. The second call keeps the answer from being the thread's last error.
+        let query = || Ok(unsafe { (sys::hipEventQuery(event as _), sys::hipGetLastError()).0 });
+        self.beside_capture(query).is_ok_and(|it| it == sys::hipError_t::hipErrorNotReady)
+    }
+
     fn elapsed_ms(&self, start: Handle, end: Handle) -> Result<f32> {
         let mut elapsed = 0.0;
         self.within(|| hip!(hipEventElapsedTime(&mut elapsed, start as _, end as _)))?;
@@ -119,6 +141,44 @@ impl Gpu for Hip {
         let (mut status, mut id) = (none, 0);
         self.on(stream, |stream| hip!(hipStreamGetCaptureInfo(stream, &mut status, &mut id)))?;
         Ok((status != none).then_some(id))
+    }
+
+    /// Older releases have no flag that makes `hipStreamWaitEvent` add this node.
+    fn wait_in_graph(&self, event: Handle, stream: Stream) -> Result<()> {
+        const REPLACE_DEPENDENCIES: u32 = 1;
+        let ((graph, after), mut node) = (self.captured(stream)?, null_mut());
+        self.on(stream, |stream| {
+            hip!(hipGraphAddEventWaitNode(
+                &mut node,
+                graph,
+                after.as_ptr().cast(),
+                after.len(),
+                event as _
+            ))?;
+            hip!(hipStreamUpdateCaptureDependencies(stream, &mut node, 1, REPLACE_DEPENDENCIES))
+        })
+    }
+
+    fn record_in_graph(
+        &self,
+        event: Handle,
+        stream: Stream,
+        earlier: Option<RecordNode>,
+    ) -> Result<RecordNode> {
+        let (graph, after) = self.captured(stream)?;
+        let mut node = earlier.as_ref().map_or(null_mut(), |it| it.node as sys::hipGraphNode_t);
+        self.within(|| {
+            match earlier {
+                Some(earlier) => earlier.after.iter().try_for_each(|&from| {
+                    hip!(hipGraphRemoveDependencies(graph, &(from as _), &node, 1))
+                }),
+                None => hip!(hipGraphAddEventRecordNode(&mut node, graph, null(), 0, event as _)),
+            }?;
+            after
+                .iter()
+                .try_for_each(|&from| hip!(hipGraphAddDependencies(graph, &(from as _), &node, 1)))
+        })?;
+        Ok(RecordNode { node: node as Handle, after })
     }
 
     fn begin_capture(&self, stream: Stream) -> Result<()> {

@@ -23,6 +23,7 @@ use crate::{Address, Backend, DeviceInfo, Driver, Export, Gpu, GpuInfo, MemoryKi
 use crate::{Error, Result};
 use crate::{c_text, text};
 use hip_runtime_sys as sys;
+use msccl_base::fork::Origin;
 use std::ffi::{CStr, CString, c_int};
 use std::ptr::null_mut;
 use std::sync::Arc;
@@ -88,6 +89,7 @@ struct Hip {
     gpu_info: GpuInfo,
     /// For copies, which must not queue behind a kernel that waits for a peer.
     copies: Stream,
+    origin: Origin,
 }
 
 impl Hip {
@@ -112,6 +114,7 @@ impl Hip {
                 arch: Some(Arch::Amd(gpu)),
             },
             copies: Stream::DEFAULT,
+            origin: Origin::here(),
         };
         // Streams share a few hardware queues, but each priority has queues of its own.
         let (mut lowest, mut highest) = (0, 0);
@@ -122,6 +125,7 @@ impl Hip {
 
     /// Runs calls on this device, and puts the thread's own back.
     fn within<T>(&self, calls: impl FnOnce() -> Result<T>) -> Result<T> {
+        crate::check_not_forked(self.origin)?;
         let own = current_ordinal()? as c_int;
         if own == self.device {
             return calls();
@@ -133,6 +137,7 @@ impl Hip {
 
     /// Runs calls that a graph capture in this process would otherwise forbid.
     fn beside_capture<T>(&self, calls: impl FnOnce() -> Result<T>) -> Result<T> {
+        crate::check_not_forked(self.origin)?;
         let mut mode = sys::hipStreamCaptureMode::hipStreamCaptureModeRelaxed;
         hip!(hipThreadExchangeStreamCaptureMode(&mut mode))?;
         let outcome = self.within(calls);

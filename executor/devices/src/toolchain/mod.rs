@@ -15,7 +15,7 @@ pub use msccl_base::cache::private_directory as cache_directory;
 pub use usage::Usage;
 
 use clang::Clang;
-use msccl_base::{Error, Result, cache};
+use msccl_base::{Error, Result, cache, parts};
 use msccl_kernels::{KernelSpec, Routine};
 use rtc::Rtc;
 use std::fmt;
@@ -36,8 +36,8 @@ pub struct Compiler {
 
 /// The module for one type and op.
 pub struct Kernel {
-    /// A cubin, or an AMD code object.
-    pub image: Vec<u8>,
+    /// Cubins or AMD code objects: one for all routines, or one for each.
+    pub images: Vec<Vec<u8>>,
     pub routines: Vec<Usage>,
 }
 
@@ -68,28 +68,48 @@ impl Compiler {
         Ok(Compiler { tool: tool?, arch })
     }
 
-    /// Compiles afresh, and leaves the cache alone.
+    /// Compiles afresh into one image, and leaves the cache alone.
     pub fn compile(&self, spec: &KernelSpec) -> Result<Kernel> {
-        self.kernel(&self.run(&self.source(spec))?)
+        self.kernel(&self.run_each(&[self.source(spec, &Routine::ALL)])?)
     }
 
     /// Makes sure that the cache has the module that a call of this type and op loads, and gives
     /// its entry's path.
     pub fn precompile(&self, spec: &KernelSpec) -> Result<(Kernel, PathBuf)> {
-        let source = self.source(spec);
-        let (output, path) = cache::kept(&[&self.identity(), &source], || self.run(&source))?;
+        let key = [&*self.identity(), &self.source(spec, &Routine::ALL)];
+        let (output, path) = cache::kept(&key, || self.run_apart(spec))?;
         Ok((self.kernel(&output)?, path))
     }
 
-    /// What a back end loads.
-    pub(crate) fn image(&self, spec: &KernelSpec) -> Result<Vec<u8>> {
-        let source = self.source(spec);
-        let output = cache::cached(&[&self.identity(), &source], || self.run(&source))?;
-        Ok(split(&output).1.to_vec())
+    /// What a back end loads: an image of each routine.
+    pub(crate) fn images(&self, spec: &KernelSpec) -> Result<Vec<Vec<u8>>> {
+        let key = [&*self.identity(), &self.source(spec, &Routine::ALL)];
+        Ok(images_in(&cache::cached(&key, || self.run_apart(spec))?))
     }
 
-    fn source(&self, spec: &KernelSpec) -> String {
-        self.enclosed(spec.in_flavour(self.arch.fp8()).source())
+    fn source(&self, spec: &KernelSpec, routines: &[Routine]) -> String {
+        self.enclosed(spec.in_flavour(self.arch.fp8()).source(routines))
+    }
+
+    /// A compiler uses one core, so each routine gets a run of its own.
+    fn run_apart(&self, spec: &KernelSpec) -> Result<Vec<u8>> {
+        self.run_each(&Routine::ALL.map(|routine| self.source(spec, &[routine])))
+    }
+
+    /// Compiles the sources side by side. Gives each one's log and then its image, every part after
+    /// its length, so that the cache keeps them all.
+    fn run_each(&self, sources: &[String]) -> Result<Vec<u8>> {
+        let outputs = std::thread::scope(|scope| {
+            let start =
+                |source| std::thread::Builder::new().spawn_scoped(scope, move || self.run(source));
+            let threads: Vec<_> = sources.iter().map(String::as_str).map(start).collect();
+            let finish = |thread: std::io::Result<std::thread::ScopedJoinHandle<_>>| {
+                let ended = thread.map_err(Error::system("start a thread"))?.join();
+                ended.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+            };
+            threads.into_iter().map(finish).collect::<Result<Vec<(String, Vec<u8>)>>>()
+        })?;
+        Ok(parts::join(outputs.iter().flat_map(|(log, image)| [log.as_bytes(), image])))
     }
 
     fn enclosed(&self, source: String) -> String {
@@ -122,11 +142,11 @@ impl Compiler {
             Tool::Rtc(rtc) => &rtc.build,
             Tool::Clang(clang) => &clang.build,
         };
-        format!("{self} {build} {}", self.options().join(" "))
+        format!("an image a routine, {self} {build} {}", self.options().join(" "))
     }
 
-    /// Gives the log, a zero and the image, so that the cache keeps both.
-    fn run(&self, source: &str) -> Result<Vec<u8>> {
+    /// Gives the log and the image.
+    fn run(&self, source: &str) -> Result<(String, Vec<u8>)> {
         let (log, image) = match self.tool {
             Tool::Rtc(rtc) => rtc.compile(source, &self.options()),
             Tool::Clang(clang) => clang.compile(source, &self.options()),
@@ -134,25 +154,23 @@ impl Compiler {
         let arch = self.arch;
         let failed = || format!("{self} cannot compile the kernel for {arch}:\n{}", log.trim_end());
         let image = image.ok_or_else(|| Error::device(failed()))?;
-        Ok([log.replace('\0', "").as_bytes(), &[0], &image].concat())
+        Ok((log, image))
     }
 
     fn kernel(&self, output: &[u8]) -> Result<Kernel> {
-        let (log, image) = split(output);
-        let log = String::from_utf8_lossy(log);
+        let log: String = parts::split(output).step_by(2).map(String::from_utf8_lossy).collect();
         let usage = |routine: Routine| {
             Usage::from_log(self.arch, routine, &log).ok_or_else(|| {
                 Error::device(format!("{self} reported no registers for {}", routine.symbol()))
             })
         };
         let routines = Routine::ALL.into_iter().map(usage).collect::<Result<_>>()?;
-        Ok(Kernel { image: image.to_vec(), routines })
+        Ok(Kernel { images: images_in(output), routines })
     }
 }
 
-fn split(output: &[u8]) -> (&[u8], &[u8]) {
-    let mut parts = output.splitn(2, |&byte| byte == 0);
-    (parts.next().unwrap_or_default(), parts.next().unwrap_or_default())
+fn images_in(output: &[u8]) -> Vec<Vec<u8>> {
+    parts::split(output).skip(1).step_by(2).map(<[u8]>::to_vec).collect()
 }
 
 /// Its name and version.

@@ -43,11 +43,11 @@ const SM_90: Expected = [
 
 /// The probes take the place of the kernel's own entry points.
 fn disassembled_probes(compiler: Compiler) -> String {
-    let source = KernelSpec::new(DataType::U8, Combine::Sum).source();
+    let source = KernelSpec::new(DataType::U8, Combine::Sum).source(&Routine::ALL);
     let (parts, _) = source.split_once("#line 1 \"entry_points.h\"").unwrap();
     let output = compiler.run(&compiler.enclosed(parts.to_owned() + include_str!("probes.h")));
     let image = tempfile::NamedTempFile::new().unwrap();
-    std::fs::write(&image, split(&output.unwrap_or_else(|error| panic!("{error}"))).1).unwrap();
+    std::fs::write(&image, output.unwrap_or_else(|error| panic!("{error}")).1).unwrap();
     let (tool, flag) = match compiler.arch {
         Arch::Nvidia(_) => ("nvdisasm", "--print-code"),
         Arch::Amd(_) => ("llvm-objdump-22", "--disassemble"),

@@ -52,16 +52,24 @@ CHECK(bad_arguments_are_errors) {
 }
 
 // The header leaves these out, and they read no argument.
-ncclResult_t ncclCommShrink(void), ncclCommRevoke(void), ncclGroupSimulateEnd(void);
+ncclResult_t ncclPutSignal(void), ncclParamBind(void), ncclGroupSimulateEnd(void), pncclSignal(void);
 ncclResult_t ncclDevCommCreate(void), ncclDevCommDestroy(void), ncclCommQueryProperties(void);
+ncclResult_t ncclSetEncryption(const void*), pncclGetVersion(int*);
 
 CHECK(unsupported_calls_say_so) {
 #define REFUSES(call) FAILS(call(), ncclInvalidUsage, #call ": msccl does not support")
-  REFUSES(ncclCommShrink);
-  REFUSES(ncclCommRevoke);
+  REFUSES(ncclPutSignal);
+  REFUSES(ncclParamBind);
   REFUSES(ncclDevCommCreate);
   REFUSES(ncclDevCommDestroy);
   REFUSES(ncclCommQueryProperties);
+  FAILS(pncclSignal(), ncclInvalidUsage, "ncclSignal: msccl does not support");
+  int version = 0, encryption[8] = {0};
+  OK(pncclGetVersion(&version));
+  EXPECT(version == NCCL_VERSION_CODE);
+  OK(ncclSetEncryption(encryption));
+  encryption[4] = 1;
+  FAILS(ncclSetEncryption(encryption), ncclInvalidUsage, "does not support encryption");
   OK(ncclGroupStart());
   REFUSES(ncclGroupSimulateEnd);
   FAILS(ncclGroupEnd(), ncclInvalidUsage, "no group is open");
@@ -81,6 +89,79 @@ CHECK(groups_work_during_exit) {
   OK(ncclCommInitAll(left_over, 2, NULL));
   OK(ncclGroupEnd());
   atexit(destroy_left_over);
+}
+
+CHECK(a_mismatch_says_what_differs) {
+  static const char* const said[][2] = {
+      {"type i32", "type f32"}, {"op sum", "op max"}, {"root 0", "root 1"}, {"collective allgather", "collective alltoall"},
+      {"count 1 and type i32", "count 2 and type i8"}, {"in-place", "out-of-place"}};
+  EACH(turn, 6) {
+    const ncclComm_t comm = join(rank, ranks);
+    int in[8] = {0}, out[8];
+    ncclResult_t result;
+    switch (turn) {
+      case 0: result = ncclAllReduce(in, out, 4, rank ? ncclFloat : ncclInt, ncclSum, comm, NULL); break;
+      case 1: result = ncclAllReduce(in, out, 4, ncclInt, rank ? ncclMax : ncclSum, comm, NULL); break;
+      case 2: result = ncclBroadcast(in, out, 4, ncclInt, rank, comm, NULL); break;
+      case 3: result = (rank ? ncclAlltoAll : ncclAllGather)(in, out, 4, ncclInt, comm, NULL); break;
+      case 4: result = ncclAllReduce(in, out, 1 + rank, rank ? ncclInt8 : ncclInt, ncclSum, comm, NULL); break;
+      default: result = ncclAlltoAll(in, rank ? out : in, 4, ncclInt, comm, NULL);
+    }
+    char both[2][64];
+    EACH(side, 2) sprintf(both[side], "%s%s", said[turn][side], side == rank ? ", in call 1" : "; rank");
+    FAILS(result, ncclInvalidUsage, both[0]);
+    EXPECT(strstr(ncclGetLastError(NULL), both[1]));
+    barrier();
+    OK(ncclCommAbort(comm));
+  }
+}
+
+CHECK(a_call_of_no_elements_needs_no_peer) {
+  const ncclComm_t comm = join(rank, ranks);
+  int number = 1;
+  if (rank == 0) OK(ncclAllReduce(NULL, NULL, 0, ncclInt, ncclSum, comm, NULL));
+  if (rank == 1) OK(ncclAllGather(&number, &number, 0, ncclInt, comm, NULL));
+  OK(ncclAllReduce(&number, &number, 1, ncclInt, ncclSum, comm, NULL));
+  EXPECT(number == ranks);
+  OK(ncclCommDestroy(comm));
+}
+
+CHECK(overlapping_buffers_are_right_or_refused) {
+  enum { SHARE = 300000 };
+  const ncclComm_t comm = join(rank, ranks);
+  size_t counts[8], offsets[8];
+  float* data = malloc((ranks * SHARE + 7) * sizeof(float));
+  EACH(peer, ranks) counts[peer] = SHARE, offsets[peer] = peer * SHARE;
+  EACH(turn, 6) {
+    float* out = data + turn % 2 * 7;
+    EACH(at, ranks * SHARE) data[at] = value(rank, at + turn);
+    OK(ncclAllToAllv(data, counts, offsets, out, counts, offsets, ncclFloat, comm, NULL));
+    EACH(at, ranks * SHARE) EXPECT(out[at] == value(at / SHARE, rank * SHARE + at % SHARE + turn));
+  }
+  size_t crowded[8] = {0, SHARE - 1, 2 * SHARE};
+  FAILS(ncclAllToAllv(data, counts, offsets, data, counts, crowded, ncclFloat, comm, NULL), ncclInvalidArgument,
+        "the receives from ranks 0 and 1 overlap");
+  ncclRedOp_t op;
+  OK(ncclRedOpCreatePreMulSum(&op, data + 3, ncclFloat, ncclScalarDevice, comm));
+  FAILS(ncclAllReduce(data, data, 4, ncclFloat, op, comm, NULL), ncclInvalidArgument, "the scalar lies in the output");
+  OK(ncclCommDestroy(comm));
+}
+
+CHECK(a_loaded_schedule_refuses_what_it_would_not_obey) {
+  const ncclComm_t comm = join(rank, ranks);
+  mscclAlgoHandle_t exchange, broadcast;
+  OK(mscclLoadAlgo("alltoall_direct", &exchange, rank));
+  OK(mscclLoadAlgo("broadcast_direct", &broadcast, rank));
+  int in[4] = {rank, rank, rank, rank}, out[4];
+  size_t even[] = {2, 2}, uneven[] = {2, 1}, offsets[] = {0, 2}, swapped[] = {2, 0};
+#define RUN(counts, offsets, root, algorithm) \
+  mscclRunAlgo(in, counts, offsets, out, counts, offsets, 2, ncclInt, root, 0, ncclSum, algorithm, comm, NULL)
+  FAILS(RUN(uneven, offsets, 0, exchange), ncclInvalidArgument, "`sendcounts[1]` is 1");
+  FAILS(RUN(even, swapped, 0, exchange), ncclInvalidArgument, "`sdispls[0]` is 2");
+  FAILS(RUN(NULL, NULL, 1, broadcast), ncclInvalidArgument, "has root 0");
+  OK(RUN(even, offsets, 0, exchange));
+  EXPECT(out[1] == 0 && out[2] == 1);
+  OK(ncclCommDestroy(comm));
 }
 
 CHECK(another_count_is_an_asynchronous_error) {

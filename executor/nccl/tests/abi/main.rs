@@ -29,7 +29,10 @@ static PROGRAM: LazyLock<PathBuf> = LazyLock::new(|| {
     let mut compile = Command::new("cc");
     compile.current_dir(env!("CARGO_MANIFEST_DIR"));
     compile.args(["-std=gnu11", "-Wall", "-Wextra", "-Werror", "-pthread", "-Iinclude"]);
-    compile.args(["ranks", "calls", "faults", "resources"].map(|it| format!("tests/abi/{it}.c")));
+    compile.args(
+        ["ranks", "calls", "faults", "lifecycle", "resources"]
+            .map(|it| format!("tests/abi/{it}.c")),
+    );
     assert!(compile.arg(library()).arg("-o").arg(&draft).status().unwrap().success());
     std::fs::rename(draft, &program).unwrap();
     program
@@ -40,6 +43,7 @@ fn run(check: &str, ranks: &str, kind: &str) {
     // The program asks for libnccl.so.2, which no file is called: only the soname satisfies that.
     command.args([check, ranks, kind]).env_clear().env("LD_PRELOAD", library());
     command.env("MSCCL_BACKEND", "cpu").env("NCCL_SOCKET_IFNAME", "lo");
+    command.env("MSCCL_CACHE_DIR", Path::new(env!("CARGO_TARGET_TMPDIR")).join("abi-cache"));
     let output = command.output().unwrap();
     let printed = String::from_utf8_lossy(&output.stderr);
     assert!(output.status.success(), "as {kind}: {}\n{printed}", output.status);
@@ -69,8 +73,29 @@ checks! {
     another_count_is_an_asynchronous_error: 2 as threads, processes;
     abort_frees_a_waiting_call: 2 as threads, processes;
     a_rank_that_cannot_start_tells_the_others: 2 as processes;
+    a_mismatch_says_what_differs: 2 as processes;
+    a_call_of_no_elements_needs_no_peer: 3 as threads, processes;
+    overlapping_buffers_are_right_or_refused: 3 as processes;
+    a_loaded_schedule_refuses_what_it_would_not_obey: 2 as processes;
+    a_non_blocking_start_can_be_aborted: 2 as processes;
+    non_blocking_communicators_work: 3 as threads, processes;
+    survivors_shrink_past_a_dead_rank: 4 as processes;
+    a_revoked_communicator_still_splits: 2 as processes;
+    new_ranks_join_a_grown_communicator: 4 as threads, processes;
+    suspending_frees_the_arena: 2 as processes;
+    ranks_meet_at_nccl_comm_id: 3 as processes;
+    a_forked_child_harms_nobody: 2 as processes;
+    configured_calls_are_the_plain_ones: 2 as processes;
+    unused_ids_cost_no_thread_or_descriptor: 1 as threads;
+    many_communicators_hold_no_descriptors: 64 as threads, processes;
     later_calls_allocate_nothing: 8 as threads, processes;
     a_thousand_communicators_leak_nothing: 2 as processes;
+}
+
+#[test]
+#[ignore = "needs UCX"]
+fn hosts_survive_a_fork_and_leave_signals_alone() {
+    run("hosts_survive_a_fork_and_leave_signals_alone", "2", "processes");
 }
 
 #[test]

@@ -9,7 +9,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-enum { MOST_CHECKS = 32, MOST_RANKS = 8, HANG_SECONDS = 600 };
+enum { MOST_CHECKS = 64, MOST_RANKS = 64, HANG_SECONDS = 600 };
 
 static struct { const char* name; Check* check; } checks[MOST_CHECKS];
 static int check_count, rank_count;
@@ -28,12 +28,18 @@ void fail(const char* file, int line, const char* condition) {
 
 void barrier(void) { pthread_barrier_wait(&shared->barrier); }
 
+ncclUniqueId id_of(int giver, int rank, ncclUniqueId own) {
+  if (rank == giver) shared->id = own;
+  barrier();
+  own = shared->id;
+  barrier();
+  return own;
+}
+
 ncclUniqueId shared_id(int rank) {
-  if (rank == 0) OK(ncclGetUniqueId(&shared->id));
-  barrier();
-  const ncclUniqueId id = shared->id;
-  barrier();
-  return id;
+  ncclUniqueId id = {{0}};
+  if (rank == 0) OK(ncclGetUniqueId(&id));
+  return id_of(0, rank, id);
 }
 
 ncclComm_t join(int rank, int ranks) {

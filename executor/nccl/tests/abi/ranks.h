@@ -22,6 +22,7 @@ _Noreturn void fail(const char* file, int line, const char* condition);
 
 // All ranks call these together.
 void barrier(void);
+ncclUniqueId id_of(int giver, int rank, ncclUniqueId own);
 ncclUniqueId shared_id(int rank);
 ncclComm_t join(int rank, int ranks);
 

@@ -3,6 +3,7 @@
 #include <malloc.h>
 #include <stdatomic.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -104,7 +105,7 @@ static void make_use_and_end(int rank, int ranks, int turn) {
   OK(ncclMemFree(numbers));
 }
 
-// The thread that introduced the ranks ends a little after they leave.
+// The library's threads end a little after the last communicator does.
 static void await_threads(int count) {
   for (int tries = 0; entries("/proc/self/task") > count; usleep(10000)) EXPECT(tries++ < 6000);
 }
@@ -122,4 +123,33 @@ CHECK(a_thousand_communicators_leak_nothing) {
   EXPECT(mapped_bytes == mapped);
   // The least leak would be 24 bytes a turn. glibc keeps a little for the stacks that it reuses.
   EXPECT(heap_bytes - heap < TURNS * 12);
+}
+
+CHECK(unused_ids_cost_no_thread_or_descriptor) {
+  ncclUniqueId id;
+  OK(ncclGetUniqueId(&id));
+  const int threads = entries("/proc/self/task"), descriptors = entries("/proc/self/fd");
+  EACH(turn, 200) OK(ncclGetUniqueId(&id));
+  EXPECT(entries("/proc/self/task") == threads && entries("/proc/self/fd") == descriptors);
+  ncclComm_t comm;
+  OK(ncclCommInitRank(&comm, 1, id, 0));
+  OK(ncclCommDestroy(comm));
+}
+
+// As threads, all ranks' descriptors count against one limit.
+CHECK(many_communicators_hold_no_descriptors) {
+  enum { COMMUNICATORS = 16 };
+  struct rlimit limit = {256, 256};
+  EXPECT(setrlimit(RLIMIT_NOFILE, &limit) == 0);
+  const int before = entries("/proc/self/fd");
+  ncclComm_t comms[COMMUNICATORS];
+  EACH(at, COMMUNICATORS) comms[at] = join(rank, ranks);
+  barrier();
+  // The listener's last connections may still be closing.
+  for (int tries = 0; rank == 0 && entries("/proc/self/fd") > before + 1; usleep(10000)) EXPECT(tries++ < 6000);
+  barrier();
+  int number = 1;
+  OK(ncclAllReduce(&number, &number, 1, ncclInt, ncclSum, comms[0], NULL));
+  EXPECT(number == ranks);
+  EACH(at, COMMUNICATORS) OK(ncclCommDestroy(comms[at]));
 }

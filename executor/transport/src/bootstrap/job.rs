@@ -3,7 +3,7 @@
 use super::UniqueId;
 use crate::{Error, Result};
 use sha2::{Digest, Sha256};
-use std::net::{Ipv4Addr, SocketAddr, ToSocketAddrs};
+use std::net::ToSocketAddrs;
 
 /// The variables of one launcher.
 struct Launcher {
@@ -56,8 +56,6 @@ pub struct Job {
     /// Among the ranks of this host.
     pub local_rank: usize,
     id: UniqueId,
-    /// Where rank 0 listens.
-    listener: SocketAddr,
 }
 
 impl Job {
@@ -103,17 +101,13 @@ impl Job {
             (found.map_err(Error::system(format!("resolve MASTER_ADDR `{host}`")))?.min())
                 .ok_or_else(|| Error::usage(format!("MASTER_ADDR `{host}` has no address")))?;
 
-        // On Debian a host's own name means loopback to it, and a real address to the others.
-        let misleads = spans_hosts && address.ip().is_loopback();
-        let listener = if misleads { (Ipv4Addr::UNSPECIFIED, port).into() } else { address };
-
         let (local_rank, id) =
-            (number(launcher.local_rank, rank)?, UniqueId::agreed(address, secret));
-        Ok(Some(Job { rank, ranks, local_rank, id, listener }))
+            (number(launcher.local_rank, rank)?, UniqueId::agreed(address, secret, spans_hosts));
+        Ok(Some(Job { rank, ranks, local_rank, id }))
     }
 
-    /// The id of the communicator of all the job's ranks. Each rank asks once.
+    /// The id of the communicator of all the job's ranks.
     pub fn unique_id(&self) -> Result<UniqueId> {
-        if self.rank == 0 { self.id.serve(self.listener) } else { Ok(self.id) }
+        Ok(self.id)
     }
 }

@@ -1,32 +1,46 @@
 //! How ranks find each other and swap small records. No data of a collective passes here.
 
-mod frame;
-mod hub;
+mod interrupt;
 mod job;
-mod threads;
+mod listener;
+mod lobby;
+mod mailbox;
+mod meeting;
+mod request;
 mod unique_id;
 
+pub use interrupt::Interrupt;
 pub use job::Job;
-pub use threads::ThreadMeeting;
-pub use unique_id::UniqueId;
+pub use meeting::Bootstrap;
+pub use unique_id::{UniqueId, id_at};
 
 use crate::{Error, ErrorKind, Result};
+use request::Key;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use sha2::{Digest, Sha256};
 
-/// One rank's seat at a meeting of all ranks.
-pub trait Meeting: Send {
-    /// Gives every rank's record, in rank order, once all have given theirs.
-    fn all_gather(&mut self, record: Vec<u8>) -> Result<Vec<Vec<u8>>>;
+/// Tables are keyed by this, so that the time of a search tells a stranger nothing.
+fn digest(key: &Key) -> Key {
+    Sha256::digest(key).into()
+}
+
+/// `None` if there are no such ranks.
+fn name_missing(mut ranks: impl Iterator<Item = usize>) -> Option<String> {
+    let first = ranks.next()?;
+    Some(match ranks.count() {
+        0 => format!("rank {first}"),
+        more => format!("rank {first} and {more} more"),
+    })
 }
 
 /// Gathers what each rank has made. If any has failed, all fail, with that rank's reason.
-pub fn share<T>(meeting: &mut dyn Meeting, outcome: Result<T>) -> Result<Vec<T>>
+pub fn share<T>(bootstrap: &mut Bootstrap, outcome: Result<T>) -> Result<Vec<T>>
 where
     T: Serialize + DeserializeOwned,
 {
     let record = serde_json::to_vec(&outcome.as_ref().map_err(Error::to_string));
-    let records = meeting.all_gather(record.map_err(Error::usage)?);
+    let records = bootstrap.all_gather(&record.map_err(Error::usage)?);
     outcome?;
     let read = |(rank, record): (usize, &Vec<u8>)| match serde_json::from_slice(record) {
         Ok(Ok::<T, String>(value)) => Ok(value),
@@ -42,7 +56,7 @@ where
 }
 
 /// As [`share`], for a step that also makes something for the rank to keep.
-pub fn share_part<K, T>(meeting: &mut dyn Meeting, outcome: Result<(K, T)>) -> Result<(K, Vec<T>)>
+pub fn share_part<K, T>(bootstrap: &mut Bootstrap, outcome: Result<(K, T)>) -> Result<(K, Vec<T>)>
 where
     T: Serialize + DeserializeOwned,
 {
@@ -50,16 +64,6 @@ where
         Ok((kept, shared)) => (Ok(kept), Ok(shared)),
         Err(error) => (Err(error.clone()), Err(error)),
     };
-    let all = share(meeting, shared)?;
+    let all = share(bootstrap, shared)?;
     Ok((kept?, all))
-}
-
-/// Takes `rank`'s seat at the meeting that `id` names.
-pub fn attend(
-    id: &UniqueId,
-    rank: usize,
-    ranks: usize,
-    timeout: std::time::Duration,
-) -> Result<impl Meeting + use<>> {
-    id.attend(rank, ranks, timeout)
 }

@@ -1,44 +1,44 @@
-//! The name of a communicator that is yet to be made: where its hub listens, and a secret.
+//! The name of a communicator that is yet to be made: where its lobby is, and a secret.
 
-use super::frame::{self, Hello, Secret};
-use super::{Meeting, hub};
+use super::listener::Listener;
+use super::lobby;
+use super::mailbox::Contact;
+use super::request::Key;
 use crate::interface::Interface;
 use crate::{Error, Result, host};
-use std::io::{self, BufReader, Write};
-use std::net::{IpAddr, Ipv6Addr, SocketAddr, TcpListener, TcpStream};
-use std::time::{Duration, Instant};
+use sha2::{Digest, Sha256};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs, UdpSocket};
+use std::sync::Arc;
 
-const MAGIC: &[u8; 8] = b"msccl\0\0\x01";
-/// The hub's own timeout says who is late, so a rank waits a little longer than that.
-const GRACE: Duration = Duration::from_secs(2);
+const MAGIC: &[u8; 8] = b"msccl\0\0\x02";
 
 /// One rank makes it and hands its bytes to the others. It serves one communicator.
 #[derive(Clone, Copy)]
 pub struct UniqueId {
     address: SocketAddr,
-    secret: Secret,
-    /// A launcher starts the ranks in any order, so the hub may not listen yet.
-    patient: bool,
+    secret: Key,
+    /// Each rank worked it out by itself, and rank 0 opens the lobby when it joins.
+    agreed: bool,
+    /// On Debian a host's own name means loopback to it, and a real address to the others.
+    may_mislead: bool,
 }
 
 impl UniqueId {
-    /// Starts the thread that introduces the ranks to each other. This process must outlive that.
+    /// This process introduces the ranks to each other, and must live until all have joined.
     pub fn new() -> Result<UniqueId> {
-        let address = SocketAddr::from((Interface::chosen()?.address, 0));
-        UniqueId { address, secret: host::random()?, patient: false }.serve(address)
-    }
-
-    pub(super) fn agreed(address: SocketAddr, secret: Secret) -> UniqueId {
-        UniqueId { address, secret, patient: true }
-    }
-
-    pub(super) fn serve(mut self, on: SocketAddr) -> Result<UniqueId> {
-        let mut serve = || {
-            let listener = TcpListener::bind(on)?;
-            self.address.set_port(listener.local_addr()?.port());
-            hub::spawn(listener, self.secret).map(|()| self)
+        let listener = Listener::shared(Interface::chosen()?.address)?;
+        let id = UniqueId {
+            address: listener.address,
+            secret: host::random()?,
+            agreed: false,
+            may_mislead: false,
         };
-        serve().map_err(Error::system(format!("listen on {on}")))
+        lobby::open(&id.secret, listener);
+        Ok(id)
+    }
+
+    pub(super) fn agreed(address: SocketAddr, secret: Key, may_mislead: bool) -> UniqueId {
+        UniqueId { address, secret, agreed: true, may_mislead }
     }
 
     pub fn to_bytes(&self) -> [u8; 128] {
@@ -46,9 +46,9 @@ impl UniqueId {
             IpAddr::V4(address) => address.to_ipv6_mapped(),
             IpAddr::V6(address) => address,
         };
-        let port = self.address.port().to_le_bytes();
-        let fields =
-            [&MAGIC[..], &self.secret, &address.octets(), &port, &[self.patient.into()]].concat();
+        let (port, flags) =
+            (self.address.port().to_le_bytes(), [self.agreed, self.may_mislead].map(u8::from));
+        let fields = [&MAGIC[..], &self.secret, &address.octets(), &port, &flags].concat();
         std::array::from_fn(|at| fields.get(at).copied().unwrap_or(0))
     }
 
@@ -58,68 +58,71 @@ impl UniqueId {
         }
         let address = Ipv6Addr::from(std::array::from_fn::<u8, 16, _>(|at| bytes[40 + at]));
         let port = u16::from_le_bytes([bytes[56], bytes[57]]);
-        let secret = std::array::from_fn(|at| bytes[8 + at]);
         Ok(UniqueId {
             address: (address.to_canonical(), port).into(),
-            secret,
-            patient: bytes[58] != 0,
+            secret: std::array::from_fn(|at| bytes[8 + at]),
+            agreed: bytes[58] != 0,
+            may_mislead: bytes[59] != 0,
         })
     }
 
-    pub(super) fn attend(
-        &self,
-        rank: usize,
-        ranks: usize,
-        timeout: Duration,
-    ) -> Result<impl Meeting + use<>> {
-        let timeout_ms = timeout.as_millis() as u64;
-        let hello =
-            Hello { secret: self.secret, rank: rank as u32, ranks: ranks as u32, timeout_ms };
-        let attend = || {
-            let mut stream = self.connect(timeout)?;
-            stream.set_nodelay(true)?;
-            stream.set_read_timeout(Some(timeout + GRACE))?;
-            stream.write_all(bytemuck::bytes_of(&hello))?;
-            Ok(SocketMeeting { stream: BufReader::new(stream), ranks })
-        };
-        attend().map_err(Error::system(format!("reach the other ranks at {}", self.address)))
+    pub(super) fn is_agreed(&self) -> bool {
+        self.agreed
     }
 
-    fn connect(&self, timeout: Duration) -> io::Result<TcpStream> {
-        let start = Instant::now();
-        loop {
-            match TcpStream::connect_timeout(&self.address, timeout) {
-                Err(_) if self.patient && start.elapsed() < timeout => {
-                    std::thread::sleep(Duration::from_millis(20))
-                }
-                outcome => return outcome,
-            }
+    pub(super) fn lobby(&self) -> Contact {
+        Contact { address: Some(self.address), key: self.secret }
+    }
+
+    /// Gives the listener for `rank`'s mailbox and its address, on the interface that reaches the lobby.
+    pub(super) fn prepare(&self, rank: usize) -> Result<(Arc<Listener>, SocketAddr)> {
+        let any: IpAddr = if self.address.is_ipv4() {
+            Ipv4Addr::UNSPECIFIED.into()
+        } else {
+            Ipv6Addr::UNSPECIFIED.into()
+        };
+        let listening = |ip: IpAddr| if self.may_mislead && ip.is_loopback() { any } else { ip };
+        // Connecting a datagram socket sends nothing, and only picks the route.
+        let route =
+            UdpSocket::bind((any, 0)).and_then(|it| it.connect(self.address).and(it.local_addr()));
+        let ip = route
+            .map_err(Error::system(format!("reach the other ranks at {}", self.address)))?
+            .ip();
+        let listener = Listener::shared(listening(ip))?;
+        if self.agreed && rank == 0 {
+            lobby::open(
+                &self.secret,
+                Listener::at((listening(self.address.ip()), self.address.port()).into())?,
+            );
+        }
+        let port = listener.address.port();
+        Ok((listener, (ip, port).into()))
+    }
+
+    /// A rank that reached the lobby over loopback is on the lobby's host.
+    pub(super) fn correct(&self, peer: &mut SocketAddr) {
+        if peer.ip().is_loopback() && !self.address.ip().is_loopback() {
+            peer.set_ip(self.address.ip());
         }
     }
+}
+
+/// The id that NCCL_COMM_ID gives every rank: `place` is the host and port at which rank 0 listens.
+pub fn id_at(place: &str) -> Result<UniqueId> {
+    let invalid = |cause: &dyn std::fmt::Display| {
+        Error::argument(format!("NCCL_COMM_ID: `{place}` is not a host and a port: {cause}"))
+    };
+    let found = place.to_socket_addrs().map_err(|cause| invalid(&cause))?.min();
+    let address = found.ok_or_else(|| invalid(&"it has no address"))?;
+    let secret =
+        Sha256::digest(format!("{} {:?}", address.port(), std::env::var("MSCCL_SECRET").ok()));
+    let is_name = place.parse::<SocketAddr>().is_err() && !place.starts_with("localhost:");
+    Ok(UniqueId::agreed(address, secret.into(), is_name))
 }
 
 /// Without the secret.
 impl std::fmt::Debug for UniqueId {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(f, "UniqueId at {}", self.address)
-    }
-}
-
-struct SocketMeeting {
-    stream: BufReader<TcpStream>,
-    ranks: usize,
-}
-
-impl Meeting for SocketMeeting {
-    fn all_gather(&mut self, record: Vec<u8>) -> Result<Vec<Vec<u8>>> {
-        // If the hub is gone, what it said before it went is the better message.
-        let _ = frame::write(self.stream.get_ref(), Ok(&record));
-        let mut next = || match frame::read(&mut self.stream) {
-            Ok(frame) => frame.map_err(Error::remote),
-            Err(error) => Err(Error::remote(format!(
-                "lost the process that made the unique id, or it refused this rank's id: {error}"
-            ))),
-        };
-        (0..self.ranks).map(|_| next()).collect()
     }
 }

@@ -178,7 +178,7 @@ impl Api {
                 );
                 Error::new(ErrorKind::System, message)
             };
-            let api = load().map_err(|cause| {
+            let api = super::signals::kept(load).map_err(|cause| {
                 missing(std::error::Error::source(&cause).unwrap_or(&cause).to_string())
             })?;
             let (major, minor) = api.version();

@@ -3,6 +3,7 @@
 
 mod api;
 mod settings;
+mod signals;
 
 use crate::{Address, Error, Result};
 use api::*;

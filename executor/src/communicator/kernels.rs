@@ -1,0 +1,118 @@
+//! Which module runs a call: the one for its type and op once that is loaded, or else the general one.
+
+use super::Communicator;
+use crate::{Error, Options, Result};
+use msccl_devices::{Module, Modules, Obstacle};
+use msccl_kernels::KernelSpec;
+use rustc_hash::FxHashMap;
+use std::time::{Duration, Instant};
+
+/// The longest that a call waits for its module to compile, and for pending calls to end.
+const PATIENCE: Duration = Duration::from_secs(1);
+const POLL: Duration = Duration::from_micros(200);
+
+/// What a call does while the module for its type and op is being compiled.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Specialise {
+    /// It waits briefly, and then runs the general module.
+    #[default]
+    InBackground,
+    /// It waits, as a benchmark must.
+    BeforeUse,
+    /// None is compiled, which tests the general module.
+    Never,
+}
+
+enum Special {
+    Loaded(Module),
+    /// Calls wait for it again at `next_wait`, and then ever more rarely.
+    Wanted {
+        next_wait: Instant,
+        interval: Duration,
+    },
+}
+
+pub(super) struct Kernels {
+    pub general: Module,
+    special: FxHashMap<KernelSpec, Special>,
+}
+
+impl Kernels {
+    pub fn new(modules: &Modules, general: KernelSpec, options: &Options) -> Result<Kernels> {
+        let mut deadline = Instant::now() + options.bounded_timeout();
+        loop {
+            match modules.try_load(general)? {
+                Ok(general) => return Ok(Kernels { general, special: FxHashMap::default() }),
+                Err(Obstacle::Compiling) => deadline = Instant::now() + options.bounded_timeout(),
+                Err(Obstacle::PendingCalls) if Instant::now() < deadline => {}
+                Err(Obstacle::PendingCalls) => {
+                    return Err(Error::usage(
+                        "cannot load a kernel while other calls on the GPU do not end",
+                    ));
+                }
+            }
+            std::thread::sleep(10 * POLL);
+        }
+    }
+
+    #[inline]
+    pub fn is_loaded(&self, spec: &KernelSpec) -> bool {
+        spec.general || matches!(self.special.get(spec), Some(Special::Loaded(_)))
+    }
+
+    #[inline]
+    pub fn module(&self, spec: &KernelSpec) -> &Module {
+        match self.special.get(spec) {
+            Some(Special::Loaded(module)) => module,
+            _ => &self.general,
+        }
+    }
+
+    /// Tries to load the module. A graph keeps the one that it is `captured` with, so it waits longer.
+    #[cold]
+    pub fn seek(
+        &mut self,
+        modules: &Modules,
+        comm: &Communicator,
+        spec: KernelSpec,
+        captured: bool,
+    ) -> Result<()> {
+        if comm.options.specialise == Specialise::Never {
+            return Ok(());
+        }
+        let awaits_compiler = captured || comm.options.specialise == Specialise::BeforeUse;
+        let mut start = Instant::now();
+        let special = self
+            .special
+            .entry(spec)
+            .or_insert(Special::Wanted { next_wait: start, interval: 4 * PATIENCE });
+        let Special::Wanted { next_wait, interval } = special else { return Ok(()) };
+        let patience = if captured || start >= *next_wait { PATIENCE } else { Duration::ZERO };
+        let obstacle = loop {
+            match modules.try_load(spec)? {
+                Ok(module) => {
+                    *special = Special::Loaded(module);
+                    return Ok(());
+                }
+                Err(Obstacle::Compiling) if awaits_compiler => start = Instant::now(),
+                Err(obstacle) if start.elapsed() >= patience => break obstacle,
+                Err(_) => {}
+            }
+            comm.check()?;
+            std::thread::sleep(POLL);
+        };
+        if !patience.is_zero() {
+            (*next_wait, *interval) = (Instant::now() + *interval, 2 * *interval);
+            let until = match obstacle {
+                Obstacle::Compiling => "its own is compiled",
+                Obstacle::PendingCalls => "no call is pending on the GPU",
+            };
+            let (KernelSpec { dtype, combine, .. }, log) = (spec, &comm.options.log);
+            match captured {
+                true => log.notice(comm.rank, format_args!("a graph captures {dtype} {combine:?} with the slow general kernel, since other calls are pending on the GPU")),
+                false => log.info(comm.rank, format_args!("{dtype} {combine:?} runs the general kernel until {until}")),
+            }
+        }
+        Ok(())
+    }
+}

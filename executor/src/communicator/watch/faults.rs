@@ -1,0 +1,318 @@
+//! A communicator's first fault, whoever finds it, and the way to make its calls give up.
+
+use super::presence::Departure;
+use super::waits::{CallId, Waits, name_ranks};
+use super::{Presence, Signature};
+use crate::log::Log;
+use crate::network::Alarm;
+use crate::{Address, Buffer, Device, Error, ErrorKind, Options, Result};
+use msccl_base::fork::Origin;
+use msccl_base::lock;
+use msccl_devices::{DeviceInternals, MemoryKind};
+use msccl_kernels::records::*;
+use msccl_transport::bootstrap::Interrupt;
+use msccl_wiring::Executable;
+use rustc_hash::FxHashMap;
+use std::mem::offset_of;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, OnceLock};
+use std::time::Duration;
+
+/// A note may stem from a poll just before the peer's last store. One that is two looks later cannot.
+const NOTES_AFTER_DEPARTURE: u32 = 3;
+
+pub(in crate::communicator) struct Peer {
+    pub host: Arc<str>,
+    /// `None` for a rank of another host, whose loss the network finds.
+    pub presence: Option<Arc<Presence>>,
+}
+
+pub(in crate::communicator) struct Faults {
+    pub watch: Watch,
+    /// A [`Report`], a [`WaitNote`] and a word for each rank.
+    report: Buffer,
+    first: OnceLock<Error>,
+    rank: usize,
+    /// By rank, this one included.
+    peers: Vec<Peer>,
+    /// By the part of their fingerprints that a signature holds.
+    schedules: Mutex<FxHashMap<u64, String>>,
+    waits: Mutex<Waits>,
+    slow_call: Duration,
+    interrupt: Interrupt,
+    /// A GPU's call has long returned when it fails, so only the log may tell.
+    fails_unseen: bool,
+    log: Log,
+    origin: Origin,
+}
+
+impl Faults {
+    /// `tally` is the rank's [`Tally`] on the device.
+    pub fn new(
+        device: &Device,
+        (rank, peers): (usize, Vec<Peer>),
+        tally: Address,
+        options: &Options,
+        interrupt: Interrupt,
+    ) -> Result<Self> {
+        let bytes = WAITS_OFFSET as usize + 8 * peers.len();
+        let report = device.allocate_as(bytes, MemoryKind::Host)?;
+        let timeout_ms = (options.bounded_timeout().as_millis() as u64).max(1);
+        let faults = Faults {
+            watch: Watch { tally, report: report.address(), timeout_ms, ..Watch::default() },
+            report,
+            first: OnceLock::new(),
+            rank,
+            peers,
+            schedules: Mutex::default(),
+            waits: Mutex::default(),
+            slow_call: options.slow_call,
+            interrupt,
+            fails_unseen: device.driver().gpu().is_some(),
+            log: options.log.clone(),
+            origin: Origin::here(),
+        };
+        (0..bytes).step_by(8).for_each(|offset| faults.field(offset).store(0, Ordering::Release));
+        Ok(faults)
+    }
+
+    fn field(&self, offset: usize) -> &AtomicU64 {
+        // SAFETY: the report is host memory that this owns, and is made of aligned words.
+        unsafe { AtomicU64::from_ptr((self.report.address() as usize + offset) as *mut u64) }
+    }
+
+    fn read(&self, offset: usize) -> u64 {
+        self.field(offset).load(Ordering::Acquire)
+    }
+
+    /// Lets messages name a program.
+    pub fn learn(&self, it: &Executable) {
+        let name = || format!("{}, {}, {}", it.name, it.form, it.footprint.protocol);
+        lock(&self.schedules).entry(Signature::shorten(it.fingerprint)).or_insert_with(name);
+    }
+
+    fn schedule(&self, signature: Signature) -> String {
+        let fingerprint = signature.fingerprint();
+        let known = lock(&self.schedules).get(&fingerprint).cloned();
+        format!(
+            "{} #{:06x}",
+            known.as_deref().unwrap_or("unknown to this rank"),
+            fingerprint & 0xff_ffff
+        )
+    }
+
+    pub fn is_inherited(&self) -> bool {
+        self.origin.is_inherited()
+    }
+
+    /// Frees every call that waits on the device.
+    pub fn abort(&self) {
+        if !self.is_inherited() {
+            // A fault that came before the abort is the better explanation.
+            let _ = self.check();
+            self.field(offset_of!(Report, abort)).store(1, Ordering::Release);
+            self.depart(Departure::Aborted, "");
+        }
+    }
+
+    /// Comes after the rank's last call has ended.
+    pub(super) fn leave(&self) {
+        self.depart(Departure::Destroyed, "");
+    }
+
+    fn depart(&self, how: Departure, reason: &str) {
+        let own = self.peers[self.rank].presence.iter().filter(|_| !self.is_inherited());
+        own.for_each(|it| it.depart(how, reason));
+    }
+
+    #[inline]
+    pub fn check(&self) -> Result<()> {
+        if self.is_inherited() {
+            return Err(Error::usage("a forked child cannot use its parent's communicator"));
+        }
+        match (self.read(offset_of!(Report, cause)), self.read(offset_of!(Report, abort))) {
+            (0, 0) => Ok(()),
+            (cause, _) => Err(self.first_fault(|| self.describe(cause as u32), None)),
+        }
+    }
+
+    /// The peers hear `root_cause`, if this fault only follows from another rank's.
+    #[cold]
+    fn first_fault(&self, describe: impl FnOnce() -> Error, root_cause: Option<&str>) -> Error {
+        let announce = || {
+            let error = describe();
+            if error.kind() == ErrorKind::Aborted {
+                self.log.warn(self.rank, &error);
+                return error;
+            }
+            (if self.fails_unseen { Log::notice } else { Log::warn })(&self.log, self.rank, &error);
+            self.depart(Departure::Failed, root_cause.unwrap_or(&error.to_string()));
+            error
+        };
+        self.first.get_or_init(announce).clone()
+    }
+
+    fn raise_for(&self, error: Error, root_cause: Option<&str>) {
+        if self.check().is_ok() {
+            self.first_fault(|| error, root_cause);
+        }
+        self.abort();
+    }
+
+    fn noted_call(&self) -> CallId {
+        let note = |offset| self.read(size_of::<Report>() + offset);
+        let signature = Signature {
+            call: note(offset_of!(WaitNote, call)),
+            program: note(offset_of!(WaitNote, program)),
+        };
+        (signature, note(offset_of!(WaitNote, number)))
+    }
+
+    /// Moves the call's notes into `waits`, and gives the peers that they name. `None` if it left none.
+    fn take_notes(&self, waits: &mut Waits) -> Option<Vec<usize>> {
+        let take = |offset| self.field(offset).swap(0, Ordering::AcqRel);
+        if take(size_of::<Report>() + offset_of!(WaitNote, fresh)) == 0 {
+            return None;
+        }
+        let note = |peer| {
+            let waited_ms = take(WAITS_OFFSET as usize + 8 * peer);
+            (waited_ms != 0 && peer != self.rank)
+                .then(|| (peer, Duration::from_millis(waited_ms - 1)))
+        };
+        let notes: Vec<_> = (0..self.peers.len()).filter_map(note).collect();
+        waits.update(self.noted_call(), &notes);
+        Some(notes.into_iter().map(|it| it.0).collect())
+    }
+
+    fn name_call(&self, (signature, number): CallId) -> String {
+        let communicator = self.log.communicator.as_deref().unwrap_or_default();
+        format!(
+            "{} on communicator {communicator}",
+            signature.describe(number, &self.schedule(signature))
+        )
+    }
+
+    fn name_ranks(&self, ranks: impl Iterator<Item = usize>) -> String {
+        name_ranks(ranks, |rank| &self.peers[rank].host)
+    }
+
+    fn describe(&self, cause: u32) -> Error {
+        let rank = self.rank;
+        let [block, step, peer, detail, more_detail] = [
+            offset_of!(Report, block),
+            offset_of!(Report, step),
+            offset_of!(Report, peer),
+            offset_of!(Report, detail),
+            offset_of!(Report, more_detail),
+        ]
+        .map(|offset| self.read(offset));
+        let waited =
+            format!("waited {:?} (MSCCL_TIMEOUT)", Duration::from_millis(self.watch.timeout_ms));
+        let timeout = match cause {
+            CAUSE_ABSENT => {
+                format!("{waited} before step 0 for rank {peer}, which has not made this call")
+            }
+            CAUSE_STALLED => format!("block {block} step {step} {waited} for rank {peer}"),
+            CAUSE_SEND_STALLED => format!("{waited} for rank {peer} to receive"),
+            CAUSE_RECEIVE_STALLED => format!("{waited} for rank {peer} to send"),
+            CAUSE_MESSAGE_SIZE => {
+                return Error::usage(format!(
+                    "rank {peer} sent {detail} bytes, and rank {rank} receives {more_detail}"
+                ));
+            }
+            CAUSE_MISMATCH => {
+                let (call, theirs) =
+                    (self.noted_call(), Signature { call: detail, program: more_detail });
+                let [own, other] = call.0.differences(theirs, |it| self.schedule(it));
+                return Error::usage(format!(
+                    "at step 0, rank {rank} found rank {peer} in a different call, with {other}; rank {rank} has {own}, in {}",
+                    self.name_call(call)
+                ));
+            }
+            _ => return Error::new(ErrorKind::Aborted, format!("rank {rank} was aborted")),
+        };
+        let waits = &mut *lock(&self.waits);
+        self.take_notes(waits);
+        let mut awaited: std::collections::BTreeSet<_> = waits.by_peer.keys().copied().collect();
+        awaited.insert(peer as usize);
+        let (call, awaited) =
+            (self.name_call(self.noted_call()), self.name_ranks(awaited.into_iter()));
+        Error::remote(format!("rank {rank} {timeout}; in {call}, it was waiting for {awaited}"))
+    }
+
+    /// The watchdog's turn: logs a slow call, and fails one that waits in vain.
+    pub(super) fn look(&self) {
+        if self.interrupt.is_aborted() {
+            self.abort();
+        }
+        if self.check().is_err() {
+            return;
+        }
+        let mut waits = lock(&self.waits);
+        let Some(noted) = self.take_notes(&mut waits) else { return };
+        if waits.longest() < self.slow_call / 2 {
+            waits.logged = false;
+        } else if waits.longest() >= self.slow_call && !std::mem::replace(&mut waits.logged, true) {
+            let (call, awaited) =
+                (self.name_call(waits.call), self.name_ranks(waits.by_peer.keys().copied()));
+            let limit = Duration::from_millis(self.watch.timeout_ms);
+            let message = format_args!(
+                "{call} has waited {:?} for {awaited}; it gives up after {limit:?} (MSCCL_TIMEOUT)",
+                self.slow_call
+            );
+            self.log.notice(self.rank, message);
+        }
+        let Some((how, peer, presence)) = self.lost_peer(&mut waits, &noted) else { return };
+        let (call, waited) = (self.name_call(waits.call), waits.longest());
+        drop(waits);
+        let (name, reason) = (self.name_ranks([peer].into_iter()), presence.reason());
+        let fate = match how {
+            Departure::Ended => format!("whose process {} has ended", presence.process().number),
+            Departure::Destroyed => "which has destroyed its communicator".into(),
+            Departure::Aborted => "which has aborted or revoked its communicator".into(),
+            Departure::Failed => format!("which has failed: {reason}"),
+        };
+        let error = Error::remote(format!(
+            "rank {} waited {waited:?} in {call}, and lost {name}, {fate}",
+            self.rank
+        ));
+        self.raise_for(error, (how == Departure::Failed).then_some(&reason));
+    }
+
+    /// A peer that leaves after its part is done harms nobody, so only a wait for that very peer
+    /// counts. But once any rank has failed, what others were to pass on may never come.
+    fn lost_peer(
+        &self,
+        waits: &mut Waits,
+        noted: &[usize],
+    ) -> Option<(Departure, usize, &Presence)> {
+        let presence = |peer: usize| self.peers[peer].presence.as_deref();
+        let mut gone = Vec::new();
+        for (&peer, wait) in waits.by_peer.iter_mut().filter(|it| noted.contains(it.0)) {
+            if let Some(how) = presence(peer).and_then(Presence::departure) {
+                wait.outlasted += 1;
+                gone.push((how, peer, wait.outlasted));
+            }
+        }
+        let has_failed =
+            |&peer: &usize| presence(peer).and_then(Presence::announced) == Some(Departure::Failed);
+        let (how, peer) = match gone.into_iter().min() {
+            Some((how, peer, outlasted)) => {
+                (outlasted >= NOTES_AFTER_DEPARTURE).then_some((how, peer))?
+            }
+            None if waits.longest() < Duration::from_millis(500) => return None,
+            None => (Departure::Failed, (0..self.peers.len()).find(has_failed)?),
+        };
+        Some((how, peer, presence(peer)?))
+    }
+}
+
+impl Alarm for Faults {
+    fn check(&self) -> Result<()> {
+        Faults::check(self)
+    }
+
+    fn raise(&self, error: Error) {
+        self.raise_for(error, None);
+    }
+}

@@ -1,0 +1,145 @@
+//! Which call a rank makes, in the two words that it greets its peers with. Nothing but the program
+//! is hashed, so a rank can say how a peer's call differs from its own.
+
+use crate::DataType;
+use crate::operation::{Call, MOST_BYTES};
+use msccl_compiler::{CollectiveKind, Placement, limits};
+use msccl_kernels::Combine;
+use msccl_kernels::records::{PROGRAM_OWN_BITS, Watch};
+
+/// A field of a word: its lowest bit, and its width. A word has 56 bits.
+#[derive(Clone, Copy)]
+struct Field(u32, u32);
+
+const COUNT: Field = Field(0, 44);
+const DTYPE: Field = Field(44, 4);
+const COMBINE: Field = Field(48, 3);
+const KIND: Field = Field(51, 4);
+
+const IN_PLACE: Field = Field(0, 1);
+const ROOT: Field = Field(PROGRAM_OWN_BITS, 12);
+const FINGERPRINT: Field = Field(ROOT.0 + ROOT.1, 56 - ROOT.0 - ROOT.1);
+
+const _: () = assert!(MOST_BYTES >> COUNT.1 == 0 && limits::RANKS <= 1 << ROOT.1);
+
+/// In place of a collective's kind.
+const TRANSFERS: u64 = 15;
+
+impl Field {
+    fn put(self, value: u64) -> u64 {
+        (value & ((1 << self.1) - 1)) << self.0
+    }
+
+    fn get(self, word: u64) -> u64 {
+        word >> self.0 & ((1 << self.1) - 1)
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(in crate::communicator) struct Signature {
+    pub call: u64,
+    pub program: u64,
+}
+
+impl Signature {
+    pub fn of(call: &Call, placement: Placement, fingerprint: u64) -> Signature {
+        let combine = call.op.combine(call.element());
+        Signature {
+            call: COUNT.put(call.count as u64)
+                | DTYPE.put(call.dtype as u64)
+                | COMBINE.put(combine as u64)
+                | KIND.put(call.kind as u64),
+            program: IN_PLACE.put((placement == Placement::InPlace).into())
+                | ROOT.put(call.root as u64)
+                | FINGERPRINT.put(fingerprint),
+        }
+    }
+
+    pub fn of_transfers(bytes: u64) -> Signature {
+        Signature { call: COUNT.put(bytes.min(MOST_BYTES)) | KIND.put(TRANSFERS), program: 0 }
+    }
+
+    pub fn sign(self, watch: Watch) -> Watch {
+        Watch { call: self.call, program: self.program, ..watch }
+    }
+
+    /// What is left of a program's fingerprint in a signature.
+    pub(super) fn shorten(fingerprint: u64) -> u64 {
+        FINGERPRINT.get(FINGERPRINT.put(fingerprint))
+    }
+
+    pub(super) fn fingerprint(self) -> u64 {
+        FINGERPRINT.get(self.program)
+    }
+
+    fn kind(self) -> Option<CollectiveKind> {
+        CollectiveKind::ALL.get(KIND.get(self.call) as usize).copied()
+    }
+
+    fn dtype(self) -> DataType {
+        DataType::ALL.get(DTYPE.get(self.call) as usize).copied().unwrap_or(DataType::U8)
+    }
+
+    fn op(self) -> &'static str {
+        const NAMES: [(Combine, &str); 5] = [
+            (Combine::Sum, "sum"),
+            (Combine::Prod, "prod"),
+            (Combine::Max, "max"),
+            (Combine::Min, "min"),
+            (Combine::ScaledSum, "avg or a pre-multiplied sum"),
+        ];
+        NAMES.iter().find(|it| it.0 as u64 == COMBINE.get(self.call)).map_or("avg", |it| it.1)
+    }
+
+    /// Each thing that the ranks must agree on, with its value here.
+    fn terms(self) -> [(&'static str, String); 5] {
+        [
+            ("collective", self.kind().map_or("none", CollectiveKind::name).into()),
+            ("count", COUNT.get(self.call).to_string()),
+            ("type", self.dtype().to_string()),
+            ("op", self.op().into()),
+            ("root", ROOT.get(self.program).to_string()),
+        ]
+    }
+
+    /// What differs, as the phrase for this call and the phrase for the `other`.
+    pub(super) fn differences(
+        self,
+        other: Signature,
+        schedule: impl Fn(Signature) -> String,
+    ) -> [String; 2] {
+        let differing: Vec<_> = self
+            .terms()
+            .into_iter()
+            .zip(other.terms())
+            .filter(|(own, other)| own != other)
+            .collect();
+        // Another collective has another op and root anyway, and any other call may have another schedule.
+        let shown = if self.kind() == other.kind() { &differing[..] } else { &differing[..1] };
+        if shown.is_empty() {
+            let placement = |it: Signature| Placement::ALL[IN_PLACE.get(it.program) as usize];
+            return [self, other].map(|it| format!("schedule {}, {}", schedule(it), placement(it)));
+        }
+        [0, 1].map(|side| {
+            let term = |(own, other): &((&str, String), (&str, String))| {
+                format!("{} {}", own.0, [&own.1, &other.1][side])
+            };
+            shown.iter().map(term).collect::<Vec<_>>().join(" and ")
+        })
+    }
+
+    /// `number` counts the communicator's collectives up to this call.
+    pub(super) fn describe(self, number: u64, schedule: &str) -> String {
+        let count = COUNT.get(self.call);
+        let Some(kind) = self.kind() else {
+            return format!("sends and receives of {count} bytes after call {number}");
+        };
+        let op = if kind.reduces() { format!(", {}", self.op()) } else { String::new() };
+        let root = if kind.is_rooted() {
+            format!(", root {}", ROOT.get(self.program))
+        } else {
+            String::new()
+        };
+        format!("call {number} ({kind} of {count} {}{op}{root}; schedule {schedule})", self.dtype())
+    }
+}

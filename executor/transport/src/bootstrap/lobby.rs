@@ -1,0 +1,107 @@
+//! Where the ranks of a unique id gather, in the process that made it. Once all have come, each is
+//! told how to reach the others, and the id is spent. An id that nobody uses costs one entry here.
+
+use super::listener::Listener;
+use super::mailbox::{self, Contact, Letter};
+use super::request::{Key, Kind, Outcome, Reply};
+use super::{digest, name_missing};
+use msccl_base::fork::PerProcess;
+use msccl_base::lock;
+use serde::{Deserialize, Serialize};
+use std::collections::{BTreeMap, HashMap};
+use std::sync::{Arc, Mutex};
+
+/// The meeting whose one letter is the list of all ranks' contacts.
+pub(super) const ROSTER: u64 = 0;
+/// A member that does not answer so often in a row finds the lobby gone, and fails by itself.
+const DELIVERY_ATTEMPTS: usize = 10;
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Member {
+    pub rank: usize,
+    pub ranks: usize,
+    pub contact: Contact,
+}
+
+struct Lobby {
+    ranks: usize,
+    members: BTreeMap<usize, Contact>,
+    /// The members are being told the outcome.
+    closing: bool,
+    _listener: Arc<Listener>,
+}
+
+static LOBBIES: PerProcess<Mutex<HashMap<Key, Lobby>>> = PerProcess::new();
+
+pub(super) fn open(secret: &Key, listener: Arc<Listener>) {
+    let lobby = Lobby { ranks: 0, members: BTreeMap::new(), closing: false, _listener: listener };
+    lock(LOBBIES.get()).insert(digest(secret), lobby);
+}
+
+pub(super) fn exists(secret: &Key) -> bool {
+    lock(LOBBIES.get()).contains_key(&digest(secret))
+}
+
+pub(super) fn answer(secret: &Key, kind: Kind, body: &[u8]) -> Option<Reply> {
+    let mut lobbies = lock(LOBBIES.get());
+    let lobby = lobbies.get_mut(&digest(secret))?;
+    let refusal = match kind {
+        Kind::Join if lobby.closing => Some("the unique id has served another communicator".into()),
+        Kind::Join => lobby.admit(body).err(),
+        Kind::Leave => Some(String::from_utf8_lossy(body).into_owned()),
+        Kind::Post | Kind::Ask => None,
+    };
+    let complete = lobby.ranks > 0 && lobby.members.len() == lobby.ranks;
+    if (complete || refusal.is_some()) && !std::mem::replace(&mut lobby.closing, true) {
+        let (secret, members, failure) =
+            (*secret, lobby.members.values().copied().collect(), refusal.clone());
+        // The listener's thread must not wait for another listener, which may be waiting for it.
+        let thread = std::thread::Builder::new().name("msccl-lobby".into());
+        if thread.spawn(move || close(&secret, members, failure)).is_err() {
+            return lobbies.remove(&digest(&secret)).and(None);
+        }
+    }
+    let missing = name_missing((0..lobby.ranks).filter(|rank| !lobby.members.contains_key(rank)));
+    Some(Reply { missing, refusal })
+}
+
+impl Lobby {
+    fn admit(&mut self, request: &[u8]) -> Result<(), String> {
+        let member = serde_json::from_slice(request);
+        let Member { rank, ranks, contact } =
+            member.map_err(|_| "a rank runs another version of msccl")?;
+        if self.members.is_empty() {
+            self.ranks = ranks;
+        }
+        if ranks != self.ranks {
+            return Err(format!(
+                "rank {rank} counts {ranks} ranks, and another counts {}",
+                self.ranks
+            ));
+        }
+        if self.members.contains_key(&rank) {
+            return Err(format!("two ranks both say that they are rank {rank}"));
+        }
+        self.members.insert(rank, contact);
+        Ok(())
+    }
+}
+
+/// This process's own ranks hear last, since it may exit once they have, or listen on the port anew.
+fn close(secret: &Key, members: Vec<Contact>, failure: Option<String>) {
+    let roster = serde_json::to_vec(&members).unwrap_or_default();
+    let letter = Letter::encode(0, failure.as_deref().map_or(Ok(&roster), Err));
+    let mut own = Vec::new();
+    for member in &members {
+        let is_settled =
+            |_| !matches!(member.request(Kind::Post, ROSTER, &letter), Outcome::Unanswered(_));
+        match mailbox::find(&member.key) {
+            Some(inbox) => own.push(inbox),
+            None => _ = (0..DELIVERY_ATTEMPTS).any(is_settled),
+        }
+    }
+    // Under the lock, no rank finds the lobby gone before it has its letter.
+    let mut lobbies = lock(LOBBIES.get());
+    lobbies.remove(&digest(secret));
+    own.iter().for_each(|inbox| _ = inbox.answer(Kind::Post, ROSTER, &letter));
+}
