@@ -1,0 +1,77 @@
+//! Where chunks end, and that tiles keep within the arena.
+
+use super::*;
+use msccl_kernels::records::{Launch, TILES_IN_FLIGHT};
+use msccl_wiring::{ArenaLayout, Budget, Tile};
+
+fn executable(name: &str, form: Form, instances: Option<u16>, protocol: Protocol) -> Executable {
+    check(wire(&variant(name, form, instances), protocol, &two_hosts())).unwrap().encode(Rank(0))
+}
+
+#[test]
+fn instances_keep_the_borders_of_the_authors_chunks() {
+    let of = |form, instances| executable("allreduce_ring", form, instances, Protocol::Simple);
+    let (plain, staged, written) =
+        (of(Form::Staged, None), of(Form::Staged, Some(3)), of(Form::Written, Some(3)));
+    let mut moved = 0;
+    for count in (1..200).chain([4099, 1 << 20, 3 << 20]) {
+        let expected = plain.chunking(count, 4).chunk_bytes;
+        assert_eq!(staged.chunking(count, 4).chunk_bytes, expected, "{count}");
+        let split = written.chunking(count, 4);
+        assert_eq!(split.moves_borders, expected % 12 != 0, "{count}");
+        assert!(split.moves_borders || split.chunk_bytes * 3 == expected, "{count}");
+        moved += u32::from(split.moves_borders);
+    }
+    assert!((1..200).contains(&moved));
+}
+
+#[test]
+fn tiles_cover_each_chunk_once_and_their_slots_stay_in_their_half() {
+    let gpu = Budget {
+        resident: Budget::promised(132),
+        threads: u32::MAX,
+        warp_lanes: 32,
+        line_lanes: 8,
+    };
+    let mut random = fastrand::Rng::with_seed(1);
+    let ways =
+        Protocol::ALL.map(|it| (Some(gpu), it)).into_iter().chain([(None, Protocol::Simple)]);
+    for (budget, protocol) in ways {
+        let executable = executable("allreduce_hierarchical", Form::Staged, None, protocol);
+        let (footprint, layout) =
+            (executable.footprint, ArenaLayout::new(RANKS, budget.as_ref(), true));
+        let capacity = layout.capacity(budget);
+        for _ in 0..200 {
+            let most = 1 << random.u32(1..28);
+            let chunk_bytes = random.u64(1..most);
+            let grid = footprint.grid(chunk_bytes, &capacity).unwrap();
+            let tiling = executable.tiling(0, footprint.tiles(chunk_bytes, grid, &capacity));
+            let launch = Launch { chunk_bytes, segment_bytes: chunk_bytes, ..Launch::default() };
+            let (mut covered, mut slots) = (0, Vec::new());
+            for (index, slice) in
+                (0..tiling.tiles).flat_map(|it| (0..tiling.slices).map(move |slice| (it, slice)))
+            {
+                let tile = Tile::cut(&launch, &tiling, slice, index);
+                assert_eq!(tile.extent(0) > 0, index < Tile::count(&launch, &tiling, slice));
+                assert!(tile.extent(0) == 0 || tile.buffer_offset(0, 0) == covered);
+                covered += tile.extent(0);
+                slots.extend(
+                    (index < TILES_IN_FLIGHT)
+                        .then(|| tile.slot_offset(0)..tile.slot_offset(tiling.slots)),
+                );
+            }
+            assert_eq!(covered, chunk_bytes);
+            assert!(slots.windows(2).all(|it| it[0].end <= it[1].start));
+            for room in [layout.slots(protocol), layout.slots(Protocol::Simple)] {
+                assert!(
+                    room.start + slots[slots.len() - 1].end <= room.end
+                        && room.end <= layout.half_bytes
+                );
+            }
+            assert!(
+                layout.progress.start + Tile::word_offset(&tiling, tiling.slices, 0)
+                    <= layout.progress.end
+            );
+        }
+    }
+}

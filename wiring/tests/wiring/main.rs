@@ -1,0 +1,84 @@
+//! The check against a model of the hardware, and against mutants of the built-ins' wiring.
+
+mod chunks;
+mod model;
+mod mutation;
+
+use msccl_algorithms::{Builtin, LoadOptions, load};
+use msccl_compiler::{Form, Placement, Protocol, Rank, Variant, optimize};
+use msccl_wiring::{Connection, Executable, Path, Paths, Rule, Wired, check, wire};
+use std::sync::Arc;
+
+const RANKS: usize = 4;
+
+fn variant(name: &str, form: Form, instances: Option<u16>) -> Arc<Variant> {
+    let options =
+        LoadOptions { ranks: Some(RANKS), nodes: Some(2), instances, ..LoadOptions::default() };
+    let schedule = load(name, &options).unwrap().schedule;
+    Arc::new(optimize(&schedule.proofs()[0], form, &Placement::ALL).unwrap())
+}
+
+fn two_hosts() -> Paths {
+    Paths::new([0, 0, 1, 1], Path::IDEAL, Path::Network { zero_copy: true })
+}
+
+/// A built-in in every form, with and without flags in the data, on one host and on two.
+fn wirings(name: &str) -> Vec<(String, Wired)> {
+    let mut all = Vec::new();
+    for form in Form::ALL {
+        let variant = variant(name, form, None);
+        for (hosts, paths) in [(1, Paths::one_host(RANKS)), (2, two_hosts())] {
+            for protocol in [Protocol::Ll, Protocol::Simple] {
+                if form != Form::Direct || (hosts, protocol) == (1, Protocol::Simple) {
+                    all.push((
+                        format!("{name}, {form}, {protocol}, {hosts} hosts"),
+                        wire(&variant, protocol, &paths),
+                    ));
+                }
+            }
+        }
+    }
+    all
+}
+
+#[test]
+fn every_builtin_passes_the_check_and_is_safe_in_the_model() {
+    for (name, wired) in Builtin::all().iter().flat_map(|builtin| wirings(builtin.name)) {
+        assert_eq!(model::hazard(&wired), None, "{name}");
+        assert_eq!(check(wired).err(), None, "{name}");
+    }
+}
+
+#[test]
+fn each_connection_has_the_best_protocol_that_its_path_allows() {
+    let mut paths = Paths::new([0, 0, 0, 1], Path::IDEAL, Path::Network { zero_copy: false });
+    paths.set(Rank(2), Rank(0), Path::Peer { whole_lines: false, coherent: true });
+    let variant = variant("allreduce_allpairs", Form::Staged, None);
+    for (wanted, expected) in [
+        (Protocol::Ll, [Protocol::Ll, Protocol::Ll, Protocol::Simple]),
+        (Protocol::Ll128, [Protocol::Ll128, Protocol::Simple, Protocol::Simple]),
+    ] {
+        let executable = check(wire(&variant, wanted, &paths)).unwrap().encode(Rank(0));
+        let expected = (1..).map(Rank).zip(expected.map(Connection::Messages));
+        assert_eq!(executable.connections, expected.collect::<Vec<_>>());
+    }
+}
+
+#[test]
+fn a_peer_out_of_reach_cannot_be_touched() {
+    let variant = variant("allreduce_allpairs", Form::Direct, None);
+    for (protocol, paths) in
+        [(Protocol::Simple, two_hosts()), (Protocol::Ll, Paths::one_host(RANKS))]
+    {
+        assert_eq!(check(wire(&variant, protocol, &paths)).unwrap_err().rule, Rule::Path);
+    }
+}
+
+#[test]
+fn an_executable_can_be_stored() {
+    let wired = wire(&variant("allreduce_ring", Form::Staged, None), Protocol::Ll, &two_hosts());
+    let executable = check(wired).unwrap().encode(Rank(1));
+    assert!(!executable.routes.is_empty());
+    let stored = serde_json::to_vec(&executable).unwrap();
+    assert_eq!(serde_json::from_slice::<Executable>(&stored).unwrap(), executable);
+}
