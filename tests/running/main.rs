@@ -57,6 +57,49 @@ fn run_checks_every_element_in_every_protocol() {
 }
 
 #[test]
+fn a_stored_plan_of_any_form_runs() {
+    let folder = Folder::new();
+    for form in ["written", "staged", "direct"] {
+        let line = format!("compile allreduce_allpairs -D ranks=3 --form {form} -o {form}.json");
+        assert!(folder.msccl(&line, &[]).status.success(), "{line}");
+        for options in ["", " --no-optimize", " --in-place"] {
+            let report = folder.json(&format!("run {form}.json --bytes 400004{options}"));
+            assert_eq!(
+                (&report["checked"], &report["wrong"]),
+                (&300_003.into(), &0.into()),
+                "{report}"
+            );
+        }
+    }
+}
+
+#[test]
+fn instances_change_no_bits() {
+    let (folder, mut random) = (Folder::new(), fastrand::Rng::with_seed(1));
+    let stored = folder.msccl("compile allreduce_ring -D ranks=4 --instances 3 -o three.json", &[]);
+    assert!(stored.status.success());
+    // The written form can split the second count's chunks in three, and not the first's.
+    for count in [1 << 14, 3 << 14] {
+        let data: Vec<_> = (0..4 * count).flat_map(|_| random.f32().to_le_bytes()).collect();
+        folder.save_array("<f4", "False", &format!("(4, {count})"), &data);
+        let bits = |schedule: &str| {
+            folder.json(&format!("run {schedule} --input in.npy --output out.npy"));
+            folder.load_array::<f32>().1
+        };
+        let expected = bits("allreduce_ring -D ranks=4");
+        assert!(bits("allreduce_tree -D ranks=4") != expected, "the data hides the order of a sum");
+        for form in ["written", "staged", "direct"] {
+            for schedule in ["allreduce_ring -D ranks=4 --instances 3", "three.json"] {
+                assert!(
+                    bits(&format!("{schedule} --form {form}")) == expected,
+                    "{schedule} {form} {count}"
+                );
+            }
+        }
+    }
+}
+
+#[test]
 fn arrays_give_the_same_result_however_they_are_stored() {
     let by_row = [1i32, 2, 3, 4, 10, 20, 30, 40];
     let by_column = [1i32, 10, 2, 20, 3, 30, 4, 40];

@@ -69,7 +69,7 @@ impl<'a> Reader<'a> {
                 ranks: plan.ranks,
                 segment_chunks: program.segment_chunks,
             },
-            authored_chunks: None,
+            authored_chunks: program.authored_chunks.map(u32::from),
             stages,
             protocol: plan.protocol.parse().map_err(|cause| self.header_fault(cause))?,
             sizes: SizeRange { min: plan.min_bytes, max: plan.max_bytes },

@@ -3,6 +3,7 @@
 
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
+use std::num::NonZeroU32;
 
 pub(super) const FORMAT: &str = "msccl-plan";
 pub(super) const VERSION: u64 = 1;
@@ -38,6 +39,8 @@ pub(super) struct Plan<B> {
 pub(super) struct Program<B> {
     pub placements: Vec<Placement>,
     pub segment_chunks: u32,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub authored_chunks: Option<NonZeroU32>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub custom: Option<Custom>,
     pub ranks: Vec<Rank<B>>,

@@ -41,6 +41,7 @@ fn program((program, placements): (&Program, Vec<Placement>)) -> stored::Program
     stored::Program {
         placements: placements.collect(),
         segment_chunks: program.shape().segment_chunks,
+        authored_chunks: program.header.authored_chunks.and_then(|it| it.try_into().ok()),
         custom: match &program.shape().collective {
             Collective::Custom(it) => Some(custom(it)),
             _ => None,

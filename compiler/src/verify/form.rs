@@ -28,6 +28,8 @@ type Checked = Result<(), Box<Diagnostic>>;
 fn check_header(program: &Program) -> Checked {
     let shape = program.shape();
     at_most(program, shape.ranks as u64, limits::RANKS as u64, || "ranks".into())?;
+    let authored = program.header.authored_chunks.unwrap_or(0);
+    at_most(program, authored.into(), limits::CHUNKS.into(), || "authored chunks".into())?;
     let ranks = counted(shape.ranks, "rank");
     let fault = if shape.ranks == 0 {
         Some("the schedule has no ranks".into())
