@@ -20,7 +20,7 @@ fn work(
     rank: Option<Rank>,
 ) -> Result<(), Box<dyn Error>> {
     let start = Instant::now();
-    let fabric = Fabric { nodes: ranks / GPUS, networked: ranks > GPUS, ..Fabric::new(ranks) };
+    let fabric = Fabric { nodes: ranks / GPUS, ..Fabric::new(ranks) };
     let selector = Selector::new(&Settings::from_env()?, fabric)?;
     let menu = selector.menu(kind, Rank(0), Placement::OutOfPlace)?;
     let chosen = &menu.candidates()[menu.choose(bytes, Reach::Expected)?];

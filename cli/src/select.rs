@@ -63,7 +63,7 @@ impl FabricArgs {
             _ => Fabric::new,
         }(ranks / self.nodes.max(1));
         let (direct, ll128) = (!self.no_direct, host.ll128 && !self.no_ll128);
-        Fabric { ranks, nodes: self.nodes, networked: self.nodes > 1, direct, ll128, ..host }
+        Fabric { ranks, nodes: self.nodes, direct, ll128, ..host }
     }
 }
 

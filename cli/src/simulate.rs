@@ -129,10 +129,11 @@ impl Subject {
     pub fn predict(&self, bytes: u64, timeline: bool) -> Outcome<Prediction<'_>> {
         let candidate = &self.menu.candidates()[self.menu.choose(bytes, Reach::Expected)?];
         let variant = candidate.variant()?;
-        let options = SimulateOptions { bytes, protocol: candidate.protocol, timeline };
+        let options = SimulateOptions { bytes, timeline, tiles: None };
         let simulation = progress::during(&self.file, |bar| {
             bar.set_message(format!("simulating {} bytes", size::format(bytes)));
-            msccl_cost::simulate(&variant, &self.topology, options)
+            let wired = msccl_cost::wire_on(&variant, candidate.protocol, &self.topology);
+            msccl_cost::simulate(&wired, &self.topology, options)
         });
         let shape = variant.program().shape();
         let bounds = msccl_cost::lower_bounds(shape, self.placement, &self.topology, bytes);

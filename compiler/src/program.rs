@@ -202,6 +202,15 @@ impl Program {
         &self.ranks[at.rank.index()].blocks[at.block.index()].steps[at.step as usize]
     }
 
+    /// Whether any rank reads or writes another's buffers, as in a plan of the direct form.
+    pub fn touches_peers(&self) -> bool {
+        self.steps().any(|(at, step)| {
+            let mut operands =
+                step.transfers.iter().flat_map(|it| it.sources.iter().chain(&it.destinations));
+            operands.any(|it| matches!(it, Operand::Chunks(slot) if slot.rank != at.rank))
+        })
+    }
+
     /// Every step, by rank, then block, then position.
     pub fn steps(&self) -> impl Iterator<Item = (StepRef, &Step)> {
         self.ranks.iter().enumerate().flat_map(|(rank, program)| {

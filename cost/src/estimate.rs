@@ -9,8 +9,8 @@
 use crate::pace::Pace;
 use crate::workload::{Chunks, Load, Outline, Task, Workload, starts};
 use crate::{Parameters, Topology};
-use msccl_compiler::{Protocol, Variant};
 use msccl_topology::{LinkId, us_per_byte};
+use msccl_wiring::Wired;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeSet;
 
@@ -46,7 +46,7 @@ struct Level {
 
 impl Level {
     fn shared_us(&self, pace: &Pace) -> f64 {
-        pace.memory_us(self.gpu).max(self.link_us + self.link_us_per_byte * pace.wire_bytes)
+        pace.memory_us(self.gpu).max(self.link_us + self.link_us_per_byte * pace.plain_bytes)
     }
 
     fn time_us(&self, pace: &Pace) -> f64 {
@@ -59,9 +59,9 @@ impl Level {
 
 impl Estimate {
     /// `topology` must hold the program's ranks.
-    pub fn new(variant: &Variant, topology: &Topology) -> Self {
-        let work = Workload::new(variant, topology);
-        let (level_of, latency_us) = find_levels(variant, &work);
+    pub fn new(wired: &Wired, topology: &Topology) -> Self {
+        let work = Workload::new(wired, topology);
+        let (level_of, latency_us) = find_levels(wired, &work);
         let mut order: Vec<u32> = (0..work.tasks.len() as u32).collect();
         let mut meter = Meter::new(&work, topology);
         let whole = meter.measure(&order);
@@ -96,13 +96,18 @@ impl Estimate {
     }
 
     /// For a call whose larger buffer has `bytes`.
-    pub fn time_us(&self, bytes: u64, protocol: Protocol) -> f64 {
-        self.time_with(&self.parameters, bytes, protocol)
+    pub fn time_us(&self, bytes: u64) -> f64 {
+        self.time_with(&self.parameters, bytes)
+    }
+
+    /// Whether the arena has room for a tile of all its messages.
+    pub fn fits(&self) -> bool {
+        self.outline.fits(&self.parameters)
     }
 
     /// With other parameters than the topology's, for fitting them.
-    pub fn time_with(&self, parameters: &Parameters, bytes: u64, protocol: Protocol) -> f64 {
-        let pace = Pace::new(&self.outline, parameters, bytes, protocol);
+    pub fn time_with(&self, parameters: &Parameters, bytes: u64) -> f64 {
+        let pace = Pace::new(&self.outline, parameters, bytes, None);
         self.parts(&pace).time_us(&self.outline, parameters, &pace)
     }
 
@@ -141,20 +146,14 @@ impl Parts {
     pub fn time_us(&self, outline: &Outline, parameters: &Parameters, pace: &Pace) -> f64 {
         let tile_us = self.block_us.max(self.shared_us);
         let alone = pace.start_us + self.first_tile_us + (pace.tiles - 1.0) * tile_us;
-        // The direct form starts only when all ranks have ended the call before.
-        if outline.greeting_us.is_some() {
-            return alone;
-        }
-        let busiest = alone.min(pace.start_us + pace.tiles * tile_us);
-        // No rank ends a call that another has not begun, so two at most are under way.
-        (busiest + (alone - busiest) * parameters.overlap_weight).max(alone / 2.0)
+        outline.in_a_row_us(parameters, alone, pace.start_us + pace.tiles * tile_us)
     }
 }
 
 /// Each step's level, and the most latency on any chain.
-fn find_levels(variant: &Variant, work: &Workload) -> (Vec<u32>, f64) {
+fn find_levels(wired: &Wired, work: &Workload) -> (Vec<u32>, f64) {
     let (mut levels, mut latencies) = (vec![0; work.tasks.len()], vec![0f64; work.tasks.len()]);
-    for &at in variant.proofs()[0].order() {
+    for &at in wired.variant.proofs()[0].order() {
         let index = work.index(at);
         let task = &work.tasks[index];
         latencies[index] += f64::from(task.pull_us);
@@ -176,6 +175,7 @@ fn tally(levels: &[Level]) -> Vec<(Level, f64)> {
 struct Meter<'a> {
     work: &'a Workload,
     topology: &'a Topology,
+    widening: f64,
     gpus: Vec<Chunks>,
     /// Chunks and messages.
     links: Vec<(f64, f64)>,
@@ -184,7 +184,15 @@ struct Meter<'a> {
 impl<'a> Meter<'a> {
     fn new(work: &'a Workload, topology: &'a Topology) -> Self {
         let gpus = vec![Chunks::default(); topology.gpus().len()];
-        Meter { work, topology, gpus, links: vec![(0.0, 0.0); topology.graph().edge_count()] }
+        let Outline { footprint, machine, .. } = work.outline;
+        let widening = footprint.widening(&machine.capacity(&topology.parameters));
+        Meter {
+            work,
+            topology,
+            widening,
+            gpus,
+            links: vec![(0.0, 0.0); topology.graph().edge_count()],
+        }
     }
 
     fn measure(&mut self, tasks: &[u32]) -> Level {
@@ -209,7 +217,8 @@ impl<'a> Meter<'a> {
                 for &link in self.work.route(flow) {
                     let (chunks, messages) = &mut self.links[link as usize];
                     used.extend((*messages == 0.0).then_some(link as usize));
-                    *chunks += f64::from(flow.chunks);
+                    *chunks +=
+                        f64::from(flow.chunks) * if flow.flagged { self.widening } else { 1.0 };
                     *messages += 1.0;
                 }
             }

@@ -10,7 +10,7 @@ use crate::Estimate;
 use crate::estimate::Parts;
 use crate::pace::Pace;
 use crate::workload::{Chunks, Outline};
-use msccl_compiler::Protocol;
+use msccl_wiring::Footprint;
 use serde::{Deserialize, Serialize};
 
 /// If a rank's traffic grows by more than this at a doubling, it grows faster than the ranks do.
@@ -37,13 +37,22 @@ impl Extrapolation {
         let [.., before, last] = outlines.map(|it| it.traffic.plain + it.traffic.messages);
         let growth = Growth { scale, superlinear: last > before * LINEAR_GROWTH };
         let grown = |count: fn(&Outline) -> f64| growth.carry_on(outlines.each_ref().map(count));
+        let reserved = |count: fn(&Footprint) -> u32| {
+            growth.carry_on(outlines.map(|it| count(&it.footprint).into())).ceil() as u32
+        };
         let outline = Outline {
+            footprint: Footprint {
+                blocks: reserved(|it| it.blocks),
+                slots: reserved(|it| it.slots),
+                steps: reserved(|it| it.steps),
+                width: reserved(|it| it.width),
+                operands: reserved(|it| it.operands),
+                block_entries: reserved(|it| it.block_entries),
+                ..outlines[2].footprint
+            },
             loop_chunks: grown(|it| it.loop_chunks),
             steps: grown(|it| it.steps),
             fences: grown(|it| it.fences),
-            moves: grown(|it| it.moves),
-            blocks: grown(|it| it.blocks),
-            slots: grown(|it| it.slots),
             buffers: grown(|it| it.buffers),
             ends: grown(|it| it.ends),
             traffic: Chunks {
@@ -55,10 +64,15 @@ impl Extrapolation {
         Extrapolation { small, growth, outline }
     }
 
+    /// As [`Estimate::fits`].
+    pub fn fits(&self) -> bool {
+        self.outline.fits(&self.small[2].parameters)
+    }
+
     /// As [`Estimate::time_us`].
-    pub fn time_us(&self, bytes: u64, protocol: Protocol) -> f64 {
+    pub fn time_us(&self, bytes: u64) -> f64 {
         let parameters = &self.small[2].parameters;
-        let pace = Pace::new(&self.outline, parameters, bytes, protocol);
+        let pace = Pace::new(&self.outline, parameters, bytes, None);
         let parts = self.small.each_ref().map(|it| it.parts(&pace));
         let grown = |part: fn(&Parts) -> f64| self.growth.carry_on(parts.each_ref().map(part));
         let parts = Parts {

@@ -1,4 +1,4 @@
-//! The cost model: how long a proved program takes on a described machine.
+//! The cost model: how long a wired program takes on a described machine.
 //!
 //! A [`Topology`] has the links, and [`Parameters`] has what the executor's own work costs. Both
 //! views of a program start from one `Workload` (its steps, their order and the links that they
@@ -13,6 +13,7 @@
 mod bounds;
 mod estimate;
 mod extrapolation;
+mod machine;
 mod pace;
 mod paths;
 mod simulation;
@@ -22,6 +23,7 @@ mod workload;
 pub use bounds::{Bounds, lower_bounds};
 pub use estimate::Estimate;
 pub use extrapolation::Extrapolation;
+pub use machine::{paths_on, wire_on};
 pub use msccl_topology::{Host, PRESETS, Parameters, Topology};
 pub use paths::check_paths;
 pub use simulation::{CriticalStep, LinkUse, Message, Simulation, StepTime, Timeline};

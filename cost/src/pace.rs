@@ -1,19 +1,20 @@
-//! What a program's parts cost at one size and protocol. The simulator and the estimate both take
+//! What a program's parts cost at one size. The simulator and the estimate both take
 //! every time from here, except those of the links.
 
 use crate::Parameters;
 use crate::workload::{Chunks, Load, Outline};
 use msccl_compiler::Protocol;
 use msccl_topology::us_per_byte;
+use msccl_wiring::{Capacity, Footprint};
 
-/// The least of a chunk that a tile takes, however little staging memory there is.
-const LEAST_TILE_BYTES: f64 = 128.0;
+/// Chunks up to this size are cut as the executor cuts them. Larger ones get more of the same tiles.
+const LARGEST_CUT_BYTES: f64 = (1u64 << 40) as f64;
 
 pub(crate) struct Pace {
     pub tiles: f64,
     /// One chunk's share of a tile, plain and in a message.
     pub plain_bytes: f64,
-    pub wire_bytes: f64,
+    wire_bytes: f64,
     /// When the first step can start.
     pub start_us: f64,
     pub flag_us: f64,
@@ -32,33 +33,29 @@ pub(crate) struct Pace {
 }
 
 impl Pace {
-    pub fn new(outline: &Outline, device: &Parameters, bytes: u64, protocol: Protocol) -> Self {
-        let index = protocol as usize;
-        let widening = match protocol {
-            Protocol::Ll => 2.0,
-            Protocol::Ll128 => 16.0 / 15.0,
-            Protocol::Simple => 1.0,
-        };
+    /// `tiles` takes the place of the number that the executor would cut.
+    pub fn new(outline: &Outline, device: &Parameters, bytes: u64, tiles: Option<u64>) -> Self {
+        let (footprint, capacity) = (outline.footprint, outline.machine.capacity(device));
+        let (protocol, index) = (footprint.protocol, footprint.protocol as usize);
+        let widening = footprint.widening(&capacity);
         let chunk_bytes = bytes as f64 / outline.loop_chunks;
-        let sharers = outline.ranks_per_gpu * outline.blocks;
-        let room = device.staging_bytes[index] / (outline.slots * widening);
-        let preferred = device.tile_bytes / sharers;
-        let tiles = if !outline.pipelines || chunk_bytes <= room.min(preferred) {
-            1.0
-        } else {
-            // Two tiles are in flight, so each has half of the room.
-            (chunk_bytes / preferred.min(room / 2.0).max(LEAST_TILE_BYTES)).ceil()
-        };
+        let ranks_per_gpu = outline.machine.ranks_per_gpu as f64;
+        let sharers = ranks_per_gpu * f64::from(footprint.blocks);
+        let stated_tile = device.tile_bytes.map(|it| it / sharers);
+        let tiles = tiles.map_or_else(
+            || count_tiles(&footprint, capacity, chunk_bytes, stated_tile),
+            |it| it.max(1) as f64,
+        );
         let plain_bytes = chunk_bytes / tiles;
         let wire_bytes = plain_bytes * widening;
 
         let (memory_us_per_byte, miss_rate) = memory(outline, device, chunk_bytes, tiles, widening);
         let miss_us = if protocol == Protocol::Simple { 0.0 } else { miss_rate * device.miss_us };
-        let crowd = sharers * outline.moves * plain_bytes;
+        let crowd = sharers * f64::from(footprint.width) * plain_bytes;
         let crowding = crowd / (crowd + device.crowd_bytes[index]);
         let fence_us = device.fence_us + crowding * device.crowded_fence_us;
         let greeting_us = outline.greeting_us.map_or(0.0, |route| route + device.greeting_us);
-        let neighbours_us = (outline.ranks_per_gpu - 1.0) * device.neighbour_us;
+        let neighbours_us = (ranks_per_gpu - 1.0) * device.neighbour_us;
         let block_us_per_byte = us_per_byte(device.threads_gb_per_s[index]) * sharers;
         let mut pace = Pace {
             tiles,
@@ -66,7 +63,7 @@ impl Pace {
             wire_bytes,
             start_us: device.launch_us + neighbours_us + greeting_us,
             flag_us: device.flag_us[index] + miss_us,
-            fence_us: if protocol == Protocol::Simple { fence_us } else { 0.0 },
+            fence_us,
             step_us: device.step_us[index] + crowding * device.crowded_step_us[index],
             operand_us: device.operand_us[index],
             move_us: device.move_us[index],
@@ -126,9 +123,29 @@ impl Pace {
         longer + self.contention_weight * shorter * shorter / longer.max(f64::MIN_POSITIVE)
     }
 
+    /// One chunk's share of a tile on a link.
+    pub fn link_bytes(&self, flagged: bool) -> f64 {
+        if flagged { self.wire_bytes } else { self.plain_bytes }
+    }
+
     pub fn bytes(&self, it: Chunks) -> f64 {
         f64::from(it.plain) * self.plain_bytes + f64::from(it.messages) * self.wire_bytes
     }
+}
+
+/// `stated_tile` is the most of a chunk that all slices take at once, if the parameters say.
+fn count_tiles(
+    footprint: &Footprint,
+    mut capacity: Capacity,
+    chunk_bytes: f64,
+    stated_tile: Option<f64>,
+) -> f64 {
+    let cut_bytes = chunk_bytes.min(LARGEST_CUT_BYTES).ceil() as u64;
+    // A program that does not fit is timed all the same, in one slice.
+    let grid = footprint.grid(cut_bytes, &capacity).ok().filter(|_| stated_tile.is_none());
+    capacity.tile_bytes = stated_tile.map(|it| it as u64).or(capacity.tile_bytes);
+    let tiles = footprint.tiles(cut_bytes, grid.unwrap_or((1, 1)), &capacity).count;
+    (tiles as f64 * (chunk_bytes / LARGEST_CUT_BYTES).max(1.0)).ceil()
 }
 
 /// The cache's rate, unless the memory behind it is slower for the bytes that miss. A place that a

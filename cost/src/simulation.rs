@@ -1,10 +1,13 @@
 //! What a simulation found. Times are microseconds from the start of the call.
 
-use msccl_compiler::{Rank, StepRef};
+use msccl_compiler::{Protocol, Rank, StepRef};
 
 #[derive(Clone, Debug)]
 pub struct Simulation {
     pub time_us: f64,
+    /// For one call among many, which is what selection and benchmarks go by. It is less where a
+    /// rank's part ends early, and the rank starts the next call.
+    pub in_a_row_us: f64,
     /// The launch, and the swap of pointers if there is one.
     pub start_us: f64,
     pub tiles: u64,
@@ -63,6 +66,8 @@ pub struct Message {
     pub from: StepRef,
     pub to: StepRef,
     pub tile: u32,
+    /// `None` for a bare wait.
+    pub protocol: Option<Protocol>,
     /// Without flags, and zero for a bare wait.
     pub bytes: f64,
     /// When the sending step ended.

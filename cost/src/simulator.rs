@@ -1,79 +1,83 @@
-//! Plays a program out on a topology, event by event.
+//! Plays a wired program out on a topology, event by event.
 //!
 //! A step starts when its block's previous step has ended and all that it waits for has arrived.
 //! After a fixed setup its bytes flow: through its own threads, its GPU's memory and every link on
-//! the way to each peer. Memories and links serve their users in the order of arrival, and a flow
-//! moves on to the next link as soon as its head has passed. The step ends when all have drained and
-//! its fence is done. Its messages arrive one latency later.
+//! the way to each peer. Each memory and link serves its users in the order in which they start,
+//! whatever the others on their way are doing: the slices of many flows share a link, so a flow that
+//! is slow elsewhere leaves it to the rest. The step ends when all have served it and its fence is
+//! done. Its messages arrive one latency later.
 //!
-//! A block runs all its steps on one tile before the next, and may send a tile only when the
-//! receiver has finished the tile before last. The column slices of a tile count as one wide block.
+//! A block runs all its steps on one tile before the next, and starts a tile only when it has the
+//! credits for it. The slices of a tile count as one wide block.
 //! The cost is about n log n in steps and flows, times the tiles that fit the event budget.
 
 use crate::Topology;
 use crate::pace::Pace;
 use crate::simulation::{CriticalStep, LinkUse, Message, Simulation, StepTime, Timeline};
 use crate::workload::{Edge, Workload, starts};
-use msccl_compiler::{Protocol, Variant};
 use msccl_topology::{LinkId, us_per_byte};
+use msccl_wiring::Wired;
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BinaryHeap};
 
 /// Steps and flows that further tiles may add up to, and the most tiles in any case.
 const EVENT_BUDGET: usize = 1 << 20;
 const TILE_LIMIT: usize = 64;
-const TILES_IN_FLIGHT: usize = 2;
+const TILES_IN_FLIGHT: usize = msccl_kernels::records::TILES_IN_FLIGHT as usize;
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct SimulateOptions {
     /// Of the larger buffer.
     pub bytes: u64,
-    pub protocol: Protocol,
+    /// Takes the place of the number of tiles that the executor would cut.
+    pub tiles: Option<u64>,
     /// Keeps the times of every step and message.
     pub timeline: bool,
 }
 
 /// `topology` must hold the program's ranks.
-pub fn simulate(variant: &Variant, topology: &Topology, options: SimulateOptions) -> Simulation {
-    let work = Workload::new(variant, topology);
-    let pace = Pace::new(&work.outline, &topology.parameters, options.bytes, options.protocol);
+pub fn simulate(wired: &Wired, topology: &Topology, options: SimulateOptions) -> Simulation {
+    let work = Workload::new(wired, topology);
+    let pace = Pace::new(&work.outline, &topology.parameters, options.bytes, options.tiles);
     let affordable = EVENT_BUDGET / (1 + work.tasks.len() + work.flows.len());
     let tiles = affordable.clamp(TILES_IN_FLIGHT, TILE_LIMIT).min(pace.tiles as usize);
-    let mut simulator = Simulator::new(&work, topology, &pace, tiles);
-    simulator.run();
+    let credits = if tiles > TILES_IN_FLIGHT { work.credits(wired, topology) } else { Vec::new() };
+    let mut simulator = Simulator::new(&work, topology, &pace, tiles, credits);
+    simulator.play();
 
     let last = simulator.end_of_tile(tiles - 1);
     // Credits let tiles through in pairs, so the pace is that of the last two.
     let window = TILES_IN_FLIGHT.min(tiles - 1);
     let period = (last - simulator.end_of_tile(tiles - 1 - window)) / window.max(1) as f64;
+    let rest_us = (pace.tiles - tiles as f64) * period;
+    let links = simulator.link_uses(pace.tiles / tiles as f64);
+    let busiest_us =
+        links.first().map_or(0.0, |it| it.busy_us).max(simulator.longest_block_us() + rest_us);
     Simulation {
-        time_us: last + (pace.tiles - tiles as f64) * period,
+        time_us: last + rest_us,
+        in_a_row_us: work.outline.in_a_row_us(
+            &topology.parameters,
+            last + rest_us,
+            pace.start_us + busiest_us,
+        ),
         start_us: pace.start_us,
         tiles: pace.tiles as u64,
         simulated_tiles: tiles as u32,
         critical_path: simulator.critical_path(),
-        links: simulator.link_uses(pace.tiles / tiles as f64),
+        links,
         timeline: options.timeline.then(|| simulator.timeline()),
     }
 }
 
 /// One step on one tile.
 #[derive(Clone, Copy)]
-struct Run {
-    /// Before it starts, what it still waits for; afterwards, its flows that have not drained.
+struct Turn {
+    /// What it still waits for.
     pending: u32,
-    /// The run that it waited for longest.
+    /// The turn that it waited for longest.
     cause: Option<u32>,
     started_us: f64,
     ended_us: f64,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Event {
-    /// A run's setup is over.
-    Flows { run: u32 },
-    /// The head of a flow that had to queue comes to link `hop` of its route.
-    Head { tile: u16, hop: u32, flow: u32 },
 }
 
 /// A link or a memory.
@@ -85,13 +89,12 @@ struct Server {
 }
 
 impl Server {
-    /// Gives the start of the service.
+    /// Gives the end of the service.
     fn serve(&mut self, now_us: f64, duration_us: f64, bytes: f64) -> f64 {
-        let start_us = now_us.max(self.free_us);
-        self.free_us = start_us + duration_us;
+        self.free_us = now_us.max(self.free_us) + duration_us;
         self.busy_us += duration_us;
         self.bytes += bytes;
-        start_us
+        self.free_us
     }
 }
 
@@ -100,33 +103,38 @@ struct Simulator<'a> {
     topology: &'a Topology,
     pace: &'a Pace,
     /// By tile, then task.
-    runs: Vec<Run>,
-    /// From the last step of a receiving block to the sending step two tiles on, and their starts.
+    turns: Vec<Turn>,
+    /// In order of the step that gives them, and where each step's start.
     credits: (Vec<Edge>, Vec<u32>),
     links: Vec<Server>,
     memories: Vec<Server>,
-    /// Times are not negative, so their bits sort as they do.
-    events: BinaryHeap<Reverse<(u64, Event)>>,
+    /// When the setup of each started step is over. Times are not negative, so their bits sort as they do.
+    events: BinaryHeap<Reverse<(u64, u32)>>,
 }
 
 impl<'a> Simulator<'a> {
-    fn new(work: &'a Workload, topology: &'a Topology, pace: &'a Pace, tiles: usize) -> Self {
-        let credits = if tiles > TILES_IN_FLIGHT { credits(work) } else { Vec::new() };
-        let idle = Run { pending: 0, cause: None, started_us: pace.start_us, ended_us: 0.0 };
-        let mut runs = vec![idle; tiles * work.tasks.len()];
-        for (tile, runs) in runs.chunks_mut(work.tasks.len().max(1)).enumerate() {
-            for (run, task) in runs.iter_mut().zip(&work.tasks) {
-                run.pending = u32::from(tile > 0 || task.at.step > 0);
+    fn new(
+        work: &'a Workload,
+        topology: &'a Topology,
+        pace: &'a Pace,
+        tiles: usize,
+        credits: Vec<Edge>,
+    ) -> Self {
+        let idle = Turn { pending: 0, cause: None, started_us: pace.start_us, ended_us: 0.0 };
+        let mut turns = vec![idle; tiles * work.tasks.len()];
+        for (tile, turns) in turns.chunks_mut(work.tasks.len().max(1)).enumerate() {
+            for (turn, task) in turns.iter_mut().zip(&work.tasks) {
+                turn.pending = u32::from(tile > 0 || task.at.step > 0);
             }
             let credits = if tile >= TILES_IN_FLIGHT { &credits[..] } else { &[] };
-            work.edges.iter().chain(credits).for_each(|edge| runs[edge.to as usize].pending += 1);
+            work.edges.iter().chain(credits).for_each(|edge| turns[edge.to as usize].pending += 1);
         }
         let credit_starts = starts(credits.iter().map(|edge| edge.from), work.tasks.len());
         Simulator {
             work,
             topology,
             pace,
-            runs,
+            turns,
             credits: (credits, credit_starts),
             links: vec![Server::default(); topology.graph().edge_count()],
             memories: vec![Server::default(); topology.gpus().len()],
@@ -134,90 +142,72 @@ impl<'a> Simulator<'a> {
         }
     }
 
-    fn run(&mut self) {
-        for run in 0..self.work.tasks.len() {
-            if self.runs[run].pending == 0 {
-                self.start(run);
+    fn play(&mut self) {
+        for turn in 0..self.work.tasks.len() {
+            if self.turns[turn].pending == 0 {
+                self.start(turn);
             }
         }
-        while let Some(Reverse((time, event))) = self.events.pop() {
-            let now_us = f64::from_bits(time);
-            match event {
-                Event::Flows { run } => self.flow(run as usize, now_us),
-                Event::Head { tile, hop, flow } => self.advance(tile.into(), flow, hop, now_us),
-            }
+        while let Some(Reverse((time, turn))) = self.events.pop() {
+            self.flow(turn as usize, f64::from_bits(time));
+            self.end(turn as usize);
         }
     }
 
     /// The tile and the task.
-    fn split(&self, run: usize) -> (usize, usize) {
-        (run / self.work.tasks.len(), run % self.work.tasks.len())
+    fn split(&self, turn: usize) -> (usize, usize) {
+        (turn / self.work.tasks.len(), turn % self.work.tasks.len())
     }
 
-    fn schedule(&mut self, time_us: f64, event: Event) {
-        self.events.push(Reverse((time_us.to_bits(), event)));
-    }
-
-    fn start(&mut self, run: usize) {
-        let task = &self.work.tasks[self.split(run).1];
+    fn start(&mut self, turn: usize) {
+        let task = &self.work.tasks[self.split(turn).1];
         let setup_us = self.pace.setup_us(task.width, task.moves) + f64::from(task.pull_us);
-        self.schedule(self.runs[run].started_us + setup_us, Event::Flows { run: run as u32 });
+        self.events
+            .push(Reverse(((self.turns[turn].started_us + setup_us).to_bits(), turn as u32)));
     }
 
-    fn flow(&mut self, run: usize, now_us: f64) {
-        let (tile, index) = self.split(run);
-        let task = &self.work.tasks[index];
+    /// Books the memory and the links that a step loads, which says when it ends.
+    fn flow(&mut self, turn: usize, now_us: f64) {
+        let task = &self.work.tasks[self.split(turn).1];
         let mut ended_us = now_us + self.pace.threads_us(task.load);
         if task.width > 0 {
             let memory = &mut self.memories[self.topology.gpu_of(task.at.rank)];
             let traffic = task.load.all();
-            memory.serve(now_us, self.pace.memory_us(traffic), self.pace.bytes(traffic));
-            ended_us = ended_us.max(memory.free_us);
+            ended_us = ended_us.max(memory.serve(
+                now_us,
+                self.pace.memory_us(traffic),
+                self.pace.bytes(traffic),
+            ));
         }
-        self.runs[run].ended_us = ended_us;
-        self.runs[run].pending = task.flows.len() as u32 + 1;
-        task.flows.clone().for_each(|flow| self.advance(tile, flow, 0, now_us));
-        self.drained(run);
-    }
-
-    /// Takes a flow's head along its route, until it has to queue.
-    fn advance(&mut self, tile: usize, index: u32, first_hop: u32, now_us: f64) {
-        let flow = &self.work.flows[index as usize];
-        let run = tile * self.work.tasks.len() + flow.task as usize;
-        let (route, bytes) = (self.work.route(flow), f64::from(flow.chunks) * self.pace.wire_bytes);
-        for hop in first_hop as usize..route.len() {
-            let link = route[hop] as usize;
-            let wire = self.topology.graph()[LinkId::new(link)];
-            let duration_us = wire.message_us + bytes * us_per_byte(wire.gb_per_s);
-            let start_us = self.links[link].serve(now_us, duration_us, bytes);
-            self.runs[run].ended_us = self.runs[run].ended_us.max(start_us + duration_us);
-            if start_us > now_us && hop + 1 < route.len() {
-                let head = Event::Head { tile: tile as u16, hop: hop as u32 + 1, flow: index };
-                return self.schedule(start_us, head);
+        for flow in self.work.flows_of(task) {
+            let bytes = f64::from(flow.chunks) * self.pace.link_bytes(flow.flagged);
+            for &link in self.work.route(flow) {
+                let wire = self.topology.graph()[LinkId::new(link as usize)];
+                let duration_us = wire.message_us + bytes * us_per_byte(wire.gb_per_s);
+                ended_us =
+                    ended_us.max(self.links[link as usize].serve(now_us, duration_us, bytes));
             }
         }
-        self.drained(run);
+        self.turns[turn].ended_us = ended_us + f64::from(task.fences) * self.pace.fence_us;
     }
 
-    /// Once nothing of a run is under way, its end is known, and those that wait for it are told.
-    fn drained(&mut self, run: usize) {
-        self.runs[run].pending -= 1;
-        if self.runs[run].pending > 0 {
-            return;
-        }
-        let (work, (_, index)) = (self.work, self.split(run));
-        let (task, tile_start) = (&work.tasks[index], run - index);
-        self.runs[run].ended_us += f64::from(task.fences) * self.pace.fence_us;
-        let next =
-            if task.ends_block { run + work.tasks.len() - task.at.step as usize } else { run + 1 };
-        self.release(run, next, 0.0);
+    /// Tells those that wait for a step when it ends.
+    fn end(&mut self, turn: usize) {
+        let (work, (_, index)) = (self.work, self.split(turn));
+        let (task, tile_start) = (&work.tasks[index], turn - index);
+        let next = if task.ends_block {
+            turn + work.tasks.len() - task.at.step as usize
+        } else {
+            turn + 1
+        };
+        self.release(turn, next, 0.0);
         for edge in &work.edges[work.edges_from(index)] {
-            self.release(run, tile_start + edge.to as usize, self.delay_us(edge));
+            self.release(turn, tile_start + edge.to as usize, self.delay_us(edge));
         }
         let later_tile = tile_start + TILES_IN_FLIGHT * work.tasks.len();
         for credit in self.credits.1[index]..self.credits.1[index + 1] {
             let credit = self.credits.0[credit as usize];
-            self.release(run, later_tile + credit.to as usize, self.delay_us(&credit));
+            self.release(turn, later_tile + credit.to as usize, self.delay_us(&credit));
         }
     }
 
@@ -225,34 +215,45 @@ impl<'a> Simulator<'a> {
         self.pace.flag_us + f64::from(edge.latency_us)
     }
 
-    fn release(&mut self, cause: usize, run: usize, delay_us: f64) {
-        let arrival_us = self.runs[cause].ended_us + delay_us;
-        let Some(waiting) = self.runs.get_mut(run) else { return };
+    fn release(&mut self, cause: usize, turn: usize, delay_us: f64) {
+        let arrival_us = self.turns[cause].ended_us + delay_us;
+        let Some(waiting) = self.turns.get_mut(turn) else { return };
         if arrival_us >= waiting.started_us {
             (waiting.started_us, waiting.cause) = (arrival_us, Some(cause as u32));
         }
         waiting.pending -= 1;
         if waiting.pending == 0 {
-            self.start(run);
+            self.start(turn);
         }
     }
 
     fn end_of_tile(&self, tile: usize) -> f64 {
-        let runs = &self.runs[tile * self.work.tasks.len()..][..self.work.tasks.len()];
-        runs.iter().map(|run| run.ended_us).fold(self.pace.start_us, f64::max)
+        let turns = &self.turns[tile * self.work.tasks.len()..][..self.work.tasks.len()];
+        turns.iter().map(|turn| turn.ended_us).fold(self.pace.start_us, f64::max)
+    }
+
+    /// The most time from a block's first start to its last end.
+    fn longest_block_us(&self) -> f64 {
+        let last_tile = self.turns.len() - self.work.tasks.len();
+        let lasts = self.work.tasks.iter().enumerate().filter(|(_, task)| task.ends_block);
+        let spans = lasts.map(|(last, task)| {
+            self.turns[last_tile + last].ended_us
+                - self.turns[last - task.at.step as usize].started_us
+        });
+        spans.fold(0.0, f64::max)
     }
 
     fn critical_path(&self) -> Vec<CriticalStep> {
-        let ended_us = |run: usize| self.runs[run].ended_us;
-        let last = (0..self.runs.len()).max_by(|&a, &b| ended_us(a).total_cmp(&ended_us(b)));
-        let cause = |&run: &usize| self.runs[run].cause.map(|it| it as usize);
-        let describe = |run: usize| {
-            let ((tile, index), started_us) = (self.split(run), self.runs[run].started_us);
+        let ended_us = |turn: usize| self.turns[turn].ended_us;
+        let last = (0..self.turns.len()).max_by(|&a, &b| ended_us(a).total_cmp(&ended_us(b)));
+        let cause = |&turn: &usize| self.turns[turn].cause.map(|it| it as usize);
+        let describe = |turn: usize| {
+            let ((tile, index), started_us) = (self.split(turn), self.turns[turn].started_us);
             CriticalStep {
                 at: self.work.tasks[index].at,
                 tile: tile as u32,
-                latency_us: cause(&run).map_or(0.0, |cause| started_us - ended_us(cause)),
-                work_us: ended_us(run) - started_us,
+                latency_us: cause(&turn).map_or(0.0, |cause| started_us - ended_us(cause)),
+                work_us: ended_us(turn) - started_us,
             }
         };
         let mut path: Vec<_> = std::iter::successors(last, cause).map(describe).collect();
@@ -278,21 +279,22 @@ impl<'a> Simulator<'a> {
 
     fn timeline(&self) -> Timeline {
         let (work, mut timeline) = (self.work, Timeline::default());
-        for (run, &Run { started_us, ended_us, .. }) in self.runs.iter().enumerate() {
-            let (tile, index) = self.split(run);
+        for (turn, &Turn { started_us, ended_us, .. }) in self.turns.iter().enumerate() {
+            let (tile, index) = self.split(turn);
             let (at, tile) = (work.tasks[index].at, tile as u32);
             let previous = match (tile, at.step) {
                 (0, 0) => None,
-                (_, 0) => Some(run - work.tasks.len() - index + last_of_block(work, index)),
-                _ => Some(run - 1),
+                (_, 0) => Some(turn - work.tasks.len() - index + last_of_block(work, index)),
+                _ => Some(turn - 1),
             };
-            let began_us = previous.map_or(self.pace.start_us, |it| self.runs[it].ended_us);
+            let began_us = previous.map_or(self.pace.start_us, |it| self.turns[it].ended_us);
             timeline.steps.push(StepTime { at, tile, began_us, started_us, ended_us });
             timeline.messages.extend(work.edges[work.edges_from(index)].iter().map(|edge| {
                 Message {
                     from: at,
                     to: work.tasks[edge.to as usize].at,
                     tile,
+                    protocol: edge.protocol,
                     bytes: f64::from(edge.chunks) * self.pace.plain_bytes,
                     sent_us: ended_us,
                     arrived_us: ended_us + self.delay_us(edge),
@@ -315,15 +317,4 @@ impl<'a> Simulator<'a> {
 fn last_of_block(work: &Workload, task: usize) -> usize {
     let block = |index: usize| (work.tasks[index].at.rank, work.tasks[index].at.block);
     work.tasks.partition_point(|it| (it.at.rank, it.at.block) <= block(task)) - 1
-}
-
-fn credits(work: &Workload) -> Vec<Edge> {
-    let back = |edge: &Edge| Edge {
-        from: last_of_block(work, edge.to as usize) as u32,
-        to: edge.from,
-        ..*edge
-    };
-    let mut credits: Vec<_> = work.edges.iter().filter(|edge| edge.chunks > 0).map(back).collect();
-    credits.sort_unstable_by_key(|edge| (edge.from, edge.to));
-    credits
 }

@@ -1,8 +1,11 @@
-//! A program on a topology, without sizes: what each step moves, over which links, and who waits.
+//! A wired program on a topology, without sizes: what each step moves, over which links, and who waits.
 
-use crate::Topology;
-use msccl_compiler::{Channel, Form, Operand, Placement, Program, Rank, Shape, StepRef, Variant};
+use crate::machine::Machine;
+use crate::{Parameters, Topology};
+use msccl_compiler::{Form, Placement, Protocol, Rank, Shape, StepRef};
 use msccl_topology::Routes;
+use msccl_wiring::wired::{Operand, Place, Scope};
+use msccl_wiring::{Footprint, Wired};
 use serde::{Deserialize, Serialize};
 use std::ops::Range;
 
@@ -12,10 +15,10 @@ pub(crate) struct Task {
     pub at: StepRef,
     pub ends_block: bool,
     pub load: Load,
-    /// Operands of its widest transfer, and the chunks that all its transfers make.
+    /// Operands of its widest move, and its moves.
     pub width: u32,
     pub moves: u32,
-    /// Whether another rank waits for what it wrote.
+    /// Whether it releases what it wrote to another rank.
     pub fences: bool,
     /// The round trip to the farthest peer whose buffers it reads.
     pub pull_us: f32,
@@ -25,7 +28,7 @@ pub(crate) struct Task {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Chunks {
     pub plain: f32,
-    /// In messages, which a protocol may widen.
+    /// In messages of the kernel's own protocol, which may widen them.
     pub messages: f32,
 }
 
@@ -56,6 +59,8 @@ pub(crate) struct Flow {
     pub peer: Rank,
     pub pulled: bool,
     pub chunks: u32,
+    /// Whether they carry flags, and so are wider on the links.
+    pub flagged: bool,
     pub route: Range<u32>,
 }
 
@@ -64,26 +69,21 @@ pub(crate) struct Flow {
 pub(crate) struct Edge {
     pub from: u32,
     pub to: u32,
-    /// None for a bare wait.
+    /// None of either for a bare wait.
     pub chunks: u32,
+    pub protocol: Option<Protocol>,
     pub latency_us: f32,
 }
 
 /// What decides a program's tiles and rates.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Outline {
+    pub footprint: Footprint,
+    pub machine: Machine,
     pub loop_chunks: f64,
     /// The most steps, and the most fences, in a block.
     pub steps: f64,
     pub fences: f64,
-    /// The most chunks that a step makes.
-    pub moves: f64,
-    /// The most blocks, and the most chunks of scratch and messages, on a rank.
-    pub blocks: f64,
-    pub slots: f64,
-    pub ranks_per_gpu: f64,
-    /// Whether it is cut in tiles.
-    pub pipelines: bool,
     /// If it starts by swapping pointers, the latency of the longest route.
     pub greeting_us: Option<f64>,
     /// For the mean GPU: the chunks of its ranks' buffers, and all that they read and write.
@@ -91,6 +91,23 @@ pub(crate) struct Outline {
     pub traffic: Chunks,
     /// Its inputs and outputs. In place too, the one is fetched and the other is written back.
     pub ends: f64,
+}
+
+impl Outline {
+    /// The time of one call among many, from that of a lone call and of its busiest block or link.
+    pub fn in_a_row_us(&self, device: &Parameters, alone_us: f64, busiest_us: f64) -> f64 {
+        // The direct form starts only when all ranks have ended the call before.
+        if self.greeting_us.is_some() {
+            return alone_us;
+        }
+        let busiest_us = busiest_us.min(alone_us);
+        // No rank ends a call that another has not begun, so two at most are under way.
+        (busiest_us + (alone_us - busiest_us) * device.overlap_weight).max(alone_us / 2.0)
+    }
+
+    pub fn fits(&self, device: &Parameters) -> bool {
+        self.footprint.most_slices(&self.machine.capacity(device)).is_ok()
+    }
 }
 
 pub(crate) struct Workload {
@@ -107,10 +124,9 @@ pub(crate) struct Workload {
 }
 
 impl Workload {
-    pub fn new(variant: &Variant, topology: &Topology) -> Self {
-        let program = variant.program();
-        let numbering = Numbering::new(program);
-        let edges = edges(program, &numbering);
+    pub fn new(wired: &Wired, topology: &Topology) -> Self {
+        let numbering = Numbering::new(wired);
+        let edges = edges(wired, &numbering);
         let mut work = Workload {
             tasks: Vec::with_capacity(numbering.tasks),
             flows: Vec::new(),
@@ -121,20 +137,39 @@ impl Workload {
             outline: Outline::default(),
         };
         let mut routes = topology.routes_from(topology.gpus()[0]);
-        let receivers: Vec<Rank> = program.steps().map(|(at, _)| at.rank).collect();
-        for (at, _) in program.steps() {
+        let steps = || wired.variant.program().steps().map(|(at, _)| at);
+        let ranks: Vec<Rank> = steps().map(|at| at.rank).collect();
+        for at in steps() {
             if routes.source() != topology.part_of(at.rank) {
                 routes = topology.routes_from(topology.part_of(at.rank));
             }
-            work.add_task(program, at, &routes, topology, &receivers);
+            work.add_task(wired, at, &routes, topology, &ranks);
         }
-        work.drop_needless_fences();
-        work.outline = work.outline(variant, topology);
+        work.outline = work.outline(wired, topology);
         work
     }
 
     pub fn index(&self, at: StepRef) -> usize {
         self.numbering.of(at) as usize
+    }
+
+    /// From the step that gives each credit to the step that awaits it, in order of the first.
+    pub fn credits(&self, wired: &Wired, topology: &Topology) -> Vec<Edge> {
+        let mut credits = Vec::new();
+        for (rank, body) in wired.ranks.iter().enumerate() {
+            let routes = topology.routes_from(topology.part_of(rank));
+            for (block, &to) in body.blocks.iter().zip(&self.numbering.firsts[rank]) {
+                credits.extend(block.credit_waits.iter().map(|&word| {
+                    let word = body.words[word as usize];
+                    let first = StepRef { rank: word.rank, block: word.block, step: 0 };
+                    let from = self.numbering.of(first) + wired.block(first).steps.len() as u32 - 1;
+                    let latency_us = routes.latency_us(topology.part_of(word.rank)) as f32;
+                    Edge { from, to, chunks: 0, protocol: None, latency_us }
+                }));
+            }
+        }
+        credits.sort_unstable_by_key(|edge| (edge.from, edge.to));
+        credits
     }
 
     pub fn edges_from(&self, task: usize) -> Range<usize> {
@@ -151,7 +186,7 @@ impl Workload {
 
     fn add_task(
         &mut self,
-        program: &Program,
+        wired: &Wired,
         at: StepRef,
         routes: &Routes<'_>,
         topology: &Topology,
@@ -159,29 +194,39 @@ impl Workload {
     ) {
         let (index, first_flow) = (self.tasks.len(), self.flows.len() as u32);
         let (mut load, mut width, mut crossings) = (Load::default(), 0, Vec::new());
-        for transfer in &program.step(at).transfers {
-            width = width.max(transfer.sources.len() + transfer.destinations.len());
-            let sources = transfer.sources.iter().map(|it| (it, true));
-            for (operand, read) in sources.chain(transfer.destinations.iter().map(|it| (it, false)))
-            {
+        let (body, step) = (&wired.ranks[at.rank.index()], wired.step(at));
+        let out_of_place = wired.variant.serves(Placement::OutOfPlace);
+        for it in body.moves_of(step) {
+            width = width.max(it.sources + it.destinations);
+            // Copies that zero copy spares count for nothing. In a call too small for it they are short.
+            let is_spared = |operand: &Operand| operand.zero_copy && out_of_place;
+            let is_idle = body.operands_of(it).1.iter().all(is_spared);
+            for (number, operand) in (0..).zip(&body.operands[it.operand_range()]) {
+                let read = number < it.sources;
                 let side = if read { &mut load.read } else { &mut load.written };
-                let (peer, amount) = match *operand {
-                    Operand::Chunks(slot) => (slot.rank, &mut side.plain),
-                    // A message is read where its sender put it.
-                    Operand::Link { .. } if read => (at.rank, &mut side.messages),
-                    Operand::Link { peer, .. } => (peer, &mut side.messages),
+                // A message is read where its sender put it.
+                let (owner, protocol) = match operand.place {
+                    Place::Chunk(slot) => (slot.rank, None),
+                    Place::Message { index, .. } => {
+                        let message = &wired.messages[index as usize];
+                        (message.to.at.rank, Some(message.protocol))
+                    }
                 };
-                *amount += transfer.count as f32;
-                if peer != at.rank {
-                    crossings.push((peer.0.wrapping_sub(at.rank.0), read, peer, transfer.count));
+                let is_own_protocol = protocol == Some(wired.footprint.protocol);
+                if !is_idle && (read || !is_spared(operand)) {
+                    *if is_own_protocol { &mut side.messages } else { &mut side.plain } += 1.0;
+                }
+                if owner != at.rank {
+                    let flagged = protocol.is_some_and(|it| it != Protocol::Simple);
+                    crossings.push((owner.0.wrapping_sub(at.rank.0), read, owner, flagged));
                 }
             }
         }
-        // From the next rank on, as the executor stores, so that no peer gets everything at once.
+        // From the next rank on, as the executor stores.
         crossings.sort_unstable();
         let mut pull_us = 0f32;
         for same in crossings.chunk_by(|a, b| (a.0, a.1) == (b.0, b.1)) {
-            let (_, pulled, peer, _) = same[0];
+            let (_, pulled, peer, flagged) = same[0];
             let (first_hop, part) = (self.hops.len(), topology.part_of(peer));
             let route = routes.to(part).into_iter();
             if pulled {
@@ -190,57 +235,27 @@ impl Workload {
             } else {
                 self.hops.extend(route.map(|link| link.index() as u32));
             }
-            let (chunks, route) =
-                (same.iter().map(|it| it.3).sum(), first_hop as u32..self.hops.len() as u32);
-            self.flows.push(Flow { task: index as u32, peer, pulled, chunks, route });
+            let (chunks, route) = (same.len() as u32, first_hop as u32..self.hops.len() as u32);
+            self.flows.push(Flow { task: index as u32, peer, pulled, chunks, flagged, route });
         }
-        let mut tells_peer = false;
         for edge in self.edges_from(index) {
             let receiver = ranks[self.edges[edge].to as usize];
             self.edges[edge].latency_us = routes.latency_us(topology.part_of(receiver)) as f32;
-            tells_peer |= receiver != at.rank;
         }
-        let steps = program.ranks[at.rank.index()].blocks[at.block.index()].steps.len();
         self.tasks.push(Task {
             at,
-            ends_block: at.step as usize + 1 == steps,
+            ends_block: at.step as usize + 1 == wired.block(at).steps.len(),
             load,
-            width: width as u32,
-            moves: program.step(at).transfers.iter().map(|it| it.count).sum(),
-            fences: tells_peer && width > 0,
+            width,
+            moves: step.moves.len() as u32,
+            fences: step.release == Scope::System,
             pull_us,
             flows: first_flow..self.flows.len() as u32,
         });
     }
 
-    /// A rank that ends by waiting until its peers have read its buffers needs no fence from them.
-    fn drop_needless_fences(&mut self) {
-        let stores_to_peer = |task: &Task| {
-            task.load.written.messages == 0.0 && self.flows_of(task).iter().any(|it| !it.pulled)
-        };
-        if self.tasks.iter().any(stores_to_peer) {
-            return;
-        }
-        for index in 0..self.tasks.len() {
-            let mut waiters = self.edges[self.edges_from(index)].iter();
-            let needed = waiters.any(|edge| {
-                let waiter = &self.tasks[edge.to as usize];
-                waiter.width > 0 || !waiter.ends_block
-            });
-            self.tasks[index].fences &= needed;
-        }
-    }
-
-    fn outline(&self, variant: &Variant, topology: &Topology) -> Outline {
-        let (program, shape) = (variant.program(), variant.program().shape());
-        let mut slots: Vec<u32> = program.ranks.iter().map(|rank| rank.scratch_chunks).collect();
-        let mut waits_to_move = false;
-        for edge in &self.edges {
-            let receiver = &self.tasks[edge.to as usize];
-            slots[receiver.at.rank.index()] += edge.chunks;
-            waits_to_move |= receiver.width > 0;
-        }
-        let slots = slots.into_iter().max().unwrap_or(0);
+    fn outline(&self, wired: &Wired, topology: &Topology) -> Outline {
+        let (variant, shape) = (&wired.variant, wired.variant.program().shape());
         let gpus = shape.ranks.div_ceil(topology.ranks_per_gpu()) as f64;
         let per_gpu = |amount: fn(&Task) -> f32| {
             (self.tasks.iter().map(|task| f64::from(amount(task))).sum::<f64>() / gpus) as f32
@@ -254,14 +269,11 @@ impl Workload {
             blocks.map(|it| it.iter().filter(|it| counts(it)).count()).max().unwrap_or(0) as f64
         };
         Outline {
+            footprint: wired.footprint,
+            machine: Machine::of(topology, shape.ranks),
             steps: most_in_block(|task| task.width > 0),
             fences: most_in_block(|task| task.fences),
-            moves: self.tasks.iter().map(|task| task.moves).max().unwrap_or(0).into(),
             loop_chunks: shape.loop_chunks().max(1).into(),
-            blocks: program.ranks.iter().map(|it| it.blocks.len()).max().unwrap_or(0).max(1) as f64,
-            slots: slots.into(),
-            ranks_per_gpu: topology.ranks_per_gpu() as f64,
-            pipelines: slots > 0 || waits_to_move,
             greeting_us: (variant.form() == Form::Direct).then_some(farthest.into()),
             buffers: buffers(variant.proofs()[0].placement()),
             ends: buffers(Placement::OutOfPlace),
@@ -294,13 +306,13 @@ struct Numbering {
 }
 
 impl Numbering {
-    fn new(program: &Program) -> Self {
+    fn new(wired: &Wired) -> Self {
         let mut tasks = 0;
-        let mut number = |block: &msccl_compiler::Block| {
+        let mut number = |block: &msccl_wiring::wired::Block| {
             tasks += block.steps.len();
             (tasks - block.steps.len()) as u32
         };
-        let firsts = program.ranks.iter().map(|it| it.blocks.iter().map(&mut number).collect());
+        let firsts = wired.ranks.iter().map(|it| it.blocks.iter().map(&mut number).collect());
         Numbering { firsts: firsts.collect(), tasks }
     }
 
@@ -310,41 +322,31 @@ impl Numbering {
 }
 
 /// One edge for each two steps with a wait or any messages between them.
-fn edges(program: &Program, numbering: &Numbering) -> Vec<Edge> {
-    type End = ((Rank, Rank, Channel), u32, u32);
-    let (mut sends, mut receives): (Vec<End>, Vec<End>) = Default::default();
-    let mut edges = Vec::new();
-    let edge = |from, to, chunks| Edge { from, to, chunks, latency_us: 0.0 };
-    for ((at, step), task) in program.steps().zip(0..) {
-        let elsewhere = step.waits.iter().filter(|it| (it.rank, it.block) != (at.rank, at.block));
-        edges.extend(elsewhere.map(|&earlier| edge(numbering.of(earlier), task, 0)));
-        for transfer in &step.transfers {
-            let count = transfer.count;
-            receives.extend(
-                links(&transfer.sources).map(|(peer, it)| ((peer, at.rank, it), task, count)),
-            );
-            sends.extend(
-                links(&transfer.destinations).map(|(peer, it)| ((at.rank, peer, it), task, count)),
-            );
-        }
+fn edges(wired: &Wired, numbering: &Numbering) -> Vec<Edge> {
+    let edge = |from, to, chunks, protocol| Edge {
+        from: numbering.of(from),
+        to: numbering.of(to),
+        chunks,
+        protocol,
+        latency_us: 0.0,
+    };
+    let messages = wired.messages.iter();
+    let mut edges: Vec<_> =
+        messages.map(|it| edge(it.from.at, it.to.at, it.chunks, Some(it.protocol))).collect();
+    for (at, _) in wired.variant.program().steps() {
+        edges.extend(wired.step(at).waits.iter().map(|wait| {
+            let word = wired.ranks[at.rank.index()].words[wait.word as usize];
+            edge(StepRef { rank: word.rank, block: word.block, step: wait.step }, at, 0, None)
+        }));
     }
-    // The proof pairs each connection's sends and receives in order.
-    sends.sort_by_key(|end| end.0);
-    receives.sort_by_key(|end| end.0);
-    edges
-        .extend(sends.iter().zip(&receives).map(|(send, receive)| edge(send.1, receive.1, send.2)));
     edges.sort_unstable_by_key(|edge| (edge.from, edge.to));
     edges.dedup_by(|later, first| {
         let same = (later.from, later.to) == (first.from, first.to);
-        first.chunks += if same { later.chunks } else { 0 };
+        if same {
+            first.chunks += later.chunks;
+            first.protocol = first.protocol.or(later.protocol);
+        }
         same
     });
     edges
-}
-
-fn links(operands: &[Operand]) -> impl Iterator<Item = (Rank, Channel)> {
-    operands.iter().filter_map(|operand| match *operand {
-        Operand::Link { peer, channel } => Some((peer, channel)),
-        Operand::Chunks(_) => None,
-    })
 }

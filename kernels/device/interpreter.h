@@ -106,8 +106,8 @@ DEVICE bool run_moves(const Line* page, u32 first, StepEntry step, const Launch&
   return true;
 }
 
-// Learns where the peers' buffers are. Every rank hears the same offers, so all decide alike.
-// False if a wait gave up.
+// Learns where the peers' buffers are. Every rank hears the same offers, so all decide alike, and
+// each tells its proxy. False if a wait gave up.
 DEVICE bool agree_on_path(const Launch& launch, Clock clock, BlockMemory& memory, bool& direct) {
   bool failed = false, withheld = false;
   for (u32 peer = thread_index(); peer < launch.ranks && !failed; peer += block_threads()) {
@@ -117,6 +117,9 @@ DEVICE bool agree_on_path(const Launch& launch, Clock clock, BlockMemory& memory
     memory.buffers[peer] = {heard.input, heard.output};
   }
   direct = !barrier_any(failed || withheld);
+  if (launch.notices && block_index() == 1 && thread_index() == 0) {
+    store_relaxed(u64(&((const Notice*)launch.notices)[clock.parity()].outcome), clock.word << 1 | direct);
+  }
   return direct || !barrier_any(failed);
 }
 

@@ -302,6 +302,9 @@ records! {
         /// Written last.
         clock: u64,
         launch: Launch,
+        /// Once a launch that offers its buffers has heard all ranks: its clock, above a bit that
+        /// says whether the direct form runs.
+        outcome: u64,
     }
 
     /// One step on one tile, in nanoseconds of the device's clock.

@@ -55,8 +55,9 @@ impl Compiled {
     pub fn predict(&self, topology: &Topology, bytes: u64) -> Result<Prediction, Error> {
         let candidate = &self.0.candidates()[self.0.choose(bytes, Reach::Expected)?];
         let (form, protocol) = (candidate.form(), candidate.protocol);
-        let options = SimulateOptions { bytes, protocol, timeline: false };
-        let time_us = msccl_cost::simulate(&*candidate.variant()?, topology, options).time_us;
+        let options = SimulateOptions { bytes, ..Default::default() };
+        let wired = msccl_cost::wire_on(&candidate.variant()?, protocol, topology);
+        let time_us = msccl_cost::simulate(&wired, topology, options).time_us;
         Ok(Prediction { time_us, form, protocol })
     }
 }

@@ -24,6 +24,51 @@ fn each<'a>(list: &'a Value, key: &'a str) -> impl Iterator<Item = &'a Value> {
 }
 
 #[test]
+fn select_and_simulate_agree_on_what_runs_and_on_its_time() {
+    let kinds = ["allreduce", "alltoall", "allgather", "broadcast", "reduce"];
+    for (kind, (nodes, bytes)) in kinds
+        .into_iter()
+        .flat_map(|it| [(1, "1K"), (1, "32M"), (2, "32K"), (2, "32M")].map(|call| (it, call)))
+        .chain([("alltoall", (4, "32M"))])
+    {
+        let call = format!("{kind} --ranks {} --nodes {nodes} --bytes {bytes}", 8 * nodes);
+        let selected = report(&[], &format!("select {call}"));
+        let winner = selected["algorithm"].as_str().unwrap();
+        let simulated =
+            report(&[], &format!("simulate {winner} --topology dgx-h100:{nodes} --bytes {bytes}"));
+        let way = |it: &Value| [it["form"].clone(), it["protocol"].clone()];
+        assert_eq!(way(&selected), way(&simulated), "{call}");
+        let [predicted, played] =
+            [&selected["time_us"], &simulated["in_a_row_us"]].map(|it| it.as_f64().unwrap());
+        assert_near(predicted, played, 0.25, &call);
+    }
+}
+
+#[test]
+fn select_and_simulate_find_the_same_winner_across_hosts() {
+    let selected = report(&[], "select alltoall --ranks 32 --nodes 4 --bytes 32M");
+    let rivals =
+        report(&[], "simulate alltoall_direct alltoall_two_step --topology dgx-h100:4 --bytes 32M");
+    let time = |it: &&Value| it["in_a_row_us"].as_f64().unwrap();
+    let fastest =
+        rivals["results"].as_array().unwrap().iter().min_by(|a, b| time(a).total_cmp(&time(b)));
+    assert_eq!(fastest.unwrap()["algorithm"], selected["algorithm"]);
+}
+
+#[test]
+fn a_simulation_across_hosts_has_ll_only_within_each() {
+    let report =
+        report(&[], "simulate allreduce_hierarchical --topology dgx-h100:4 --bytes 32K --timeline");
+    let messages = report["timeline"]["messages"].as_array().unwrap();
+    let way = |it: &Value| {
+        let [from, to] = ["from", "to"].map(|end| it[end]["rank"].as_u64().unwrap() / 8);
+        Some((from == to, it["protocol"].as_str()?.to_owned()))
+    };
+    let ways: std::collections::BTreeSet<_> = messages.iter().filter_map(way).collect();
+    assert_eq!(Vec::from_iter(ways), [(false, "Simple".to_owned()), (true, "LL".to_owned())]);
+}
+
+#[test]
 fn select_explains_every_other_schedule() {
     let folder = Folder::new();
     let small = folder.add("a.xml", exchange("small", 0, 1024));
@@ -67,7 +112,7 @@ fn failures_have_their_exit_status() {
         (("A", ""), simulate("-D ranks=20 --topology dgx1 --bytes 8"), 2, "try `dgx1:3`"),
         (("A", ""), simulate("--topology dgx1 --bytes 2K..1K"), 2, "ends before"),
         (("A", ""), simulate("allgather_ring --topology dgx1 --bytes 8"), 2, "one call"),
-        (("A", ""), simulate("--topology dgx1:2 --bytes 8 --form direct"), 2, "reach"),
+        (("A", ""), simulate("--topology dgx1:9 --bytes 8 --form direct"), 2, "at most 64"),
         (("A", ""), format!("simulate {bad} --topology dgx1 --bytes 8"), 1, "wrong_result"),
     ] {
         let (found, _, stderr) = msccl(&[var], &line);

@@ -7,7 +7,7 @@ use msccl_compiler::{Placement, Rank};
 use std::sync::Arc;
 
 fn cluster(nodes: usize, gpus: usize) -> Fabric {
-    Fabric { nodes, networked: true, ..Fabric::new(nodes * gpus) }
+    Fabric { nodes, ..Fabric::new(nodes * gpus) }
 }
 
 #[test]

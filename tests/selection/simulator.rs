@@ -2,10 +2,12 @@
 
 use crate::{assert_near, builtin};
 use msccl_algorithms::Builtin;
-use msccl_compiler::{Form, Placement, Protocol, Variant, optimize};
+use msccl_compiler::{Form, Placement, Protocol, Variant, optimize_within};
 use msccl_cost::{
-    Estimate, Host, PRESETS, SimulateOptions, Simulation, Topology, lower_bounds, simulate,
+    Estimate, Host, PRESETS, SimulateOptions, Simulation, Topology, lower_bounds, paths_on,
+    simulate, wire_on,
 };
+use std::sync::Arc;
 
 const ALPHA_US: f64 = 5.0;
 const BYTES_PER_US: f64 = 10_000.0;
@@ -18,13 +20,21 @@ fn ideal(ranks: usize, links: &str) -> Topology {
     Host::from_toml(&text).unwrap().cluster(None).unwrap()
 }
 
-fn variant(name: &str, topology: &Topology, form: Form) -> Variant {
+fn variant(name: &str, topology: &Topology, form: Form) -> Arc<Variant> {
     let schedule = builtin(name, topology.ranks(), topology.nodes());
-    optimize(&schedule.proofs()[0], form, &[Placement::OutOfPlace]).unwrap()
+    let paths = paths_on(topology, topology.ranks());
+    let in_reach = |one, other| paths.between(one, other).is_direct();
+    optimize_within(&schedule.proofs()[0], form, &[Placement::OutOfPlace], &in_reach)
+        .unwrap()
+        .into()
 }
 
-fn play(variant: &Variant, topology: &Topology, bytes: u64, protocol: Protocol) -> Simulation {
-    simulate(variant, topology, SimulateOptions { bytes, protocol, timeline: true })
+fn play(variant: &Arc<Variant>, topology: &Topology, bytes: u64, protocol: Protocol) -> Simulation {
+    simulate(
+        &wire_on(variant, protocol, topology),
+        topology,
+        SimulateOptions { bytes, timeline: true, tiles: None },
+    )
 }
 
 #[test]
@@ -106,12 +116,13 @@ fn every_simulation_is_coherent_and_above_its_bounds() {
     let mut gaps = Vec::new();
     for (preset, nodes) in PRESETS.into_iter().map(|it| (it, 1)).chain([("dgx1", 2)]) {
         let topology = Host::preset(preset, 4).unwrap().cluster(Some(nodes)).unwrap();
-        let forms = &Form::ALL[..if nodes == 1 { 3 } else { 2 }];
+        let forms = &Form::ALL;
         for (name, &form) in
             Builtin::all().iter().flat_map(|it| forms.iter().map(|form| (it.name, form)))
         {
             let variant = variant(name, &topology, form);
-            let estimate = Estimate::new(&variant, &topology);
+            let estimate =
+                Estimate::new(&wire_on(&variant, Protocol::Simple, &topology), &topology);
             for bytes in [0, 1 << 20, 1 << 26] {
                 let what = format!("{name} {form} on {preset}:{nodes} at {bytes}");
                 let simulation = play(&variant, &topology, bytes, Protocol::Simple);
@@ -123,9 +134,7 @@ fn every_simulation_is_coherent_and_above_its_bounds() {
                         "{what}"
                     );
                 }
-                gaps.push(
-                    (estimate.time_us(bytes, Protocol::Simple) / simulation.time_us - 1.0).abs(),
-                );
+                gaps.push((estimate.time_us(bytes) / simulation.time_us - 1.0).abs());
             }
         }
     }
@@ -141,7 +150,7 @@ fn only_a_chain_overlaps_with_the_next_call_and_by_half_at_most() {
     let share = |name, form| {
         let variant = variant(name, &topology, form);
         let [among_many, alone] = [&topology, &lonely]
-            .map(|it| Estimate::new(&variant, it).time_us(1024, Protocol::Simple));
+            .map(|it| Estimate::new(&wire_on(&variant, Protocol::Simple, it), it).time_us(1024));
         among_many / alone
     };
     assert!((share("broadcast_ring", Form::Staged) - 0.5).abs() < 1e-9);

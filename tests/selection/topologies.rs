@@ -3,7 +3,7 @@
 use crate::{assert_mentions, assert_near, builtin, data};
 use msccl_algorithms::{LoadOptions, load};
 use msccl_compiler::{Protocol, Variant};
-use msccl_cost::{Host, SimulateOptions, Topology, check_paths, simulate};
+use msccl_cost::{Host, SimulateOptions, Topology, check_paths, simulate, wire_on};
 
 fn warnings(name: &str, topology: &Topology) -> Vec<String> {
     let schedule = builtin(name, topology.ranks(), topology.nodes());
@@ -14,8 +14,9 @@ fn warnings(name: &str, topology: &Topology) -> Vec<String> {
 fn rates(topology: &Topology) -> impl Fn(&str) -> f64 + use<> {
     let options = LoadOptions { ranks: Some(topology.ranks()), ..LoadOptions::default() };
     let variant = Variant::written(&load("sendrecv_shift", &options).unwrap().schedule.proofs()[0]);
-    let options = SimulateOptions { bytes: 1 << 30, protocol: Protocol::Simple, timeline: false };
-    let links = simulate(&variant, topology, options).links;
+    let options = SimulateOptions { bytes: 1 << 30, ..Default::default() };
+    let links =
+        simulate(&wire_on(&variant.into(), Protocol::Simple, topology), topology, options).links;
     move |name| {
         let link =
             links.iter().find(|link| link.name == name).unwrap_or_else(|| panic!("{links:?}"));

@@ -50,10 +50,12 @@ pub struct Parameters {
     pub cache_gb_per_s: f64,
     pub cache_bytes: f64,
     pub memory_gb_per_s: f64,
-    /// A rank's memory for the messages in flight.
-    pub staging_bytes: [f64; 3],
-    /// How much of a chunk all the blocks of a GPU take in one tile.
-    pub tile_bytes: f64,
+    /// A CPU has none.
+    pub multiprocessors: Option<u32>,
+    /// These two take the place of the executor's own sizes: a rank's memory for the messages in
+    /// flight, and how much of a chunk all the blocks of a GPU take in one tile.
+    pub staging_bytes: Option<[f64; 3]>,
+    pub tile_bytes: Option<f64>,
 }
 
 impl Parameters {
@@ -85,6 +87,9 @@ fn check(name: &str, value: &toml::Value) -> Result<(), String> {
     match name.ends_with("_us") {
         _ if name.ends_with("_weight") && !(0.0..=1e3).contains(&number) => {
             Err(format!("`{name}` must be a positive number up to 1000"))
+        }
+        _ if name == "multiprocessors" && !(1.0..=4096.0).contains(&number) => {
+            Err(format!("`{name}` must be from 1 to 4096"))
         }
         true if !(0.0..=1e9).contains(&number) => Err(format!("`{name}` must be from 0 to 1e9")),
         false if !(1e-6..).contains(&number) => Err(format!("`{name}` must be a positive number")),

@@ -69,7 +69,8 @@ fn choices<'a>(
     let choose = |rivals: &Vec<&'a Timing>| {
         let (kind, ranks, bytes) = rivals[0].call();
         let smallest = calls.iter().find(|it| (it[0].call().0, it[0].call().1) == (kind, ranks))?;
-        let estimate = |it: &Timing| it.plan.estimate.time_with(parameters, bytes, it.protocol);
+        let estimate =
+            |it: &Timing| it.plan.estimates[it.protocol as usize].time_with(parameters, bytes);
         let candidates = rivals.iter().chain(smallest);
         Some(Choice {
             chosen: candidates.min_by(|a, b| estimate(a).total_cmp(&estimate(b)))?,

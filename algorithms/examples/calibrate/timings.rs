@@ -2,10 +2,11 @@
 
 use msccl_algorithms::{LoadOptions, load};
 use msccl_compiler::{CollectiveKind, Form, Placement, Protocol, Variant, optimize};
-use msccl_cost::{Estimate, Host, Parameters, SimulateOptions, Topology, simulate};
+use msccl_cost::{Estimate, Host, Parameters, SimulateOptions, Topology, simulate, wire_on};
 use std::collections::{BTreeMap, BTreeSet};
 use std::error::Error;
 use std::rc::Rc;
+use std::sync::Arc;
 
 /// The built-ins that the fit sees, at every other size.
 const TRAINING: [&str; 12] = [
@@ -27,9 +28,10 @@ const COLUMNS: [&str; 6] = ["algorithm", "ranks", "form", "protocol", "bytes", "
 /// A built-in in one form, for out-of-place calls.
 pub struct Plan {
     pub name: String,
-    pub variant: Variant,
+    pub variant: Arc<Variant>,
     pub topology: Topology,
-    pub estimate: Estimate,
+    /// One for each protocol.
+    pub estimates: [Estimate; 3],
 }
 
 pub struct Timing {
@@ -57,15 +59,14 @@ impl Timing {
     }
 
     pub fn estimated_us(&self, parameters: &Parameters) -> f64 {
-        self.plan.estimate.time_with(parameters, self.bytes, self.protocol)
+        self.plan.estimates[self.protocol as usize].time_with(parameters, self.bytes)
     }
 
     pub fn simulated_us(&self, parameters: &Parameters) -> f64 {
         let mut topology = self.plan.topology.clone();
         topology.parameters = *parameters;
-        let options =
-            SimulateOptions { bytes: self.bytes, protocol: self.protocol, timeline: false };
-        simulate(&self.plan.variant, &topology, options).time_us
+        let options = SimulateOptions { bytes: self.bytes, ..Default::default() };
+        simulate(&wire_on(&self.plan.variant, self.protocol, &topology), &topology, options).time_us
     }
 }
 
@@ -121,5 +122,8 @@ fn plan(name: &str, ranks: usize, form: Form) -> Result<Plan, Box<dyn Error>> {
     let variant =
         optimize(&schedule.proofs()[0], form, placements).map_err(|it| it[0].to_string())?;
     let topology = Host::h100s(ranks, ranks).cluster(None)?;
-    Ok(Plan { name: name.into(), estimate: Estimate::new(&variant, &topology), variant, topology })
+    let variant = Arc::new(variant);
+    let estimates =
+        Protocol::ALL.map(|it| Estimate::new(&wire_on(&variant, it, &topology), &topology));
+    Ok(Plan { name: name.into(), estimates, variant, topology })
 }

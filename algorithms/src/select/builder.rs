@@ -5,8 +5,9 @@ use super::candidate::{
 };
 use super::{Fabric, SelectError, Settings};
 use msccl_compiler::{CollectiveKind, DIRECT_RANKS, Form, Placement, Protocol, Schedule};
-use msccl_cost::{Estimate, Topology};
+use msccl_cost::{Estimate, Topology, paths_on, wire_on};
 use msccl_kernels::records::PAGE_ENTRIES;
+use msccl_wiring::Unfit;
 use std::sync::Arc;
 
 /// A transfer must fit one page of a GPU block, beside its own entry and its step's.
@@ -41,7 +42,8 @@ impl Builder<'_> {
         let (kind, placements) =
             (schedule.header().shape.collective.kind(), self.placements_of(&schedule)?);
         let (ranks, placement) = (self.fabric.ranks, self.placement);
-        Ok(Recipe { origin: Origin::Loaded(schedule), kind, ranks, placement, placements })
+        let (origin, paths) = (Origin::Loaded(schedule), paths_on(self.topology, ranks));
+        Ok(Recipe { origin, kind, ranks, placement, placements, paths })
     }
 
     /// As [`Self::predict`] for a user's schedule, which may be of any size, without what does not fit.
@@ -61,6 +63,10 @@ impl Builder<'_> {
     /// Compiles each form of `schedule`, which is the recipe's. On a tie the earlier prediction wins.
     pub fn predict(&self, recipe: &Recipe, schedule: &Schedule, written: Written) -> Predictions {
         let protocols = self.protocols(schedule)?;
+        // A plan of the direct form needs a staged twin to fall back on, and may reach further than
+        // these ranks can. So both forms are made from it anew.
+        let written =
+            if schedule.proofs()[0].program().touches_peers() { Written::Never } else { written };
         let (forms, last_resort): (&[Form], _) = match (self.settings.form, written) {
             (Some(Form::Written), Written::Never) | (Some(Form::Staged), _) => {
                 (&[Form::Staged], false)
@@ -91,11 +97,7 @@ impl Builder<'_> {
         let usable = self.fabric.protocols();
         let mut allowed = self.settings.protocols(header.shape.collective.kind(), &usable);
         if let Some(bound) = self.settings.protocol.filter(|_| allowed.is_empty()) {
-            return Err(if self.fabric.networked {
-                format!("only {bound} is allowed, and only Simple runs across hosts")
-            } else {
-                format!("only {bound} is allowed, and it is not safe between these ranks")
-            });
+            return Err(format!("only {bound} is allowed, and it is not safe between these ranks"));
         }
         // The CPU back end runs every protocol as Simple.
         let simple_will_do = self.fabric.cpu && allowed.contains(&Protocol::Simple);
@@ -130,20 +132,25 @@ impl Builder<'_> {
         let variant = Arc::new(recipe.variant(schedule, form)?);
         let demands = Demands::of(variant.program());
         self.check_blocks(form, demands)?;
-        let estimate = Arc::new(Estimate::new(&variant, self.topology));
-        candidates.extend(protocols.iter().map(|&protocol| Prediction {
-            form,
-            protocol,
-            fallback,
-            demands,
-            time: Time::Estimated(Arc::clone(&estimate)),
-            variant: Some(Arc::clone(&variant)),
-        }));
+        for &protocol in protocols {
+            let wired = wire_on(&variant, protocol, self.topology);
+            let estimate = Estimate::new(&wired, self.topology);
+            let is_carried = wired.messages.is_empty()
+                || wired.messages.iter().any(|it| it.protocol == protocol);
+            if protocol == Protocol::Simple
+                || !protocols.contains(&Protocol::Simple)
+                || (is_carried && estimate.fits())
+            {
+                let (time, variant) =
+                    (Time::Estimated(Arc::new(estimate)), Some(Arc::clone(&variant)));
+                candidates.push(Prediction { form, protocol, fallback, demands, time, variant });
+            }
+        }
         Ok(())
     }
 
     fn check_direct(&self) -> Result<(), String> {
-        if !self.fabric.direct || self.fabric.nodes > 1 {
+        if !self.fabric.direct {
             Err("the direct form needs ranks that can reach each other's buffers".into())
         } else if self.fabric.ranks > DIRECT_RANKS {
             Err(format!("the direct form serves at most {DIRECT_RANKS} ranks"))
@@ -168,6 +175,9 @@ impl Builder<'_> {
     pub fn without_misfits(&self, predictions: Vec<Prediction>) -> Predictions {
         let fits = |it: &Prediction| {
             self.check_blocks(it.form, it.demands)?;
+            if matches!(&it.time, Time::Extrapolated(it) if !it.fits()) {
+                return Err(format!("it {}", Unfit::Messages(it.protocol)));
+            }
             let width = it.demands.width;
             if width > WIDEST_TRANSFER && !self.fabric.cpu && self.fabric.ranks > DIRECT_RANKS {
                 return Err(format!(

@@ -7,6 +7,7 @@ use super::probes::{self, FEW_RANKS};
 use super::{BUILT_IN, Fabric, SelectError};
 use crate::{Builtin, LoadOptions, cache};
 use msccl_compiler::{CollectiveKind, Form, Placement, Rank, limits, parallel};
+use msccl_cost::paths_on;
 use std::sync::Arc;
 
 /// A larger program takes a minute and several gigabytes to compile. It competes only if no other
@@ -77,7 +78,7 @@ fn predictions(
     })
 }
 
-fn written(kind: CollectiveKind, builder: &Builder<'_>) -> Written {
+pub(super) fn written(kind: CollectiveKind, builder: &Builder<'_>) -> Written {
     match kind {
         _ if kind.is_rooted() => Written::Never,
         _ if builder.settings.form == Some(Form::Written) => Written::WhenBound,
@@ -111,5 +112,12 @@ fn recipe(
         ..LoadOptions::default()
     };
     let origin = Origin::BuiltIn(builtin.name, options);
-    Recipe { origin, kind, ranks: fabric.ranks, placement, placements }
+    Recipe {
+        origin,
+        kind,
+        ranks: fabric.ranks,
+        placement,
+        placements,
+        paths: paths_on(builder.topology, fabric.ranks),
+    }
 }

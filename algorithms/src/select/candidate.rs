@@ -4,9 +4,10 @@ use super::SelectError;
 use super::tuning::by_name;
 use crate::{LoadOptions, load};
 use msccl_compiler::{
-    CollectiveKind, Form, Placement, Program, Protocol, Schedule, Variant, memory, optimize,
+    CollectiveKind, Form, Placement, Program, Protocol, Schedule, Variant, memory, optimize_within,
 };
 use msccl_cost::{Estimate, Extrapolation};
+use msccl_wiring::Paths;
 use serde::{Deserialize, Serialize};
 use std::sync::Arc;
 
@@ -67,6 +68,8 @@ pub(super) struct Recipe {
     /// The call's placement, and all that the optimised forms serve.
     pub placement: Placement,
     pub placements: Vec<Placement>,
+    /// Those of the machine that it is predicted for, whose nodes span no hosts.
+    pub paths: Paths,
 }
 
 #[derive(Clone, Debug)]
@@ -94,8 +97,8 @@ impl Candidate {
     /// What the cost model expects of a call whose larger buffer has `bytes`.
     pub fn predicted_us(&self, bytes: u64) -> f64 {
         match &self.prediction.time {
-            Time::Estimated(estimate) => estimate.time_us(bytes, self.protocol),
-            Time::Extrapolated(extrapolation) => extrapolation.time_us(bytes, self.protocol),
+            Time::Estimated(estimate) => estimate.time_us(bytes),
+            Time::Extrapolated(extrapolation) => extrapolation.time_us(bytes),
         }
     }
 
@@ -178,7 +181,8 @@ impl Recipe {
         }
         // The same proof whatever this rank's placement, since its peers' may differ.
         let proof = schedule.for_placement(self.placements[0]).unwrap_or(&schedule.proofs()[0]);
-        optimize(proof, form, &self.placements)
+        let in_reach = |one, other| self.paths.between(one, other).is_direct();
+        optimize_within(proof, form, &self.placements, &in_reach)
             .map_err(|faults| format!("it has no {form} form: {}", faults[0]))
     }
 }

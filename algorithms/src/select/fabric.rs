@@ -13,14 +13,12 @@ pub struct Fabric {
     pub ranks: usize,
     /// Equal runs of consecutive ranks, each on one host.
     pub nodes: usize,
-    /// Messages cross a network, which carries only the Simple protocol.
-    pub networked: bool,
     /// The ranks run on the CPU back end.
     pub cpu: bool,
     pub ranks_per_gpu: usize,
-    /// Every path delivers a warp's store whole, as LL128 needs.
+    /// Most paths within a host deliver a warp's store whole, as LL128 needs.
     pub ll128: bool,
-    /// Ranks can reach each other's buffers in at least some calls.
+    /// The ranks of each host can reach each other's buffers in at least some calls.
     pub direct: bool,
     /// The most blocks that a rank can have resident, the one that greets the peers included.
     pub blocks: usize,
@@ -30,16 +28,7 @@ impl Fabric {
     /// One host with a GPU for each rank, all within each other's reach.
     pub fn new(ranks: usize) -> Self {
         let blocks = GPU_BLOCKS;
-        Fabric {
-            ranks,
-            nodes: 1,
-            networked: false,
-            cpu: false,
-            ranks_per_gpu: 1,
-            ll128: true,
-            direct: true,
-            blocks,
-        }
+        Fabric { ranks, nodes: 1, cpu: false, ranks_per_gpu: 1, ll128: true, direct: true, blocks }
     }
 
     /// Threads that share one GPU.
@@ -56,16 +45,13 @@ impl Fabric {
     pub fn on(topology: &Topology, ranks: usize) -> Self {
         let nodes = ranks.div_ceil(topology.ranks() / topology.nodes());
         let ranks_per_gpu = topology.ranks_per_gpu();
-        Fabric { nodes, ranks_per_gpu, blocks: limits::BLOCKS + 1, ..Self::new(ranks) }
+        let cpu = topology.parameters.multiprocessors.is_none();
+        Fabric { nodes, cpu, ranks_per_gpu, blocks: limits::BLOCKS + 1, ..Self::new(ranks) }
     }
 
-    /// The protocols that are safe between these ranks.
+    /// The protocols that may be asked for. A connection whose path cannot carry one has Simple.
     pub(super) fn protocols(&self) -> Vec<Protocol> {
-        let is_safe = |protocol: &Protocol| match protocol {
-            Protocol::Simple => true,
-            Protocol::Ll => !self.networked,
-            Protocol::Ll128 => !self.networked && (self.ll128 || self.cpu),
-        };
+        let is_safe = |&it: &Protocol| it != Protocol::Ll128 || self.ll128 || self.cpu;
         Protocol::ALL.into_iter().filter(is_safe).collect()
     }
 

@@ -3,9 +3,8 @@
 use super::builder::{Builder, Written};
 use super::candidate::Candidate;
 use super::comparison::{Comparison, Contender, Priority};
-use super::probes::FEW_RANKS;
-use super::{Fabric, SelectError, Settings, files};
-use msccl_compiler::{Placement, Schedule};
+use super::{Fabric, SelectError, Settings, builtins, files};
+use msccl_compiler::{Form, Placement, Schedule};
 use msccl_cost::Topology;
 use std::sync::Arc;
 
@@ -53,11 +52,20 @@ impl Menu {
         topology: &Topology,
     ) -> Result<Menu, SelectError> {
         let header = schedule.header();
+        let is_direct =
+            settings.form == Some(Form::Written) && schedule.proofs()[0].program().touches_peers();
+        let settings = &if is_direct {
+            settings.clone().with_form(Some(Form::Direct))
+        } else {
+            settings.clone()
+        };
         let builder = Builder { settings, fabric, topology, placement };
         let (name, source) = (&header.name, files::source_of(&schedule));
         // As in selection, so that a prediction for a built-in is of what would run.
-        let optimised = source == super::BUILT_IN && fabric.ranks > FEW_RANKS;
-        let written = if optimised { Written::WhenBound } else { Written::Competes };
+        let written = match builtins::written(header.shape.collective.kind(), &builder) {
+            Written::Never if source == super::BUILT_IN => Written::WhenBound,
+            _ => Written::Competes,
+        };
         let recipe = check_ranks(&schedule, fabric).and_then(|()| builder.recipe(schedule.clone()));
         let contender = match recipe {
             Ok(recipe) => {

@@ -191,9 +191,13 @@ impl Job {
         let run = RunArgs { form: None, no_optimize: false, in_place: false };
         let (_, menu) = run.menu(Arc::clone(&schedule), None, &topology)?;
         let candidate = &menu.candidates()[menu.choose(bytes, Reach::Expected)?];
-        let options = SimulateOptions { bytes, protocol: candidate.protocol, timeline: false };
+        let options = SimulateOptions { bytes, ..Default::default() };
         let variant = candidate.variant()?;
-        let simulation = msccl_cost::simulate(&variant, &topology, options);
+        let simulation = msccl_cost::simulate(
+            &msccl_cost::wire_on(&variant, candidate.protocol, &topology),
+            &topology,
+            options,
+        );
 
         let lines = Lines::new(sources.text(header.span.file).map_or("", |it| it));
         let end_of = |span: Span| lines.end_of(lines.position(span.start as usize).line);

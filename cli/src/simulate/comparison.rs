@@ -1,4 +1,5 @@
-//! Several schedules over several sizes, and the sizes at which the fastest changes.
+//! Several schedules over several sizes, and the sizes at which the fastest changes. As in selection,
+//! a time is that of one call among many.
 
 use super::{Prediction, Subject, report};
 use crate::failure::{Failure, Outcome};
@@ -58,7 +59,8 @@ fn check_comparable(row: &[Prediction<'_>]) -> Outcome {
 }
 
 fn fastest<'a, 'b>(row: &'a [Prediction<'b>]) -> &'a Prediction<'b> {
-    let fastest = row.iter().min_by(|a, b| a.simulation.time_us.total_cmp(&b.simulation.time_us));
+    let fastest =
+        row.iter().min_by(|a, b| a.simulation.in_a_row_us.total_cmp(&b.simulation.in_a_row_us));
     fastest.expect("there is at least one file")
 }
 
@@ -66,7 +68,7 @@ fn find_crossover<'a>(below: &Prediction<'a>, above: &Prediction<'a>) -> Outcome
     let (mut low, mut high) = (below.bytes, above.bytes);
     for _ in 0..REFINEMENTS {
         let middle = low.midpoint(high);
-        let time_us = |it: &Subject| it.predict(middle, false).map(|it| it.simulation.time_us);
+        let time_us = |it: &Subject| it.predict(middle, false).map(|it| it.simulation.in_a_row_us);
         let overtaken = time_us(above.subject)? < time_us(below.subject)?;
         *if overtaken { &mut high } else { &mut low } = middle;
     }
@@ -84,7 +86,7 @@ fn table(rows: &[Vec<Prediction<'_>>]) -> Vec<Vec<String>> {
         let cell = |it: &Prediction<'_>| {
             let mark = if row.len() > 1 && std::ptr::eq(it, fastest(row)) { "*" } else { "" };
             let (form, protocol) = (it.candidate.form(), it.candidate.protocol);
-            format!("{:.2}{mark} ({form} {protocol})", it.simulation.time_us)
+            format!("{:.2}{mark} ({form} {protocol})", it.simulation.in_a_row_us)
         };
         let bound = row[0].bounds.as_ref().map(|it| it.latency_us.max(it.bandwidth_us));
         let bound = bound.map_or("-".into(), |time| format!("{time:.2}"));

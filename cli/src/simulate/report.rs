@@ -46,6 +46,13 @@ pub fn write(
         if simulation.tiles == 1 { "1 tile".into() } else { format!("{} tiles", simulation.tiles) };
     let (form, protocol) = (candidate.form(), candidate.protocol);
     writeln!(out, "\npredicted time   {time_us:.2} us ({form}, {protocol}, {tiles})")?;
+    if simulation.in_a_row_us < 0.99 * time_us {
+        writeln!(
+            out,
+            "in a row         {:.2} us a call, which selection goes by",
+            simulation.in_a_row_us
+        )?;
+    }
     if let Some(bounds) = bounds {
         writeln!(out, "latency bound    {:.2} us", bounds.latency_us)?;
         writeln!(
@@ -124,6 +131,7 @@ pub fn to_json(prediction: &Prediction<'_>, machine: &Machine) -> Value {
         "protocol": candidate.protocol.name(),
         "tiles": simulation.tiles,
         "time_us": simulation.time_us,
+        "in_a_row_us": simulation.in_a_row_us,
         "launch_us": simulation.start_us,
         "latency_bound_us": bounds.as_ref().map(|it| it.latency_us),
         "bandwidth_bound_us": bounds.as_ref().map(|it| it.bandwidth_us),
@@ -145,10 +153,10 @@ fn timeline_json(timeline: &Timeline) -> Value {
             "began_us": began_us, "started_us": started_us, "ended_us": ended_us,
         })
     };
-    let message = |&Message { from, to, tile, bytes, sent_us, arrived_us }| {
+    let message = |&Message { from, to, tile, protocol, bytes, sent_us, arrived_us }| {
         json!({
             "from": place(from), "to": place(to), "tile": tile, "bytes": bytes,
-            "sent_us": sent_us, "arrived_us": arrived_us,
+            "protocol": protocol.map(|it| it.name()), "sent_us": sent_us, "arrived_us": arrived_us,
         })
     };
     let traffic = timeline.traffic.iter();

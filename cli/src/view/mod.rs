@@ -73,9 +73,9 @@ pub fn run(args: &Args) -> Outcome {
     let page = progress::during(&args.schedule.file, |bar| {
         bar.set_message("simulating");
         let call = args.call(&schedule, &topology, recording.as_ref())?;
-        let options =
-            SimulateOptions { bytes: call.bytes, protocol: call.protocol, timeline: true };
-        let simulation = msccl_cost::simulate(&call.variant, &topology, options);
+        let options = SimulateOptions { bytes: call.bytes, timeline: true, tiles: None };
+        let wired = msccl_cost::wire_on(&call.variant, call.protocol, &topology);
+        let simulation = msccl_cost::simulate(&wired, &topology, options);
         let mut page = Page::proved(&schedule, &warnings, &call);
         page.add_prediction(&call, &simulation, &machine.name, &topology);
         recording.iter().try_for_each(|recording| page.add_trace(recording))?;

@@ -21,7 +21,7 @@ mod schedule;
 
 pub use routes::{Hop, Origin, Routes};
 
-use crate::{Code, Diagnostic, Placement, Program, Shape, Verified, parallel, verify};
+use crate::{Code, Diagnostic, Placement, Program, Rank, Shape, Verified, parallel, verify};
 use authors::Authors;
 use graph::Graph;
 use std::fmt;
@@ -118,6 +118,17 @@ pub fn optimize(
     form: Form,
     placements: &[Placement],
 ) -> Result<Variant, Vec<Diagnostic>> {
+    optimize_within(proof, form, placements, &|_, _| true)
+}
+
+/// As [`optimize`], where only the pairs for which `in_reach` holds can touch each other's buffers.
+/// The direct form sends messages between the others.
+pub fn optimize_within(
+    proof: &Verified,
+    form: Form,
+    placements: &[Placement],
+    in_reach: &dyn Fn(Rank, Rank) -> bool,
+) -> Result<Variant, Vec<Diagnostic>> {
     let header = &proof.program().header;
     if form == Form::Written {
         return Ok(Variant::written(proof));
@@ -133,7 +144,8 @@ pub fn optimize(
     let shape =
         Shape { segment_chunks: header.shape.segment_chunks / grain, ..header.shape.clone() };
 
-    let operations = operations::form(&graph, &outputs, grain, form, shape.ranks, &mut authors);
+    let direct = |one, other| form == Form::Direct && in_reach(one, other);
+    let operations = operations::form(&graph, &outputs, grain, &direct, shape.ranks, &mut authors);
     let recorder = authors.into_recorder();
     let in_place = placements.contains(&Placement::InPlace);
     let ranks = schedule::schedule(operations, &shape, header.stages.into(), in_place, &recorder);

@@ -1,7 +1,6 @@
 //! Turns expressions into transfers. Each value is made by one operation, which hands it straight to
 //! everything that needs it, so no value is copied twice on a rank and no place is written twice.
 
-use super::Form;
 use super::authors::Authors;
 use super::graph::{Graph, Node, Value};
 use crate::{Buffer, Channel, Operand, Rank, Slot, Transfer};
@@ -47,7 +46,8 @@ struct Former<'a> {
     homes: Vec<Option<Home>>,
     /// Sums that are no operation of their own, but the start of a longer one.
     inlined: Vec<bool>,
-    direct: bool,
+    /// Whether two ranks are to touch each other's buffers.
+    direct: &'a dyn Fn(Rank, Rank) -> bool,
     grain: u32,
     channels: u32,
     done: Operations,
@@ -57,7 +57,7 @@ pub(super) fn form(
     graph: &Graph,
     outputs: &[(Slot, Value)],
     grain: u32,
-    form: Form,
+    direct: &dyn Fn(Rank, Rank) -> bool,
     ranks: usize,
     authors: &mut Authors,
 ) -> Operations {
@@ -68,7 +68,7 @@ pub(super) fn form(
         uses: vec![Uses::default(); count],
         homes: vec![None; count],
         inlined: vec![false; count],
-        direct: form == Form::Direct,
+        direct,
         grain,
         channels: 0,
         done: Operations { list: Vec::new(), scratch_chunks: vec![0; ranks] },
@@ -129,9 +129,7 @@ impl Former<'_> {
             Node::Input(slot) => {
                 let home = (Operand::Chunks(self.coarse(slot)), None);
                 self.homes[value.index()] = Some(home);
-                if self.direct {
-                    self.let_peers_pull(home, &mut uses);
-                }
+                self.let_peers_pull(slot.rank, home, &mut uses);
                 smallvec![home]
             }
             Node::Moved(..) => smallvec![self.home(value)],
@@ -184,10 +182,11 @@ impl Former<'_> {
 
     /// An input is pulled unless pushing saves a read: the owner reads it anyway, or several peers
     /// want it in their outputs.
-    fn let_peers_pull(&mut self, home: Home, uses: &mut Uses) {
+    fn let_peers_pull(&mut self, owner: Rank, home: Home, uses: &mut Uses) {
         let sole_reader = uses.moves.len() == 1 && uses.outputs.is_empty();
         uses.moves.retain(|moved| {
-            let pulled = sole_reader || self.uses[moved.index()].outputs.is_empty();
+            let pulled = (self.direct)(owner, self.graph.ranks[moved.index()])
+                && (sole_reader || self.uses[moved.index()].outputs.is_empty());
             if pulled {
                 self.homes[moved.index()] = Some(home);
             }
@@ -219,7 +218,11 @@ impl Former<'_> {
         moves.sort_by_key(|moved| self.graph.ranks[moved.index()].0.wrapping_sub(rank.0));
         for moved in &moves {
             let peer = self.graph.ranks[moved.index()];
-            let pushed = if self.direct { self.uses[moved.index()].outputs.pop() } else { None };
+            let pushed = if (self.direct)(rank, peer) {
+                self.uses[moved.index()].outputs.pop()
+            } else {
+                None
+            };
             if pushed.is_some() {
                 self.authors.pushes(*moved)
             } else {

@@ -88,7 +88,9 @@ unsafe extern "C" fn ncclCommShrink(
             0 => {}
             SHRINK_ABORT => crate::lifetime::revoke(&parent)?,
             _ => {
-                return Err(Failure::argument(format_args!("`shrinkFlags` is {flags}, not 0 or 1")));
+                return Err(Failure::argument(format_args!(
+                    "`shrinkFlags` is {flags}, not 0 or 1"
+                )));
             }
         }
         derive((parent, wishes), out, move |parent, start| Ok(parent.shrink(&excluded, start)?))

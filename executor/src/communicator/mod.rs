@@ -73,7 +73,7 @@ struct State {
     launcher: launcher::Launcher,
     control: control::Control,
     prepared: rustc_hash::FxHashMap<programs::Key, collective::Prepared>,
-    /// `None` if all ranks are in this process, or on several hosts.
+    /// `None` if the ranks of each host are in one process.
     windows: Option<registration::Windows>,
     snapshots: overlap::Snapshots,
     is_suspended: bool,

@@ -122,6 +122,9 @@ impl Windows {
         call: &Call,
         launch: &mut Launch,
     ) -> Result<()> {
+        if self.peers.is_empty() {
+            return Ok(());
+        }
         self.map_peers(comm);
         if !Registered::ever() {
             launch.flags &= !LAUNCH_OFFERS_BUFFERS;
@@ -270,7 +273,11 @@ impl Communicator {
         self.check()?;
         let registration = Registration::new(address, bytes);
         let each = |act: &dyn Fn(&mut Windows)| {
-            lock(&self.state).windows.iter_mut().filter(|it| !it.peers.is_empty()).for_each(act);
+            lock(&self.state)
+                .windows
+                .iter_mut()
+                .filter(|_| self.ranks <= DIRECT_RANKS)
+                .for_each(act);
             self.share(())
         };
         each(&|windows| {

@@ -49,12 +49,12 @@ struct Memory {
     /// If any rank of its host is in another process.
     export: Option<Export>,
     presence: Option<Export>,
-    /// If moreover all ranks are on one host.
+    /// If any host has several processes.
     board: Option<Export>,
-    /// Its address on the network, if they are not.
+    /// Its address on the network, if there are several hosts.
     port: Option<Vec<u8>>,
-    /// What holds on the paths to all peers.
-    paths: Path,
+    /// The ranks of its host to which its path is less than ideal.
+    poor_paths: Vec<(usize, Path)>,
 }
 
 pub(super) fn check_rank(rank: usize, ranks: usize) -> Result<()> {
@@ -92,13 +92,19 @@ pub(super) fn set_up(
 
     let offered = offer_memory(device, &cards, rank, &layout, &team, options);
     let ((mut mapped, board, mut port), memories) = share_part(&mut bootstrap, offered)?;
+    let poor = memories
+        .iter()
+        .enumerate()
+        .flat_map(|(rank, it)| it.poor_paths.iter().map(move |&(peer, path)| (rank, peer, path)));
+    let paths = hosts.paths(budget.is_none(), poor.clone());
     let fabric = Fabric {
         nodes: hosts.nodes(),
-        networked: hosts.are_several(),
         cpu: budget.is_none(),
         ranks_per_gpu,
-        ll128: budget.is_some() && memories.iter().all(|it| it.paths.whole_lines),
-        direct: memories.iter().all(|it| it.paths.coherent),
+        ll128: budget.is_some()
+            && 2 * poor.clone().filter(|it| !it.2.whole_lines).count()
+                < hosts.pairs_within().max(1),
+        direct: poor.clone().all(|it| it.2.coherent),
         blocks: budget.map_or(Fabric::cpu(ranks).blocks, |it| it.resident(it.warp_lanes) as usize),
         ..Fabric::new(ranks)
     };
@@ -118,6 +124,7 @@ pub(super) fn set_up(
                 unsafe { port.connect(peer, &cards[peer].host_name, address) }?;
                 arenas.push(port.mailbox.outbox);
                 peers.push(Peer { host, presence: None });
+                boards.push(None);
                 continue;
             }
             let mut presence = team.presence(peer);
@@ -199,7 +206,7 @@ pub(super) fn set_up(
         bootstrap: Mutex::new(bootstrap),
         interrupt,
         state: Mutex::new(state),
-        paths: hosts.paths(&fabric),
+        paths,
         network,
         faults,
         mapped,
@@ -298,9 +305,10 @@ fn offer_memory(
 ) -> Result<(Means, Memory)> {
     let own = &cards[rank];
     let on_host = || cards.iter().filter(|card| card.host == own.host);
-    let mut paths = Path::IDEAL;
-    for card in on_host() {
-        paths = paths.and(device.driver().check_path(&card.device)?);
+    let mut poor_paths = Vec::new();
+    for (peer, card) in cards.iter().enumerate().filter(|(_, card)| card.host == own.host) {
+        let path = device.driver().check_path(&card.device)?;
+        poor_paths.extend((path != Path::IDEAL).then_some((peer, path)));
         if card.process == own.process && card.device != own.device {
             device.driver().enable_peer(&card.device)?;
         }
@@ -311,7 +319,12 @@ fn offer_memory(
     let kind = if private { MemoryKind::Private } else { MemoryKind::Polled };
     let arena = Arc::new(Arena::new(device, layout, kind)?);
     let presence = Arc::new(Presence::new(!one_process)?);
-    let board = (!one_process && !layout.networked).then(Board::new).transpose()?;
+    // All ranks must agree on whether buffers may be withheld, so all have a board or none has.
+    let mut processes = BTreeMap::new();
+    let shares_host = |card: &'_ Card| {
+        *processes.entry(card.host.clone()).or_insert(card.process) != card.process
+    };
+    let board = cards.iter().any(shares_host).then(Board::new).transpose()?;
     let open = || Port::open(device, layout, rank, cards[0].nonce, options.bounded_timeout());
     let port = layout.networked.then(open).transpose()?;
     let memory = Memory {
@@ -320,7 +333,7 @@ fn offer_memory(
         presence: if one_process { None } else { presence.export()? },
         board: board.as_ref().map(Board::export).transpose()?,
         port: port.as_ref().map(Port::address).transpose()?,
-        paths,
+        poor_paths,
     };
     team.enrol(rank, (Arc::clone(&arena), Arc::clone(&presence)));
     Ok(((Arenas::new(device, arena, presence), board, port), memory))

@@ -70,6 +70,11 @@ impl Task for Interpreter<'_> {
             {
                 return turn;
             }
+            if self.launch.notices != 0 && self.launch.flags & LAUNCH_OFFERS_BUFFERS != 0 {
+                let notice = (self.launch.notices as *const Notice).add(clock as usize & 1);
+                let outcome = clock << 1 | u64::from(self.all_offered);
+                word(&raw const (*notice).outcome as Address).store(outcome, Release);
+            }
             let (mut moved, mut blocked) = (false, None);
             for block in 0..self.cursors.len() {
                 while self.cursors[block].tile < self.tiling().tiles {

@@ -7,9 +7,10 @@ use super::Mailbox;
 use super::links::{Links, Parcel};
 use crate::Address;
 use msccl_compiler::Protocol;
-use msccl_kernels::records::{Greeting, LAUNCH_ZERO_COPY, Launch, Notice, TILES_IN_FLIGHT};
+use msccl_kernels::records::*;
 use msccl_wiring::wired::{Batch, UserChunk};
 use msccl_wiring::{Executable, Tile, progress};
+use std::mem::offset_of;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Acquire;
 
@@ -30,6 +31,8 @@ struct Cursor {
 struct Call {
     launch: Launch,
     executable: Arc<Executable>,
+    /// What runs instead if a rank withholds its buffers, until the kernel has said whether one does.
+    fallback: Option<Arc<Executable>>,
     first_round: u64,
     half: u64,
 }
@@ -46,7 +49,7 @@ pub(super) struct Collectives {
 
 impl Collectives {
     pub fn is_under_way(&self) -> bool {
-        !self.cursors.is_empty()
+        !self.cursors.is_empty() || self.call.as_ref().is_some_and(|it| it.fallback.is_some())
     }
 
     /// True if it sent anything. `executable_at` takes the address of some pages.
@@ -58,6 +61,7 @@ impl Collectives {
     ) -> bool {
         let mut sent = false;
         loop {
+            self.learn_outcome(mailbox);
             if let Some(call) = &self.call {
                 self.cursors.retain_mut(|cursor| {
                     while cursor.tile < cursor.tiles && call.forward(cursor, mailbox, links) {
@@ -87,36 +91,66 @@ impl Collectives {
             return false;
         }
         // SAFETY: the notice is whole, and stays so until our peers have heard this call's greeting.
-        let launch = unsafe { (*(notice as *const Notice)).launch };
+        let mut launch = unsafe { (*(notice as *const Notice)).launch };
         (self.clock, self.started) = (clock, self.started + 1);
         let half = parity * launch.half_bytes;
         let seat = u64::from(launch.rank) * size_of::<Greeting>() as u64;
+        if launch.flags & (LAUNCH_DIRECT | LAUNCH_OFFERS_BUFFERS) == LAUNCH_DIRECT {
+            launch.first = std::mem::take(&mut launch.second);
+        }
         let executable = executable_at(launch.first.pages);
-        let last_target = executable.last_target.filter(|_| launch.flags & LAUNCH_ZERO_COPY != 0);
+        let fallback = (launch.second.pages != 0).then(|| executable_at(launch.second.pages));
+        let last_target =
+            executable.last_target.max(fallback.as_ref().and_then(|it| it.last_target));
+        let last_target = last_target.filter(|_| launch.flags & LAUNCH_ZERO_COPY != 0);
+        let offer = u64::from(launch.flags & LAUNCH_OFFERS_BUFFERS);
         let lent = last_target.map(|it| launch.output..launch.output + it.end(&launch));
         // SAFETY: a call that lends ends only when its messages have landed, or the links are gone.
         unsafe {
             links.greet(
                 half + seat,
-                (launch.watch.call << 8 | clock & 0xff | 0x80, launch.watch.program),
+                (launch.watch.call << 8 | clock & 0xff | 0x80, launch.watch.program | offer),
                 lent,
             )
         };
 
-        for slice in 0..launch.first.slices {
-            let tiles = Tile::count(&launch, &launch.first, slice);
-            for (route, it) in executable.routes.iter().enumerate() {
-                // The last tiles' slots are not used again, so they need no credit.
-                let tiles = if it.credit { tiles.saturating_sub(TILES_IN_FLIGHT) } else { tiles };
-                self.cursors.push(Cursor { route, slice, tile: 0, tiles, batch: 0 });
-            }
+        let call = Call { launch, executable, fallback, first_round: clock >> 8, half };
+        if call.fallback.is_none() {
+            self.cursors.extend(call.cursors());
         }
-        self.call = Some(Call { launch, executable, first_round: clock >> 8, half });
+        self.call = Some(call);
         true
+    }
+
+    /// Only the kernel hears the offers of this host's ranks, so it says which program runs.
+    fn learn_outcome(&mut self, mailbox: &Mailbox) {
+        let Some(call) = self.call.as_mut().filter(|it| it.fallback.is_some()) else { return };
+        let notice = mailbox.notices + (self.started - 1) % 2 * size_of::<Notice>() as u64;
+        let outcome = mailbox.word(notice + offset_of!(Notice, outcome) as u64).load(Acquire);
+        let Some(fallback) = call.fallback.take_if(|_| outcome >> 1 >= self.clock) else { return };
+        // If a later call has taken the notice over, the peers have ended this one, and so needed
+        // nothing of it.
+        if outcome >> 1 == self.clock {
+            if outcome & 1 == 0 {
+                (call.launch.first, call.executable) = (call.launch.second, fallback);
+            }
+            self.cursors.extend(call.cursors());
+        }
     }
 }
 
 impl Call {
+    fn cursors(&self) -> impl Iterator<Item = Cursor> {
+        (0..self.launch.first.slices).flat_map(move |slice| {
+            let tiles = Tile::count(&self.launch, &self.launch.first, slice);
+            self.executable.routes.iter().enumerate().map(move |(route, it)| {
+                // The last tiles' slots are not used again, so they need no credit.
+                let tiles = if it.credit { tiles.saturating_sub(TILES_IN_FLIGHT) } else { tiles };
+                Cursor { route, slice, tile: 0, tiles, batch: 0 }
+            })
+        })
+    }
+
     /// Forwards the cursor's batch if the kernel has signalled it.
     fn forward(&self, cursor: &mut Cursor, mailbox: &Mailbox, links: &mut Links) -> bool {
         let route = &self.executable.routes[cursor.route];

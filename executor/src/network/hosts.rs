@@ -1,6 +1,6 @@
 //! Which ranks share a host.
 
-use msccl_algorithms::Fabric;
+use msccl_compiler::Rank;
 use msccl_wiring::{Path, Paths};
 
 /// For each rank, the first rank on its host.
@@ -21,9 +21,31 @@ impl Hosts {
         self.0[one] != self.0[other]
     }
 
-    pub fn paths(&self, fabric: &Fabric) -> Paths {
-        let within = Path::Peer { whole_lines: fabric.ll128, coherent: fabric.direct };
-        Paths::new(self.0.iter().copied(), within, Path::Network { zero_copy: fabric.cpu })
+    /// Ordered pairs of two ranks of one host.
+    pub fn pairs_within(&self) -> usize {
+        let mut sizes = vec![0usize; self.0.len()];
+        self.0.iter().for_each(|&first| sizes[first] += 1);
+        sizes.into_iter().map(|size| size * size.saturating_sub(1)).sum()
+    }
+
+    /// `reports` has what drivers say of paths within a host that are less than ideal. A pair's path
+    /// allows only what holds in both directions.
+    pub fn paths(
+        &self,
+        cpu: bool,
+        reports: impl Iterator<Item = (usize, usize, msccl_devices::Path)>,
+    ) -> Paths {
+        let mut paths =
+            Paths::new(self.0.iter().copied(), Path::IDEAL, Path::Network { zero_copy: cpu });
+        for (one, other, report) in reports {
+            let (one, other) = (Rank::new(one), Rank::new(other));
+            if let Path::Peer { whole_lines, coherent } = paths.between(one, other) {
+                let (whole_lines, coherent) =
+                    (whole_lines && report.whole_lines, coherent && report.coherent);
+                paths.set(one, other, Path::Peer { whole_lines, coherent });
+            }
+        }
+        paths
     }
 
     /// Schedules take a node to be a run of consecutive ranks, and all nodes to be of one size. This
@@ -40,7 +62,19 @@ impl Hosts {
 
 #[cfg(test)]
 mod tests {
-    use super::Hosts;
+    use super::*;
+
+    #[test]
+    fn one_poor_pair_leaves_the_other_paths_alone() {
+        let hosts = Hosts::new(&["a", "a", "a", "b"]);
+        let report = |whole_lines, coherent| msccl_devices::Path { whole_lines, coherent };
+        let paths = hosts
+            .paths(false, [(0, 2, report(false, true)), (2, 0, report(true, false))].into_iter());
+        let poor = Path::Peer { whole_lines: false, coherent: false };
+        let from_first = [1, 2, 3].map(|peer| paths.between(Rank(0), Rank(peer)));
+        assert_eq!(from_first, [Path::IDEAL, poor, Path::Network { zero_copy: false }]);
+        assert_eq!(hosts.pairs_within(), 6);
+    }
 
     #[test]
     fn no_node_spans_hosts() {

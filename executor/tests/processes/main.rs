@@ -36,7 +36,12 @@ fn on_ranks(ranks: usize, body: impl FnOnce(Rank)) {
     let folder = tempfile::tempdir().unwrap();
     let start = |rank: usize| {
         let mut command = Command::new(std::env::current_exe().unwrap());
-        command.args([std::thread::current().name().unwrap(), "--exact", "--nocapture"]);
+        command.args([
+            std::thread::current().name().unwrap(),
+            "--exact",
+            "--include-ignored",
+            "--nocapture",
+        ]);
         command.env_clear().env("TEST_RANK", rank.to_string()).env("NCCL_SOCKET_IFNAME", "lo");
         command.current_dir(&folder).stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap()
     };

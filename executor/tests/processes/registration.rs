@@ -79,6 +79,26 @@ fn one_unregistered_buffer_keeps_all_ranks_on_the_staged_path() {
 }
 
 #[test]
+#[ignore = "needs UCX"]
+fn hosts_agree_on_the_direct_form_within_each() {
+    on_ranks(4, |me| {
+        let host = ["a", "a", "b", "b"][me.rank];
+        let mut options = options(&[("MSCCL_ALGO", "allreduce_allpairs"), ("NCCL_HOSTID", host)]);
+        options.settings.form = Some(Form::Direct);
+        let (comm, shared) =
+            (me.join("id", &options).unwrap(), cpu().allocate_shared(4 * COUNT).unwrap());
+        let _window = comm.register_window(shared.address(), shared.len()).unwrap();
+        let plain = cpu().allocate(4 * COUNT).unwrap();
+        for odd_one in 0..me.ranks {
+            sum(&comm, if me.rank == odd_one { &plain } else { &shared }, COUNT).unwrap();
+        }
+        assert!(!peers_touched(&shared).contains(&true));
+        assert_eq!(form_of_sum(&comm, &shared), Form::Direct);
+        assert_eq!(peers_touched(&shared), [true]);
+    });
+}
+
+#[test]
 fn memory_that_cannot_be_mapped_stays_staged_with_a_warning() {
     on_ranks(2, |me| {
         let log = format!("{}.log", me.rank);

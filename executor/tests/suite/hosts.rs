@@ -2,8 +2,9 @@
 
 use super::*;
 use msccl_algorithms::{Builtin, LoadOptions};
-use msccl_compiler::{Collective, Placement, Shape};
+use msccl_compiler::{Collective, Placement, Rank, Shape};
 use msccl_executor::{DataType, ErrorKind, Operation, UniqueId};
+use msccl_wiring::Connection;
 use std::cell::Cell;
 
 thread_local! {
@@ -48,6 +49,48 @@ fn hosts_may_be_uneven_and_interleaved(target: Target) {
     for hosts in ["abab", "abbb", "abcab"] {
         let trial = |_| calls::random_trial(&mut random, hosts.len(), bytes);
         assert_right(&rigs_on(target, hosts, bytes), &(0..calls).map(trial).collect::<Vec<_>>());
+    }
+}
+
+/// Runs a hierarchical all-reduce on two hosts of two ranks. Gives how each rank reached its
+/// neighbour, having checked that it sent Simple messages to the other host.
+fn reach_within_hosts(target: Target, way: Option<Way>, count: usize) -> Vec<Connection> {
+    let options = LoadOptions { ranks: Some(4), nodes: Some(2), ..LoadOptions::default() };
+    let schedule = msccl_algorithms::load("allreduce_hierarchical", &options).unwrap().schedule;
+    let trial = Trial::of(&Algorithm::of(schedule.into()), count);
+    let rigs =
+        rigs(join(target, "aabb", &target.options(way)).unwrap(), trial.bytes(), false).unwrap();
+    // The third call uses the first one's half of the arena again.
+    assert_right(&rigs, &[trial.clone(), trial.clone(), trial]);
+    let within = |rig: &Rig| {
+        let (rank, connections) = (rig.comm.rank(), rig.comm.last_choice().unwrap().connections);
+        let (near, far): (Vec<_>, Vec<_>) =
+            connections.into_iter().partition(|it| it.0.index() / 2 == rank / 2);
+        assert_eq!(far, [(Rank::new(rank ^ 2), Connection::Messages(Protocol::Simple))]);
+        near.into_iter().map(|it| it.1)
+    };
+    rigs.iter().flat_map(within).collect()
+}
+
+on_targets!(a_small_hierarchical_sum_uses_ll_within_each_host: hosts);
+fn a_small_hierarchical_sum_uses_ll_within_each_host(target: Target) {
+    // The CPU back end has no protocol but Simple.
+    let protocol = if target == Target::Cpu { Protocol::Simple } else { Protocol::Ll };
+    assert_eq!(reach_within_hosts(target, None, 250), [Connection::Messages(protocol); 4]);
+}
+
+on_targets!(every_form_and_protocol_holds_within_each_host: hosts);
+fn every_form_and_protocol_holds_within_each_host(target: Target) {
+    for (form, protocol) in target.ways() {
+        let count = if target.is_emulated() { 5003 } else { 3_000_001 };
+        let found = reach_within_hosts(target, Some((form, protocol)), count);
+        let expected =
+            if form == Form::Direct { Connection::Direct } else { Connection::Messages(protocol) };
+        assert_eq!(
+            found.iter().filter(|&&it| it == expected).count(),
+            4,
+            "{form} {protocol}: {found:?}"
+        );
     }
 }
 
@@ -107,7 +150,7 @@ fn a_large_sum_goes_by_host() {
 
 #[test]
 #[ignore = "needs UCX"]
-fn every_builtin_is_right_in_lent_buffers() {
+fn every_builtin_is_right_with_zero_copy() {
     let options = LoadOptions { ranks: Some(4), nodes: Some(2), ..LoadOptions::default() };
     let trial = |builtin: &Builtin| {
         let schedule = msccl_algorithms::load(builtin.name, &options).unwrap().schedule;

@@ -111,9 +111,6 @@ impl Target {
 
     /// Not every machine has the paths for LL128 and the direct form.
     fn allows(self, (form, protocol): Way) -> bool {
-        if hosts::POSING.get() {
-            return form != Form::Direct && protocol == Protocol::Simple;
-        }
         let devices = self.devices(8);
         let pairs = devices.iter().flat_map(|from| devices.iter().map(move |to| (from, to)));
         let paths = pairs.map(|(from, to)| from.driver().check_path(to.driver().info()).unwrap());
