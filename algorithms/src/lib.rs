@@ -2,7 +2,9 @@
 
 mod builtins;
 mod cache;
+mod invocation;
 mod load;
+mod reorder;
 mod select;
 mod source;
 

@@ -1,5 +1,6 @@
 //! The one way from a name or a path to a proved schedule.
 
+use crate::invocation::Invocation;
 use crate::{Builtin, source};
 use msccl_compiler::{
     Code, CollectiveKind, Diagnostic, FileId, LowerOptions, Placement, Program, Protocol, Rank,
@@ -104,11 +105,26 @@ pub fn load_with_progress(
 ) -> Result<Loaded, LoadError> {
     progress(Stage::Reading);
     // A built-in's name means the same in every folder; `./name` names a file.
-    let text = match Builtin::find(name_or_path) {
-        Some(builtin) => builtin.source.into(),
-        None => read(name_or_path)?,
+    let Some(invocation) = Invocation::parse(name_or_path) else {
+        return load_text(name_or_path, read(name_or_path)?, options, &source::import, progress);
     };
-    load_text(name_or_path, text, options, &source::import, progress)
+    let invocation = invocation.map_err(LoadError::Usage)?;
+    let options = &LoadOptions {
+        defines: [&invocation.arguments[..], &options.defines].concat(),
+        nodes: options.nodes.filter(|_| !invocation.sets_groups()),
+        ..options.clone()
+    };
+    let (importer, builtin) = (&source::import, Some(invocation.to_string()));
+    let mut loader = Loader {
+        options,
+        importer,
+        progress,
+        builtin,
+        sources: Sources::default(),
+        warnings: Vec::new(),
+    };
+    let schedule = loader.schedule(invocation.builtin.name, invocation.builtin.source.into())?;
+    Ok(Loaded { schedule, warnings: loader.warnings })
 }
 
 /// As [`load_with_progress`], for a text that is at hand and would be at the path `name`.
@@ -119,8 +135,14 @@ pub fn load_text(
     importer: Importer<'_>,
     progress: &dyn Fn(Stage),
 ) -> Result<Loaded, LoadError> {
-    let mut loader =
-        Loader { options, importer, progress, sources: Sources::default(), warnings: Vec::new() };
+    let mut loader = Loader {
+        options,
+        importer,
+        progress,
+        builtin: None,
+        sources: Sources::default(),
+        warnings: Vec::new(),
+    };
     let schedule = loader.schedule(name, text)?;
     Ok(Loaded { schedule, warnings: loader.warnings })
 }
@@ -168,6 +190,8 @@ impl Format {
 struct Loader<'a> {
     options: &'a LoadOptions,
     importer: Importer<'a>,
+    /// For a built-in, its name with its arguments.
+    builtin: Option<String>,
     progress: &'a dyn Fn(Stage),
     sources: Sources,
     warnings: Vec<Diagnostic>,
@@ -211,15 +235,22 @@ impl Loader<'_> {
         let algorithm = Algorithm::parse(&mut self.sources, file, self.importer)
             .map_err(|faults| self.reject(faults, None))?;
         (self.progress)(Stage::Evaluating);
-        let arguments = source::arguments(algorithm.signature(), self.options);
+        let mut arguments = source::arguments(algorithm.signature(), self.options);
+        let order = match self.builtin {
+            Some(_) => source::take_order(algorithm.signature(), &mut arguments)
+                .map_err(LoadError::Usage)?,
+            None => None,
+        };
         let Evaluation { dataflow, printed, .. } = algorithm.run(&arguments);
         self.warnings = printed;
-        let dataflow = dataflow.map_err(|faults| match &faults[..] {
+        let mut dataflow = dataflow.map_err(|faults| match &faults[..] {
             [Diagnostic { code: Code::Parameter, message, help: Some(help), .. }] => {
                 LoadError::Usage(format!("{message}; {help}"))
             }
             _ => self.reject(faults, None),
         })?;
+        order.map_or(Ok(()), |it| it.apply(&mut dataflow)).map_err(LoadError::Usage)?;
+        dataflow.header.name = self.builtin.take().unwrap_or(dataflow.header.name);
         (self.progress)(Stage::Lowering);
         let instances = self.options.instances.unwrap_or(1);
         let block_budget =

@@ -2,6 +2,8 @@
 
 use crate::LoadOptions;
 use crate::builtins::LIBRARIES;
+use crate::invocation::ORDER;
+use crate::reorder::Order;
 use msccl_dsl::{Argument, Import, Imported, Signature, limits};
 use std::io::{self, Read};
 use std::path::Path;
@@ -60,4 +62,26 @@ pub(crate) fn arguments(signature: &Signature, options: &LoadOptions) -> Vec<(St
     let filled =
         declared.filter_map(|(name, value)| Some((name.to_owned(), Argument::Number(value?))));
     filled.chain(options.defines.iter().cloned()).collect()
+}
+
+/// Takes a built-in's `order` out of its arguments. The source then sees the root's place in it, and
+/// has as many ranks as it lists unless told otherwise.
+pub(crate) fn take_order(
+    signature: &Signature,
+    arguments: &mut Vec<(String, Argument)>,
+) -> Result<Option<Order>, String> {
+    let Some((_, order)) = arguments.extract_if(.., |it| it.0 == ORDER).last() else {
+        return Ok(None);
+    };
+    let order = Order::new(&order)?;
+    if signature.declares("ranks") && arguments.iter().all(|it| it.0 != "ranks") {
+        arguments.push(("ranks".into(), (order.len() as i64).into()));
+    }
+    if signature.declares("root") {
+        let root = arguments.extract_if(.., |it| it.0 == "root").last().map_or(0.into(), |it| it.1);
+        let place = root.number().and_then(|root| order.place_of(root));
+        let place = place.ok_or_else(|| format!("the root, {root}, is not in `order`"))?;
+        arguments.push(("root".into(), place.into()));
+    }
+    Ok(Some(order))
 }

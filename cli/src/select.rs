@@ -1,18 +1,22 @@
 //! `msccl select`.
 
-use crate::failure::Outcome;
+use crate::failure::{Failure, Outcome};
+use crate::topology::{self, Machine};
 use crate::{output, progress, size};
 use msccl_algorithms::{Explanation, Fabric, Reach, Selector, Settings, Verdict};
 use msccl_compiler::{CollectiveKind, Form, Placement, Protocol, Rank};
+use msccl_topology::Topology;
 use serde_json::{Value, json};
 
 #[derive(clap::Args)]
-#[command(after_help = "Example:
+#[command(after_help = "Examples:
+  msccl select allreduce --topology dgx1 --bytes 64M
   MSCCL_XML_FILES=my.xml msccl select allreduce --ranks 8 --bytes 1M --in-place")]
 pub struct Args {
     collective: CollectiveKind,
+    /// How many ranks [default: all of the topology's]
     #[arg(long, value_name = "N")]
-    ranks: usize,
+    ranks: Option<usize>,
     /// The size of a rank's larger buffer
     #[arg(long, value_name = "SIZE", value_parser = size::parse)]
     bytes: u64,
@@ -36,8 +40,11 @@ pub struct Args {
 }
 
 #[derive(clap::Args)]
-#[command(next_help_heading = "The machine (by default one host, with a GPU for each rank)")]
+#[command(next_help_heading = "The machine (by default MSCCL_TOPOLOGY, or one host of H100s)")]
 struct FabricArgs {
+    #[arg(long, value_name = "T", help = topology::HELP)]
+    #[arg(conflicts_with_all = ["nodes", "shared_gpu", "cpu"])]
+    topology: Option<String>,
     /// Equal hosts that share the ranks
     #[arg(long, value_name = "N", default_value_t = 1)]
     nodes: usize,
@@ -56,6 +63,32 @@ struct FabricArgs {
 }
 
 impl FabricArgs {
+    /// The fabric, and the topology if one is named.
+    fn resolve(&self, ranks: Option<usize>) -> Outcome<(Fabric, Option<Topology>)> {
+        let is_described = self.nodes != 1 || self.shared_gpu || self.cpu;
+        let machine = match &self.topology {
+            Some(name) => Some(Machine::find(name)?),
+            None if is_described
+                || std::env::var_os(topology::OVERRIDE).is_none_or(|it| it.is_empty()) =>
+            {
+                None
+            }
+            None => Some(Machine::here()?),
+        };
+        let Some(machine) = machine else {
+            let ranks = ranks.ok_or(Failure::Usage("give --ranks or --topology".into()))?;
+            return Ok((self.to_fabric(ranks), None));
+        };
+        let topology = machine.holding(ranks.unwrap_or(1)).map_err(Failure::Usage)?;
+        let fabric = Fabric::on(&topology, ranks.unwrap_or(topology.ranks()));
+        let (direct, ll128) = (fabric.direct && !self.no_direct, fabric.ll128 && !self.no_ll128);
+        let blocks = Fabric::shared_gpu(fabric.ranks_per_gpu).blocks;
+        Ok((
+            Fabric { direct, ll128, blocks, ..fabric },
+            Some(topology),
+        ))
+    }
+
     fn to_fabric(&self, ranks: usize) -> Fabric {
         let host = match self {
             FabricArgs { cpu: true, .. } => Fabric::cpu,
@@ -71,9 +104,13 @@ pub fn run(args: &Args) -> Outcome {
     let settings = Settings::from_env()?.with_protocol(args.protocol).with_form(args.form);
     let placement = if args.in_place { Placement::InPlace } else { Placement::OutOfPlace };
     let (kind, bytes) = (args.collective, args.bytes);
+    let (fabric, topology) = args.fabric.resolve(args.ranks)?;
     let selector = progress::during(kind.name(), |bar| {
         bar.set_message("loading schedules");
-        Selector::new(&settings, args.fabric.to_fabric(args.ranks))
+        match topology {
+            Some(topology) => Selector::on_topology(&settings, fabric, topology),
+            None => Selector::new(&settings, fabric),
+        }
     })?;
     selector.warnings().iter().for_each(|line| output::note(format_args!("warning: {line}")));
     selector.notes().iter().for_each(|note| output::note(format_args!("note: {note}")));

@@ -13,7 +13,7 @@ use msccl_topology::{Host, PRESETS, Topology};
 
 pub const HELP: &str = "dgx1, dgx-a100, dgx-h100, dgx-b200, mi250, mi300x, pcie, shared-h100, cpu, \
     a TOML file or NCCL's topology XML; add :N for N nodes";
-const OVERRIDE: &str = "MSCCL_TOPOLOGY";
+pub const OVERRIDE: &str = "MSCCL_TOPOLOGY";
 const THIS_MACHINE: &str = "this machine";
 
 /// A machine as the user named it, or as it was detected.

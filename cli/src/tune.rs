@@ -3,7 +3,7 @@
 use crate::failure::{Failure, Outcome};
 use crate::ranks::{self, RankArgs, Ranks, Timing};
 use crate::{output, progress, size};
-use msccl_algorithms::{Menu, Reach, TuningBuilder};
+use msccl_algorithms::{Candidate, Menu, Reach, TuningBuilder};
 use msccl_compiler::{CollectiveKind, Placement, Rank};
 use msccl_executor::{Algorithm, Backend};
 use msccl_harness::Trial;
@@ -150,11 +150,14 @@ fn tune(
             let timing = Timing { warm_ups: 1, calls, rounds: ROUNDS, graph };
             let time = ranks.time(&trial, timing, ranks::slowest)?[0];
             results.table.record(&candidates[index], bytes, time);
-            results.csv += &format!(
-                "{kind},{},{},{bytes},{time:.3}\n",
-                comm.ranks(),
-                label(index).replace('/', ",")
-            );
+            let Candidate { name, protocol, .. } = &candidates[index];
+            let name = if name.contains([',', '"']) {
+                format!("\"{}\"", name.replace('"', "\"\""))
+            } else {
+                name.clone()
+            };
+            let (ranks, form) = (comm.ranks(), candidates[index].form());
+            results.csv += &format!("{kind},{ranks},{name},{form},{protocol},{bytes},{time:.3}\n");
             times.push((index, time));
         }
         let (best, best_us) =

@@ -5,7 +5,7 @@ use serde_json::Value;
 use std::process::Command;
 
 /// The exit status, standard output and standard error.
-fn msccl(vars: &Vars<'_>, line: &str) -> (i32, String, String) {
+pub fn msccl(vars: &Vars<'_>, line: &str) -> (i32, String, String) {
     let mut command = Command::new(env!("CARGO_BIN_EXE_msccl"));
     command.args(line.split(' ')).current_dir(data("")).env_clear().envs(vars.iter().copied());
     let output = command.output().unwrap();

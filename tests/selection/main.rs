@@ -1,7 +1,9 @@
 //! Selection, topologies and the simulator, and their commands.
 
+mod cache;
 mod commands;
 mod files;
+mod machines;
 mod menus;
 mod nccl_variables;
 mod scale;

@@ -25,16 +25,22 @@ pub(super) struct Builder<'a> {
     pub settings: &'a Settings,
     pub fabric: Fabric,
     pub topology: &'a Topology,
+    /// A digest of the topology, unless it is the one that the fabric implies.
+    pub topology_digest: Option<u64>,
     pub placement: Placement,
 }
 
 impl Builder<'_> {
-    /// All that the predictions for `recipe` depend on, where the fabric decides the topology.
+    /// All that the predictions for `recipe` depend on.
     pub fn key(&self, recipe: &Recipe) -> String {
         let (fabric, settings) = (self.fabric, self.settings);
         let protocols = settings.protocols(recipe.kind, &fabric.protocols());
         let bound = (settings.form, settings.protocol);
-        format!("predictions {} {fabric:?} {protocols:?} {bound:?}", recipe.key())
+        format!(
+            "predictions {} {fabric:?} {protocols:?} {bound:?} {:?}",
+            recipe.key(),
+            self.topology_digest
+        )
     }
 
     /// The recipe for a user's schedule, or why it cannot serve the call.

@@ -1,13 +1,16 @@
 //! What the built-ins bring to a comparison.
 
+use super::arrange::Links;
 use super::builder::{Builder, Written, without_programs};
 use super::candidate::{Origin, Predictions, Recipe};
 use super::comparison::{Contender, Priority};
 use super::probes::{self, FEW_RANKS};
 use super::{BUILT_IN, Fabric, SelectError};
+use crate::invocation::Invocation;
 use crate::{Builtin, LoadOptions, cache};
 use msccl_compiler::{CollectiveKind, Form, Placement, Rank, limits, parallel};
 use msccl_cost::paths_on;
+use std::convert::Infallible;
 use std::sync::Arc;
 
 /// A larger program takes a minute and several gigabytes to compile. It competes only if no other
@@ -19,21 +22,47 @@ pub(super) fn of_kind(kind: CollectiveKind) -> impl Iterator<Item = &'static Bui
     Builtin::all().iter().filter(move |it| it.name.split('_').next() == Some(kind.name()))
 }
 
-/// `ban` says why the settings rule a name out, if they do. Also says whether any that is left is
-/// small enough to compile at start-up.
-pub(super) fn contenders(
-    kind: CollectiveKind,
+/// What else competes for a built-in on uneven hosts: groups within a host, and other orders of ranks.
+pub(super) fn arrangements(
+    builtin: &'static Builtin,
     root: Rank,
     builder: &Builder<'_>,
-    ban: impl Fn(&str) -> Option<String>,
+    links: &Links,
+) -> Vec<Invocation> {
+    let (plain, kind, fabric) =
+        (Invocation::plain(builtin), builtin.signature().collective, builder.fabric);
+    let root = if kind.is_rooted() { root } else { Rank(0) };
+    let key = format!("arrangements {plain} {root} {fabric:?} {:?}", builder.topology_digest);
+    let Ok(words) = cache::shared(&key, fabric.ranks, || {
+        let knows_nodes = builtin.signature().declares("nodes");
+        let groupings =
+            if knows_nodes { links.groupings(&plain, fabric.nodes) } else { Vec::new() };
+        let reordered = |it: &Invocation| {
+            let schedule = recipe(it, Rank(0), Written::Never, builder).schedule().ok()?;
+            links.reordered(it, schedule.proofs()[0].program(), root)
+        };
+        let plain = [&plain].into_iter().filter(|_| !knows_nodes || fabric.nodes > 1);
+        let orders: Vec<_> = plain.chain(&groupings).filter_map(reordered).collect();
+        Ok::<Vec<_>, Infallible>(
+            groupings.iter().chain(&orders).map(Invocation::to_string).collect(),
+        )
+    });
+    words.iter().filter_map(|word| Invocation::parse(word)?.ok()).collect()
+}
+
+/// Each of `builtins` comes with the reason why the settings rule it out, if they do. Also says
+/// whether any that is left is small enough to compile at start-up.
+pub(super) fn contenders(
+    builtins: &[(Invocation, Option<String>)],
+    root: Rank,
+    builder: &Builder<'_>,
 ) -> Result<(Vec<Contender>, bool), SelectError> {
-    let predict = |(builtin, ban): &(&'static Builtin, Option<String>)| match ban {
+    let predict = |(invocation, ban): &(Invocation, Option<String>)| match ban {
         Some(reason) => Ok(Arc::new(Err(reason.clone()))),
-        None => predictions(builtin, root, builder),
+        None => predictions(invocation, root, builder),
     };
-    let builtins: Vec<_> = of_kind(kind).map(|it| (it, ban(it.name))).collect();
     let all: Result<Vec<_>, _> = if builder.fabric.ranks > cache::RANKS_WITHOUT_DISK {
-        parallel::map(&builtins, predict).into_iter().collect()
+        parallel::map(builtins, predict).into_iter().collect()
     } else {
         builtins.iter().map(predict).collect()
     };
@@ -41,37 +70,39 @@ pub(super) fn contenders(
     let size = |it: &Predictions| Some(it.as_ref().ok()?[0].demands.accesses);
     let smallest = all.iter().filter_map(|it| size(it)).min();
     let most = (smallest.unwrap_or(0) / 2 * 3).clamp(AFFORDABLE_ACCESSES, limits::CHUNK_ACCESSES);
-    let contender = |(builtin, predictions): (&'static Builtin, &Arc<Predictions>)| {
+    let contender = |((invocation, _), predictions): (&(Invocation, _), &Arc<Predictions>)| {
         let oversize = size(predictions).filter(|&it| it > most).map(probes::too_large).map(Err);
-        let recipe = recipe(builtin, root, written(kind, builder), builder);
+        let recipe = recipe(invocation, root, written(invocation.builtin.signature().collective, builder), builder);
         let predictions = oversize.as_ref().unwrap_or(predictions);
-        Contender::new(builtin.name, BUILT_IN, Priority::Pool, recipe, predictions)
+        Contender::new(&invocation.to_string(), BUILT_IN, Priority::Pool, recipe, predictions)
     };
     let affordable = smallest.is_some_and(|it| it <= AFFORDABLE_ACCESSES);
-    Ok((of_kind(kind).zip(&all).map(contender).collect(), affordable))
+    Ok((builtins.iter().zip(&all).map(contender).collect(), affordable))
 }
 
 fn predictions(
-    builtin: &'static Builtin,
+    invocation: &Invocation,
     root: Rank,
     builder: &Builder<'_>,
 ) -> Result<Arc<Predictions>, SelectError> {
     // Another root only turns the ranks round, so a large communicator predicts for one root.
     let root = if builder.fabric.ranks > FEW_RANKS { Rank(0) } else { root };
-    let (written, knows_nodes) =
-        (written(builtin.signature().collective, builder), builtin.signature().declares("nodes"));
+    let written = written(invocation.builtin.signature().collective, builder);
+    let knows_nodes = invocation.builtin.signature().declares("nodes");
     let compile_for = |fabric: Fabric| {
-        if knows_nodes && fabric.nodes == 1 {
+        if knows_nodes && fabric.nodes == 1 && !invocation.sets_groups() {
             return Err("it is for several nodes".into());
         }
-        let small = (fabric != builder.fabric).then(|| fabric.topology());
+        // A probe runs on the first ranks of a given topology.
+        let is_implied = builder.topology_digest.is_none();
+        let small = (fabric != builder.fabric && is_implied).then(|| fabric.topology());
         let small = small.transpose().map_err(|error| error.to_string())?;
         let topology = small.as_ref().unwrap_or(builder.topology);
         let builder = Builder { fabric, topology, ..*builder };
-        let recipe = recipe(builtin, root, written, &builder);
+        let recipe = recipe(invocation, root, written, &builder);
         builder.predict(&recipe, &*recipe.schedule()?, written)
     };
-    let key = builder.key(&recipe(builtin, root, written, builder));
+    let key = builder.key(&recipe(invocation, root, written, builder));
     cache::shared(&key, builder.fabric.ranks, || {
         let predictions = probes::predict(builder.fabric, knows_nodes, compile_for);
         Ok(predictions.and_then(|it| builder.without_misfits(it)).map(without_programs))
@@ -91,13 +122,8 @@ pub(super) fn written(kind: CollectiveKind, builder: &Builder<'_>) -> Written {
     }
 }
 
-fn recipe(
-    builtin: &'static Builtin,
-    root: Rank,
-    written: Written,
-    builder: &Builder<'_>,
-) -> Recipe {
-    let (kind, fabric) = (builtin.signature().collective, builder.fabric);
+fn recipe(invocation: &Invocation, root: Rank, written: Written, builder: &Builder<'_>) -> Recipe {
+    let (kind, fabric) = (invocation.builtin.signature().collective, builder.fabric);
     let placements = builder.widest_placements(kind);
     // Where the written form cannot run, the call's placement makes no difference to the program.
     let (placement, lowered) = match written {
@@ -111,7 +137,7 @@ fn recipe(
         placement: Some(lowered),
         ..LoadOptions::default()
     };
-    let origin = Origin::BuiltIn(builtin.name, options);
+    let origin = Origin::BuiltIn(invocation.to_string(), options);
     Recipe {
         origin,
         kind,

@@ -74,7 +74,8 @@ pub(super) struct Recipe {
 
 #[derive(Clone, Debug)]
 pub(super) enum Origin {
-    BuiltIn(&'static str, LoadOptions),
+    /// Its name with its arguments.
+    BuiltIn(String, LoadOptions),
     Loaded(Arc<Schedule>),
 }
 
@@ -162,7 +163,7 @@ impl Recipe {
                 format!("{:?} {:016x}", schedule.header().name, super::files::digest(schedule))
             }
         };
-        format!("{origin} {} {:?}", self.placement, self.placements)
+        format!("{origin} {} {:?} {:?}", self.placement, self.placements, self.paths)
     }
 
     pub fn schedule(&self) -> Result<Arc<Schedule>, String> {

@@ -55,18 +55,28 @@ impl Fabric {
         Protocol::ALL.into_iter().filter(is_safe).collect()
     }
 
-    /// The machine that the cost model takes this to be.
-    pub(super) fn topology(&self) -> Result<Topology, SelectError> {
+    /// `room` is the most ranks that the machine holds.
+    pub(super) fn check(&self, room: usize) -> Result<(), SelectError> {
         let Fabric { ranks, nodes, .. } = *self;
-        let topology = if !(1..=limits::RANKS).contains(&ranks) {
-            Err(format!("there can be 1 to {} ranks, not {ranks}", limits::RANKS))
+        if !(1..=room).contains(&ranks) {
+            Err(invalid(format!("there can be 1 to {room} ranks, not {ranks}")))
         } else if !ranks.is_multiple_of(nodes) {
-            Err(format!("{ranks} ranks do not divide among {nodes} nodes"))
-        } else if self.cpu {
-            Host::cores(ranks / nodes).cluster(Some(nodes))
+            Err(invalid(format!("{ranks} ranks do not divide among {nodes} nodes")))
         } else {
-            Host::h100s(ranks / nodes, self.ranks_per_gpu).cluster(Some(nodes))
-        };
-        topology.map_err(|problem| SelectError::Setting { name: "the communicator", problem })
+            Ok(())
+        }
     }
+
+    /// The machine that the cost model takes this to be, if it is told of no other.
+    pub(super) fn topology(&self) -> Result<Topology, SelectError> {
+        self.check(limits::RANKS)?;
+        let on_host = self.ranks / self.nodes;
+        let host =
+            if self.cpu { Host::cores(on_host) } else { Host::h100s(on_host, self.ranks_per_gpu) };
+        host.cluster(Some(self.nodes)).map_err(invalid)
+    }
+}
+
+fn invalid(problem: String) -> SelectError {
+    SelectError::Setting { name: "the communicator", problem }
 }

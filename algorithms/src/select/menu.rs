@@ -59,7 +59,7 @@ impl Menu {
         } else {
             settings.clone()
         };
-        let builder = Builder { settings, fabric, topology, placement };
+        let builder = Builder { settings, fabric, topology, topology_digest: None, placement };
         let (name, source) = (&header.name, files::source_of(&schedule));
         // As in selection, so that a prediction for a built-in is of what would run.
         let written = match builtins::written(header.shape.collective.kind(), &builder) {

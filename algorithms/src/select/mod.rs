@@ -8,6 +8,7 @@
 //! Ranks never tell each other what they chose, so a choice depends on nothing but the settings,
 //! the [`Fabric`] and the call. [`Selector::fingerprint`] lets them check the first two.
 
+mod arrange;
 mod builder;
 mod builtins;
 mod candidate;

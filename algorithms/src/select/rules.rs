@@ -1,5 +1,6 @@
 //! NCCL's list syntax: `LL,Simple`, `^LL128`, `Ring;allreduce:Tree`.
 
+use crate::invocation::split_outside_brackets;
 use msccl_compiler::CollectiveKind;
 use std::fmt;
 use std::str::FromStr;
@@ -50,7 +51,7 @@ impl<T: FromStr<Err: ToString>> FromStr for Rules<T> {
 
 /// As C's `strtok`, which NCCL's parser uses, it passes over empty pieces.
 fn pieces(text: &str, separator: char) -> impl Iterator<Item = &str> {
-    text.split(separator).map(str::trim).filter(|piece| !piece.is_empty())
+    split_outside_brackets(text, separator).map(str::trim).filter(|piece| !piece.is_empty())
 }
 
 impl<T: FromStr<Err: ToString>> Rules<T> {

@@ -1,5 +1,6 @@
 //! What a communicator loads at start-up, and the menus that it makes of it.
 
+use super::arrange::Links;
 use super::builder::{Builder, Written, without_programs};
 use super::comparison::{Comparison, Contender, Priority};
 use super::explain::out_of_range;
@@ -7,9 +8,11 @@ use super::files::{self, Misfit, ScheduleFile};
 use super::menu::Menu;
 use super::settings::{Family, NAMES, TUNING_FILE};
 use super::{Explanation, Fabric, Reach, SelectError, Settings, TuningTable, builtins};
+use crate::invocation::{Invocation, ORDER, base_name};
 use crate::{Builtin, cache};
 use msccl_compiler::{CollectiveKind, Placement, Rank, Schedule, SizeRange};
 use msccl_cost::Topology;
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
 
 /// Two builds of one release may predict differently.
@@ -20,6 +23,10 @@ pub struct Selector {
     settings: Settings,
     fabric: Fabric,
     topology: Topology,
+    /// `None` for the topology that the fabric implies.
+    topology_digest: Option<u64>,
+    /// Only where a host's GPUs are not all joined alike.
+    links: Option<Links>,
     files: Vec<ScheduleFile>,
     table: Option<TuningTable>,
     notes: Vec<String>,
@@ -29,7 +36,33 @@ pub struct Selector {
 impl Selector {
     /// Loads and proves every file that the settings name.
     pub fn new(settings: &Settings, fabric: Fabric) -> Result<Selector, SelectError> {
-        let topology = fabric.topology()?;
+        Self::load(settings, fabric, fabric.topology()?, None)
+    }
+
+    /// As [`Selector::new`], to choose for the first ranks of `topology`.
+    pub fn on_topology(
+        settings: &Settings,
+        fabric: Fabric,
+        topology: Topology,
+    ) -> Result<Selector, SelectError> {
+        fabric.check(topology.ranks())?;
+        let mut hasher = DefaultHasher::new();
+        let (graph, parameters) = (topology.graph(), topology.parameters);
+        let parts: Vec<_> = graph.node_weights().map(|part| (part.kind, part.node)).collect();
+        let links: Vec<_> =
+            graph.edge_indices().map(|link| (topology.ends(link), graph[link])).collect();
+        format!("{parts:?} {links:?} {parameters:?}").hash(&mut hasher);
+        (0..fabric.ranks).for_each(|rank| topology.gpu_of(rank).hash(&mut hasher));
+        Self::load(settings, fabric, topology, Some(hasher.finish()))
+    }
+
+    fn load(
+        settings: &Settings,
+        fabric: Fabric,
+        topology: Topology,
+        topology_digest: Option<u64>,
+    ) -> Result<Selector, SelectError> {
+        let links = topology_digest.and_then(|_| Links::of_uneven(&topology, fabric.ranks));
         let mut notes = Vec::new();
         let files = files::load_all(settings, fabric, &mut notes)?;
         let table = settings.tuning.as_deref().map(TuningTable::read).transpose();
@@ -42,7 +75,17 @@ impl Selector {
             lines.push(format!("`{path}` is passed over on {ranks} ranks: {reason}"));
         }
         let settings = settings.clone();
-        let mut selector = Selector { settings, fabric, topology, files, table, notes, warnings };
+        let mut selector = Selector {
+            settings,
+            fabric,
+            topology,
+            topology_digest,
+            links,
+            files,
+            table,
+            notes,
+            warnings,
+        };
         selector.check_names().map_err(|problem| SelectError::Setting { name: NAMES, problem })?;
         selector.note_table();
         Ok(selector)
@@ -55,6 +98,10 @@ impl Selector {
             (TUNING_FILE, table.unwrap_or_default()),
             ("the version of msccl", VERSION.to_owned()),
             ("the fabric", format!("{:?}", self.fabric)),
+            (
+                "the topology",
+                self.topology_digest.map(|it| format!("{it:016x}")).unwrap_or_default(),
+            ),
             ("the number of loaded schedules", self.files.len().to_string()),
         ];
         let settings = self.settings.fingerprint().into_iter().chain(others);
@@ -114,6 +161,15 @@ impl Selector {
         Ok(Menu::new(&comparison).with_passed_over(passed_over.collect()))
     }
 
+    /// As [`Menu::of`], under this selector's settings and on its machine.
+    pub fn menu_of(
+        &self,
+        schedule: Arc<Schedule>,
+        placement: Placement,
+    ) -> Result<Menu, SelectError> {
+        Menu::on_topology(schedule, placement, &self.settings, self.fabric, &self.topology)
+    }
+
     /// What one call would run, and why it would run nothing else.
     pub fn explain(
         &self,
@@ -141,7 +197,13 @@ impl Selector {
         }
         let mut of_kind = self.files.iter().filter(|file| file.kind() == kind);
         of_kind.try_for_each(|file| file.check_unchanged(root))?;
-        let builder = Builder { settings, fabric: *fabric, topology, placement };
+        let builder = Builder {
+            settings,
+            fabric: *fabric,
+            topology,
+            topology_digest: self.topology_digest,
+            placement,
+        };
         let (mut contenders, affordable) = self.contenders(kind, root, &builder)?;
         let call = format!("{kind} on {} ranks", fabric.ranks);
         let mut warning = None;
@@ -172,11 +234,42 @@ impl Selector {
         {
             contenders.push(Contender { priority: Priority::Pool, ..first.clone() });
         }
-        let ban = |name: &str| self.ban(builder.settings, kind, &[name], Family::of_builtin(name));
-        let (builtins, affordable) = builtins::contenders(kind, root, builder, ban)?;
+        let mut pool = Vec::new();
+        for builtin in builtins::of_kind(kind) {
+            let ban =
+                self.ban(builder.settings, kind, &[builtin.name], Family::of_builtin(builtin.name));
+            let invocations = match ban {
+                Some(_) => vec![Invocation::plain(builtin)],
+                None => self.invocations(builtin, root, builder),
+            };
+            pool.extend(invocations.into_iter().map(|it| (it, ban.clone())));
+        }
+        let (builtins, affordable) = builtins::contenders(&pool, root, builder)?;
         contenders.extend(builtins);
         let any_named = self.names_of(kind).any(|name| self.named(kind, &[name]) == Some(true));
         Ok((contenders, affordable || any_named))
+    }
+
+    /// The built-in as MSCCL_ALGO gives it. Without arguments there, it is also fitted to the machine.
+    fn invocations(
+        &self,
+        builtin: &'static Builtin,
+        root: Rank,
+        builder: &Builder<'_>,
+    ) -> Vec<Invocation> {
+        let rule = self.settings.names.of(builtin.signature().collective);
+        let words = rule.iter().flat_map(|rule| &rule.words);
+        let given = words.filter_map(|word| Invocation::parse(&word.to_lowercase())?.ok());
+        let mut invocations: Vec<_> = given.filter(|it| it.builtin.name == builtin.name).collect();
+        if invocations.is_empty() {
+            invocations.push(Invocation::plain(builtin));
+        }
+        // Ranks may list the same words in another order, and a tie goes to the first.
+        invocations.sort_by_key(Invocation::to_string);
+        if let Some(links) = self.links.as_ref().filter(|_| invocations[0].arguments.is_empty()) {
+            invocations.extend(builtins::arrangements(builtin, root, builder, links));
+        }
+        invocations
     }
 
     fn file_contender(
@@ -225,10 +318,9 @@ impl Selector {
     /// Whether MSCCL_ALGO asks for a schedule that has these names, or leaves it out. `None` if neither.
     fn named(&self, kind: CollectiveKind, names: &[&str]) -> Option<bool> {
         // An entry without a prefix speaks only of the collectives of the schedules that it names.
-        let names_kind =
-            |word: &String| self.names_of(kind).any(|it| it.eq_ignore_ascii_case(word));
+        let names_kind = |word: &String| self.names_of(kind).any(|it| is_word_for(word, it));
         let rule = self.settings.names.of(kind).filter(|rule| rule.words.iter().any(names_kind))?;
-        let admitted = rule.admits(|word| names.iter().any(|name| name.eq_ignore_ascii_case(word)));
+        let admitted = rule.admits(|word| names.iter().any(|name| is_word_for(word, name)));
         (!admitted || !rule.excludes).then_some(admitted)
     }
 
@@ -260,14 +352,35 @@ impl Selector {
             let mut valid: Vec<_> = kinds.flat_map(|kind| self.names_of(kind)).collect();
             valid.sort_unstable();
             valid.dedup();
-            let is_valid = |word: &&String| valid.iter().any(|it| it.eq_ignore_ascii_case(word));
+            let is_valid = |word: &&String| valid.iter().any(|it| is_word_for(word, it));
             if let Some(word) = rule.words.iter().find(|word| !is_valid(word)) {
                 let scope = rule.kind.map(|kind| format!(" for {kind}")).unwrap_or_default();
                 let valid = valid.join(", ");
                 return Err(format!("`{word}` is no algorithm{scope}; the algorithms are {valid}"));
             }
+            for invocation in
+                rule.words.iter().filter_map(|it| Invocation::parse(&it.to_lowercase()))
+            {
+                Self::check_arguments(&invocation?, rule.excludes)?;
+            }
         }
         Ok(())
+    }
+
+    fn check_arguments(invocation: &Invocation, excluded: bool) -> Result<(), String> {
+        let signature = invocation.builtin.signature();
+        let own = signature.parameters.iter().map(|it| &*it.name).chain([ORDER]);
+        let valid: Vec<_> = own.filter(|&name| name != "ranks" && name != "root").collect();
+        match invocation.arguments.iter().find(|it| excluded || !valid.contains(&&*it.0)) {
+            Some(_) if excluded => {
+                Err(format!("a list after `^` takes no arguments, as in `{invocation}`"))
+            }
+            Some((name, _)) => Err(format!(
+                "`{name}` cannot be set in `{invocation}`; its parameters are {}",
+                valid.join(", ")
+            )),
+            None => Ok(()),
+        }
     }
 
     fn note_table(&mut self) {
@@ -277,7 +390,10 @@ impl Selector {
         for kind in CollectiveKind::ALL {
             let Some(tuned) = table.of(kind, ranks) else { continue };
             covered.push(kind.name());
-            for name in tuned.algorithms().filter(|&it| self.names_of(kind).all(|own| own != it)) {
+            for name in tuned
+                .algorithms()
+                .filter(|&it| self.names_of(kind).all(|own| !is_word_for(it, own)))
+            {
                 notes.push(format!("{TUNING_FILE}: `{name}` is not loaded, so it is passed over"));
             }
         }
@@ -286,4 +402,10 @@ impl Selector {
         self.notes.push(format!("{TUNING_FILE}: from {device}, covers {covered} on {ranks} ranks"));
         self.notes.extend(notes);
     }
+}
+
+/// A built-in's word may have arguments.
+fn is_word_for(word: &str, name: &str) -> bool {
+    let is_invocation = word.ends_with(')') && Builtin::find(name).is_some();
+    name.eq_ignore_ascii_case(if is_invocation { base_name(word) } else { word })
 }

@@ -173,7 +173,7 @@ impl Communicator {
         let menu = match &call.algorithm {
             Some(algorithm) => algorithm.menu.clone().map(Ok).unwrap_or_else(|| {
                 let schedule = Arc::clone(&algorithm.schedule);
-                Menu::of(schedule, key.placement, &self.options.settings, self.fabric).map(Arc::new)
+                self.selector.menu_of(schedule, key.placement).map(Arc::new)
             }),
             None => self.selector.menu(key.kind, Rank::new(key.root), key.placement).map(Arc::new),
         };
