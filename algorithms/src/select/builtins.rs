@@ -135,6 +135,8 @@ fn recipe(invocation: &Invocation, root: Rank, written: Written, builder: &Build
         nodes: Some(fabric.nodes),
         root: kind.is_rooted().then_some(root),
         placement: Some(lowered),
+        // Blocks that never run only make the proof of a large program slower.
+        block_budget: (written == Written::Never && fabric.ranks > FEW_RANKS).then_some(1),
         ..LoadOptions::default()
     };
     let origin = Origin::BuiltIn(invocation.to_string(), options);

@@ -35,7 +35,7 @@ pub(super) fn schedule(
     }
 
     let mut order: Vec<usize> = (0..levels.len()).collect();
-    order.sort_by_key(|&index| {
+    order.sort_by_cached_key(|&index| {
         let operation = &operations.list[index];
         (levels[index], operation.rank, first_peer_distance(operation))
     });

@@ -162,7 +162,15 @@ fn collect(steps: &Steps<'_>, side: Side) -> (Vec<End>, Vec<u32>) {
         }
     }
     first.push(ends.len() as u32);
-    ends.sort_unstable_by_key(|end| (end.name, end.number));
+    // One number sorts as the tuple of these four would, and much faster.
+    ends.sort_unstable_by_key(
+        |&End { name: Connection { sender, receiver, channel }, number, .. }| {
+            u128::from(sender.0) << 80
+                | u128::from(receiver.0) << 64
+                | u128::from(channel.0) << 32
+                | u128::from(number)
+        },
+    );
     (ends, first)
 }
 

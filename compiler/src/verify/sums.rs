@@ -26,12 +26,20 @@ struct Sum {
 pub(super) struct Sums {
     first_sum: Value,
     sums: Vec<Sum>,
-    known: FxHashMap<[Value; 2], Value>,
+    /// For each value, the first sum whose greater operand it is, or zero. Most values are in no other,
+    /// so few sums need the hash table.
+    first_uses: Vec<Value>,
+    later_uses: FxHashMap<[Value; 2], Value>,
 }
 
 impl Sums {
     pub fn new(cells: usize) -> Self {
-        Sums { first_sum: cells as Value + 1, sums: Vec::new(), known: FxHashMap::default() }
+        Sums {
+            first_sum: cells as Value + 1,
+            sums: Vec::new(),
+            first_uses: vec![0; cells + 1],
+            later_uses: FxHashMap::default(),
+        }
     }
 
     pub fn input(cell: Cell) -> Value {
@@ -43,11 +51,21 @@ impl Sums {
             return UNKNOWN;
         }
         let operands = [left.min(right), left.max(right)];
-        let terms = self.terms(left).saturating_add(self.terms(right));
-        *self.known.entry(operands).or_insert_with(|| {
+        let new = self.first_sum + self.sums.len() as Value;
+        let value = match self.first_uses[operands[1] as usize] {
+            0 => {
+                self.first_uses[operands[1] as usize] = new;
+                new
+            }
+            first if self.sum(first).is_some_and(|sum| sum.operands == operands) => first,
+            _ => *self.later_uses.entry(operands).or_insert(new),
+        };
+        if value == new {
+            let terms = self.terms(left).saturating_add(self.terms(right));
             self.sums.push(Sum { operands, terms, step });
-            self.first_sum + self.sums.len() as Value - 1
-        })
+            self.first_uses.push(0);
+        }
+        value
     }
 
     fn sum(&self, value: Value) -> Option<&Sum> {
