@@ -170,6 +170,24 @@ impl Selector {
         Menu::on_topology(schedule, placement, &self.settings, self.fabric, &self.topology)
     }
 
+    /// The names, with arguments, of the built-ins that compete for such calls on this machine.
+    pub fn builtins(&self, kind: CollectiveKind, root: Rank) -> Vec<String> {
+        let builder = self.builder(Placement::OutOfPlace);
+        let all = builtins::of_kind(kind).flat_map(|it| self.invocations(it, root, &builder));
+        all.map(|it| it.to_string()).collect()
+    }
+
+    fn builder(&self, placement: Placement) -> Builder<'_> {
+        let Selector { settings, fabric, topology, topology_digest, .. } = self;
+        Builder {
+            settings,
+            fabric: *fabric,
+            topology,
+            topology_digest: *topology_digest,
+            placement,
+        }
+    }
+
     /// What one call would run, and why it would run nothing else.
     pub fn explain(
         &self,
@@ -190,20 +208,14 @@ impl Selector {
         root: Rank,
         placement: Placement,
     ) -> Result<Comparison<'_>, SelectError> {
-        let Selector { settings, fabric, topology, .. } = self;
+        let Selector { settings, fabric, .. } = self;
         if kind.is_rooted() && root.index() >= fabric.ranks {
             let problem = format!("{root} is not one of {} ranks", fabric.ranks);
             return Err(SelectError::Setting { name: "the root", problem });
         }
         let mut of_kind = self.files.iter().filter(|file| file.kind() == kind);
         of_kind.try_for_each(|file| file.check_unchanged(root))?;
-        let builder = Builder {
-            settings,
-            fabric: *fabric,
-            topology,
-            topology_digest: self.topology_digest,
-            placement,
-        };
+        let builder = self.builder(placement);
         let (mut contenders, affordable) = self.contenders(kind, root, &builder)?;
         let call = format!("{kind} on {} ranks", fabric.ranks);
         let mut warning = None;
