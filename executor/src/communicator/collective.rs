@@ -1,5 +1,6 @@
 //! From a call to the arguments of its launch, and what the log says of that.
 
+use super::control::Control;
 use super::cut::{Cuts, Request};
 use super::launcher::{Routing, Work};
 use super::programs::{Key, Programs};
@@ -77,7 +78,9 @@ impl Communicator {
         };
         let prepared = match state.prepared.entry(key) {
             Entry::Occupied(entry) => entry.into_mut(),
-            Entry::Vacant(entry) => entry.insert(self.prepare_kind(key, call)?),
+            Entry::Vacant(entry) => {
+                entry.insert(self.prepare_kind(&mut state.control, key, call)?)
+            }
         };
         let reach = match &state.windows {
             // A peer that read our input would need our scalar too.
@@ -162,11 +165,11 @@ impl Communicator {
 
     /// For the first call of its kind.
     #[cold]
-    fn prepare_kind(&self, key: Key, call: &Call) -> Result<Prepared> {
+    fn prepare_kind(&self, control: &mut Control, key: Key, call: &Call) -> Result<Prepared> {
         let menu = self.team.menu(key, || self.menu(key, call))?;
         menu.warning().iter().for_each(|line| self.options.log.unhonoured(line));
         menu.passed_over().iter().for_each(|line| self.options.log.info(self.rank, line));
-        Ok(Prepared { programs: Programs::new(menu), cuts: Cuts::new() })
+        Ok(Prepared { programs: Programs::new(menu, self, control)?, cuts: Cuts::new() })
     }
 
     fn menu(&self, key: Key, call: &Call) -> Result<Arc<Menu>> {

@@ -8,6 +8,10 @@ use msccl_compiler::{CollectiveKind, Form, Placement, Protocol, Rank, Variant};
 use msccl_wiring::Executable;
 use std::sync::Arc;
 
+/// Up to this many ranks, all winners are quick to compile. The first call of a kind loads them all, so
+/// that no later call stalls or allocates.
+const RANKS_LOADED_AT_ONCE: usize = 16;
+
 /// A kind of call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Key {
@@ -35,8 +39,14 @@ pub(super) struct Program {
 }
 
 impl Programs {
-    pub fn new(menu: Arc<Menu>) -> Self {
-        Programs { loaded: (0..2 * menu.candidates().len()).map(|_| None).collect(), menu }
+    pub fn new(menu: Arc<Menu>, comm: &Communicator, control: &mut Control) -> Result<Self> {
+        let count = menu.candidates().len();
+        let mut programs = Programs { loaded: (0..2 * count).map(|_| None).collect(), menu };
+        for index in (0..count).filter(|_| comm.ranks <= RANKS_LOADED_AT_ONCE) {
+            programs.load(index, comm, control)?;
+            programs[index].substitute.map_or(Ok(()), |it| programs.load(it, comm, control))?;
+        }
+        Ok(programs)
     }
 
     /// The candidate that a program is of, or stands in for.
