@@ -82,11 +82,12 @@ impl FabricArgs {
         let topology = machine.holding(ranks.unwrap_or(1)).map_err(Failure::Usage)?;
         let fabric = Fabric::on(&topology, ranks.unwrap_or(topology.ranks()));
         let (direct, ll128) = (fabric.direct && !self.no_direct, fabric.ll128 && !self.no_ll128);
-        let blocks = Fabric::shared_gpu(fabric.ranks_per_gpu).blocks;
-        Ok((
-            Fabric { direct, ll128, blocks, ..fabric },
-            Some(topology),
-        ))
+        let blocks = if fabric.cpu {
+            fabric.blocks
+        } else {
+            Fabric::shared_gpu(fabric.ranks_per_gpu).blocks
+        };
+        Ok((Fabric { direct, ll128, blocks, ..fabric }, Some(topology)))
     }
 
     fn to_fabric(&self, ranks: usize) -> Fabric {

@@ -72,7 +72,12 @@ pub(super) fn contenders(
     let most = (smallest.unwrap_or(0) / 2 * 3).clamp(AFFORDABLE_ACCESSES, limits::CHUNK_ACCESSES);
     let contender = |((invocation, _), predictions): (&(Invocation, _), &Arc<Predictions>)| {
         let oversize = size(predictions).filter(|&it| it > most).map(probes::too_large).map(Err);
-        let recipe = recipe(invocation, root, written(invocation.builtin.signature().collective, builder), builder);
+        let recipe = recipe(
+            invocation,
+            root,
+            written(invocation.builtin.signature().collective, builder),
+            builder,
+        );
         let predictions = oversize.as_ref().unwrap_or(predictions);
         Contender::new(&invocation.to_string(), BUILT_IN, Priority::Pool, recipe, predictions)
     };
