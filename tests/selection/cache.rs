@@ -8,9 +8,10 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::PathBuf;
 use std::process::Command;
 
-/// Makes checked calls on twelve ranks, and gives the log's line on what they ran.
+/// Makes checked calls on more ranks than load all their programs at once, and
+/// gives the log's line on what they ran.
 fn call(cache: &str, bytes: &str) -> String {
-    let line = format!("bench allreduce --backend cpu --ranks 12 -b {bytes} -e {bytes} -n 1 -w 0");
+    let line = format!("bench allreduce --backend cpu --ranks 17 -b {bytes} -e {bytes} -n 1 -w 0");
     let (status, _, log) = msccl(&[("MSCCL_CACHE_DIR", cache), ("NCCL_DEBUG", "INFO")], &line);
     assert_eq!(status, 0, "{log}");
     let choice = log.lines().find_map(|line| line.split_once("allreduce of "));
@@ -28,12 +29,12 @@ fn entries(cache: &str) -> BTreeMap<PathBuf, u64> {
 fn a_second_process_compiles_nothing_and_a_damaged_entry_is_made_again() {
     let folder = Folder::new();
     let cache = format!("{}/cache", folder.path());
-    let choice = call(&cache, "48");
+    let choice = call(&cache, "68");
     let first = entries(&cache);
-    assert_eq!((call(&cache, "48"), entries(&cache)), (choice.clone(), first.clone()));
+    assert_eq!((call(&cache, "68"), entries(&cache)), (choice.clone(), first.clone()));
 
     // Only what a call runs is compiled, so a size with another winner adds to the cache.
-    assert_ne!(call(&cache, "3M").split(": ").nth(1), choice.split(": ").nth(1));
+    assert_ne!(call(&cache, "1M").split(": ").nth(1), choice.split(": ").nth(1));
     assert!(entries(&cache).len() > first.len());
 
     let whole: Vec<_> = first.keys().map(|path| fs::read(path).unwrap()).collect();
@@ -45,7 +46,7 @@ fn a_second_process_compiles_nothing_and_a_damaged_entry_is_made_again() {
         }
         fs::write(path, damaged).unwrap();
     }
-    assert_eq!(call(&cache, "48"), choice);
+    assert_eq!(call(&cache, "68"), choice);
     assert!(first.keys().map(|path| fs::read(path).unwrap()).eq(whole));
 }
 

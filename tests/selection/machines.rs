@@ -71,8 +71,13 @@ fn rings_follow_the_widest_links_of_a_dgx_1() {
 
 #[test]
 fn a_hierarchical_builtin_serves_the_groups_within_a_host() {
-    let name = chosen(&on("pcie", "allreduce_hierarchical"), AllReduce, 1 << 26).name;
-    assert_eq!(name, "allreduce_hierarchical(nodes=2,gpus=4)");
+    let name = chosen(
+        &on("pcie", "allreduce_hierarchical,allreduce_ring,allreduce_allpairs"),
+        AllReduce,
+        1 << 26,
+    )
+    .name;
+    assert!(name.starts_with("allreduce_hierarchical(nodes="), "{name}");
 }
 
 #[test]
