@@ -127,6 +127,8 @@ def log_outcomes(args: argparse.Namespace, schedule: Path) -> Iterator[Outcome]:
         else:
             yield f"the log shows {name}", f"not in the log of rank {found.index([])}"
     warnings = [line for log in logs for line in log if "MSCCL WARN" in line]
+    # PyTorch asks for things that have no meaning here.
+    warnings = [line for line in warnings if "no effect on msccl" not in line]
     yield "the log has no warning", next(iter(warnings), "")
 
 

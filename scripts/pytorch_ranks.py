@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import ctypes
 import faulthandler
 import json
 import time
@@ -201,6 +202,45 @@ def cuda_graph(me: Rank) -> None:
         same(tensor, me.total(count) * factor)
 
 
+def non_blocking_start(me: Rank) -> None:
+    options = dist.ProcessGroupNCCL.Options()
+    options.config.blocking = 0
+    group, tensor = dist.new_group(pg_options=options), me.input(COUNTS[0])
+    dist.all_reduce(tensor, group=group)
+    same(tensor, me.total(COUNTS[0]))
+
+
+def suspend_and_resume(me: Rank) -> None:
+    """A graph from before the suspension still replays. PyTorch 2.11 has no call for it."""
+    backend = dist.distributed_c10d._get_default_group()._get_backend(me.device)
+    nccl, comm = ctypes.CDLL("libnccl.so.2"), ctypes.c_void_p(backend._comm_ptr())
+    tensor, graph = me.input(COUNTS[1]), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+        dist.all_reduce(tensor)
+    dist.barrier()
+    awake = torch.cuda.mem_get_info()[0]
+    dist.barrier()
+    assert nccl.ncclCommSuspend(comm, 1) == 0
+    time.sleep(0.5)
+    freed = torch.cuda.mem_get_info()[0] - awake
+    time.sleep(0.5)
+    assert nccl.ncclCommResume(comm) == 0
+    graph.replay()
+    same(tensor, me.total(COUNTS[1]))
+    assert freed > me.ranks * (32 << 20), f"only {freed} bytes were freed"
+
+
+def shrink_group(me: Rank) -> None:
+    group, tensor = dist.new_group(), me.input(COUNTS[0])
+    dist.all_reduce(tensor.clone(), group=group)
+    torch.cuda.synchronize()
+    if me.rank == 0:
+        dist.destroy_process_group(group)
+    else:
+        dist.all_reduce(tensor, group=dist.shrink_group([0], group))
+        same(tensor, me.total(COUNTS[0]) - me.data(COUNTS[0], 0))
+
+
 def destroy_process_group(me: Rank) -> None:
     if me.device.type == "cuda":
         torch.cuda.synchronize()
@@ -243,8 +283,10 @@ def checks(me: Rank, backend: str, folder: Path) -> list[tuple[str, Check]]:
         return init_process_group
 
     eager = [start("eager", me.device if on_gpu else None), *ON_ANY_DEVICE]
-    eager += [registered_buffers, cuda_graph] if on_gpu else []
     lazy = [start("lazy", None), *WHEN_LAZY]
+    if on_gpu:
+        eager += [registered_buffers, cuda_graph, suspend_and_resume, non_blocking_start]
+        lazy += [non_blocking_start, shrink_group]
     return [
         (check.__name__ + suffix, check)
         for suffix, run in (("", eager), (" (lazy start)", lazy))

@@ -68,8 +68,10 @@ fn counting_machine() -> Machine {
     with_counting_compiler("first", Machine::bare())
 }
 
-fn runs(machine: &Machine) -> usize {
+/// A module takes a run for each routine.
+fn compiled_modules(machine: &Machine) -> usize {
     std::fs::read(machine.path("runs")).unwrap_or_default().len()
+        / msccl_kernels::Routine::ALL.len()
 }
 
 const BYTES: &str = "kernel --arch gfx950 --dtype u8";
@@ -82,15 +84,15 @@ fn the_cache_is_keyed_by_source_options_and_compiler() {
     let routine = &first["modules"][0]["routines"][2];
     let found = ["registers", "spilled_bytes", "stack_bytes"].map(|key| routine[key].as_u64());
     assert_eq!(found, [Some(23), Some(20), Some(32)]);
-    assert_eq!((machine.json(BYTES), runs(&machine)), (first, 1));
+    assert_eq!((machine.json(BYTES), compiled_modules(&machine)), (first, 2));
 
     machine.printed("kernel --arch gfx950 --dtype u8 --op max");
-    assert_eq!(runs(&machine), 2);
+    assert_eq!(compiled_modules(&machine), 3);
     machine.printed("kernel --arch gfx90a --dtype u8");
-    assert_eq!(runs(&machine), 3);
+    assert_eq!(compiled_modules(&machine), 5);
     let machine = with_counting_compiler("second", machine);
     machine.printed(BYTES);
-    assert_eq!(runs(&machine), 4);
+    assert_eq!(compiled_modules(&machine), 7);
 }
 
 #[test]
@@ -98,10 +100,11 @@ fn the_cache_is_keyed_by_source_options_and_compiler() {
 fn filling_the_cache_includes_the_module_for_start_up() {
     let machine = counting_machine();
     let modules = &machine.json("kernel --arch gfx950 --dtype bf16 --op all")["modules"];
-    assert_eq!(modules.as_array().unwrap().len(), 7);
+    assert_eq!(modules.as_array().unwrap().len(), 8);
+    assert_eq!((&modules[7]["dtype"], &modules[7]["op"]), (&"any".into(), &"any".into()));
     assert_eq!((&modules[6]["dtype"], &modules[6]["op"]), (&"u8".into(), &"sum".into()));
     // The average of floats is a pre-multiplied sum.
-    assert_eq!(machine.path(".cache/msccl").read_dir().unwrap().count(), 6);
+    assert_eq!(machine.path(".cache/msccl").read_dir().unwrap().count(), 7);
 }
 
 #[test]
@@ -116,7 +119,8 @@ fn processes_that_start_at_once_mend_a_half_written_entry() {
     let ranks: Vec<_> = (0..8).map(start).collect();
     assert!(ranks.into_iter().all(|mut rank| rank.wait().unwrap().success()));
     assert!(std::fs::read(entry).unwrap() == whole);
-    assert_eq!(machine.path(".cache/msccl").read_dir().unwrap().count(), 1);
+    assert_eq!(compiled_modules(&machine), 3, "more than one process compiled it");
+    assert_eq!(machine.path(".cache/msccl").read_dir().unwrap().count(), 2);
 }
 
 #[test]

@@ -3,6 +3,7 @@
 #![allow(unsafe_code)]
 
 mod faults;
+mod logs;
 mod registration;
 mod start;
 
@@ -27,8 +28,9 @@ struct Rank {
     folder: PathBuf,
 }
 
-/// Runs `body` in a process for each rank, and fails unless each returns or dies on purpose.
-fn on_ranks(ranks: usize, body: impl FnOnce(Rank)) {
+/// Runs `body` in a process for each rank, and fails unless each returns or dies on purpose. Gives
+/// what they wrote to standard error.
+fn on_ranks(ranks: usize, body: impl FnOnce(Rank)) -> String {
     if let Ok(rank) = std::env::var("TEST_RANK") {
         body(Rank { rank: rank.parse().unwrap(), ranks, folder: std::env::current_dir().unwrap() });
         std::process::exit(PASSED);
@@ -46,17 +48,19 @@ fn on_ranks(ranks: usize, body: impl FnOnce(Rank)) {
         command.current_dir(&folder).stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap()
     };
     let children: Vec<_> = (0..ranks).map(start).collect();
-    let mut failures = String::new();
+    let (mut failures, mut all_printed) = (String::new(), String::new());
     for (rank, child) in children.into_iter().enumerate() {
         let ended = child.wait_with_output().unwrap();
+        let printed = String::from_utf8_lossy(&ended.stderr);
+        all_printed += &printed;
         let meant_to_die = folder.path().join(format!("{rank}.dies")).exists();
         if ended.status.code() != Some(PASSED) && !(meant_to_die && ended.status.signal().is_some())
         {
-            let printed = String::from_utf8_lossy(&ended.stderr);
             failures += &format!("rank {rank}: {}\n{printed}", ended.status);
         }
     }
     assert!(failures.is_empty(), "{failures}");
+    all_printed
 }
 
 fn cpu() -> Device {

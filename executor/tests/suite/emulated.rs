@@ -1,20 +1,37 @@
 //! A stand-in GPU for tests: the kernel's own source, built by the host's C++ compiler.
 
-use msccl_base::{Address, Error, Result, cache};
+use crate::timeline::{Step, Timeline};
+use msccl_base::{Address, Error, Result, cache, lock};
 use msccl_devices::*;
 use msccl_kernels::{Fp8Flavour, KernelSpec, Routine};
 use std::process::Command;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 pub(crate) struct Emulated {
     memory: HostMemory,
     gpu_info: GpuInfo,
+    timeline: Arc<Mutex<Timeline>>,
 }
 
 /// A device with room for few blocks, which keeps the fibres few.
 pub(crate) fn device(
     warp_lanes: u32,
     line_lanes: u32,
+    multiprocessors: u32,
+    fp8: Fp8Flavour,
+) -> Device {
+    device_on(Arc::default(), (warp_lanes, line_lanes), multiprocessors, fp8)
+}
+
+/// A device for one test alone, and the record of its streams.
+pub(crate) fn with_timeline() -> (Device, Arc<Mutex<Timeline>>) {
+    let timeline = Arc::default();
+    (device_on(Arc::clone(&timeline), (32, 8), 16, Fp8Flavour::Ocp), timeline)
+}
+
+fn device_on(
+    timeline: Arc<Mutex<Timeline>>,
+    (warp_lanes, line_lanes): (u32, u32),
     multiprocessors: u32,
     fp8: Fp8Flavour,
 ) -> Device {
@@ -26,7 +43,7 @@ pub(crate) fn device(
         overlaps_launches: false,
         arch: None,
     };
-    Device::over(Arc::new(Emulated { memory: HostMemory::default(), gpu_info }))
+    Device::over(Arc::new(Emulated { memory: HostMemory::default(), gpu_info, timeline }))
 }
 
 impl Driver for Emulated {
@@ -90,7 +107,19 @@ impl Driver for Emulated {
 
 const DIRTY_BYTES: usize = 16 << 10;
 
-/// A launch has ended when it returns, so streams and events have nothing to do.
+/// # Safety
+/// As for [`Gpu::launch`].
+unsafe fn run(step: Step) {
+    if let Step::Launch { function, blocks, threads, arguments } = step {
+        // SAFETY: the shim gives every routine this signature.
+        unsafe {
+            let routine: unsafe extern "C" fn(*const u64, u32, u32) = std::mem::transmute(function);
+            routine(arguments.as_ptr(), blocks, threads);
+        }
+    }
+}
+
+/// A launch or a replay has ended when it returns.
 impl Gpu for Emulated {
     fn gpu_info(&self) -> &GpuInfo {
         &self.gpu_info
@@ -122,6 +151,9 @@ impl Gpu for Emulated {
     }
 
     fn load(&self, images: &[Vec<u8>]) -> Result<[Handle; 5]> {
+        let timeline = &mut lock(&self.timeline);
+        assert!(!timeline.is_busy, "a load would wait for the running kernel");
+        timeline.loads += 1;
         let file = tempfile::NamedTempFile::new().unwrap();
         std::fs::write(&file, &images[0]).unwrap();
         // SAFETY: the library is the kernel, and is never unloaded.
@@ -138,20 +170,21 @@ impl Gpu for Emulated {
     unsafe fn launch(
         &self,
         function: Handle,
-        grid: Grid,
+        Grid { blocks, threads, .. }: Grid,
         arguments: &[u8],
-        _: Stream,
+        stream: Stream,
     ) -> Result<()> {
-        // SAFETY: the shim gives every routine this signature.
-        unsafe {
-            let routine: unsafe extern "C" fn(*const u8, u32, u32) = std::mem::transmute(function);
-            routine(arguments.as_ptr(), grid.blocks, grid.threads);
-        }
+        let arguments = arguments.chunks(8).map(bytemuck::pod_read_unaligned).collect();
+        let now = lock(&self.timeline)
+            .enqueue(Step::Launch { function, blocks, threads, arguments }, stream);
+        // SAFETY: as the caller promises.
+        now.into_iter().for_each(|it| unsafe { run(it) });
         Ok(())
     }
 
     fn create_stream(&self) -> Result<Stream> {
-        Ok(Stream::DEFAULT)
+        // SAFETY: to this device, any number is a stream.
+        Ok(unsafe { Stream::from_raw(lock(&self.timeline).new_handle() as *mut _) })
     }
 
     fn synchronize(&self, _: Stream) -> Result<()> {
@@ -159,16 +192,18 @@ impl Gpu for Emulated {
     }
 
     fn create_event(&self, _: bool) -> Result<Handle> {
-        Ok(0)
+        Ok(lock(&self.timeline).new_handle())
     }
 
     fn destroy_event(&self, _: Handle) {}
 
-    fn record(&self, _: Handle, _: Stream) -> Result<()> {
+    fn record(&self, event: Handle, stream: Stream) -> Result<()> {
+        lock(&self.timeline).record(event, stream);
         Ok(())
     }
 
-    fn wait_for(&self, _: Handle, _: Stream) -> Result<()> {
+    fn wait_for(&self, event: Handle, stream: Stream) -> Result<()> {
+        lock(&self.timeline).wait_for(event, stream);
         Ok(())
     }
 
@@ -177,40 +212,46 @@ impl Gpu for Emulated {
     }
 
     fn is_pending(&self, _: Handle) -> bool {
-        false
+        lock(&self.timeline).is_busy
     }
 
     fn elapsed_ms(&self, _: Handle, _: Handle) -> Result<f32> {
         Err(Error::usage("the stand-in GPU has no clock"))
     }
 
-    fn capture_id(&self, _: Stream) -> Result<Option<u64>> {
-        Ok(None)
+    fn capture_id(&self, stream: Stream) -> Result<Option<u64>> {
+        Ok(lock(&self.timeline).capture_id(stream).map(|it| it as u64))
     }
 
-    fn wait_in_graph(&self, _: Handle, _: Stream) -> Result<()> {
-        Err(no_graphs())
+    fn wait_in_graph(&self, event: Handle, stream: Stream) -> Result<()> {
+        assert!(lock(&self.timeline).enqueue(Step::Wait(event), stream).is_none(), "no capture");
+        Ok(())
     }
 
-    fn record_in_graph(&self, _: Handle, _: Stream, _: Option<RecordNode>) -> Result<RecordNode> {
-        Err(no_graphs())
+    fn record_in_graph(
+        &self,
+        event: Handle,
+        stream: Stream,
+        earlier: Option<RecordNode>,
+    ) -> Result<RecordNode> {
+        Ok(lock(&self.timeline).record_in_graph(event, stream, earlier))
     }
 
-    fn begin_capture(&self, _: Stream) -> Result<()> {
-        Err(no_graphs())
+    fn begin_capture(&self, stream: Stream) -> Result<()> {
+        lock(&self.timeline).begin_capture(stream);
+        Ok(())
     }
 
-    fn end_capture(&self, _: Stream) -> Result<Handle> {
-        Err(no_graphs())
+    fn end_capture(&self, stream: Stream) -> Result<Handle> {
+        Ok(lock(&self.timeline).end_capture(stream))
     }
 
-    fn launch_graph(&self, _: Handle, _: Stream) -> Result<()> {
-        Err(no_graphs())
+    fn launch_graph(&self, graph: Handle, stream: Stream) -> Result<()> {
+        let steps = lock(&self.timeline).replay(graph, stream);
+        // SAFETY: `Graph::launch` asks that of its caller.
+        steps.into_iter().for_each(|it| unsafe { run(it) });
+        Ok(())
     }
 
     fn destroy_graph(&self, _: Handle) {}
-}
-
-fn no_graphs() -> Error {
-    Error::usage("the stand-in GPU has no graphs")
 }

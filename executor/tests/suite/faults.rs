@@ -72,6 +72,83 @@ fn abort_frees_a_waiting_call(target: Target) {
     }
 }
 
+on_targets!(a_peer_that_has_left_is_named_long_before_the_timeout: cpu, lanes32, gpu);
+fn a_peer_that_has_left_is_named_long_before_the_timeout(target: Target) {
+    for way in target.ways() {
+        let options =
+            changed(target.options(Some(way)), |it| it.timeout = Duration::from_secs(3600));
+        let mut rigs = target.rigs_with(2, 1 << 16, &options);
+        assert_right(&rigs, &[small_sum(64)]);
+        rigs.pop();
+        let error = call(&rigs[0], &small_sum(64)).unwrap_err().to_string();
+        let parts = [
+            "in call 2 (allreduce of 64 u8, sum; schedule allreduce_allpairs",
+            "lost rank 1 on ",
+            "has destroyed",
+        ];
+        assert!(parts.iter().all(|part| error.contains(part)), "{error}");
+    }
+}
+
+on_targets!(a_slow_call_is_logged_once_and_goes_on: cpu, lanes32, gpu);
+fn a_slow_call_is_logged_once_and_goes_on(target: Target) {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let variables = [("NCCL_DEBUG_FILE", file.path().to_str().unwrap()), ("NCCL_HOSTID", "here")];
+    let mut options =
+        Options::from_vars(|name| variables.iter().find(|it| it.0 == name).map(|it| it.1.into()))
+            .unwrap();
+    (options.slow_call, options.max_blocks) = (Duration::from_millis(300), Some(2));
+    options.specialise = msccl_executor::internal::Specialise::Never;
+    let rigs = target.rigs_with(4, 1 << 16, &options);
+    let trial = Trial::of(&builtin("allreduce_oneshot", 4), 5);
+    let lines = || {
+        let log = std::fs::read_to_string(&file).unwrap();
+        log.lines().filter(|it| it.contains(" [0] ")).map(str::to_owned).collect::<Vec<_>>()
+    };
+    let run = |rig: &Rig| {
+        let start = std::time::Instant::now();
+        if rig.comm.rank() > 0 {
+            while lines().is_empty() && start.elapsed() < Duration::from_secs(60) {
+                std::thread::sleep(Duration::from_millis(20));
+            }
+            std::thread::sleep(Duration::from_millis(500));
+        }
+        rig.run_checked(&trial, 0)
+    };
+    assert!(on_each(&rigs, run).unwrap().iter().all(|it| it.checked == 5 && it.wrong == 0));
+    let [line] = &lines()[..] else { panic!("{:?}", lines()) };
+    let parts = [
+        "call 1 (allreduce of 5 f32, sum; schedule allreduce_oneshot",
+        "on communicator ",
+        "has waited 300ms for ranks 1-3 on here",
+    ];
+    assert!(parts.iter().all(|part| line.contains(part)), "{line}");
+}
+
+on_targets!(a_send_carries_what_its_buffer_held_before_a_receive: lanes32, gpu);
+fn a_send_carries_what_its_buffer_held_before_a_receive(target: Target) {
+    let (rigs, share) =
+        (target.rigs(3, 0, None), if target == Target::Gpu { 5_000_003 } else { 50_003 });
+    let buffers = [0, 1, 2].map(|rank| rigs[rank].comm.device().allocate(3 * share).unwrap());
+    let byte = |rank: usize, at: usize| (at % 251 + rank) as u8;
+    let run = |rig: &Rig| {
+        let (rank, shares) = (rig.comm.rank(), [0, 1, 2].map(|peer| (peer * share, share)));
+        let mut data: Vec<_> = (0..3 * share).map(|at| byte(rank, at)).collect();
+        buffers[rank].write(0, &data)?;
+        let at = buffers[rank].address();
+        // SAFETY: the buffer outlives the wait.
+        unsafe {
+            rig.comm.enqueue(
+                &Operation::all_to_all_v(at, &shares, at, &shares, DataType::U8),
+                rig.stream.stream(),
+            )
+        }?;
+        rig.wait().and_then(|()| buffers[rank].read(0, &mut data))?;
+        Ok((0..3 * share).all(|at| data[at] == byte(at / share, rank * share + at % share)))
+    };
+    assert_eq!(on_each(&rigs, run).unwrap(), [true; 3]);
+}
+
 on_targets!(a_message_of_another_size_is_refused: cpu, lanes32, gpu);
 fn a_message_of_another_size_is_refused(target: Target) {
     let rigs = target.rigs(2, 0, None);

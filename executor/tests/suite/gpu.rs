@@ -102,10 +102,14 @@ on_targets!(ranks_on_new_streams_do_not_hold_each_other_up: gpu);
 fn ranks_on_new_streams_do_not_hold_each_other_up(target: Target) {
     let trial = Trial::of(&builtin("allreduce_oneshot", 2), 16);
     let mut comms = Communicator::local(&target.devices(2), &target.options(None)).unwrap();
+    // A stream that was dropped would be used again.
+    let mut streams = Vec::new();
     for _ in 0..1000 {
         let rigs = rigs(comms, trial.bytes(), false).unwrap();
         on_each(&rigs, |rig| rig.enqueue(&trial, 3).and_then(|()| rig.wait())).unwrap();
-        comms = rigs.into_iter().map(|rig| rig.comm).collect();
+        let used: Vec<_>;
+        (comms, used) = rigs.into_iter().map(|rig| (rig.comm, rig.stream)).unzip();
+        streams.push(used);
     }
 }
 

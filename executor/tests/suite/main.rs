@@ -12,7 +12,9 @@ mod gpu;
 mod hosts;
 mod namespaces;
 mod numbers;
+mod order;
 mod schedules;
+mod timeline;
 mod traces;
 
 use msccl_compiler::{Form, Protocol};

@@ -93,3 +93,24 @@ fn random_bits_give_the_bits_of_the_cpu(target: Target) {
         }
     }
 }
+
+on_targets!(the_general_module_gives_the_bits_of_the_cpu: lanes32, gpu);
+fn the_general_module_gives_the_bits_of_the_cpu(target: Target) {
+    let (algorithm, cpu) = (builtin("allreduce_allpairs", 3), Target::Cpu.rigs(3, 1 << 16, None));
+    for way in target.ways().into_iter().filter(|way| way.0 == Form::Staged) {
+        let options = changed(target.options(Some(way)), |it| {
+            it.specialise = msccl_executor::internal::Specialise::Never
+        });
+        let rigs = target.rigs_with(3, 1 << 16, &options);
+        let fp8 = rigs[0].comm.device().fp8();
+        for (turn, (dtype, op)) in pairs(Target::Cpu).into_iter().enumerate() {
+            if KernelSpec::new(dtype, Combine::Sum).in_flavour(fp8).fp8 != Fnuz {
+                let trial = Trial { dtype, op, offset: turn % 4, ..Trial::of(&algorithm, 601) };
+                assert!(
+                    outputs_of_noise(&rigs, &trial) == outputs_of_noise(&cpu, &trial),
+                    "{dtype} {op:?} {way:?}"
+                );
+            }
+        }
+    }
+}
