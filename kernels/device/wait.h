@@ -24,7 +24,8 @@ DEVICE_COLD void report(const Watch& watch, u32 cause, u32 place, u32 peer, u64 
 class Patience {
   static constexpr u32 POLLS_PER_LOOK = 1 << 10;
   // The abort flag is across the bus, where thousands of warps must not queue.
-  static constexpr u32 POLLS_PER_HOST_LOOK = 1 << 14;
+  static constexpr u32 MS_PER_HOST_LOOK = 8;
+  // Above the polls since the last look stands that look's period, which saves a register.
   u32 polls = 0;
   u32 since_ms = 0;
 
@@ -46,7 +47,9 @@ class Patience {
     // An absent peer is the likeliest reason for any stall, so that wait ends first.
     const u32 limit_ms = u32(watch.timeout_ms) - (cause == CAUSE_ABSENT ? u32(watch.timeout_ms) / 8 : 0);
     bool aborted = false;
-    if (polls % POLLS_PER_HOST_LOOK == 0) {
+    const u32 last_period = polls - POLLS_PER_LOOK;
+    polls = (now_ms - since_ms) / MS_PER_HOST_LOOK * POLLS_PER_LOOK;
+    if (polls != last_period) {
       store_relaxed(watch.report + WAITS_OFFSET + peer * 8, now_ms - since_ms + 1);
       note_call(watch);
       aborted = load_relaxed(watch.report);

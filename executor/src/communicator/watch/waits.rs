@@ -32,11 +32,11 @@ impl Waits {
         if std::mem::replace(&mut self.call, call) != call {
             (self.by_peer, self.logged) = Default::default();
         }
-        self.by_peer.retain(|_, wait| now - wait.seen < MEMORY);
         for &(peer, waited) in notes {
             let wait = self.by_peer.entry(peer).or_insert(Wait { waited, seen: now, outlasted: 0 });
             (wait.waited, wait.seen) = (waited, now);
         }
+        self.by_peer.retain(|_, wait| now - wait.seen < MEMORY);
     }
 
     pub fn longest(&self) -> Duration {
