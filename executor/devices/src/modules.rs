@@ -10,7 +10,7 @@ use msccl_base::fork::PerProcess;
 use msccl_base::{Error, Result, lock};
 use msccl_kernels::{KernelSpec, THREAD_COUNTS};
 use rustc_hash::FxHashMap;
-use std::sync::{Arc, Mutex, Once, OnceLock, PoisonError, RwLock, RwLockReadGuard, Weak};
+use std::sync::{Arc, Mutex, Once, OnceLock, PoisonError, RwLock, RwLockReadGuard, TryLockError, Weak};
 use std::thread::JoinHandle;
 
 /// One for each routine.
@@ -66,7 +66,11 @@ impl<'a> Modules<'a> {
             .as_ref()
             .map_err(Error::clone)
             .inspect_err(|_| _ = lock(&table.compiled).remove(&spec))?;
-        let _alone = table.gate.write().unwrap_or_else(PoisonError::into_inner);
+        // A launch blocks when its queue is full, perhaps until this thread has made its own.
+        let _alone = match table.gate.try_write() {
+            Err(TryLockError::WouldBlock) => return Ok(Err(Obstacle::PendingCalls)),
+            held => held,
+        };
         if let Some(module) = loaded() {
             return Ok(Ok(module));
         }
