@@ -31,7 +31,8 @@ DEVICE bool hear(const Launch& launch, Clock clock, u32 peer, Greeting& heard) {
     if (patience.exhausted(launch.watch, CAUSE_ABSENT, 0, peer)) return false;
   }
   if (heard.call == launch.watch.call && (heard.program ^ launch.watch.program) >> PROGRAM_OWN_BITS == 0) return true;
-  report(launch.watch, CAUSE_MISMATCH, 0, peer, heard.call, heard.program);
+  // The greeter hears the same, and only it knows that the call has been counted.
+  if (block_index() == 0) report(launch.watch, CAUSE_MISMATCH, 0, peer, heard.call, heard.program);
   return false;
 }
 
@@ -65,9 +66,9 @@ DEVICE void greet(const Launch& launch) {
   const Clock clock = {load_plain<u64>(launch.clocks)};
   const Line wiped = load_plain<Line>(launch.wiped);
   const Tally tally = bit_cast<Tally>(load_line(launch.watch.tally));
+  if (thread_index() == 0 && !tally.failed) store_plain(u64(&((Tally*)launch.watch.tally)->calls), tally.calls + 1);
   // A rank that has failed stays silent, so that no peer takes its data for good.
   if (barrier_any(tally.failed)) return;
-  if (thread_index() == 0) store_plain(u64(&((Tally*)launch.watch.tally)->calls), tally.calls + 1);
   if (clock.round() - (clock.parity() ? wiped.low : wiped.high) >= WIPE_ROUNDS) wipe_other_half(launch, clock);
   if (launch.notices) post_notice(launch, clock);
   jitter();

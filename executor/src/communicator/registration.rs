@@ -1,6 +1,6 @@
 //! Lets ranks in other processes reach a user's buffers, with no call ever waiting for a peer's host.
 //!
-//! The owner posts a registered buffer on its *board*, which its peers have mapped. Each peer maps
+//! The owner posts a registered buffer in its *directory*, which its peers have mapped. Each peer maps
 //! the buffer during its next large call, and writes back where. From then on the owner offers the
 //! buffer in its greetings, and the kernels take the direct path if all ranks make such an offer.
 
@@ -40,20 +40,20 @@ struct Postings {
 }
 
 /// # Safety
-/// `address` is a mapped board that outlives the result.
+/// `address` is a mapped directory that outlives the result.
 unsafe fn postings<'a>(address: Address) -> &'a Postings {
-    // SAFETY: a board is all atomics, for which zeros are valid.
+    // SAFETY: a directory is all atomics, for which zeros are valid.
     unsafe { &*(address as *const Postings) }
 }
 
 #[derive(Clone)]
-pub(super) struct Board(Arc<Buffer>);
+pub(super) struct Directory(Arc<Buffer>);
 
-impl Board {
-    pub fn new() -> Result<Board> {
+impl Directory {
+    pub fn new() -> Result<Directory> {
         Device::open(Backend::Cpu, 0)?
             .allocate_as(size_of::<Postings>(), MemoryKind::Shared)
-            .map(|buffer| Board(Arc::new(buffer)))
+            .map(|buffer| Directory(Arc::new(buffer)))
     }
 
     pub fn export(&self) -> Result<Export> {
@@ -65,12 +65,12 @@ impl Board {
     }
 
     fn postings(&self) -> &Postings {
-        // SAFETY: this owns the board.
+        // SAFETY: this owns the directory.
         unsafe { postings(self.0.address()) }
     }
 }
 
-/// A buffer of ours that is on the board.
+/// A buffer of ours that is in the directory.
 struct Posted {
     registration: Weak<Range<Address>>,
     /// Its serial, and where its allocation starts. `None` if it cannot be exported.
@@ -82,7 +82,7 @@ struct Posted {
 /// A rank in another process.
 struct Peer {
     rank: usize,
-    board: Import,
+    directory: Import,
     changes_seen: u64,
     imports: Vec<Option<(u64, Import)>>,
 }
@@ -90,7 +90,7 @@ struct Peer {
 pub(super) struct Windows {
     /// All ranks have registered memory together, so selection counts on the direct path.
     pub expected: bool,
-    board: Board,
+    directory: Directory,
     posted: Vec<Posted>,
     /// On the device: for each posting, a shift for each rank.
     tables: Option<Address>,
@@ -98,20 +98,20 @@ pub(super) struct Windows {
 }
 
 impl Windows {
-    /// `boards` has those of the ranks in other processes.
-    pub fn new(board: Board, boards: &[Option<&Export>]) -> Result<Self> {
+    /// `directories` has those of the ranks in other processes.
+    pub fn new(directory: Directory, directories: &[Option<&Export>]) -> Result<Self> {
         let host = Device::open(Backend::Cpu, 0)?;
         let mut peers = Vec::new();
-        for (rank, export) in boards.iter().enumerate().filter(|_| boards.len() <= DIRECT_RANKS) {
-            let board = export.map(|export| host.import(export)).transpose()?;
-            peers.extend(board.map(|board| Peer {
+        for (rank, export) in directories.iter().enumerate().filter(|_| directories.len() <= DIRECT_RANKS) {
+            let directory = export.map(|export| host.import(export)).transpose()?;
+            peers.extend(directory.map(|directory| Peer {
                 rank,
-                board,
+                directory,
                 changes_seen: 0,
                 imports: Vec::new(),
             }));
         }
-        Ok(Windows { expected: false, board, posted: Vec::new(), tables: None, peers })
+        Ok(Windows { expected: false, directory, posted: Vec::new(), tables: None, peers })
     }
 
     /// Fills in the launch's shifts, or withdraws its offer.
@@ -160,7 +160,7 @@ impl Windows {
             let mut shifts = [0u64; DIRECT_RANKS];
             for peer in &self.peers {
                 let [mapped_serial, address] =
-                    &self.board.postings().list[index].replies[peer.rank];
+                    &self.directory.postings().list[index].replies[peer.rank];
                 if mapped_serial.load(SeqCst) != serial {
                     return Ok(None);
                 }
@@ -177,11 +177,11 @@ impl Windows {
 
     fn find_or_post(&mut self, comm: &Communicator, buffer: Range<Address>) -> Option<usize> {
         let holds = |range: &Range<Address>| range.start <= buffer.start && buffer.end <= range.end;
-        let board = self.board.postings();
-        for (posted, posting) in self.posted.iter_mut().zip(&board.list) {
+        let directory = self.directory.postings();
+        for (posted, posting) in self.posted.iter_mut().zip(&directory.list) {
             if posted.registration.strong_count() == 0 && posted.export.take().is_some() {
                 posting.serial.store(0, SeqCst);
-                board.changes.fetch_add(1, SeqCst);
+                directory.changes.fetch_add(1, SeqCst);
             }
         }
         if let Some(index) =
@@ -191,7 +191,7 @@ impl Windows {
         }
         let range = Registered::holding(&buffer)?;
         let index = self.posted.iter().take_while(|it| it.registration.strong_count() > 0).count();
-        let posting = board.list.get(index)?;
+        let posting = directory.list.get(index)?;
         let export = export_whole(&comm.device, &range).map(|export| {
             let mut handle = [0u64; 8];
             bytemuck::bytes_of_mut(&mut handle)[..export.handle.len()]
@@ -199,9 +199,9 @@ impl Windows {
             posting.handle.iter().zip(handle).for_each(|(word, value)| word.store(value, SeqCst));
             posting.handle_bytes.store(export.handle.len() as u64, SeqCst);
             posting.bytes.store(export.bytes, SeqCst);
-            let serial = board.changes.load(SeqCst) + 1;
+            let serial = directory.changes.load(SeqCst) + 1;
             posting.serial.store(serial, SeqCst);
-            board.changes.store(serial, SeqCst);
+            directory.changes.store(serial, SeqCst);
             (serial, export.base)
         });
         let export = export.inspect_err(|error| {
@@ -220,13 +220,13 @@ impl Windows {
     fn map_peers(&mut self, comm: &Communicator) {
         for peer in &mut self.peers {
             // SAFETY: `peer` owns the mapping.
-            let board = unsafe { postings(peer.board.address) };
-            let changes = board.changes.load(SeqCst);
+            let directory = unsafe { postings(peer.directory.address) };
+            let changes = directory.changes.load(SeqCst);
             if std::mem::replace(&mut peer.changes_seen, changes) == changes {
                 continue;
             }
             peer.imports.resize_with(POSTINGS, || None);
-            for (posting, import) in board.list.iter().zip(&mut peer.imports) {
+            for (posting, import) in directory.list.iter().zip(&mut peer.imports) {
                 let serial = posting.serial.load(SeqCst);
                 import.take_if(|it| it.0 != serial);
                 if serial == 0 || import.is_some() {

@@ -4,7 +4,7 @@
 use super::arenas::{Arena, Arenas};
 use super::control::Control;
 use super::launcher::Launcher;
-use super::registration::{Board, Windows};
+use super::registration::{Directory, Windows};
 use super::team::Team;
 use super::watch::{Faults, Peer, Presence, Watched};
 use super::{Communicator, State};
@@ -50,7 +50,7 @@ struct Memory {
     export: Option<Export>,
     presence: Option<Export>,
     /// If any host has several processes.
-    board: Option<Export>,
+    directory: Option<Export>,
     /// Its address on the network, if there are several hosts.
     port: Option<Vec<u8>>,
     /// The ranks of its host to which its path is less than ideal.
@@ -91,7 +91,7 @@ pub(super) fn set_up(
     let team = Team::find(cards[0].nonce);
 
     let offered = offer_memory(device, &cards, rank, &layout, &team, options);
-    let ((mut mapped, board, mut port), memories) = share_part(&mut bootstrap, offered)?;
+    let ((mut mapped, directory, mut port), memories) = share_part(&mut bootstrap, offered)?;
     let poor = memories
         .iter()
         .enumerate()
@@ -110,7 +110,7 @@ pub(super) fn set_up(
     };
 
     let mut equip = || {
-        let (mut arenas, mut boards, mut peers) = (Vec::new(), Vec::new(), Vec::<Peer>::new());
+        let (mut arenas, mut directories, mut peers) = (Vec::new(), Vec::new(), Vec::<Peer>::new());
         for (peer, memory) in memories.iter().enumerate() {
             let name = &*cards[peer].host_name;
             let host = peers
@@ -124,7 +124,7 @@ pub(super) fn set_up(
                 unsafe { port.connect(peer, &cards[peer].host_name, address) }?;
                 arenas.push(port.mailbox.outbox);
                 peers.push(Peer { host, presence: None });
-                boards.push(None);
+                directories.push(None);
                 continue;
             }
             let mut presence = team.presence(peer);
@@ -137,9 +137,9 @@ pub(super) fn set_up(
                 _ => memory.arena,
             });
             peers.push(Peer { host, presence });
-            boards.push(memory.board.as_ref().filter(|_| !is_near(peer)));
+            directories.push(memory.directory.as_ref().filter(|_| !is_near(peer)));
         }
-        let windows = board.clone().map(|board| Windows::new(board, &boards)).transpose()?;
+        let windows = directory.clone().map(|directory| Windows::new(directory, &directories)).transpose()?;
         let mut control = Control::new(device, &arenas, options.first_round)?;
         if let Some(inbox) = port.as_ref().map(|it| it.mailbox.inbox) {
             let of = |peer| if hosts.apart(rank, peer) { inbox } else { arenas[rank] };
@@ -161,7 +161,7 @@ pub(super) fn set_up(
     let (arenas, windows, control, faults, selector) = equipment;
     // Every peer has mapped what it needs, so a communicator keeps no descriptor.
     mapped.own.buffer().end_export();
-    board.iter().for_each(Board::end_export);
+    directory.iter().for_each(Directory::end_export);
     team.presence(rank).iter().flat_map(|it| it.buffer()).for_each(BufferInternals::end_export);
     check_alike(fingerprints.iter())?;
     let network = port.map(|port| port.start(Arc::clone(&*faults) as _)).transpose();
@@ -293,7 +293,7 @@ fn agree_on_budget(cards: &[Card], options: &Options) -> (Option<Budget>, usize)
 }
 
 /// What a rank keeps in order to reach other processes of its host, or other hosts.
-type Means = (Arenas, Option<Board>, Option<Port>);
+type Means = (Arenas, Option<Directory>, Option<Port>);
 
 fn offer_memory(
     device: &Device,
@@ -319,22 +319,22 @@ fn offer_memory(
     let kind = if private { MemoryKind::Private } else { MemoryKind::Polled };
     let arena = Arc::new(Arena::new(device, layout, kind)?);
     let presence = Arc::new(Presence::new(!one_process)?);
-    // All ranks must agree on whether buffers may be withheld, so all have a board or none has.
+    // All ranks must agree on whether buffers may be withheld, so all have a directory or none has.
     let mut processes = BTreeMap::new();
     let shares_host = |card: &'_ Card| {
         *processes.entry(card.host.clone()).or_insert(card.process) != card.process
     };
-    let board = cards.iter().any(shares_host).then(Board::new).transpose()?;
+    let directory = cards.iter().any(shares_host).then(Directory::new).transpose()?;
     let open = || Port::open(device, layout, rank, cards[0].nonce, options.bounded_timeout());
     let port = layout.networked.then(open).transpose()?;
     let memory = Memory {
         arena: arena.buffer().address(),
         export: (!one_process).then(|| arena.buffer().export()).transpose()?,
         presence: if one_process { None } else { presence.export()? },
-        board: board.as_ref().map(Board::export).transpose()?,
+        directory: directory.as_ref().map(Directory::export).transpose()?,
         port: port.as_ref().map(Port::address).transpose()?,
         poor_paths,
     };
     team.enrol(rank, (Arc::clone(&arena), Arc::clone(&presence)));
-    Ok(((Arenas::new(device, arena, presence), board, port), memory))
+    Ok(((Arenas::new(device, arena, presence), directory, port), memory))
 }

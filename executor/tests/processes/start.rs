@@ -107,7 +107,7 @@ fn shared_memory_is_private_and_has_no_name() {
             let ours = open.filter(|it| it.read_link().is_ok_and(is_ours));
             ours.map(|it| it.metadata().unwrap()).collect()
         };
-        // Each rank has an arena, a presence, a board and a buffer, of which only the last stays open.
+        // Each rank has an arena, a presence, a directory and a buffer, of which only the last stays open.
         assert_eq!((shared_mappings().len(), files().len()), (8, 1));
         assert!(shared_mappings().iter().all(|it| it.ends_with("/memfd:msccl (deleted)")));
         assert!(files().iter().all(|it| it.nlink() == 0 && it.mode() & 0o777 == 0o600));

@@ -43,16 +43,12 @@ fn another_count_fails_on_both_ranks(target: Target) {
             Ok(call(rig, &small_sum([64, 4000][rig.comm.rank()])).unwrap_err())
         })
         .unwrap();
-        assert!(
-            errors[0].to_string().contains("rank 1 in a different call, with count 4000"),
-            "{}",
-            errors[0]
-        );
-        assert!(
-            errors[1].to_string().contains("rank 0 in a different call, with count 64"),
-            "{}",
-            errors[1]
-        );
+        for (error, (peer, own, other)) in errors.iter().zip([(1, 64, 4000), (0, 4000, 64)]) {
+            let error = error.to_string();
+            let parts =
+                [format!("rank {peer} in a different call, with count {other}"), format!("has count {own}, in call 1 (")];
+            assert!(parts.iter().all(|part| error.contains(part)), "{error}");
+        }
     }
 }
 
