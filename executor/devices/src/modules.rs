@@ -10,7 +10,9 @@ use msccl_base::fork::PerProcess;
 use msccl_base::{Error, Result, lock};
 use msccl_kernels::{KernelSpec, THREAD_COUNTS};
 use rustc_hash::FxHashMap;
-use std::sync::{Arc, Mutex, Once, OnceLock, PoisonError, RwLock, RwLockReadGuard, TryLockError, Weak};
+use std::sync::{
+    Arc, Mutex, Once, OnceLock, PoisonError, RwLock, RwLockReadGuard, TryLockError, Weak,
+};
 use std::thread::JoinHandle;
 
 /// One for each routine.

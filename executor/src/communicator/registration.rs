@@ -102,7 +102,9 @@ impl Windows {
     pub fn new(directory: Directory, directories: &[Option<&Export>]) -> Result<Self> {
         let host = Device::open(Backend::Cpu, 0)?;
         let mut peers = Vec::new();
-        for (rank, export) in directories.iter().enumerate().filter(|_| directories.len() <= DIRECT_RANKS) {
+        for (rank, export) in
+            directories.iter().enumerate().filter(|_| directories.len() <= DIRECT_RANKS)
+        {
             let directory = export.map(|export| host.import(export)).transpose()?;
             peers.extend(directory.map(|directory| Peer {
                 rank,

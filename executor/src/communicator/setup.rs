@@ -139,7 +139,8 @@ pub(super) fn set_up(
             peers.push(Peer { host, presence });
             directories.push(memory.directory.as_ref().filter(|_| !is_near(peer)));
         }
-        let windows = directory.clone().map(|directory| Windows::new(directory, &directories)).transpose()?;
+        let windows =
+            directory.clone().map(|directory| Windows::new(directory, &directories)).transpose()?;
         let mut control = Control::new(device, &arenas, options.first_round)?;
         if let Some(inbox) = port.as_ref().map(|it| it.mailbox.inbox) {
             let of = |peer| if hosts.apart(rank, peer) { inbox } else { arenas[rank] };

@@ -6,7 +6,7 @@ use crate::{Address, Error, Result};
 use bytemuck::{Pod, Zeroable};
 use msccl_base::lock;
 use msccl_kernels::records::{Greeting, PROGRAM_OWN_BITS};
-use msccl_transport::ucx::{Event, Worker};
+use msccl_transport::ucx::{Bell, Channel, Event};
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::os::fd::RawFd;
@@ -88,11 +88,11 @@ struct Link {
 }
 
 pub(super) struct Links {
-    worker: Worker,
+    channel: Channel,
     mailbox: Mailbox,
     rank: usize,
     token: u64,
-    /// In the order of their ranks, which is also that of the worker's connections.
+    /// In the order of their ranks, which is also that of the channel's connections.
     links: Vec<Link>,
     calls: u64,
     /// Of the latest call.
@@ -109,6 +109,7 @@ impl Links {
     /// The mailbox's memory outlives the result.
     pub unsafe fn open(
         mailbox: &Mailbox,
+        device: usize,
         rank: usize,
         token: u64,
         timeout: Duration,
@@ -130,7 +131,7 @@ impl Links {
         };
         Ok(Links {
             // SAFETY: every landing place is in the inbox, which the caller keeps, or is lent.
-            worker: unsafe { Worker::open(Box::new(landing)) }?,
+            channel: unsafe { Channel::open(device, Box::new(landing)) }?,
             mailbox: mailbox.clone(),
             rank,
             token,
@@ -145,7 +146,7 @@ impl Links {
     }
 
     pub fn address(&self) -> Result<Vec<u8>> {
-        self.worker.address()
+        self.channel.address()
     }
 
     /// Peers are added in the order of their ranks.
@@ -155,7 +156,7 @@ impl Links {
     pub unsafe fn connect(&mut self, rank: usize, host: &str, address: &[u8]) -> Result<()> {
         let name = format!("rank {rank} on {host}");
         // SAFETY: as the caller promises.
-        unsafe { self.worker.connect(address, &name) }?;
+        unsafe { self.channel.connect(address, &name) }?;
         self.links.push(Link { rank, name, ..Link::default() });
         Ok(())
     }
@@ -180,7 +181,7 @@ impl Links {
         let (index, Range { mut start, end }) = (self.link_to(peer), parcel.bytes);
         let call = if parcel.for_output { self.calls } else { 0 };
         let mut note = Note { kind: DATA, call, body: parcel.offset, ..Note::default() };
-        let longest = self.worker.longest_body;
+        let longest = self.channel.longest_body;
         while end - start > longest {
             self.post(index, note, &[], start..start + longest);
             (start, note.body) = (start + longest, note.body + longest);
@@ -235,15 +236,15 @@ impl Links {
             Note { token: self.token, sequence: link.sent, sender: self.rank as u32, ..note };
         (link.sent, link.closed) = (link.sent + 1, note.kind == GOODBYE);
         // SAFETY: the body is empty, or `send`'s caller vouches for it.
-        unsafe { self.worker.send(index, [bytemuck::bytes_of(&note), rest].concat(), body) };
+        unsafe { self.channel.send(index, &[bytemuck::bytes_of(&note), rest], body) };
     }
 
     /// Does what can be done without waiting. True if more than a heartbeat has arrived.
     pub fn progress(&mut self) -> bool {
         let mut arrived = false;
         loop {
-            let busy = self.worker.progress();
-            while let Some(event) = self.worker.next_event() {
+            let (events, busy) = self.channel.progress();
+            for event in events {
                 match event {
                     Event::Arrived(header) => arrived |= self.accept(header),
                     Event::Broken(index, reason) => self.lose(index, &reason),
@@ -339,11 +340,15 @@ impl Links {
 
     /// A peer for which a message has yet to leave.
     pub fn unsent(&self) -> Option<usize> {
-        self.worker.unsent().map(|index| self.links[index].rank)
+        self.channel.unsent().map(|index| self.links[index].rank)
+    }
+
+    pub fn bell(&self) -> Arc<Bell> {
+        Arc::clone(&self.channel.bell)
     }
 
     /// A descriptor that tells of work, and how long it may be waited for. `None` if there is work.
     pub fn arm(&mut self) -> Option<(RawFd, Duration)> {
-        Some((self.worker.arm()?, self.next_beat.saturating_duration_since(Instant::now())))
+        Some((self.channel.arm()?, self.next_beat.saturating_duration_since(Instant::now())))
     }
 }

@@ -60,7 +60,7 @@ impl Port {
         // SAFETY: the memory is new, and is kept for longer than the links.
         unsafe {
             let mailbox = Mailbox::new(memory.address(), layout);
-            let links = Links::open(&mailbox, rank, token, timeout)?;
+            let links = Links::open(&mailbox, device.ordinal(), rank, token, timeout)?;
             Ok(Port { mailbox, rank, for_gpu: device.driver().gpu().is_some(), links, memory })
         }
     }

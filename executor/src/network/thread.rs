@@ -8,8 +8,7 @@ use super::proxy::Proxy;
 use crate::{Error, Result};
 use msccl_base::fork::{Origin, PerProcess};
 use msccl_base::lock;
-use std::os::fd::{AsRawFd, RawFd};
-use std::os::unix::net::UnixDatagram;
+use msccl_transport::ucx::Bell;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, Once, Weak};
 use std::thread::JoinHandle;
@@ -37,7 +36,7 @@ pub(super) struct Progress {
     borrowed: AtomicU64,
     leaving: AtomicBool,
     asleep: AtomicBool,
-    bell: (UnixDatagram, UnixDatagram),
+    bell: Arc<Bell>,
     origin: Origin,
 }
 
@@ -49,13 +48,8 @@ extern "C" fn leave_all() {
 
 impl Progress {
     pub fn start(proxy: Proxy, for_gpu: bool) -> Result<Arc<Progress>> {
-        let bell = UnixDatagram::pair().and_then(|(ringer, hearer)| {
-            ringer
-                .set_nonblocking(true)
-                .and(hearer.set_nonblocking(true))
-                .map(|()| (ringer, hearer))
-        });
         let progress = Arc::new(Progress {
+            bell: proxy.links.bell(),
             proxy: Mutex::new(Some(proxy)),
             thread: Mutex::default(),
             spin: if for_gpu { SPIN } else { Duration::ZERO },
@@ -65,7 +59,6 @@ impl Progress {
             leaving: AtomicBool::default(),
             asleep: AtomicBool::default(),
             origin: Origin::here(),
-            bell: bell.map_err(Error::system("make a socket pair"))?,
         });
         let shared = Arc::clone(&progress);
         let thread = std::thread::Builder::new().name("msccl-network".into());
@@ -110,7 +103,7 @@ impl Progress {
 
     fn wake(&self) {
         if self.asleep.swap(false, SeqCst) {
-            let _ = self.bell.0.send(&[0]);
+            self.bell.ring();
         }
     }
 
@@ -142,22 +135,12 @@ impl Progress {
             drop(guard);
             if !self.leaving.load(SeqCst) && self.borrowed.load(SeqCst) == borrowed {
                 let nap = (idle / 1000).clamp(SHORTEST_NAP, LONGEST_NAP);
-                sleep([network, self.bell.1.as_raw_fd()], if polls { nap } else { until_beat });
+                self.bell.sleep(network, if polls { nap } else { until_beat });
             }
             if !self.asleep.swap(false, SeqCst) {
                 worked = Instant::now();
             }
-            while self.bell.1.recv(&mut [0]).is_ok() {}
         }
         lock(&self.proxy).take().into_iter().for_each(Proxy::leave);
     }
-}
-
-/// Until a descriptor can be read, at the longest for `limit`.
-fn sleep(descriptors: [RawFd; 2], limit: Duration) {
-    let mut polled = descriptors.map(|fd| libc::pollfd { fd, events: libc::POLLIN, revents: 0 });
-    let limit =
-        libc::timespec { tv_sec: limit.as_secs() as _, tv_nsec: limit.subsec_nanos().into() };
-    // SAFETY: the pointer and the length are those of `polled`.
-    unsafe { libc::ppoll(polled.as_mut_ptr(), polled.len() as _, &limit, std::ptr::null()) };
 }

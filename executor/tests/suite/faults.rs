@@ -45,8 +45,10 @@ fn another_count_fails_on_both_ranks(target: Target) {
         .unwrap();
         for (error, (peer, own, other)) in errors.iter().zip([(1, 64, 4000), (0, 4000, 64)]) {
             let error = error.to_string();
-            let parts =
-                [format!("rank {peer} in a different call, with count {other}"), format!("has count {own}, in call 1 (")];
+            let parts = [
+                format!("rank {peer} in a different call, with count {other}"),
+                format!("has count {own}, in call 1 ("),
+            ];
             assert!(parts.iter().all(|part| error.contains(part)), "{error}");
         }
     }

@@ -99,6 +99,12 @@ fn hosts_survive_a_fork_and_leave_signals_alone() {
 }
 
 #[test]
+#[ignore = "needs UCX"]
+fn hosts_share_sockets_among_communicators() {
+    run("hosts_share_sockets_among_communicators", "6", "processes");
+}
+
+#[test]
 fn all_that_is_imported_or_declared_is_exported() {
     assert_eq!(PYTORCH.split(' ').count(), 38);
     let imported = PYTORCH.split(' ').chain(BENCHMARKS.split(' ')).map(|it| format!("nccl{it}"));

@@ -137,6 +137,27 @@ CHECK(unused_ids_cost_no_thread_or_descriptor) {
 }
 
 // As threads, all ranks' descriptors count against one limit.
+// Past a device's few workers, a communicator costs one descriptor however many ranks it has.
+CHECK(hosts_share_sockets_among_communicators) {
+  enum { FIRST = 4, COMMUNICATORS = 16, COUNT = 300000 };
+  setenv("NCCL_HOSTID", rank < ranks / 2 ? "a" : "b", 1);
+  ncclComm_t comms[COMMUNICATORS];
+  EACH(at, FIRST) comms[at] = join(rank, ranks);
+  const int before = entries("/proc/self/fd");
+  for (int at = FIRST; at < COMMUNICATORS; at++) comms[at] = join(rank, ranks);
+  const int most = before + COMMUNICATORS - FIRST;
+  for (int tries = 0; entries("/proc/self/fd") > most; usleep(10000)) EXPECT(tries++ < 3000);
+  // Each one's end, by either way, must leave those that share its sockets working.
+  int* numbers = malloc(COUNT * sizeof(int));
+  EACH(at, COMMUNICATORS) {
+    EACH(k, COUNT) numbers[k] = k + at;
+    OK(ncclAllReduce(numbers, numbers, COUNT, ncclInt, ncclSum, comms[at], NULL));
+    EACH(k, COUNT) EXPECT(numbers[k] == ranks * (int)(k + at));
+    barrier();
+    OK(at % 2 ? ncclCommAbort(comms[at]) : ncclCommDestroy(comms[at]));
+  }
+}
+
 CHECK(many_communicators_hold_no_descriptors) {
   enum { COMMUNICATORS = 16 };
   struct rlimit limit = {256, 256};

@@ -1,0 +1,120 @@
+//! What UCX's callbacks leave behind, sorted by channel. Every header starts with its channel's id.
+
+use super::api::{Handle, HandlerParams, Status};
+use super::{Bell, Event, Landing};
+use crate::Address;
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::ffi::c_void;
+use std::ops::Range;
+use std::sync::Arc;
+
+/// A worker never gives one out twice, so a late message finds no channel.
+pub(super) type ChannelId = u64;
+
+/// A large body that waits with its sender.
+pub(super) struct Offer {
+    pub channel: ChannelId,
+    pub header: Vec<u8>,
+    pub descriptor: Handle,
+    pub place: Range<Address>,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Connection {
+    /// `None` once it has broken.
+    pub endpoint: Option<Handle>,
+    pub remote: ChannelId,
+}
+
+pub(super) struct Inbox {
+    pub landing: Landing,
+    pub connections: Vec<Connection>,
+    pub events: Vec<Event>,
+    pub bell: Arc<Bell>,
+    /// Its thread has armed the worker, and may be asleep.
+    pub is_armed: bool,
+}
+
+impl Inbox {
+    pub fn wake(&mut self) {
+        if std::mem::take(&mut self.is_armed) {
+            self.bell.ring();
+        }
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Mailroom {
+    pub inboxes: BTreeMap<ChannelId, Inbox>,
+    pub offers: Vec<Offer>,
+    pub failures: Vec<(Handle, Status)>,
+}
+
+impl Mailroom {
+    pub fn inbox(&mut self, channel: ChannelId) -> &mut Inbox {
+        self.inboxes.get_mut(&channel).expect("a channel is removed only when it is dropped")
+    }
+
+    pub fn deliver(&mut self, channel: ChannelId, event: Event) {
+        if let Some(inbox) = self.inboxes.get_mut(&channel) {
+            inbox.events.push(event);
+            inbox.wake();
+        }
+    }
+
+    /// Tells every channel that uses the endpoint.
+    pub fn report_loss(&mut self, endpoint: Handle, reason: &str) {
+        for inbox in self.inboxes.values_mut() {
+            for index in 0..inbox.connections.len() {
+                if inbox.connections[index].endpoint.take_if(|it| *it == endpoint).is_some() {
+                    inbox.events.push(Event::Broken(index, reason.into()));
+                    inbox.wake();
+                }
+            }
+        }
+    }
+}
+
+/// # Safety
+/// Only UCX calls it, with a mailroom as its argument.
+pub(super) unsafe extern "C" fn on_message(
+    mailroom: *mut c_void,
+    header: *const u8,
+    header_bytes: usize,
+    body: *mut u8,
+    bytes: usize,
+    attributes: *const u64,
+) -> Status {
+    if header_bytes <= size_of::<ChannelId>() {
+        return Status::OK;
+    }
+    // SAFETY: UCX gives our own argument and a whole message, and whoever added the channel vouches
+    // for the landing place.
+    unsafe {
+        let mut mailroom = (*mailroom.cast::<RefCell<Mailroom>>()).borrow_mut();
+        let channel = ChannelId::from_le_bytes(header.cast::<[u8; _]>().read());
+        let header = std::slice::from_raw_parts(header, header_bytes);
+        let header = header[size_of::<ChannelId>()..].to_vec();
+        let land = |inbox: &Inbox| (inbox.landing)(&header, bytes as u64);
+        let Some(place) = mailroom.inboxes.get(&channel).and_then(land) else { return Status::OK };
+        if *attributes & HandlerParams::RENDEZVOUS != 0 {
+            let place = place..place + bytes as u64;
+            mailroom.offers.push(Offer { channel, header, descriptor: body as Handle, place });
+            return Status::IN_PROGRESS;
+        }
+        std::ptr::copy_nonoverlapping(body, place as *mut u8, bytes);
+        mailroom.deliver(channel, Event::Arrived(header));
+    }
+    Status::OK
+}
+
+/// # Safety
+/// As for [`on_message`].
+pub(super) unsafe extern "C" fn on_error(mailroom: *mut c_void, endpoint: Handle, status: Status) {
+    // SAFETY: UCX gives our own argument.
+    unsafe { &*mailroom.cast::<RefCell<Mailroom>>() }
+        .borrow_mut()
+        .failures
+        .push((endpoint, status));
+}

@@ -1,0 +1,381 @@
+//! A UCX worker, with one endpoint for each other worker, which all of its channels use.
+
+use super::api::*;
+use super::mailroom::{ChannelId, Connection, Inbox, Mailroom, Offer, on_error, on_message};
+use super::settings::{LONGEST_TCP_BODY, Settings};
+use super::{Bell, Event, Landing};
+use crate::{Address, Error, Result};
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::ffi::{CString, c_void};
+use std::ops::Range;
+use std::os::fd::RawFd;
+use std::ptr::null;
+use std::sync::Arc;
+
+const MESSAGE_ID: u32 = 0;
+const STUCK: &str = "another communicator's bytes did not move, so their connection was closed";
+
+struct Request {
+    handle: Handle,
+    channel: ChannelId,
+    /// UCX may read a send's until it ends.
+    header: Vec<u8>,
+    has_body: bool,
+    /// That of a send. `None` for a receive.
+    connection: Option<usize>,
+}
+
+pub(super) struct Worker {
+    api: &'static Api,
+    /// Both are zero once it is closed.
+    context: Handle,
+    worker: Handle,
+    descriptor: RawFd,
+    pub longest_body: u64,
+    /// Boxed, since UCX has its address. No borrow of it lasts through a call to UCX.
+    mailroom: Box<RefCell<Mailroom>>,
+    /// By the other worker's address. One that works stays open, since that worker may count on it.
+    endpoints: BTreeMap<Vec<u8>, Handle>,
+    requests: Vec<Request>,
+    next_channel: ChannelId,
+}
+
+/// Naming the memory's type keeps UCX from asking the GPU's driver for it.
+fn of_host_memory() -> RequestParams {
+    RequestParams { mask: RequestParams::MEMORY_TYPE, ..RequestParams::default() }
+}
+
+impl Worker {
+    pub fn open() -> Result<Worker> {
+        let api = Api::get()?;
+        let settings = Settings::new(api.version())?;
+        let mut it = Worker {
+            api,
+            context: open_context(api, &settings)?,
+            longest_body: if settings.only_tcp { LONGEST_TCP_BODY } else { u64::MAX },
+            worker: 0,
+            descriptor: -1,
+            mailroom: Box::default(),
+            endpoints: BTreeMap::new(),
+            requests: Vec::new(),
+            next_channel: 0,
+        };
+        let params = WorkerParams {
+            mask: WorkerParams::THREAD_MODE | WorkerParams::FLAGS,
+            thread_mode: WorkerParams::ONE_THREAD_AT_A_TIME,
+            flags: WorkerParams::IGNORE_REQUEST_LEAK,
+            ..WorkerParams::default()
+        };
+        let handler = HandlerParams {
+            mask: HandlerParams::ALL,
+            id: MESSAGE_ID,
+            flags: HandlerParams::WHOLE_MESSAGES,
+            on_message,
+            argument: it.callback_argument(),
+        };
+        // SAFETY: the handles are live, and the mailroom outlives the worker.
+        unsafe {
+            api.check((api.ucp_worker_create)(it.context, &params, &mut it.worker), "listen")?;
+            api.check((api.ucp_worker_set_am_recv_handler)(it.worker, &handler), "receive")?;
+            api.check((api.ucp_worker_get_efd)(it.worker, &mut it.descriptor), "sleep")?;
+        }
+        Ok(it)
+    }
+
+    fn callback_argument(&self) -> *mut c_void {
+        std::ptr::from_ref(&*self.mailroom).cast_mut().cast()
+    }
+
+    /// What another worker needs to connect to this one.
+    pub fn address(&self) -> Result<Vec<u8>> {
+        self.check_open()?;
+        let mut found = WorkerAttributes {
+            mask: WorkerAttributes::ADDRESS | WorkerAttributes::ADDRESS_FLAGS,
+            address_flags: WorkerAttributes::NETWORK_ONLY,
+            ..WorkerAttributes::default()
+        };
+        // SAFETY: the address is copied before it is released.
+        unsafe {
+            self.api.check((self.api.ucp_worker_query)(self.worker, &mut found), "name itself")?;
+            let bytes =
+                std::slice::from_raw_parts(found.address as _, found.address_bytes).to_vec();
+            (self.api.ucp_worker_release_address)(self.worker, found.address);
+            Ok(bytes)
+        }
+    }
+
+    pub fn is_open(&self) -> bool {
+        self.worker != 0
+    }
+
+    fn check_open(&self) -> Result<()> {
+        if self.is_open() { Ok(()) } else { Err(Error::remote(STUCK)) }
+    }
+
+    pub fn is_shared(&self) -> bool {
+        self.mailroom.borrow().inboxes.len() > 1
+    }
+
+    /// # Safety
+    /// What `landing` gives may be written until the channel is removed.
+    pub unsafe fn add_channel(&mut self, landing: Landing, bell: Arc<Bell>) -> ChannelId {
+        let (connections, events) = Default::default();
+        let inbox = Inbox { landing, connections, events, bell, is_armed: false };
+        self.next_channel += 1;
+        self.mailroom.borrow_mut().inboxes.insert(self.next_channel, inbox);
+        self.next_channel
+    }
+
+    /// # Safety
+    /// `address` is what another worker gave.
+    pub unsafe fn connect(
+        &mut self,
+        channel: ChannelId,
+        address: &[u8],
+        remote: ChannelId,
+        name: &str,
+    ) -> Result<()> {
+        self.check_open()?;
+        if !self.endpoints.contains_key(address) {
+            let params = EndpointParams {
+                mask: EndpointParams::ADDRESS_AND_ERROR_HANDLING,
+                address: address.as_ptr(),
+                error_mode: EndpointParams::REPORT_PEER_FAILURE,
+                on_error,
+                argument: self.callback_argument(),
+                unused: [0; 8],
+            };
+            let mut endpoint = 0;
+            // SAFETY: as the caller promises, and the mailroom outlives the endpoint.
+            let status = unsafe { (self.api.ucp_ep_create)(self.worker, &params, &mut endpoint) };
+            self.api.check(status, format_args!("reach {name} (see NCCL_SOCKET_IFNAME)"))?;
+            self.endpoints.insert(address.into(), endpoint);
+        }
+        let connection = Connection { endpoint: Some(self.endpoints[address]), remote };
+        self.mailroom.borrow_mut().inbox(channel).connections.push(connection);
+        Ok(())
+    }
+
+    /// Nothing is sent on a broken connection, of which the channel has been told.
+    ///
+    /// # Safety
+    /// `body` may be read until it has left, or the channel is removed.
+    pub unsafe fn send(
+        &mut self,
+        channel: ChannelId,
+        connection: usize,
+        parts: &[&[u8]],
+        body: Range<Address>,
+    ) {
+        let Connection { endpoint, remote } =
+            self.mailroom.borrow_mut().inbox(channel).connections[connection];
+        let Some(endpoint) = endpoint else { return };
+        let mut header = Vec::with_capacity(128);
+        header.extend(remote.to_le_bytes());
+        parts.iter().for_each(|part| header.extend_from_slice(part));
+        // SAFETY: as the caller promises, and the header is kept for as long as the request.
+        let handle = unsafe {
+            (self.api.ucp_am_send_nbx)(
+                endpoint,
+                MESSAGE_ID,
+                header.as_ptr(),
+                header.len(),
+                body.start as *const u8,
+                (body.end - body.start) as usize,
+                &of_host_memory(),
+            )
+        };
+        let (has_body, connection) = (!body.is_empty(), Some(connection));
+        let request = Request { handle, channel, header, has_body, connection };
+        self.settle(request, Status::of_operation(handle));
+    }
+
+    /// Keeps a request that goes on, and tells its channel of one that has ended.
+    fn settle(&mut self, request: Request, status: Status) {
+        let event = match (status, request.connection) {
+            (Status::IN_PROGRESS, _) => return self.requests.push(request),
+            (Status::OK, None) => Event::Arrived(request.header),
+            // A body that fails to come is passed over: the failure of its connection tells of it.
+            (Status::OK, Some(_)) | (_, None) => return,
+            (_, Some(connection)) => Event::Broken(connection, self.api.describe(status)),
+        };
+        self.mailroom.borrow_mut().deliver(request.channel, event);
+    }
+
+    fn requests_of(&self, channel: ChannelId) -> impl Iterator<Item = &Request> {
+        self.requests.iter().filter(move |it| it.channel == channel)
+    }
+
+    pub fn unsent(&self, channel: ChannelId) -> Option<usize> {
+        self.requests_of(channel).find_map(|it| it.connection)
+    }
+
+    pub fn uses_memory_of(&self, channel: ChannelId) -> bool {
+        self.requests_of(channel).any(|it| it.has_body)
+    }
+
+    /// Moves every channel's bytes, on the thread of one. True if there may be more to move at once.
+    pub fn progress(&mut self, channel: ChannelId) -> bool {
+        self.mailroom.borrow_mut().inbox(channel).is_armed = false;
+        if !self.is_open() {
+            return false;
+        }
+        let api = self.api;
+        // SAFETY: the worker is live.
+        let busy = unsafe { (api.ucp_worker_progress)(self.worker) } != 0;
+        self.follow_up();
+        busy
+    }
+
+    /// Acts on what the callbacks have left. Closing an endpoint lets them leave more.
+    fn follow_up(&mut self) {
+        loop {
+            let offers = std::mem::take(&mut self.mailroom.borrow_mut().offers);
+            for Offer { channel, header, descriptor, place } in offers {
+                let (to, bytes) = (place.start as *mut u8, (place.end - place.start) as usize);
+                let receive = self.api.ucp_am_recv_data_nbx;
+                // SAFETY: the descriptor is used once, and the channel's owner vouches for the place.
+                let handle =
+                    unsafe { receive(self.worker, descriptor, to, bytes, &of_host_memory()) };
+                let request = Request { handle, channel, header, has_body: true, connection: None };
+                self.settle(request, Status::of_operation(handle));
+            }
+            for request in std::mem::take(&mut self.requests) {
+                let status = self.finish(request.handle);
+                self.settle(request, status);
+            }
+            let Some((endpoint, status)) = self.mailroom.borrow_mut().failures.pop() else {
+                return;
+            };
+            self.disconnect(endpoint, &self.api.describe(status));
+        }
+    }
+
+    /// Frees a request that has ended.
+    fn finish(&self, request: Handle) -> Status {
+        // SAFETY: our lists hold only live requests, and forget those that end.
+        unsafe {
+            let status = (self.api.ucp_request_check_status)(request);
+            if status != Status::IN_PROGRESS {
+                (self.api.ucp_request_free)(request);
+            }
+            status
+        }
+    }
+
+    /// Drops whatever is on its way through the endpoint, and tells its channels.
+    fn disconnect(&mut self, endpoint: Handle, reason: &str) {
+        let known = self.endpoints.len();
+        self.endpoints.retain(|_, it| *it != endpoint);
+        if self.endpoints.len() == known {
+            return;
+        }
+        self.mailroom.borrow_mut().report_loss(endpoint, reason);
+        let at_once = RequestParams {
+            mask: RequestParams::FLAGS,
+            flags: RequestParams::CLOSE_AT_ONCE,
+            ..RequestParams::default()
+        };
+        // SAFETY: the endpoint was live, and nothing refers to it any more.
+        unsafe {
+            let request = (self.api.ucp_ep_close_nbx)(endpoint, &at_once);
+            if Status::of_operation(request) == Status::IN_PROGRESS {
+                while self.finish(request) == Status::IN_PROGRESS {
+                    (self.api.ucp_worker_progress)(self.worker);
+                }
+            }
+        }
+    }
+
+    pub fn take_events(&mut self, channel: ChannelId) -> Vec<Event> {
+        std::mem::take(&mut self.mailroom.borrow_mut().inbox(channel).events)
+    }
+
+    /// A closed worker gives a descriptor that `poll` passes over.
+    pub fn arm(&mut self, channel: ChannelId) -> Option<RawFd> {
+        // SAFETY: the worker is live.
+        let armed =
+            !self.is_open() || unsafe { (self.api.ucp_worker_arm)(self.worker) } == Status::OK;
+        let mut mailroom = self.mailroom.borrow_mut();
+        let is_idle = armed && mailroom.offers.is_empty() && mailroom.failures.is_empty();
+        let inbox = mailroom.inbox(channel);
+        inbox.is_armed = is_idle && inbox.events.is_empty();
+        inbox.is_armed.then_some(self.descriptor)
+    }
+
+    pub fn refuse_messages(&mut self, channel: ChannelId) {
+        self.mailroom.borrow_mut().inbox(channel).landing = Box::new(|_, _| None);
+    }
+
+    /// When it returns, UCX touches none of the channel's memory, whatever that has cost the others.
+    pub fn remove_channel(&mut self, channel: ChannelId) {
+        let sends =
+            self.requests_of(channel).filter(|it| it.has_body).filter_map(|it| it.connection);
+        for connection in sends.collect::<Vec<_>>() {
+            let endpoint =
+                self.mailroom.borrow_mut().inbox(channel).connections[connection].endpoint;
+            endpoint.into_iter().for_each(|it| self.disconnect(it, STUCK));
+        }
+        self.progress(channel);
+        if self.uses_memory_of(channel) {
+            self.close();
+        }
+        let mut mailroom = self.mailroom.borrow_mut();
+        mailroom.inboxes.remove(&channel);
+        // The worker is not armed any more.
+        mailroom.inboxes.values_mut().for_each(Inbox::wake);
+    }
+
+    fn close(&mut self) {
+        for endpoint in self.endpoints.values().copied().collect::<Vec<_>>() {
+            self.disconnect(endpoint, STUCK);
+        }
+        // SAFETY: each handle is live, and is ended once, before the object that it belongs to.
+        unsafe {
+            self.requests.iter().for_each(|it| (self.api.ucp_request_free)(it.handle));
+            if self.worker != 0 {
+                (self.api.ucp_worker_destroy)(self.worker);
+            }
+            if self.context != 0 {
+                (self.api.ucp_cleanup)(self.context);
+            }
+        }
+        (self.worker, self.context, self.descriptor) = (0, 0, -1);
+        self.requests.clear();
+        let mut mailroom = self.mailroom.borrow_mut();
+        (mailroom.offers, mailroom.failures) = Default::default();
+    }
+}
+
+impl Drop for Worker {
+    fn drop(&mut self) {
+        self.close();
+    }
+}
+
+fn open_context(api: &Api, settings: &Settings) -> Result<Handle> {
+    let params = ContextParams {
+        mask: ContextParams::FEATURES,
+        features: ContextParams::FEATURE_MESSAGES | ContextParams::FEATURE_WAKEUP,
+        ..ContextParams::default()
+    };
+    let (mut config, mut context) = (0, 0);
+    // SAFETY: the strings are C strings, and the configuration is released after its last use.
+    unsafe {
+        api.check((api.ucp_config_read)(null(), null(), &mut config), "read its variables")?;
+        let set = |(name, value): &(&str, String)| {
+            let text = |text: &str| CString::new(text).map_err(Error::usage);
+            let status =
+                (api.ucp_config_modify)(config, text(name)?.as_ptr(), text(value)?.as_ptr());
+            api.check(status, format_args!("take {name}={value}"))
+        };
+        let opened = settings.values.iter().try_for_each(set).and_then(|()| {
+            let status =
+                (api.ucp_init_version)(VERSION.0, VERSION.1, &params, config, &mut context);
+            api.check(status, "start (see NCCL_SOCKET_IFNAME)")
+        });
+        (api.ucp_config_release)(config);
+        opened.map(|()| context)
+    }
+}
