@@ -1,7 +1,7 @@
 // Sends and receives, whose pattern no plan knows in advance.
 //
-// Each ordered pair of ranks has a few lanes. A message is cut into pieces, which are dealt to the
-// lanes; one block drives one lane of one queue, so all queues of a group make progress together.
+// Each ordered pair of ranks has a few FIFOs. A message is cut into pieces, which are dealt to the
+// FIFOs; one block drives one FIFO of one queue, so all queues of a group make progress together.
 
 struct ExchangeArguments {
   Exchange exchange;
@@ -18,20 +18,20 @@ DEVICE void copy_bytes(Line* operands, u64 from, u64 to, u32 bytes) {
   barrier();
 }
 
-// Moves this lane's pieces of one message. False if it gave up.
-DEVICE bool exchange_message(const Exchange& exchange, const Message& message, u32 lane, Line* operands) {
-  const u64 share = (message.bytes / exchange.lanes + LEAST_PIECE_BYTES) & -u64(LEAST_PIECE_BYTES);
+// Moves this FIFO's pieces of one message. False if it gave up.
+DEVICE bool exchange_message(const Exchange& exchange, const Message& message, u32 fifo, Line* operands) {
+  const u64 share = (message.bytes / exchange.fifos + LEAST_PIECE_BYTES) & -u64(LEAST_PIECE_BYTES);
   const u32 piece_bytes = lesser<u64>(share, exchange.slot_bytes);
   const bool sends = message.kind == MESSAGE_SEND;
   const u64 memory = message.far ? exchange.inbox : exchange.memory;
-  const u32 here = message.peer * exchange.lanes + lane, there = message.far ? here : exchange.rank * exchange.lanes + lane;
-  const Lane* ours = (const Lane*)(memory + here * LANE_HEAD_BYTES);
-  const Lane* theirs = (const Lane*)(message.remote + there * LANE_HEAD_BYTES);
+  const u32 here = message.peer * exchange.fifos + fifo, there = message.far ? here : exchange.rank * exchange.fifos + fifo;
+  const Fifo* ours = (const Fifo*)(memory + here * FIFO_HEAD_BYTES);
+  const Fifo* theirs = (const Fifo*)(message.remote + there * FIFO_HEAD_BYTES);
   const u64 counter = u64(sends ? &ours->sent : &ours->received);
   const u64 slots = (sends ? message.remote : memory) + exchange.slots_offset +
                     u64(sends ? there : here) * 2 * exchange.slot_bytes;
 
-  for (u64 at = u64(lane) * piece_bytes; at < message.bytes; at += u64(exchange.lanes) * piece_bytes) {
+  for (u64 at = u64(fifo) * piece_bytes; at < message.bytes; at += u64(exchange.fifos) * piece_bytes) {
     const u32 bytes = lesser<u64>(message.bytes - at, piece_bytes);
     if (message.kind == MESSAGE_COPY) {
       copy_bytes(operands, message.buffer + at, message.remote + at, bytes);
@@ -71,10 +71,10 @@ DEVICE void exchange_messages(const ExchangeArguments& arguments) {
   BLOCK_SHARED(Operands, operands);
   const Exchange& exchange = arguments.exchange;
   if (barrier_any(load_relaxed(exchange.watch.tally))) return;
-  const u32 queue = block_index() / exchange.lanes, lane = block_index() % exchange.lanes;
+  const u32 queue = block_index() / exchange.fifos, fifo = block_index() % exchange.fifos;
 #pragma unroll 1
   for (u32 k = 0; k < exchange.messages; k++) {
     const Message& message = arguments.messages[k];
-    if (message.queue == queue && !exchange_message(exchange, message, lane, operands.lines)) return;
+    if (message.queue == queue && !exchange_message(exchange, message, fifo, operands.lines)) return;
   }
 }

@@ -59,8 +59,8 @@ records! {
         LL_LINE_PAYLOAD: u32 = 8;
         /// A tile takes over the slots of the one this many before it.
         TILES_IN_FLIGHT: u32 = 2;
-        /// The room for a [`Lane`], which has a cache line to itself.
-        LANE_HEAD_BYTES: u32 = size_of::<Lane>().next_power_of_two() as u32;
+        /// The room for a [`Fifo`], which has a cache line to itself.
+        FIFO_HEAD_BYTES: u32 = size_of::<Fifo>().next_power_of_two() as u32;
         /// Entries in the largest page that a GPU block can hold.
         PAGE_ENTRIES: u32 = 512;
         MAX_THREADS: u32 = 512;
@@ -324,15 +324,15 @@ records! {
         /// The peer's exchange memory, a copy's destination, or the outbox's exchange memory.
         remote: u64,
         peer: u16,
-        /// Whether the peer is on another host, and so has its lanes in the inbox and the outbox.
+        /// Whether the peer is on another host, and so has its FIFOs in the inbox and the outbox.
         far: u16,
         kind: u16,
         /// Messages of one queue go in order, through the same blocks.
         queue: u16,
     }
 
-    /// The head of a lane: a FIFO of two slots from one rank to another.
-    Lane {
+    /// The head of a FIFO, which is two slots from one rank to another.
+    Fifo {
         /// In the receiver's memory: which piece each slot holds.
         even_flag: u64,
         odd_flag: u64,
@@ -348,10 +348,10 @@ records! {
         watch: Watch,
         memory: u64,
         inbox: u64,
-        /// Where the slots start, after all lanes' heads.
+        /// Where the slots start, after all FIFOs' heads.
         slots_offset: u64,
         slot_bytes: u32,
-        lanes: u32,
+        fifos: u32,
         rank: u32,
         messages: u32,
     }

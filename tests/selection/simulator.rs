@@ -143,6 +143,19 @@ fn every_simulation_is_coherent_and_above_its_bounds() {
 }
 
 #[test]
+fn a_simulation_grows_in_step_with_the_program() {
+    let per_rank = [32, 512].map(|nodes| {
+        let topology = Host::preset("dgx-h100", 0).unwrap().cluster(Some(nodes)).unwrap();
+        let tree = variant("broadcast_tree", &topology, Form::Staged);
+        let simulation = play(&tree, &topology, 1024, Protocol::Simple);
+        let timeline = simulation.timeline.unwrap();
+        (timeline.steps.len() + timeline.messages.len() + simulation.links.len()) as f64
+            / topology.ranks() as f64
+    });
+    assert_near(per_rank[1], per_rank[0], 0.1, "events and links for each rank");
+}
+
+#[test]
 fn only_a_chain_overlaps_with_the_next_call_and_by_half_at_most() {
     let topology = Host::h100s(8, 8).cluster(None).unwrap();
     let mut lonely = topology.clone();

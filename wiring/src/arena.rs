@@ -2,7 +2,7 @@
 
 use crate::{Budget, Capacity};
 use msccl_compiler::Protocol;
-use msccl_kernels::records::{Greeting, LANE_HEAD_BYTES, MAX_THREADS};
+use msccl_kernels::records::{FIFO_HEAD_BYTES, Greeting, MAX_THREADS};
 use std::ops::Range;
 
 const MIB: u64 = 1 << 20;
@@ -14,7 +14,7 @@ const GPU_TILE_BYTES: u64 = 128 << 10;
 const GPU_NETWORK_TILE_BYTES: u64 = 256 << 10;
 const CPU_NETWORK_TILE_BYTES: u64 = 2 << 20;
 
-/// Two halves, for even and odd calls, and then the lanes of sends and receives. A half starts with
+/// Two halves, for even and odd calls, and then the FIFOs of sends and receives. A half starts with
 /// the greetings. Each protocol has its own slots, so that no data is ever taken for a flag.
 #[derive(Clone, Debug)]
 pub struct ArenaLayout {
@@ -23,9 +23,9 @@ pub struct ArenaLayout {
     ll128: Range<u64>,
     plain: Range<u64>,
     pub half_bytes: u64,
-    pub lanes: u32,
-    pub lane_heads: Range<u64>,
-    pub lane_slot_bytes: u32,
+    pub fifos: u32,
+    pub fifo_heads: Range<u64>,
+    pub fifo_slot_bytes: u32,
     pub bytes: u64,
     /// The ranks are on several hosts.
     pub networked: bool,
@@ -36,7 +36,7 @@ impl ArenaLayout {
     pub fn new(ranks: usize, budget: Option<&Budget>, networked: bool) -> Self {
         let ranks = ranks as u64;
         let gpu_blocks = budget.map(|it| it.resident(MAX_THREADS).min(it.threads / MAX_THREADS));
-        let (flagged, plain, lane_memory, largest_lane_slot) = match (budget, networked) {
+        let (flagged, plain, fifo_memory, largest_fifo_slot) = match (budget, networked) {
             (Some(_), false) => (8 * MIB, 32 * MIB, 32 * MIB, MIB),
             // Each rank pins two more arenas in host memory, as its inbox and its outbox.
             (Some(_), true) => (4 * MIB, 16 * MIB, 16 * MIB, MIB),
@@ -53,21 +53,21 @@ impl ArenaLayout {
             (take(MIB / 2), take(flagged), take(flagged), take(plain));
         let half_bytes = plain.end;
 
-        let lanes = (u64::from(gpu_blocks.unwrap_or(1)) / (2 * ranks - 1)).clamp(1, 32);
-        let lane_heads = 2 * half_bytes
-            ..2 * half_bytes + (ranks * lanes * u64::from(LANE_HEAD_BYTES)).next_multiple_of(PAGE);
-        let slots = 2 * ranks * lanes;
-        let lane_slot_bytes = (lane_memory / slots / PAGE * PAGE).clamp(PAGE, largest_lane_slot);
+        let fifos = (u64::from(gpu_blocks.unwrap_or(1)) / (2 * ranks - 1)).clamp(1, 32);
+        let fifo_heads = 2 * half_bytes
+            ..2 * half_bytes + (ranks * fifos * u64::from(FIFO_HEAD_BYTES)).next_multiple_of(PAGE);
+        let slots = 2 * ranks * fifos;
+        let fifo_slot_bytes = (fifo_memory / slots / PAGE * PAGE).clamp(PAGE, largest_fifo_slot);
         ArenaLayout {
             progress,
             ll,
             ll128,
             plain,
             half_bytes,
-            lanes: lanes as u32,
-            bytes: lane_heads.end + slots * lane_slot_bytes,
-            lane_heads,
-            lane_slot_bytes: lane_slot_bytes as u32,
+            fifos: fifos as u32,
+            bytes: fifo_heads.end + slots * fifo_slot_bytes,
+            fifo_heads,
+            fifo_slot_bytes: fifo_slot_bytes as u32,
             networked,
         }
     }
@@ -100,15 +100,15 @@ impl ArenaLayout {
     /// The parts that hold flags, which must start as zeros.
     pub fn flags(&self) -> [Range<u64>; 3] {
         let second = self.half_bytes;
-        [0..self.plain.start, second..second + self.plain.start, self.lane_heads.clone()]
+        [0..self.plain.start, second..second + self.plain.start, self.fifo_heads.clone()]
     }
 
-    /// The offset of a lane's head, and of its first slot. Each peer's lanes are numbered in turn.
-    pub fn lane(&self, number: usize) -> (u64, u64) {
-        let slots = 2 * u64::from(self.lane_slot_bytes) * number as u64;
+    /// The offset of a FIFO's head, and of its first slot. Each peer's FIFOs are numbered in turn.
+    pub fn fifo(&self, number: usize) -> (u64, u64) {
+        let slots = 2 * u64::from(self.fifo_slot_bytes) * number as u64;
         (
-            self.lane_heads.start + number as u64 * u64::from(LANE_HEAD_BYTES),
-            self.lane_heads.end + slots,
+            self.fifo_heads.start + number as u64 * u64::from(FIFO_HEAD_BYTES),
+            self.fifo_heads.end + slots,
         )
     }
 }

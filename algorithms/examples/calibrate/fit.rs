@@ -100,10 +100,10 @@ fn errors(rivals: &[&Timing], parameters: &Parameters) -> Vec<f64> {
         REGRET * expected_loss(&field)
     };
     let mut regrets =
-        vec![regret(&|_| true), regret(&|it| it.plan.variant.form() == Form::Staged) / 2.0];
+        vec![regret(&|_| true), regret(&|it| it.subject.variant.form() == Form::Staged) / 2.0];
     // A user's file competes with no other schedule.
-    let names: BTreeSet<_> = rivals.iter().map(|it| &it.plan.name).collect();
-    regrets.extend(names.into_iter().map(|name| regret(&|it| it.plan.name == *name) / 2.0));
+    let names: BTreeSet<_> = rivals.iter().map(|it| &it.subject.name).collect();
+    regrets.extend(names.into_iter().map(|name| regret(&|it| it.subject.name == *name) / 2.0));
     judged.iter().copied().flat_map(both).chain(regrets).collect()
 }
 

@@ -33,7 +33,7 @@ impl Choice<'_> {
     pub fn describe(&self, parameters: &Parameters) -> String {
         let (kind, ranks, bytes) = self.best.call();
         let [chosen, best] = [self.chosen, self.best].map(|it| {
-            let (name, form) = (&it.plan.name, it.plan.variant.form());
+            let (name, form) = (&it.subject.name, it.subject.variant.form());
             let predicted = it.estimated_us(parameters);
             format!("{name} {form} {} {:.1} us (predicted {predicted:.1})", it.protocol, it.time_us)
         });
@@ -49,11 +49,11 @@ pub fn contests<'a>(
     parameters: &Parameters,
 ) -> [(&'static str, Vec<Choice<'a>>); 3] {
     let among = |competes: &dyn Fn(&Timing) -> bool| choices(all, competes, parameters);
-    let names: BTreeSet<_> = all.iter().map(|it| &it.plan.name).collect();
-    let alone = names.into_iter().flat_map(|name| among(&|it| it.plan.name == *name));
+    let names: BTreeSet<_> = all.iter().map(|it| &it.subject.name).collect();
+    let alone = names.into_iter().flat_map(|name| among(&|it| it.subject.name == *name));
     [
         ("Peers' buffers in reach", among(&|_| true)),
-        ("Staged only", among(&|it| it.plan.variant.form() == Form::Staged)),
+        ("Staged only", among(&|it| it.subject.variant.form() == Form::Staged)),
         ("Form and protocol for a given schedule", alone.collect()),
     ]
 }
@@ -70,7 +70,7 @@ fn choices<'a>(
         let (kind, ranks, bytes) = rivals[0].call();
         let smallest = calls.iter().find(|it| (it[0].call().0, it[0].call().1) == (kind, ranks))?;
         let estimate =
-            |it: &Timing| it.plan.estimates[it.protocol as usize].time_with(parameters, bytes);
+            |it: &Timing| it.subject.estimates[it.protocol as usize].time_with(parameters, bytes);
         let candidates = rivals.iter().chain(smallest);
         Some(Choice {
             chosen: candidates.min_by(|a, b| estimate(a).total_cmp(&estimate(b)))?,

@@ -27,7 +27,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     };
     let text = msccl_algorithms::read_text(input)?;
     let timings = timings::parse(&text)?;
-    let mut parameters = timings[0].plan.topology.parameters;
+    let mut parameters = timings[0].subject.topology.parameters;
     if mode.is_some() {
         let training: Vec<_> = timings.iter().filter(|it| it.trains()).collect();
         parameters = fit::fit(parameters, &training);
@@ -64,7 +64,7 @@ fn to_toml(parameters: &Parameters) -> String {
 fn the_model_meets_its_target_on_the_stored_timings() {
     use timings::Timing;
     let timings = timings::parse(include_str!("../../../benches/h100-candidates.csv")).unwrap();
-    let parameters = timings[0].plan.topology.parameters;
+    let parameters = timings[0].subject.topology.parameters;
     let unseen: Vec<_> = timings.iter().filter(|it| it.is_unseen()).collect();
     assert!(unseen.len() > 50);
     for predict in [Timing::simulated_us, Timing::estimated_us] {
@@ -75,7 +75,7 @@ fn the_model_meets_its_target_on_the_stored_timings() {
 #[test]
 fn the_default_is_near_the_fastest_on_the_stored_timings() {
     let timings = timings::parse(include_str!("../../../benches/h100-candidates.csv")).unwrap();
-    let parameters = timings[0].plan.topology.parameters;
+    let parameters = timings[0].subject.topology.parameters;
     let [(_, in_reach), (_, staged), _] = judge::contests(&timings, &parameters);
     assert!(in_reach.len() > 300);
     for choice in in_reach.iter().chain(&staged) {

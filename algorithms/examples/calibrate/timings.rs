@@ -26,7 +26,7 @@ const TRAINING: [&str; 12] = [
 const COLUMNS: [&str; 6] = ["algorithm", "ranks", "form", "protocol", "bytes", "time_us"];
 
 /// A built-in in one form, for out-of-place calls.
-pub struct Plan {
+pub struct Subject {
     pub name: String,
     pub variant: Arc<Variant>,
     pub topology: Topology,
@@ -35,7 +35,7 @@ pub struct Plan {
 }
 
 pub struct Timing {
-    pub plan: Rc<Plan>,
+    pub subject: Rc<Subject>,
     pub protocol: Protocol,
     pub bytes: u64,
     pub time_us: f64,
@@ -44,29 +44,30 @@ pub struct Timing {
 
 impl Timing {
     pub fn trains(&self) -> bool {
-        self.training_size && TRAINING.contains(&&*self.plan.name)
+        self.training_size && TRAINING.contains(&&*self.subject.name)
     }
 
     /// The fit saw neither its built-in nor its size.
     pub fn is_unseen(&self) -> bool {
-        !self.training_size && !TRAINING.contains(&&*self.plan.name)
+        !self.training_size && !TRAINING.contains(&&*self.subject.name)
     }
 
     /// Timings of the same call compete.
     pub fn call(&self) -> (CollectiveKind, usize, u64) {
-        let shape = self.plan.variant.program().shape();
+        let shape = self.subject.variant.program().shape();
         (shape.collective.kind(), shape.ranks, self.bytes)
     }
 
     pub fn estimated_us(&self, parameters: &Parameters) -> f64 {
-        self.plan.estimates[self.protocol as usize].time_with(parameters, self.bytes)
+        self.subject.estimates[self.protocol as usize].time_with(parameters, self.bytes)
     }
 
     pub fn simulated_us(&self, parameters: &Parameters) -> f64 {
-        let mut topology = self.plan.topology.clone();
+        let mut topology = self.subject.topology.clone();
         topology.parameters = *parameters;
         let options = SimulateOptions { bytes: self.bytes, ..Default::default() };
-        simulate(&wire_on(&self.plan.variant, self.protocol, &topology), &topology, options).time_us
+        simulate(&wire_on(&self.subject.variant, self.protocol, &topology), &topology, options)
+            .time_us
     }
 }
 
@@ -81,10 +82,10 @@ pub fn by_call<'a>(timings: &[&'a Timing]) -> Vec<Vec<&'a Timing>> {
 pub fn parse(text: &str) -> Result<Vec<Timing>, Box<dyn Error>> {
     let mut rows = text.lines().map(|line| line.split(',').map(str::trim).collect::<Vec<_>>());
     let header = rows.next().unwrap_or_default();
-    let (mut plans, mut timings) = (BTreeMap::new(), Vec::new());
+    let (mut subjects, mut timings) = (BTreeMap::new(), Vec::new());
     for (row, line) in rows.zip(2..).filter(|(row, _)| *row != [""]) {
         let cell = |name| row.get(header.iter().position(|it| *it == name)?).copied();
-        let timing = timing(COLUMNS.map(cell), &mut plans);
+        let timing = timing(COLUMNS.map(cell), &mut subjects);
         timings.push(timing.map_err(|cause| format!("line {line}: {cause}"))?);
     }
     let sizes: BTreeSet<_> = timings.iter().map(|it| it.bytes).collect();
@@ -95,25 +96,31 @@ pub fn parse(text: &str) -> Result<Vec<Timing>, Box<dyn Error>> {
 
 fn timing(
     cells: [Option<&str>; 6],
-    plans: &mut BTreeMap<(String, usize, Form), Rc<Plan>>,
+    subjects: &mut BTreeMap<(String, usize, Form), Rc<Subject>>,
 ) -> Result<Timing, Box<dyn Error>> {
     let [Some(name), Some(ranks), Some(form), Some(protocol), Some(bytes), Some(time_us)] = cells
     else {
         return Err(format!("the columns must include {}", COLUMNS.join(", ")).into());
     };
     let key = (name.to_owned(), ranks.parse()?, form.parse()?);
-    if !plans.contains_key(&key) {
-        plans.insert(key.clone(), Rc::new(plan(name, key.1, key.2)?));
+    if !subjects.contains_key(&key) {
+        subjects.insert(key.clone(), Rc::new(subject(name, key.1, key.2)?));
     }
     let (protocol, bytes, time_us) = (protocol.parse()?, bytes.parse()?, time_us.parse()?);
     if !(1e-3..1e9).contains(&time_us) {
         return Err(format!("{time_us} is not a call's time in microseconds").into());
     }
-    Ok(Timing { plan: Rc::clone(&plans[&key]), protocol, bytes, time_us, training_size: false })
+    Ok(Timing {
+        subject: Rc::clone(&subjects[&key]),
+        protocol,
+        bytes,
+        time_us,
+        training_size: false,
+    })
 }
 
 /// The program that selection would run.
-fn plan(name: &str, ranks: usize, form: Form) -> Result<Plan, Box<dyn Error>> {
+fn subject(name: &str, ranks: usize, form: Form) -> Result<Subject, Box<dyn Error>> {
     let placement = Some(Placement::OutOfPlace);
     let options = LoadOptions { ranks: Some(ranks), placement, ..LoadOptions::default() };
     let schedule = load(name, &options)?.schedule;
@@ -125,5 +132,5 @@ fn plan(name: &str, ranks: usize, form: Form) -> Result<Plan, Box<dyn Error>> {
     let variant = Arc::new(variant);
     let estimates =
         Protocol::ALL.map(|it| Estimate::new(&wire_on(&variant, it, &topology), &topology));
-    Ok(Plan { name: name.into(), estimates, variant, topology })
+    Ok(Subject { name: name.into(), estimates, variant, topology })
 }

@@ -10,10 +10,10 @@ use msccl_kernels::Routine;
 use msccl_kernels::records::*;
 use smallvec::{SmallVec, smallvec};
 
-/// A send and a receive of one round go as far round the ring of ranks, and have as many messages
-/// before them in their queues. Their partners are then in the same round on the peers, so ranks
-/// that take rounds in order cannot deadlock, however they cut them into launches.
-type Round = (u32, usize);
+/// A send and a receive of one phase go as far round the ring of ranks, and have as many messages
+/// before them in their queues. Their partners are then in the same phase on the peers, so ranks
+/// that take phases in order cannot deadlock, however they cut them into launches.
+type Phase = (u32, usize);
 
 /// The messages of one launch.
 #[derive(Default)]
@@ -71,36 +71,36 @@ impl Communicator {
         transfers: &[Transfer],
         emit: &mut impl FnMut(Work),
     ) -> Result<()> {
-        let (most_messages, most_queues, lanes) = match &self.budget {
+        let (most_messages, most_queues, fifos) = match &self.budget {
             Some(budget) => (
                 MAX_MESSAGES as usize,
-                (budget.resident(MAX_THREADS) / self.layout.lanes) as usize,
-                self.layout.lanes,
+                (budget.resident(MAX_THREADS) / self.layout.fifos) as usize,
+                self.layout.fifos,
             ),
             None => (usize::MAX, usize::MAX, 1),
         };
         let mut batches: SmallVec<[Batch; 2]> = SmallVec::new();
-        for round in self.rounds(transfers)?.chunk_by(|a, b| a.0 == b.0) {
+        for phase in self.phases(transfers)?.chunk_by(|a, b| a.0 == b.0) {
             let has_room = |batch: &Batch| {
-                let new_queues = round.iter().filter(|it| batch.queue_of(&it.1).is_none());
-                batch.messages.len() + round.len() <= most_messages
+                let new_queues = phase.iter().filter(|it| batch.queue_of(&it.1).is_none());
+                batch.messages.len() + phase.len() <= most_messages
                     && usize::from(batch.queues) + new_queues.count() <= most_queues
             };
             if !batches.last().is_some_and(has_room) {
                 batches.push(Batch::default());
             }
             let last = batches.len() - 1;
-            round.iter().for_each(|it| batches[last].push(it.1));
+            phase.iter().for_each(|it| batches[last].push(it.1));
         }
 
         let spec = state.launcher.general;
-        let heads = &self.layout.lane_heads;
+        let heads = &self.layout.fifo_heads;
         for Batch { messages, queues } in batches {
             let routing = state.launcher.route(
                 self,
                 spec,
                 Routine::Exchange,
-                (u32::from(queues) * lanes, MAX_THREADS),
+                (u32::from(queues) * fifos, MAX_THREADS),
             )?;
             let exchange = Exchange {
                 watch: Signature::of_transfers(messages.iter().map(|it| it.bytes).sum())
@@ -108,8 +108,8 @@ impl Communicator {
                 memory: self.arenas[self.rank] + heads.start,
                 inbox: self.network.as_ref().map_or(0, |it| it.mailbox.inbox + heads.start),
                 slots_offset: heads.end - heads.start,
-                slot_bytes: self.layout.lane_slot_bytes,
-                lanes,
+                slot_bytes: self.layout.fifo_slot_bytes,
+                fifos,
                 rank: self.rank as u32,
                 messages: messages.len() as u32,
             };
@@ -118,7 +118,7 @@ impl Communicator {
         Ok(())
     }
 
-    fn rounds(&self, transfers: &[Transfer]) -> Result<PerCall<(Round, Message)>> {
+    fn phases(&self, transfers: &[Transfer]) -> Result<PerCall<(Phase, Message)>> {
         let (rank, ranks) = (self.rank, self.ranks);
         let own = |sends| transfers.iter().filter(move |it| it.peer == rank && it.sends == sends);
         if !own(true).map(|it| it.bytes).eq(own(false).map(|it| it.bytes)) {
@@ -128,29 +128,29 @@ impl Communicator {
         }
         let mut own_receives = own(false);
         let mut counts: SmallVec<[[u32; 2]; 64]> = smallvec![[0; 2]; ranks];
-        let mut rounds = PerCall::new();
+        let mut phases = PerCall::new();
         for &Transfer { sends, peer, buffer, bytes } in transfers {
-            let lanes = self.arenas[peer] + self.layout.lane_heads.start;
+            let fifos = self.arenas[peer] + self.layout.fifo_heads.start;
             let (kind, remote, distance) = match sends {
                 true if peer == rank => {
                     (MESSAGE_COPY, own_receives.next().map_or(0, |it| it.buffer), 0)
                 }
                 false if peer == rank => continue,
-                true => (MESSAGE_SEND, lanes, (peer + ranks - rank) % ranks),
-                false => (MESSAGE_RECEIVE, lanes, (rank + ranks - peer) % ranks),
+                true => (MESSAGE_SEND, fifos, (peer + ranks - rank) % ranks),
+                false => (MESSAGE_RECEIVE, fifos, (rank + ranks - peer) % ranks),
             };
             let far = self.paths.between(Rank::new(rank), Rank::new(peer)).is_network().into();
             // A caller may leave out an empty transfer that its peer makes.
             if bytes > 0 {
                 let earlier = &mut counts[peer][usize::from(sends)];
                 *earlier += 1;
-                rounds.push((
+                phases.push((
                     (*earlier, distance),
                     Message { buffer, bytes, remote, peer: peer as u16, far, kind, queue: 0 },
                 ));
             }
         }
-        rounds.sort_unstable_by_key(|it| it.0);
-        Ok(rounds)
+        phases.sort_unstable_by_key(|it| it.0);
+        Ok(phases)
     }
 }

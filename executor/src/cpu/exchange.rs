@@ -1,4 +1,4 @@
-//! One rank's sends and receives on the CPU: `kernels/device/exchange.h`, with one lane.
+//! One rank's sends and receives on the CPU: `kernels/device/exchange.h`, with one FIFO.
 
 use super::{Task, Turn, fault, word};
 use crate::Address;
@@ -17,11 +17,11 @@ struct Queue {
 pub(crate) struct Exchanging<'a> {
     messages: &'a [Message],
     watch: Watch,
-    lanes: Lanes,
+    fifos: Fifos,
     queues: PerCall<Queue>,
 }
 
-struct Lanes {
+struct Fifos {
     layout: ArenaLayout,
     memory: Address,
     inbox: Address,
@@ -38,8 +38,8 @@ impl<'a> Exchanging<'a> {
             }
         }
         let Exchange { memory, inbox, .. } = exchange;
-        let lanes = Lanes { layout, memory, inbox, rank: exchange.rank as usize };
-        Exchanging { messages, watch: exchange.watch, lanes, queues }
+        let fifos = Fifos { layout, memory, inbox, rank: exchange.rank as usize };
+        Exchanging { messages, watch: exchange.watch, fifos, queues }
     }
 }
 
@@ -60,9 +60,9 @@ impl Task for Exchanging<'_> {
         for queue in &mut self.queues {
             let Some(message) = self.messages.get(queue.at) else { continue };
             let bytes =
-                (message.bytes - queue.bytes_done).min(self.lanes.layout.lane_slot_bytes.into());
+                (message.bytes - queue.bytes_done).min(self.fifos.layout.fifo_slot_bytes.into());
             // SAFETY: as the caller promises.
-            match (unsafe { self.lanes.move_piece(message, queue.bytes_done, bytes) }, outcome) {
+            match (unsafe { self.fifos.move_piece(message, queue.bytes_done, bytes) }, outcome) {
                 (failed @ Turn::Failed(_), _) => return failed,
                 (Turn::Blocked(_), Turn::Moved | Turn::Blocked(_)) => {}
                 (blocked @ Turn::Blocked(_), _) => outcome = blocked,
@@ -81,7 +81,7 @@ impl Task for Exchanging<'_> {
     }
 }
 
-impl Lanes {
+impl Fifos {
     unsafe fn move_piece(&self, message: &Message, at: u64, bytes: u64) -> Turn {
         // SAFETY: messages name live buffers, and a slot is one side's alone until its flag changes.
         let copy = |from: Address, to: Address| unsafe {
@@ -91,28 +91,28 @@ impl Lanes {
             copy(message.buffer + at, message.remote + at);
             return Turn::Moved;
         }
-        // Lane offsets count from the arena, and the messages' addresses from the first lane.
-        let (peer, start) = (message.peer as usize, self.layout.lane_heads.start);
-        let lane = |memory: Address, (head, slots): (u64, u64)| {
+        // Fifo offsets count from the arena, and the messages' addresses from the first FIFO.
+        let (peer, start) = (message.peer as usize, self.layout.fifo_heads.start);
+        let fifo = |memory: Address, (head, slots): (u64, u64)| {
             (memory + head - start, memory + slots - start)
         };
         let (memory, there) =
             if message.far != 0 { (self.inbox, peer) } else { (self.memory, self.rank) };
-        let (ours, our_slots) = lane(memory, self.layout.lane(peer));
-        let (theirs, their_slots) = lane(message.remote, self.layout.lane(there));
+        let (ours, our_slots) = fifo(memory, self.layout.fifo(peer));
+        let (theirs, their_slots) = fifo(message.remote, self.layout.fifo(there));
         // SAFETY: the heads are words of live arenas.
         let field = |head: Address, offset: usize| unsafe { word(head + offset as u64) };
 
         let sends = message.kind == MESSAGE_SEND;
         let counter =
-            field(ours, if sends { offset_of!(Lane, sent) } else { offset_of!(Lane, received) });
+            field(ours, if sends { offset_of!(Fifo, sent) } else { offset_of!(Fifo, received) });
         let piece = counter.load(Relaxed);
-        let slot = piece % 2 * u64::from(self.layout.lane_slot_bytes);
+        let slot = piece % 2 * u64::from(self.layout.fifo_slot_bytes);
         let flag_offset =
-            [offset_of!(Lane, even_flag), offset_of!(Lane, odd_flag)][piece as usize % 2];
+            [offset_of!(Fifo, even_flag), offset_of!(Fifo, odd_flag)][piece as usize % 2];
         let flag = (piece + 1) << MESSAGE_SIZE_BITS | message.bytes;
         if sends {
-            if field(ours, offset_of!(Lane, taken)).load(Acquire) + 2 <= piece {
+            if field(ours, offset_of!(Fifo, taken)).load(Acquire) + 2 <= piece {
                 return Turn::Blocked(fault(CAUSE_SEND_STALLED, peer));
             }
             copy(message.buffer + at, their_slots + slot);
@@ -130,7 +130,7 @@ impl Lanes {
                 });
             }
             copy(our_slots + slot, message.buffer + at);
-            field(theirs, offset_of!(Lane, taken)).store(piece + 1, Release);
+            field(theirs, offset_of!(Fifo, taken)).store(piece + 1, Release);
         }
         counter.store(piece + 1, Relaxed);
         Turn::Moved

@@ -6,8 +6,8 @@
 //! to the peer's inbox, while the kernel works on the next.
 
 mod collectives;
+mod fifos;
 mod hosts;
-mod lanes;
 mod links;
 mod mailbox;
 mod proxy;
@@ -113,7 +113,7 @@ impl Network {
     /// Comes before a GPU's launch of a collective, or else of these messages.
     pub fn expect(&self, messages: Option<&[Message]>, captured: bool) {
         let pieces =
-            |it: &Message| it.bytes.div_ceil(lanes::piece_bytes(it.bytes, &self.mailbox.layout));
+            |it: &Message| it.bytes.div_ceil(fifos::piece_bytes(it.bytes, &self.mailbox.layout));
         let far_pieces = |all: &[Message]| all.iter().filter(|it| it.far != 0).map(pieces).sum();
         self.progress.expect(messages.map_or(1, far_pieces), captured);
     }

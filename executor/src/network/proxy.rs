@@ -1,7 +1,7 @@
 //! All of a rank's work for the network, as one step that never blocks.
 
 use super::collectives::Collectives;
-use super::lanes::Lanes;
+use super::fifos::Fifos;
 use super::links::Links;
 use super::{Alarm, Mailbox};
 use crate::{Address, ErrorKind};
@@ -25,7 +25,7 @@ pub(super) struct Proxy {
     executables: Executables,
     alarm: Arc<dyn Alarm>,
     collectives: Collectives,
-    lanes: Lanes,
+    fifos: Fifos,
     /// The peers have been told, and nothing more is forwarded.
     failed: bool,
 }
@@ -38,9 +38,9 @@ impl Proxy {
         executables: Executables,
         alarm: Arc<dyn Alarm>,
     ) -> Proxy {
-        let lanes = Lanes::new(rank, links.peers(), mailbox.layout.lanes);
+        let fifos = Fifos::new(rank, links.peers(), mailbox.layout.fifos);
         let collectives = Collectives::default();
-        Proxy { links, rank, mailbox, executables, alarm, collectives, lanes, failed: false }
+        Proxy { links, rank, mailbox, executables, alarm, collectives, fifos, failed: false }
     }
 
     /// True if anything of a call came or went.
@@ -63,13 +63,13 @@ impl Proxy {
         let executable_at = |pages| Arc::clone(&lock(executables)[&pages]);
         !self.failed
             && self.collectives.forward(mailbox, links, executable_at)
-                | self.lanes.forward(mailbox, links)
+                | self.fifos.forward(mailbox, links)
     }
 
     /// Whether the kernel is yet to write to the outbox, given the calls, pieces and receipts that
     /// have been `launched`.
     pub fn awaits_kernel(&self, launched: u64) -> bool {
-        let seen = self.collectives.started + self.lanes.forwarded;
+        let seen = self.collectives.started + self.fifos.forwarded;
         (seen < launched || self.collectives.is_under_way()) && self.alarm.check().is_ok()
     }
 

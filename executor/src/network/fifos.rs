@@ -1,8 +1,8 @@
-//! Forwards the pieces of sends, and the receipts for received ones, from the outbox's lanes.
+//! Forwards the pieces of sends, and the receipts for received ones, from the outbox's FIFOs.
 
 use super::Mailbox;
 use super::links::{Links, Parcel};
-use msccl_kernels::records::{LEAST_PIECE_BYTES, Lane, MESSAGE_SIZE_BITS};
+use msccl_kernels::records::{Fifo, LEAST_PIECE_BYTES, MESSAGE_SIZE_BITS};
 use msccl_wiring::ArenaLayout;
 use std::mem::offset_of;
 use std::sync::atomic::Ordering::Acquire;
@@ -10,57 +10,57 @@ use std::sync::atomic::Ordering::Acquire;
 /// The length of all but the last piece of a message, as `exchange.h` cuts it.
 pub(crate) fn piece_bytes(message_bytes: u64, layout: &ArenaLayout) -> u64 {
     let share =
-        (message_bytes / u64::from(layout.lanes) + 1).next_multiple_of(LEAST_PIECE_BYTES.into());
-    share.min(layout.lane_slot_bytes.into())
+        (message_bytes / u64::from(layout.fifos) + 1).next_multiple_of(LEAST_PIECE_BYTES.into());
+    share.min(layout.fifo_slot_bytes.into())
 }
 
 #[derive(Default)]
 struct Watched {
     peer: usize,
-    lane: usize,
+    fifo: usize,
     /// Pieces and receipts that have been forwarded.
     sent: u64,
     taken: u64,
-    /// This lane's pieces of the current message that have been forwarded.
+    /// This FIFO's pieces of the current message that have been forwarded.
     of_message: u64,
 }
 
-pub(super) struct Lanes {
-    /// Pieces and receipts, on all lanes.
+pub(super) struct Fifos {
+    /// Pieces and receipts, on all FIFOs.
     pub forwarded: u64,
     rank: usize,
     watched: Vec<Watched>,
 }
 
-impl Lanes {
-    pub fn new(rank: usize, peers: impl Iterator<Item = usize>, lanes: u32) -> Lanes {
+impl Fifos {
+    pub fn new(rank: usize, peers: impl Iterator<Item = usize>, fifos: u32) -> Fifos {
         let of_peer = |peer| {
-            (0..lanes as usize).map(move |lane| Watched { peer, lane, ..Watched::default() })
+            (0..fifos as usize).map(move |fifo| Watched { peer, fifo, ..Watched::default() })
         };
-        Lanes { forwarded: 0, rank, watched: peers.flat_map(of_peer).collect() }
+        Fifos { forwarded: 0, rank, watched: peers.flat_map(of_peer).collect() }
     }
 
     /// True if it sent anything.
     pub fn forward(&mut self, mailbox: &Mailbox, links: &mut Links) -> bool {
         let (layout, before) = (&mailbox.layout, self.forwarded);
-        let lanes = layout.lanes as usize;
+        let fifos = layout.fifos as usize;
         for it in &mut self.watched {
-            // The outbox has the lane under the peer's number, and the peer's inbox under ours.
-            let (head, slots) = layout.lane(it.peer * lanes + it.lane);
-            let (their_head, their_slots) = layout.lane(self.rank * lanes + it.lane);
+            // The outbox has the FIFO under the peer's number, and the peer's inbox under ours.
+            let (head, slots) = layout.fifo(it.peer * fifos + it.fifo);
+            let (their_head, their_slots) = layout.fifo(self.rank * fifos + it.fifo);
             let read =
                 |field: usize| mailbox.word(mailbox.outbox + head + field as u64).load(Acquire);
 
-            let taken = read(offset_of!(Lane, taken));
+            let taken = read(offset_of!(Fifo, taken));
             if taken > it.taken {
-                let flag = their_head + offset_of!(Lane, taken) as u64;
+                let flag = their_head + offset_of!(Fifo, taken) as u64;
                 // SAFETY: the parcel is empty or in the outbox.
                 unsafe { links.send(it.peer, Parcel::default(), Some((flag, taken))) };
                 self.forwarded += taken - std::mem::replace(&mut it.taken, taken);
             }
             loop {
                 let field =
-                    [offset_of!(Lane, even_flag), offset_of!(Lane, odd_flag)][it.sent as usize % 2];
+                    [offset_of!(Fifo, even_flag), offset_of!(Fifo, odd_flag)][it.sent as usize % 2];
                 let flag = read(field);
                 let message_bytes = flag & ((1 << MESSAGE_SIZE_BITS) - 1);
                 // A flag that was never written has no size.
@@ -69,8 +69,8 @@ impl Lanes {
                     break;
                 }
                 let piece = piece_bytes(message_bytes, layout);
-                let left = message_bytes - (it.of_message * lanes as u64 + it.lane as u64) * piece;
-                let slot = it.sent % 2 * u64::from(layout.lane_slot_bytes);
+                let left = message_bytes - (it.of_message * fifos as u64 + it.fifo as u64) * piece;
+                let slot = it.sent % 2 * u64::from(layout.fifo_slot_bytes);
                 let start = mailbox.outbox + slots + slot;
                 let parcel = Parcel {
                     bytes: start..start + left.min(piece),
@@ -79,7 +79,7 @@ impl Lanes {
                 };
                 // SAFETY: the parcel is empty or in the outbox.
                 unsafe { links.send(it.peer, parcel, Some((their_head + field as u64, flag))) };
-                it.of_message = if left > lanes as u64 * piece { it.of_message + 1 } else { 0 };
+                it.of_message = if left > fifos as u64 * piece { it.of_message + 1 } else { 0 };
                 it.sent += 1;
                 self.forwarded += 1;
             }
