@@ -3,8 +3,9 @@
 use crate::invocation::Invocation;
 use crate::{Builtin, source};
 use msccl_compiler::{
-    Code, CollectiveKind, Diagnostic, FileId, LowerOptions, Placement, Program, Protocol, Rank,
-    Schedule, Severity, Sources, fuse, limits, lower_each, memory, plan, replicate, verify, xml,
+    Code, CollectiveKind, Dataflow, Diagnostic, FileId, LowerOptions, Placement, Program, Protocol,
+    Rank, Schedule, Severity, Sources, fuse, limits, lower_each, memory, plan, replicate, verify,
+    xml,
 };
 use msccl_dsl::{Algorithm, Argument, Evaluation, Importer};
 use std::io::{self, Read};
@@ -259,18 +260,22 @@ impl Loader<'_> {
         let wanted =
             |placement: &Placement| self.options.placement.is_none_or(|it| it == *placement);
         let placements: Vec<_> = Placement::ALL.into_iter().filter(wanted).collect();
-        let operands = dataflow.assignments.iter().map(|it| 1 + it.sources.len() as u64);
-        let copies = u64::from(instances) * placements.len() as u64;
-        memory::check(
-            &dataflow.header.name,
-            operands.sum::<u64>() * copies * memory::BYTES_TO_LOWER,
-        )
-        .map_err(|fault| {
-            self.reject(vec![fault.label(dataflow.header.span, "this schedule")], None)
-        })?;
+        self.check_memory(&dataflow, u64::from(instances) * placements.len() as u64)?;
         let programs = lower_each(&dataflow, &placements, &lowering);
         drop(dataflow);
         self.prove(programs.map_err(|faults| self.reject(faults, None))?)
+    }
+
+    /// `copies` counts the instances of each placement.
+    fn check_memory(&self, dataflow: &Dataflow, copies: u64) -> Result<(), LoadError> {
+        let messages = dataflow.assignments.iter().map(|it| {
+            it.sources.iter().filter(|source| source.rank != it.destination.rank).count().max(1)
+                as u64
+        });
+        let (header, bytes) =
+            (&dataflow.header, messages.sum::<u64>() * copies * memory::BYTES_TO_LOWER);
+        memory::check(&header.name, bytes)
+            .map_err(|fault| self.reject(vec![fault.label(header.span, "this schedule")], None))
     }
 
     fn refuse_defines(&self, format: &str) -> Result<(), LoadError> {

@@ -3,8 +3,8 @@
 
 use crate::{Code, Diagnostic};
 
-/// Peak bytes for each operand of a source's assignments, to lower and prove one placement.
-pub const BYTES_TO_LOWER: u64 = 220;
+/// Peak bytes for each message or local assignment of a source, to lower and prove one placement.
+pub const BYTES_TO_LOWER: u64 = 350;
 /// Peak bytes for each chunk that a program reads or writes, to optimise, wire and check it.
 pub const BYTES_TO_PREPARE: u64 = 220;
 /// Less than this is not worth asking the system about.
