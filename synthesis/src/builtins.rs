@@ -8,6 +8,9 @@ use msccl_dsl::Algorithm;
 use msccl_topology::{Topology, us_per_byte};
 use rustc_hash::FxHashMap;
 
+/// Up to this many ranks, every built-in is quick enough to compile.
+const ALWAYS_COMPILED_RANKS: usize = 128;
+
 /// A built-in, set up for one machine.
 pub(crate) struct Rival {
     pub name: &'static str,
@@ -25,7 +28,7 @@ pub(crate) fn rivals(request: &Request<'_>) -> Vec<Rival> {
     let fitting =
         of_kind.filter(|it| request.topology.nodes() > 1 || !it.signature().declares("nodes"));
     let rival = |builtin: &'static Builtin| {
-        let source = pinned(builtin, request);
+        let source = pinned(builtin, request, request.topology.ranks());
         // A built-in refuses the machines that it is not for.
         let dataflow = evaluate(&source)?;
         let shape = &dataflow.header.shape;
@@ -38,12 +41,23 @@ pub(crate) fn rivals(request: &Request<'_>) -> Vec<Rival> {
             link_us_per_byte: link_us_per_byte(&dataflow, request.topology),
         })
     };
-    fitting.filter_map(rival).collect()
+    fitting.filter(|it| !is_too_large(it, request)).filter_map(rival).collect()
+}
+
+/// Some built-ins grow with the cube of the ranks, and would take minutes and gigabytes to compile. Two
+/// small machines show the growth.
+fn is_too_large(builtin: &Builtin, request: &Request<'_>) -> bool {
+    let size = |ranks| Some(evaluate(&pinned(builtin, request, ranks))?.assignments.len());
+    let ranks = request.topology.ranks();
+    if ranks <= ALWAYS_COMPILED_RANKS || builtin.signature().declares("nodes") {
+        return false;
+    }
+    size(16).zip(size(32)).is_some_and(|(small, large)| large > 6 * small)
 }
 
 /// The built-in's source, with statements in place of its parameters.
-fn pinned(builtin: &Builtin, request: &Request<'_>) -> Source {
-    let (ranks, nodes) = (request.topology.ranks(), request.topology.nodes());
+fn pinned(builtin: &Builtin, request: &Request<'_>, ranks: usize) -> Source {
+    let nodes = request.topology.nodes();
     let statement = |parameter: &msccl_dsl::Parameter| match &*parameter.name {
         "ranks" => format!("ranks {ranks}"),
         "root" => format!("root {}", request.collective.root().map_or(0, |it| it.index())),

@@ -5,7 +5,7 @@
 //! 3. `search` finds [`Draft`]s that trade hops and chunks against the links' load: `trees` for most
 //!    collectives, and `paths` for an all-to-all. Both meet the bound by `congestion`'s negotiation.
 //! 4. `source` writes a draft in the schedule language.
-//! 5. `choose` compiles drafts and built-ins, and lets the simulator decide for each size.
+//! 5. `contenders` proves and simulates drafts and built-ins, and `choose` picks one for each size.
 //!
 //! Nothing trusts this crate: its output is a source, which is proved like any other. It knows no
 //! executor. Searches count their work and draw from fixed seeds, so a request always has one answer.
@@ -16,6 +16,7 @@
 mod builtins;
 mod choose;
 mod congestion;
+mod contenders;
 mod demand;
 mod draft;
 mod effort;

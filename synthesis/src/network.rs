@@ -5,6 +5,7 @@
 //! route. A route through a third GPU is no edge: the schedule does that forwarding itself.
 
 use msccl_topology::{Cuts, Kind, LinkId, PartId, Topology};
+use petgraph::unionfind::UnionFind;
 use petgraph::visit::{Bfs, EdgeFiltered, EdgeRef, Walker};
 use smallvec::SmallVec;
 use std::collections::VecDeque;
@@ -82,7 +83,7 @@ impl Network {
             cut.map_or(0.0, |cut| cut.capacity / cut.ranks as f64)
         };
         let host = |rank| graph[topology.part_of(rank)].node;
-        let mut hosts = petgraph::unionfind::UnionFind::new(whole.ranks);
+        let mut hosts = UnionFind::new(whole.ranks);
         let within_hosts = without_cpus.edges.iter().filter(|it| host(it.from) == host(it.to));
         let joins = within_hosts.filter(|it| hosts.union(it.from, it.to)).count();
         let hosts_stay_whole = joins + topology.nodes() == whole.ranks;

@@ -13,29 +13,31 @@ use crate::trees::rounds::Rounds;
 use crate::{Error, Request};
 use msccl_compiler::{CollectiveKind, Rank};
 
-/// The most routes in a table: one for each chunk and each rank that it reaches. More would not fit in
-/// a source.
-const MOST_ROUTES: usize = 300_000;
-/// The same for an all-to-all, whose source has a chunk of scratch for each path on each rank.
-const MOST_PATHS: usize = 256 * 256;
-/// Shares are cut in several chunks only as far as this many routes, so that compiling stays quick.
-const MOST_ROUTES_OF_CHUNKS: usize = 70_000;
+/// A table has a route for each chunk and each rank that it reaches. Shares are cut in several chunks
+/// only as far as this many, so that compiling stays quick.
+const MOST_ROUTES: usize = 70_000;
 /// The effort of one balancing, and of all evening out of hops together.
 const BALANCING_EFFORT: usize = 60_000_000;
 const EVENING_EFFORT: usize = 40_000_000;
 /// Evening out needs about this much effort for each edge of the trees to gain anything.
 const EVENING_EFFORT_PER_EDGE: usize = 2_000;
+/// How many times as hard evening out tries under a limit on hops.
+const HELD_DESCENTS: usize = 6;
 /// Fewer chunks are worth a search if their bound is within this factor of the best.
 const NEARLY_BEST: f64 = 1.04;
 
 impl Request<'_> {
     /// Whether the machine is small enough for its routes to be written as a table.
     pub fn fits_a_table(&self) -> bool {
-        let routes = self.topology.ranks().pow(2);
-        match self.collective.kind() {
-            CollectiveKind::AllToAll => routes <= MOST_PATHS,
-            kind => kind.is_rooted() || routes <= MOST_ROUTES,
-        }
+        let most_ranks = match self.collective.kind() {
+            // Its source has a chunk of scratch for each path on each rank.
+            CollectiveKind::AllToAll => 256,
+            // The table is small, but a switch can make an edge of every pair of ranks.
+            kind if kind.is_rooted() => 1024,
+            // A larger table may not fit in a source.
+            _ => 512,
+        };
+        self.topology.ranks() <= most_ranks
     }
 }
 
@@ -72,7 +74,7 @@ pub fn drafts(request: &Request<'_>) -> Result<Vec<Draft>, Error> {
         roots,
         least_depth,
         most_depth: most_depth.min(ranks - 1),
-        most_chunks: request.most_chunks.min(MOST_ROUTES_OF_CHUNKS / routes).max(1),
+        most_chunks: request.most_chunks.min(MOST_ROUTES / routes).max(1),
         drafts: Vec::new(),
     };
     if kind == CollectiveKind::AllReduce {
@@ -221,7 +223,8 @@ impl Search<'_> {
         tried.dedup();
         let depths = self.least_depth.max(1)..=self.most_depth.min(self.least_depth + 2);
         // Whoever limits the hops cares how even they are.
-        let mut effort = EVENING_EFFORT * if self.request.most_hops.is_some() { 4 } else { 1 };
+        let descents = if self.request.most_hops.is_some() { HELD_DESCENTS } else { 1 };
+        let mut effort = EVENING_EFFORT * descents;
         let (edges, attempts) =
             (self.roots.len() * self.network.ranks, tried.len() * depths.clone().count());
         tried.retain(|chunks| chunks * edges * EVENING_EFFORT_PER_EDGE * attempts <= effort);
@@ -241,7 +244,8 @@ impl Search<'_> {
             // Each attempt gets a share by its size of what those before it have left.
             let allowed = effort / attempts[index..].iter().map(|it| it.1).sum::<usize>() * chunks;
             let mut share = Effort::new(allowed, self.request.deadline);
-            let forest = rounds.shorten(self.first_forest(chunks, depth), &mut share);
+            let forest =
+                rounds.shorten(&self.first_forest(chunks, depth), descents as u64, &mut share);
             effort -= allowed - share.left();
             self.keep_forest(&forest, chunks);
         }

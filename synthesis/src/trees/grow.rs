@@ -1,7 +1,7 @@
 //! Grows first trees greedily, as Prim's algorithm does, each around the load of those before it.
 
 use super::{Forest, NO_EDGE};
-use crate::network::{EdgeId, Network};
+use crate::network::{Edge, EdgeId, Network};
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
@@ -23,7 +23,7 @@ pub(crate) fn grow(
 ) -> Forest {
     let idle = vec![0; network.rates.len()];
     // Times are not negative, so their bits sort as they do.
-    let slowness = |edge: &crate::network::Edge| match preference {
+    let slowness = |edge: &Edge| match preference {
         Preference::FewHops => 0,
         Preference::FastLinks => network.peak_with_one_more(&idle, &edge.loaded).to_bits(),
     };

@@ -38,8 +38,21 @@ pub(crate) struct Rounds<'a> {
 }
 
 impl Rounds<'_> {
-    pub fn shorten(&self, forest: Forest, effort: &mut Effort) -> Forest {
-        let mut rng = Rng::with_seed(0);
+    /// The best of up to `descents` searches from `start`, each of which may end in a dead end.
+    pub fn shorten(&self, start: &Forest, descents: u64, effort: &mut Effort) -> Forest {
+        let mut best = self.descend(start.clone(), 0, effort);
+        for seed in 1..descents {
+            if best.0 > self.least * (1.0 + 1e-9) {
+                let other = self.descend(start.clone(), seed, effort);
+                best = if other.0 < best.0 { other } else { best };
+            }
+        }
+        best.1
+    }
+
+    /// Gives the sum of the hops' times with the trees.
+    fn descend(&self, forest: Forest, seed: u64, effort: &mut Effort) -> (f64, Forest) {
+        let mut rng = Rng::with_seed(seed);
         let mut best = (self.peaks(&forest).iter().sum::<f64>(), forest);
         let (mut failures, mut tried) = (0, Vec::new());
         while failures < FAILURES && best.0 > self.least * (1.0 + 1e-9) && !effort.is_spent() {
@@ -52,7 +65,7 @@ impl Rounds<'_> {
             tried.push(times);
             failures = if best.0 < before { 0 } else { failures + 1 };
         }
-        best.1
+        best
     }
 
     /// By hop, then link.

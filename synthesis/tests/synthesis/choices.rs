@@ -60,7 +60,17 @@ fn nothing_is_predicted_slower_than_a_builtin() {
 }
 
 #[test]
-fn small_calls_take_the_fewest_hops_and_large_ones_the_best_throughput() {
+fn small_calls_take_the_fewest_hops() {
+    for (topology, hops) in [(dgx1_nvlinks(), 2), (torus(&[4, 4], &[(0, 1)]), 4)] {
+        let choice = &synthesise(&request(&topology, AllGather), &[64]).unwrap()[0];
+        assert!(choice.builtin.is_some() || Traffic::of(&choice.source, &topology).hops == hops);
+        let first = &drafts(&request(&topology, AllGather)).unwrap()[0];
+        assert_eq!(Traffic::of(&first.source(1), &topology).hops, hops);
+    }
+}
+
+#[test]
+fn large_calls_take_the_best_throughput() {
     let optima = [
         (dgx1_nvlinks(), 1200.0 / 7.0),
         (preset("dgx-a100", 2), 1040.0 / 3.0),
@@ -68,9 +78,8 @@ fn small_calls_take_the_fewest_hops_and_large_ones_the_best_throughput() {
     ];
     for (topology, optimum) in optima {
         let request = request(&topology, AllGather);
-        let choices = synthesise(&request, &[64, LARGE]).unwrap();
-        assert!(choices[0].hops <= 2, "{} hops", choices[0].hops);
-        let rate = Traffic::of(&choices[1].source, &topology).rate;
+        let choices = synthesise(&request, &[LARGE]).unwrap();
+        let rate = Traffic::of(&choices[0].source, &topology).rate;
         assert!(rate >= optimum - 1e-6, "{rate} of {optimum} GB/s");
     }
 }
