@@ -23,7 +23,7 @@ export default [
     files: [`${assets}/*.js`],
     languageOptions: { sourceType: "script", globals: { ...globals.browser, ...pageNames() } },
     rules: {
-      "no-global-assign": ["error", { exceptions: ["selection"] }],
+      "no-global-assign": ["error", { exceptions: ["chosenFault", "selection"] }],
       "no-redeclare": ["error", { builtinGlobals: false }],
       "no-unused-vars": ["error", { vars: "local" }],
       // A schedule's text must never be parsed as HTML.

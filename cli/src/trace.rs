@@ -115,6 +115,13 @@ impl Recording {
         })
     }
 
+    /// How many tiles the call had, unless some were not recorded.
+    pub fn tiles(&self) -> Option<u64> {
+        let last =
+            self.records.iter().map(|it| it.place.tile).max().filter(|_| !self.call.truncated)?;
+        Some(u64::from(last) + 1)
+    }
+
     /// The times of the slice that ended last, and the number of slices. Slices run side by side
     /// and never wait for each other, so one tells the whole story.
     pub fn last_slice(&self) -> (Vec<StepTime>, usize) {

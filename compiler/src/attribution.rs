@@ -139,9 +139,10 @@ impl Program {
 
     /// Divides a step's time among statements. Each kind of fraction adds up to one.
     ///
-    /// Transfers weigh by their chunks. The wait counts for the statements that receive, and the
-    /// work for those that send or compute. Where one kind is absent, the other takes its part.
-    pub fn shares(&self, at: StepRef) -> Vec<Share> {
+    /// The wait counts for the statements that receive, and the work for those that send or compute.
+    /// Where one kind is absent, the other takes its part. A transfer weighs by its chunks, times the
+    /// positive `cost` of a chunk between this rank and the dearest other that it deals with.
+    pub fn shares(&self, at: StepRef, mut cost: impl FnMut(Rank) -> f64) -> Vec<Share> {
         let step = self.step(at);
         let mut weights: BTreeMap<Span, [f64; 2]> = BTreeMap::new();
         for (index, transfer) in step.transfers.iter().enumerate() {
@@ -153,10 +154,23 @@ impl Program {
             let (waiting, working) =
                 (with(&[Role::Receives]), with(&[Role::Sends, Role::Computes]));
             let working = if working.is_empty() { &waiting } else { &working };
+            // A message that has arrived is read from this rank's own memory.
+            let reads = transfer.sources.iter().filter(|it| matches!(it, Operand::Chunks(_)));
+            let mut dearest = |operands: &mut dyn Iterator<Item = &Operand>| {
+                let ranks = operands.map(|operand| match *operand {
+                    Operand::Chunks(slot) => slot.rank,
+                    Operand::Link { peer, .. } => peer,
+                });
+                f64::from(transfer.count)
+                    * ranks.chain([at.rank]).map(&mut cost).fold(0.0, f64::max)
+            };
+            let costs = [
+                dearest(&mut transfer.sources.iter()),
+                dearest(&mut reads.chain(&transfer.destinations)),
+            ];
             for (kind, spans) in [&waiting, working].into_iter().enumerate() {
                 for &span in spans {
-                    weights.entry(span).or_default()[kind] +=
-                        f64::from(transfer.count) / spans.len() as f64;
+                    weights.entry(span).or_default()[kind] += costs[kind] / spans.len() as f64;
                 }
             }
         }

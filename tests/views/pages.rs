@@ -23,8 +23,10 @@ fn the_page_agrees_with_the_simulator() {
     let end_us = bars.iter().map(|bar| bar[4].as_f64().unwrap()).fold(0.0, f64::max);
     assert!((end_us - report["time_us"].as_f64().unwrap()).abs() < 1e-3);
     // Each of 16 ranks passes 30 chunks of 1K to the next.
-    let ring: Value = (0..16).map(|rank| json!([rank, (rank + 1) % 16, 30.0 * 1024.0])).collect();
+    let cell = |rank| json!([rank, (rank + 1) % 16, 30.0 * 1024.0, u8::from(rank % 8 == 7)]);
+    let ring: Value = (0..16).map(cell).collect();
     assert_eq!(page["traffic"], ring);
+    assert_eq!([&page["paths"][0]["is_network"], &page["paths"][1]["is_network"]], [false, true]);
 }
 
 #[test]

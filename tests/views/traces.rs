@@ -41,6 +41,32 @@ fn a_trace_has_every_step_with_its_source_line() {
 }
 
 #[test]
+fn a_trace_counts_a_librarys_work_for_its_call_and_no_events_of_a_thread_overlap() {
+    let folder = tempfile::tempdir().unwrap();
+    printed(
+        folder.path(),
+        "run allgather_ring -D ranks=3 --backend cpu --form staged --bytes 768K --trace trace.json",
+    );
+    let trace = read(folder.path());
+    for event in step_events(&trace) {
+        let (args, is_first) = (&event["args"], event["args"]["step"] == 0);
+        let mut lines: Vec<_> =
+            ["source", "other_sources"].iter().filter_map(|it| args[it].as_str()).collect();
+        lines.sort_unstable();
+        assert_eq!(lines, ["allgather_ring:6", "allgather_ring:7"][usize::from(!is_first)..]);
+    }
+    // Perfetto drops an event that starts within another of its thread and ends after it.
+    let mut ends = std::collections::HashMap::new();
+    for event in trace["traceEvents"].as_array().unwrap().iter().filter(|it| it["ph"] == "X") {
+        let [start, length] =
+            ["ts", "dur"].map(|it| (event[it].as_f64().unwrap() * 1e3).round() as i64);
+        let before = ends.insert(event["tid"].as_u64().unwrap(), start + length);
+        assert!(length >= 0 && start >= before.unwrap_or(0), "{event}");
+    }
+    assert!(ends.len() >= 3);
+}
+
+#[test]
 fn the_ranks_of_a_job_share_one_file() {
     let folder = tempfile::tempdir().unwrap();
     let port = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();

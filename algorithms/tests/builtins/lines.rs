@@ -73,7 +73,7 @@ fn a_librarys_time_counts_for_the_call() {
         let program = in_form(&schedule, form);
         let mut counted = BTreeSet::new();
         for (at, _) in program.steps().filter(|(_, step)| !step.transfers.is_empty()) {
-            let shares = program.shares(at);
+            let shares = program.shares(at, |_| 1.0);
             let total: f64 = shares.iter().map(|it| it.of_waiting + it.of_working).sum();
             assert!((total - 2.0).abs() < 1e-9, "{form} {at}: {shares:?}");
             counted.extend(shares.iter().map(|it| &text(&schedule, it.span)[..10]));

@@ -206,7 +206,7 @@ impl Job {
             end_of(header.span),
             format!("{total_us:.2} µs for {size} bytes on {}", machine.name),
         )];
-        for line in shares::critical_lines(variant.program(), sources, &simulation) {
+        for line in shares::critical_lines(variant.program(), sources, &simulation, &topology) {
             if line.span.file == header.span.file {
                 let percent = 100.0 * line.time_us() / total_us;
                 times.push((end_of(line.span), format!("{percent:.0}%, {:.2} µs", line.time_us())));

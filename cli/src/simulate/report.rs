@@ -18,6 +18,7 @@ fn critical_lines<'a>(prediction: &Prediction<'a>) -> Vec<Line<'a>> {
         prediction.variant.program(),
         prediction.subject.schedule.sources(),
         simulation,
+        &prediction.subject.topology,
     )
 }
 

@@ -3,27 +3,57 @@
 use super::{FORMAT, Place, Record, Recording, TracedCall, VERSION};
 use crate::failure::{Failure, Outcome};
 use msccl_algorithms::read_text_within;
-use msccl_compiler::{Program, Rank, Sources, limits, plan};
+use msccl_compiler::{Program, Rank, Sources, StepRef, limits, plan};
 use serde::Deserialize;
 use serde_json::{Value, json};
+use std::collections::HashMap;
 use std::io::{self, Write};
 use std::path::Path;
 
-/// Transfers of a step that its event spells out.
+/// The transfers and the source lines of a step that its event spells out.
 const TRANSFERS_SHOWN: usize = 4;
+const LINES_SHOWN: usize = 16;
 
-impl Record {
-    /// Its wait, if any, and its work, on thread `tid`.
-    fn events(&self, tid: usize, program: &Program, sources: &Sources) -> Vec<Value> {
-        let (place, step) = (self.place, program.step(self.place.at()));
-        let text = plan::list_step(place.rank, step).to_string();
+/// What all events of one step say of it.
+struct Caption {
+    name: String,
+    /// Each is `file:line`. The line with the most of the step's work comes first.
+    lines: Vec<String>,
+}
+
+impl Caption {
+    fn of(at: StepRef, program: &Program, sources: &Sources) -> Self {
+        let step = program.step(at);
+        let text = plan::list_step(at.rank, step).to_string();
         let mut name = text.lines().take(TRANSFERS_SHOWN).collect::<Vec<_>>().join("; ");
         if step.transfers.len() > TRANSFERS_SHOWN {
             name += &format!("; and {} more", step.transfers.len() - TRANSFERS_SHOWN);
         }
+        let mut shares = program.shares(at, |_| 1.0);
+        shares.sort_by(|a, b| b.of_working.total_cmp(&a.of_working));
+        let statements = (0..step.transfers.len()).flat_map(|it| program.statements(at, it));
+        let spans =
+            shares.iter().map(|it| it.span).chain(statements.map(|it| program.accountable(&it)));
+        let mut lines: Vec<String> = Vec::new();
+        for place in spans.filter_map(|span| sources.locate(span)) {
+            let line = format!("{}:{}", place.file, place.line);
+            if lines.len() < LINES_SHOWN && !lines.contains(&line) {
+                lines.push(line);
+            }
+        }
+        Caption { name, lines }
+    }
+}
+
+impl Record {
+    /// Its wait, if any, and its work, on thread `tid`.
+    fn events(&self, tid: usize, Caption { name, lines }: &Caption) -> Vec<Value> {
+        let place = self.place;
         let mut args = json!(place);
-        args["source"] =
-            json!(sources.locate(step.span).map(|at| format!("{}:{}", at.file, at.line)));
+        args["source"] = json!(lines.first());
+        if lines.len() > 1 {
+            args["other_sources"] = json!(lines[1..].join(", "));
+        }
         let event = |category: &str, name: &str, start_us: f64, us: f64| {
             json!({
                 "ph": "X", "cat": category, "name": name, "pid": pid(place.rank), "tid": tid,
@@ -31,7 +61,7 @@ impl Record {
             })
         };
         let wait = event("wait", "waiting", self.started_us - place.waited_us, place.waited_us);
-        let work = event("step", &name, self.started_us, self.work_us);
+        let work = event("step", name, self.started_us, self.work_us);
         if place.waited_us > 0.0 { vec![wait, work] } else { vec![work] }
     }
 }
@@ -82,12 +112,18 @@ impl Recording {
         };
         let ranks = program.shape().all_ranks();
         let processes = ranks.map(|rank| label("process_name", rank, 0, format!("rank {rank}")));
+        let mut captions = HashMap::new();
+        for at in self.records.iter().map(|it| it.place.at()) {
+            captions.entry(at).or_insert_with(|| Caption::of(at, program, sources));
+        }
+        let captions = &captions;
         let worker = |it: &Record| (it.place.rank, it.place.block, it.place.slice);
         let workers = self.records.chunk_by(|one, other| worker(one) == worker(other));
         let threads = workers.zip(self.call.ranks + 1..).flat_map(|(records, tid)| {
             let (rank, block, slice) = worker(&records[0]);
             let name = label("thread_name", rank, tid, format!("block {block} slice {slice}"));
-            let events = records.iter().flat_map(move |it| it.events(tid, program, sources));
+            let events =
+                records.iter().flat_map(move |it| it.events(tid, &captions[&it.place.at()]));
             std::iter::once(name).chain(events)
         });
         write!(out, "{{\"traceEvents\":[")?;

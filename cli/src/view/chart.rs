@@ -1,9 +1,12 @@
 //! What the timeline draws: steps in lanes, and tracks that give them times.
 
 use super::listing::Listing;
+use super::origins::Origins;
 use msccl_compiler::{BlockId, Operand, Program, Rank, Step, StepRef, plan};
-use msccl_cost::{Message, StepTime};
+use msccl_cost::StepTime;
+use msccl_wiring::Wired;
 use serde::Serialize;
+use std::collections::BTreeSet;
 
 /// A track drops its later tiles to stay near this many bars.
 const BARS: usize = 300_000;
@@ -37,9 +40,9 @@ impl Kind {
     }
 }
 
-/// The lane, the position in it, the kind, the source line, and a line of text for each transfer.
+/// The lane, the position in it, the kind, the transfers' origins, and a line of text for each.
 #[derive(Serialize)]
-struct Entry(usize, u32, Kind, Option<usize>, String);
+struct Entry(usize, u32, Kind, Vec<usize>, String);
 
 /// The step, the tile, and when it began to wait, started and ended.
 #[derive(Serialize)]
@@ -48,6 +51,14 @@ struct Bar(usize, u32, f64, f64, f64);
 /// The sending and the receiving step, the bytes of a tile, and the predicted time on the way.
 #[derive(Serialize)]
 struct Edge(usize, usize, f64, f64);
+
+/// The sending step and transfer, the receiving step and transfer, the protocol, and the slot.
+#[derive(Serialize)]
+struct Message(usize, u32, usize, u32, &'static str, u32);
+
+/// A read or write of a peer's buffer: from which rank to which, by which step and transfer.
+#[derive(Serialize)]
+struct Access(Rank, Rank, usize, usize);
 
 #[derive(Clone, Copy, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -72,6 +83,8 @@ pub struct Chart {
     lanes: Vec<(Rank, BlockId)>,
     steps: Vec<Entry>,
     edges: Vec<Edge>,
+    messages: Vec<Message>,
+    accesses: Vec<Access>,
     tracks: Vec<Track>,
     /// The name of each of `steps`, and so in order.
     #[serde(skip)]
@@ -84,7 +97,7 @@ fn rounded(us: f64) -> f64 {
 }
 
 impl Chart {
-    pub fn new(program: &Program, listing: &mut Listing) -> Self {
+    pub fn new(program: &Program, listing: &mut Listing, origins: &mut Origins) -> Self {
         let mut chart = Chart::default();
         for (at, step) in program.steps() {
             if at.step == 0 {
@@ -93,7 +106,13 @@ impl Chart {
             let (kind, text) =
                 (Kind::of(at.rank, step), plan::list_step(at.rank, step).to_string());
             let lane = chart.lanes.len() - 1;
-            chart.steps.push(Entry(lane, at.step, kind, listing.line(step.span), text));
+            chart.steps.push(Entry(
+                lane,
+                at.step,
+                kind,
+                origins.of_step(program, at, listing),
+                text,
+            ));
             chart.names.push(at);
         }
         chart
@@ -104,8 +123,30 @@ impl Chart {
         self.names.binary_search(&at).ok()
     }
 
-    /// Every tile has the same messages, so those of the first stand for all.
-    pub fn add_messages(&mut self, messages: &[Message]) {
+    /// Every transfer that moves bytes between two ranks.
+    pub fn add_crossings(&mut self, wired: &Wired) {
+        let messages = wired.messages.iter().filter_map(|it| {
+            let (from, to) = (self.number(it.from.at)?, self.number(it.to.at)?);
+            Some(Message(from, it.from.transfer, to, it.to.transfer, it.protocol.name(), it.slot))
+        });
+        self.messages = messages.collect();
+        for (number, (at, step)) in wired.variant.program().steps().enumerate() {
+            let peer = |operand: &Operand| match operand {
+                Operand::Chunks(slot) if slot.rank != at.rank => Some(slot.rank),
+                _ => None,
+            };
+            for (index, transfer) in step.transfers.iter().enumerate() {
+                let reads = transfer.sources.iter().filter_map(peer).map(|it| (it, at.rank));
+                let writes = transfer.destinations.iter().filter_map(peer).map(|it| (at.rank, it));
+                let pairs = BTreeSet::from_iter(reads.chain(writes));
+                self.accesses
+                    .extend(pairs.into_iter().map(|(from, to)| Access(from, to, number, index)));
+            }
+        }
+    }
+
+    /// Every tile has the same messages and waits, so those of the first stand for all.
+    pub fn add_edges(&mut self, messages: &[msccl_cost::Message]) {
         let edges = messages.iter().filter(|message| message.tile == 0).filter_map(|it| {
             let delay_us = rounded(it.arrived_us - it.sent_us);
             Some(Edge(self.number(it.from)?, self.number(it.to)?, it.bytes.round(), delay_us))
@@ -142,7 +183,7 @@ impl Chart {
         };
         let times: Vec<_> = self.names.iter().map(time).collect();
         self.add_track(
-            "Steps in program order; a deadlock's arrows point to the step awaited".into(),
+            "In program order; a deadlock's arrows point to the step awaited".into(),
             Clock::Order,
             &times,
             [],

@@ -2,6 +2,7 @@
 
 use msccl_compiler::{FileId, Sources, Span};
 use serde::Serialize;
+use std::collections::BTreeMap;
 
 /// A larger file is left out.
 const FILE_BYTES: usize = 32 << 20;
@@ -12,6 +13,8 @@ const LINE_CHARS: usize = 400;
 pub struct Listing {
     files: Vec<File>,
     lines: Vec<String>,
+    /// The characters that were cut from each long line.
+    cut: BTreeMap<usize, usize>,
     #[serde(skip)]
     sources: Sources,
 }
@@ -40,12 +43,23 @@ impl Listing {
         Some(file.first + file.breaks.partition_point(|&at| at < span.start as usize))
     }
 
+    /// Says so if `file` is too large to be shown.
+    pub fn omission(&self, file: FileId) -> Option<String> {
+        let is_large = self.sources.text(file)?.len() > FILE_BYTES;
+        is_large.then(|| format!("The source is left out: it has over {} MiB.", FILE_BYTES >> 20))
+    }
+
     fn add(&mut self, id: FileId) -> Option<usize> {
         let text = self.sources.text(id).filter(|text| text.len() <= FILE_BYTES)?.trim_end();
         let (name, first) = (self.sources.name(id)?.to_owned(), self.lines.len());
         let breaks = text.match_indices('\n').map(|(at, _)| at).collect();
-        self.lines
-            .extend(text.split('\n').map(|it| it.trim_end().chars().take(LINE_CHARS).collect()));
+        for line in text.split('\n').map(str::trim_end) {
+            let end = line.char_indices().nth(LINE_CHARS).map_or(line.len(), |(at, _)| at);
+            if end < line.len() {
+                self.cut.insert(self.lines.len(), line[end..].chars().count());
+            }
+            self.lines.push(line[..end].to_owned());
+        }
         self.files.push(File { name, first, id, breaks });
         Some(self.files.len() - 1)
     }

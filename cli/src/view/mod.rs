@@ -2,6 +2,7 @@
 
 mod chart;
 mod listing;
+mod origins;
 mod page;
 mod routes;
 
@@ -77,7 +78,24 @@ pub fn run(args: &Args) -> Outcome {
         let wired = msccl_cost::wire_on(&call.variant, call.protocol, &topology);
         let simulation = msccl_cost::simulate(&wired, &topology, options);
         let mut page = Page::proved(&schedule, &warnings, &call);
-        page.add_prediction(&call, &simulation, &machine.name, &topology);
+        let hosts = (0..schedule.header().shape.ranks)
+            .map(|r| topology.graph()[topology.part_of(r)].node.unwrap_or(0));
+        let wired = msccl_wiring::wire(
+            &call.variant,
+            call.protocol,
+            &msccl_wiring::Paths::new(
+                hosts,
+                msccl_wiring::Path::IDEAL,
+                msccl_wiring::Path::Network { zero_copy: false },
+            ),
+        );
+        page.add_prediction(
+            &call,
+            (&wired, schedule.sources()),
+            &simulation,
+            &machine.name,
+            &topology,
+        );
         recording.iter().try_for_each(|recording| page.add_trace(recording))?;
         Outcome::Ok(page)
     })?;

@@ -1,6 +1,7 @@
 //! The routes of output chunks, in the compact form that the page's script walks.
 
 use super::listing::Listing;
+use super::origins::Origins;
 use msccl_compiler::{Origin, Rank, Routes, StepRef, Verified};
 use serde::Serialize;
 
@@ -24,9 +25,9 @@ impl From<Origin> for Source {
     }
 }
 
-/// The step, the transfer in it, the source line, and the sources.
+/// The step, the transfer in it, its index among the origins, and the sources.
 #[derive(Serialize)]
-struct Hop(Option<usize>, usize, Option<usize>, Vec<Source>);
+struct Hop(Option<usize>, usize, usize, Vec<Source>);
 
 #[derive(Serialize)]
 pub struct RouteTable {
@@ -40,6 +41,7 @@ impl RouteTable {
     pub fn new(
         proof: &Verified,
         listing: &mut Listing,
+        origins: &mut Origins,
         number: impl Fn(StepRef) -> Option<usize>,
     ) -> Option<Self> {
         let (program, shape) = (proof.program(), proof.program().shape());
@@ -51,7 +53,12 @@ impl RouteTable {
         let Routes { hops, outputs } = Routes::of(proof);
         let hops = hops.into_iter().map(|hop| {
             let sources = hop.sources.into_iter().map(Source::from).collect();
-            Hop(number(hop.at), hop.transfer, listing.line(program.step(hop.at).span), sources)
+            Hop(
+                number(hop.at),
+                hop.transfer,
+                origins.of_transfer(program, hop.at, hop.transfer, listing),
+                sources,
+            )
         });
         let outputs = outputs.into_iter().map(|(slot, from)| (slot.rank, slot.offset, from.into()));
         Some(RouteTable { hops: hops.collect(), outputs: outputs.collect() })

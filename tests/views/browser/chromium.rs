@@ -13,8 +13,8 @@ pub struct Tab {
     browser: Child,
     replies: BufReader<ChildStdout>,
     session: Option<Value>,
-    /// All that the page has thrown or asked the network for.
-    pub surprises: Vec<Value>,
+    /// All that the page has thrown or asked the network for, any of which fails the test.
+    surprises: Vec<Value>,
     _folder: TempDir,
 }
 
@@ -119,6 +119,61 @@ impl Tab {
         self.mouse(selector, place, &["mousePressed", "mouseReleased"], button);
     }
 
+    /// Scrolls to the element with this number among those that `selector` picks, and clicks it.
+    pub fn click_nth(&mut self, selector: &str, index: usize) {
+        let target = format!("document.querySelectorAll('{selector}')[{index}]");
+        self.ask(&format!("{target}.scrollIntoView({{block: 'nearest'}})"));
+        let middle = format!(
+            "{{ const [it, all] = [{target}, document.body].map(it => it.getBoundingClientRect()); \
+             return [it.x + it.width / 2 - all.x, it.y + it.height / 2 - all.y]; }}"
+        );
+        self.click("body", &middle);
+    }
+
+    /// Each word of `keys` is a key's name in the DOM.
+    pub fn press(&mut self, keys: &str) {
+        for key in keys.split(' ') {
+            let (code, text) = match key {
+                "Tab" => (9, ""),
+                "Enter" => (13, "\r"),
+                _ => (0, if key.len() == 1 { key } else { "" }),
+            };
+            for kind in ["keyDown", "keyUp"] {
+                let event =
+                    json!({"type": kind, "key": key, "text": text, "windowsVirtualKeyCode": code});
+                self.call("Input.dispatchKeyEvent", event);
+            }
+        }
+    }
+
+    pub fn resize(&mut self, width: u32, height: u32) {
+        let size =
+            json!({"width": width, "height": height, "deviceScaleFactor": 1, "mobile": false});
+        self.call("Emulation.setDeviceMetricsOverride", size);
+    }
+
+    /// `light` or `dark`.
+    pub fn prefer(&mut self, scheme: &str) {
+        let features = json!([{"name": "prefers-color-scheme", "value": scheme}]);
+        self.call("Emulation.setEmulatedMedia", json!({"features": features}));
+    }
+
+    pub fn texts(&mut self, selector: &str) -> Vec<String> {
+        let script =
+            format!("[...document.querySelectorAll('{selector}')].map(it => it.innerText)");
+        serde_json::from_value(self.ask(&script)).unwrap()
+    }
+
+    /// Whether the element is within the window, with nothing over its middle.
+    pub fn sees(&mut self, selector: &str) -> bool {
+        let script = format!(
+            "{{ const it = document.querySelector('{selector}'), box = it.getBoundingClientRect(); \
+             return box.left >= 0 && box.right <= innerWidth && \
+             it.contains(document.elementFromPoint(box.x + box.width / 2, box.y + box.height / 2)); }}"
+        );
+        self.ask(&script) == true
+    }
+
     pub fn wheel(&mut self, selector: &str, place: &str) {
         self.mouse(selector, place, &["mouseWheel"], json!({"deltaX": 0, "deltaY": -120}));
     }
@@ -128,5 +183,6 @@ impl Drop for Tab {
     /// Chromium ends when its pipe closes, which waiting does.
     fn drop(&mut self) {
         let _ = self.browser.wait();
+        assert!(self.surprises.is_empty() || std::thread::panicking(), "{:?}", self.surprises);
     }
 }

@@ -1,10 +1,4 @@
-// The page's data, the one selection that all panels show, and small helpers.
-
-const byId = (id) => document.getElementById(id);
-const data = JSON.parse(byId("data").textContent);
-const lanes = data.chart.lanes;
-const steps = data.chart.steps.map(([lane, position, kind, line, text]) =>
-  ({ lane, position, kind, line, text, rank: lanes[lane][0], block: lanes[lane][1] }));
+// The one selection that all panels show, and small helpers.
 
 /** Strings among `children` become text nodes, so nothing from a schedule is ever parsed. */
 function element(tag, className, ...children) {
@@ -14,12 +8,35 @@ function element(tag, className, ...children) {
   return made;
 }
 
+function button(className, label, act) {
+  const made = element("button", className, label);
+  made.type = "button";
+  made.onclick = act;
+  return made;
+}
+
+/** The rows and columns that each arrow key moves by. */
+const ARROWS = { ArrowUp: [-1, 0], ArrowDown: [1, 0], ArrowLeft: [0, -1], ArrowRight: [0, 1] };
+
+/** `actionFor` gives what a key does, or nothing for a key that stays the browser's. */
+function onKeys(target, actionFor) {
+  target.addEventListener("keydown", (event) => {
+    const action = !(event.ctrlKey || event.altKey || event.metaKey) && actionFor(event);
+    if (!action) return;
+    event.preventDefault();
+    action();
+  });
+}
+
 const colour = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`);
 const clamp = (value, least, most) => Math.max(least, Math.min(most, value));
 const greatest = (items, of) => items.reduce((most, item) => Math.max(most, of(item)), 0);
-const shortNumber = (value) => String(Number(value.toPrecision(3)));
-const formatTime = (us) => `${us.toFixed(us < 10 ? 3 : 2)} µs`;
-const stepName = (step) => `rank ${step.rank} block ${step.block} step ${step.position}`;
+const least = (items, of) => items.reduce((low, item) => Math.min(low, of(item)), Infinity);
+const shortNumber = (value) => String(Number(value.toPrecision(value < 1000 ? 3 : 4)));
+const formatTime = (us) => `${us.toFixed(2)} µs`;
+const formatShare = (us) => `${(100 * us / (data.times.total || 1)).toFixed(0)}%`;
+const counted = (count, noun) => `${count} ${noun}${count === 1 ? "" : "s"}`;
+const clipped = (text) => (text.length > 300 ? `${text.slice(0, 300)} …` : text);
 
 function formatBytes(bytes) {
   const power = clamp(Math.floor(Math.log2(bytes) / 10), 0, 4);
@@ -37,13 +54,13 @@ function swatch(kind) {
 }
 
 /**
- * `steps` and `lines` are sets of indices, `arrows` pairs of steps, and `labels` a map from lines
- * to remarks. `title` and `detail` fill the detail panel. `owner` and `cell` say what was clicked.
+ * `steps` and `lines` are sets of indices, and `arrows` pairs of steps. `title` and `detail` fill the
+ * detail panel. `step`, or the grid `owner` and its `place`, say where the arrow keys go on from.
  */
 let selection;
 
 function select(chosen) {
-  selection = { steps: new Set(), lines: new Set(), arrows: [], labels: new Map(), ...chosen };
+  selection = { steps: new Set(), lines: new Set(), arrows: [], ...chosen };
   document.dispatchEvent(new Event("selected"));
 }
 
@@ -85,6 +102,13 @@ function paintWith(canvas, paint) {
   canvas.addEventListener("pointerleave", (event) => showTooltip(event, null));
   onSelect(repaint);
   return repaint;
+}
+
+function strokeLine(pen, fromX, fromY, toX, toY) {
+  pen.beginPath();
+  pen.moveTo(fromX, fromY);
+  pen.lineTo(toX, toY);
+  pen.stroke();
 }
 
 function writeText(pen, text, x, y, align, ink = "faint") {

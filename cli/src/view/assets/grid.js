@@ -1,72 +1,102 @@
-// A grid of shaded cells with a row for each rank, and the traffic matrix that is one.
+// A grid of shaded cells with a row for each rank, and lines between the nodes.
 
-/** Each of `cells` starts with its row and column. `weight` gives a cell's shade, above 0. */
-function startGrid(canvas, { cells, columns, rowTitle, columnTitle, ink, weight, describe, choose }) {
-  const [LEFT, TOP, MARGIN] = [44, 34, 10];
+const [GRID_LEFT, GRID_TOP, GRID_MARGIN] = [44, 34, 10];
+
+/** The ranks that start a node, but for the first. */
+const nodeStarts = [...data.nodes.keys()].filter((rank) => rank > 0 && data.nodes[rank] !== data.nodes[rank - 1]);
+
+const shade = (fraction) => 0.15 + 0.85 * fraction;
+
+/** A legend made of the cells' own ink and shades, so that it is true in any colour scheme. */
+function showScale(legend, ink, [least, most], format) {
+  const sample = (value) => {
+    const made = swatch(ink);
+    made.style.opacity = shade(value / (most || 1));
+    return element("span", "whole", made, format(value));
+  };
+  legend.append(...(least <= most ? [...new Set([least, most])].map(sample) : []));
+}
+
+/**
+ * Each of `cells` starts with its row and column, and `weight` gives its shade. `describe` and
+ * `choose` get a row, a column and the cell there, if any. Gives a function that selects a place.
+ */
+function startGrid(canvas, { cells, columns, columnsAreRanks, rowTitle, columnTitle, ink, weight, format, describe, choose }) {
   const heaviest = greatest(cells, weight);
   const places = new Map(cells.map((cell) => [cell[0] * columns + cell[1], cell]));
   const cellSize = () =>
-    [(canvas.clientWidth - LEFT - MARGIN) / columns, (canvas.clientHeight - TOP - MARGIN) / data.ranks];
+    [(canvas.clientWidth - GRID_LEFT - GRID_MARGIN) / columns, (canvas.clientHeight - GRID_TOP - GRID_MARGIN) / data.ranks];
+  // A cell takes whole pixels, since blending would give it a shade that the legend lacks.
+  const snap = (length) => Math.round(length * devicePixelRatio) / devicePixelRatio;
+  const box = ([row, column], [across, down]) => {
+    const gap = Math.min(across, down) > 6 ? 1 : 0;
+    const [left, top] = [snap(GRID_LEFT + column * across), snap(GRID_TOP + row * down)];
+    const [right, bottom] = [snap(GRID_LEFT + (column + 1) * across), snap(GRID_TOP + (row + 1) * down)];
+    return [left, top, Math.max(right - left - gap, 1), Math.max(bottom - top - gap, 1)];
+  };
 
-  paintWith(canvas, (pen, width, height) => {
-    const [across, down] = cellSize();
-    const gap = Math.min(across, down) > 6 ? 1.5 : 0;
-    const box = ([row, column]) =>
-      [LEFT + column * across, TOP + row * down, Math.max(across - gap, 0.5), Math.max(down - gap, 0.5)];
+  const paintCells = (pen, width, height) => {
+    const size = cellSize();
+    const [[across, down], right, bottom] = [size, width - GRID_MARGIN, height - GRID_MARGIN];
     pen.fillStyle = colour(ink);
     for (const cell of cells) {
-      pen.globalAlpha = 0.12 + 0.78 * weight(cell) / heaviest;
-      pen.fillRect(...box(cell));
+      pen.globalAlpha = shade(weight(cell) / (heaviest || 1));
+      const area = box(cell, size);
+      pen.clearRect(...area);
+      pen.fillRect(...area);
     }
     pen.globalAlpha = 1;
     pen.strokeStyle = colour("line");
-    pen.strokeRect(LEFT - 1.5, TOP - 1.5, columns * across + 3 - gap, data.ranks * down + 3 - gap);
+    pen.strokeRect(GRID_LEFT - 0.5, GRID_TOP - 0.5, right - GRID_LEFT + 1, bottom - GRID_TOP + 1);
+    pen.strokeStyle = colour("text");
+    pen.lineWidth = nodeStarts.length < 16 ? 1 : 0.3;
+    for (const rank of nodeStarts) {
+      const [x, y] = [GRID_LEFT + rank * across, GRID_TOP + rank * down].map((it) => Math.round(it) - 0.5);
+      strokeLine(pen, GRID_LEFT, y, right, y);
+      if (columnsAreRanks) strokeLine(pen, x, GRID_TOP, x, bottom);
+    }
     for (let row = 0; row < data.ranks; row += labelStride(down, 14)) {
-      writeText(pen, row, LEFT - 6, TOP + (row + 0.5) * down, "right");
+      writeText(pen, row, GRID_LEFT - 6, GRID_TOP + (row + 0.5) * down, "right");
     }
     for (let column = 0; column < columns; column += labelStride(across, 30)) {
-      writeText(pen, column, LEFT + (column + 0.5) * across, TOP - 9, "center");
+      writeText(pen, column, GRID_LEFT + (column + 0.5) * across, GRID_TOP - 9, "center");
     }
-    writeText(pen, columnTitle, (LEFT + width) / 2, 11, "center");
-    if (selection.owner === canvas) {
-      pen.strokeStyle = colour("text");
-      pen.lineWidth = 2;
-      pen.strokeRect(...box(selection.cell));
-    }
+    writeText(pen, columnTitle, (GRID_LEFT + width) / 2, 11, "center");
+    pen.save();
     pen.rotate(-Math.PI / 2);
-    writeText(pen, rowTitle, -(TOP + height) / 2, 11, "center");
+    writeText(pen, rowTitle, -(GRID_TOP + height) / 2, 11, "center");
+    pen.restore();
+  };
+
+  // The cells can be a million, and a selection changes none of them.
+  let kept = {};
+  paintWith(canvas, (pen, width, height) => {
+    const look = [canvas.width, canvas.height, colour("text")].join();
+    if (kept.look === look) {
+      pen.putImageData(kept.picture, 0, 0);
+    } else {
+      paintCells(pen, width, height);
+      kept = { look, picture: pen.getImageData(0, 0, canvas.width, canvas.height) };
+    }
+    if (selection.owner !== canvas) return;
+    pen.strokeStyle = colour("alarm");
+    pen.lineWidth = 2;
+    pen.strokeRect(...box(selection.place, cellSize()));
   });
 
-  const cellAt = (event) => {
+  const withCell = (act, [row, column]) => act(row, column, places.get(row * columns + column));
+  const selectPlace = (place) => select({ ...withCell(choose, place), owner: canvas, place });
+  const placeAt = (event) => {
     const [across, down] = cellSize();
-    const [row, column] = [(event.offsetY - TOP) / down, (event.offsetX - LEFT) / across].map(Math.floor);
-    return column >= 0 && column < columns ? places.get(row * columns + column) : undefined;
+    const [row, column] = [(event.offsetY - GRID_TOP) / down, (event.offsetX - GRID_LEFT) / across].map(Math.floor);
+    return row >= 0 && row < data.ranks && column >= 0 && column < columns ? [row, column] : undefined;
   };
-  const selectCell = (cell) => select(cell ? { ...choose(cell), owner: canvas, cell } : {});
-  canvas.onpointermove = (event) => showTooltip(event, cellAt(event) && describe(cellAt(event)));
-  canvas.onclick = (event) => selectCell(cellAt(event));
-  return (row, column) => selectCell(column < columns ? places.get(row * columns + column) : undefined);
-}
-
-function startTraffic() {
-  const total = data.traffic.reduce((sum, [, , bytes]) => sum + bytes, 0);
-  const describe = ([from, to, bytes]) => `${formatBytes(bytes)} from rank ${from} to rank ${to}`;
-  const choose = (cell) => {
-    const between = ([from, to]) => steps[from].rank === cell[0] && steps[to].rank === cell[1];
-    const arrows = data.chart.edges.filter(between).map((edge) => edge.slice(0, 2));
-    const involved = [...new Set(arrows.flat())];
-    return {
-      title: describe(cell),
-      detail: [element("p", "aside", "The messages and waits between the two:"), stepTable(involved.map((it) => [it]))],
-      steps: new Set(involved),
-      lines: new Set(involved.map((step) => steps[step].line).filter((line) => line !== null)),
-      arrows,
-    };
-  };
-  const weight = ([, , bytes]) => bytes;
-  const cells = data.traffic.filter(weight);
-  byId("traffic-scale").textContent = `${formatBytes(total)} in all; darkest ${formatBytes(greatest(cells, weight))}`;
-  startGrid(byId("traffic"), {
-    cells, columns: data.ranks, rowTitle: "from rank", columnTitle: "to rank", ink: "send", weight, describe, choose,
-  });
+  canvas.onpointermove = (event) => showTooltip(event, placeAt(event) && withCell(describe, placeAt(event)));
+  canvas.onclick = (event) => (placeAt(event) ? selectPlace(placeAt(event)) : select({}));
+  onKeys(canvas, ({ key }) => ARROWS[key] && (() => {
+    const [[down, across], [row, column]] = selection.owner === canvas ? [ARROWS[key], selection.place] : [[0, 0], cells[0] ?? [0, 0]];
+    selectPlace([clamp(row + down, 0, data.ranks - 1), clamp(column + across, 0, columns - 1)]);
+  }));
+  showScale(byId(`${canvas.id}-scale`), ink, [least(cells, weight), heaviest], format);
+  return selectPlace;
 }

@@ -1,73 +1,69 @@
 // The output chunks, and the route of the one that is chosen.
 //
-// A hop is [step, transfer, line, sources]. A source is a hop's index or an input's [rank, chunk].
+// A hop is [step, transfer, origin, sources]. A source is a hop's index or an input's [rank, chunk].
 
-const MOST_ROWS = 400;
 const isHop = (source) => typeof source === "number";
 
-/** The indices of the hops that lead to `origin`, in order, and the inputs that they start from. */
-function walkBack(table, origin) {
-  const [reached, inputs] = [new Set([origin]), new Set()];
+/** The hops that lead to `last`, in order, and the inputs that they start from. */
+function walkBack(routes, last) {
+  const [reached, inputs] = [new Set([last]), new Set()];
   for (const source of reached) {
-    if (isHop(source)) table.hops[source][3].forEach((earlier) => reached.add(earlier));
+    if (isHop(source)) routes.hops[source][3].forEach((earlier) => reached.add(earlier));
     else inputs.add(`input[${source[0]}][${source[1]}]`);
   }
   const byNumbers = new Intl.Collator("en", { numeric: true }).compare;
-  return { hops: [...reached].filter(isHop).sort((a, b) => a - b), inputs: [...inputs].sort(byNumbers) };
+  const hops = [...reached].filter(isHop).sort((a, b) => a - b).map((index) => routes.hops[index]);
+  return { hops, inputs: [...inputs].sort(byNumbers) };
 }
 
-function routeLines([rank, chunk, origin]) {
+function routeLines([rank, chunk, last]) {
   const written = data.written_routes?.outputs.find((it) => it[0] === rank && it[1] === chunk * data.grain);
-  const [table, from] = written ? [data.written_routes, written[2]] : [data.routes, origin];
-  return new Set(walkBack(table, from).hops.map((hop) => table.hops[hop][2]).filter((line) => line !== null));
+  const { hops } = written ? walkBack(data.written_routes, written[2]) : walkBack(data.routes, last);
+  const statements = hops.map(([, , origin]) => origins[origin]);
+  // What the last hop sends on is no part of this route.
+  const kept = statements.at(-1)?.filter(([, role]) => role !== "sends");
+  return sortedLines((kept?.length ? [...statements.slice(0, -1), kept] : statements).flat());
 }
 
-function chooseOutput(output) {
-  const [rank, chunk, origin] = output;
-  const { hops: indices, inputs } = walkBack(data.routes, origin);
-  const [hops, lines] = [indices.map((index) => data.routes.hops[index]), routeLines(output)];
-  const arrowsTo = ([step, , , sources]) => sources.filter(isHop).map((from) => [data.routes.hops[from][0], step]);
-  const places = abridged([...lines].sort((a, b) => a - b).map(lineName), 6).join(", ");
+function chooseOutput(rank, chunk, output) {
   [byId("route-rank").value, byId("route-chunk").value] = [rank, chunk];
+  if (!output) return { title: "No route", detail: [element("p", "", `Nothing is written to output[${rank}][${chunk}].`)] };
+  const [{ hops, inputs }, lines] = [walkBack(data.routes, output[2]), routeLines(output)];
+  const arrowsTo = ([step, , , sources]) => sources.filter(isHop).map((from) => [data.routes.hops[from][0], step]);
   return {
     title: `Route of output[${rank}][${chunk}]`,
     detail: [
-      element("p", "", "From ", ...abridged(inputs, 8).flatMap((it, at) => [at ? ", " : "", element("span", "whole", it)])),
-      element("p", "aside", hops.length ? `Through ${places}` : "It is in place from the start."),
-      stepTable(hops),
+      element("p", "", "From ", ...joined(abridged(inputs, 8).map((it) => element("span", "whole", it)))),
+      hops.length
+        ? element("p", "aside", "Through ", ...joined(abridged(lines.map((line) => lineLink(line)), 6)))
+        : element("p", "aside", "It is in place from the start."),
+      stepTable(hops.map(([index, transfer]) => ({ index, transfers: [transfer] }))),
     ],
     steps: new Set(hops.map(([step]) => step)),
     arrows: hops.flatMap(arrowsTo),
-    lines,
+    lines: new Set(lines),
   };
-}
-
-/** Each row is a step, and optionally the one of its transfers to show. */
-function stepTable(rows) {
-  const row = ([index, transfer]) => {
-    const step = steps[index];
-    const made = element("tr", "",
-      element("td", "", swatch(step.kind), `r${step.rank}.b${step.block}:${step.position}`),
-      element("td", "", transfer === undefined ? step.text : step.text.split("\n")[transfer]));
-    made.onclick = () => selectStep(index);
-    return made;
-  };
-  const rest = rows.length > MOST_ROWS ? [element("p", "aside", `… ${rows.length - MOST_ROWS} more`)] : [];
-  return element("div", "", element("table", "", ...rows.slice(0, MOST_ROWS).map(row)), ...rest);
 }
 
 function startOutputs() {
   const depths = [];
   const depth = (source) => (isHop(source) ? depths[source] : 0);
   for (const [, , , sources] of data.routes.hops) depths.push(1 + greatest(sources, depth));
-  const [cells, length] = [data.routes.outputs, (output) => depth(output[2])];
-  byId("outputs-scale").textContent = `click a chunk; darkest ${greatest(cells, length)} steps from its inputs`;
-  const selectOutput = startGrid(byId("outputs"), {
-    cells, columns: greatest(cells, ([, chunk]) => chunk + 1), rowTitle: "rank", columnTitle: "chunk", ink: "receive",
-    weight: (output) => length(output) || 0.01,
-    describe: (output) => `output[${output[0]}][${output[1]}]: ${length(output)} steps from its inputs`,
-    choose: chooseOutput,
+  const [cells, weight] = [data.routes.outputs, (output) => depth(output[2])];
+  const columns = Math.max(1, greatest(cells, ([, chunk]) => chunk + 1));
+  const selectPlace = startGrid(byId("outputs"), {
+    cells, columns, rowTitle: "rank", columnTitle: "chunk", ink: "receive", weight, format: String, choose: chooseOutput,
+    describe: (rank, chunk, output) =>
+      `output[${rank}][${chunk}]: ${output ? `${counted(weight(output), "step")} from its inputs` : "not written"}`,
   });
-  const show = () => selectOutput(...["route-rank", "route-chunk"].map((id) => byId(id).valueAsNumber));
-  byId("route-show").onclick = byId("route-rank").onchange = byId("route-chunk").onchange = show;
+  byId("route-form").onsubmit = (event) => {
+    event.preventDefault();
+    const fields = [["rank", data.ranks], ["chunk", columns]].map(([name, count]) =>
+      ({ name, count, value: byId(`route-${name}`).valueAsNumber }));
+    const wrong = fields.filter(({ value, count }) => !(Number.isInteger(value) && value >= 0 && value < count));
+    const complaint = ({ name, count, value }) =>
+      element("p", "", `There is no ${Number.isNaN(value) ? `such ${name}` : `${name} ${value}`}: they go from 0 to ${count - 1}.`);
+    if (wrong.length) select({ title: "No route", detail: wrong.map(complaint) });
+    else selectPlace(fields.map((field) => field.value));
+  };
 }

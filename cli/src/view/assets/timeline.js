@@ -17,6 +17,8 @@ function zoomSight(axis, factor, at) {
   moveSight(axis, point - at * axis.span, axis.span);
 }
 
+const paneEnd = (track) => (byId("same-scale").checked ? greatest(tracks, (it) => it.end) : track.end);
+
 function paneFrames() {
   const { clientWidth: width, clientHeight: bottom } = byId("timeline");
   const paneWidth = (width - GUTTER) / tracks.length - PANE_GAP;
@@ -25,7 +27,7 @@ function paneFrames() {
   const laneAt = (y) => Math.floor(topLane + (y - HEADING) / laneHeight);
   return tracks.map((track, index) => {
     const left = GUTTER + index * (paneWidth + PANE_GAP);
-    const end = byId("same-scale").checked ? greatest(tracks, (it) => it.end) : track.end;
+    const end = paneEnd(track);
     const [from, span] = [sight.time.from * end, sight.time.span * end];
     return {
       track, left, right: left + paneWidth, top: HEADING, bottom, laneHeight, laneAt, from, span,
@@ -58,9 +60,9 @@ function drawLanes(pen, frame, width) {
 
 function drawAxis(pen, frame) {
   const inOrder = frame.track.clock === "order";
-  const least = Math.max(frame.span * 70 / (frame.right - frame.left), inOrder ? 1 : 0);
-  const power = 10 ** Math.floor(Math.log10(least));
-  const stride = [1, 2, 5, 10].map((it) => it * power).find((it) => it >= least);
+  const finest = Math.max(frame.span * 70 / (frame.right - frame.left), inOrder ? 1 : 0);
+  const power = 10 ** Math.floor(Math.log10(finest));
+  const stride = [1, 2, 5, 10].map((it) => it * power).find((it) => it >= finest);
   writeText(pen, frame.track.title + (inOrder ? "" : " (µs)"), frame.left, 12, "left", "text");
   pen.strokeStyle = colour("line");
   pen.lineWidth = 1;
@@ -71,7 +73,7 @@ function drawAxis(pen, frame) {
   }
 }
 
-function clipped(pen, left, top, right, bottom, draw) {
+function within(pen, left, top, right, bottom, draw) {
   pen.save();
   pen.beginPath();
   pen.rect(left, top, right - left, bottom - top);
@@ -82,16 +84,21 @@ function clipped(pen, left, top, right, bottom, draw) {
 
 function paintTimeline(pen, width, height) {
   const panes = paneFrames();
-  clipped(pen, 0, HEADING, width, height, () => drawLanes(pen, panes[0], width));
+  let hidesMessages = false;
+  within(pen, 0, HEADING, width, height, () => drawLanes(pen, panes[0], width));
   for (const frame of panes) {
-    clipped(pen, frame.left, 0, frame.right, height, () => drawAxis(pen, frame));
-    clipped(pen, frame.left, frame.top, frame.right, height, () => {
-      if (byId("show-messages").checked) drawMessages(pen, frame.track, frame);
+    within(pen, frame.left, 0, frame.right, height, () => drawAxis(pen, frame));
+    within(pen, frame.left, frame.top, frame.right, height, () => {
+      if (byId("show-messages").checked && !drawMessages(pen, frame.track, frame)) hidesMessages = true;
       drawBars(pen, frame.track, frame);
       if (byId("show-critical").checked && !selection.steps.size) drawCriticalPath(pen, frame.track, frame);
-      drawSelection(pen, frame.track, frame);
+      drawArrows(pen, frame.track, frame, selection.arrows, false);
+      drawArrows(pen, frame.track, frame, chosenFault.arrows, true);
+      drawCursor(pen, frame.track, frame);
     });
   }
+  const note = hidesMessages ? "Messages are hidden, as too many are in sight. Zoom in, or choose a step." : "";
+  if (byId("timeline-note").textContent !== note) byId("timeline-note").textContent = note;
 }
 
 const frameAt = (event) => paneFrames().findLast((frame, index) => !index || frame.left <= event.offsetX);
@@ -105,28 +112,37 @@ function barAt(event) {
   return [frame.track, from("started") ?? from("began")];
 }
 
-function selectStep(index) {
-  const arrows = data.chart.edges.filter(([from, to]) => from === index || to === index).map((it) => it.slice(0, 2));
-  const partners = [...new Set(arrows.flat())].filter((step) => step !== index);
-  select({
-    title: stepName(steps[index]).replace("r", "R"),
-    detail: [stepTable([[index]]), element("p", "aside", partners.length ? "It waits for or releases:" : ""),
-      stepTable(partners.map((step) => [step]))],
-    steps: new Set([index, ...partners]),
-    lines: new Set([steps[index].line].filter((line) => line !== null)),
-    arrows,
-  });
+/** Moves the sight as little as it must to hold the first tile of these steps. */
+function reveal(chosen) {
+  const bars = chosen.flatMap((step) => tracks[0].tiles[0]?.get(step) ?? []);
+  const hold = (axis, low, high) => {
+    const span = Math.max(axis.span, high - low);
+    moveSight(axis, clamp(axis.from, high - span, low), span);
+  };
+  if (!bars.length) return;
+  const [lane, end] = [(bar) => steps[bar.step].lane, paneEnd(tracks[0])];
+  hold(sight.lanes, least(bars, lane) / lanes.length, (greatest(bars, lane) + 1) / lanes.length);
+  hold(sight.time, least(bars, (bar) => bar.started) / end, greatest(bars, (bar) => bar.ended) / end);
 }
 
-/** Brings these steps into sight on a track in program order. */
-function reveal(chosen) {
-  const fit = (axis, values, all, least) => {
-    const [low, high] = [-greatest(values, (it) => all - it) + all, greatest(values, (it) => it) + 1];
-    const span = Math.max(high - low + 2, least);
+/** Zooms a track in program order in on these steps. */
+function closeIn(chosen) {
+  const fit = (axis, of, all, fewest) => {
+    const [low, high] = [least(chosen, of), greatest(chosen, of) + 1];
+    const span = Math.max(high - low + 2, fewest);
     moveSight(axis, ((low + high) / 2 - span / 2) / all, span / all);
   };
-  fit(sight.lanes, chosen.map((step) => steps[step].lane), lanes.length, 24);
-  fit(sight.time, chosen.map((step) => steps[step].position), tracks[0].end, 16);
+  fit(sight.lanes, (step) => steps[step].lane, lanes.length, 24);
+  fit(sight.time, (step) => steps[step].position, tracks[0].end, 16);
+}
+
+/** The step that an arrow key leads to: along the lane, or to the same position in the next lane. */
+function neighbour([down, across]) {
+  const [first = 0] = selection.steps;
+  if (selection.step === undefined) return first;
+  const { lane, position } = steps[selection.step];
+  const wanted = clamp(lane + down, 0, lanes.length - 1);
+  return steps.findLastIndex((step) => step.lane === wanted && step.position <= Math.max(0, position + across));
 }
 
 function startTimeline() {
@@ -162,9 +178,17 @@ function startTimeline() {
   canvas.onclick = (event) => {
     const [, bar] = barAt(event);
     if (dragged > 4) return;
-    if (bar) selectStep(bar.step);
+    if (bar) selectStep(bar.step, { isInSight: true });
     else select({});
   };
+  onKeys(canvas, ({ key }) => {
+    const factor = { "+": 2, "=": 2, "-": 0.5, 0: 0 }[key];
+    if (factor === undefined) return ARROWS[key] && (() => selectStep(neighbour(ARROWS[key])));
+    return () => {
+      zoomBoth(factor)();
+      reveal([selection.step]);
+    };
+  });
   canvas.ondblclick = byId("fit").onclick = zoomBoth(0);
   byId("zoom-in").onclick = zoomBoth(2);
   byId("zoom-out").onclick = zoomBoth(0.5);

@@ -15,6 +15,17 @@ const tracks = data.chart.tracks.map(({ title, clock, bars: rows, critical }) =>
   return { title, clock, tiles, byLane, end, critical: critical.map(([step, tile]) => tiles[tile].get(step)) };
 });
 
+/** The tracks whose times are of the same work: none, or the predicted and the measured. */
+const comparedTracks = data.times?.is_comparable ? tracks : [];
+const commonTiles = least(comparedTracks.length ? comparedTracks : tracks.slice(0, 1), (track) => track.tiles.length);
+
+/** How long a step waits and works in the tiles that all compared tracks have. */
+function timeOf(track, step) {
+  const bars = track.tiles.slice(0, commonTiles).flatMap((tile) => tile.get(step) ?? []);
+  const total = (from, to) => bars.reduce((sum, bar) => sum + bar[to] - bar[from], 0);
+  return { wait: total("began", "started"), work: total("started", "ended") };
+}
+
 // In what follows, `frame` maps a time to `x` and a lane to its middle `y`, and has the pane's
 // `left`, `right`, `top` and `bottom`, the `laneHeight`, and the lanes from `first` to `last`.
 
@@ -39,19 +50,22 @@ function drawBars(pen, track, frame) {
   pen.globalAlpha = 1;
 }
 
+/** Draws the messages and waits that have an end in sight, and says whether they were few enough. */
 function drawMessages(pen, track, frame) {
   const lines = [];
-  for (const bars of track.tiles.filter(Boolean)) {
-    for (const [from, to, , delay] of data.chart.edges) {
-      const [sender, receiver] = [bars.get(from), bars.get(to)];
-      if (!sender || !receiver) continue;
-      const arrival = track.clock === "predicted" ? sender.ended + delay : Math.max(receiver.started, sender.ended);
-      const line = [frame.x(sender.ended), frame.y(steps[from].lane), frame.x(arrival), frame.y(steps[to].lane)];
-      const sighted = [line[1], line[3]].some((y) => y >= frame.top && y <= frame.bottom);
-      if (sighted && line[2] >= frame.left && line[0] <= frame.right) lines.push(line);
-      if (lines.length > MOST_MESSAGES) {
-        return writeText(pen, "zoom in for messages", frame.right - 4, frame.bottom - 8, "right", "text");
-      }
+  const isSighted = (step) => steps[step].lane >= frame.first && steps[step].lane <= frame.last;
+  const add = (bars, { from, to, delay }) => {
+    const [sender, receiver] = [bars.get(from), bars.get(to)];
+    if (!sender || !receiver) return;
+    const arrival = track.clock === "predicted" ? sender.ended + delay : Math.max(receiver.started, sender.ended);
+    const [left, right] = [frame.x(sender.ended), frame.x(arrival)];
+    if (right >= frame.left && left <= frame.right) lines.push([left, frame.y(steps[from].lane), right, frame.y(steps[to].lane)]);
+  };
+  for (let lane = frame.first; lane <= frame.last; lane++) {
+    for (const { step, tile } of track.byLane[lane]) {
+      for (const edge of steps[step].releases) add(track.tiles[tile], edge);
+      for (const edge of steps[step].needs) if (!isSighted(edge.from)) add(track.tiles[tile], edge);
+      if (lines.length > MOST_MESSAGES) return false;
     }
   }
   pen.strokeStyle = colour("faint");
@@ -59,13 +73,7 @@ function drawMessages(pen, track, frame) {
   pen.globalAlpha = clamp(7 / Math.sqrt(lines.length), 0.07, 0.6) * (selection.steps.size ? 0.3 : 1);
   lines.forEach((line) => strokeLine(pen, ...line));
   pen.globalAlpha = 1;
-}
-
-function strokeLine(pen, fromX, fromY, toX, toY) {
-  pen.beginPath();
-  pen.moveTo(fromX, fromY);
-  pen.lineTo(toX, toY);
-  pen.stroke();
+  return true;
 }
 
 function drawCriticalPath(pen, track, frame) {
@@ -97,12 +105,11 @@ function drawArrow(pen, [fromX, fromY], [toX, toY], bend, head) {
   pen.fill();
 }
 
-/** The selection's arrows, on the first tile. Those of a fault join the middles of their steps. */
-function drawSelection(pen, track, frame) {
-  const faulty = track.clock === "order";
+/** Arrows on the first tile. Those of a fault join the middles of their steps. */
+function drawArrows(pen, track, frame, arrows, faulty) {
   pen.strokeStyle = pen.fillStyle = colour(faulty ? "alarm" : "text");
-  pen.lineWidth = faulty ? 2 : selection.arrows.length > 40 ? 0.6 : 1.2;
-  for (const pair of selection.arrows) {
+  pen.lineWidth = faulty ? 2 : arrows.length > 40 ? 0.6 : 1.2;
+  for (const pair of arrows) {
     const [from, to] = pair.map((step) => track.tiles[0]?.get(step));
     if (!from || !to) continue;
     const point = (bar, time) => [frame.x(faulty ? (bar.started + bar.ended) / 2 : time), frame.y(steps[bar.step].lane)];
@@ -110,17 +117,31 @@ function drawSelection(pen, track, frame) {
   }
 }
 
-function describeBar(track, bar) {
-  const step = steps[bar.step];
-  const sent = data.chart.edges.filter(([from, , bytes]) => from === bar.step && bytes > 0);
-  const awaited = data.chart.edges.filter(([, to]) => to === bar.step).map(([from]) => stepName(steps[from]));
+/** Frames the step that the arrow keys go on from. */
+function drawCursor(pen, track, frame) {
+  const bar = track.tiles[0]?.get(selection.step);
+  if (!bar) return;
+  const [left, height] = [frame.x(bar.started), clamp(frame.laneHeight * 0.72, 3, 20) + 3];
+  pen.strokeStyle = colour("text");
+  pen.lineWidth = 1.5;
+  pen.strokeRect(left - 1.5, frame.y(steps[bar.step].lane) - height / 2, frame.x(bar.ended) - left + 3, height);
+}
+
+function describeBar(track, { step: index, tile }) {
+  const step = steps[index];
+  const times = (comparedTracks.length ? comparedTracks : [track]).map(({ clock, tiles }) => {
+    const bar = clock !== "order" && tiles[tile]?.get(index);
+    return bar && `${clock}: waits ${formatTime(bar.started - bar.began)}, works ${formatTime(bar.ended - bar.started)}`;
+  });
+  // The bytes are those of a predicted tile, which is a measured one only if the two are comparable.
+  const knowsBytes = track.clock === "predicted" || comparedTracks.length;
+  const sent = knowsBytes ? step.releases.reduce((sum, edge) => sum + edge.bytes, 0) : 0;
   return [
-    stepName(step) + (track.tiles.length > 1 ? `, tile ${bar.tile}` : ""),
-    ...abridged(step.text.split("\n"), 8).map((text) => `  ${text.slice(0, 300)}`),
-    track.clock !== "order" && `waits ${formatTime(bar.started - bar.began)}, starts at ` +
-      `${formatTime(bar.started)}, works ${formatTime(bar.ended - bar.started)}`,
-    awaited.length && `needs ${abridged(awaited, 2).join(", ")}`,
-    sent.length && `sends ${formatBytes(sent.reduce((sum, edge) => sum + edge[2], 0))}`,
-    step.line !== null && lineName(step.line),
+    stepName(step) + (track.tiles.length > 1 ? `, tile ${tile}` : ""),
+    ...abridged(step.text.split("\n"), 8).map((text) => `  ${clipped(text)}`),
+    ...times,
+    step.needs.length && `needs ${abridged(step.needs.map((edge) => stepName(steps[edge.from])), 2).join(", ")}`,
+    sent && `sends ${formatBytes(sent)}`,
+    abridged(linesOf(step).map(lineName), 4).join(", "),
   ].filter(Boolean).join("\n");
 }
