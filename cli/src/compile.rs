@@ -110,6 +110,15 @@ pub fn run(args: &Args) -> Outcome {
 impl Args {
     fn emit(&self) -> Outcome<Emit> {
         let extension = self.output.as_deref().and_then(Path::extension).unwrap_or_default();
+        if extension.eq_ignore_ascii_case("msccl")
+            && self.emit.is_none_or(|it| it == Emit::Plan)
+            && !self.json
+            && self.target.is_none()
+        {
+            let message = "a .msccl file holds a source, which `compile` does not write; name the output \
+                .json or .xml for a file that loads, or .plan for a listing to read";
+            return Err(Failure::Usage(message.to_owned()));
+        }
         let emit = match self.emit {
             Some(emit) => emit,
             None if self.json => Emit::Json,

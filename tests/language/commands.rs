@@ -80,3 +80,53 @@ fn print_writes_to_standard_error_once() {
     let (status, text) = shell(folder.path(), "msccl check a.msccl -D order=2,x");
     assert!(status == 2 && text.contains("`2,x` is not a whole number, or a list"), "{text}");
 }
+
+#[test]
+fn a_listing_is_not_written_under_the_name_of_a_source() {
+    let folder = folder_with(&[]);
+    for flags in ["-o x.msccl", "-o x.MSCCL --emit plan"] {
+        let (status, text) = shell(folder.path(), &format!("msccl compile allreduce_ring {flags}"));
+        assert!(status == 2 && text.contains(".json or .xml"), "{text}");
+    }
+    assert_eq!(fs::read_dir(&folder).unwrap().count(), 0);
+    assert_eq!(
+        shell(
+            folder.path(),
+            "msccl compile allreduce_ring --json -o x.msccl && msccl check x.msccl"
+        )
+        .0,
+        0
+    );
+}
+
+#[test]
+fn xml_that_must_end_at_a_size_names_the_connection_and_lines_and_a_cure_that_works() {
+    let xml = r#"<algo proto="Simple" nchunksperloop="34" ngpus="2" coll="allgather" inplace="1">
+        <gpu id="0" i_chunks="0" o_chunks="34" s_chunks="0"><tb id="0" send="1" recv="1" chan="0">
+        <step type="s" srcbuf="o" srcoff="0" cnt="17" depid="-1"/>
+        <step type="r" dstbuf="o" dstoff="17" cnt="17" depid="-1"/></tb></gpu>
+        <gpu id="1" i_chunks="0" o_chunks="34" s_chunks="0"><tb id="0" send="0" recv="0" chan="0">
+        <step type="s" srcbuf="o" srcoff="17" cnt="17" depid="-1"/>
+        <step type="r" dstbuf="o" dstoff="0" cnt="17" depid="-1"/></tb></gpu></algo>"#;
+    let folder = folder_with(&[("swap.xml", xml.as_bytes())]);
+    for (schedule, lines) in [("alltoall_bruck --out-of-place", &[18][..]), ("swap.xml", &[3, 6])] {
+        let compile = |flags: &str| {
+            let (status, text) = shell(
+                folder.path(),
+                &format!("msccl compile {schedule} --target azure -o a.xml {flags}"),
+            );
+            assert_eq!(status, 0, "{text}");
+            text
+        };
+        let text = compile("");
+        let shown = text.lines().filter_map(|it| it.split_once('│')?.0.trim().parse::<u32>().ok());
+        assert_eq!(shown.collect::<Vec<_>>(), lines, "{text}");
+        assert!(
+            text.contains("from rank 0 to rank 1 on channel 0") && text.contains("--instances"),
+            "{text}"
+        );
+        let end =
+            |text: &str| text.split_once("stops at ")?.1.split(' ').next()?.parse::<u64>().ok();
+        assert!(end(&compile("--instances 2")).unwrap_or(u64::MAX) > end(&text).unwrap());
+    }
+}

@@ -5,7 +5,7 @@
 //! only afterwards. No block's progress can hinder another's, so one run in any order decides.
 
 use super::graph::{Edges, Graph, Node};
-use crate::Operand;
+use crate::{Operand, StepRef};
 use smallvec::SmallVec;
 
 /// The fewest one-chunk pieces in flight with which the program ends.
@@ -27,6 +27,40 @@ pub(super) fn depth(graph: &Graph<'_>) -> u32 {
 }
 
 pub(super) fn ends(graph: &Graph<'_>, piece_chunks: u32, capacity: u32) -> bool {
+    run(graph, piece_chunks, capacity).stuck_block().is_none()
+}
+
+/// A full connection in a cycle of blocks that wait for each other.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Jam {
+    /// The step that cannot send.
+    pub sender: StepRef,
+    /// The step that is to receive that message.
+    pub receiver: StepRef,
+    /// The step at which the receiver's block is stuck.
+    pub stuck: StepRef,
+}
+
+/// `None` if the program ends. Otherwise some cycle has a full connection, since the proof has
+/// shown that there is no cycle without one.
+pub(super) fn jam(graph: &Graph<'_>, piece_chunks: u32, capacity: u32) -> Option<Jam> {
+    let run = run(graph, piece_chunks, capacity);
+    let next = |&block: &usize| Some(graph.block(run.obstacle(block)?.0));
+    // A chain of as many links as there are blocks has entered its cycle.
+    let chain = std::iter::successors(run.stuck_block(), next);
+    chain.skip(graph.blocks()).take(graph.blocks()).find_map(|block| {
+        let (receiver, _) = run.obstacle(block).filter(|&(_, sends)| sends)?;
+        let at = |block: usize| graph.at(run.cursors[block].node);
+        Some(Jam {
+            sender: at(block),
+            receiver: graph.at(receiver),
+            stuck: at(graph.block(receiver)),
+        })
+    })
+}
+
+/// Runs until no block can go on.
+fn run<'a>(graph: &'a Graph<'a>, piece_chunks: u32, capacity: u32) -> Run<'a> {
     let start = |block| Cursor { node: graph.nodes_of(block).start, ..Cursor::default() };
     let mut run = Run {
         graph,
@@ -42,7 +76,7 @@ pub(super) fn ends(graph: &Graph<'_>, piece_chunks: u32, capacity: u32) -> bool 
         run.is_awake[block] = false;
         run.advance(block);
     }
-    run.cursors.iter().enumerate().all(|(block, it)| it.node == graph.nodes_of(block).end)
+    run
 }
 
 /// How far a block has come.
@@ -54,6 +88,8 @@ struct Cursor {
     /// Messages that the step's earlier transfers received and sent.
     received: usize,
     sent: usize,
+    /// The other end of the connection that last held it up, and whether it sends on that.
+    held_up_by: Option<(Node, bool)>,
 }
 
 struct Run<'a> {
@@ -70,6 +106,18 @@ struct Run<'a> {
 }
 
 impl Run<'_> {
+    fn stuck_block(&self) -> Option<usize> {
+        (0..self.graph.blocks()).find(|&it| self.cursors[it].node < self.graph.nodes_of(it).end)
+    }
+
+    /// The step that a stuck block waits for, and whether it waits for room to send to that.
+    fn obstacle(&self, block: usize) -> Option<(Node, bool)> {
+        let (graph, cursor) = (self.graph, self.cursors[block]);
+        let mut waits = graph.step(cursor.node).waits.iter().map(|&it| graph.node(it));
+        let unfinished = waits.find(|&it| self.cursors[graph.block(it)].node <= it);
+        unfinished.map(|it| (it, false)).or(cursor.held_up_by)
+    }
+
     fn advance(&mut self, block: usize) {
         let (graph, mut cursor) = (self.graph, self.cursors[block]);
         while cursor.node < graph.nodes_of(block).end && self.pending[cursor.node as usize] == 0 {
@@ -106,7 +154,11 @@ impl Run<'_> {
         let left = transfer.count.div_ceil(self.piece_chunks) - cursor.pieces;
         let possible = ends.chunk_by(|a, b| (a.0, a.1) == (b.0, b.1)).map(|same| {
             let (held, sends) = (self.held[same[0].0], same[0].1);
-            (if sends { self.capacity - held } else { held }) / same.len() as u32
+            let pieces = (if sends { self.capacity - held } else { held }) / same.len() as u32;
+            if pieces == 0 {
+                cursor.held_up_by = Some((same[0].2, sends));
+            }
+            pieces
         });
         let pieces = possible.fold(left, u32::min);
         if pieces == 0 {

@@ -98,6 +98,11 @@ impl Verified {
         fifo::ends(&self.graph(), piece_chunks.max(1), pieces_in_flight)
     }
 
+    /// Where the program stops, if [`Self::ends_with_fifos`] is false.
+    pub(crate) fn jam(&self, piece_chunks: u32, pieces_in_flight: u32) -> Option<fifo::Jam> {
+        fifo::jam(&self.graph(), piece_chunks.max(1), pieces_in_flight)
+    }
+
     /// Built anew when needed, since few callers ask and it would stay as long as the proof.
     fn graph(&self) -> Graph<'_> {
         Graph::build(&self.program, &mut Report::default()).expect("a proved program's ends match")

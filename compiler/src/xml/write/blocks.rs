@@ -95,7 +95,8 @@ fn inexpressible(what: &str, span: Span) -> Fault {
 fn expand_block(blocks: &[Block], id: usize, expander: &mut Expander<'_>) -> Vec<usize> {
     let mut ends = Vec::new();
     let mut awaited = BTreeMap::new();
-    for step in &blocks[id].steps {
+    for (position, step) in (0..).zip(&blocks[id].steps) {
+        let before = expander.ops.len();
         collect_waits(blocks, step, &mut awaited);
         if !step.transfers.is_empty() {
             awaited.remove(&id);
@@ -107,6 +108,7 @@ fn expand_block(blocks: &[Block], id: usize, expander: &mut Expander<'_>) -> Vec
             step.transfers.iter().for_each(|transfer| expander.transfer(transfer));
             expander.ops[first].dependency = last;
         }
+        expander.ops[before..].iter_mut().for_each(|op| op.step = position);
         ends.push(expander.ops.len().saturating_sub(1));
     }
     ends

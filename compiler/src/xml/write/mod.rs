@@ -65,11 +65,13 @@ struct Op {
     /// A block of the rank, and a position in it.
     dependency: Option<(usize, usize)>,
     publishes: bool,
+    /// The position in the program's block of the step that it spells.
+    step: u32,
 }
 
 impl Op {
     fn new(kind: StepType, source: Option<Slot>, destination: Option<Slot>, count: u32) -> Self {
-        Op { kind, source, destination, count, dependency: None, publishes: false }
+        Op { kind, source, destination, count, dependency: None, publishes: false, step: 0 }
     }
 }
 
@@ -122,7 +124,7 @@ fn convert(
 
     let text = document.to_string();
     let proof = prove_text(&text, &document)?;
-    let sizes = sizes::safe_range(&document, &proof, warnings)?;
+    let sizes = sizes::safe_range(&document, program, &proof, warnings)?;
     if sizes == document.header.sizes {
         return Ok(text);
     }
