@@ -10,6 +10,8 @@ use std::ops::Range;
 
 /// The most parses of one file.
 const ROUNDS: usize = 40;
+/// The words that a statement outside any body may start with.
+const ITEMS: [&str; 4] = ["algorithm", "import", "let", "procedure"];
 
 pub struct Recovery {
     pub faults: Vec<Diagnostic>,
@@ -30,10 +32,15 @@ pub fn recover(file: FileId, original: &str, first: syntax::Failure) -> Recovery
             break;
         }
         let (mut gap, open_braces) = statement_around(&tokens, at, text.len());
-        // A second error on a line, or the `else` of a blanked `if`, is an echo of the first.
+        // An earlier error has echoes: on its own line, at the `else` of a blanked `if`, and, if it
+        // lost or gained a brace, at the end of the file or in statements outside any body.
+        let is_stray =
+            open_braces == 0 && !ITEMS.iter().any(|it| text[gap.start..].starts_with(it));
         let is_echo = reported_at.is_some_and(|last: usize| {
-            let between = original.get(last..at);
-            between.is_none_or(|it| !it.contains(['\n', '\r'])) || text[at..].starts_with("else")
+            original.get(last..at).is_none_or(|it| !it.contains(['\n', '\r']))
+                || text[at..].starts_with("else")
+                || is_stray && original[..at].contains("algorithm")
+                || gap.is_empty() && original[last..].starts_with('{')
         });
         if !is_echo {
             recovery.faults.push(fault);

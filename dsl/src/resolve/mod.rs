@@ -89,7 +89,10 @@ impl Resolver<'_> {
     }
 
     fn report(&mut self, fault: Diagnostic) {
-        if self.outline.faults.len() < REPORTED_FAULTS {
+        // What is left of a broken statement may look like a misplaced one.
+        let is_echo = fault.code == Code::Syntax
+            && self.outline.gaps.last().is_some_and(|it| it.file == self.file);
+        if !is_echo && self.outline.faults.len() < REPORTED_FAULTS {
             self.outline.faults.push(fault);
         }
     }

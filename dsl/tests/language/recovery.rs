@@ -44,6 +44,12 @@ fn a_missing_or_extra_brace_is_one_fault() {
     assert_eq!(faults(open), [(3, Code::UnknownName), (4, Code::Syntax)]);
     let early = "algorithm a(ranks = 2): allgather {\n }\n output[0] = 1\n output[1] = 1\n}";
     assert_eq!(faults(early), [(3, Code::Syntax)]);
+    for slip in ["", "{ let x = [1 }", "{ let x = [{1]", "\" {"] {
+        let text = format!(
+            "algorithm a(ranks = 2): allgather {slip}\n chunks 1\n let y = 1\n chunks 1\n}}"
+        );
+        assert_eq!(faults(&text).len(), 1, "{slip}");
+    }
 }
 
 #[test]
