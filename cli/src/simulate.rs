@@ -1,5 +1,6 @@
 //! `msccl simulate`.
 
+pub mod collective;
 mod comparison;
 mod report;
 
@@ -15,9 +16,10 @@ use std::sync::Arc;
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   msccl simulate allreduce_ring --topology dgx-h100:4 --bytes 64M
+  msccl simulate allreduce --topology dgx1 --bytes 1K..1G
   msccl simulate alltoall_direct alltoall_two_step --topology dgx-a100:16 --bytes 1K..1G")]
 pub struct Args {
-    /// .msccl sources, MSCCL XML, compiled plans, or names of built-ins
+    /// .msccl sources, MSCCL XML, compiled plans, names of built-ins, or a collective, whose algorithm is selected for each size
     #[arg(required = true, value_name = "FILE")]
     files: Vec<String>,
     #[arg(long, value_name = "T", help = topology::HELP)]
@@ -56,6 +58,10 @@ impl RunArgs {
         if self.in_place { Placement::InPlace } else { Placement::OutOfPlace }
     }
 
+    fn bound_form(&self) -> Option<Form> {
+        self.no_optimize.then_some(Form::Written).or(self.form)
+    }
+
     /// The ways to run `schedule`. One that serves only in-place calls is taken in place.
     pub fn menu(
         &self,
@@ -65,8 +71,7 @@ impl RunArgs {
     ) -> Outcome<(Placement, Menu)> {
         let served = schedule.for_placement(self.placement()).is_some();
         let placement = if served { self.placement() } else { Placement::InPlace };
-        let form = self.no_optimize.then_some(Form::Written).or(self.form);
-        let settings = Settings::default().with_form(form).with_protocol(protocol);
+        let settings = Settings::default().with_form(self.bound_form()).with_protocol(protocol);
         let fabric = Fabric::on(topology, schedule.header().shape.ranks);
         Ok((placement, Menu::on_topology(schedule, placement, &settings, fabric, topology)?))
     }
@@ -94,7 +99,8 @@ pub fn parse_sizes(text: &str) -> Result<Sizes, String> {
 /// A schedule that is ready to be simulated at any size.
 pub struct Subject {
     pub file: String,
-    pub schedule: Arc<Schedule>,
+    /// Whether `file` names a collective, so that the algorithm may change with the size.
+    pub is_collective: bool,
     pub topology: Topology,
     pub placement: Placement,
     menu: Menu,
@@ -104,6 +110,7 @@ pub struct Subject {
 pub struct Prediction<'a> {
     pub subject: &'a Subject,
     pub candidate: &'a Candidate,
+    pub schedule: Arc<Schedule>,
     pub variant: Arc<Variant>,
     pub bytes: u64,
     pub simulation: Simulation,
@@ -113,6 +120,16 @@ pub struct Prediction<'a> {
 impl Subject {
     /// Warnings go to standard error.
     pub fn load(file: &str, machine: &Machine, options: &LoadArgs, run: &RunArgs) -> Outcome<Self> {
+        if let Some(kind) = collective::named(file) {
+            let (placement, menu, topology) = collective::menu(kind, machine, options, run)?;
+            return Ok(Subject {
+                file: file.to_owned(),
+                is_collective: true,
+                topology,
+                placement,
+                menu,
+            });
+        }
         let mut load_options = options.to_options();
         load_options.placement = Some(run.placement());
         let (loaded, topology) = machine.load(file, &load_options)?;
@@ -120,9 +137,9 @@ impl Subject {
         crate::report::show(&loaded.warnings, schedule.sources());
         let (placement, menu) = progress::during(file, |bar| {
             bar.set_message("optimising");
-            run.menu(Arc::clone(&schedule), options.protocol, &topology)
+            run.menu(schedule, options.protocol, &topology)
         })?;
-        Ok(Subject { file: file.to_owned(), schedule, topology, placement, menu })
+        Ok(Subject { file: file.to_owned(), is_collective: false, topology, placement, menu })
     }
 
     /// Simulates the form and protocol that selection would pick at this size.
@@ -137,7 +154,15 @@ impl Subject {
         });
         let shape = variant.program().shape();
         let bounds = msccl_cost::lower_bounds(shape, self.placement, &self.topology, bytes);
-        Ok(Prediction { subject: self, candidate, variant, bytes, simulation, bounds })
+        Ok(Prediction {
+            subject: self,
+            candidate,
+            schedule: candidate.schedule()?,
+            variant,
+            bytes,
+            simulation,
+            bounds,
+        })
     }
 }
 

@@ -21,7 +21,7 @@ const VERSION: u64 = 1;
 pub struct TracedCall {
     format: String,
     version: u64,
-    algorithm: String,
+    pub algorithm: String,
     collective: String,
     pub ranks: usize,
     pub bytes: u64,

@@ -30,6 +30,33 @@ fn the_page_agrees_with_the_simulator() {
 }
 
 #[test]
+fn a_collectives_name_stands_for_what_select_would_run() {
+    let json = |line: String| serde_json::from_str::<Value>(&printed(root(), &line)).unwrap();
+    let mut names = Vec::new();
+    for bytes in ["1K", "64M"] {
+        let call = format!("allreduce --topology dgx-h100 --bytes {bytes}");
+        let [chosen, report] = ["select", "simulate"].map(|it| json(format!("{it} {call} --json")));
+        for key in ["algorithm", "form", "protocol"] {
+            assert_eq!(report[key], chosen[key], "{bytes}");
+        }
+        let page = data_of(&printed(root(), &format!("view {call}")));
+        let total_us = page["times"]["total"].as_f64().unwrap();
+        assert!((total_us / report["time_us"].as_f64().unwrap() - 1.0).abs() < 1e-9);
+        let name = chosen["algorithm"].as_str().unwrap().to_owned();
+        assert!(name.starts_with(page["name"].as_str().unwrap()));
+        names.push(name);
+    }
+    let table = printed(root(), "simulate allreduce --topology dgx-h100 --bytes 1K,64M");
+    assert!(names.iter().all(|name| table.contains(name)), "{table}");
+    assert_eq!(data_of(&printed(root(), "view gather -D ranks=3 --root 2"))["traffic"][0][1], 2);
+    for wrong in
+        ["-D ranks=0", "-D pieces=2", "--instances 2", "--root 9", "-D ranks=9 --topology dgx1"]
+    {
+        assert_eq!(msccl(root(), &format!("view gather {wrong}")).status, 2, "{wrong}");
+    }
+}
+
+#[test]
 fn every_rejected_schedule_gets_a_page_with_its_faults() {
     let cases = ["tests/diagnostics/cases", "tests/formats/reader", "tests/language/diagnostics"];
     let files =

@@ -88,6 +88,7 @@ fn the_ranks_of_a_job_share_one_file() {
         );
         assert_eq!(step_events(&trace).last().unwrap()["args"]["rank"], 1);
         let page = printed(folder.path(), "view allreduce_ring --trace trace.json");
+        assert_eq!(printed(folder.path(), "view allreduce --trace trace.json"), page);
         assert!(page.contains("The 2 clocks of the trace are not aligned."));
     }
 }

@@ -50,7 +50,7 @@ pub fn run(subjects: &[Subject], sizes: &[u64], machine: &Machine, json: bool) -
 
 fn check_comparable(row: &[Prediction<'_>]) -> Outcome {
     let call = |it: &Prediction<'_>| {
-        let shape = &it.subject.schedule.header().shape;
+        let shape = &it.schedule.header().shape;
         format!("{} on {} ranks", shape.collective.kind(), shape.ranks)
     };
     let Some(odd) = row.iter().find(|it| call(it) != call(&row[0])) else { return Ok(()) };
@@ -86,7 +86,12 @@ fn table(rows: &[Vec<Prediction<'_>>]) -> Vec<Vec<String>> {
         let cell = |it: &Prediction<'_>| {
             let mark = if row.len() > 1 && std::ptr::eq(it, fastest(row)) { "*" } else { "" };
             let (form, protocol) = (it.candidate.form(), it.candidate.protocol);
-            format!("{:.2}{mark} ({form} {protocol})", it.simulation.in_a_row_us)
+            let name = if it.subject.is_collective {
+                format!("{} ", it.candidate.name)
+            } else {
+                String::new()
+            };
+            format!("{:.2}{mark} ({name}{form} {protocol})", it.simulation.in_a_row_us)
         };
         let bound = row[0].bounds.as_ref().map(|it| it.latency_us.max(it.bandwidth_us));
         let bound = bound.map_or("-".into(), |time| format!("{time:.2}"));

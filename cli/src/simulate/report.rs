@@ -16,7 +16,7 @@ fn critical_lines<'a>(prediction: &Prediction<'a>) -> Vec<Line<'a>> {
     let Prediction { simulation, .. } = prediction;
     shares::critical_lines(
         prediction.variant.program(),
-        prediction.subject.schedule.sources(),
+        prediction.schedule.sources(),
         simulation,
         &prediction.subject.topology,
     )
@@ -35,9 +35,10 @@ pub fn write(
     machine: &Machine,
 ) -> io::Result<()> {
     let Prediction { subject, candidate, simulation, bounds, .. } = prediction;
-    let (shape, time_us) = (&subject.schedule.header().shape, simulation.time_us);
+    let (shape, time_us) = (&prediction.schedule.header().shape, simulation.time_us);
     let (kind, bytes) = (shape.collective.kind(), size::format(prediction.bytes));
-    let (file, ranks, placement) = (&subject.file, shape.ranks, subject.placement);
+    let (ranks, placement) = (shape.ranks, subject.placement);
+    let file = if subject.is_collective { &candidate.name } else { &subject.file };
     writeln!(
         out,
         "{file}: {kind} of {bytes} bytes, {placement}, {ranks} ranks on {}",
@@ -74,7 +75,7 @@ pub fn write(
 }
 
 fn critical_rows(prediction: &Prediction<'_>) -> Vec<Vec<String>> {
-    let (sources, simulation) = (prediction.subject.schedule.sources(), &prediction.simulation);
+    let (sources, simulation) = (prediction.schedule.sources(), &prediction.simulation);
     let row = |line: &Line<'_>, place: String| {
         let share = 100.0 * line.time_us() / simulation.time_us.max(f64::MIN_POSITIVE);
         let times = [line.time_us(), line.latency_us].map(|time| format!("{time:.2}"));
@@ -109,7 +110,7 @@ fn critical_rows(prediction: &Prediction<'_>) -> Vec<Vec<String>> {
 
 pub fn to_json(prediction: &Prediction<'_>, machine: &Machine) -> Value {
     let Prediction { subject, candidate, simulation, bounds, bytes, .. } = prediction;
-    let shape = &subject.schedule.header().shape;
+    let shape = &prediction.schedule.header().shape;
     let line = |line: &Line<'_>| {
         json!({
             "file": line.place.map(|place| place.0),

@@ -8,12 +8,12 @@ mod routes;
 
 use crate::failure::{Failure, Outcome};
 use crate::input::{self, ScheduleArgs};
-use crate::simulate::RunArgs;
+use crate::simulate::{RunArgs, collective};
 use crate::topology::{self, Machine};
 use crate::trace::Recording;
 use crate::{output, progress, report, size};
 use msccl_algorithms::{LoadError, LoadOptions, Loaded, Reach};
-use msccl_compiler::{Placement, Protocol, Schedule, Variant};
+use msccl_compiler::{CollectiveKind, Diagnostic, Placement, Protocol, Schedule, Variant};
 use msccl_cost::{SimulateOptions, Topology};
 use page::Page;
 use std::path::PathBuf;
@@ -26,6 +26,7 @@ const DEFAULT_NODE: &str = "dgx-h100";
 const DEFAULT_NODE_RANKS: usize = 8;
 
 #[derive(clap::Args)]
+#[command(mut_arg("file", |it| it.help("A schedule, or a collective whose algorithm is selected")))]
 #[command(after_help = "Examples:
   msccl view allreduce_ring -o ring.html
   msccl view alltoall_two_step --topology dgx-a100:8 --bytes 4M --form written -o page.html
@@ -50,6 +51,15 @@ pub struct Args {
     trace: Option<PathBuf>,
 }
 
+/// What a page is about.
+struct Subject {
+    schedule: Arc<Schedule>,
+    warnings: Vec<Diagnostic>,
+    call: Call,
+    machine: Machine,
+    topology: Topology,
+}
+
 /// The call that a page shows.
 struct Call {
     variant: Arc<Variant>,
@@ -60,42 +70,26 @@ struct Call {
 
 pub fn run(args: &Args) -> Outcome {
     let recording = args.trace.as_deref().map(Recording::read).transpose()?;
-    let (Loaded { schedule, warnings }, machine, topology) = match args.load(recording.as_ref()) {
-        Ok(loaded) => loaded,
+    let subject = match collective::named(&args.schedule.file) {
+        Some(kind) if recording.is_none() => args.selected(kind),
+        _ => args.loaded(recording.as_ref()),
+    };
+    let subject = match subject {
         Err(Failure::Load(LoadError::Rejected(rejection))) => {
             report::show(&rejection.diagnostics, &rejection.sources);
             args.write(&Page::rejected(&args.schedule.file, &rejection))?;
             return Err(Failure::Reported(1));
         }
-        Err(failure) => return Err(failure),
+        other => other?,
     };
-    report::show(&warnings, schedule.sources());
-    let schedule = Arc::new(schedule);
     let page = progress::during(&args.schedule.file, |bar| {
         bar.set_message("simulating");
-        let call = args.call(&schedule, &topology, recording.as_ref())?;
-        let options = SimulateOptions { bytes: call.bytes, timeline: true, tiles: None };
-        let wired = msccl_cost::wire_on(&call.variant, call.protocol, &topology);
-        let simulation = msccl_cost::simulate(&wired, &topology, options);
-        let mut page = Page::proved(&schedule, &warnings, &call);
-        let hosts = (0..schedule.header().shape.ranks)
-            .map(|r| topology.graph()[topology.part_of(r)].node.unwrap_or(0));
-        let wired = msccl_wiring::wire(
-            &call.variant,
-            call.protocol,
-            &msccl_wiring::Paths::new(
-                hosts,
-                msccl_wiring::Path::IDEAL,
-                msccl_wiring::Path::Network { zero_copy: false },
-            ),
-        );
-        page.add_prediction(
-            &call,
-            (&wired, schedule.sources()),
-            &simulation,
-            &machine.name,
-            &topology,
-        );
+        let Subject { call, topology, .. } = &subject;
+        let tiles = recording.as_ref().and_then(Recording::tiles);
+        let options = SimulateOptions { bytes: call.bytes, timeline: true, tiles };
+        let wired = msccl_cost::wire_on(&call.variant, call.protocol, topology);
+        let mut page = Page::proved(&subject.schedule, &subject.warnings, call);
+        page.add_prediction(&subject, &wired, &msccl_cost::simulate(&wired, topology, options));
         recording.iter().try_for_each(|recording| page.add_trace(recording))?;
         Outcome::Ok(page)
     })?;
@@ -103,12 +97,56 @@ pub fn run(args: &Args) -> Outcome {
 }
 
 impl Args {
+    /// What selection would run for a collective.
+    fn selected(&self, kind: CollectiveKind) -> Outcome<Subject> {
+        let options = &self.schedule.options;
+        let ranks = collective::ranks(options)?.unwrap_or(collective::DEFAULT_RANKS);
+        let machine = Machine::find(self.topology.as_ref().unwrap_or(&default_machine(ranks)))?;
+        let (placement, menu, topology) = collective::menu(kind, &machine, options, &self.run)?;
+        let chosen = &menu.candidates()[menu.choose(self.bytes, Reach::Expected)?];
+        let schedule = chosen.schedule()?;
+        output::protect_sources(schedule.sources());
+        self.check_size(&schedule)?;
+        let call = Call {
+            variant: chosen.variant()?,
+            placement,
+            protocol: chosen.protocol,
+            bytes: self.bytes,
+        };
+        Ok(Subject { schedule, warnings: Vec::new(), call, machine, topology })
+    }
+
+    fn loaded(&self, recording: Option<&Recording>) -> Outcome<Subject> {
+        let (Loaded { schedule, warnings }, machine, topology) = self.load(recording)?;
+        report::show(&warnings, schedule.sources());
+        self.check_size(&schedule)?;
+        let schedule = Arc::new(schedule);
+        let call = progress::during(&self.schedule.file, |bar| {
+            bar.set_message("optimising");
+            self.call(&schedule, &topology, recording)
+        })?;
+        Ok(Subject { schedule, warnings, call, machine, topology })
+    }
+
+    fn check_size(&self, schedule: &Schedule) -> Outcome {
+        if schedule.proofs().iter().any(|proof| proof.order().len() > STEPS) {
+            let file = &self.schedule.file;
+            return Err(Failure::Usage(format!(
+                "`{file}` has more than the {STEPS} steps that a page draws; view it on fewer ranks"
+            )));
+        }
+        Ok(())
+    }
+
     /// A named machine sizes the schedule, as in `simulate`. Otherwise the schedule sizes the machine.
     fn load(&self, recording: Option<&Recording>) -> Outcome<(Loaded, Machine, Topology)> {
         let (file, options) = (&self.schedule.file, self.schedule.options.to_options());
         let named = self.topology.as_deref().map(Machine::find).transpose()?;
         let loaded = match (recording, &named) {
-            (Some(recording), _) => load_as_traced(file, &options, recording.call.ranks)?,
+            (Some(Recording { call, .. }), _) => {
+                let file = if collective::named(file).is_some() { &call.algorithm } else { file };
+                load_as_traced(file, &options, call.ranks)?
+            }
             (None, Some(machine)) => machine.load(file, &options)?.0,
             (None, None) => input::load(file, &options)?,
         };
@@ -125,14 +163,8 @@ impl Args {
         topology: &Topology,
         recording: Option<&Recording>,
     ) -> Outcome<Call> {
-        let file = &self.schedule.file;
-        if schedule.proofs().iter().any(|proof| proof.order().len() > STEPS) {
-            return Err(Failure::Usage(format!(
-                "`{file}` has more than the {STEPS} steps that a page draws; view it on fewer ranks"
-            )));
-        }
         if let Some(recording) = recording {
-            let variant = Arc::new(recording.variant_of(schedule, file)?);
+            let variant = Arc::new(recording.variant_of(schedule, &self.schedule.file)?);
             let traced = &recording.call;
             let (placement, protocol) = (traced.placement(), traced.protocol);
             return Ok(Call { variant, placement, protocol, bytes: traced.bytes });

@@ -7,14 +7,12 @@ use super::chart::{Chart, Clock};
 use super::listing::Listing;
 use super::origins::Origins;
 use super::routes::{self, RouteTable};
-use super::{Call, STEPS};
+use super::{Call, STEPS, Subject};
 use crate::failure::{Failure, Outcome};
 use crate::trace::Recording;
 use crate::{shares, size};
 use msccl_algorithms::Rejection;
-use msccl_compiler::{
-    Diagnostic, Form, Header, Protocol, Rank, Schedule, Severity, Sources, Verified,
-};
+use msccl_compiler::{Diagnostic, Form, Header, Protocol, Rank, Schedule, Severity, Verified};
 use msccl_cost::{Simulation, Topology};
 use msccl_wiring::{Path, Wired};
 use serde::Serialize;
@@ -175,14 +173,8 @@ impl Page {
         }
     }
 
-    pub fn add_prediction(
-        &mut self,
-        call: &Call,
-        (wired, sources): (&Wired, &Sources),
-        simulation: &Simulation,
-        machine: &str,
-        topology: &Topology,
-    ) {
+    pub fn add_prediction(&mut self, subject: &Subject, wired: &Wired, simulation: &Simulation) {
+        let Subject { schedule, call, machine, topology, .. } = subject;
         let Simulation { time_us, tiles, critical_path, .. } = simulation;
         self.facts.push(("predicted", format!("{time_us:.2} µs")));
         let shape = call.variant.program().shape();
@@ -197,13 +189,18 @@ impl Page {
         }
         let Some(timeline) = &simulation.timeline else { return };
         self.add_times(
-            shares::critical_lines(call.variant.program(), sources, simulation, topology),
+            shares::critical_lines(
+                call.variant.program(),
+                schedule.sources(),
+                simulation,
+                topology,
+            ),
             simulation,
         );
         self.add_traffic(&timeline.traffic, wired, topology);
         self.chart.add_edges(&timeline.messages);
         let critical = critical_path.iter().map(|step| (step.at, step.tile));
-        let title = format!("Predicted on {machine}");
+        let title = format!("Predicted on {}", machine.name);
         let kept = self.chart.add_track(title, Clock::Predicted, &timeline.steps, critical);
         if u64::from(kept) < *tiles && kept > 0 {
             self.notes.push(format!("The prediction shows the first {kept} of {tiles} tiles."));

@@ -4,7 +4,7 @@ syntax keyword mscclKeyword algorithm and else ensure for if import in let not o
 syntax keyword mscclBuffer input output
 syntax match mscclFunction /\v<\h\w*\ze\s*\(/
 " A setting's word is not reserved, so it counts only at the start of a statement.
-syntax match mscclSetting /\v%(%(^|[{;])\s*)@<=%(ranks|chunks|root|protocol|sizes|channel|block|instances)\ze\s+%(\+?\=)@!\S/
+syntax match mscclSetting /\v%(%(^|[{;])\s*)@<=%(ranks|chunks|root|protocol|sizes|stages|channel|block|instances)\ze\s+%(\+?\=)@!\S/
 syntax match mscclProtocol /\v%(<protocol\s+)@<=\a\w*/
 syntax match mscclCollective /\v%(:\s*)@<=\a[-_[:alnum:]]*/
 syntax match mscclNumber /\v<\d\w*/
