@@ -68,7 +68,9 @@ impl Host {
 
     /// Reads a TOML description or NCCL's XML, whichever the text is.
     pub fn parse(text: &str) -> Result<Self, String> {
-        if text.trim_start().starts_with('<') {
+        if text.trim().is_empty() {
+            Err("the file is empty".into())
+        } else if text.trim_start().starts_with('<') {
             Self::from_nccl_xml(text)
         } else if let Some(format) = foreign::not_a_topology(text.trim_start()) {
             Err(format!("this is {format}; a topology is msccl's TOML or NCCL's XML"))

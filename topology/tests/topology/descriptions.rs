@@ -125,6 +125,7 @@ fn a_refusal_names_the_format_of_another_tool() {
         (r#" {"sccl_type": "algorithm", "steps": []}"#, "(.msccl.json)"),
         (r#"{"protocol": "LL", "gpus": []}"#, "an MSCCL++ execution plan"),
         (r#"{"gpus": 4}"#, "this is JSON"),
+        ("\n", "empty"),
         ("<algo name='a'/>", "an MSCCL schedule"),
         ("<graphs version='1'/>", "NCCL_GRAPH_DUMP_FILE"),
         ("<?xml version='1.0'?><topology version='2.0'/>", "hwloc"),
