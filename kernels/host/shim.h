@@ -2,6 +2,7 @@
 //
 // A launch runs on the calling thread, with one fibre for each lane. A fibre yields where a GPU
 // thread would wait. Define SHIM_WARP_LANES and SHIM_LINE_LANES to pose as one GPU or another.
+// SHIM_CHECK_ACCESS may name a function that is told the address and the size of each access.
 
 #include <time.h>
 #include <ucontext.h>
@@ -21,6 +22,7 @@
   extern "C" void name(const void* arguments, unsigned blocks, unsigned threads) {      \
     shim::launch([](const void* a) { name##_lane(*(const Arguments*)a); }, arguments, blocks, threads); \
   }                                                                                     \
+  extern "C" const size_t name##_argument_bytes = sizeof(Arguments);                    \
   static void name##_lane(const Arguments& arguments)
 
 constexpr unsigned WARP_LANES = SHIM_WARP_LANES, LINE_LANES = SHIM_LINE_LANES;
@@ -165,6 +167,9 @@ inline void warp_converge() { warp_any(false); }
 // A GPU faults on a misaligned access, and so must its stand-in.
 template <class T> T* aligned(u64 address) {
   if (address % sizeof(T) != 0) __builtin_trap();
+#ifdef SHIM_CHECK_ACCESS
+  SHIM_CHECK_ACCESS(address, sizeof(T));
+#endif
   return (T*)address;
 }
 template <class T> T load_plain(u64 address) { return *aligned<T>(address); }

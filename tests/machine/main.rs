@@ -1,5 +1,7 @@
 //! `msccl topology`, `msccl check --strict`, and topology files of earlier releases.
 
+mod stand_in;
+
 use serde_json::{Value, json};
 use std::process::Command;
 use tempfile::TempDir;

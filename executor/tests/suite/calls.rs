@@ -129,7 +129,7 @@ fn bias_is_each_ranks_own(target: Target) {
     assert_eq!(data.each_ref().map(read), [[111, 122, 133], [211, 222, 233]]);
 }
 
-on_targets!(one_thread_drives_all_ranks: cpu, gpu);
+on_targets!(one_thread_drives_all_ranks: cpu, stand_in, gpu);
 fn one_thread_drives_all_ranks(target: Target) {
     let rigs = target.rigs(3, 0, None);
     let data: Vec<_> = (0..3).map(|rank| words(&rigs[rank], [rank as i32 + 1, 5])).collect();
@@ -171,7 +171,7 @@ fn ranks_may_differ_in_placement(target: Target) {
     }
 }
 
-on_targets!(split_orders_by_key: cpu, gpu);
+on_targets!(split_orders_by_key: cpu, stand_in, gpu);
 fn split_orders_by_key(target: Target) {
     let split = |rig: &Rig| {
         let rank = rig.comm.rank();

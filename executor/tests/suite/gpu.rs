@@ -15,7 +15,7 @@ pub(super) fn alone() -> MutexGuard<'static, ()> {
     msccl_base::lock(&GPU)
 }
 
-on_targets!(a_graph_replays_on_new_data: gpu);
+on_targets!(a_graph_replays_on_new_data: stand_in, gpu);
 pub(super) fn a_graph_replays_on_new_data(target: Target) {
     let algorithm = builtin("allreduce_allpairs", 4);
     for way in target.ways() {
@@ -23,7 +23,7 @@ pub(super) fn a_graph_replays_on_new_data(target: Target) {
         let replay = |rig: &Rig| {
             let trial = Trial::of(&algorithm, 10_007);
             let replay = rig.capture(&trial, 3)?;
-            (0..50)
+            (0..if target.is_emulated() { 8 } else { 50 })
                 .map(|salt| rig.run_checked_by(&trial, salt, &replay))
                 .collect::<msccl_executor::Result<Vec<_>>>()
         };
@@ -35,13 +35,13 @@ pub(super) fn a_graph_replays_on_new_data(target: Target) {
     }
 }
 
-on_targets!(calls_on_different_streams_keep_their_order: gpu);
+on_targets!(calls_on_different_streams_keep_their_order: stand_in, gpu);
 fn calls_on_different_streams_keep_their_order(target: Target) {
     let rigs = target.rigs(2, 0, None);
     let buffers = [0, 1].map(|rank| rigs[rank].comm.device().allocate(8 << 16).unwrap());
     let run = |rig: &Rig| {
         let (buffer, other) = (&buffers[rig.comm.rank()], rig.comm.device().create_stream()?);
-        let mut values = vec![1u64; 1 << 16];
+        let mut values = vec![1u64; if target.is_emulated() { 1 << 8 } else { 1 << 16 }];
         buffer.write(0, bytemuck::cast_slice(&values))?;
         let double = Operation::all_reduce(
             buffer.address(),

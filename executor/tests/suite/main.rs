@@ -30,10 +30,12 @@ enum Target {
     Cpu,
     Lanes32,
     Lanes64,
+    /// The CUDA back end, over the stand-in driver of `tests/cuda_driver` and its several GPUs.
+    StandIn,
     Gpu,
 }
 
-/// Makes a test of `check` for each target named.
+/// Makes a test of `check` for each target named. What runs on `lanes32` also runs on `stand_in`.
 macro_rules! on_targets {
     ($check:ident: $($target:ident),*) => {
         mod $check {
@@ -66,7 +68,18 @@ macro_rules! on_targets {
         }
     };
     (@ $check:ident cpu) => { crate::on_targets!(@ $check cpu Cpu); };
-    (@ $check:ident lanes32) => { crate::on_targets!(@ $check lanes32 Lanes32); };
+    (@ $check:ident stand_in) => {
+        #[test]
+        #[ignore = "needs the stand-in CUDA driver"]
+        fn stand_in() {
+            let _alone = crate::gpu::alone();
+            super::$check(crate::Target::StandIn);
+        }
+    };
+    (@ $check:ident lanes32) => {
+        crate::on_targets!(@ $check lanes32 Lanes32);
+        crate::on_targets!(@ $check stand_in);
+    };
     (@ $check:ident lanes64) => { crate::on_targets!(@ $check lanes64 Lanes64); };
     (@ $check:ident $name:ident $target:ident) => {
         #[test]
@@ -89,7 +102,7 @@ impl Target {
             Target::Cpu => Device::open(Backend::Cpu, 0).unwrap(),
             Target::Lanes32 => NARROW.clone(),
             Target::Lanes64 => WIDE.clone(),
-            Target::Gpu => {
+            Target::StandIn | Target::Gpu => {
                 let backend = Backend::detect();
                 assert_ne!(backend, Backend::Cpu, "there is no GPU");
                 Device::open(backend, rank % backend.device_count().unwrap()).unwrap()
@@ -99,7 +112,7 @@ impl Target {
     }
 
     fn is_emulated(self) -> bool {
-        matches!(self, Target::Lanes32 | Target::Lanes64)
+        matches!(self, Target::Lanes32 | Target::Lanes64 | Target::StandIn)
     }
 
     /// The CPU runs every protocol alike.

@@ -1,0 +1,62 @@
+// A stand-in for the CUDA driver, with several GPUs whose memory is the host's. It returns the error
+// that the driver's manual gives for a wrong call, and aborts where the manual says "undefined" or a
+// GPU would fault. Kernels are the real source behind the host shim, and each stream is a thread.
+//
+// STAND_IN_MACHINE names a file with the matrix that `msccl topology` prints. GPUs have peer access
+// over NVLink, and over PCIe too if STAND_IN_PCIE_PEERS is set. CUDA_VISIBLE_DEVICES lists indices.
+
+#pragma once
+
+#include <cuda.h>
+
+#include <cstddef>
+#include <mutex>
+#include <set>
+
+// A GPU's primary context, which is its only one.
+struct CUctx_st {
+  // The GPU's number in the machine, which every process agrees on.
+  int gpu;
+  std::set<int> enabled_peers;
+  CUstream default_stream;
+};
+
+struct CUfunc_st {
+  CUcontext context;
+  void (*run)(const void* arguments, unsigned blocks, unsigned threads);
+  size_t argument_bytes;
+};
+
+#define REQUIRE(condition, error) \
+  if (!(condition)) return CUDA_ERROR_##error
+#define REQUIRE_CONTEXT() REQUIRE(stand_in::current(), INVALID_CONTEXT)
+// For the calls that the manual counts as unsafe while a graph is being captured.
+#define REQUIRE_NO_CAPTURE() REQUIRE(!stand_in::capture_forbids(), STREAM_CAPTURE_UNSUPPORTED)
+
+namespace stand_in {
+
+// Guards all of the driver's state. Nothing waits while it holds this.
+extern std::mutex& mutex;
+using Lock = std::unique_lock<std::mutex>;
+
+[[noreturn]] void fail(const char* format, ...) __attribute__((format(printf, 1, 2)));
+
+template <class T, class Value> CUresult give(T* out, Value value) {
+  *out = T(value);
+  return CUDA_SUCCESS;
+}
+
+CUcontext current();
+bool can_access(int gpu, int peer);
+
+// The context of the stream whose work this thread runs.
+extern thread_local CUcontext running;
+bool capture_forbids();
+// Waits for all the work that the context's streams have now.
+void synchronize(CUcontext);
+bool is_allocated(CUdeviceptr, size_t bytes);
+
+}  // namespace stand_in
+
+// Aborts unless the running context may touch these bytes. Kernels call it for each access.
+extern "C" void stand_in_check_access(unsigned long long address, unsigned long long bytes);

@@ -1,0 +1,199 @@
+// Allocations, their export to other processes, and who may touch them.
+
+#include <fcntl.h>
+#include <signal.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <atomic>
+#include <cstring>
+#include <map>
+#include <string>
+
+#include "driver.h"
+
+using namespace stand_in;
+
+namespace {
+
+enum class Kind { Device, Pool, Host, Imported };
+
+// The page before an allocation's bytes, which every process that maps it shares.
+struct alignas(4096) Header {
+  std::atomic<bool> freed;
+  // The process of each context that has it open.
+  std::atomic<pid_t> importers[256];
+};
+
+// What a CUipcMemHandle holds. The inode tells the file from a later one with the same number.
+struct Export {
+  pid_t process;
+  int file, gpu;
+  ino_t inode;
+  size_t bytes;
+};
+
+struct Allocation {
+  Kind kind;
+  // The context that allocated or imported it.
+  CUcontext context;
+  Export where;
+  int opened = 1;
+};
+
+auto& allocations = *new std::map<CUdeviceptr, Allocation>;
+// Counts the allocations that have gone, so that a thread can tell when what it remembers is stale.
+std::atomic<unsigned> releases;
+// Like a GPU's, fresh memory is not zero. Only its start is dirtied, to keep tests quick.
+constexpr size_t DIRTY_BYTES = 64 << 10;
+
+Header& header(CUdeviceptr base) { return ((Header*)base)[-1]; }
+
+CUdeviceptr map(int file, size_t bytes) {
+  void* start = mmap(nullptr, sizeof(Header) + bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+  if (start == MAP_FAILED) fail("it cannot map %zu bytes", bytes);
+  return CUdeviceptr(start) + sizeof(Header);
+}
+
+void forget(CUdeviceptr base) {
+  releases++;
+  munmap(&header(base), sizeof(Header) + allocations.at(base).where.bytes);
+  allocations.erase(base);
+}
+
+ino_t inode_of(int file) {
+  struct stat status;
+  return fstat(file, &status) == 0 ? status.st_ino : 0;
+}
+
+const std::pair<const CUdeviceptr, Allocation>* holding(CUdeviceptr address, size_t bytes) {
+  auto after = allocations.upper_bound(address);
+  if (after == allocations.begin()) return nullptr;
+  const auto& found = *--after;
+  return address + bytes <= found.first + found.second.where.bytes ? &found : nullptr;
+}
+
+CUresult allocate(CUdeviceptr* out, size_t bytes, Kind kind) {
+  REQUIRE_CONTEXT();
+  REQUIRE_NO_CAPTURE();
+  REQUIRE(bytes > 0, INVALID_VALUE);
+  const int file = memfd_create("gpu", MFD_CLOEXEC);
+  REQUIRE(ftruncate(file, sizeof(Header) + bytes) == 0, OUT_OF_MEMORY);
+  *out = map(file, bytes);
+  memset((void*)*out, 0xee, std::min(bytes, DIRTY_BYTES));
+  const Lock lock(mutex);
+  allocations[*out] = {kind, current(), {getpid(), file, current()->gpu, inode_of(file), bytes}};
+  return CUDA_SUCCESS;
+}
+
+// Like the real driver, it first waits for the GPU's work.
+CUresult release(CUdeviceptr base, bool host) {
+  REQUIRE_CONTEXT();
+  REQUIRE_NO_CAPTURE();
+  synchronize(current());
+  const Lock lock(mutex);
+  const auto found = allocations.find(base);
+  REQUIRE(found != allocations.end() && found->second.kind != Kind::Imported, INVALID_VALUE);
+  REQUIRE((found->second.kind == Kind::Host) == host, INVALID_VALUE);
+  header(base).freed = true;
+  for (const pid_t importer : header(base).importers)
+    if (importer && kill(importer, 0) == 0) fail("an export was freed while process %d has it open", importer);
+  close(found->second.where.file);
+  forget(base);
+  return CUDA_SUCCESS;
+}
+
+const char* obstacle(const Allocation& it) {
+  if (it.kind == Kind::Host || it.context == running) return nullptr;
+  if (it.kind == Kind::Imported) return "another context imported it";
+  if (it.kind == Kind::Pool) return "it is of another GPU's pool, which peer access does not cover";
+  return running->enabled_peers.count(it.where.gpu) ? nullptr : "peer access to its GPU is not enabled";
+}
+
+}  // namespace
+
+bool stand_in::is_allocated(CUdeviceptr address, size_t bytes) {
+  const Lock lock(mutex);
+  return holding(address, bytes);
+}
+
+void stand_in_check_access(unsigned long long address, unsigned long long bytes) {
+  // A thread runs one stream's work, and so for one context. It remembers the ranges that passed.
+  static thread_local struct { CUdeviceptr start, end; } passed[32];
+  static thread_local unsigned count, seen_releases;
+  if (const unsigned now = releases; now != seen_releases) count = 0, seen_releases = now;
+  for (unsigned k = 0; k < std::min(count, 32u); k++)
+    if (passed[k].start <= address && address + bytes <= passed[k].end) return;
+  const Lock lock(mutex);
+  const auto* found = holding(address, bytes);
+  if (const char* why = found ? obstacle(found->second) : "no allocation holds it")
+    fail("illegal address %#llx on GPU %d: %s", address, running->gpu, why);
+  passed[count++ % 32] = {found->first, found->first + found->second.where.bytes};
+}
+
+CUresult cuMemAlloc(CUdeviceptr* out, size_t bytes) { return allocate(out, bytes, Kind::Device); }
+CUresult cuMemAllocAsync(CUdeviceptr* out, size_t bytes, CUstream) { return allocate(out, bytes, Kind::Pool); }
+CUresult cuMemHostAlloc(void** out, size_t bytes, unsigned flags) {
+  if (!(flags & CU_MEMHOSTALLOC_PORTABLE)) fail("it has only host memory that every context maps");
+  return allocate((CUdeviceptr*)out, bytes, Kind::Host);
+}
+CUresult cuMemFree(CUdeviceptr base) { return release(base, false); }
+CUresult cuMemFreeHost(void* base) { return release(CUdeviceptr(base), true); }
+
+CUresult cuMemGetAddressRange(CUdeviceptr* base, size_t* bytes, CUdeviceptr address) {
+  REQUIRE_CONTEXT();
+  const Lock lock(mutex);
+  const auto* found = holding(address, 1);
+  REQUIRE(found, NOT_FOUND);
+  *base = found->first;
+  return give(bytes, found->second.where.bytes);
+}
+
+CUresult cuIpcGetMemHandle(CUipcMemHandle* out, CUdeviceptr base) {
+  REQUIRE_CONTEXT();
+  const Lock lock(mutex);
+  const auto found = allocations.find(base);
+  REQUIRE(found != allocations.end() && found->second.kind == Kind::Device, INVALID_VALUE);
+  *out = {};
+  memcpy(out, &found->second.where, sizeof(Export));
+  return CUDA_SUCCESS;
+}
+
+CUresult cuIpcOpenMemHandle(CUdeviceptr* out, CUipcMemHandle handle, unsigned flags) {
+  REQUIRE_CONTEXT();
+  REQUIRE(flags == CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS, INVALID_VALUE);
+  Export it;
+  memcpy(&it, &handle, sizeof it);
+  REQUIRE(it.process != getpid(), INVALID_CONTEXT);
+  REQUIRE(it.gpu == current()->gpu || can_access(current()->gpu, it.gpu), PEER_ACCESS_UNSUPPORTED);
+  const Lock lock(mutex);
+  for (auto& [base, open] : allocations)
+    if (open.context == current() && open.where.process == it.process && open.where.inode == it.inode)
+      return open.opened++, give(out, base);
+  const std::string path = "/proc/" + std::to_string(it.process) + "/fd/" + std::to_string(it.file);
+  const int file = open(path.c_str(), O_RDWR | O_CLOEXEC);
+  const bool exists = inode_of(file) == it.inode;
+  if (exists) *out = map(file, it.bytes);
+  close(file);
+  REQUIRE(exists, INVALID_HANDLE);
+  allocations[*out] = {Kind::Imported, current(), it};
+  for (auto& importer : header(*out).importers)
+    if (pid_t none = 0; importer.compare_exchange_strong(none, getpid())) break;
+  if (header(*out).freed) fail("an export was freed while process %d opened it", getpid());
+  return CUDA_SUCCESS;
+}
+
+CUresult cuIpcCloseMemHandle(CUdeviceptr base) {
+  REQUIRE_CONTEXT();
+  const Lock lock(mutex);
+  const auto found = allocations.find(base);
+  REQUIRE(found != allocations.end() && found->second.kind == Kind::Imported, INVALID_VALUE);
+  REQUIRE(found->second.context == current(), INVALID_CONTEXT);
+  if (--found->second.opened > 0) return CUDA_SUCCESS;
+  for (auto& importer : header(base).importers)
+    if (pid_t own = getpid(); importer.compare_exchange_strong(own, 0)) break;
+  forget(base);
+  return CUDA_SUCCESS;
+}

@@ -1,0 +1,58 @@
+// A stand-in for NVRTC. It puts the host shim in the place of the kernel's GPU headers, and builds
+// that with the host's compiler. KERNELS is the folder of the kernel's crate, and DRIVER the stand-in driver.
+
+#include <nvrtc.h>
+#include <unistd.h>
+
+#include <cstdlib>
+#include <cstring>
+#include <filesystem>
+#include <fstream>
+#include <sstream>
+#include <string>
+
+struct _nvrtcProgram {
+  std::string source, log, image;
+};
+
+namespace {
+
+std::string contents(const std::string& path) { return (std::ostringstream() << std::ifstream(path).rdbuf()).str(); }
+
+nvrtcResult give_size(size_t* out, const std::string& bytes) { return *out = bytes.size(), NVRTC_SUCCESS; }
+nvrtcResult give(char* out, const std::string& bytes) { return bytes.copy(out, bytes.size()), NVRTC_SUCCESS; }
+
+}  // namespace
+
+nvrtcResult nvrtcVersion(int* major, int* minor) { return *major = 13, *minor = 0, NVRTC_SUCCESS; }
+nvrtcResult nvrtcCreateProgram(nvrtcProgram* out, const char* source, const char*, int, const char* const*,
+                               const char* const*) {
+  return *out = new _nvrtcProgram{source}, NVRTC_SUCCESS;
+}
+nvrtcResult nvrtcDestroyProgram(nvrtcProgram* program) { return delete *program, NVRTC_SUCCESS; }
+
+nvrtcResult nvrtcCompileProgram(nvrtcProgram program, int, const char* const*) {
+  const size_t body = program->source.find("#line 1 \"records\"");
+  std::string folder = std::filesystem::temp_directory_path() / "nvrtc-XXXXXX";
+  if (body == std::string::npos || !mkdtemp(folder.data())) return NVRTC_ERROR_INVALID_INPUT;
+  std::ofstream(folder + "/kernel.cc") << "extern \"C\" void stand_in_check_access(unsigned long long, unsigned long long);\n"
+                                          "#include \"" KERNELS "/device/integers.h\"\n"
+                                          "#include \"" KERNELS "/host/shim.h\"\n"
+                                       << program->source.substr(body);
+  const std::string command = "cd '" + folder +
+                              "' && c++ -std=c++17 -O1 -shared -fPIC -fno-strict-aliasing -ffp-contract=off -w"
+                              " -DSHIM_WARP_LANES=32 -DSHIM_LINE_LANES=8 -DSHIM_CHECK_ACCESS=stand_in_check_access"
+                              " kernel.cc '" DRIVER "' -o kernel.so 2>log";
+  const bool built = system(command.c_str()) == 0;
+  const std::string library = contents(folder + "/kernel.so");
+  const size_t bytes = library.size();
+  program->image = std::string((const char*)&bytes, sizeof bytes) + library;
+  program->log = contents(folder + "/log") + '\0';
+  std::filesystem::remove_all(folder);
+  return built ? NVRTC_SUCCESS : NVRTC_ERROR_COMPILATION;
+}
+
+nvrtcResult nvrtcGetProgramLogSize(nvrtcProgram program, size_t* out) { return give_size(out, program->log); }
+nvrtcResult nvrtcGetProgramLog(nvrtcProgram program, char* out) { return give(out, program->log); }
+nvrtcResult nvrtcGetCUBINSize(nvrtcProgram program, size_t* out) { return give_size(out, program->image); }
+nvrtcResult nvrtcGetCUBIN(nvrtcProgram program, char* out) { return give(out, program->image); }

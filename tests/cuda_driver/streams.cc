@@ -1,0 +1,284 @@
+// Streams, events, graphs, and the work that goes into them.
+
+#include <chrono>
+#include <condition_variable>
+#include <cstring>
+#include <deque>
+#include <functional>
+#include <future>
+#include <memory>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "driver.h"
+
+using namespace stand_in;
+using Work = std::function<void()>;
+// Ready, with the time, once a stream has come to some point.
+using Mark = std::shared_future<std::chrono::steady_clock::time_point>;
+
+// A graph runs its work in the order of capture, which keeps every dependency.
+struct CUgraph_st {
+  std::vector<Work> work;
+};
+struct CUgraphExec_st : CUgraph_st {
+  CUcontext context;
+};
+
+struct Capture : CUgraph_st {
+  cuuint64_t id;
+  CUstream origin;
+  std::thread::id thread;
+  CUstreamCaptureMode mode;
+  bool ended;
+};
+
+struct CUstream_st {
+  CUcontext context;
+  // An empty item ends the stream's thread.
+  std::deque<Work> queue;
+  std::condition_variable filled;
+  std::shared_ptr<Capture> capture;
+};
+
+struct CUevent_st {
+  CUcontext context;
+  bool timed;
+  Mark mark;
+  // Set if it was last recorded within a capture.
+  std::shared_ptr<Capture> capture;
+};
+
+namespace {
+
+auto& streams = *new std::set<CUstream>;
+auto& events = *new std::set<CUevent>;
+thread_local CUstreamCaptureMode thread_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
+
+void serve(CUstream stream) {
+  running = stream->context;
+  for (;;) {
+    Lock lock(mutex);
+    stream->filled.wait(lock, [&] { return !stream->queue.empty(); });
+    const Work work = std::move(stream->queue.front());
+    stream->queue.pop_front();
+    lock.unlock();
+    if (!work) return delete stream;
+    work();
+  }
+}
+
+CUstream new_stream() {
+  const auto stream = new CUstream_st{current()};
+  streams.insert(stream);
+  std::thread(serve, stream).detach();
+  return stream;
+}
+
+// The stream that a handle stands for, or null if it stands for none.
+CUstream resolve(CUstream handle) {
+  if (handle && handle != CU_STREAM_LEGACY) return streams.count(handle) ? handle : nullptr;
+  CUstream& own = current()->default_stream;
+  return own ? own : own = new_stream();
+}
+
+void enqueue(CUstream stream, Work work) {
+  stream->queue.push_back(std::move(work));
+  stream->filled.notify_one();
+}
+
+CUresult submit(CUstream stream, Work work) {
+  stream->capture ? stream->capture->work.push_back(std::move(work)) : enqueue(stream, std::move(work));
+  return CUDA_SUCCESS;
+}
+
+Mark mark(CUstream stream) {
+  const auto reached = std::make_shared<std::promise<std::chrono::steady_clock::time_point>>();
+  enqueue(stream, [reached] { reached->set_value(std::chrono::steady_clock::now()); });
+  return reached->get_future();
+}
+
+CUresult await(Lock& lock, Mark mark) {
+  lock.unlock();
+  if (mark.valid()) mark.wait();
+  return CUDA_SUCCESS;
+}
+
+}  // namespace
+
+// Takes the lock, and turns the handle into a live stream.
+#define LOCK_STREAM(stream) \
+  REQUIRE_CONTEXT();        \
+  Lock lock(mutex);         \
+  REQUIRE((stream = resolve(stream)), INVALID_HANDLE)
+
+thread_local CUcontext stand_in::running;
+
+bool stand_in::capture_forbids() {
+  const Lock lock(mutex);
+  for (CUstream stream : streams) {
+    const Capture* it = stream->capture.get();
+    if (!it || thread_mode == CU_STREAM_CAPTURE_MODE_RELAXED || it->mode == CU_STREAM_CAPTURE_MODE_RELAXED) continue;
+    const bool both_global = it->mode == CU_STREAM_CAPTURE_MODE_GLOBAL && thread_mode == it->mode;
+    if (it->thread == std::this_thread::get_id() || both_global) return true;
+  }
+  return false;
+}
+
+void stand_in::synchronize(CUcontext context) {
+  std::vector<Mark> marks;
+  Lock lock(mutex);
+  for (CUstream stream : streams)
+    if (stream->context == context) marks.push_back(mark(stream));
+  lock.unlock();
+  for (const Mark& it : marks) it.wait();
+}
+
+CUresult cuStreamCreate(CUstream* out, unsigned flags) {
+  REQUIRE_CONTEXT();
+  if (flags != CU_STREAM_NON_BLOCKING) fail("it has no streams that wait for the default stream");
+  const Lock lock(mutex);
+  return give(out, new_stream());
+}
+CUresult cuStreamDestroy(CUstream stream) {
+  const Lock lock(mutex);
+  REQUIRE(streams.erase(stream), INVALID_HANDLE);
+  enqueue(stream, {});
+  return CUDA_SUCCESS;
+}
+CUresult cuStreamSynchronize(CUstream stream) {
+  REQUIRE_NO_CAPTURE();
+  LOCK_STREAM(stream);
+  REQUIRE(!stream->capture, STREAM_CAPTURE_UNSUPPORTED);
+  return await(lock, mark(stream));
+}
+
+CUresult cuEventCreate(CUevent* out, unsigned flags) {
+  REQUIRE_CONTEXT();
+  const Lock lock(mutex);
+  return give(out, *events.insert(new CUevent_st{current(), !(flags & CU_EVENT_DISABLE_TIMING)}).first);
+}
+CUresult cuEventDestroy(CUevent event) {
+  const Lock lock(mutex);
+  REQUIRE(events.erase(event), INVALID_HANDLE);
+  delete event;
+  return CUDA_SUCCESS;
+}
+CUresult cuEventRecord(CUevent event, CUstream stream) {
+  LOCK_STREAM(stream);
+  REQUIRE(events.count(event) && event->context == stream->context, INVALID_HANDLE);
+  event->capture = stream->capture;
+  event->mark = stream->capture ? Mark() : mark(stream);
+  return CUDA_SUCCESS;
+}
+CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned flags) {
+  LOCK_STREAM(stream);
+  REQUIRE(events.count(event), INVALID_HANDLE);
+  REQUIRE(flags == 0, INVALID_VALUE);
+  if (event->capture) {
+    // The stream joins the event's capture.
+    REQUIRE(!event->capture->ended, INVALID_VALUE);
+    REQUIRE(!stream->capture || stream->capture == event->capture, STREAM_CAPTURE_MERGE);
+    return give(&stream->capture, event->capture);
+  }
+  if (!event->mark.valid()) return CUDA_SUCCESS;
+  REQUIRE(!stream->capture, STREAM_CAPTURE_ISOLATION);
+  return submit(stream, [mark = event->mark] { mark.wait(); });
+}
+CUresult cuEventSynchronize(CUevent event) {
+  REQUIRE_NO_CAPTURE();
+  Lock lock(mutex);
+  REQUIRE(events.count(event), INVALID_HANDLE);
+  REQUIRE(!event->capture, CAPTURED_EVENT);
+  return await(lock, event->mark);
+}
+CUresult cuEventElapsedTime(float* out, CUevent start, CUevent end) {
+  const Lock lock(mutex);
+  for (CUevent it : {start, end}) {
+    REQUIRE(events.count(it) && it->timed && it->mark.valid(), INVALID_HANDLE);
+    REQUIRE(it->mark.wait_for(std::chrono::seconds(0)) == std::future_status::ready, NOT_READY);
+  }
+  return give(out, std::chrono::duration<float, std::milli>(end->mark.get() - start->mark.get()).count());
+}
+
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) {
+  std::swap(*mode, thread_mode);
+  return CUDA_SUCCESS;
+}
+CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode mode) {
+  static cuuint64_t captures;
+  LOCK_STREAM(stream);
+  REQUIRE(stream != stream->context->default_stream, STREAM_CAPTURE_UNSUPPORTED);
+  REQUIRE(!stream->capture, ILLEGAL_STATE);
+  return give(&stream->capture, new Capture{{}, ++captures, stream, std::this_thread::get_id(), mode});
+}
+CUresult cuStreamGetCaptureInfo(CUstream stream, CUstreamCaptureStatus* status, cuuint64_t* id, CUgraph*,
+                                const CUgraphNode**, const CUgraphEdgeData**, size_t*) {
+  LOCK_STREAM(stream);
+  if (stream->capture) *id = stream->capture->id;
+  return give(status, stream->capture ? CU_STREAM_CAPTURE_STATUS_ACTIVE : CU_STREAM_CAPTURE_STATUS_NONE);
+}
+CUresult cuStreamEndCapture(CUstream stream, CUgraph* out) {
+  LOCK_STREAM(stream);
+  const auto capture = stream->capture;
+  REQUIRE(capture, ILLEGAL_STATE);
+  REQUIRE(capture->origin == stream, STREAM_CAPTURE_UNMATCHED);
+  REQUIRE(capture->mode == CU_STREAM_CAPTURE_MODE_RELAXED || capture->thread == std::this_thread::get_id(),
+          STREAM_CAPTURE_WRONG_THREAD);
+  capture->ended = true;
+  for (CUstream it : streams)
+    if (it->capture == capture) it->capture.reset();
+  return give(out, new CUgraph_st{capture->work});
+}
+CUresult cuGraphInstantiateWithFlags(CUgraphExec* out, CUgraph graph, unsigned long long) {
+  REQUIRE_CONTEXT();
+  return give(out, new CUgraphExec_st{*graph, current()});
+}
+CUresult cuGraphUpload(CUgraphExec, CUstream stream) {
+  LOCK_STREAM(stream);
+  return CUDA_SUCCESS;
+}
+CUresult cuGraphLaunch(CUgraphExec graph, CUstream stream) {
+  LOCK_STREAM(stream);
+  if (graph->context != stream->context) fail("it runs a graph only in a stream of the graph's own context");
+  for (const Work& work : graph->work) submit(stream, work);
+  return CUDA_SUCCESS;
+}
+CUresult cuGraphDestroy(CUgraph graph) { return delete graph, CUDA_SUCCESS; }
+CUresult cuGraphExecDestroy(CUgraphExec graph) { return delete graph, CUDA_SUCCESS; }
+
+// As with pageable memory on a real GPU, a source is read before the call returns, and a copy to the
+// host has ended by then.
+CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void* from, size_t bytes, CUstream stream) {
+  REQUIRE(bytes == 0 || is_allocated(to, bytes), INVALID_VALUE);
+  const auto data = std::make_shared<std::string>((const char*)from, bytes);
+  LOCK_STREAM(stream);
+  return submit(stream, [=] { memcpy((void*)to, data->data(), bytes); });
+}
+CUresult cuMemcpyDtoHAsync(void* to, CUdeviceptr from, size_t bytes, CUstream stream) {
+  REQUIRE(bytes == 0 || is_allocated(from, bytes), INVALID_VALUE);
+  LOCK_STREAM(stream);
+  submit(stream, [=] { memcpy(to, (void*)from, bytes); });
+  return await(lock, stream->capture ? Mark() : mark(stream));
+}
+CUresult cuMemsetD8Async(CUdeviceptr to, unsigned char value, size_t bytes, CUstream stream) {
+  if (bytes == 0) return CUDA_SUCCESS;
+  REQUIRE(is_allocated(to, bytes), INVALID_VALUE);
+  LOCK_STREAM(stream);
+  return submit(stream, [=] {
+    stand_in_check_access(to, bytes);
+    memset((void*)to, value, bytes);
+  });
+}
+
+CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, void** parameters, void** extra) {
+  const unsigned blocks = config->gridDimX, threads = config->blockDimX;
+  REQUIRE(blocks > 0 && threads > 0 && threads <= 1024 && !extra, INVALID_VALUE);
+  CUstream stream = config->hStream;
+  LOCK_STREAM(stream);
+  REQUIRE(function->context == stream->context, INVALID_HANDLE);
+  std::vector<std::max_align_t> arguments(function->argument_bytes / sizeof(std::max_align_t) + 1);
+  memcpy(arguments.data(), parameters[0], function->argument_bytes);
+  return submit(stream, [=] { function->run(arguments.data(), blocks, threads); });
+}
