@@ -45,8 +45,6 @@ Machine* read_machine() {
   return read;
 }
 
-int gpu_of(CUdevice device) { return machine->visible[device]->gpu; }
-
 bool is_context(CUcontext context) {
   for (CUcontext it : machine->visible)
     if (it == context) return true;
@@ -74,6 +72,8 @@ void stand_in::fail(const char* format, ...) {
 }
 
 CUcontext stand_in::current() { return contexts.empty() ? nullptr : contexts.back(); }
+
+int stand_in::gpu_of(CUdevice device) { return machine->visible.at(device)->gpu; }
 
 bool stand_in::can_access(int gpu, int peer) {
   return gpu != peer && (machine->nvlink[gpu][peer] || getenv("STAND_IN_PCIE_PEERS"));
@@ -118,6 +118,8 @@ CUresult cuDeviceGetAttribute(int* out, CUdevice_attribute attribute, CUdevice d
   switch (attribute) {
     case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: return give(out, 9);
     case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: return give(out, 0);
+    case CU_DEVICE_ATTRIBUTE_VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED:
+    case CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED: return give(out, 1);
     case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT: return give(out, 16);
     case CU_DEVICE_ATTRIBUTE_RESERVED_SHARED_MEMORY_PER_BLOCK: return give(out, 1024);
     case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR: return give(out, 228 << 10);

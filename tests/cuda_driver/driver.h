@@ -47,6 +47,7 @@ template <class T, class Value> CUresult give(T* out, Value value) {
 }
 
 CUcontext current();
+int gpu_of(CUdevice);
 bool can_access(int gpu, int peer);
 
 // The context of the stream whose work this thread runs.
@@ -55,6 +56,14 @@ bool capture_forbids();
 // Waits for all the work that the context's streams have now.
 void synchronize(CUcontext);
 bool is_allocated(CUdeviceptr, size_t bytes);
+// Fills the start of fresh memory, which on a GPU is not zero. The rest is left, to keep tests quick.
+void dirty(void* memory, size_t bytes);
+
+// A range that the virtual memory calls have mapped. Peer access does not cover it: only the GPUs
+// that it was opened to may touch it. The caller holds the lock.
+void add_mapping(CUdeviceptr, size_t bytes, int gpu);
+CUresult open_mapping(CUdeviceptr, size_t bytes, int gpu);
+CUresult remove_mapping(CUdeviceptr, size_t bytes);
 
 }  // namespace stand_in
 

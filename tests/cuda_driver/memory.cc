@@ -18,7 +18,7 @@ using namespace stand_in;
 
 namespace {
 
-enum class Kind { Device, Pool, Host, Imported };
+enum class Kind { Device, Pool, Host, Imported, Mapping };
 
 // The page before an allocation's bytes, which every process that maps it shares.
 struct alignas(4096) Header {
@@ -41,13 +41,13 @@ struct Allocation {
   CUcontext context;
   Export where;
   int opened = 1;
+  // The GPUs that a mapping is open to.
+  std::set<int> readers;
 };
 
 auto& allocations = *new std::map<CUdeviceptr, Allocation>;
 // Counts the allocations that have gone, so that a thread can tell when what it remembers is stale.
 std::atomic<unsigned> releases;
-// Like a GPU's, fresh memory is not zero. Only its start is dirtied, to keep tests quick.
-constexpr size_t DIRTY_BYTES = 64 << 10;
 
 Header& header(CUdeviceptr base) { return ((Header*)base)[-1]; }
 
@@ -75,6 +75,12 @@ const std::pair<const CUdeviceptr, Allocation>* holding(CUdeviceptr address, siz
   return address + bytes <= found.first + found.second.where.bytes ? &found : nullptr;
 }
 
+Allocation* mapping(CUdeviceptr base, size_t bytes) {
+  const auto found = allocations.find(base);
+  const bool whole = found != allocations.end() && found->second.where.bytes == bytes;
+  return whole && found->second.kind == Kind::Mapping ? &found->second : nullptr;
+}
+
 CUresult allocate(CUdeviceptr* out, size_t bytes, Kind kind) {
   REQUIRE_CONTEXT();
   REQUIRE_NO_CAPTURE();
@@ -82,7 +88,7 @@ CUresult allocate(CUdeviceptr* out, size_t bytes, Kind kind) {
   const int file = memfd_create("gpu", MFD_CLOEXEC);
   REQUIRE(ftruncate(file, sizeof(Header) + bytes) == 0, OUT_OF_MEMORY);
   *out = map(file, bytes);
-  memset((void*)*out, 0xee, std::min(bytes, DIRTY_BYTES));
+  dirty((void*)*out, bytes);
   const Lock lock(mutex);
   allocations[*out] = {kind, current(), {getpid(), file, current()->gpu, inode_of(file), bytes}};
   return CUDA_SUCCESS;
@@ -95,7 +101,7 @@ CUresult release(CUdeviceptr base, bool host) {
   synchronize(current());
   const Lock lock(mutex);
   const auto found = allocations.find(base);
-  REQUIRE(found != allocations.end() && found->second.kind != Kind::Imported, INVALID_VALUE);
+  REQUIRE(found != allocations.end() && found->second.kind < Kind::Imported, INVALID_VALUE);
   REQUIRE((found->second.kind == Kind::Host) == host, INVALID_VALUE);
   header(base).freed = true;
   for (const pid_t importer : header(base).importers)
@@ -106,6 +112,7 @@ CUresult release(CUdeviceptr base, bool host) {
 }
 
 const char* obstacle(const Allocation& it) {
+  if (it.kind == Kind::Mapping) return it.readers.count(running->gpu) ? nullptr : "cuMemSetAccess has not opened it";
   if (it.kind == Kind::Host || it.context == running) return nullptr;
   if (it.kind == Kind::Imported) return "another context imported it";
   if (it.kind == Kind::Pool) return "it is of another GPU's pool, which peer access does not cover";
@@ -117,6 +124,27 @@ const char* obstacle(const Allocation& it) {
 bool stand_in::is_allocated(CUdeviceptr address, size_t bytes) {
   const Lock lock(mutex);
   return holding(address, bytes);
+}
+
+void stand_in::dirty(void* memory, size_t bytes) { memset(memory, 0xee, std::min<size_t>(bytes, 64 << 10)); }
+
+void stand_in::add_mapping(CUdeviceptr base, size_t bytes, int gpu) {
+  allocations[base] = {Kind::Mapping, nullptr, {.gpu = gpu, .bytes = bytes}};
+}
+
+CUresult stand_in::open_mapping(CUdeviceptr base, size_t bytes, int gpu) {
+  Allocation* it = mapping(base, bytes);
+  REQUIRE(it, INVALID_VALUE);
+  REQUIRE(gpu == it->where.gpu || can_access(gpu, it->where.gpu), INVALID_DEVICE);
+  it->readers.insert(gpu);
+  return CUDA_SUCCESS;
+}
+
+CUresult stand_in::remove_mapping(CUdeviceptr base, size_t bytes) {
+  REQUIRE(mapping(base, bytes), INVALID_VALUE);
+  releases++;
+  allocations.erase(base);
+  return CUDA_SUCCESS;
 }
 
 void stand_in_check_access(unsigned long long address, unsigned long long bytes) {

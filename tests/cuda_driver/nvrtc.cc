@@ -8,6 +8,8 @@
 #include <cstring>
 #include <filesystem>
 #include <fstream>
+#include <future>
+#include <map>
 #include <sstream>
 #include <string>
 
@@ -22,6 +24,25 @@ std::string contents(const std::string& path) { return (std::ostringstream() << 
 nvrtcResult give_size(size_t* out, const std::string& bytes) { return *out = bytes.size(), NVRTC_SUCCESS; }
 nvrtcResult give(char* out, const std::string& bytes) { return bytes.copy(out, bytes.size()), NVRTC_SUCCESS; }
 
+// The image is empty if the compiler failed.
+_nvrtcProgram build(const std::string& body) {
+  std::string folder = std::filesystem::temp_directory_path() / "nvrtc-XXXXXX";
+  if (!mkdtemp(folder.data())) abort();
+  std::ofstream(folder + "/kernel.cc") << "extern \"C\" void stand_in_check_access(unsigned long long, unsigned long long);\n"
+                                          "#include \"" KERNELS "/device/integers.h\"\n"
+                                          "#include \"" KERNELS "/host/shim.h\"\n"
+                                       << body;
+  const std::string command = "cd '" + folder +
+                              "' && c++ -std=c++17 -O1 -shared -fPIC -fno-strict-aliasing -ffp-contract=off -w"
+                              " -DSHIM_WARP_LANES=32 -DSHIM_LINE_LANES=8 -DSHIM_CHECK_ACCESS=stand_in_check_access"
+                              " kernel.cc '" DRIVER "' -o kernel.so 2>log";
+  const bool built = system(command.c_str()) == 0;
+  const std::string library = contents(folder + "/kernel.so"), log = contents(folder + "/log") + '\0';
+  const size_t bytes = library.size();
+  std::filesystem::remove_all(folder);
+  return {body, log, built ? std::string((const char*)&bytes, sizeof bytes) + library : ""};
+}
+
 }  // namespace
 
 nvrtcResult nvrtcVersion(int* major, int* minor) { return *major = 13, *minor = 0, NVRTC_SUCCESS; }
@@ -31,25 +52,18 @@ nvrtcResult nvrtcCreateProgram(nvrtcProgram* out, const char* source, const char
 }
 nvrtcResult nvrtcDestroyProgram(nvrtcProgram* program) { return delete *program, NVRTC_SUCCESS; }
 
+// Programs that differ only in the routines that they omit are built once, with all of them.
 nvrtcResult nvrtcCompileProgram(nvrtcProgram program, int, const char* const*) {
-  const size_t body = program->source.find("#line 1 \"records\"");
-  std::string folder = std::filesystem::temp_directory_path() / "nvrtc-XXXXXX";
-  if (body == std::string::npos || !mkdtemp(folder.data())) return NVRTC_ERROR_INVALID_INPUT;
-  std::ofstream(folder + "/kernel.cc") << "extern \"C\" void stand_in_check_access(unsigned long long, unsigned long long);\n"
-                                          "#include \"" KERNELS "/device/integers.h\"\n"
-                                          "#include \"" KERNELS "/host/shim.h\"\n"
-                                       << program->source.substr(body);
-  const std::string command = "cd '" + folder +
-                              "' && c++ -std=c++17 -O1 -shared -fPIC -fno-strict-aliasing -ffp-contract=off -w"
-                              " -DSHIM_WARP_LANES=32 -DSHIM_LINE_LANES=8 -DSHIM_CHECK_ACCESS=stand_in_check_access"
-                              " kernel.cc '" DRIVER "' -o kernel.so 2>log";
-  const bool built = system(command.c_str()) == 0;
-  const std::string library = contents(folder + "/kernel.so");
-  const size_t bytes = library.size();
-  program->image = std::string((const char*)&bytes, sizeof bytes) + library;
-  program->log = contents(folder + "/log") + '\0';
-  std::filesystem::remove_all(folder);
-  return built ? NVRTC_SUCCESS : NVRTC_ERROR_COMPILATION;
+  static auto& mutex = *new std::mutex;
+  static auto& builds = *new std::map<std::string, std::shared_future<_nvrtcProgram>>;
+  const size_t start = program->source.find("#line 1 \"records\"");
+  if (start == std::string::npos) return NVRTC_ERROR_INVALID_INPUT;
+  const std::string body = program->source.substr(start);
+  std::unique_lock lock(mutex);
+  const auto built = builds.try_emplace(body, std::async(std::launch::deferred, build, body)).first->second;
+  lock.unlock();
+  *program = built.get();
+  return program->image.empty() ? NVRTC_ERROR_COMPILATION : NVRTC_SUCCESS;
 }
 
 nvrtcResult nvrtcGetProgramLogSize(nvrtcProgram program, size_t* out) { return give_size(out, program->log); }

@@ -127,6 +127,17 @@ int main() {
     EXPECT(cuIpcGetMemHandle(&handle, memory), CUDA_ERROR_INVALID_VALUE);
     touch(1, memory), touch(0, memory);
   });
+  scene("cuMemSetAccess has not opened it", [&] {
+    const size_t bytes = 2 << 20;
+    const CUmemLocation own = {CU_MEM_LOCATION_TYPE_DEVICE, 1}, far = {CU_MEM_LOCATION_TYPE_DEVICE, 2};
+    const CUmemAllocationProp properties = {CU_MEM_ALLOCATION_TYPE_PINNED, CU_MEM_HANDLE_TYPE_NONE, own};
+    const CUmemAccessDesc access[] = {{own, CU_MEM_ACCESS_FLAGS_PROT_READWRITE}, {far, CU_MEM_ACCESS_FLAGS_PROT_READWRITE}};
+    CUmemGenericAllocationHandle pages;
+    OK(cuMemAddressReserve(&memory, bytes, 0, 0, 0) || cuMemCreate(&pages, bytes, &properties, 0));
+    OK(cuMemMap(memory, bytes, 0, pages, 0) || cuMemSetAccess(memory, bytes, access, 1));
+    EXPECT(cuMemSetAccess(memory, bytes, access + 1, 1), CUDA_ERROR_INVALID_DEVICE);
+    enable(0, 1), touch(0, memory);
+  });
   scene("an export was freed", [] { free_an_export(1, CUDA_SUCCESS, false); });
   scene(nullptr, [] { free_an_export(1, CUDA_SUCCESS, true); });
   scene(nullptr, [] { free_an_export(2, CUDA_ERROR_PEER_ACCESS_UNSUPPORTED, false); });

@@ -6,6 +6,7 @@
 #include <deque>
 #include <functional>
 #include <future>
+#include <list>
 #include <memory>
 #include <string>
 #include <thread>
@@ -18,12 +19,24 @@ using Work = std::function<void()>;
 // Ready, with the time, once a stream has come to some point.
 using Mark = std::shared_future<std::chrono::steady_clock::time_point>;
 
-// A graph runs its work in the order of capture, which keeps every dependency.
-struct CUgraph_st {
-  std::vector<Work> work;
+// What a node of a graph does to the stream that the graph is launched in.
+using Step = std::function<void(CUstream)>;
+
+// A node that was added by hand, and the count of captured steps that it follows.
+struct CUgraphNode_st {
+  Step step;
+  size_t after;
 };
-struct CUgraphExec_st : CUgraph_st {
+
+// A graph runs its steps in the order of capture, which keeps every dependency. The handle of a
+// captured node is the count of steps up to it.
+struct CUgraph_st {
+  std::vector<Step> captured;
+  std::list<CUgraphNode_st> added;
+};
+struct CUgraphExec_st {
   CUcontext context;
+  std::vector<Step> steps;
 };
 
 struct Capture : CUgraph_st {
@@ -88,10 +101,27 @@ void enqueue(CUstream stream, Work work) {
   stream->filled.notify_one();
 }
 
-CUresult submit(CUstream stream, Work work) {
-  stream->capture ? stream->capture->work.push_back(std::move(work)) : enqueue(stream, std::move(work));
+CUresult take_step(CUstream stream, Step step) {
+  stream->capture ? stream->capture->captured.push_back(std::move(step)) : step(stream);
   return CUDA_SUCCESS;
 }
+
+CUresult submit(CUstream stream, Work work) {
+  return take_step(stream, [work](CUstream it) { enqueue(it, work); });
+}
+
+CUevent still_live(CUevent event) {
+  if (!events.count(event)) fail("a graph was launched after one of its events was destroyed");
+  return event;
+}
+
+Step wait_for(CUevent event) {
+  return [event](CUstream it) {
+    if (const Mark mark = still_live(event)->mark; mark.valid()) enqueue(it, [mark] { mark.wait(); });
+  };
+}
+
+bool is_reached(const Mark& mark) { return mark.wait_for(std::chrono::seconds(0)) == std::future_status::ready; }
 
 Mark mark(CUstream stream) {
   const auto reached = std::make_shared<std::promise<std::chrono::steady_clock::time_point>>();
@@ -175,7 +205,10 @@ CUresult cuEventRecord(CUevent event, CUstream stream) {
 CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned flags) {
   LOCK_STREAM(stream);
   REQUIRE(events.count(event), INVALID_HANDLE);
-  REQUIRE(flags == 0, INVALID_VALUE);
+  if (flags == CU_EVENT_WAIT_EXTERNAL) {
+    REQUIRE(stream->capture, ILLEGAL_STATE);
+    return take_step(stream, wait_for(event));
+  }
   if (event->capture) {
     // The stream joins the event's capture.
     REQUIRE(!event->capture->ended, INVALID_VALUE);
@@ -184,7 +217,15 @@ CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned flags) {
   }
   if (!event->mark.valid()) return CUDA_SUCCESS;
   REQUIRE(!stream->capture, STREAM_CAPTURE_ISOLATION);
-  return submit(stream, [mark = event->mark] { mark.wait(); });
+  return take_step(stream, wait_for(event));
+}
+CUresult cuEventQuery(CUevent event) {
+  REQUIRE_NO_CAPTURE();
+  const Lock lock(mutex);
+  REQUIRE(events.count(event), INVALID_HANDLE);
+  REQUIRE(!event->capture, CAPTURED_EVENT);
+  REQUIRE(!event->mark.valid() || is_reached(event->mark), NOT_READY);
+  return CUDA_SUCCESS;
 }
 CUresult cuEventSynchronize(CUevent event) {
   REQUIRE_NO_CAPTURE();
@@ -197,7 +238,7 @@ CUresult cuEventElapsedTime(float* out, CUevent start, CUevent end) {
   const Lock lock(mutex);
   for (CUevent it : {start, end}) {
     REQUIRE(events.count(it) && it->timed && it->mark.valid(), INVALID_HANDLE);
-    REQUIRE(it->mark.wait_for(std::chrono::seconds(0)) == std::future_status::ready, NOT_READY);
+    REQUIRE(is_reached(it->mark), NOT_READY);
   }
   return give(out, std::chrono::duration<float, std::milli>(end->mark.get() - start->mark.get()).count());
 }
@@ -213,10 +254,17 @@ CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode mode) {
   REQUIRE(!stream->capture, ILLEGAL_STATE);
   return give(&stream->capture, new Capture{{}, ++captures, stream, std::this_thread::get_id(), mode});
 }
-CUresult cuStreamGetCaptureInfo(CUstream stream, CUstreamCaptureStatus* status, cuuint64_t* id, CUgraph*,
-                                const CUgraphNode**, const CUgraphEdgeData**, size_t*) {
+CUresult cuStreamGetCaptureInfo(CUstream stream, CUstreamCaptureStatus* status, cuuint64_t* id, CUgraph* graph,
+                                const CUgraphNode** ends, const CUgraphEdgeData**, size_t* end_count) {
+  static thread_local CUgraphNode last;
   LOCK_STREAM(stream);
-  if (stream->capture) *id = stream->capture->id;
+  if (Capture* it = stream->capture.get()) {
+    last = CUgraphNode(it->captured.size());
+    if (id) *id = it->id;
+    if (graph) *graph = it;
+    if (ends) *ends = &last;
+    if (end_count) *end_count = last != nullptr;
+  }
   return give(status, stream->capture ? CU_STREAM_CAPTURE_STATUS_ACTIVE : CU_STREAM_CAPTURE_STATUS_NONE);
 }
 CUresult cuStreamEndCapture(CUstream stream, CUgraph* out) {
@@ -229,11 +277,36 @@ CUresult cuStreamEndCapture(CUstream stream, CUgraph* out) {
   capture->ended = true;
   for (CUstream it : streams)
     if (it->capture == capture) it->capture.reset();
-  return give(out, new CUgraph_st{capture->work});
+  return give(out, new CUgraph_st(*capture));
+}
+CUresult cuGraphAddEventRecordNode(CUgraphNode* out, CUgraph graph, const CUgraphNode*, size_t count, CUevent event) {
+  if (count > 0) fail("it gives a new node its dependencies only through cuGraphAddDependencies");
+  const Step record = [event](CUstream it) {
+    still_live(event)->capture.reset();
+    event->mark = mark(it);
+  };
+  return give(out, &graph->added.emplace_back(CUgraphNode_st{record, 0}));
+}
+CUresult cuGraphAddDependencies(CUgraph, const CUgraphNode* from, const CUgraphNode* to, const CUgraphEdgeData*, size_t count) {
+  for (size_t k = 0; k < count; k++) to[k]->after = std::max(to[k]->after, size_t(from[k]));
+  return CUDA_SUCCESS;
+}
+CUresult cuGraphRemoveDependencies(CUgraph, const CUgraphNode* from, const CUgraphNode* to, const CUgraphEdgeData*, size_t count) {
+  for (size_t k = 0; k < count; k++) {
+    REQUIRE(to[k]->after == size_t(from[k]), INVALID_VALUE);
+    to[k]->after = 0;
+  }
+  return CUDA_SUCCESS;
 }
 CUresult cuGraphInstantiateWithFlags(CUgraphExec* out, CUgraph graph, unsigned long long) {
   REQUIRE_CONTEXT();
-  return give(out, new CUgraphExec_st{*graph, current()});
+  *out = new CUgraphExec_st{current()};
+  for (size_t done = 0; done <= graph->captured.size(); done++) {
+    for (const CUgraphNode_st& node : graph->added)
+      if (node.after == done) (*out)->steps.push_back(node.step);
+    if (done < graph->captured.size()) (*out)->steps.push_back(graph->captured[done]);
+  }
+  return CUDA_SUCCESS;
 }
 CUresult cuGraphUpload(CUgraphExec, CUstream stream) {
   LOCK_STREAM(stream);
@@ -242,7 +315,7 @@ CUresult cuGraphUpload(CUgraphExec, CUstream stream) {
 CUresult cuGraphLaunch(CUgraphExec graph, CUstream stream) {
   LOCK_STREAM(stream);
   if (graph->context != stream->context) fail("it runs a graph only in a stream of the graph's own context");
-  for (const Work& work : graph->work) submit(stream, work);
+  for (const Step& step : graph->steps) take_step(stream, step);
   return CUDA_SUCCESS;
 }
 CUresult cuGraphDestroy(CUgraph graph) { return delete graph, CUDA_SUCCESS; }

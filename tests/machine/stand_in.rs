@@ -46,3 +46,25 @@ fn a_pair_without_peer_access_is_named() {
         assert_ends(sum(topology, variables, "--protocol Simple"), 1, "has no peer access to GPU");
     }
 }
+
+#[test]
+#[ignore = "needs the stand-in CUDA driver"]
+fn processes_that_each_see_one_gpu_share_memory_and_free_it_last() {
+    for form in ["staged", "direct"] {
+        let free = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
+        // The job meets on the port after this one.
+        let port = (free - 1).to_string();
+        let run = |rank| {
+            let job = [("WORLD_SIZE", "4"), ("MASTER_ADDR", "127.0.0.1"), ("MASTER_PORT", &port)];
+            let own = [("RANK", rank), ("LOCAL_RANK", "0"), ("CUDA_VISIBLE_DEVICES", rank)];
+            sum("dgx-h100", &[job, own].concat(), &format!("--protocol Simple --form {form}"))
+        };
+        let [first, others @ ..] = std::thread::scope(|scope| {
+            ["0", "1", "2", "3"]
+                .map(|rank| scope.spawn(move || run(rank)))
+                .map(|it| it.join().unwrap())
+        });
+        others.into_iter().for_each(|outcome| assert_ends(outcome, 0, ""));
+        assert_ends(first, 0, &format!("right\nran on Stand-in in the {form} form"));
+    }
+}

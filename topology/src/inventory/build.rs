@@ -40,6 +40,13 @@ impl Inventory {
         } else if self.gpus.iter().any(|gpu| gpu.arch.as_deref() != arch) {
             host.notes.push("the GPUs differ: assumed the memory and costs of gpu0 for all".into());
         }
+        let unrated =
+            self.gpus.iter().filter(|gpu| gpu.links.iter().any(|it| it.gb_per_s.is_none()));
+        let typical = unrated.map(|gpu| format!("{} GB/s", rates::gpu_link_gb_per_s(gpu)));
+        let typical = abridge(typical.collect::<BTreeSet<_>>(), " or ");
+        if !typical.is_empty() {
+            host.notes.push(format!("assumed {typical} for each NVLink or xGMI link"));
+        }
         let between_cpus = format!(", and {} GB/s between CPUs", rates::BETWEEN_CPUS.gb_per_s);
         let between_cpus = if cpus.len() > 1 { &*between_cpus } else { "" };
         host.notes.push(format!("assumed typical latencies{between_cpus}"));
@@ -214,7 +221,7 @@ impl<'a> Builder<'a> {
             without_access.extend(peers.map(|&peer| (part.min(peer) - 1, part.max(peer) - 1)));
             let mut unused = 0.0;
             for link in &gpu.links {
-                let typical = rates::gpu_link_gb_per_s(gpu.arch.as_deref().unwrap_or_default());
+                let typical = rates::gpu_link_gb_per_s(gpu);
                 let gb_per_s = link.count * link.gb_per_s.unwrap_or(typical);
                 let (end, latency_us) = match &link.to {
                     LinkEnd::Cpu => (self.cpu_above(&gpu.bus_id)?, rates::GPU_TO_CPU_LATENCY_US),

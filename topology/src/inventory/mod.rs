@@ -53,6 +53,10 @@ impl PciDevice {
     pub fn has_gpu_class(&self) -> bool {
         matches!(self.class.map(|class| class >> 16), Some(0x03 | 0x12))
     }
+
+    fn has_nic_class(&self) -> bool {
+        self.class.is_some_and(|class| class >> 16 == 0x02)
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

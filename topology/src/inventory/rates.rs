@@ -1,6 +1,6 @@
 //! The rates and latencies that neither detection nor NCCL's XML states.
 
-use super::PciDevice;
+use super::{Gpu, PciDevice};
 use crate::Link;
 
 pub const GPU_LINK_LATENCY_US: f64 = 0.7;
@@ -34,7 +34,8 @@ pub fn fastest_port_gbit_per_s(adapter: &PciDevice) -> f64 {
 }
 
 /// The maker's figure for each direction of one NVLink or xGMI link.
-pub fn gpu_link_gb_per_s(arch: &str) -> f64 {
+pub fn gpu_link_gb_per_s(gpu: &Gpu) -> f64 {
+    let arch = gpu.arch.as_deref().unwrap_or_default();
     match arch.strip_prefix("sm_").and_then(|sm| sm.parse().ok()) {
         Some(..70u32) => 20.0,
         Some(86) => 14.0,

@@ -110,6 +110,15 @@ impl Inventory {
     /// For a file that stands alone: takes PCI devices for GPUs or NICs by their class, if it lists
     /// none of that kind. GPUs then go in the order of their bus ids, as CUDA numbers equal ones.
     pub(crate) fn complete_by_class(&mut self) -> Result<(), String> {
+        let is_ignored = |device: &PciDevice| {
+            device.has_gpu_class() && !self.gpus.is_empty()
+                || device.has_nic_class() && !self.nics.is_empty()
+        };
+        let ignored = self.pci.iter().filter(|it| is_ignored(it.1)).map(|it| it.0.clone());
+        let list = abridge(ignored, ", ");
+        if !list.is_empty() {
+            self.notes.push(format!("ignored GPUs and NICs without a <gpu> or a <net>: {list}"));
+        }
         if self.gpus.is_empty() {
             let gpus = self.pci.iter().filter(|(_, device)| device.has_gpu_class());
             self.gpus = gpus.map(|(it, _)| Gpu { bus_id: it.clone(), ..Gpu::default() }).collect();
@@ -134,8 +143,7 @@ impl Inventory {
     }
 
     fn add_nics_by_class(&mut self) {
-        let adapters =
-            self.pci.iter().filter(|(_, it)| it.class.is_some_and(|it| it >> 16 == 0x02));
+        let adapters = self.pci.iter().filter(|(_, it)| it.has_nic_class());
         let mut assumed = BTreeSet::new();
         for (index, (bus_id, adapter)) in adapters.enumerate() {
             let gbit_per_s = rates::fastest_port_gbit_per_s(adapter);
@@ -191,6 +199,14 @@ impl Reader {
         Scope::Skipped
     }
 
+    /// A device that has a `<gpu>` or a `<net>` is not to be judged by its class, even if that is
+    /// left out.
+    fn forget_class(&mut self, bus_id: &str) {
+        if let Some(device) = self.inventory.pci.get_mut(bus_id) {
+            device.class = None;
+        }
+    }
+
     fn cpu(&mut self, attributes: &Attributes) -> Result<Scope, String> {
         if let Some(hash) = attributes.0.get("host_hash")
             && self.host_hash.get_or_insert_with(|| hash.clone()) != hash
@@ -221,6 +237,7 @@ impl Reader {
         if bus_id.contains('#') {
             return Err(format!("this GPU has the bus id of an earlier device; {ONE_HOST}"));
         }
+        self.forget_class(&bus_id);
         let (rank, dev) = (attributes.integer("rank")?, attributes.integer("dev")?);
         let ranks = Vec::from_iter(rank.and_then(|rank| u64::try_from(rank).ok()));
         // Ranks that share a device each tell of all its links, which count only once.
@@ -236,11 +253,8 @@ impl Reader {
     fn port(&mut self, adapter: Parent, attributes: &Attributes) -> Scope {
         let name = attributes.0.get("name").cloned();
         let name = name.unwrap_or_else(|| format!("nic{}", self.ports.len()));
-        // An adapter that lists its ports is not to be taken for a port by its class.
-        if let Parent::Pci(bus_id) = &adapter
-            && let Some(device) = self.inventory.pci.get_mut(bus_id)
-        {
-            device.class = None;
+        if let Parent::Pci(bus_id) = &adapter {
+            self.forget_class(bus_id);
         }
         if attributes.text("net") == "0" {
             return self.leave_out("NICs with net=\"0\", as NCCL does", name);

@@ -47,7 +47,8 @@ fn an_architecture_may_be_a_number_and_sets_the_rate_of_a_link() {
         let (topology, notes) =
             read(&[&(pci(1, &first) + &pci(10, &format!("<gpu rank='1' gcn='{gcn}'/>")))]);
         assert_eq!(rate(&topology, "gpu1 -> gpu0"), Some(2.0 * gb_per_s));
-        assert_eq!(notes, "assumed typical latencies");
+        let rate = format!("assumed {gb_per_s} GB/s for each NVLink or xGMI link");
+        assert_eq!(notes, rate + "\nassumed typical latencies");
     }
 }
 
@@ -132,10 +133,12 @@ fn devices_known_only_by_class_load_with_their_assumptions() {
 
 #[test]
 fn what_is_ignored_is_said() {
+    let bare = "<pci busid='0000:03:00.0' class='0x030200'/>";
     let links = "<nvlink target='0000:01:00.0' count='12'/><optics><gpu rank='7'/></optics>";
-    let (topology, notes) = read(&[&(pci(1, &gpu(0, links)) + &pci(2, "<gpu dev='1'/>"))]);
+    let (topology, notes) = read(&[&(pci(1, &gpu(0, links)) + &pci(2, "<gpu dev='1'/>")), bare]);
     assert_eq!(topology.ranks(), 1);
     assert_mentions(&notes, &["<optics>", "`rank`, as NCCL does: 0000:02:00.0", "12 of gpu0"]);
+    assert_mentions(&notes, &["without a <gpu> or a <net>: 0000:03:00.0"]);
 }
 
 #[test]

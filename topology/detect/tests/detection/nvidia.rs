@@ -20,7 +20,9 @@ fn a_dgx1_is_its_preset_with_an_old_driver_or_a_new() {
         assert_eq!(nics(&inventory)[1..3], [("mlx5_9", Some(100.0)), ("mlx5_10", Some(100.0))]);
         let facts = detected.graph()[detected.gpus()[0]].hardware.facts();
         assert!(facts.eq(["Stand-in 70", "sm_70", "0000:1d:00.0"]));
-        assert_eq!(notes(&inventory), "assumed typical latencies, and 20 GB/s between CPUs");
+        let assumed =
+            ["25 GB/s for each NVLink or xGMI link", "typical latencies, and 20 GB/s between CPUs"];
+        assert_eq!(notes(&inventory), assumed.map(|it| format!("assumed {it}")).join("\n"));
     }
 }
 
