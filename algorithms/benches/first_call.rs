@@ -22,8 +22,8 @@ fn work(
     let start = Instant::now();
     let fabric = Fabric { nodes: ranks / GPUS, ..Fabric::new(ranks) };
     let selector = Selector::new(&Settings::from_env()?, fabric)?;
-    let menu = selector.menu(kind, Rank(0), Placement::OutOfPlace)?;
-    let chosen = &menu.candidates()[menu.choose(bytes, Reach::Expected)?];
+    let selection = selector.select(kind, Rank(0), Placement::OutOfPlace)?;
+    let chosen = &selection.candidates()[selection.choose(bytes, Reach::Expected)?];
     if let Some(rank) = rank {
         let hosts = (0..ranks).map(|rank| rank / GPUS);
         let paths = Paths::new(hosts, Path::IDEAL, Path::Network { zero_copy: false });

@@ -14,7 +14,7 @@ pub use load::{
 };
 pub use msccl_dsl::Argument;
 pub use select::{
-    Candidate, Encoded, Explanation, Fabric, Menu, Reach, ScheduleFile, SelectError, Selector,
+    Candidate, Encoded, Explanation, Fabric, Reach, ScheduleFile, SelectError, Selection, Selector,
     Settings, TuningBuilder, TuningTable, Verdict, read_text, read_text_within,
 };
 pub use source::{import, libraries};

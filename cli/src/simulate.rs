@@ -8,7 +8,7 @@ use crate::failure::{Failure, Outcome};
 use crate::input::LoadArgs;
 use crate::topology::{self, Machine};
 use crate::{output, progress, size};
-use msccl_algorithms::{Candidate, Fabric, Menu, Reach, Settings};
+use msccl_algorithms::{Candidate, Fabric, Reach, Selection, Settings};
 use msccl_compiler::{Form, Placement, Protocol, Schedule, Variant};
 use msccl_cost::{Bounds, SimulateOptions, Simulation, Topology};
 use std::sync::Arc;
@@ -63,17 +63,17 @@ impl RunArgs {
     }
 
     /// The ways to run `schedule`. One that serves only in-place calls is taken in place.
-    pub fn menu(
+    pub fn select(
         &self,
         schedule: Arc<Schedule>,
         protocol: Option<Protocol>,
         topology: &Topology,
-    ) -> Outcome<(Placement, Menu)> {
+    ) -> Outcome<(Placement, Selection)> {
         let served = schedule.for_placement(self.placement()).is_some();
         let placement = if served { self.placement() } else { Placement::InPlace };
         let settings = Settings::default().with_form(self.bound_form()).with_protocol(protocol);
         let fabric = Fabric::on(topology, schedule.header().shape.ranks);
-        Ok((placement, Menu::on_topology(schedule, placement, &settings, fabric, topology)?))
+        Ok((placement, Selection::on_topology(schedule, placement, &settings, fabric, topology)?))
     }
 }
 
@@ -103,7 +103,7 @@ pub struct Subject {
     pub is_collective: bool,
     pub topology: Topology,
     pub placement: Placement,
-    menu: Menu,
+    selection: Selection,
 }
 
 /// One simulated call.
@@ -121,13 +121,14 @@ impl Subject {
     /// Warnings go to standard error.
     pub fn load(file: &str, machine: &Machine, options: &LoadArgs, run: &RunArgs) -> Outcome<Self> {
         if let Some(kind) = collective::named(file) {
-            let (placement, menu, topology) = collective::menu(kind, machine, options, run)?;
+            let (placement, selection, topology) =
+                collective::selection(kind, machine, options, run)?;
             return Ok(Subject {
                 file: file.to_owned(),
                 is_collective: true,
                 topology,
                 placement,
-                menu,
+                selection,
             });
         }
         let mut load_options = options.to_options();
@@ -135,16 +136,17 @@ impl Subject {
         let (loaded, topology) = machine.load(file, &load_options)?;
         let schedule = Arc::new(loaded.schedule);
         crate::report::show(&loaded.warnings, schedule.sources());
-        let (placement, menu) = progress::during(file, |bar| {
+        let (placement, selection) = progress::during(file, |bar| {
             bar.set_message("optimising");
-            run.menu(schedule, options.protocol, &topology)
+            run.select(schedule, options.protocol, &topology)
         })?;
-        Ok(Subject { file: file.to_owned(), is_collective: false, topology, placement, menu })
+        Ok(Subject { file: file.to_owned(), is_collective: false, topology, placement, selection })
     }
 
     /// Simulates the form and protocol that selection would pick at this size.
     pub fn predict(&self, bytes: u64, timeline: bool) -> Outcome<Prediction<'_>> {
-        let candidate = &self.menu.candidates()[self.menu.choose(bytes, Reach::Expected)?];
+        let candidate =
+            &self.selection.candidates()[self.selection.choose(bytes, Reach::Expected)?];
         let variant = candidate.variant()?;
         let options = SimulateOptions { bytes, timeline, tiles: None };
         let simulation = progress::during(&self.file, |bar| {

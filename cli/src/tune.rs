@@ -3,7 +3,7 @@
 use crate::failure::{Failure, Outcome};
 use crate::ranks::{self, RankArgs, Ranks, Timing};
 use crate::{output, progress, size};
-use msccl_algorithms::{Candidate, Menu, Reach, TuningBuilder};
+use msccl_algorithms::{Candidate, Reach, Selection, TuningBuilder};
 use msccl_compiler::{CollectiveKind, Placement, Rank};
 use msccl_executor::{Algorithm, Backend};
 use msccl_harness::Trial;
@@ -118,9 +118,9 @@ fn tune(
     advance: impl Fn(),
 ) -> Outcome {
     let comm = &ranks.rigs[0].comm;
-    let menu: Menu = (comm.selector().full_menu(kind, Rank(0), Placement::OutOfPlace))
+    let selection: Selection = (comm.selector().select_all(kind, Rank(0), Placement::OutOfPlace))
         .map_err(|it| Failure::Failed(it.to_string()))?;
-    let candidates = menu.candidates();
+    let candidates = selection.candidates();
     let label = |index: usize| {
         format!(
             "{}/{}/{}",
@@ -129,15 +129,16 @@ fn tune(
             candidates[index].protocol
         )
     };
-    let algorithms = (0..candidates.len()).map(|index| Algorithm::pinned(&menu, index));
+    let algorithms = (0..candidates.len()).map(|index| Algorithm::pinned(&selection, index));
     let algorithms = algorithms.collect::<Result<Vec<_>, _>>()?;
     // The latest time of each candidate, and how many times the best that was.
     let mut latest = vec![(0.0, f64::MAX); candidates.len()];
     let mut hopeless = vec![false; candidates.len()];
     let graph = ranks.device().backend() != Backend::Cpu;
     for &bytes in sizes {
-        let default =
-            menu.choose(bytes, Reach::Expected).map_err(|it| Failure::Failed(it.to_string()))?;
+        let default = selection
+            .choose(bytes, Reach::Expected)
+            .map_err(|it| Failure::Failed(it.to_string()))?;
         let mut times = Vec::new();
         for index in (0..candidates.len()).filter(|&index| index == default || !hopeless[index]) {
             let mut trial = Trial::of(&algorithms[index], 0);

@@ -1,7 +1,7 @@
 //! A schedule that a call names, in place of the one that selection would pick.
 
 use crate::{Error, Result};
-use msccl_algorithms::{LoadOptions, Menu, load};
+use msccl_algorithms::{LoadOptions, Selection, load};
 use msccl_compiler::{Schedule, Shape};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -14,7 +14,7 @@ pub struct Algorithm {
     #[doc(hidden)]
     pub schedule: Arc<Schedule>,
     /// The ways to run it, if they are fixed.
-    pub(crate) menu: Option<Arc<Menu>>,
+    pub(crate) selection: Option<Arc<Selection>>,
 }
 
 impl Algorithm {
@@ -28,14 +28,17 @@ impl Algorithm {
     #[doc(hidden)]
     pub fn of(schedule: Arc<Schedule>) -> Algorithm {
         static MADE: AtomicU64 = AtomicU64::new(0);
-        Algorithm { number: MADE.fetch_add(1, Ordering::Relaxed), schedule, menu: None }
+        Algorithm { number: MADE.fetch_add(1, Ordering::Relaxed), schedule, selection: None }
     }
 
-    /// One candidate of a menu, at every size.
+    /// One candidate of a selection, at every size.
     #[doc(hidden)]
-    pub fn pinned(menu: &Menu, candidate: usize) -> Result<Algorithm> {
-        let schedule = menu.candidates()[candidate].schedule().map_err(Error::usage)?;
-        Ok(Algorithm { menu: Some(Arc::new(menu.only(candidate))), ..Algorithm::of(schedule) })
+    pub fn pinned(selection: &Selection, candidate: usize) -> Result<Algorithm> {
+        let schedule = selection.candidates()[candidate].schedule().map_err(Error::usage)?;
+        Ok(Algorithm {
+            selection: Some(Arc::new(selection.only(candidate))),
+            ..Algorithm::of(schedule)
+        })
     }
 
     pub fn name(&self) -> &str {

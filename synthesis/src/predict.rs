@@ -2,7 +2,7 @@
 
 use crate::source::Source;
 use crate::{Error, Request};
-use msccl_algorithms::{Fabric, LoadError, LoadOptions, Menu, Reach, Settings};
+use msccl_algorithms::{Fabric, LoadError, LoadOptions, Reach, Selection, Settings};
 use msccl_compiler::{Code, Form, Protocol, SizeRange};
 use msccl_cost::SimulateOptions;
 use msccl_topology::Topology;
@@ -17,7 +17,7 @@ pub struct Prediction {
 }
 
 /// The ways to run one proved schedule.
-pub(crate) struct Compiled(Menu);
+pub(crate) struct Compiled(Selection);
 
 impl Compiled {
     /// `None` if the schedule is past a limit of the language, the compiler or a GPU. A built-in
@@ -47,7 +47,7 @@ impl Compiled {
             Err(fault) => return Err(Error::Rejected(fault)),
         };
         let fabric = Fabric::on(topology, topology.ranks());
-        Ok(Menu::on_topology(schedule, placement, &Settings::default(), fabric, topology)
+        Ok(Selection::on_topology(schedule, placement, &Settings::default(), fabric, topology)
             .ok()
             .map(Compiled))
     }

@@ -21,7 +21,7 @@ fn the_first_match_wins_and_both_ends_of_a_range_count() {
         [99, 100, 1000, 1001, 1002, 5000, 5001].map(|it| chosen(&selector, AllReduce, it).source);
     assert_eq!(sources, ["built-in", &wide, &wide, &narrow, &wide, &wide, "built-in"]);
 
-    let in_place = selector.menu(AllReduce, Rank(0), Placement::InPlace).unwrap();
+    let in_place = selector.select(AllReduce, Rank(0), Placement::InPlace).unwrap();
     assert!(in_place.candidates().iter().all(|it| it.source == "built-in"));
 }
 
@@ -45,14 +45,14 @@ fn a_rooted_source_follows_the_calls_root_unless_it_was_edited() {
     let folder = Folder::new();
     let path = folder.add("mine.msccl", renamed("broadcast_ring", "mine"));
     let selector = selector(&[(FILES, &path), ("MSCCL_OPTIMIZE", "0")]);
-    let menu = |root| selector.menu(Broadcast, Rank(root), Placement::InPlace);
-    for candidate in menu(1).unwrap().candidates() {
+    let selection = |root| selector.select(Broadcast, Rank(root), Placement::InPlace);
+    for candidate in selection(1).unwrap().candidates() {
         assert_eq!((&*candidate.name, candidate.form()), ("mine", Form::Staged));
         assert_eq!(candidate.variant().unwrap().program().shape().collective.root(), Some(Rank(1)));
     }
     folder.add("mine.msccl", renamed("broadcast_tree", "mine"));
-    assert!(menu(0).is_ok());
-    assert_mentions(&menu(1).unwrap_err().to_string(), &["mine.msccl", "has changed"]);
+    assert!(selection(0).is_ok());
+    assert_mentions(&selection(1).unwrap_err().to_string(), &["mine.msccl", "has changed"]);
 }
 
 #[test]
@@ -191,9 +191,10 @@ fn corpus_files_of_rccl_are_chosen_within_their_ranges() {
     for file in selector.files().iter().filter(|it| it.schedule.header().shape.ranks == 8) {
         let (kind, placement) =
             (file.schedule.header().shape.collective.kind(), file.schedule.proofs()[0].placement());
-        let menu = selector.menu(kind, Rank(0), placement).unwrap();
+        let selection = selector.select(kind, Rank(0), placement).unwrap();
         for bytes in [file.sizes.min, file.sizes.max.unwrap_or(u64::MAX)] {
-            let candidate = &menu.candidates()[menu.choose(bytes, Reach::Expected).unwrap()];
+            let candidate =
+                &selection.candidates()[selection.choose(bytes, Reach::Expected).unwrap()];
             assert!(
                 candidate.source.starts_with(&folder) && candidate.source <= file.path,
                 "{}",

@@ -54,9 +54,10 @@ fn every_builtin_is_proved_in_any_order_of_ranks() {
 fn rings_follow_the_widest_links_of_a_dgx_1() {
     let topology = preset("dgx1");
     for (kind, name) in [(AllGather, "allgather_ring"), (Broadcast, "broadcast_ring")] {
-        let menu = on("dgx1", name).menu(kind, Rank(5), Placement::OutOfPlace).unwrap();
-        let ring =
-            menu.candidates()[menu.choose(1 << 30, Reach::Never).unwrap()].variant().unwrap();
+        let selection = on("dgx1", name).select(kind, Rank(5), Placement::OutOfPlace).unwrap();
+        let ring = selection.candidates()[selection.choose(1 << 30, Reach::Never).unwrap()]
+            .variant()
+            .unwrap();
         for (at, step) in ring.program().steps() {
             for destination in step.transfers.iter().flat_map(|it| &it.destinations) {
                 let Operand::Link { peer, .. } = *destination else { continue };

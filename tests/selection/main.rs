@@ -4,9 +4,9 @@ mod cache;
 mod commands;
 mod files;
 mod machines;
-mod menus;
 mod nccl_variables;
 mod scale;
+mod selections;
 mod simulator;
 mod topologies;
 mod tuning;
@@ -34,8 +34,8 @@ fn refusal(vars: &Vars<'_>) -> String {
 
 /// For an out-of-place call with root 0, in which the peers' buffers can be reached.
 fn chosen(selector: &Selector, kind: CollectiveKind, bytes: u64) -> Candidate {
-    let menu = selector.menu(kind, Rank(0), Placement::OutOfPlace).unwrap();
-    menu.candidates()[menu.choose(bytes, Reach::Expected).unwrap()].clone()
+    let selection = selector.select(kind, Rank(0), Placement::OutOfPlace).unwrap();
+    selection.candidates()[selection.choose(bytes, Reach::Expected).unwrap()].clone()
 }
 
 fn builtin(name: &str, ranks: usize, nodes: usize) -> Schedule {

@@ -1,7 +1,7 @@
 //! Selection on many ranks, which predicts without compiling.
 
 use crate::{assert_mentions, assert_near, builtin, chosen, selector_on};
-use msccl_algorithms::{Fabric, Menu, Reach, Settings};
+use msccl_algorithms::{Fabric, Reach, Selection, Settings};
 use msccl_compiler::CollectiveKind::{AllGather, AllReduce, AllToAll, Reduce};
 use msccl_compiler::{Placement, Rank};
 use std::sync::Arc;
@@ -19,7 +19,8 @@ fn an_extrapolated_time_is_near_that_of_the_real_program() {
     ] {
         let selector = selector_on(&[("MSCCL_ALGO", name)], fabric).unwrap();
         let schedule = Arc::new(builtin(name, fabric.ranks, fabric.nodes));
-        let real = Menu::of(schedule, Placement::OutOfPlace, &Settings::default(), fabric).unwrap();
+        let real =
+            Selection::of(schedule, Placement::OutOfPlace, &Settings::default(), fabric).unwrap();
         for bytes in [1 << 10, 1 << 20, 1 << 25, 1 << 30] {
             let found = chosen(&selector, kind, bytes);
             let exact = &real.candidates()[real.choose(bytes, Reach::Expected).unwrap()];
@@ -51,6 +52,6 @@ fn the_most_ranks_get_a_choice_that_can_be_compiled() {
 #[test]
 fn a_named_builtin_past_the_limit_is_refused_unbuilt() {
     let selector = selector_on(&[("MSCCL_ALGO", "alltoall_pivot")], cluster(128, 8)).unwrap();
-    let refusal = selector.menu(AllToAll, Rank(0), Placement::OutOfPlace).unwrap_err();
+    let refusal = selector.select(AllToAll, Rank(0), Placement::OutOfPlace).unwrap_err();
     assert_mentions(&refusal.to_string(), &["alltoall_pivot", "msccl::limit"]);
 }

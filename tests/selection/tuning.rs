@@ -20,8 +20,9 @@ fn a_stored_table_of_version_1_decides_within_its_ranges() {
     let (tuned, plain) = (selector(&[(TABLE, &data("tuning-v1.json"))]), selector(&[]));
     assert_mentions(&tuned.notes()[0], &["Example GPU", "allreduce"]);
     assert_ne!(tuned.fingerprint(), plain.fingerprint());
-    let menu = tuned.menu(AllReduce, Rank(0), Placement::InPlace).unwrap();
-    let choice = |bytes, reach| describe(&menu.candidates()[menu.choose(bytes, reach).unwrap()]);
+    let selection = tuned.select(AllReduce, Rank(0), Placement::InPlace).unwrap();
+    let choice =
+        |bytes, reach| describe(&selection.candidates()[selection.choose(bytes, reach).unwrap()]);
     for bytes in [512, 2048] {
         assert_eq!(choice(bytes, Reach::Expected), "allreduce_tree staged LL128");
     }
@@ -45,9 +46,9 @@ fn files_and_bindings_come_before_the_table() {
 
 #[test]
 fn the_builder_writes_version_1() {
-    let menu = selector(&[]).full_menu(AllReduce, Rank(0), Placement::InPlace).unwrap();
+    let selection = selector(&[]).select_all(AllReduce, Rank(0), Placement::InPlace).unwrap();
     let mut builder = TuningBuilder::new("Example GPU");
-    for candidate in menu.candidates() {
+    for candidate in selection.candidates() {
         let times = match &*describe(candidate) {
             "allreduce_tree staged LL128" => [1.0, 9.0, 9.0],
             "allreduce_ring direct Simple" => [9.0, 1.0, 1.0],

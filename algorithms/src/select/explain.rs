@@ -10,7 +10,7 @@ pub struct Explanation {
     pub chosen: Verdict,
     /// The chosen schedule's other forms and protocols, then each other schedule at its best.
     pub others: Vec<Verdict>,
-    /// As [`Menu::warning`](super::Menu::warning).
+    /// As [`Selection::warning`](super::Selection::warning).
     pub warning: Option<String>,
 }
 

@@ -1,6 +1,6 @@
 //! Chooses, for each call, the schedule, form and protocol that run.
 //!
-//! A [`Selector`] holds what the settings loaded. For each kind of call it makes a [`Menu`]: every
+//! A [`Selector`] holds what the settings loaded. For each kind of call it makes a [`Selection`]: every
 //! schedule gets candidates with predicted times or a reason why it has none, those are compared over
 //! all sizes, and the sizes at which the winner changes are kept. A call then only looks up its size,
 //! and only a [`Candidate`] that runs is compiled for good.
@@ -18,9 +18,9 @@ mod encoded;
 mod explain;
 mod fabric;
 mod files;
-mod menu;
 mod probes;
 mod rules;
+mod selection;
 mod selector;
 mod settings;
 mod tuning;
@@ -30,7 +30,7 @@ pub use encoded::Encoded;
 pub use explain::{Explanation, Verdict};
 pub use fabric::Fabric;
 pub use files::ScheduleFile;
-pub use menu::{Menu, Reach};
+pub use selection::{Reach, Selection};
 pub use selector::Selector;
 pub use settings::Settings;
 pub use tuning::{TuningBuilder, TuningTable};

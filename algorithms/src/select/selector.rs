@@ -1,11 +1,11 @@
-//! What a communicator loads at start-up, and the menus that it makes of it.
+//! What a communicator loads at start-up, and the selections that it makes of it.
 
 use super::arrange::Links;
 use super::builder::{Builder, Written, without_programs};
 use super::comparison::{Comparison, Contender, Priority};
 use super::explain::out_of_range;
 use super::files::{self, Misfit, ScheduleFile};
-use super::menu::Menu;
+use super::selection::Selection;
 use super::settings::{Family, NAMES, TUNING_FILE};
 use super::{Explanation, Fabric, Reach, SelectError, Settings, TuningTable, builtins};
 use crate::invocation::{Invocation, ORDER, base_name};
@@ -130,22 +130,22 @@ impl Selector {
     }
 
     /// The winners for one kind of call, which are not compiled yet. `root` counts only where there is one.
-    pub fn menu(
+    pub fn select(
         &self,
         kind: CollectiveKind,
         root: Rank,
         placement: Placement,
-    ) -> Result<Menu, SelectError> {
-        self.full_menu(kind, root, placement).map(Menu::pruned)
+    ) -> Result<Selection, SelectError> {
+        self.select_all(kind, root, placement).map(Selection::pruned)
     }
 
-    /// As [`Selector::menu`], with the candidates that never win kept, so that they can be timed.
-    pub fn full_menu(
+    /// As [`Selector::selection`], with the candidates that never win kept, so that they can be timed.
+    pub fn select_all(
         &self,
         kind: CollectiveKind,
         root: Rank,
         placement: Placement,
-    ) -> Result<Menu, SelectError> {
+    ) -> Result<Selection, SelectError> {
         let comparison = self.comparison(kind, root, placement)?;
         comparison.check_not_empty()?;
         let files = self.files.iter().zip(&comparison.entries);
@@ -158,16 +158,16 @@ impl Selector {
             };
             Some(format!("`{}` is passed over for {placement} calls{calls}: {reason}", file.path))
         });
-        Ok(Menu::new(&comparison).with_passed_over(passed_over.collect()))
+        Ok(Selection::new(&comparison).with_passed_over(passed_over.collect()))
     }
 
-    /// As [`Menu::of`], under this selector's settings and on its machine.
-    pub fn menu_of(
+    /// As [`Selection::of`], under this selector's settings and on its machine.
+    pub fn select_for(
         &self,
         schedule: Arc<Schedule>,
         placement: Placement,
-    ) -> Result<Menu, SelectError> {
-        Menu::on_topology(schedule, placement, &self.settings, self.fabric, &self.topology)
+    ) -> Result<Selection, SelectError> {
+        Selection::on_topology(schedule, placement, &self.settings, self.fabric, &self.topology)
     }
 
     /// The names, with arguments, of the built-ins that compete for such calls on this machine.
@@ -198,7 +198,7 @@ impl Selector {
         reach: Reach,
     ) -> Result<Explanation, SelectError> {
         let comparison = self.comparison(kind, root, placement)?;
-        let chosen = Menu::new(&comparison).choose(bytes, reach)?;
+        let chosen = Selection::new(&comparison).choose(bytes, reach)?;
         Ok(Explanation::new(&comparison, chosen, bytes, reach))
     }
 

@@ -189,8 +189,8 @@ impl Job {
         let bytes = bytes.map_err(|why| Failure::Usage(format!("the setting `bytes`: {why}")))?;
 
         let run = RunArgs { form: None, no_optimize: false, in_place: false };
-        let (_, menu) = run.menu(Arc::clone(&schedule), None, &topology)?;
-        let candidate = &menu.candidates()[menu.choose(bytes, Reach::Expected)?];
+        let (_, selection) = run.select(Arc::clone(&schedule), None, &topology)?;
+        let candidate = &selection.candidates()[selection.choose(bytes, Reach::Expected)?];
         let options = SimulateOptions { bytes, ..Default::default() };
         let variant = candidate.variant()?;
         let simulation = msccl_cost::simulate(

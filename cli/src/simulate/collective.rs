@@ -5,7 +5,7 @@ use crate::failure::{Failure, Outcome};
 use crate::input::LoadArgs;
 use crate::topology::Machine;
 use crate::{output, progress};
-use msccl_algorithms::{Fabric, Menu, Selector, Settings};
+use msccl_algorithms::{Fabric, Selection, Selector, Settings};
 use msccl_compiler::{CollectiveKind, Placement, Rank};
 use msccl_cost::Topology;
 use std::path::Path;
@@ -36,12 +36,12 @@ pub fn ranks(options: &LoadArgs) -> Outcome<Option<usize>> {
 }
 
 /// The candidates under the environment's settings, as the runtime would have them.
-pub fn menu(
+pub fn select(
     kind: CollectiveKind,
     machine: &Machine,
     options: &LoadArgs,
     run: &RunArgs,
-) -> Outcome<(Placement, Menu, Topology)> {
+) -> Outcome<(Placement, Selection, Topology)> {
     let whole = machine.whole().map_err(Failure::Usage)?.ranks();
     let ranks = ranks(options)?.unwrap_or(if whole > 1 { whole } else { DEFAULT_RANKS });
     let topology = machine.holding(ranks).map_err(Failure::Usage)?;
@@ -53,9 +53,9 @@ pub fn menu(
     }
     let selector = Selector::on_topology(&settings, fabric, topology.clone())?;
     selector.warnings().iter().for_each(|line| output::note(format_args!("warning: {line}")));
-    let menu = progress::during(kind.name(), |bar| {
+    let selection = progress::during(kind.name(), |bar| {
         bar.set_message("comparing candidates");
-        selector.menu(kind, Rank(options.root.unwrap_or(0)), run.placement())
+        selector.select(kind, Rank(options.root.unwrap_or(0)), run.placement())
     })?;
-    Ok((run.placement(), menu, topology))
+    Ok((run.placement(), selection, topology))
 }

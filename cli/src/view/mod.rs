@@ -102,8 +102,9 @@ impl Args {
         let options = &self.schedule.options;
         let ranks = collective::ranks(options)?.unwrap_or(collective::DEFAULT_RANKS);
         let machine = Machine::find(self.topology.as_ref().unwrap_or(&default_machine(ranks)))?;
-        let (placement, menu, topology) = collective::menu(kind, &machine, options, &self.run)?;
-        let chosen = &menu.candidates()[menu.choose(self.bytes, Reach::Expected)?];
+        let (placement, selection, topology) =
+            collective::selection(kind, &machine, options, &self.run)?;
+        let chosen = &selection.candidates()[selection.choose(self.bytes, Reach::Expected)?];
         let schedule = chosen.schedule()?;
         output::protect_sources(schedule.sources());
         self.check_size(&schedule)?;
@@ -170,8 +171,8 @@ impl Args {
             return Ok(Call { variant, placement, protocol, bytes: traced.bytes });
         }
         let protocol = self.schedule.options.protocol;
-        let (placement, menu) = self.run.menu(Arc::clone(schedule), protocol, topology)?;
-        let chosen = &menu.candidates()[menu.choose(self.bytes, Reach::Expected)?];
+        let (placement, selection) = self.run.select(Arc::clone(schedule), protocol, topology)?;
+        let chosen = &selection.candidates()[selection.choose(self.bytes, Reach::Expected)?];
         let variant = chosen.variant()?;
         Ok(Call { variant, placement, protocol: chosen.protocol, bytes: self.bytes })
     }

@@ -7,7 +7,7 @@ use super::programs::{Key, Programs};
 use super::{Communicator, State};
 use crate::operation::Call;
 use crate::{Error, ReduceOp, Result, Scalar};
-use msccl_algorithms::{Menu, Reach};
+use msccl_algorithms::{Reach, Selection};
 use msccl_base::lock;
 use msccl_compiler::{Form, Protocol, Rank};
 use msccl_devices::DeviceInternals;
@@ -166,21 +166,23 @@ impl Communicator {
     /// For the first call of its kind.
     #[cold]
     fn prepare_kind(&self, control: &mut Control, key: Key, call: &Call) -> Result<Prepared> {
-        let menu = self.team.menu(key, || self.menu(key, call))?;
-        menu.warning().iter().for_each(|line| self.options.log.unhonoured(line));
-        menu.passed_over().iter().for_each(|line| self.options.log.info(self.rank, line));
-        Ok(Prepared { programs: Programs::new(menu, self, control)?, cuts: Cuts::new() })
+        let selection = self.team.select(key, || self.select(key, call))?;
+        selection.warning().iter().for_each(|line| self.options.log.unhonoured(line));
+        selection.passed_over().iter().for_each(|line| self.options.log.info(self.rank, line));
+        Ok(Prepared { programs: Programs::new(selection, self, control)?, cuts: Cuts::new() })
     }
 
-    fn menu(&self, key: Key, call: &Call) -> Result<Arc<Menu>> {
-        let menu = match &call.algorithm {
-            Some(algorithm) => algorithm.menu.clone().map(Ok).unwrap_or_else(|| {
+    fn select(&self, key: Key, call: &Call) -> Result<Arc<Selection>> {
+        let selection = match &call.algorithm {
+            Some(algorithm) => algorithm.selection.clone().map(Ok).unwrap_or_else(|| {
                 let schedule = Arc::clone(&algorithm.schedule);
-                self.selector.menu_of(schedule, key.placement).map(Arc::new)
+                self.selector.select_for(schedule, key.placement).map(Arc::new)
             }),
-            None => self.selector.menu(key.kind, Rank::new(key.root), key.placement).map(Arc::new),
+            None => {
+                self.selector.select(key.kind, Rank::new(key.root), key.placement).map(Arc::new)
+            }
         };
-        menu.map_err(Error::usage)
+        selection.map_err(Error::usage)
     }
 
     fn log_choice(&self, choice: &Choice, key: Key, call: &Call, remark: &str) {

@@ -79,7 +79,7 @@ impl Communicator {
         may_withhold: bool,
     ) -> Result<Cut> {
         let candidate =
-            programs.menu.choose(call.bytes(self.ranks), reach).map_err(Error::usage)?;
+            programs.selection.choose(call.bytes(self.ranks), reach).map_err(Error::usage)?;
         programs.load(candidate, self, control)?;
         let substitute = programs[candidate].substitute;
         let serves = serves(&programs[candidate].executable, call, combine)?;

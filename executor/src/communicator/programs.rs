@@ -3,7 +3,7 @@
 use super::Communicator;
 use super::control::Control;
 use crate::{Address, Error, Result};
-use msccl_algorithms::{Candidate, Encoded, Menu};
+use msccl_algorithms::{Candidate, Encoded, Selection};
 use msccl_compiler::{CollectiveKind, Form, Placement, Protocol, Rank, Variant};
 use msccl_wiring::Executable;
 use std::sync::Arc;
@@ -22,7 +22,7 @@ pub(super) struct Key {
 }
 
 pub(super) struct Programs {
-    pub menu: Arc<Menu>,
+    pub selection: Arc<Selection>,
     /// A place for each candidate, and then one for each candidate's substitute.
     loaded: Vec<Option<Program>>,
 }
@@ -39,9 +39,13 @@ pub(super) struct Program {
 }
 
 impl Programs {
-    pub fn new(menu: Arc<Menu>, comm: &Communicator, control: &mut Control) -> Result<Self> {
-        let count = menu.candidates().len();
-        let mut programs = Programs { loaded: (0..2 * count).map(|_| None).collect(), menu };
+    pub fn new(
+        selection: Arc<Selection>,
+        comm: &Communicator,
+        control: &mut Control,
+    ) -> Result<Self> {
+        let count = selection.candidates().len();
+        let mut programs = Programs { loaded: (0..2 * count).map(|_| None).collect(), selection };
         for index in (0..count).filter(|_| comm.ranks <= RANKS_LOADED_AT_ONCE) {
             programs.load(index, comm, control)?;
             programs[index].substitute.map_or(Ok(()), |it| programs.load(it, comm, control))?;
@@ -51,7 +55,7 @@ impl Programs {
 
     /// The candidate that a program is of, or stands in for.
     pub fn candidate(&self, index: usize) -> &Candidate {
-        &self.menu.candidates()[index % self.menu.candidates().len()]
+        &self.selection.candidates()[index % self.selection.candidates().len()]
     }
 
     /// Puts a program on the device, unless it is there. Only now is it compiled.
@@ -59,7 +63,7 @@ impl Programs {
         if self.loaded[index].is_some() {
             return Ok(());
         }
-        let (own, count) = (self.candidate(index), self.menu.candidates().len());
+        let (own, count) = (self.candidate(index), self.selection.candidates().len());
         let candidate = if index < count { own.clone() } else { own.substitute() };
         let protocol = if comm.budget.is_none() { Protocol::Simple } else { candidate.protocol };
         let Encoded { executable, serves_every_call } =

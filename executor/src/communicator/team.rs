@@ -4,7 +4,7 @@ use super::arenas::Arena;
 use super::programs::Key;
 use super::watch::Presence;
 use crate::Result;
-use msccl_algorithms::Menu;
+use msccl_algorithms::Selection;
 use msccl_base::fork::PerProcess;
 use msccl_base::lock;
 use rustc_hash::FxHashMap;
@@ -16,7 +16,7 @@ type Member = (Arc<Arena>, Arc<Presence>);
 pub(super) struct Team {
     /// A peer may still store a flag in the arena of a rank that is gone, so all are freed together.
     members: Mutex<FxHashMap<usize, Member>>,
-    menus: Mutex<FxHashMap<Key, Arc<Menu>>>,
+    selections: Mutex<FxHashMap<Key, Arc<Selection>>>,
 }
 
 impl Team {
@@ -41,13 +41,17 @@ impl Team {
     }
 
     /// The first rank to ask builds it for all.
-    pub fn menu(&self, key: Key, build: impl FnOnce() -> Result<Arc<Menu>>) -> Result<Arc<Menu>> {
-        let mut built = lock(&self.menus);
-        if let Some(menu) = built.get(&key) {
-            return Ok(Arc::clone(menu));
+    pub fn select(
+        &self,
+        key: Key,
+        build: impl FnOnce() -> Result<Arc<Selection>>,
+    ) -> Result<Arc<Selection>> {
+        let mut built = lock(&self.selections);
+        if let Some(selection) = built.get(&key) {
+            return Ok(Arc::clone(selection));
         }
-        let menu = build()?;
-        built.insert(key, Arc::clone(&menu));
-        Ok(menu)
+        let selection = build()?;
+        built.insert(key, Arc::clone(&selection));
+        Ok(selection)
     }
 }

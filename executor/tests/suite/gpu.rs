@@ -64,8 +64,9 @@ fn calls_on_different_streams_keep_their_order(target: Target) {
 fn candidates(rig: &Rig) -> Vec<Algorithm> {
     let of_kind = |kind: &str| {
         let (kind, placement) = (kind.parse().unwrap(), msccl_compiler::Placement::OutOfPlace);
-        let menu = rig.comm.selector().full_menu(kind, Default::default(), placement).unwrap();
-        (0..menu.candidates().len()).map(move |it| Algorithm::pinned(&menu, it).unwrap())
+        let selection =
+            rig.comm.selector().select_all(kind, Default::default(), placement).unwrap();
+        (0..selection.candidates().len()).map(move |it| Algorithm::pinned(&selection, it).unwrap())
     };
     let kinds = ["allreduce", "allgather", "reducescatter", "alltoall", "broadcast"];
     kinds.into_iter().flat_map(of_kind).collect()

@@ -22,7 +22,7 @@ pub enum Reach {
 type Winners = Vec<(u64, Option<usize>)>;
 
 #[derive(Clone, Debug)]
-pub struct Menu {
+pub struct Selection {
     candidates: Vec<Candidate>,
     /// For each [`Reach`].
     winners: [Winners; 3],
@@ -32,25 +32,25 @@ pub struct Menu {
     warning: Option<String>,
 }
 
-impl Menu {
+impl Selection {
     /// The ways to run one given schedule, whatever sizes it says it is for.
     pub fn of(
         schedule: Arc<Schedule>,
         placement: Placement,
         settings: &Settings,
         fabric: Fabric,
-    ) -> Result<Menu, SelectError> {
+    ) -> Result<Selection, SelectError> {
         Self::on_topology(schedule, placement, settings, fabric, &fabric.topology()?)
     }
 
-    /// As [`Menu::of`], with the costs of `topology`, which must hold the schedule's ranks.
+    /// As [`Selection::of`], with the costs of `topology`, which must hold the schedule's ranks.
     pub fn on_topology(
         schedule: Arc<Schedule>,
         placement: Placement,
         settings: &Settings,
         fabric: Fabric,
         topology: &Topology,
-    ) -> Result<Menu, SelectError> {
+    ) -> Result<Selection, SelectError> {
         let header = schedule.header();
         let is_direct =
             settings.form == Some(Form::Written) && schedule.proofs()[0].program().touches_peers();
@@ -77,12 +77,12 @@ impl Menu {
         let call = format!("{} on {} ranks", header.shape.collective.kind(), fabric.ranks);
         let comparison = Comparison::new(call, vec![contender], settings.form);
         comparison.check_not_empty()?;
-        Ok(Menu::new(&comparison).pruned())
+        Ok(Selection::new(&comparison).pruned())
     }
 
-    pub(super) fn new(comparison: &Comparison<'_>) -> Menu {
+    pub(super) fn new(comparison: &Comparison<'_>) -> Selection {
         let reaches = [Reach::Never, Reach::Unknown, Reach::Expected];
-        Menu {
+        Selection {
             candidates: comparison.candidates.clone(),
             winners: reaches.map(|reach| find_winners(comparison, reach)),
             call: comparison.call.clone(),
@@ -92,8 +92,8 @@ impl Menu {
         }
     }
 
-    pub(super) fn with_passed_over(self, passed_over: Vec<String>) -> Menu {
-        Menu { passed_over, ..self }
+    pub(super) fn with_passed_over(self, passed_over: Vec<String>) -> Selection {
+        Selection { passed_over, ..self }
     }
 
     /// A line for each loaded file of this collective that some or all of these calls pass over.
@@ -115,21 +115,21 @@ impl Menu {
         let winners = &self.winners[reach as usize];
         let (_, winner) = winners[winners.partition_point(|&(start, _)| start <= bytes) - 1];
         winner.ok_or_else(|| {
-            let Menu { call, obstacles, .. } = self;
+            let Selection { call, obstacles, .. } = self;
             SelectError::NoCandidate(format!("nothing can run {call} at {bytes} bytes{obstacles}"))
         })
     }
 
-    /// A menu that gives candidate `index` at every size, or its fallback for [`Reach::Never`].
+    /// A selection that gives candidate `index` at every size, or its fallback for [`Reach::Never`].
     #[must_use]
-    pub fn only(&self, index: usize) -> Menu {
+    pub fn only(&self, index: usize) -> Selection {
         let without_reach = self.candidates[index].fallback.unwrap_or(index);
         let winners = [without_reach, index, index].map(|winner| vec![(0, Some(winner))]);
-        Menu { winners, ..self.clone() }.pruned()
+        Selection { winners, ..self.clone() }.pruned()
     }
 
     /// Without the candidates that win at no size and stand in for no winner.
-    pub(super) fn pruned(mut self) -> Menu {
+    pub(super) fn pruned(mut self) -> Selection {
         let winners = self.winners.iter().flatten().filter_map(|&(_, winner)| winner);
         let needed = winners.flat_map(|index| [Some(index), self.candidates[index].fallback]);
         let mut kept: Vec<usize> = needed.flatten().collect();

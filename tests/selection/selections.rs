@@ -1,7 +1,7 @@
 //! The choice among built-ins, and the variables that narrow it.
 
 use crate::{assert_mentions, builtin, chosen, refusal, selector, selector_on};
-use msccl_algorithms::{Fabric, Menu, Reach, Settings};
+use msccl_algorithms::{Fabric, Reach, Selection, Settings};
 use msccl_compiler::CollectiveKind::{self, AllGather, AllReduce, AllToAll};
 use msccl_compiler::{Form, Placement, Protocol, Rank};
 use std::sync::Arc;
@@ -10,26 +10,27 @@ fn sizes() -> impl Iterator<Item = u64> {
     (0..36).flat_map(|power| [1 << power, 3 << power]).chain([0])
 }
 
-fn outline(menu: &Menu, bytes: u64, reach: Reach) -> (String, Form, Protocol) {
-    let candidate = &menu.candidates()[menu.choose(bytes, reach).unwrap()];
+fn outline(selection: &Selection, bytes: u64, reach: Reach) -> (String, Form, Protocol) {
+    let candidate = &selection.candidates()[selection.choose(bytes, reach).unwrap()];
     (candidate.name.clone(), candidate.form(), candidate.protocol)
 }
 
 #[test]
-fn a_menu_gives_the_cheapest_of_all_candidates() {
+fn a_selection_gives_the_cheapest_of_all_candidates() {
     let several_nodes = Fabric { nodes: 2, ..Fabric::new(6) };
     for fabric in [Fabric::new(1), Fabric::shared_gpu(8), Fabric::cpu(3), several_nodes] {
         let selector = selector_on(&[], fabric).unwrap();
         for kind in CollectiveKind::ALL.into_iter().filter(|&kind| kind != CollectiveKind::Custom) {
             let root = Rank::new(fabric.ranks - 1);
-            let menu = selector.menu(kind, root, Placement::OutOfPlace).unwrap();
-            let all = selector.full_menu(kind, root, Placement::OutOfPlace).unwrap();
+            let selection = selector.select(kind, root, Placement::OutOfPlace).unwrap();
+            let all = selector.select_all(kind, root, Placement::OutOfPlace).unwrap();
             for bytes in sizes() {
                 let times = all.candidates().iter().map(|it| it.predicted_us(bytes));
-                let found = &menu.candidates()[menu.choose(bytes, Reach::Expected).unwrap()];
+                let found =
+                    &selection.candidates()[selection.choose(bytes, Reach::Expected).unwrap()];
                 assert_eq!(found.predicted_us(bytes), times.fold(f64::MAX, f64::min), "{kind}");
             }
-            assert!(menu.choose(u64::MAX, Reach::Never).is_ok());
+            assert!(selection.choose(u64::MAX, Reach::Never).is_ok());
         }
     }
 }
@@ -41,7 +42,7 @@ fn ranks_that_differ_in_placement_run_the_same_program() {
         .into_iter()
         .filter(|it| ![AllToAll, CollectiveKind::Custom].contains(it))
     {
-        let [one, other] = Placement::ALL.map(|it| selector.menu(kind, Rank(2), it).unwrap());
+        let [one, other] = Placement::ALL.map(|it| selector.select(kind, Rank(2), it).unwrap());
         for bytes in sizes() {
             assert_eq!(
                 outline(&one, bytes, Reach::Unknown),
@@ -59,27 +60,28 @@ fn ranks_that_differ_in_placement_run_the_same_program() {
 #[test]
 fn a_direct_candidate_needs_reach_and_brings_its_fallback() {
     let fabric = Fabric::shared_gpu(8);
-    let menu = |fabric| {
-        selector_on(&[], fabric).unwrap().menu(AllReduce, Rank(0), Placement::InPlace).unwrap()
+    let selection = |fabric| {
+        selector_on(&[], fabric).unwrap().select(AllReduce, Rank(0), Placement::InPlace).unwrap()
     };
-    let (menu, without) = (menu(fabric), menu(Fabric { direct: false, ll128: false, ..fabric }));
+    let (selection, without) =
+        (selection(fabric), selection(Fabric { direct: false, ll128: false, ..fabric }));
     assert!(
         without
             .candidates()
             .iter()
             .all(|it| it.form() == Form::Staged && it.protocol != Protocol::Ll128)
     );
-    assert_eq!(outline(&menu, 1024, Reach::Expected).2, Protocol::Ll);
-    assert_eq!(outline(&menu, 1 << 25, Reach::Expected).1, Form::Direct);
+    assert_eq!(outline(&selection, 1024, Reach::Expected).2, Protocol::Ll);
+    assert_eq!(outline(&selection, 1 << 25, Reach::Expected).1, Form::Direct);
     for bytes in sizes() {
         let [never, unknown] =
-            [Reach::Never, Reach::Unknown].map(|it| menu.choose(bytes, it).unwrap());
-        assert_eq!(menu.candidates()[never].form(), Form::Staged);
-        let simple = menu.candidates()[never].protocol == Protocol::Simple;
-        assert_eq!(menu.candidates()[unknown].fallback, simple.then_some(never));
+            [Reach::Never, Reach::Unknown].map(|it| selection.choose(bytes, it).unwrap());
+        assert_eq!(selection.candidates()[never].form(), Form::Staged);
+        let simple = selection.candidates()[never].protocol == Protocol::Simple;
+        assert_eq!(selection.candidates()[unknown].fallback, simple.then_some(never));
     }
-    for (index, candidate) in menu.candidates().iter().enumerate() {
-        let alone = menu.only(index);
+    for (index, candidate) in selection.candidates().iter().enumerate() {
+        let alone = selection.only(index);
         let stand_in =
             if candidate.form() == Form::Direct { Form::Staged } else { candidate.form() };
         assert_eq!(outline(&alone, 0, Reach::Unknown).1, candidate.form());
@@ -93,8 +95,9 @@ fn a_direct_candidate_needs_reach_and_brings_its_fallback() {
 #[test]
 fn lists_have_nccls_syntax() {
     let protocols = |list, kind| {
-        let menu = selector(&[("NCCL_PROTO", list)]).full_menu(kind, Rank(0), Placement::InPlace);
-        let found: Vec<_> = menu.unwrap().candidates().iter().map(|it| it.protocol).collect();
+        let selection =
+            selector(&[("NCCL_PROTO", list)]).select_all(kind, Rank(0), Placement::InPlace);
+        let found: Vec<_> = selection.unwrap().candidates().iter().map(|it| it.protocol).collect();
         Protocol::ALL
             .into_iter()
             .filter(|it| found.contains(it))
@@ -140,8 +143,8 @@ fn a_mistyped_value_lists_the_valid_ones() {
 #[test]
 fn a_call_that_nothing_may_run_says_why() {
     let all = "^allgather_ring,allgather_direct,allgather_doubling";
-    let menu = selector(&[("MSCCL_ALGO", all)]).menu(AllGather, Rank(0), Placement::InPlace);
-    assert_mentions(&menu.unwrap_err().to_string(), &["allgather_ring", "MSCCL_ALGO=^"]);
+    let selection = selector(&[("MSCCL_ALGO", all)]).select(AllGather, Rank(0), Placement::InPlace);
+    assert_mentions(&selection.unwrap_err().to_string(), &["allgather_ring", "MSCCL_ALGO=^"]);
     for fabric in [
         Fabric::new(0),
         Fabric::new(5000),
@@ -155,12 +158,12 @@ fn a_call_that_nothing_may_run_says_why() {
 #[test]
 fn one_schedule_runs_in_the_form_that_is_bound() {
     let schedule = Arc::new(builtin("allreduce_allpairs", 4, 1));
-    let menu = |settings: Settings, fabric| {
-        Menu::of(Arc::clone(&schedule), Placement::InPlace, &settings, fabric)
+    let selection = |settings: Settings, fabric| {
+        Selection::of(Arc::clone(&schedule), Placement::InPlace, &settings, fabric)
     };
     for form in Form::ALL {
-        let menu = menu(Settings::default().with_form(form), Fabric::new(4)).unwrap();
-        assert!(sizes().all(|bytes| outline(&menu, bytes, Reach::Unknown).1 == form));
+        let selection = selection(Settings::default().with_form(form), Fabric::new(4)).unwrap();
+        assert!(sizes().all(|bytes| outline(&selection, bytes, Reach::Unknown).1 == form));
     }
     let [written, direct] =
         [Form::Written, Form::Direct].map(|it| Settings::default().with_form(it));
@@ -175,6 +178,6 @@ fn one_schedule_runs_in_the_form_that_is_bound() {
         (written, Fabric { blocks: 2, ..Fabric::new(4) }, "resident blocks"),
         (Settings::default(), Fabric::new(5), "for 4 ranks"),
     ] {
-        assert_mentions(&menu(settings, fabric).unwrap_err().to_string(), &[complaint]);
+        assert_mentions(&selection(settings, fabric).unwrap_err().to_string(), &[complaint]);
     }
 }
