@@ -122,7 +122,7 @@ impl Subject {
     pub fn load(file: &str, machine: &Machine, options: &LoadArgs, run: &RunArgs) -> Outcome<Self> {
         if let Some(kind) = collective::named(file) {
             let (placement, selection, topology) =
-                collective::selection(kind, machine, options, run)?;
+                collective::select(kind, machine, options, run)?;
             return Ok(Subject {
                 file: file.to_owned(),
                 is_collective: true,

@@ -139,7 +139,7 @@ impl Selector {
         self.select_all(kind, root, placement).map(Selection::pruned)
     }
 
-    /// As [`Selector::selection`], with the candidates that never win kept, so that they can be timed.
+    /// As [`Selector::select`], with the candidates that never win kept, so that they can be timed.
     pub fn select_all(
         &self,
         kind: CollectiveKind,

@@ -12,7 +12,7 @@ use std::io::{self, Write};
 const LINES_SHOWN: usize = 10;
 const EXCERPT_CHARS: usize = 72;
 
-fn critical_lines<'a>(prediction: &Prediction<'a>) -> Vec<Line<'a>> {
+fn critical_lines<'a>(prediction: &'a Prediction<'a>) -> Vec<Line<'a>> {
     let Prediction { simulation, .. } = prediction;
     shares::critical_lines(
         prediction.variant.program(),

@@ -103,7 +103,7 @@ impl Args {
         let ranks = collective::ranks(options)?.unwrap_or(collective::DEFAULT_RANKS);
         let machine = Machine::find(self.topology.as_ref().unwrap_or(&default_machine(ranks)))?;
         let (placement, selection, topology) =
-            collective::selection(kind, &machine, options, &self.run)?;
+            collective::select(kind, &machine, options, &self.run)?;
         let chosen = &selection.candidates()[selection.choose(self.bytes, Reach::Expected)?];
         let schedule = chosen.schedule()?;
         output::protect_sources(schedule.sources());
