@@ -43,4 +43,4 @@ def run(rank: int, store: Path) -> None:
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
-        torch.multiprocessing.start_processes(run, (Path(folder) / "store",), 2, start_method="fork")
+        torch.multiprocessing.start_processes(run, (Path(folder) / "store",), 2)

@@ -231,7 +231,8 @@ def suspend_and_resume(me: Rank) -> None:
 
 
 def shrink_group(me: Rank) -> None:
-    group, tensor = dist.new_group(), me.input(COUNTS[0])
+    # PyTorch takes a shrunk group for a CPU's unless its parent is bound to a device.
+    group, tensor = dist.new_group(device_id=me.device), me.input(COUNTS[0])
     dist.all_reduce(tensor.clone(), group=group)
     torch.cuda.synchronize()
     if me.rank == 0:

@@ -115,7 +115,7 @@ impl Args {
             && !self.json
             && self.target.is_none()
         {
-            let message = "a .msccl file holds a source, which `compile` does not write; name the output \
+            let message = "cannot write a listing to a .msccl file, which holds a source; name the output \
                 .json or .xml for a file that loads, or .plan for a listing to read";
             return Err(Failure::Usage(message.to_owned()));
         }

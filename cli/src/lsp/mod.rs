@@ -19,7 +19,10 @@ use lsp_server::Connection;
 use serde_json::json;
 
 #[derive(clap::Args)]
-#[command(after_help = "An editor starts this itself: docs/editors.md says how to set one up.")]
+#[command(after_help = "An editor starts this itself: docs/editors.md says how to set one up.
+
+Example, as the editor's command:
+  msccl lsp --stdio")]
 pub struct Args {
     /// Accepted because many clients pass it; there is no other transport
     #[arg(long)]
