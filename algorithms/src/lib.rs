@@ -10,7 +10,8 @@ mod source;
 
 pub use builtins::Builtin;
 pub use load::{
-    LoadError, LoadOptions, Loaded, Rejection, Stage, load, load_text, load_with_progress,
+    LoadError, LoadOptions, Loaded, Rejection, Stage, load, load_dataflow, load_text,
+    load_with_progress,
 };
 pub use msccl_dsl::Argument;
 pub use select::{

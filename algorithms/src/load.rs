@@ -148,6 +148,19 @@ pub fn load_text(
     Ok(Loaded { schedule, warnings: loader.warnings })
 }
 
+/// As [`load`], for assignments that were made without a source. Their spans point into `sources`.
+pub fn load_dataflow(
+    dataflow: Dataflow,
+    sources: Sources,
+    options: &LoadOptions,
+) -> Result<Loaded, LoadError> {
+    let (importer, progress) = (&source::import, &|_| ());
+    let loader =
+        Loader { options, importer, progress, builtin: None, sources, warnings: Vec::new() };
+    loader.refuse_defines("a schedule that a program built")?;
+    Ok(Loaded { schedule: loader.lowered(dataflow)?, warnings: loader.warnings })
+}
+
 fn read(path: &str) -> Result<Arc<str>, LoadError> {
     let unreadable = |cause| LoadError::Unreadable { path: path.to_owned(), cause };
     let file = fs::File::open(path).map_err(|cause| unreadable(with_suggestion(path, cause)))?;
@@ -252,6 +265,10 @@ impl Loader<'_> {
         })?;
         order.map_or(Ok(()), |it| it.apply(&mut dataflow)).map_err(LoadError::Usage)?;
         dataflow.header.name = self.builtin.take().unwrap_or(dataflow.header.name);
+        self.lowered(dataflow)
+    }
+
+    fn lowered(&self, dataflow: Dataflow) -> Result<Schedule, LoadError> {
         (self.progress)(Stage::Lowering);
         let instances = self.options.instances.unwrap_or(1);
         let block_budget =

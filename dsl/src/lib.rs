@@ -3,7 +3,7 @@
 //! [`Algorithm::parse`] reads a source and its imports into a tree whose names are already slots.
 //! [`Algorithm::evaluate`] runs that tree from first to last with values for its parameters, and
 //! records each assignment to chunks in a [`Dataflow`]. Nothing here knows of thread blocks.
-//! [`Outline`] and [`format`](fn@format) serve editors.
+//! [`Outline`] and [`format`](fn@format) serve editors, and [`Recorder`] programs in other languages.
 
 #![forbid(unsafe_code)]
 #![deny(clippy::print_stdout, clippy::print_stderr, clippy::exit)]
@@ -21,6 +21,7 @@ mod syntax;
 mod tree;
 
 pub use argument::Argument;
+pub use evaluate::{Declaration, Index, Place, Recorder};
 pub use format::format;
 pub use glossary::{Word, WordKind, glossary};
 pub use outline::{Outline, Symbol, SymbolKind, likely_definitions};

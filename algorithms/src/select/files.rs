@@ -17,7 +17,8 @@ pub struct ScheduleFile {
     pub schedule: Arc<Schedule>,
     /// The calls that it is chosen for: the schedule's own range, or its entry's in MSCCL_CONFIG.
     pub sizes: SizeRange,
-    options: LoadOptions,
+    /// How the file was loaded. `None` for a schedule that the program gave.
+    options: Option<LoadOptions>,
     /// Why it could not be built for the communicator's ranks, if `schedule` is for another count.
     misfit: Option<Misfit>,
 }
@@ -53,6 +54,18 @@ impl Misfit {
 }
 
 impl ScheduleFile {
+    fn given(schedule: &Arc<Schedule>, ranks: usize) -> Self {
+        let Header { shape, sizes, .. } = schedule.header();
+        let misfit = || Misfit::Meant(format!("it is for {} ranks", shape.ranks));
+        ScheduleFile {
+            path: source_of(schedule).to_owned(),
+            schedule: Arc::clone(schedule),
+            sizes: *sizes,
+            options: None,
+            misfit: (shape.ranks != ranks).then(misfit),
+        }
+    }
+
     pub fn name(&self) -> &str {
         &self.schedule.header().name
     }
@@ -72,7 +85,9 @@ impl ScheduleFile {
     /// XML and plans have their root built in, and a source may have it as a parameter.
     fn recompiles_for(&self, root: Rank) -> bool {
         let own = self.schedule.header().shape.collective.root();
-        own.is_some_and(|own| own != root) && !self.text().trim_start().starts_with(['<', '{'])
+        self.options.is_some()
+            && own.is_some_and(|own| own != root)
+            && !self.text().trim_start().starts_with(['<', '{'])
     }
 
     /// Another root means reading the file again, and the peers must find what this rank finds.
@@ -90,9 +105,8 @@ impl ScheduleFile {
         &self,
         root: Rank,
     ) -> Result<Result<Arc<Schedule>, String>, SelectError> {
-        if self.recompiles_for(root) {
-            return match load(&self.path, &LoadOptions { root: Some(root), ..self.options.clone() })
-            {
+        if let Some(options) = self.options.as_ref().filter(|_| self.recompiles_for(root)) {
+            return match load(&self.path, &LoadOptions { root: Some(root), ..options.clone() }) {
                 Err(LoadError::Rejected(it))
                     if it.diagnostics.iter().any(|it| it.code == Code::Limit) =>
                 {
@@ -145,9 +159,10 @@ pub(super) fn load_all(
     fabric: Fabric,
     notes: &mut Vec<String>,
 ) -> Result<Vec<ScheduleFile>, SelectError> {
+    let given = settings.schedules.iter().map(|it| ScheduleFile::given(it, fabric.ranks));
     if let Some(variable) = settings.disabled_by {
         notes.push(format!("{variable}=0, so no schedule files are loaded"));
-        return Ok(Vec::new());
+        return Ok(given.collect());
     }
     let mut wanted = Vec::new();
     if let Some(list) = &settings.config {
@@ -176,9 +191,15 @@ pub(super) fn load_all(
         );
         let sizes = sizes.unwrap_or(schedule.header().sizes);
         let misfit = failure.map(|it| Misfit::new(&it, schedule.header().shape.ranks));
-        Ok(ScheduleFile { path, schedule: Arc::new(schedule), sizes, options, misfit })
+        Ok(ScheduleFile {
+            path,
+            schedule: Arc::new(schedule),
+            sizes,
+            options: Some(options),
+            misfit,
+        })
     };
-    wanted.into_iter().map(load_one).collect()
+    given.map(Ok).chain(wanted.into_iter().map(load_one)).collect()
 }
 
 impl LoadOptions {

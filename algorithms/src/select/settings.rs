@@ -2,9 +2,10 @@
 
 use super::rules::{Rule, Rules};
 use super::{SelectError, builtins};
-use msccl_compiler::{CollectiveKind, Form, Protocol};
+use msccl_compiler::{CollectiveKind, Form, Protocol, Schedule};
 use std::fmt;
 use std::str::FromStr;
+use std::sync::Arc;
 
 pub(super) const XML_FILES: &str = "MSCCL_XML_FILES";
 pub(super) const ALGO_DIR: &str = "MSCCL_ALGO_DIR";
@@ -23,6 +24,8 @@ pub struct Settings {
     pub protocol: Option<Protocol>,
     /// Binds the form. `MSCCL_OPTIMIZE=0` sets it to [`Form::Written`].
     pub form: Option<Form>,
+    /// Those that the program itself gives. They are tried before any file.
+    pub(super) schedules: Vec<Arc<Schedule>>,
     pub(super) files: Vec<String>,
     pub(super) folder: Option<String>,
     pub(super) config: Option<String>,
@@ -60,6 +63,7 @@ impl Settings {
         Ok(Settings {
             protocol: None,
             form: (!optimize).then_some(Form::Written),
+            schedules: Vec::new(),
             files: files.map(str::to_owned).collect(),
             folder: value(ALGO_DIR),
             config: value(CONFIG),
@@ -76,6 +80,12 @@ impl Settings {
     #[must_use]
     pub fn with_protocol(self, protocol: impl Into<Option<Protocol>>) -> Self {
         Settings { protocol: protocol.into().or(self.protocol), ..self }
+    }
+
+    /// Each serves the calls that it would as a loaded file, but only for its own ranks and root.
+    #[must_use]
+    pub fn with_schedules(self, schedules: Vec<Arc<Schedule>>) -> Self {
+        Settings { schedules, ..self }
     }
 
     /// Binds the form, if one is given.

@@ -8,6 +8,10 @@ use crate::suggest::counted;
 use crate::tree::{Expression, ExpressionKind};
 use msccl_compiler::{Assignment, Code, CollectiveKind, Diagnostic, Span};
 
+fn refuse(message: String, span: Span, label: &str) -> Result<()> {
+    Err(Diagnostic::error(Code::Shape, message).label(span, label).into())
+}
+
 impl Machine<'_> {
     pub(super) fn assign(
         &mut self,
@@ -17,25 +21,40 @@ impl Machine<'_> {
         span: Span,
     ) -> Result<()> {
         let place = self.place(destination)?;
-        if place.buffer == BufferId::INPUT {
-            return Err(Diagnostic::error(Code::ClobberedInput, "the input cannot be written")
-                .label(destination.span, format!("this is `{}`", self.name(place)))
-                .help("write to `output` or to scratch; in-place calls need nothing special")
-                .into());
-        }
+        self.check_writable(place, destination.span)?;
         let mut sum = self.value(source)?;
         if accumulate {
             sum = self.add(Value::Chunks(place), destination.span, sum, source.span)?;
         }
-        let sources =
-            self.matching_terms("assigned", (place, destination.span), &sum, source.span)?;
+        let reader = if accumulate { span } else { source.span };
+        self.record((place, destination.span), (&sum, source.span), reader, span)
+    }
+
+    pub(super) fn check_writable(&self, place: View, span: Span) -> Result<()> {
+        if place.buffer == BufferId::INPUT {
+            return Err(Diagnostic::error(Code::ClobberedInput, "the input cannot be written")
+                .label(span, format!("this is `{}`", self.name(place)))
+                .help("write to `output` or to scratch; in-place calls need nothing special")
+                .into());
+        }
+        Ok(())
+    }
+
+    /// Writes down the assignment at `span`. A read of nothing is blamed on `reader`.
+    pub(super) fn record(
+        &mut self,
+        (place, place_span): (View, Span),
+        (sum, sum_span): (&Value, Span),
+        reader: Span,
+        span: Span,
+    ) -> Result<()> {
+        let sources = self.matching_terms("assigned", (place, place_span), sum, sum_span)?;
         self.operands.spend(sources.len() as u64 + 1, span)?;
         self.accesses.spend((sources.len() as u64 + 1) * u64::from(place.count()), span)?;
         let hints = self.hints;
         let buffers = self.buffers(span)?;
         if let Some(name) = sources.iter().find_map(|&source| buffers.first_unwritten(source)) {
             let message = format!("`{name}` is read before anything is written to it");
-            let reader = if accumulate { span } else { source.span };
             return Err(Diagnostic::error(Code::Uninitialized, message)
                 .label(reader, "read here")
                 .into());
@@ -56,20 +75,32 @@ impl Machine<'_> {
         sum: &Expression,
         span: Span,
     ) -> Result<()> {
-        let refuse = |message: String, span: Span, label: &str| {
-            Err(Diagnostic::error(Code::Shape, message).label(span, label).into())
-        };
+        self.check_custom(span)?;
+        let (output, value) = (self.place(place)?, self.value(sum)?);
+        self.postulate((output, place.span), (&value, sum.span), span)
+    }
+
+    pub(super) fn check_custom(&self, span: Span) -> Result<()> {
         if self.collective != CollectiveKind::Custom {
             let message = format!("the result of {} is already defined", self.collective);
             return refuse(message, span, "only a `custom` collective has a postcondition");
         }
-        let (output, value) = (self.place(place)?, self.value(sum)?);
-        let inputs = self.matching_terms("compared", (output, place.span), &value, sum.span)?;
+        Ok(())
+    }
+
+    /// Adds the `ensure` at `span` to the postcondition.
+    pub(super) fn postulate(
+        &mut self,
+        (output, output_span): (View, Span),
+        (sum, sum_span): (&Value, Span),
+        span: Span,
+    ) -> Result<()> {
+        let inputs = self.matching_terms("compared", (output, output_span), sum, sum_span)?;
         if output.buffer != BufferId::OUTPUT {
-            return refuse("`ensure` describes the output".into(), place.span, "not in `output`");
+            return refuse("`ensure` describes the output".into(), output_span, "not in `output`");
         }
         if inputs.iter().any(|input| input.buffer != BufferId::INPUT) {
-            return refuse("a result is a sum of inputs".into(), sum.span, "not all in `input`");
+            return refuse("a result is a sum of inputs".into(), sum_span, "not all in `input`");
         }
         self.operands.spend((inputs.len() as u64 + 1) * u64::from(output.count().max(1)), span)?;
         let buffers = self.buffers(span)?;

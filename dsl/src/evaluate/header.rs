@@ -54,11 +54,11 @@ impl Settings {
         Ok(())
     }
 
-    fn set_output_chunks(&mut self, value: i64, span: Span) {
+    pub fn set_output_chunks(&mut self, value: i64, span: Span) {
         self.output_chunks = Some((value, span));
     }
 
-    fn set_sizes(&mut self, start: i64, end: i64, span: Span) -> Result<()> {
+    pub fn set_sizes(&mut self, start: i64, end: i64, span: Span) -> Result<()> {
         if start < 0 || end <= start {
             let message = format!("{} is not a range of sizes", range_text(start, end));
             return Err(Diagnostic::error(Code::Shape, message).label(span, "here").into());

@@ -13,7 +13,10 @@ mod expression;
 mod header;
 mod parameters;
 mod print;
+mod recorder;
 mod value;
+
+pub use recorder::{Declaration, Index, Place, Recorder};
 
 use crate::tree::{Expression, Statement, StatementKind, Text, Tree, Variable};
 use crate::{Algorithm, Argument, Evaluation, limits, tree};

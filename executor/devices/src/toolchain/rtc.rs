@@ -38,7 +38,8 @@ impl Rtc {
         static NVRTC: LazyLock<Option<Rtc>> = LazyLock::new(|| {
             let folders = || {
                 let toolkit = install_root("CUDA_HOME", "/usr/local/cuda").join("lib64");
-                std::iter::once(toolkit).chain(pip_folders()).collect()
+                let packages = own_packages().into_iter().chain(pip_packages());
+                std::iter::once(toolkit).chain(packages.flat_map(nvrtc_folders)).collect()
             };
             let library = open(&["libnvrtc.so", "libnvrtc.so.13", "libnvrtc.so.12"], folders)?;
             let rtc = Rtc::bind(library, "nvrtc", "CUBIN")?;
@@ -168,12 +169,22 @@ fn install_root(variable: &str, default: &str) -> PathBuf {
     std::env::var_os(variable).filter(|it| !it.is_empty()).unwrap_or(default.into()).into()
 }
 
-/// Where the current Python has NVRTC 13 or 12, if pip has installed it.
-fn pip_folders() -> Vec<PathBuf> {
+/// Where NVRTC 13 and 12 lie within pip's package `nvidia`.
+fn nvrtc_folders(package: PathBuf) -> [PathBuf; 2] {
+    ["cu13/lib", "cuda_nvrtc/lib"].map(|it| package.join(it))
+}
+
+/// The package `nvidia` beside the wheel that holds this code, whose Python may not be on the path.
+fn own_packages() -> Option<PathBuf> {
+    let file = file_of(own_packages as *const c_void)?;
+    Some(file.parent().filter(|it| it.ends_with("pymsccl"))?.with_file_name("nvidia"))
+}
+
+/// The package `nvidia` of the current Python.
+fn pip_packages() -> Vec<PathBuf> {
     // Python would import from the working directory first, so it gets one with no code.
     let script = "import nvidia; print(*nvidia.__path__, sep='\\n')";
     let listed = Command::new("python3").args(["-c", script]).current_dir("/").output();
     let roots = listed.map(|it| it.stdout).unwrap_or_default();
-    let folders = |root| ["cu13/lib", "cuda_nvrtc/lib"].map(|it| Path::new(root).join(it));
-    String::from_utf8_lossy(&roots).lines().flat_map(folders).collect()
+    String::from_utf8_lossy(&roots).lines().map(PathBuf::from).collect()
 }
