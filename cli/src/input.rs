@@ -1,7 +1,7 @@
 //! The arguments that name a schedule, which commands share by flattening.
 
 use crate::failure::Outcome;
-use crate::{output, progress, report};
+use crate::{embedded, output, progress, report};
 use msccl_algorithms::{
     Argument, LoadError, LoadOptions, Loaded, Stage, import, load_text, load_with_progress,
 };
@@ -70,6 +70,11 @@ impl LoadArgs {
 
 /// Loads a schedule, with progress on a terminal. It prints no diagnostics.
 pub fn load(file: &str, options: &LoadOptions) -> Result<Loaded, LoadError> {
+    if let Some(load) = embedded::given(file) {
+        let loaded = load(options)?;
+        embedded::record(|it| it.proved = Some(loaded.schedule.clone()));
+        return Ok(loaded);
+    }
     let outcome = progress::during(file, |bar| {
         let progress = |stage| {
             bar.set_message(match stage {

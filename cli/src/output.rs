@@ -4,6 +4,7 @@ mod file;
 
 pub use file::{check_free, protect, protect_sources, to_file};
 
+use crate::embedded::{self, Remark};
 use crate::failure::{Failure, Outcome};
 use serde::Serialize;
 use std::fmt::Display;
@@ -13,11 +14,20 @@ const BUFFER_BYTES: usize = 1 << 16;
 
 /// A line on standard error. If that is closed, there is nobody left to tell.
 pub fn note(line: impl Display) {
+    if embedded::is_active() {
+        let remark = Remark { text: line.to_string(), diagnostic: None };
+        return embedded::record(|it| it.remarks.push(remark));
+    }
     let _ = writeln!(io::stderr(), "{line}");
 }
 
 /// Streams to standard output. A reader that stops early, as `head` does, is no failure.
 pub fn to_stdout(write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Outcome {
+    if embedded::is_active() {
+        let bytes = to_memory(write)?;
+        embedded::record(|it| it.output.extend(bytes));
+        return Ok(());
+    }
     let mut out = BufWriter::with_capacity(BUFFER_BYTES, io::stdout().lock());
     match write(&mut out).and_then(|()| out.flush()) {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
@@ -25,6 +35,12 @@ pub fn to_stdout(write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Outcom
         }
         _ => Ok(()),
     }
+}
+
+fn to_memory(write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Outcome<Vec<u8>> {
+    let mut bytes = Vec::new();
+    write(&mut bytes).map_err(|error| Failure::Failed(error.to_string()))?;
+    Ok(bytes)
 }
 
 pub fn line(line: impl Display) -> Outcome {

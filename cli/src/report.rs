@@ -1,5 +1,6 @@
 //! Diagnostics for people (miette) and for programs (JSON).
 
+use crate::embedded::{self, Remark};
 use crate::output;
 use miette::{
     GraphicalReportHandler, GraphicalTheme, LabeledSpan, MietteDiagnostic, MietteError,
@@ -17,28 +18,32 @@ const EXCERPT: usize = 1000;
 /// miette knows one text, so each file gets its own stretch of offsets.
 const FILE_STRIDE: usize = 1 << 32;
 
-/// Prints diagnostics on standard error. Only a terminal gets colour and wrapped lines.
+/// Prints diagnostics on standard error.
 pub fn show(diagnostics: &[Diagnostic], sources: &Sources) {
+    if embedded::is_active() {
+        let remarks = diagnostics.iter().map(|it| Remark::of(it, sources));
+        return embedded::record(|it| it.remarks.extend(remarks));
+    }
     let terminal = std::io::stderr().is_terminal();
+    diagnostics.iter().for_each(|it| output::note(render(it, sources, terminal)));
+}
+
+/// Only a terminal gets colour and wrapped lines.
+pub fn render(diagnostic: &Diagnostic, sources: &Sources, terminal: bool) -> String {
+    if diagnostic.severity == Severity::Note {
+        let place = diagnostic.labels.first().and_then(|it| sources.locate(it.span));
+        let place = place.map(|at| format!("{}:{}: ", at.file, at.line)).unwrap_or_default();
+        return format!("{place}{}", diagnostic.message);
+    }
     let plain = !terminal || std::env::var_os("NO_COLOR").is_some_and(|it| !it.is_empty());
     let theme = if plain { GraphicalTheme::unicode_nocolor() } else { GraphicalTheme::unicode() };
     let handler = GraphicalReportHandler::new_themed(theme)
         .with_context_lines(0)
         .with_wrap_lines(terminal)
         .with_width(100);
-    for diagnostic in diagnostics {
-        if diagnostic.severity == Severity::Note {
-            let place = diagnostic.labels.first().and_then(|it| sources.locate(it.span));
-            let place = place.map(|at| format!("{}:{}: ", at.file, at.line)).unwrap_or_default();
-            output::note(format_args!("{place}{}", diagnostic.message));
-            continue;
-        }
-        let mut text = String::new();
-        match handler.render_report(&mut text, to_report(diagnostic, sources).as_ref()) {
-            Ok(()) => output::note(text),
-            Err(_) => output::note(diagnostic),
-        }
-    }
+    let mut text = String::new();
+    let rendered = handler.render_report(&mut text, to_report(diagnostic, sources).as_ref());
+    rendered.map_or_else(|_| diagnostic.to_string(), |()| text)
 }
 
 pub fn to_json(diagnostics: &[Diagnostic], sources: &Sources) -> Value {

@@ -1,6 +1,7 @@
 //! Files that are written whole or not at all, and never over the command's own input.
 
-use super::BUFFER_BYTES;
+use super::{BUFFER_BYTES, to_memory};
+use crate::embedded;
 use crate::failure::{Failure, Outcome};
 use msccl_algorithms::Builtin;
 use msccl_compiler::Sources;
@@ -49,6 +50,11 @@ pub fn check_free(path: &Path) -> Outcome {
 
 /// Streams to a new file that takes the place of `path` once it is complete.
 pub fn to_file(path: &Path, write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Outcome {
+    if embedded::is_active() {
+        let bytes = to_memory(write)?;
+        embedded::record(|it| it.files.push((path.to_owned(), bytes)));
+        return Ok(());
+    }
     check_free(path)?;
     replace(path, write)
         .map_err(|error| Failure::Usage(format!("cannot write `{}`: {error}", path.display())))?;

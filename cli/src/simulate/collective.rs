@@ -4,7 +4,7 @@ use super::RunArgs;
 use crate::failure::{Failure, Outcome};
 use crate::input::LoadArgs;
 use crate::topology::Machine;
-use crate::{output, progress};
+use crate::{embedded, output, progress};
 use msccl_algorithms::{Fabric, Selection, Selector, Settings};
 use msccl_compiler::{CollectiveKind, Placement, Rank};
 use msccl_cost::Topology;
@@ -16,7 +16,7 @@ pub const DEFAULT_RANKS: usize = 8;
 /// A file of that name wins.
 pub fn named(argument: &str) -> Option<CollectiveKind> {
     let kind = argument.parse().ok().filter(|it| *it != CollectiveKind::Custom)?;
-    (!Path::new(argument).is_file()).then_some(kind)
+    (!Path::new(argument).is_file() && embedded::given(argument).is_none()).then_some(kind)
 }
 
 /// The rank count that `-D` asks for. Selection settles all else about the schedule.

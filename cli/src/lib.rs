@@ -1,10 +1,14 @@
 //! The `msccl` command. Each subcommand has a file, with an `Args` and a `run`.
+//!
+//! It is a library so that the Python module can run it too. Nothing here is a stable interface.
 
 mod bench;
 mod check;
 mod compile;
 mod completions;
 mod doctor;
+pub mod embedded;
+mod exec;
 mod failure;
 mod fmt;
 mod input;
@@ -50,6 +54,8 @@ enum Command {
     Bench(bench::Args),
     /// Time every candidate on this machine, and write a table of the fastest
     Tune(tune::Args),
+    /// Run a program with msccl's library in place of NCCL
+    Exec(exec::Args),
     /// Compile the kernel for a GPU that need not be present, and report registers and spills
     Kernel(kernel::Args),
     /// Say which drivers, compilers and GPUs are here, and what to install
@@ -74,18 +80,30 @@ enum Command {
     Completions(completions::Args),
 }
 
-fn main() -> ExitCode {
-    // SAFETY: no thread has been started.
-    #[allow(unsafe_code)]
-    unsafe {
-        ranks::prepare_drivers();
+/// Runs the process's command line.
+///
+/// # Safety
+/// No other thread is running.
+#[allow(unsafe_code)]
+pub unsafe fn main() -> ExitCode {
+    let command = Cli::parse().command;
+    // Another program must not inherit the settings that our own ranks need.
+    if !matches!(command, Command::Exec(_)) {
+        // SAFETY: as the caller promises.
+        unsafe { ranks::prepare_drivers() };
     }
-    let outcome = match Cli::parse().command {
+    ExitCode::from(run(command))
+}
+
+/// Gives the exit status.
+fn run(command: Command) -> u8 {
+    let outcome = match command {
         Command::Check(args) => check::run(&args),
         Command::Compile(args) => compile::run(&args),
         Command::Run(args) => run::run(&args),
         Command::Bench(args) => bench::run(&args),
         Command::Tune(args) => tune::run(&args),
+        Command::Exec(args) => exec::run(&args),
         Command::Kernel(args) => kernel::run(&args),
         Command::Doctor(args) => doctor::run(&args),
         Command::List(args) => list::run(&args),
@@ -98,5 +116,5 @@ fn main() -> ExitCode {
         Command::Lsp(args) => lsp::run(&args),
         Command::Completions(args) => completions::run(&args),
     };
-    outcome.map_or_else(|failure| ExitCode::from(failure.report()), |()| ExitCode::SUCCESS)
+    outcome.map_or_else(|failure| failure.report(), |()| 0)
 }

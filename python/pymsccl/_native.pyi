@@ -1,0 +1,181 @@
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import ClassVar, final
+
+__all__ = [
+    "VERSION",
+    "Collective",
+    "Communicator",
+    "DataType",
+    "Device",
+    "Event",
+    "Failure",
+    "Fault",
+    "HostBlock",
+    "Lines",
+    "Operation",
+    "Place",
+    "Proved",
+    "Recorder",
+    "Reduction",
+    "Source",
+    "Stream",
+    "Transcript",
+    "run",
+    "unique_id",
+]
+
+VERSION: str
+
+class Failure(RuntimeError): ...
+class Fault(ValueError): ...
+
+@final
+class Source:
+    @staticmethod
+    def open(name: str) -> Source: ...
+    @staticmethod
+    def of_text(name: str, text: str) -> Source: ...
+
+@final
+class Proved: ...
+
+@final
+class Transcript:
+    @property
+    def status(self) -> int: ...
+    @property
+    def output(self) -> str: ...
+    @property
+    def remarks(self) -> str: ...
+    @property
+    def files(self) -> list[tuple[str, str]]: ...
+    @property
+    def proved(self) -> Proved | None: ...
+
+def run(arguments: Sequence[str], sources: dict[str, Source]) -> Transcript: ...
+
+@final
+class Place: ...
+
+@final
+class Lines:
+    def add_file(self, name: str, text: str) -> int: ...
+    def add_line(self, file: int, start: int, end: int) -> int: ...
+
+@final
+class Recorder:
+    def __new__(
+        cls,
+        lines: Lines,
+        collective: str,
+        shape: tuple[int, int, int | None, int | None],
+        stages: int,
+        sizes: tuple[int, int | None],
+        line: int,
+    ) -> Recorder: ...
+    @staticmethod
+    def input_and_output() -> tuple[Place, Place]: ...
+    def scratch(self, name: str, lengths: Sequence[int], line: int) -> Place: ...
+    def length(self, place: Place) -> int: ...
+    def name(self, place: Place) -> str: ...
+    def index(self, place: Place, start: int, end: int | None, line: int) -> Place: ...
+    def assign(
+        self,
+        destination: Place,
+        terms: Sequence[Place],
+        hints: tuple[int | None, int | None, int | None],
+        line: int,
+        callers: Sequence[int],
+    ) -> None: ...
+    def ensure(self, output: Place, terms: Sequence[Place], line: int) -> None: ...
+    def source(self, name: str) -> Source: ...
+
+@final
+class Collective:
+    def __new__(cls, name: str) -> Collective: ...
+
+@final
+class DataType:
+    def __new__(cls, name: str) -> DataType: ...
+
+@final
+class Reduction:
+    SUM: ClassVar[Reduction]
+    PROD: ClassVar[Reduction]
+    MAX: ClassVar[Reduction]
+    MIN: ClassVar[Reduction]
+    AVG: ClassVar[Reduction]
+    @staticmethod
+    def scaled_by_bits(bits: int) -> Reduction: ...
+    @staticmethod
+    def scaled_by_element_at(address: int) -> Reduction: ...
+
+@final
+class Operation:
+    @staticmethod
+    def collective(
+        kind: Collective,
+        input: int,
+        output: int,
+        count: int,
+        dtype: DataType,
+        op: Reduction,
+        root: int,
+    ) -> Operation: ...
+    @staticmethod
+    def all_to_all_v(
+        input: int,
+        sent: Sequence[tuple[int, int]],
+        output: int,
+        received: Sequence[tuple[int, int]],
+        dtype: DataType,
+    ) -> Operation: ...
+    @staticmethod
+    def send(buffer: int, bytes: int, peer: int) -> Operation: ...
+    @staticmethod
+    def receive(buffer: int, bytes: int, peer: int) -> Operation: ...
+
+@final
+class Stream:
+    @property
+    def raw(self) -> int: ...
+
+@final
+class Event:
+    def hold(self, raw: int) -> None: ...
+    def is_pending(self) -> bool: ...
+
+@final
+class Device:
+    def __new__(cls, gpu: int | None) -> Device: ...
+    def create_stream(self) -> Stream: ...
+    def is_capturing(self, raw: int) -> bool: ...
+    def record(self, raw: int) -> Event: ...
+
+@final
+class HostBlock:
+    def __new__(cls, bytes: int) -> HostBlock: ...
+    @property
+    def address(self) -> int: ...
+
+def unique_id() -> bytes: ...
+
+@final
+class Communicator:
+    def join(
+        self,
+        id: bytes,
+        rank_of: tuple[int, int],
+        device: Device,
+        name: str,
+        timeout: timedelta,
+        schedules: Sequence[Proved],
+    ) -> None: ...
+    def enqueue(self, operations: Sequence[Operation], raw: int) -> None: ...
+    def check(self) -> None: ...
+    def synchronize(self) -> None: ...
+    def abort(self) -> None: ...
+    def close(self) -> None: ...
+    def register_shared_memory(self) -> None: ...
+    def last_choice(self) -> tuple[str, str, str] | None: ...

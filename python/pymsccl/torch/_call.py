@@ -1,0 +1,142 @@
+"""From PyTorch's tensors, types and ops to the executor's operations."""
+
+from collections.abc import Sequence
+from typing import cast
+
+import torch
+from torch import Tensor
+from torch.distributed import ReduceOp
+
+from .._native import Collective, DataType, Operation, Reduction
+
+DATA_TYPES = {
+    torch.bool: DataType("u8"),
+    torch.int8: DataType("i8"),
+    torch.uint8: DataType("u8"),
+    torch.int32: DataType("i32"),
+    torch.uint32: DataType("u32"),
+    torch.int64: DataType("i64"),
+    torch.uint64: DataType("u64"),
+    torch.float16: DataType("f16"),
+    torch.bfloat16: DataType("bf16"),
+    torch.float32: DataType("f32"),
+    torch.float64: DataType("f64"),
+    torch.float8_e4m3fn: DataType("f8e4m3"),
+    torch.float8_e5m2: DataType("f8e5m2"),
+}
+BYTE = DataType("u8")
+
+_REDUCTIONS = {
+    ReduceOp.SUM: Reduction.SUM,
+    ReduceOp.PRODUCT: Reduction.PROD,
+    ReduceOp.MAX: Reduction.MAX,
+    ReduceOp.MIN: Reduction.MIN,
+    ReduceOp.AVG: Reduction.AVG,
+}
+# A sum of booleans must stay 0 or 1.
+_BOOLEAN_REDUCTIONS = {
+    **dict.fromkeys([ReduceOp.SUM, ReduceOp.MAX, ReduceOp.BOR], Reduction.MAX),
+    **dict.fromkeys([ReduceOp.PRODUCT, ReduceOp.MIN, ReduceOp.BAND], Reduction.MIN),
+}
+_PLAIN = (Tensor, torch.nn.Parameter)
+
+
+class Call:
+    """Operations that start together, with the tensors that must live until they have ended.
+
+    The executor takes contiguous memory. Any other tensor is copied to or from a stand-in.
+    """
+
+    __slots__ = ("after", "before", "device", "operations", "results", "tensors")
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.operations: list[Operation] = []
+        self.tensors: list[Tensor] = []
+        self.results: list[Tensor] = []
+        # Each copy is a destination and a source.
+        self.before: list[tuple[Tensor, Tensor]] = []
+        self.after: list[tuple[Tensor, Tensor]] = []
+
+    def address(self, tensor: Tensor, reads: bool, writes: bool) -> int:
+        self._check(tensor)
+        if writes:
+            self.results.append(tensor)
+        if (
+            type(tensor) not in _PLAIN
+            or not tensor.is_contiguous()
+            or tensor.is_conj()
+            or tensor.is_neg()
+        ):
+            original, tensor = (
+                tensor,
+                torch.empty(tensor.shape, dtype=tensor.dtype, device=self.device),
+            )
+            if reads:
+                self.before.append((tensor, original))
+            if writes:
+                self.after.append((original, tensor))
+        self.tensors.append(tensor)
+        return tensor.data_ptr()
+
+    def joined(self, parts: Sequence[Tensor], writes: bool) -> int:
+        """The address of a stand-in for tensors of one size, laid end to end."""
+        rows = torch.empty(len(parts), parts[0].numel(), dtype=parts[0].dtype, device=self.device)
+        for row, part in zip(rows, parts, strict=True):
+            self._check(part)
+            if writes:
+                self.results.append(part)
+                self.after.append((part, row.view(part.shape)))
+            else:
+                self.before.append((row.view(part.shape), part))
+        self.tensors.append(rows)
+        return rows.data_ptr()
+
+    def move(
+        self, kind: Collective, input: int, output: int, like: Tensor, count: int, root: int = 0
+    ) -> None:
+        """Adds a collective that only copies, so elements of any type can go as bytes."""
+        dtype = DATA_TYPES.get(like.dtype)
+        if dtype is None:
+            dtype, count = BYTE, count * like.element_size()
+        self.operations.append(
+            Operation.collective(kind, input, output, count, dtype, Reduction.SUM, root)
+        )
+
+    def reduce(
+        self, kind: Collective, input: int, output: int, like: Tensor, op: ReduceOp, root: int = 0
+    ) -> None:
+        """Adds a collective that reduces to as many elements as `like` has."""
+        dtype, count = like.dtype, like.numel()
+        if dtype not in DATA_TYPES:
+            raise TypeError(f"msccl cannot reduce {dtype}")
+        known = _BOOLEAN_REDUCTIONS if dtype is torch.bool else _REDUCTIONS
+        reduction = known.get(op.op) or self._scaled_sum(op, dtype)  # type: ignore[attr-defined]
+        self.operations.append(
+            Operation.collective(kind, input, output, count, DATA_TYPES[dtype], reduction, root)
+        )
+
+    def _scaled_sum(self, op: ReduceOp, dtype: torch.dtype) -> Reduction:
+        kind, factor = cast(tuple[ReduceOp.RedOpType, Tensor | float], op.__getstate__())
+        if kind != ReduceOp.PREMUL_SUM or not dtype.is_floating_point:
+            raise ValueError(f"msccl has no {kind.name} of {dtype}")
+        if isinstance(factor, Tensor) and factor.device == self.device:
+            self.tensors.append(factor := factor.to(dtype))
+            return Reduction.scaled_by_element_at(factor.data_ptr())
+        element = torch.tensor([float(factor)], dtype=torch.float64, device="cpu").to(dtype)
+        return Reduction.scaled_by_bits(
+            int.from_bytes(element.view(torch.uint8).tolist(), "little")
+        )
+
+    def _check(self, tensor: Tensor) -> None:
+        if tensor.device != self.device:
+            raise ValueError(f"one call has tensors on both {self.device} and {tensor.device}")
+        if tensor.layout is not torch.strided:
+            raise ValueError(f"msccl takes only dense tensors, not {tensor.layout}")
+
+
+def copy(pairs: list[tuple[Tensor, Tensor]]) -> None:
+    # In this mode any tensor may be written, whichever mode made it.
+    with torch.inference_mode():
+        for destination, source in pairs:
+            destination.copy_(source)

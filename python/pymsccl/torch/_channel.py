@@ -1,0 +1,216 @@
+"""One communicator of a process group. It starts at its first call, and orders its calls."""
+
+import atexit
+import os
+import time
+import weakref
+from dataclasses import dataclass
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from torch._C._distributed_c10d import Store
+
+from .. import _native
+from ._call import Call, copy
+from ._work import DONE, StreamWork, ThreadWork, Work
+from ._worker import Worker
+
+_LONGEST_PAUSE_SECONDS = 0.02
+
+
+@dataclass(frozen=True)
+class Membership:
+    """How a rank finds the others, and what they must agree on."""
+
+    store: Store
+    name: str
+    rank: int
+    ranks: int
+    timeout: timedelta
+    schedules: list[_native.Proved]
+
+
+class Channel:
+    """On the CPU a call ends before it returns, so asynchronous ones go to a thread."""
+
+    def __init__(self, membership: Membership, device: torch.device) -> None:
+        self.membership, self.device = membership, device
+        self.communicator = _native.Communicator()
+        self.native_device = _native.Device(device.index if device.type == "cuda" else None)
+        self._worker = Worker()
+        self._is_connected = False
+        self._failure: str | None = None
+        _CHANNELS.add(self)
+
+    def submit(self, call: Call, asynchronous: bool) -> Work:
+        if asynchronous:
+            return ThreadWork(call.results, self._worker.submit(lambda: self._run_whole(call)))
+        self._worker.drain()
+        return self._run_whole(call)
+
+    def _run_whole(self, call: Call) -> Work:
+        self.connect()
+        self._run(call, 0)
+        return Work(call.results)
+
+    def _run(self, call: Call, stream: int) -> None:
+        if call.before:
+            copy(call.before)
+        try:
+            self.communicator.enqueue(call.operations, stream)
+        except _native.Failure as error:
+            raise self.failed(error) from None
+        if call.after:
+            copy(call.after)
+
+    def failed(self, cause: object) -> Exception:
+        self._failure = str(cause)
+        return dist.DistBackendError(f"msccl: {cause}")
+
+    def check(self) -> None:
+        try:
+            self.communicator.check()
+        except _native.Failure as error:
+            raise self.failed(error) from None
+
+    def settle(self) -> None:
+        """Makes way for a call that waits for all ranks on the host."""
+        self._worker.drain()
+        self.connect()
+
+    def connect(self) -> None:
+        if self._is_connected:
+            return
+        if self._failure is not None:
+            raise self.failed(self._failure)
+        it = self.membership
+        try:
+            arguments = (it.rank, it.ranks), self.native_device, it.name, it.timeout, it.schedules
+            self.communicator.join(self._share_id(), *arguments)
+        except _native.Failure as error:
+            raise self.failed(error) from None
+        self._is_connected = True
+        # An abort may have come too late to stop the meeting, and too early to find its result.
+        if self._failure is not None:
+            self.communicator.abort()
+
+    def _share_id(self) -> bytes:
+        it = self.membership
+        # A store can outlive a group, and a later group may have the same name.
+        key = f"{it.name}/id/{it.store.add(f'{it.name}/starts/{it.rank}', 1)}"
+        if it.rank == 0:
+            made = _native.unique_id()
+            it.store.set(key, made)  # type: ignore[arg-type]
+            return made
+        # A blocking read would lock the store against the process's other threads.
+        deadline, pause = time.monotonic() + it.timeout.total_seconds(), 1e-4
+        while not it.store.check([key]):
+            if self._failure is not None:
+                raise self.failed(self._failure)
+            if time.monotonic() > deadline:
+                seconds = it.timeout.total_seconds()
+                raise self.failed(f"rank 0 of {it.name} made no call within {seconds:g}s")
+            time.sleep(pause := min(2 * pause, _LONGEST_PAUSE_SECONDS))
+        return it.store.get(key)
+
+    def is_busy(self) -> bool:
+        return self._worker.thread is not None
+
+    def abort(self) -> None:
+        self._failure = self._failure or "the process group was aborted"
+        self.communicator.abort()
+
+    def close(self) -> None:
+        """Waits for the calls so far. It raises a fault that no call has raised yet."""
+        self._worker.drain()
+        try:
+            if self._is_connected and self._failure is None:
+                self.communicator.synchronize()
+        except _native.Failure as error:
+            raise self.failed(error) from None
+        finally:
+            self._failure = self._failure or "the process group was destroyed"
+            self.communicator.close()
+
+
+class GpuChannel(Channel):
+    """A call goes on the current stream, or if it is asynchronous on the channel's own."""
+
+    def __init__(self, membership: Membership, device: torch.device, starts_unseen: bool) -> None:
+        """With `starts_unseen`, another thread waits for the peers to make their first call."""
+        super().__init__(membership, device)
+        self._index, self._starts_unseen = device.index, starts_unseen
+        self._own_stream = self.native_device.create_stream()
+        self._raw_stream = self._own_stream.raw
+        self.stream = torch.cuda.ExternalStream(self._raw_stream, device=device)
+        # Work whose tensors must not be freed yet, oldest first, and whether it is in a graph.
+        self._unfinished: dict[StreamWork, bool] = {}
+
+    def current_stream(self) -> int:
+        return torch._C._cuda_getCurrentRawStream(self._index)
+
+    def submit(self, call: Call, asynchronous: bool) -> Work:
+        stream = torch._C._cuda_getCurrentRawStream(self._index)
+        if self._worker.thread or (self._starts_unseen and not self._is_connected):
+            ready = self.native_device.record(stream)
+            return ThreadWork(
+                call.results, self._worker.submit(lambda: self._fork(call, ready, stream))
+            )
+        if asynchronous:
+            return self.fork(call)
+        if not self._is_connected:
+            self.connect()
+        if self._unfinished and not self.native_device.is_capturing(stream):
+            # The executor orders its launches, but not the copies around them.
+            self.native_device.record(self._raw_stream).hold(stream)
+            self._release_finished()
+        self._run(call, stream)
+        return DONE
+
+    def fork(self, call: Call) -> StreamWork:
+        stream = self.current_stream()
+        return self._fork(call, self.native_device.record(stream), stream)
+
+    def _fork(self, call: Call, ready: _native.Event, origin: int) -> StreamWork:
+        self.connect()
+        ready.hold(self._raw_stream)
+        is_captured = self.native_device.is_capturing(self._raw_stream)
+        if not is_captured:
+            self._release_finished()
+        if call.before or call.after:
+            with torch.cuda.stream(self.stream):
+                self._run(call, self._raw_stream)
+        else:
+            self._run(call, self._raw_stream)
+        work = StreamWork(self, call, self.native_device.record(self._raw_stream), origin)
+        self._unfinished[work] = is_captured
+        return work
+
+    def release(self, work: StreamWork) -> None:
+        self._unfinished.pop(work, None)
+
+    def _release_finished(self) -> None:
+        for work, was_captured in tuple(self._unfinished.items()):
+            if not was_captured and work.ended.is_pending():
+                return
+            self.release(work)
+
+    def close(self) -> None:
+        super().close()
+        self.stream.synchronize()
+        self._unfinished.clear()
+
+
+_CHANNELS: weakref.WeakSet[Channel] = weakref.WeakSet()
+os.register_at_fork(after_in_child=_CHANNELS.clear)
+
+
+@atexit.register
+def _stop_threads() -> None:
+    """A thread that is still within PyTorch when Python ends would bring the process down."""
+    busy = [channel for channel in _CHANNELS if channel.is_busy()]
+    for channel in busy:
+        channel.abort()
+    for channel in busy:
+        channel._worker.drain()

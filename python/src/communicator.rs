@@ -1,0 +1,114 @@
+//! One rank's communicator. It exists before the ranks have met, so that any thread can abort that too.
+
+use crate::command::Proved;
+use crate::device::{Device, stream};
+use crate::operation::Operation;
+use crate::{memory, raise};
+use msccl_base::lock;
+use msccl_executor::internal::{Interrupt, Lifecycle, Start};
+use msccl_executor::{self as executor, Error, ErrorKind, Group, Options, Result, UniqueId};
+use pyo3::prelude::*;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+#[pyfunction]
+pub fn unique_id() -> PyResult<Vec<u8>> {
+    Ok(UniqueId::new().map_err(raise)?.to_bytes().to_vec())
+}
+
+#[pyclass(frozen)]
+pub struct Communicator {
+    interrupt: Interrupt,
+    joined: Mutex<Option<Arc<executor::Communicator>>>,
+}
+
+impl Communicator {
+    /// Lets other threads run meanwhile, since any call may wait for peers.
+    fn with<T: Send>(
+        &self,
+        py: Python<'_>,
+        call: impl FnOnce(&executor::Communicator) -> Result<T> + Send,
+    ) -> PyResult<T> {
+        py.detach(|| call(&*self.joined()?)).map_err(raise)
+    }
+
+    fn joined(&self) -> Result<Arc<executor::Communicator>> {
+        let closed =
+            || Error::new(ErrorKind::Aborted, "the process group was aborted or destroyed");
+        lock(&self.joined).clone().ok_or_else(closed)
+    }
+}
+
+#[pymethods]
+impl Communicator {
+    #[new]
+    fn new() -> Self {
+        Communicator { interrupt: Interrupt::default(), joined: Mutex::default() }
+    }
+
+    fn join(
+        this: &Bound<'_, Self>,
+        id: [u8; 128],
+        rank_of: (usize, usize),
+        device: &Device,
+        name: String,
+        timeout: Duration,
+        schedules: Vec<PyRef<'_, Proved>>,
+    ) -> PyResult<()> {
+        let (own, schedules) = (this.get(), schedules.iter().map(|it| it.0.clone()).collect());
+        let join = || {
+            let id = UniqueId::from_bytes(&id)?;
+            let mut options = Options::from_env()
+                .inspect_err(|error| executor::Communicator::decline(&id, rank_of, error))?;
+            options.settings = options.settings.with_schedules(schedules);
+            (options.timeout, options.name) = (timeout, Some(name));
+            let start = Start { options, interrupt: own.interrupt.clone() };
+            let joined = executor::Communicator::start(&id, rank_of, &device.0, &start)?;
+            *lock(&own.joined) = Some(Arc::new(joined));
+            Ok(())
+        };
+        this.py().detach(join).map_err(raise)
+    }
+
+    /// Starts the operations together. On the CPU it returns when they have ended.
+    fn enqueue(&self, py: Python<'_>, operations: Vec<Py<Operation>>, raw: usize) -> PyResult<()> {
+        // SAFETY: the package keeps the operations' tensors until they have ended.
+        self.with(py, |comm| unsafe {
+            if let [operation] = &operations[..] {
+                return comm.enqueue(&operation.get().0, stream(raw));
+            }
+            let mut group = Group::new();
+            operations.iter().for_each(|it| group.push(comm, it.get().0.clone(), stream(raw)));
+            group.submit()
+        })
+    }
+
+    fn check(&self) -> PyResult<()> {
+        self.joined().and_then(|comm| comm.check()).map_err(raise)
+    }
+
+    fn synchronize(&self, py: Python<'_>) -> PyResult<()> {
+        self.with(py, executor::Communicator::synchronize)
+    }
+
+    fn abort(&self) {
+        self.interrupt.abort();
+        lock(&self.joined).iter().for_each(|comm| comm.abort());
+    }
+
+    /// Waits for the calls so far, and frees the communicator's memory.
+    fn close(&self, py: Python<'_>) {
+        let joined = lock(&self.joined).take();
+        py.detach(|| drop(joined));
+    }
+
+    fn register_shared_memory(&self, py: Python<'_>) -> PyResult<()> {
+        self.with(py, memory::register)
+    }
+
+    /// The algorithm, form and protocol of the latest call.
+    fn last_choice(&self, py: Python<'_>) -> PyResult<Option<(String, &str, &str)>> {
+        let choice = self.with(py, |comm| Ok(comm.last_choice()))?;
+        Ok(choice.map(|it| (it.algorithm, it.form.name(), it.protocol.name())))
+    }
+}

@@ -1,0 +1,50 @@
+//! `pymsccl._native`. It is private to the package, and `_native.pyi` describes it.
+//!
+//! Addresses and streams come as plain numbers. The package takes them from live tensors and streams,
+//! and keeps those until the call has ended.
+
+#![cfg(feature = "extension")]
+#![allow(unsafe_code)]
+
+mod command;
+mod communicator;
+mod device;
+mod memory;
+mod operation;
+mod recorder;
+
+use msccl_executor::ErrorKind;
+use pyo3::exceptions::{PyRuntimeError, PyValueError};
+use pyo3::prelude::*;
+
+pyo3::create_exception!(_native, Failure, PyRuntimeError, "A communicator or a device failed.");
+pyo3::create_exception!(
+    _native,
+    Fault,
+    PyValueError,
+    "A statement is wrong. It holds a remark as JSON."
+);
+
+fn raise(error: msccl_executor::Error) -> PyErr {
+    match error.kind() {
+        ErrorKind::InvalidArgument => PyValueError::new_err(error.to_string()),
+        _ => Failure::new_err(error.to_string()),
+    }
+}
+
+#[pymodule]
+mod _native {
+    #[pymodule_export]
+    use super::{
+        Failure, Fault,
+        command::{Proved, Source, Transcript, run},
+        communicator::{Communicator, unique_id},
+        device::{Device, Event, Stream},
+        memory::HostBlock,
+        operation::{Collective, DataType, Operation, Reduction},
+        recorder::{Lines, Place, Recorder},
+    };
+
+    #[pymodule_export]
+    const VERSION: &str = env!("CARGO_PKG_VERSION");
+}

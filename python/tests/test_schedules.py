@@ -1,0 +1,166 @@
+"""Loaded schedules give what the command gives."""
+
+import html
+import json
+import pickle
+import re
+import subprocess
+import sys
+
+import numpy as np
+import pymsccl
+import pytest
+
+SHIFT = """
+algorithm shift(order = [0, 1], ranks = len(order)): custom {
+    for k in 0..ranks {
+        ensure output[order[(k + 1) % ranks]] == input[order[k]]
+        output[order[(k + 1) % ranks]] = input[order[k]]
+    }
+}
+"""
+WRONG = "algorithm wrong(ranks = 2): allreduce {\n    for r in 0..ranks { output[r] = input[r] }\n}"
+
+
+def msccl(line):
+    command = [sys.executable, "-m", "pymsccl", *line.split()]
+    return subprocess.run(command, check=True, capture_output=True, text=True).stdout
+
+
+@pytest.fixture(scope="module")
+def ring():
+    return pymsccl.load("allreduce_ring", ranks=4)
+
+
+def test_a_built_in_takes_parameters(ring):
+    assert (ring.collective, ring.ranks, ring.root, ring.result_checked) == (
+        "allreduce",
+        4,
+        None,
+        True,
+    )
+    tree = pymsccl.load("broadcast_tree", ranks=np.int64(5), root=3, protocol="LL")
+    assert (tree.ranks, tree.root, tree.protocol) == (5, 3, "LL")
+    assert "allreduce_ring" in [it["name"] for it in pymsccl.builtins("allreduce")]
+
+
+def test_text_takes_lists():
+    shift = pymsccl.loads(SHIFT, order=np.array([2, 0, 1]))
+    assert shift.run([[10], [11], [12]]).tolist() == [[12], [10], [11]]
+
+
+def test_a_file_is_read_once_however_it_was_saved(tmp_path):
+    path = tmp_path / "shift.msccl"
+    path.write_bytes(b"\xef\xbb\xbf" + SHIFT.replace("\n", "\r\n").encode())
+    schedule = pymsccl.load(path)
+    path.unlink()
+    assert schedule.emit("json") == pymsccl.loads(SHIFT).emit("json")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "options"),
+    [
+        ("--emit plan", {"format": "plan"}),
+        (
+            "--emit json --form direct --in-place",
+            {"format": "json", "form": "direct", "in_place": True},
+        ),
+        ("--target rccl --out-of-place", {"target": "rccl", "in_place": False}),
+    ],
+)
+def test_emit_is_the_commands(ring, arguments, options):
+    assert ring.emit(**options) == msccl(f"compile allreduce_ring -D ranks=4 {arguments}")
+
+
+@pytest.mark.parametrize("name", ["ring.xml", "ring.json"])
+def test_a_saved_schedule_loads(ring, tmp_path, name):
+    ring.save(tmp_path / name)
+    assert [it.name for it in tmp_path.iterdir()] == [name]
+    assert pymsccl.load(tmp_path / name).ranks == 4
+
+
+def test_simulate_is_the_commands(ring):
+    line = "simulate allreduce_ring -D ranks=4 --topology dgx1 --json --bytes"
+    assert ring.simulate("dgx1", "1M") == json.loads(msccl(f"{line} 1M"))
+    assert ring.simulate("dgx1", [1024, "4K"]) == json.loads(msccl(f"{line} 1K,4K"))
+    selected = json.loads(msccl("simulate allgather --topology dgx1 --bytes 1K --json"))
+    assert pymsccl.simulate("allgather", "dgx1", 1024) == selected
+
+
+def test_view_is_the_commands_and_shows_inline(ring):
+    page = ring.view()
+    assert page.html == msccl("view allreduce_ring -D ranks=4")
+    (inline,) = re.fullmatch(
+        r'<iframe [^<>]* srcdoc="([^"]*)"></iframe>', page._repr_html_()
+    ).groups()
+    assert html.unescape(inline) == page.html
+
+
+def test_synthesise_is_the_commands(tmp_path):
+    msccl(f"synth allgather --topology dgx1 --bytes 64M -o {tmp_path}")
+    found = pymsccl.synthesise("allgather", "dgx1", "64M")
+    assert found.sources == {path.name: path.read_text() for path in tmp_path.iterdir()}
+    assert found.predictions[0]["time_us"] <= found.predictions[0]["best_builtin_us"]
+    inputs = np.arange(8 * 12, dtype=np.int32).reshape(8, 12)
+    assert (found.schedules[0].run(inputs, backend="cpu") == inputs.ravel()).all()
+
+
+def test_check_knows_a_machines_paths():
+    direct = pymsccl.load("alltoall_direct")
+    assert direct.check() == []
+    with pytest.warns(pymsccl.ScheduleWarning):
+        assert direct.check("dgx1")[0].severity == "warning"
+    with pytest.raises(pymsccl.ScheduleError):
+        direct.check("dgx1", strict=True)
+
+
+@pytest.mark.parametrize("dtype", ["f2", "f4", ">f8", "i1", "u8"])
+def test_run_takes_arrays_of_any_type_and_order(ring, dtype):
+    inputs = np.asfortranarray(np.arange(28).reshape(4, 7).astype(dtype))
+    assert (ring.run(inputs, backend="cpu") == inputs.sum(axis=0)).all()
+
+
+def test_run_is_no_rank_of_the_callers_job(ring, monkeypatch):
+    monkeypatch.setenv("RANK", "1")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    assert ring.run(np.eye(4) * 3, op="max", in_place=True).tolist() == [[3] * 4] * 4
+
+
+def test_a_fault_carries_its_diagnostic():
+    with pytest.raises(pymsccl.ScheduleError, match="msccl::wrong_result") as caught:
+        pymsccl.loads(WRONG, "wrong.msccl")
+    fault = caught.value.diagnostics[0]
+    assert (fault.code, fault.labels[0].file, fault.labels[0].line) == (
+        "msccl::wrong_result",
+        "wrong.msccl",
+        2,
+    )
+    assert "wrong_result" in caught.value.view().html
+    assert pickle.loads(pickle.dumps(caught.value)).diagnostics == caught.value.diagnostics
+
+
+def test_print_goes_to_standard_error_once(capsys):
+    pymsccl.loads(SHIFT.replace("    for k", '    print("hello")\n    for k')).compile()
+    assert capsys.readouterr().err == "<text>:3: hello\n"
+
+
+@pytest.mark.parametrize(
+    ("call", "kind", "cause"),
+    [
+        (lambda _: pymsccl.load("allreduce_rnig"), ValueError, "did you mean `allreduce_ring`"),
+        (lambda _: pymsccl.load("/"), OSError, "cannot read"),
+        (lambda _: pymsccl.load("allreduce_ring", rnaks=4), ValueError, "rnaks"),
+        (lambda _: pymsccl.load("allreduce_ring", ranks=2.5), TypeError, "`ranks` must be a whole"),
+        (lambda ring: ring.emit(target="cray"), ValueError, "cray"),
+        (lambda ring: ring.save("ring.txt"), ValueError, "must end in"),
+        (lambda ring: ring.save("/no/such/folder.xml"), FileNotFoundError, "/no/such/folder.xml"),
+        (lambda ring: ring.simulate("dgx9", 1), ValueError, "the presets are"),
+        (lambda ring: ring.simulate("dgx1", "big"), ValueError, "is not a size"),
+        (lambda ring: ring.run(np.zeros(4)), ValueError, "two axes"),
+        (lambda ring: ring.run(np.zeros((3, 4))), ValueError, "3 rows"),
+        (lambda ring: ring.run(np.zeros((4, 4), complex)), ValueError, "none of our types"),
+    ],
+)
+def test_wrong_usage_names_its_cause(ring, call, kind, cause):
+    with pytest.raises(kind, match=cause):
+        call(ring)

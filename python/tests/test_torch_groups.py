@@ -1,0 +1,145 @@
+"""Subgroups, their schedules and memory, and how a group fails."""
+
+import threading
+import time
+from datetime import timedelta
+
+import pymsccl
+import pymsccl.torch
+import pytest
+import torch
+import torch.distributed as dist
+from ranks import RANKS, on_ranks
+
+
+def started(device, **options):
+    group = dist.new_group(**options)
+    dist.all_reduce(torch.ones(1, device=device), group=group)
+    return group
+
+
+def settled(work):
+    """On a GPU, only a wait with a timeout holds up the host."""
+    return work.wait(timedelta(seconds=60))
+
+
+@on_ranks()
+def test_subgroups_beside_another_back_end(rank, device):
+    halves = [dist.new_group(members) for members in ([0, 2], [1, 3])]
+    other = dist.new_group(backend="gloo")
+    half = halves[rank % 2]
+    assert isinstance(half, pymsccl.torch.ProcessGroup) and dist.get_backend(half) == "msccl"
+    dist.all_reduce(tensor := torch.tensor([rank], device=device), group=half)
+    assert tensor.item() == [2, 4][rank % 2]
+    dist.broadcast(tensor := torch.tensor([rank], device=device), src=2 + rank % 2, group=half)
+    dist.all_reduce(tensor := tensor.cpu(), group=other)
+    assert tensor.item() == 10
+    dist.destroy_process_group(half)
+    with pytest.raises(dist.DistBackendError, match="destroyed"):
+        half.allreduce(torch.ones(1, device=device)).wait()
+
+
+def relayed_all_to_all():
+    program = pymsccl.Builder("by_the_next", "alltoall", RANKS)
+    held = program.scratch(RANKS)
+    for source in range(RANKS):
+        held[(source + 1) % RANKS] = program.input[source]
+        for target in range(RANKS):
+            program.output[target][source] = held[(source + 1) % RANKS][target]
+    return program.build()
+
+
+@on_ranks()
+def test_a_group_runs_its_own_schedules(rank, device):
+    schedules = [relayed_all_to_all(), pymsccl.load("broadcast_ring", ranks=RANKS, root=1)]
+    group = dist.new_group(pg_options=pymsccl.torch.Options(schedules))
+    whole = torch.arange(RANKS * RANKS, device=device).view(RANKS, RANKS)
+    for member, is_own in (group, True), (dist.group.WORLD, False):
+        dist.all_to_all_single(output := torch.empty_like(whole[0]), whole[rank], group=member)
+        assert output.equal(whole[:, rank])
+        assert (member.last_choice(device).algorithm == "by_the_next") == is_own
+    for root in 1, 2:
+        dist.broadcast(output := whole[rank].clone(), src=root, group=group)
+        assert output.equal(whole[root])
+        assert (group.last_choice(device).algorithm == schedules[1].name) == (root == 1)
+    dist.destroy_process_group(group)
+
+
+@on_ranks("cpu")
+def test_schedules_that_do_not_fit_are_refused(rank, device):
+    with pytest.raises(ValueError, match="is for 8 ranks, and the group has 4"):
+        dist.new_group(pg_options=pymsccl.torch.Options([pymsccl.load("allreduce_ring")]))
+    ours = pymsccl.load("allreduce_ring" if rank else "allreduce_tree", ranks=RANKS)
+    with pytest.raises(dist.DistBackendError, match="schedule"):
+        started(device, pg_options=pymsccl.torch.Options([ours]))
+
+
+@on_ranks()
+def test_shared_memory_gives_the_direct_form(rank, device):
+    group, size = dist.new_group(), 2 << 20
+    if device.type == "cuda":
+        with torch.cuda.use_mem_pool(pool := pymsccl.torch.memory_pool()):
+            shared = torch.empty(size, device=device)
+        assert pool.snapshot()
+    else:
+        shared = pymsccl.torch.empty(size)
+    spare = pymsccl.torch.empty(rank, 1000, device=device)
+    group.register_memory(device)
+    for tensor, form in (shared, "direct"), (torch.empty(size, device=device), "staged"):
+        dist.all_reduce(tensor.fill_(rank), group=group)
+        assert tensor.eq(6).all() and group.last_choice(device).form == form
+    assert spare.shape == (rank, 1000)
+    dist.destroy_process_group(group)
+
+
+@on_ranks()
+def test_a_rank_that_stays_away_is_named_at_the_timeout(rank, device):
+    group = dist.new_group(timeout=timedelta(seconds=4))
+    dist.all_reduce(torch.ones(1, device=device))
+    dist.all_reduce(torch.ones(1, device=device), group=group)
+    if rank != 2:
+        work = dist.all_reduce(torch.ones(1, device=device), group=group, async_op=True)
+        with pytest.raises(dist.DistBackendError, match=r"has not ended within 0\.1s"):
+            work.wait(timedelta(seconds=0.1))
+        with pytest.raises(dist.DistBackendError, match="rank 2"):
+            settled(work)
+        assert not work.is_success()
+    dist.barrier()
+    dist.destroy_process_group(group)
+
+
+@on_ranks()
+def test_ranks_that_disagree_get_an_error(rank, device):
+    group = started(device)
+    with pytest.raises(dist.DistBackendError, match="different call"):
+        settled(
+            dist.all_reduce(torch.ones(5 + rank % 2, device=device), group=group, async_op=True)
+        )
+    dist.destroy_process_group(group)
+
+
+@pytest.mark.parametrize("has_started", [False, True])
+@on_ranks()
+def test_abort_frees_a_call_that_waits(rank, device, has_started):
+    group = started(device) if has_started else dist.new_group()
+    dist.barrier()
+    if rank != 3:
+        start, timer = time.monotonic(), threading.Timer(0.3, group.abort)
+        timer.start()
+        with pytest.raises(dist.DistBackendError):
+            settled(dist.all_reduce(torch.ones(1, device=device), group=group, async_op=True))
+        timer.join()
+        assert time.monotonic() - start < 30
+        with pytest.raises(dist.DistBackendError):
+            dist.all_reduce(torch.ones(1, device=device), group=group)
+    dist.barrier()
+    dist.distributed_c10d._abort_process_group(group)
+
+
+@on_ranks("cpu")
+def test_an_unanswered_receive_does_not_hold_up_the_end(rank, device):
+    group = dist.new_group()
+    work = dist.irecv(torch.ones(1), (rank + 1) % RANKS, group=group)
+    assert not work.is_completed()
+    dist.destroy_process_group(group)
+    assert "aborted" in str(work.exception())
