@@ -3,16 +3,18 @@
 import ctypes
 import json
 import os
+import shutil
 import subprocess
 import sys
 import sysconfig
 from importlib import metadata
-from pathlib import Path
 
 import pymsccl
 import pytest
 
-MSCCL = Path(sysconfig.get_path("scripts"), "msccl")
+MSCCL = shutil.which(
+    "msccl", path=os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])
+)
 
 
 def run(*command, **variables):

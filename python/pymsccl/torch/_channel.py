@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import sys
 import time
 import weakref
 from dataclasses import dataclass
@@ -207,9 +208,13 @@ os.register_at_fork(after_in_child=_CHANNELS.clear)
 
 
 @atexit.register
-def _stop_threads() -> None:
-    """A thread that is still within PyTorch when Python ends would bring the process down."""
-    busy = [channel for channel in _CHANNELS if channel.is_busy()]
+def _stop_calls() -> None:
+    """A thread that is still within PyTorch when Python ends would bring the process down.
+
+    After an exception, the end must not wait for calls on a GPU either.
+    """
+    has_raised = hasattr(sys, "last_value")
+    busy = [channel for channel in _CHANNELS if has_raised or channel.is_busy()]
     for channel in busy:
         channel.abort()
     for channel in busy:
