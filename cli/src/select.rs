@@ -5,7 +5,8 @@ use crate::topology::{self, Machine};
 use crate::{output, progress, size};
 use msccl_algorithms::{Explanation, Fabric, Reach, Selector, Settings, Verdict};
 use msccl_compiler::{CollectiveKind, Form, Placement, Protocol, Rank};
-use msccl_topology::Topology;
+use msccl_cost::paths_at_level;
+use msccl_topology::{PeerLevel, Topology};
 use serde_json::{Value, json};
 
 #[derive(clap::Args)]
@@ -106,10 +107,18 @@ pub fn run(args: &Args) -> Outcome {
     let placement = if args.in_place { Placement::InPlace } else { Placement::OutOfPlace };
     let (kind, bytes) = (args.collective, args.bytes);
     let (fabric, topology) = args.fabric.resolve(args.ranks)?;
+    let level = PeerLevel::from_vars(|name| std::env::var(name).ok()).unwrap_or_else(|problem| {
+        output::note(format_args!("warning: {problem}"));
+        None
+    });
     let selector = progress::during(kind.name(), |bar| {
         bar.set_message("loading schedules");
         match topology {
-            Some(topology) => Selector::on_topology(&settings, fabric, topology),
+            Some(topology) => {
+                let ranks = fabric.ranks.min(topology.ranks());
+                let paths = paths_at_level(&topology, ranks, level.unwrap_or_default());
+                Selector::along(&settings, fabric, topology, paths)
+            }
             None => Selector::new(&settings, fabric),
         }
     })?;

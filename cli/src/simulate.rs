@@ -121,8 +121,7 @@ impl Subject {
     /// Warnings go to standard error.
     pub fn load(file: &str, machine: &Machine, options: &LoadArgs, run: &RunArgs) -> Outcome<Self> {
         if let Some(kind) = collective::named(file) {
-            let (placement, selection, topology) =
-                collective::select(kind, machine, options, run)?;
+            let (placement, selection, topology) = collective::select(kind, machine, options, run)?;
             return Ok(Subject {
                 file: file.to_owned(),
                 is_collective: true,

@@ -9,7 +9,7 @@ use crate::{input, output};
 use msccl_algorithms::{LoadError, LoadOptions, Loaded, read_text};
 use msccl_detect::Detector;
 use msccl_topology::inventory::Inventory;
-use msccl_topology::{Host, PRESETS, Topology};
+use msccl_topology::{Host, PRESETS, Topology, split_nodes};
 
 pub const HELP: &str = "dgx1, dgx-a100, dgx-h100, dgx-b200, mi250, mi300x, pcie, shared-h100, cpu, \
     a TOML file or NCCL's topology XML; add :N for N nodes";
@@ -65,8 +65,7 @@ impl Machine {
     }
 
     fn named(name: &str) -> Result<Self, String> {
-        let split = name.rsplit_once(':').and_then(|(host, it)| Some((host, it.parse().ok()?)));
-        let (host_name, nodes) = split.map_or((name, None), |(host, nodes)| (host, Some(nodes)));
+        let (host_name, nodes) = split_nodes(name);
         let host = Host::preset(host_name, 1).map_or_else(|| read(host_name), Ok)?;
         Self::new(name, host_name, host, nodes)
     }

@@ -7,6 +7,7 @@
 //! Levels that are alike are kept once, so a ring of any length costs a few multiplications.
 
 use crate::pace::Pace;
+use crate::simulator::{SimulateOptions, play};
 use crate::workload::{Chunks, Load, Outline, Task, Workload, starts};
 use crate::{Parameters, Topology};
 use msccl_topology::{LinkId, us_per_byte};
@@ -15,6 +16,9 @@ use serde::{Deserialize, Serialize};
 use std::collections::BTreeSet;
 
 const BLOCKS_AT_EACH_END: usize = 8;
+/// The powers of two at which the simulator corrects the formula. They are closest where neither
+/// latency nor bandwidth rules.
+const SIMULATED_POWERS: [u32; 14] = [10, 12, 14, 15, 16, 17, 18, 19, 20, 21, 22, 23, 25, 27];
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Estimate {
@@ -28,6 +32,8 @@ pub struct Estimate {
     whole: Level,
     /// The links' latencies on the chain where they add up to most.
     latency_us: f64,
+    /// Sizes in rising order, each with the simulator's time over the formula's.
+    corrections: Vec<(u64, f64)>,
 }
 
 /// The most that any one step, GPU or link has to do among some steps.
@@ -60,10 +66,26 @@ impl Level {
 impl Estimate {
     /// `topology` must hold the program's ranks.
     pub fn new(wired: &Wired, topology: &Topology) -> Self {
+        Self::of(&Workload::new(wired, topology), wired, topology)
+    }
+
+    /// As [`Estimate::new`], but scaled to meet the simulator at some sizes. Where links differ,
+    /// ranks fall out of step, and the formula's levels then overstate the time.
+    pub fn simulated(wired: &Wired, topology: &Topology) -> Self {
         let work = Workload::new(wired, topology);
-        let (level_of, latency_us) = find_levels(wired, &work);
+        let formula = Self::of(&work, wired, topology);
+        let correction = |power: u32| {
+            let options = SimulateOptions { bytes: 1u64 << power, ..SimulateOptions::default() };
+            let simulated_us = play(&work, wired, topology, options).in_a_row_us;
+            (options.bytes, simulated_us / formula.time_us(options.bytes).max(f64::MIN_POSITIVE))
+        };
+        Estimate { corrections: SIMULATED_POWERS.map(correction).into(), ..formula }
+    }
+
+    fn of(work: &Workload, wired: &Wired, topology: &Topology) -> Self {
+        let (level_of, latency_us) = find_levels(wired, work);
         let mut order: Vec<u32> = (0..work.tasks.len() as u32).collect();
-        let mut meter = Meter::new(&work, topology);
+        let mut meter = Meter::new(work, topology);
         let whole = meter.measure(&order);
         order.sort_by_key(|&task| level_of[task as usize]);
         let count = level_of.iter().max().map_or(0, |last| *last as usize + 1);
@@ -92,12 +114,24 @@ impl Estimate {
             levels: tally(&levels),
             whole,
             latency_us,
+            corrections: Vec::new(),
         }
     }
 
     /// For a call whose larger buffer has `bytes`.
     pub fn time_us(&self, bytes: u64) -> f64 {
-        self.time_with(&self.parameters, bytes)
+        self.time_with(&self.parameters, bytes) * self.correction(bytes)
+    }
+
+    fn correction(&self, bytes: u64) -> f64 {
+        let (below, above) =
+            self.corrections.split_at(self.corrections.partition_point(|it| it.0 <= bytes));
+        match (below.last(), above.first()) {
+            (Some(low), Some(high)) => {
+                low.1 + (high.1 - low.1) * (bytes - low.0) as f64 / (high.0 - low.0) as f64
+            }
+            (low, high) => low.or(high).map_or(1.0, |it| it.1),
+        }
     }
 
     /// Whether the arena has room for a tile of all its messages.

@@ -23,7 +23,7 @@ mod workload;
 pub use bounds::{Bounds, lower_bounds};
 pub use estimate::Estimate;
 pub use extrapolation::Extrapolation;
-pub use machine::{paths_on, wire_on};
+pub use machine::{paths_at_level, paths_on, route_on, wire_along, wire_on};
 pub use msccl_topology::{Host, PRESETS, Parameters, Topology};
 pub use paths::check_paths;
 pub use simulation::{CriticalStep, LinkUse, Message, Simulation, StepTime, Timeline};

@@ -1,7 +1,8 @@
 //! What the runtime would agree on at start-up, if it ran on a described machine.
 
 use crate::{Parameters, Topology};
-use msccl_compiler::{Protocol, Variant};
+use msccl_compiler::{Protocol, Rank, Variant};
+use msccl_topology::{Kind, LinkId, PartId, PathKind, PeerLevel, Routes};
 use msccl_wiring::{ArenaLayout, Budget, Capacity, Path, Paths, Wired, wire};
 use serde::{Deserialize, Serialize};
 use std::sync::Arc;
@@ -10,21 +11,57 @@ use std::sync::Arc;
 const WARP_LANES: u32 = 32;
 const LINE_LANES: u32 = 8;
 
-/// The paths between the first `ranks` ranks of `topology`. Those of a host allow everything.
+/// The paths between the first `ranks` ranks of `topology`, where no variable limits peer access.
 pub fn paths_on(topology: &Topology, ranks: usize) -> Paths {
-    let between = Path::Network { zero_copy: topology.parameters.multiprocessors.is_none() };
-    Paths::new((0..ranks).map(|rank| rank / host_ranks(topology)), Path::IDEAL, between)
+    paths_at_level(topology, ranks, PeerLevel::default())
+}
+
+/// The paths between the first `ranks` ranks of `topology`, if its drivers allow what `level` does.
+pub fn paths_at_level(topology: &Topology, ranks: usize, level: PeerLevel) -> Paths {
+    let (graph, on_cpu) = (topology.graph(), topology.parameters.multiprocessors.is_none());
+    let hosts = (0..ranks).map(|rank| host_of(topology, rank));
+    let is_disabled = level == PeerLevel::Never && !on_cpu;
+    let within = if is_disabled { Path::HostMemory } else { Path::IDEAL };
+    let mut paths = Paths::new(hosts, within, Path::Network { zero_copy: on_cpu });
+    // A description without a CPU tells only of the links between GPUs, which allow everything.
+    if on_cpu || is_disabled || graph.node_weights().all(|part| part.kind != Kind::Cpu) {
+        return paths;
+    }
+    for rank in (0..ranks).map(Rank::new) {
+        let routes = topology.routes_from(topology.part_of(rank));
+        for peer in paths.on_host_of(rank).filter(|&peer| peer > rank).collect::<Vec<_>>() {
+            let kind = topology.path(&routes.to(topology.part_of(peer))).kind;
+            let near = Path::Peer { whole_lines: kind <= PathKind::Nvb, coherent: true };
+            paths.set(rank, peer, if level.admits(kind) { near } else { Path::HostMemory });
+        }
+    }
+    paths
+}
+
+/// The links that traffic takes from the source of `routes` to `gpu`, if the two have this path.
+pub fn route_on(path: Path, routes: &Routes<'_>, gpu: PartId) -> Vec<LinkId> {
+    if path == Path::HostMemory { routes.through_host_memory(gpu) } else { routes.to(gpu) }
 }
 
 /// `variant` as the runtime would wire it on `topology`, which must hold its ranks.
 pub fn wire_on(variant: &Arc<Variant>, protocol: Protocol, topology: &Topology) -> Wired {
-    // The CPU back end runs every protocol as Simple.
-    let protocol = topology.parameters.multiprocessors.map_or(Protocol::Simple, |_| protocol);
-    wire(variant, protocol, &paths_on(topology, variant.program().shape().ranks))
+    wire_along(variant, protocol, topology, &paths_on(topology, variant.program().shape().ranks))
 }
 
-fn host_ranks(topology: &Topology) -> usize {
-    topology.ranks() / topology.nodes()
+/// As [`wire_on`], where the paths are known.
+pub fn wire_along(
+    variant: &Arc<Variant>,
+    protocol: Protocol,
+    topology: &Topology,
+    paths: &Paths,
+) -> Wired {
+    // The CPU back end runs every protocol as Simple.
+    let protocol = topology.parameters.multiprocessors.map_or(Protocol::Simple, |_| protocol);
+    wire(variant, protocol, paths)
+}
+
+fn host_of(topology: &Topology, rank: usize) -> usize {
+    topology.graph()[topology.part_of(rank)].node.unwrap_or(0)
 }
 
 /// How a program's ranks lie on a topology.
@@ -40,7 +77,7 @@ impl Machine {
         Machine {
             ranks,
             ranks_per_gpu: topology.ranks_per_gpu(),
-            networked: ranks > host_ranks(topology),
+            networked: (1..ranks).any(|rank| host_of(topology, rank) != host_of(topology, 0)),
         }
     }
 

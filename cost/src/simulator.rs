@@ -37,12 +37,20 @@ pub struct SimulateOptions {
 
 /// `topology` must hold the program's ranks.
 pub fn simulate(wired: &Wired, topology: &Topology, options: SimulateOptions) -> Simulation {
-    let work = Workload::new(wired, topology);
+    play(&Workload::new(wired, topology), wired, topology, options)
+}
+
+pub(crate) fn play(
+    work: &Workload,
+    wired: &Wired,
+    topology: &Topology,
+    options: SimulateOptions,
+) -> Simulation {
     let pace = Pace::new(&work.outline, &topology.parameters, options.bytes, options.tiles);
     let affordable = EVENT_BUDGET / (1 + work.tasks.len() + work.flows.len());
     let tiles = affordable.clamp(TILES_IN_FLIGHT, TILE_LIMIT).min(pace.tiles as usize);
     let credits = if tiles > TILES_IN_FLIGHT { work.credits(wired, topology) } else { Vec::new() };
-    let mut simulator = Simulator::new(&work, topology, &pace, tiles, credits);
+    let mut simulator = Simulator::new(work, topology, &pace, tiles, credits);
     simulator.play();
 
     let last = simulator.end_of_tile(tiles - 1);
@@ -51,13 +59,15 @@ pub fn simulate(wired: &Wired, topology: &Topology, options: SimulateOptions) ->
     let period = (last - simulator.end_of_tile(tiles - 1 - window)) / window.max(1) as f64;
     let rest_us = (pace.tiles - tiles as f64) * period;
     let links = simulator.link_uses(pace.tiles / tiles as f64);
-    let busiest_us =
-        links.first().map_or(0.0, |it| it.busy_us).max(simulator.longest_block_us() + rest_us);
+    let busiest_link_us = links.first().map_or(0.0, |it| it.busy_us);
+    // The last simulated tiles may be quicker than the rest, since a pipeline empties under them.
+    let time_us = (last + rest_us).max(pace.start_us + busiest_link_us);
+    let busiest_us = busiest_link_us.max(simulator.longest_block_us() + rest_us);
     Simulation {
-        time_us: last + rest_us,
+        time_us,
         in_a_row_us: work.outline.in_a_row_us(
             &topology.parameters,
-            last + rest_us,
+            time_us,
             pace.start_us + busiest_us,
         ),
         start_us: pace.start_us,
@@ -232,12 +242,13 @@ impl<'a> Simulator<'a> {
         turns.iter().map(|turn| turn.ended_us).fold(self.pace.start_us, f64::max)
     }
 
-    /// The most time from a block's first start to its last end.
+    /// The most time from a block's first start until its last step has signalled.
     fn longest_block_us(&self) -> f64 {
         let last_tile = self.turns.len() - self.work.tasks.len();
         let lasts = self.work.tasks.iter().enumerate().filter(|(_, task)| task.ends_block);
         let spans = lasts.map(|(last, task)| {
-            self.turns[last_tile + last].ended_us
+            let signals = !self.work.edges_from(last).is_empty();
+            self.turns[last_tile + last].ended_us + f64::from(signals) * self.pace.flag_us
                 - self.turns[last - task.at.step as usize].started_us
         });
         spans.fold(0.0, f64::max)

@@ -1,6 +1,6 @@
 //! A wired program on a topology, without sizes: what each step moves, over which links, and who waits.
 
-use crate::machine::Machine;
+use crate::machine::{Machine, route_on};
 use crate::{Parameters, Topology};
 use msccl_compiler::{Form, Placement, Protocol, Rank, Shape, StepRef};
 use msccl_topology::Routes;
@@ -228,7 +228,7 @@ impl Workload {
         for same in crossings.chunk_by(|a, b| (a.0, a.1) == (b.0, b.1)) {
             let (_, pulled, peer, flagged) = same[0];
             let (first_hop, part) = (self.hops.len(), topology.part_of(peer));
-            let route = routes.to(part).into_iter();
+            let route = route_on(wired.paths.between(at.rank, peer), routes, part).into_iter();
             if pulled {
                 self.hops.extend(route.rev().map(|link| topology.reverse(link).index() as u32));
                 pull_us = pull_us.max(2.0 * routes.latency_us(part) as f32);

@@ -1,5 +1,6 @@
 //! Selection, topologies and the simulator, and their commands.
 
+mod best_choice;
 mod cache;
 mod commands;
 mod files;

@@ -86,6 +86,15 @@ impl Topology {
         self.gpu_of_rank.as_ref().map_or(self.gpus.len() * self.ranks_per_gpu, Vec::len)
     }
 
+    /// The same machines with each rank on the GPU at its place in [`Self::gpus`].
+    #[must_use]
+    pub fn with_ranks_on(self, places: Vec<usize>) -> Topology {
+        let mut sharers = vec![0; self.gpus.len()];
+        places.iter().for_each(|&gpu| sharers[gpu] += 1);
+        let ranks_per_gpu = sharers.into_iter().max().unwrap_or(1);
+        Topology { ranks_per_gpu, gpu_of_rank: Some(places), ..self }
+    }
+
     pub fn nodes(&self) -> usize {
         self.nodes
     }

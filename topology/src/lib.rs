@@ -17,6 +17,7 @@ pub mod inventory;
 mod network;
 mod parameters;
 mod path;
+mod peer_level;
 mod presets;
 mod routes;
 mod write;
@@ -27,7 +28,8 @@ pub use graph::{Graph, Hardware, Kind, Link, LinkId, Part, PartId, Topology};
 pub use host::Host;
 pub use parameters::{Parameters, us_per_byte};
 pub use path::{Path, PathKind};
-pub use presets::PRESETS;
+pub use peer_level::PeerLevel;
+pub use presets::{PRESETS, split_nodes};
 pub use routes::Routes;
 
 /// The most GPUs in a topology.

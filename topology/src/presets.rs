@@ -9,6 +9,12 @@ pub const PRESETS: [&str; 9] =
 const DGX_H100: &str = include_str!("presets/dgx-h100.toml");
 const CPU: &str = include_str!("presets/cpu.toml");
 
+/// Parts a name such as `dgx1:4` into its host and its count of nodes.
+pub fn split_nodes(name: &str) -> (&str, Option<usize>) {
+    let split = name.rsplit_once(':').and_then(|(host, it)| Some((host, it.parse().ok()?)));
+    split.map_or((name, None), |(host, nodes)| (host, Some(nodes)))
+}
+
 impl Host {
     pub fn preset(name: &str, ranks: usize) -> Option<Self> {
         let text = match name {

@@ -90,26 +90,34 @@ impl Topology {
         uplinks.get(&gpu).map_or(&[], Vec::as_slice)
     }
 
+    /// The NICs that are a GPU's own. Those that are nearest it are shared out among the GPUs to
+    /// which the same are nearest, so that all carry traffic.
+    pub fn nics_of(&self, gpu: PartId) -> Vec<PartId> {
+        let nearest = self.routes_from(gpu).nearest_ports();
+        let neighbours = self.gpus_of_node(self.graph[gpu].node);
+        let sharers: Vec<_> =
+            neighbours.filter(|&it| self.routes_from(it).nearest_ports() == nearest).collect();
+        let turn = sharers.partition_point(|&it| it < gpu) % nearest.len().max(1);
+        nearest.into_iter().skip(turn).step_by(sharers.len()).map(|it| it.0).collect()
+    }
+
+    fn gpus_of_node(&self, node: Option<usize>) -> impl Iterator<Item = PartId> {
+        let first = self.gpus.partition_point(|&gpu| self.graph[gpu].node < node);
+        self.gpus[first..].iter().copied().take_while(move |&gpu| self.graph[gpu].node == node)
+    }
+
     fn find_uplinks(&self, node: usize) -> BTreeMap<PartId, Vec<LinkId>> {
-        let graph = &self.graph;
-        let first = self.gpus.partition_point(|&gpu| graph[gpu].node < Some(node));
-        let gpus = self.gpus[first..].iter().take_while(|&&gpu| graph[gpu].node == Some(node));
         let mut users = BTreeMap::<LinkId, usize>::new();
-        let choose = |&gpu: &PartId| {
+        let choose = |gpu: PartId| {
             let routes = self.routes_from(gpu);
-            let ports = routes.arrivals.iter().flat_map(|&(part, arrival)| {
-                let ports = graph.edges(part).filter(|it| graph[it.target()].node.is_none());
-                ports.map(move |it| (arrival.length + length(graph[part].kind, it.weight()), it))
-            });
-            let (_, port) = ports.min_by_key(|(length, port)| {
-                (*length, users.get(&port.id()).copied(), port.source())
-            })?;
-            *users.entry(port.id()).or_default() += 1;
-            let mut links = routes.within_host(port.source())?;
-            links.push(port.id());
+            let ports = routes.nearest_ports().into_iter();
+            let (part, port) = ports.min_by_key(|it| users.get(&it.1).copied())?;
+            *users.entry(port).or_default() += 1;
+            let mut links = routes.within_host(part)?;
+            links.push(port);
             Some((gpu, links))
         };
-        gpus.filter_map(choose).collect()
+        self.gpus_of_node(Some(node)).filter_map(choose).collect()
     }
 
     /// The links from one switch of the network to another, which lead over the spine.
@@ -137,6 +145,30 @@ impl Routes<'_> {
             let down = back.iter().rev().map(|&link| topology.reverse(link));
             out.iter().copied().chain(across).chain(down).collect()
         })
+    }
+
+    /// As [`Self::to`], for ranks without peer access. The sender writes to the memory of the CPU
+    /// that is nearest the receiver, who reads from there. A host without a CPU has no such detour.
+    pub fn through_host_memory(&self, gpu: PartId) -> Vec<LinkId> {
+        let (topology, back) = (self.topology, self.topology.routes_from(gpu));
+        let cpus = back.arrivals.iter().filter(|it| topology.graph[it.0].kind == Kind::Cpu);
+        let detour = cpus.min_by_key(|it| it.1.length).and_then(|&(cpu, _)| {
+            let down = back.within_host(cpu)?.into_iter().rev().map(|it| topology.reverse(it));
+            Some(self.within_host(cpu)?.into_iter().chain(down).collect())
+        });
+        detour.unwrap_or_else(|| self.to(gpu))
+    }
+
+    /// The links to the network that are nearest, each with the part that it leaves, in their order.
+    fn nearest_ports(&self) -> Vec<(PartId, LinkId)> {
+        let graph = &self.topology.graph;
+        let ports = self.arrivals.iter().flat_map(|&(part, arrival)| {
+            let ports = graph.edges(part).filter(|it| graph[it.target()].node.is_none());
+            ports.map(move |it| (arrival.length + length(graph[part].kind, it.weight()), it))
+        });
+        let ports: Vec<_> = ports.collect();
+        let least = ports.iter().map(|it| it.0).min();
+        ports.iter().filter(|it| Some(it.0) == least).map(|it| (it.1.source(), it.1.id())).collect()
     }
 
     /// The links to any part of the source's host, if a way to it stays within the host.

@@ -14,6 +14,8 @@ pub enum Path {
         /// Release and acquire order accesses to users' buffers too, as the direct form needs.
         coherent: bool,
     },
+    /// The sender stores to the receiver's inbox, in host memory. It serves GPUs without peer access.
+    HostMemory,
     /// The sender stores to its outbox, and its proxy forwards that to the receiver's inbox.
     Network {
         /// The proxies can send from users' buffers and receive into them.
@@ -29,7 +31,7 @@ impl Path {
     /// one protocol with flags in the data, and Simple, which every path carries.
     pub fn protocol(self, wanted: Protocol) -> Protocol {
         match (self, wanted) {
-            (Path::Peer { .. }, Protocol::Ll) => wanted,
+            (Path::Peer { .. } | Path::HostMemory, Protocol::Ll) => wanted,
             (Path::Peer { whole_lines: true, .. }, Protocol::Ll128) => wanted,
             _ => Protocol::Simple,
         }
@@ -42,6 +44,11 @@ impl Path {
 
     pub fn is_network(self) -> bool {
         matches!(self, Path::Network { .. })
+    }
+
+    /// Whether messages and flags arrive in the receiver's inbox, and not in its arena.
+    pub fn uses_inbox(self) -> bool {
+        !matches!(self, Path::Peer { .. })
     }
 }
 
@@ -63,6 +70,14 @@ impl Paths {
 
     pub fn one_host(ranks: usize) -> Paths {
         Paths::new(vec![0; ranks], Path::IDEAL, Path::IDEAL)
+    }
+
+    /// The paths among the first `ranks` ranks.
+    #[must_use]
+    pub fn among_first(&self, ranks: usize) -> Paths {
+        let exceptions = self.exceptions.iter().filter(|it| it.0.1.index() < ranks);
+        let exceptions = exceptions.map(|(&pair, &path)| (pair, path)).collect();
+        Paths { hosts: self.hosts[..ranks].into(), exceptions, ..*self }
     }
 
     /// Gives one pair a path of its own.

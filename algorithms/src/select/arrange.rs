@@ -7,8 +7,10 @@
 use super::probes::FEW_RANKS;
 use crate::invocation::{Invocation, ORDER};
 use msccl_compiler::{Operand, Program, Rank};
+use msccl_cost::route_on;
 use msccl_dsl::Argument;
 use msccl_topology::{LinkId, Topology};
+use msccl_wiring::Paths;
 use std::collections::BTreeMap;
 
 /// The loads on links that one search may add up, which takes some tens of milliseconds.
@@ -28,20 +30,21 @@ pub(super) struct Links {
 
 impl Links {
     /// `None` where no order is better than another, or where there are too many ranks to search.
-    pub fn of_uneven(topology: &Topology, ranks: usize) -> Option<Links> {
+    pub fn of_uneven(topology: &Topology, paths: &Paths, ranks: usize) -> Option<Links> {
         if ranks > FEW_RANKS {
             return None;
         }
         let gpus: Vec<_> = (0..ranks).map(|rank| topology.part_of(rank)).collect();
         let hosts: Vec<_> = gpus.iter().map(|&gpu| topology.graph()[gpu].node).collect();
         let (mut places, mut gb_per_s) = (BTreeMap::new(), Vec::new());
-        let (mut routes, mut paths) = (Vec::new(), Vec::new());
+        let (mut routes, mut summaries) = (Vec::new(), Vec::new());
         for (from, &gpu) in gpus.iter().enumerate() {
             let from_gpu = topology.routes_from(gpu);
             for (to, &peer) in gpus.iter().enumerate() {
-                let route = from_gpu.to(peer);
+                let route =
+                    route_on(paths.between(Rank::new(from), Rank::new(to)), &from_gpu, peer);
                 if hosts[from] == hosts[to] && gpu != peer {
-                    paths.push(topology.path(&route));
+                    summaries.push(topology.path(&route));
                 }
                 let place = |link: LinkId| {
                     *places.entry(link).or_insert_with(|| {
@@ -52,7 +55,8 @@ impl Links {
                 routes.push(route.into_iter().map(place).collect());
             }
         }
-        paths.iter().any(|path| *path != paths[0]).then_some(Links { hosts, routes, gb_per_s })
+        let is_uneven = summaries.iter().any(|path| *path != summaries[0]);
+        is_uneven.then_some(Links { hosts, routes, gb_per_s })
     }
 
     /// The ways to cut each host into equal groups, for a built-in that has `nodes` and `gpus`.

@@ -5,13 +5,15 @@ use super::candidate::{
 };
 use super::{Fabric, SelectError, Settings};
 use msccl_compiler::{CollectiveKind, DIRECT_RANKS, Form, Placement, Protocol, Schedule};
-use msccl_cost::{Estimate, Topology, paths_on, wire_on};
+use msccl_cost::{Estimate, Topology, wire_along};
 use msccl_kernels::records::PAGE_ENTRIES;
-use msccl_wiring::Unfit;
+use msccl_wiring::{Paths, Unfit};
 use std::sync::Arc;
 
 /// A transfer must fit one page of a GPU block, beside its own entry and its step's.
 const WIDEST_TRANSFER: u64 = PAGE_ENTRIES as u64 - 2;
+/// With up to this many ranks, simulating every candidate is quick enough.
+const SIMULATED_RANKS: usize = 16;
 
 /// When the author's own blocks are a candidate.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -25,8 +27,11 @@ pub(super) struct Builder<'a> {
     pub settings: &'a Settings,
     pub fabric: Fabric,
     pub topology: &'a Topology,
-    /// A digest of the topology, unless it is the one that the fabric implies.
+    pub paths: &'a Paths,
+    /// A digest of the topology and the paths, unless it is the one that the fabric implies.
     pub topology_digest: Option<u64>,
+    /// Whether some host's GPUs are not all joined alike.
+    pub is_uneven: bool,
     pub placement: Placement,
 }
 
@@ -48,7 +53,7 @@ impl Builder<'_> {
         let (kind, placements) =
             (schedule.header().shape.collective.kind(), self.placements_of(&schedule)?);
         let (ranks, placement) = (self.fabric.ranks, self.placement);
-        let (origin, paths) = (Origin::Loaded(schedule), paths_on(self.topology, ranks));
+        let (origin, paths) = (Origin::Loaded(schedule), self.paths.clone());
         Ok(Recipe { origin, kind, ranks, placement, placements, paths })
     }
 
@@ -139,8 +144,10 @@ impl Builder<'_> {
         let demands = Demands::of(variant.program());
         self.check_blocks(form, demands)?;
         for &protocol in protocols {
-            let wired = wire_on(&variant, protocol, self.topology);
-            let estimate = Estimate::new(&wired, self.topology);
+            let wired = wire_along(&variant, protocol, self.topology, self.paths);
+            let predict =
+                if self.simulates(recipe.kind) { Estimate::simulated } else { Estimate::new };
+            let estimate = predict(&wired, self.topology);
             let is_carried = wired.messages.is_empty()
                 || wired.messages.iter().any(|it| it.protocol == protocol);
             if protocol == Protocol::Simple
@@ -153,6 +160,13 @@ impl Builder<'_> {
             }
         }
         Ok(())
+    }
+
+    /// The formula takes all ranks to be in step, which uneven links and roots undo, so the simulator
+    /// corrects it there. Not so on a shared GPU, where timings have shown the formula to be nearer.
+    fn simulates(&self, kind: CollectiveKind) -> bool {
+        let is_given = self.topology_digest.is_some() && self.topology.ranks_per_gpu() == 1;
+        (self.is_uneven || (is_given && kind.is_rooted())) && self.fabric.ranks <= SIMULATED_RANKS
     }
 
     fn check_direct(&self) -> Result<(), String> {

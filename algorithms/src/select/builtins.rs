@@ -103,7 +103,13 @@ fn predictions(
         let small = (fabric != builder.fabric && is_implied).then(|| fabric.topology());
         let small = small.transpose().map_err(|error| error.to_string())?;
         let topology = small.as_ref().unwrap_or(builder.topology);
-        let builder = Builder { fabric, topology, ..*builder };
+        let paths = &match &small {
+            Some(small) => paths_on(small, fabric.ranks),
+            None => builder.paths.among_first(fabric.ranks),
+        };
+        // Only the formula can be carried on from a probe.
+        let topology_digest = builder.topology_digest.filter(|_| fabric == builder.fabric);
+        let builder = Builder { fabric, topology, paths, topology_digest, ..*builder };
         let recipe = recipe(invocation, root, written, &builder);
         builder.predict(&recipe, &*recipe.schedule()?, written)
     };
@@ -151,6 +157,6 @@ fn recipe(invocation: &Invocation, root: Rank, written: Written, builder: &Build
         ranks: fabric.ranks,
         placement,
         placements,
-        paths: paths_on(builder.topology, fabric.ranks),
+        paths: builder.paths.clone(),
     }
 }

@@ -68,7 +68,7 @@ pub(super) struct Recipe {
     /// The call's placement, and all that the optimised forms serve.
     pub placement: Placement,
     pub placements: Vec<Placement>,
-    /// Those of the machine that it is predicted for, whose nodes span no hosts.
+    /// Those of the machine that it is predicted for.
     pub paths: Paths,
 }
 

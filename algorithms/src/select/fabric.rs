@@ -16,9 +16,9 @@ pub struct Fabric {
     /// The ranks run on the CPU back end.
     pub cpu: bool,
     pub ranks_per_gpu: usize,
-    /// Most paths within a host deliver a warp's store whole, as LL128 needs.
+    /// Some paths within a host deliver a warp's store whole, as LL128 needs.
     pub ll128: bool,
-    /// The ranks of each host can reach each other's buffers in at least some calls.
+    /// Some ranks of a host can reach each other's buffers in at least some calls.
     pub direct: bool,
     /// The most blocks that a rank can have resident, the one that greets the peers included.
     pub blocks: usize,
@@ -68,7 +68,7 @@ impl Fabric {
     }
 
     /// The machine that the cost model takes this to be, if it is told of no other.
-    pub(super) fn topology(&self) -> Result<Topology, SelectError> {
+    pub fn topology(&self) -> Result<Topology, SelectError> {
         self.check(limits::RANKS)?;
         let on_host = self.ranks / self.nodes;
         let host =

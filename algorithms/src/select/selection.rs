@@ -5,7 +5,8 @@ use super::candidate::Candidate;
 use super::comparison::{Comparison, Contender, Priority};
 use super::{Fabric, SelectError, Settings, builtins, files};
 use msccl_compiler::{Form, Placement, Schedule};
-use msccl_cost::Topology;
+use msccl_cost::{Topology, paths_on};
+use msccl_wiring::Paths;
 use std::sync::Arc;
 
 /// What the caller knows, alike on every rank, of whether the peers' buffers can be reached.
@@ -51,6 +52,17 @@ impl Selection {
         fabric: Fabric,
         topology: &Topology,
     ) -> Result<Selection, SelectError> {
+        let paths = paths_on(topology, fabric.ranks.min(topology.ranks()));
+        Self::along(schedule, placement, settings, fabric, (topology, &paths))
+    }
+
+    pub(super) fn along(
+        schedule: Arc<Schedule>,
+        placement: Placement,
+        settings: &Settings,
+        fabric: Fabric,
+        (topology, paths): (&Topology, &Paths),
+    ) -> Result<Selection, SelectError> {
         let header = schedule.header();
         let is_direct =
             settings.form == Some(Form::Written) && schedule.proofs()[0].program().touches_peers();
@@ -59,7 +71,15 @@ impl Selection {
         } else {
             settings.clone()
         };
-        let builder = Builder { settings, fabric, topology, topology_digest: None, placement };
+        let builder = Builder {
+            settings,
+            fabric,
+            topology,
+            paths,
+            topology_digest: None,
+            is_uneven: false,
+            placement,
+        };
         let (name, source) = (&header.name, files::source_of(&schedule));
         // As in selection, so that a prediction for a built-in is of what would run.
         let written = match builtins::written(header.shape.collective.kind(), &builder) {

@@ -11,7 +11,8 @@ use super::{Explanation, Fabric, Reach, SelectError, Settings, TuningTable, buil
 use crate::invocation::{Invocation, ORDER, base_name};
 use crate::{Builtin, cache};
 use msccl_compiler::{CollectiveKind, Placement, Rank, Schedule, SizeRange};
-use msccl_cost::Topology;
+use msccl_cost::{Topology, paths_on};
+use msccl_wiring::Paths;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
 
@@ -23,6 +24,7 @@ pub struct Selector {
     settings: Settings,
     fabric: Fabric,
     topology: Topology,
+    paths: Paths,
     /// `None` for the topology that the fabric implies.
     topology_digest: Option<u64>,
     /// Only where a host's GPUs are not all joined alike.
@@ -36,7 +38,9 @@ pub struct Selector {
 impl Selector {
     /// Loads and proves every file that the settings name.
     pub fn new(settings: &Settings, fabric: Fabric) -> Result<Selector, SelectError> {
-        Self::load(settings, fabric, fabric.topology()?, None)
+        let topology = fabric.topology()?;
+        let paths = paths_on(&topology, fabric.ranks);
+        Self::load(settings, fabric, (topology, paths), None)
     }
 
     /// As [`Selector::new`], to choose for the first ranks of `topology`.
@@ -46,23 +50,35 @@ impl Selector {
         topology: Topology,
     ) -> Result<Selector, SelectError> {
         fabric.check(topology.ranks())?;
+        let paths = paths_on(&topology, fabric.ranks);
+        Self::along(settings, fabric, topology, paths)
+    }
+
+    /// As [`Selector::on_topology`], for ranks that are known to have these paths.
+    pub fn along(
+        settings: &Settings,
+        fabric: Fabric,
+        topology: Topology,
+        paths: Paths,
+    ) -> Result<Selector, SelectError> {
+        fabric.check(topology.ranks())?;
         let mut hasher = DefaultHasher::new();
         let (graph, parameters) = (topology.graph(), topology.parameters);
         let parts: Vec<_> = graph.node_weights().map(|part| (part.kind, part.node)).collect();
         let links: Vec<_> =
             graph.edge_indices().map(|link| (topology.ends(link), graph[link])).collect();
-        format!("{parts:?} {links:?} {parameters:?}").hash(&mut hasher);
+        format!("{parts:?} {links:?} {parameters:?} {paths:?}").hash(&mut hasher);
         (0..fabric.ranks).for_each(|rank| topology.gpu_of(rank).hash(&mut hasher));
-        Self::load(settings, fabric, topology, Some(hasher.finish()))
+        Self::load(settings, fabric, (topology, paths), Some(hasher.finish()))
     }
 
     fn load(
         settings: &Settings,
         fabric: Fabric,
-        topology: Topology,
+        (topology, paths): (Topology, Paths),
         topology_digest: Option<u64>,
     ) -> Result<Selector, SelectError> {
-        let links = topology_digest.and_then(|_| Links::of_uneven(&topology, fabric.ranks));
+        let links = topology_digest.and_then(|_| Links::of_uneven(&topology, &paths, fabric.ranks));
         let mut notes = Vec::new();
         let files = files::load_all(settings, fabric, &mut notes)?;
         let table = settings.tuning.as_deref().map(TuningTable::read).transpose();
@@ -79,6 +95,7 @@ impl Selector {
             settings,
             fabric,
             topology,
+            paths,
             topology_digest,
             links,
             files,
@@ -167,7 +184,8 @@ impl Selector {
         schedule: Arc<Schedule>,
         placement: Placement,
     ) -> Result<Selection, SelectError> {
-        Selection::on_topology(schedule, placement, &self.settings, self.fabric, &self.topology)
+        let machine = (&self.topology, &self.paths);
+        Selection::along(schedule, placement, &self.settings, self.fabric, machine)
     }
 
     /// The names, with arguments, of the built-ins that compete for such calls on this machine.
@@ -178,12 +196,14 @@ impl Selector {
     }
 
     fn builder(&self, placement: Placement) -> Builder<'_> {
-        let Selector { settings, fabric, topology, topology_digest, .. } = self;
+        let Selector { settings, fabric, topology, paths, topology_digest, .. } = self;
         Builder {
             settings,
             fabric: *fabric,
             topology,
+            paths,
             topology_digest: *topology_digest,
+            is_uneven: self.links.is_some(),
             placement,
         }
     }

@@ -113,14 +113,15 @@ pub fn pool(members: &[Member<'_>]) -> Result<(Topology, Vec<Vec<String>>), Stri
         });
         places.push((node, place));
     }
+    // The ranks have found each other, so there is a network, even where no NIC shows.
+    for pooled in inventories.iter_mut().filter(|it| nodes.len() > 1 && it.nics.is_empty()) {
+        pooled.notes.push("assumed a NIC, since no rank detected one".into());
+        pooled.nics.push(super::Nic { name: "nic".into(), adapter: None, gbit_per_s: None });
+    }
     let hosts = inventories.iter().map(Inventory::host).collect::<Result<Vec<_>, _>>()?;
-    let mut topology = cluster::join(&hosts.iter().collect::<Vec<_>>())?;
+    let topology = cluster::join(&hosts.iter().collect::<Vec<_>>())?;
     let graph = &topology.graph;
     let first_gpu = |node| topology.gpus.partition_point(|&gpu| graph[gpu].node < Some(node));
     let gpus: Vec<_> = places.into_iter().map(|(node, place)| first_gpu(node) + place).collect();
-    let mut sharers = vec![0; topology.gpus.len()];
-    gpus.iter().for_each(|&gpu| sharers[gpu] += 1);
-    topology.ranks_per_gpu = sharers.into_iter().max().unwrap_or(1);
-    topology.gpu_of_rank = Some(gpus);
-    Ok((topology, hosts.into_iter().map(|host| host.notes).collect()))
+    Ok((topology.with_ranks_on(gpus), hosts.into_iter().map(|host| host.notes).collect()))
 }

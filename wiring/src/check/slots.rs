@@ -42,6 +42,7 @@ fn check_path(wired: &Wired, message: &Message) -> Verdict {
         Path::Peer { whole_lines, .. } => {
             message.outbox_slot.is_none() && (whole_lines || protocol != Protocol::Ll128)
         }
+        Path::HostMemory => message.outbox_slot.is_none() && protocol != Protocol::Ll128,
         Path::Network { .. } => message.outbox_slot.is_some() && protocol == Protocol::Simple,
     };
     let in_kernel = [Protocol::Simple, wired.footprint.protocol].contains(&protocol);

@@ -98,8 +98,9 @@ impl Executable {
         }
     }
 
-    /// The pages, for a rank that has each rank's arena mapped at these addresses. If there are
-    /// several hosts, the outbox stands for each arena across the network, and the inbox comes last.
+    /// The pages, for a rank that has each rank's arena mapped at these addresses. The outbox stands
+    /// for each arena across the network, and a peer's inbox for that of a peer that is reached through
+    /// host memory. The rank's own inbox, if it has one, comes last.
     pub fn place(&self, layout: &ArenaLayout, arenas: &[u64]) -> Vec<Entry> {
         let place = |&words: &[u64; 2]| {
             let entry: Entry = bytemuck::cast(words);

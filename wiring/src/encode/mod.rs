@@ -85,7 +85,7 @@ impl Encoder<'_> {
     fn arrivals(&self, sender: Rank) -> Memory {
         match self.wired.paths.between(sender, self.rank) {
             Path::Peer { .. } => Memory::Arena(self.rank),
-            Path::Network { .. } => Memory::Inbox,
+            Path::HostMemory | Path::Network { .. } => Memory::Inbox,
         }
     }
 

@@ -65,6 +65,23 @@ fn each_connection_has_the_best_protocol_that_its_path_allows() {
 }
 
 #[test]
+fn host_memory_carries_ll_and_simple_and_no_visit() {
+    let mut paths = Paths::one_host(RANKS);
+    paths.set(Rank(0), Rank(1), Path::HostMemory);
+    let staged = variant("allreduce_allpairs", Form::Staged, None);
+    for (wanted, carried) in [(Protocol::Ll, Protocol::Ll), (Protocol::Ll128, Protocol::Simple)] {
+        let executable = check(wire(&staged, wanted, &paths)).unwrap().encode(Rank(0));
+        let expected = [(Rank(1), carried), (Rank(2), wanted)];
+        assert_eq!(
+            executable.connections[..2],
+            expected.map(|it| (it.0, Connection::Messages(it.1)))
+        );
+    }
+    let direct = variant("allreduce_allpairs", Form::Direct, None);
+    assert_eq!(check(wire(&direct, Protocol::Simple, &paths)).unwrap_err().rule, Rule::Path);
+}
+
+#[test]
 fn a_peer_out_of_reach_cannot_be_touched() {
     let variant = variant("allreduce_allpairs", Form::Direct, None);
     for (protocol, paths) in
