@@ -11,7 +11,9 @@
 mod algorithm;
 mod communicator;
 mod cpu;
+mod inbox;
 mod log;
+mod machine;
 mod network;
 mod operation;
 mod options;

@@ -2,6 +2,7 @@
 
 use crate::communicator::Specialise;
 use crate::log::Log;
+use crate::machine::Wishes;
 use crate::{Error, Result};
 use msccl_algorithms::Settings;
 use std::time::Duration;
@@ -12,7 +13,7 @@ const DEFAULT_TIMEOUT: Duration = Duration::from_secs(1800);
 const LONGEST_TIMEOUT: Duration = Duration::from_secs(30 * 24 * 3600);
 
 /// Those of NCCL's variables that are read. NCCL_VERSION and NCCL_HOME only describe an installation.
-const NCCL_VARIABLES: [&str; 14] = [
+const NCCL_VARIABLES: &[&str] = &[
     "ALGO",
     "COMM_BLOCKING",
     "COMM_ID",
@@ -20,9 +21,16 @@ const NCCL_VARIABLES: [&str; 14] = [
     "DEBUG",
     "DEBUG_FILE",
     "GRAPH_MIXING_SUPPORT",
+    "GRAPH_REGISTER",
     "HOME",
     "HOSTID",
+    "IB_DISABLE",
+    "IB_GID_INDEX",
+    "IB_HCA",
+    "IB_TC",
     "MSCCL_ENABLE",
+    "P2P_DISABLE",
+    "P2P_LEVEL",
     "PROTO",
     "SOCKET_IFNAME",
     "TOPO_FILE",
@@ -65,6 +73,9 @@ pub struct Options {
     /// A call that has waited this long is logged.
     #[doc(hidden)]
     pub slow_call: Duration,
+    /// Whether a captured call lets other processes map its buffers.
+    pub(crate) graphs_register: bool,
+    pub(crate) machine: Wishes,
     pub(crate) log: Log,
 }
 
@@ -83,6 +94,8 @@ impl Default for Options {
             name: None,
             specialise: Specialise::default(),
             slow_call: Duration::from_secs(60),
+            graphs_register: true,
+            machine: Wishes::default(),
             log: Log::default(),
         }
     }
@@ -116,9 +129,11 @@ impl Options {
         let mut options = Options {
             settings: Settings::from_vars(&var).map_err(Error::usage)?,
             host: set("NCCL_HOSTID"),
+            graphs_register: set("NCCL_GRAPH_REGISTER").is_none_or(|it| it.trim() != "0"),
             log: Log::from_vars(set),
             ..Options::default()
         };
+        options.machine = Wishes::from_vars(set, &options.log)?;
         if let Some(value) = set("NCCL_GRAPH_MIXING_SUPPORT") {
             options.mixes_graphs = value.trim().parse::<i64>().ok().map(|it| it != 0);
             if options.mixes_graphs.is_none() {

@@ -24,7 +24,7 @@ DEVICE bool exchange_message(const Exchange& exchange, const Message& message, u
   const u32 piece_bytes = lesser<u64>(share, exchange.slot_bytes);
   const bool sends = message.kind == MESSAGE_SEND;
   const u64 memory = message.far ? exchange.inbox : exchange.memory;
-  const u32 here = message.peer * exchange.fifos + fifo, there = message.far ? here : exchange.rank * exchange.fifos + fifo;
+  const u32 here = message.peer * exchange.fifos + fifo, there = message.far == FAR_BY_NETWORK ? here : exchange.rank * exchange.fifos + fifo;
   const Fifo* ours = (const Fifo*)(memory + here * FIFO_HEAD_BYTES);
   const Fifo* theirs = (const Fifo*)(message.remote + there * FIFO_HEAD_BYTES);
   const u64 counter = u64(sends ? &ours->sent : &ours->received);

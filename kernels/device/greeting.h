@@ -38,9 +38,11 @@ DEVICE bool hear(const Launch& launch, Clock clock, u32 peer, Greeting& heard) {
 
 // Until we greet, no peer can start the next call, so the half that it will use is ours alone.
 DEVICE_COLD void wipe_other_half(const Launch& launch, Clock clock) {
-  const u64 start = launch.arena + (launch.half_bytes - clock.half(launch)) + launch.ll_offset;
+  const u64 start = launch.half_bytes - clock.half(launch) + launch.ll_offset;
+  const u64 inbox = launch.inboxes ? load_plain<u64>(launch.inboxes + launch.ranks * 8) : 0;
   for (u64 at = thread_index() * sizeof(Line); at < launch.ll_bytes; at += block_threads() * sizeof(Line)) {
-    store_line(start + at, {0, 0});
+    store_line(launch.arena + start + at, {0, 0});
+    if (inbox) store_line(inbox + start + at, {0, 0});
   }
   fence_system();
   barrier();

@@ -122,6 +122,8 @@ records! {
         MESSAGE_SEND: u16 = 0;
         MESSAGE_RECEIVE: u16 = 1;
         MESSAGE_COPY: u16 = 2;
+        FAR_BY_NETWORK: u16 = 1;
+        FAR_BY_HOST_MEMORY: u16 = 2;
 
         /// Ranks may differ in so many low bits of a signature's program: placement, and the offer.
         PROGRAM_OWN_BITS: u32 = 2;
@@ -281,7 +283,8 @@ records! {
         /// A table of where each rank's arena is mapped.
         arenas: u64,
         arena: u64,
-        /// Zero on one host. A table of where each rank's greetings arrive, in place of `arena`.
+        /// Zero without an inbox. A table of where each rank's greetings arrive, in place of `arena`,
+        /// and then the inbox itself.
         inboxes: u64,
         /// Zero on one host. Two [`Notice`]s, for even and odd calls.
         notices: u64,
@@ -324,7 +327,7 @@ records! {
         /// The peer's exchange memory, a copy's destination, or the outbox's exchange memory.
         remote: u64,
         peer: u16,
-        /// Whether the peer is on another host, and so has its FIFOs in the inbox and the outbox.
+        /// Zero, or why the peer's FIFOs are in the inbox. Only over the network is `remote` the outbox.
         far: u16,
         kind: u16,
         /// Messages of one queue go in order, through the same blocks.

@@ -3,19 +3,18 @@
 #include <cstdarg>
 #include <cstdio>
 #include <cstdlib>
-#include <fstream>
 #include <sstream>
 #include <vector>
 
 #include "driver.h"
+#include "machine.h"
 
 using namespace stand_in;
 
 namespace {
 
 struct Machine {
-  // For each two GPUs, whether NVLink joins them.
-  std::vector<std::vector<bool>> nvlink;
+  Nvlinks nvlink;
   // By ordinal.
   std::vector<CUcontext> visible;
 };
@@ -24,16 +23,7 @@ Machine* machine;
 thread_local std::vector<CUcontext> contexts;
 
 Machine* read_machine() {
-  const char* path = getenv("STAND_IN_MACHINE");
-  std::ifstream file(path ? path : "");
-  auto* read = new Machine;
-  // The rows end at the first empty line after them. A cell is `-`, or a word and a rate.
-  for (std::string line, word; getline(file, line) && (!line.empty() || read->nvlink.empty());) {
-    std::istringstream cells(line);
-    if (!(cells >> word) || line[0] == ' ' || word != "gpu" + std::to_string(read->nvlink.size())) continue;
-    auto& row = read->nvlink.emplace_back();
-    for (double rate; cells >> word && (word == "-" || cells >> rate);) row.push_back(word == "NVL");
-  }
+  auto* read = new Machine{read_nvlinks()};
   const int gpus = read->nvlink.size();
   if (gpus == 0) fail("STAND_IN_MACHINE does not name a file with the output of `msccl topology`");
   if (const char* list = getenv("CUDA_VISIBLE_DEVICES")) {
@@ -75,8 +65,12 @@ CUcontext stand_in::current() { return contexts.empty() ? nullptr : contexts.bac
 
 int stand_in::gpu_of(CUdevice device) { return machine->visible.at(device)->gpu; }
 
-bool stand_in::can_access(int gpu, int peer) {
-  return gpu != peer && (machine->nvlink[gpu][peer] || getenv("STAND_IN_PCIE_PEERS"));
+bool stand_in::can_access(int gpu, int peer) { return has_peer_access(machine->nvlink, gpu, peer); }
+
+CUdevice stand_in::device_of(int gpu) {
+  for (size_t device = 0; device < machine->visible.size(); device++)
+    if (gpu_of(device) == gpu) return device;
+  return CU_DEVICE_INVALID;
 }
 
 CUresult cuDriverGetVersion(int* out) { return give(out, 13000); }
@@ -101,16 +95,15 @@ CUresult cuDeviceGetName(char* out, int room, CUdevice device) {
 }
 CUresult cuDeviceGetPCIBusId(char* out, int room, CUdevice device) {
   REQUIRE_DEVICE(device);
-  snprintf(out, room, "0000:%02X:00.0", 0x1a + gpu_of(device));
+  snprintf(out, room, "0000:%02X:00.0", FIRST_BUS + gpu_of(device));
   return CUDA_SUCCESS;
 }
 CUresult cuDeviceGetByPCIBusId(CUdevice* out, const char* bus_id) {
   REQUIRE_STARTED();
   int bus;
   REQUIRE(sscanf(bus_id, "%*x:%x", &bus) == 1, INVALID_VALUE);
-  for (size_t device = 0; device < machine->visible.size(); device++)
-    if (0x1a + gpu_of(device) == bus) return give(out, device);
-  return CUDA_ERROR_INVALID_DEVICE;
+  REQUIRE(device_of(bus - FIRST_BUS) >= 0, INVALID_DEVICE);
+  return give(out, device_of(bus - FIRST_BUS));
 }
 // It poses as a Hopper GPU with few multiprocessors, which keeps the shim's fibres few.
 CUresult cuDeviceGetAttribute(int* out, CUdevice_attribute attribute, CUdevice device) {

@@ -2,8 +2,7 @@
 // that the driver's manual gives for a wrong call, and aborts where the manual says "undefined" or a
 // GPU would fault. Kernels are the real source behind the host shim, and each stream is a thread.
 //
-// STAND_IN_MACHINE names a file with the matrix that `msccl topology` prints. GPUs have peer access
-// over NVLink, and over PCIe too if STAND_IN_PCIE_PEERS is set. CUDA_VISIBLE_DEVICES lists indices.
+// It poses as the machine of machine.h. CUDA_VISIBLE_DEVICES lists indices.
 
 #pragma once
 
@@ -48,6 +47,8 @@ template <class T, class Value> CUresult give(T* out, Value value) {
 
 CUcontext current();
 int gpu_of(CUdevice);
+// It is negative for a GPU that this process does not see.
+CUdevice device_of(int gpu);
 bool can_access(int gpu, int peer);
 
 // The context of the stream whose work this thread runs.

@@ -18,7 +18,7 @@ using namespace stand_in;
 
 namespace {
 
-enum class Kind { Device, Pool, Host, Imported, Mapping };
+enum class Kind { Device, Pool, Host, Imported, Mapping, Pinned };
 
 // The page before an allocation's bytes, which every process that maps it shares.
 struct alignas(4096) Header {
@@ -46,6 +46,8 @@ struct Allocation {
 };
 
 auto& allocations = *new std::map<CUdeviceptr, Allocation>;
+// The address that GPUs have for each range of registered host memory.
+auto& pinned = *new std::map<void*, CUdeviceptr>;
 // Counts the allocations that have gone, so that a thread can tell when what it remembers is stale.
 std::atomic<unsigned> releases;
 
@@ -113,7 +115,7 @@ CUresult release(CUdeviceptr base, bool host) {
 
 const char* obstacle(const Allocation& it) {
   if (it.kind == Kind::Mapping) return it.readers.count(running->gpu) ? nullptr : "cuMemSetAccess has not opened it";
-  if (it.kind == Kind::Host || it.context == running) return nullptr;
+  if (it.kind == Kind::Host || it.kind == Kind::Pinned || it.context == running) return nullptr;
   if (it.kind == Kind::Imported) return "another context imported it";
   if (it.kind == Kind::Pool) return "it is of another GPU's pool, which peer access does not cover";
   return running->enabled_peers.count(it.where.gpu) ? nullptr : "peer access to its GPU is not enabled";
@@ -170,6 +172,53 @@ CUresult cuMemHostAlloc(void** out, size_t bytes, unsigned flags) {
 CUresult cuMemFree(CUdeviceptr base) { return release(base, false); }
 CUresult cuMemFreeHost(void* base) { return release(CUdeviceptr(base), true); }
 
+// The manual lets GPUs have registered memory at another address than the host's, so here they do.
+CUresult cuMemHostRegister(void* host, size_t bytes, unsigned flags) {
+  REQUIRE_CONTEXT();
+  REQUIRE_NO_CAPTURE();
+  if (flags != (CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP)) fail("it registers memory only for every context");
+  const Lock lock(mutex);
+  REQUIRE(!pinned.count(host), HOST_MEMORY_ALREADY_REGISTERED);
+  void* alias = mremap(host, 0, bytes, MREMAP_MAYMOVE);
+  if (alias == MAP_FAILED) fail("it registers only shared mappings");
+  allocations[pinned[host] = CUdeviceptr(alias)] = {Kind::Pinned, current(), {.bytes = bytes}};
+  return CUDA_SUCCESS;
+}
+CUresult cuMemHostGetDevicePointer(CUdeviceptr* out, void* host, unsigned flags) {
+  REQUIRE_CONTEXT();
+  const Lock lock(mutex);
+  REQUIRE(flags == 0 && pinned.count(host), INVALID_VALUE);
+  return give(out, pinned[host]);
+}
+CUresult cuMemHostUnregister(void* host) {
+  REQUIRE_CONTEXT();
+  REQUIRE_NO_CAPTURE();
+  synchronize(current());
+  const Lock lock(mutex);
+  REQUIRE(pinned.count(host), HOST_MEMORY_NOT_REGISTERED);
+  const CUdeviceptr alias = pinned.extract(host).mapped();
+  releases++;
+  munmap((void*)alias, allocations.extract(alias).mapped().where.bytes);
+  return CUDA_SUCCESS;
+}
+
+// An address that is not the driver's gets zeros, and no error.
+CUresult cuPointerGetAttributes(unsigned count, CUpointer_attribute* names, void** places, CUdeviceptr address) {
+  const Lock lock(mutex);
+  const auto* found = holding(address, 1);
+  const Allocation it = found ? found->second : Allocation{Kind::Host};
+  for (unsigned k = 0; k < count; k++) {
+    switch (names[k]) {
+      case CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE: give((int*)places[k], it.kind == Kind::Device); break;
+      case CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE: give((void**)places[k], it.kind == Kind::Pool ? it.context : nullptr); break;
+      case CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL: give((int*)places[k], device_of(it.where.gpu)); break;
+      case CU_POINTER_ATTRIBUTE_BUFFER_ID: give((unsigned long long*)places[k], it.where.inode); break;
+      default: fail("it does not know the pointer attribute %d", names[k]);
+    }
+  }
+  return CUDA_SUCCESS;
+}
+
 CUresult cuMemGetAddressRange(CUdeviceptr* base, size_t* bytes, CUdeviceptr address) {
   REQUIRE_CONTEXT();
   const Lock lock(mutex);
@@ -213,8 +262,11 @@ CUresult cuIpcOpenMemHandle(CUdeviceptr* out, CUipcMemHandle handle, unsigned fl
   return CUDA_SUCCESS;
 }
 
+// Like freeing, it first waits for the GPU's work.
 CUresult cuIpcCloseMemHandle(CUdeviceptr base) {
   REQUIRE_CONTEXT();
+  REQUIRE_NO_CAPTURE();
+  synchronize(current());
   const Lock lock(mutex);
   const auto found = allocations.find(base);
   REQUIRE(found != allocations.end() && found->second.kind == Kind::Imported, INVALID_VALUE);

@@ -28,14 +28,24 @@ struct CUgraphNode_st {
   size_t after;
 };
 
+struct CUuserObject_st {
+  void* value;
+  CUhostFn destroy;
+  ~CUuserObject_st() { std::thread(destroy, value).detach(); }
+};
+// What a graph owns. Its instances and their pending launches share that.
+using Owned = std::vector<std::shared_ptr<CUuserObject_st>>;
+
 // A graph runs its steps in the order of capture, which keeps every dependency. The handle of a
 // captured node is the count of steps up to it.
 struct CUgraph_st {
   std::vector<Step> captured;
   std::list<CUgraphNode_st> added;
+  Owned owned;
 };
 struct CUgraphExec_st {
   CUcontext context;
+  Owned owned;
   std::vector<Step> steps;
 };
 
@@ -277,7 +287,7 @@ CUresult cuStreamEndCapture(CUstream stream, CUgraph* out) {
   capture->ended = true;
   for (CUstream it : streams)
     if (it->capture == capture) it->capture.reset();
-  return give(out, new CUgraph_st(*capture));
+  return give(out, new CUgraph_st(std::move(*capture)));
 }
 CUresult cuGraphAddEventRecordNode(CUgraphNode* out, CUgraph graph, const CUgraphNode*, size_t count, CUevent event) {
   if (count > 0) fail("it gives a new node its dependencies only through cuGraphAddDependencies");
@@ -300,7 +310,7 @@ CUresult cuGraphRemoveDependencies(CUgraph, const CUgraphNode* from, const CUgra
 }
 CUresult cuGraphInstantiateWithFlags(CUgraphExec* out, CUgraph graph, unsigned long long) {
   REQUIRE_CONTEXT();
-  *out = new CUgraphExec_st{current()};
+  *out = new CUgraphExec_st{current(), graph->owned};
   for (size_t done = 0; done <= graph->captured.size(); done++) {
     for (const CUgraphNode_st& node : graph->added)
       if (node.after == done) (*out)->steps.push_back(node.step);
@@ -316,6 +326,16 @@ CUresult cuGraphLaunch(CUgraphExec graph, CUstream stream) {
   LOCK_STREAM(stream);
   if (graph->context != stream->context) fail("it runs a graph only in a stream of the graph's own context");
   for (const Step& step : graph->steps) take_step(stream, step);
+  return submit(stream, [owned = graph->owned] {});
+}
+CUresult cuUserObjectCreate(CUuserObject* out, void* value, CUhostFn destroy, unsigned references, unsigned flags) {
+  REQUIRE(references == 1 && flags == CU_USER_OBJECT_NO_DESTRUCTOR_SYNC, INVALID_VALUE);
+  return give(out, new CUuserObject_st{value, destroy});
+}
+CUresult cuGraphRetainUserObject(CUgraph graph, CUuserObject object, unsigned references, unsigned flags) {
+  if (references != 1 || flags != CU_GRAPH_USER_OBJECT_MOVE) fail("it only moves an object's one reference to a graph");
+  const Lock lock(mutex);
+  graph->owned.emplace_back(object);
   return CUDA_SUCCESS;
 }
 CUresult cuGraphDestroy(CUgraph graph) { return delete graph, CUDA_SUCCESS; }

@@ -75,7 +75,14 @@ fn processes_share_memory() {
 fn what_a_link_cannot_carry_is_refused() {
     two_gpus(PCIE).assert_fails(&format!("{SUM} --protocol LL128"), 1, "LL128");
     two_gpus(XGMI).assert_fails(&format!("{SUM} --form direct"), 1, "the direct form needs");
-    two_gpus("").assert_fails(SUM, 1, "has no peer access");
+}
+
+#[test]
+#[ignore = "needs HIP 5's headers, clang and lld"]
+fn gpus_without_peer_access_use_host_memory() {
+    let outcome = two_gpus("").with("NCCL_DEBUG", "INFO").run(SUM);
+    assert!(outcome.stdout.contains("all 10006 elements right"), "{}", outcome.stderr);
+    assert!(outcome.stderr.contains("through host memory"), "{}", outcome.stderr);
 }
 
 #[test]

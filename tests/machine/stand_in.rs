@@ -6,8 +6,8 @@ use tempfile::NamedTempFile;
 const PAIRS: &str = "cuda_driver/two_pairs.toml";
 const PCIE_PEERS: (&str, &str) = ("STAND_IN_PCIE_PEERS", "1");
 
-/// Runs an all-reduce of four ranks on this topology, and gives the status and all that it printed.
-fn sum(topology: &str, variables: &[(&str, &str)], options: &str) -> (i32, String) {
+/// Runs a command on this topology, and gives the status and all that it printed.
+fn on(topology: &str, variables: &[(&str, &str)], line: &str) -> (i32, String) {
     let matrix = NamedTempFile::new().unwrap();
     std::fs::write(&matrix, msccl(&[], &format!("topology {topology}")).1).unwrap();
     let inherited = ["PATH", "LD_LIBRARY_PATH", "MSCCL_CACHE_DIR"];
@@ -17,11 +17,43 @@ fn sum(topology: &str, variables: &[(&str, &str)], options: &str) -> (i32, Strin
     all.extend(
         inherited.iter().map(|(name, value)| (*name, &**value)).chain(variables.iter().copied()),
     );
-    let line = format!(
-        "run allreduce_allpairs -Dranks=4 --backend cuda --dtype u8 --bytes 5003 {options}"
-    );
-    let (status, stdout, stderr) = msccl(&all, &line);
+    let (status, stdout, stderr) = msccl(&all, line);
     (status, stdout + &stderr)
+}
+
+/// An all-reduce of four ranks, with the log.
+fn sum(topology: &str, variables: &[(&str, &str)], options: &str) -> (i32, String) {
+    let line = "run allreduce_allpairs -Dranks=4 --backend cuda --dtype u8 --bytes 5003";
+    on(
+        topology,
+        &[variables, &[("NCCL_DEBUG", "INFO")]].concat(),
+        format!("{line} {options}").trim_end(),
+    )
+}
+
+/// The ranks that rank 0 reaches through host memory, in a sum that was right.
+#[track_caller]
+fn detours((status, printed): (i32, String)) -> String {
+    assert!(status == 0 && printed.contains("right\nran on Stand-in"), "{printed}");
+    let start = "[0] MSCCL INFO through host memory, without peer access: ranks ";
+    printed.lines().find_map(|line| Some(line.split_once(start)?.1)).unwrap_or_default().into()
+}
+
+/// The same sum as four processes that each see one GPU. Gives rank 0's outcome.
+fn sum_in_processes(topology: &str, variables: &[(&str, &str)], options: &str) -> (i32, String) {
+    let free = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
+    // The job meets on the port after this one.
+    let port = (free - 1).to_string();
+    let run = |rank| {
+        let job = [("WORLD_SIZE", "4"), ("MASTER_ADDR", "127.0.0.1"), ("MASTER_PORT", &port)];
+        let own = [("RANK", rank), ("LOCAL_RANK", "0"), ("CUDA_VISIBLE_DEVICES", rank)];
+        sum(topology, &[&job, &own, variables].concat(), options)
+    };
+    let [first, others @ ..] = std::thread::scope(|scope| {
+        ["0", "1", "2", "3"].map(|rank| scope.spawn(move || run(rank))).map(|it| it.join().unwrap())
+    });
+    others.into_iter().for_each(|outcome| assert_ends(outcome, 0, ""));
+    first
 }
 
 #[track_caller]
@@ -31,40 +63,91 @@ fn assert_ends(outcome: (i32, String), status: i32, part: &str) {
 
 #[test]
 #[ignore = "needs the stand-in CUDA driver"]
-fn ll128_runs_only_where_nvlink_joins_every_pair() {
-    let half = ("CUDA_VISIBLE_DEVICES", "0,1,2,3");
-    assert_ends(sum("dgx1", &[half], "--protocol LL128"), 0, "right\nran on Stand-in");
-    assert_ends(sum(PAIRS, &[PCIE_PEERS], "--protocol LL"), 0, "right\nran on Stand-in");
-    assert_ends(sum(PAIRS, &[PCIE_PEERS], "--protocol LL128"), 1, "it is not safe");
+fn ll128_runs_where_any_pair_has_nvlink() {
+    assert_ends(sum(PAIRS, &[], "--protocol LL128"), 0, "LL128 (Simple to 2 of its peers)");
+    assert_ends(sum("pcie", &[PCIE_PEERS], "--protocol LL128"), 1, "it is not safe");
 }
 
 #[test]
 #[ignore = "needs the stand-in CUDA driver"]
-fn a_pair_without_peer_access_is_named() {
-    let across = ("CUDA_VISIBLE_DEVICES", "0,1,4,5");
-    for (topology, variables) in [("dgx1", &[across][..]), (PAIRS, &[]), ("pcie", &[])] {
-        assert_ends(sum(topology, variables, "--protocol Simple"), 1, "has no peer access to GPU");
+fn the_driver_and_nccls_variables_decide_who_has_peer_access() {
+    let (across, far) = (("CUDA_VISIBLE_DEVICES", "0,1,4,5"), ("NCCL_P2P_LEVEL", "SYS"));
+    for (topology, variables, expected) in [
+        ("dgx1", &[across, far][..], "3"),
+        ("pcie", &[far], "1, 2, 3"),
+        (PAIRS, &[PCIE_PEERS], "2, 3"),
+        (PAIRS, &[PCIE_PEERS, far], ""),
+        ("dgx-h100", &[], ""),
+        ("dgx-h100", &[("NCCL_P2P_DISABLE", "1")], "1, 2, 3"),
+        ("dgx-h100", &[("MSCCL_TOPOLOGY", PAIRS)], "2, 3"),
+    ] {
+        assert_eq!(detours(sum(topology, variables, "")), expected, "{topology} {variables:?}");
     }
+}
+
+#[test]
+#[ignore = "needs the stand-in CUDA driver"]
+fn nccl_topo_file_corrects_the_tree_that_a_job_sees() {
+    let gpu = |bus: &str| format!(r#"<pci busid="0000:{bus}:00.0" class="0x030200"/>"#);
+    let switch =
+        format!(r#"<pci busid="0000:01:00.0" class="0x060400">{}{}</pci>"#, gpu("1a"), gpu("1c"));
+    let file = NamedTempFile::new().unwrap();
+    std::fs::write(
+        &file,
+        format!(r#"<system version="1"><cpu numaid="0">{switch}</cpu></system>"#),
+    )
+    .unwrap();
+    let variables = [PCIE_PEERS, ("NCCL_TOPO_FILE", file.path().to_str().unwrap())];
+    assert_eq!(detours(sum("pcie", &variables, "")), "1, 3");
+}
+
+#[test]
+#[ignore = "needs the stand-in CUDA driver"]
+fn detection_finds_the_posed_nvlinks_and_tune_times_the_orders_that_follow_them() {
+    let (_, matrix) = on("dgx1", &[], "topology");
+    let row = matrix.lines().find(|line| line.starts_with("gpu0")).unwrap();
+    let row = row.split_whitespace().take(10).collect::<Vec<_>>().join(" ");
+    assert_eq!(row, "gpu0 - NVL 25 NVL 25 NVL 50 NVL 50");
+
+    let folder = tempfile::tempdir().unwrap();
+    let (table, timings) = (folder.path().join("table.json"), folder.path().join("timings.csv"));
+    let variables =
+        [("MSCCL_ALGO", "allgather_ring"), ("NCCL_PROTO", "LL"), ("MSCCL_MAX_BLOCKS", "1")];
+    let files = format!("-o {} --measurements {}", table.display(), timings.display());
+    let line = format!("tune allgather --backend cuda --ranks 8 -b 1K -e 1K {files}");
+    assert_ends(on("dgx1", &variables, &line), 0, "wrote");
+    assert!(std::fs::read_to_string(timings).unwrap().contains("allgather_ring(order="));
 }
 
 #[test]
 #[ignore = "needs the stand-in CUDA driver"]
 fn processes_that_each_see_one_gpu_share_memory_and_free_it_last() {
     for form in ["staged", "direct"] {
-        let free = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
-        // The job meets on the port after this one.
-        let port = (free - 1).to_string();
-        let run = |rank| {
-            let job = [("WORLD_SIZE", "4"), ("MASTER_ADDR", "127.0.0.1"), ("MASTER_PORT", &port)];
-            let own = [("RANK", rank), ("LOCAL_RANK", "0"), ("CUDA_VISIBLE_DEVICES", rank)];
-            sum("dgx-h100", &[job, own].concat(), &format!("--protocol Simple --form {form}"))
-        };
-        let [first, others @ ..] = std::thread::scope(|scope| {
-            ["0", "1", "2", "3"]
-                .map(|rank| scope.spawn(move || run(rank)))
-                .map(|it| it.join().unwrap())
-        });
-        others.into_iter().for_each(|outcome| assert_ends(outcome, 0, ""));
-        assert_ends(first, 0, &format!("right\nran on Stand-in in the {form} form"));
+        let outcome =
+            sum_in_processes("dgx-h100", &[], &format!("--protocol Simple --form {form}"));
+        assert_ends(outcome, 0, &format!("right\nran on Stand-in in the {form} form"));
     }
+}
+
+#[test]
+#[ignore = "needs the stand-in CUDA driver"]
+fn processes_that_each_see_one_gpu_learn_their_paths_from_nvml() {
+    let far = ("NCCL_P2P_LEVEL", "SYS");
+    for options in ["--protocol LL128", "--protocol Simple --form direct"] {
+        let outcome = sum_in_processes(PAIRS, &[far], options);
+        assert!(!outcome.1.contains("WARN"), "{}", outcome.1);
+        assert_eq!(detours(outcome), "2, 3");
+    }
+}
+
+#[test]
+#[ignore = "needs the stand-in CUDA driver"]
+fn without_nvml_a_refused_import_leads_to_host_memory() {
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::write(folder.path().join("libnvidia-ml.so.1"), "no library").unwrap();
+    let path = format!("{}:{}", folder.path().display(), std::env::var("LD_LIBRARY_PATH").unwrap());
+    let outcome =
+        sum_in_processes(PAIRS, &[("NCCL_P2P_LEVEL", "SYS"), ("LD_LIBRARY_PATH", &path)], "");
+    assert!(outcome.1.contains("peer access to rank 2 fails"), "{}", outcome.1);
+    assert_eq!(detours(outcome), "2, 3");
 }

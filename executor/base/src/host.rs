@@ -2,6 +2,7 @@
 
 use crate::{Error, Result};
 use std::io::Read;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
@@ -14,9 +15,27 @@ pub fn name() -> String {
     kernel_value("hostname")
 }
 
-/// Equal on ranks that can share memory.
+/// Equal on the ranks of one host.
 pub fn identity() -> String {
     name() + &kernel_value("random/boot_id")
+}
+
+fn namespace(kind: &str) -> u64 {
+    std::fs::metadata(format!("/proc/self/ns/{kind}")).map_or(0, |it| it.ino())
+}
+
+/// Equal on a host's processes that see each other in `/proc`, and share their IPC.
+pub fn container() -> u64 {
+    let mount = std::fs::metadata("/proc").map_or(0, |it| it.dev());
+    let namespaces = ["pid", "ipc", "user"].map(namespace);
+    namespaces.into_iter().fold(mount, |all, one| all.rotate_left(16) ^ one)
+}
+
+/// Equal on a host's processes that can hand each other descriptors over abstract sockets: those of
+/// one network namespace and one user.
+pub fn socket_domain() -> (u64, u32) {
+    // SAFETY: the call takes nothing, and cannot fail.
+    (namespace("net"), unsafe { libc::geteuid() })
 }
 
 /// The kernel's list of the cores on which this thread may run.

@@ -1,8 +1,11 @@
 //! Device memory that is freed when it is dropped.
 
 use super::{Address, Device, DeviceInternals, MemoryKind};
+use crate::registration::{Exposure, recall_allocation};
 use crate::{Error, Registration, Result};
-use std::sync::RwLock;
+use msccl_base::fork::PerProcess;
+use msccl_base::lock;
+use std::sync::{Arc, Mutex, RwLock};
 
 /// Memory on a device. Dropping it waits for the device's running work.
 pub struct Buffer {
@@ -72,10 +75,38 @@ impl Buffer {
 impl Drop for Buffer {
     fn drop(&mut self) {
         self.registration = None;
-        // SAFETY: this owns the allocation, and whoever enqueued work on it promised to keep it.
-        unsafe { self.device.driver.free(self.address, self.bytes.max(1), self.kind) }
+        let Buffer { ref device, address, bytes, kind, .. } = *self;
+        if device.driver.gpu().is_none() {
+            // SAFETY: this owns the allocation, and whoever enqueued work on it promised to keep it.
+            return unsafe { device.driver.free(address, bytes.max(1), kind) };
+        }
+        let (device, exposures) = (device.clone(), recall_allocation(address));
+        let is_due = |it: &mut Dropped| {
+            Arc::ptr_eq(&it.device.driver, &self.device.driver)
+                && !it.exposures.iter().any(|it| it.is_mapped())
+        };
+        let mut dropped = lock(DROPPED.get());
+        dropped.push(Dropped { device, address, bytes, kind, exposures });
+        let due: Vec<_> = dropped.extract_if(.., is_due).collect();
+        // Freeing waits for the GPU, so it must not happen under the lock.
+        drop(dropped);
+        for Dropped { device, address, bytes, kind, .. } in due {
+            // SAFETY: as above, and no other process maps it.
+            unsafe { device.driver.free(address, bytes.max(1), kind) }
+        }
     }
 }
+
+/// A GPU's buffer that another process may still map. Then the device's later drops free it.
+struct Dropped {
+    device: Device,
+    address: Address,
+    bytes: usize,
+    kind: MemoryKind,
+    exposures: Vec<Arc<dyn Exposure>>,
+}
+
+static DROPPED: PerProcess<Mutex<Vec<Dropped>>> = PerProcess::new();
 
 /// Another process's memory, mapped here.
 pub struct Import {

@@ -1,10 +1,12 @@
 //! The CPU's memory. What other processes map is a nameless file, which only its user can open and
-//! which is gone when the last process that maps it ends, however it ends.
+//! which is gone when the last process that maps it ends, however it ends. Others open it through
+//! `/proc`, or from another container ask its owner for a descriptor.
 
-use super::{Address, Backend, DeviceInfo, Driver, Export, Gpu, MemoryKind, Path};
+use super::{Address, Backend, DeviceInfo, Driver, Export, Gpu, MemoryKind, Path, PeerAccess};
+use crate::descriptors::{self, Offer};
 use crate::{Error, Result};
 use msccl_base::fork::PerProcess;
-use msccl_base::lock;
+use msccl_base::{host, lock};
 use std::collections::BTreeMap;
 use std::fs::{File, Permissions};
 use std::io;
@@ -24,6 +26,33 @@ impl Default for HostMemory {
         let (name, identity) = ("CPU".to_owned(), String::new());
         let info = DeviceInfo { backend: Backend::Cpu, ordinal: 0, name, identity };
         HostMemory { info }
+    }
+}
+
+/// The name under which the process with this token serves its files.
+fn service(token: u64) -> [u8; 16] {
+    bytemuck::cast([token, 0])
+}
+
+impl HostMemory {
+    /// From now on, processes of other containers can import what this one exports.
+    pub fn serve_other_containers() -> Result<()> {
+        static SERVICE: PerProcess<Mutex<Option<Offer>>> = PerProcess::new();
+        let find = |inode| {
+            let files = lock(FILES.get());
+            let is_it = |file: &&File| file.metadata().is_ok_and(|it| it.ino() == inode);
+            Some(files.values().map(|it| &it.0).find(is_it)?.try_clone().ok()?.into())
+        };
+        let mut offer = lock(SERVICE.get());
+        if offer.is_none() {
+            *offer = Some(Offer::serving(service(host::process_token()?), find)?);
+        }
+        Ok(())
+    }
+
+    /// For a process that has begun to serve other containers, this is false once it has ended.
+    pub fn is_served_by(token: u64) -> bool {
+        descriptors::is_served(&service(token))
     }
 }
 
@@ -104,18 +133,21 @@ impl Driver for HostMemory {
             return Err(Error::usage("other processes can map only memory that msccl allocated"));
         };
         let inode = file.metadata().map_err(Error::system("inspect shared memory"))?.ino();
-        let words = [std::process::id().into(), file.as_raw_fd() as u64, inode];
+        let (container, token) = (host::container(), host::process_token()?);
+        let words = [std::process::id().into(), file.as_raw_fd() as u64, inode, container, token];
         Ok(Export { handle: bytemuck::bytes_of(&words).to_vec(), base, bytes: *bytes })
     }
 
     fn import(&self, export: &Export) -> Result<Address> {
-        let [process, descriptor, inode]: [u64; 3] =
+        let [process, descriptor, inode, container, token]: [u64; 5] =
             bytemuck::try_pod_read_unaligned(&export.handle).map_err(Error::remote)?;
         let import = || {
-            let file = File::options()
-                .read(true)
-                .write(true)
-                .open(format!("/proc/{process}/fd/{descriptor}"))?;
+            let file = if container == host::container() {
+                let path = format!("/proc/{process}/fd/{descriptor}");
+                File::options().read(true).write(true).open(path)?
+            } else {
+                descriptors::ask(&service(token), inode)?.into()
+            };
             // The owner may have freed it, and used the number for another file.
             if file.metadata()?.ino() != inode {
                 return Err(io::ErrorKind::NotFound.into());
@@ -148,8 +180,8 @@ impl Driver for HostMemory {
         }
     }
 
-    fn check_path(&self, _: &DeviceInfo) -> Result<Path> {
-        Ok(Path::IDEAL)
+    fn check_path(&self, _: &DeviceInfo) -> Result<PeerAccess> {
+        Ok(PeerAccess::Yes(Path::IDEAL))
     }
 
     fn enable_peer(&self, _: &DeviceInfo) -> Result<()> {

@@ -20,7 +20,7 @@ pub use buffer::{Buffer, Import};
 pub use host_memory::HostMemory;
 pub use internals::{BufferInternals, DeviceInternals};
 pub use modules::{Modules, Obstacle};
-pub use registration::{Registered, Registration};
+pub use registration::{Exposure, Registered, Registration};
 pub use stream::{Event, Graph, OwnedStream, Stream};
 
 use msccl_base::fork::{Origin, PerProcess};
@@ -132,10 +132,13 @@ pub struct DeviceInfo {
     pub identity: String,
 }
 
-impl DeviceInfo {
-    fn cannot_reach(&self, peer: &DeviceInfo) -> Error {
-        Error::usage(format!("GPU {} has no peer access to GPU {}", self.identity, peer.identity))
-    }
+/// What a driver says of another device of its host.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum PeerAccess {
+    Yes(Path),
+    /// The device is hidden from this process. If its memory can be imported, at least this holds.
+    Unknown(Path),
+    No,
 }
 
 /// What holds between a device and the memory of another.
@@ -149,14 +152,6 @@ pub struct Path {
 
 impl Path {
     pub const IDEAL: Path = Path { whole_lines: true, coherent: true };
-
-    /// What holds on both.
-    pub fn and(self, other: Path) -> Path {
-        Path {
-            whole_lines: self.whole_lines && other.whole_lines,
-            coherent: self.coherent && other.coherent,
-        }
-    }
 }
 
 #[derive(Clone, Debug)]
@@ -244,8 +239,23 @@ pub trait Driver: Send + Sync {
     fn restore(&self, _address: Address, _export: Option<&Export>) -> Result<()> {
         Ok(())
     }
-    /// Fails if there is no path to a device of this host.
-    fn check_path(&self, peer: &DeviceInfo) -> Result<Path>;
+    /// Lets this process's GPUs use host memory that is mapped here, and gives their address for it.
+    ///
+    /// # Safety
+    /// The range stays mapped until it is unpinned.
+    unsafe fn pin(&self, address: Address, _bytes: usize) -> Result<Address> {
+        Ok(address)
+    }
+    /// # Safety
+    /// `address` was pinned, and nothing uses the memory any more.
+    unsafe fn unpin(&self, _address: Address) {}
+    /// A number for the allocation that holds `address`, which no other one of this process ever has.
+    /// `None` unless it is known to be ordinary memory of this device, which peer access and
+    /// [`Driver::export`] cover. That of a pool, or of the virtual memory calls, is not.
+    fn plain_allocation(&self, _address: Address) -> Option<u64> {
+        None
+    }
+    fn check_path(&self, peer: &DeviceInfo) -> Result<PeerAccess>;
     /// Lets this device reach the memory of another one that this process has opened.
     fn enable_peer(&self, peer: &DeviceInfo) -> Result<()>;
 }
@@ -304,6 +314,11 @@ pub trait Gpu {
         stream: Stream,
         earlier: Option<RecordNode>,
     ) -> Result<RecordNode>;
+    /// During a capture: `value` lives as long as the graph or any copy or replay of it. It is dropped
+    /// on a thread of the driver's, and must then neither wait nor call the driver.
+    fn keep_with_graph(&self, _stream: Stream, _value: Box<dyn Send>) -> Result<()> {
+        Err(Error::device("this driver's graphs can own nothing"))
+    }
     fn begin_capture(&self, stream: Stream) -> Result<()>;
     /// Gives the graph, ready to launch.
     fn end_capture(&self, stream: Stream) -> Result<Handle>;

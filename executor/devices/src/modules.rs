@@ -68,21 +68,25 @@ impl<'a> Modules<'a> {
             .as_ref()
             .map_err(Error::clone)
             .inspect_err(|_| _ = lock(&table.compiled).remove(&spec))?;
+        let load = || {
+            if let Some(module) = loaded() {
+                return Ok(module);
+            }
+            self.load(images).inspect(|&module| _ = lock(&table.loaded).insert(spec, module))
+        };
+        Ok(self.while_idle(load).transpose()?.or_else(loaded).ok_or(Obstacle::PendingCalls))
+    }
+
+    /// Runs driver calls that wait for every kernel, unless a call of ours is pending.
+    pub fn while_idle<T>(&self, calls: impl FnOnce() -> T) -> Option<T> {
+        let table = &self.device.modules;
         // A launch blocks when its queue is full, perhaps until this thread has made its own.
         let _alone = match table.gate.try_write() {
-            Err(TryLockError::WouldBlock) => return Ok(Err(Obstacle::PendingCalls)),
+            Err(TryLockError::WouldBlock) => return None,
             held => held,
         };
-        if let Some(module) = loaded() {
-            return Ok(Ok(module));
-        }
         let events: Vec<_> = lock(&table.latest_calls).iter().filter_map(Weak::upgrade).collect();
-        if events.iter().any(|it| self.gpu.is_pending(it.handle)) {
-            return Ok(Err(Obstacle::PendingCalls));
-        }
-        let module = self.load(images)?;
-        lock(&table.loaded).insert(spec, module);
-        Ok(Ok(module))
+        (!events.iter().any(|it| self.gpu.is_pending(it.handle))).then(calls)
     }
 
     fn load(&self, images: &[Vec<u8>]) -> Result<Module> {

@@ -4,14 +4,51 @@ use msccl_base::fork::PerProcess;
 use msccl_base::{Address, lock};
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 
 static REGISTERED: PerProcess<Mutex<Vec<Arc<Range<Address>>>>> = PerProcess::new();
 /// Spares the calls of a process that registers nothing from looking.
 static EVER_REGISTERED: AtomicBool = AtomicBool::new(false);
 
+static EXPOSED: PerProcess<Mutex<Vec<Exposed>>> = PerProcess::new();
+
+/// An allocation that one communicator has offered to other processes. A GPU's driver leaves it
+/// undefined to free one that they have mapped.
+pub trait Exposure: Send + Sync {
+    /// Asks them to unmap it.
+    fn withdraw(&self);
+    /// Waits a short while for that.
+    fn await_unmapping(&self);
+    /// False once it is withdrawn, and safe to free.
+    fn is_mapped(&self) -> bool;
+}
+
+struct Exposed {
+    allocation: Range<Address>,
+    /// That of a graph has none.
+    registration: Weak<Range<Address>>,
+    exposure: Arc<dyn Exposure>,
+}
+
+/// Has other processes unmap the memory that `concerns` picks. Gives what they still map.
+fn recall(concerns: impl Fn(&Exposed) -> bool) -> Vec<Arc<dyn Exposure>> {
+    let pick = |it: &Exposed| concerns(it).then(|| Arc::clone(&it.exposure));
+    let mut recalled: Vec<_> = lock(EXPOSED.get()).iter().filter_map(pick).collect();
+    recalled.iter().for_each(|it| it.withdraw());
+    recalled.iter().for_each(|it| it.await_unmapping());
+    Registered::forget_unmapped();
+    recalled.retain(|it| it.is_mapped());
+    recalled
+}
+
+/// Comes before the allocation at `address` is freed, which must wait while any of the result is mapped.
+pub(crate) fn recall_allocation(address: Address) -> Vec<Arc<dyn Exposure>> {
+    recall(|it| it.allocation.contains(&address))
+}
+
 /// While it lives, every communicator of this process may let other processes map the memory.
 /// Drop it after the calls that use the memory have ended, and before freeing that.
+/// On a GPU, dropping it waits up to two seconds for the others to unmap the memory.
 #[derive(Debug)]
 pub struct Registration(Arc<Range<Address>>);
 
@@ -28,6 +65,7 @@ impl Registration {
 impl Drop for Registration {
     fn drop(&mut self) {
         lock(REGISTERED.get()).retain(|range| !Arc::ptr_eq(range, &self.0));
+        recall(|it| it.registration.as_ptr() == Arc::as_ptr(&self.0));
     }
 }
 
@@ -37,6 +75,23 @@ pub struct Registered;
 impl Registered {
     pub fn ever() -> bool {
         EVER_REGISTERED.load(SeqCst)
+    }
+
+    /// `exposure` is withdrawn when the registration ends, or a [`crate::Buffer`] is freed there.
+    pub fn expose(
+        allocation: Range<Address>,
+        registration: Weak<Range<Address>>,
+        exposure: Arc<dyn Exposure>,
+    ) {
+        Self::forget_unmapped();
+        lock(EXPOSED.get()).push(Exposed { allocation, registration, exposure });
+    }
+
+    pub fn forget_unmapped() {
+        // Dropping one may free a buffer, which takes the lock too.
+        let gone: Vec<_> =
+            lock(EXPOSED.get()).extract_if(.., |it| !it.exposure.is_mapped()).collect();
+        drop(gone);
     }
 
     /// A registered range that holds all of `buffer`. Its last strong reference is its registration's.

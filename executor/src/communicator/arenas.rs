@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 /// How long a rank waits for its peers to unmap its arena, before it puts off freeing that.
-const FAREWELL: Duration = Duration::from_secs(2);
+pub(super) const FAREWELL: Duration = Duration::from_secs(2);
 
 /// The memory that a rank's peers write to.
 pub(super) struct Arena {
@@ -78,19 +78,20 @@ impl Arenas {
     }
 
     /// Maps the arena of a rank in another process, which maps ours in turn.
-    pub fn import(
-        &mut self,
-        rank: usize,
-        export: &Export,
-        presence: &Arc<Presence>,
-    ) -> Result<Address> {
+    pub fn import(&mut self, rank: usize, export: &Export, presence: &Arc<Presence>) -> Result<()> {
         if !self.device.driver().releases_pages() {
             lock(&self.own.importers).push(Arc::clone(presence));
         }
-        let import = self.device.import(export)?;
-        let address = import.address;
-        self.imports.push((rank, import));
-        Ok(address)
+        self.device.import(export).map(|import| self.imports.push((rank, import)))
+    }
+
+    pub fn imported(&self, rank: usize) -> Option<Address> {
+        self.imports.iter().find(|it| it.0 == rank).map(|it| it.1.address)
+    }
+
+    /// Unmaps the arenas of all ranks but those that are `wanted`.
+    pub fn retain(&mut self, wanted: impl Fn(usize) -> bool) {
+        self.imports.retain(|it| wanted(it.0));
     }
 
     /// Gives the pages back, and keeps the addresses, which programs and graphs hold.

@@ -6,7 +6,7 @@ use super::launcher::{Routing, Work};
 use super::programs::{Key, Programs};
 use super::{Communicator, State};
 use crate::operation::Call;
-use crate::{Error, ReduceOp, Result, Scalar};
+use crate::{Error, ReduceOp, Result, Scalar, Stream};
 use msccl_algorithms::{Reach, Selection};
 use msccl_base::lock;
 use msccl_compiler::{Form, Protocol, Rank};
@@ -68,6 +68,7 @@ impl Communicator {
         &self,
         state: &mut State,
         call: &Call,
+        stream: Stream,
     ) -> Result<(Routing, Launch)> {
         let placement = call.placement(self.rank, self.ranks)?;
         let key = Key {
@@ -93,15 +94,8 @@ impl Communicator {
         let place = match prepared.cuts.find(request) {
             Some(place) => place,
             None => {
-                let (means, may_withhold) =
-                    ((&mut state.launcher, &mut state.control), state.windows.is_some());
-                let cut = self.cut(
-                    means,
-                    &mut prepared.programs,
-                    (call, placement),
-                    request,
-                    may_withhold,
-                )?;
+                let means = (&mut state.launcher, &mut state.control);
+                let cut = self.cut(means, &mut prepared.programs, (call, placement), request)?;
                 prepared.cuts.keep(request, cut)
             }
         };
@@ -112,9 +106,14 @@ impl Communicator {
             Scalar::Bits(bits) => launch.scalar = bits,
             Scalar::At(address) => launch.scalar_address = address,
         }
-        if let Some(windows) = state.windows.as_mut().filter(|_| launch.flags & LAUNCH_DIRECT != 0)
-        {
-            windows.offer(self, &mut state.control, call, &mut launch)?;
+        if self.may_withhold && launch.flags & LAUNCH_DIRECT != 0 {
+            let (input_bytes, output_bytes) = call.buffer_bytes(self.rank, self.ranks);
+            let buffers =
+                [call.input..call.input + input_bytes, call.output..call.output + output_bytes];
+            match self.offer((&mut state.windows, &mut state.control), buffers, stream)? {
+                Some(shifts) => [launch.input_shifts, launch.output_shifts] = shifts,
+                None => launch.flags &= !LAUNCH_OFFERS_BUFFERS,
+            }
         }
         if let Some(variant) = &prepared.programs[cut.program].variant {
             let fallback = cut.fallback.and_then(|index| prepared.programs[index].variant.as_ref());
@@ -123,11 +122,9 @@ impl Communicator {
 
         let (chosen, remark) = match cut.fallback {
             Some(staged) if launch.flags & LAUNCH_OFFERS_BUFFERS == 0 => {
-                (staged, "; this rank's buffers are not registered and mapped")
+                (staged, "; this rank's buffers are out of its peers' reach")
             }
-            Some(_) => {
-                (cut.program, "; staged instead while any peer's buffers are not registered")
-            }
+            Some(_) => (cut.program, "; staged instead while any peer's buffers are out of reach"),
             None if cut.program == cut.candidate => (cut.program, ""),
             None => (cut.program, "; its written form cannot serve this count or op"),
         };

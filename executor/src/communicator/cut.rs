@@ -69,14 +69,12 @@ impl Cuts {
 }
 
 impl Communicator {
-    /// `may_withhold` says that some rank's buffers may be out of its peers' reach.
     pub(super) fn cut(
         &self,
         (launcher, control): (&mut Launcher, &mut Control),
         programs: &mut Programs,
         (call, placement): (&Call, Placement),
         Request { combine, reach, .. }: Request,
-        may_withhold: bool,
     ) -> Result<Cut> {
         let candidate =
             programs.selection.choose(call.bytes(self.ranks), reach).map_err(Error::usage)?;
@@ -84,7 +82,7 @@ impl Communicator {
         let substitute = programs[candidate].substitute;
         let serves = serves(&programs[candidate].executable, call, combine)?;
         let program = substitute.filter(|_| !serves).unwrap_or(candidate);
-        let fallback = programs.candidate(candidate).fallback.filter(|_| may_withhold);
+        let fallback = programs.candidate(candidate).fallback.filter(|_| self.may_withhold);
         for index in fallback.into_iter().chain([program]) {
             programs.load(index, self, control)?;
         }

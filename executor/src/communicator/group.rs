@@ -64,7 +64,7 @@ pub(super) unsafe fn submit(calls: &[(&Communicator, &Operation, Stream)]) -> Re
         }
         if let Action::Collective(call) = &operation.0 {
             let state = &mut lock(&comm.state);
-            let Some((routing, launch)) = comm.prepare_call(state, call)? else { continue };
+            let Some((routing, launch)) = comm.prepare_call(state, call, stream)? else { continue };
             items.push((comm, Item::Work(Work::Collective(routing, launch)), stream));
             if let Some(bias) = comm.prepare_bias(state, call)? {
                 items.push((comm, Item::Work(bias), stream));

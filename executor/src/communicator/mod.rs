@@ -31,9 +31,10 @@ use crate::{Address, Device, Error, Operation, Options, Result, Stream, UniqueId
 use launcher::Routing;
 use msccl_algorithms::{Fabric, Selector};
 use msccl_base::lock;
+use msccl_compiler::Rank;
 use msccl_kernels::records::Launch;
 use msccl_transport::bootstrap::{Bootstrap, Interrupt, share};
-use msccl_wiring::{ArenaLayout, Budget, Paths};
+use msccl_wiring::{ArenaLayout, Budget, Path, Paths};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use std::sync::{Arc, Mutex, MutexGuard};
@@ -53,8 +54,14 @@ pub struct Communicator {
     /// `None` on the CPU.
     budget: Option<Budget>,
     paths: Paths,
-    /// Where each rank's arena is mapped. With several hosts, see [`msccl_wiring::Executable::place`].
+    /// Where this rank stores for each; see [`msccl_wiring::Executable::place`].
     arenas: Vec<Address>,
+    /// Where the device has this rank's inbox, if any peer is reached by other means than peer access.
+    inbox: Option<Address>,
+    /// Some rank's buffers may be out of its peers' reach, so a direct call needs a staged twin.
+    may_withhold: bool,
+    /// A rank of this process on another GPU uses this one's buffers where they are.
+    has_local_visitors: bool,
     /// More ranks than cores, or polls that are system calls anyway: spinning would not pay.
     crowded: bool,
     bootstrap: Mutex<Bootstrap>,
@@ -175,18 +182,25 @@ impl Communicator {
         self.check()?;
         // Holding the lock keeps another thread's call out of the arena.
         let state = &mut lock(&self.state);
-        let Some((routing, launch)) = self.prepare_call(state, call)? else { return Ok(()) };
+        let Some((routing, launch)) = self.prepare_call(state, call, Stream::DEFAULT)? else {
+            return Ok(());
+        };
         // SAFETY: as the caller promises.
         unsafe { cpu::drive(&mut [Interpreter::new(&launch, routing.spec)], self.crowded) };
         self.check()
     }
 
     /// `None` for a call of no elements. As in NCCL, that does nothing, and its peers need not make it.
-    fn prepare_call(&self, state: &mut State, call: &Call) -> Result<Option<(Routing, Launch)>> {
+    fn prepare_call(
+        &self,
+        state: &mut State,
+        call: &Call,
+        stream: Stream,
+    ) -> Result<Option<(Routing, Launch)>> {
         state.check_awake()?;
         match call.count {
             0 => call.placement(self.rank, self.ranks).map(|_| None),
-            _ => self.prepare_collective(state, call).map(Some),
+            _ => self.prepare_collective(state, call, stream).map(Some),
         }
     }
 
@@ -214,6 +228,11 @@ impl Communicator {
     #[doc(hidden)]
     pub fn share<T: Serialize + DeserializeOwned>(&self, value: T) -> Result<Vec<T>> {
         share(&mut *self.bootstrap()?, Ok(value))
+    }
+
+    #[doc(hidden)]
+    pub fn path_to(&self, peer: usize) -> Path {
+        self.paths.between(Rank::new(self.rank), Rank::new(peer))
     }
 
     #[doc(hidden)]

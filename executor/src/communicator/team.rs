@@ -4,6 +4,7 @@ use super::arenas::Arena;
 use super::programs::Key;
 use super::watch::Presence;
 use crate::Result;
+use crate::inbox::Inbox;
 use msccl_algorithms::Selection;
 use msccl_base::fork::PerProcess;
 use msccl_base::lock;
@@ -16,6 +17,7 @@ type Member = (Arc<Arena>, Arc<Presence>);
 pub(super) struct Team {
     /// A peer may still store a flag in the arena of a rank that is gone, so all are freed together.
     members: Mutex<FxHashMap<usize, Member>>,
+    inboxes: Mutex<Vec<Arc<Inbox>>>,
     selections: Mutex<FxHashMap<Key, Arc<Selection>>>,
 }
 
@@ -33,6 +35,11 @@ impl Team {
 
     pub fn enrol(&self, rank: usize, member: Member) {
         lock(&self.members).insert(rank, member);
+    }
+
+    /// Keeps an inbox for as long as any rank may store to it.
+    pub fn keep(&self, inbox: Arc<Inbox>) {
+        lock(&self.inboxes).push(inbox);
     }
 
     /// `None` for a rank of another process.

@@ -8,6 +8,7 @@ use crate::{Error, Result};
 use msccl_compiler::Rank;
 use msccl_kernels::Routine;
 use msccl_kernels::records::*;
+use msccl_wiring::Path;
 use smallvec::{SmallVec, smallvec};
 
 /// A send and a receive of one phase go as far round the ring of ranks, and have as many messages
@@ -106,7 +107,7 @@ impl Communicator {
                 watch: Signature::of_transfers(messages.iter().map(|it| it.bytes).sum())
                     .sign(self.faults.watch),
                 memory: self.arenas[self.rank] + heads.start,
-                inbox: self.network.as_ref().map_or(0, |it| it.mailbox.inbox + heads.start),
+                inbox: self.inbox.map_or(0, |it| it + heads.start),
                 slots_offset: heads.end - heads.start,
                 slot_bytes: self.layout.fifo_slot_bytes,
                 fifos,
@@ -139,7 +140,11 @@ impl Communicator {
                 true => (MESSAGE_SEND, fifos, (peer + ranks - rank) % ranks),
                 false => (MESSAGE_RECEIVE, fifos, (rank + ranks - peer) % ranks),
             };
-            let far = self.paths.between(Rank::new(rank), Rank::new(peer)).is_network().into();
+            let far = match self.paths.between(Rank::new(rank), Rank::new(peer)) {
+                Path::Peer { .. } => 0,
+                Path::HostMemory => FAR_BY_HOST_MEMORY,
+                Path::Network { .. } => FAR_BY_NETWORK,
+            };
             // A caller may leave out an empty transfer that its peer makes.
             if bytes > 0 {
                 let earlier = &mut counts[peer][usize::from(sends)];

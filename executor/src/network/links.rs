@@ -6,7 +6,7 @@ use crate::{Address, Error, Result};
 use bytemuck::{Pod, Zeroable};
 use msccl_base::lock;
 use msccl_kernels::records::{Greeting, PROGRAM_OWN_BITS};
-use msccl_transport::ucx::{Bell, Channel, Event};
+use msccl_transport::ucx::{Bell, Channel, Event, Rdma};
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::os::fd::RawFd;
@@ -109,12 +109,12 @@ impl Links {
     /// The mailbox's memory outlives the result.
     pub unsafe fn open(
         mailbox: &Mailbox,
-        device: usize,
+        (device, rdma): (usize, &Rdma),
         rank: usize,
         token: u64,
         timeout: Duration,
     ) -> Result<Links> {
-        let (inbox, loan) = (mailbox.inbox..mailbox.outbox, Loan::default());
+        let (inbox, loan) = (mailbox.inbox..mailbox.inbox + mailbox.layout.bytes, Loan::default());
         let lent = Arc::clone(&loan);
         let landing = move |header: &[u8], bytes: u64| {
             let (note, _) = Note::read(header).filter(|it| it.0.token == token)?;
@@ -131,7 +131,7 @@ impl Links {
         };
         Ok(Links {
             // SAFETY: every landing place is in the inbox, which the caller keeps, or is lent.
-            channel: unsafe { Channel::open(device, Box::new(landing)) }?,
+            channel: unsafe { Channel::open(device, rdma, Box::new(landing)) }?,
             mailbox: mailbox.clone(),
             rank,
             token,

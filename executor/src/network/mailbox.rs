@@ -8,7 +8,8 @@ use std::sync::atomic::AtomicU64;
 /// Where the parts of the memory are. The inbox and the outbox are each laid out as an arena.
 #[derive(Clone, Debug)]
 pub(crate) struct Mailbox {
-    /// Holds what ranks on other hosts would have written to this rank's arena.
+    /// Holds what ranks on other hosts would have written to this rank's arena. This is the host's
+    /// address of it, which a GPU may not share.
     pub inbox: Address,
     /// Stands for the arenas of all those ranks.
     pub outbox: Address,
@@ -17,18 +18,17 @@ pub(crate) struct Mailbox {
 }
 
 impl Mailbox {
+    /// Those of the outbox and the notices.
     pub(super) fn bytes(layout: &ArenaLayout) -> usize {
-        2 * (layout.bytes as usize + size_of::<Notice>())
+        layout.bytes as usize + 2 * size_of::<Notice>()
     }
 
     /// # Safety
-    /// `start` is fresh host memory of [`Mailbox::bytes`].
-    pub(super) unsafe fn new(start: Address, layout: &ArenaLayout) -> Mailbox {
-        let [inbox, outbox, notices] = [0, 1, 2].map(|part| start + part * layout.bytes);
-        let end = start + Self::bytes(layout) as u64;
-        let flags =
-            [inbox, outbox].map(|part| layout.flags().map(|it| part + it.start..part + it.end));
-        for range in flags.into_iter().flatten().chain(Some(notices..end)) {
+    /// `outbox` is fresh host memory of [`Mailbox::bytes`].
+    pub(super) unsafe fn new(inbox: Address, outbox: Address, layout: &ArenaLayout) -> Mailbox {
+        let (notices, end) = (outbox + layout.bytes, outbox + Self::bytes(layout) as u64);
+        let flags = layout.flags().map(|it| outbox + it.start..outbox + it.end);
+        for range in flags.into_iter().chain(Some(notices..end)) {
             // SAFETY: as the caller promises.
             unsafe { (range.start as *mut u8).write_bytes(0, (range.end - range.start) as usize) };
         }
@@ -37,8 +37,9 @@ impl Mailbox {
 
     /// A flag, which the kernel and the host share.
     pub(super) fn word(&self, address: Address) -> &AtomicU64 {
-        let inside = self.inbox..self.inbox + Self::bytes(&self.layout) as u64;
-        assert!(inside.contains(&address) && address.is_multiple_of(8));
+        let inbox = self.inbox..self.inbox + self.layout.bytes;
+        let rest = self.outbox..self.outbox + Self::bytes(&self.layout) as u64;
+        assert!((inbox.contains(&address) || rest.contains(&address)) && address.is_multiple_of(8));
         // SAFETY: the word is in the memory, which the network keeps until its thread has ended.
         unsafe { AtomicU64::from_ptr(address as *mut u64) }
     }

@@ -18,12 +18,14 @@ pub(crate) use hosts::Hosts;
 pub(crate) use mailbox::Mailbox;
 
 use crate::cpu::{Turn, fault};
+use crate::inbox::Inbox;
 use crate::{Address, Buffer, Device, Error, Result};
 use links::Links;
 use msccl_base::lock;
 use msccl_devices::DeviceInternals;
 use msccl_devices::MemoryKind;
-use msccl_kernels::records::{CAUSE_SEND_STALLED, Message};
+use msccl_kernels::records::{CAUSE_SEND_STALLED, FAR_BY_NETWORK, Message};
+use msccl_transport::ucx::Rdma;
 use msccl_wiring::{ArenaLayout, Executable};
 use proxy::{Executables, Proxy};
 use std::sync::Arc;
@@ -44,14 +46,15 @@ pub(crate) struct Port {
     for_gpu: bool,
     // Dropped before the memory that it uses.
     links: Links,
-    memory: Buffer,
+    memory: (Buffer, Arc<Inbox>),
 }
 
 impl Port {
     /// `token` is the same on all ranks, and a secret of theirs.
     pub fn open(
         device: &Device,
-        layout: &ArenaLayout,
+        (layout, inbox): (&ArenaLayout, &Arc<Inbox>),
+        rdma: &Rdma,
         rank: usize,
         token: u64,
         timeout: Duration,
@@ -59,8 +62,9 @@ impl Port {
         let memory = device.allocate_as(Mailbox::bytes(layout), MemoryKind::Host)?;
         // SAFETY: the memory is new, and is kept for longer than the links.
         unsafe {
-            let mailbox = Mailbox::new(memory.address(), layout);
-            let links = Links::open(&mailbox, device.ordinal(), rank, token, timeout)?;
+            let mailbox = Mailbox::new(inbox.on_host(), memory.address(), layout);
+            let links = Links::open(&mailbox, (device.ordinal(), rdma), rank, token, timeout)?;
+            let memory = (memory, Arc::clone(inbox));
             Ok(Port { mailbox, rank, for_gpu: device.driver().gpu().is_some(), links, memory })
         }
     }
@@ -101,7 +105,7 @@ pub(crate) struct Network {
     pub mailbox: Mailbox,
     executables: Executables,
     progress: Arc<Progress>,
-    _memory: Buffer,
+    _memory: (Buffer, Arc<Inbox>),
 }
 
 impl Network {
@@ -114,7 +118,8 @@ impl Network {
     pub fn expect(&self, messages: Option<&[Message]>, captured: bool) {
         let pieces =
             |it: &Message| it.bytes.div_ceil(fifos::piece_bytes(it.bytes, &self.mailbox.layout));
-        let far_pieces = |all: &[Message]| all.iter().filter(|it| it.far != 0).map(pieces).sum();
+        let far_pieces =
+            |all: &[Message]| all.iter().filter(|it| it.far == FAR_BY_NETWORK).map(pieces).sum();
         self.progress.expect(messages.map_or(1, far_pieces), captured);
     }
 

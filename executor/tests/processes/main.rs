@@ -2,7 +2,9 @@
 
 #![allow(unsafe_code)]
 
+mod containers;
 mod faults;
+mod gpus;
 mod logs;
 mod registration;
 mod start;
@@ -20,6 +22,9 @@ use std::time::{Duration, Instant};
 const PATIENCE: Duration = Duration::from_secs(120);
 /// Tells a rank that has come to its end from a process that found no test to run.
 const PASSED: i32 = 42;
+/// How the variables start that let a rank find its GPU, and a compiler for it.
+const INHERITED: [&str; 6] =
+    ["PATH", "LD_LIBRARY_PATH", "MSCCL_CACHE_DIR", "CUDA_", "STAND_IN_", "HOME"];
 
 struct Rank {
     rank: usize,
@@ -31,13 +36,19 @@ struct Rank {
 /// Runs `body` in a process for each rank, and fails unless each returns or dies on purpose. Gives
 /// what they wrote to standard error.
 fn on_ranks(ranks: usize, body: impl FnOnce(Rank)) -> String {
+    on_ranks_under(&["env"], ranks, body)
+}
+
+/// As [`on_ranks`], with each rank started by the command `wrapper`.
+fn on_ranks_under(wrapper: &[&str], ranks: usize, body: impl FnOnce(Rank)) -> String {
     if let Ok(rank) = std::env::var("TEST_RANK") {
         body(Rank { rank: rank.parse().unwrap(), ranks, folder: std::env::current_dir().unwrap() });
         std::process::exit(PASSED);
     }
     let folder = tempfile::tempdir().unwrap();
     let start = |rank: usize| {
-        let mut command = Command::new(std::env::current_exe().unwrap());
+        let mut command = Command::new(wrapper[0]);
+        command.args(&wrapper[1..]).arg(std::env::current_exe().unwrap());
         command.args([
             std::thread::current().name().unwrap(),
             "--exact",
@@ -45,6 +56,9 @@ fn on_ranks(ranks: usize, body: impl FnOnce(Rank)) -> String {
             "--nocapture",
         ]);
         command.env_clear().env("TEST_RANK", rank.to_string()).env("NCCL_SOCKET_IFNAME", "lo");
+        command.envs(
+            std::env::vars().filter(|it| INHERITED.iter().any(|start| it.0.starts_with(start))),
+        );
         command.current_dir(&folder).stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap()
     };
     let children: Vec<_> = (0..ranks).map(start).collect();
@@ -130,8 +144,8 @@ fn sum(comm: &Communicator, buffer: &Buffer, count: usize) -> Result<()> {
     buffer.write(0, bytemuck::cast_slice(&numbers))?;
     let at = buffer.address();
     let call = Operation::all_reduce(at, at, count, DataType::U32, ReduceOp::Sum);
-    // SAFETY: the write has shown that the buffer is large enough, and the call ends at once.
-    unsafe { comm.enqueue(&call, Stream::DEFAULT) }?;
+    // SAFETY: the write has shown that the buffer is large enough, and it outlives the wait.
+    unsafe { comm.enqueue(&call, Stream::DEFAULT) }.and_then(|()| comm.synchronize())?;
     buffer.read(0, bytemuck::cast_slice_mut(&mut numbers))?;
     let expected = (0..count).map(|at| (0..comm.ranks()).map(|rank| value(rank, at)).sum::<u32>());
     assert!(expected.eq(numbers), "the sum is wrong");

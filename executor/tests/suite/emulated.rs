@@ -96,8 +96,8 @@ impl Driver for Emulated {
         unsafe { self.memory.unimport(address, bytes) }
     }
 
-    fn check_path(&self, _: &DeviceInfo) -> Result<Path> {
-        Ok(Path::IDEAL)
+    fn check_path(&self, _: &DeviceInfo) -> Result<PeerAccess> {
+        Ok(PeerAccess::Yes(Path::IDEAL))
     }
 
     fn enable_peer(&self, _: &DeviceInfo) -> Result<()> {

@@ -13,16 +13,18 @@ mod hosts;
 mod namespaces;
 mod numbers;
 mod order;
+mod paths;
 mod schedules;
 mod timeline;
 mod traces;
 
 use msccl_compiler::{Form, Protocol};
-use msccl_devices::{DeviceInternals, Path};
+use msccl_devices::DeviceInternals;
 use msccl_executor::{Algorithm, Backend, Communicator, Device, Options};
 use msccl_harness::{Findings, Rig, Trial, on_each, rigs};
 use msccl_kernels::Fp8Flavour::{Fnuz, Ocp};
-use std::sync::LazyLock;
+use msccl_wiring::Path;
+use std::sync::{LazyLock, OnceLock};
 use std::time::Duration;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -124,17 +126,23 @@ impl Target {
         two_sided.chain([(Form::Direct, Protocol::Simple)]).filter(|&it| self.allows(it)).collect()
     }
 
-    /// Not every machine has the paths for LL128 and the direct form.
+    /// LL128 and the direct form need two ranks whose path allows them. Every test has ranks 0 and 1.
     fn allows(self, (form, protocol): Way) -> bool {
-        let devices = self.devices(8);
-        let pairs = devices.iter().flat_map(|from| devices.iter().map(move |to| (from, to)));
-        let paths = pairs.map(|(from, to)| from.driver().check_path(to.driver().info()).unwrap());
-        let all = paths.fold(Path::IDEAL, Path::and);
-        (all.coherent || form != Form::Direct) && (all.whole_lines || protocol != Protocol::Ll128)
+        static FIRST_PATHS: [OnceLock<Path>; 5] = [const { OnceLock::new() }; 5];
+        let find =
+            || Communicator::local(&self.devices(2), &self.options(None)).unwrap()[0].path_to(1);
+        let path = *FIRST_PATHS[self as usize].get_or_init(find);
+        (path.is_direct() || form != Form::Direct) && path.protocol(protocol) == protocol
     }
 
+    /// A GPU's tests obey the variables that force other paths.
     fn options(self, way: Option<Way>) -> Options {
-        let mut options = Options::default();
+        let obeys = |name: &str| self == Target::Gpu && name.starts_with("NCCL_P2P_");
+        self.options_under(|name| std::env::var(name).ok().filter(|_| obeys(name)), way)
+    }
+
+    fn options_under(self, var: impl Fn(&str) -> Option<String>, way: Option<Way>) -> Options {
+        let mut options = Options::from_vars(var).unwrap();
         options.timeout = Duration::from_secs(if self == Target::Gpu { 10 } else { 120 });
         (options.settings.form, options.settings.protocol) = way.unzip();
         options.specialise = msccl_executor::internal::Specialise::BeforeUse;

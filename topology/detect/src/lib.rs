@@ -11,6 +11,8 @@ mod nvml;
 mod sysfs;
 mod visible;
 
+pub use nics::RdmaPort;
+
 use msccl_topology::abridge;
 use msccl_topology::inventory::Inventory;
 use std::collections::BTreeMap;
@@ -26,7 +28,7 @@ const CORRECTION_BYTES: u64 = 1 << 24;
 /// Where detection looks.
 #[derive(Clone, Debug)]
 pub struct Detector {
-    /// The folder that holds `sys` and `var`.
+    /// The folder that holds `sys`, `proc` and `var`.
     pub root: PathBuf,
     /// The name or the path of NVML's library.
     pub nvml: PathBuf,
@@ -65,7 +67,7 @@ impl Detector {
             notes.retain(|note| !note.starts_with("found no NVIDIA GPU"));
             visible::to_hip(amd, &self.variables, notes)
         };
-        inventory.nics = nics::find(&sysfs, notes);
+        inventory.nics = nics::find(&sysfs, &self.variables, notes);
         // A GPU that only the driver of another rank shows still gets its place in the tree.
         let gpus =
             inventory.gpus.iter().map(|gpu| &gpu.bus_id).chain(on_bus.iter().map(|it| &it.0));
@@ -74,6 +76,19 @@ impl Detector {
         }
         self.correct(&mut inventory);
         inventory
+    }
+
+    /// The active ports that NCCL_IB_HCA and NCCL_IB_DISABLE allow.
+    pub fn rdma_ports(&self) -> Vec<RdmaPort> {
+        nics::usable_ports(&Sysfs(self.root.join("sys")), &self.variables)
+    }
+
+    /// NCCL and RCCL trust peer access through AMD's CPUs more than through others.
+    pub fn has_amd_cpu(&self) -> bool {
+        let mut start = String::new();
+        let file = std::fs::File::open(self.root.join("proc/cpuinfo"));
+        file.and_then(|it| it.take(256).read_to_string(&mut start)).is_ok()
+            && start.contains("AuthenticAMD")
     }
 
     /// The file is NCCL's setting, so a faulty one is passed over and stops nothing.

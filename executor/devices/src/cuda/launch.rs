@@ -6,7 +6,7 @@ use crate::{Error, Result};
 use crate::{Gpu, GpuInfo, Grid, Handle, RecordNode, Stream};
 use cudarc::driver::sys;
 use msccl_kernels::{KernelSpec, Routine};
-use std::ffi::CString;
+use std::ffi::{CString, c_void};
 use std::ptr::{null, null_mut};
 
 /// Shared memory is set aside for this many blocks: as many of 128 threads as have registers.
@@ -205,6 +205,31 @@ impl Gpu for Cuda {
             cu!(cuGraphAddDependencies_v2(graph, &(from as _), &node, null(), 1))
         })?;
         Ok(RecordNode { node: node as Handle, after })
+    }
+
+    fn keep_with_graph(&self, stream: Stream, value: Box<dyn Send>) -> Result<()> {
+        unsafe extern "C" fn release(value: *mut c_void) {
+            // SAFETY: the driver gives back the box below, once.
+            drop(unsafe { Box::from_raw(value.cast::<Box<dyn Send>>()) });
+        }
+        let _entered = self.enter()?;
+        let mut status = sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
+        let (mut graph, mut object) = (null_mut(), null_mut());
+        cu!(cuStreamGetCaptureInfo_v3(
+            raw(stream),
+            &mut status,
+            null_mut(),
+            &mut graph,
+            null_mut(),
+            null_mut(),
+            null_mut()
+        ))?;
+        let value = Box::into_raw(Box::new(value)).cast();
+        let unwaited = sys::CUuserObject_flags::CU_USER_OBJECT_NO_DESTRUCTOR_SYNC as u32;
+        cu!(cuUserObjectCreate(&mut object, value, Some(release), 1, unwaited))?;
+        let moved = sys::CUuserObjectRetain_flags::CU_GRAPH_USER_OBJECT_MOVE as u32;
+        cu!(cuGraphRetainUserObject(graph, object, 1, moved))
+            .inspect_err(|_| _ = cu!(cuUserObjectRelease(object, 1)))
     }
 
     fn begin_capture(&self, stream: Stream) -> Result<()> {

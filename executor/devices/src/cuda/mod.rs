@@ -18,7 +18,7 @@ mod virtual_memory;
 use crate::text;
 use crate::toolchain::Arch;
 use crate::{Address, Backend, DeviceInfo, Driver, Export, Gpu, GpuInfo, MemoryKind, Path, Stream};
-use crate::{Error, Result};
+use crate::{Error, PeerAccess, Result};
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
 use msccl_base::fork::Origin;
 use msccl_base::lock;
@@ -287,35 +287,67 @@ impl Driver for Cuda {
         self.beside_capture(|| self.map(address, export))
     }
 
-    fn check_path(&self, peer: &DeviceInfo) -> Result<Path> {
+    unsafe fn pin(&self, address: Address, bytes: usize) -> Result<Address> {
+        let flags = sys::CU_MEMHOSTREGISTER_PORTABLE | sys::CU_MEMHOSTREGISTER_DEVICEMAP;
+        let (host, mut on_device) = (address as *mut _, 0);
+        self.beside_capture(|| {
+            cu!(cuMemHostRegister_v2(host, bytes, flags))?;
+            cu!(cuMemHostGetDevicePointer_v2(&mut on_device, host, 0))
+                .inspect_err(|_| _ = cu!(cuMemHostUnregister(host)))?;
+            Ok(on_device)
+        })
+    }
+
+    unsafe fn unpin(&self, address: Address) {
+        let _ = self.beside_capture(|| cu!(cuMemHostUnregister(address as *mut _)));
+    }
+
+    fn plain_allocation(&self, address: Address) -> Option<u64> {
+        use sys::CUpointer_attribute::*;
+        let mut names = [
+            CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE,
+            CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE,
+            CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
+            CU_POINTER_ATTRIBUTE_BUFFER_ID,
+        ];
+        // A narrower value fills the low bytes of its word.
+        let mut values = [0u64; 4];
+        let mut places = values.each_mut().map(|it| std::ptr::from_mut(it).cast());
+        let _entered = self.enter().ok()?;
+        cu!(cuPointerGetAttributes(4, names.as_mut_ptr(), places.as_mut_ptr(), address)).ok()?;
+        let [exportable, pool, device, id] = values;
+        (exportable != 0 && pool == 0 && device == self.device as u64).then_some(id)
+    }
+
+    fn check_path(&self, peer: &DeviceInfo) -> Result<PeerAccess> {
         if peer.identity == self.info.identity {
-            return Ok(Path::IDEAL);
+            return Ok(PeerAccess::Yes(Path::IDEAL));
         }
         let bus_id = CString::new(peer.identity.as_str()).map_err(Error::remote)?;
         let (mut other, mut reaches, mut atomics) = (0, 0, 0);
-        // A GPU that is hidden from this process is reached when its memory is imported.
         if cu!(cuDeviceGetByPCIBusId(&mut other, bus_id.as_ptr())).is_err() {
-            return Ok(Path { whole_lines: false, coherent: true });
+            return Ok(PeerAccess::Unknown(Path { whole_lines: false, coherent: true }));
         }
         cu!(cuDeviceCanAccessPeer(&mut reaches, self.device, other))?;
         if reaches == 0 {
-            return Err(self.info.cannot_reach(peer));
+            return Ok(PeerAccess::No);
         }
         // Only NVLink has native atomics between GPUs, and only NVLink keeps a line whole.
         let native = sys::CUdevice_P2PAttribute::CU_DEVICE_P2P_ATTRIBUTE_NATIVE_ATOMIC_SUPPORTED;
         cu!(cuDeviceGetP2PAttribute(&mut atomics, native, self.device, other))?;
-        Ok(Path { whole_lines: atomics != 0, coherent: true })
+        Ok(PeerAccess::Yes(Path { whole_lines: atomics != 0, coherent: true }))
     }
 
     fn enable_peer(&self, peer: &DeviceInfo) -> Result<()> {
         let (mut other, _entered) = (0, self.enter()?);
         cu!(cuDeviceGet(&mut other, peer.ordinal as i32))?;
-        // Ranks enable each other, so that device will reach this one's next arena too.
-        lock(&self.reservations).readers.insert(other);
         // SAFETY: the context is live.
         match unsafe { sys::cuCtxEnablePeerAccess(primary_context(other)?, 0) } {
-            CUresult::CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED => Ok(()),
-            code => checked("cuCtxEnablePeerAccess", code),
+            CUresult::CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED => {}
+            code => checked("cuCtxEnablePeerAccess", code)?,
         }
+        // Ranks enable each other, so that device will reach this one's next arena too.
+        lock(&self.reservations).readers.insert(other);
+        Ok(())
     }
 }

@@ -20,7 +20,7 @@ mod launch;
 
 use crate::toolchain::{AmdGpu, Arch};
 use crate::{Address, Backend, DeviceInfo, Driver, Export, Gpu, GpuInfo, MemoryKind, Path, Stream};
-use crate::{Error, Result};
+use crate::{Error, PeerAccess, Result};
 use crate::{c_text, text};
 use hip_runtime_sys as sys;
 use msccl_base::fork::Origin;
@@ -226,24 +226,44 @@ impl Driver for Hip {
         let _ = self.beside_capture(|| hip!(hipIpcCloseMemHandle(address as _)));
     }
 
+    /// Registered memory is fine-grained unless it is asked not to be.
+    unsafe fn pin(&self, address: Address, bytes: usize) -> Result<Address> {
+        let flags = sys::hipHostRegisterPortable | sys::hipHostRegisterMapped;
+        let mut on_device = null_mut();
+        self.beside_capture(|| {
+            hip!(hipHostRegister(address as _, bytes, flags))?;
+            hip!(hipHostGetDevicePointer(&mut on_device, address as _, 0))
+                .inspect_err(|_| _ = hip!(hipHostUnregister(address as _)))
+        })?;
+        Ok(on_device as Address)
+    }
+
+    unsafe fn unpin(&self, address: Address) {
+        let _ = self.beside_capture(|| hip!(hipHostUnregister(address as _)));
+    }
+
     /// Users' buffers are coarse-grained, which is coherent within one GPU only. Lines are whole
     /// where RCCL relies on it too: on an Instinct, and over a link of xGMI between two.
-    fn check_path(&self, peer: &DeviceInfo) -> Result<Path> {
+    ///
+    /// On a Radeon, a peer's writes over PCIe wait in the host data path until a register flushes
+    /// that, as RCCL does after each step. The kernel does not, so such GPUs use host memory.
+    fn check_path(&self, peer: &DeviceInfo) -> Result<PeerAccess> {
         if peer.identity == self.info.identity {
-            return Ok(Path { whole_lines: self.gpu.cdna, coherent: true });
+            return Ok(PeerAccess::Yes(Path { whole_lines: self.gpu.cdna, coherent: true }));
+        } else if !self.gpu.cdna {
+            return Ok(PeerAccess::No);
         }
         let bus_id = CString::new(peer.identity.as_str()).map_err(Error::remote)?;
         let (mut other, mut reaches, mut link, mut hops) = (0, 0, 0, 0);
-        // A GPU that is hidden from this process is reached when its memory is imported.
         if hip!(hipDeviceGetByPCIBusId(&mut other, bus_id.as_ptr())).is_err() {
-            return Ok(Path { whole_lines: false, coherent: false });
+            return Ok(PeerAccess::Unknown(Path { whole_lines: false, coherent: false }));
         }
         hip!(hipDeviceCanAccessPeer(&mut reaches, self.device, other))?;
         if reaches == 0 {
-            return Err(self.info.cannot_reach(peer));
+            return Ok(PeerAccess::No);
         }
         hip!(hipExtGetLinkTypeAndHopCount(self.device, other, &mut link, &mut hops))?;
-        Ok(Path { whole_lines: self.gpu.cdna && (link, hops) == (XGMI, 1), coherent: false })
+        Ok(PeerAccess::Yes(Path { whole_lines: (link, hops) == (XGMI, 1), coherent: false }))
     }
 
     fn enable_peer(&self, peer: &DeviceInfo) -> Result<()> {

@@ -1,8 +1,8 @@
 //! Whether a rank is still there, as the other ranks of its host can see at any time.
 
 use crate::{Backend, Buffer, Device, Result};
-use msccl_base::host::Process;
-use msccl_devices::{BufferInternals, DeviceInternals, Export, Import, MemoryKind};
+use msccl_base::host::{self, Process};
+use msccl_devices::{BufferInternals, DeviceInternals, Export, HostMemory, Import, MemoryKind};
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicU64, Ordering::SeqCst};
 
 /// How a rank has stopped taking part. A process that ends sets none.
@@ -19,6 +19,8 @@ pub(super) enum Departure {
 struct Page {
     process: AtomicU32,
     process_started: AtomicU64,
+    container: AtomicU64,
+    process_token: AtomicU64,
     departure: AtomicU8,
     /// The rank no longer maps its peers' arenas.
     unmapped: AtomicBool,
@@ -41,6 +43,8 @@ impl Presence {
         let process = Process::this()?;
         presence.page().process.store(process.number, SeqCst);
         presence.page().process_started.store(process.started, SeqCst);
+        presence.page().container.store(host::container(), SeqCst);
+        presence.page().process_token.store(host::process_token()?, SeqCst);
         Ok(presence)
     }
 
@@ -102,8 +106,13 @@ impl Presence {
         }
     }
 
-    fn has_ended(&self) -> bool {
-        matches!(self, Presence::Imported(_)) && self.process().has_ended()
+    pub fn has_ended(&self) -> bool {
+        let page = self.page();
+        match self {
+            Presence::Own(_) => false,
+            _ if page.container.load(SeqCst) == host::container() => self.process().has_ended(),
+            _ => !HostMemory::is_served_by(page.process_token.load(SeqCst)),
+        }
     }
 
     pub fn say_unmapped(&self) {

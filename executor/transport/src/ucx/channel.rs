@@ -5,7 +5,7 @@
 
 use super::mailroom::ChannelId;
 use super::worker::Worker;
-use super::{Bell, Event, Landing};
+use super::{Bell, Event, Landing, Rdma};
 use crate::{Address, Error, Result};
 use msccl_base::fork::PerProcess;
 use msccl_base::lock;
@@ -18,21 +18,22 @@ const WORKERS_OF_A_DEVICE: usize = 4;
 /// How long a channel that closes waits for its bytes, before it breaks connections that others use.
 const DRAINING: Duration = Duration::from_secs(10);
 
-/// Each with the ordinal of its device.
-type Pool = Vec<(usize, Weak<Mutex<Worker>>)>;
+/// Each with the ordinal of its device, and its settings.
+type Pool = Vec<((usize, Rdma), Weak<Mutex<Worker>>)>;
 
-fn least_used_worker(device: usize) -> Result<Arc<Mutex<Worker>>> {
+fn least_used_worker(device: usize, rdma: &Rdma) -> Result<Arc<Mutex<Worker>>> {
     static POOL: PerProcess<Mutex<Pool>> = PerProcess::new();
     let mut pool = lock(POOL.get());
     pool.retain(|it| it.1.strong_count() > 0);
-    let own = pool.iter().filter(|it| it.0 == device).filter_map(|it| it.1.upgrade());
+    let key = (device, rdma.clone());
+    let own = pool.iter().filter(|it| it.0 == key).filter_map(|it| it.1.upgrade());
     let own: Vec<_> = own.filter(|it| lock(it).is_open()).collect();
     let is_full = own.len() >= WORKERS_OF_A_DEVICE;
     if let Some(worker) = own.into_iter().min_by_key(Arc::strong_count).filter(|_| is_full) {
         return Ok(worker);
     }
-    let worker = Arc::new(Mutex::new(Worker::open()?));
-    pool.push((device, Arc::downgrade(&worker)));
+    let worker = Arc::new(Mutex::new(Worker::open(rdma)?));
+    pool.push((key, Arc::downgrade(&worker)));
     Ok(worker)
 }
 
@@ -48,8 +49,8 @@ pub struct Channel {
 impl Channel {
     /// # Safety
     /// What `landing` gives may be written, by any thread, until the channel is dropped.
-    pub unsafe fn open(device: usize, landing: Landing) -> Result<Channel> {
-        let (worker, bell) = (least_used_worker(device)?, Arc::new(Bell::new()?));
+    pub unsafe fn open(device: usize, rdma: &Rdma, landing: Landing) -> Result<Channel> {
+        let (worker, bell) = (least_used_worker(device, rdma)?, Arc::new(Bell::new()?));
         // SAFETY: as the caller promises, and dropping the channel removes it.
         let id = unsafe { lock(&worker).add_channel(landing, Arc::clone(&bell)) };
         let longest_body = lock(&worker).longest_body;

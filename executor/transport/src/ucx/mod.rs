@@ -11,6 +11,7 @@ mod worker;
 
 pub use bell::Bell;
 pub use channel::Channel;
+pub use settings::Rdma;
 
 use crate::Address;
 

@@ -8,6 +8,15 @@ use crate::interface::Interface;
 pub(super) const LONGEST_TCP_BODY: u64 = 256 << 10;
 const HEADER_ROOM: u64 = 4 << 10;
 
+/// How a rank uses InfiniBand or RoCE.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Rdma {
+    /// Each as `DEVICE:PORT`. With none, TCP carries everything.
+    pub ports: Vec<String>,
+    pub gid_index: Option<u8>,
+    pub traffic_class: Option<u8>,
+}
+
 pub(super) struct Settings {
     /// Names without `UCX_`, and values.
     pub values: Vec<(&'static str, String)>,
@@ -15,38 +24,65 @@ pub(super) struct Settings {
 }
 
 impl Settings {
-    pub fn new(version: (u32, u32)) -> Result<Settings> {
+    pub fn new(version: (u32, u32), rdma: &Rdma) -> Result<Settings> {
         let given = |name: &str| std::env::var(format!("UCX_{name}")).ok();
-        let mut devices = rdma_ports();
+        Ok(Self::of(version, rdma, &Interface::chosen()?.name, given))
+    }
+
+    fn of(
+        version: (u32, u32),
+        rdma: &Rdma,
+        interface: &str,
+        given: impl Fn(&str) -> Option<String>,
+    ) -> Settings {
+        let mut devices = rdma.ports.clone();
         // Naming the transports keeps out those for GPU memory, which would call the driver.
         let transports =
             given("TLS").unwrap_or(if devices.is_empty() { "tcp" } else { "tcp,ib" }.into());
         let only_tcp = transports == "tcp";
-        devices.push(Interface::chosen()?.name);
+        devices.push(interface.into());
         let mut values = vec![("TLS", transports), ("NET_DEVICES", devices.join(","))];
         // Every body has its place before it is sent, so a handshake would only cost time.
         values.extend(only_tcp.then(|| ("RNDV_THRESH", "inf".into())));
+        let for_rdma = |value: Option<u8>| value.filter(|_| !only_tcp).map(|it| it.to_string());
+        values.extend(for_rdma(rdma.traffic_class).map(|it| ("IB_TRAFFIC_CLASS", it)));
+        values.extend(for_rdma(rdma.gid_index).map(|it| ("IB_GID_INDEX", it)));
+        values.push(("TCP_RX_SEG_SIZE", (LONGEST_TCP_BODY + HEADER_ROOM).to_string()));
         values.retain(|(name, _)| given(name).is_none());
-        if given("TCP_RX_SEG_SIZE").is_none() {
-            let name = if version < (1, 17) { "RX_SEG_SIZE" } else { "TCP_RX_SEG_SIZE" };
-            values.push((name, (LONGEST_TCP_BODY + HEADER_ROOM).to_string()));
+        // Older releases take a component's own settings without its prefix.
+        for (name, _) in values.iter_mut().filter(|_| version < (1, 17)) {
+            *name = match *name {
+                "TCP_RX_SEG_SIZE" => "RX_SEG_SIZE",
+                "IB_GID_INDEX" => "GID_INDEX",
+                other => other,
+            };
         }
-        Ok(Settings { values, only_tcp })
+        Settings { values, only_tcp }
     }
 }
 
-/// The active InfiniBand and RoCE ports, as UCX names them.
-fn rdma_ports() -> Vec<String> {
-    let list = |folder| std::fs::read_dir(folder).into_iter().flatten().flatten();
-    let mut ports = Vec::new();
-    for device in list("/sys/class/infiniband".into()) {
-        for port in list(device.path().join("ports")) {
-            let state = std::fs::read_to_string(port.path().join("state"));
-            if state.is_ok_and(|it| it.contains("ACTIVE")) {
-                let (device, port) = (device.file_name(), port.file_name());
-                ports.push(format!("{}:{}", device.display(), port.display()));
-            }
-        }
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn values(version: (u32, u32), rdma: &Rdma, given: &[&str]) -> Vec<String> {
+        let given = |name: &str| given.contains(&name).then(|| "the user's".to_owned());
+        let values = Settings::of(version, rdma, "eth0", given).values.into_iter();
+        let values = values.filter(|it| !it.0.contains("SEG_SIZE"));
+        values.map(|(name, value)| format!("{name}={value}")).collect()
     }
-    ports
+
+    #[test]
+    fn ucx_is_told_of_the_ports_unless_its_own_variables_say() {
+        let ports = vec!["mlx5_2:1".to_owned()];
+        let mut rdma = Rdma { ports, gid_index: Some(3), traffic_class: Some(106) };
+        assert_eq!(
+            values((1, 18), &rdma, &[]),
+            ["TLS=tcp,ib", "NET_DEVICES=mlx5_2:1,eth0", "IB_TRAFFIC_CLASS=106", "IB_GID_INDEX=3"]
+        );
+        let given = ["NET_DEVICES", "IB_TRAFFIC_CLASS"];
+        assert_eq!(values((1, 13), &rdma, &given), ["TLS=tcp,ib", "GID_INDEX=3"]);
+        rdma.ports.clear();
+        assert_eq!(values((1, 18), &rdma, &[]), ["TLS=tcp", "NET_DEVICES=eth0", "RNDV_THRESH=inf"]);
+    }
 }

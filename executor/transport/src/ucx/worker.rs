@@ -3,7 +3,7 @@
 use super::api::*;
 use super::mailroom::{ChannelId, Connection, Inbox, Mailroom, Offer, on_error, on_message};
 use super::settings::{LONGEST_TCP_BODY, Settings};
-use super::{Bell, Event, Landing};
+use super::{Bell, Event, Landing, Rdma};
 use crate::{Address, Error, Result};
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -47,9 +47,9 @@ fn of_host_memory() -> RequestParams {
 }
 
 impl Worker {
-    pub fn open() -> Result<Worker> {
+    pub fn open(rdma: &Rdma) -> Result<Worker> {
         let api = Api::get()?;
-        let settings = Settings::new(api.version())?;
+        let settings = Settings::new(api.version(), rdma)?;
         let mut it = Worker {
             api,
             context: open_context(api, &settings)?,

@@ -93,3 +93,31 @@ fn a_machine_without_gpus_still_has_its_nics() {
         &["no NVIDIA GPU", "not active: mlx5_0", "than others: eno1"],
     );
 }
+
+#[test]
+fn nccl_ib_hca_picks_the_ports_and_each_gpu_has_its_nearest() {
+    let machine = dgx1();
+    for (wish, expected) in [
+        ("", "8 9 10 11"),
+        ("mlx5_1", "10 11"),
+        ("=mlx5_1,mlx5_9:1", "9"),
+        ("^mlx5_8, mlx5_11:1", "9 10"),
+        ("mlx5_8:2", ""),
+    ] {
+        let ports = machine.detector(&[("NCCL_IB_HCA", wish)]).rdma_ports();
+        let mut numbers: Vec<u32> =
+            ports.iter().map(|it| it.device[5..].parse().unwrap()).collect();
+        numbers.sort_unstable();
+        assert_eq!(numbers.iter().map(u32::to_string).collect::<Vec<_>>().join(" "), expected);
+    }
+    assert!(machine.detector(&[("NCCL_IB_DISABLE", "1")]).rdma_ports().is_empty());
+
+    let own_nics = |wish| {
+        let topology = topology(&machine.detector(&[("NCCL_IB_HCA", wish)]).detect());
+        let nics = topology.gpus().iter().flat_map(|&gpu| topology.nics_of(gpu));
+        nics.map(|nic| topology.graph()[nic].name[5..].to_owned()).collect::<Vec<_>>().join(" ")
+    };
+    assert_eq!(own_nics(""), "8 8 9 9 10 10 11 11");
+    // The first CPU's GPUs have both ports equally near, and take turns.
+    assert_eq!(own_nics("mlx5_1"), "10 11 10 11 10 10 11 11");
+}

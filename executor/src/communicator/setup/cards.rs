@@ -1,0 +1,138 @@
+//! What each rank says of itself at the first meeting, and what follows from all of that.
+
+use crate::communicator::launcher::Launcher;
+use crate::machine::{ThisHost, Whereabouts};
+use crate::network::Hosts;
+use crate::{Device, Error, Options, Result};
+use msccl_base::host;
+use msccl_devices::{DeviceInfo, DeviceInternals};
+use msccl_kernels::records::MAX_THREADS;
+use msccl_kernels::{Fp8Flavour, Routine};
+use msccl_wiring::Budget;
+use serde::{Deserialize, Serialize};
+use std::collections::{BTreeMap, BTreeSet};
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Card {
+    /// What must be equal on all ranks, by name.
+    pub terms: Vec<(String, String)>,
+    pub host: String,
+    /// What messages call the host.
+    pub host_name: String,
+    pub container: u64,
+    pub socket_domain: (u64, u32),
+    pub process: u64,
+    /// Rank 0's are the communicator's secret and its name.
+    pub nonce: u64,
+    pub name: u32,
+    pub wished_blocks: Option<u32>,
+    /// The cores on which the rank may run.
+    pub cores: String,
+    pub device: DeviceInfo,
+    pub whereabouts: Whereabouts,
+    /// Of the whole GPU.
+    pub budget: Option<Budget>,
+}
+
+pub(super) fn introduce(
+    device: &Device,
+    this_host: &ThisHost,
+    options: &Options,
+) -> Result<(Launcher, Card)> {
+    let launcher = Launcher::new(device, options)?;
+    let gpu = device.driver().gpu().map(|gpu| gpu.gpu_info());
+    let budget = gpu.zip(launcher.general_module()).map(|(gpu, module)| {
+        let promised = Budget::promised(gpu.multiprocessors);
+        let resident = std::array::from_fn(|at| {
+            let measured = [Routine::Ll, Routine::Ll128, Routine::Simple]
+                .map(|it| module[it as usize].resident[at]);
+            measured.into_iter().fold(promised[at], u32::min)
+        });
+        Budget { resident, threads: 0, warp_lanes: gpu.warp_lanes, line_lanes: gpu.line_lanes }
+    });
+    let layout = gpu.map(|it| (it.warp_lanes, it.line_lanes, it.fp8 == Fp8Flavour::Fnuz));
+    let terms = [
+        ("the version of msccl", env!("CARGO_PKG_VERSION").to_owned()),
+        ("the back end", device.backend().to_string()),
+        ("the GPU's family", format!("{layout:?}")),
+        ("MSCCL_MAX_BLOCKS", options.max_blocks.map_or("unset".into(), |it| it.to_string())),
+        (
+            "MSCCL_TOPOLOGY",
+            if options.machine.described.is_some() { "set" } else { "unset" }.into(),
+        ),
+        ("the first round", options.first_round.to_string()),
+    ];
+    let card = Card {
+        terms: terms.map(|(name, value)| (name.to_owned(), value)).into(),
+        host: options.host.clone().unwrap_or_else(host::identity),
+        host_name: options.host.clone().unwrap_or_else(host::name),
+        container: host::container(),
+        socket_domain: host::socket_domain(),
+        process: host::process_token()?,
+        nonce: u64::from_le_bytes(host::random()?),
+        name: u32::from_le_bytes(host::random()?),
+        wished_blocks: options.wished_blocks,
+        cores: host::allowed_cores(),
+        device: device.driver().info().clone(),
+        whereabouts: this_host.whereabouts(device.driver().info()),
+        budget,
+    };
+    Ok((launcher, card))
+}
+
+/// Names the first thing in which a rank differs from rank 0.
+pub(super) fn check_alike<'a>(
+    lists: impl Iterator<Item = &'a Vec<(String, String)>>,
+) -> Result<()> {
+    let lists: Vec<_> = lists.collect();
+    let Some(rank) = lists.iter().position(|list| *list != lists[0]) else { return Ok(()) };
+    let value = |rank: usize, name: &str| {
+        lists[rank]
+            .iter()
+            .find(|it| it.0 == name)
+            .map_or("nothing".into(), |it| format!("`{}`", it.1))
+    };
+    let mut names = lists[0].iter().chain(lists[rank]).map(|it| it.0.as_str());
+    Err(Error::usage(match names.find(|name| value(0, name) != value(rank, name)) {
+        Some(name) => format!(
+            "the ranks differ in {name}: rank 0 has {}, and rank {rank} has {}",
+            value(0, name),
+            value(rank, name)
+        ),
+        None => format!("rank {rank} loaded its schedules in another order than rank 0"),
+    }))
+}
+
+/// The least that any rank's share of its GPU allows, and the most ranks on one GPU.
+pub(super) fn agree_on_budget(cards: &[Card], options: &Options) -> (Option<Budget>, usize) {
+    let mut sharing = BTreeMap::new();
+    cards
+        .iter()
+        .for_each(|card| *sharing.entry((&card.host, &card.device.identity)).or_insert(0) += 1);
+    let shares = cards.iter().filter_map(|card| {
+        let (budget, ranks) = (card.budget?, sharing[&(&card.host, &card.device.identity)]);
+        Some(Budget { resident: budget.resident.map(|blocks| blocks / ranks), ..budget })
+    });
+    let least = shares.reduce(|a, b| Budget {
+        resident: std::array::from_fn(|at| a.resident[at].min(b.resident[at])),
+        ..a
+    });
+    let default = Budget::default_threads(cards.len(), sharing.len());
+    let wished = cards.iter().filter_map(|card| card.wished_blocks).min();
+    let threads =
+        options.max_blocks.or(wished).map_or(default, |blocks| blocks.saturating_mul(MAX_THREADS));
+    let ranks_per_gpu = least.and(sharing.into_values().max()).unwrap_or(1);
+    (least.map(|budget| Budget { threads, ..budget }), ranks_per_gpu as usize)
+}
+
+/// The ranks that can share memory. Containers of one machine can, if they reach each other's
+/// sockets. Otherwise they count as different hosts.
+pub(super) fn hosts(cards: &[Card]) -> Hosts {
+    let containers: BTreeSet<_> = cards.iter().map(|it| (&it.host, it.container)).collect();
+    let key = |card: &'_ Card| {
+        let is_divided =
+            containers.range((&card.host, 0)..=(&card.host, u64::MAX)).nth(1).is_some();
+        (card.host.clone(), is_divided.then_some(card.socket_domain))
+    };
+    Hosts::new(&cards.iter().map(key).collect::<Vec<_>>())
+}

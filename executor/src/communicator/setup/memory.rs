@@ -1,0 +1,231 @@
+//! The memory that ranks make for each other, and the meetings in which they map it.
+
+use super::Job;
+use super::paths::{self, Report};
+use crate::communicator::arenas::{Arena, Arenas};
+use crate::communicator::registration::{Directory, Neighbour, Windows};
+use crate::communicator::watch::{Peer, Presence};
+use crate::inbox::Inbox;
+use crate::network::Port;
+use crate::{Address, Result};
+use msccl_compiler::{DIRECT_RANKS, Rank};
+use msccl_devices::{BufferInternals, DeviceInternals, Export, HostMemory, MemoryKind};
+use msccl_topology::Topology;
+use msccl_transport::bootstrap::{Bootstrap, share, share_part};
+use msccl_wiring::{Path, Paths};
+use serde::{Deserialize, Serialize};
+use std::sync::Arc;
+
+/// What a rank offers before the paths are known.
+#[derive(Serialize, Deserialize)]
+struct ArenaOffer {
+    address: Address,
+    /// The arena and the presence, if any rank of its host is in another process.
+    exports: Option<(Export, Export)>,
+    /// If any host has several processes.
+    directory: Option<Export>,
+    report: Report,
+}
+
+/// What a rank offers to the peers that cannot store to its arena.
+#[derive(Default, Serialize, Deserialize)]
+struct InboxOffer {
+    address: Address,
+    export: Option<Export>,
+    /// Its address on the network, if there are several hosts.
+    port: Option<Vec<u8>>,
+}
+
+/// All that a rank has made and mapped.
+pub(super) struct Memory {
+    pub paths: Paths,
+    pub peers: Vec<Peer>,
+    /// As the communicator's, with the inbox last if there is one.
+    pub addresses: Vec<Address>,
+    pub inbox: Option<Arc<Inbox>>,
+    pub port: Option<Port>,
+    pub windows: Option<Windows>,
+    pub arenas: Arenas,
+}
+
+impl Memory {
+    /// Called by all ranks. Either all fail or none does.
+    pub fn share(
+        bootstrap: &mut Bootstrap,
+        job: &Job<'_>,
+        topology: Option<&Topology>,
+    ) -> Result<Memory> {
+        let ((mut arenas, directory), offers) = share_part(bootstrap, offer_arena(job, topology))?;
+        let mut paths = job.hosts.ideal_paths(job.device.driver().gpu().is_none());
+        paths::narrow(&mut paths, offers.iter().map(|it| &it.report));
+
+        let imported = import_arenas(job, &paths, &offers, &mut arenas);
+        let (peers, failures) = match (job.has_processes, imported) {
+            (false, imported) => (imported?.0, Vec::new()),
+            (true, imported) => share_part(bootstrap, imported)?,
+        };
+        paths::narrow(&mut paths, failures.iter());
+        let path_to = |peer| paths.between(Rank::new(job.rank), Rank::new(peer));
+        arenas.retain(|peer| !path_to(peer).uses_inbox());
+
+        let ((inbox, mut port), inboxes) = match paths.any(Path::uses_inbox) {
+            true => share_part(bootstrap, offer_inbox(job, &paths))?,
+            false => Default::default(),
+        };
+        let connect = || {
+            let mut addresses = Vec::new();
+            for (peer, offer) in offers.iter().enumerate() {
+                addresses.push(match path_to(peer) {
+                    Path::Peer { .. } => arenas.imported(peer).unwrap_or(offer.address),
+                    _ => reach_inbox(job, peer, &inboxes[peer], port.as_mut())?,
+                });
+            }
+            addresses.extend(inbox.as_ref().map(|it| it.on_device));
+            let open = |mut directory: Directory| {
+                for (peer, (offer, it)) in offers.iter().zip(&peers).enumerate() {
+                    if let Some((export, presence)) =
+                        offer.directory.as_ref().zip(it.presence.clone())
+                        && offers.len() <= DIRECT_RANKS
+                        && path_to(peer).is_direct()
+                        && !job.is_local(peer)
+                    {
+                        directory.add(Neighbour::new(peer, export, presence)?);
+                    }
+                }
+                Windows::new(directory)
+            };
+            Ok((addresses, directory.map(open).transpose()?))
+        };
+        let connected: Result<_> = { connect }();
+        share(bootstrap, connected.as_ref().map(drop).map_err(Clone::clone))?;
+        let (addresses, windows) = connected?;
+
+        // Every peer has mapped what it needs, so a communicator keeps no descriptor.
+        arenas.own.buffer().end_export();
+        inbox.iter().for_each(|it| it.end_export());
+        windows.iter().for_each(Windows::end_export);
+        peers[job.rank].presence.iter().flat_map(|it| it.buffer()).for_each(|it| it.end_export());
+        Ok(Memory { paths, peers, addresses, inbox, port, windows, arenas })
+    }
+}
+
+fn offer_arena(
+    job: &Job<'_>,
+    topology: Option<&Topology>,
+) -> Result<((Arenas, Option<Directory>), ArenaOffer)> {
+    let Job { device, rank, cards, hosts, layout, team, options, .. } = *job;
+    // An arena is open to the GPUs whose access has been enabled before it is made.
+    let report = paths::survey(job, topology)?;
+    if hosts.ranks_with(rank).any(|peer| cards[peer].container != cards[rank].container) {
+        HostMemory::serve_other_containers()?;
+    }
+    let one_process = hosts.ranks_with(rank).all(|peer| job.is_local(peer));
+    // On the CPU, shared memory takes a descriptor, of which a thousand threads would have too few.
+    let private = one_process && device.driver().gpu().is_none();
+    let kind = if private { MemoryKind::Private } else { MemoryKind::Polled };
+    let arena = Arc::new(Arena::new(device, layout, kind)?);
+    let presence = Arc::new(Presence::new(!one_process)?);
+    // All ranks must agree on whether buffers may be withheld, so all have a directory or none has.
+    let directory =
+        job.has_processes.then(|| Directory::new(device, rank, &options.log)).transpose()?;
+    let exports = match one_process {
+        true => None,
+        false => Some(arena.buffer().export()?).zip(presence.export()?),
+    };
+    let offer = ArenaOffer {
+        address: arena.buffer().address(),
+        exports,
+        directory: directory.as_ref().map(Directory::export).transpose()?,
+        report,
+    };
+    team.enrol(rank, (Arc::clone(&arena), Arc::clone(&presence)));
+    Ok(((Arenas::new(device, arena, presence), directory), offer))
+}
+
+/// Also reports the peers whose arenas the GPU's driver refuses, as it may for a GPU that it hides.
+fn import_arenas(
+    job: &Job<'_>,
+    paths: &Paths,
+    offers: &[ArenaOffer],
+    arenas: &mut Arenas,
+) -> Result<(Vec<Peer>, Report)> {
+    let (mut peers, mut failures) = (Vec::<Peer>::new(), Report::new());
+    for (peer, offer) in offers.iter().enumerate() {
+        let name = &*job.cards[peer].host_name;
+        let previous = peers.last().filter(|it| *it.host == *name);
+        let host = previous.map_or_else(|| name.into(), |it| Arc::clone(&it.host));
+        let path = paths.between(Rank::new(job.rank), Rank::new(peer));
+        let presence = match &offer.exports {
+            _ if path.is_network() => None,
+            Some((arena, page)) if !job.is_local(peer) => {
+                let presence = Arc::new(Presence::import(page)?);
+                match (!path.uses_inbox()).then(|| arenas.import(peer, arena, &presence)) {
+                    Some(Err(error)) if job.device.driver().gpu().is_some() => {
+                        job.warn_of_detour(peer, &error);
+                        failures.push((peer, None));
+                    }
+                    outcome => outcome.unwrap_or(Ok(()))?,
+                }
+                Some(presence)
+            }
+            _ => job.team.presence(peer),
+        };
+        peers.push(Peer { host, presence });
+    }
+    Ok((peers, failures))
+}
+
+type Receiving = (Option<Arc<Inbox>>, Option<Port>);
+
+fn offer_inbox(job: &Job<'_>, paths: &Paths) -> Result<(Receiving, InboxOffer)> {
+    let Job { device, rank, cards, hosts, layout, this_host, options, .. } = *job;
+    let uses_it = |&peer: &usize| paths.between(Rank::new(rank), Rank::new(peer)).uses_inbox();
+    let senders: Vec<_> = hosts.ranks_with(rank).filter(uses_it).collect();
+    if senders.is_empty() && !layout.networked {
+        return Ok(Default::default());
+    }
+    let inbox = Arc::new(Inbox::new(device, layout, senders.iter().any(|&it| !job.is_local(it)))?);
+    job.team.keep(Arc::clone(&inbox));
+    if !senders.is_empty() {
+        let ranks = msccl_topology::abridge(senders.iter().map(usize::to_string), ", ");
+        options
+            .log
+            .info(rank, format_args!("through host memory, without peer access: ranks {ranks}"));
+    }
+    let open = || {
+        let rdma = this_host.rdma(device, &options.machine, &options.log);
+        if !rdma.ports.is_empty() {
+            options.log.info(rank, format_args!("RDMA ports: {}", rdma.ports.join(", ")));
+        }
+        Port::open(device, (layout, &inbox), &rdma, rank, cards[0].nonce, options.bounded_timeout())
+    };
+    let port = layout.networked.then(open).transpose()?;
+    let offer = InboxOffer {
+        address: inbox.on_device,
+        export: inbox.export()?,
+        port: port.as_ref().map(Port::address).transpose()?,
+    };
+    Ok(((Some(inbox), port), offer))
+}
+
+/// Gives the place to which this rank stores for `peer`.
+fn reach_inbox(
+    job: &Job<'_>,
+    peer: usize,
+    offer: &InboxOffer,
+    port: Option<&mut Port>,
+) -> Result<Address> {
+    match (port.zip(offer.port.as_ref()), &offer.export) {
+        (Some((port, address)), _) if job.hosts.apart(job.rank, peer) => {
+            // SAFETY: the address is that of the peer's port.
+            unsafe { port.connect(peer, &job.cards[peer].host_name, address) }?;
+            Ok(port.mailbox.outbox)
+        }
+        (_, Some(export)) if !job.is_local(peer) => {
+            let inbox = Arc::new(Inbox::import(job.device, export)?);
+            job.team.keep(Arc::clone(&inbox));
+            Ok(inbox.on_device)
+        }
+        _ => Ok(offer.address),
+    }
+}

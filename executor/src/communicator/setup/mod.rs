@@ -1,0 +1,224 @@
+//! Start-up, in a few meetings: who the ranks are, what their machines are like, where their memory
+//! is, and what they have loaded. After the last, no call needs a meeting.
+
+mod cards;
+mod memory;
+mod paths;
+
+use super::control::Control;
+use super::team::Team;
+use super::watch::{Faults, Watched};
+use super::{Communicator, State};
+use crate::machine::{self, ThisHost};
+use crate::network::Hosts;
+use crate::{Device, Error, Options, Result};
+use cards::{Card, agree_on_budget, check_alike, introduce};
+use memory::Memory;
+use msccl_algorithms::{Fabric, SelectError, Selector};
+use msccl_compiler::{DIRECT_RANKS, Rank, limits};
+use msccl_topology::Topology;
+use msccl_transport::bootstrap::{Bootstrap, share_part};
+use msccl_wiring::{ArenaLayout, Path, Paths};
+use std::sync::{Arc, Mutex};
+
+/// What a rank knows after the first meeting.
+#[derive(Clone, Copy)]
+struct Job<'a> {
+    rank: usize,
+    device: &'a Device,
+    options: &'a Options,
+    cards: &'a [Card],
+    hosts: &'a Hosts,
+    /// Whether the ranks of any host are in several processes.
+    has_processes: bool,
+    this_host: &'a ThisHost,
+    layout: &'a ArenaLayout,
+    team: &'a Team,
+}
+
+impl Job<'_> {
+    /// Whether `peer` is in this process.
+    fn is_local(&self, peer: usize) -> bool {
+        self.cards[peer].process == self.cards[self.rank].process
+    }
+
+    fn warn_of_detour(&self, peer: usize, error: &Error) {
+        let line =
+            format_args!("peer access to rank {peer} fails, so host memory is used: {error}");
+        self.options.log.notice(self.rank, line);
+    }
+
+    /// The paths from `rank` to the other ranks of its host.
+    fn paths_from(&self, paths: &Paths, rank: usize) -> impl Iterator<Item = (usize, Path)> {
+        let peers = self.hosts.ranks_with(rank).filter(move |&peer| peer != rank);
+        peers.map(move |peer| (peer, paths.between(Rank::new(rank), Rank::new(peer))))
+    }
+
+    /// Whether `holds` is true of any path within a host, or there is no such path.
+    fn allows(&self, paths: &Paths, holds: impl Fn(Path) -> bool) -> bool {
+        let mut all =
+            (0..self.cards.len()).flat_map(|rank| self.paths_from(paths, rank)).peekable();
+        all.peek().is_none() || all.any(|it| holds(it.1))
+    }
+
+    /// Whether a rank of the same process reaches the buffers of `rank` from another GPU.
+    fn has_local_visitors(&self, paths: &Paths, rank: usize) -> bool {
+        let own = &self.cards[rank];
+        self.paths_from(paths, rank).any(|(peer, path)| {
+            let other = &self.cards[peer];
+            other.process == own.process && other.device != own.device && path.is_direct()
+        })
+    }
+}
+
+pub(super) fn check_rank(rank: usize, ranks: usize) -> Result<()> {
+    if !(1..=limits::RANKS).contains(&ranks) {
+        return Err(Error::argument(format!(
+            "a communicator has 1 to {} ranks, not {ranks}",
+            limits::RANKS
+        )));
+    }
+    if rank >= ranks {
+        return Err(Error::argument(format!("rank {rank} is not one of {ranks} ranks")));
+    }
+    Ok(())
+}
+
+pub(super) fn set_up(
+    mut bootstrap: Bootstrap,
+    device: &Device,
+    options: &Options,
+) -> Result<Communicator> {
+    let (rank, interrupt) = (bootstrap.rank(), bootstrap.interrupt().clone());
+    let this_host = &*ThisHost::detect(device, &options.machine, &options.log);
+    let (launcher, cards) = share_part(&mut bootstrap, introduce(device, this_host, options))?;
+    let mut options = options.clone();
+    let given_name = options.name.as_ref().map(|name| format!(" ({})", name.escape_debug()));
+    options.log.communicator =
+        Some(format!("{:08x}{}", cards[0].name, given_name.unwrap_or_default()));
+    let options = &options;
+    check_alike(cards.iter().map(|card| &card.terms))?;
+    let (hosts, ranks, own) = (&cards::hosts(&cards), cards.len(), &cards[rank]);
+    let whereabouts: Vec<_> = cards.iter().map(|card| &card.whereabouts).collect();
+    let wishes = (&options.machine, &options.log);
+    let topology = machine::topology(&mut bootstrap, (hosts, &whereabouts), this_host, wishes)?;
+    let (budget, ranks_per_gpu) = agree_on_budget(&cards, options);
+    let layout = ArenaLayout::new(ranks, budget.as_ref(), hosts.are_several());
+    let team = Team::find(cards[0].nonce);
+    let has_processes =
+        (0..ranks).any(|it| cards[it].process != cards[hosts.first_with(it)].process);
+    let job = Job {
+        rank,
+        device,
+        options,
+        cards: &cards,
+        hosts,
+        has_processes,
+        this_host,
+        layout: &layout,
+        team: &team,
+    };
+
+    // What uses the arenas is bound after them, and so is dropped before them on a failure.
+    let Memory { arenas: mapped, paths, peers, addresses: arenas, inbox, port, windows } =
+        Memory::share(&mut bootstrap, &job, topology.as_ref())?;
+    let inbox = inbox.map(|it| it.on_device);
+    let has_whole_lines = |path| matches!(path, Path::Peer { whole_lines: true, .. });
+    let fabric = Fabric {
+        nodes: hosts.nodes(),
+        cpu: budget.is_none(),
+        ranks_per_gpu,
+        ll128: budget.is_some() && job.allows(&paths, has_whole_lines),
+        direct: job.allows(&paths, Path::is_direct),
+        blocks: budget.map_or(Fabric::cpu(ranks).blocks, |it| it.resident(it.warp_lanes) as usize),
+        ..Fabric::new(ranks)
+    };
+
+    let equip = || {
+        let mut control = Control::new(device, &arenas[..ranks], options.first_round)?;
+        if let Some(inbox) = inbox {
+            let uses_inbox = |peer| paths.between(Rank::new(rank), Rank::new(peer)).uses_inbox();
+            let arrivals =
+                (0..ranks).map(|peer| if uses_inbox(peer) { inbox } else { arenas[rank] });
+            control.inboxes = control.store(&arrivals.chain([inbox]).collect::<Vec<_>>())?;
+        }
+        let faults = Faults::new(device, (rank, peers), control.tally, options, interrupt.clone())?;
+        let faults = Watched::new(faults)?;
+        let selector = selector(options, fabric, topology, &paths).map_err(Error::usage)?;
+        let fingerprint = selector.fingerprint();
+        Ok(((control, faults, selector), fingerprint))
+    };
+    let ((control, faults, selector), fingerprints) = share_part(&mut bootstrap, equip())?;
+    check_alike(fingerprints.iter())?;
+    let network = port.map(|port| port.start(Arc::clone(&*faults) as _)).transpose();
+    // Nobody leaves, and frees what the others map, before all have agreed.
+    let (network, _) = share_part(&mut bootstrap, network.map(|it| (it, ())))?;
+
+    options.log.info(
+        rank,
+        format_args!("msccl {}: rank {rank} of {ranks} on {device:?}", env!("CARGO_PKG_VERSION")),
+    );
+    if hosts.are_several() {
+        let (host, nodes) = (&own.host_name, fabric.nodes);
+        let shape = format_args!("nodes = {nodes}, gpus = {}", ranks / nodes);
+        options.log.info(rank, format_args!("on {host}, over UCX; schedules get {shape}"));
+    }
+    selector.warnings().iter().for_each(|line| options.log.unhonoured(line));
+    selector.notes().iter().for_each(|note| options.log.info(rank, note));
+    // A launcher may have bound each rank to cores of its own.
+    let rivals = cards.iter().filter(|card| card.cores == own.cores).count();
+    let state = State {
+        launcher,
+        control,
+        prepared: Default::default(),
+        windows,
+        snapshots: Default::default(),
+        is_suspended: false,
+        tracer: Default::default(),
+        last_choice: None,
+    };
+    let has_local_visitors = job.has_local_visitors(&paths, rank);
+    let may_withhold = has_processes
+        || (ranks <= DIRECT_RANKS && (0..ranks).any(|it| job.has_local_visitors(&paths, it)));
+    Ok(Communicator {
+        rank,
+        ranks,
+        device: device.clone(),
+        options: options.clone(),
+        fabric,
+        selector,
+        layout,
+        budget,
+        arenas,
+        inbox,
+        may_withhold,
+        has_local_visitors,
+        crowded: network.is_some()
+            || std::thread::available_parallelism().is_ok_and(|cores| rivals > cores.get()),
+        bootstrap: Mutex::new(bootstrap),
+        interrupt,
+        state: Mutex::new(state),
+        paths,
+        network,
+        faults,
+        mapped,
+        team,
+    })
+}
+
+/// Without a topology, selection assumes the machine that the fabric implies.
+fn selector(
+    options: &Options,
+    fabric: Fabric,
+    topology: Option<Topology>,
+    paths: &Paths,
+) -> std::result::Result<Selector, SelectError> {
+    let is_poor = |path: Path| path != Path::IDEAL && !path.is_network();
+    match topology {
+        Some(topology) => Selector::along(&options.settings, fabric, topology, paths.clone()),
+        None if paths.any(is_poor) => {
+            Selector::along(&options.settings, fabric, fabric.topology()?, paths.clone())
+        }
+        None => Selector::new(&options.settings, fabric),
+    }
+}

@@ -1,0 +1,135 @@
+//! Ranks as processes on NVIDIA's GPUs, or on the stand-in driver. That aborts if memory is freed
+//! while another process maps it.
+
+use crate::*;
+use msccl_compiler::{Form, Protocol};
+use msccl_devices::{DeviceInternals, MemoryKind};
+use msccl_executor::Registration;
+use msccl_wiring::Path;
+
+const COUNT: usize = 5003;
+
+macro_rules! on_gpus {
+    ($check:ident) => {
+        mod $check {
+            #[test]
+            #[ignore = "needs the stand-in CUDA driver"]
+            fn stand_in() {
+                super::$check();
+            }
+
+            #[test]
+            #[ignore = "needs a GPU"]
+            fn gpu() {
+                super::$check();
+            }
+        }
+    };
+}
+
+fn join_with(me: &Rank, name: &str, mut options: Options) -> Communicator {
+    let ordinal = me.rank % Backend::Cuda.device_count().unwrap();
+    let device = Device::open(Backend::Cuda, ordinal).unwrap();
+    options.max_blocks = Some(2);
+    Communicator::join(&me.id(name), me.rank, me.ranks, &device, &options).unwrap()
+}
+
+pub(super) fn join(me: &Rank, variables: &[(&str, &str)]) -> Communicator {
+    join_with(me, "id", options(variables))
+}
+
+/// Its calls ask for the direct form, and this gives the form that they can have at best.
+fn join_for_direct(me: &Rank, name: &str, variables: &[(&str, &str)]) -> (Communicator, Form) {
+    let is_direct =
+        join_with(me, &format!("{name}-first"), options(&[])).path_to(1 - me.rank).is_direct();
+    let (form, mut options) =
+        (if is_direct { Form::Direct } else { Form::Staged }, options(variables));
+    options.settings.form = Some(form);
+    (join_with(me, name, options), form)
+}
+
+on_gpus!(processes_share_host_memory);
+fn processes_share_host_memory() {
+    on_ranks(3, |me| {
+        for protocol in [Protocol::Ll, Protocol::Simple] {
+            let mut options = options(&[("NCCL_P2P_DISABLE", "1")]);
+            options.settings.protocol = Some(protocol);
+            let comm = join_with(&me, protocol.name(), options);
+            assert_eq!(comm.path_to((me.rank + 1) % 3), Path::HostMemory);
+            let buffer = comm.device().allocate(4 * COUNT).unwrap();
+            [1, COUNT, 77].into_iter().for_each(|count| sum(&comm, &buffer, count).unwrap());
+        }
+    });
+}
+
+/// Captures a sum of a new buffer, replays it twice, and gives its form.
+fn form_in_graph(me: &Rank, comm: &Communicator, turn: &str) -> Form {
+    let (device, launched) = (comm.device(), format!("{turn}-launched"));
+    let (buffer, stream) = (device.allocate(4 * COUNT).unwrap(), device.create_stream().unwrap());
+    let at = buffer.address();
+    let call = Operation::all_reduce(at, at, COUNT, DataType::U32, ReduceOp::Sum);
+    let mut numbers = vec![me.rank as u32 + 1; COUNT];
+    buffer.write(0, bytemuck::cast_slice(&numbers)).unwrap();
+    // Rank 1 captures only when rank 0's first replay is waiting for it.
+    if me.rank == 1 {
+        me.await_post(&launched);
+    }
+    // SAFETY: the buffer outlives the graph.
+    let graph = stream.capture(|| unsafe { comm.enqueue(&call, stream.stream()) }).unwrap();
+    // SAFETY: as above.
+    (0..2).for_each(|_| unsafe { graph.launch() }.unwrap());
+    me.post(&launched, &[]);
+    stream.synchronize().and_then(|()| comm.check()).unwrap();
+    buffer.read(0, bytemuck::cast_slice_mut(&mut numbers)).unwrap();
+    assert_eq!(numbers, [6; COUNT]);
+    comm.last_choice().unwrap().form
+}
+
+on_gpus!(a_captured_call_registers_its_own_buffers);
+fn a_captured_call_registers_its_own_buffers() {
+    on_ranks(2, |me| {
+        let (comm, best) = join_for_direct(&me, "id", &[]);
+        sum(&comm, &comm.device().allocate(4 * COUNT).unwrap(), COUNT).unwrap();
+        assert_eq!(comm.last_choice().unwrap().form, Form::Staged);
+        // Each buffer is likely to have the addresses of the one before.
+        for turn in ["first", "second", "third"] {
+            assert_eq!(form_in_graph(&me, &comm, turn), best);
+        }
+        let (comm, _) = join_for_direct(&me, "off", &[("NCCL_GRAPH_REGISTER", "0")]);
+        assert_eq!(form_in_graph(&me, &comm, "off"), Form::Staged);
+    });
+}
+
+on_gpus!(deregistered_memory_may_be_freed_while_the_peer_makes_no_call);
+fn deregistered_memory_may_be_freed_while_the_peer_makes_no_call() {
+    on_ranks(2, |me| {
+        let (comm, best) = join_for_direct(&me, "id", &[]);
+        let device = comm.device().clone();
+        // The driver's own calls stand for an application's allocator, which msccl does not see.
+        let allocate = || device.driver().allocate(4 * COUNT, MemoryKind::Private).unwrap();
+        // SAFETY: the memory is from `allocate`, and its calls have ended.
+        let free =
+            |address| unsafe { device.driver().free(address, 4 * COUNT, MemoryKind::Private) };
+        let use_directly = |at| -> Registration {
+            let window = comm.register_window(at, 4 * COUNT).unwrap();
+            let call = Operation::all_reduce(at, at, COUNT, DataType::U32, ReduceOp::Sum);
+            // SAFETY: the memory outlives the wait.
+            unsafe { comm.enqueue(&call, Stream::DEFAULT) }
+                .and_then(|()| comm.synchronize())
+                .unwrap();
+            assert_eq!(comm.last_choice().unwrap().form, best);
+            window
+        };
+        let (first, second) = (allocate(), allocate());
+        let (window, _lasting) = (use_directly(first), use_directly(second));
+        me.meet("used");
+        if me.rank == 1 {
+            me.await_post("freed");
+        }
+        drop(window);
+        free(first);
+        drop(comm);
+        free(second);
+        me.post("freed", &[]);
+    });
+}

@@ -1,0 +1,40 @@
+// The machine that the stand-ins for the driver and for NVML both pose as.
+//
+// STAND_IN_MACHINE names a file with the matrix that `msccl topology` prints. GPUs have peer access
+// over NVLink, and over PCIe too if STAND_IN_PCIE_PEERS is set.
+
+#pragma once
+
+#include <cstdlib>
+#include <fstream>
+#include <sstream>
+#include <string>
+#include <vector>
+
+namespace stand_in {
+
+constexpr int FIRST_BUS = 0x1a;
+
+// For each two GPUs, the GB/s of the NVLinks between them, or zero.
+using Nvlinks = std::vector<std::vector<double>>;
+
+inline Nvlinks read_nvlinks() {
+  const char* path = getenv("STAND_IN_MACHINE");
+  std::ifstream file(path ? path : "");
+  Nvlinks rows;
+  // The rows end at the first empty line after them. A cell is `-`, or a word and a rate.
+  for (std::string line, word; getline(file, line) && (!line.empty() || rows.empty());) {
+    std::istringstream cells(line);
+    if (!(cells >> word) || line[0] == ' ' || word != "gpu" + std::to_string(rows.size())) continue;
+    auto& row = rows.emplace_back();
+    for (double rate; cells >> word && (word == "-" || cells >> rate);) row.push_back(word == "NVL" ? rate : 0);
+  }
+  for (auto& row : rows) row.resize(rows.size());
+  return rows;
+}
+
+inline bool has_peer_access(const Nvlinks& nvlinks, int gpu, int peer) {
+  return gpu != peer && (nvlinks[gpu][peer] > 0 || getenv("STAND_IN_PCIE_PEERS"));
+}
+
+}  // namespace stand_in
