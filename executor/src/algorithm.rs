@@ -49,6 +49,11 @@ impl Algorithm {
         self.shape().ranks
     }
 
+    /// Whether it can carry [uneven shares](crate::Operation::along).
+    pub fn is_all_to_all(&self) -> bool {
+        self.shape().collective == msccl_compiler::Collective::AllToAll
+    }
+
     #[doc(hidden)]
     pub fn shape(&self) -> &Shape {
         &self.schedule.header().shape

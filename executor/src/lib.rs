@@ -11,15 +11,18 @@
 mod algorithm;
 mod communicator;
 mod cpu;
+mod experts;
 mod inbox;
 mod log;
 mod machine;
 mod network;
 mod operation;
 mod options;
+mod uneven;
 
 pub use algorithm::Algorithm;
 pub use communicator::{Choice, Communicator, Group, Trace, TraceEvent};
+pub use experts::{Combine, Dispatch, Dispatcher, DispatcherConfig, Tokens};
 pub use msccl_base::{Address, Error, ErrorKind, Result};
 pub use msccl_devices::{Backend, Buffer, Device, Graph, OwnedStream, Registration, Stream};
 pub use msccl_kernels::DataType;
@@ -28,6 +31,7 @@ pub use msccl_transport::bootstrap::{Job, UniqueId};
 pub use network::LEAST_ZERO_COPY_BYTES;
 pub use operation::{Operation, ReduceOp, Scalar};
 pub use options::Options;
+pub use uneven::DeviceCounts;
 
 /// For this project's own C library, command and tests. It is no part of the stable API.
 #[doc(hidden)]

@@ -1,6 +1,7 @@
 //! Descriptions of calls. Making one does nothing; a [`crate::Communicator`] runs it.
 
-use crate::{Address, Algorithm, DataType, Error, Result};
+use crate::uneven::Shares;
+use crate::{Address, Algorithm, DataType, DeviceCounts, Dispatch, Dispatcher, Error, Result};
 use msccl_compiler::{CollectiveKind, Placement};
 use smallvec::{SmallVec, smallvec};
 
@@ -52,9 +53,15 @@ pub enum Scalar {
 pub struct Operation(pub(crate) Action);
 
 #[derive(Clone, Debug)]
+#[allow(clippy::large_enum_variant, reason = "boxing would allocate in every call")]
 pub(crate) enum Action {
     Collective(Call),
     Transfers(SmallVec<[Transfer; 1]>),
+    /// An uneven all-to-all, and the schedule that it names.
+    Shares(Shares, Option<Algorithm>),
+    DeviceCounts(DeviceCounts, Option<Algorithm>),
+    Dispatch(Dispatcher, Dispatch),
+    Combine(Dispatcher, crate::Combine),
 }
 
 #[derive(Clone, Debug)]
@@ -81,7 +88,7 @@ pub(crate) struct Transfer {
 /// Past this, byte counts no longer fit their fields.
 pub(crate) const MOST_BYTES: u64 = 1 << 43;
 
-fn bytes_of(count: usize, dtype: DataType) -> u64 {
+pub(crate) fn bytes_of(count: usize, dtype: DataType) -> u64 {
     (count as u64).saturating_mul(dtype.size() as u64)
 }
 
@@ -226,25 +233,6 @@ impl Operation {
         let root = collective.root().unwrap_or_default().index();
         Self::collective(collective.kind(), (input, output), count, dtype, op, root)
             .amended(|call| call.algorithm = Some(algorithm.clone()))
-    }
-
-    /// An all-to-all of uneven shares. Each list has the offset and the count, in elements, for
-    /// each peer in turn. Shares that are received must not overlap each other.
-    pub fn all_to_all_v(
-        input: Address,
-        sent: &[(usize, usize)],
-        output: Address,
-        received: &[(usize, usize)],
-        dtype: DataType,
-    ) -> Self {
-        let mut transfers = SmallVec::with_capacity(sent.len() + received.len());
-        for (sends, start, shares) in [(true, input, sent), (false, output, received)] {
-            transfers.extend(shares.iter().enumerate().map(|(peer, &(offset, count))| {
-                let buffer = start.wrapping_add(bytes_of(offset, dtype));
-                Transfer { sends, peer, buffer, bytes: bytes_of(count, dtype) }
-            }));
-        }
-        Operation(Action::Transfers(transfers))
     }
 
     /// It may wait for the peer's receive, so a rank that does both puts them in one group.

@@ -32,3 +32,22 @@ KERNEL(msccl_accumulate, Accumulate) {
   });
 }
 #endif
+
+// These three know no op, and so come from the general module too.
+#ifndef OMIT_msccl_uneven
+KERNEL(msccl_uneven, UnevenLaunch) {
+  if constexpr (GENERAL) exchange_shares(arguments);
+}
+#endif
+
+#ifndef OMIT_msccl_dispatch
+KERNEL(msccl_dispatch, DispatchLaunch) {
+  if constexpr (GENERAL) dispatch(arguments);
+}
+#endif
+
+#ifndef OMIT_msccl_combine
+KERNEL(msccl_combine, CombineLaunch) {
+  if constexpr (GENERAL) combine_tokens(arguments);
+}
+#endif

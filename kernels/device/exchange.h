@@ -1,25 +1,23 @@
-// Sends and receives, whose pattern no plan knows in advance.
+// Sends and receives, whose pattern no plan knows in advance. Each queue of a group has blocks of its
+// own, so all make progress together.
 //
-// Each ordered pair of ranks has a few FIFOs. A message is cut into pieces, which are dealt to the
-// FIFOs; one block drives one FIFO of one queue, so all queues of a group make progress together.
+// To a peer whose arena is in reach, a message starts with an envelope, which has its length. A short one follows
+// eagerly. For a long one the envelope offers the buffer, and the receiver reads that. Without an
+// offer, and to other peers, the message is cut into pieces, which are dealt to the pair's FIFOs.
 
 struct ExchangeArguments {
   Exchange exchange;
+  // In the order of their queues.
   Message messages[MAX_MESSAGES];
 };
+static_assert(sizeof(ExchangeArguments) <= 4096, "no driver takes more");
 
-DEVICE void copy_bytes(Line* operands, u64 from, u64 to, u32 bytes) {
-  if (thread_index() == 0) {
-    operands[0] = {from, 0};
-    operands[1] = {to, 0};
-  }
-  barrier();
-  move_plain({operands, 1, 1, bytes, 0, {}, cache_policy(false)}, {thread_index(), block_threads()}, (from | to) % sizeof(Line) == 0);
-  barrier();
-}
+// An envelope's room is wiped this often, long before its 31-bit flags repeat.
+constexpr u32 WIPE_MESSAGES = 1 << 24;
 
 // Moves this FIFO's pieces of one message. False if it gave up.
-DEVICE bool exchange_message(const Exchange& exchange, const Message& message, u32 fifo, Line* operands) {
+DEVICE bool stage_message(const Exchange& exchange, const Message& message, u32 fifo) {
+  if (fifo >= exchange.fifos) return true;
   const u64 share = (message.bytes / exchange.fifos + LEAST_PIECE_BYTES) & -u64(LEAST_PIECE_BYTES);
   const u32 piece_bytes = lesser<u64>(share, exchange.slot_bytes);
   const bool sends = message.kind == MESSAGE_SEND;
@@ -33,10 +31,6 @@ DEVICE bool exchange_message(const Exchange& exchange, const Message& message, u
 
   for (u64 at = u64(fifo) * piece_bytes; at < message.bytes; at += u64(exchange.fifos) * piece_bytes) {
     const u32 bytes = lesser<u64>(message.bytes - at, piece_bytes);
-    if (message.kind == MESSAGE_COPY) {
-      copy_bytes(operands, message.buffer + at, message.remote + at, bytes);
-      continue;
-    }
     const u64 piece = load_relaxed(counter);
     const u64 slot = slots + piece % 2 * exchange.slot_bytes, flag = (piece + 1) << MESSAGE_SIZE_BITS | message.bytes;
     bool failed = false;
@@ -55,7 +49,8 @@ DEVICE bool exchange_message(const Exchange& exchange, const Message& message, u
     }
     if (barrier_any(failed)) return false;
     jitter();
-    copy_bytes(operands, sends ? message.buffer + at : slot, sends ? slot : message.buffer + at, bytes);
+    copy_bytes(sends ? message.buffer + at : slot, sends ? slot : message.buffer + at, bytes, whole_block(), cache_policy(false));
+    barrier();
     if (thread_index() == 0) {
       if (sends) store_release(u64(&theirs->even_flag + piece % 2), flag);
       else store_relaxed(u64(&theirs->taken), piece + 1);
@@ -66,15 +61,130 @@ DEVICE bool exchange_message(const Exchange& exchange, const Message& message, u
   return true;
 }
 
-DEVICE void exchange_messages(const ExchangeArguments& arguments) {
-  struct Operands { Line lines[2 + OVERREAD_ENTRIES]; };
-  BLOCK_SHARED(Operands, operands);
-  const Exchange& exchange = arguments.exchange;
-  if (barrier_any(load_relaxed(exchange.watch.tally))) return;
-  const u32 queue = block_index() / exchange.fifos, fifo = block_index() % exchange.fifos;
+// The endpoint for `peer` in some rank's exchange memory.
+DEVICE const Endpoint* endpoint(const Exchange& exchange, u64 memory, u32 peer) {
+  return (const Endpoint*)(memory + exchange.endpoints_offset + u64(peer) * (ENDPOINT_HEAD_BYTES + 2 * exchange.envelope_bytes));
+}
+
+DEVICE u64 envelope_of(const Exchange& exchange, const Endpoint* endpoint, u64 number) {
+  return u64(endpoint) + ENDPOINT_HEAD_BYTES + number % 2 * exchange.envelope_bytes;
+}
+
+// For a queue's first block. `number` counts the pair's messages. False if it gave up.
+DEVICE bool post_message(const Exchange& exchange, const Message& message, u64 number, bool has_failed) {
+  const Endpoint* ours = endpoint(exchange, exchange.memory, message.peer);
+  const u64 envelope = envelope_of(exchange, endpoint(exchange, message.remote, exchange.rank), number);
+  const auto await_taken = [&](u64 count) { return await_progress(exchange.watch, u64(&ours->taken), count, CAUSE_SEND_STALLED, 0, message.peer); };
+  const u64 taken = load_relaxed(u64(&ours->taken));
+  const auto has_room = [&] { return !has_failed && (taken + 2 > number || await_taken(number - 1)); };
+  const u32 from_last = block_threads() - 1 - thread_index();
+  bool sent = true;
+  jitter();
+  if (message.bytes <= exchange.eager_bytes) {
+    sent = send_eagerly(message.buffer, message.bytes, envelope + ENVELOPE_BYTES, number, whole_block(), has_room);
+  }
+  if (from_last < 2 && (sent = sent && has_room())) {
+    if (message.offer) release_earlier_launches();
+    post_word(envelope + from_last * sizeof(Line), from_last ? message.offer : message.bytes, number);
+  }
+  if (barrier_any(!sent)) return false;
+  if (thread_index() == 0) store_relaxed(u64(&ours->sent), number + 1);
+  return !message.offer || !barrier_any(thread_index() == 0 && !await_taken(number + 1));
+}
+
+// Gives the sender's offer, or receives the data if that is eager. False if it gave up.
+DEVICE bool open_envelope(const Exchange& exchange, const Message& message, u32 block, u64 number, u64& offer) {
+  const u64 envelope = envelope_of(exchange, endpoint(exchange, exchange.memory, message.peer), number);
+  // The last warp is the likeliest to have no data to poll.
+  const u32 from_last = block_threads() - 1 - thread_index();
+  bool opened = true;
+  if (from_last < 2) {
+    u64 word;
+    opened = await_word(exchange.watch, envelope + from_last * sizeof(Line), number, CAUSE_RECEIVE_STALLED, message.peer, word);
+    if (from_last) offer = word;
+    if (opened && !from_last && word != message.bytes) {
+      report(exchange.watch, CAUSE_MESSAGE_SIZE, 0, message.peer, word, message.bytes);
+      opened = false;
+    }
+  }
+  if (opened && block == 0 && message.bytes <= exchange.eager_bytes) {
+    opened = receive_eagerly(exchange.watch, message.peer, envelope + ENVELOPE_BYTES, number, message.buffer, message.bytes, whole_block());
+  }
+  return !barrier_any(!opened);
+}
+
+// Once all of the queue's blocks have their parts, the first tells the sender. False if it gave up.
+DEVICE bool acknowledge(const Exchange& exchange, const Message& message, u32 block, u64 number) {
+  const Endpoint* ours = endpoint(exchange, exchange.memory, message.peer);
+  const u64 ended = u64(ours) + ENDPOINT_HEAD_BYTES - 8 * MAX_QUEUE_BLOCKS;
+  barrier();
+  jitter();
+  if (block != 0) {
+    if (thread_index() == 0) store_relaxed(ended + 8 * block, number + 1);
+    return true;
+  }
+  const bool awaits = thread_index() != 0 && thread_index() < message.blocks;
+  if (barrier_any(awaits && !await_progress(exchange.watch, ended + 8 * thread_index(), number + 1, CAUSE_RECEIVE_STALLED, 0, message.peer))) return false;
+  if (number % WIPE_MESSAGES < 2) {
 #pragma unroll 1
-  for (u32 k = 0; k < exchange.messages; k++) {
+    for (u32 at = thread_index() * sizeof(Line); at < exchange.envelope_bytes; at += block_threads() * sizeof(Line)) {
+      store_line(envelope_of(exchange, ours, number) + at, {0, 0});
+    }
+    fence_system();
+    barrier();
+  }
+  if (thread_index() == 0) {
+    store_relaxed(u64(&endpoint(exchange, message.remote, exchange.rank)->taken), number + 1);
+    store_relaxed(u64(&ours->received), number + 1);
+  }
+  return true;
+}
+
+DEVICE u32 first_of_own_queue(const ExchangeArguments& arguments) {
+  u32 low = 0, high = arguments.exchange.messages - 1;
+  while (low < high) {
+    const u32 middle = (low + high) / 2;
+    if (arguments.messages[middle].queue + arguments.messages[middle].blocks <= block_index()) low = middle + 1;
+    else high = middle;
+  }
+  return low;
+}
+
+DEVICE void exchange_messages(const ExchangeArguments& arguments) {
+  BLOCK_SHARED(u64, offer);
+  const Exchange& exchange = arguments.exchange;
+  const u32 first = first_of_own_queue(arguments);
+  const Message& head = arguments.messages[first];
+  const u32 block = block_index() - head.queue;
+  const Endpoint* ours = endpoint(exchange, exchange.memory, head.peer);
+  const u64 counter = pinned(u64(head.kind == MESSAGE_SEND ? &ours->sent : &ours->received));
+  const CachePolicy policy = cache_policy(exchange.flags & LAUNCH_STREAMS);
+  await_earlier_launches();
+  u64 number = load_relaxed(counter);
+  // A rank that has failed stays silent. A branch on that here would delay the first loads of data.
+  const bool has_failed = load_relaxed(exchange.watch.tally);
+  if (exchange.flags & LAUNCH_ADMITS_NEXT) admit_next_launch();
+#pragma unroll 1
+  for (u32 k = first; k < exchange.messages && arguments.messages[k].queue == head.queue; k++, number++) {
     const Message& message = arguments.messages[k];
-    if (message.queue == queue && !exchange_message(exchange, message, fifo, operands.lines)) return;
+    const bool is_long = message.bytes > exchange.eager_bytes, is_near = !message.far;
+    u64 source = message.buffer, target = message.remote;
+    bool is_staged = message.kind != MESSAGE_COPY;
+    if (message.kind == MESSAGE_STORE) {
+      if (thread_index() == 0) store_plain(message.buffer, Line{message.bytes, message.remote});
+      continue;
+    } else if (message.kind == MESSAGE_SEND && is_near) {
+      if (block == 0 && !post_message(exchange, message, number, has_failed)) return;
+      if (!is_long || message.offer) continue;
+    }
+    if (barrier_any(has_failed)) return;
+    const bool has_envelope = message.kind == MESSAGE_RECEIVE && is_near;
+    if (has_envelope) {
+      if (!open_envelope(exchange, message, block, number, offer)) return;
+      source = offer, target = message.buffer, is_staged = is_long && !source;
+    }
+    if (is_staged && !stage_message(exchange, message, block)) return;
+    if (!is_staged && source) copy_stretch(source, target, message.bytes, block, message.blocks, policy);
+    if (has_envelope && !acknowledge(exchange, message, block, number)) return;
   }
 }

@@ -38,6 +38,9 @@ macro_rules! records {
     };
 }
 
+pub(crate) mod uneven;
+pub use uneven::*;
+
 /// `Pod` rules out padding on the host, so equal field and total sizes mean equal offsets.
 fn declare(text: &mut String, name: &str, size: usize, fields: &[(&str, &str, usize)]) {
     let _ = writeln!(text, "struct {name} {{");
@@ -119,11 +122,19 @@ records! {
         /// On the CPU: the network reads and writes the call's own buffers.
         LAUNCH_ZERO_COPY: u32 = 1 << 7;
 
-        MESSAGE_SEND: u16 = 0;
-        MESSAGE_RECEIVE: u16 = 1;
-        MESSAGE_COPY: u16 = 2;
-        FAR_BY_NETWORK: u16 = 1;
-        FAR_BY_HOST_MEMORY: u16 = 2;
+        MESSAGE_SEND: u8 = 0;
+        MESSAGE_RECEIVE: u8 = 1;
+        MESSAGE_COPY: u8 = 2;
+        /// Stores `bytes` and `remote` to the buffer. A graph keeps such values, and can replay them.
+        MESSAGE_STORE: u8 = 3;
+        FAR_BY_NETWORK: u8 = 1;
+        FAR_BY_HOST_MEMORY: u8 = 2;
+        /// The most blocks that share a message.
+        MAX_QUEUE_BLOCKS: u32 = 128;
+        /// A message's length and its offer, as two LL lines. Eager data follows them.
+        ENVELOPE_BYTES: u32 = 2 * LINE_BYTES;
+        /// The room for an [`Endpoint`] and a word for each block, before its two envelopes.
+        ENDPOINT_HEAD_BYTES: u32 = 128 + 8 * MAX_QUEUE_BLOCKS;
 
         /// Ranks may differ in so many low bits of a signature's program: placement, and the offer.
         PROGRAM_OWN_BITS: u32 = 2;
@@ -326,12 +337,23 @@ records! {
         bytes: u64,
         /// The peer's exchange memory, a copy's destination, or the outbox's exchange memory.
         remote: u64,
+        /// Where the receiver may read a sent buffer, or zero.
+        offer: u64,
         peer: u16,
-        /// Zero, or why the peer's FIFOs are in the inbox. Only over the network is `remote` the outbox.
-        far: u16,
-        kind: u16,
-        /// Messages of one queue go in order, through the same blocks.
+        /// Messages of one queue go in order, through the same blocks. This is the first of those.
         queue: u16,
+        blocks: u16,
+        /// Zero, or why the peer's FIFOs are in the inbox. Only over the network is `remote` the outbox.
+        far: u8,
+        kind: u8,
+    }
+
+    /// A rank's counts of the messages to and from a peer whose arena it reaches.
+    Endpoint {
+        sent: u64,
+        /// The peer stores here how many of those it has received.
+        taken: u64,
+        received: u64,
     }
 
     /// The head of a FIFO, which is two slots from one rank to another.
@@ -353,10 +375,18 @@ records! {
         inbox: u64,
         /// Where the slots start, after all FIFOs' heads.
         slots_offset: u64,
+        /// Where the endpoints start, after all FIFOs' slots.
+        endpoints_offset: u64,
         slot_bytes: u32,
         fifos: u32,
+        /// The room for an envelope and its data.
+        envelope_bytes: u32,
+        /// A message of up to this length follows its envelope.
+        eager_bytes: u32,
         rank: u32,
         messages: u32,
+        /// As those of a [`Launch`].
+        flags: u64,
     }
 
     /// The arguments of `target = target op source`.

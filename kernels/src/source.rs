@@ -18,7 +18,14 @@ const BODY: &str = device_files!(
     "flagged.h",
     "greeting.h",
     "interpreter.h",
+    "bytes.h",
     "exchange.h",
+    "post.h",
+    "shares.h",
+    "relay.h",
+    "uneven.h",
+    "dispatch.h",
+    "combine.h",
     "entry_points.h"
 );
 
@@ -30,11 +37,16 @@ pub enum Routine {
     Simple,
     Exchange,
     Accumulate,
+    Uneven,
+    Dispatch,
+    Combine,
 }
 
 impl Routine {
-    pub const ALL: [Routine; 5] =
-        [Routine::Ll, Routine::Ll128, Routine::Simple, Routine::Exchange, Routine::Accumulate];
+    pub const ALL: [Routine; 8] = {
+        use Routine::*;
+        [Ll, Ll128, Simple, Exchange, Accumulate, Uneven, Dispatch, Combine]
+    };
 
     pub fn symbol(self) -> &'static str {
         match self {
@@ -43,6 +55,9 @@ impl Routine {
             Routine::Simple => "msccl_simple",
             Routine::Exchange => "msccl_exchange",
             Routine::Accumulate => "msccl_accumulate",
+            Routine::Uneven => "msccl_uneven",
+            Routine::Dispatch => "msccl_dispatch",
+            Routine::Combine => "msccl_combine",
         }
     }
 }
@@ -101,13 +116,15 @@ impl KernelSpec {
         let KernelSpec { dtype, combine, general, fp8, trace, jitter } = *self;
         let elements: String =
             DataType::ALL.iter().map(|&it| format!(" EACH({}, {it:?})", it as u32)).collect();
+        let [f16, bf16] = [DataType::F16, DataType::Bf16].map(|it| it as u32);
         let fnuz = fp8 == Fp8Flavour::Fnuz;
-        let declarations = records::declarations();
+        let declarations = records::declarations() + &records::uneven::declarations();
         format!(
             "{platform}\n#line 1 \"records\"\n{declarations}\
              #define MSCCL_ELEMENT {dtype:?}\n\
              #define MSCCL_COMBINE {combine:?}\n\
              #define MSCCL_ELEMENTS(EACH){elements}\n\
+             constexpr u32 ELEMENT_F16 = {f16}, ELEMENT_BF16 = {bf16};\n\
              constexpr bool GENERAL = {general}, FP8_FNUZ = {fnuz}, TRACE = {trace}, JITTER = {jitter};\n\
              {BODY}"
         )

@@ -41,9 +41,9 @@ fn a_file_is_a_code_object_and_leaves_the_cache_alone() {
 
 /// Its `clang-30` counts its runs, and gives the options and source as the image.
 fn with_counting_compiler(build: &str, machine: Machine) -> Machine {
-    let remarks = ["ll", "ll128", "simple", "exchange", "accumulate"].map(|routine| {
+    let remarks = msccl_kernels::Routine::ALL.map(msccl_kernels::Routine::symbol).map(|routine| {
         format!(
-            "Function Name: msccl_{routine} SGPRs: 10 VGPRs: 20 AGPRs: 3 ScratchSize [bytes/lane]: 32 \
+            "Function Name: {routine} SGPRs: 10 VGPRs: 20 AGPRs: 3 ScratchSize [bytes/lane]: 32 \
              SGPRs Spill: 4 VGPRs Spill: 5 LDS Size [bytes/block]: 64 "
         )
     });

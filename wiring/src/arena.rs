@@ -2,7 +2,9 @@
 
 use crate::{Budget, Capacity};
 use msccl_compiler::Protocol;
-use msccl_kernels::records::{FIFO_HEAD_BYTES, Greeting, MAX_THREADS};
+use msccl_kernels::records::{
+    EAGER_BYTES, ENDPOINT_HEAD_BYTES, ENVELOPE_BYTES, FIFO_HEAD_BYTES, Greeting, MAX_THREADS,
+};
 use std::ops::Range;
 
 const MIB: u64 = 1 << 20;
@@ -14,8 +16,9 @@ const GPU_TILE_BYTES: u64 = 128 << 10;
 const GPU_NETWORK_TILE_BYTES: u64 = 256 << 10;
 const CPU_NETWORK_TILE_BYTES: u64 = 2 << 20;
 
-/// Two halves, for even and odd calls, and then the FIFOs of sends and receives. A half starts with
-/// the greetings. Each protocol has its own slots, so that no data is ever taken for a flag.
+/// Two halves, for even and odd calls, then the FIFOs and endpoints of sends and receives, and
+/// the relay's FIFOs. A half starts with the greetings.
+/// Each protocol has its own slots, so that no data is ever taken for a flag.
 #[derive(Clone, Debug)]
 pub struct ArenaLayout {
     pub progress: Range<u64>,
@@ -26,9 +29,45 @@ pub struct ArenaLayout {
     pub fifos: u32,
     pub fifo_heads: Range<u64>,
     pub fifo_slot_bytes: u32,
+    /// Where the endpoints for each peer start, and the most data that one of their envelopes holds.
+    pub endpoints: u64,
+    pub eager_bytes: u32,
+    pub relay: RelayFifos,
     pub bytes: u64,
     /// The ranks are on several hosts.
     pub networked: bool,
+}
+
+/// The FIFOs of uneven all-to-alls: one for each peer and slice.
+#[derive(Clone, Copy, Debug)]
+pub struct RelayFifos {
+    pub slices: u32,
+    pub heads: u64,
+    pub slots: u64,
+    pub slot_bytes: u32,
+}
+
+impl RelayFifos {
+    const MEMORY: u64 = 16 * MIB;
+    /// Holds a bundle of 512 members.
+    const LEAST_SLOT: u64 = 5 * PAGE;
+
+    fn new(heads: u64, ranks: u64, most_slices: u64, largest_slot: u64) -> Self {
+        let slices = (Self::MEMORY / (2 * ranks) / (32 << 10)).clamp(1, most_slices.max(1));
+        let slot_bytes = Self::MEMORY / (2 * ranks * slices) / PAGE * PAGE;
+        RelayFifos {
+            slices: slices as u32,
+            heads,
+            slots: heads + (ranks * slices * u64::from(FIFO_HEAD_BYTES)).next_multiple_of(PAGE),
+            slot_bytes: slot_bytes.clamp(Self::LEAST_SLOT, largest_slot) as u32,
+        }
+    }
+
+    /// As [`ArenaLayout::fifo`].
+    pub fn fifo(&self, number: usize) -> (u64, u64) {
+        let slots = 2 * u64::from(self.slot_bytes) * number as u64;
+        (self.heads + number as u64 * u64::from(FIFO_HEAD_BYTES), self.slots + slots)
+    }
 }
 
 impl ArenaLayout {
@@ -58,6 +97,17 @@ impl ArenaLayout {
             ..2 * half_bytes + (ranks * fifos * u64::from(FIFO_HEAD_BYTES)).next_multiple_of(PAGE);
         let slots = 2 * ranks * fifos;
         let fifo_slot_bytes = (fifo_memory / slots / PAGE * PAGE).clamp(PAGE, largest_fifo_slot);
+        let endpoints = fifo_heads.end + slots * fifo_slot_bytes;
+        let eager_bytes = budget.map_or(0, |_| (MIB / ranks / 64 * 64).min(EAGER_BYTES.into()));
+        let endpoint =
+            u64::from(ENDPOINT_HEAD_BYTES + 2 * Self::envelope_bytes(eager_bytes as u32));
+        let endpoints_end = endpoints + budget.map_or(0, |_| ranks * endpoint);
+        // One block greets. Across hosts, each slice's messages cost the proxy time.
+        let slices = u64::from(gpu_blocks.unwrap_or(1))
+            .min(u64::from(budget.map_or(2, |it| it.resident(MAX_THREADS))).saturating_sub(1));
+        let slices = slices.min(if networked { 8 } else { 32 });
+        let relay =
+            RelayFifos::new(endpoints_end.next_multiple_of(PAGE), ranks, slices, largest_fifo_slot);
         ArenaLayout {
             progress,
             ll,
@@ -65,11 +115,19 @@ impl ArenaLayout {
             plain,
             half_bytes,
             fifos: fifos as u32,
-            bytes: fifo_heads.end + slots * fifo_slot_bytes,
+            bytes: relay.fifo((ranks * u64::from(relay.slices)) as usize).1,
+            endpoints,
+            eager_bytes: eager_bytes as u32,
+            relay,
             fifo_heads,
             fifo_slot_bytes: fifo_slot_bytes as u32,
             networked,
         }
+    }
+
+    /// The room for an envelope with so much data, in whole cache lines.
+    pub fn envelope_bytes(eager_bytes: u32) -> u32 {
+        (ENVELOPE_BYTES + 2 * eager_bytes).next_multiple_of(128)
     }
 
     /// Within a half.
@@ -98,9 +156,14 @@ impl ArenaLayout {
     }
 
     /// The parts that hold flags, which must start as zeros.
-    pub fn flags(&self) -> [Range<u64>; 3] {
-        let second = self.half_bytes;
-        [0..self.plain.start, second..second + self.plain.start, self.fifo_heads.clone()]
+    pub fn flags(&self) -> [Range<u64>; 4] {
+        let (second, heads) = (self.half_bytes, self.fifo_heads.clone());
+        [
+            0..self.plain.start,
+            second..second + self.plain.start,
+            heads,
+            self.endpoints..self.relay.slots,
+        ]
     }
 
     /// The offset of a FIFO's head, and of its first slot. Each peer's FIFOs are numbered in turn.

@@ -22,10 +22,11 @@ mod encode;
 mod geometry;
 mod path;
 mod tile;
+pub mod uneven;
 mod wire;
 pub mod wired;
 
-pub use arena::ArenaLayout;
+pub use arena::{ArenaLayout, RelayFifos};
 pub use check::{Checked, Fault, Rule, check};
 pub use encode::{Connection, Executable};
 pub use geometry::{Budget, Capacity, Chunking, Footprint, Tiles, Unfit, overlapping_blocks};

@@ -24,6 +24,7 @@ mod selection;
 mod selector;
 mod settings;
 mod tuning;
+mod uneven;
 
 pub use candidate::Candidate;
 pub use encoded::Encoded;

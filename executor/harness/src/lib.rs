@@ -4,8 +4,13 @@
 #![deny(clippy::print_stdout, clippy::print_stderr, clippy::exit)]
 
 mod data;
+mod experts;
+mod image;
+mod shares;
 
 pub use data::Data;
+pub use experts::ExpertTrial;
+pub use shares::{Counts, ShareTrial};
 
 use msccl_compiler::{CollectiveKind, Placement, Rank, Shape};
 use msccl_devices::DeviceInternals;
@@ -172,9 +177,18 @@ impl Rig {
 
     /// Enqueues the call `times` times.
     pub fn enqueue(&self, trial: &Trial, times: usize) -> Result<()> {
-        let operation = self.operation(trial)?;
-        // SAFETY: the buffers hold the trial, and are dropped after the communicator has waited.
-        (0..times).try_for_each(|_| unsafe { self.comm.enqueue(&operation, self.stream.stream()) })
+        // SAFETY: the buffers hold the trial.
+        unsafe { self.repeat(&[self.operation(trial)?], times) }
+    }
+
+    /// Enqueues the operations in turn, `times` times.
+    ///
+    /// # Safety
+    /// They name only this rig's buffers, which are dropped after the communicator has waited.
+    pub unsafe fn repeat(&self, operations: &[Operation], times: usize) -> Result<()> {
+        let mut all = (0..times).flat_map(|_| operations);
+        // SAFETY: as the caller promises.
+        all.try_for_each(|operation| unsafe { self.comm.enqueue(operation, self.stream.stream()) })
     }
 
     /// Captures the call `times` times, and gives the way to replay that.

@@ -276,13 +276,60 @@ typedef int mscclAlgoHandle_t;
 
 /* Loads and proves MSCCL XML, a .msccl source or a plan, for all ranks whatever `rank` is. */
 ncclResult_t mscclLoadAlgo(const char* path, mscclAlgoHandle_t* handle, int rank);
-/* Each list is null, or gives every rank `count` elements in rank order. `root` is the schedule's, if
- * that has one. No schedule has a `peer`. */
+/* With all four lists, an all-to-all carries the shares that they give. Otherwise each list is null, or
+ * gives every rank `count` elements in rank order. `root` is the schedule's, if that has one. No
+ * schedule has a `peer`. */
 ncclResult_t mscclRunAlgo(const void* input, const size_t sendcounts[], const size_t sdispls[],
                           void* output, const size_t recvcounts[], const size_t rdispls[],
                           size_t count, ncclDataType_t type, int root, int peer, ncclRedOp_t op,
                           mscclAlgoHandle_t handle, ncclComm_t comm, mscclStream_t stream);
 ncclResult_t mscclUnloadAlgo(mscclAlgoHandle_t handle);
+
+/* ---- Counts on the device. docs/uneven.md is the manual. ---- */
+
+/* Counts and offsets are lists in device memory, with an entry for each rank, in rows of `rowElements`.
+ * Without `sendOffsets`, the shares follow each other. The received ones always do, and `recvOffsets`
+ * may be null. `capacity` is the rows that `output` has, and is the same on all ranks. */
+ncclResult_t mscclAllToAllvDevice(const void* input, size_t inputRows, const int64_t* sendCounts,
+                                  const int64_t* sendOffsets, void* output, size_t capacity,
+                                  int64_t* recvCounts, int64_t* recvOffsets, size_t rowElements,
+                                  ncclDataType_t type, ncclComm_t comm, mscclStream_t stream);
+
+/* It belongs to its communicator, and goes with that. */
+typedef int mscclDispatcher_t;
+
+typedef struct {
+  size_t size;          /* sizeof(mscclDispatcherConfig_t) */
+  size_t maxTokens;     /* that a rank dispatches at once */
+  size_t capacity;      /* rows that a rank can receive, or 0 for ranks * maxTokens */
+  size_t maxRowBytes;   /* of any dispatch or combine */
+  size_t maxScaleBytes;
+  int experts;          /* expert e lives on rank e / ceil(experts / ranks) */
+  int topK;
+  ncclDataType_t idType; /* ncclInt32 or ncclInt64 */
+} mscclDispatcherConfig_t;
+
+/* Called by all ranks with equal configurations, outside any capture. It may wait for them. */
+ncclResult_t mscclDispatcherCreate(const mscclDispatcherConfig_t* config, ncclComm_t comm,
+                                   mscclDispatcher_t* dispatcher, size_t* handleBytes);
+/* Comes after its calls have ended. */
+ncclResult_t mscclDispatcherDestroy(mscclDispatcher_t dispatcher, ncclComm_t comm);
+
+/* Sends each token once to every rank that holds one of its experts; an id of -1 names none. The
+ * received arrays have room for the capacity. Their rows are packed by sender and then by token, and
+ * their ids count from the rank's first expert, with -1 for the others and in unused rows. Without
+ * `recvWeights`, no weights are sent. `handle` is `handleBytes` of device memory. */
+ncclResult_t mscclDispatch(const void* tokens, const void* scales, const void* ids,
+                           const float* weights, size_t tokenCount, size_t rowBytes, size_t scaleBytes,
+                           void* recvTokens, void* recvScales, void* recvIds, float* recvWeights,
+                           int64_t* recvCounts, void* handle, mscclDispatcher_t dispatcher,
+                           ncclComm_t comm, mscclStream_t stream);
+/* Adds up each token's results in f32. `results` has a row of `hidden` f32, f16 or bf16 for each
+ * received row. With `weights`, which are this rank's own, a rank's result is first multiplied by the
+ * sum of the token's weights for that rank's experts. */
+ncclResult_t mscclCombine(const void* results, const float* weights, void* output, size_t tokenCount,
+                          size_t hidden, ncclDataType_t type, const void* handle,
+                          mscclDispatcher_t dispatcher, ncclComm_t comm, mscclStream_t stream);
 
 #ifdef __cplusplus
 }

@@ -1,9 +1,10 @@
 //! RCCL's calls that load a schedule and run it by its handle.
 
-use crate::calls::{PerRank, RawStream, call};
+use crate::calls::{RawStream, call};
 use crate::comm::Handle;
 use crate::reductions::{RawOp, RawType};
 use crate::status::{Failure, Out, Result, Status, entry, required};
+use crate::uneven::{PerRank, all_to_all_v};
 use msccl_executor::{Address, Algorithm, Operation};
 use std::ffi::{CStr, c_char, c_int};
 use std::ptr::NonNull;
@@ -67,7 +68,7 @@ unsafe extern "C" fn mscclLoadAlgo(
     })
 }
 
-/// A schedule moves equal shares, so lists may only say the same: they are null, or give each rank
+/// Where a schedule moves equal shares, lists may only say the same: they are null, or give each rank
 /// `count` elements in the order of the ranks.
 ///
 /// # Safety
@@ -80,7 +81,7 @@ unsafe fn check_even(lists: [(&str, PerRank, bool); 4], count: usize, ranks: usi
             let even = if are_offsets { peer.wrapping_mul(count) } else { count };
             if given != even {
                 return Err(Failure::argument(format_args!(
-                    "`{name}[{peer}]` is {given}, but a schedule moves equal shares, which makes it {even}; ncclAllToAllv takes uneven ones"
+                    "`{name}[{peer}]` is {given}, but this call moves equal shares, which makes it {even}; only an all-to-all with all four lists takes uneven ones"
                 )));
             }
         }
@@ -114,6 +115,12 @@ unsafe extern "C" fn mscclRunAlgo(
             ("recvcounts", received_counts, false),
             ("rdispls", received_offsets, true),
         ];
+        if algorithm.is_all_to_all() && lists.iter().all(|it| it.1.is_some()) {
+            let (sent, received) =
+                ((input, sent_counts, sent_offsets), (output, received_counts, received_offsets));
+            // SAFETY: the header asks this of the caller.
+            return Ok(unsafe { all_to_all_v(comm, sent, received, dtype) }?.along(&algorithm));
+        }
         // SAFETY: the header asks this of the caller.
         unsafe { check_even(lists, count, algorithm.ranks()) }?;
         if let Some(own) =

@@ -3,11 +3,9 @@
 use crate::comm::{Comm, Handle};
 use crate::group;
 use crate::reductions::{RawOp, RawType};
-use crate::status::{Result, Status, entry, required, unsigned};
+use crate::status::{Result, Status, entry, unsigned};
 use msccl_executor::{Address, DataType, Operation, Stream};
 use std::ffi::{c_int, c_void};
-use std::ptr::NonNull;
-use std::sync::Arc;
 
 /// A `cudaStream_t` or `hipStream_t`. Only C makes one, and by passing it vouches for the stream and
 /// for the call's buffers.
@@ -231,43 +229,5 @@ extern "C" fn ncclRecv(
 ) -> Status {
     call("ncclRecv", (dtype, comm, stream), |_, dtype| {
         Ok(Operation::receive(buffer, count, dtype, unsigned(peer, "peer")?))
-    })
-}
-
-/// A number for each rank.
-pub type PerRank = Option<NonNull<usize>>;
-
-#[unsafe(no_mangle)]
-unsafe extern "C" fn ncclAllToAllv(
-    input: Address,
-    sent_counts: PerRank,
-    sent_offsets: PerRank,
-    output: Address,
-    received_counts: PerRank,
-    received_offsets: PerRank,
-    dtype: RawType,
-    comm: Handle,
-    stream: RawStream,
-) -> Status {
-    entry("ncclAllToAllv", || {
-        let (comm, dtype) = (comm.find()?, dtype.get()?);
-        let ranks = comm.get()?.ranks();
-        let sent = (required(sent_offsets, "sdispls")?, required(sent_counts, "sendcounts")?);
-        let received =
-            (required(received_offsets, "rdispls")?, required(received_counts, "recvcounts")?);
-        type Transfer = fn(Address, usize, DataType, usize) -> Operation;
-        let sides: [(Transfer, _, _); 2] =
-            [(Operation::send, input, sent), (Operation::receive, output, received)];
-        group::start();
-        let recorded = sides.into_iter().try_for_each(|(transfer, start, (offsets, counts))| {
-            // SAFETY: each list has an entry for each rank; for the rest, see `RawStream`.
-            (0..ranks).try_for_each(|peer| unsafe {
-                let offset = offsets.add(peer).read().wrapping_mul(dtype.size()) as Address;
-                let share =
-                    transfer(start.wrapping_add(offset), counts.add(peer).read(), dtype, peer);
-                group::enqueue(Arc::clone(&comm), share, stream.get())
-            })
-        });
-        group::end().and(recorded)
     })
 }

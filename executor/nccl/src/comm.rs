@@ -7,6 +7,7 @@ use crate::background::Pending;
 use crate::memory::Registrations;
 use crate::reductions::Scalars;
 use crate::status::{Failure, Result};
+use crate::uneven::Dispatchers;
 use msccl_base::fork::PerProcess;
 use msccl_base::lock;
 use msccl_executor::internal::Interrupt;
@@ -29,6 +30,7 @@ pub struct Comm {
     /// The id with which new ranks are to join, if this rank has made one.
     pub growth_id: Mutex<Option<UniqueId>>,
     pub scalars: Scalars,
+    pub dispatchers: Dispatchers,
     pub registrations: Registrations,
 }
 

@@ -23,4 +23,5 @@ mod profiling;
 mod reductions;
 mod regrouping;
 mod status;
+mod uneven;
 mod unsupported;

@@ -6,7 +6,7 @@ use super::launcher::{Routing, Work};
 use super::programs::{Key, Programs};
 use super::{Communicator, State};
 use crate::operation::Call;
-use crate::{Error, ReduceOp, Result, Scalar, Stream};
+use crate::{Algorithm, Error, ReduceOp, Result, Scalar, Stream};
 use msccl_algorithms::{Reach, Selection};
 use msccl_base::lock;
 use msccl_compiler::{Form, Protocol, Rank};
@@ -163,14 +163,20 @@ impl Communicator {
     /// For the first call of its kind.
     #[cold]
     fn prepare_kind(&self, control: &mut Control, key: Key, call: &Call) -> Result<Prepared> {
-        let selection = self.team.select(key, || self.select(key, call))?;
-        selection.warning().iter().for_each(|line| self.options.log.unhonoured(line));
-        selection.passed_over().iter().for_each(|line| self.options.log.info(self.rank, line));
+        let selection = self.selection(key, call.algorithm.as_ref())?;
         Ok(Prepared { programs: Programs::new(selection, self, control)?, cuts: Cuts::new() })
     }
 
-    fn select(&self, key: Key, call: &Call) -> Result<Arc<Selection>> {
-        let selection = match &call.algorithm {
+    /// The winners for a kind of call. It logs what they pass over.
+    pub(super) fn selection(&self, key: Key, named: Option<&Algorithm>) -> Result<Arc<Selection>> {
+        let selection = self.team.select(key, || self.select(key, named))?;
+        selection.warning().iter().for_each(|line| self.options.log.unhonoured(line));
+        selection.passed_over().iter().for_each(|line| self.options.log.info(self.rank, line));
+        Ok(selection)
+    }
+
+    fn select(&self, key: Key, named: Option<&Algorithm>) -> Result<Arc<Selection>> {
+        let selection = match named {
             Some(algorithm) => algorithm.selection.clone().map(Ok).unwrap_or_else(|| {
                 let schedule = Arc::clone(&algorithm.schedule);
                 self.selector.select_for(schedule, key.placement).map(Arc::new)

@@ -142,11 +142,18 @@ impl Communicator {
         chunking: Chunking,
         executable: &Executable,
     ) -> Launch {
-        let ll = self.layout.slots(Protocol::Ll);
         Launch {
-            watch: Signature::of(call, placement, executable.fingerprint).sign(self.faults.watch),
             segment_bytes: chunking.segment_bytes,
             chunk_bytes: chunking.chunk_bytes,
+            ..self.bare_launch(control, Signature::of(call, placement, executable.fingerprint))
+        }
+    }
+
+    /// What is the same for all of a communicator's launches, and the signature.
+    pub(super) fn bare_launch(&self, control: &Control, signature: Signature) -> Launch {
+        let ll = self.layout.slots(Protocol::Ll);
+        Launch {
+            watch: signature.sign(self.faults.watch),
             clocks: control.clocks,
             wiped: control.wiped,
             arenas: control.arenas,

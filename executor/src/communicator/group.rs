@@ -2,7 +2,7 @@
 
 use super::Communicator;
 use super::launcher::Work;
-use crate::cpu::{self, Exchanging, Interpreter, Task, Turn};
+use crate::cpu::{self, Exchanging, Interpreter, Local, Relaying, Task, Turn};
 use crate::network::Network;
 use crate::operation::{Action, PerCall, Transfer};
 use crate::{Operation, Result, Stream};
@@ -56,23 +56,42 @@ type Items<'a> = PerCall<(&'a Communicator, Item, Stream)>;
 /// As for [`Group::submit`].
 pub(super) unsafe fn submit(calls: &[(&Communicator, &Operation, Stream)]) -> Result<()> {
     let mut comms: SmallVec<[&Communicator; 8]> = SmallVec::new();
-    let mut items = Items::new();
+    let (mut items, mut unordered) = (Items::new(), PerCall::new());
     for &(comm, operation, stream) in calls {
         if !comms.iter().any(|&it| std::ptr::eq(it, comm)) {
             comm.check()?;
             comms.push(comm);
         }
-        if let Action::Collective(call) = &operation.0 {
-            let state = &mut lock(&comm.state);
-            let Some((routing, launch)) = comm.prepare_call(state, call, stream)? else { continue };
-            items.push((comm, Item::Work(Work::Collective(routing, launch)), stream));
-            if let Some(bias) = comm.prepare_bias(state, call)? {
-                items.push((comm, Item::Work(bias), stream));
+        let mut emit = |work| items.push((comm, Item::Work(work), stream));
+        let state = || lock(&comm.state);
+        match &operation.0 {
+            Action::Collective(call) => {
+                let state = &mut state();
+                let Some((routing, launch)) = comm.prepare_call(state, call, stream)? else {
+                    continue;
+                };
+                emit(Work::Collective(routing, launch));
+                comm.prepare_bias(state, call)?.into_iter().for_each(emit);
+            }
+            Action::Transfers(_) => unordered.push((comm, operation, stream)),
+            Action::Shares(shares, named) => {
+                if !comm.prepare_shares(&mut state(), (shares, named.as_ref()), emit)? {
+                    unordered.push((comm, operation, stream));
+                }
+            }
+            Action::DeviceCounts(call, named) => {
+                emit(comm.prepare_device_counts(&mut state(), (call, named.as_ref()), stream)?);
+            }
+            Action::Dispatch(by, call) => {
+                comm.prepare_dispatch(&mut state(), (&by.0, call), stream, emit)?
+            }
+            Action::Combine(by, call) => {
+                comm.prepare_combine(&mut state(), (&by.0, call), stream, emit)?
             }
         }
     }
     for &comm in &comms {
-        prepare_transfers(comm, calls, &mut items)?;
+        prepare_transfers(comm, &unordered, &mut items)?;
     }
 
     // A module can be loaded only before the first launch, which may wait for the others.
@@ -88,7 +107,8 @@ pub(super) unsafe fn submit(calls: &[(&Communicator, &Operation, Stream)]) -> Re
             match work {
                 Work::Collective(..) => network.expect(None, captured),
                 Work::Exchange(.., messages) => network.expect(Some(messages), captured),
-                Work::Accumulate(..) => {}
+                Work::Uneven(_, it) => network.expect_slices(it.relay.slices, captured),
+                Work::Accumulate(..) | Work::Dispatch(..) | Work::Combine(..) => {}
             }
         }
         let launcher = &mut lock(&comm.state).launcher;
@@ -120,15 +140,17 @@ fn prepare_transfers<'a>(
 ) -> Result<()> {
     let (mut transfers, mut streams) = (PerCall::<Transfer>::new(), PerCall::new());
     for &(_, operation, stream) in calls.iter().filter(|call| std::ptr::eq(call.0, comm)) {
-        if let Action::Transfers(more) = &operation.0 {
-            transfers.extend_from_slice(more);
-            streams.extend(Some(stream).filter(|it| !streams.contains(it)));
+        match &operation.0 {
+            Action::Transfers(more) => transfers.extend_from_slice(more),
+            Action::Shares(shares, _) => transfers.extend(shares.transfers()),
+            _ => {}
         }
+        streams.extend(Some(stream).filter(|it| !streams.contains(it)));
     }
     let Some((&first, others)) = streams.split_first() else { return Ok(()) };
     let joins = || others.iter().map(|&stream| (comm, Item::Join, stream));
     items.extend(joins());
-    comm.prepare_transfers(&mut lock(&comm.state), &mut transfers, |work| {
+    comm.prepare_transfers(&mut lock(&comm.state), &mut transfers, first, |work| {
         items.push((comm, Item::Work(work), first))
     })?;
     items.extend(joins());
@@ -139,6 +161,8 @@ fn prepare_transfers<'a>(
 enum Running<'a> {
     Collective(Interpreter<'a>),
     Exchange(Exchanging<'a>),
+    Relay(Relaying<'a>),
+    Experts(Local<'a>),
 }
 
 /// One CPU rank's work, in order.
@@ -154,6 +178,8 @@ impl Queue<'_> {
         Some(match self.current.as_ref()? {
             Running::Collective(task) => task,
             Running::Exchange(task) => task,
+            Running::Relay(task) => task,
+            Running::Experts(task) => task,
         })
     }
 }
@@ -175,6 +201,8 @@ impl Task for Queue<'_> {
                 match &mut self.current {
                     Some(Running::Collective(task)) => task.advance(),
                     Some(Running::Exchange(task)) => task.advance(),
+                    Some(Running::Relay(task)) => task.advance(),
+                    Some(Running::Experts(task)) => task.advance(),
                     None => Turn::Ended,
                 }
             };
@@ -193,6 +221,9 @@ impl Task for Queue<'_> {
                     Work::Exchange(_, exchange, messages) => Some(Running::Exchange(
                         Exchanging::new(*exchange, comm.layout.clone(), messages),
                     )),
+                    Work::Uneven(_, it) => Some(Running::Relay(Relaying::new(it))),
+                    Work::Dispatch(_, it) => Some(Running::Experts(Local::Dispatch(it))),
+                    Work::Combine(_, it) => Some(Running::Experts(Local::Combine(it))),
                     Work::Accumulate(to, it) => {
                         // SAFETY: as the caller promises.
                         unsafe {

@@ -21,6 +21,11 @@ pub(super) struct Routing {
 }
 
 impl Routing {
+    /// The flags that its launch must have.
+    pub fn flags(&self) -> u32 {
+        if self.grid.starts_early { LAUNCH_ADMITS_NEXT } else { 0 }
+    }
+
     /// Blocks and threads for `elements` that need no peer.
     pub fn spread(elements: u64, budget: Option<&Budget>) -> (u32, u32) {
         let most = budget.map_or(1, |it| it.resident(MAX_THREADS).max(1));
@@ -33,11 +38,19 @@ pub(super) enum Work {
     Collective(Routing, Launch),
     Accumulate(Routing, Accumulate),
     Exchange(Routing, Exchange, PerCall<Message>),
+    Uneven(Routing, UnevenLaunch),
+    Dispatch(Routing, DispatchLaunch),
+    Combine(Routing, CombineLaunch),
 }
 
 impl Work {
     fn routing(&self) -> &Routing {
-        let (Work::Collective(to, _) | Work::Accumulate(to, _) | Work::Exchange(to, ..)) = self;
+        let (Work::Collective(to, _)
+        | Work::Accumulate(to, _)
+        | Work::Exchange(to, ..)
+        | Work::Uneven(to, _)
+        | Work::Dispatch(to, _)
+        | Work::Combine(to, _)) = self;
         to
     }
 }
@@ -92,8 +105,7 @@ impl Launcher {
                 "the call needs {blocks} resident blocks on each rank, and there is room for {room}; put fewer ranks on each GPU"
             )));
         }
-        let collective = matches!(routine, Routine::Ll | Routine::Ll128 | Routine::Simple);
-        grid.starts_early = collective
+        grid.starts_early = routine != Routine::Accumulate
             && gpu.gpu_info().overlaps_launches
             && blocks <= overlapping_blocks(threads, room);
         Ok(Routing { spec, routine, grid })
@@ -122,11 +134,16 @@ impl Launcher {
         let launch = |arguments: &[u8]| unsafe { gpu.launch(function, grid, arguments, stream) };
         let _no_loads = self.device.modules().map(|it| it.hold_off_loads());
         order.then(gpu, stream, || match work {
-            Work::Collective(_, it) => {
-                let admits = if grid.starts_early { LAUNCH_ADMITS_NEXT } else { 0 };
-                launch(bytes_of(&Launch { flags: it.flags | admits, element, combine, ..*it }))
-            }
+            Work::Collective(_, it) => launch(bytes_of(&Launch {
+                flags: it.flags | work.routing().flags(),
+                element,
+                combine,
+                ..*it
+            })),
             Work::Accumulate(_, it) => launch(bytes_of(&Accumulate { element, combine, ..*it })),
+            Work::Uneven(_, it) => launch(bytes_of(it)),
+            Work::Dispatch(_, it) => launch(bytes_of(it)),
+            Work::Combine(_, it) => launch(bytes_of(it)),
             Work::Exchange(_, exchange, messages) => {
                 let mut words = [0u64;
                     (size_of::<Exchange>() + MAX_MESSAGES as usize * size_of::<Message>()) / 8];

@@ -4,6 +4,7 @@ mod arenas;
 mod collective;
 mod control;
 mod cut;
+mod experts;
 mod group;
 mod kernels;
 mod launcher;
@@ -11,14 +12,18 @@ mod lifecycle;
 mod order;
 mod overlap;
 mod programs;
+mod queues;
 mod registration;
+mod routes;
 mod setup;
 mod team;
 mod trace;
 mod transfers;
+mod uneven;
 mod watch;
 
 pub use collective::Choice;
+pub(crate) use experts::DispatcherState;
 pub use group::Group;
 pub use kernels::Specialise;
 pub use lifecycle::{Lifecycle, MemoryUse, Start};
@@ -64,6 +69,8 @@ pub struct Communicator {
     has_local_visitors: bool,
     /// More ranks than cores, or polls that are system calls anyway: spinning would not pay.
     crowded: bool,
+    /// The settings let sends and uneven shares have flags in their data.
+    allows_eager: bool,
     bootstrap: Mutex<Bootstrap>,
     interrupt: Interrupt,
     // The rest is dropped in this order: the first waits for the calls that use the others.
@@ -83,6 +90,7 @@ struct State {
     /// `None` if the ranks of each host are in one process.
     windows: Option<registration::Windows>,
     snapshots: overlap::Snapshots,
+    uneven: routes::Uneven,
     is_suspended: bool,
     tracer: trace::Tracer,
     last_choice: Option<(programs::Key, usize)>,

@@ -1,14 +1,16 @@
 //! From a group's sends and receives to launches of the exchange kernel.
 
 use super::launcher::Work;
+use super::queues::deal_blocks;
+use super::uneven::STREAMED_BYTES;
 use super::watch::Signature;
 use super::{Communicator, State};
 use crate::operation::{MOST_BYTES, PerCall, Transfer};
-use crate::{Error, Result};
+use crate::{Address, Error, Result, Stream};
 use msccl_compiler::Rank;
 use msccl_kernels::Routine;
 use msccl_kernels::records::*;
-use msccl_wiring::Path;
+use msccl_wiring::{ArenaLayout, Path};
 use smallvec::{SmallVec, smallvec};
 
 /// A send and a receive of one phase go as far round the ring of ranks, and have as many messages
@@ -41,15 +43,45 @@ impl Communicator {
         &self,
         state: &mut State,
         transfers: &mut [Transfer],
+        stream: Stream,
         mut emit: impl FnMut(Work),
     ) -> Result<()> {
         state.check_awake()?;
+        self.protect_sends(state, transfers, &mut emit)?;
+        self.exchange(state, transfers, Some(stream), &mut emit)
+    }
+
+    /// Checks the transfers, and first copies each send aside that a receive would overwrite.
+    pub(super) fn protect_sends(
+        &self,
+        state: &mut State,
+        transfers: &mut [Transfer],
+        emit: &mut impl FnMut(Work),
+    ) -> Result<()> {
         transfers.iter().try_for_each(|it| self.check_transfer(it))?;
         let copies = state.snapshots.protect(&self.device, self.rank, transfers)?;
-        if !copies.is_empty() {
-            self.exchange(state, &copies, &mut emit)?;
-        }
-        self.exchange(state, transfers, &mut emit)
+        self.exchange(state, &copies, None, emit)
+    }
+
+    /// Writes pairs of words to the device in the order of the calls, and so in each replay of a graph.
+    pub(super) fn store_in_order(
+        &self,
+        state: &mut State,
+        address: Address,
+        words: &[u64],
+        emit: &mut impl FnMut(Work),
+    ) -> Result<()> {
+        let blank = Message { kind: MESSAGE_STORE, blocks: 1, ..Message::default() };
+        let store = |(pair, buffer): (&[u64], _)| Message {
+            buffer,
+            bytes: pair[0],
+            remote: pair[1],
+            ..blank
+        };
+        let stores: PerCall<_> = words.chunks(2).zip((address..).step_by(16)).map(store).collect();
+        stores.chunks(MAX_MESSAGES as usize).try_for_each(|some| {
+            self.exchange_work(state, some.into(), (1, MAX_THREADS / 2), 0).map(&mut *emit)
+        })
     }
 
     fn check_transfer(&self, &Transfer { peer, buffer, bytes, .. }: &Transfer) -> Result<()> {
@@ -66,19 +98,19 @@ impl Communicator {
         Ok(())
     }
 
+    /// Buffers are offered to the peers only with the stream that the launches will be on.
     fn exchange(
         &self,
         state: &mut State,
         transfers: &[Transfer],
+        stream: Option<Stream>,
         emit: &mut impl FnMut(Work),
     ) -> Result<()> {
-        let (most_messages, most_queues, fifos) = match &self.budget {
-            Some(budget) => (
-                MAX_MESSAGES as usize,
-                (budget.resident(MAX_THREADS) / self.layout.fifos) as usize,
-                self.layout.fifos,
-            ),
-            None => (usize::MAX, usize::MAX, 1),
+        let (most_messages, most_queues) = match &self.budget {
+            Some(budget) => {
+                (MAX_MESSAGES as usize, (budget.resident(MAX_THREADS) / self.layout.fifos) as usize)
+            }
+            None => (usize::MAX, usize::MAX),
         };
         let mut batches: SmallVec<[Batch; 2]> = SmallVec::new();
         for phase in self.phases(transfers)?.chunk_by(|a, b| a.0 == b.0) {
@@ -94,29 +126,77 @@ impl Communicator {
             phase.iter().for_each(|it| batches[last].push(it.1));
         }
 
-        let spec = state.launcher.general;
-        let heads = &self.layout.fifo_heads;
-        for Batch { messages, queues } in batches {
-            let routing = state.launcher.route(
-                self,
-                spec,
-                Routine::Exchange,
-                (u32::from(queues) * fifos, MAX_THREADS),
-            )?;
-            let exchange = Exchange {
-                watch: Signature::of_transfers(messages.iter().map(|it| it.bytes).sum())
-                    .sign(self.faults.watch),
-                memory: self.arenas[self.rank] + heads.start,
-                inbox: self.inbox.map_or(0, |it| it + heads.start),
-                slots_offset: heads.end - heads.start,
-                slot_bytes: self.layout.fifo_slot_bytes,
-                fifos,
-                rank: self.rank as u32,
-                messages: messages.len() as u32,
-            };
-            emit(Work::Exchange(routing, exchange, messages));
+        for Batch { mut messages, queues } in batches {
+            let bytes = messages.iter().map(|it| it.bytes).sum();
+            let mut grid = (queues.into(), MAX_THREADS);
+            if let Some(budget) = &self.budget {
+                stream.map_or(Ok(()), |it| self.offer_buffers(state, &mut messages, it))?;
+                grid = deal_blocks(&mut messages, budget, self.layout.fifos, self.eager_bytes());
+            }
+            emit(self.exchange_work(state, messages, grid, bytes)?);
         }
         Ok(())
+    }
+
+    fn eager_bytes(&self) -> u32 {
+        if self.allows_eager { self.layout.eager_bytes } else { 0 }
+    }
+
+    /// Lets receivers read long sends in place. Such a send ends only with its receive, so it is
+    /// offered only if it would not fit the FIFOs either, or if the launch awaits that peer anyway.
+    fn offer_buffers(
+        &self,
+        state: &mut State,
+        messages: &mut [Message],
+        stream: Stream,
+    ) -> Result<()> {
+        if !self.options.settings.allows_direct() || self.ranks > MAX_DIRECT_RANKS as usize {
+            return Ok(());
+        }
+        let buffered = 2 * u64::from(self.layout.fifos * self.layout.fifo_slot_bytes);
+        for index in 0..messages.len() {
+            let Message { buffer, bytes, peer, kind, .. } = messages[index];
+            let is_awaited = |it: &Message| (it.kind, it.peer) == (MESSAGE_RECEIVE, peer);
+            if kind == MESSAGE_SEND
+                && bytes > self.eager_bytes().into()
+                && self.paths.between(Rank::new(self.rank), Rank::new(peer.into())).is_direct()
+                && (bytes > buffered || messages.iter().any(is_awaited))
+                && let Some(table) = self.reach(state, buffer..buffer + bytes, stream)?
+            {
+                let windows = state.windows.as_ref().filter(|_| table != 0);
+                let shift = windows.map_or(Some(0), |it| it.shift(table, peer.into(), self.ranks));
+                messages[index].offer = shift.map_or(0, |it| buffer.wrapping_add(it));
+            }
+        }
+        Ok(())
+    }
+
+    fn exchange_work(
+        &self,
+        state: &State,
+        messages: PerCall<Message>,
+        grid: (u32, u32),
+        bytes: u64,
+    ) -> Result<Work> {
+        let routing =
+            state.launcher.route(self, state.launcher.general, Routine::Exchange, grid)?;
+        let (layout, heads) = (&self.layout, &self.layout.fifo_heads);
+        let streams = if bytes >= 2 * STREAMED_BYTES { LAUNCH_STREAMS } else { 0 };
+        let exchange = Exchange {
+            watch: Signature::of_transfers(bytes).sign(self.faults.watch),
+            memory: self.arenas[self.rank] + heads.start,
+            inbox: self.inbox.map_or(0, |it| it + heads.start),
+            slots_offset: heads.end - heads.start,
+            endpoints_offset: layout.endpoints - heads.start,
+            slot_bytes: layout.fifo_slot_bytes,
+            fifos: layout.fifos,
+            envelope_bytes: ArenaLayout::envelope_bytes(layout.eager_bytes),
+            eager_bytes: self.eager_bytes(),
+            rank: self.rank as u32,
+            messages: messages.len() as u32,
+            flags: (routing.flags() | streams).into(),
+        };
+        Ok(Work::Exchange(routing, exchange, messages))
     }
 
     fn phases(&self, transfers: &[Transfer]) -> Result<PerCall<(Phase, Message)>> {
@@ -151,7 +231,15 @@ impl Communicator {
                 *earlier += 1;
                 phases.push((
                     (*earlier, distance),
-                    Message { buffer, bytes, remote, peer: peer as u16, far, kind, queue: 0 },
+                    Message {
+                        buffer,
+                        bytes,
+                        remote,
+                        peer: peer as u16,
+                        far,
+                        kind,
+                        ..Message::default()
+                    },
                 ));
             }
         }

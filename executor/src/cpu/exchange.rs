@@ -1,6 +1,6 @@
 //! One rank's sends and receives on the CPU: `kernels/device/exchange.h`, with one FIFO.
 
-use super::{Task, Turn, fault, word};
+use super::{Task, Turn, fault, list_mut, word};
 use crate::Address;
 use crate::operation::PerCall;
 use msccl_kernels::records::*;
@@ -59,6 +59,13 @@ impl Task for Exchanging<'_> {
         let mut outcome = Turn::Ended;
         for queue in &mut self.queues {
             let Some(message) = self.messages.get(queue.at) else { continue };
+            if message.kind == MESSAGE_STORE {
+                // SAFETY: as the caller promises.
+                unsafe { list_mut(message.buffer, 2) }
+                    .copy_from_slice(&[message.bytes, message.remote]);
+                (queue.at, outcome) = (queue.at + 1, Turn::Moved);
+                continue;
+            }
             let bytes =
                 (message.bytes - queue.bytes_done).min(self.fifos.layout.fifo_slot_bytes.into());
             // SAFETY: as the caller promises.

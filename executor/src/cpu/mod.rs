@@ -2,12 +2,16 @@
 //! and gives the same bits. Every message travels as in the Simple protocol.
 
 mod exchange;
+mod experts;
 mod interpreter;
 mod moves;
+mod relay;
 
 pub(crate) use exchange::Exchanging;
+pub(crate) use experts::Local;
 pub(crate) use interpreter::Interpreter;
 pub(crate) use moves::accumulate;
+pub(crate) use relay::Relaying;
 
 use crate::Address;
 use msccl_kernels::records::{CAUSE_ABORTED, Report, Tally, WAITS_OFFSET, WaitNote, Watch};
@@ -22,6 +26,31 @@ const NOTE_PERIOD: Duration = Duration::from_millis(10);
 unsafe fn word<'a>(address: Address) -> &'a AtomicU64 {
     // SAFETY: as the caller promises.
     unsafe { AtomicU64::from_ptr(address as *mut u64) }
+}
+
+/// # Safety
+/// `count` values at `address` outlive the result, and nothing else writes them meanwhile.
+unsafe fn list<'a, T>(address: Address, count: usize) -> &'a [T] {
+    // SAFETY: as the caller promises.
+    if count == 0 { &[] } else { unsafe { std::slice::from_raw_parts(address as *const T, count) } }
+}
+
+/// # Safety
+/// As for [`list`], and nothing else reads them either.
+unsafe fn list_mut<'a, T>(address: Address, count: usize) -> &'a mut [T] {
+    // SAFETY: as the caller promises.
+    if count == 0 {
+        &mut []
+    } else {
+        unsafe { std::slice::from_raw_parts_mut(address as *mut T, count) }
+    }
+}
+
+/// # Safety
+/// As for [`list`] and [`list_mut`].
+unsafe fn copy(from: Address, to: Address, bytes: u64) {
+    // SAFETY: as the caller promises.
+    unsafe { list_mut::<u8>(to, bytes as usize).copy_from_slice(list(from, bytes as usize)) }
 }
 
 /// What became of an attempt to go on.

@@ -11,6 +11,7 @@ mod hosts;
 mod links;
 mod mailbox;
 mod proxy;
+mod relay;
 mod thread;
 
 pub use collectives::LEAST_ZERO_COPY_BYTES;
@@ -121,6 +122,11 @@ impl Network {
         let far_pieces =
             |all: &[Message]| all.iter().filter(|it| it.far == FAR_BY_NETWORK).map(pieces).sum();
         self.progress.expect(messages.map_or(1, far_pieces), captured);
+    }
+
+    /// Comes before a GPU's launch of an uneven all-to-all.
+    pub fn expect_slices(&self, slices: u32, captured: bool) {
+        self.progress.expect(slices.into(), captured);
     }
 
     /// Does the network's part after a turn of the CPU back end, whose calls thus need no second

@@ -3,6 +3,7 @@
 use super::collectives::Collectives;
 use super::fifos::Fifos;
 use super::links::Links;
+use super::relay::Relay;
 use super::{Alarm, Mailbox};
 use crate::{Address, ErrorKind};
 use msccl_base::lock;
@@ -26,6 +27,7 @@ pub(super) struct Proxy {
     alarm: Arc<dyn Alarm>,
     collectives: Collectives,
     fifos: Fifos,
+    relay: Relay,
     /// The peers have been told, and nothing more is forwarded.
     failed: bool,
 }
@@ -39,8 +41,9 @@ impl Proxy {
         alarm: Arc<dyn Alarm>,
     ) -> Proxy {
         let fifos = Fifos::new(rank, links.peers(), mailbox.layout.fifos);
+        let relay = Relay::new(rank, links.peers(), mailbox.layout.relay.slices);
         let collectives = Collectives::default();
-        Proxy { links, rank, mailbox, executables, alarm, collectives, fifos, failed: false }
+        Proxy { links, rank, mailbox, executables, alarm, collectives, fifos, relay, failed: false }
     }
 
     /// True if anything of a call came or went.
@@ -64,12 +67,13 @@ impl Proxy {
         !self.failed
             && self.collectives.forward(mailbox, links, executable_at)
                 | self.fifos.forward(mailbox, links)
+                | self.relay.forward(mailbox, links)
     }
 
-    /// Whether the kernel is yet to write to the outbox, given the calls, pieces and receipts that
+    /// Whether the kernel is yet to write to the outbox, given the calls, pieces, receipts and slices that
     /// have been `launched`.
     pub fn awaits_kernel(&self, launched: u64) -> bool {
-        let seen = self.collectives.started + self.fifos.forwarded;
+        let seen = self.collectives.started + self.fifos.forwarded + self.relay.ended;
         (seen < launched || self.collectives.is_under_way()) && self.alarm.check().is_ok()
     }
 

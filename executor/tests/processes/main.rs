@@ -3,11 +3,18 @@
 #![allow(unsafe_code)]
 
 mod containers;
+#[allow(dead_code, reason = "the suite uses the rest")]
+#[path = "../suite/emulated.rs"]
+mod emulated;
 mod faults;
 mod gpus;
 mod logs;
 mod registration;
 mod start;
+#[allow(dead_code, reason = "the suite uses the rest")]
+#[path = "../suite/timeline.rs"]
+mod timeline;
+mod uneven;
 
 use msccl_executor::{
     Backend, Buffer, Communicator, DataType, Device, Operation, Options, ReduceOp, Result, Stream,

@@ -150,7 +150,7 @@ impl Gpu for Emulated {
         Ok(vec![library?])
     }
 
-    fn load(&self, images: &[Vec<u8>]) -> Result<[Handle; 5]> {
+    fn load(&self, images: &[Vec<u8>]) -> Result<[Handle; Routine::ALL.len()]> {
         let timeline = &mut lock(&self.timeline);
         assert!(!timeline.is_busy, "a load would wait for the running kernel");
         timeline.loads += 1;

@@ -117,10 +117,14 @@ fn ranks_on_new_streams_do_not_hold_each_other_up(target: Target) {
 const SOAK_RANKS: usize = 4;
 const SOAK_BATCH: usize = 250;
 
+pub(super) fn soak_calls() -> usize {
+    std::env::var("MSCCL_SOAK_CALLS").map_or(20_000, |it| it.parse().unwrap())
+}
+
 /// Calls follow each other with no host in between, each on data and memory of its own, while
 /// blocks are held back at random. MSCCL_SOAK_CALLS sets how many each rank makes.
 fn soak(target: Target) {
-    let calls = std::env::var("MSCCL_SOAK_CALLS").map_or(20_000, |it| it.parse().unwrap());
+    let calls = soak_calls();
     let options = changed(target.options(None), |it| it.jitter = true);
     let rigs = target.rigs_with(SOAK_RANKS, 0, &options);
     let algorithms = candidates(&rigs[0]);

@@ -6,6 +6,7 @@
 mod calls;
 mod corpus;
 mod emulated;
+mod experts;
 mod faults;
 mod fnuz;
 mod gpu;
@@ -17,6 +18,7 @@ mod paths;
 mod schedules;
 mod timeline;
 mod traces;
+mod uneven;
 
 use msccl_compiler::{Form, Protocol};
 use msccl_devices::DeviceInternals;

@@ -156,8 +156,8 @@ CHECK(a_loaded_schedule_refuses_what_it_would_not_obey) {
   size_t even[] = {2, 2}, uneven[] = {2, 1}, offsets[] = {0, 2}, swapped[] = {2, 0};
 #define RUN(counts, offsets, root, algorithm) \
   mscclRunAlgo(in, counts, offsets, out, counts, offsets, 2, ncclInt, root, 0, ncclSum, algorithm, comm, NULL)
-  FAILS(RUN(uneven, offsets, 0, exchange), ncclInvalidArgument, "`sendcounts[1]` is 1");
-  FAILS(RUN(even, swapped, 0, exchange), ncclInvalidArgument, "`sdispls[0]` is 2");
+  FAILS(RUN(uneven, NULL, 0, exchange), ncclInvalidArgument, "`sendcounts[1]` is 1");
+  FAILS(RUN(even, swapped, 0, broadcast), ncclInvalidArgument, "`sdispls[0]` is 2");
   FAILS(RUN(NULL, NULL, 1, broadcast), ncclInvalidArgument, "has root 0");
   OK(RUN(even, offsets, 0, exchange));
   EXPECT(out[1] == 0 && out[2] == 1);

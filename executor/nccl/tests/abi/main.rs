@@ -30,7 +30,7 @@ static PROGRAM: LazyLock<PathBuf> = LazyLock::new(|| {
     compile.current_dir(env!("CARGO_MANIFEST_DIR"));
     compile.args(["-std=gnu11", "-Wall", "-Wextra", "-Werror", "-pthread", "-Iinclude"]);
     compile.args(
-        ["ranks", "calls", "faults", "lifecycle", "resources"]
+        ["ranks", "calls", "faults", "lifecycle", "resources", "uneven"]
             .map(|it| format!("tests/abi/{it}.c")),
     );
     assert!(compile.arg(library()).arg("-o").arg(&draft).status().unwrap().success());
@@ -62,6 +62,10 @@ macro_rules! checks {
 checks! {
     collectives_are_right: 3 as threads, processes;
     transfers_are_right: 3 as threads, processes;
+    counts_on_the_device_are_right: 3 as threads, processes;
+    a_loaded_all_to_all_carries_uneven_shares: 4 as threads, processes;
+    tokens_go_to_their_experts_and_back: 3 as threads, processes;
+    passing_the_capacity_is_an_error: 1 as threads;
     ops_and_types_have_their_numbers: 2 as processes;
     a_loaded_schedule_runs: 3 as threads, processes;
     split_orders_by_key: 3 as threads, processes;

@@ -81,6 +81,12 @@ impl Windows {
         self.directory.end_export();
     }
 
+    /// What `peer` adds to our addresses, by a table that an offer gave. `None` if that is withdrawn.
+    pub fn shift(&self, table: Address, peer: usize, ranks: usize) -> Option<u64> {
+        let place = (table - self.tables?) as usize / (8 * ranks);
+        Some(self.posted[place].posting.as_ref()?.shifts()?[peer])
+    }
+
     /// The table for a buffer that every peer has mapped. One that may be is posted if it is not yet.
     fn shifts(
         &mut self,

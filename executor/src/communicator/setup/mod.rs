@@ -173,6 +173,7 @@ pub(super) fn set_up(
         prepared: Default::default(),
         windows,
         snapshots: Default::default(),
+        uneven: Default::default(),
         is_suspended: false,
         tracer: Default::default(),
         last_choice: None,
@@ -195,6 +196,7 @@ pub(super) fn set_up(
         has_local_visitors,
         crowded: network.is_some()
             || std::thread::available_parallelism().is_ok_and(|cores| rivals > cores.get()),
+        allows_eager: options.settings.allows_eager(),
         bootstrap: Mutex::new(bootstrap),
         interrupt,
         state: Mutex::new(state),

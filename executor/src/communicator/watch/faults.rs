@@ -88,7 +88,11 @@ impl Faults {
     /// Lets messages name a program.
     pub fn learn(&self, it: &Executable) {
         let name = || format!("{}, {}, {}", it.name, it.form, it.footprint.protocol);
-        lock(&self.schedules).entry(Signature::shorten(it.fingerprint)).or_insert_with(name);
+        self.learn_name(it.fingerprint, name);
+    }
+
+    pub fn learn_name(&self, fingerprint: u64, name: impl FnOnce() -> String) {
+        lock(&self.schedules).entry(Signature::shorten(fingerprint)).or_insert_with(name);
     }
 
     fn schedule(&self, signature: Signature) -> String {
@@ -219,6 +223,25 @@ impl Faults {
                 return Error::usage(format!(
                     "rank {peer} sent {detail} bytes, and rank {rank} receives {more_detail}"
                 ));
+            }
+            CAUSE_CAPACITY..=CAUSE_HANDLE => {
+                let (call, [one, other]) = (self.noted_call(), [detail as i64, more_detail as i64]);
+                let problem = match cause {
+                    CAUSE_CAPACITY => format!(
+                        "rank {peer} sends {one} rows to rank {step}, which gets {other} from the ranks before that, and so passes its capacity{}",
+                        call.0.capacity().map(|it| format!(" of {it}")).unwrap_or_default()
+                    ),
+                    CAUSE_SHARE => format!(
+                        "rank {rank} sends {one} rows from row {other} on to rank {peer}, and those are not in its input"
+                    ),
+                    CAUSE_EXPERT => {
+                        format!("token {one} of rank {rank} names {other}, which is no expert")
+                    }
+                    _ => format!(
+                        "the handle of rank {rank} is not that of a dispatch of its {other} tokens"
+                    ),
+                };
+                return Error::usage(format!("{problem}, in {}", self.name_call(call)));
             }
             CAUSE_MISMATCH => {
                 let (call, theirs) =

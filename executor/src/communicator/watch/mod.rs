@@ -11,5 +11,5 @@ mod watchdog;
 
 pub(super) use faults::{Faults, Peer};
 pub(super) use presence::Presence;
-pub(super) use signature::Signature;
+pub(super) use signature::{Signature, UnevenKind};
 pub(super) use watchdog::Watched;

@@ -25,6 +25,14 @@ const _: () = assert!(MOST_BYTES >> COUNT.1 == 0 && limits::RANKS <= 1 << ROOT.1
 /// In place of a collective's kind.
 const TRANSFERS: u64 = 15;
 
+/// Likewise.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(in crate::communicator) enum UnevenKind {
+    AllToAll = 12,
+    Dispatch,
+    Combine,
+}
+
 impl Field {
     fn put(self, value: u64) -> u64 {
         (value & ((1 << self.1) - 1)) << self.0
@@ -59,6 +67,14 @@ impl Signature {
         Signature { call: COUNT.put(bytes.min(MOST_BYTES)) | KIND.put(TRANSFERS), program: 0 }
     }
 
+    /// `count` is an all-to-all's capacity, or [`MOST_BYTES`] if it has none; otherwise a row's length.
+    pub fn of_uneven(kind: UnevenKind, count: u64, dtype: DataType, fingerprint: u64) -> Signature {
+        Signature {
+            call: COUNT.put(count) | DTYPE.put(dtype as u64) | KIND.put(kind as u64),
+            program: FINGERPRINT.put(fingerprint),
+        }
+    }
+
     pub fn sign(self, watch: Watch) -> Watch {
         Watch { call: self.call, program: self.program, ..watch }
     }
@@ -74,6 +90,19 @@ impl Signature {
 
     fn kind(self) -> Option<CollectiveKind> {
         CollectiveKind::ALL.get(KIND.get(self.call) as usize).copied()
+    }
+
+    /// The name of an uneven call, and what its count is.
+    fn uneven(self) -> Option<(&'static str, &'static str)> {
+        let names =
+            [("alltoallv", "capacity"), ("dispatch", "row length"), ("combine", "row length")];
+        names.get(KIND.get(self.call).wrapping_sub(UnevenKind::AllToAll as u64) as usize).copied()
+    }
+
+    /// The rows that an uneven all-to-all has room for.
+    pub(super) fn capacity(self) -> Option<u64> {
+        let count = COUNT.get(self.call);
+        (KIND.get(self.call) == UnevenKind::AllToAll as u64 && count != MOST_BYTES).then_some(count)
     }
 
     fn dtype(self) -> DataType {
@@ -93,9 +122,11 @@ impl Signature {
 
     /// Each thing that the ranks must agree on, with its value here.
     fn terms(self) -> [(&'static str, String); 5] {
+        let even = (self.kind().map_or("none", CollectiveKind::name), "count");
+        let ((collective, counted), count) = (self.uneven().unwrap_or(even), COUNT.get(self.call));
         [
-            ("collective", self.kind().map_or("none", CollectiveKind::name).into()),
-            ("count", COUNT.get(self.call).to_string()),
+            ("collective", collective.into()),
+            (counted, if count == MOST_BYTES { "none".into() } else { count.to_string() }),
             ("type", self.dtype().to_string()),
             ("op", self.op().into()),
             ("root", ROOT.get(self.program).to_string()),
@@ -115,7 +146,8 @@ impl Signature {
             .filter(|(own, other)| own != other)
             .collect();
         // Another collective has another op and root anyway, and any other call may have another schedule.
-        let shown = if self.kind() == other.kind() { &differing[..] } else { &differing[..1] };
+        let is_alike = KIND.get(self.call) == KIND.get(other.call);
+        let shown = if is_alike { &differing[..] } else { &differing[..1] };
         if shown.is_empty() {
             let placement = |it: Signature| Placement::ALL[IN_PLACE.get(it.program) as usize];
             return [self, other].map(|it| format!("schedule {}, {}", schedule(it), placement(it)));
@@ -131,6 +163,10 @@ impl Signature {
     /// `number` counts the communicator's collectives up to this call.
     pub(super) fn describe(self, number: u64, schedule: &str) -> String {
         let count = COUNT.get(self.call);
+        if let Some((name, _)) = self.uneven() {
+            let [_, (counted, count), ..] = self.terms();
+            return format!("{name} ({counted} {count}, {}; schedule {schedule})", self.dtype());
+        }
         let Some(kind) = self.kind() else {
             return format!("sends and receives of {count} bytes after call {number}");
         };

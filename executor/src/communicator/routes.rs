@@ -1,0 +1,143 @@
+//! The schedule that an uneven call follows, with this rank's tables for it on the device.
+
+use super::control::Control;
+use super::programs::Key;
+use super::{Communicator, State};
+use crate::{Algorithm, Error, Result};
+use msccl_algorithms::{Reach, Selection};
+use msccl_base::lock;
+use msccl_compiler::{CollectiveKind, Placement};
+use msccl_kernels::records::{BundleState, LegState, Relay, ShareState};
+use msccl_wiring::uneven::{Routes, Stages};
+use rustc_hash::FxHashMap;
+use std::sync::Arc;
+
+/// One schedule, ready for calls.
+pub(super) struct Routed {
+    pub name: String,
+    pub source: String,
+    pub fingerprint: u64,
+    routes: Arc<Routes>,
+    relay: std::sync::OnceLock<Relay>,
+}
+
+/// What a rank keeps for its uneven calls.
+#[derive(Default)]
+pub(super) struct Uneven {
+    /// By the number of the algorithm that a call names: a place for each of the candidates.
+    selections: FxHashMap<Option<u64>, (Arc<Selection>, Vec<Option<Arc<Routed>>>)>,
+    /// The kinds of call and the candidates that the log has shown.
+    logged: Vec<(&'static str, Arc<Routed>)>,
+    latest: Option<Arc<Routed>>,
+    /// On the device: the counts and offsets of a call that has them on the host.
+    pub host_counts: Option<crate::Address>,
+}
+
+impl Routed {
+    pub fn is_one_hop(&self) -> bool {
+        self.routes.is_one_hop()
+    }
+
+    /// Puts the tables on the device, unless they are there.
+    pub fn relay(&self, comm: &Communicator, control: &mut Control) -> Result<Relay> {
+        if let Some(relay) = self.relay.get() {
+            return Ok(*relay);
+        }
+        let (stages, fifos) = (Stages::of(&self.routes, comm.rank), comm.layout.relay);
+        let (grain, even_piece_bytes) = stages.pieces(fifos.slot_bytes).ok_or_else(|| {
+            Error::usage(format!(
+                "`{}` cannot carry uneven shares: it sends parts of {} in one message, and a slot has only {} bytes",
+                self.name, stages.widest, fifos.slot_bytes
+            ))
+        })?;
+        let scratch_bytes = (comm.ranks * size_of::<ShareState>()
+            + stages.legs.len() * size_of::<LegState>()
+            + stages.bundles.len() * size_of::<BundleState>())
+        .next_multiple_of(128);
+        let relay = Relay {
+            stages: control.store(&stages.stages)?,
+            bundles: control.store(&stages.bundles)?,
+            legs: control.store(&stages.legs)?,
+            members: control.store(&stages.members)?,
+            scratch: control.store(&vec![0u8; scratch_bytes * fifos.slices as usize])?,
+            scratch_bytes: scratch_bytes as u64,
+            heads: fifos.heads,
+            slots: fifos.slots,
+            outbox: comm.network.as_ref().map_or(0, |it| it.mailbox.outbox),
+            stage_count: stages.stages.len() as u32,
+            bundle_count: stages.bundles.len() as u32,
+            leg_count: stages.legs.len() as u32,
+            chunks: self.routes.chunks(),
+            slot_bytes: fifos.slot_bytes,
+            fifos: fifos.slices,
+            slices: fifos.slices,
+            unused: 0,
+            grain,
+            even_piece_bytes,
+        };
+        Ok(*self.relay.get_or_init(|| relay))
+    }
+}
+
+impl Communicator {
+    /// The name of the schedule that was last chosen for an uneven call or a dispatcher.
+    #[doc(hidden)]
+    pub fn last_routes(&self) -> Option<String> {
+        lock(&self.state).uneven.latest.as_ref().map(|it| it.name.clone())
+    }
+
+    /// The schedule that an all-to-all of `bytes` would run. The log names `call` as its reason.
+    pub(super) fn choose_routes(
+        &self,
+        state: &mut State,
+        algorithm: Option<&Algorithm>,
+        (call, bytes): (&'static str, u64),
+    ) -> Result<Arc<Routed>> {
+        state.check_awake()?;
+        let (uneven, number) = (&mut state.uneven, algorithm.map(|it| it.number));
+        let (selection, loaded) = match uneven.selections.entry(number) {
+            std::collections::hash_map::Entry::Occupied(entry) => entry.into_mut(),
+            std::collections::hash_map::Entry::Vacant(entry) => {
+                if let Some(it) = algorithm.filter(|it| !it.is_all_to_all()) {
+                    return Err(Error::argument(format!("{call}: {it:?} is no all-to-all")));
+                }
+                let (kind, placement) = (CollectiveKind::AllToAll, Placement::OutOfPlace);
+                // Routes are the same in either placement.
+                let placement = algorithm
+                    .filter(|it| it.schedule.for_placement(placement).is_none())
+                    .map_or(placement, |_| Placement::InPlace);
+                let selection =
+                    self.selection(Key { kind, root: 0, placement, algorithm: number }, algorithm)?;
+                let loaded = vec![None; selection.candidates().len()];
+                entry.insert((selection, loaded))
+            }
+        };
+        let index = selection.choose(bytes, Reach::Expected).map_err(Error::usage)?;
+        let routed = match &loaded[index] {
+            Some(routed) => Arc::clone(routed),
+            None => {
+                let candidate = &selection.candidates()[index];
+                let routes = candidate.routes().map_err(Error::usage)?;
+                Arc::clone(loaded[index].insert(Arc::new(Routed {
+                    name: candidate.name.clone(),
+                    source: candidate.source.clone(),
+                    fingerprint: routes.fingerprint(),
+                    routes,
+                    relay: Default::default(),
+                })))
+            }
+        };
+        let is_logged = |it: &(_, Arc<Routed>)| it.0 == call && Arc::ptr_eq(&it.1, &routed);
+        if self.options.log.shows_info() && !uneven.logged.iter().any(is_logged) {
+            uneven.logged.push((call, Arc::clone(&routed)));
+            let Routed { name, source, .. } = &*routed;
+            let how = if routed.is_one_hop() { "in one hop" } else { "relayed" };
+            let line = format_args!(
+                "{call}, chosen as for an alltoall of {bytes} bytes: {name} ({source}), {how}"
+            );
+            self.options.log.info(self.rank, line);
+        }
+        uneven.latest = Some(Arc::clone(&routed));
+        Ok(routed)
+    }
+}

@@ -1,0 +1,96 @@
+//! Uneven calls between processes, whose buffers their peers may or may not reach, and their log.
+
+use crate::*;
+use msccl_executor::Dispatcher;
+use msccl_executor::internal::Specialise;
+use msccl_harness::{Counts, ExpertTrial, Rig, ShareTrial};
+
+fn shares(ranks: usize, on_device: bool) -> ShareTrial {
+    let counts = Counts::of(ranks, |from, to| [0, 3, 70_001][(from + 2 * to) % 3]);
+    ShareTrial { on_device, ..ShareTrial::new(counts) }
+}
+
+/// Gives the bytes of the dispatcher's workspace.
+fn make_every_call(rig: &Rig) -> usize {
+    let experts = ExpertTrial { scale_bytes: 12, ..ExpertTrial::new(vec![9, 0, 40], 200, 3, 7) };
+    let dispatcher = Dispatcher::new(&rig.comm, &experts.config()).unwrap();
+    // Memory that is only shared is mapped from the third call on.
+    for salt in 0..4 {
+        let mut findings = experts.run_checked(rig, &dispatcher, salt).unwrap();
+        for on_device in [false, true] {
+            findings.add(shares(3, on_device).run_checked(rig, salt).unwrap());
+        }
+        assert_eq!((findings.first, findings.checked > 0), (None, true));
+    }
+    rig.comm.share(()).unwrap();
+    dispatcher.workspace_bytes()
+}
+
+#[test]
+fn uneven_calls_are_right() {
+    on_ranks(3, |me| {
+        for (name, variables) in
+            [("direct", vec![]), ("bruck", vec![("MSCCL_ALGO", "alltoall_bruck")])]
+        {
+            make_every_call(
+                &Rig::new(me.join(name, &options(&variables)).unwrap(), 1 << 20, false).unwrap(),
+            );
+        }
+    });
+}
+
+#[test]
+fn emulated_gpus_reach_what_is_registered_and_lend_their_workspace_otherwise() {
+    on_ranks(3, |me| {
+        let (device, mut options) =
+            (emulated::device(32, 8, 16, msccl_kernels::Fp8Flavour::Ocp), options(&[]));
+        (options.max_blocks, options.specialise) = (Some(2), Specialise::Never);
+        for (name, registered) in [("none", false), ("all", true)] {
+            let comm =
+                Communicator::join(&me.id(name), me.rank, me.ranks, &device, &options).unwrap();
+            let workspace = make_every_call(&Rig::new(comm, 1 << 20, registered).unwrap());
+            // Rows that are relayed would need room on their way out too.
+            assert_eq!(workspace, 3 * 40 * (400 + 16 + 16 + 16));
+        }
+    });
+}
+
+#[test]
+fn a_loaded_file_carries_uneven_shares_and_the_log_says_so() {
+    const VIA_ZERO: &str = "algorithm via_zero(ranks = 3): alltoall {
+        scratch held[ranks][ranks]
+        for r in 0..ranks, p in 0..ranks {
+            held[0][r][p] = input[r][p]
+            output[p][r] = held[0][r][p]
+        }
+    }";
+    on_ranks(3, |me| {
+        me.post("via_zero.msccl", VIA_ZERO.as_bytes());
+        me.meet("written");
+        for (turn, (names, expected)) in [
+            ("", "via_zero (via_zero.msccl), relayed"),
+            ("alltoall:alltoall_direct", "alltoall_direct (built-in), in one hop"),
+        ]
+        .into_iter()
+        .enumerate()
+        {
+            let file = format!("{turn}-{}.log", me.rank);
+            let variables = [
+                ("MSCCL_XML_FILES", "via_zero.msccl"),
+                ("MSCCL_ALGO", names),
+                ("NCCL_DEBUG", "INFO"),
+                ("NCCL_DEBUG_FILE", &file),
+            ];
+            let rig =
+                Rig::new(me.join(&turn.to_string(), &options(&variables)).unwrap(), 1 << 20, false)
+                    .unwrap();
+            for salt in 0..2 {
+                assert_eq!(shares(3, false).run_checked(&rig, salt).unwrap().first, None);
+            }
+            let log = std::fs::read_to_string(&file).unwrap();
+            let line =
+                format!("INFO alltoallv, chosen as for an alltoall of 4194304 bytes: {expected}\n");
+            assert_eq!(log.matches(&line).count(), 1, "{log}");
+        }
+    });
+}

@@ -1,0 +1,282 @@
+//! Dispatch and combine: random shapes and routing, graphs, the soak, and input that is wrong.
+
+use super::*;
+use fastrand::Rng;
+use msccl_executor::{Combine, DataType, Dispatch, Dispatcher, DispatcherConfig, Error};
+use msccl_harness::{Counts, ExpertTrial, ShareTrial};
+
+fn random_trial(
+    random: &mut Rng,
+    ranks: usize,
+    most_tokens: usize,
+    most_hidden: usize,
+) -> ExpertTrial {
+    let tokens =
+        (0..ranks).map(|_| random.usize(..=most_tokens) >> (3 * random.u32(..3))).collect();
+    let mut width = |unit: usize| (random.usize(..=most_hidden) >> random.u32(..6)) / unit * unit;
+    let [hidden, row_bytes, scale_bytes] =
+        [[1, 1, 1], [8, 16, 4], [8, 16, 16]][most_tokens % 3].map(&mut width);
+    let (top_k, experts) = ([1, 2, 8, 11][random.usize(..4)], random.usize(1..=5 * ranks));
+    ExpertTrial {
+        row_bytes,
+        scale_bytes: scale_bytes * random.usize(..2),
+        id_type: [DataType::I32, DataType::I64][random.usize(..2)],
+        dtype: [DataType::Bf16, DataType::F16, DataType::F32][random.usize(..3)],
+        sends_weights: random.bool(),
+        applies_weights: random.bool(),
+        is_irregular: random.bool(),
+        offset: random.usize(..4) / 3,
+        ..ExpertTrial::new(tokens, hidden, top_k, experts)
+    }
+}
+
+fn dispatchers(
+    rigs: &[Rig],
+    config: &DispatcherConfig,
+    algorithm: Option<&Algorithm>,
+) -> Vec<Dispatcher> {
+    let make = |rig: &Rig| match algorithm {
+        Some(algorithm) => Dispatcher::along(&rig.comm, config, algorithm),
+        None => Dispatcher::new(&rig.comm, config),
+    };
+    on_each(rigs, make).unwrap()
+}
+
+/// Gives the elements that it checked.
+fn assert_experts(rigs: &[Rig], trial: &ExpertTrial, algorithm: Option<&Algorithm>) -> u64 {
+    let (dispatchers, mut all) =
+        (dispatchers(rigs, &trial.config(), algorithm), Findings::default());
+    let run = |rig: &Rig| {
+        (0..2)
+            .map(|salt| trial.run_checked(rig, &dispatchers[rig.comm.rank()], salt))
+            .collect::<Result<Vec<_>, _>>()
+    };
+    on_each(rigs, run)
+        .unwrap_or_else(|it| panic!("{it} in {trial:?}"))
+        .into_iter()
+        .flatten()
+        .for_each(|it| all.add(it));
+    assert_eq!(all.first, None, "{trial:?} along {algorithm:?}");
+    all.checked
+}
+
+on_targets!(random_shapes_match_the_reference: cpu, lanes32, lanes64, gpu, hosts);
+fn random_shapes_match_the_reference(target: Target) {
+    let (shapes, tokens, hidden) =
+        if target.is_emulated() { (6, 150, 2500) } else { (15, 1500, 3000) };
+    let (mut random, mut checked) = (Rng::with_seed(11), 0);
+    for ranks in [1, 3, 4].into_iter().filter(|&it| it > 1 || !hosts::POSING.get()) {
+        let trials: Vec<_> =
+            (0..shapes).map(|k| random_trial(&mut random, ranks, tokens + k, hidden)).collect();
+        let rigs = target.rigs(ranks, trials.iter().map(ExpertTrial::bytes).max().unwrap(), None);
+        for (index, trial) in trials.iter().enumerate() {
+            let algorithm = (index % 4 == 3).then(|| uneven::random_schedule(&mut random, ranks));
+            checked += assert_experts(&rigs, trial, algorithm.as_ref());
+        }
+    }
+    assert!(checked > 100_000);
+}
+
+on_targets!(the_smallest_and_the_widest_shapes: cpu, lanes32, gpu);
+fn the_smallest_and_the_widest_shapes(target: Target) {
+    let rigs = target.rigs(2, 1 << 20, None);
+    for (tokens, hidden, top_k) in
+        [([0, 0], 8, 2), ([0, 1], 0, 1), ([1, 0], 1, 1), ([3, 2], 5, 512), ([1, 1], 7168, 8)]
+    {
+        let trial = ExpertTrial {
+            applies_weights: true,
+            ..ExpertTrial::new(tokens.into(), hidden, top_k, 600)
+        };
+        assert_experts(&rigs, &trial, None);
+    }
+}
+
+/// The kernel takes the ranks 64 at a time.
+#[test]
+fn more_ranks_than_one_word_has_bits() {
+    let trial = ExpertTrial {
+        is_irregular: true,
+        ..ExpertTrial::new((0..70).map(|it| it % 4).collect(), 8, 6, 140)
+    };
+    let options = Target::Lanes32.options(None);
+    let crowded = emulated::device(32, 8, 70, Ocp);
+    for device in [Target::Cpu.devices(1).remove(0), crowded] {
+        let comms = Communicator::local(&vec![device; 70], &options).unwrap();
+        assert!(assert_experts(&rigs(comms, trial.bytes(), false).unwrap(), &trial, None) > 0);
+    }
+}
+
+#[test]
+fn memory_does_not_grow_with_the_experts() {
+    let rigs = Target::Cpu.rigs(2, 0, None);
+    let bytes = |tokens, experts| {
+        let dispatcher =
+            &dispatchers(&rigs, &ExpertTrial::new(vec![tokens; 2], 512, 8, experts).config(), None)
+                [0];
+        dispatcher.workspace_bytes() + dispatcher.handle_bytes()
+    };
+    assert_eq!(bytes(100, 8), bytes(100, 1 << 20));
+    assert!((19 * bytes(100, 8)..20 * bytes(100, 8)).contains(&bytes(2000, 8)));
+}
+
+/// Captures both calls, after an all-to-all with counts on the device, and replays that with new
+/// routing and new counts each time.
+fn replay(target: Target, options: &Options, trial: &ExpertTrial, replays: u64) {
+    const MOST: usize = 6000;
+    let ranks = trial.tokens.len();
+    let blank = ShareTrial {
+        input_rows: ranks * MOST,
+        capacity: ranks * MOST,
+        ..ShareTrial::new(Counts::of(ranks, |_, _| 0))
+    };
+    let rigs = target.rigs_with(ranks, trial.bytes().max(blank.bytes()), options);
+    for algorithm in [None, Some(builtin("alltoall_bruck", ranks))] {
+        let dispatchers = dispatchers(&rigs, &trial.config(), algorithm.as_ref());
+        let run = |rig: &Rig| {
+            let (mut shares, mut random) =
+                (ShareTrial { algorithm: algorithm.clone(), ..blank.clone() }, Rng::with_seed(12));
+            let operations = trial.operations(rig, &dispatchers[rig.comm.rank()])?;
+            // SAFETY: the operations are on the rig's buffers, and so are the graphs.
+            let capture =
+                |operations: &[_]| rig.stream.capture(|| unsafe { rig.repeat(operations, 3) });
+            let graphs = [capture(&operations)?, capture(&[shares.operation(rig)?])?];
+            // SAFETY: as above.
+            let launch = |graph: usize| unsafe { graphs[graph].launch() }.and_then(|()| rig.wait());
+            let mut findings = Findings::default();
+            for salt in 0..replays {
+                trial.fill(rig, salt).and_then(|()| launch(0))?;
+                findings.add(trial.check(rig, salt)?);
+                shares.counts = uneven::random_counts(&mut random, ranks, MOST);
+                shares.fill(rig, salt).and_then(|()| launch(1))?;
+                findings.add(shares.check(rig, salt)?);
+                findings.add(
+                    ShareTrial { on_device: false, ..shares.clone() }.run_checked(rig, salt + 1)?,
+                );
+            }
+            rig.comm.share(()).map(|_| findings)
+        };
+        for findings in on_each(&rigs, run).unwrap() {
+            assert_eq!((findings.first, findings.checked > 0), (None, true), "{algorithm:?}");
+        }
+    }
+}
+
+fn replayed_trial(tokens: usize) -> ExpertTrial {
+    let trial = ExpertTrial::new(vec![tokens, 0, tokens / 2, 1], 136, 4, 10);
+    ExpertTrial { scale_bytes: 8, applies_weights: true, is_irregular: true, ..trial }
+}
+
+on_targets!(a_graph_replays_with_new_routing: lanes32, gpu);
+fn a_graph_replays_with_new_routing(target: Target) {
+    let options = changed(target.options(None), |it| it.first_round = (1 << 32) - 10);
+    replay(target, &options, &replayed_trial(20), if target.is_emulated() { 2 } else { 20 });
+}
+
+#[test]
+#[ignore = "needs UCX"]
+fn a_graph_replays_across_hosts() {
+    hosts::POSING.set(true);
+    a_graph_replays_with_new_routing(Target::Lanes32);
+}
+
+on_targets!(soak: gpu);
+/// The uneven calls' part of the soak, in which blocks are held back at random. A turn makes ten
+/// calls on each of two schedules.
+fn soak(target: Target) {
+    let options = changed(target.options(None), |it| it.jitter = true);
+    replay(target, &options, &replayed_trial(150), gpu::soak_calls() as u64 / 20);
+}
+
+/// Each rank's error, if any, from calls whose arguments or memory `spoil` has changed.
+fn errors(
+    target: Target,
+    trial: &ExpertTrial,
+    spoil: impl Fn(&Rig, &mut Dispatch, &mut Combine) + Sync,
+) -> Vec<String> {
+    let rigs = target.rigs(trial.tokens.len(), trial.bytes(), None);
+    let dispatchers = dispatchers(&rigs, &trial.config(), None);
+    let run = |rig: &Rig| {
+        let (dispatcher, (mut dispatch, mut combine)) =
+            (&dispatchers[rig.comm.rank()], trial.calls(rig)?);
+        trial.fill(rig, 0)?;
+        spoil(rig, &mut dispatch, &mut combine);
+        // SAFETY: the operations are on the rig's buffers.
+        let ended = unsafe {
+            rig.repeat(&[dispatcher.dispatch(&dispatch), dispatcher.combine(&combine)], 1)
+        };
+        Ok(ended.and_then(|()| rig.wait()).err().as_ref().map(Error::to_string).unwrap_or_default())
+    };
+    on_each(&rigs, run).unwrap()
+}
+
+on_targets!(faults_on_the_device_are_named: cpu, lanes32, gpu);
+fn faults_on_the_device_are_named(target: Target) {
+    let trial = ExpertTrial::new(vec![5, 7], 8, 2, 2);
+    let found = errors(target, &ExpertTrial { capacity: Some(11), ..trial.clone() }, |_, _, _| {});
+    let full = "which gets 5 from the ranks before that, and so passes its capacity, in dispatch";
+    let is_full = |it: &String| {
+        it.starts_with("rank 1 sends 7 rows to rank")
+            && it.contains(full)
+            && it.contains("capacity 11")
+    };
+    assert!(found.iter().all(is_full), "{found:?}");
+
+    for id in [2, -2] {
+        let found = errors(target, &trial, |rig, dispatch, _| {
+            let (driver, fourth_token) = (rig.comm.device().driver(), dispatch.sent.ids + 3 * 8);
+            // SAFETY: the ids are in the rig's buffer.
+            (rig.comm.rank() == 1)
+                .then(|| unsafe { driver.write(fourth_token, &i32::to_ne_bytes(id)) }.unwrap());
+        });
+        assert!(
+            found[1].starts_with(&format!("token 3 of rank 1 names {id}, which is no expert")),
+            "{found:?}"
+        );
+    }
+    let found = errors(target, &trial, |_, _, combine| combine.tokens = 4);
+    assert!(
+        found[0].starts_with("the handle of rank 0 is not that of a dispatch of its 4 tokens"),
+        "{found:?}"
+    );
+    let found = errors(target, &trial, |rig, dispatch, _| dispatch.row_bytes -= rig.comm.rank());
+    assert!(
+        found.iter().any(|it| it.contains("row length 15") && it.contains("row length 16")),
+        "{found:?}"
+    );
+}
+
+#[test]
+fn bad_arguments_are_refused() {
+    let trial = ExpertTrial::new(vec![5], 8, 2, 2);
+    type Spoil = fn(&Rig, &mut Dispatch, &mut Combine);
+    let cases: [(Spoil, &str); 6] = [
+        (|_, it, _| it.tokens = 6, "dispatch: the tokens must be 0 to 5, not 6"),
+        (|_, it, _| it.row_bytes = 17, "dispatch: the bytes of a row must be 0 to 16, not 17"),
+        (|_, it, _| it.handle = 0, "dispatch: the handle cannot be at 0x0, which is no address"),
+        (
+            |_, it, _| it.received.rows = it.sent.rows,
+            "dispatch: the received tokens and the tokens overlap",
+        ),
+        (|_, _, it| it.dtype = DataType::I32, "combine: results are f32, f16 or bf16, not i32"),
+        (|_, _, it| it.output = it.results, "combine: the output and the results overlap"),
+    ];
+    for (spoil, expected) in cases {
+        assert_eq!(errors(Target::Cpu, &trial, spoil), [expected]);
+    }
+    let ([one, other], config) =
+        ([(); 2].map(|()| Target::Cpu.rigs(1, trial.bytes(), None).remove(0)), trial.config());
+    for (config, expected) in [
+        (DispatcherConfig { top_k: 0, ..config }, "top-k must be 1 to 512, not 0"),
+        (DispatcherConfig { id_type: DataType::F32, ..config }, "ids are i32 or i64, not f32"),
+        (
+            DispatcherConfig { max_tokens: 1 << 30, max_row_bytes: 1 << 28, ..config },
+            "past the limit",
+        ),
+    ] {
+        let error = Dispatcher::new(&one.comm, &config).unwrap_err().to_string();
+        assert!(error.contains(expected), "{error}");
+    }
+    let error =
+        trial.run_checked(&other, &Dispatcher::new(&one.comm, &config).unwrap(), 0).unwrap_err();
+    assert_eq!(error.to_string(), "the dispatcher was made for another communicator");
+}

@@ -1,0 +1,211 @@
+//! The records of the calls whose lengths only the device knows: the uneven all-to-all, dispatch
+//! and combine.
+
+use super::{Launch, declare};
+use bytemuck::{Pod, Zeroable};
+use std::fmt::Write;
+
+records! {
+    formulas {
+        /// The words of a dispatch's handle: its token count; for each rank the rows sent, the rows
+        /// received, and where the sent ones start there; then a [`Route`] for each choice.
+        handle_sent(rank) = 1 + rank;
+        handle_received(ranks, rank) = 1 + ranks + rank;
+        handle_starts(ranks, rank) = 1 + 2 * ranks + rank;
+        handle_routes(ranks) = 1 + 3 * ranks;
+    }
+    constants {
+        /// The most bytes that go to a peer with flags in the data.
+        EAGER_BYTES: u32 = 16 << 10;
+        /// The part of a rank's LL memory that each peer writes in a one-hop call.
+        POST_BYTES: u32 = 64 << 10;
+        /// What a slot of a relay FIFO starts with, before the lengths or the data.
+        RELAY_HEADER_BYTES: u32 = 128;
+        /// In a [`Leg`]: the call's own input or output.
+        NO_BUNDLE: u32 = u32::MAX;
+        /// In a [`Route`]: the choice names no expert.
+        NO_RANK: u32 = u32::MAX;
+        MAX_TOP_K: u32 = 512;
+
+        /// Every rank greets, and reaches every other in one hop.
+        UNEVEN_ONE_HOP: u32 = 1;
+        /// The received counts and offsets are given, and not to be worked out.
+        UNEVEN_PLACED: u32 = 2;
+
+        /// Rows go straight to their experts' ranks.
+        DISPATCH_DIRECT: u32 = 0;
+        /// They go to this rank's workspace, in a stretch for each rank.
+        DISPATCH_PACK: u32 = 1;
+        /// The rows that a handle counts are copied within this rank.
+        DISPATCH_COPY: u32 = 2;
+
+        /// The receiver, in the report's step, has no room for the peer's count after the others'.
+        CAUSE_CAPACITY: u32 = 16;
+        /// The count and the offset for the peer lie outside the input.
+        CAUSE_SHARE: u32 = 17;
+        /// A token names no expert.
+        CAUSE_EXPERT: u32 = 18;
+        /// A handle is not that of a dispatch of these tokens.
+        CAUSE_HANDLE: u32 = 19;
+    }
+
+    /// What a rank does after so many hops: it awaits some bundles, and fills the next hop's.
+    Stage {
+        /// The incoming bundles come first.
+        first_bundle: u32,
+        incoming: u32,
+        outgoing: u32,
+        first_leg: u32,
+        legs: u32,
+    }
+
+    /// All that goes from one rank to another on one hop, as one message.
+    Bundle {
+        peer: u32,
+        /// In the list of members, which are numbers of legs.
+        first_member: u32,
+        members: u32,
+    }
+
+    /// A rank's part in a route: one copy, from a bundle or the input to a bundle or the output.
+    Leg {
+        from: u32,
+        to: u32,
+        /// Which member of each bundle it is.
+        from_seat: u32,
+        to_seat: u32,
+        /// The pair whose share it carries, and which of the share's chunks.
+        source: u32,
+        destination: u32,
+        first_chunk: u32,
+        end_chunk: u32,
+    }
+
+    /// What a slice knows of a leg during a call.
+    LegState {
+        /// The whole share of the leg's pair.
+        share_bytes: u64,
+        /// The bytes of the share that this phase moves, and how many at once.
+        start: u64,
+        bytes: u64,
+        piece_bytes: u64,
+        from_offset: u32,
+        to_offset: u32,
+    }
+
+    BundleState {
+        /// Where the current message is.
+        slot: u64,
+        /// The length of each message of this phase. If it is zero, there are none.
+        bytes: u64,
+    }
+
+    /// Where a peer's shares are in a call's buffers.
+    ShareState {
+        sent_address: u64,
+        sent_bytes: u64,
+        received_address: u64,
+        received_bytes: u64,
+    }
+
+    /// A rank's tables for one schedule, and the FIFOs that it runs on.
+    Relay {
+        stages: u64,
+        bundles: u64,
+        legs: u64,
+        members: u64,
+        /// For each slice: the states of the shares, then of the legs, then of the bundles.
+        scratch: u64,
+        scratch_bytes: u64,
+        /// Offsets in an arena.
+        heads: u64,
+        slots: u64,
+        /// Zero on one host. Each slice counts its calls there, for the proxy.
+        outbox: u64,
+        stage_count: u32,
+        bundle_count: u32,
+        leg_count: u32,
+        /// The chunks that the schedule cuts a share into.
+        chunks: u32,
+        slot_bytes: u32,
+        /// For each peer. A call uses the first of them, one for each of its slices.
+        fifos: u32,
+        slices: u32,
+        /// Every piece is a multiple of this.
+        grain: u32,
+        /// What every leg can be given of a slot, whatever the others carry.
+        even_piece_bytes: u32,
+        unused: u32,
+    }
+
+    /// The arguments of an uneven all-to-all. Counts and offsets are lists of `i64`, in rows.
+    UnevenLaunch {
+        launch: Launch,
+        relay: Relay,
+        sent_counts: u64,
+        /// Zero if the shares follow each other.
+        sent_offsets: u64,
+        received_counts: u64,
+        /// May be zero.
+        received_offsets: u64,
+        row_bytes: u64,
+        input_rows: u64,
+        capacity: u64,
+        eager_bytes: u32,
+        flags: u32,
+    }
+
+    /// A word for each part of a dispatched row.
+    Fields {
+        tokens: u64,
+        scales: u64,
+        ids: u64,
+        weights: u64,
+    }
+
+    /// Where one of a token's choices went: the row among those that the rank got from this one.
+    Route {
+        rank: u32,
+        row: u32,
+    }
+
+    DispatchLaunch {
+        launch: Launch,
+        from: Fields,
+        to: Fields,
+        /// Zero for a part that the call lacks.
+        widths: Fields,
+        /// From row to row: of `from` in a copy, and otherwise of `to`. The other has no gaps.
+        strides: Fields,
+        /// For each part of `to`, as the shifts of a `Launch`.
+        shifts: Fields,
+        /// May be zero.
+        counts: u64,
+        handle: u64,
+        tokens: u32,
+        max_tokens: u32,
+        capacity: u32,
+        top_k: u32,
+        experts: u32,
+        rank_experts: u32,
+        id_bytes: u32,
+        mode: u32,
+    }
+
+    /// The results are the launch's input: on each rank if it greets, and otherwise all here.
+    CombineLaunch {
+        launch: Launch,
+        handle: u64,
+        /// For each rank, the row of its results at which those for this rank start.
+        starts: u64,
+        /// May be zero.
+        weights: u64,
+        row_bytes: u64,
+        /// The rows of the results.
+        rows: u64,
+        tokens: u32,
+        top_k: u32,
+        element: u32,
+        greets: u32,
+    }
+}
