@@ -80,8 +80,9 @@ fn long_moves_at_every_skew(target: Target) {
     for name in ["allreduce_allpairs", "reducescatter_direct"] {
         trials.push(Trial { offset: 3, ..Trial::of(&builtin(name, 2), length + 1) });
     }
-    for form in [Form::Staged, Form::Direct] {
-        assert_right(&target.rigs(2, 9 * length, Some((form, Protocol::Simple))), &trials);
+    let ways = [Form::Staged, Form::Direct].map(|form| (form, Protocol::Simple));
+    for way in ways.into_iter().filter(|&it| target.allows(it)) {
+        assert_right(&target.rigs(2, 9 * length, Some(way)), &trials);
     }
 }
 
@@ -177,10 +178,8 @@ fn long_plans_span_pages(target: Target) {
         assert_right(&target.rigs(2, 1 << 16, Some(way)), &trials);
     }
     let many_terms = [Trial::of(&builtin("allreduce_oneshot", 19), 33)];
-    for protocol in
-        Protocol::ALL.into_iter().filter(|&it| target != Target::Cpu || it == Protocol::Simple)
-    {
-        assert_right(&target.rigs(19, 1 << 16, Some((Form::Staged, protocol))), &many_terms);
+    for way in target.ways().into_iter().filter(|it| it.0 == Form::Staged) {
+        assert_right(&target.rigs(19, 1 << 16, Some(way)), &many_terms);
     }
 }
 
