@@ -137,3 +137,24 @@ fn what_select_names_for_a_topology_is_what_simulate_finds_fastest() {
         assert!(chosen_us <= 1.1 * time(&rival["algorithm"]), "{rival}");
     }
 }
+
+#[test]
+fn buffers_that_may_be_in_reach_get_a_better_direct_form_at_little_risk() {
+    let mut gains = Vec::new();
+    for selector in [on("dgx-h100", ""), selector_on(&[], Fabric::shared_gpu(8)).unwrap()] {
+        for kind in [AllReduce, AllGather, CollectiveKind::ReduceScatter] {
+            let selection = selector.select_all(kind, Rank(0), Placement::OutOfPlace).unwrap();
+            let candidates = selection.candidates();
+            for bytes in (20..30).map(|power| 1 << power) {
+                let [never, unknown] =
+                    [Reach::Never, Reach::Unknown].map(|it| selection.choose(bytes, it).unwrap());
+                let time = |index: usize| candidates[index].predicted_us(bytes);
+                let staged = candidates[unknown].fallback.unwrap_or(unknown);
+                assert!(time(staged) <= 1.05 * time(never), "{kind} of {bytes}");
+                let twin = candidates.iter().position(|it| it.fallback == Some(never));
+                gains.push(time(twin.unwrap_or(never)) / time(unknown));
+            }
+        }
+    }
+    assert!(gains.iter().any(|&gain| gain > 1.2), "{gains:.2?}");
+}

@@ -7,6 +7,10 @@ use msccl_compiler::{Form, SizeRange};
 use std::ops::Range;
 use std::sync::Arc;
 
+/// Where buffers may turn out to be in reach, a staged form that takes so many times the best is as
+/// good, and the direct forms decide.
+const NEAR_TIE: f64 = 1.05;
+
 /// A schedule that takes part in a comparison.
 #[derive(Clone)]
 pub(super) struct Contender {
@@ -114,11 +118,22 @@ impl Comparison<'_> {
             _ => !(direct && self.direct_only),
         });
         let time = |index: usize| (self.candidates[index].predicted_us(bytes), index);
-        let best = self
-            .tuned_choice(field.clone(), bytes)
-            .or_else(|| field.map(time).min_by(|a, b| a.0.total_cmp(&b.0)).map(|it| it.1))?;
-        let may_upgrade = |it: &Candidate| reach == Reach::Unknown && it.fallback == Some(best);
-        Some(self.candidates.iter().position(may_upgrade).unwrap_or(best))
+        let least = |a: &(f64, usize), b: &(f64, usize)| a.0.total_cmp(&b.0);
+        let tuned = self.tuned_choice(field.clone(), bytes);
+        let best = tuned.or_else(|| field.clone().map(time).min_by(least).map(|it| it.1))?;
+        if reach != Reach::Unknown {
+            return Some(best);
+        }
+        let is_near_tie = |staged: usize| {
+            field.clone().any(|it| it == staged) && time(staged).0 <= NEAR_TIE * time(best).0
+        };
+        let is_upgrade = |&index: &usize| match self.candidates[index].fallback {
+            Some(staged) if staged == best => true,
+            Some(staged) => tuned.is_none() && time(index).0 < time(best).0 && is_near_tie(staged),
+            None => false,
+        };
+        let upgrades = (0..self.candidates.len()).filter(is_upgrade);
+        Some(upgrades.map(time).min_by(least).map_or(best, |it| it.1))
     }
 
     pub fn tuned_choice(

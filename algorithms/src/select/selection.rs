@@ -14,7 +14,7 @@ use std::sync::Arc;
 pub enum Reach {
     /// No direct candidate may run.
     Never,
-    /// A direct candidate costs as much as its fallback, and is chosen in its place.
+    /// A direct candidate is chosen only if its fallback is about the best that needs no reach.
     Unknown,
     Expected,
 }
