@@ -56,9 +56,13 @@ fn auto_finds_the_gpus_and_runs_every_protocol() {
 #[test]
 #[ignore = "needs HIP 5's headers, clang and lld"]
 fn processes_share_memory() {
+    [XGMI, ""].into_iter().for_each(sum_in_processes);
+}
+
+fn sum_in_processes(link: &str) {
     let free = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
     let machines = [0, 1].map(|rank| {
-        let machine = two_gpus(XGMI).with("WORLD_SIZE", 2).with("MASTER_ADDR", "127.0.0.1");
+        let machine = two_gpus(link).with("WORLD_SIZE", 2).with("MASTER_ADDR", "127.0.0.1");
         // The job meets on the port after this one.
         let machine = machine.with("MASTER_PORT", free - 1);
         machine.with("RANK", rank).with("LOCAL_RANK", rank)
@@ -83,6 +87,11 @@ fn gpus_without_peer_access_use_host_memory() {
     let outcome = two_gpus("").with("NCCL_DEBUG", "INFO").run(SUM);
     assert!(outcome.stdout.contains("all 10006 elements right"), "{}", outcome.stderr);
     assert!(outcome.stderr.contains("through host memory"), "{}", outcome.stderr);
+
+    // The stand-in cannot run a kernel of 32 lanes, so this call is one that is refused.
+    let radeons = two_gpus(PCIE).with("FAKE_ARCH", "gfx1100").with("NCCL_P2P_LEVEL", "SYS");
+    let log = radeons.with("NCCL_DEBUG", "INFO").run(&format!("{SUM} --form direct")).stderr;
+    assert!(log.contains("through host memory"), "{log}");
 }
 
 #[test]

@@ -34,6 +34,7 @@ struct Allocation {
 thread_local int current;
 std::mutex mutex;
 std::map<char*, Allocation> allocations;
+std::map<void*, void*> registered;
 bool peer_enabled[2];
 
 template <class T> hipError_t give(T* out, T value) {
@@ -110,6 +111,21 @@ hipError_t hipExtMallocWithFlags(void** out, size_t bytes, unsigned flags) {
 hipError_t hipHostMalloc(void** out, size_t bytes, unsigned flags) {
   assert(flags & hipHostMallocCoherent);
   return allocate(out, bytes);
+}
+// A GPU has registered memory at another address than the host does.
+hipError_t hipHostRegister(void* host, size_t bytes, unsigned flags) {
+  assert(flags == (hipHostRegisterPortable | hipHostRegisterMapped));
+  const std::lock_guard lock(mutex);
+  return give(&registered[host], mremap(host, 0, bytes, MREMAP_MAYMOVE));
+}
+hipError_t hipHostGetDevicePointer(void** out, void* host, unsigned) {
+  const std::lock_guard lock(mutex);
+  return give(out, registered.at(host));
+}
+hipError_t hipHostUnregister(void* host) {
+  const std::lock_guard lock(mutex);
+  assert(registered.erase(host) == 1);
+  return hipSuccess;
 }
 hipError_t hipFree(void* memory) { return release(memory); }
 hipError_t hipHostFree(void* memory) { return release(memory); }
