@@ -1,13 +1,15 @@
 #!/usr/bin/env python3
-"""Times msccl's libnccl.so beside another libnccl, and plots the result.
+"""Times msccl's libnccl.so beside NCCL and model servers' kernels, and plots the result.
 
 Ranks are threads with a stream each. A time is the median, over 7 rounds, of the slowest rank's
 time per call; a round is 200 calls up to 1 MiB and 20 above. A size is a rank's larger buffer.
 Every element of a call before the rounds, and of one after them, is checked.
+In the chained mode an empty kernel comes before each call of the graph, and counts for it.
 """
 
 import argparse
 import csv
+import importlib.util
 import itertools
 import queue
 import re
@@ -33,6 +35,17 @@ UNITS = {"": 1, "K": 1 << 10, "M": 1 << 20, "G": 1 << 30}
 MOST_RANKS = 128
 # Loading a library and connecting its ranks take longer than any case.
 START_SECONDS = 60
+
+
+class Kernel(NamedTuple):
+    """A model server's all-reduce, which compare/serving.cu takes from flashinfer-python."""
+
+    name: str
+    # For a larger call its server uses another.
+    most_bytes: int
+
+
+KERNELS = {"vllm": Kernel("vLLM", 32 << 20), "trtllm": Kernel("TensorRT-LLM", 512 << 10)}
 
 
 class Case(NamedTuple):
@@ -98,16 +111,35 @@ class Bench:
         self.process.wait()
 
 
-def build(args: argparse.Namespace, program: Path) -> None:
-    compiler = ["c++", "-DON_CPU"] if args.cpu else ["nvcc"]
-    sources = [f"-I{ROOT}/executor/nccl/include", f"{ROOT}/scripts/compare/bench.cc"]
-    command = [*compiler, "-std=c++20", "-O3", *sources, "-o", str(program), "-ldl", "-lpthread"]
-    subprocess.run(command, check=True)
+def build(args: argparse.Namespace, folder: Path) -> None:
+    """Compiles the benchmark program, and a library for each of the servers' kernels."""
+    common = ["-std=c++20", "-O3", f"-I{ROOT}/executor/nccl/include"]
+    compiler = ["c++", "-DON_CPU"] if args.cpu else ["nvcc", "-x", "cu", f"-arch={args.arch}"]
+    commands = {"bench": [*compiler, f"{ROOT}/scripts/compare/bench.cc", "-ldl", "-lpthread"]}
+    for kernel in args.kernels:
+        data = flashinfer_data()
+        commands[kernel] = [
+            *compiler,
+            *("-shared", "-Xcompiler=-fPIC", f"-I{data}/include", f"-I{data}/spdlog/include"),
+            *(f"-D{kernel.upper()}", f"-DMOST_BYTES={KERNELS[kernel].most_bytes}ul"),
+            f"{ROOT}/scripts/compare/serving.cu",
+        ]
+    for name, command in commands.items():
+        subprocess.run([*command, *common, "-o", str(folder / name)], check=True)
+
+
+def flashinfer_data() -> Path:
+    # The package is not imported, so it needs none of its dependencies.
+    package = importlib.util.find_spec("flashinfer")
+    if not package or not package.origin:
+        sys.exit("--kernels needs headers: pip install --no-deps flashinfer-python==0.7.8")
+    return Path(package.origin).parent / "data"
 
 
 def plan(args: argparse.Namespace, buffers: Sequence[str]) -> list[Case]:
     # Eager calls come first, because NCCL's are slower once a graph holds its communicator.
-    axes = (sorted(args.modes), buffers, args.dtypes, args.collectives, args.placements)
+    modes = sorted(args.modes, key=lambda mode: mode != "eager")
+    axes = (modes, buffers, args.dtypes, args.collectives, args.placements)
     return [
         Case(collective, dtype, mode, kind, placement, size)
         for mode, kind, dtype, collective, placement in itertools.product(*axes)
@@ -117,13 +149,30 @@ def plan(args: argparse.Namespace, buffers: Sequence[str]) -> list[Case]:
     ]
 
 
+def serves(kernel: Kernel, ranks: int, case: Case) -> bool:
+    fits = case.bytes % 16 == 0 and case.bytes <= kernel.most_bytes and ranks in (2, 4, 8)
+    return fits and (case.collective, case.placement) == ("allreduce", "out")
+
+
+def contenders(
+    args: argparse.Namespace, folder: Path, ranks: int
+) -> Iterator[tuple[str, Path, list[Case]]]:
+    """Each library's name, file and cases."""
+    yield OURS, args.library, plan(args, ["plain"])
+    if args.peer:
+        yield "NCCL", args.peer, plan(args, args.peer_buffers)
+    for key in args.kernels:
+        cases = [case for case in plan(args, ["plain"]) if serves(KERNELS[key], ranks, case)]
+        yield KERNELS[key].name, folder / key, cases
+
+
 def measure(command: list[str], name: str, cases: list[Case], timeout: float) -> Iterator[Row]:
     """One process runs all cases. If one stops it, the next goes on after that case's series."""
     while cases:
         bench, row = Bench(command, cases), {"library": name, "device": "", "devices": ""}
         try:
             version, row["devices"], row["device"] = bench.answer(START_SECONDS).split(" ", 2)
-            if name != OURS:
+            if name == "NCCL":
                 row["library"] += f" {version[:-4]}.{int(version[-4:-2])}.{int(version[-2:])}"
             while cases:
                 microseconds, wrong = bench.answer(timeout).split()
@@ -144,21 +193,18 @@ def fields(case: Case, status: str) -> Row:
 
 
 def run(args: argparse.Namespace) -> int:
-    libraries = [(OURS, args.library, ["plain"])]
-    libraries += [("NCCL", args.peer, args.peer_buffers)] if args.peer else []
     rows = []
     with tempfile.TemporaryDirectory() as folder, args.output.open("w", buffering=1) as out:
-        program = Path(folder, "bench")
-        build(args, program)
+        build(args, Path(folder))
         writer = csv.DictWriter(out, COLUMNS, lineterminator="\n")
         writer.writeheader()
-        for ranks, (name, path, buffers) in itertools.product(args.ranks, libraries):
-            command = [str(program), str(path), str(ranks), str(args.gpus)]
-            cases = plan(args, buffers)
-            print(f"timing {name} on {ranks} ranks: {len(cases)} cases", file=sys.stderr)
-            for row in measure(command, name, cases, args.timeout):
-                rows.append(row | {"ranks": str(ranks)})
-                writer.writerow(rows[-1])
+        for ranks in args.ranks:
+            for name, path, cases in contenders(args, Path(folder), ranks):
+                command = [f"{folder}/bench", str(path), str(ranks), str(args.gpus)]
+                print(f"timing {name} on {ranks} ranks: {len(cases)} cases", file=sys.stderr)
+                for row in measure(command, name, cases, args.timeout):
+                    rows.append(row | {"ranks": str(ranks)})
+                    writer.writerow(rows[-1])
     print_tables(rows)
     return int(any(row["status"] != "ok" for row in rows))
 
@@ -196,7 +242,7 @@ def print_tables(rows: list[Row]) -> None:
         print(f"\n{title + ' (us)':<44}{sizes}")
         for name, line in lines.items():
             cells = [
-                f"{float(row['microseconds']):.1f}" if row["status"] == "ok" else row["status"]
+                f"{float(row['microseconds']):.2f}" if row["status"] == "ok" else row["status"]
                 for row in line
             ]
             ratios = [time / ours[size] for size, time in times(line).items() if size in ours]
@@ -225,7 +271,7 @@ def plot(args: argparse.Namespace) -> int:
     matplotlib.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": OURS, "font.size": 9})
     figure = matplotlib.figure.Figure((4.6 * columns, 3.1 * lines + 0.7), layout="constrained")
     names = list(grouped(rows, contender))
-    looks = dict(zip(names, itertools.cycle(["o-C3", "s--C7", "^--C0", "d--C2"])))
+    looks = dict(zip(names, itertools.cycle(["o-C3", "s--C7", "^--C0", "d--C2", "v--C1"])))
     legend = {}
     for index, (collective, panel) in enumerate(panels.items()):
         axes = figure.add_subplot(lines, columns, index + 1)
@@ -270,7 +316,7 @@ def file(text: str) -> Path:
 def arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     commands = parser.add_subparsers(required=True)
-    dtypes, modes, placements = ("f32", "bf16"), ("graph", "eager"), ("out", "in")
+    dtypes, modes, placements = ("f32", "bf16"), ("graph", "chained", "eager"), ("out", "in")
 
     timing = commands.add_parser("run", help="time every combination, and write a CSV table")
     timing.set_defaults(command=run)
@@ -279,6 +325,8 @@ def arguments() -> argparse.Namespace:
     add("--library", type=file, default=f"{ROOT}/target/release/libnccl.so", help="ours")
     add("--peer", type=file, help="NCCL 2.28 or later; 2.30.3 or later if ranks share a GPU")
     add("--peer-buffers", nargs="+", choices=("plain", "windows"), default=["plain", "windows"])
+    add("--kernels", nargs="+", choices=KERNELS, default=[], help="from flashinfer-python")
+    add("--arch", default="native", help="what nvcc compiles for")
     add("--collectives", nargs="+", choices=TITLES, default=list(TITLES))
     add("--ranks", nargs="+", type=rank_count, default=[8])
     add("--gpus", type=rank_count, default=MOST_RANKS, help="the most GPUs to deal the ranks to")

@@ -63,6 +63,9 @@ pub struct Args {
     /// Capture the calls in a graph, and replay it this many times
     #[arg(short = 'G', long, default_value_t = 0)]
     cudagraph: usize,
+    /// Put an empty kernel before each call, as a model's layers do; its time is included
+    #[arg(long)]
+    chained: bool,
     /// Move the buffers off their alignment by this many elements
     #[arg(short = 'u', long, default_value_t = 0, value_parser = clap::value_parser!(u8).range(..32))]
     unalign: u8,
@@ -204,7 +207,13 @@ fn measure(args: &Args, ranks: &Ranks, trial: &Trial) -> Outcome<Measure> {
     }
     let graph = args.cudagraph > 0;
     let rounds = if graph { args.cudagraph } else { EAGER_ROUNDS };
-    let timing = Timing { warm_ups: args.warmup_iters, calls: args.iters as usize, rounds, graph };
+    let timing = Timing {
+        warm_ups: args.warmup_iters,
+        calls: args.iters as usize,
+        rounds,
+        graph,
+        chained: args.chained,
+    };
     let times_us = ranks.time(trial, timing, |times| match args.average {
         0 => times[0],
         1 => times.iter().sum::<f64>() / times.len() as f64,
@@ -225,7 +234,9 @@ fn measure(args: &Args, ranks: &Ranks, trial: &Trial) -> Outcome<Measure> {
 fn header(args: &Args, ranks: &Ranks, subject: &Trial) -> String {
     let mode = match ranks.device().backend() {
         Backend::Cpu => "calls",
+        _ if args.cudagraph > 0 && args.chained => "chained calls in a graph",
         _ if args.cudagraph > 0 => "calls in a graph",
+        _ if args.chained => "chained eager calls",
         _ => "eager calls",
     };
     let (names, units) = ("     time   algbw   busbw #wrong", "     (us)  (GB/s)  (GB/s)       ");

@@ -123,6 +123,8 @@ pub struct Timing {
     pub calls: usize,
     pub rounds: usize,
     pub graph: bool,
+    /// An empty kernel comes before each call, and counts for it.
+    pub chained: bool,
 }
 
 impl Ranks {
@@ -182,14 +184,16 @@ pub fn slowest(times: &[f64]) -> f64 {
 fn time_rounds(rig: &Rig, trial: &Trial, timing: Timing) -> Result<Vec<Duration>, Error> {
     rig.enqueue(trial, timing.warm_ups)?;
     rig.wait()?;
-    let replay = timing.graph.then(|| rig.capture(trial, timing.calls)).transpose()?;
+    let enqueue = if timing.chained { Rig::enqueue_chained } else { Rig::enqueue };
+    let replay =
+        timing.graph.then(|| rig.capture_with(trial, timing.calls, enqueue)).transpose()?;
     let round = |_| {
         rig.comm.share(())?;
         // No call ends before all ranks have made it, so these line the ranks up. A whole replay
         // also lasts until the slowest host thread has launched the next.
         replay.as_ref().map_or_else(|| rig.enqueue(trial, 1), |replay| replay())?;
         let time = rig.stream.time(|| {
-            replay.as_ref().map_or_else(|| rig.enqueue(trial, timing.calls), |replay| replay())
+            replay.as_ref().map_or_else(|| enqueue(rig, trial, timing.calls), |replay| replay())
         });
         rig.wait().and(time)
     };

@@ -148,7 +148,7 @@ fn tune(
                 ranks.check(&trial, 0)?;
             }
             let calls = (ROUND_US / latest[index].0).clamp(4.0, 100.0) as usize;
-            let timing = Timing { warm_ups: 1, calls, rounds: ROUNDS, graph };
+            let timing = Timing { warm_ups: 1, calls, rounds: ROUNDS, graph, chained: true };
             let time = ranks.time(&trial, timing, ranks::slowest)?[0];
             results.table.record(&candidates[index], bytes, time);
             let Candidate { name, protocol, .. } = &candidates[index];

@@ -34,7 +34,9 @@ pub use diagnostic::{Code, Diagnostic, Label, Severity};
 pub use fuse::fuse;
 pub use ids::{BlockId, Channel, Rank, StepRef};
 pub use lower::{LowerOptions, lower, lower_each, replicate};
-pub use optimize::{DIRECT_RANKS, Form, Hop, Origin, Routes, Variant, optimize, optimize_within};
+pub use optimize::{
+    DIRECT_RANKS, Form, Hop, Origin, Routes, Summation, Variant, optimize, optimize_within,
+};
 pub use program::{
     Block, Buffer, Header, Operand, Program, Protocol, RankProgram, SizeRange, Slot, Step, Transfer,
 };

@@ -42,10 +42,11 @@ impl Pace {
         let ranks_per_gpu = outline.machine.ranks_per_gpu as f64;
         let sharers = ranks_per_gpu * f64::from(footprint.blocks);
         let stated_tile = device.tile_bytes.map(|it| it / sharers);
-        let tiles = tiles.map_or_else(
-            || count_tiles(&footprint, capacity, chunk_bytes, stated_tile),
-            |it| it.max(1) as f64,
-        );
+        let (cut, short) = count_tiles(&footprint, capacity, chunk_bytes, stated_tile);
+        let tiles = tiles.map_or(cut, |it| it.max(1) as f64);
+        let weight = |weights: [f64; 3]| if short && tiles == 1.0 { weights[index] } else { 1.0 };
+        let launch_us = device.launch_us * weight(device.short_launch_weight);
+        let decoding = weight(device.short_step_weight);
         let plain_bytes = chunk_bytes / tiles;
         let wire_bytes = plain_bytes * widening;
 
@@ -56,17 +57,19 @@ impl Pace {
         let fence_us = device.fence_us + crowding * device.crowded_fence_us;
         let greeting_us = outline.greeting_us.map_or(0.0, |route| route + device.greeting_us);
         let neighbours_us = (ranks_per_gpu - 1.0) * device.neighbour_us;
-        let block_us_per_byte = us_per_byte(device.threads_gb_per_s[index]) * sharers;
+        let block_us_per_byte = us_per_byte(device.threads_gb_per_s[index])
+            * sharers
+            * weight(device.short_threads_weight);
         let mut pace = Pace {
             tiles,
             plain_bytes,
             wire_bytes,
-            start_us: device.launch_us + neighbours_us + greeting_us,
-            flag_us: device.flag_us[index] + miss_us,
+            start_us: launch_us + neighbours_us + greeting_us,
+            flag_us: device.flag_us[index] * weight(device.short_flag_weight) + miss_us,
             fence_us,
-            step_us: device.step_us[index] + crowding * device.crowded_step_us[index],
-            operand_us: device.operand_us[index],
-            move_us: device.move_us[index],
+            step_us: decoding * (device.step_us[index] + crowding * device.crowded_step_us[index]),
+            operand_us: decoding * device.operand_us[index],
+            move_us: decoding * device.move_us[index],
             moves_at_once: if protocol == Protocol::Ll128 { 8 } else { 32 },
             load_us_per_byte: block_us_per_byte,
             store_us_per_byte: block_us_per_byte * device.store_weight[index],
@@ -134,18 +137,19 @@ impl Pace {
 }
 
 /// `stated_tile` is the most of a chunk that all slices take at once, if the parameters say.
+/// Also gives whether a short routine runs them.
 fn count_tiles(
     footprint: &Footprint,
     mut capacity: Capacity,
     chunk_bytes: f64,
     stated_tile: Option<f64>,
-) -> f64 {
+) -> (f64, bool) {
     let cut_bytes = chunk_bytes.min(LARGEST_CUT_BYTES).ceil() as u64;
     // A program that does not fit is timed all the same, in one slice.
     let grid = footprint.grid(cut_bytes, &capacity).ok().filter(|_| stated_tile.is_none());
     capacity.tile_bytes = stated_tile.map(|it| it as u64).or(capacity.tile_bytes);
-    let tiles = footprint.tiles(cut_bytes, grid.unwrap_or((1, 1)), &capacity).count;
-    (tiles as f64 * (chunk_bytes / LARGEST_CUT_BYTES).max(1.0)).ceil()
+    let tiles = footprint.tiles(cut_bytes, grid.unwrap_or((1, 1)), &capacity);
+    ((tiles.count as f64 * (chunk_bytes / LARGEST_CUT_BYTES).max(1.0)).ceil(), tiles.short)
 }
 
 /// The cache's rate, unless the memory behind it is slower for the bytes that miss. A place that a

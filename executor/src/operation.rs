@@ -32,7 +32,7 @@ impl ReduceOp {
             ReduceOp::Prod => Combine::Prod,
             ReduceOp::Max => Combine::Max,
             ReduceOp::Min => Combine::Min,
-            ReduceOp::Avg if !dtype.is_float() => Combine::DividedSum,
+            ReduceOp::Avg if !dtype.is_float() || dtype.is_narrow_float() => Combine::DividedSum,
             ReduceOp::Avg | ReduceOp::PreMulSum(_) => Combine::ScaledSum,
         }
     }
@@ -267,6 +267,15 @@ impl Call {
     /// The type that the kernel needs to know: a copy moves bytes.
     pub fn element(&self) -> DataType {
         if self.kind.reduces() { self.dtype } else { DataType::U8 }
+    }
+
+    /// A custom collective's outputs need not be sums over all ranks, so to average floats it scales
+    /// each input.
+    pub fn combine(&self) -> Combine {
+        match (self.kind, self.op) {
+            (CollectiveKind::Custom, ReduceOp::Avg) if self.dtype.is_float() => Combine::ScaledSum,
+            _ => self.op.combine(self.element()),
+        }
     }
 
     /// Bytes in the larger buffer.

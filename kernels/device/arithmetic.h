@@ -1,15 +1,6 @@
 // A call's arithmetic. A module for one type and op has it compiled in. The general module, which
 // serves until that one is loaded, looks at the call's type and op for every word, and is slower.
 
-// Calls `with` on a value of the type that has this number in the host's `DataType`.
-template <class With> DEVICE auto with_element(u32 element, With with) {
-  switch (element) {
-#define ELEMENT_CASE(number, Type) case number: return with(Type());
-    MSCCL_ELEMENTS(ELEMENT_CASE)
-    default: __builtin_unreachable();
-  }
-}
-
 // Elements of a narrower word lie in the low bits. For a scaled or divided sum, `b` is the scalar.
 DEVICE_CALLED u64 apply_to_any(u32 element, u32 op, u64 a, u64 b) {
   return with_element(element, [=](auto type) {
@@ -27,6 +18,19 @@ DEVICE_CALLED u64 apply_to_any(u32 element, u32 op, u64 a, u64 b) {
     }
     return result;
   });
+}
+
+// A move's result so far: in `wide` if its arithmetic widens, and otherwise in `word`.
+template <class Word> struct Total {
+  static constexpr u32 QUARTERS = (sizeof(Word) + 3) / 4;
+  Word word;
+  Floats wide[QUARTERS];
+};
+
+// The `k`th 32 bits of a word.
+template <class Word> DEVICE u32 quarter(Word word, u32 k) {
+  if constexpr (SAME<Word, Line>) return quarter(k < 2 ? word.low : word.high, k % 2);
+  else return u64(word) >> 32 * k;
 }
 
 struct Arithmetic {
@@ -55,10 +59,64 @@ struct Arithmetic {
     return with_scalar(word, [&](Bits x, Bits) { return Element::multiply(x, Bits(scalar)); });
   }
 
+  // Whether a move of up to SOURCES sources sums in f32. One plain addition rounds once anyway.
+  template <u32 SOURCES> DEVICE bool widens() const {
+    if constexpr (SOURCES == 1) return false;
+    else if constexpr (!GENERAL) return ADDS && Element::NARROW && (SOURCES > 2 || COMBINE == DividedSum);
+    else return (combine == Sum || combine >= ScaledSum) && with_element(element, [](auto type) { return decltype(type)::NARROW; });
+  }
+
+  // Takes a source into `total`. One that is not `present` is masked out, which needs no branch.
+  template <u32 SOURCES, class Word>
+  DEVICE void take(Total<Word>& total, Word source, u8 operand_flags, bool first, bool present) const {
+    const Word term = contribution(source, operand_flags);
+    if (!widens<SOURCES>()) {
+      total.word = choose(present, first ? term : reduce(total.word, term), total.word);
+      return;
+    }
+    // A partial average has been divided already, so that it cannot overflow its type.
+    const float weight = is(DividedSum) && operand_flags & OPERAND_SUMMED ? float(u32(scalar)) : 1.0f;
+#pragma unroll
+    for (u32 k = 0; k < Total<Word>::QUARTERS; k++) {
+      const Floats terms = widen(element, quarter(term, k));
+#pragma unroll
+      for (u32 lane = 0; lane < 4; lane++) {
+        float& sum = total.wide[k].at[lane];
+        const float weighted = terms.at[lane] * weight;
+        sum = first ? weighted : present ? sum + weighted : sum;
+      }
+    }
+  }
+
   // What a move writes.
-  template <class Word> DEVICE Word finished(Word word, u8 move_flags) const {
-    if (!is(DividedSum) || !(move_flags & MOVE_COMPLETES)) return word;
-    return with_scalar(word, [&](Bits x, Bits) { return Element::divide(x, u32(scalar)); });
+  template <u32 SOURCES, class Word> DEVICE Word finished(const Total<Word>& total, u8 move_flags) const {
+    if (!widens<SOURCES>()) {
+      if (SOURCES == 1 || !is(DividedSum) || !(move_flags & MOVE_COMPLETES)) return total.word;
+      return with_scalar(total.word, [&](Bits x, Bits) { return Element::divide(x, u32(scalar)); });
+    }
+    u64 quarters[4] = {};
+#pragma unroll
+    for (u32 k = 0; k < Total<Word>::QUARTERS; k++) {
+      Floats sums = total.wide[k];
+#pragma unroll
+      for (u32 lane = 0; lane < 4; lane++) {
+        if (is(DividedSum)) sums.at[lane] /= float(u32(scalar));
+      }
+      quarters[k] = narrow(element, sums);
+    }
+    const Line line = {quarters[0] | quarters[1] << 32, quarters[2] | quarters[3] << 32};
+    if constexpr (SAME<Word, Line>) return line;
+    else return line.low;
+  }
+
+  // What a move writes whose sources are the first `count` of one batch.
+  template <class Flags> DEVICE Line combined(const Line (&sources)[BATCH_SOURCES], u32 count, Flags flags, u8 move_flags) const {
+    // A copy keeps its bits, even those of a NaN.
+    if (count < 2) return contribution(sources[0], flags(0));
+    Total<Line> total = {};
+#pragma unroll
+    for (u32 k = 0; k < BATCH_SOURCES; k++) take<BATCH_SOURCES>(total, sources[k], flags(k), k == 0, k < 2 || k < count);
+    return finished<BATCH_SOURCES>(total, move_flags);
   }
 
   template <class Word, class Op> DEVICE Word with_scalar(Word word, Op compiled) const {

@@ -13,6 +13,24 @@ KERNEL(msccl_ll128, Launch) { interpret<Ll128>(arguments); }
 KERNEL(msccl_simple, Launch) { interpret<Simple>(arguments); }
 #endif
 
+#ifndef OMIT_msccl_short_ll
+KERNEL(msccl_short_ll, ShortLaunch) {
+  if constexpr (!GENERAL) run_short<Ll>(arguments);
+}
+#endif
+
+#ifndef OMIT_msccl_short_ll128
+KERNEL(msccl_short_ll128, ShortLaunch) {
+  if constexpr (!GENERAL) run_short<Ll128>(arguments);
+}
+#endif
+
+#ifndef OMIT_msccl_short_direct
+KERNEL(msccl_short_direct, DirectLaunch) {
+  if constexpr (!GENERAL) run_short_direct(arguments);
+}
+#endif
+
 #ifndef OMIT_msccl_exchange
 // Messages are bytes, so the host takes this from the general module only.
 KERNEL(msccl_exchange, ExchangeArguments) {

@@ -76,9 +76,9 @@ template <class Piece> DEVICE void store_pieces(u64 address, u32 bytes, u64 word
 }
 
 // Calls `with(piece)` for the widest type that plain operands are made of.
-template <class With> DEVICE void in_widest_pieces(const Pass& pass, With with) {
-  if (sizeof(Bits) == 8 || __builtin_expect(pass.address_bits % 8 == 0, 1)) with(u64());
-  else if (sizeof(Bits) == 4 || pass.address_bits % 4 == 0) with(u32());
+template <class With> DEVICE void in_widest_pieces(u32 address_bits, With with) {
+  if (sizeof(Bits) == 8 || __builtin_expect(address_bits % 8 == 0, 1)) with(u64());
+  else if (sizeof(Bits) == 4 || address_bits % 4 == 0) with(u32());
   else with(Bits());
 }
 
@@ -93,7 +93,7 @@ template <class Wire, u32 DEPTH> struct Places {
 
   // Calls `with(piece, d, k, address, bytes)` for each word `k` of plain memory at each place `d`.
   template <class With> DEVICE void each_word(u64 base, u32 valid_bytes, const Pass& pass, With with) const {
-    in_widest_pieces(pass, [&](auto piece) {
+    in_widest_pieces(pass.address_bits, [&](auto piece) {
       // Offsets are cheaper to work out again than to keep in registers across a poll.
       const u32 start = Wire::WORDS == 1 ? line : pinned(line);
 #pragma unroll
@@ -136,12 +136,12 @@ struct Batch {
   u32 messages;
 };
 
-// Adds a batch to `result`, in registers. False if it gave up.
+// Adds a batch to `totals`, in registers. False if it gave up.
 //
 // A hop costs as much as the instructions that one warp runs here, and a branch as much as several.
 // So absent sources are masked out, not jumped over, and a late one has the whole batch read again.
 template <class Wire, u32 WIDTH, u32 DEPTH>
-DEVICE bool reduce_batch(const Move& move, Batch batch, Places<Wire, DEPTH> places, const Pass& pass, Line (&result)[DEPTH]) {
+DEVICE bool reduce_batch(const Move& move, Batch batch, Places<Wire, DEPTH> places, const Pass& pass, Total<Line> (&totals)[DEPTH]) {
   const u32 plain = ~batch.messages & ((1 << batch.count) - 1);
   Line own[DEPTH] = {}, loaded[WIDTH][DEPTH] = {};
   const u32 own_index = batch.first + (WIDTH == 1 ? 0 : floor_log2(plain | 1));
@@ -168,9 +168,7 @@ DEVICE bool reduce_batch(const Move& move, Batch batch, Places<Wire, DEPTH> plac
 #pragma unroll
     for (u32 d = 0; d < DEPTH; d++) {
       const Line words = choose(batch.messages >> s & 1, Wire::unpack(loaded[s][d]), own[d]);
-      const Line term = move.arithmetic.contribution(words, move.operand(batch.first + s).flags);
-      const Line sum = s == 0 && batch.first == 0 ? term : move.arithmetic.reduce(result[d], term);
-      result[d] = choose(s == 0 || s < batch.count, sum, result[d]);
+      move.arithmetic.take<WIDTH>(totals[d], words, move.operand(batch.first + s).flags, s == 0 && batch.first == 0, s == 0 || s < batch.count);
     }
   }
   return true;
@@ -178,9 +176,7 @@ DEVICE bool reduce_batch(const Move& move, Batch batch, Places<Wire, DEPTH> plac
 
 // Messages go first, since a peer waits for them.
 template <class Wire, u32 DEPTH>
-DEVICE void deliver(const Move& move, u32 messages, Places<Wire, DEPTH> places, const Pass& pass, Line (&result)[DEPTH]) {
-#pragma unroll
-  for (u32 d = 0; d < DEPTH; d++) result[d] = move.arithmetic.finished(result[d], move.flags);
+DEVICE void deliver(const Move& move, u32 messages, Places<Wire, DEPTH> places, const Pass& pass, const Line (&result)[DEPTH]) {
   move.each_destination<DEPTH == 1 ? 6 : 1>(messages, [&](u64 message, bool present) {
     Wire::gather();
 #pragma unroll
@@ -208,13 +204,16 @@ DEVICE bool move_lines(const Move& move, MoveEntry entry, Team team, const Pass&
   Places<Wire, DEPTH> places = {team.lane, team.lanes, Wire::lines(pass.tile_bytes)};
 #pragma unroll 1
   for (; places.line < places.lines; places.line += DEPTH * team.lanes) {
-    Line result[DEPTH] = {};
+    Total<Line> totals[DEPTH] = {};
     Batch batch = {0, WIDTH <= 2 ? WIDTH : lesser<u32>(entry.batch_sources, WIDTH), entry.batch_messages};
 #pragma unroll 1
     for (;; batch = next_batch(move, batch.first + batch.count)) {
-      if (!reduce_batch<Wire, WIDTH>(move, batch, places, pass, result)) return false;
+      if (!reduce_batch<Wire, WIDTH>(move, batch, places, pass, totals)) return false;
       if (WIDTH != REPEATED_WIDTH || batch.first + batch.count == move.sources) break;
     }
+    Line result[DEPTH];
+#pragma unroll
+    for (u32 d = 0; d < DEPTH; d++) result[d] = move.arithmetic.finished<WIDTH>(totals[d], move.flags);
     deliver(move, entry.sent_messages, places, pass, result);
   }
   return true;
@@ -223,8 +222,8 @@ DEVICE bool move_lines(const Move& move, MoveEntry entry, Team team, const Pass&
 template <class Wire> DEVICE bool move_flagged(const Move& move, MoveEntry entry, Team team, const Pass& pass) {
   const bool shallow = Wire::lines(pass.tile_bytes) <= team.lanes;
   if (move.sources == 1) return shallow ? move_lines<Wire, 1, 1>(move, entry, team, pass) : move_lines<Wire, 1, 4>(move, entry, team, pass);
-  if (move.sources != 2 || entry.batch_sources != 2) {
-    const bool wide = move.sources == entry.batch_sources && move.sources > REPEATED_WIDTH;
+  if (GENERAL || move.sources != 2 || entry.batch_sources != 2) {
+    const bool wide = !GENERAL && move.sources == entry.batch_sources && move.sources > REPEATED_WIDTH;
     return wide ? move_lines<Wire, BATCH_SOURCES, 1>(move, entry, team, pass) : move_lines<Wire, REPEATED_WIDTH, 1>(move, entry, team, pass);
   }
   return shallow ? move_lines<Wire, 2, 1>(move, entry, team, pass) : move_lines<Wire, 2, 2>(move, entry, team, pass);

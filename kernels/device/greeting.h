@@ -60,33 +60,49 @@ DEVICE void post_notice(const Launch& launch, Clock clock) {
   if (thread_index() == 0) store_release(notice, clock.word);
 }
 
+// Where a peer gets our greeting in even calls, and our buffers as that peer maps them.
+struct Envelope {
+  u64 at, input, output;
+};
+
+DEVICE Envelope address_to(const Launch& launch, u32 peer) {
+  const auto entry = [&](u64 table) { return table != 0 && peer < launch.ranks ? load_plain<u64>(table + peer * 8) : 0; };
+  return {entry(launch.arenas) + launch.rank * sizeof(Greeting), launch.input + entry(launch.input_shifts), launch.output + entry(launch.output_shifts)};
+}
+
+// The greeting is as long a chain as a call of one hop, so all that it needs is loaded at once, and no
+// barrier comes before it.
 DEVICE void greet(const Launch& launch) {
   const u32 first_peer = thread_index();
-  const u64 first_arena = first_peer < launch.ranks ? load_plain<u64>(launch.arenas + first_peer * 8) : 0;
   await_earlier_launches();
-  if (launch.flags & LAUNCH_ADMITS_NEXT) admit_next_launch();
   const Clock clock = {load_plain<u64>(launch.clocks)};
   const Line wiped = load_plain<Line>(launch.wiped);
   const Tally tally = bit_cast<Tally>(load_line(launch.watch.tally));
-  if (thread_index() == 0 && !tally.failed) store_plain(u64(&((Tally*)launch.watch.tally)->calls), tally.calls + 1);
-  // A rank that has failed stays silent, so that no peer takes its data for good.
-  if (barrier_any(tally.failed)) return;
-  if (clock.round() - (clock.parity() ? wiped.low : wiped.high) >= WIPE_ROUNDS) wipe_other_half(launch, clock);
-  if (launch.notices) post_notice(launch, clock);
+  const Envelope first = address_to(launch, first_peer);
+  if (launch.flags & LAUNCH_ADMITS_NEXT) admit_next_launch();
+  const bool wipes = clock.round() - (clock.parity() ? wiped.low : wiped.high) >= WIPE_ROUNDS;
+  if (__builtin_expect(wipes | (launch.notices != 0), 0)) {
+    if (barrier_any(tally.failed)) return;
+    if (wipes) wipe_other_half(launch, clock);
+    if (launch.notices) post_notice(launch, clock);
+  }
   jitter();
 
   if (launch.flags & LAUNCH_OFFERS_BUFFERS) release_earlier_launches();
-  for (u32 peer = first_peer; peer < launch.ranks; peer += block_threads()) {
-    const u64 arena = peer == first_peer ? first_arena : load_plain<u64>(launch.arenas + peer * 8);
-    const u64 at = arena + clock.half(launch) + launch.rank * sizeof(Greeting);
+  const auto post = [&](Envelope to) {
     const auto tagged = [&](u64 value) { return value << 8 | clock.tag(); };
-    const auto shift = [&](u64 table) { return table ? load_plain<u64>(table + peer * 8) : 0; };
-    const u64 input = launch.input + shift(launch.input_shifts), output = launch.output + shift(launch.output_shifts);
-    store_line(at + 16, {tagged(input), tagged(output)});
-    store_line(at, {tagged(launch.watch.call), tagged(launch.watch.program | (launch.flags & LAUNCH_OFFERS_BUFFERS))});
-  }
-  // Blocks that this launch lacks must keep time too.
-  for (u32 block = thread_index(); block < MAX_BLOCKS; block += block_threads()) {
+    store_line(to.at + clock.half(launch) + 16, {tagged(to.input), tagged(to.output)});
+    store_line(to.at + clock.half(launch), {tagged(launch.watch.call), tagged(launch.watch.program | (launch.flags & LAUNCH_OFFERS_BUFFERS))});
+  };
+  // A rank that has failed stays silent, so that no peer takes its data for good.
+  if ((first_peer < launch.ranks) & !tally.failed) post(first);
+#pragma unroll 1
+  for (u32 peer = first_peer + block_threads(); peer < launch.ranks && !tally.failed; peer += block_threads()) post(address_to(launch, peer));
+  if (thread_index() == 0 && !tally.failed) store_plain(u64(&((Tally*)launch.watch.tally)->calls), tally.calls + 1);
+  if (barrier_any(tally.failed)) return;
+  // Blocks that this launch lacks must keep time too. The first warp has the peers to hear.
+  const u32 spared = block_threads() > WARP_LANES ? WARP_LANES : 0;
+  for (u32 block = thread_index() - spared; block < MAX_BLOCKS; block += block_threads() - spared) {
     if (block == 0 || block >= grid_blocks()) store_plain(launch.clocks + block * 8, clock.next(launch));
   }
   Greeting heard;

@@ -72,13 +72,16 @@ DEVICE bool await_step(const Line* waits, u32 count, u32 first_credit, const Pas
   return !barrier_any(failed);
 }
 
+DEVICE void store_signal(u64 word, u64 value, u8 step_flags) {
+  if (step_flags & STEP_RELEASES_SYSTEM) store_release(word, value);
+  else if (step_flags & STEP_RELEASES_DEVICE) store_release_device(word, value);
+  else store_relaxed(word, value);
+}
+
 DEVICE void signal_step(const Line* signals, u32 count, u8 step_flags, u64 round) {
   for (u32 k = thread_index(); k < count; k += block_threads()) {
     const Entry signal = bit_cast<Entry>(signals[k]);
-    const u64 value = progress(round, signal.index);
-    if (step_flags & STEP_RELEASES_SYSTEM) store_release(signal.address, value);
-    else if (step_flags & STEP_RELEASES_DEVICE) store_release_device(signal.address, value);
-    else store_relaxed(signal.address, value);
+    store_signal(signal.address, progress(round, signal.index), step_flags);
   }
 }
 
@@ -131,10 +134,7 @@ DEVICE Arithmetic load_arithmetic(const Launch& launch) {
   return it;
 }
 
-template <class Wire> DEVICE void interpret(const Launch& launch) {
-  BLOCK_SHARED(BlockMemory, memory);
-  if (block_index() == 0) return greet(launch);
-
+template <class Wire> DEVICE void run_block(const Launch& launch, BlockMemory& memory) {
   const u32 worker = block_index() - 1, blocks = launch.first.blocks;
   const u32 slice = blocks == 1 ? worker : worker / blocks, block = worker - slice * blocks;
   const auto linked = [&](const Tiling& tiling, u32 tile, u32 entry) {
@@ -212,4 +212,10 @@ template <class Wire> DEVICE void interpret(const Launch& launch) {
       pass.tile_bytes = cut_tile(launch, tiling, slice, tile).bytes;
     }
   }
+}
+
+template <class Wire> DEVICE void interpret(const Launch& launch) {
+  BLOCK_SHARED(BlockMemory, memory);
+  if (block_index() == 0) greet(launch);
+  else run_block<Wire>(launch, memory);
 }

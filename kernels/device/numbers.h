@@ -11,6 +11,7 @@ template <class To, class From> DEVICE To bit_cast(From from) {
 template <class T> DEVICE T lesser(T a, T b) { return a < b ? a : b; }
 template <class T> DEVICE T greater(T a, T b) { return a < b ? b : a; }
 
+template <class Word> DEVICE Word choose(bool first, Word a, Word b) { return first ? a : b; }
 // Word by word, which compiles to selects and not to a branch.
 DEVICE Line choose(bool first, Line a, Line b) { return {first ? a.low : b.low, first ? a.high : b.high}; }
 
@@ -20,6 +21,7 @@ template <class A> constexpr bool SAME<A, A> = true;
 // Unsigned arithmetic wraps; `Value` gives the order and the quotient.
 template <class Unsigned, class Value> struct Integer {
   typedef Unsigned Bits;
+  static constexpr bool NARROW = false;
   static DEVICE Bits add(Bits a, Bits b) { return a + b; }
   static DEVICE Bits multiply(Bits a, Bits b) { return a * b; }
   static DEVICE Bits least(Bits a, Bits b) { return lesser<Value>(a, b); }
@@ -28,8 +30,9 @@ template <class Unsigned, class Value> struct Integer {
 };
 
 // A narrow format computes in f32, which is wide enough that rounding twice does no harm.
-template <class Format> struct Float {
+template <class Format> struct Float : Format {
   typedef typename Format::Bits Bits;
+  static constexpr bool NARROW = sizeof(Bits) < sizeof(float);
   static DEVICE Bits add(Bits a, Bits b) { return Format::encode(Format::decode(a) + Format::decode(b)); }
   static DEVICE Bits multiply(Bits a, Bits b) { return Format::encode(Format::decode(a) * Format::decode(b)); }
   static DEVICE Bits least(Bits a, Bits b) { return extreme<true>(a, b); }

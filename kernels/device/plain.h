@@ -5,7 +5,8 @@ struct Team {
   u32 lane, lanes;
 };
 
-// A move whose sources are not one batch takes them this many at a time.
+// A move whose sources are not one batch takes them this many at a time. So does every sum of the
+// general module, whose totals leave no registers for more.
 constexpr u32 REPEATED_WIDTH = 4;
 // Operands are read in batches, so this many entries after a move's last must be readable.
 constexpr u32 OVERREAD_ENTRIES = BATCH_SOURCES;
@@ -59,7 +60,7 @@ DEVICE void move_words(const Move& move, Team team, u32 begin, u32 end) {
 #pragma unroll 1
   for (u32 at = begin + team.lane * sizeof(Word); at < end; at += DEPTH * stride) {
     const auto exists = [&](u32 d) { return d == 0 || at + d * stride < end; };
-    Word result[DEPTH] = {};
+    Total<Word> totals[DEPTH] = {};
 #pragma unroll 1
     for (u32 first = 0; first == 0 || (BATCH == REPEATED_WIDTH && first < move.sources); first += BATCH) {
       const auto present = [&](u32 s) { return s == 0 || BATCH == 2 || (BATCH == BATCH_SOURCES && s <= REPEATED_WIDTH) || first + s < move.sources; };
@@ -78,13 +79,13 @@ DEVICE void move_words(const Move& move, Team team, u32 begin, u32 end) {
       for (u32 s = 0; s < BATCH; s++) {
 #pragma unroll
         for (u32 d = 0; d < DEPTH; d++) {
-          const Word term = move.arithmetic.contribution(loaded[s][d], move.operand(first + s).flags);
-          if (present(s)) result[d] = s == 0 && first == 0 ? term : move.arithmetic.reduce(result[d], term);
+          if (present(s)) move.arithmetic.take<BATCH>(totals[d], loaded[s][d], move.operand(first + s).flags, s == 0 && first == 0, true);
         }
       }
     }
+    Word result[DEPTH];
 #pragma unroll
-    for (u32 d = 0; d < DEPTH; d++) result[d] = move.arithmetic.finished(result[d], move.flags);
+    for (u32 d = 0; d < DEPTH; d++) result[d] = move.arithmetic.finished<BATCH>(totals[d], move.flags);
     move.each_destination<DEPTH == 1 ? 4 : 1>(move.destinations, [&](u64 destination, bool present) {
 #pragma unroll
       for (u32 d = 0; d < DEPTH; d++) {
@@ -100,7 +101,7 @@ template <class Word> DEVICE u32 move_narrow(const Move& move, Team team, u32 ad
     end &= -u32(sizeof(Word));
     if (address_bits % sizeof(Word) != 0 || begin == end) return begin;
     if (move.sources == 1) move_words<Word, 1, 8>(move, team, begin, end);
-    else move_words<Word, REPEATED_WIDTH, 2>(move, team, begin, end);
+    else move_words<Word, REPEATED_WIDTH, GENERAL ? 1 : 2>(move, team, begin, end);
     return end;
   }
   return begin;
@@ -139,8 +140,8 @@ DEVICE void move_plain(const Move& move, Team team, bool aligned) {
   const Body body = aligned ? Body{0, move.valid_bytes & -u32(sizeof(Line)), false, 0} : find_body(move, team);
   if (body.shifted) move_words<Line, 1, 3, true>(move, team, body.begin, body.end);
   else if (move.sources == 1) move_words<Line, 1, 4>(move, team, body.begin, body.end);
-  else if (move.sources == 2) move_words<Line, 2, 2>(move, team, body.begin, body.end);
-  else if (move.sources > REPEATED_WIDTH && move.sources <= BATCH_SOURCES) move_words<Line, BATCH_SOURCES, 1>(move, team, body.begin, body.end);
+  else if (!GENERAL && move.sources == 2) move_words<Line, 2, 2>(move, team, body.begin, body.end);
+  else if (!GENERAL && move.sources > REPEATED_WIDTH && move.sources <= BATCH_SOURCES) move_words<Line, BATCH_SOURCES, 1>(move, team, body.begin, body.end);
   else move_words<Line, REPEATED_WIDTH, 1>(move, team, body.begin, body.end);
   if (body.end == move.valid_bytes) return;
 #pragma unroll 1

@@ -4,6 +4,8 @@ use crate::{Combine, DataType, Fp8Flavour};
 
 pub trait Number {
     type Bits: bytemuck::Pod + Into<u64>;
+    /// As [`DataType::is_narrow_float`].
+    const NARROW: bool = false;
     fn add(a: Self::Bits, b: Self::Bits) -> Self::Bits;
     fn multiply(a: Self::Bits, b: Self::Bits) -> Self::Bits;
     fn least(a: Self::Bits, b: Self::Bits) -> Self::Bits;
@@ -76,6 +78,7 @@ macro_rules! floats {
         #[allow(clippy::unnecessary_cast)]
         impl Number for $name {
             type Bits = $bits;
+            const NARROW: bool = size_of::<$bits>() < size_of::<f32>();
             #[inline(always)]
             fn add(a: $bits, b: $bits) -> $bits { Self::encode($decode(a) + $decode(b)) }
             #[inline(always)]
@@ -85,7 +88,9 @@ macro_rules! floats {
             #[inline(always)]
             fn most(a: $bits, b: $bits) -> $bits { Self::extreme(a, b, false) }
             fn divide(a: $bits, _: u32) -> $bits { a }
+            #[inline(always)]
             fn nearest(value: f64) -> $bits { Self::encode(value as $wide) }
+            #[inline(always)]
             fn value(bits: $bits) -> f64 { $decode(bits) as f64 }
         }
     )*};

@@ -41,6 +41,12 @@ impl DataType {
         self >= DataType::F16
     }
 
+    /// Whether it is a float that is summed in f32.
+    #[doc(hidden)]
+    pub fn is_narrow_float(self) -> bool {
+        self.is_float() && self.size() < size_of::<f32>()
+    }
+
     pub fn name(self) -> &'static str {
         self.names()[0]
     }
@@ -89,10 +95,17 @@ pub enum Combine {
     Prod,
     Max,
     Min,
-    /// Each input is multiplied by a scalar when it is read. This is also the average of floats.
+    /// Each input is multiplied by a scalar when it is read. This is also the average of f32 and f64.
     ScaledSum,
-    /// A complete sum is divided by the rank count: the average of integers.
+    /// The average of the other types. Integers are divided by the rank count once their sum is
+    /// complete. Narrow floats are divided in f32, wherever a sum is rounded.
     DividedSum,
+}
+
+impl Combine {
+    pub fn adds(self) -> bool {
+        matches!(self, Combine::Sum | Combine::ScaledSum | Combine::DividedSum)
+    }
 }
 
 /// What the bits of an fp8 element mean.

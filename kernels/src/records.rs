@@ -8,12 +8,21 @@
 use bytemuck::{Pod, Zeroable};
 use std::fmt::Write;
 
+macro_rules! field_type {
+    ($type:ident) => {
+        $type
+    };
+    ($type:ident, $length:ident) => {
+        [$type; $length as usize]
+    };
+}
+
 macro_rules! records {
     (
         formulas { $($(#[$formula_doc:meta])* $formula:ident($($argument:ident),*) = $body:expr;)* }
         constants { $($(#[$constant_doc:meta])* $constant:ident: $constant_type:ident = $value:expr;)* }
         $($(#[$doc:meta])* $name:ident {
-            $($(#[$field_doc:meta])* $field:ident: $type:ident,)*
+            $($(#[$field_doc:meta])* $field:ident: $type:ident $([$length:ident])?,)*
         })*
     ) => {
         $($(#[$formula_doc])* pub const fn $formula($($argument: u32),*) -> u32 { $body })*
@@ -22,7 +31,7 @@ macro_rules! records {
         $($(#[$doc])*
         #[repr(C)]
         #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
-        pub struct $name { $($(#[$field_doc])* pub $field: $type,)* })*
+        pub struct $name { $($(#[$field_doc])* pub $field: field_type!($type $(, $length)?),)* })*
 
         pub(crate) fn declarations() -> String {
             let mut text = String::new();
@@ -31,7 +40,7 @@ macro_rules! records {
             $(let (name, arguments) = (stringify!($formula), stringify!($($argument),*));
             let body = stringify!($body).replace('\n', " ");
             let _ = writeln!(text, "#define {name}({arguments}) ({body})");)*
-            $(let fields = [$((stringify!($type), stringify!($field), size_of::<$type>())),*];
+            $(let fields = [$((stringify!($type), stringify!($field $([$length])?), size_of::<$type>())),*];
             declare(&mut text, stringify!($name), size_of::<$name>(), &fields);)*
             text
         }
@@ -69,6 +78,10 @@ records! {
         MAX_THREADS: u32 = 512;
         /// The most sources that are polled together.
         BATCH_SOURCES: u32 = 8;
+        /// The most messages that a short program sends or receives at once.
+        SHORT_MESSAGES: u32 = BATCH_SOURCES - 1;
+        /// The sources and the destinations of a short program of the direct form.
+        VISITS: u32 = 2 * BATCH_SOURCES;
         /// Blocks in one launch, the greeter included.
         MAX_BLOCKS: u32 = 1024;
         /// Ranks that can reach into each other's buffers.
@@ -98,6 +111,8 @@ records! {
         /// The operand is an input that no step has scaled yet.
         OPERAND_FRESH: u8 = 1;
         OPERAND_ON_PEER: u8 = 2;
+        /// The operand is a sum of several inputs.
+        OPERAND_SUMMED: u8 = 4;
         /// With zero copy: a message that is not to be written, or one that has landed in
         /// its move's destination, which then has this flag too.
         OPERAND_ZERO_COPY: u8 = 1 << 7;
@@ -269,46 +284,132 @@ records! {
         output: u64,
     }
 
-    /// The arguments of a collective.
+    /// The arguments of a collective. Each cache line of them that a kernel reads delays it, so those
+    /// that it needs before its first load come first.
     Launch {
-        first: Tiling,
-        second: Tiling,
-        watch: Watch,
+        /// One word for each block: rounds so far, above a byte that counts calls.
+        clocks: u64,
         input: u64,
         output: u64,
+        /// A table of where each rank's arena is mapped.
+        arenas: u64,
+        /// Two words: the round at which each half's LL memory was last wiped.
+        wiped: u64,
+        ranks: u32,
+        flags: u32,
+        watch: Watch,
         /// Tables of what each peer adds to our addresses, or zero if nothing.
         input_shifts: u64,
         output_shifts: u64,
+        /// Odd calls use the arena from this offset on.
+        half_bytes: u64,
+        /// Zero on one host. Two [`Notice`]s, for even and odd calls.
+        notices: u64,
+        arena: u64,
+        /// Zero without an inbox. A table of where each rank's greetings arrive, in place of `arena`,
+        /// and then the inbox itself.
+        inboxes: u64,
+        rank: u32,
+        trace_records: u32,
         segment_bytes: u64,
         chunk_bytes: u64,
+        first: Tiling,
+        second: Tiling,
         /// The numbers of the type and the op, for the general module.
         element: u32,
         combine: u32,
         scalar: u64,
         /// Where to read the scalar instead, or zero.
         scalar_address: u64,
-        /// One word for each block: rounds so far, above a byte that counts calls.
-        clocks: u64,
-        /// Two words: the round at which each half's LL memory was last wiped.
-        wiped: u64,
-        /// A table of where each rank's arena is mapped.
-        arenas: u64,
-        arena: u64,
-        /// Zero without an inbox. A table of where each rank's greetings arrive, in place of `arena`,
-        /// and then the inbox itself.
-        inboxes: u64,
-        /// Zero on one host. Two [`Notice`]s, for even and odd calls.
-        notices: u64,
-        /// Odd calls use the arena from this offset on.
-        half_bytes: u64,
         ll_offset: u64,
         ll_bytes: u64,
         /// Room for `trace_records` of [`TraceRecord`] for each block.
         trace: u64,
-        trace_records: u32,
-        rank: u32,
-        ranks: u32,
-        flags: u32,
+    }
+
+    /// A chunk of the input or the output. One that a short program lacks has no bytes.
+    Span {
+        offset: u32,
+        bytes: u32,
+    }
+
+    /// Messages that a short program polls together.
+    Arrivals {
+        /// As every slot of a short program: for the first slice of an even call.
+        slots: u64[BATCH_SOURCES],
+        /// A bit for each slot that is used.
+        present: u32,
+        /// What a stall is reported with.
+        step: u32,
+        peers: u16[BATCH_SOURCES],
+    }
+
+    /// A short program, linked for one size. It sends chunks of its input, makes one move, and
+    /// receives chunks of its output.
+    ShortPlan {
+        chunk_bytes: u32,
+        /// Whether every chunk is that long, and starts on a word of its buffer.
+        whole: u32,
+        /// The lines that each slice takes of a chunk, and the room for its slots.
+        tile_lines: u32,
+        slice_bytes: u32,
+        /// Whether every send is of `own`.
+        sends_own: u32,
+        send_count: u32,
+        /// The move's chunk of the input.
+        own: Span,
+        sent: Span[SHORT_MESSAGES],
+        sends: u64[SHORT_MESSAGES],
+        /// The move's sources. One that is no message is `own`.
+        terms: Arrivals,
+        term_count: u32,
+        move_flags: u16,
+        forward_count: u16,
+        term_flags: u8[BATCH_SOURCES],
+        result: Span,
+        forwards: u64[SHORT_MESSAGES],
+        receives: Arrivals,
+        received: Span[SHORT_MESSAGES],
+    }
+
+    ShortLaunch {
+        launch: Launch,
+        plan: ShortPlan,
+    }
+
+    /// A chunk of some rank's input or output.
+    Visit {
+        offset: u32,
+        peer: u16,
+        is_output: u8,
+        flags: u8,
+    }
+
+    /// A short program of the direct form, linked for one size.
+    DirectPlan {
+        /// Of each visited chunk, and of a slice's share of it.
+        bytes: u32,
+        tile_bytes: u32,
+        /// From one slice's progress words to the next's.
+        word_bytes: u32,
+        /// Whether each source goes to the destination of its number, and not all into one result.
+        copies: u32,
+        sources: u32,
+        destinations: u32,
+        signal_count: u8,
+        wait_count: u8,
+        move_flags: u8,
+        step_flags: u8,
+        wait_step: u32,
+        /// The destinations start half way.
+        visits: Visit[VISITS],
+        signals: Entry[BATCH_SOURCES],
+        waits: Entry[BATCH_SOURCES],
+    }
+
+    DirectLaunch {
+        launch: Launch,
+        plan: DirectPlan,
     }
 
     /// Tells the host which call has started, since it does not see those that a graph replays.

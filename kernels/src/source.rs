@@ -12,12 +12,15 @@ const GPU_PLATFORMS: &str = device_files!("integers.h", "cuda.h", "hip.h");
 const HOST_PLATFORM: &str = device_files!("integers.h", "../host/shim.h");
 const BODY: &str = device_files!(
     "numbers.h",
+    "widening.h",
     "arithmetic.h",
     "wait.h",
     "plain.h",
     "flagged.h",
     "greeting.h",
     "interpreter.h",
+    "short.h",
+    "short_direct.h",
     "bytes.h",
     "exchange.h",
     "post.h",
@@ -35,6 +38,10 @@ pub enum Routine {
     Ll,
     Ll128,
     Simple,
+    /// These three are for programs that fit in a launch's arguments. The general module's do nothing.
+    ShortLl,
+    ShortLl128,
+    ShortDirect,
     Exchange,
     Accumulate,
     Uneven,
@@ -43,9 +50,9 @@ pub enum Routine {
 }
 
 impl Routine {
-    pub const ALL: [Routine; 8] = {
+    pub const ALL: [Routine; 11] = {
         use Routine::*;
-        [Ll, Ll128, Simple, Exchange, Accumulate, Uneven, Dispatch, Combine]
+        [Ll, Ll128, Simple, ShortLl, ShortLl128, ShortDirect, Exchange, Accumulate, Uneven, Dispatch, Combine]
     };
 
     pub fn symbol(self) -> &'static str {
@@ -53,6 +60,9 @@ impl Routine {
             Routine::Ll => "msccl_ll",
             Routine::Ll128 => "msccl_ll128",
             Routine::Simple => "msccl_simple",
+            Routine::ShortLl => "msccl_short_ll",
+            Routine::ShortLl128 => "msccl_short_ll128",
+            Routine::ShortDirect => "msccl_short_direct",
             Routine::Exchange => "msccl_exchange",
             Routine::Accumulate => "msccl_accumulate",
             Routine::Uneven => "msccl_uneven",

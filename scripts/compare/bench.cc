@@ -2,7 +2,7 @@
 //
 //   bench LIBRARY RANKS MOST_GPUS < cases
 //
-// A case is a line: COLLECTIVE f32|bf16 eager|graph plain|windows out|in BYTES. Once the ranks have
+// A case is a line: COLLECTIVE f32|bf16 eager|graph|chained plain|windows out|in BYTES. Once the ranks have
 // met, it prints `= VERSION DEVICES NAME`, and then `= MICROSECONDS WRONG` for each case. The mark
 // sets these lines apart from what the library prints.
 #include <dlfcn.h>
@@ -59,7 +59,7 @@ enum class Collective { AllReduce, AllGather, ReduceScatter, AllToAll };
 
 struct Case {
   Collective collective;
-  bool bf16, graph, windows, in_place;
+  bool bf16, graph, chained, windows, in_place;
   // Of a rank's larger buffer, before it is rounded down to whole elements or shares.
   size_t bytes;
 };
@@ -71,7 +71,7 @@ static std::vector<Case> read_cases() {
   for (size_t bytes; std::cin >> name >> type >> mode >> buffers >> placement >> bytes;) {
     const auto found = std::find(names.begin(), names.end(), name);
     if (found == names.end()) fail(name.c_str(), "no such collective");
-    cases.push_back({Collective(found - names.begin()), type == "bf16", mode == "graph",
+    cases.push_back({Collective(found - names.begin()), type == "bf16", mode != "eager", mode == "chained",
                      buffers == "windows", placement == "in", bytes});
   }
   return cases;
@@ -215,7 +215,10 @@ class Rank {
     }
     const int calls = it.bytes <= 1 << 20 ? 200 : 20;
     const Work batch = [&] {
-      for (int i = 0; i < calls; i++) call(data, in, out);
+      for (int i = 0; i < calls; i++) {
+        if (it.chained) device.launch_empty_kernel();
+        call(data, in, out);
+      }
     };
     checked_call(data, in, out, 2 * number);
     const double microseconds = time(it.graph ? device.capture(batch) : batch) / calls;

@@ -18,6 +18,7 @@ struct Device {
   char* allocate(size_t bytes) { return new char[bytes]; }
   char* allocate_on_host(size_t bytes) { return allocate(bytes); }
   void wait() {}
+  void launch_empty_kernel() {}
   void spoil(void* memory, size_t bytes) { memset(memory, 0xff, bytes); }
   void copy(void* to, const void* from, size_t bytes) { memcpy(to, from, bytes); }
   Work capture(const Work&) { fail("graph", "the CPU has no graphs"); }

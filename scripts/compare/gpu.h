@@ -28,6 +28,8 @@ inline Machine prepare_machine(int ranks, int most_gpus) {
   return {properties.name, gpus};
 }
 
+__global__ void empty_kernel() {}
+
 // One rank's stream and memory. They last until the process ends.
 class Device {
   cudaEvent_t began, ended;
@@ -40,6 +42,9 @@ class Device {
     CUDA(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
     CUDA(cudaEventCreate(&began));
     CUDA(cudaEventCreate(&ended));
+    // The driver may queue the first kernels of two new streams one behind the other.
+    launch_empty_kernel();
+    wait();
   }
 
   char* allocate(size_t bytes) {
@@ -55,6 +60,7 @@ class Device {
   }
 
   void wait() { CUDA(cudaStreamSynchronize(stream)); }
+  void launch_empty_kernel() { empty_kernel<<<1, 32, 0, stream>>>(); }
   void spoil(void* memory, size_t bytes) { CUDA(cudaMemsetAsync(memory, 0xff, bytes, stream)); }
 
   void copy(void* to, const void* from, size_t bytes) {

@@ -32,6 +32,11 @@ pub struct Parameters {
     pub operand_us: [f64; 3],
     /// More for each chunk that the step makes.
     pub move_us: [f64; 3],
+    /// What a short routine takes, beside the interpreter: for its launch, a flag, a step, and a byte.
+    pub short_launch_weight: [f64; 3],
+    pub short_flag_weight: [f64; 3],
+    pub short_step_weight: [f64; 3],
+    pub short_threads_weight: [f64; 3],
     /// Before a Simple step tells another rank of what it wrote.
     pub fence_us: f64,
     /// More for a step and for a fence when the call's blocks fill the GPU.

@@ -22,6 +22,9 @@ const BLOCKS_FOR_LINKS: u32 = 64;
 /// The largest block of a launch that overlaps its neighbours in the stream.
 const OVERLAPPING_THREADS: u32 = 256;
 
+/// A warp for each of a multiprocessor's schedulers. Smaller blocks are slower, by their greeter.
+const SHORT_THREADS: u32 = 128;
+
 /// The most blocks with which a launch may overlap the one before it and the one after, if a rank has
 /// room for `resident` of that size.
 ///
@@ -131,6 +134,8 @@ pub struct Footprint {
     pub fences: bool,
     /// Whether data moves in several hops, which tiles can overlap.
     pub pipelines: bool,
+    /// `None` unless every rank's program is short. In the direct form, the chunks that a rank reads.
+    pub short_loads: Option<u32>,
 }
 
 /// How each chunk is dealt to the slices.
@@ -144,6 +149,8 @@ pub struct Tiles {
     pub slot_bytes: u64,
     /// The base-2 logarithm of the fewest threads that a move is given.
     pub team_log2: u32,
+    /// Whether a short routine is to run them.
+    pub short: bool,
 }
 
 /// Why a program cannot run with some capacity. The text goes on from the program's name.
@@ -217,6 +224,12 @@ impl Footprint {
         }
         let granule = Granule::new(self.protocol, Some(budget));
         let granules = chunk_bytes.div_ceil(granule.bytes).max(1);
+        if self.short_loads.is_some()
+            && self.protocol != Protocol::Simple
+            && let Some(grid) = short_grid(granules * granule.lanes, budget)
+        {
+            return Ok(grid);
+        }
         let side_by_side = granule.lanes * u64::from(self.width.next_power_of_two());
         let lanes = granules * side_by_side;
         let large = self.is_large(chunk_bytes, budget);
@@ -302,14 +315,34 @@ impl Footprint {
         // With four lines for every thread, the whole block takes the moves one after the other.
         let least_team = if self.protocol == Protocol::Ll128 { granule.lanes } else { 1 };
         let team = (tile * granule.lanes / 4).max(least_team).min(threads.into());
+        let trips = (tile * granule.lanes).div_ceil(threads.into());
+        let short = match self.short_loads.zip(capacity.budget).filter(|_| tiles == 1) {
+            // The interpreter keeps four loads of a thread in flight, however few the sources.
+            Some((loads, budget)) if self.protocol == Protocol::Simple => {
+                !self.is_large(chunk_bytes, &budget) && (trips <= 2 || loads >= 4)
+            }
+            Some(_) => trips == 1,
+            None => false,
+        };
         Tiles {
             slices,
             count: tiles,
             bytes: tile * granule.bytes,
             slot_bytes: tile * granule.wire_bytes,
             team_log2: team.ilog2(),
+            short,
         }
     }
+}
+
+/// A thread for each of a chunk's `lines`, if the launch can still overlap its neighbours.
+fn short_grid(lines: u64, budget: &Budget) -> Option<(u32, u32)> {
+    [SHORT_THREADS, OVERLAPPING_THREADS].into_iter().find_map(|threads| {
+        // The greeter takes one block.
+        let room = overlapping_blocks(threads, budget.resident(threads)).saturating_sub(1);
+        let slices = lines.div_ceil(threads.into());
+        (slices <= room.min(budget.threads / threads).into()).then_some((threads, slices as u32))
+    })
 }
 
 #[cfg(test)]

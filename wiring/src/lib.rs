@@ -28,7 +28,7 @@ pub mod wired;
 
 pub use arena::{ArenaLayout, RelayFifos};
 pub use check::{Checked, Fault, Rule, check};
-pub use encode::{Connection, Executable};
+pub use encode::{Connection, Executable, Linked};
 pub use geometry::{Budget, Capacity, Chunking, Footprint, Tiles, Unfit, overlapping_blocks};
 pub use path::{Path, Paths};
 pub use tile::{Tile, progress};

@@ -32,15 +32,17 @@ pub struct Wired {
 }
 
 impl Wired {
-    /// False if it parks chunks where a ragged buffer has no room, leaves an input unscaled, or has
-    /// instances that some counts cannot be split among. The staged form then has to stand in.
+    /// False if it parks chunks where a ragged buffer has no room, leaves an input unscaled, rounds
+    /// sums early, or has instances that some counts cannot be split among. The staged form then has
+    /// to stand in.
     pub fn serves_every_call(&self) -> bool {
         let header = &self.variant.program().header;
         let splits = header
             .authored_chunks
             .is_some_and(|it| it > 1 && !it.is_multiple_of(header.shape.segment_chunks));
         let moves_borders = splits && header.shape.collective.kind().reduces();
-        self.values.keep_positions && self.values.outputs_written && !moves_borders
+        let Values { keep_positions, outputs_written, .. } = self.values;
+        keep_positions && outputs_written && !moves_borders && !self.variant.rounds_early()
     }
 
     pub fn block(&self, at: StepRef) -> &Block {
@@ -151,6 +153,8 @@ pub struct Operand {
     pub place: Place,
     /// An input that no step has read into a value yet, which a pre-multiplied sum must scale.
     pub fresh: bool,
+    /// A sum of several inputs, which an average of narrow floats has divided already.
+    pub summed: bool,
     /// A call with zero copy skips it: the proxy sends this message from a user's buffer, or has
     /// received this message straight into this destination.
     pub zero_copy: bool,

@@ -8,7 +8,7 @@ use msccl_compiler::Form;
 use msccl_cost::Parameters;
 use std::collections::BTreeSet;
 
-const STARTS: usize = 6;
+const STARTS: usize = 24;
 const ROUNDS: usize = 40;
 /// Errors in the logarithm beyond this count linearly, so that a stray timing has little pull.
 const KNEE: f64 = 0.05;
@@ -41,6 +41,10 @@ fn knobs(it: &mut Parameters) -> Vec<(&mut f64, f64, f64)> {
         (&mut it.step_us, 0.15, 3.0),
         (&mut it.operand_us, 0.002, 0.5),
         (&mut it.move_us, 0.001, 0.5),
+        (&mut it.short_launch_weight, 0.5, 1.3),
+        (&mut it.short_flag_weight, 0.3, 2.0),
+        (&mut it.short_threads_weight, 0.2, 2.0),
+        (&mut it.short_step_weight, 0.1, 1.2),
         (&mut it.crowded_step_us, 0.02, 5.0),
         (&mut it.crowd_bytes, 1e4, 3e7),
         (&mut it.drift_steps, 0.1, 100.0),

@@ -55,7 +55,7 @@ fn store(timings: &str, parameters: &Parameters, summary: &str) -> Result<(), Bo
 
 fn to_toml(parameters: &Parameters) -> String {
     let fields = serde_json::to_value(parameters).expect("numbers are JSON");
-    let fields = fields.as_object().into_iter().flatten();
+    let fields = fields.as_object().into_iter().flatten().filter(|(_, value)| !value.is_null());
     let lines: String = fields.map(|(name, value)| format!("{name} = {value}\n")).collect();
     format!("# Fitted to {TIMINGS}; see {MANUAL}.\n{}", lines.replace(',', ", "))
 }

@@ -7,7 +7,7 @@
 //! 1. [`graph`] replays the program and keeps the expressions, forgetting blocks, channels and
 //!    scratch. Chunks that always travel together become one.
 //! 2. [`operations`] makes each sum or received value one transfer with all its sources and
-//!    destinations.
+//!    destinations. [`rounding`] says where one sum ends and the next starts.
 //! 3. [`schedule`] gives each rank one step for each hop, in one block or in the schedule's stages.
 //!
 //! None of it is trusted: the verifier judges the result, and its expressions are compared with the
@@ -16,16 +16,19 @@
 mod authors;
 mod graph;
 mod operations;
+mod rounding;
 mod routes;
 mod schedule;
+mod summation;
 
 pub use routes::{Hop, Origin, Routes};
+pub use summation::Summation;
 
 use crate::{Code, Diagnostic, Placement, Program, Rank, Shape, Verified, parallel, verify};
 use authors::Authors;
 use graph::Graph;
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 /// The most ranks for which there is a direct form.
 pub const DIRECT_RANKS: usize = 64;
@@ -82,11 +85,17 @@ pub struct Variant {
     proofs: Vec<Verified>,
     form: Form,
     grain: u32,
+    rounds_early: OnceLock<bool>,
 }
 
 impl Variant {
     pub fn written(proof: &Verified) -> Self {
-        Variant { proofs: vec![proof.clone()], form: Form::Written, grain: 1 }
+        Variant {
+            proofs: vec![proof.clone()],
+            form: Form::Written,
+            grain: 1,
+            rounds_early: OnceLock::new(),
+        }
     }
 
     pub fn form(&self) -> Form {
@@ -108,6 +117,23 @@ impl Variant {
     /// How many of the original's chunks make one of this program's.
     pub fn grain(&self) -> u32 {
         self.grain
+    }
+
+    /// Whether it rounds sums of narrow floats at other points than the optimised forms do, as a
+    /// written program that adds three terms on one rank in two steps.
+    #[doc(hidden)]
+    pub fn rounds_early(&self) -> bool {
+        *self.rounds_early.get_or_init(|| {
+            let mut transfers = self.program().steps().flat_map(|(_, step)| &step.transfers);
+            if transfers.all(|it| it.sources.len() == 1) {
+                return false;
+            }
+            let (mut graph, mut obeyed) = (Graph::default(), true);
+            let outputs = graph.replay(&self.proofs[0], 1);
+            let fates = rounding::fates(&graph, &outputs);
+            graph.replay_watching(&self.proofs[0], 1, |it| obeyed &= rounding::obeys(&fates, &it));
+            !obeyed
+        })
     }
 }
 
@@ -145,7 +171,9 @@ pub fn optimize_within(
         Shape { segment_chunks: header.shape.segment_chunks / grain, ..header.shape.clone() };
 
     let direct = |one, other| form == Form::Direct && in_reach(one, other);
-    let operations = operations::form(&graph, &outputs, grain, &direct, shape.ranks, &mut authors);
+    let fates = rounding::fates(&graph, &outputs);
+    let operations =
+        operations::form(&graph, (&outputs, &fates), grain, &direct, shape.ranks, &mut authors);
     let recorder = authors.into_recorder();
     let in_place = placements.contains(&Placement::InPlace);
     let ranks = schedule::schedule(operations, &shape, header.stages.into(), in_place, &recorder);
@@ -156,9 +184,11 @@ pub fn optimize_within(
 
     let prove = |&placement: &Placement| {
         let rewritten = verify(Arc::clone(&program), placement)?;
-        let mut replayed = graph.clone().replay(&rewritten, grain).into_iter();
+        let mut rounds_right = true;
+        let watch = |event: graph::Event| rounds_right &= rounding::obeys(&fates, &event);
+        let mut replayed = graph.clone().replay_watching(&rewritten, grain, watch).into_iter();
         // Both lists are in order of slot. In place, the replay also has the outputs that stay inputs.
-        if !outputs.iter().all(|output| replayed.any(|it| it == *output)) {
+        if !rounds_right || !outputs.iter().all(|output| replayed.any(|it| it == *output)) {
             let message = "the optimiser changed a result; this is a fault in msccl";
             return Err(vec![Diagnostic::error(Code::WrongResult, message)]);
         }
@@ -169,5 +199,5 @@ pub fn optimize_within(
     } else {
         parallel::map(placements, prove).into_iter().collect::<Result<_, _>>()?
     };
-    Ok(Variant { proofs, form, grain })
+    Ok(Variant { proofs, form, grain, rounds_early: false.into() })
 }

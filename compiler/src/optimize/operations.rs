@@ -3,6 +3,7 @@
 
 use super::authors::Authors;
 use super::graph::{Graph, Node, Value};
+use super::rounding::Fate;
 use crate::{Buffer, Channel, Operand, Rank, Slot, Transfer};
 use smallvec::{SmallVec, smallvec};
 
@@ -44,8 +45,7 @@ struct Former<'a> {
     authors: &'a mut Authors,
     uses: Vec<Uses>,
     homes: Vec<Option<Home>>,
-    /// Sums that are no operation of their own, but the start of a longer one.
-    inlined: Vec<bool>,
+    fates: &'a [Fate],
     /// Whether two ranks are to touch each other's buffers.
     direct: &'a dyn Fn(Rank, Rank) -> bool,
     grain: u32,
@@ -55,7 +55,7 @@ struct Former<'a> {
 
 pub(super) fn form(
     graph: &Graph,
-    outputs: &[(Slot, Value)],
+    (outputs, fates): (&[(Slot, Value)], &[Fate]),
     grain: u32,
     direct: &dyn Fn(Rank, Rank) -> bool,
     ranks: usize,
@@ -67,7 +67,7 @@ pub(super) fn form(
         authors,
         uses: vec![Uses::default(); count],
         homes: vec![None; count],
-        inlined: vec![false; count],
+        fates,
         direct,
         grain,
         channels: 0,
@@ -76,7 +76,7 @@ pub(super) fn form(
     former.find_uses(outputs);
     for value in (0..count as u32).map(Value) {
         let uses = &former.uses[value.index()];
-        if (uses.sums > 0 || uses.leaves_rank_or_ends()) && !former.inlined[value.index()] {
+        if (uses.sums > 0 || uses.leaves_rank_or_ends()) && !former.is_inlined(value) {
             former.make(value);
         }
     }
@@ -93,7 +93,6 @@ impl Former<'_> {
             let slot = self.coarse(slot);
             self.uses[value.index()].outputs.push(slot);
         }
-        let mut live_sums = Vec::new();
         for (index, node) in self.graph.nodes.iter().enumerate().rev() {
             if self.uses[index].sums == 0 && !self.uses[index].leaves_rank_or_ends() {
                 continue;
@@ -104,19 +103,14 @@ impl Former<'_> {
                 Node::Sum(a, b) => {
                     self.uses[a.index()].sums += 1;
                     self.uses[b.index()].sums += 1;
-                    live_sums.push([b, a]);
                 }
             }
         }
-        for operands in live_sums {
-            let head = operands.into_iter().find(|value| {
-                matches!(self.graph.nodes[value.index()], Node::Sum(..))
-                    && self.uses[value.index()].only_one_sum()
-            });
-            if let Some(head) = head {
-                self.inlined[head.index()] = true;
-            }
-        }
+    }
+
+    /// Whether it is no operation of its own, but the start of a longer one.
+    fn is_inlined(&self, value: Value) -> bool {
+        self.fates[value.index()] == Fate::Unrounded
     }
 
     fn make(&mut self, value: Value) {
@@ -164,10 +158,10 @@ impl Former<'_> {
     fn terms(&mut self, mut a: Value, mut b: Value) -> SmallVec<[Home; 2]> {
         let mut terms = SmallVec::new();
         loop {
-            let (head, term) = if self.inlined[b.index()] { (b, a) } else { (a, b) };
+            let (head, term) = if self.is_inlined(b) { (b, a) } else { (a, b) };
             terms.push(self.read(term));
             match self.graph.nodes[head.index()] {
-                Node::Sum(x, y) if self.inlined[head.index()] => {
+                Node::Sum(x, y) if self.is_inlined(head) => {
                     self.authors.adds(head);
                     (a, b) = (x, y);
                 }

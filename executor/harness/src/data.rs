@@ -64,13 +64,14 @@ impl<'a> Data<'a> {
         }
         let whole = (noise % 255) as f64 - 127.0;
         let wide = matches!(dtype, DataType::F32 | DataType::F64);
+        let turn = (mix(self.salt ^ index as u64) as u32 as usize + rank) % shape.ranks;
         match op {
             ReduceOp::Max | ReduceOp::Min => N::nearest(whole),
             ReduceOp::Sum | ReduceOp::PreMulSum(_) if wide => N::nearest(whole),
+            // Each partial average is rounded, so only one term gives one result in any order.
+            ReduceOp::Avg if !wide => N::nearest(if turn == 0 { whole / 16.0 } else { -0.0 }),
             // With rounding, only two terms give one result in any order: two ranks take turns.
-            _ if (mix(self.salt ^ index as u64) as u32 as usize + rank) % shape.ranks < 2 => {
-                N::nearest(whole / 16.0)
-            }
+            _ if turn < 2 => N::nearest(whole / 16.0),
             _ => N::nearest(if op == ReduceOp::Prod { 1.0 } else { 0.0 }),
         }
     }
@@ -108,7 +109,9 @@ impl<'a> Data<'a> {
             _ => Combine::Sum,
         };
         let factor = |rank| match (op, op_on(self.trial, rank, self.fp8)) {
-            (ReduceOp::Avg, _) if dtype.is_float() => Some(N::nearest(1.0 / shape.ranks as f64)),
+            (ReduceOp::Avg, _) if dtype.is_float() && !N::NARROW => {
+                Some(N::nearest(1.0 / shape.ranks as f64))
+            }
             (ReduceOp::PreMulSum(_), ReduceOp::PreMulSum(Scalar::Bits(bits))) => {
                 Some(N::truncate(bits))
             }
@@ -123,8 +126,11 @@ impl<'a> Data<'a> {
                     factors[rank].map_or(value, |factor| N::multiply(value, factor))
                 });
                 let Some(sum) = values.reduce(|a, b| combine::<N>(how, a, b)) else { continue };
-                let expected =
-                    if op == ReduceOp::Avg { N::divide(sum, shape.ranks as u32) } else { sum };
+                let expected = match op {
+                    ReduceOp::Avg if N::NARROW => N::nearest(N::value(sum) / shape.ranks as f64),
+                    ReduceOp::Avg => N::divide(sum, shape.ranks as u32),
+                    _ => sum,
+                };
                 let index = start + offset;
                 let found: N::Bits =
                     bytemuck::pod_read_unaligned(&output[index * dtype.size()..][..dtype.size()]);

@@ -191,9 +191,27 @@ impl Rig {
         all.try_for_each(|operation| unsafe { self.comm.enqueue(operation, self.stream.stream()) })
     }
 
+    /// As [`Rig::enqueue`], with an empty kernel before each call, so that no two overlap.
+    pub fn enqueue_chained(&self, trial: &Trial, times: usize) -> Result<()> {
+        (0..times).try_for_each(|_| {
+            self.comm.enqueue_empty_kernel(self.stream.stream())?;
+            self.enqueue(trial, 1)
+        })
+    }
+
     /// Captures the call `times` times, and gives the way to replay that.
     pub fn capture(&self, trial: &Trial, times: usize) -> Result<impl Fn() -> Result<()>> {
-        let graph = self.stream.capture(|| self.enqueue(trial, times))?;
+        self.capture_with(trial, times, Rig::enqueue)
+    }
+
+    /// As [`Rig::capture`], with the calls enqueued by `enqueue`.
+    pub fn capture_with(
+        &self,
+        trial: &Trial,
+        times: usize,
+        enqueue: fn(&Rig, &Trial, usize) -> Result<()>,
+    ) -> Result<impl Fn() -> Result<()>> {
+        let graph = self.stream.capture(|| enqueue(self, trial, times))?;
         // SAFETY: the graph borrows this rig, and so its buffers.
         Ok(move || unsafe { graph.launch() })
     }

@@ -11,9 +11,9 @@ use msccl_algorithms::{Reach, Selection};
 use msccl_base::lock;
 use msccl_compiler::{Form, Protocol, Rank};
 use msccl_devices::DeviceInternals;
-use msccl_kernels::Routine;
 use msccl_kernels::arithmetic::nearest;
 use msccl_kernels::records::*;
+use msccl_kernels::{Combine, Routine};
 use msccl_wiring::Connection;
 use std::collections::hash_map::Entry;
 use std::sync::Arc;
@@ -89,7 +89,7 @@ impl Communicator {
             Some(windows) if !windows.expected => Reach::Unknown,
             _ => Reach::Expected,
         };
-        let combine = call.op.combine(call.element());
+        let combine = call.combine();
         let request = Request { count: call.count, dtype: call.dtype, combine, reach };
         let place = match prepared.cuts.find(request) {
             Some(place) => place,
@@ -126,7 +126,7 @@ impl Communicator {
             }
             Some(_) => (cut.program, "; staged instead while any peer's buffers are out of reach"),
             None if cut.program == cut.candidate => (cut.program, ""),
-            None => (cut.program, "; its written form cannot serve this count or op"),
+            None => (cut.program, "; its written form cannot serve this count, type or op"),
         };
         state.last_choice = Some((key, chosen));
         if !std::mem::replace(&mut prepared.programs[chosen].logged, true) {
@@ -151,7 +151,7 @@ impl Communicator {
     /// The factor of a scaled sum, or the divisor of a divided one.
     fn scalar(&self, call: &Call) -> Scalar {
         match call.op {
-            ReduceOp::Avg if call.dtype.is_float() => {
+            ReduceOp::Avg if call.combine() == Combine::ScaledSum => {
                 Scalar::Bits(nearest(call.dtype, self.device.fp8(), 1.0 / self.ranks as f64))
             }
             ReduceOp::Avg => Scalar::Bits(self.ranks as u64),

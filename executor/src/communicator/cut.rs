@@ -112,14 +112,10 @@ impl Communicator {
             fallback.grid(chunk_bytes, &capacity).map_err(unfit)?;
             slices = slices.min(fallback.most_slices(&capacity).map_err(unfit)?);
         }
-        let tiling = |index: usize| {
-            let tiles = programs[index].executable.footprint.tiles(
-                chunk_bytes,
-                (threads, slices),
-                &capacity,
-            );
-            programs[index].executable.tiling(programs[index].pages, tiles)
+        let tiles = |index: usize| {
+            programs[index].executable.footprint.tiles(chunk_bytes, (threads, slices), &capacity)
         };
+        let tiling = |it: usize| programs[it].executable.tiling(programs[it].pages, tiles(it));
         (launch.first, launch.second) = (tiling(program), fallback.map(tiling).unwrap_or_default());
 
         let spec = launcher.spec(call.element(), combine);
@@ -129,7 +125,11 @@ impl Communicator {
             Protocol::Simple => Routine::Simple,
         };
         let blocks = 1 + launch.first.blocks * slices;
-        let routing = launcher.route(self, spec, routine, (blocks, threads))?;
+        let mut routing = launcher.route(self, spec, routine, (blocks, threads))?;
+        // Only the interpreter records a trace, and tells a proxy what it runs.
+        if tiles(program).short && !spec.trace && self.network.is_none() {
+            routing.short = executable.link_short(&self.layout, &self.arenas, &launch, threads);
+        }
         Ok(Cut { candidate, program, fallback, routing, launch })
     }
 
@@ -189,6 +189,7 @@ fn serves(own: &Executable, call: &Call, combine: Combine) -> Result<bool> {
     }
     let unfit = (chunking.ragged && !own.values.keep_positions)
         || (chunking.moves_borders && call.dtype.is_float())
+        || (own.rounds_early && call.element().is_narrow_float() && combine.adds())
         || (combine == Combine::ScaledSum && !own.values.outputs_written);
     Ok(!unfit)
 }

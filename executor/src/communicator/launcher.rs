@@ -10,7 +10,7 @@ use msccl_devices::DeviceInternals;
 use msccl_devices::{Gpu, Grid, Module};
 use msccl_kernels::records::*;
 use msccl_kernels::{Combine, KernelSpec, Routine, THREAD_COUNTS};
-use msccl_wiring::{Budget, overlapping_blocks};
+use msccl_wiring::{Budget, Linked, overlapping_blocks};
 
 /// Where work goes. The CPU needs only `spec`.
 #[derive(Clone, Copy)]
@@ -18,6 +18,8 @@ pub(super) struct Routing {
     pub spec: KernelSpec,
     routine: Routine,
     grid: Grid,
+    /// What runs in place of `routine` once the module for the type and op is loaded.
+    pub short: Option<Linked>,
 }
 
 impl Routing {
@@ -93,7 +95,7 @@ impl Launcher {
     ) -> Result<Routing> {
         let mut grid = Grid { blocks, threads, starts_early: false };
         let Some((gpu, general)) = self.device.driver().gpu().zip(self.general_module()) else {
-            return Ok(Routing { spec, routine, grid });
+            return Ok(Routing { spec, routine, grid, short: None });
         };
         let size = THREAD_COUNTS.iter().take_while(|&&it| it < threads).count();
         // Modules differ only in registers, which their launch bounds limit.
@@ -108,7 +110,7 @@ impl Launcher {
         grid.starts_early = routine != Routine::Accumulate
             && gpu.gpu_info().overlaps_launches
             && blocks <= overlapping_blocks(threads, room);
-        Ok(Routing { spec, routine, grid })
+        Ok(Routing { spec, routine, grid, short: None })
     }
 
     /// Loads the module for the work's type and op, if it is not loaded and that can be done soon.
@@ -127,19 +129,31 @@ impl Launcher {
     /// The memory that the work names outlives it.
     pub unsafe fn launch(&mut self, gpu: &dyn Gpu, work: &Work, stream: Stream) -> Result<()> {
         let Some((kernels, order)) = &mut self.on_gpu else { return Ok(()) };
-        let Routing { spec, routine, grid } = *work.routing();
+        let Routing { spec, routine, grid, ref short } = *work.routing();
+        let short = short.as_ref().filter(|_| kernels.is_loaded(&spec));
+        let routine = match short {
+            Some(&Linked::Messages(routine, _)) => routine,
+            Some(Linked::Direct(_)) => Routine::ShortDirect,
+            None => routine,
+        };
         let function = kernels.module(&spec)[routine as usize].handle;
         let (element, combine) = (spec.dtype as u32, spec.combine as u32);
         // SAFETY: each routine takes the record that it is given below; the rest is the caller's.
         let launch = |arguments: &[u8]| unsafe { gpu.launch(function, grid, arguments, stream) };
         let _no_loads = self.device.modules().map(|it| it.hold_off_loads());
         order.then(gpu, stream, || match work {
-            Work::Collective(_, it) => launch(bytes_of(&Launch {
-                flags: it.flags | work.routing().flags(),
-                element,
-                combine,
-                ..*it
-            })),
+            Work::Collective(_, it) => {
+                let call = Launch { flags: it.flags | work.routing().flags(), element, combine, ..*it };
+                match short {
+                    Some(&Linked::Messages(_, plan)) => {
+                        launch(bytes_of(&ShortLaunch { launch: call, plan }))
+                    }
+                    Some(&Linked::Direct(plan)) => {
+                        launch(bytes_of(&DirectLaunch { launch: call, plan }))
+                    }
+                    None => launch(bytes_of(&call)),
+                }
+            }
             Work::Accumulate(_, it) => launch(bytes_of(&Accumulate { element, combine, ..*it })),
             Work::Uneven(_, it) => launch(bytes_of(it)),
             Work::Dispatch(_, it) => launch(bytes_of(it)),
@@ -154,6 +168,16 @@ impl Launcher {
                 launch(arguments)
             }
         })
+    }
+
+    /// Launches a kernel that does nothing, and that no launch overlaps.
+    pub fn launch_empty(&self, gpu: &dyn Gpu, stream: Stream) -> Result<()> {
+        let Some(general) = self.general_module() else { return Ok(()) };
+        let grid = Grid { blocks: 1, threads: gpu.gpu_info().warp_lanes, starts_early: false };
+        let (function, nothing) =
+            (general[Routine::Accumulate as usize].handle, Accumulate::default());
+        // SAFETY: with no bytes, it touches no memory.
+        unsafe { gpu.launch(function, grid, bytes_of(&nothing), stream) }
     }
 
     /// Makes `stream` wait for this communicator's latest launch, and the next for `stream`.

@@ -37,6 +37,7 @@ use launcher::Routing;
 use msccl_algorithms::{Fabric, Selector};
 use msccl_base::lock;
 use msccl_compiler::Rank;
+use msccl_devices::DeviceInternals;
 use msccl_kernels::records::Launch;
 use msccl_transport::bootstrap::{Bootstrap, Interrupt, share};
 use msccl_wiring::{ArenaLayout, Budget, Path, Paths};
@@ -236,6 +237,13 @@ impl Communicator {
     #[doc(hidden)]
     pub fn share<T: Serialize + DeserializeOwned>(&self, value: T) -> Result<Vec<T>> {
         share(&mut *self.bootstrap()?, Ok(value))
+    }
+
+    /// Stands for a model's layer between timed calls. The CPU back end does nothing.
+    #[doc(hidden)]
+    pub fn enqueue_empty_kernel(&self, stream: crate::Stream) -> Result<()> {
+        let gpu = self.device.driver().gpu();
+        gpu.map_or(Ok(()), |gpu| lock(&self.state).launcher.launch_empty(gpu, stream))
     }
 
     #[doc(hidden)]

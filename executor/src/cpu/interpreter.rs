@@ -321,7 +321,7 @@ impl<'a> Interpreter<'a> {
         // Collecting would copy the whole lists.
         let (mut from, mut to) = (SmallVec::<[_; 16]>::new(), SmallVec::<[_; 16]>::new());
         for source in landed.map_or(sources, std::slice::from_ref) {
-            from.push((self.address(source, site), source.flags & OPERAND_FRESH != 0));
+            from.push((self.address(source, site), source.flags));
         }
         destinations
             .iter()

@@ -2,6 +2,7 @@
 
 use crate::Address;
 use msccl_kernels::arithmetic::{Number, combine};
+use msccl_kernels::records::{OPERAND_FRESH, OPERAND_SUMMED};
 use msccl_kernels::with_number;
 use msccl_kernels::{Combine, DataType};
 use std::mem::MaybeUninit;
@@ -18,8 +19,8 @@ pub(super) struct Arithmetic {
 }
 
 pub(super) struct Move<'a> {
-    /// Each with whether it is a first read.
-    pub sources: &'a [(Address, bool)],
+    /// Each with its operand's flags.
+    pub sources: &'a [(Address, u8)],
     pub destinations: &'a [Address],
     pub bytes: usize,
     pub completes: bool,
@@ -36,7 +37,8 @@ pub(crate) unsafe fn accumulate(
     source: Address,
     bytes: usize,
 ) {
-    let sources = [(target, false), (source, false)];
+    let sources = [(target, 0), (source, 0)];
+    let combine = if combine == Combine::DividedSum { Combine::Sum } else { combine };
     let it = Move { sources: &sources, destinations: &[target], bytes, completes: false };
     // SAFETY: as the caller promises.
     unsafe { it.run(Arithmetic { dtype, combine, scalar: 0 }) }
@@ -49,7 +51,7 @@ impl Move<'_> {
         // SAFETY: as the caller promises.
         unsafe {
             match self.sources {
-                &[(source, fresh)] if !(fresh && arithmetic.combine == Combine::ScaledSum) => {
+                &[(source, flags)] if !is_scaled(arithmetic.combine, flags) => {
                     self.spread(source, 0, self.bytes);
                 }
                 _ => with_number!(arithmetic.dtype, N => self.dispatch::<N>(arithmetic)),
@@ -91,6 +93,15 @@ impl Move<'_> {
 
     #[inline(always)]
     unsafe fn reduce<N: Number>(&self, Arithmetic { combine: how, scalar, .. }: Arithmetic) {
+        let widens = match how {
+            Combine::Sum | Combine::ScaledSum => self.sources.len() > 2,
+            Combine::DividedSum => true,
+            Combine::Prod | Combine::Max | Combine::Min => false,
+        };
+        if N::NARROW && widens {
+            // SAFETY: as for `run`.
+            return unsafe { self.sum_in_f32::<N>(how, scalar) };
+        }
         let mut stretches = MaybeUninit::<[[u64; STRETCH_BYTES / 8]; 2]>::uninit();
         let partial = stretches.as_mut_ptr() as Address;
         let (factor, last) = (N::truncate(scalar), self.sources.len() - 1);
@@ -99,9 +110,9 @@ impl Move<'_> {
             let mut sum = 0;
             // SAFETY: as for `run`; a stretch is written before it is read.
             unsafe {
-                for (index, &(source, fresh)) in self.sources.iter().enumerate() {
+                for (index, &(source, flags)) in self.sources.iter().enumerate() {
                     let mut term = source + at as u64;
-                    if fresh && how == Combine::ScaledSum {
+                    if is_scaled(how, flags) {
                         let scaled = partial + (index.min(1) * STRETCH_BYTES) as u64;
                         term = zip::<N>(scaled, term, term, bytes, |a, _| N::multiply(a, factor));
                     }
@@ -124,6 +135,48 @@ impl Move<'_> {
             }
         }
     }
+
+    /// Rounds once, as `Arithmetic::take` in `kernels/device/arithmetic.h` does.
+    #[inline(always)]
+    unsafe fn sum_in_f32<N: Number>(&self, how: Combine, scalar: u64) {
+        const STRETCH: usize = STRETCH_BYTES / size_of::<f32>();
+        let (size, factor, ranks) = (size_of::<N::Bits>(), N::truncate(scalar), scalar as f32);
+        let mut totals = [0f32; STRETCH];
+        for at in (0..self.bytes).step_by(STRETCH * size) {
+            let totals = &mut totals[..STRETCH.min((self.bytes - at) / size)];
+            totals.fill(-0.0);
+            for &(source, flags) in self.sources {
+                let terms = (source + at as u64) as *const N::Bits;
+                // SAFETY: as for `run`.
+                let terms = unsafe { std::slice::from_raw_parts(terms, totals.len()) };
+                let pairs = totals.iter_mut().zip(terms);
+                if is_scaled(how, flags) {
+                    pairs.for_each(|(sum, &it)| *sum += N::value(N::multiply(it, factor)) as f32);
+                } else {
+                    let divided = how == Combine::DividedSum && flags & OPERAND_SUMMED != 0;
+                    let weight = if divided { ranks } else { 1.0 };
+                    pairs.for_each(|(sum, &it)| *sum += N::value(it) as f32 * weight);
+                }
+            }
+            if how == Combine::DividedSum {
+                totals.iter_mut().for_each(|sum| *sum /= ranks);
+            }
+            let first = self.destinations[0] + at as u64;
+            // SAFETY: as for `run`; every source of the stretch has been read.
+            unsafe {
+                let results = std::slice::from_raw_parts_mut(first as *mut N::Bits, totals.len());
+                results
+                    .iter_mut()
+                    .zip(&*totals)
+                    .for_each(|(to, &sum)| *to = N::nearest(sum.into()));
+                self.spread(first, at, totals.len() * size);
+            }
+        }
+    }
+}
+
+fn is_scaled(how: Combine, operand_flags: u8) -> bool {
+    how == Combine::ScaledSum && operand_flags & OPERAND_FRESH != 0
 }
 
 /// Gives `to`, which may be `a` or `b`. Whole arrays are read before one is written, which lets the

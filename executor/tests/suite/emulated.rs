@@ -174,6 +174,7 @@ impl Gpu for Emulated {
         arguments: &[u8],
         stream: Stream,
     ) -> Result<()> {
+        lock(&self.timeline).argument_bytes.push(arguments.len());
         let arguments = arguments.chunks(8).map(bytemuck::pod_read_unaligned).collect();
         let now = lock(&self.timeline)
             .enqueue(Step::Launch { function, blocks, threads, arguments }, stream);

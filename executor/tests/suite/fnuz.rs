@@ -50,14 +50,13 @@ fn every_pair_of_bytes_gives_the_nearest_value() {
     for (dtype, op) in [(DataType::F8E4M3, ReduceOp::Avg), (DataType::F8E5M2, ReduceOp::Prod)] {
         let values: Vec<_> = (0..=u8::MAX).map(|bits| value(dtype, bits)).collect();
         let of = |bits: u8| values[usize::from(bits)];
-        let halves: Vec<_> = values.iter().map(|it| of(nearest(&values, it / 2.0))).collect();
         let trial = Trial { dtype, op, ..Trial::of(&builtin("allreduce_oneshot", 2), 1 << 16) };
         let outputs = outputs_of(&rigs, &trial, |rank, input| {
             input.iter_mut().zip(pairs()).for_each(|(element, pair)| *element = pair[rank])
         });
         for ([a, b], &found) in pairs().zip(&outputs[0]) {
             let exact = match op {
-                ReduceOp::Avg => halves[usize::from(a)] + halves[usize::from(b)],
+                ReduceOp::Avg => (of(a) + of(b)) / 2.0,
                 _ => of(a) * of(b),
             };
             let expected = nearest(&values, exact);

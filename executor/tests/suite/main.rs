@@ -16,6 +16,8 @@ mod numbers;
 mod order;
 mod paths;
 mod schedules;
+mod short;
+mod sums;
 mod timeline;
 mod traces;
 mod uneven;

@@ -32,7 +32,8 @@ fn pairs(target: Target) -> Vec<(DataType, ReduceOp)> {
 fn compile_side_by_side(device: &Device) {
     std::thread::scope(|scope| {
         for &dtype in DataType::ALL {
-            let divided = (!dtype.is_float()).then_some(Combine::DividedSum);
+            let divided =
+                Some(ReduceOp::Avg.combine(dtype)).filter(|&it| it == Combine::DividedSum);
             let combines =
                 [Combine::Sum, Combine::Prod, Combine::Max, Combine::Min, Combine::ScaledSum]
                     .into_iter()

@@ -37,6 +37,8 @@ pub struct Timeline {
     /// Poses as a kernel that never ends.
     pub is_busy: bool,
     pub loads: usize,
+    /// The size of each launch's arguments, which tells its routine.
+    pub argument_bytes: Vec<usize>,
 }
 
 fn name(stream: Stream) -> usize {

@@ -72,6 +72,8 @@ fn check_moves<'a>(wired: &'a Wired, proof: &'a Verified) -> Verdict<Memory<'a>>
             for source in sources {
                 let content = *memory.at(source.place);
                 require!(source.fresh == content.is_none(), Values, "{at} misstates a first read");
+                let summed = content.is_some_and(|it| it.1.get() > 1);
+                require!(source.summed == summed, Values, "{at} misstates which source is a sum");
                 same_position &=
                     content.map(|it| it.0).or(position_of(source.place)) == Some(position);
                 terms = terms.saturating_add(content.map_or(1, |it| it.1.get()));

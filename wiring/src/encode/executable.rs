@@ -1,10 +1,11 @@
 //! All that one rank needs in order to run a checked program.
 
 use super::pages::Assembled;
+use super::short::{Linked, Short};
 use crate::wired::{Place, Route, UserChunk, Values};
 use crate::{ArenaLayout, Checked, Chunking, Footprint, Tiles};
 use msccl_compiler::{CollectiveKind, Form, Protocol, Rank};
-use msccl_kernels::records::{Entry, KIND_FLAGGED, KIND_PROGRESS, KIND_STAGING, Tiling};
+use msccl_kernels::records::*;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -15,9 +16,11 @@ use std::sync::Arc;
 pub struct Executable {
     pub name: String,
     pub form: Form,
-    /// The same on all ranks, as are the two after it.
+    /// The same on all ranks, as are the three after it.
     pub footprint: Footprint,
     pub values: Values,
+    /// As [`msccl_compiler::Variant::rounds_early`].
+    pub rounds_early: bool,
     pub fingerprint: u64,
     /// What the proxy forwards, by the word of the outbox.
     pub routes: Arc<[Route]>,
@@ -30,6 +33,7 @@ pub struct Executable {
     is_custom: bool,
     sums: bool,
     pages: Assembled,
+    short: Option<Short>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -39,7 +43,12 @@ pub enum Connection {
 }
 
 impl Executable {
-    pub(super) fn new(checked: &Checked, rank: Rank, pages: Assembled) -> Executable {
+    pub(super) fn new(
+        checked: &Checked,
+        rank: Rank,
+        pages: Assembled,
+        short: Option<Short>,
+    ) -> Executable {
         let wired = checked.wired();
         let (header, body) = (&wired.variant.program().header, &wired.ranks[rank.index()]);
         let (kind, segment_chunks) = (header.shape.collective.kind(), header.shape.segment_chunks);
@@ -61,6 +70,7 @@ impl Executable {
             form: wired.variant.form(),
             footprint: wired.footprint,
             values: wired.values,
+            rounds_early: wired.variant.rounds_early(),
             fingerprint: checked.fingerprint(),
             routes: body.routes.as_slice().into(),
             last_target: landings.max(),
@@ -70,6 +80,7 @@ impl Executable {
             is_custom: kind == CollectiveKind::Custom,
             sums: kind.reduces(),
             pages,
+            short,
         }
     }
 
@@ -102,18 +113,31 @@ impl Executable {
     /// for each arena across the network, and a peer's inbox for that of a peer that is reached through
     /// host memory. The rank's own inbox, if it has one, comes last.
     pub fn place(&self, layout: &ArenaLayout, arenas: &[u64]) -> Vec<Entry> {
-        let place = |&words: &[u64; 2]| {
-            let entry: Entry = bytemuck::cast(words);
-            let region = match entry.kind {
-                KIND_STAGING => layout.slots(Protocol::Simple).start,
-                KIND_FLAGGED => layout.slots(self.footprint.protocol).start,
-                KIND_PROGRESS => layout.progress.start,
-                _ => return entry,
-            };
-            let (memory, offset) = (entry.address >> 32, entry.address as u32);
-            Entry { address: arenas[memory as usize] + region + u64::from(offset), ..entry }
+        self.pages.entries.iter().map(|it| self.place_entry(it, layout, arenas)).collect()
+    }
+
+    /// The whole program for one launch of a short routine, whose tiles must be [`Tiles::short`].
+    pub fn link_short(
+        &self,
+        layout: &ArenaLayout,
+        arenas: &[u64],
+        launch: &Launch,
+        threads: u32,
+    ) -> Option<Linked> {
+        let place = |it: &_| self.place_entry(it, layout, arenas);
+        self.short.as_ref()?.link((launch, threads), self.footprint.protocol, place)
+    }
+
+    fn place_entry(&self, words: &[u64; 2], layout: &ArenaLayout, arenas: &[u64]) -> Entry {
+        let entry: Entry = bytemuck::cast(*words);
+        let region = match entry.kind {
+            KIND_STAGING => layout.slots(Protocol::Simple).start,
+            KIND_FLAGGED => layout.slots(self.footprint.protocol).start,
+            KIND_PROGRESS => layout.progress.start,
+            _ => return entry,
         };
-        self.pages.entries.iter().map(place).collect()
+        let (memory, offset) = (entry.address >> 32, entry.address as u32);
+        Entry { address: arenas[memory as usize] + region + u64::from(offset), ..entry }
     }
 
     /// What a launch says of this program, whose placed pages are at `pages`.

@@ -2,8 +2,11 @@
 
 mod executable;
 mod pages;
+mod short;
 
 pub use executable::{Connection, Executable};
+pub use short::Linked;
+pub(crate) use short::short_loads;
 
 use crate::wired::{self, Block, Place, Scope, Signal, Wired, WiredRank};
 use crate::{Checked, Path};
@@ -18,7 +21,8 @@ impl Checked {
         // A rank without blocks still launches one.
         let idle = encoder.body.blocks.is_empty().then(Block::default);
         let blocks = encoder.body.blocks.iter().chain(&idle).map(|block| encoder.block(block));
-        Executable::new(self, rank, pages::assemble(blocks.collect()))
+        let short = short::Short::of(&encoder);
+        Executable::new(self, rank, pages::assemble(blocks.collect()), short)
     }
 }
 
@@ -68,12 +72,7 @@ impl Encoder<'_> {
                 parts
                     .extend(block.credits.iter().map(|&it| Part::CreditSignal(self.signal(it, 0))));
             }
-            let release = match step.release {
-                Scope::None => 0,
-                Scope::Device => STEP_RELEASES_DEVICE,
-                Scope::System => STEP_RELEASES_SYSTEM,
-            };
-            pages.push_step(&parts, release);
+            pages.push_step(&parts, release_flags(step.release));
         }
         if block.steps.is_empty() {
             pages.push_step(&[], 0);
@@ -124,7 +123,9 @@ impl Encoder<'_> {
     }
 
     fn operand(&self, operand: &wired::Operand, written: bool) -> Entry {
-        let flags = flag(operand.fresh, OPERAND_FRESH) | flag(operand.zero_copy, OPERAND_ZERO_COPY);
+        let flags = flag(operand.fresh, OPERAND_FRESH)
+            | flag(operand.summed, OPERAND_SUMMED)
+            | flag(operand.zero_copy, OPERAND_ZERO_COPY);
         match operand.place {
             Place::Chunk(slot) => {
                 let per_segment = self.wired.variant.program().shape().segment_chunks;
@@ -161,6 +162,14 @@ impl Encoder<'_> {
                 }
             }
         }
+    }
+}
+
+fn release_flags(scope: Scope) -> u8 {
+    match scope {
+        Scope::None => 0,
+        Scope::Device => STEP_RELEASES_DEVICE,
+        Scope::System => STEP_RELEASES_SYSTEM,
     }
 }
 

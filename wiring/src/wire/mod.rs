@@ -73,5 +73,6 @@ fn measure(wired: &Wired) -> Footprint {
         }),
         fences: steps().any(|step| step.release == Scope::System),
         pipelines: slots > 0 || steps().any(waits_to_move),
+        short_loads: crate::encode::short_loads(wired),
     }
 }

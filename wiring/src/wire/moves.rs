@@ -48,7 +48,7 @@ pub(super) fn expand(program: &Program, sent: &[u32], visits: Visits) -> Vec<Wir
                     Place::Chunk(slot) => Place::Chunk(slot.plus(chunk)),
                     Place::Message { index, .. } => Place::Message { index, chunk },
                 };
-                Operand { place, fresh: false, zero_copy: false }
+                Operand { place, fresh: false, summed: false, zero_copy: false }
             }));
         }
     };

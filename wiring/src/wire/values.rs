@@ -53,7 +53,7 @@ pub(super) fn follow(wired: &mut Wired) {
             let mut result = Value { terms: 0, written: true, ..memory[cell(sources[0].place)] };
             for source in sources {
                 let term = memory[cell(source.place)];
-                source.fresh = !term.written;
+                (source.fresh, source.summed) = (!term.written, term.terms > 1);
                 keep_positions &= term.position == result.position;
                 result.terms = result.terms.saturating_add(term.terms);
             }

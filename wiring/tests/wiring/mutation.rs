@@ -263,6 +263,9 @@ fn a_move_misstates_its_data() {
     refused(&[Rule::Values], |wired, place| {
         operands(wired).filter(|it| it.fresh).nth(place).map(|it| it.fresh = false)
     });
+    refused(&[Rule::Values], |wired, place| {
+        operands(wired).filter(|it| it.summed).nth(place).map(|it| it.summed = false)
+    });
 }
 
 #[test]

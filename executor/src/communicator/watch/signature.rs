@@ -51,11 +51,10 @@ pub(in crate::communicator) struct Signature {
 
 impl Signature {
     pub fn of(call: &Call, placement: Placement, fingerprint: u64) -> Signature {
-        let combine = call.op.combine(call.element());
         Signature {
             call: COUNT.put(call.count as u64)
                 | DTYPE.put(call.dtype as u64)
-                | COMBINE.put(combine as u64)
+                | COMBINE.put(call.combine() as u64)
                 | KIND.put(call.kind as u64),
             program: IN_PLACE.put((placement == Placement::InPlace).into())
                 | ROOT.put(call.root as u64)

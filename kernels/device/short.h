@@ -1,0 +1,148 @@
+// Short programs, which the host has linked into the launch's arguments.
+//
+// Between other kernels, a small call takes as long as one warp needs for its instructions. Here one
+// thread takes one line of every chunk through the whole program, with no page to load or decode.
+// Its messages lie where the interpreter's would, so a peer may run either.
+
+// One thread's line of every chunk, in buffers that are made of `Piece`s. With WHOLE, no chunk is cut
+// short, so all share one test of their length.
+template <class Wire, class Piece, bool WHOLE> struct Thread {
+  const Launch& launch;
+  u32 chunk_bytes;
+  // Counted from the chunk's start.
+  u32 line;
+  // What to add to a slot's address.
+  u64 shift, round;
+
+  // Calls `with(k, address, bytes)` for each word `k` of the line.
+  template <class With> DEVICE void each_word(u64 buffer, Span chunk, bool present, With with) const {
+    const u32 bytes = WHOLE ? chunk_bytes : chunk.bytes;
+#pragma unroll
+    for (u32 k = 0; k < Wire::WORDS; k++) {
+      // Offsets are cheaper to work out again than to keep in registers across a poll.
+      const u32 offset = Wire::word_offset(WHOLE ? line : pinned(line), k);
+      const bool inside = (present | !WHOLE) & (offset < bytes);
+      with(k, buffer + offset + chunk.offset, !inside ? 0 : WHOLE ? 8 : bytes - offset);
+    }
+  }
+
+  DEVICE Line load(Span chunk, bool present) const {
+    u64 words[2] = {};
+    each_word(launch.input, chunk, present, [&](u32 k, u64 address, u32 bytes) { words[k] = load_pieces<Piece>(address, bytes); });
+    return {words[0], words[1]};
+  }
+
+  DEVICE void store(Span chunk, Line words) const {
+    each_word(launch.output, chunk, chunk.bytes != 0, [&](u32 k, u64 address, u32 bytes) { store_pieces<Piece>(address, bytes, k == 0 ? words.low : words.high); });
+  }
+
+  // Sends `words(k)` to each of the first `count` slots. Unmasked stores follow each other more closely.
+  template <class Words> DEVICE void send(const u64* slots, u32 count, Words words) const {
+    const auto send_first = [&](u32 present) {
+#pragma unroll
+      for (u32 k = 0; k < SHORT_MESSAGES; k++) {
+        const Line packed = Wire::pack(words(k), round);
+        const u64 address = pinned(slots[k] + shift);
+        Wire::gather();
+        if (k < present) store_line(address, packed);
+      }
+    };
+    if (WHOLE && count == SHORT_MESSAGES) send_first(SHORT_MESSAGES);
+    else if (count != 0) send_first(count);
+  }
+
+  // Polls the slots that have a bit in `present`. The other lines get `otherwise()`. False if it gave up.
+  template <u32 COUNT, class Words> DEVICE bool receive(Line (&lines)[COUNT], const Arrivals& from, Words otherwise) const {
+    for (Patience patience;;) {
+      // Set anew after each look, so that they need no registers during it.
+      const Line unpolled = Wire::pack(otherwise(), round);
+#pragma unroll
+      for (u32 k = 0; k < COUNT; k++) lines[k] = unpolled;
+      do {
+        Wire::gather();
+#pragma unroll
+        for (u32 k = 0; k < COUNT; k++) {
+          const u64 address = pinned(from.slots[k] + shift);
+          if (from.present >> k & 1) lines[k] = load_line(address);
+        }
+        u32 late = 0;
+#pragma unroll
+        for (u32 k = 0; k < COUNT; k++) late |= Wire::lateness(lines[k], round);
+        if (!Wire::anyone(late)) return true;
+      } while (!patience.look_is_due());
+      if (gives_up(patience, from)) return false;
+    }
+  }
+
+  DEVICE bool gives_up(Patience& patience, const Arrivals& from) const {
+    u32 peer = 0;
+#pragma unroll 1
+    for (u32 k = 0; k < BATCH_SOURCES; k++) {
+      if (!(from.present >> k & 1)) continue;
+      peer = from.peers[k];
+      if (Wire::anyone(Wire::lateness(load_line(from.slots[k] + shift), round))) break;
+    }
+    return Wire::anyone(patience.look(launch.watch, CAUSE_STALLED, from.step, peer));
+  }
+};
+
+// The program's one move. False if it gave up.
+template <class Wire, class Thread> DEVICE bool move_short(const ShortPlan& plan, const Thread& thread, Arithmetic arithmetic, Line own) {
+  Line terms[BATCH_SOURCES];
+  // LL128 has no registers to keep its own line in.
+  const auto own_line = [&] { return Wire::WORDS == 1 ? own : thread.load(plan.own, plan.own.bytes != 0); };
+  if (!thread.receive(terms, plan.terms, own_line)) return false;
+#pragma unroll
+  for (u32 k = 0; k < BATCH_SOURCES; k++) terms[k] = Wire::unpack(terms[k]);
+  const Line result = arithmetic.combined(terms, plan.term_count, [&](u32 k) { return plan.term_flags[k]; }, plan.move_flags);
+  thread.send(plan.forwards, plan.forward_count, [&](u32) { return result; });
+  thread.store(plan.result, result);
+  return true;
+}
+
+template <class Wire, class Piece, bool WHOLE> DEVICE void run_short_in(const Launch& launch, const ShortPlan& plan) {
+  const u32 slice = block_index() - 1, line = slice * plan.tile_lines + thread_index();
+  const bool works = thread_index() < plan.tile_lines && line < Wire::lines(plan.chunk_bytes);
+  Thread<Wire, Piece, WHOLE> thread = {launch, plan.chunk_bytes, line};
+  const u64 clock_at = launch.clocks + block_index() * 8;
+
+  await_earlier_launches();
+  const Clock clock = {load_plain<u64>(clock_at)};
+  const Line own = thread.load(plan.own, plan.own.bytes != 0);
+  const Arithmetic arithmetic = load_arithmetic(launch);
+  if (launch.flags & LAUNCH_ADMITS_NEXT) admit_next_launch();
+  const auto send = [&](auto words) {
+    thread.shift = slice * plan.slice_bytes + thread_index() * u32(sizeof(Line)) + clock.half(launch);
+    thread.round = clock.round();
+    jitter();
+    thread.send(plan.sends, plan.send_count, [&](u32 k) { return arithmetic.contribution(words(k), OPERAND_FRESH); });
+  };
+  if (works && plan.sends_own) {
+    send([&](u32) { return own; });
+  } else if (works) {
+    Line sent[SHORT_MESSAGES];
+    // One that does not exist reads the input's first chunk, which needs no mask.
+#pragma unroll
+    for (u32 k = 0; k < SHORT_MESSAGES; k++) sent[k] = thread.load(plan.sent[k], true);
+    send([&](u32 k) { return sent[k]; });
+  }
+
+  // The messages are under way, so this costs no time.
+  barrier();
+  if (thread_index() == 0) store_plain(clock_at, clock.next(launch));
+  if (!works || !move_short<Wire>(plan, thread, arithmetic, own) || plan.receives.present == 0) return;
+  jitter();
+
+  Line received[SHORT_MESSAGES];
+  if (!thread.receive(received, plan.receives, [] { return Line{}; })) return;
+#pragma unroll
+  for (u32 k = 0; k < SHORT_MESSAGES; k++) thread.store(plan.received[k], Wire::unpack(received[k]));
+}
+
+template <class Wire> DEVICE void run_short(const ShortLaunch& arguments) {
+  const Launch& launch = arguments.launch;
+  if (block_index() == 0) return greet(launch);
+  if (arguments.plan.whole && (launch.input | launch.output) % 8 == 0) return run_short_in<Wire, u64, true>(launch, arguments.plan);
+  const u32 address_bits = launch.input | launch.output | launch.segment_bytes | launch.chunk_bytes;
+  in_widest_pieces(address_bits | 4, [&](auto piece) { run_short_in<Wire, decltype(piece), false>(launch, arguments.plan); });
+}

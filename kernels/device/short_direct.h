@@ -1,0 +1,71 @@
+// Short programs of the direct form: one step on the ranks' own buffers, and a wait for the peers' ends.
+// The host has linked all but the peers' addresses. A peer may run the interpreter instead.
+
+DEVICE void move_direct(const DirectPlan& plan, const Line* addresses, u32 begin, u32 end, Arithmetic arithmetic) {
+#pragma unroll 1
+  for (u32 at = begin + thread_index() * sizeof(Line); at < end; at += block_threads() * sizeof(Line)) {
+    Line lines[BATCH_SOURCES] = {};
+#pragma unroll
+    for (u32 k = 0; k < BATCH_SOURCES; k++) {
+      const u64 source = pinned(addresses[k].low + at);
+      if (k < plan.sources) lines[k] = load_plain<Line>(source);
+    }
+    issue_loads();
+    const auto store = [&](auto result) {
+#pragma unroll
+      for (u32 k = 0; k < BATCH_SOURCES; k++) {
+        const u64 destination = pinned(addresses[BATCH_SOURCES + k].low + at);
+        if (k < plan.destinations) store_plain(destination, result(k));
+      }
+    };
+    if (plan.copies) {
+      store([&](u32 k) { return arithmetic.contribution(lines[k], plan.visits[k].flags); });
+    } else {
+      const Line result = arithmetic.combined(lines, plan.sources, [&](u32 k) { return plan.visits[k].flags; }, plan.move_flags);
+      store([&](u32) { return result; });
+    }
+  }
+}
+
+// False if the interpreter has to run the call: a rank withholds its buffers, or one is off the lines.
+DEVICE bool run_direct(const Launch& launch, const DirectPlan& plan, BlockMemory& memory) {
+  const u64 clock_at = launch.clocks + block_index() * 8;
+  await_earlier_launches();
+  const Clock clock = {load_plain<u64>(clock_at)};
+  if (launch.flags & LAUNCH_ADMITS_NEXT) admit_next_launch();
+
+  // A thread finds each visit's address. All ranks must decide alike, so the next hear every offer.
+  const Visit visit = plan.visits[thread_index() % VISITS];
+  const u32 peer = thread_index() < VISITS ? visit.peer : thread_index() - VISITS;
+  const u32 slice = block_index() - 1, column = slice * plan.tile_bytes, word_shift = slice * plan.word_bytes;
+  const Entry signal = plan.signals[thread_index() % BATCH_SOURCES], wait = plan.waits[thread_index() % BATCH_SOURCES];
+  const Arithmetic arithmetic = load_arithmetic(launch);
+  bool failed = false, declines = false;
+  if (peer < launch.ranks) {
+    Greeting heard;
+    failed = !hear(launch, clock, peer, heard);
+    const Line buffers = choose(peer == launch.rank, {launch.input, launch.output}, {heard.input, heard.output});
+    memory.page[thread_index()].low = (visit.is_output ? buffers.high : buffers.low) + visit.offset;
+    declines = !(heard.program & LAUNCH_OFFERS_BUFFERS) | ((buffers.low | buffers.high) % sizeof(Line) != 0);
+  }
+  if (barrier_any(failed | declines)) return barrier_any(failed);
+  if (thread_index() == 0) store_plain(clock_at, clock.next(launch));
+  if (column >= launch.chunk_bytes) return true;
+
+  jitter();
+  move_direct(plan, memory.page, column, lesser(column + plan.tile_bytes, plan.bytes), arithmetic);
+  barrier();
+  jitter();
+  const u64 shift = clock.half(launch) + word_shift;
+  if (thread_index() < plan.signal_count) store_signal(signal.address + shift, progress(clock.round(), signal.index), plan.step_flags);
+  if (thread_index() < plan.wait_count) {
+    await_progress(launch.watch, wait.address + shift, progress(clock.round(), wait.index), CAUSE_STALLED, plan.wait_step, wait.peer);
+  }
+  return true;
+}
+
+DEVICE void run_short_direct(const DirectLaunch& arguments) {
+  BLOCK_SHARED(BlockMemory, memory);
+  if (block_index() == 0) greet(arguments.launch);
+  else if (__builtin_expect(!run_direct(arguments.launch, arguments.plan, memory), 0)) run_block<Simple>(arguments.launch, memory);
+}
