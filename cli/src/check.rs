@@ -5,7 +5,7 @@ use crate::input::{self, LoadArgs};
 use crate::topology::{self, Machine};
 use crate::{output, report, size};
 use msccl_algorithms::{LoadError, LoadOptions, Loaded, Rejection};
-use msccl_compiler::{Schedule, Severity, SizeRange, Verified};
+use msccl_compiler::{CollectiveKind, Schedule, Severity, SizeRange, Verified};
 use serde_json::{Value, json};
 
 #[derive(clap::Args)]
@@ -111,13 +111,23 @@ fn summary(schedule: &Schedule) -> String {
     } else {
         "; its result was not checked (name what it computes with --collective)"
     };
+    let invariance = match schedule.summation() {
+        Some(_) => ", batch-invariant",
+        None if may_be_invariant(schedule) => ", not batch-invariant",
+        None => "",
+    };
     format!(
-        "{}{root} on {ranks} rank{}, {}, {}, {sizes}{caveat}",
+        "{}{root} on {ranks} rank{}, {}, {}, {sizes}{invariance}{caveat}",
         collective.kind(),
         if ranks == 1 { "" } else { "s" },
         placements.join(" and "),
         header.protocol,
     )
+}
+
+fn may_be_invariant(schedule: &Schedule) -> bool {
+    let kind = schedule.header().shape.collective.kind();
+    matches!(kind, CollectiveKind::AllReduce | CollectiveKind::ReduceScatter)
 }
 
 fn verdict_json(file: &str, result: &Result<Loaded, LoadError>) -> Value {
@@ -131,7 +141,7 @@ fn verdict_json(file: &str, result: &Result<Loaded, LoadError>) -> Value {
             return json!({"file": file, "ok": false, "diagnostics": [], "error": error.to_string()});
         }
     };
-    let header = schedule.header();
+    let (header, summation) = (schedule.header(), schedule.summation());
     json!({
         "file": file,
         "ok": true,
@@ -144,6 +154,8 @@ fn verdict_json(file: &str, result: &Result<Loaded, LoadError>) -> Value {
         "min_bytes": header.sizes.min,
         "max_bytes": header.sizes.max,
         "result_checked": result_is_checked(schedule),
+        "invariant": may_be_invariant(schedule).then_some(summation.is_some()),
+        "summation": summation,
         "programs": schedule.proofs().iter().map(proof_json).collect::<Value>(),
     })
 }

@@ -71,6 +71,14 @@ impl Schedule {
         self.proofs.iter().find(|proof| proof.placement() == placement)
     }
 
+    /// How every element is summed, in each placement. `None` unless it is a batch-invariant
+    /// all-reduce or reduce-scatter.
+    pub fn summation(&self) -> Option<crate::Summation> {
+        let mut each = self.proofs().iter().map(crate::Summation::of);
+        let first = each.next()??;
+        each.all(|it| it.as_ref() == Some(&first)).then_some(first)
+    }
+
     pub fn sources(&self) -> &Sources {
         &self.sources
     }

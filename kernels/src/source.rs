@@ -52,7 +52,19 @@ pub enum Routine {
 impl Routine {
     pub const ALL: [Routine; 11] = {
         use Routine::*;
-        [Ll, Ll128, Simple, ShortLl, ShortLl128, ShortDirect, Exchange, Accumulate, Uneven, Dispatch, Combine]
+        [
+            Ll,
+            Ll128,
+            Simple,
+            ShortLl,
+            ShortLl128,
+            ShortDirect,
+            Exchange,
+            Accumulate,
+            Uneven,
+            Dispatch,
+            Combine,
+        ]
     };
 
     pub fn symbol(self) -> &'static str {

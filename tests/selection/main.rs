@@ -4,6 +4,7 @@ mod best_choice;
 mod cache;
 mod commands;
 mod files;
+mod invariance;
 mod machines;
 mod nccl_variables;
 mod scale;

@@ -3,6 +3,7 @@
 use super::candidate::{
     Demands, Origin, Prediction, Predictions, Recipe, Time, check_memory, serves_only,
 };
+use super::invariance::Class;
 use super::{Fabric, SelectError, Settings};
 use msccl_compiler::{CollectiveKind, DIRECT_RANKS, Form, Placement, Protocol, Schedule};
 use msccl_cost::{Estimate, Topology, wire_along};
@@ -40,7 +41,7 @@ impl Builder<'_> {
     pub fn key(&self, recipe: &Recipe) -> String {
         let (fabric, settings) = (self.fabric, self.settings);
         let protocols = settings.protocols(recipe.kind, &fabric.protocols());
-        let bound = (settings.form, settings.protocol);
+        let bound = (settings.form, settings.protocol, settings.is_invariant(recipe.kind));
         format!(
             "predictions {} {fabric:?} {protocols:?} {bound:?} {:?}",
             recipe.key(),
@@ -74,6 +75,8 @@ impl Builder<'_> {
     /// Compiles each form of `schedule`, which is the recipe's. On a tie the earlier prediction wins.
     pub fn predict(&self, recipe: &Recipe, schedule: &Schedule, written: Written) -> Predictions {
         let protocols = self.protocols(schedule)?;
+        let invariant = self.settings.is_invariant(recipe.kind);
+        let class = if invariant { Class::of(schedule)? } else { Class::Any };
         // A plan of the direct form needs a staged twin to fall back on, and may reach further than
         // these ranks can. So both forms are made from it anew.
         let written =
@@ -98,7 +101,10 @@ impl Builder<'_> {
         }
         match obstacle {
             Some(reason) if candidates.is_empty() || self.settings.form.is_some() => Err(reason),
-            _ => Ok(candidates),
+            _ => Ok(candidates
+                .into_iter()
+                .map(|it| Prediction { class: class.clone(), ..it })
+                .collect()),
         }
     }
 
@@ -156,7 +162,15 @@ impl Builder<'_> {
             {
                 let (time, variant) =
                     (Time::Estimated(Arc::new(estimate)), Some(Arc::clone(&variant)));
-                candidates.push(Prediction { form, protocol, fallback, demands, time, variant });
+                candidates.push(Prediction {
+                    form,
+                    protocol,
+                    fallback,
+                    demands,
+                    time,
+                    class: Class::Any,
+                    variant,
+                });
             }
         }
         Ok(())

@@ -1,6 +1,7 @@
 //! A schedule in one form and protocol: its predicted time, and how to compile it when it is chosen.
 
 use super::SelectError;
+use super::invariance::Class;
 use super::tuning::by_name;
 use crate::{LoadOptions, load};
 use msccl_compiler::{
@@ -35,6 +36,7 @@ pub(super) struct Prediction {
     pub fallback: Option<usize>,
     pub demands: Demands,
     pub time: Time,
+    pub class: Class,
     /// The program, where it was compiled for the prediction and is worth keeping.
     #[serde(skip)]
     pub variant: Option<Arc<Variant>>,
@@ -108,6 +110,10 @@ impl Candidate {
         matches!(self.prediction.time, Time::Extrapolated(_))
     }
 
+    pub(super) fn class(&self) -> &Class {
+        &self.prediction.class
+    }
+
     /// The collective and the number of ranks.
     pub(super) fn call(&self) -> (CollectiveKind, usize) {
         (self.recipe.kind, self.recipe.ranks)
@@ -124,7 +130,11 @@ impl Candidate {
             return Ok(Arc::clone(variant));
         }
         check_memory(&self.name, self.prediction.demands.accesses)?;
-        let variant = self.recipe.variant(&*self.schedule()?, self.form());
+        let schedule = self.schedule()?;
+        if self.prediction.class == Class::Presumed {
+            Class::of(&schedule).map_err(|reason| self.cannot_compile(&reason))?;
+        }
+        let variant = self.recipe.variant(&schedule, self.form());
         variant.map(Arc::new).map_err(|reason| self.cannot_compile(&reason))
     }
 
@@ -140,7 +150,8 @@ impl Candidate {
 
     /// Equal for two candidates only if [`Self::variant`] is.
     pub(super) fn key(&self) -> String {
-        format!("{} {}", self.recipe.key(), self.form())
+        let is_checked = self.prediction.class == Class::Presumed;
+        format!("{} {} {is_checked}", self.recipe.key(), self.form())
     }
 
     fn cannot_compile(&self, reason: &str) -> SelectError {

@@ -18,6 +18,7 @@ mod encoded;
 mod explain;
 mod fabric;
 mod files;
+mod invariance;
 mod probes;
 mod rules;
 mod selection;

@@ -6,6 +6,7 @@
 
 use super::Fabric;
 use super::candidate::{Demands, Prediction, Predictions, Time};
+use super::invariance::Class;
 use msccl_compiler::{Code, LowerOptions, limits};
 use msccl_cost::Extrapolation;
 use std::sync::Arc;
@@ -99,5 +100,6 @@ fn extrapolate(probes: &[Vec<Prediction>; 3], index: usize, scale: f64) -> Predi
         width: last.width + (2.0 * wider * (scale - 1.0)).ceil() as u64,
     };
     let time = Time::Extrapolated(Arc::new(Extrapolation::new(small, scale)));
-    Prediction { demands, time, variant: None, ..probes[2][index] }
+    let class = if probes[2][index].class == Class::Any { Class::Any } else { Class::Presumed };
+    Prediction { demands, time, class, variant: None, ..probes[2][index] }
 }

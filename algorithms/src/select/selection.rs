@@ -66,11 +66,8 @@ impl Selection {
         let header = schedule.header();
         let is_direct =
             settings.form == Some(Form::Written) && schedule.proofs()[0].program().touches_peers();
-        let settings = &if is_direct {
-            settings.clone().with_form(Some(Form::Direct))
-        } else {
-            settings.clone()
-        };
+        let form = is_direct.then_some(Form::Direct);
+        let settings = &settings.clone().with_form(form).without_invariance();
         let builder = Builder {
             settings,
             fabric,

@@ -7,7 +7,7 @@ use super::explain::out_of_range;
 use super::files::{self, Misfit, ScheduleFile};
 use super::selection::Selection;
 use super::settings::{Family, NAMES, TUNING_FILE};
-use super::{Explanation, Fabric, Reach, SelectError, Settings, TuningTable, builtins};
+use super::{Explanation, Fabric, Reach, SelectError, Settings, TuningTable, builtins, invariance};
 use crate::invocation::{Invocation, ORDER, base_name};
 use crate::{Builtin, cache};
 use msccl_compiler::{CollectiveKind, Placement, Rank, Schedule, SizeRange};
@@ -242,9 +242,15 @@ impl Selector {
         let banned =
             |it: &Builtin| settings.family_ban(kind, Family::of_builtin(it.name)).is_some();
         if !affordable && builtins::of_kind(kind).any(banned) {
-            warning = Some(format!("NCCL_ALGO leaves nothing that fits {call}, so msccl chooses"));
+            let wanted =
+                if settings.is_invariant(kind) { "is batch-invariant for" } else { "fits" };
+            warning =
+                Some(format!("NCCL_ALGO leaves nothing that {wanted} {call}, so msccl chooses"));
             let settings = &settings.without_families();
             contenders = self.contenders(kind, root, &Builder { settings, ..builder })?.0;
+        }
+        if settings.is_invariant(kind) {
+            invariance::keep_one_class(&mut contenders);
         }
         let tuned = self.table.as_ref().and_then(|table| table.of(kind, fabric.ranks));
         Ok(Comparison { tuned, warning, ..Comparison::new(call, contenders, settings.form) })
@@ -300,6 +306,9 @@ impl Selector {
         invocations.sort_by_key(Invocation::to_string);
         if let Some(links) = self.links.as_ref().filter(|_| invocations[0].arguments.is_empty()) {
             invocations.extend(builtins::arrangements(builtin, root, builder, links));
+        }
+        if self.settings.is_invariant(builtin.signature().collective) {
+            invocations = invocations.into_iter().map(invariance::adapt).collect();
         }
         invocations
     }

@@ -15,6 +15,8 @@ pub(super) const NAMES: &str = "MSCCL_ALGO";
 const FAMILIES: &str = "NCCL_ALGO";
 const PROTOCOLS: &str = "NCCL_PROTO";
 const OPTIMIZE: &str = "MSCCL_OPTIMIZE";
+const INVARIANT: &str = "MSCCL_INVARIANT";
+const CHANNELS: [&str; 2] = ["NCCL_MAX_NCHANNELS", "NCCL_MAX_CTAS"];
 const ENABLE: [&str; 2] = ["RCCL_MSCCL_ENABLE", "NCCL_MSCCL_ENABLE"];
 
 /// The default loads nothing and allows everything.
@@ -35,6 +37,8 @@ pub struct Settings {
     pub(super) names: Rules<String>,
     families: Rules<Family>,
     protocols: Rules<Protocol>,
+    /// Whether a sum's bits must not depend on its element's position or its call's size.
+    invariant: bool,
     /// What NCCL takes in its variables, and has no effect here.
     ignored: Vec<(&'static str, String)>,
 }
@@ -57,12 +61,16 @@ impl Settings {
             });
             disabled_by = disabled_by.or((!enabled).then_some(name));
         }
-        let Switch(optimize) = parse(OPTIMIZE, value)?;
+        let (Switch(optimize), Switch(invariant)) =
+            (parse(OPTIMIZE, value)?, parse(INVARIANT, value)?);
+        let families = parse_nccl_list(FAMILIES, value, &mut ignored)?;
+        let one_channel = CHANNELS.into_iter().filter_map(value).any(|it| it.trim() == "1");
         let files = value(XML_FILES).unwrap_or_default();
         let files = files.split(':').map(str::trim).filter(|path| !path.is_empty());
         Ok(Settings {
             protocol: None,
-            form: (!optimize).then_some(Form::Written),
+            form: (optimize == Some(false)).then_some(Form::Written),
+            invariant: invariant.unwrap_or(one_channel && sums_only_by_tree(&families)),
             schedules: Vec::new(),
             files: files.map(str::to_owned).collect(),
             folder: value(ALGO_DIR),
@@ -70,7 +78,7 @@ impl Settings {
             tuning: value(TUNING_FILE),
             disabled_by,
             names: parse(NAMES, value)?,
-            families: parse_nccl_list(FAMILIES, value, &mut ignored)?,
+            families,
             protocols: parse_nccl_list(PROTOCOLS, value, &mut ignored)?,
             ignored,
         })
@@ -92,6 +100,15 @@ impl Settings {
     #[must_use]
     pub fn with_form(self, form: impl Into<Option<Form>>) -> Self {
         Settings { form: form.into().or(self.form), ..self }
+    }
+
+    pub(super) fn is_invariant(&self, kind: CollectiveKind) -> bool {
+        self.invariant && matches!(kind, CollectiveKind::AllReduce | CollectiveKind::ReduceScatter)
+    }
+
+    /// For a schedule that a call names itself, which leaves nothing to choose between.
+    pub(super) fn without_invariance(self) -> Settings {
+        Settings { invariant: false, ..self }
     }
 
     /// Those of `usable` that may run. If NCCL_PROTO lists none of them, all may.
@@ -175,7 +192,7 @@ impl Settings {
     }
 
     /// The values that do not name a file, since paths may differ between ranks.
-    pub(super) fn fingerprint(&self) -> [(&'static str, String); 5] {
+    pub(super) fn fingerprint(&self) -> [(&'static str, String); 6] {
         let protocols = self.protocol.map_or(self.protocols.to_string(), |it| it.to_string());
         let optimize = match self.form {
             None => "1".to_owned(),
@@ -188,8 +205,17 @@ impl Settings {
             (FAMILIES, self.families.to_string()),
             (PROTOCOLS, protocols),
             (OPTIMIZE, optimize),
+            (INVARIANT, u8::from(self.invariant).to_string()),
         ]
     }
+}
+
+/// NCCL's tree on one channel adds every element alike, and model servers ask for invariance that way.
+fn sums_only_by_tree(families: &Rules<Family>) -> bool {
+    let admits = |rule: &Rule<Family>, name| rule.admits(|&word| word == Family(name));
+    families
+        .of(CollectiveKind::AllReduce)
+        .is_some_and(|it| admits(it, "Tree") && !admits(it, "Ring"))
 }
 
 fn parse<T: FromStr<Err = String>>(
@@ -220,16 +246,17 @@ fn nccl_flag(text: &str) -> Option<bool> {
     digits.max().map(|highest| highest > 0)
 }
 
-/// On unless it is set to 0.
-struct Switch(bool);
+/// `None` if it is not set.
+struct Switch(Option<bool>);
 
 impl FromStr for Switch {
     type Err = String;
 
     fn from_str(word: &str) -> Result<Self, String> {
         match word.trim() {
-            "" | "1" => Ok(Switch(true)),
-            "0" => Ok(Switch(false)),
+            "" => Ok(Switch(None)),
+            "1" => Ok(Switch(Some(true))),
+            "0" => Ok(Switch(Some(false))),
             other => Err(format!("`{other}` is not valid; the values are 0, 1")),
         }
     }

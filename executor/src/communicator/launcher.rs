@@ -143,7 +143,8 @@ impl Launcher {
         let _no_loads = self.device.modules().map(|it| it.hold_off_loads());
         order.then(gpu, stream, || match work {
             Work::Collective(_, it) => {
-                let call = Launch { flags: it.flags | work.routing().flags(), element, combine, ..*it };
+                let call =
+                    Launch { flags: it.flags | work.routing().flags(), element, combine, ..*it };
                 match short {
                     Some(&Linked::Messages(_, plan)) => {
                         launch(bytes_of(&ShortLaunch { launch: call, plan }))

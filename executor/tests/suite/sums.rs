@@ -1,9 +1,11 @@
 //! Sums of narrow floats, on data in which every term matters.
 
 use super::*;
+use msccl_compiler::{Collective, Shape};
 use msccl_executor::{DataType, ReduceOp};
-use msccl_kernels::arithmetic::Number;
+use msccl_kernels::arithmetic::{Bf16, Number};
 use msccl_kernels::with_number;
+use std::collections::HashSet;
 
 /// Of like size and either sign, so that nearly every partial sum would have to be rounded.
 fn elements<N: Number>(rank: usize, count: usize) -> Vec<N::Bits> {
@@ -71,6 +73,42 @@ fn a_sum_that_travels_is_rounded_on_each_rank(target: Target) {
             assert_follows(&rigs, &trial, |x, rounded| {
                 (rounded((x[0] + x[1] + x[2]) / ranks) * ranks + x[3] + x[4]) / ranks
             });
+        }
+    }
+}
+
+on_targets!(an_invariant_element_keeps_its_bits_in_any_batch: cpu, lanes32, gpu, hosts);
+fn an_invariant_element_keeps_its_bits_in_any_batch(target: Target) {
+    const RANKS: usize = 4;
+    const TOKEN: usize = 250;
+    let vllm = [("NCCL_ALGO", "ring,tree;allreduce:tree"), ("NCCL_MAX_NCHANNELS", "1")];
+    let batches: &[usize] = if target.is_emulated() { &[1, 3, 40] } else { &[1, 3, 40, 700, 9000] };
+    for vars in [&[("MSCCL_INVARIANT", "1")][..], &vllm] {
+        let lookup = |name: &str| vars.iter().find(|it| it.0 == name).map(|it| it.1.to_owned());
+        let settings = Options::from_vars(lookup).unwrap().settings;
+        let options = changed(target.options(None), |it| it.settings = settings);
+        let rigs =
+            target.rigs_with(RANKS, RANKS * TOKEN * 2 * batches[batches.len() - 1], &options);
+        for collective in [Collective::AllReduce, Collective::ReduceScatter] {
+            let mut results = HashSet::new();
+            for &tokens in batches {
+                let shape =
+                    Shape { collective: collective.clone(), ranks: RANKS, segment_chunks: 1 };
+                let trial = Trial {
+                    dtype: DataType::Bf16,
+                    op: ReduceOp::Avg,
+                    ..Trial::new(shape, tokens * TOKEN)
+                };
+                let outputs = outputs_of(&rigs, &trial, |rank, input| {
+                    let token = elements::<Bf16>(rank, TOKEN);
+                    input
+                        .chunks_mut(2 * TOKEN)
+                        .for_each(|it| it.copy_from_slice(bytemuck::cast_slice(&token)));
+                });
+                results
+                    .extend(outputs.iter().flat_map(|it| it.chunks(2 * TOKEN).map(<[u8]>::to_vec)));
+            }
+            assert_eq!(results.len(), 1, "{vars:?} {collective:?}");
         }
     }
 }
