@@ -102,7 +102,7 @@ fn msccl_algo_sets_a_builtins_parameters() {
     let groups = selector_on(&[("MSCCL_ALGO", "allreduce_hierarchical(gpus=2)")], Fabric::new(6));
     assert_eq!(chosen(&groups.unwrap(), AllReduce, 8).name, "allreduce_hierarchical(gpus=2)");
     for (list, complaint) in [
-        ("allreduce_tree(peices=3)", "pieces, order"),
+        ("allreduce_tree(peices=3)", "pieces, trees, order"),
         ("allreduce_tree(ranks=2)", "cannot be set"),
         ("allreduce_tree(pieces=many)", "whole number"),
         ("allreduce_tree(pieces=3", "no algorithm"),
