@@ -20,7 +20,7 @@ template <class Wire, class Piece, bool WHOLE> struct Thread {
 #pragma unroll
     for (u32 k = 0; k < Wire::WORDS; k++) {
       // Offsets are cheaper to work out again than to keep in registers across a poll.
-      const u32 offset = Wire::word_offset(WHOLE ? line : pinned(line), k);
+      const u32 offset = Wire::word_offset(WHOLE && Wire::WORDS == 1 ? line : pinned(line), k);
       const bool inside = (present | !WHOLE) & (offset < bytes);
       with(k, buffer + offset + chunk.offset, !inside ? 0 : WHOLE ? 8 : bytes - offset);
     }
@@ -51,24 +51,32 @@ template <class Wire, class Piece, bool WHOLE> struct Thread {
     else if (count != 0) send_first(count);
   }
 
-  // Polls the slots that have a bit in `present`. The other lines get `otherwise()`. False if it gave up.
+  // Polls the slots that have a bit in `present`, and then only the late ones, since polls compete with
+  // the peers' stores. The other lines get `otherwise()`. False if it gave up.
   template <u32 COUNT, class Words> DEVICE bool receive(Line (&lines)[COUNT], const Arrivals& from, Words otherwise) const {
     for (Patience patience;;) {
       // Set anew after each look, so that they need no registers during it.
-      const Line unpolled = Wire::pack(otherwise(), round);
+      const Line words = otherwise();
+      bool late[COUNT];
 #pragma unroll
-      for (u32 k = 0; k < COUNT; k++) lines[k] = unpolled;
+      for (u32 k = 0; k < COUNT; k++) {
+        lines[k] = Wire::pack(words, round);
+        late[k] = from.present >> k & 1;
+      }
+      u32 polls = 0;
       do {
+        // It adds nothing, but keeps the assembler from holding every address in registers that LL128 lacks.
+        const u64 base = Wire::WORDS == 1 ? shift : shift + (pinned(polls++) >> 31);
         Wire::gather();
 #pragma unroll
         for (u32 k = 0; k < COUNT; k++) {
-          const u64 address = pinned(from.slots[k] + shift);
-          if (from.present >> k & 1) lines[k] = load_line(address);
+          const u64 address = pinned(from.slots[k] + base);
+          if (late[k]) lines[k] = load_line(address);
         }
-        u32 late = 0;
+        bool any = false;
 #pragma unroll
-        for (u32 k = 0; k < COUNT; k++) late |= Wire::lateness(lines[k], round);
-        if (!Wire::anyone(late)) return true;
+        for (u32 k = 0; k < COUNT; k++) any |= late[k] = Wire::anyone(Wire::lateness(lines[k], round));
+        if (!any) return true;
       } while (!patience.look_is_due());
       if (gives_up(patience, from)) return false;
     }

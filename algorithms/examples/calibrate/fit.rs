@@ -4,7 +4,7 @@
 //! Levenberg-Marquardt from fixed starts, so the result depends on the timings alone.
 
 use crate::timings::{Timing, by_call};
-use msccl_compiler::Form;
+use msccl_compiler::{CollectiveKind, Form};
 use msccl_cost::Parameters;
 use std::collections::BTreeSet;
 
@@ -16,7 +16,9 @@ const KNEE: f64 = 0.05;
 const RIVALRY: f64 = 3.0;
 /// How much more a wrong choice counts, and the gap in predictions within which either may win.
 const REGRET: f64 = 20.0;
-const BLUR: f64 = 0.03;
+const BLUR: f64 = 0.02;
+/// A model makes more calls of all-reduce than of all the others.
+const ALLREDUCE_REGRET: f64 = 100.0;
 /// The pull to the middle of each range, which settles what the timings leave open.
 const PRIOR: f64 = 0.05;
 
@@ -98,10 +100,12 @@ fn errors(rivals: &[&Timing], parameters: &Parameters) -> Vec<f64> {
             soften(error - shared) * RIVALRY * nearness.sqrt(),
         ]
     };
+    let is_allreduce = rivals[0].call().0 == CollectiveKind::AllReduce;
+    let regret_weight = if is_allreduce { ALLREDUCE_REGRET } else { REGRET };
     let regret = |competes: &dyn Fn(&Timing) -> bool| {
         let field = rivals.iter().zip(&judged).filter(|(it, _)| competes(it));
         let field: Vec<_> = field.map(|(it, &(error, _))| (it.time_us.ln(), error)).collect();
-        REGRET * expected_loss(&field)
+        regret_weight * expected_loss(&field)
     };
     let mut regrets =
         vec![regret(&|_| true), regret(&|it| it.subject.variant.form() == Form::Staged) / 2.0];
