@@ -1,5 +1,5 @@
 //! Every protocol's routine must fit the registers that two resident blocks leave it. On NVIDIA GPUs
-//! only LL's plain sum must, whose latency is the least; the others may spill a few words.
+//! only LL's plain sums must, whose latency is the least; the others may spill a few words.
 
 use crate::Machine;
 use msccl_kernels::DataType;
@@ -34,7 +34,11 @@ fn assert_no_spills(arch: &str, compiler: &str, pairs: &[&str]) {
             assert!(usage["registers"].as_u64().unwrap() > 16, "{usage}");
         }
         for usage in routines {
-            let quickest = usage["routine"] == "msccl_ll" && pair.ends_with(" sum");
+            let is_narrow =
+                pair.split(' ').any(|it| it.parse().is_ok_and(DataType::is_narrow_float));
+            let is_ll = usage["routine"] == "msccl_short_ll"
+                || (usage["routine"] == "msccl_ll" && !is_narrow);
+            let quickest = is_ll && pair.ends_with(" sum");
             let exempt = arch.starts_with("sm") && !quickest;
             let allowed = if exempt { NVIDIA_SPILLED_BYTES } else { 0 };
             assert!(usage["spilled_bytes"].as_u64().unwrap() <= allowed, "{pair}: {usage}");
@@ -49,7 +53,7 @@ fn assert_no_spills(arch: &str, compiler: &str, pairs: &[&str]) {
 #[test]
 #[ignore = "needs NVRTC"]
 fn sm_90() {
-    assert_no_spills("sm_90", "NVRTC", &["u8 sum", "f32 sum", "bf16 avg"]);
+    assert_no_spills("sm_90", "NVRTC", &["u8 sum", "f32 sum", "bf16 sum", "bf16 avg"]);
 }
 
 #[test]
