@@ -23,7 +23,8 @@ pub(super) struct Team {
 
 impl Team {
     pub fn find(nonce: u64) -> Arc<Team> {
-        static TEAMS: PerProcess<Mutex<Vec<(u64, Weak<Team>)>>> = PerProcess::new();
+        type ByNonce = Vec<(u64, Weak<Team>)>;
+        static TEAMS: PerProcess<Mutex<ByNonce>> = PerProcess::new();
         let mut teams = lock(TEAMS.get());
         teams.retain(|it| it.1.strong_count() > 0);
         teams.iter().find(|it| it.0 == nonce).and_then(|it| it.1.upgrade()).unwrap_or_else(|| {
