@@ -10,6 +10,7 @@ import json
 import os
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -46,19 +47,13 @@ def add_programs(settings: dict[str, Any] | None) -> dict[str, Any]:
         raise SystemExit(
             "building pymsccl needs Rust 1.89 or newer, and `cargo` is not on the path"
         )
-    command = [
-        "cargo",
-        "build",
-        "--locked",
-        "--profile",
-        profile,
-        "-p",
-        "msccl",
-        "-p",
-        "msccl-nccl",
-    ]
-    command.append("--message-format=json-render-diagnostics")
-    messages = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+    # With the module among them, the crates get the features that they have in maturin's build,
+    # which then need not compile them again.
+    packages = [f"--package={name}" for name in ("msccl", "msccl-nccl", "msccl-python")]
+    command = ["cargo", "build", "--locked", f"--profile={profile}", *packages]
+    command += ["--features=msccl-python/extension", "--message-format=json-render-diagnostics"]
+    variables = {**os.environ, "PYO3_BUILD_EXTENSION_MODULE": "1", "PYO3_PYTHON": sys.executable}
+    messages = subprocess.check_output(command, env=variables, text=True)
     built = {
         Path(file).name: file
         for message in messages.splitlines()

@@ -8,6 +8,7 @@ __all__ = [
     "Communicator",
     "DataType",
     "Device",
+    "Dispatcher",
     "Event",
     "Failure",
     "Fault",
@@ -179,3 +180,29 @@ class Communicator:
     def close(self) -> None: ...
     def register_shared_memory(self) -> None: ...
     def last_choice(self) -> tuple[str, str, str] | None: ...
+
+@final
+class Dispatcher:
+    def __new__(cls, communicator: Communicator, config: object) -> Dispatcher: ...
+    @property
+    def capacity(self) -> int: ...
+    @property
+    def handle_bytes(self) -> int: ...
+    def dispatch(
+        self,
+        sent: Sequence[int],
+        count: int,
+        widths: tuple[int, int, bool],
+        received: Sequence[int],
+        received_counts: int,
+        handle: int,
+    ) -> Operation: ...
+    def combine(
+        self,
+        results: int,
+        weights: int | None,
+        output: int,
+        shape: tuple[int, int],
+        dtype: DataType,
+        handle: int,
+    ) -> Operation: ...

@@ -55,6 +55,10 @@ class Schedule:
     def __repr__(self) -> str:
         return f"<Schedule {self.name}: {self.collective} on {self.ranks} ranks>"
 
+    def __reduce__(self) -> tuple[object, tuple[str, str]]:
+        """Another process gets the plan, and proves it again."""
+        return loads, (self.emit("json"), self.name)
+
     def _run(self, command: str, *arguments: str) -> _native.Transcript:
         words = [command, *self._options, *arguments, "--", self._label]
         return _command.run(words, {self._label: self._source}, self._warnings)

@@ -24,7 +24,7 @@ pub struct Communicator {
 
 impl Communicator {
     /// Lets other threads run meanwhile, since any call may wait for peers.
-    fn with<T: Send>(
+    pub fn with<T: Send>(
         &self,
         py: Python<'_>,
         call: impl FnOnce(&executor::Communicator) -> Result<T> + Send,

@@ -9,6 +9,7 @@
 mod command;
 mod communicator;
 mod device;
+mod dispatcher;
 mod memory;
 mod operation;
 mod recorder;
@@ -40,6 +41,7 @@ mod _native {
         command::{Proved, Source, Transcript, run},
         communicator::{Communicator, unique_id},
         device::{Device, Event, Stream},
+        dispatcher::Dispatcher,
         memory::HostBlock,
         operation::{Collective, DataType, Operation, Reduction},
         recorder::{Lines, Place, Recorder},

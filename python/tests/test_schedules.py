@@ -79,6 +79,10 @@ def test_a_saved_schedule_loads(ring, tmp_path, name):
     assert pymsccl.load(tmp_path / name).ranks == 4
 
 
+def test_a_schedule_can_go_to_another_process(ring):
+    assert pickle.loads(pickle.dumps(ring)).compile() == ring.compile()
+
+
 def test_simulate_is_the_commands(ring):
     line = "simulate allreduce_ring -D ranks=4 --topology dgx1 --json --bytes"
     assert ring.simulate("dgx1", "1M") == json.loads(msccl(f"{line} 1M"))

@@ -1,5 +1,7 @@
 """Subgroups, their schedules and memory, and how a group fails."""
 
+import re
+import tempfile
 import threading
 import time
 from datetime import timedelta
@@ -63,6 +65,21 @@ def test_a_group_runs_its_own_schedules(rank, device):
         assert output.equal(whole[root])
         assert (group.last_choice(device).algorithm == schedules[1].name) == (root == 1)
     dist.destroy_process_group(group)
+
+
+@on_ranks()
+def test_uneven_calls_follow_the_groups_schedule(rank, device):
+    whole = torch.arange(RANKS * RANKS, device=device).view(RANKS, RANKS)
+    splits = [1, 0, 2, 1]
+    with tempfile.NamedTemporaryFile("r") as log, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("NCCL_DEBUG", "INFO")
+        patch.setenv("NCCL_DEBUG_FILE", log.name)
+        group = dist.new_group(pg_options=pymsccl.torch.Options([relayed_all_to_all()]))
+        output = whole.new_empty(RANKS * splits[rank])
+        dist.all_to_all_single(output, whole[rank], [splits[rank]] * RANKS, splits, group)
+        assert output.equal(whole.split(splits, dim=1)[rank].flatten())
+        assert re.search("alltoallv.*by_the_next", log.read())
+        dist.destroy_process_group(group)
 
 
 @on_ranks("cpu")

@@ -26,18 +26,24 @@ DATA_TYPES = {
 }
 BYTE = DataType("u8")
 
-_REDUCTIONS = {
-    ReduceOp.SUM: Reduction.SUM,
-    ReduceOp.PRODUCT: Reduction.PROD,
-    ReduceOp.MAX: Reduction.MAX,
-    ReduceOp.MIN: Reduction.MIN,
-    ReduceOp.AVG: Reduction.AVG,
-}
+
+def _by_hash(*pairs: tuple[ReduceOp.RedOpType, Reduction]) -> dict[int, Reduction]:
+    """An op's hash is the number of its kind, and much quicker to get than the kind itself."""
+    return {hash(ReduceOp(kind)): reduction for kind, reduction in pairs}
+
+
+_REDUCTIONS = _by_hash(
+    (ReduceOp.SUM, Reduction.SUM),
+    (ReduceOp.PRODUCT, Reduction.PROD),
+    (ReduceOp.MAX, Reduction.MAX),
+    (ReduceOp.MIN, Reduction.MIN),
+    (ReduceOp.AVG, Reduction.AVG),
+)
 # A sum of booleans must stay 0 or 1.
-_BOOLEAN_REDUCTIONS = {
-    **dict.fromkeys([ReduceOp.SUM, ReduceOp.MAX, ReduceOp.BOR], Reduction.MAX),
-    **dict.fromkeys([ReduceOp.PRODUCT, ReduceOp.MIN, ReduceOp.BAND], Reduction.MIN),
-}
+_BOOLEAN_REDUCTIONS = _by_hash(
+    *((kind, Reduction.MAX) for kind in (ReduceOp.SUM, ReduceOp.MAX, ReduceOp.BOR)),
+    *((kind, Reduction.MIN) for kind in (ReduceOp.PRODUCT, ReduceOp.MIN, ReduceOp.BAND)),
+)
 _PLAIN = (Tensor, torch.nn.Parameter)
 
 
@@ -111,7 +117,7 @@ class Call:
         if dtype not in DATA_TYPES:
             raise TypeError(f"msccl cannot reduce {dtype}")
         known = _BOOLEAN_REDUCTIONS if dtype is torch.bool else _REDUCTIONS
-        reduction = known.get(op.op) or self._scaled_sum(op, dtype)  # type: ignore[attr-defined]
+        reduction = known.get(hash(op)) or self._scaled_sum(op, dtype)
         self.operations.append(
             Operation.collective(kind, input, output, count, DATA_TYPES[dtype], reduction, root)
         )

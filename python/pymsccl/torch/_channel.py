@@ -5,8 +5,10 @@ import os
 import sys
 import time
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
@@ -17,6 +19,7 @@ from ._call import Call, copy
 from ._work import DONE, StreamWork, ThreadWork, Work
 from ._worker import Worker
 
+_T = TypeVar("_T")
 _LONGEST_PAUSE_SECONDS = 0.02
 
 
@@ -39,6 +42,8 @@ class Channel:
         self.membership, self.device = membership, device
         self.communicator = _native.Communicator()
         self.native_device = _native.Device(device.index if device.type == "cuda" else None)
+        # What a graph may still use lives as long as the communicator.
+        self.dependants: list[object] = []
         self._worker = Worker()
         self._is_connected = False
         self._failure: str | None = None
@@ -75,10 +80,14 @@ class Channel:
         except _native.Failure as error:
             raise self.failed(error) from None
 
-    def settle(self) -> None:
-        """Makes way for a call that waits for all ranks on the host."""
+    def meet(self, meeting: Callable[[], _T]) -> _T:
+        """Runs something that waits for all ranks on the host, after the earlier calls."""
         self._worker.drain()
         self.connect()
+        try:
+            return meeting()
+        except _native.Failure as error:
+            raise self.failed(error) from None
 
     def connect(self) -> None:
         if self._is_connected:
@@ -133,6 +142,7 @@ class Channel:
         finally:
             self._failure = self._failure or "the process group was destroyed"
             self.communicator.close()
+            self.dependants.clear()
 
 
 class GpuChannel(Channel):
@@ -162,12 +172,18 @@ class GpuChannel(Channel):
             return self.fork(call)
         if not self._is_connected:
             self.connect()
-        if self._unfinished and not self.native_device.is_capturing(stream):
-            # The executor orders its launches, but not the copies around them.
-            self.native_device.record(self._raw_stream).hold(stream)
-            self._release_finished()
+        if self._unfinished:
+            self._follow_own_stream(stream)
         self._run(call, stream)
         return DONE
+
+    def _follow_own_stream(self, stream: int) -> None:
+        """The executor orders its launches, but not the copies around them."""
+        is_captured = self.native_device.is_capturing(stream)
+        if is_captured == self.native_device.is_capturing(self._raw_stream):
+            self.native_device.record(self._raw_stream).hold(stream)
+        if not is_captured:
+            self._release_finished()
 
     def fork(self, call: Call) -> StreamWork:
         stream = self.current_stream()

@@ -1,7 +1,7 @@
 """The process group that `init_process_group("msccl")` and `new_group` make."""
 
 # The base class overloads these methods, and its stubs differ from release to release.
-# mypy: disable-error-code="override, assignment, call-arg"
+# mypy: disable-error-code="override, call-arg"
 
 import sys
 import threading
@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -17,16 +17,14 @@ from torch import Tensor
 from torch._C._distributed_c10d import Store
 from torch.distributed import distributed_c10d as c10d
 
-from .. import _native
 from .._schedule import Schedule
 from . import _collectives, _memory
 from ._call import Call
 from ._channel import Channel, GpuChannel, Membership
+from ._methods import SUM, CollectiveMethods, only
 from ._work import DONE, NO_TIMEOUT, BarrierWork, Work
 
 _CPU = torch.device("cpu")
-_SUM = c10d.AllreduceOptions().reduceOp
-_T = TypeVar("_T")
 _BATCH = c10d.batch_isend_irecv.__code__
 
 
@@ -64,28 +62,7 @@ class _Backend:
         return _memory.empty(size, dtype=dtype, device=device)
 
 
-def _only(tensors: Sequence[_T]) -> _T:
-    """A group's methods take a list of one, or the tensor itself."""
-    if isinstance(tensors, Tensor):
-        return tensors
-    if len(tensors) != 1:
-        raise ValueError(f"a rank has one tensor in a call, not {len(tensors)}")
-    return tensors[0]
-
-
-def _op(options: object) -> dist.ReduceOp:
-    """A group's methods also take an op or a root, or nothing, in place of their options."""
-    op = getattr(options, "reduceOp", options)
-    if type(op) is dist.ReduceOp:
-        return op
-    return dist.ReduceOp(op) if isinstance(op, dist.ReduceOp.RedOpType) else _SUM
-
-
-def _root(options: object) -> int:
-    return options if isinstance(options, int) else getattr(options, "rootRank", 0)
-
-
-class ProcessGroup(dist.ProcessGroup):
+class ProcessGroup(CollectiveMethods):
     """Has a communicator for each kind of device, and one for each direction of unbatched sends."""
 
     def __init__(
@@ -128,7 +105,7 @@ class ProcessGroup(dist.ProcessGroup):
     # What msccl adds.
 
     def last_choice(self, device: torch.device | str) -> Choice | None:
-        """The schedule, form and protocol of the latest collective on that device."""
+        """The schedule, form and protocol of the latest even collective on that device."""
         channel = self._channels.get(torch.empty(0, device=device).device)
         choice = channel and channel.communicator.last_choice()
         return Choice(*choice) if choice else None
@@ -136,11 +113,7 @@ class ProcessGroup(dist.ProcessGroup):
     def register_memory(self, device: torch.device | str) -> None:
         """Called by all ranks. Their shared memory so far then serves the next call directly."""
         channel = self._channel(torch.empty(0, device=device).device)
-        channel.settle()
-        try:
-            channel.communicator.register_shared_memory()
-        except _native.Failure as error:
-            raise channel.failed(error) from None
+        channel.meet(channel.communicator.register_shared_memory)
 
     # Channels.
 
@@ -178,146 +151,11 @@ class ProcessGroup(dist.ProcessGroup):
             return DONE
         return self._channel(call.device).submit(call, getattr(options, "asyncOp", True))
 
-    # Collectives. The names are those that PyTorch calls.
-
-    def allreduce(self, tensors: Sequence[Tensor], opts: object = None) -> Work:
-        tensor = _only(tensors)
-        call = self._call(tensor)
-        _collectives.all_reduce(call, tensor, _op(opts))
-        return self._submit(call, opts)
-
-    def allreduce_coalesced(self, tensors: Sequence[Tensor], opts: object = None) -> Work:
-        call = self._call(tensors[0])
-        for tensor in tensors:
-            _collectives.all_reduce(call, tensor, _op(opts))
-        return self._submit(call, opts)
-
-    def broadcast(self, tensors: Sequence[Tensor], opts: object = None) -> Work:
-        call = self._call(tensor := _only(tensors))
-        _collectives.broadcast(call, tensor, _root(opts), self._rank)
-        return self._submit(call, opts)
-
-    def reduce(self, tensors: Sequence[Tensor], opts: object = None) -> Work:
-        call = self._call(tensor := _only(tensors))
-        _collectives.reduce(call, tensor, _op(opts), _root(opts))
-        return self._submit(call, opts)
-
-    def allgather(
-        self, outputs: Sequence[Sequence[Tensor]], inputs: Sequence[Tensor], opts: object = None
-    ) -> Work:
-        parts, input = outputs if isinstance(inputs, Tensor) else _only(outputs), _only(inputs)
-        call = self._call(input)
-        _collectives.all_gather_list(call, parts, input, self._rank, self._size)
-        return self._submit(call, opts)
-
-    def allgather_coalesced(
-        self, outputs: Sequence[Sequence[Tensor]], inputs: Sequence[Tensor], opts: object = None
-    ) -> Work:
-        call = self._call(inputs[0])
-        for input, parts in zip(inputs, zip(*outputs, strict=True), strict=True):
-            _collectives.all_gather_list(call, parts, input, self._rank, self._size)
-        return self._submit(call, opts)
-
-    def all_gather_single(self, output: Tensor, input: Tensor, opts: object = None) -> Work:
-        call = self._call(input)
-        _collectives.all_gather(call, output, input, self._size)
-        return self._submit(call, opts)
-
-    def all_gather_single_coalesced(
-        self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], opts: object = None
-    ) -> Work:
-        call = self._call(inputs[0])
-        for output, input in zip(outputs, inputs, strict=True):
-            _collectives.all_gather(call, output, input, self._size)
-        return self._submit(call, opts)
-
-    def reduce_scatter(
-        self, outputs: Sequence[Tensor], inputs: Sequence[Sequence[Tensor]], opts: object = None
-    ) -> Work:
-        output, parts = _only(outputs), inputs if isinstance(outputs, Tensor) else _only(inputs)
-        call = self._call(output)
-        _collectives.reduce_scatter_list(call, output, parts, _op(opts), self._rank, self._size)
-        return self._submit(call, opts)
-
-    def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: object = None) -> Work:
-        call = self._call(input)
-        _collectives.reduce_scatter(call, output, input, _op(opts), self._size)
-        return self._submit(call, opts)
-
-    def reduce_scatter_single_coalesced(
-        self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], opts: object = None
-    ) -> Work:
-        call = self._call(inputs[0])
-        for output, input in zip(outputs, inputs, strict=True):
-            _collectives.reduce_scatter(call, output, input, _op(opts), self._size)
-        return self._submit(call, opts)
-
-    def gather(
-        self, outputs: Sequence[Sequence[Tensor]], inputs: Sequence[Tensor], opts: object = None
-    ) -> Work:
-        call, root = self._call(input := _only(inputs)), _root(opts)
-        parts = (
-            None
-            if root != self._rank
-            else outputs
-            if isinstance(inputs, Tensor)
-            else _only(outputs)
-        )
-        _collectives.gather(call, parts, input, root, self._size)
-        return self._submit(call, opts)
-
-    def gather_single(self, output: Tensor, input: Tensor, opts: object = None) -> Work:
-        call, root = self._call(input), _root(opts)
-        _collectives.gather(call, output if root == self._rank else None, input, root, self._size)
-        return self._submit(call, opts)
-
-    def scatter(
-        self, outputs: Sequence[Tensor], inputs: Sequence[Sequence[Tensor]], opts: object = None
-    ) -> Work:
-        call, root = self._call(output := _only(outputs)), _root(opts)
-        parts = (
-            None if root != self._rank else inputs if isinstance(outputs, Tensor) else _only(inputs)
-        )
-        _collectives.scatter(call, output, parts, root, self._size)
-        return self._submit(call, opts)
-
-    def all_to_all_single(
-        self,
-        output: Tensor,
-        input: Tensor,
-        output_splits: Sequence[int],
-        input_splits: Sequence[int],
-        opts: object = None,
-    ) -> Work:
-        call = self._call(input)
-        # Splits that are even here may not be so on the other ranks.
-        if output_splits or input_splits:
-            _collectives.all_to_all_uneven(
-                call, output, input, (output_splits, input_splits), self._size
-            )
-        else:
-            _collectives.all_to_all(call, output, input, self._size)
-        return self._submit(call, opts)
-
-    def alltoall(
-        self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], opts: object = None
-    ) -> Work:
-        call = self._call(inputs[0])
-        _collectives.all_to_all_list(call, outputs, inputs, self._size)
-        return self._submit(call, opts)
-
-    # The names before PyTorch 2.14.
-    _allgather_base = all_gather_single
-    allgather_into_tensor_coalesced = all_gather_single_coalesced
-    _reduce_scatter_base = reduce_scatter_single
-    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
-    alltoall_base = all_to_all_single
-
     def barrier(self, opts: object = None) -> Work:
         # A group that has used its GPU has done so on all ranks.
         gpus = [channel for channel in self._channels.values() if isinstance(channel, GpuChannel)]
         call = Call(gpus[0].device if gpus else _CPU)
-        _collectives.all_reduce(call, torch.zeros(1, dtype=torch.float32, device=call.device), _SUM)
+        _collectives.all_reduce(call, torch.zeros(1, dtype=torch.float32, device=call.device), SUM)
         work = BarrierWork(gpus[0].fork(call)) if gpus else self._channel(_CPU).submit(call, True)
         if not getattr(opts, "asyncOp", True):
             work.wait(max(getattr(opts, "timeout", NO_TIMEOUT), NO_TIMEOUT))
@@ -326,10 +164,10 @@ class ProcessGroup(dist.ProcessGroup):
     # Sends and receives.
 
     def send(self, tensors: Sequence[Tensor], peer: int, tag: int = 0) -> Work | None:
-        return self._transfer(_only(tensors), True, peer, tag)
+        return self._transfer(only(tensors), True, peer, tag)
 
     def recv(self, tensors: Sequence[Tensor], peer: int, tag: int = 0) -> Work | None:
-        return self._transfer(_only(tensors), False, peer, tag)
+        return self._transfer(only(tensors), False, peer, tag)
 
     def recv_anysource(self, tensors: Sequence[Tensor], tag: int = 0) -> Work:
         raise ValueError("msccl cannot receive from any rank; name the source")
