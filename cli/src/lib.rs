@@ -6,6 +6,7 @@ mod bench;
 mod check;
 mod compile;
 mod completions;
+mod counts;
 mod doctor;
 pub mod embedded;
 mod exec;

@@ -6,7 +6,7 @@ use msccl_compiler::{Form, Protocol};
 use msccl_executor::{
     Backend, Communicator, Device, Error, ErrorKind, Job, Options, ReduceOp, Scalar,
 };
-use msccl_harness::{Findings, Rig, Trial};
+use msccl_harness::{Calls, Findings, Rig, Trial};
 use std::time::Duration;
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -142,6 +142,11 @@ impl Ranks {
         self.rigs[0].comm.last_choice().map(|choice| choice.to_string()).unwrap_or_default()
     }
 
+    /// The schedule that the latest uneven call followed.
+    pub fn routes(&self) -> String {
+        self.rigs[0].comm.last_routes().unwrap_or_default()
+    }
+
     /// What `work` gives on every rank of the job, in rank order.
     pub fn gather<T>(&self, work: impl Fn(&Rig) -> Result<T, Error> + Sync) -> Outcome<Vec<T>>
     where
@@ -153,8 +158,16 @@ impl Ranks {
     }
 
     pub fn check(&self, trial: &Trial, salt: u64) -> Outcome<Findings> {
+        self.findings(|rig| rig.run_checked(trial, salt))
+    }
+
+    /// The sum of what `check` finds on every rank.
+    pub fn findings(
+        &self,
+        check: impl Fn(&Rig) -> Result<Findings, Error> + Sync,
+    ) -> Outcome<Findings> {
         let mut all = Findings::default();
-        self.gather(|rig| rig.run_checked(trial, salt))?.into_iter().for_each(|it| all.add(it));
+        self.gather(check)?.into_iter().for_each(|it| all.add(it));
         Ok(all)
     }
 
@@ -165,7 +178,17 @@ impl Ranks {
         timing: Timing,
         of_ranks: impl Fn(&[f64]) -> f64,
     ) -> Outcome<Vec<f64>> {
-        let by_rank = self.gather(|rig| time_rounds(rig, trial, timing))?;
+        self.time_by(|rig| timing.rounds_of(rig, &rig.calls(trial)?), timing, of_ranks)
+    }
+
+    /// As [`Ranks::time`], with each rank's rounds from `rounds`.
+    pub fn time_by(
+        &self,
+        rounds: impl Fn(&Rig) -> Result<Vec<Duration>, Error> + Sync,
+        timing: Timing,
+        of_ranks: impl Fn(&[f64]) -> f64,
+    ) -> Outcome<Vec<f64>> {
+        let by_rank = self.gather(rounds)?;
         let micros = |round: usize| {
             let ranks: Vec<_> =
                 by_rank.iter().map(|rounds| rounds[round].as_secs_f64() * 1e6).collect();
@@ -181,25 +204,27 @@ pub fn slowest(times: &[f64]) -> f64 {
     times.iter().copied().fold(0.0, f64::max)
 }
 
-fn time_rounds(rig: &Rig, trial: &Trial, timing: Timing) -> Result<Vec<Duration>, Error> {
-    rig.enqueue(trial, timing.warm_ups)?;
-    rig.wait()?;
-    let enqueue = if timing.chained { Rig::enqueue_chained } else { Rig::enqueue };
-    let replay =
-        timing.graph.then(|| rig.capture_with(trial, timing.calls, enqueue)).transpose()?;
-    let round = |_| {
-        rig.comm.share(())?;
-        // No call ends before all ranks have made it, so these line the ranks up. A whole replay
-        // also lasts until the slowest host thread has launched the next.
-        replay.as_ref().map_or_else(|| rig.enqueue(trial, 1), |replay| replay())?;
-        let time = rig.stream.time(|| {
-            replay.as_ref().map_or_else(|| enqueue(rig, trial, timing.calls), |replay| replay())
-        });
-        rig.wait().and(time)
-    };
-    let rounds = (0..timing.rounds).map(round).collect::<Result<_, _>>()?;
-    // Destroying a graph may wait for the device, and so for ranks that are still at work.
-    rig.comm.share(()).map(|_| rounds)
+impl Timing {
+    pub fn rounds_of(self, rig: &Rig, calls: &Calls<'_>) -> Result<Vec<Duration>, Error> {
+        calls.enqueue(self.warm_ups, false)?;
+        rig.wait()?;
+        let replay = self.graph.then(|| calls.capture(self.calls, self.chained)).transpose()?;
+        let round = |_| {
+            rig.comm.share(())?;
+            // No call ends before all ranks have made it, so these line the ranks up. A whole replay
+            // also lasts until the slowest host thread has launched the next.
+            replay.as_ref().map_or_else(|| calls.enqueue(1, false), |replay| replay())?;
+            let time = rig.stream.time(|| {
+                replay
+                    .as_ref()
+                    .map_or_else(|| calls.enqueue(self.calls, self.chained), |replay| replay())
+            });
+            rig.wait().and(time)
+        };
+        let rounds = (0..self.rounds).map(round).collect::<Result<_, _>>()?;
+        // Destroying a graph may wait for the device, and so for ranks that are still at work.
+        rig.comm.share(()).map(|_| rounds)
+    }
 }
 
 pub const OPS: [(&str, ReduceOp); 6] = [

@@ -1,28 +1,38 @@
 //! `msccl run`: runs a schedule once, and checks every element or keeps the user's result.
 
+mod uneven;
+
 use crate::failure::{Failure, Outcome};
 use crate::input::ScheduleArgs;
 use crate::ranks::{self, RankArgs, Ranks};
-use crate::{npy, output, size, trace};
+use crate::{counts, npy, output, size, trace};
 use msccl_compiler::{Placement, Schedule};
 use msccl_executor::{Algorithm, DataType, ReduceOp};
 use msccl_harness::{Findings, Trial};
 use std::path::PathBuf;
 use std::sync::Arc;
 
+const DEFAULT_BYTES: u64 = 1 << 20;
+
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   msccl run allreduce_ring --bytes 4M --dtype bf16 --op avg
   msccl run my_ring.msccl --input in.npy --output out.npy
+  msccl run alltoall_bruck --counts counts.npy
   msccl run allreduce_ring --trace ring.json")]
 pub struct Args {
     #[command(flatten)]
     schedule: ScheduleArgs,
     #[command(flatten)]
     ranks: RankArgs,
-    /// The size of a rank's larger buffer, rounded down to whole elements for every rank
-    #[arg(long, value_name = "SIZE", default_value = "1M", value_parser = size::parse, conflicts_with = "input")]
-    bytes: u64,
+    /// The size of a rank's larger buffer, rounded down to whole elements for every rank [default: 1M, or that of a file of --counts]
+    #[arg(long, value_name = "SIZE", value_parser = size::parse, conflicts_with = "input")]
+    bytes: Option<u64>,
+    #[arg(long, value_name = "FILE|SKEW", help = counts::HELP, conflicts_with_all = ["input", "trace", "in_place", "op"])]
+    counts: Option<String>,
+    /// Give the counts on the host, as ncclAllToAllv does, and not in device memory
+    #[arg(long, requires = "counts")]
+    host_counts: bool,
     /// i8, u8, i32, u32, i64, u64, f16, bf16, f32, f64, f8e4m3 or f8e5m2 [default: f32, or that of --input]
     #[arg(long, value_name = "TYPE")]
     dtype: Option<DataType>,
@@ -47,6 +57,10 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Outcome {
+    if let Some(name) = &args.counts {
+        return uneven::run(args, name);
+    }
+    let bytes = args.bytes.unwrap_or(DEFAULT_BYTES);
     let schedule = args.schedule.load_for(ranks::job()?.map(|job| job.ranks))?;
     let placement = placement(&schedule, args.in_place)?;
     let sources = schedule.sources().clone();
@@ -56,12 +70,11 @@ pub fn run(args: &Args) -> Outcome {
     let mut trial = Trial { placement, dtype, op: args.op, ..Trial::of(&algorithm, 0) };
     trial.count = match &input {
         Some(input) => count_of_rows(&trial, input)?,
-        None => ranks::count_within(&trial, args.bytes),
+        None => ranks::count_within(&trial, bytes),
     };
-    if trial.count == 0 && args.bytes > 0 && input.is_none() {
+    if trial.count == 0 && bytes > 0 && input.is_none() {
         return Err(Failure::Usage(format!(
-            "{} bytes are too few for one {dtype} in every part of `{}`",
-            args.bytes,
+            "{bytes} bytes are too few for one {dtype} in every part of `{}`",
             algorithm.name()
         )));
     }
@@ -88,6 +101,10 @@ pub fn run(args: &Args) -> Outcome {
     if let Some(path) = &args.trace {
         trace::record(&ranks, &trial, &sources, path)?;
     }
+    verdict(findings)
+}
+
+fn verdict(findings: Findings) -> Outcome {
     match findings.first {
         Some(first) => {
             Err(Failure::Failed(format!("{} elements are wrong: {first}", findings.wrong)))

@@ -3,11 +3,12 @@
 pub mod collective;
 mod comparison;
 mod report;
+mod uneven;
 
 use crate::failure::{Failure, Outcome};
 use crate::input::LoadArgs;
 use crate::topology::{self, Machine};
-use crate::{output, progress, size};
+use crate::{counts, output, progress, size};
 use msccl_algorithms::{Candidate, Fabric, Reach, Selection, Settings};
 use msccl_compiler::{Form, Placement, Protocol, Schedule, Variant};
 use msccl_cost::{Bounds, SimulateOptions, Simulation, Topology};
@@ -17,7 +18,8 @@ use std::sync::Arc;
 #[command(after_help = "Examples:
   msccl simulate allreduce_ring --topology dgx-h100:4 --bytes 64M
   msccl simulate allreduce --topology dgx1 --bytes 1K..1G
-  msccl simulate alltoall_direct alltoall_two_step --topology dgx-a100:16 --bytes 1K..1G")]
+  msccl simulate alltoall_direct alltoall_two_step --topology dgx-a100:16 --bytes 1K..1G
+  msccl simulate alltoall_direct alltoall_two_step --topology dgx-h100:4 --counts hot --bytes 64M")]
 pub struct Args {
     /// .msccl sources, MSCCL XML, compiled plans, names of built-ins, or a collective, whose algorithm is selected for each size
     #[arg(required = true, value_name = "FILE")]
@@ -25,8 +27,13 @@ pub struct Args {
     #[arg(long, value_name = "T", help = topology::HELP)]
     topology: String,
     /// The size of a rank's larger buffer; or several, as 1K,1M; or a range to double through, as 1K..1G
-    #[arg(long, value_name = "SIZES", value_parser = parse_sizes)]
-    bytes: Sizes,
+    #[arg(long, value_name = "SIZES", value_parser = parse_sizes, required_unless_present = "counts")]
+    bytes: Option<Sizes>,
+    #[arg(long, value_name = "FILE|SKEW", help = counts::HELP, conflicts_with_all = ["timeline", "in_place", "form", "no_optimize", "protocol"])]
+    counts: Option<String>,
+    /// The type whose elements a file of --counts has [default: f32]
+    #[arg(long, value_name = "TYPE", requires = "counts")]
+    dtype: Option<msccl_executor::DataType>,
     #[command(flatten)]
     run: RunArgs,
     #[command(flatten)]
@@ -169,9 +176,12 @@ impl Subject {
 
 pub fn run(args: &Args) -> Outcome {
     let machine = Machine::find(&args.topology)?;
+    if let Some(name) = &args.counts {
+        return uneven::run(args, name, &machine);
+    }
     let load = |file: &String| Subject::load(file, &machine, &args.options, &args.run);
     let subjects = args.files.iter().map(load).collect::<Outcome<Vec<_>>>()?;
-    match (&subjects[..], &args.bytes.0[..]) {
+    match (&subjects[..], args.bytes.as_ref().map_or(&[][..], |it| &it.0)) {
         ([subject], &[bytes]) => {
             let prediction = subject.predict(bytes, args.timeline)?;
             if args.json {

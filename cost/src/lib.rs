@@ -18,6 +18,7 @@ mod pace;
 mod paths;
 mod simulation;
 mod simulator;
+mod uneven;
 mod workload;
 
 pub use bounds::{Bounds, lower_bounds};
@@ -28,3 +29,4 @@ pub use msccl_topology::{Host, PRESETS, Parameters, Topology};
 pub use paths::check_paths;
 pub use simulation::{CriticalStep, LinkUse, Message, Simulation, StepTime, Timeline};
 pub use simulator::{SimulateOptions, simulate};
+pub use uneven::{UnevenSimulation, simulate_uneven};

@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 /// The kernels count rows, and the bytes of a batch of rows, in 32 bits.
 const MOST_ROWS: usize = i32::MAX as usize;
-const MOST_ROW_BYTES: usize = 1 << 28;
+const MOST_ROW_BYTES: usize = 1 << 27;
 
 /// What a [`Dispatcher`] is made for. It is the same on all ranks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

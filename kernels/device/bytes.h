@@ -1,6 +1,7 @@
 // Copies of bytes that no page describes, at any alignment: plain, or eagerly as LL lines.
 
-DEVICE Team whole_block() { return {thread_index(), block_threads()}; }
+// Pinned, or what every copy in a loop derives from its team would be hoisted, and spill.
+DEVICE Team whole_block() { return {pinned(thread_index()), pinned(block_threads())}; }
 DEVICE Team own_warp() { return {thread_index() % WARP_LANES, WARP_LANES}; }
 
 DEVICE u64 round_up(u64 value, u32 power_of_two) { return (value + power_of_two - 1) & -u64(power_of_two); }
@@ -35,8 +36,9 @@ DEVICE void copy_bytes(u64 from, u64 to, u64 bytes, Team team, CachePolicy polic
   }
 }
 
-// Blocks that share a copy each take one stretch of this length.
-DEVICE u64 stretch_bytes(u64 bytes, u32 blocks) { return round_up((bytes + blocks - 1) / blocks, 512); }
+// Blocks that share a copy each take one stretch of this length. The factor is rounded up, and spares
+// a division of 64 bits.
+DEVICE u64 stretch_bytes(u64 bytes, u32 blocks) { return round_up((bytes * ((0xffff + blocks) / blocks) + 0xffff) >> 16, 512); }
 
 DEVICE void copy_stretch(u64 from, u64 to, u64 bytes, u32 block, u32 blocks, CachePolicy policy) {
   const u64 stretch = stretch_bytes(bytes, blocks), at = block * stretch;
@@ -85,8 +87,9 @@ template <class HasRoom> DEVICE bool send_eagerly(u64 from, u32 bytes, u64 lines
   });
 }
 
-// False if it gave up.
-DEVICE bool receive_eagerly(const Watch& watch, u32 peer, u64 lines, u64 round, u64 to, u32 bytes, Team team) {
+// If the lines are `ENVELOPED`, the length in their envelope is polled with them. False if that is
+// another, or if it gave up.
+template <bool ENVELOPED> DEVICE bool receive_eagerly(const Watch& watch, u32 peer, u64 lines, u64 round, u64 to, u32 bytes, Team team) {
   return in_pieces(to | bytes, [&](auto piece) {
     constexpr u32 DEPTH = EAGER_DEPTH<decltype(piece)>;
     const u32 stride = team.lanes * LL_LINE_PAYLOAD;
@@ -94,11 +97,16 @@ DEVICE bool receive_eagerly(const Watch& watch, u32 peer, u64 lines, u64 round, 
     for (u32 at = team.lane * LL_LINE_PAYLOAD; at < bytes; at += DEPTH * stride) {
       Line seen[DEPTH];
       for (Patience patience;;) {
-        u32 late = 0;
+        const Line length = ENVELOPED ? load_line(lines - ENVELOPE_BYTES) : Ll::pack({bytes, 0}, round);
 #pragma unroll
         for (u32 d = 0; d < DEPTH; d++) {
           seen[d] = Ll::pack({}, round);
           if (at + d * stride < bytes) seen[d] = load_line(lines + 2 * (at + d * stride));
+        }
+        u32 late = Ll::lateness(length, round);
+        if (!late && Ll::unpack(length).low != bytes) {
+          report(watch, CAUSE_MESSAGE_SIZE, 0, peer, Ll::unpack(length).low, bytes);
+          return false;
         }
 #pragma unroll
         for (u32 d = 0; d < DEPTH; d++) late |= Ll::lateness(seen[d], round);

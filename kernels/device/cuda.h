@@ -17,8 +17,9 @@ DEVICE u32 block_threads() { return blockDim.x; }
 DEVICE u32 block_index() { return blockIdx.x; }
 DEVICE u32 grid_blocks() { return gridDim.x; }
 DEVICE u32 floor_log2(u32 value) { return 31 - __clz(value); }
-DEVICE u32 count_ones(u64 value) { return __popcll(value); }
+DEVICE u32 count_ones(u32 value) { return __popc(value); }
 // To a word of the block's own memory, atomically.
+DEVICE void or_shared(u32& word, u32 value) { atomicOr(&word, value); }
 DEVICE void add_shared(u32& word, u32 value) { atomicAdd(&word, value); }
 
 // The same value, which the compiler must work out here: not before a loop, and not inside a branch.

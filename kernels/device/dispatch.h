@@ -2,104 +2,109 @@
 // its twin.
 //
 // A token's row at a rank follows from the tokens before it, so the order depends on the ids alone.
-// Each worker counts all tokens for itself: that is a small part of the traffic, and spares a barrier
-// across the grid. Ranks are taken MAX_DIRECT_RANKS at a time, so that a set of them is one word.
+// Each worker tallies all ids for itself, in a bit for each token and rank: that is a small part of the
+// traffic, and spares a barrier across the grid. The tally holds a *batch*: so many tokens, for up to
+// MAX_DIRECT_RANKS of the ranks.
 
-// The tokens that a block places at once, so that a set of them is one word too.
-constexpr u32 TOKEN_BATCH = 32;
+constexpr u32 TALLY_WORDS = 1024;
 enum Field { TOKENS, SCALES, IDS, WEIGHTS, FIELDS };
 
 DEVICE u64 field_of(const Fields& fields, u32 field) { return (&fields.tokens)[field]; }
 DEVICE u64 handle_word(u64 handle, u32 index) { return handle + 8 * u64(index); }
 
-template <class Each> DEVICE void for_each_bit(u64 bits, Each each) {
-#pragma unroll 1
-  for (; bits; bits &= bits - 1) each(count_ones(~bits & (bits - 1)));
-}
+struct TokenBatch {
+  u32 first_rank, first_token, tokens;
+};
 
-// Deals whole tokens to the workers. If those are more, several share each token's row.
-struct TokenShare {
-  u32 first, end;
-  // The block's warps are numbered among those of all workers that share its tokens.
-  u32 warp, warps;
-  bool leads;
+// The blocks that share a launch's work. Items go to one warp or thread of each, and then to the next.
+struct Crew {
+  u32 worker, workers;
 
-  static DEVICE TokenShare of(u32 tokens, u32 worker, u32 workers) {
-    const u32 groups = greater(lesser(tokens, workers), 1u), parts = workers / groups;
-    const u32 group = worker / parts, part = worker % parts, each = tokens / groups, more = tokens % groups;
-    const auto start = [&](u32 of) { return lesser(of * each + lesser(of, more), tokens); };
-    return {start(group), start(group + 1), thread_index() / WARP_LANES * parts + part, block_threads() / WARP_LANES * parts, part == parts - 1};
-  }
+  DEVICE u32 warp() const { return thread_index() / WARP_LANES * workers + worker; }
+  DEVICE u32 warps() const { return block_threads() / WARP_LANES * workers; }
+  // From the other end, so that a small call's two kinds of item run side by side.
+  DEVICE u32 thread() const { return (workers - worker) * block_threads() - 1 - thread_index(); }
+  DEVICE u32 threads() const { return block_threads() * workers; }
 };
 
 struct DispatchMemory {
-  u64 arenas[MAX_DIRECT_RANKS];
-  // Where this rank's first row goes, for each rank.
+  // For each 32 tokens, and within that for each rank: which go there, and how many of the batch before them.
+  alignas(16) u32 bits[TALLY_WORDS];
+  alignas(16) u16 before[TALLY_WORDS];
+  // For each rank: its arrays, and the row at which the batch starts in them.
   u64 targets[FIELDS][MAX_DIRECT_RANKS];
-  // For each rank, its rows from this one: all, and those of tokens before the batch.
-  u32 sent[MAX_DIRECT_RANKS], before[MAX_DIRECT_RANKS];
-  // For each rank, its rows from lower ranks than this one, and from all; and this rank's from it.
-  u32 starts[MAX_DIRECT_RANKS], totals[MAX_DIRECT_RANKS], received[MAX_DIRECT_RANKS];
-  u64 ranks_of[TOKEN_BATCH];
-  u32 tokens_of[MAX_DIRECT_RANKS];
+  alignas(16) u32 starts[MAX_DIRECT_RANKS];
+  // For each rank: its rows from all, and this rank's rows from it.
+  u32 totals[MAX_DIRECT_RANKS], received[MAX_DIRECT_RANKS];
 
-  DEVICE u32 row(u32 token, u32 rank) const { return before[rank] + count_ones(tokens_of[rank] & ((1u << token) - 1)); }
-};
+  DEVICE u32 row(u32 word, u32 rank, u32 bit) const { return starts[rank] + before[word + rank] + count_ones(bits[word + rank] & (bit - 1)); }
 
-DEVICE i64 load_id(const DispatchLaunch& call, u64 choice) {
-  return call.id_bytes == 8 ? load_plain<u64>(call.from.ids + 8 * choice) : i64(i32(load_plain<u32>(call.from.ids + 4 * choice)));
-}
-
-DEVICE void store_id(const DispatchLaunch& call, u64 row, u64 choice, i32 id) {
-  if (call.id_bytes == 8) store_plain(row + 8 * choice, u64(i64(id)));
-  else store_plain(row + 4 * choice, u32(id));
-}
-
-// The ranks from `first_rank` on that a token goes to.
-template <class Id> DEVICE u64 ranks_by_ids(const DispatchLaunch& call, u32 token, u32 first_rank, bool& failed) {
-  constexpr u32 DEPTH = 8;
-  const u64 row = call.from.ids + u64(token) * call.top_k * sizeof(Id);
-  u64 ranks = 0;
-  i64 stray = -1;
+  // Calls `each(rank, row)` for every rank that the token goes to.
+  template <class Each> DEVICE void each_row(u32 token, u32 rank_bits, Each each) const {
+    const u32 word = token / 32 << rank_bits, bit = 1u << token % 32;
 #pragma unroll 1
-  for (u32 first = 0; first < call.top_k; first += DEPTH) {
-    Id ids[DEPTH];
+    for (u32 first = 0; first < 1u << rank_bits; first += 8) {
+      u32 rows[8];
 #pragma unroll
-    for (u32 k = 0; k < DEPTH; k++) ids[k] = load_plain<Id>(row + lesser(first + k, call.top_k - 1) * sizeof(Id));
+      for (u32 k = 0; k < 8; k++) rows[k] = row(word, first + k, bit) | (bits[word + first + k] & bit ? 0 : ~0u);
 #pragma unroll
-    for (u32 k = 0; k < DEPTH; k++) {
-      const u32 rank = u32(ids[k]) / call.rank_experts - first_rank;
-      const bool is_expert = u64(ids[k]) < call.experts;
-      if (is_expert && rank < MAX_DIRECT_RANKS) ranks |= 1ull << rank;
-      if (!is_expert && stray == -1) stray = ids[k];
+      for (u32 k = 0; k < 8; k++) {
+        if (rows[k] != ~0u) each(first + k, rows[k]);
+      }
     }
   }
-  if (stray != -1) report(call.launch.watch, CAUSE_EXPERT, 0, 0, token, stray);
-  failed |= stray != -1;
-  return ranks;
+};
+
+DEVICE TokenBatch batch_from(const DispatchLaunch& call, u32 first_rank, u32 first_token) {
+  return {first_rank, first_token, lesser(call.tokens - first_token, 32 * TALLY_WORDS >> call.rank_bits)};
 }
 
-DEVICE u64 ranks_of_token(const DispatchLaunch& call, u32 token, u32 first_rank, bool& failed) {
-  return call.id_bytes == 8 ? ranks_by_ids<i64>(call, token, first_rank, failed) : ranks_by_ids<i32>(call, token, first_rank, failed);
+DEVICE void store_id(const DispatchLaunch& call, u64 ids, u64 index, i32 id) {
+  if (call.id_bytes == 8) store_plain(ids + 8 * index, u64(i64(id)));
+  else store_plain(ids + 4 * index, u32(id));
 }
 
-// Also finds the ranks of the first batch. False if this rank has failed, or an id is no expert's.
-DEVICE bool count_rows(const DispatchLaunch& call, DispatchMemory& memory, TokenShare share, u32 first_rank) {
-  const u32 own = thread_index();
-  const bool has_failed = load_relaxed(call.launch.watch.tally);
-  bool failed = false;
-  if (own < MAX_DIRECT_RANKS) memory.sent[own] = memory.before[own] = memory.starts[own] = memory.totals[own] = memory.tokens_of[own] = 0;
-  barrier();
+// False if an id is no expert's.
+template <class Id> DEVICE bool set_bits(const DispatchLaunch& call, DispatchMemory& memory, TokenBatch batch) {
+  constexpr u32 DEPTH = 8;
+  const u32 choices = batch.tokens * call.top_k;
+  const u64 ids = call.from.ids + u64(batch.first_token) * call.top_k * sizeof(Id);
 #pragma unroll 1
-  for (u32 token = own; token < call.tokens; token += block_threads()) {
-    const u64 ranks = ranks_of_token(call, token, first_rank, failed);
-    if (token - share.first < TOKEN_BATCH) memory.ranks_of[token - share.first] = ranks;
-    for_each_bit(ranks, [&](u32 rank) {
-      add_shared(memory.sent[rank], 1);
-      if (token < share.first) add_shared(memory.before[rank], 1);
-    });
+  for (u32 first = thread_index(); first < choices; first += DEPTH * block_threads()) {
+    Id loaded[DEPTH] = {};
+#pragma unroll
+    for (u32 d = 0, k = first; d < DEPTH && k < choices; d++, k += block_threads()) loaded[d] = load_plain<Id>(ids + k * sizeof(Id));
+#pragma unroll
+    for (u32 d = 0, k = first; d < DEPTH && k < choices; d++, k += block_threads()) {
+      const u32 token = divide(k, call.by_top_k), rank = divide(loaded[d], call.by_rank_experts) - batch.first_rank;
+      if (u64(loaded[d]) < call.experts) {
+        if (rank < MAX_DIRECT_RANKS) or_shared(memory.bits[(token / 32 << call.rank_bits) + rank], 1u << token % 32);
+      } else if (loaded[d] != -1) {
+        report(call.launch.watch, CAUSE_EXPERT, 0, 0, batch.first_token + token, loaded[d]);
+        return false;
+      }
+    }
   }
-  return !barrier_any(failed || has_failed);
+  return true;
+}
+
+// Gives each of the first threads the batch's rows for the rank with its number. A barrier must follow.
+// False if this rank has failed.
+DEVICE bool tally(const DispatchLaunch& call, DispatchMemory& memory, TokenBatch batch, u32& rows) {
+  const bool has_failed = load_relaxed(call.launch.watch.tally);
+  const u32 words = (batch.tokens + 31) / 32 << call.rank_bits;
+#pragma unroll 1
+  for (u32 word = thread_index(); word < words; word += block_threads()) memory.bits[word] = 0;
+  barrier();
+  const bool is_set = call.id_bytes == 8 ? set_bits<i64>(call, memory, batch) : set_bits<i32>(call, memory, batch);
+  if (barrier_any(has_failed || !is_set)) return false;
+  rows = 0;
+#pragma unroll 1
+  for (u32 word = thread_index(); thread_index() >> call.rank_bits == 0 && word < words; word += 1u << call.rank_bits) {
+    memory.before[word] = rows;
+    rows += count_ones(memory.bits[word]);
+  }
+  return true;
 }
 
 DEVICE_COLD void report_capacity(const DispatchLaunch& call, u64 first_note, u32 receiver) {
@@ -112,134 +117,139 @@ DEVICE_COLD void report_capacity(const DispatchLaunch& call, u64 first_note, u32
   }
 }
 
-// Tells every rank where this one's rows land and what it sends to each, and hears the same. A rank's
-// notes also say that its earlier work has ended. False if a wait gave up, or some rank lacks room.
-DEVICE bool exchange_counts(const DispatchLaunch& call, DispatchMemory& memory, const Post& post) {
+// Tells every rank where this one's arrays are, and the rows that it sends to each, which the first
+// threads have. The notes also say that this rank's earlier work has ended.
+DEVICE void post_counts(const DispatchLaunch& call, const Post& post, u32 sent) {
   const Launch& launch = call.launch;
-  const u32 own = thread_index(), notes = FIELDS + launch.ranks, from_last = block_threads() - 1 - own;
+  const u32 own = thread_index(), from_last = block_threads() - 1 - own;
+  post.each_own_peer([&](u32 peer, u64 arena) {
+    if (own < launch.ranks) post.note(arena, FIELDS + own, sent);
+    if (from_last >= FIELDS) return;
+    const u64 shifts = field_of(call.shifts, from_last);
+    release_earlier_launches();
+    post.note(arena, from_last, field_of(call.to, from_last) + (shifts ? load_plain<u64>(shifts + peer * 8) : 0));
+  });
   post.keep_time();
-#pragma unroll 1
-  for (u32 k = from_last; post.worker() == 0 && k < launch.ranks * notes; k += block_threads()) {
-    const u32 peer = k / notes, index = k % notes;
-    if (index >= FIELDS) {
-      post.note(peer, index, memory.sent[index - FIELDS]);
-    } else {
-      const u64 shifts = field_of(call.shifts, index);
-      release_earlier_launches();
-      post.note(peer, index, field_of(call.to, index) + (shifts ? load_plain<u64>(shifts + peer * 8) : 0));
-    }
-  }
+}
+
+// False if a wait gave up, or some rank lacks room. `aligned` says whether all ranks' rows start on lines.
+DEVICE bool hear_counts(const DispatchLaunch& call, DispatchMemory& memory, const Post& post, bool& aligned) {
+  const Launch& launch = call.launch;
+  const u32 own = thread_index(), from_last = block_threads() - 1 - own;
   Greeting heard;
-  bool failed = own < launch.ranks && !hear(launch, post.clock, own, heard);
+  bool failed = own < launch.ranks && !hear(launch, post.clock, own, heard), is_skewed = false;
+  // There are fewer fields than the least ranks that the bits are for.
+  const u32 note_bits = call.rank_bits + 1;
 #pragma unroll 1
-  for (u32 k = from_last; k < launch.ranks * notes && !failed; k += block_threads()) {
-    const u32 peer = k / notes, index = k % notes, receiver = index - FIELDS;
+  for (u32 k = from_last; k < launch.ranks << note_bits && !failed; k += block_threads()) {
+    const u32 peer = k >> note_bits, index = k - (peer << note_bits), receiver = index - FIELDS;
+    if (index >= FIELDS + launch.ranks) continue;
     u64 note;
     failed = !post.await_note(peer, index, note);
     if (index < FIELDS) {
       memory.targets[index][peer] = note;
+      is_skewed |= index <= SCALES && field_of(call.widths, index) != 0 && note % sizeof(Line) != 0;
       continue;
     }
     add_shared(memory.totals[receiver], note);
     if (peer < launch.rank) add_shared(memory.starts[receiver], note);
     if (receiver == launch.rank) memory.received[peer] = note;
   }
-  if (barrier_any(failed)) return false;
-  if (own < launch.ranks) {
-#pragma unroll
-    for (u32 field = 0; field < FIELDS; field++) memory.targets[field][own] += memory.starts[own] * field_of(call.strides, field);
-    failed = memory.totals[own] > call.capacity;
-    if (failed) report_capacity(call, post.from(0), own);
-  }
+  aligned = !barrier_any(failed || is_skewed);
+  if (!aligned && barrier_any(failed)) return false;
+  if (call.capacity >= launch.ranks * call.max_tokens) return true;
+  failed = own < launch.ranks && memory.totals[own] > call.capacity;
+  if (failed) report_capacity(call, post.from(0), own);
   return !barrier_any(failed);
 }
 
-// Writes each choice's id and weight to all of its token's ranks, and its route to the handle.
-DEVICE void send_choices(const DispatchLaunch& call, const DispatchMemory& memory, u32 batch, u32 tokens, u32 first_rank) {
-#pragma unroll 1
-  for (u32 k = block_threads() - 1 - thread_index(); k < tokens * call.top_k; k += block_threads()) {
-    const u32 token = k / call.top_k, choice = k % call.top_k;
-    const u64 index = u64(batch) * call.top_k + k;
-    const u32 weight = call.widths.weights ? load_plain<u32>(call.from.weights + 4 * index) : 0;
-    const i32 id = load_id(call, index);
-    const u32 holder = id < 0 ? NO_RANK : id / call.rank_experts, local = holder - first_rank;
-    const u64 route = handle_word(call.handle, handle_routes(call.launch.ranks)) + sizeof(Route) * index;
-    if (id < 0 || local < MAX_DIRECT_RANKS) store_plain(route, bit_cast<u64>(Route{holder, id < 0 ? 0 : memory.row(token, local)}));
-    for_each_bit(memory.ranks_of[token], [&](u32 rank) {
-      const u64 row = memory.row(token, rank);
-      store_id(call, memory.targets[IDS][rank] + row * call.strides.ids, choice, rank == local ? id - holder * call.rank_experts : -1);
-      if (call.widths.weights) store_plain(memory.targets[WEIGHTS][rank] + row * call.strides.weights + 4 * choice, rank == local ? weight : 0);
-    });
-  }
-}
+// One of a token's choices, which a thread sends.
+struct Choice {
+  i32 id;
+  u32 weight;
 
-// A warp loads a segment of a row once, and stores it to all of the token's ranks.
-DEVICE void send_rows(const DispatchLaunch& call, const DispatchMemory& memory, TokenShare share, u32 batch, u32 tokens, bool aligned) {
-  constexpr u32 DEPTH = 4, STRIDE = WARP_LANES * sizeof(Line), SEGMENT = DEPTH * STRIDE;
-  const CachePolicy policy = cache_policy(call.launch.flags & LAUNCH_STREAMS);
-  const u32 of_tokens = (u32(call.widths.tokens) + SEGMENT - 1) / SEGMENT;
-  const u32 segments = of_tokens + (u32(call.widths.scales) + SEGMENT - 1) / SEGMENT;
-#pragma unroll 1
-  for (u32 item = share.warp; item < tokens * segments; item += share.warps) {
-    const u32 token = item / segments, segment = item % segments, field = segment < of_tokens ? TOKENS : SCALES;
-    const u32 width = field_of(call.widths, field), stride = field_of(call.strides, field);
-    const u32 start = (field == TOKENS ? segment : segment - of_tokens) * SEGMENT;
-    const u64 from = field_of(call.from, field) + u64(batch + token) * width;
-    const auto target = [&](u32 rank) { return memory.targets[field][rank] + u64(memory.row(token, rank)) * stride; };
-    if (!aligned || (from | width) % sizeof(Line) != 0) {
-      for_each_bit(memory.ranks_of[token], [&](u32 rank) { copy_bytes(from + start, target(rank) + start, lesser(width - start, SEGMENT), own_warp(), policy); });
-    } else if (memory.ranks_of[token]) {
-      const u32 at = start + own_warp().lane * sizeof(Line);
-      Line lines[DEPTH] = {};
+  static DEVICE Choice load(const DispatchLaunch& call, TokenBatch batch, u32 item) {
+    if (item >= batch.tokens * call.top_k) return {};
+    const u64 index = u64(batch.first_token) * call.top_k + item;
+    // The low half of an id has it all.
+    return {load_plain<i32>(call.from.ids + call.id_bytes * index), call.widths.weights ? load_plain<u32>(call.from.weights + 4 * index) : 0};
+  }
+
+  // Writes the id and the weight to all of the token's ranks, and the route to the handle.
+  DEVICE void send(const DispatchLaunch& call, const DispatchMemory& memory, TokenBatch batch, u32 item) const {
+    const u32 token = divide(item, call.by_top_k), choice = item - token * call.top_k;
+    const u32 holder = id < 0 ? NO_RANK : divide(id, call.by_rank_experts), local = holder - batch.first_rank;
+    Route route = {holder, 0};
+    memory.each_row(token, call.rank_bits, [&](u32 rank, u32 row) {
+      store_id(call, memory.targets[IDS][rank] + u64(row) * u32(call.strides.ids), choice, rank == local ? id - holder * call.rank_experts : -1);
+      if (call.widths.weights) store_plain(memory.targets[WEIGHTS][rank] + u64(row) * u32(call.strides.weights) + 4 * choice, rank == local ? weight : 0);
+      if (rank == local) route.row = row;
+    });
+    const u64 routes = handle_word(call.handle, handle_routes(call.launch.ranks)), index = u64(batch.first_token) * call.top_k + item;
+    if (id < 0 || local < MAX_DIRECT_RANKS) store_plain(routes + sizeof(Route) * index, bit_cast<u64>(route));
+  }
+};
+
+// A part of a row or of its scales, which a warp loads once and stores to all of the token's ranks.
+struct Segment {
+  static constexpr u32 STRIDE = WARP_LANES * sizeof(Line), DEPTH = SEGMENT_BYTES / STRIDE;
+  Line lines[DEPTH];
+
+  struct Place {
+    u32 token, field, start, width;
+    u64 row;
+
+    DEVICE bool is_in_lines() const { return (row | width) % sizeof(Line) == 0; }
+    DEVICE u32 lanes_start() const { return start + own_warp().lane * sizeof(Line); }
+  };
+  static DEVICE Place place(const DispatchLaunch& call, TokenBatch batch, u32 item) {
+    const u32 token = divide(item, call.by_segments), segment = item - token * call.segments;
+    const u32 field = segment < call.row_segments ? TOKENS : SCALES, width = field_of(call.widths, field);
+    const u32 start = (field == TOKENS ? segment : segment - call.row_segments) * SEGMENT_BYTES;
+    return {token, field, start, width, field_of(call.from, field) + u64(batch.first_token + token) * width};
+  }
+
+  static DEVICE Segment load(const DispatchLaunch& call, TokenBatch batch, u32 item) {
+    Segment segment = {};
+    if (item >= batch.tokens * call.segments) return segment;
+    const Place it = place(call, batch, item);
 #pragma unroll
-      for (u32 d = 0; d < DEPTH; d++) {
-        if (at + d * STRIDE < width) lines[d] = load_under(policy, from + at + d * STRIDE);
-      }
-      for_each_bit(memory.ranks_of[token], [&](u32 rank) {
-        const u64 to = target(rank) + at;
+    for (u32 d = 0; d < DEPTH; d++) {
+      const u32 at = it.lanes_start() + d * STRIDE;
+      if (it.is_in_lines() && at < it.width) segment.lines[d] = load_under(cache_policy(true), it.row + at);
+    }
+    return segment;
+  }
+
+  DEVICE void send(const DispatchLaunch& call, const DispatchMemory& memory, TokenBatch batch, u32 item, bool aligned) const {
+    const Place it = place(call, batch, item);
+    const u32 stride = field_of(call.strides, it.field);
+    if (aligned && it.is_in_lines()) {
+      return memory.each_row(it.token, call.rank_bits, [&](u32 rank, u32 row) {
+        const u64 to = memory.targets[it.field][rank] + u64(row) * stride + it.lanes_start();
 #pragma unroll
         for (u32 d = 0; d < DEPTH; d++) {
-          if (at + d * STRIDE < width) store_under(policy, to + d * STRIDE, lines[d]);
+          if (it.lanes_start() + d * STRIDE < it.width) store_plain(to + d * STRIDE, lines[d]);
         }
       });
     }
-  }
-}
-
-DEVICE void send_tokens(const DispatchLaunch& call, DispatchMemory& memory, TokenShare share, u32 first_rank) {
-  const u32 own = thread_index(), ranks = lesser(call.launch.ranks - first_rank, MAX_DIRECT_RANKS);
-  const u32 address_bits = own < ranks ? memory.targets[TOKENS][own] | memory.targets[SCALES][own] : 0;
+    const u32 word = it.token / 32 << call.rank_bits, bit = 1u << it.token % 32;
 #pragma unroll 1
-  for (u32 batch = share.first; batch < share.end; batch += TOKEN_BATCH) {
-    const u32 tokens = lesser(share.end - batch, TOKEN_BATCH);
-    if (batch != share.first) {
-      bool counted = false;
-      if (own < tokens) memory.ranks_of[own] = ranks_of_token(call, batch + own, first_rank, counted);
-      barrier();
+    for (u32 rank = 0; rank < 1u << call.rank_bits; rank++) {
+      if (!(memory.bits[word + rank] & bit)) continue;
+      const u64 to = memory.targets[it.field][rank] + u64(memory.row(word, rank, bit)) * stride;
+      copy_bytes(it.row + it.start, to + it.start, lesser(it.width - it.start, SEGMENT_BYTES), own_warp(), cache_policy(false));
     }
-    if (own < ranks) {
-      u32 set = 0;
-      for (u32 token = 0; token < tokens; token++) set |= u32(memory.ranks_of[token] >> own & 1) << token;
-      memory.before[own] += count_ones(memory.tokens_of[own]);
-      memory.tokens_of[own] = set;
-    }
-    const bool aligned = !barrier_any(address_bits % sizeof(Line) != 0);
-    jitter();
-    if (share.leads) send_choices(call, memory, batch, tokens, first_rank);
-    send_rows(call, memory, share, batch, tokens, aligned);
-    barrier();
   }
-}
+};
 
 // Code that runs on all rows, as in a graph, can then tell which ones are there.
-DEVICE void mark_unused_rows(const DispatchLaunch& call, u32 rows, u32 worker, u32 workers) {
+DEVICE void mark_unused_rows(const DispatchLaunch& call, u32 rows, Crew crew) {
 #pragma unroll 1
-  for (u64 k = u64(rows) * call.top_k + worker * block_threads() + thread_index(); k < u64(call.capacity) * call.top_k; k += workers * block_threads()) {
-    store_id(call, call.to.ids, k, -1);
-  }
+  for (u64 k = u64(rows) * call.top_k + crew.thread(); k < u64(call.capacity) * call.top_k; k += crew.threads()) store_id(call, call.to.ids, k, -1);
 }
 
-DEVICE void copy_rows(const DispatchLaunch& call, u32& rows) {
+DEVICE void copy_rows(const DispatchLaunch& call, Crew crew, u32& rows) {
   if (thread_index() == 0) rows = 0;
   if (barrier_any(load_relaxed(call.launch.watch.tally))) return;
   for (u32 peer = thread_index(); peer < call.launch.ranks; peer += block_threads()) {
@@ -248,14 +258,14 @@ DEVICE void copy_rows(const DispatchLaunch& call, u32& rows) {
     if (call.counts && block_index() == 0) store_plain(call.counts + peer * 8, count);
   }
   barrier();
-  const u32 warps = block_threads() / WARP_LANES, end = lesser(rows, call.capacity);
+  const u32 end = lesser(rows, call.capacity);
 #pragma unroll 1
-  for (u64 item = thread_index() / WARP_LANES * grid_blocks() + block_index(); item < u64(end) * FIELDS; item += warps * grid_blocks()) {
+  for (u64 item = crew.warp(); item < u64(end) * FIELDS; item += crew.warps()) {
     const u32 field = item / end, row = item - u64(field) * end;
     const u64 width = field_of(call.widths, field);
     copy_bytes(field_of(call.from, field) + row * field_of(call.strides, field), field_of(call.to, field) + row * width, width, own_warp(), cache_policy(false));
   }
-  if (call.widths.ids) mark_unused_rows(call, end, block_index(), grid_blocks());
+  if (call.widths.ids) mark_unused_rows(call, end, crew);
 }
 
 DEVICE void dispatch(const DispatchLaunch& call) {
@@ -263,34 +273,73 @@ DEVICE void dispatch(const DispatchLaunch& call) {
   const Launch& launch = call.launch;
   const bool greets = call.mode == DISPATCH_DIRECT;
   if (greets && block_index() == 0) return greet(launch);
-  const u32 own = thread_index(), worker = block_index() - greets, workers = grid_blocks() - greets;
-  const TokenShare share = TokenShare::of(call.tokens, worker, workers);
-  if (!greets) await_earlier_launches();
-  if (call.mode == DISPATCH_COPY) return copy_rows(call, memory.totals[0]);
-  const Post post = greets ? Post::open(launch, memory.arenas) : Post{launch};
+  const u32 own = thread_index();
+  const Crew crew = {block_index() - greets, grid_blocks() - greets};
+  const Post post = Post::open(launch);
+  if (call.mode == DISPATCH_COPY) return copy_rows(call, crew, memory.totals[0]);
 
 #pragma unroll 1
   for (u32 first_rank = 0; first_rank < launch.ranks; first_rank += MAX_DIRECT_RANKS) {
     const u32 peer = first_rank + own;
     const bool has_peer = own < MAX_DIRECT_RANKS && peer < launch.ranks;
-    if (!count_rows(call, memory, share, first_rank) || (greets && !exchange_counts(call, memory, post))) return;
+    const auto next = [&](TokenBatch batch) { return batch_from(call, first_rank, batch.first_token + batch.tokens); };
+    const TokenBatch first = batch_from(call, first_rank, 0);
+    if (own < MAX_DIRECT_RANKS) memory.starts[own] = memory.totals[own] = 0;
+    u32 sent = 0, rows;
+    bool aligned = true;
+    if (greets) {
+      TokenBatch batch = first;
+#pragma unroll 1
+      do {
+        if (batch.first_token != 0) barrier();
+        if (!tally(call, memory, batch, rows)) return;
+        sent += rows;
+      } while ((batch = next(batch)).tokens != 0);
+      post_counts(call, post, sent);
+    } else if (has_peer) {
 #pragma unroll
-    for (u32 field = 0; field < FIELDS; field++) {
-      if (!greets && has_peer) memory.targets[field][own] = field_of(call.to, field) + u64(peer) * call.max_tokens * field_of(call.strides, field);
+      for (u32 field = 0; field < FIELDS; field++) {
+        memory.targets[field][own] = field_of(call.to, field) + u64(peer) * call.max_tokens * field_of(call.strides, field);
+      }
     }
-    send_tokens(call, memory, share, first_rank);
+    // These loads are under way while the counts travel.
+    Segment segment = Segment::load(call, first, crew.warp());
+    Choice choice = Choice::load(call, first, crew.thread());
+    if (greets && !hear_counts(call, memory, post, aligned)) return;
+
+#pragma unroll 1
+    for (TokenBatch batch = first;;) {
+      if (!greets || first.tokens != call.tokens) {
+        if (!tally(call, memory, batch, rows)) return;
+        if (!greets) sent += rows;
+        barrier();
+      }
+      jitter();
+#pragma unroll 1
+      for (u32 item = crew.warp(); item < batch.tokens * call.segments; segment = Segment::load(call, batch, item += crew.warps())) {
+        segment.send(call, memory, batch, item, aligned);
+      }
+#pragma unroll 1
+      for (u32 item = crew.thread(); item < batch.tokens * call.top_k; choice = Choice::load(call, batch, item += crew.threads())) {
+        choice.send(call, memory, batch, item);
+      }
+      barrier();
+      if ((batch = next(batch)).tokens == 0) break;
+      if (has_peer) memory.starts[own] += rows;
+      segment = Segment::load(call, batch, crew.warp());
+      choice = Choice::load(call, batch, crew.thread());
+    }
+
     jitter();
-    if (greets && has_peer) store_release(post.own_flag_at(peer), post.flag());
-    if (worker == workers - 1 && has_peer) {
+    if (greets && has_peer) store_release(post.own_flag(), post.flag());
+    if (crew.worker == crew.workers - 1 && has_peer) {
       store_plain(handle_word(call.handle, 0), u64(call.tokens));
-      store_plain(handle_word(call.handle, handle_sent(peer)), u64(memory.sent[own]));
-      if (!greets) continue;
-      store_plain(handle_word(call.handle, handle_received(launch.ranks, peer)), u64(memory.received[own]));
-      store_plain(handle_word(call.handle, handle_starts(launch.ranks, peer)), u64(memory.starts[own]));
-      if (call.counts) store_plain(call.counts + peer * 8, u64(memory.received[own]));
+      store_plain(handle_word(call.handle, handle_sent(peer)), u64(sent));
+      if (greets) store_plain(handle_word(call.handle, handle_received(launch.ranks, peer)), u64(memory.received[own]));
+      if (greets) store_plain(call.counts + peer * 8, u64(memory.received[own]));
     }
   }
   if (!greets) return;
-  mark_unused_rows(call, memory.totals[launch.rank], worker, workers);
-  post.await_flags([](u32) { return true; });
+  mark_unused_rows(call, memory.totals[launch.rank], crew);
+  post.await_all_flags();
 }

@@ -95,20 +95,17 @@ DEVICE bool post_message(const Exchange& exchange, const Message& message, u64 n
 // Gives the sender's offer, or receives the data if that is eager. False if it gave up.
 DEVICE bool open_envelope(const Exchange& exchange, const Message& message, u32 block, u64 number, u64& offer) {
   const u64 envelope = envelope_of(exchange, endpoint(exchange, exchange.memory, message.peer), number);
-  // The last warp is the likeliest to have no data to poll.
-  const u32 from_last = block_threads() - 1 - thread_index();
   bool opened = true;
-  if (from_last < 2) {
+  if (message.bytes <= exchange.eager_bytes) {
+    opened = block != 0 || receive_eagerly<true>(exchange.watch, message.peer, envelope + ENVELOPE_BYTES, number, message.buffer, message.bytes, whole_block());
+  } else if (thread_index() < 2) {
     u64 word;
-    opened = await_word(exchange.watch, envelope + from_last * sizeof(Line), number, CAUSE_RECEIVE_STALLED, message.peer, word);
-    if (from_last) offer = word;
-    if (opened && !from_last && word != message.bytes) {
+    opened = await_word(exchange.watch, envelope + thread_index() * sizeof(Line), number, CAUSE_RECEIVE_STALLED, message.peer, word);
+    if (thread_index() == 1) offer = word;
+    if (opened && thread_index() == 0 && word != message.bytes) {
       report(exchange.watch, CAUSE_MESSAGE_SIZE, 0, message.peer, word, message.bytes);
       opened = false;
     }
-  }
-  if (opened && block == 0 && message.bytes <= exchange.eager_bytes) {
-    opened = receive_eagerly(exchange.watch, message.peer, envelope + ENVELOPE_BYTES, number, message.buffer, message.bytes, whole_block());
   }
   return !barrier_any(!opened);
 }
@@ -124,7 +121,7 @@ DEVICE bool acknowledge(const Exchange& exchange, const Message& message, u32 bl
     return true;
   }
   const bool awaits = thread_index() != 0 && thread_index() < message.blocks;
-  if (barrier_any(awaits && !await_progress(exchange.watch, ended + 8 * thread_index(), number + 1, CAUSE_RECEIVE_STALLED, 0, message.peer))) return false;
+  if (message.blocks > 1 && barrier_any(awaits && !await_progress(exchange.watch, ended + 8 * thread_index(), number + 1, CAUSE_RECEIVE_STALLED, 0, message.peer))) return false;
   if (number % WIPE_MESSAGES < 2) {
 #pragma unroll 1
     for (u32 at = thread_index() * sizeof(Line); at < exchange.envelope_bytes; at += block_threads() * sizeof(Line)) {
@@ -181,7 +178,7 @@ DEVICE void exchange_messages(const ExchangeArguments& arguments) {
     const bool has_envelope = message.kind == MESSAGE_RECEIVE && is_near;
     if (has_envelope) {
       if (!open_envelope(exchange, message, block, number, offer)) return;
-      source = offer, target = message.buffer, is_staged = is_long && !source;
+      source = is_long ? offer : 0, target = message.buffer, is_staged = is_long && !source;
     }
     if (is_staged && !stage_message(exchange, message, block)) return;
     if (!is_staged && source) copy_stretch(source, target, message.bytes, block, message.blocks, policy);

@@ -47,7 +47,8 @@ template <class T> DEVICE T dispatch_field(u32 offset) {
   return ((CONSTANT(T))__builtin_amdgcn_dispatch_ptr())[offset / sizeof(T)];
 }
 DEVICE u32 floor_log2(u32 value) { return 31 - __builtin_clz(value); }
-DEVICE u32 count_ones(u64 value) { return __builtin_popcountll(value); }
+DEVICE u32 count_ones(u32 value) { return __builtin_popcount(value); }
+DEVICE void or_shared(u32& word, u32 value) { __atomic_fetch_or(&word, value, __ATOMIC_RELAXED); }
 DEVICE void add_shared(u32& word, u32 value) { __atomic_fetch_add(&word, value, __ATOMIC_RELAXED); }
 // The same value, which the compiler must work out here: not before a loop, and not inside a branch.
 template <class T> DEVICE T pinned(T value) {

@@ -7,47 +7,62 @@
 constexpr u32 POST_FLAGS = 2 << 10, POST_DATA = POST_FLAGS + 8 * MAX_BLOCKS;
 static_assert(POST_DATA + 2 * EAGER_BYTES <= POST_BYTES);
 
+DEVICE u32 divide(u32 number, Divisor by) { return u64(number) * by.factor >> by.shift; }
+
 struct Post {
   const Launch& launch;
+  // Of the rank with this worker's number, and of that with this thread's. They are asked for first,
+  // so that no store to a peer waits for them.
+  u64 workers_arena, threads_arena;
   Clock clock;
-  // Each rank's arena, in the block's memory.
-  u64* arenas;
 
   static DEVICE u32 worker() { return block_index() - 1; }
   static DEVICE u32 workers() { return grid_blocks() - 1; }
+  static DEVICE u64 arena_of(const Launch& launch, u32 peer) { return load_plain<u64>(launch.arenas + lesser(peer, launch.ranks - 1) * 8); }
 
-  // Waits for the earlier launches. A barrier must come before anything is posted, and `keep_time`.
-  static DEVICE Post open(const Launch& launch, u64* arenas) {
-    if (thread_index() < launch.ranks) arenas[thread_index()] = load_plain<u64>(launch.arenas + thread_index() * 8);
+  // Waits for the earlier launches.
+  static DEVICE Post open(const Launch& launch) {
+    const u64 workers_arena = arena_of(launch, worker()), threads_arena = arena_of(launch, thread_index());
     await_earlier_launches();
     const Clock clock = {load_plain<u64>(launch.clocks + block_index() * 8)};
     if (launch.flags & LAUNCH_ADMITS_NEXT) admit_next_launch();
-    return {launch, clock, arenas};
+    return {launch, workers_arena, threads_arena, clock};
   }
+  // Comes after a barrier, in a launch that greets.
   DEVICE void keep_time() const {
     if (thread_index() == 0) store_plain(launch.clocks + block_index() * 8, clock.next(launch));
   }
 
-  DEVICE u64 to(u32 peer) const { return arenas[peer] + clock.half(launch) + launch.ll_offset + launch.rank * POST_BYTES; }
+  // The peers are dealt to the workers. Calls `each(peer, arena)` for this one's.
+  template <class Each> DEVICE void each_own_peer(Each each) const {
+#pragma unroll 1
+    for (u32 peer = worker(); peer < launch.ranks; peer += workers()) each(peer, peer == worker() ? workers_arena : arena_of(launch, peer));
+  }
+
+  DEVICE u64 to(u64 arena) const { return arena + clock.half(launch) + launch.ll_offset + launch.rank * POST_BYTES; }
   DEVICE u64 from(u32 peer) const { return launch.arena + clock.half(launch) + launch.ll_offset + peer * POST_BYTES; }
 
-  DEVICE void note(u32 peer, u32 index, u64 value) const { post_word(to(peer) + index * sizeof(Line), value, clock.round()); }
+  DEVICE void note(u64 arena, u32 index, u64 value) const { post_word(to(arena) + index * sizeof(Line), value, clock.round()); }
   // The value means something only once `hear` has found the peer in the same call.
   DEVICE bool await_note(u32 peer, u32 index, u64& value) const {
     return await_word(launch.watch, from(peer) + index * sizeof(Line), clock.round(), CAUSE_RECEIVE_STALLED, peer, value);
   }
 
   DEVICE u64 flag() const { return u64(Ll::flag(clock.round())) << 32; }
-  DEVICE u64 own_flag_at(u32 peer) const { return to(peer) + POST_FLAGS + worker() * 8; }
+  // This worker's flag, at the rank with this thread's number.
+  DEVICE u64 own_flag() const { return to(threads_arena) + POST_FLAGS + worker() * 8; }
 
-  // Keeps the launch from ending before all workers of each `awaited` peer have raised their flags.
-  template <class Awaited> DEVICE void await_flags(Awaited awaited) const {
+  // Keeps the launch from ending before all of the peer's workers have raised their flags.
+  DEVICE void await_flags(u32 peer) const {
 #pragma unroll 1
-    for (u32 k = worker() * block_threads() + thread_index(); k < launch.ranks * workers(); k += workers() * block_threads()) {
-      const u32 peer = k / workers();
-      for (Patience patience; awaited(peer) && load_acquire(from(peer) + POST_FLAGS + k % workers() * 8) != flag();) {
+    for (u32 k = thread_index(); k < workers(); k += block_threads()) {
+      for (Patience patience; load_acquire(from(peer) + POST_FLAGS + k * 8) != flag();) {
         if (patience.exhausted(launch.watch, CAUSE_RECEIVE_STALLED, 0, peer)) return;
       }
     }
+  }
+  DEVICE void await_all_flags() const {
+#pragma unroll 1
+    for (u32 peer = worker(); peer < launch.ranks; peer += workers()) await_flags(peer);
   }
 };

@@ -3,33 +3,69 @@
 // long one and withholds its input, all leave the call to the relay.
 
 struct OneHopMemory {
-  u64 arenas[MAX_DIRECT_RANKS];
-  // In rows, for each peer.
-  u64 sent[MAX_DIRECT_RANKS], sent_offsets[MAX_DIRECT_RANKS];
-  u64 received[MAX_DIRECT_RANKS], received_offsets[MAX_DIRECT_RANKS];
-  // Each peer's input, and the row of it at which our share starts.
-  u64 inputs[MAX_DIRECT_RANKS], input_offsets[MAX_DIRECT_RANKS];
+  // For each peer: the rows that it sends, its input, and the row of that at which they start.
+  u64 received[MAX_DIRECT_RANKS], inputs[MAX_DIRECT_RANKS], input_offsets[MAX_DIRECT_RANKS];
 };
+
+// What a list of counts says of one peer's share. Every thread works it out, which spares barriers.
+struct Survey {
+  u64 before, total, most;
+
+  template <class Count> static DEVICE Survey of(u32 ranks, u32 peer, Count count) {
+    constexpr u32 DEPTH = 8;
+    Survey survey = {};
+#pragma unroll 1
+    for (u32 first = 0; first < ranks; first += DEPTH) {
+      u64 counts[DEPTH] = {};
+#pragma unroll
+      for (u32 k = 0; k < DEPTH; k++) {
+        if (first + k < ranks) counts[k] = count(first + k);
+      }
+#pragma unroll
+      for (u32 k = 0; k < DEPTH; k++) {
+        if (first + k < peer) survey.before += counts[k];
+        survey.total += counts[k];
+        survey.most = greater(survey.most, counts[k]);
+      }
+    }
+    return survey;
+  }
+};
+
+// Notes the share to its peer, and sends it if it is short. False if the counts are no good.
+DEVICE bool post_share(const UnevenLaunch& call, const Post& post, u32 peer, u64 arena, u64 count, bool has_failed) {
+  const u64 given = call.sent_offsets ? load_plain<u64>(call.sent_offsets + peer * 8) : 0;
+  const Survey survey = Survey::of(call.launch.ranks, peer, [&](u32 rank) { return load_plain<u64>(call.sent_counts + rank * 8); });
+  const u64 offset = call.sent_offsets ? given : survey.before;
+  // Another peer's bad count spoils the offset, and is reported by that peer's worker.
+  const bool is_spoilt = survey.most > call.input_rows && count <= call.input_rows;
+  if (has_failed || is_spoilt || !check_share(call, peer, count, offset)) return false;
+  jitter();
+  const bool withholds = survey.most > call.eager_rows && !(call.launch.flags & LAUNCH_OFFERS_BUFFERS);
+  const u32 from_last = block_threads() - 1 - thread_index();
+  if (from_last < 2) post.note(arena, from_last, from_last ? offset : count << 1 | withholds);
+  if (count > call.eager_rows) return true;
+  const u64 from = call.launch.input + offset * call.row_bytes;
+  return send_eagerly(from, u32(count) * u32(call.row_bytes), post.to(arena) + POST_DATA, post.clock.round(), whole_block(), [] { return true; });
+}
 
 // Reads this worker's stretch of all long shares, laid end to end. So a single huge one gets all workers.
 DEVICE void read_long_shares(const UnevenLaunch& call, const OneHopMemory& memory) {
-  const auto long_bytes = [&](u32 peer) {
-    const u64 bytes = memory.received[peer] * call.row_bytes;
-    return bytes > call.eager_bytes ? bytes : 0;
-  };
-  u64 all = 0;
-#pragma unroll 1
-  for (u32 peer = 0; peer < call.launch.ranks; peer++) all += stretch_bytes(long_bytes(peer), 1);
+  const auto long_bytes = [&](u32 peer) { return memory.received[peer] > call.eager_rows ? memory.received[peer] * call.row_bytes : 0; };
+  const u64 all = Survey::of(call.launch.ranks, 0, [&](u32 peer) { return round_up(long_bytes(peer), 512); }).total;
   const u64 stretch = stretch_bytes(all, Post::workers());
-  // Within the share at hand.
+  // Where the stretch begins, within the share at hand.
   i64 begin = Post::worker() * stretch;
+  u64 rows_before = 0;
 #pragma unroll 1
-  for (u32 peer = 0; peer < call.launch.ranks; begin -= stretch_bytes(long_bytes(peer++), 1)) {
-    const i64 first = greater<i64>(begin, 0), end = lesser<i64>(begin + stretch, long_bytes(peer));
-    if (first >= end) continue;
-    const u64 from = memory.inputs[peer] + memory.input_offsets[peer] * call.row_bytes;
-    const u64 to = call.launch.output + memory.received_offsets[peer] * call.row_bytes;
-    copy_bytes(from + first, to + first, end - first, whole_block(), cache_policy(call.launch.flags & LAUNCH_STREAMS));
+  for (u32 peer = 0; peer < call.launch.ranks && begin + i64(stretch) > 0; peer++) {
+    const i64 bytes = long_bytes(peer), first = greater<i64>(begin, 0);
+    if (first < bytes) {
+      const u64 from = memory.inputs[peer] + memory.input_offsets[peer] * call.row_bytes, to = call.launch.output + rows_before * call.row_bytes;
+      copy_bytes(from + first, to + first, lesser<i64>(begin + stretch, bytes) - first, whole_block(), cache_policy(call.launch.flags & LAUNCH_STREAMS));
+    }
+    begin -= round_up(bytes, 512);
+    rows_before += memory.received[peer];
   }
 }
 
@@ -37,69 +73,57 @@ DEVICE void read_long_shares(const UnevenLaunch& call, const OneHopMemory& memor
 DEVICE bool exchange_in_one_hop(const UnevenLaunch& call) {
   BLOCK_SHARED(OneHopMemory, memory);
   const Launch& launch = call.launch;
-  const u32 ranks = launch.ranks, own = thread_index();
-  const Post post = Post::open(launch, memory.arenas);
-  const auto is_long = [&](u64 count) { return count * call.row_bytes > call.eager_bytes; };
+  const u32 ranks = launch.ranks, own = thread_index(), from_last = block_threads() - 1 - own;
+  const Post post = Post::open(launch);
+  bool failed = load_relaxed(launch.watch.tally), withheld = false;
+  // A bit for each of this worker's peers in turn, which is set if that will read our input.
+  u64 long_sends = 0, bit = 1;
+  post.each_own_peer([&](u32 peer, u64 arena) {
+    const u64 count = load_plain<u64>(call.sent_counts + peer * 8);
+    failed = !post_share(call, post, peer, arena, count, failed);
+    long_sends |= count > call.eager_rows ? bit : 0;
+    bit <<= 1;
+  });
 
-  u64 count = 0, offset = 0;
-  if (own < ranks) count = load_plain<u64>(call.sent_counts + own * 8);
-  if (own < ranks && call.sent_offsets) offset = load_plain<u64>(call.sent_offsets + own * 8);
-  bool failed = load_relaxed(launch.watch.tally);
-  if (own < ranks) memory.sent[own] = counted_rows(call, count);
-  const bool sends_long = barrier_any(is_long(count));
-  if (own < ranks) {
-    for (u32 earlier = 0; !call.sent_offsets && earlier < own; earlier++) offset += memory.sent[earlier];
-    memory.sent_offsets[own] = offset;
-    failed |= !check_share(call, own, count, offset);
-  }
-  if (barrier_any(failed)) return false;
-  post.keep_time();
-  jitter();
-  const bool withholds = sends_long && !(launch.flags & LAUNCH_OFFERS_BUFFERS);
-  const u32 from_last = block_threads() - 1 - own;
-#pragma unroll 1
-  for (u32 peer = post.worker(); peer < ranks; peer += post.workers()) {
-    if (from_last < 2) post.note(peer, from_last, from_last ? memory.sent_offsets[peer] : memory.sent[peer] << 1 | withholds);
-    if (is_long(memory.sent[peer])) continue;
-    const u64 from = launch.input + memory.sent_offsets[peer] * call.row_bytes;
-    send_eagerly(from, memory.sent[peer] * call.row_bytes, post.to(peer) + POST_DATA, post.clock.round(), whole_block(), [] { return true; });
-  }
-
-  bool withheld = false;
-  if (own < ranks) {
-    Greeting heard;
-    failed = !hear(launch, post.clock, own, heard);
-    memory.inputs[own] = heard.input;
-  } else if (from_last < 2 * ranks) {
+  // The first threads have data to send, so the last ones listen, in warps of their own.
+  if (from_last < 2 * ranks && !failed) {
     const u32 peer = from_last / 2, index = from_last % 2;
     u64 note;
     failed = !post.await_note(peer, index, note);
     withheld = index == 0 && note % 2;
     (index ? memory.input_offsets : memory.received)[peer] = index ? note : note >> 1;
+  } else if (const u32 peer = from_last - 2 * MAX_DIRECT_RANKS; peer < ranks && !failed) {
+    Greeting heard;
+    failed = !hear(launch, post.clock, peer, heard);
+    memory.inputs[peer] = heard.input;
   }
-  if (barrier_any(failed || withheld)) return !barrier_any(failed);
-  if (own < ranks) {
-    count = memory.received[own], offset = 0;
-    for (u32 earlier = 0; earlier < own; earlier++) offset += memory.received[earlier];
-    memory.received_offsets[own] = offset;
-    failed = !accept_share(call, own, count, offset, post.worker() == 0);
-  }
-  if (barrier_any(failed)) return false;
+  const bool stops = barrier_any(failed || withheld);
+  post.keep_time();
+  if (stops) return !barrier_any(failed);
 
+  Survey survey;
+  u32 peer = post.worker();
 #pragma unroll 1
-  for (u32 peer = post.worker(); peer < ranks && !failed; peer += post.workers()) {
-    if (is_long(memory.received[peer])) continue;
-    const u64 to = launch.output + memory.received_offsets[peer] * call.row_bytes;
-    failed = !receive_eagerly(launch.watch, peer, post.from(peer) + POST_DATA, post.clock.round(), to, memory.received[peer] * call.row_bytes, whole_block());
-  }
-  const bool reads = own < ranks && is_long(count);
-  if (barrier_any(reads)) {
+  do {
+    survey = Survey::of(ranks, peer, [&](u32 rank) { return memory.received[rank]; });
+    if (peer >= ranks) break;
+    const u64 count = memory.received[peer];
+    if (from_last == 0) accept_share(call, peer, count, survey.before, true);
+    if (survey.total > call.capacity || count > call.eager_rows) continue;
+    const u64 to = launch.output + survey.before * call.row_bytes;
+    receive_eagerly<false>(launch.watch, peer, post.from(peer) + POST_DATA, post.clock.round(), to, u32(count) * u32(call.row_bytes), whole_block());
+  } while ((peer += post.workers()) < ranks);
+  if (survey.total > call.capacity) return false;
+  if (survey.most > call.eager_rows) {
     jitter();
     read_long_shares(call, memory);
     barrier();
-    if (reads) store_relaxed(post.own_flag_at(own), post.flag());
+    if (own < ranks && memory.received[own] > call.eager_rows) store_relaxed(post.own_flag(), post.flag());
   }
-  if (sends_long) post.await_flags([&](u32 peer) { return is_long(memory.sent[peer]); });
+#pragma unroll 1
+  for (peer = post.worker(); long_sends; peer += post.workers(), long_sends >>= 1) {
+    if (long_sends & 1) post.await_flags(peer);
+  }
   return false;
 }
 

@@ -59,13 +59,20 @@ DEVICE Floats widen(u32 element, u32 word) {
   }
 }
 
+#define NARROW_PAIR(format, result, k) asm("cvt.rn." format ".f32 %0, %1, %2;" : result : "f"(floats.at[k + 1]), "f"(floats.at[k]))
+// For a type of 16 bits.
+template <class Type> DEVICE u32 narrow_halves(Floats floats) {
+  u32 word;
+  if constexpr (SAME<Type, F16>) NARROW_PAIR("f16x2", "=r"(word), 0);
+  else NARROW_PAIR("bf16x2", "=r"(word), 0);
+  return word;
+}
+
 DEVICE u32 narrow(u32 element, Floats floats) {
   u32 word;
   u16 low, high;
-#define NARROW_PAIR(format, result, k) asm("cvt.rn." format ".f32 %0, %1, %2;" : result : "f"(floats.at[k + 1]), "f"(floats.at[k]))
   if constexpr (GENERAL) return narrow_called(element, floats);
-  else if constexpr (SAME<Element, F16>) NARROW_PAIR("f16x2", "=r"(word), 0);
-  else if constexpr (SAME<Element, Bf16>) NARROW_PAIR("bf16x2", "=r"(word), 0);
+  else if constexpr (sizeof(Bits) == 2) return narrow_halves<Element>(floats);
   else if constexpr (SAME<Element, F8E4M3>) {
     NARROW_PAIR("satfinite.e4m3x2", "=h"(low), 0);
     NARROW_PAIR("satfinite.e4m3x2", "=h"(high), 2);
@@ -78,6 +85,7 @@ DEVICE u32 narrow(u32 element, Floats floats) {
   return word;
 }
 #else
+template <class Type> DEVICE u32 narrow_halves(Floats floats) { return narrow_as<Type>(floats); }
 DEVICE Floats widen(u32 element, u32 word) {
   if constexpr (sizeof(Bits) == 1) return widen_called(element, word);
   else return widen_as<Element>(word);

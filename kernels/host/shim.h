@@ -156,7 +156,8 @@ inline unsigned block_threads() { return shim::grid->threads; }
 inline unsigned block_index() { return shim::lane->block->index; }
 inline unsigned grid_blocks() { return shim::grid->blocks; }
 inline unsigned floor_log2(unsigned value) { return 31 - __builtin_clz(value); }
-inline unsigned count_ones(u64 value) { return __builtin_popcountll(value); }
+inline unsigned count_ones(u32 value) { return __builtin_popcount(value); }
+inline void or_shared(u32& word, u32 value) { word |= value; }
 inline void add_shared(u32& word, u32 value) { word += value; }
 
 template <class T> T pinned(T value) { return value; }

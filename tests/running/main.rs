@@ -1,5 +1,7 @@
 //! `msccl run`, `bench` and `tune`, on the CPU back end.
 
+mod uneven;
+
 use serde_json::Value;
 use std::process::{Command, Output};
 

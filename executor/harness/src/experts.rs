@@ -1,10 +1,8 @@
 //! A dispatch and its combine on made-up tokens, with a plain reference for both.
 
 use crate::image::{Image, Noise, Room};
-use crate::{Findings, Rig};
-use msccl_executor::{
-    Combine, DataType, Dispatch, Dispatcher, DispatcherConfig, Operation, Result, Tokens,
-};
+use crate::{Calls, Findings, Rig};
+use msccl_executor::{Combine, DataType, Dispatch, Dispatcher, DispatcherConfig, Result, Tokens};
 use msccl_kernels::arithmetic::{Bf16, F16, F32, Number};
 use std::ops::Range;
 
@@ -29,6 +27,17 @@ pub struct ExpertTrial {
     pub is_irregular: bool,
     /// Elements by which the rows are moved off their alignment.
     pub offset: usize,
+}
+
+/// Which of the two calls are made.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Turn {
+    Dispatch,
+    /// With the handle of the latest dispatch.
+    Combine,
+    Both,
+    /// Both, with experts that do nothing: the received rows are the results, if they are as wide.
+    Echo,
 }
 
 struct Places {
@@ -105,7 +114,7 @@ impl ExpertTrial {
             results: first.take(capacity * self.result_bytes(), skew),
             received: arrays(&mut second, capacity),
             counts: second.take(8 * ranks, 0),
-            handle: second.take(8 * (1 + 3 * ranks + tokens * self.top_k), 0),
+            handle: second.take(8 * (1 + 2 * ranks + tokens * self.top_k), 0),
             output: second.take(tokens * self.result_bytes(), skew),
             ends: [first.end, second.end],
         }
@@ -227,7 +236,7 @@ impl ExpertTrial {
     }
 
     /// The arguments of the dispatch and of the combine.
-    pub fn calls(&self, rig: &Rig) -> Result<(Dispatch, Combine)> {
+    pub fn arguments(&self, rig: &Rig) -> Result<(Dispatch, Combine)> {
         let (places, tokens) = (self.places(), self.tokens[rig.comm.rank()]);
         // A read of nothing at the end shows that the trial fits.
         rig.buffers[0].read(self.bytes(), &mut [])?;
@@ -261,10 +270,23 @@ impl ExpertTrial {
         Ok((dispatch, combine))
     }
 
-    pub fn operations(&self, rig: &Rig, dispatcher: &Dispatcher) -> Result<[Operation; 2]> {
-        self.calls(rig).map(|(dispatch, combine)| {
-            [dispatcher.dispatch(&dispatch), dispatcher.combine(&combine)]
-        })
+    pub fn calls<'a>(
+        &self,
+        rig: &'a Rig,
+        dispatcher: &'a Dispatcher,
+        turn: Turn,
+    ) -> Result<Calls<'a>> {
+        let (dispatch, mut combine) = self.arguments(rig)?;
+        if turn == Turn::Echo && self.row_bytes == self.result_bytes() {
+            combine.results = dispatch.received.rows;
+        }
+        let (dispatch, combine) = (dispatcher.dispatch(&dispatch), dispatcher.combine(&combine));
+        let operations = match turn {
+            Turn::Dispatch => vec![dispatch],
+            Turn::Combine => vec![combine],
+            Turn::Both | Turn::Echo => vec![dispatch, combine],
+        };
+        Ok(Calls { rig, operations, _dispatcher: Some(dispatcher) })
     }
 
     fn combined(&self, salt: u64, token: (usize, usize)) -> Vec<f32> {
@@ -318,9 +340,7 @@ impl ExpertTrial {
 
     pub fn run_checked(&self, rig: &Rig, dispatcher: &Dispatcher, salt: u64) -> Result<Findings> {
         self.fill(rig, salt)?;
-        // SAFETY: the operations are on the rig's buffers.
-        unsafe { rig.repeat(&self.operations(rig, dispatcher)?, 1) }?;
-        rig.wait()?;
+        self.calls(rig, dispatcher, Turn::Both)?.run()?;
         self.check(rig, salt)
     }
 }

@@ -3,13 +3,15 @@
 #![allow(unsafe_code)]
 #![deny(clippy::print_stdout, clippy::print_stderr, clippy::exit)]
 
+mod calls;
 mod data;
 mod experts;
 mod image;
 mod shares;
 
+pub use calls::Calls;
 pub use data::Data;
-pub use experts::ExpertTrial;
+pub use experts::{ExpertTrial, Turn};
 pub use shares::{Counts, ShareTrial};
 
 use msccl_compiler::{CollectiveKind, Placement, Rank, Shape};
@@ -175,45 +177,18 @@ impl Rig {
         })
     }
 
+    pub fn calls(&self, trial: &Trial) -> Result<Calls<'_>> {
+        Ok(Calls::one(self, self.operation(trial)?))
+    }
+
     /// Enqueues the call `times` times.
     pub fn enqueue(&self, trial: &Trial, times: usize) -> Result<()> {
-        // SAFETY: the buffers hold the trial.
-        unsafe { self.repeat(&[self.operation(trial)?], times) }
-    }
-
-    /// Enqueues the operations in turn, `times` times.
-    ///
-    /// # Safety
-    /// They name only this rig's buffers, which are dropped after the communicator has waited.
-    pub unsafe fn repeat(&self, operations: &[Operation], times: usize) -> Result<()> {
-        let mut all = (0..times).flat_map(|_| operations);
-        // SAFETY: as the caller promises.
-        all.try_for_each(|operation| unsafe { self.comm.enqueue(operation, self.stream.stream()) })
-    }
-
-    /// As [`Rig::enqueue`], with an empty kernel before each call, so that no two overlap.
-    pub fn enqueue_chained(&self, trial: &Trial, times: usize) -> Result<()> {
-        (0..times).try_for_each(|_| {
-            self.comm.enqueue_empty_kernel(self.stream.stream())?;
-            self.enqueue(trial, 1)
-        })
+        self.calls(trial)?.enqueue(times, false)
     }
 
     /// Captures the call `times` times, and gives the way to replay that.
     pub fn capture(&self, trial: &Trial, times: usize) -> Result<impl Fn() -> Result<()>> {
-        self.capture_with(trial, times, Rig::enqueue)
-    }
-
-    /// As [`Rig::capture`], with the calls enqueued by `enqueue`.
-    pub fn capture_with(
-        &self,
-        trial: &Trial,
-        times: usize,
-        enqueue: fn(&Rig, &Trial, usize) -> Result<()>,
-    ) -> Result<impl Fn() -> Result<()>> {
-        let graph = self.stream.capture(|| enqueue(self, trial, times))?;
-        // SAFETY: the graph borrows this rig, and so its buffers.
-        Ok(move || unsafe { graph.launch() })
+        self.calls(trial)?.capture(times, false)
     }
 
     pub fn wait(&self) -> Result<()> {

@@ -1,7 +1,7 @@
 //! An uneven all-to-all on made-up data.
 
 use crate::image::{Image, Noise, Room};
-use crate::{Findings, Rig};
+use crate::{Calls, Findings, Rig};
 use msccl_executor::{Algorithm, DataType, DeviceCounts, Operation, Result};
 use std::ops::Range;
 
@@ -169,6 +169,10 @@ impl ShareTrial {
         Ok(self.algorithm.iter().fold(operation, Operation::along))
     }
 
+    pub fn calls<'a>(&self, rig: &'a Rig) -> Result<Calls<'a>> {
+        Ok(Calls::one(rig, self.operation(rig)?))
+    }
+
     /// Compares the whole output buffer, guards and all, with what a plain copy of each share gives.
     pub fn check(&self, rig: &Rig, salt: u64) -> Result<Findings> {
         let (rank, places) = (rig.comm.rank(), self.places());
@@ -204,9 +208,7 @@ impl ShareTrial {
 
     pub fn run_checked(&self, rig: &Rig, salt: u64) -> Result<Findings> {
         self.fill(rig, salt)?;
-        // SAFETY: the operation is on the rig's buffers.
-        unsafe { rig.repeat(&[self.operation(rig)?], 1) }?;
-        rig.wait()?;
+        self.calls(rig)?.run()?;
         self.check(rig, salt)
     }
 }

@@ -6,7 +6,7 @@
 
 use super::launcher::{Routing, Work};
 use super::routes::Routed;
-use super::uneven::{STREAMED_BYTES, fxhash};
+use super::uneven::fxhash;
 use super::watch::{Signature, UnevenKind};
 use super::{Communicator, State};
 use crate::experts::{ExpertShape, packed, words};
@@ -18,6 +18,10 @@ use msccl_base::lock;
 use msccl_kernels::Routine;
 use msccl_kernels::records::*;
 use std::sync::{Arc, Weak};
+
+/// Up to this many bytes of results on a rank, some are still in the cache when a combine reads them.
+/// It then drops what it has read first, which keeps the rest there.
+const PARTLY_CACHED_BYTES: u64 = 32 << 20;
 
 pub(crate) struct DispatcherState {
     pub shape: ExpertShape,
@@ -161,12 +165,12 @@ impl Communicator {
         row_bytes: u64,
     ) -> Result<(Routing, Launch)> {
         let bytes = dispatcher.traffic(row_bytes);
-        let (blocks, threads) = self.workers(bytes, 1, greets);
+        let (blocks, threads) = self.workers(bytes, self.ranks as u32, greets);
         let threads = threads.max((dispatcher.shape.config.top_k as u32).next_power_of_two());
         let routing =
             state.launcher.route(self, state.launcher.general, routine, (blocks, threads))?;
         let mut launch = self.uneven_launch(state, signature, &routing);
-        if bytes >= STREAMED_BYTES {
+        if bytes <= PARTLY_CACHED_BYTES {
             launch.flags |= LAUNCH_STREAMS;
         }
         Ok((routing, launch))
@@ -201,10 +205,8 @@ impl Communicator {
         let whole = DispatchLaunch {
             from: call.sent.fields(),
             to: call.received.fields(),
-            widths,
-            strides: widths,
             counts: call.received_counts,
-            ..self.blank_dispatch(shape, call.handle, call.tokens)
+            ..self.blank_dispatch(shape, call.handle, call.tokens, widths)
         };
         let work = |state: &State, it: DispatchLaunch| {
             let how = (Routine::Dispatch, it.mode == DISPATCH_DIRECT);
@@ -259,8 +261,12 @@ impl Communicator {
         shape: &ExpertShape,
         handle: Address,
         tokens: usize,
+        widths: Fields,
     ) -> DispatchLaunch {
         let config = &shape.config;
+        let [row_segments, scale_segments] =
+            [widths.tokens, widths.scales].map(|it| it.div_ceil(SEGMENT_BYTES.into()) as u32);
+        let rank_experts = config.experts.div_ceil(self.ranks) as u32;
         DispatchLaunch {
             handle,
             tokens: tokens as u32,
@@ -268,7 +274,15 @@ impl Communicator {
             capacity: shape.capacity as u32,
             top_k: config.top_k as u32,
             experts: config.experts as u32,
-            rank_experts: config.experts.div_ceil(self.ranks) as u32,
+            rank_experts,
+            widths,
+            strides: widths,
+            row_segments,
+            segments: row_segments + scale_segments,
+            by_segments: Divisor::of(row_segments + scale_segments),
+            by_top_k: Divisor::of(config.top_k as u32),
+            by_rank_experts: Divisor::of(rank_experts),
+            rank_bits: (self.ranks as u32).clamp(8, MAX_DIRECT_RANKS).next_power_of_two().ilog2(),
             id_bytes: config.id_type.size() as u32,
             mode: DISPATCH_DIRECT,
             ..DispatchLaunch::default()
@@ -290,7 +304,7 @@ impl Communicator {
             return Ok(());
         }
         let (mut results, mut shifts, mut rows) = (call.results, 0, shape.capacity as u64);
-        let (mut starts, mut greets) = (handle_list(call.handle, handle_starts(ranks, 0)), true);
+        let (mut starts, mut greets) = (0, true);
         match &dispatcher.workspace {
             Workspace::Needless => {}
             Workspace::Lent(buffer, table) => {
@@ -308,10 +322,8 @@ impl Communicator {
                             launch,
                             from: only(results),
                             to: only(buffer.address()),
-                            widths: only(row_bytes),
-                            strides: only(row_bytes),
                             mode: DISPATCH_COPY,
-                            ..self.blank_dispatch(shape, call.handle, call.tokens)
+                            ..self.blank_dispatch(shape, call.handle, call.tokens, only(row_bytes))
                         };
                         emit(Work::Dispatch(routing, copy));
                         (results, shifts) = (buffer.address(), *table);
@@ -342,6 +354,12 @@ impl Communicator {
         let (routing, launch) =
             self.expert_launch(state, signed, (Routine::Combine, greets), row_bytes)?;
         let flags = launch.flags | LAUNCH_OFFERS_BUFFERS;
+        // A worker's stretches of many tokens even out how many ranks each has. It takes as many
+        // tokens as one batch of its threads holds.
+        let (top_k, tokens) = (shape.config.top_k as u32, call.tokens as u32);
+        let (workers, threads) = (routing.grid.blocks - u32::from(greets), routing.grid.threads);
+        let terms = top_k.next_multiple_of(TERMS_AT_ONCE);
+        let parts = (workers / tokens.div_ceil(threads / terms).max(1)).max(1);
         let sum = CombineLaunch {
             launch: Launch {
                 input: results,
@@ -355,8 +373,12 @@ impl Communicator {
             weights: call.weights.unwrap_or(0),
             row_bytes,
             rows,
-            tokens: call.tokens as u32,
-            top_k: shape.config.top_k as u32,
+            tokens,
+            top_k,
+            by_terms: Divisor::of(terms),
+            parts,
+            by_parts: Divisor::of(parts),
+            group_tokens: tokens.div_ceil(workers / parts),
             element: call.dtype as u32,
             greets: greets.into(),
         };

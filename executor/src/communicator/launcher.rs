@@ -17,7 +17,7 @@ use msccl_wiring::{Budget, Linked, overlapping_blocks};
 pub(super) struct Routing {
     pub spec: KernelSpec,
     routine: Routine,
-    grid: Grid,
+    pub grid: Grid,
     /// What runs in place of `routine` once the module for the type and op is loaded.
     pub short: Option<Linked>,
 }

@@ -10,7 +10,8 @@ use msccl_compiler::{CollectiveKind, Placement};
 use msccl_kernels::records::{BundleState, LegState, Relay, ShareState};
 use msccl_wiring::uneven::{Routes, Stages};
 use rustc_hash::FxHashMap;
-use std::sync::Arc;
+use std::collections::hash_map::Entry;
+use std::sync::{Arc, OnceLock};
 
 /// One schedule, ready for calls.
 pub(super) struct Routed {
@@ -18,14 +19,17 @@ pub(super) struct Routed {
     pub source: String,
     pub fingerprint: u64,
     routes: Arc<Routes>,
-    relay: std::sync::OnceLock<Relay>,
+    relay: OnceLock<Relay>,
 }
+
+/// A selection, and a place for each of its candidates.
+type Candidates = (Arc<Selection>, Vec<Option<Arc<Routed>>>);
 
 /// What a rank keeps for its uneven calls.
 #[derive(Default)]
 pub(super) struct Uneven {
-    /// By the number of the algorithm that a call names: a place for each of the candidates.
-    selections: FxHashMap<Option<u64>, (Arc<Selection>, Vec<Option<Arc<Routed>>>)>,
+    /// By the number of the algorithm that a call names.
+    selections: FxHashMap<Option<u64>, Candidates>,
     /// The kinds of call and the candidates that the log has shown.
     logged: Vec<(&'static str, Arc<Routed>)>,
     latest: Option<Arc<Routed>>,
@@ -96,8 +100,8 @@ impl Communicator {
         state.check_awake()?;
         let (uneven, number) = (&mut state.uneven, algorithm.map(|it| it.number));
         let (selection, loaded) = match uneven.selections.entry(number) {
-            std::collections::hash_map::Entry::Occupied(entry) => entry.into_mut(),
-            std::collections::hash_map::Entry::Vacant(entry) => {
+            Entry::Occupied(entry) => entry.into_mut(),
+            Entry::Vacant(entry) => {
                 if let Some(it) = algorithm.filter(|it| !it.is_all_to_all()) {
                     return Err(Error::argument(format!("{call}: {it:?} is no all-to-all")));
                 }

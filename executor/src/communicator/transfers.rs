@@ -181,7 +181,7 @@ impl Communicator {
         let routing =
             state.launcher.route(self, state.launcher.general, Routine::Exchange, grid)?;
         let (layout, heads) = (&self.layout, &self.layout.fifo_heads);
-        let streams = if bytes >= 2 * STREAMED_BYTES { LAUNCH_STREAMS } else { 0 };
+        let streams = if bytes >= STREAMED_BYTES { LAUNCH_STREAMS } else { 0 };
         let exchange = Exchange {
             watch: Signature::of_transfers(bytes).sign(self.faults.watch),
             memory: self.arenas[self.rank] + heads.start,

@@ -64,7 +64,8 @@ impl Communicator {
         let threads = if bytes <= SHORT_BYTES { MAX_THREADS / 2 } else { MAX_THREADS };
         let most =
             (budget.resident(MAX_THREADS) - u32::from(greets)).min(budget.threads / MAX_THREADS);
-        let wanted = bytes.div_ceil(u64::from(threads) * THREAD_BYTES).max(least.into());
+        // Every worker has flags of its own to raise, so each is given two turns' worth.
+        let wanted = bytes.div_ceil(u64::from(threads) * 2 * THREAD_BYTES).max(least.into());
         (wanted.min(most.into()).max(1) as u32 + u32::from(greets), threads)
     }
 
@@ -114,7 +115,8 @@ impl Communicator {
         let routing = state.launcher.route(self, state.launcher.general, Routine::Uneven, grid)?;
         let Launch { input, output, .. } = shares.launch;
         let mut launch = Launch { input, output, ..self.uneven_launch(state, signature, &routing) };
-        let eager_bytes = if self.allows_eager { EAGER_BYTES } else { 0 };
+        let eager_rows =
+            (u64::from(EAGER_BYTES) * u64::from(self.allows_eager) / shares.row_bytes) as u32;
         if settings.allows_direct()
             && let Some(shifts) =
                 self.reach(state, input..input + shares.input_rows * shares.row_bytes, stream)?
@@ -127,7 +129,7 @@ impl Communicator {
         let relay = Relay { slices: relay.slices.min(grid.0 - 1), ..relay };
         Ok(Work::Uneven(
             routing,
-            UnevenLaunch { launch, relay, eager_bytes, flags: UNEVEN_ONE_HOP, ..shares },
+            UnevenLaunch { launch, relay, eager_rows, flags: UNEVEN_ONE_HOP, ..shares },
         ))
     }
 

@@ -38,10 +38,10 @@ unsafe fn list<'a, T>(address: Address, count: usize) -> &'a [T] {
 /// # Safety
 /// As for [`list`], and nothing else reads them either.
 unsafe fn list_mut<'a, T>(address: Address, count: usize) -> &'a mut [T] {
-    // SAFETY: as the caller promises.
     if count == 0 {
         &mut []
     } else {
+        // SAFETY: as the caller promises.
         unsafe { std::slice::from_raw_parts_mut(address as *mut T, count) }
     }
 }

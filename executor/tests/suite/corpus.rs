@@ -61,6 +61,21 @@ fn every_accepted_file_gives_the_right_data_on_the_cpu() {
 }
 
 #[test]
+#[ignore = "needs MSCCL_CORPUS"]
+fn every_accepted_all_to_all_carries_uneven_shares() {
+    let algorithms: Vec<_> = accepted(&[""]).into_iter().filter(Algorithm::is_all_to_all).collect();
+    assert!(algorithms.len() >= 10);
+    let mut random = fastrand::Rng::with_seed(13);
+    for algorithm in algorithms {
+        let trial = |_| msccl_harness::ShareTrial {
+            algorithm: Some(algorithm.clone()),
+            ..uneven::random_trial(&mut random, algorithm.ranks(), 1 << 18)
+        };
+        uneven::run_trials(Target::Cpu, None, &(0..4).map(trial).collect::<Vec<_>>());
+    }
+}
+
+#[test]
 #[ignore = "needs a GPU and MSCCL_CORPUS"]
 fn shipped_files_give_the_bits_of_the_cpu_on_the_gpu() {
     let _alone = gpu::alone();

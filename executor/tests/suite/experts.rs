@@ -3,7 +3,7 @@
 use super::*;
 use fastrand::Rng;
 use msccl_executor::{Combine, DataType, Dispatch, Dispatcher, DispatcherConfig, Error};
-use msccl_harness::{Counts, ExpertTrial, ShareTrial};
+use msccl_harness::{Counts, ExpertTrial, ShareTrial, Turn};
 
 fn random_trial(
     random: &mut Rng,
@@ -79,10 +79,15 @@ fn random_shapes_match_the_reference(target: Target) {
 
 on_targets!(the_smallest_and_the_widest_shapes: cpu, lanes32, gpu);
 fn the_smallest_and_the_widest_shapes(target: Target) {
-    let rigs = target.rigs(2, 1 << 20, None);
-    for (tokens, hidden, top_k) in
-        [([0, 0], 8, 2), ([0, 1], 0, 1), ([1, 0], 1, 1), ([3, 2], 5, 512), ([1, 1], 7168, 8)]
-    {
+    let rigs = target.rigs(2, 2 << 20, None);
+    for (tokens, hidden, top_k) in [
+        ([0, 0], 8, 2),
+        ([0, 1], 0, 1),
+        ([1, 0], 1, 1),
+        ([3, 2], 5, 512),
+        ([1, 1], 7168, 8),
+        ([9000, 4097], 8, 2),
+    ] {
         let trial = ExpertTrial {
             applies_weights: true,
             ..ExpertTrial::new(tokens.into(), hidden, top_k, 600)
@@ -135,13 +140,9 @@ fn replay(target: Target, options: &Options, trial: &ExpertTrial, replays: u64) 
         let run = |rig: &Rig| {
             let (mut shares, mut random) =
                 (ShareTrial { algorithm: algorithm.clone(), ..blank.clone() }, Rng::with_seed(12));
-            let operations = trial.operations(rig, &dispatchers[rig.comm.rank()])?;
-            // SAFETY: the operations are on the rig's buffers, and so are the graphs.
-            let capture =
-                |operations: &[_]| rig.stream.capture(|| unsafe { rig.repeat(operations, 3) });
-            let graphs = [capture(&operations)?, capture(&[shares.operation(rig)?])?];
-            // SAFETY: as above.
-            let launch = |graph: usize| unsafe { graphs[graph].launch() }.and_then(|()| rig.wait());
+            let experts = trial.calls(rig, &dispatchers[rig.comm.rank()], Turn::Both)?;
+            let graphs = [experts.capture(3, false)?, shares.calls(rig)?.capture(3, false)?];
+            let launch = |graph: usize| graphs[graph]().and_then(|()| rig.wait());
             let mut findings = Findings::default();
             for salt in 0..replays {
                 trial.fill(rig, salt).and_then(|()| launch(0))?;
@@ -197,13 +198,13 @@ fn errors(
     let dispatchers = dispatchers(&rigs, &trial.config(), None);
     let run = |rig: &Rig| {
         let (dispatcher, (mut dispatch, mut combine)) =
-            (&dispatchers[rig.comm.rank()], trial.calls(rig)?);
+            (&dispatchers[rig.comm.rank()], trial.arguments(rig)?);
         trial.fill(rig, 0)?;
         spoil(rig, &mut dispatch, &mut combine);
         // SAFETY: the operations are on the rig's buffers.
-        let ended = unsafe {
-            rig.repeat(&[dispatcher.dispatch(&dispatch), dispatcher.combine(&combine)], 1)
-        };
+        let enqueue = |call| unsafe { rig.comm.enqueue(call, rig.stream.stream()) };
+        let calls = [dispatcher.dispatch(&dispatch), dispatcher.combine(&combine)];
+        let ended = calls.iter().try_for_each(enqueue);
         Ok(ended.and_then(|()| rig.wait()).err().as_ref().map(Error::to_string).unwrap_or_default())
     };
     on_each(&rigs, run).unwrap()
@@ -269,7 +270,7 @@ fn bad_arguments_are_refused() {
         (DispatcherConfig { top_k: 0, ..config }, "top-k must be 1 to 512, not 0"),
         (DispatcherConfig { id_type: DataType::F32, ..config }, "ids are i32 or i64, not f32"),
         (
-            DispatcherConfig { max_tokens: 1 << 30, max_row_bytes: 1 << 28, ..config },
+            DispatcherConfig { max_tokens: 1 << 30, max_row_bytes: 1 << 22, ..config },
             "past the limit",
         ),
     ] {

@@ -38,7 +38,7 @@ pub(super) fn random_counts(random: &mut Rng, ranks: usize, most: usize) -> Coun
     })
 }
 
-fn random_trial(random: &mut Rng, ranks: usize, most_bytes: usize) -> ShareTrial {
+pub(super) fn random_trial(random: &mut Rng, ranks: usize, most_bytes: usize) -> ShareTrial {
     let dtype = [DataType::U8, DataType::Bf16, DataType::F32, DataType::I64][random.usize(..4)];
     let row_elements = [1, 1, 3, 64][random.usize(..4)];
     let counts = random_counts(random, ranks, most_bytes / row_elements / dtype.size());
@@ -67,7 +67,7 @@ fn assert_shares(rigs: &[Rig], trials: &[ShareTrial]) {
     assert_eq!(on_each(rigs, run).unwrap().into_iter().sum::<u64>(), expected as u64);
 }
 
-fn run_trials(target: Target, way: Option<Way>, trials: &[ShareTrial]) {
+pub(super) fn run_trials(target: Target, way: Option<Way>, trials: &[ShareTrial]) {
     let bytes = trials.iter().map(ShareTrial::bytes).max().unwrap();
     assert_shares(&target.rigs(trials[0].counts.0.len(), bytes, way), trials);
 }
@@ -156,23 +156,20 @@ fn a_graph_replays_with_new_counts(target: Target) {
     for algorithm in
         [None, Some(builtin("alltoall_bruck", 3)), Some(random_schedule(&mut Rng::with_seed(8), 3))]
     {
-        let replay = |rig: &Rig| {
+        let run = |rig: &Rig| {
             let (mut trial, mut random) =
                 (ShareTrial { algorithm: algorithm.clone(), ..blank.clone() }, Rng::with_seed(9));
-            // SAFETY: the operation is on the rig's buffers, and so is the graph.
-            let graph =
-                rig.stream.capture(|| unsafe { rig.repeat(&[trial.operation(rig)?], 2) })?;
+            let replay = trial.calls(rig)?.capture(2, false)?;
             let mut findings = Findings::default();
             for salt in 0..if target.is_emulated() { 4 } else { 100 } {
                 trial.counts = random_counts(&mut random, 3, MOST);
                 trial.fill(rig, salt)?;
-                // SAFETY: as above.
-                unsafe { graph.launch() }.and_then(|()| rig.wait())?;
+                replay().and_then(|()| rig.wait())?;
                 findings.add(trial.check(rig, salt)?);
             }
             rig.comm.share(()).map(|_| findings)
         };
-        for findings in on_each(&rigs, replay).unwrap() {
+        for findings in on_each(&rigs, run).unwrap() {
             assert_eq!((findings.first, findings.checked > 0), (None, true), "{algorithm:?}");
         }
     }
@@ -293,7 +290,9 @@ fn bad_arguments_fail_only_their_call() {
         (operation(good).along(&builtin("alltoall_direct", 2)), "it is for 2 ranks"),
     ] {
         // SAFETY: the call is refused.
-        let error = unsafe { rigs[0].repeat(&[operation], 1) }.unwrap_err().to_string();
+        let error = unsafe { rigs[0].comm.enqueue(&operation, rigs[0].stream.stream()) }
+            .unwrap_err()
+            .to_string();
         assert!(error.contains(expected), "{error}");
     }
     assert_shares(&rigs, &[ShareTrial::new(Counts(vec![vec![7]]))]);

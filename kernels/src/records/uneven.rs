@@ -7,12 +7,11 @@ use std::fmt::Write;
 
 records! {
     formulas {
-        /// The words of a dispatch's handle: its token count; for each rank the rows sent, the rows
-        /// received, and where the sent ones start there; then a [`Route`] for each choice.
+        /// The words of a dispatch's handle: its token count, the rows sent to each rank, the rows
+        /// received from each, and then a [`Route`] for each choice.
         handle_sent(rank) = 1 + rank;
         handle_received(ranks, rank) = 1 + ranks + rank;
-        handle_starts(ranks, rank) = 1 + 2 * ranks + rank;
-        handle_routes(ranks) = 1 + 3 * ranks;
+        handle_routes(ranks) = 1 + 2 * ranks;
     }
     constants {
         /// The most bytes that go to a peer with flags in the data.
@@ -26,6 +25,10 @@ records! {
         /// In a [`Route`]: the choice names no expert.
         NO_RANK: u32 = u32::MAX;
         MAX_TOP_K: u32 = 512;
+        /// The results of a token that a lane loads at once.
+        TERMS_AT_ONCE: u32 = 8;
+        /// The part of a row that a warp dispatches at once.
+        SEGMENT_BYTES: u32 = 2048;
 
         /// Every rank greets, and reaches every other in one hop.
         UNEVEN_ONE_HOP: u32 = 1;
@@ -151,8 +154,15 @@ records! {
         row_bytes: u64,
         input_rows: u64,
         capacity: u64,
-        eager_bytes: u32,
+        /// The longest share that goes eagerly.
+        eager_rows: u32,
         flags: u32,
+    }
+
+    /// Divides numbers below 2^31 by a product and a shift, where a division would take 20 instructions.
+    Divisor {
+        factor: u32,
+        shift: u32,
     }
 
     /// A word for each part of a dispatched row.
@@ -163,7 +173,7 @@ records! {
         weights: u64,
     }
 
-    /// Where one of a token's choices went: the row among those that the rank got from this one.
+    /// Where one of a token's choices went. After a pack, the row counts from this rank's first there.
     Route {
         rank: u32,
         row: u32,
@@ -190,13 +200,22 @@ records! {
         rank_experts: u32,
         id_bytes: u32,
         mode: u32,
+        /// The segments of a row, and those of a row and its scales together.
+        row_segments: u32,
+        segments: u32,
+        by_segments: Divisor,
+        by_top_k: Divisor,
+        by_rank_experts: Divisor,
+        /// A power of two with so many bits is room for the ranks that are taken at once, and for 8.
+        rank_bits: u32,
+        unused: u32,
     }
 
     /// The results are the launch's input: on each rank if it greets, and otherwise all here.
     CombineLaunch {
         launch: Launch,
         handle: u64,
-        /// For each rank, the row of its results at which those for this rank start.
+        /// Zero if it greets. For each rank, the row at which its results start.
         starts: u64,
         /// May be zero.
         weights: u64,
@@ -207,5 +226,31 @@ records! {
         top_k: u32,
         element: u32,
         greets: u32,
+        /// By `top_k`, rounded up to whole [`TERMS_AT_ONCE`].
+        by_terms: Divisor,
+        /// So many workers share a group of tokens, which has `group_tokens` or, at the end, fewer.
+        by_parts: Divisor,
+        parts: u32,
+        group_tokens: u32,
+    }
+}
+
+impl Divisor {
+    /// Zero counts as one.
+    pub fn of(value: u32) -> Divisor {
+        let value = u64::from(value.max(1));
+        let shift = 31 + value.next_power_of_two().ilog2();
+        Divisor { factor: ((1 << shift) / value + 1) as u32, shift }
+    }
+}
+
+#[test]
+fn a_divisor_divides_every_number_below_its_limit() {
+    const LIMIT: u32 = i32::MAX as u32;
+    for value in (1..600).chain([65_535, 65_537, (1 << 30) + 1, LIMIT]) {
+        let (Divisor { factor, shift }, last) = (Divisor::of(value), LIMIT / value * value);
+        for number in [0, value - 1, value, last - 1, last, LIMIT] {
+            assert_eq!(((u64::from(number) * u64::from(factor)) >> shift) as u32, number / value);
+        }
     }
 }

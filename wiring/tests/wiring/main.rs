@@ -3,6 +3,7 @@
 mod chunks;
 mod model;
 mod mutation;
+mod routes;
 
 use msccl_algorithms::{Builtin, LoadOptions, load};
 use msccl_compiler::{Form, Placement, Protocol, Rank, Variant, optimize};

@@ -1,0 +1,124 @@
+//! How long an uneven all-to-all takes along a schedule's routes.
+//!
+//! It is coarser than [`crate::simulate`]. Slices run out of step, so the data is taken to flow as fast
+//! as the busiest link or memory allows. To that come the passes through the stages, each of which
+//! pays every hop's latency once. Only the first passes wait for the way to be travelled.
+
+use crate::machine::{Machine, paths_on, route_on};
+use crate::{LinkUse, Topology};
+use msccl_compiler::{Protocol, Rank};
+use msccl_kernels::records::{EAGER_BYTES, MAX_DIRECT_RANKS};
+use msccl_topology::us_per_byte;
+use msccl_wiring::uneven::Routes;
+use msccl_wiring::{ArenaLayout, Path};
+use std::collections::BTreeMap;
+
+/// The passes of every relayed call: one for the lengths, and one for the start of each share.
+const FIRST_PASSES: f64 = 2.0;
+
+/// What a stage costs beside a step of the interpreter, which has its addresses at hand.
+const STAGE_STEPS: f64 = 4.0;
+
+#[derive(Clone, Debug)]
+pub struct UnevenSimulation {
+    pub time_us: f64,
+    /// The most hops that any route has.
+    pub hops: usize,
+    /// The bytes that ranks send each other, those that they pass on included.
+    pub moved_bytes: u64,
+    /// Every link and memory that is used, the busiest first.
+    pub links: Vec<LinkUse>,
+}
+
+/// `share` gives the bytes from one rank to another. `topology` must hold the routes' ranks.
+pub fn simulate_uneven(
+    routes: &Routes,
+    share: impl Fn(usize, usize) -> u64,
+    topology: &Topology,
+) -> UnevenSimulation {
+    let (device, ranks, graph) = (&topology.parameters, routes.ranks(), topology.graph());
+    let paths = paths_on(topology, ranks);
+    let budget = Machine::of(topology, ranks).capacity(device).budget;
+    let is_read_in_place = routes.is_one_hop()
+        && budget.is_some()
+        && ranks <= MAX_DIRECT_RANKS as usize
+        && !paths.any(|it| !it.is_direct());
+
+    // By sender, hop and receiver.
+    let mut bundles = BTreeMap::<(u16, usize, u16), u64>::new();
+    let (mut memories, mut longest_share) = (vec![0.0; topology.gpus().len()], 0);
+    routes.each_flow(|flow| {
+        let (source, destination) = flow.pair();
+        let whole = share(source.into(), destination.into());
+        let part = Routes::part(whole, flow.chunks.clone(), routes.chunks());
+        let bytes = part.end - part.start;
+        longest_share = longest_share.max(whole);
+        for (hop, ends) in flow.ranks.windows(2).enumerate() {
+            *bundles.entry((ends[0], hop, ends[1])).or_default() += bytes;
+        }
+        // The input is read and the output written. A slot between them is both.
+        let slots = flow.ranks[1..].iter().filter(|_| !is_read_in_place).flat_map(|it| [it, it]);
+        for &rank in slots.chain([&source, &destination]) {
+            memories[topology.gpu_of(usize::from(rank))] += bytes as f64;
+        }
+    });
+
+    let fifos = ArenaLayout::new(ranks, budget.as_ref(), paths.any(Path::is_network)).relay;
+    let fullest = bundles.values().copied().max().unwrap_or(0);
+    let later_passes = (fullest / u64::from(fifos.slot_bytes * fifos.slices)) as f64;
+    let (mut links, mut latencies_us) = (vec![(0.0, 0.0); graph.edge_count()], Vec::<f64>::new());
+    let mut ways = topology.routes_from(topology.gpus()[0]);
+    for (&(from, hop, to), &bytes) in &bundles {
+        let (from, to) = (Rank(from), Rank(to));
+        if ways.source() != topology.part_of(from) {
+            ways = topology.routes_from(topology.part_of(from));
+        }
+        latencies_us.resize(latencies_us.len().max(hop + 1), 0.0);
+        latencies_us[hop] = latencies_us[hop].max(ways.latency_us(topology.part_of(to)));
+        // As in the even model, the slices' messages count as one.
+        let passes = FIRST_PASSES + if bytes > 0 { later_passes } else { 0.0 };
+        let messages = if is_read_in_place { 1.0 } else { passes };
+        for link in route_on(paths.between(from, to), &ways, topology.part_of(to)) {
+            let (carried, busy_us) = &mut links[link.index()];
+            *carried += bytes as f64;
+            *busy_us += messages * graph[link].message_us
+                + bytes as f64 * us_per_byte(graph[link].gb_per_s);
+        }
+    }
+
+    let links = graph.edge_indices().map(|link| topology.link_name(link)).zip(links);
+    let memories = topology.gpus().iter().zip(memories).map(|(&gpu, bytes)| {
+        let rate = if device.miss_rate(bytes) > 0.0 {
+            device.memory_gb_per_s
+        } else {
+            device.cache_gb_per_s
+        };
+        (format!("memory of {}", graph[gpu].name), (bytes, bytes * us_per_byte(rate)))
+    });
+    let uses =
+        links.chain(memories).map(|(name, (bytes, busy_us))| LinkUse { name, bytes, busy_us });
+    let mut links: Vec<_> = uses.filter(|it| it.busy_us > 0.0).collect();
+    links.sort_by(|a, b| b.busy_us.total_cmp(&a.busy_us));
+
+    let (hops, way_us) = (latencies_us.len(), latencies_us.iter().sum::<f64>());
+    let flowing_us = links.first().map_or(0.0, |it| it.busy_us);
+    let [ll, simple] = [Protocol::Ll, Protocol::Simple].map(|it| it as usize);
+    let work_us = if is_read_in_place {
+        // A long share is asked for and acknowledged, besides being announced.
+        let trips = if longest_share > EAGER_BYTES.into() { 4.0 } else { 1.0 };
+        trips * way_us
+            + (trips / 2.0).max(1.0) * (device.flag_us[ll] + device.step_us[ll])
+            + flowing_us
+    } else {
+        let pass_us = (hops + 1) as f64 * device.step_us[simple] * STAGE_STEPS
+            + hops as f64 * (device.fence_us + device.flag_us[simple]);
+        FIRST_PASSES * (pass_us + way_us) + flowing_us.max(later_passes * pass_us)
+    };
+    let start_us = device.launch_us + (topology.ranks_per_gpu() - 1) as f64 * device.neighbour_us;
+    UnevenSimulation {
+        time_us: start_us + work_us,
+        hops,
+        moved_bytes: bundles.values().sum(),
+        links,
+    }
+}
