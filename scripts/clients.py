@@ -10,21 +10,25 @@ import os
 import re
 import subprocess
 import sys
+import tempfile
 import zipfile
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-# It prints PyTorch's version, and every file of NCCL that the process has mapped.
 IMPORT_PYTORCH = """
 import torch, torch.distributed
 assert torch.distributed.is_nccl_available()
-print(torch.__version__, *{line.split()[-1] for line in open("/proc/self/maps") if "libnccl" in line})
+print(torch.__version__)
 """
+# A line of the loader's log: which file asks for a function of NCCL, and which gives it.
+BINDING = re.compile(r"binding file (\S+) \[0\] to (\S+) \[0\]: normal symbol `(nccl\w+)'")
 
 
 def output_of(*command: object, **variables: str) -> str:
     words, environment = [str(word) for word in command], {**os.environ, **variables}
-    return subprocess.run(words, env=environment, check=True, stdout=subprocess.PIPE, text=True).stdout
+    return subprocess.run(
+        words, env=environment, check=True, stdout=subprocess.PIPE, text=True
+    ).stdout
 
 
 def exported(library: Path) -> set[str]:
@@ -34,7 +38,19 @@ def exported(library: Path) -> set[str]:
 
 def newest_wheel(package: str, folder: Path) -> zipfile.ZipFile:
     folder /= package
-    output_of(sys.executable, "-m", "pip", "download", "--quiet", "--disable-pip-version-check", "--no-deps", "--only-binary=:all:", "--dest", folder, package)
+    output_of(
+        sys.executable,
+        "-m",
+        "pip",
+        "download",
+        "--quiet",
+        "--disable-pip-version-check",
+        "--no-deps",
+        "--only-binary=:all:",
+        "--dest",
+        folder,
+        package,
+    )
     return zipfile.ZipFile(max(folder.glob("*.whl"), key=lambda path: path.stat().st_mtime))
 
 
@@ -51,19 +67,44 @@ def nccl(library: Path, folder: Path) -> tuple[str, str]:
 
 
 def server(package: str, library: Path, folder: Path) -> tuple[str, str]:
-    """A model server opens the library by its path, and raises if a function that it lists is missing."""
+    """A server opens the library by its path, and raises if a function that it lists is missing."""
     wheel = newest_wheel(package, folder)
-    wrappers = [wheel.read(name).decode() for name in wheel.namelist() if name.endswith("/pynccl_wrapper.py")]
+    wrappers = [
+        wheel.read(name).decode()
+        for name in wheel.namelist()
+        if name.endswith("/pynccl_wrapper.py")
+    ]
     return lacking(wheel, set(re.findall(r'Function\(\s*"(nccl\w+)"', "".join(wrappers))), library)
 
 
 def pytorch(library: Path, folder: Path) -> tuple[str, str]:
     python = folder / "pytorch/bin/python"
     output_of(sys.executable, "-m", "venv", python.parent.parent)
-    output_of(python, "-m", "pip", "install", "--quiet", "--disable-pip-version-check", "--no-compile", "--upgrade", "torch", "numpy")
-    # Every symbol is bound at once, so one that is missing shows without a call.
-    version, *mapped = output_of(python, "-c", IMPORT_PYTORCH, LD_PRELOAD=str(library), LD_BIND_NOW="1").split()
-    return f"torch {version} imports", "" if mapped == [str(library)] else f"it maps {mapped}"
+    output_of(
+        python,
+        "-m",
+        "pip",
+        "install",
+        "--quiet",
+        "--disable-pip-version-check",
+        "--no-compile",
+        "--upgrade",
+        "torch",
+        "numpy",
+    )
+    # PyTorch also opens NVIDIA's library, which would silently give a function that we lack.
+    with tempfile.TemporaryDirectory() as logs:
+        loader = {"LD_BIND_NOW": "1", "LD_DEBUG": "bindings", "LD_DEBUG_OUTPUT": f"{logs}/log"}
+        version = output_of(python, "-c", IMPORT_PYTORCH, LD_PRELOAD=str(library), **loader).strip()
+        bindings = [it for log in Path(logs).iterdir() for it in BINDING.findall(log.read_text())]
+    givers = {
+        name: giver for asker, giver, name in bindings if "/torch/" in asker and "libnccl" in giver
+    }
+    strays = " ".join(sorted(name for name, giver in givers.items() if giver != str(library)))
+    return (
+        f"torch {version} imports: {len(givers)} functions",
+        strays if givers else "it binds no function",
+    )
 
 
 CLIENTS = ("nccl", "vllm", "sglang", "pytorch")

@@ -33,7 +33,7 @@ fn imports_are_found_beside_the_file_that_names_them() {
 fn a_wrong_name_on_the_command_line_is_wrong_usage_and_gets_advice() {
     for (arguments, advice) in [
         ("check allreduce_ring -D rank=4", "did you mean `ranks`?"),
-        ("check allreduce_tree -D depth=4", "it has `ranks` and `pieces`"),
+        ("check allreduce_tree -D depth=4", "it has `ranks`, `pieces` and `trees`"),
         ("check alltoall_two_step -D ranks=4", "-D nodes=N -D gpus=G"),
         ("check allreduce_rign", "did you mean `allreduce_ring`?"),
         ("list --source allreduce", "see `msccl list`"),

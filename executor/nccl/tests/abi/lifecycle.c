@@ -156,9 +156,10 @@ CHECK(suspending_frees_the_arena) {
 
 CHECK(ranks_meet_at_nccl_comm_id) {
   struct sockaddr_in address = {.sin_family = AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
+  // It stays bound, so that no other connection is given its port. A listener may still share it.
   const int probe = socket(AF_INET, SOCK_STREAM, 0);
+  EXPECT(!setsockopt(probe, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int)));
   EXPECT(!bind(probe, (void*)&address, sizeof address) && !getsockname(probe, (void*)&address, &(socklen_t){sizeof address}));
-  close(probe);
   ncclUniqueId place, id;
   sprintf(place.internal, "127.0.0.1:%d", ntohs(address.sin_port));
   place = id_of(0, rank, place);
