@@ -1,8 +1,8 @@
 //! How long an uneven all-to-all takes along a schedule's routes.
 //!
-//! It is coarser than [`crate::simulate`]. Slices run out of step, so the data is taken to flow as fast
-//! as the busiest link or memory allows. To that come the passes through the stages, each of which
-//! pays every hop's latency once. Only the first passes wait for the way to be travelled.
+//! It is coarser than [`crate::simulate`]. The data flows as fast as the busiest link allows, or as the
+//! blocks do, which wait for each stage and for the memory in turn. Only the first passes through the
+//! stages wait for the way to be travelled.
 
 use crate::machine::{Machine, paths_on, route_on};
 use crate::{LinkUse, Topology};
@@ -16,8 +16,10 @@ use std::collections::BTreeMap;
 /// The passes of every relayed call: one for the lengths, and one for the start of each share.
 const FIRST_PASSES: f64 = 2.0;
 
-/// What a stage costs beside a step of the interpreter, which has its addresses at hand.
-const STAGE_STEPS: f64 = 4.0;
+/// What a stage costs in steps of the interpreter, which has its addresses at hand: in those passes,
+/// which also lay the messages out, and in a later one. Both are fitted to Bruck's schedule on an H100.
+const FIRST_STAGE_STEPS: f64 = 27.0;
+const LATER_STAGE_STEPS: f64 = 11.5;
 
 #[derive(Clone, Debug)]
 pub struct UnevenSimulation {
@@ -95,6 +97,7 @@ pub fn simulate_uneven(
         };
         (format!("memory of {}", graph[gpu].name), (bytes, bytes * us_per_byte(rate)))
     });
+    let memory_us = memories.clone().map(|(_, (_, busy_us))| busy_us).fold(0.0, f64::max);
     let uses =
         links.chain(memories).map(|(name, (bytes, busy_us))| LinkUse { name, bytes, busy_us });
     let mut links: Vec<_> = uses.filter(|it| it.busy_us > 0.0).collect();
@@ -110,9 +113,12 @@ pub fn simulate_uneven(
             + (trips / 2.0).max(1.0) * (device.flag_us[ll] + device.step_us[ll])
             + flowing_us
     } else {
-        let pass_us = (hops + 1) as f64 * device.step_us[simple] * STAGE_STEPS
-            + hops as f64 * (device.fence_us + device.flag_us[simple]);
-        FIRST_PASSES * (pass_us + way_us) + flowing_us.max(later_passes * pass_us)
+        let pass_us = |steps: f64| {
+            (hops + 1) as f64 * device.step_us[simple] * steps
+                + hops as f64 * (device.fence_us + device.flag_us[simple])
+        };
+        let blocks_us = memory_us + later_passes * pass_us(LATER_STAGE_STEPS);
+        FIRST_PASSES * (pass_us(FIRST_STAGE_STEPS) + way_us) + flowing_us.max(blocks_us)
     };
     let start_us = device.launch_us + (topology.ranks_per_gpu() - 1) as f64 * device.neighbour_us;
     UnevenSimulation {
