@@ -99,11 +99,11 @@ fn the_cache_is_keyed_by_source_options_and_compiler() {
 #[ignore = "needs a machine with no ROCm on the loader's path"]
 fn filling_the_cache_includes_the_module_for_start_up() {
     let machine = counting_machine();
-    let modules = &machine.json("kernel --arch gfx950 --dtype bf16 --op all")["modules"];
+    let modules = &machine.json("kernel --arch gfx950 --dtype f32 --op all")["modules"];
     assert_eq!(modules.as_array().unwrap().len(), 8);
     assert_eq!((&modules[7]["dtype"], &modules[7]["op"]), (&"any".into(), &"any".into()));
     assert_eq!((&modules[6]["dtype"], &modules[6]["op"]), (&"u8".into(), &"sum".into()));
-    // The average of floats is a pre-multiplied sum.
+    // The average of f32 is a pre-multiplied sum.
     assert_eq!(machine.path(".cache/msccl").read_dir().unwrap().count(), 7);
 }
 

@@ -24,7 +24,7 @@ pub enum Specialise {
 }
 
 enum Special {
-    Loaded(Module),
+    Loaded(Box<Module>),
     /// Calls wait for it again at `next_wait`, and then ever more rarely.
     Wanted {
         next_wait: Instant,
@@ -91,7 +91,7 @@ impl Kernels {
         let obstacle = loop {
             match modules.try_load(spec)? {
                 Ok(module) => {
-                    *special = Special::Loaded(module);
+                    *special = Special::Loaded(Box::new(module));
                     return Ok(());
                 }
                 Err(Obstacle::Compiling) if awaits_compiler => start = Instant::now(),

@@ -19,10 +19,8 @@ fn mix(
     turns: usize,
 ) -> msccl_executor::Result<()> {
     // SAFETY: the buffer outlives the waits.
-    let call = |on: usize, times| {
-        (0..times)
-            .try_for_each(|_| unsafe { comm.enqueue(&doubling(buffer), streams[on].stream()) })
-    };
+    let once = |on: usize| unsafe { comm.enqueue(&doubling(buffer), streams[on].stream()) };
+    let call = |on, times| (0..times).try_for_each(|_| once(on));
     let graphs = [streams[0].capture(|| call(0, 5))?, streams[1].capture(|| call(1, 2))?];
     for _ in 0..turns {
         call(2, 1)?;
@@ -114,8 +112,8 @@ fn a_first_use_runs_beside_a_pending_receive(target: Target) {
     let options = changed(target.options(None), |it| (it.jitter, it.trace) = (true, true));
     let (sums, transfers) = (target.rigs_with(2, 4096, &options), target.rigs(2, 0, None));
     let buffers = [0, 1].map(|rank| transfers[rank].comm.device().allocate(8).unwrap());
-    // SAFETY: the buffers outlive the waits.
     let start = |rank: usize, it| {
+        // SAFETY: the buffers outlive the waits.
         unsafe { transfers[rank].comm.enqueue(&it, transfers[rank].stream.stream()) }.unwrap()
     };
     sums[0]

@@ -60,6 +60,9 @@ struct Thread {
     clock: Clock,
 }
 
+/// What a progress word holds: the round and step, the scope and the storer.
+type Stored = ((u32, u32), Scope, Thread);
+
 struct Model<'a> {
     wired: &'a Wired,
     /// For each rank, which of the program's placements its calls have.
@@ -67,8 +70,8 @@ struct Model<'a> {
     threads: Vec<Thread>,
     /// For each rank, its clock at the start of each call so far.
     greetings: Vec<Vec<Clock>>,
-    /// By rank, half and word: the round and step, the scope and the storer.
-    words: HashMap<(Rank, u32, u32), ((u32, u32), Scope, Thread)>,
+    /// By rank, half and word.
+    words: HashMap<(Rank, u32, u32), Stored>,
     cells: HashMap<Cell, History>,
 }
 
