@@ -140,7 +140,9 @@ impl KernelSpec {
             DataType::ALL.iter().map(|&it| format!(" EACH({}, {it:?})", it as u32)).collect();
         let [f16, bf16] = [DataType::F16, DataType::Bf16].map(|it| it as u32);
         let fnuz = fp8 == Fp8Flavour::Fnuz;
-        let declarations = records::declarations() + &records::uneven::declarations();
+        let declarations = records::declarations()
+            + &records::short::declarations()
+            + &records::uneven::declarations();
         format!(
             "{platform}\n#line 1 \"records\"\n{declarations}\
              #define MSCCL_ELEMENT {dtype:?}\n\
