@@ -38,7 +38,7 @@ class Compare(unittest.TestCase):
         ended = compare("plot", self.table, "-o", plot, "--ranks", "3", "--mode", "eager")
         self.assertEqual(ended.returncode, 0, ended.stderr)
         words = set(ElementTree.parse(plot).getroot().itertext())
-        self.assertLessEqual({"All-to-all", "1K", "msccl", "NCCL 2.28.9, symmetric windows"}, words)
+        self.assertLessEqual({"All-to-all", "1K", "msccl", "NCCL 2.32.7, symmetric windows"}, words)
         self.assertIn("has no times", compare("plot", self.table, "-o", plot).stderr)
 
     def test_a_faulty_series_is_reported_and_the_next_still_runs(self):

@@ -2,7 +2,7 @@
 
 use crate::Machine;
 use crate::doctor::finding;
-use msccl_kernels::KernelSpec;
+use msccl_kernels::{Combine, DataType, KernelSpec};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::sync::LazyLock;
@@ -17,14 +17,17 @@ static FOLDER: LazyLock<PathBuf> = LazyLock::new(|| {
     std::fs::create_dir_all(&folder).unwrap();
     let kernel = KernelSpec::general().host_source();
     std::fs::write(folder.join("kernel.cc"), kernel).unwrap();
-    let shim = "-fno-strict-aliasing -DSHIM_WARP_LANES=64 -DSHIM_LINE_LANES=4 kernel.cc";
-    build(&folder, "runtime.cc", &format!("-shared -fPIC {shim} -o runtime.so"));
+    let special = KernelSpec::new(DataType::U8, Combine::Sum).host_source();
+    std::fs::write(folder.join("special.cc"), special).unwrap();
+    let shim = "-shared -fPIC -fno-strict-aliasing -DSHIM_WARP_LANES=64 -DSHIM_LINE_LANES=4";
+    build(&folder, folder.join("special.cc"), &format!("{shim} -Wl,-Bsymbolic -o special.so"));
+    build(&folder, "runtime.cc", &format!("{shim} kernel.cc -o runtime.so"));
     let machine = Machine::new().with("MSCCL_CACHE_DIR", folder.join("cache").display());
     machine.printed("kernel --arch gfx942 --dtype u8");
     folder
 });
 
-fn build(folder: &Path, source: &str, options: &str) {
+fn build(folder: &Path, source: impl AsRef<Path>, options: &str) {
     let mut compiler = Command::new("c++");
     compiler.arg(Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/kernels").join(source));
     compiler.args(["-std=c++17", "-w", "-D__HIP_PLATFORM_AMD__"]).args(options.split(' '));
@@ -38,6 +41,7 @@ fn two_gpus(link: &str) -> Machine {
         .with("CUDA_VISIBLE_DEVICES", -1)
         .with("FAKE_ARCH", "gfx942:sramecc+:xnack-")
         .with("FAKE_LINK", link)
+        .with("FAKE_SPECIAL_MODULE", FOLDER.join("special.so").display())
 }
 
 #[test]

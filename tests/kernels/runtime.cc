@@ -186,7 +186,9 @@ hipError_t hipModuleLoadData(hipModule_t* out, const void* image) {
   return give(out, new ihipModule_t{current});
 }
 hipError_t hipModuleGetFunction(hipFunction_t* out, hipModule_t module, const char* name) {
-  const auto routine = (decltype(ihipModuleSymbol_t::routine))dlsym(RTLD_DEFAULT, name);
+  // The general module stands for all, but lacks the short routines. The tests run those on u8 alone.
+  void* const library = strstr(name, "_short_") ? dlopen(getenv("FAKE_SPECIAL_MODULE"), RTLD_NOW) : RTLD_DEFAULT;
+  const auto routine = (decltype(ihipModuleSymbol_t::routine))dlsym(library, name);
   return routine ? give(out, new ihipModuleSymbol_t{module->device, routine}) : hipErrorNotFound;
 }
 hipError_t hipModuleOccupancyMaxActiveBlocksPerMultiprocessor(int* out, hipFunction_t, int threads, size_t) {
