@@ -164,14 +164,20 @@ impl Program {
                 f64::from(transfer.count)
                     * ranks.chain([at.rank]).map(&mut cost).fold(0.0, f64::max)
             };
-            let costs = [
-                dearest(&mut transfer.sources.iter()),
-                dearest(&mut reads.chain(&transfer.destinations)),
-            ];
-            for (kind, spans) in [&waiting, working].into_iter().enumerate() {
-                for &span in spans {
-                    weights.entry(span).or_default()[kind] += costs[kind] / spans.len() as f64;
-                }
+            let arriving = dearest(&mut transfer.sources.iter());
+            let reading = dearest(&mut reads.clone());
+            let writing = dearest(&mut transfer.destinations.iter());
+            for &span in &waiting {
+                weights.entry(span).or_default()[0] += arriving / waiting.len() as f64;
+            }
+            // One statement may pull over a fast link what another sends on over a slow one.
+            let pulls =
+                reads.clone().any(|it| matches!(it, Operand::Chunks(slot) if slot.rank != at.rank));
+            let part =
+                |span: &Span| if pulls && waiting.contains(span) { reading } else { writing };
+            let whole: f64 = working.iter().map(part).sum();
+            for span in working {
+                weights.entry(*span).or_default()[1] += reading.max(writing) * part(span) / whole;
             }
         }
         let [waits, works] = [0, 1].map(|kind| weights.values().map(|it| it[kind]).sum::<f64>());

@@ -24,13 +24,16 @@ fn each_line_shows_the_share_that_simulate_prints() {
 #[test]
 #[ignore = "needs Chromium"]
 fn the_network_send_has_every_ranks_steps_and_most_of_the_time() {
-    let mut tab = view("alltoall_two_step -D nodes=4 -D gpus=8 --bytes 32M");
-    tab.click_nth("#detail button", 0);
-    assert!(tab.text(".marked").ends_with("arrived = gathered"));
-    let summary = tab.text("#detail p");
-    assert!(summary.contains("Sent by 64 steps on 32 ranks."), "{summary}");
-    let share: u32 = tab.text(".marked .share").trim_end_matches('%').parse().unwrap();
-    assert!(share > 75, "{share}");
+    for (form, steps) in [("staged", 64), ("direct", 32)] {
+        let mut tab =
+            view(&format!("alltoall_two_step -D nodes=4 -D gpus=8 --bytes 32M --form {form}"));
+        tab.click_nth("#detail button", 0);
+        assert!(tab.text(".marked").ends_with("arrived = gathered"));
+        let summary = tab.text("#detail p");
+        assert!(summary.contains(&format!("Sent by {steps} steps on 32 ranks.")), "{summary}");
+        let share: u32 = tab.text(".marked .share").trim_end_matches('%').parse().unwrap();
+        assert!(share > 75, "{form}: {share}");
+    }
 }
 
 #[test]
