@@ -202,6 +202,8 @@ static void fork_and_end(ncclComm_t comm, int rank) {
 CHECK(a_forked_child_harms_nobody) { fork_and_end(join(rank, ranks), rank); }
 
 CHECK(hosts_survive_a_fork_and_leave_signals_alone) {
+  // Under nohup it starts out ignored.
+  signal(SIGHUP, SIG_DFL);
   setenv("NCCL_HOSTID", rank ? "b" : "a", 1);
   const ncclComm_t comm = join(rank, ranks);
   EXPECT(signal(SIGHUP, SIG_DFL) == SIG_DFL && signal(SIGSEGV, SIG_DFL) == SIG_DFL);
