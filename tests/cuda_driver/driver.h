@@ -23,7 +23,7 @@ struct CUctx_st {
 struct CUfunc_st {
   CUcontext context;
   void (*run)(const void* arguments, unsigned blocks, unsigned threads);
-  size_t argument_bytes;
+  size_t argument_bytes, shared_bytes;
 };
 
 #define REQUIRE(condition, error) \

@@ -41,11 +41,12 @@ CUresult cuModuleGetFunction(CUfunction* out, CUmodule module, const char* name)
   const auto run = (decltype(CUfunc_st::run))dlsym(module->library, name);
   const auto bytes = (const size_t*)dlsym(module->library, (std::string(name) + "_argument_bytes").c_str());
   REQUIRE(run && bytes, NOT_FOUND);
-  return give(out, new CUfunc_st{module->context, run, *bytes});
+  // Kernels differ in their shared memory.
+  return give(out, new CUfunc_st{module->context, run, *bytes, 512 * strlen(name)});
 }
-CUresult cuFuncGetAttribute(int* out, CUfunction_attribute attribute, CUfunction) {
+CUresult cuFuncGetAttribute(int* out, CUfunction_attribute attribute, CUfunction function) {
   if (attribute != CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES) fail("it does not know the function attribute %d", attribute);
-  return give(out, 16 << 10);
+  return give(out, int(function->shared_bytes));
 }
 CUresult cuFuncSetAttribute(CUfunction, CUfunction_attribute attribute, int percent) {
   REQUIRE(attribute == CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT && percent <= 100, INVALID_VALUE);

@@ -371,6 +371,10 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, voi
   CUstream stream = config->hStream;
   LOCK_STREAM(stream);
   REQUIRE(function->context == stream->context, INVALID_HANDLE);
+  // On an H100 such kernels may get different splits of a multiprocessor, and so keep each other out.
+  const size_t shared_bytes = function->shared_bytes + config->sharedMemBytes;
+  static const size_t first_shared_bytes = shared_bytes;
+  if (shared_bytes != first_shared_bytes) fail("launches ask for %zu and for %zu bytes of shared memory", first_shared_bytes, shared_bytes);
   std::vector<std::max_align_t> arguments(function->argument_bytes / sizeof(std::max_align_t) + 1);
   memcpy(arguments.data(), parameters[0], function->argument_bytes);
   return submit(stream, [=] { function->run(arguments.data(), blocks, threads); });

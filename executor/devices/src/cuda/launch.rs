@@ -12,6 +12,21 @@ use std::ptr::{null, null_mut};
 /// Shared memory is set aside for this many blocks: as many of 128 threads as have registers.
 const BLOCKS_PER_MULTIPROCESSOR: u64 = 8;
 
+type Functions = [sys::CUfunction; Routine::ALL.len()];
+
+/// What a routine's handle points to. Like its module, it is never freed.
+#[derive(Clone, Copy)]
+struct Padded {
+    function: sys::CUfunction,
+    /// The shared memory that each launch asks for beyond the routine's own.
+    unused_bytes: u32,
+}
+
+fn padded(routine: Handle) -> Padded {
+    // SAFETY: every routine's handle comes from `share_one_carveout`.
+    unsafe { *(routine as *const Padded) }
+}
+
 fn raw(stream: Stream) -> sys::CUstream {
     stream.as_raw().cast()
 }
@@ -23,19 +38,26 @@ impl Cuda {
     }
 
     /// Left alone, the driver splits a multiprocessor's memory between cache and shared memory to
-    /// suit each launch's block size. A launch that wants another split waits for an idle
-    /// multiprocessor and holds up all launches behind it, among them one that the running blocks
-    /// may be waiting for. So all routines ask for the same split.
-    fn share_one_carveout(&self, routines: &[Handle]) -> Result<()> {
+    /// suit each launch. A launch that wants another split waits for an idle multiprocessor and holds
+    /// up all launches behind it, among them one that the running blocks may be waiting for. So all
+    /// routines ask for the same split, and for equally much shared memory, which it still depends on.
+    fn share_one_carveout(&self, functions: Functions) -> Result<[Handle; Routine::ALL.len()]> {
         use sys::{CUdevice_attribute::*, CUfunction_attribute::*};
-        let (mut used, interpreter) = (0, routines[Routine::Simple as usize]);
-        cu!(cuFuncGetAttribute(&mut used, CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, interpreter as _))?;
+        let mut used = functions.map(|_| 0);
+        for (used, function) in used.iter_mut().zip(functions) {
+            cu!(cuFuncGetAttribute(used, CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function))?;
+        }
+        let most = used.into_iter().max().unwrap_or(0);
         let of_device = |name| attribute(self.device, name).map(u64::from);
-        let block = used as u64 + of_device(CU_DEVICE_ATTRIBUTE_RESERVED_SHARED_MEMORY_PER_BLOCK)?;
+        let block = most as u64 + of_device(CU_DEVICE_ATTRIBUTE_RESERVED_SHARED_MEMORY_PER_BLOCK)?;
         let all = of_device(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR)?;
         let percent = (100 * BLOCKS_PER_MULTIPROCESSOR * block).div_ceil(all).min(100) as i32;
         let carveout = CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT;
-        routines.iter().try_for_each(|&it| cu!(cuFuncSetAttribute(it as _, carveout, percent)))
+        functions.iter().try_for_each(|&it| cu!(cuFuncSetAttribute(it, carveout, percent)))?;
+        Ok(std::array::from_fn(|at| {
+            let padded = Padded { function: functions[at], unused_bytes: (most - used[at]) as u32 };
+            Box::into_raw(Box::new(padded)) as Handle
+        }))
     }
 }
 
@@ -50,26 +72,25 @@ impl Gpu for Cuda {
 
     fn load(&self, images: &[Vec<u8>]) -> Result<[Handle; Routine::ALL.len()]> {
         self.beside_capture(|| {
-            let mut handles = Routine::ALL.map(|_| 0);
-            for ((handle, routine), image) in handles.iter_mut().zip(Routine::ALL).zip(images) {
-                let (mut module, mut function) = (null_mut(), null_mut());
+            let mut functions = Routine::ALL.map(|_| null_mut());
+            for ((function, routine), image) in functions.iter_mut().zip(Routine::ALL).zip(images) {
+                let mut module = null_mut();
                 let symbol = CString::new(routine.symbol()).map_err(Error::device)?;
                 cu!(cuModuleLoadData(&mut module, image.as_ptr().cast()))?;
-                cu!(cuModuleGetFunction(&mut function, module, symbol.as_ptr()))?;
-                *handle = function as Handle;
+                cu!(cuModuleGetFunction(function, module, symbol.as_ptr()))?;
             }
-            self.share_one_carveout(&handles).map(|()| handles)
+            self.share_one_carveout(functions)
         })
     }
 
     fn occupancy(&self, function: Handle, threads: u32) -> Result<u32> {
-        let mut blocks = 0;
+        let (mut blocks, Padded { function, unused_bytes }) = (0, padded(function));
         self.within(|| {
             cu!(cuOccupancyMaxActiveBlocksPerMultiprocessor(
                 &mut blocks,
-                function as _,
+                function,
                 threads as i32,
-                0
+                unused_bytes as usize
             ))
         })?;
         Ok(blocks as u32)
@@ -82,6 +103,7 @@ impl Gpu for Cuda {
         arguments: &[u8],
         stream: Stream,
     ) -> Result<()> {
+        let Padded { function, unused_bytes } = padded(function);
         let mut early = sys::CUlaunchAttribute {
             id: sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
             pad: [0; 4],
@@ -94,14 +116,14 @@ impl Gpu for Cuda {
             blockDimX: grid.threads,
             blockDimY: 1,
             blockDimZ: 1,
-            sharedMemBytes: 0,
+            sharedMemBytes: unused_bytes,
             hStream: raw(stream),
             attrs: &mut early,
             numAttrs: grid.starts_early.into(),
         };
         let mut parameters = [arguments.as_ptr().cast_mut().cast()];
         self.within(|| {
-            cu!(cuLaunchKernelEx(&config, function as _, parameters.as_mut_ptr(), null_mut()))
+            cu!(cuLaunchKernelEx(&config, function, parameters.as_mut_ptr(), null_mut()))
         })
     }
 
