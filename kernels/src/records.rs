@@ -144,8 +144,9 @@ records! {
         FAR_BY_HOST_MEMORY: u8 = 2;
         /// The most blocks that share a message.
         MAX_QUEUE_BLOCKS: u32 = 128;
-        /// A message's length and its offer, as two LL lines. Eager data follows them.
-        ENVELOPE_BYTES: u32 = 2 * LINE_BYTES;
+        /// A message's length and its offer, as two LL lines. Eager data starts a cache line of
+        /// its own, or each warp's stores would share one with the next warp's.
+        ENVELOPE_BYTES: u32 = 128;
         /// The room for an [`Endpoint`] and a word for each block, before its two envelopes.
         ENDPOINT_HEAD_BYTES: u32 = 128 + 8 * MAX_QUEUE_BLOCKS;
 
