@@ -47,10 +47,10 @@ DEVICE void copy_stretch(u64 from, u64 to, u64 bytes, u32 block, u32 blocks, Cac
 
 DEVICE void post_word(u64 line, u64 value, u64 round) { store_line(line, Ll::pack({value, 0}, round)); }
 
-// Acquires what its poster had released. False if it gave up.
-DEVICE bool await_word(const Watch& watch, u64 line, u64 round, u32 cause, u32 peer, u64& value) {
+// False if it gave up. A word that stands for more than itself `ACQUIRES` what its poster had released.
+template <bool ACQUIRES = true> DEVICE bool await_word(const Watch& watch, u64 line, u64 round, u32 cause, u32 peer, u64& value) {
   for (Patience patience;;) {
-    const Line seen = {load_relaxed(line), load_acquire(line + 8)};
+    const Line seen = ACQUIRES ? Line{load_relaxed(line), load_acquire(line + 8)} : load_line(line);
     value = Ll::unpack(seen).low;
     if (!Ll::lateness(seen, round)) return true;
     if (patience.exhausted(watch, cause, 0, peer)) return false;

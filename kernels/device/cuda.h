@@ -41,6 +41,16 @@ DEVICE void barrier() { __syncthreads(); }
 DEVICE bool barrier_any(bool vote) { return __syncthreads_or(vote); }
 DEVICE bool warp_any(bool vote) { return __any_sync(~0u, vote); }
 DEVICE void warp_converge() { __syncwarp(); }
+// As in a vote, all of the warp's lanes take part in these.
+DEVICE u32 read_lane(u32 value, u32 lane) { return __shfl_sync(~0u, value, lane); }
+DEVICE u32 warp_sum(u32 value) {
+#if __CUDA_ARCH__ >= 800
+  return __reduce_add_sync(~0u, value);
+#else
+  for (u32 bit = 1; bit < WARP_LANES; bit *= 2) value += __shfl_xor_sync(~0u, value, bit);
+  return value;
+#endif
+}
 
 // In assembly, since the compiler cannot tell that an integer points to global memory, and
 // __cvta_global_to_generic makes NVRTC 13.0 loop for ever.

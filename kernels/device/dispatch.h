@@ -16,17 +16,6 @@ struct TokenBatch {
   u32 first_rank, first_token, tokens;
 };
 
-// The blocks that share a launch's work. Items go to one warp or thread of each, and then to the next.
-struct Crew {
-  u32 worker, workers;
-
-  DEVICE u32 warp() const { return thread_index() / WARP_LANES * workers + worker; }
-  DEVICE u32 warps() const { return block_threads() / WARP_LANES * workers; }
-  // From the other end, so that a small call's two kinds of item run side by side.
-  DEVICE u32 thread() const { return (workers - worker) * block_threads() - 1 - thread_index(); }
-  DEVICE u32 threads() const { return block_threads() * workers; }
-};
-
 struct DispatchMemory {
   // For each 32 tokens, and within that for each rank: which go there, and how many of the batch before them.
   alignas(16) u32 bits[TALLY_WORDS];
@@ -107,11 +96,13 @@ DEVICE bool tally(const DispatchLaunch& call, DispatchMemory& memory, TokenBatch
   return true;
 }
 
+// A note has the count of a peer's rows or, in an eager call, a bit for each.
 DEVICE_COLD void report_capacity(const DispatchLaunch& call, u64 first_note, u32 receiver) {
   u64 rows = 0;
 #pragma unroll 1
   for (u32 peer = 0; rows <= call.capacity; peer++) {
-    const u64 count = Ll::unpack(load_line(first_note + peer * POST_BYTES + (FIELDS + receiver) * sizeof(Line))).low;
+    const u64 note = Ll::unpack(load_line(first_note + peer * POST_BYTES + (FIELDS + receiver) * sizeof(Line))).low;
+    const u64 count = call.mode == DISPATCH_DIRECT ? note : count_ones(note);
     if (rows + count > call.capacity) report(call.launch.watch, CAUSE_CAPACITY, receiver, peer, count, rows);
     rows += count;
   }

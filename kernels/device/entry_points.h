@@ -51,7 +51,7 @@ KERNEL(msccl_accumulate, Accumulate) {
 }
 #endif
 
-// These three know no op, and so come from the general module too.
+// The rest know no op, and so come from the general module too.
 #ifndef OMIT_msccl_uneven
 KERNEL(msccl_uneven, UnevenLaunch) {
   if constexpr (GENERAL) exchange_shares(arguments);
@@ -67,5 +67,23 @@ KERNEL(msccl_dispatch, DispatchLaunch) {
 #ifndef OMIT_msccl_combine
 KERNEL(msccl_combine, CombineLaunch) {
   if constexpr (GENERAL) combine_tokens(arguments);
+}
+#endif
+
+#ifndef OMIT_msccl_pipes
+KERNEL(msccl_pipes, PipeArguments) {
+  if constexpr (GENERAL) pipe_shares(arguments);
+}
+#endif
+
+#ifndef OMIT_msccl_eager_dispatch
+KERNEL(msccl_eager_dispatch, DispatchLaunch) {
+  if constexpr (GENERAL) dispatch_eagerly(arguments);
+}
+#endif
+
+#ifndef OMIT_msccl_eager_combine
+KERNEL(msccl_eager_combine, CombineLaunch) {
+  if constexpr (GENERAL) combine_eagerly(arguments);
 }
 #endif

@@ -9,9 +9,22 @@ static_assert(POST_DATA + 2 * EAGER_BYTES <= POST_BYTES);
 
 DEVICE u32 divide(u32 number, Divisor by) { return u64(number) * by.factor >> by.shift; }
 
+// The blocks that share a launch's work. Items go to one warp or thread of each, and then to the next.
+struct Crew {
+  u32 worker, workers;
+
+  DEVICE u32 warp() const { return thread_index() / WARP_LANES * workers + worker; }
+  // The same, for code that has the lanes work together.
+  DEVICE u32 whole_warp() const { return warp_index() * workers + worker; }
+  DEVICE u32 warps() const { return block_threads() / WARP_LANES * workers; }
+  // From the other end, so that a small call's two kinds of item run side by side.
+  DEVICE u32 thread() const { return (workers - worker) * block_threads() - 1 - thread_index(); }
+  DEVICE u32 threads() const { return block_threads() * workers; }
+};
+
 struct Post {
   const Launch& launch;
-  // Of the rank with this worker's number, and of that with this thread's. They are asked for first,
+  // Of the rank with this worker's number, and of that with this thread's or lane's. They are asked for first,
   // so that no store to a peer waits for them.
   u64 workers_arena, threads_arena;
   Clock clock;
@@ -21,8 +34,8 @@ struct Post {
   static DEVICE u64 arena_of(const Launch& launch, u32 peer) { return load_plain<u64>(launch.arenas + lesser(peer, launch.ranks - 1) * 8); }
 
   // Waits for the earlier launches.
-  static DEVICE Post open(const Launch& launch) {
-    const u64 workers_arena = arena_of(launch, worker()), threads_arena = arena_of(launch, thread_index());
+  static DEVICE Post open(const Launch& launch, u32 threads_peer = thread_index()) {
+    const u64 workers_arena = arena_of(launch, worker()), threads_arena = arena_of(launch, threads_peer);
     await_earlier_launches();
     const Clock clock = {load_plain<u64>(launch.clocks + block_index() * 8)};
     if (launch.flags & LAUNCH_ADMITS_NEXT) admit_next_launch();
@@ -44,8 +57,8 @@ struct Post {
 
   DEVICE void note(u64 arena, u32 index, u64 value) const { post_word(to(arena) + index * sizeof(Line), value, clock.round()); }
   // The value means something only once `hear` has found the peer in the same call.
-  DEVICE bool await_note(u32 peer, u32 index, u64& value) const {
-    return await_word(launch.watch, from(peer) + index * sizeof(Line), clock.round(), CAUSE_RECEIVE_STALLED, peer, value);
+  template <bool ACQUIRES = true> DEVICE bool await_note(u32 peer, u32 index, u64& value) const {
+    return await_word<ACQUIRES>(launch.watch, from(peer) + index * sizeof(Line), clock.round(), CAUSE_RECEIVE_STALLED, peer, value);
   }
 
   DEVICE u64 flag() const { return u64(Ll::flag(clock.round())) << 32; }

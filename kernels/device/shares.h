@@ -10,11 +10,13 @@ DEVICE bool check_share(const UnevenLaunch& call, u32 peer, u64 count, u64 offse
   return false;
 }
 
+DEVICE bool fits_output(const UnevenLaunch& call, u64 count, u64 offset) { return count <= call.capacity && offset <= call.capacity - count; }
+
 // Whether the share from `peer` lies in the output. If `tells`, the caller learns where it is.
 DEVICE bool accept_share(const UnevenLaunch& call, u32 peer, u64 count, u64 offset, bool tells) {
   if (tells) store_plain(call.received_counts + peer * 8, count);
   if (tells && call.received_offsets) store_plain(call.received_offsets + peer * 8, offset);
-  if (offset + count <= call.capacity) return true;
+  if (fits_output(call, count, offset)) return true;
   if (offset <= call.capacity) report(call.launch.watch, CAUSE_CAPACITY, call.launch.rank, peer, count, offset);
   return false;
 }

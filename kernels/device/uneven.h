@@ -7,41 +7,36 @@ struct OneHopMemory {
   u64 received[MAX_DIRECT_RANKS], inputs[MAX_DIRECT_RANKS], input_offsets[MAX_DIRECT_RANKS];
 };
 
-// What a list of counts says of one peer's share. Every thread works it out, which spares barriers.
+// What a list of counts says of one peer's share. Every warp works it out, which spares barriers.
 struct Survey {
-  u64 before, total, most;
+  u64 before, total;
+  // Some count is past the eager ones, or past the input.
+  bool has_long, has_huge;
 
-  template <class Count> static DEVICE Survey of(u32 ranks, u32 peer, Count count) {
-    constexpr u32 DEPTH = 8;
-    Survey survey = {};
-#pragma unroll 1
-    for (u32 first = 0; first < ranks; first += DEPTH) {
-      u64 counts[DEPTH] = {};
+  template <class Count> static DEVICE Survey of(const UnevenLaunch& call, u32 peer, Count count) {
+    u64 before = 0, total = 0, most = 0;
 #pragma unroll
-      for (u32 k = 0; k < DEPTH; k++) {
-        if (first + k < ranks) counts[k] = count(first + k);
-      }
-#pragma unroll
-      for (u32 k = 0; k < DEPTH; k++) {
-        if (first + k < peer) survey.before += counts[k];
-        survey.total += counts[k];
-        survey.most = greater(survey.most, counts[k]);
-      }
+    for (u32 first = 0; first < MAX_DIRECT_RANKS; first += WARP_LANES) {
+      const u32 rank = first + lane_index();
+      const u64 own = rank < call.launch.ranks ? count(rank) : 0;
+      before += rank < peer ? own : 0;
+      total += own;
+      most = greater(most, own);
     }
-    return survey;
+    return {warp_sum(before), warp_sum(total), warp_any(most > call.eager_rows), warp_any(most > call.input_rows)};
   }
 };
 
 // Notes the share to its peer, and sends it if it is short. False if the counts are no good.
 DEVICE bool post_share(const UnevenLaunch& call, const Post& post, u32 peer, u64 arena, u64 count, bool has_failed) {
   const u64 given = call.sent_offsets ? load_plain<u64>(call.sent_offsets + peer * 8) : 0;
-  const Survey survey = Survey::of(call.launch.ranks, peer, [&](u32 rank) { return load_plain<u64>(call.sent_counts + rank * 8); });
+  const Survey survey = Survey::of(call, peer, [&](u32 rank) { return load_plain<u64>(call.sent_counts + rank * 8); });
   const u64 offset = call.sent_offsets ? given : survey.before;
   // Another peer's bad count spoils the offset, and is reported by that peer's worker.
-  const bool is_spoilt = survey.most > call.input_rows && count <= call.input_rows;
+  const bool is_spoilt = survey.has_huge && count <= call.input_rows;
   if (has_failed || is_spoilt || !check_share(call, peer, count, offset)) return false;
   jitter();
-  const bool withholds = survey.most > call.eager_rows && !(call.launch.flags & LAUNCH_OFFERS_BUFFERS);
+  const bool withholds = survey.has_long && !(call.launch.flags & LAUNCH_OFFERS_BUFFERS);
   const u32 from_last = block_threads() - 1 - thread_index();
   if (from_last < 2) post.note(arena, from_last, from_last ? offset : count << 1 | withholds);
   if (count > call.eager_rows) return true;
@@ -52,7 +47,7 @@ DEVICE bool post_share(const UnevenLaunch& call, const Post& post, u32 peer, u64
 // Reads this worker's stretch of all long shares, laid end to end. So a single huge one gets all workers.
 DEVICE void read_long_shares(const UnevenLaunch& call, const OneHopMemory& memory) {
   const auto long_bytes = [&](u32 peer) { return memory.received[peer] > call.eager_rows ? memory.received[peer] * call.row_bytes : 0; };
-  const u64 all = Survey::of(call.launch.ranks, 0, [&](u32 peer) { return round_up(long_bytes(peer), 512); }).total;
+  const u64 all = Survey::of(call, 0, [&](u32 peer) { return round_up(long_bytes(peer), 512); }).total;
   const u64 stretch = stretch_bytes(all, Post::workers());
   // Where the stretch begins, within the share at hand.
   i64 begin = Post::worker() * stretch;
@@ -105,7 +100,7 @@ DEVICE bool exchange_in_one_hop(const UnevenLaunch& call) {
   u32 peer = post.worker();
 #pragma unroll 1
   do {
-    survey = Survey::of(ranks, peer, [&](u32 rank) { return memory.received[rank]; });
+    survey = Survey::of(call, peer, [&](u32 rank) { return memory.received[rank]; });
     if (peer >= ranks) break;
     const u64 count = memory.received[peer];
     if (from_last == 0) accept_share(call, peer, count, survey.before, true);
@@ -114,7 +109,7 @@ DEVICE bool exchange_in_one_hop(const UnevenLaunch& call) {
     receive_eagerly<false>(launch.watch, peer, post.from(peer) + POST_DATA, post.clock.round(), to, u32(count) * u32(call.row_bytes), whole_block());
   } while ((peer += post.workers()) < ranks);
   if (survey.total > call.capacity) return false;
-  if (survey.most > call.eager_rows) {
+  if (survey.has_long) {
     jitter();
     read_long_shares(call, memory);
     barrier();

@@ -50,6 +50,8 @@ struct Lane {
   Block* block;
   unsigned index;
   bool outcome;
+  // What the other lanes of its warp may read.
+  u32 shown;
   bool polling;
 };
 
@@ -86,6 +88,16 @@ inline bool meet(Meeting& meeting, bool vote) {
 }
 
 inline Meeting& warp() { return lane->block->warps[lane->index / WARP_LANES]; }
+
+// Gives `read(lanes)`, while each lane of the warp shows its value. A GPU needs them all there.
+template <class Read> u32 among_lanes(u32 value, Read read) {
+  if (warp().members != WARP_LANES) __builtin_trap();
+  lane->shown = value;
+  meet(warp(), false);
+  const u32 result = read(lane - lane->index % WARP_LANES);
+  meet(warp(), false);
+  return result;
+}
 
 inline void run_lane() {
   grid->body(grid->arguments);
@@ -166,6 +178,17 @@ inline bool barrier_any(bool vote) { return shim::meet(shim::lane->block->all, v
 inline void barrier() { barrier_any(false); }
 inline bool warp_any(bool vote) { return shim::meet(shim::warp(), vote); }
 inline void warp_converge() { warp_any(false); }
+inline u32 read_lane(u32 value, u32 lane) {
+  if (lane >= WARP_LANES) __builtin_trap();
+  return shim::among_lanes(value, [&](const shim::Lane* lanes) { return lanes[lane].shown; });
+}
+inline u32 warp_sum(u32 value) {
+  return shim::among_lanes(value, [](const shim::Lane* lanes) {
+    u32 sum = 0;
+    for (u32 k = 0; k < WARP_LANES; k++) sum += lanes[k].shown;
+    return sum;
+  });
+}
 
 // A GPU faults on a misaligned access, and so must its stand-in.
 template <class T> T* aligned(u64 address) {

@@ -23,12 +23,18 @@ const BODY: &str = device_files!(
     "short_direct.h",
     "bytes.h",
     "exchange.h",
+    "lanes.h",
+    "packets.h",
     "post.h",
     "shares.h",
     "relay.h",
+    "pipes.h",
     "uneven.h",
     "dispatch.h",
+    "eager_dispatch.h",
+    "terms.h",
     "combine.h",
+    "eager_combine.h",
     "entry_points.h"
 );
 
@@ -47,10 +53,14 @@ pub enum Routine {
     Uneven,
     Dispatch,
     Combine,
+    /// These three do the same as those before them, with packets.
+    Pipes,
+    EagerDispatch,
+    EagerCombine,
 }
 
 impl Routine {
-    pub const ALL: [Routine; 11] = {
+    pub const ALL: [Routine; 14] = {
         use Routine::*;
         [
             Ll,
@@ -64,6 +74,9 @@ impl Routine {
             Uneven,
             Dispatch,
             Combine,
+            Pipes,
+            EagerDispatch,
+            EagerCombine,
         ]
     };
 
@@ -80,6 +93,9 @@ impl Routine {
             Routine::Uneven => "msccl_uneven",
             Routine::Dispatch => "msccl_dispatch",
             Routine::Combine => "msccl_combine",
+            Routine::Pipes => "msccl_pipes",
+            Routine::EagerDispatch => "msccl_eager_dispatch",
+            Routine::EagerCombine => "msccl_eager_combine",
         }
     }
 }

@@ -28,6 +28,11 @@ impl Settings {
         self.protocols(CollectiveKind::AllToAll, &Protocol::ALL) != [Protocol::Simple]
     }
 
+    /// Whether those flags may be LL128's.
+    pub fn allows_packets(&self) -> bool {
+        self.protocols(CollectiveKind::AllToAll, &Protocol::ALL).contains(&Protocol::Ll128)
+    }
+
     /// Whether ranks may read and write each other's buffers.
     pub fn allows_direct(&self) -> bool {
         self.form.is_none_or(|it| it == Form::Direct)

@@ -114,7 +114,7 @@ impl ExpertTrial {
             results: first.take(capacity * self.result_bytes(), skew),
             received: arrays(&mut second, capacity),
             counts: second.take(8 * ranks, 0),
-            handle: second.take(8 * (1 + 2 * ranks + tokens * self.top_k), 0),
+            handle: second.take(8 * (1 + 3 * ranks + tokens * self.top_k), 0),
             output: second.take(tokens * self.result_bytes(), skew),
             ends: [first.end, second.end],
         }

@@ -2,8 +2,9 @@
 //!
 //! Where all ranks reach each other and the schedule relays nothing, one launch writes or reads the
 //! peers' arrays. A rank whose arrays its peers cannot reach lends its workspace instead, and copies.
-//! Everywhere else the rows are packed, and travel as an uneven all-to-all.
+//! Small ones there are [`Eager`]. Everywhere else the rows are packed, and travel as an uneven all-to-all.
 
+use super::eager_experts::Eager;
 use super::launcher::{Routing, Work};
 use super::routes::Routed;
 use super::uneven::fxhash;
@@ -29,6 +30,8 @@ pub(crate) struct DispatcherState {
     owner: (Weak<super::team::Team>, usize),
     routed: Arc<Routed>,
     workspace: Workspace,
+    /// `None` unless the calls are small enough to send packets.
+    pub(super) eager: Option<Eager>,
 }
 
 enum Workspace {
@@ -94,8 +97,13 @@ impl Communicator {
             true => self.lend_workspace(bytes)?,
             false => None,
         };
+        let eager = direct.as_ref().and_then(|_| Eager::of(self, &shape));
         let relayed = || {
-            routed.relay(self, &mut lock(&self.state).control)?;
+            // The tables go to the device now, so that a schedule that cannot serve is refused here.
+            let control = &mut lock(&self.state).control;
+            if routed.pipes(self, control)?.is_none() {
+                routed.relay(self, control)?;
+            }
             let lists = self.device.allocate(3 * 8 * self.ranks)?;
             let starts: Vec<_> =
                 (0..self.ranks).map(|rank| (rank * config.max_tokens) as u64).collect();
@@ -105,7 +113,7 @@ impl Communicator {
         };
         let workspace = direct.map_or_else(relayed, Ok::<_, Error>)?;
         let owner = (Arc::downgrade(&self.team), self.rank);
-        Ok(Dispatcher(Arc::new(DispatcherState { shape, owner, routed, workspace })))
+        Ok(Dispatcher(Arc::new(DispatcherState { shape, owner, routed, workspace, eager })))
     }
 
     /// `None` on all ranks, unless every one's is mapped by all its peers.
@@ -167,8 +175,7 @@ impl Communicator {
         let bytes = dispatcher.traffic(row_bytes);
         let (blocks, threads) = self.workers(bytes, self.ranks as u32, greets);
         let threads = threads.max((dispatcher.shape.config.top_k as u32).next_power_of_two());
-        let routing =
-            state.launcher.route(self, state.launcher.general, routine, (blocks, threads))?;
+        let routing = self.route_uneven(state, routine, (blocks, threads))?;
         let mut launch = self.uneven_launch(state, signature, &routing);
         if bytes <= PARTLY_CACHED_BYTES {
             launch.flags |= LAUNCH_STREAMS;
@@ -208,6 +215,13 @@ impl Communicator {
             counts: call.received_counts,
             ..self.blank_dispatch(shape, call.handle, call.tokens, widths)
         };
+        if let Some(eager) = &dispatcher.eager {
+            let (call, grid) = eager.dispatch(whole);
+            let routing = self.route_uneven(state, Routine::EagerDispatch, grid)?;
+            let launch = self.uneven_launch(state, signature, &routing);
+            emit(Work::Dispatch(routing, DispatchLaunch { launch, ..call }));
+            return Ok(());
+        }
         let work = |state: &State, it: DispatchLaunch| {
             let how = (Routine::Dispatch, it.mode == DISPATCH_DIRECT);
             let (routing, launch) =
@@ -305,7 +319,9 @@ impl Communicator {
         }
         let (mut results, mut shifts, mut rows) = (call.results, 0, shape.capacity as u64);
         let (mut starts, mut greets) = (0, true);
+        let eager = dispatcher.eager.as_ref().filter(|it| it.suits_combine(row_bytes));
         match &dispatcher.workspace {
+            _ if eager.is_some() => {}
             Workspace::Needless => {}
             Workspace::Lent(buffer, table) => {
                 match self.reach(state, results..results + rows * row_bytes, stream)? {
@@ -351,9 +367,15 @@ impl Communicator {
                 emit(self.relayed(state, &dispatcher.routed, signed.1, shares)?);
             }
         }
-        let (routing, launch) =
-            self.expert_launch(state, signed, (Routine::Combine, greets), row_bytes)?;
-        let flags = launch.flags | LAUNCH_OFFERS_BUFFERS;
+        let (routing, launch) = match eager {
+            Some(eager) => {
+                let grid = eager.combine_grid(row_bytes);
+                let routing = self.route_uneven(state, Routine::EagerCombine, grid)?;
+                (routing, self.uneven_launch(state, signed.1, &routing))
+            }
+            None => self.expert_launch(state, signed, (Routine::Combine, greets), row_bytes)?,
+        };
+        let flags = launch.flags | if eager.is_some() { 0 } else { LAUNCH_OFFERS_BUFFERS };
         // A worker's stretches of many tokens even out how many ranks each has. It takes as many
         // tokens as one batch of its threads holds.
         let (top_k, tokens) = (shape.config.top_k as u32, call.tokens as u32);
@@ -372,7 +394,8 @@ impl Communicator {
             starts,
             weights: call.weights.unwrap_or(0),
             row_bytes,
-            rows,
+            rows: rows as u32,
+            row_stride: row_bytes as u32,
             tokens,
             top_k,
             by_terms: Divisor::of(terms),
@@ -381,8 +404,9 @@ impl Communicator {
             group_tokens: tokens.div_ceil(workers / parts),
             element: call.dtype as u32,
             greets: greets.into(),
+            ..CombineLaunch::default()
         };
-        emit(Work::Combine(routing, sum));
+        emit(Work::Combine(routing, eager.map_or(sum, |it| it.combine(sum))));
         Ok(())
     }
 }

@@ -108,7 +108,8 @@ pub(super) unsafe fn submit(calls: &[(&Communicator, &Operation, Stream)]) -> Re
                 Work::Collective(..) => network.expect(None, captured),
                 Work::Exchange(.., messages) => network.expect(Some(messages), captured),
                 Work::Uneven(_, it) => network.expect_slices(it.relay.slices, captured),
-                Work::Accumulate(..) | Work::Dispatch(..) | Work::Combine(..) => {}
+                Work::Accumulate(..) | Work::Pipes(..) | Work::Dispatch(..) | Work::Combine(..) => {
+                }
             }
         }
         let launcher = &mut lock(&comm.state).launcher;
@@ -222,6 +223,7 @@ impl Task for Queue<'_> {
                         Exchanging::new(*exchange, comm.layout.clone(), messages),
                     )),
                     Work::Uneven(_, it) => Some(Running::Relay(Relaying::new(it))),
+                    Work::Pipes(..) => unreachable!("the CPU has no packets"),
                     Work::Dispatch(_, it) => Some(Running::Experts(Local::Dispatch(it))),
                     Work::Combine(_, it) => Some(Running::Experts(Local::Combine(it))),
                     Work::Accumulate(to, it) => {

@@ -5,7 +5,7 @@ use super::kernels::Kernels;
 use super::order::Order;
 use crate::operation::PerCall;
 use crate::{DataType, Device, Error, Options, Result, Stream};
-use bytemuck::bytes_of;
+use bytemuck::{Pod, bytes_of};
 use msccl_devices::DeviceInternals;
 use msccl_devices::{Gpu, Grid, Module};
 use msccl_kernels::records::*;
@@ -41,6 +41,8 @@ pub(super) enum Work {
     Accumulate(Routing, Accumulate),
     Exchange(Routing, Exchange, PerCall<Message>),
     Uneven(Routing, UnevenLaunch),
+    /// With counts on the host, it has the shares of each peer.
+    Pipes(Routing, UnevenLaunch, PerCall<ShareState>),
     Dispatch(Routing, DispatchLaunch),
     Combine(Routing, CombineLaunch),
 }
@@ -51,10 +53,24 @@ impl Work {
         | Work::Accumulate(to, _)
         | Work::Exchange(to, ..)
         | Work::Uneven(to, _)
+        | Work::Pipes(to, ..)
         | Work::Dispatch(to, _)
         | Work::Combine(to, _)) = self;
         to
     }
+}
+
+const EXCHANGE_BYTES: usize = size_of::<Exchange>() + MAX_MESSAGES as usize * size_of::<Message>();
+const PIPES_BYTES: usize =
+    size_of::<UnevenLaunch>() + MAX_PACKET_RANKS as usize * size_of::<ShareState>();
+
+/// The arguments of a routine that takes a record and then an array, of which `list` is the start.
+fn with_list<const BYTES: usize>(record: &impl Pod, list: &[impl Pod]) -> [u8; BYTES] {
+    let mut arguments = [0; BYTES];
+    let (head, tail) = arguments.split_at_mut(size_of_val(record));
+    head.copy_from_slice(bytes_of(record));
+    tail[..size_of_val(list)].copy_from_slice(bytemuck::cast_slice(list));
+    arguments
 }
 
 pub(super) struct Launcher {
@@ -159,15 +175,8 @@ impl Launcher {
             Work::Uneven(_, it) => launch(bytes_of(it)),
             Work::Dispatch(_, it) => launch(bytes_of(it)),
             Work::Combine(_, it) => launch(bytes_of(it)),
-            Work::Exchange(_, exchange, messages) => {
-                let mut words = [0u64;
-                    (size_of::<Exchange>() + MAX_MESSAGES as usize * size_of::<Message>()) / 8];
-                let arguments: &mut [u8] = bytemuck::cast_slice_mut(&mut words);
-                let (head, tail) = arguments.split_at_mut(size_of::<Exchange>());
-                head.copy_from_slice(bytes_of(exchange));
-                tail[..size_of_val(&messages[..])].copy_from_slice(bytemuck::cast_slice(messages));
-                launch(arguments)
-            }
+            Work::Exchange(_, it, list) => launch(&with_list::<EXCHANGE_BYTES>(it, list)),
+            Work::Pipes(_, it, list) => launch(&with_list::<PIPES_BYTES>(it, list)),
         })
     }
 

@@ -4,6 +4,7 @@ mod arenas;
 mod collective;
 mod control;
 mod cut;
+mod eager_experts;
 mod experts;
 mod group;
 mod kernels;
@@ -14,6 +15,7 @@ mod overlap;
 mod programs;
 mod queues;
 mod registration;
+mod relayed;
 mod routes;
 mod setup;
 mod team;
@@ -40,6 +42,7 @@ use msccl_compiler::Rank;
 use msccl_devices::DeviceInternals;
 use msccl_kernels::records::Launch;
 use msccl_transport::bootstrap::{Bootstrap, Interrupt, share};
+use msccl_wiring::uneven::PacketSize;
 use msccl_wiring::{ArenaLayout, Budget, Path, Paths};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -72,6 +75,8 @@ pub struct Communicator {
     crowded: bool,
     /// The settings let sends and uneven shares have flags in their data.
     allows_eager: bool,
+    /// `None` unless the settings and all paths let the uneven calls send packets.
+    packets: Option<PacketSize>,
     bootstrap: Mutex<Bootstrap>,
     interrupt: Interrupt,
     // The rest is dropped in this order: the first waits for the calls that use the others.

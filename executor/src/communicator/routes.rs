@@ -6,9 +6,9 @@ use super::{Communicator, State};
 use crate::{Algorithm, Error, Result};
 use msccl_algorithms::{Reach, Selection};
 use msccl_base::lock;
-use msccl_compiler::{CollectiveKind, Placement};
-use msccl_kernels::records::{BundleState, LegState, Relay, ShareState};
-use msccl_wiring::uneven::{Routes, Stages};
+use msccl_compiler::{CollectiveKind, Placement, Protocol};
+use msccl_kernels::records::{BundleState, Divisor, LegState, Pipes, Relay, ShareState};
+use msccl_wiring::uneven::{PipeTable, Routes, Stages};
 use rustc_hash::FxHashMap;
 use std::collections::hash_map::Entry;
 use std::sync::{Arc, OnceLock};
@@ -20,6 +20,7 @@ pub(super) struct Routed {
     pub fingerprint: u64,
     routes: Arc<Routes>,
     relay: OnceLock<Relay>,
+    pipes: OnceLock<Option<(PipeTable, Pipes)>>,
 }
 
 /// A selection, and a place for each of its candidates.
@@ -40,6 +41,36 @@ pub(super) struct Uneven {
 impl Routed {
     pub fn is_one_hop(&self) -> bool {
         self.routes.is_one_hop()
+    }
+
+    /// Puts the table on the device, unless it is there. `None` if the shares cannot go as packets.
+    pub fn pipes(
+        &self,
+        comm: &Communicator,
+        control: &mut Control,
+    ) -> Result<Option<&(PipeTable, Pipes)>> {
+        if let Some(known) = self.pipes.get() {
+            return Ok(known.as_ref());
+        }
+        let memory = comm.layout.slots(Protocol::Ll128);
+        let table = comm.packets.zip(comm.budget).and_then(|(size, budget)| {
+            PipeTable::of(&self.routes, comm.rank, memory, size, budget)
+        });
+        let store = |table: PipeTable| {
+            let count = table.pipes.len() as u32;
+            let pipes = Pipes {
+                table: control.store(&table.pipes)?,
+                count,
+                by_count: Divisor::of(count),
+                chunks: self.routes.chunks(),
+                least_ring: table.least_ring(),
+                most_ring: table.ring_packets,
+                ..Pipes::default()
+            };
+            Ok::<_, Error>((table, pipes))
+        };
+        let stored = table.map(store).transpose()?;
+        Ok(self.pipes.get_or_init(|| stored).as_ref())
     }
 
     /// Puts the tables on the device, unless they are there.
@@ -128,6 +159,7 @@ impl Communicator {
                     fingerprint: routes.fingerprint(),
                     routes,
                     relay: Default::default(),
+                    pipes: Default::default(),
                 })))
             }
         };

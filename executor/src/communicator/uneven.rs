@@ -1,19 +1,16 @@
-//! From an uneven all-to-all to its launches.
+//! From an uneven all-to-all with counts on the device to its launch, and what all uneven launches share.
 
 use super::launcher::{Routing, Work};
 use super::routes::Routed;
 use super::watch::{Signature, UnevenKind};
 use super::{Communicator, State};
-use crate::operation::{MOST_BYTES, PerCall};
-use crate::uneven::Shares;
-use crate::{Address, Algorithm, DataType, DeviceCounts, Result, Stream};
+use crate::{Address, Algorithm, DeviceCounts, Result, Stream};
 use msccl_compiler::Protocol;
 use msccl_kernels::Routine;
 use msccl_kernels::records::*;
+use msccl_wiring::uneven::PIPED_BYTES;
 use std::ops::Range;
 
-/// With counts on the host, no size is known to all ranks, and yet all must choose alike.
-const NOMINAL_BYTES: u64 = 4 << 20;
 /// From this many bytes on a rank, a call no longer fits the cache beside its peers'.
 pub(super) const STREAMED_BYTES: u64 = 4 << 20;
 /// Up to this many bytes on a rank, a call is short enough to gain from starting beside the one before.
@@ -42,6 +39,16 @@ impl Communicator {
         Ok(self
             .offer((&mut state.windows, &mut state.control), [buffer], stream)?
             .map(|[table]| table))
+    }
+
+    /// The uneven calls know no op, and so all run in the general module.
+    pub(super) fn route_uneven(
+        &self,
+        state: &State,
+        routine: Routine,
+        grid: (u32, u32),
+    ) -> Result<Routing> {
+        state.launcher.route(self, state.launcher.general, routine, grid)
     }
 
     /// What every uneven launch has. It takes one round, if it greets.
@@ -95,10 +102,16 @@ impl Communicator {
             capacity,
             ..UnevenLaunch::default()
         };
-        match routed.is_one_hop() && self.can_post() {
-            true => self.one_hop(state, &routed, signature, shares, stream),
-            false => self.relayed(state, &routed, signature, shares),
+        if !routed.is_one_hop() || !self.can_post() {
+            return self.relayed(state, &routed, signature, shares);
         }
+        let bytes = capacity * row_bytes;
+        if (bytes <= PIPED_BYTES || !self.options.settings.allows_direct())
+            && let Some(work) = self.piped(state, (&routed, signature), (shares, &[]), bytes)?
+        {
+            return Ok(work);
+        }
+        self.one_hop(state, &routed, signature, shares, stream)
     }
 
     fn one_hop(
@@ -112,7 +125,7 @@ impl Communicator {
         let (settings, bytes) = (&self.options.settings, shares.capacity * shares.row_bytes);
         let relay = routed.relay(self, &mut state.control)?;
         let grid = self.workers(bytes, self.ranks as u32, true);
-        let routing = state.launcher.route(self, state.launcher.general, Routine::Uneven, grid)?;
+        let routing = self.route_uneven(state, Routine::Uneven, grid)?;
         let Launch { input, output, .. } = shares.launch;
         let mut launch = Launch { input, output, ..self.uneven_launch(state, signature, &routing) };
         let eager_rows =
@@ -131,68 +144,6 @@ impl Communicator {
             routing,
             UnevenLaunch { launch, relay, eager_rows, flags: UNEVEN_ONE_HOP, ..shares },
         ))
-    }
-
-    /// Of the launch in `shares`, only the buffers count.
-    pub(super) fn relayed(
-        &self,
-        state: &mut State,
-        routed: &Routed,
-        signature: Signature,
-        shares: UnevenLaunch,
-    ) -> Result<Work> {
-        let relay = routed.relay(self, &mut state.control)?;
-        let grid = (relay.slices, MAX_THREADS);
-        let routing = state.launcher.route(self, state.launcher.general, Routine::Uneven, grid)?;
-        let Launch { input, output, .. } = shares.launch;
-        let launch = Launch { input, output, ..self.uneven_launch(state, signature, &routing) };
-        Ok(Work::Uneven(routing, UnevenLaunch { launch, relay, ..shares }))
-    }
-
-    /// For counts on the host. False if no share is relayed: they are then plain sends and receives.
-    pub(super) fn prepare_shares(
-        &self,
-        state: &mut State,
-        (shares, algorithm): (&Shares, Option<&Algorithm>),
-        mut emit: impl FnMut(Work),
-    ) -> Result<bool> {
-        let routed = self.choose_routes(state, algorithm, ("alltoallv", NOMINAL_BYTES))?;
-        if routed.is_one_hop() {
-            return Ok(false);
-        }
-        let (mut shares, ranks) = (shares.transfers().collect::<PerCall<_>>(), self.ranks);
-        self.protect_sends(state, &mut shares, &mut emit)?;
-        // The lists are in bytes, and their offsets count from address zero.
-        let mut lists = smallvec::SmallVec::<[u64; 64]>::from_elem(0, 4 * ranks);
-        for it in &shares {
-            let counts = if it.sends { 0 } else { 2 * ranks };
-            (lists[counts + it.peer], lists[counts + ranks + it.peer]) = (it.bytes, it.buffer);
-        }
-        let table = match state.uneven.host_counts {
-            Some(table) => table,
-            None => *state.uneven.host_counts.insert(state.control.store(&lists)?),
-        };
-        self.store_in_order(state, table, &lists, &mut emit)?;
-        let list = |index: usize| table + (8 * index * ranks) as u64;
-        self.faults.learn_name(routed.fingerprint, || routed.name.clone());
-        let signature = Signature::of_uneven(
-            UnevenKind::AllToAll,
-            MOST_BYTES,
-            DataType::U8,
-            routed.fingerprint,
-        );
-        let shares = UnevenLaunch {
-            sent_counts: list(0),
-            sent_offsets: list(1),
-            received_counts: list(2),
-            received_offsets: list(3),
-            row_bytes: 1,
-            input_rows: u64::MAX,
-            flags: UNEVEN_PLACED,
-            ..UnevenLaunch::default()
-        };
-        emit(self.relayed(state, &routed, signature, shares)?);
-        Ok(true)
     }
 }
 

@@ -167,7 +167,7 @@ unsafe fn sum<N: Number>(call: &CombineLaunch) -> Turn {
         terms.clear();
         for route in first_of_each_rank(routes) {
             let row = starts.get(route.rank as usize).map(|start| start + u64::from(route.row));
-            let Some(row) = row.filter(|&it| it < call.rows) else { return wrong_handle };
+            let Some(row) = row.filter(|&it| it < call.rows.into()) else { return wrong_handle };
             let on_rank = (0..top_k).filter(|&k| routes[k].rank == route.rank);
             let weight = match weights {
                 [] => 1.0,

@@ -77,6 +77,35 @@ fn random_shapes_match_the_reference(target: Target) {
     assert!(checked > 100_000);
 }
 
+on_targets!(a_few_tokens_match_the_reference: lanes32, lanes64, gpu);
+/// Such calls are eager, but for a combine of a large top-k or of many bytes.
+fn a_few_tokens_match_the_reference(target: Target) {
+    let (mut random, mut checked) = (Rng::with_seed(13), 0);
+    for ranks in [1, 2, 5] {
+        let trial = |k: usize| random_trial(&mut random, ranks, [32, 4, 6][k % 3], 9000);
+        let mut trials: Vec<_> =
+            (0..if target.is_emulated() { 3 } else { 60 }).map(trial).collect();
+        // Every bit of a rank's word is set, and every thread of the clerk has a choice.
+        trials.push(ExpertTrial::new(vec![32; ranks], 8, 16, 16));
+        trials.push(ExpertTrial {
+            applies_weights: true,
+            ..ExpertTrial::new(vec![32; ranks], 224, 8, 8)
+        });
+        let rigs = target.rigs(ranks, trials.iter().map(ExpertTrial::bytes).max().unwrap(), None);
+        checked += trials.iter().map(|it| assert_experts(&rigs, it, None)).sum::<u64>();
+    }
+    assert!(checked > 100_000);
+}
+
+on_targets!(a_late_rank_can_start_beside_its_waiting_peers: gpu);
+/// Rank 0 has all the rows to check, so its peers' pipes are on every multiprocessor when it comes to
+/// pack its tokens, with another routine.
+fn a_late_rank_can_start_beside_its_waiting_peers(target: Target) {
+    let trial = ExpertTrial::new(vec![90, 1200, 10, 0], 1024, 4, 1);
+    let algorithm = builtin("alltoall_bruck", 4);
+    assert_experts(&target.rigs(4, trial.bytes(), None), &trial, Some(&algorithm));
+}
+
 on_targets!(the_smallest_and_the_widest_shapes: cpu, lanes32, gpu);
 fn the_smallest_and_the_widest_shapes(target: Target) {
     let rigs = target.rigs(2, 2 << 20, None);
@@ -170,7 +199,14 @@ fn replayed_trial(tokens: usize) -> ExpertTrial {
 on_targets!(a_graph_replays_with_new_routing: lanes32, gpu);
 fn a_graph_replays_with_new_routing(target: Target) {
     let options = changed(target.options(None), |it| it.first_round = (1 << 32) - 10);
-    replay(target, &options, &replayed_trial(20), if target.is_emulated() { 2 } else { 20 });
+    for tokens in [20, 40] {
+        replay(
+            target,
+            &options,
+            &replayed_trial(tokens),
+            if target.is_emulated() { 2 } else { 20 },
+        );
+    }
 }
 
 #[test]
@@ -182,10 +218,12 @@ fn a_graph_replays_across_hosts() {
 
 on_targets!(soak: gpu);
 /// The uneven calls' part of the soak, in which blocks are held back at random. A turn makes ten
-/// calls on each of two schedules.
+/// calls on each of two schedules, with tokens few enough to go eagerly or with more.
 fn soak(target: Target) {
     let options = changed(target.options(None), |it| it.jitter = true);
-    replay(target, &options, &replayed_trial(150), gpu::soak_calls() as u64 / 20);
+    for tokens in [20, 150] {
+        replay(target, &options, &replayed_trial(tokens), gpu::soak_calls() as u64 / 40);
+    }
 }
 
 /// Each rank's error, if any, from calls whose arguments or memory `spoil` has changed.
@@ -212,13 +250,19 @@ fn errors(
 
 on_targets!(faults_on_the_device_are_named: cpu, lanes32, gpu);
 fn faults_on_the_device_are_named(target: Target) {
-    let trial = ExpertTrial::new(vec![5, 7], 8, 2, 2);
-    let found = errors(target, &ExpertTrial { capacity: Some(11), ..trial.clone() }, |_, _, _| {});
+    // The first is few enough to go eagerly.
+    [7, 70].into_iter().for_each(|tokens| assert_faults_are_named(target, tokens));
+}
+
+fn assert_faults_are_named(target: Target, tokens: usize) {
+    let (trial, capacity) = (ExpertTrial::new(vec![5, tokens], 8, 2, 2), tokens + 4);
+    let found =
+        errors(target, &ExpertTrial { capacity: Some(capacity), ..trial.clone() }, |_, _, _| {});
     let full = "which gets 5 from the ranks before that, and so passes its capacity, in dispatch";
     let is_full = |it: &String| {
-        it.starts_with("rank 1 sends 7 rows to rank")
+        it.starts_with(&format!("rank 1 sends {tokens} rows to rank"))
             && it.contains(full)
-            && it.contains("capacity 11")
+            && it.contains(&format!("capacity {capacity}"))
     };
     assert!(found.iter().all(is_full), "{found:?}");
 

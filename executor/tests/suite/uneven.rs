@@ -4,6 +4,7 @@ use super::*;
 use fastrand::Rng;
 use msccl_executor::{DataType, DeviceCounts, Group, Operation};
 use msccl_harness::{Counts, ShareTrial};
+use msccl_wiring::uneven::PIPED_BYTES;
 use std::fmt::Write;
 
 /// Each chunk takes its own way over up to three relays, which may lead back to where it has been.
@@ -87,7 +88,29 @@ fn random_schedules_carry_random_counts(target: Target) {
             trials.extend((0..4).map(trial));
         }
         run_trials(target, None, &trials);
+        // Without packets, the relay carries what the pipes have.
+        if target != Target::Cpu && !hosts::POSING.get() {
+            run_trials(target, Some((Form::Staged, Protocol::Simple)), &trials);
+        }
     }
+}
+
+on_targets!(shares_at_the_limits_of_pipes: lanes32, lanes64, gpu);
+/// The lengths are around those of a frame, a packet, the first packets, and the shortest and the
+/// longest ring, for both widths of a warp.
+fn shares_at_the_limits_of_pipes(target: Target) {
+    let packet = if target == Target::Lanes64 { 3072 } else { 1792 };
+    let algorithm = Some(builtin("alltoall_bruck", 4));
+    let limits = [packet / 4, packet, 2 * packet, 32 * packet, 1024 * packet];
+    let trial = |(limit, on_device): (usize, bool)| {
+        let is_sent = |from, to| limit < 1 << 20 || (from, to) == (0, 3);
+        let length = |from: usize, to| limit - 16 + [0, 15, 16, 17, 32][(from + 2 * to + 2) % 5];
+        let counts = Counts::of(4, |from, to| if is_sent(from, to) { length(from, to) } else { 1 });
+        let algorithm = algorithm.clone();
+        ShareTrial { algorithm, on_device, dtype: DataType::U8, ..ShareTrial::new(counts) }
+    };
+    let cases = limits.into_iter().flat_map(|it| [(it, true), (it, false)]);
+    run_trials(target, None, &cases.map(trial).collect::<Vec<_>>());
 }
 
 on_targets!(every_builtin_carries_uneven_shares: cpu, lanes32, gpu, hosts);
@@ -136,8 +159,10 @@ on_targets!(shares_at_the_eager_limit: lanes32, gpu);
 fn shares_at_the_eager_limit(target: Target) {
     let limit = msccl_kernels::records::EAGER_BYTES as usize;
     let counts = Counts::of(2, |from, to| limit + 2 * from + to - 1);
+    // A smaller capacity would have the shares go through pipes.
     let trial = |on_device| ShareTrial {
         on_device,
+        capacity: 2 * PIPED_BYTES as usize,
         dtype: DataType::U8,
         ..ShareTrial::new(counts.clone())
     };
@@ -186,18 +211,21 @@ fn errors(rigs: &[Rig], trial: impl Fn(usize) -> ShareTrial + Sync) -> Vec<Strin
     on_each(rigs, run).unwrap()
 }
 
-fn direct_and_relayed() -> [Option<Algorithm>; 2] {
+/// Schedules, each with a way that lets packets go and one that does not.
+fn every_carrier() -> impl Iterator<Item = (Option<Algorithm>, Option<Way>)> {
+    let ways = [None, Some((Form::Staged, Protocol::Ll))];
     [None, Some(builtin("alltoall_bruck", 4))]
+        .into_iter()
+        .flat_map(move |it| ways.map(|way| (it.clone(), way)))
 }
 
 on_targets!(passing_the_capacity_names_ranks_and_counts: cpu, lanes32, gpu, hosts);
 fn passing_the_capacity_names_ranks_and_counts(target: Target) {
-    for (algorithm, rows) in
-        direct_and_relayed().into_iter().flat_map(|it| [(it.clone(), 10), (it, 10_000)])
+    for ((algorithm, way), rows) in every_carrier().flat_map(|it| [(it.clone(), 10), (it, 20_000)])
     {
         let counts = Counts::of(4, |from, to| if to == 1 { rows + from } else { 1 });
         let trial = ShareTrial { algorithm, capacity: 3 * rows, ..ShareTrial::new(counts) };
-        let error = &errors(&target.rigs(4, trial.bytes(), None), |_| trial.clone())[1];
+        let error = &errors(&target.rigs(4, trial.bytes(), way), |_| trial.clone())[1];
         let expected = format!(
             "rank 2 sends {} rows to rank 1, which gets {} from the ranks before that, and so passes its capacity of {}, in alltoallv",
             rows + 2,
@@ -210,9 +238,9 @@ fn passing_the_capacity_names_ranks_and_counts(target: Target) {
 
 on_targets!(ranks_that_disagree_are_told_how: cpu, lanes32, gpu);
 fn ranks_that_disagree_are_told_how(target: Target) {
-    for algorithm in direct_and_relayed() {
+    for (algorithm, way) in every_carrier() {
         let trial = ShareTrial { algorithm, ..ShareTrial::new(Counts::of(4, |_, _| 5)) };
-        let rigs = || target.rigs(4, 4096, None);
+        let rigs = || target.rigs(4, 4096, way);
         let found = errors(&rigs(), |rank| ShareTrial { capacity: 20 + rank / 3, ..trial.clone() });
         assert!(
             found.iter().any(|it| it.contains("capacity 21") && it.contains("capacity 20")),
@@ -233,8 +261,10 @@ fn ranks_that_disagree_are_told_how(target: Target) {
 
 on_targets!(a_share_outside_the_input_is_an_error: cpu, lanes32, gpu);
 fn a_share_outside_the_input_is_an_error(target: Target) {
-    for (counts, expected) in [([3, -1], "-1 rows from row 3"), ([3, 8], "8 rows from row 3")] {
-        let rigs = target.rigs(2, 0, None);
+    let cases = [([3, -1], "-1 rows from row 3"), ([3, 8], "8 rows from row 3")];
+    let ways = [None, Some((Form::Staged, Protocol::Ll))];
+    for ((counts, expected), way) in cases.into_iter().flat_map(|it| ways.map(|way| (it, way))) {
+        let rigs = target.rigs(2, 0, way);
         let memory = [0, 1].map(|rank| rigs[rank].comm.device().allocate(1024).unwrap());
         let run = |rig: &Rig| {
             let buffer = &memory[rig.comm.rank()];

@@ -1,17 +1,22 @@
 //! The records of the calls whose lengths only the device knows: the uneven all-to-all, dispatch
 //! and combine.
 
-use super::{Launch, declare};
+use super::{LINE_BYTES, Launch, declare};
 use bytemuck::{Pod, Zeroable};
 use std::fmt::Write;
 
 records! {
     formulas {
         /// The words of a dispatch's handle: its token count, the rows sent to each rank, the rows
-        /// received from each, and then a [`Route`] for each choice.
+        /// received from each, what an eager combine adds to the rows at each, and then a [`Route`]
+        /// for each choice.
         handle_sent(rank) = 1 + rank;
         handle_received(ranks, rank) = 1 + ranks + rank;
-        handle_routes(ranks) = 1 + 2 * ranks;
+        handle_shift(ranks, rank) = 1 + 2 * ranks + rank;
+        handle_routes(ranks) = 1 + 3 * ranks;
+        /// The data in a packet, and the room that it takes with its flags.
+        packet_payload(warp_lanes, line_lanes) = PACKET_FRAMES * (warp_lanes - warp_lanes / line_lanes) * LINE_BYTES;
+        packet_room(warp_lanes) = PACKET_FRAMES * warp_lanes * LINE_BYTES;
     }
     constants {
         /// The most bytes that go to a peer with flags in the data.
@@ -22,7 +27,15 @@ records! {
         RELAY_HEADER_BYTES: u32 = 128;
         /// In a [`Leg`]: the call's own input or output.
         NO_BUNDLE: u32 = u32::MAX;
-        /// In a [`Route`]: the choice names no expert.
+        /// The lines of a packet that each lane has.
+        PACKET_FRAMES: u32 = 4;
+        /// Calls that send packets give each rank a lane, and each dispatched token a bit of a word.
+        MAX_PACKET_RANKS: u32 = 32;
+        MAX_EAGER_TOKENS: u32 = 32;
+        MAX_PIPES: u32 = 512;
+        /// A credit has a cache line to itself, so that it lies where only flags do.
+        CREDIT_BYTES: u32 = 128;
+        /// In a [`Route`]: the choice names no expert. In a [`Pipe`]: the route starts or ends here.
         NO_RANK: u32 = u32::MAX;
         MAX_TOP_K: u32 = 512;
         /// The results of a token that a lane loads at once.
@@ -41,6 +54,10 @@ records! {
         DISPATCH_PACK: u32 = 1;
         /// The rows that a handle counts are copied within this rank.
         DISPATCH_COPY: u32 = 2;
+        /// Rows go as packets to the arenas of their experts' ranks.
+        DISPATCH_PUSHED: u32 = 3;
+        /// They go once to this rank's arena, where its peers on the same GPU fetch them.
+        DISPATCH_POSTED: u32 = 4;
 
         /// The receiver, in the report's step, has no room for the peer's count after the others'.
         CAUSE_CAPACITY: u32 = 16;
@@ -50,6 +67,12 @@ records! {
         CAUSE_EXPERT: u32 = 18;
         /// A handle is not that of a dispatch of these tokens.
         CAUSE_HANDLE: u32 = 19;
+    }
+
+    /// Divides numbers below 2^31 by a product and a shift, where a division would take 20 instructions.
+    Divisor {
+        factor: u32,
+        shift: u32,
     }
 
     /// What a rank does after so many hops: it awaits some bundles, and fills the next hop's.
@@ -141,10 +164,41 @@ records! {
         unused: u32,
     }
 
+    /// A rank's part in a route, as a stream of packets from the input or a ring to a ring or the output.
+    Pipe {
+        /// The pair whose share it carries, and which of the share's chunks.
+        source: u32,
+        destination: u32,
+        first_chunk: u32,
+        end_chunk: u32,
+        previous: u32,
+        next: u32,
+        /// Offsets in a half: of this rank's ring, and of its credits at the previous rank.
+        arrivals: u32,
+        returns: u32,
+        /// Of the next rank's ring, and of that one's credits here.
+        departures: u32,
+        credits: u32,
+    }
+
+    /// A rank's pipes for one schedule.
+    Pipes {
+        table: u64,
+        count: u32,
+        /// The packets of each pipe that have a warp before any length is known.
+        first_packets: u32,
+        by_count: Divisor,
+        /// The chunks that the schedule cuts a share into.
+        chunks: u32,
+        /// The packets that a ring may hold. Both are powers of two.
+        least_ring: u32,
+        most_ring: u32,
+        unused: u32,
+    }
+
     /// The arguments of an uneven all-to-all. Counts and offsets are lists of `i64`, in rows.
     UnevenLaunch {
         launch: Launch,
-        relay: Relay,
         sent_counts: u64,
         /// Zero if the shares follow each other.
         sent_offsets: u64,
@@ -157,12 +211,8 @@ records! {
         /// The longest share that goes eagerly.
         eager_rows: u32,
         flags: u32,
-    }
-
-    /// Divides numbers below 2^31 by a product and a shift, where a division would take 20 instructions.
-    Divisor {
-        factor: u32,
-        shift: u32,
+        pipes: Pipes,
+        relay: Relay,
     }
 
     /// A word for each part of a dispatched row.
@@ -200,7 +250,7 @@ records! {
         rank_experts: u32,
         id_bytes: u32,
         mode: u32,
-        /// The segments of a row, and those of a row and its scales together.
+        /// The segments or the packets of a row, and those of a row and its scales together.
         row_segments: u32,
         segments: u32,
         by_segments: Divisor,
@@ -208,20 +258,23 @@ records! {
         by_rank_experts: Divisor,
         /// A power of two with so many bits is room for the ranks that are taken at once, and for 8.
         rank_bits: u32,
-        unused: u32,
+        /// Where the packets lie in a half.
+        packets_offset: u32,
+        by_max_tokens: Divisor,
     }
 
     /// The results are the launch's input: on each rank if it greets, and otherwise all here.
     CombineLaunch {
         launch: Launch,
         handle: u64,
-        /// Zero if it greets. For each rank, the row at which its results start.
+        /// For each rank, what to add to the rows of its routes. Zero if it is direct.
         starts: u64,
         /// May be zero.
         weights: u64,
         row_bytes: u64,
-        /// The rows of the results.
-        rows: u64,
+        /// The rows that the terms are read from, and the bytes from one to the next.
+        rows: u32,
+        row_stride: u32,
         tokens: u32,
         top_k: u32,
         element: u32,
@@ -232,6 +285,13 @@ records! {
         by_parts: Divisor,
         parts: u32,
         group_tokens: u32,
+        /// The rest is for an eager one, as in a [`DispatchLaunch`].
+        packets_offset: u32,
+        row_packets: u32,
+        max_tokens: u32,
+        capacity: u32,
+        by_row_packets: Divisor,
+        by_max_tokens: Divisor,
     }
 }
 

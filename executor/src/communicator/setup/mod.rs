@@ -18,6 +18,7 @@ use msccl_algorithms::{Fabric, SelectError, Selector};
 use msccl_compiler::{DIRECT_RANKS, Rank, limits};
 use msccl_topology::Topology;
 use msccl_transport::bootstrap::{Bootstrap, share_part};
+use msccl_wiring::uneven::PacketSize;
 use msccl_wiring::{ArenaLayout, Path, Paths};
 use std::sync::{Arc, Mutex};
 
@@ -197,6 +198,8 @@ pub(super) fn set_up(
         crowded: network.is_some()
             || std::thread::available_parallelism().is_ok_and(|cores| rivals > cores.get()),
         allows_eager: options.settings.allows_eager(),
+        packets: PacketSize::on(budget.as_ref(), &paths, ranks)
+            .filter(|_| options.settings.allows_packets()),
         bootstrap: Mutex::new(bootstrap),
         interrupt,
         state: Mutex::new(state),

@@ -1,0 +1,93 @@
+// A combine of a few tokens, in one hop: each rank sends its results home as packets, and sums those
+// that it gets as they arrive. Each rank has a stretch of `max_tokens` rows in every arena.
+
+// For all warps but each block's first, which finds the terms meanwhile. False if this rank has failed.
+DEVICE bool send_results(const CombineLaunch& call, const Post& post) {
+  const Launch& launch = call.launch;
+  const Crew crew = {Post::worker(), Post::workers()};
+  const bool has_failed = load_relaxed(launch.watch.tally);
+  const u64 count = lane_index() < launch.ranks ? load_plain<u64>(handle_word(call.handle, handle_received(launch.ranks, lane_index()))) : 0;
+  const u32 rows = warp_sum(u32(count));
+  const bool is_bad = count > call.max_tokens || rows > call.capacity;
+  if (is_bad) report(launch.watch, CAUSE_HANDLE, 0, 0, 0, call.tokens);
+  if (warp_any(has_failed || is_bad)) return false;
+#pragma unroll 1
+  for (u32 item = crew.whole_warp() - crew.workers; item < call.rows * call.row_packets; item += crew.warps() - crew.workers) {
+    const u32 slot = divide(item, call.by_row_packets), index = item - slot * call.row_packets;
+    const u32 peer = divide(slot, call.by_max_tokens), row = slot - peer * call.max_tokens;
+    if (row >= read_lane(u32(count), peer)) continue;
+    const u32 first_row = warp_sum(lane_index() < peer ? u32(count) : 0);
+    Packet packet = {lesser(u32(call.row_bytes) - index * PACKET_BYTES, PACKET_BYTES)};
+    packet.load(launch.input + ((first_row + row) * u32(call.row_bytes) + index * PACKET_BYTES), cache_policy(true));
+    const u32 place = call.packets_offset + (launch.rank * call.max_tokens + row) * call.row_stride + index * PACKET_ROOM;
+    jitter();
+    packet.send(read_lane(post.threads_arena, peer) + post.clock.half(launch) + place, {0, post.clock.round()});
+  }
+  return true;
+}
+
+DEVICE u64 result_slots(const CombineLaunch& call, Clock clock) { return call.launch.arena + clock.half(call.launch) + call.packets_offset; }
+
+// Polls this lane's line of a token's terms, and then only the late ones, since polls compete with the
+// stores. False if it gave up.
+DEVICE bool await_terms(const CombineLaunch& call, const CombineMemory& memory, u32 first, u32 frame, Line (&lines)[TERMS_AT_ONCE]) {
+  const Clock clock = {memory.clock};
+  for (Patience patience;;) {
+    // Set anew after each look, so that they need no registers during it.
+    bool late[TERMS_AT_ONCE];
+#pragma unroll
+    for (u32 k = 0; k < TERMS_AT_ONCE; k++) lines[k] = {0, clock.round()}, late[k] = memory.addresses[pinned(first) + k] != 0;
+    do {
+      warp_converge();
+#pragma unroll
+      for (u32 k = 0; k < TERMS_AT_ONCE; k++) {
+        if (late[k]) lines[k] = load_line(memory.addresses[pinned(first) + k] + (frame * FRAME_ROOM + lane_index() * u32(sizeof(Line))));
+      }
+      bool any = false;
+#pragma unroll
+      for (u32 k = 0; k < TERMS_AT_ONCE; k++) any |= late[k] = Ll128::anyone(lines[k].high != clock.round());
+      if (!any) return true;
+    } while (!patience.look_is_due());
+    u32 term = first;
+#pragma unroll
+    for (u32 k = 1; k < TERMS_AT_ONCE; k++) term = late[k] ? first + k : term;
+    const u32 peer = u32(memory.addresses[term] - result_slots(call, clock)) / (call.max_tokens * call.row_stride);
+    if (warp_any(patience.look(call.launch.watch, CAUSE_RECEIVE_STALLED, 0, peer))) return false;
+  }
+}
+
+// Each warp sums one frame of a token's row, from all its ranks at once: top-k is at most TERMS_AT_ONCE.
+template <class Type> DEVICE void sum_frames(const CombineLaunch& call, const CombineMemory& memory, TermBatch batch) {
+#pragma unroll 1
+  for (u32 item = batch.warp; item < batch.tokens * call.row_packets * PACKET_FRAMES; item += batch.warps) {
+    const u32 token = divide(item / PACKET_FRAMES, call.by_row_packets), frame = item - token * call.row_packets * PACKET_FRAMES;
+    if (frame * FRAME_BYTES >= u32(call.row_bytes)) continue;
+    const u32 first = token * TERMS_AT_ONCE;
+    Line lines[TERMS_AT_ONCE];
+    if (!await_terms(call, memory, first, frame, lines)) return;
+    Sums<Type, Line, u32> sums = {};
+#pragma unroll
+    for (u32 k = 0; k < TERMS_AT_ONCE; k++) {
+      if (memory.addresses[pinned(first) + k] != 0) sums.template add<true>(lines[k], memory.weights[first + k]);
+    }
+    const u64 row = call.launch.output + (batch.first_token + token) * u32(call.row_bytes);
+    in_lines_or_pieces(row | call.row_bytes, [&](auto piece) {
+      store_part<decltype(piece)>(row, frame * FRAME_BYTES + place_in_frame(), call.row_bytes, sums.rounded(), cache_policy(false));
+    });
+  }
+}
+
+DEVICE void combine_eagerly(const CombineLaunch& call) {
+  BLOCK_SHARED(CombineMemory, memory);
+  if (block_index() == 0) return greet(call.launch);
+  const Post post = Post::open(call.launch, lane_index());
+  bool failed = warp_index() != 0 && !send_results(call, post);
+  u32 end;
+  TermBatch batch = first_batch(call, Post::worker(), end);
+  const Term term = start_batch(call, batch, end, failed);
+  if (thread_index() == 0) memory.clock = post.clock.word;
+  if (barrier_any(failed)) return;
+  post.keep_time();
+  const auto results = [&](u32) { return result_slots(call, {memory.clock}); };
+  each_batch(call, memory, batch, end, term, results, [&](TermBatch batch) { with_result_type(call, [&](auto type) { sum_frames<decltype(type)>(call, memory, batch); }); });
+}

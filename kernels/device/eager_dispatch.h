@@ -1,0 +1,176 @@
+// A dispatch of a few tokens, in one hop and with no fence: rows go as packets, and each rank copies
+// those that are for it into its own arrays.
+//
+// One block is the *clerk*. It notes to all which tokens go to each rank, sends the ids and weights as LL
+// words, and writes the handle. The other workers move the rows. Each token of each rank has its own slots.
+
+struct EagerDispatchMemory {
+  // For each rank: a bit for each token that goes to it, and for each that comes from it.
+  u32 sent[WARP_LANES], received[WARP_LANES];
+  // For each rank: its rows from all, those from the ranks before this one, and where its rows start here.
+  u32 totals[WARP_LANES], starts[WARP_LANES], firsts[WARP_LANES];
+};
+static_assert(POST_DATA + MAX_THREADS * sizeof(Line) <= POST_BYTES);
+
+// Notes the tokens, and sends this thread's choice to all of its token's ranks. Gives the rank that holds
+// the choice. False if this rank has failed.
+DEVICE bool post_choices(const DispatchLaunch& call, const Post& post, EagerDispatchMemory& memory, u32& holder) {
+  const Launch& launch = call.launch;
+  const u32 own = thread_index(), token = divide(own, call.by_top_k);
+  const bool has_failed = load_relaxed(launch.watch.tally), exists = token < call.tokens;
+  const i64 id = !exists ? -1 : call.id_bytes == 8 ? load_plain<i64>(call.from.ids + 8 * own) : load_plain<i32>(call.from.ids + 4 * own);
+  const u32 weight = exists && call.widths.weights ? load_plain<u32>(call.from.weights + 4 * own) : 0;
+  if (own < WARP_LANES) memory.sent[own] = memory.totals[own] = memory.starts[own] = memory.firsts[own] = 0;
+  barrier();
+  holder = u64(id) < call.experts ? divide(id, call.by_rank_experts) : NO_RANK;
+  if (holder != NO_RANK) or_shared(memory.sent[holder], 1u << token);
+  const bool is_bad = holder == NO_RANK && id != -1;
+  if (is_bad) report(launch.watch, CAUSE_EXPERT, 0, 0, token, id);
+  if (barrier_any(has_failed || is_bad)) return false;
+  jitter();
+#pragma unroll 1
+  for (u32 peer = own / WARP_LANES; peer < launch.ranks; peer += block_threads() / WARP_LANES) {
+    const u64 arena = read_lane(post.threads_arena, peer);
+    if (lane_index() < launch.ranks) post.note(arena, FIELDS + lane_index(), memory.sent[lane_index()]);
+  }
+  post.keep_time();
+  const u64 held = u32(id) - holder * call.rank_experts | u64(weight) << 32;
+#pragma unroll 1
+  for (u32 peer = 0; peer < launch.ranks && own - lane_index() < call.tokens * call.top_k; peer++) {
+    const u64 line = post.to(read_lane(post.threads_arena, peer)) + POST_DATA + own * sizeof(Line);
+    if (exists && memory.sent[peer] >> token & 1) post_word(line, peer == holder ? held : ~0u, post.clock.round());
+  }
+  return true;
+}
+
+// False if a wait gave up, or some rank lacks room.
+DEVICE bool hear_tokens(const DispatchLaunch& call, const Post& post, EagerDispatchMemory& memory) {
+  const Launch& launch = call.launch;
+  const u32 lane = lane_index(), warps = block_threads() / WARP_LANES;
+  bool failed = false;
+  // The first warps have choices to send, so the last ones begin.
+#pragma unroll 1
+  for (u32 peer = warps - 1 - thread_index() / WARP_LANES; peer < launch.ranks; peer += warps) {
+    u64 note = 0;
+    failed |= lane < launch.ranks && !post.await_note<false>(peer, FIELDS + lane, note);
+    const u32 ours = memory.received[peer] = read_lane(u32(note), launch.rank);
+    add_shared(memory.totals[lane], count_ones(note));
+    if (peer < launch.rank) add_shared(memory.starts[lane], count_ones(note));
+    if (peer < lane) add_shared(memory.firsts[lane], count_ones(ours));
+  }
+  if (barrier_any(failed)) return false;
+  const bool lacks_room = memory.totals[lane] > call.capacity;
+  if (!warp_any(lacks_room)) return true;
+  if (warp_hears_all(launch, post.clock) && lacks_room) report_capacity(call, post.from(0), lane);
+  return false;
+}
+
+DEVICE void keep_books(const DispatchLaunch& call, const Post& post, EagerDispatchMemory& memory) {
+  const u32 own = thread_index(), ranks = call.launch.ranks;
+  u32 holder;
+  if (!post_choices(call, post, memory, holder) || !hear_tokens(call, post, memory)) return;
+  if (const u32 token = divide(own, call.by_top_k); token < call.tokens) {
+    const Route route = {holder, holder == NO_RANK ? 0 : memory.starts[holder] + count_ones(memory.sent[holder] & ((1u << token) - 1))};
+    store_plain(handle_word(call.handle, handle_routes(ranks)) + sizeof(Route) * own, bit_cast<u64>(route));
+  }
+  if (const u32 peer = own - WARP_LANES; peer < ranks) {
+    const u64 received = count_ones(memory.received[peer]);
+    store_plain(handle_word(call.handle, 0), u64(call.tokens));
+    store_plain(handle_word(call.handle, handle_sent(peer)), u64(count_ones(memory.sent[peer])));
+    store_plain(handle_word(call.handle, handle_received(ranks, peer)), received);
+    store_plain(handle_word(call.handle, handle_shift(ranks, peer)), u64(peer * call.max_tokens) - memory.starts[peer]);
+    store_plain(call.counts + peer * 8, received);
+  }
+#pragma unroll 1
+  for (u32 item = block_threads() - 1 - own; item < ranks * call.max_tokens * call.top_k; item += block_threads()) {
+    const u32 slot = divide(item, call.by_top_k), peer = divide(slot, call.by_max_tokens);
+    const u32 token = slot - peer * call.max_tokens, choice = item - slot * call.top_k;
+    if (!(memory.received[peer] >> token & 1)) continue;
+    const u32 index = (memory.firsts[peer] + count_ones(memory.received[peer] & ((1u << token) - 1))) * call.top_k + choice;
+    u64 word;
+    if (!post.await_note<false>(peer, POST_DATA / sizeof(Line) + token * call.top_k + choice, word)) return;
+    store_id(call, call.to.ids, index, i32(word));
+    if (call.widths.weights) store_plain(call.to.weights + 4 * index, u32(word >> 32));
+  }
+  mark_unused_rows(call, memory.totals[call.launch.rank], Crew{0, 1});
+}
+
+// One packet of a token's row or of its scales.
+struct RowPacket {
+  // Counts the tokens of all ranks, or those of this one.
+  u32 token;
+  bool is_scales;
+  u32 start, width;
+
+  static DEVICE RowPacket of(const DispatchLaunch& call, u32 item) {
+    const u32 token = divide(item, call.by_segments), index = item - token * call.segments;
+    const bool is_scales = index >= call.row_segments;
+    return {token, is_scales, (is_scales ? index - call.row_segments : index) * PACKET_BYTES, u32(is_scales ? call.widths.scales : call.widths.tokens)};
+  }
+  DEVICE u32 bytes() const { return lesser(width - start, PACKET_BYTES); }
+  DEVICE u64 in(const Fields& arrays, u32 row) const { return (is_scales ? arrays.scales : arrays.tokens) + u64(row) * width + start; }
+};
+
+DEVICE void send_rows(const DispatchLaunch& call, const Post& post, Crew crew) {
+  const Launch& launch = call.launch;
+#pragma unroll 1
+  for (u32 item = crew.whole_warp(); item < call.tokens * call.segments; item += crew.warps()) {
+    const RowPacket it = RowPacket::of(call, item);
+    Packet packet = {it.bytes()};
+    packet.load(it.in(call.from, it.token), cache_policy(true));
+    const u64 slot = post.clock.half(launch) + call.packets_offset + (launch.rank * call.max_tokens * call.segments + item) * PACKET_ROOM;
+    jitter();
+    if (call.mode == DISPATCH_POSTED) {
+      packet.send(launch.arena + slot, {0, post.clock.round()});
+      continue;
+    }
+    u32 holders = 0;
+#pragma unroll 1
+    for (u32 choice = lane_index(); choice < call.top_k; choice += WARP_LANES) {
+      // The low half of a good id has it all, and the clerk keeps quiet about a call with a bad one.
+      const u32 id = load_plain<u32>(call.from.ids + call.id_bytes * (it.token * call.top_k + choice));
+      if (id < call.experts) holders |= 1u << divide(id, call.by_rank_experts);
+    }
+#pragma unroll 1
+    for (u32 peer = 0; peer < launch.ranks; peer++) {
+      if (warp_any(holders >> peer & 1)) packet.send(read_lane(post.threads_arena, peer) + slot, {0, post.clock.round()});
+    }
+  }
+}
+
+// `tokens` has a bit for each that comes from the rank with this lane's number.
+DEVICE void receive_rows(const DispatchLaunch& call, const Post& post, Crew crew, u32 tokens) {
+  const Launch& launch = call.launch;
+  if (warp_sum(count_ones(tokens)) > call.capacity) return;
+#pragma unroll 1
+  for (u32 item = crew.whole_warp(); item < launch.ranks * call.max_tokens * call.segments; item += crew.warps()) {
+    const RowPacket it = RowPacket::of(call, item);
+    const u32 peer = divide(it.token, call.by_max_tokens), bit = 1u << (it.token - peer * call.max_tokens);
+    if (!warp_any(lane_index() == peer && tokens & bit)) continue;
+    const u64 arena = call.mode == DISPATCH_POSTED ? read_lane(post.threads_arena, peer) : launch.arena;
+    const u32 row = warp_sum(lane_index() > peer ? 0 : count_ones(lane_index() < peer ? tokens : tokens & (bit - 1)));
+    const u64 to = it.in(call.to, row);
+    Packet packet = {it.bytes()};
+    if (!packet.receive<true>(launch.watch, peer, arena + post.clock.half(launch) + call.packets_offset + item * PACKET_ROOM, {0, post.clock.round()})) return;
+    packet.store(to, cache_policy(false));
+  }
+}
+
+DEVICE void dispatch_eagerly(const DispatchLaunch& call) {
+  BLOCK_SHARED(EagerDispatchMemory, memory);
+  const Launch& launch = call.launch;
+  if (block_index() == 0) return greet(launch);
+  const Post post = Post::open(launch, lane_index());
+  if (block_index() == 1) return keep_books(call, post, memory);
+  const Crew crew = {block_index() - 2, grid_blocks() - 2};
+  send_rows(call, post, crew);
+  bool failed = false;
+  if (warp_index() == block_warps() - 1) {
+    u64 note = 0;
+    failed = lane_index() < launch.ranks && !post.await_note<false>(lane_index(), FIELDS + launch.rank, note);
+    memory.received[lane_index()] = note;
+  }
+  if (barrier_any(failed)) return;
+  post.keep_time();
+  receive_rows(call, post, crew, memory.received[lane_index()]);
+}

@@ -1,0 +1,128 @@
+// The terms of a combine: a token's results, in the order in which its choices first name their ranks.
+
+// One rank's result for a token.
+struct Term {
+  // In that rank's results.
+  u64 offset;
+  float weight;
+  // NO_RANK for a choice that names no new rank.
+  u32 rank;
+};
+
+static_assert(MAX_TOP_K <= MAX_THREADS);
+struct CombineMemory {
+  // A batch has a term for each thread, and each token whole TERMS_AT_ONCE. One that is none has no address.
+  alignas(16) u64 addresses[MAX_THREADS];
+  alignas(16) float weights[MAX_THREADS];
+  u64 results[MAX_DIRECT_RANKS];
+  // Needed only at the end. The sums have no registers to spare for them.
+  u64 flags[MAX_DIRECT_RANKS], clock;
+};
+
+// `failed` is set if the handle leads outside the results.
+DEVICE Term find_term(const CombineLaunch& call, u64 first_choice, u32 choice, bool& failed) {
+  const u64 routes = handle_word(call.handle, handle_routes(call.launch.ranks)) + sizeof(Route) * first_choice;
+  const Route route = bit_cast<Route>(load_plain<u64>(routes + sizeof(Route) * choice));
+  Term term = {0, 0, route.rank};
+#pragma unroll 1
+  for (u32 first = 0; first < call.top_k; first += TERMS_AT_ONCE) {
+    u32 ranks[TERMS_AT_ONCE], weights[TERMS_AT_ONCE] = {};
+#pragma unroll
+    for (u32 k = 0; k < TERMS_AT_ONCE; k++) {
+      ranks[k] = first + k < call.top_k ? load_plain<u32>(routes + sizeof(Route) * (first + k)) : NO_RANK;
+      if (first + k < call.top_k && call.weights) weights[k] = load_plain<u32>(call.weights + 4 * (first_choice + first + k));
+    }
+#pragma unroll
+    for (u32 k = 0; k < TERMS_AT_ONCE; k++) {
+      if (ranks[k] == route.rank && first + k < choice) term.rank = NO_RANK;
+      if (ranks[k] == route.rank) term.weight += bit_cast<float>(weights[k]);
+    }
+  }
+  const bool is_rank = route.rank < call.launch.ranks;
+  const u64 row = route.row + (is_rank && call.starts ? load_plain<u64>(call.starts + route.rank * 8) : 0);
+  failed |= route.rank != NO_RANK && !(is_rank && row < call.rows);
+  term.offset = row * call.row_stride;
+  return term;
+}
+
+// Some tokens, and this warp's number among those of all the workers that share them.
+struct TermBatch {
+  u32 first_token, tokens, warp, warps;
+};
+
+DEVICE u32 terms_of_token(const CombineLaunch& call) { return (call.top_k + TERMS_AT_ONCE - 1) & -TERMS_AT_ONCE; }
+
+// Takes as many tokens before `end` as the block has threads for, and gives this thread's term. `failed`
+// is set if the handle is bad.
+DEVICE Term start_batch(const CombineLaunch& call, TermBatch& batch, u32 end, bool& failed) {
+  const u64 dispatched = load_plain<u64>(handle_word(call.handle, 0));
+  // What follows from the thread's number is worked out anew, and not kept through the sums.
+  const u32 own = pinned(thread_index()), token = divide(own, call.by_terms), choice = own - token * terms_of_token(call);
+  batch.tokens = lesser(end - batch.first_token, divide(block_threads(), call.by_terms));
+  Term term = {0, 0, NO_RANK};
+  bool is_bad = false;
+  if (token < batch.tokens && choice < call.top_k) term = find_term(call, u64(batch.first_token + token) * call.top_k, choice, is_bad);
+  is_bad |= own == 0 && dispatched != call.tokens;
+  if (is_bad) report(call.launch.watch, CAUSE_HANDLE, 0, 0, dispatched, call.tokens);
+  failed |= is_bad;
+  return term;
+}
+
+// A lane's sums of the numbers in one word of a row. Narrow numbers stay paired in a `Part`, or they would
+// take twice as many registers.
+template <class Type, class Word, class Part> struct Sums {
+  typedef typename Type::Bits Number;
+  static constexpr u32 WIDTH = sizeof(Word) / sizeof(Number), PER_PART = sizeof(Part) / sizeof(Number), NUMBER_BITS = 8 * sizeof(Number);
+  struct Parts { Part of[WIDTH / PER_PART]; };
+  float sums[WIDTH];
+
+  template <bool WEIGHTED> DEVICE void add(Word word, const float& weight) {
+    const Parts parts = bit_cast<Parts>(word);
+#pragma unroll
+    for (u32 n = 0; n < WIDTH; n++) {
+      const float value = Type::decode(Number(parts.of[n / PER_PART] >> n % PER_PART * NUMBER_BITS));
+      sums[n] += WEIGHTED ? weight * value : value;
+    }
+  }
+
+  DEVICE Word rounded() const {
+    Parts parts;
+#pragma unroll
+    for (u32 n = 0; n < WIDTH / PER_PART; n++) {
+      if constexpr (PER_PART == 2) parts.of[n] = narrow_halves<Type>({sums[2 * n], sums[2 * n + 1]});
+      else parts.of[n] = Type::encode(sums[n]);
+    }
+    return bit_cast<Word>(parts);
+  }
+};
+
+// Calls `with(type)` for the results' type.
+template <class With> DEVICE void with_result_type(const CombineLaunch& call, With with) {
+  if (call.element == ELEMENT_BF16) with(Bf16());
+  else if (call.element == ELEMENT_F16) with(F16());
+  else with(F32());
+}
+
+// The tokens of this worker, which it may share with others, up to `end`.
+DEVICE TermBatch first_batch(const CombineLaunch& call, u32 worker, u32& end) {
+  const u32 group = divide(worker, call.by_parts), start = lesser(group * call.group_tokens, call.tokens);
+  end = lesser(start + call.group_tokens, call.tokens);
+  return {start, 0, thread_index() / WARP_LANES * call.parts + worker - group * call.parts, block_threads() / WARP_LANES * call.parts};
+}
+
+// Calls `sum(batch)` for each batch, from the one that `term` is of. False if the handle is bad.
+template <class Results, class Sum> DEVICE bool each_batch(const CombineLaunch& call, CombineMemory& memory, TermBatch batch, u32 end, Term term, Results results, Sum sum) {
+#pragma unroll 1
+  for (;;) {
+    memory.addresses[thread_index()] = term.rank == NO_RANK ? 0 : results(term.rank) + term.offset;
+    memory.weights[thread_index()] = call.weights ? term.weight : 1;
+    barrier();
+    jitter();
+    sum(batch);
+    barrier();
+    if ((batch.first_token += batch.tokens) == end) return true;
+    bool is_bad = false;
+    term = start_batch(call, batch, end, is_bad);
+    if (barrier_any(is_bad)) return false;
+  }
+}
