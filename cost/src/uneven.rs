@@ -23,7 +23,7 @@ const LATER_STAGE_STEPS: f64 = 11.5;
 /// What a packet's hop costs in steps of the interpreter, besides its flag, and in how many such hops
 /// a place in a ring is used again. They are fitted likewise.
 const PACKET_HOP_STEPS: f64 = 0.5;
-const LAP_HOPS: f64 = 2.0;
+const LAP_HOPS: f64 = 4.0;
 
 /// How the executor would move the shares.
 #[derive(Clone, Copy, PartialEq)]

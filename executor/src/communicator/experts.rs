@@ -2,7 +2,8 @@
 //!
 //! Where all ranks reach each other and the schedule relays nothing, one launch writes or reads the
 //! peers' arrays. A rank whose arrays its peers cannot reach lends its workspace instead, and copies.
-//! Small ones there are [`Eager`]. Everywhere else the rows are packed, and travel as an uneven all-to-all.
+//! Calls of a few tokens are [`Eager`] there. Everywhere else the rows are packed, and travel as an
+//! uneven all-to-all.
 
 use super::eager_experts::Eager;
 use super::launcher::{Routing, Work};

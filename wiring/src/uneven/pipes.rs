@@ -59,7 +59,7 @@ pub struct PipeTable {
     most_pipes: u32,
     /// The packets that each ring has room for: a power of two.
     pub ring_packets: u32,
-    /// What a rank sends if each of its flows is one packet long.
+    /// What a rank sends in equal shares whose longest flows are one packet.
     bytes_per_packet: u64,
     ranks: u32,
     budget: Budget,
@@ -85,7 +85,9 @@ impl PipeTable {
     ) -> Option<Self> {
         let (ranks, packet_room) = (routes.ranks() as u32, size.room);
         let (mut counts, mut pipes) = (vec![Counts::default(); routes.ranks()], Vec::new());
+        let mut most_chunks = 1;
         routes.each_flow(|flow| {
+            most_chunks = most_chunks.max(flow.chunks.len() as u64);
             let (source, destination) = flow.pair();
             let blank = Pipe {
                 source: source.into(),
@@ -125,7 +127,7 @@ impl PipeTable {
             (it.credits, it.returns) = (credits(it.credits), credits(it.returns));
         }
         let bytes_per_packet =
-            u64::from(ranks) * u64::from(routes.chunks()) * u64::from(size.bytes);
+            u64::from(ranks) * u64::from(routes.chunks()) * u64::from(size.bytes) / most_chunks;
         let table = PipeTable { pipes, most_pipes, ring_packets, bytes_per_packet, ranks, budget };
         (table.grid(u64::MAX).first_packets > 0).then_some(table)
     }
