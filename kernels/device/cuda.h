@@ -41,6 +41,8 @@ DEVICE void barrier() { __syncthreads(); }
 DEVICE bool barrier_any(bool vote) { return __syncthreads_or(vote); }
 DEVICE bool warp_any(bool vote) { return __any_sync(~0u, vote); }
 DEVICE void warp_converge() { __syncwarp(); }
+// The same, before stores whose lines must arrive together.
+DEVICE void converge_to_store() { __syncwarp(); }
 // As in a vote, all of the warp's lanes take part in these.
 DEVICE u32 read_lane(u32 value, u32 lane) { return __shfl_sync(~0u, value, lane); }
 DEVICE u32 warp_sum(u32 value) {

@@ -18,6 +18,7 @@ struct Ll {
   }
   static DEVICE bool anyone(bool vote) { return vote; }
   static DEVICE void gather() {}
+  static DEVICE void gather_to_store() {}
   static DEVICE Line unpack(Line line) { return {u32(line.low) | line.high << 32, 0}; }
   static DEVICE Line pack(Line words, u64 round) {
     const u64 mark = u64(flag(round)) << 32;
@@ -43,6 +44,7 @@ struct Ll128 {
   // Only the lanes that hold flags have a vote.
   static DEVICE bool anyone(bool vote) { return warp_any(vote & holds_flag()); }
   static DEVICE void gather() { warp_converge(); }
+  static DEVICE void gather_to_store() { converge_to_store(); }
   static DEVICE Line unpack(Line line) { return line; }
   static DEVICE Line pack(Line words, u64 round) { return {words.low, holds_flag() ? round : words.high}; }
 };
@@ -178,7 +180,7 @@ DEVICE bool reduce_batch(const Move& move, Batch batch, Places<Wire, DEPTH> plac
 template <class Wire, u32 DEPTH>
 DEVICE void deliver(const Move& move, u32 messages, Places<Wire, DEPTH> places, const Pass& pass, const Line (&result)[DEPTH]) {
   move.each_destination<DEPTH == 1 ? 6 : 1>(messages, [&](u64 message, bool present) {
-    Wire::gather();
+    Wire::gather_to_store();
 #pragma unroll
     for (u32 d = 0; d < DEPTH; d++) {
       if (present & places.exists(d)) store_line(places.in_message(message, d), Wire::pack(result[d], pass.round));

@@ -64,7 +64,7 @@ struct Packet {
     const u64 own = slot + lane_index() * sizeof(Line);
 #pragma unroll
     for (u32 d = 0; d < PACKET_FRAMES; d++) lines[d] = choose(Ll128::holds_flag(), flag, lines[d]);
-    warp_converge();
+    converge_to_store();
 #pragma unroll
     for (u32 d = 0; d < PACKET_FRAMES; d++) {
       if (d * FRAME_BYTES < bytes) store_line(own + d * FRAME_ROOM, lines[d]);

@@ -43,7 +43,7 @@ template <class Wire, class Piece, bool WHOLE> struct Thread {
       for (u32 k = 0; k < SHORT_MESSAGES; k++) {
         const Line packed = Wire::pack(words(k), round);
         const u64 address = pinned(slots[k] + shift);
-        Wire::gather();
+        Wire::gather_to_store();
         if (k < present) store_line(address, packed);
       }
     };

@@ -7,6 +7,7 @@
 #include <time.h>
 #include <ucontext.h>
 
+#include <algorithm>
 #include <condition_variable>
 #include <deque>
 #include <memory>
@@ -36,6 +37,7 @@ struct Lane;
 struct Meeting {
   unsigned members = 0;
   bool any = false;
+  bool is_highest_first = false;
   std::vector<Lane*> waiting;
 };
 
@@ -71,6 +73,8 @@ inline void suspend() { swapcontext(&lane->context, &grid->scheduler); }
 
 inline void release_if_complete(Meeting& meeting) {
   if (meeting.waiting.size() < meeting.members) return;
+  std::sort(meeting.waiting.begin(), meeting.waiting.end());
+  if (meeting.is_highest_first) std::reverse(meeting.waiting.begin(), meeting.waiting.end());
   for (Lane* waiter : meeting.waiting) {
     waiter->outcome = meeting.any;
     grid->runnable.push_back(waiter);
@@ -79,7 +83,8 @@ inline void release_if_complete(Meeting& meeting) {
   meeting.any = false;
 }
 
-inline bool meet(Meeting& meeting, bool vote) {
+inline bool meet(Meeting& meeting, bool vote, bool is_highest_first = false) {
+  meeting.is_highest_first = is_highest_first;
   meeting.any |= vote;
   meeting.waiting.push_back(lane);
   release_if_complete(meeting);
@@ -176,8 +181,11 @@ template <class T> T pinned(T value) { return value; }
 inline void issue_loads() {}
 inline bool barrier_any(bool vote) { return shim::meet(shim::lane->block->all, vote); }
 inline void barrier() { barrier_any(false); }
-inline bool warp_any(bool vote) { return shim::meet(shim::warp(), vote); }
+// Another process takes no turns with this one, and must see a warp's lines together all the same. So a
+// flag, which the highest lane of its lines has in its high word, is loaded first and stored last.
+inline bool warp_any(bool vote) { return shim::meet(shim::warp(), vote, true); }
 inline void warp_converge() { warp_any(false); }
+inline void converge_to_store() { shim::meet(shim::warp(), false); }
 inline u32 read_lane(u32 value, u32 lane) {
   if (lane >= WARP_LANES) __builtin_trap();
   return shim::among_lanes(value, [&](const shim::Lane* lanes) { return lanes[lane].shown; });
@@ -205,8 +213,16 @@ struct CachePolicy {};
 inline CachePolicy cache_policy(bool) { return {}; }
 inline Line load_under(CachePolicy, u64 address) { return load_plain<Line>(address); }
 inline void store_under(CachePolicy, u64 address, Line line) { store_plain(address, line); }
-inline Line load_line(u64 address) { return load_plain<Line>(address); }
-inline void store_line(u64 address, Line line) { store_plain(address, line); }
+inline Line load_line(u64 address) {
+  Line* const line = aligned<Line>(address);
+  const u64 high = __atomic_load_n(&line->high, __ATOMIC_ACQUIRE);
+  return {__atomic_load_n(&line->low, __ATOMIC_RELAXED), high};
+}
+inline void store_line(u64 address, Line value) {
+  Line* const line = aligned<Line>(address);
+  __atomic_store_n(&line->low, value.low, __ATOMIC_RELAXED);
+  __atomic_store_n(&line->high, value.high, __ATOMIC_RELEASE);
+}
 inline u64 load_relaxed(u64 address) { return __atomic_load_n(aligned<u64>(address), __ATOMIC_RELAXED); }
 inline void store_relaxed(u64 address, u64 value) { __atomic_store_n(aligned<u64>(address), value, __ATOMIC_RELAXED); }
 inline u64 load_acquire(u64 address) { return __atomic_load_n(aligned<u64>(address), __ATOMIC_ACQUIRE); }
