@@ -7,18 +7,18 @@ template <class Type, bool WEIGHTED, class Word, class Part = Word> DEVICE void 
   // Pinned, or the divisions of all the variants would be prepared at once, and spill.
   const u32 segments = (pinned(u32(call.row_bytes)) + SEGMENT - 1) / SEGMENT;
 #pragma unroll 1
-  for (u32 item = batch.warp; item < batch.tokens * segments; item += batch.warps) {
+  for (u32 item = batch.warp; item < memory.tokens * segments; item += memory.warps) {
     const u32 token = item / segments, at = item % segments * SEGMENT + pinned(thread_index()) % WARP_LANES * sizeof(Word);
     if (at >= u32(call.row_bytes)) continue;
     Sums<Type, Word, Part> sums = {};
-    u32 first = token * terms_of_token(call);
+    u32 group = token * (terms_of_token(call) / TERMS_AT_ONCE);
 #pragma unroll 1
     do {
       Word words[TERMS_AT_ONCE];
       bool is_present[TERMS_AT_ONCE];
 #pragma unroll
       for (u32 k = 0; k < TERMS_AT_ONCE; k++) {
-        const u64 address = memory.addresses[first + k];
+        const u64 address = (memory.addresses + group * TERMS_AT_ONCE)[k];
         is_present[k] = address != 0;
         if constexpr (SAME<Word, Line>) words[k] = is_present[k] ? load_under(policy, address + at) : Word{};
         else words[k] = is_present[k] ? load_plain<Word>(address + at) : Word{};
@@ -26,10 +26,10 @@ template <class Type, bool WEIGHTED, class Word, class Part = Word> DEVICE void 
       issue_loads();
 #pragma unroll
       for (u32 k = 0; k < TERMS_AT_ONCE; k++) {
-        if (is_present[k]) sums.template add<WEIGHTED>(words[k], memory.weights[first + k]);
+        if (is_present[k]) sums.template add<WEIGHTED>(words[k], (memory.weights + group * TERMS_AT_ONCE)[k]);
       }
-    } while ((first += TERMS_AT_ONCE) < (token + 1) * terms_of_token(call));
-    const u64 to = call.launch.output + u64(batch.first_token + token) * u32(call.row_bytes) + at;
+    } while (++group < (token + 1) * (terms_of_token(call) / TERMS_AT_ONCE));
+    const u64 to = call.launch.output + u64(memory.first_token + token) * u32(call.row_bytes) + at;
     if constexpr (SAME<Word, Line>) store_under(cache_policy(true), to, sums.rounded());
     else store_plain(to, sums.rounded());
   }

@@ -59,7 +59,7 @@ DEVICE bool await_terms(const CombineLaunch& call, const CombineMemory& memory, 
 // Each warp sums one frame of a token's row, from all its ranks at once: top-k is at most TERMS_AT_ONCE.
 template <class Type> DEVICE void sum_frames(const CombineLaunch& call, const CombineMemory& memory, TermBatch batch) {
 #pragma unroll 1
-  for (u32 item = batch.warp; item < batch.tokens * call.row_packets * PACKET_FRAMES; item += batch.warps) {
+  for (u32 item = batch.warp; item < memory.tokens * call.row_packets * PACKET_FRAMES; item += memory.warps) {
     const u32 token = divide(item / PACKET_FRAMES, call.by_row_packets), frame = item - token * call.row_packets * PACKET_FRAMES;
     if (frame * FRAME_BYTES >= u32(call.row_bytes)) continue;
     const u32 first = token * TERMS_AT_ONCE;
@@ -70,7 +70,7 @@ template <class Type> DEVICE void sum_frames(const CombineLaunch& call, const Co
     for (u32 k = 0; k < TERMS_AT_ONCE; k++) {
       if (memory.addresses[pinned(first) + k] != 0) sums.template add<true>(lines[k], memory.weights[first + k]);
     }
-    const u64 row = call.launch.output + (batch.first_token + token) * u32(call.row_bytes);
+    const u64 row = call.launch.output + (memory.first_token + token) * u32(call.row_bytes);
     in_lines_or_pieces(row | call.row_bytes, [&](auto piece) {
       store_part<decltype(piece)>(row, frame * FRAME_BYTES + place_in_frame(), call.row_bytes, sums.rounded(), cache_policy(false));
     });

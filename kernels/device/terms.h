@@ -15,8 +15,9 @@ struct CombineMemory {
   alignas(16) u64 addresses[MAX_THREADS];
   alignas(16) float weights[MAX_THREADS];
   u64 results[MAX_DIRECT_RANKS];
-  // Needed only at the end. The sums have no registers to spare for them.
+  // The sums have no registers to spare for the rest, and their loads would push a spilled one out of the cache.
   u64 flags[MAX_DIRECT_RANKS], clock;
+  u32 first_token, tokens, end, warps;
 };
 
 // `failed` is set if the handle leads outside the results.
@@ -47,7 +48,7 @@ DEVICE Term find_term(const CombineLaunch& call, u64 first_choice, u32 choice, b
 
 // Some tokens, and this warp's number among those of all the workers that share them.
 struct TermBatch {
-  u32 first_token, tokens, warp, warps;
+  u32 first_token, tokens, warp;
 };
 
 DEVICE u32 terms_of_token(const CombineLaunch& call) { return (call.top_k + TERMS_AT_ONCE - 1) & -TERMS_AT_ONCE; }
@@ -107,20 +108,23 @@ template <class With> DEVICE void with_result_type(const CombineLaunch& call, Wi
 DEVICE TermBatch first_batch(const CombineLaunch& call, u32 worker, u32& end) {
   const u32 group = divide(worker, call.by_parts), start = lesser(group * call.group_tokens, call.tokens);
   end = lesser(start + call.group_tokens, call.tokens);
-  return {start, 0, thread_index() / WARP_LANES * call.parts + worker - group * call.parts, block_threads() / WARP_LANES * call.parts};
+  return {start, 0, thread_index() / WARP_LANES * call.parts + worker - group * call.parts};
 }
 
 // Calls `sum(batch)` for each batch, from the one that `term` is of. False if the handle is bad.
 template <class Results, class Sum> DEVICE bool each_batch(const CombineLaunch& call, CombineMemory& memory, TermBatch batch, u32 end, Term term, Results results, Sum sum) {
+  if (thread_index() == 0) memory.warps = block_warps() * call.parts;
 #pragma unroll 1
   for (;;) {
     memory.addresses[thread_index()] = term.rank == NO_RANK ? 0 : results(term.rank) + term.offset;
     memory.weights[thread_index()] = call.weights ? term.weight : 1;
+    if (thread_index() == 0) memory.first_token = batch.first_token, memory.tokens = batch.tokens, memory.end = end;
     barrier();
     jitter();
     sum(batch);
     barrier();
-    if ((batch.first_token += batch.tokens) == end) return true;
+    batch.first_token = memory.first_token + memory.tokens, end = memory.end;
+    if (batch.first_token == end) return true;
     bool is_bad = false;
     term = start_batch(call, batch, end, is_bad);
     if (barrier_any(is_bad)) return false;
