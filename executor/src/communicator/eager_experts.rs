@@ -4,6 +4,7 @@
 //! have been read. It costs a copy, so it pays only while the rows are few.
 
 use super::Communicator;
+use super::experts::handle_list;
 use crate::experts::ExpertShape;
 use msccl_compiler::Protocol;
 use msccl_kernels::records::*;
@@ -57,7 +58,8 @@ impl Eager {
         bytes.div_ceil(self.size.bytes.into()) as u32
     }
 
-    /// A warp for each packet of all rows, as far as the budget goes, beside some `other_blocks` and each worker's `other_warps`.
+    /// A warp for each packet of all rows, as far as the budget goes, beside some `other_blocks`
+    /// and each worker's `other_warps`.
     fn grid(&self, row_packets: u32, other_blocks: u32, other_warps: u32) -> (u32, u32) {
         let (budget, small) = (&self.budget, MAX_THREADS / 2);
         let lanes = (self.ranks * self.max_tokens * row_packets).max(1) * budget.warp_lanes;
@@ -107,7 +109,7 @@ impl Eager {
     pub fn combine(&self, call: CombineLaunch) -> CombineLaunch {
         let row_packets = self.packets(call.row_bytes);
         CombineLaunch {
-            starts: call.handle + 8 * u64::from(handle_shift(self.ranks, 0)),
+            starts: handle_list(call.handle, handle_shift(self.ranks, 0)),
             rows: self.ranks * self.max_tokens,
             row_stride: row_packets * self.size.room,
             packets_offset: self.packets_offset,

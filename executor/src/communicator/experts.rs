@@ -32,7 +32,7 @@ pub(crate) struct DispatcherState {
     routed: Arc<Routed>,
     workspace: Workspace,
     /// `None` unless the calls are small enough to send packets.
-    pub(super) eager: Option<Eager>,
+    eager: Option<Eager>,
 }
 
 enum Workspace {
@@ -72,7 +72,7 @@ fn each(fields: Fields, change: impl FnMut(u64) -> u64) -> Fields {
     bytemuck::cast(words(fields).map(change))
 }
 
-fn handle_list(handle: Address, first_word: u32) -> Address {
+pub(super) fn handle_list(handle: Address, first_word: u32) -> Address {
     handle + 8 * u64::from(first_word)
 }
 
@@ -101,9 +101,8 @@ impl Communicator {
         let eager = direct.as_ref().and_then(|_| Eager::of(self, &shape));
         let relayed = || {
             // The tables go to the device now, so that a schedule that cannot serve is refused here.
-            let control = &mut lock(&self.state).control;
-            if routed.pipes(self, control)?.is_none() {
-                routed.relay(self, control)?;
+            if routed.pipes(self, &mut lock(&self.state).control)?.is_none() {
+                routed.relay(self, &mut lock(&self.state).control)?;
             }
             let lists = self.device.allocate(3 * 8 * self.ranks)?;
             let starts: Vec<_> =
