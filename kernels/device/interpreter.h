@@ -135,8 +135,13 @@ DEVICE Arithmetic load_arithmetic(const Launch& launch) {
 }
 
 template <class Wire> DEVICE void run_block(const Launch& launch, BlockMemory& memory) {
-  const u32 worker = block_index() - 1, blocks = launch.first.blocks;
-  const u32 slice = blocks == 1 ? worker : worker / blocks, block = worker - slice * blocks;
+  const u32 worker = block_index() - 1;
+  u32 slice, block;
+  const auto take_part_in = [&](const Tiling& tiling) {
+    slice = tiling.blocks == 1 ? worker : worker / tiling.blocks;
+    block = worker - slice * tiling.blocks;
+  };
+  take_part_in(launch.first);
   const auto linked = [&](const Tiling& tiling, u32 tile, u32 entry) {
     const Line raw = load_plain<Line>(tiling.pages + (u64(block) * tiling.block_entries + entry) * sizeof(Line));
     return link(raw, launch, tiling, cut_tile(launch, tiling, slice, tile));
@@ -153,7 +158,11 @@ template <class Wire> DEVICE void run_block(const Launch& launch, BlockMemory& m
     // A rank that withholds its own buffers knows the outcome.
     is_first = launch.flags & LAUNCH_OFFERS_BUFFERS;
     if (is_first && !agree_on_path(launch, clock, memory, is_first)) return;
-    if (!is_first && thread_index() < launch.second.page_entries) early = linked(launch.second, 0, thread_index());
+    if (!is_first) {
+      // The fallback has its own number of blocks.
+      take_part_in(launch.second);
+      if (thread_index() < launch.second.page_entries) early = linked(launch.second, 0, thread_index());
+    }
   }
   const Tiling& tiling = is_first ? launch.first : launch.second;
 
@@ -174,6 +183,8 @@ template <class Wire> DEVICE void run_block(const Launch& launch, BlockMemory& m
   const u32 address_bits = launch.input | launch.output | launch.segment_bytes | launch.chunk_bytes;
   Pass pass = {launch.watch, clock.round(), cut_tile(launch, tiling, slice, 0).bytes, block << STEP_BITS, address_bits};
   if (thread_index() == 0) store_plain(launch.clocks + block_index() * 8, clock.next(launch));
+  // The grid is that of the larger of the two programs, so the other leaves some blocks idle.
+  if (SAME<Wire, Simple> && slice >= tiling.slices) return;
   u32 tile = 0, page_start = 0, at = 0, traced = 0;
   while (pass.tile_bytes != 0) {
     const StepEntry step = bit_cast<StepEntry>(memory.page[at]);

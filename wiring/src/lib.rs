@@ -2,6 +2,7 @@
 //!
 //! ```text
 //! Variant + Protocol + Paths --wire--> Wired --check--> Checked --encode(rank)--> Executable
+//! Executable + the size of a call --plan_launch--> LaunchPlan --check_launch--> CheckedLaunch
 //! ```
 //!
 //! The proof assumes that a send never blocks and that a wait or a message orders all memory.
@@ -10,8 +11,8 @@
 //! none of those decisions, and only its result can be encoded. The cost model reads the same
 //! [`Wired`] program.
 //!
-//! A wired program has no sizes. [`Footprint::tiles`] cuts a call to fit it, and [`Tile`] gives the
-//! addresses. This crate knows no driver and no socket.
+//! A wired program has no sizes. [`launch`] cuts a call to fit it and checks that too, and [`Tile`]
+//! gives the addresses. This crate knows no driver and no socket.
 
 #![forbid(unsafe_code)]
 #![deny(clippy::print_stdout, clippy::print_stderr, clippy::exit)]
@@ -20,6 +21,7 @@ mod arena;
 mod check;
 mod encode;
 mod geometry;
+pub mod launch;
 mod path;
 mod tile;
 pub mod uneven;

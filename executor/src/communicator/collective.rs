@@ -101,7 +101,7 @@ impl Communicator {
         };
         let cut = prepared.cuts.get(place);
 
-        let mut launch = Launch { input: call.input, output: call.output, ..cut.launch };
+        let mut launch = Launch { input: call.input, output: call.output, ..cut.launch.launch };
         match self.scalar(call) {
             Scalar::Bits(bits) => launch.scalar = bits,
             Scalar::At(address) => launch.scalar_address = address,

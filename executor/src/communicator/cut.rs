@@ -9,10 +9,11 @@ use crate::network::LEAST_ZERO_COPY_BYTES;
 use crate::operation::Call;
 use crate::{DataType, Error, Result};
 use msccl_algorithms::Reach;
-use msccl_compiler::{CollectiveKind, Form, Placement, Protocol};
+use msccl_compiler::{CollectiveKind, Placement, Protocol};
 use msccl_kernels::records::*;
-use msccl_kernels::{Combine, Routine};
-use msccl_wiring::{Chunking, Executable, Unfit};
+use msccl_kernels::{Combine, KernelSpec};
+use msccl_wiring::Executable;
+use msccl_wiring::launch::*;
 
 /// Cutting takes as long as the rest of a small call, and applications repeat a few sizes.
 const KEPT_CUTS: usize = 16;
@@ -33,8 +34,7 @@ pub(super) struct Cut {
     pub program: usize,
     pub fallback: Option<usize>,
     pub routing: Routing,
-    /// Without the call's buffers and scalar.
-    pub launch: Launch,
+    pub launch: CheckedLaunch,
 }
 
 /// The latest cuts of one kind of call.
@@ -86,67 +86,58 @@ impl Communicator {
         for index in fallback.into_iter().chain([program]) {
             programs.load(index, self, control)?;
         }
-        let executable = &*programs[program].executable;
-        let chunking = executable.chunking(call.count as u64, call.dtype.size() as u64);
-        let chunk_bytes = chunking.chunk_bytes;
-        let (footprint, capacity) = (executable.footprint, self.layout.capacity(self.budget));
-
-        let mut launch = self.blank_launch(control, call, placement, chunking, executable);
-        if self.network.is_some()
-            && self.budget.is_none()
-            && placement == Placement::OutOfPlace
-            && combine != Combine::ScaledSum
-            && chunk_bytes >= LEAST_ZERO_COPY_BYTES
-        {
-            launch.flags |= LAUNCH_ZERO_COPY;
-        }
-        if executable.form == Form::Direct {
-            launch.flags |= LAUNCH_DIRECT | LAUNCH_OFFERS_BUFFERS;
-        }
-        if self.budget.is_some_and(|it| footprint.streams(chunk_bytes, &it)) {
-            launch.flags |= LAUNCH_STREAMS;
-        }
-        let unfit = |reason: Unfit| Error::usage(format!("`{}` {reason}", executable.name));
-        let (threads, mut slices) = footprint.grid(chunk_bytes, &capacity).map_err(unfit)?;
-        if let Some(fallback) = fallback.map(|index| programs[index].executable.footprint) {
-            fallback.grid(chunk_bytes, &capacity).map_err(unfit)?;
-            slices = slices.min(fallback.most_slices(&capacity).map_err(unfit)?);
-        }
-        let tiles = |index: usize| {
-            programs[index].executable.footprint.tiles(chunk_bytes, (threads, slices), &capacity)
-        };
-        let tiling = |it: usize| programs[it].executable.tiling(programs[it].pages, tiles(it));
-        (launch.first, launch.second) = (tiling(program), fallback.map(tiling).unwrap_or_default());
-
+        let loaded =
+            |it: usize| Loaded { executable: &programs[it].executable, pages: programs[it].pages };
+        let chosen = LaunchPrograms { first: loaded(program), fallback: fallback.map(loaded) };
         let spec = launcher.spec(call.element(), combine);
-        let routine = match footprint.protocol {
-            Protocol::Ll => Routine::Ll,
-            Protocol::Ll128 => Routine::Ll128,
-            Protocol::Simple => Routine::Simple,
-        };
-        let blocks = 1 + launch.first.blocks * slices;
-        let mut routing = launcher.route(self, spec, routine, (blocks, threads))?;
-        // Only the interpreter records a trace, and tells a proxy what it runs.
-        if tiles(program).short && !spec.trace && self.network.is_none() {
-            routing.short = executable.link_short(&self.layout, &self.arenas, &launch, threads);
-        }
+        let launch = self.checked_launch(control, chosen, (call, placement), spec)?;
+        let grid = (launch.blocks, launch.threads);
+        let routing =
+            Routing { short: launch.short, ..launcher.route(self, spec, launch.routine, grid)? };
         Ok(Cut { candidate, program, fallback, routing, launch })
     }
 
-    /// All but the tilings.
-    fn blank_launch(
+    fn checked_launch(
         &self,
         control: &Control,
-        call: &Call,
-        placement: Placement,
-        chunking: Chunking,
-        executable: &Executable,
-    ) -> Launch {
-        Launch {
-            segment_bytes: chunking.segment_bytes,
-            chunk_bytes: chunking.chunk_bytes,
-            ..self.bare_launch(control, Signature::of(call, placement, executable.fingerprint))
+        programs: LaunchPrograms<'_>,
+        (call, placement): (&Call, Placement),
+        KernelSpec { combine, trace, .. }: KernelSpec,
+    ) -> Result<CheckedLaunch> {
+        let executable = programs.first.executable;
+        // Ranks must agree on the fallback too, since all of them may run it.
+        let fallback = programs.fallback.map_or(0, |it| it.executable.fingerprint);
+        let fingerprint = executable.fingerprint ^ fallback;
+        self.faults.learn(fingerprint, executable);
+        let blank = self.bare_launch(control, Signature::of(call, placement, fingerprint));
+        let site = Site {
+            layout: &self.layout,
+            budget: self.budget,
+            arenas: &self.arenas,
+            may_withhold: self.may_withhold,
+        };
+        let elements = Elements {
+            count: call.count as u64,
+            bytes_each: call.dtype.size() as u64,
+            scales_inputs: combine == Combine::ScaledSum,
+            divides_sums: combine == Combine::DividedSum,
+        };
+        let name = &executable.name;
+        let mut plan = plan_launch(blank, programs, &site, elements)
+            .map_err(|reason| Error::usage(format!("`{name}` {reason}")))?;
+        if self.network.is_some()
+            && self.budget.is_none()
+            && placement == Placement::OutOfPlace
+            && !elements.scales_inputs
+            && plan.launch.chunk_bytes >= LEAST_ZERO_COPY_BYTES
+        {
+            plan.launch.flags |= LAUNCH_ZERO_COPY;
         }
+        // Only the interpreter records a trace, and tells a proxy what it runs.
+        plan.short.take_if(|_| trace || self.network.is_some());
+        check_launch(plan, programs, &site, elements).map_err(|fault| {
+            Error::usage(format!("`{name}` cannot run, by a fault in msccl itself: {fault}"))
+        })
     }
 
     /// What is the same for all of a communicator's launches, and the signature.

@@ -16,7 +16,7 @@ use msccl_wiring::{Budget, Linked, overlapping_blocks};
 #[derive(Clone, Copy)]
 pub(super) struct Routing {
     pub spec: KernelSpec,
-    routine: Routine,
+    pub routine: Routine,
     pub grid: Grid,
     /// What runs in place of `routine` once the module for the type and op is loaded.
     pub short: Option<Linked>,

@@ -71,7 +71,7 @@ impl Programs {
         let variant =
             comm.options.trace.then(|| candidate.variant()).transpose().map_err(Error::usage)?;
         let pages = control.store(&executable.place(&comm.layout, &comm.arenas))?;
-        comm.faults.learn(&executable);
+        comm.faults.learn(executable.fingerprint, &executable);
         comm.network.iter().for_each(|network| network.learn(pages, Arc::clone(&executable)));
         let substitute =
             (executable.form == Form::Written && !serves_every_call).then_some(count + index);

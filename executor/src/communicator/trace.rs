@@ -65,7 +65,8 @@ impl Tracer {
         let records = self.records.take().map_or_else(|| device.allocate(bytes), Ok)?;
         let records = self.records.insert(records);
         launch.trace = records.address();
-        launch.trace_records = capacity as u32 / (launch.first.blocks * launch.first.slices);
+        let workers = [launch.first, launch.second].map(|it| it.blocks * it.slices);
+        launch.trace_records = capacity as u32 / workers[0].max(workers[1]);
         if launch.trace_records == 0 {
             return Err(Error::argument(format!("a trace has room for {capacity} blocks a rank")));
         }
@@ -97,12 +98,14 @@ impl Communicator {
     pub fn take_trace(&self) -> Result<Trace> {
         let (Armed { launch, variant, fallback }, records) = lock(&self.state).tracer.take()?;
         let offers = self.share(launch.flags & LAUNCH_OFFERS_BUFFERS != 0)?;
-        let variant = fallback.filter(|_| offers.contains(&false)).unwrap_or(variant);
+        let (variant, tiling) = match fallback.filter(|_| offers.contains(&false)) {
+            Some(staged) => (staged, launch.second),
+            None => (variant, launch.first),
+        };
         let (rank, blocks) = (Rank::new(self.rank), &variant.program().ranks[self.rank].blocks);
         let (mut events, mut truncated) = (Vec::new(), false);
         for (worker, share) in (0..).zip(records.chunks_exact(launch.trace_records as usize)) {
-            let (slice, block) =
-                (worker / launch.first.blocks, (worker % launch.first.blocks) as usize);
+            let (slice, block) = (worker / tiling.blocks, (worker % tiling.blocks) as usize);
             let steps = blocks.get(block).map_or(0, |block| block.steps.len());
             let filled = &share[..share.partition_point(|record| record.ended != 0)];
             truncated |= filled.len() == share.len();

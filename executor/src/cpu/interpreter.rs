@@ -76,7 +76,7 @@ impl Task for Interpreter<'_> {
                 word(&raw const (*notice).outcome as Address).store(outcome, Release);
             }
             let (mut moved, mut blocked) = (false, None);
-            for block in 0..self.cursors.len() {
+            for block in 0..self.tiling().blocks as usize {
                 while self.cursors[block].tile < self.tiling().tiles {
                     if let Err(report) = self.step(block, clock) {
                         blocked.get_or_insert(report);
@@ -98,6 +98,7 @@ impl Task for Interpreter<'_> {
 
 impl<'a> Interpreter<'a> {
     pub fn new(launch: &'a Launch, spec: KernelSpec) -> Self {
+        let blocks = launch.first.blocks.max(launch.second.blocks);
         Interpreter {
             launch,
             arithmetic: Arithmetic {
@@ -109,7 +110,7 @@ impl<'a> Interpreter<'a> {
             heard: 0,
             all_offered: launch.flags & LAUNCH_OFFERS_BUFFERS != 0,
             buffers: SmallVec::new(),
-            cursors: smallvec::smallvec![Cursor::default(); launch.first.blocks as usize],
+            cursors: smallvec::smallvec![Cursor::default(); blocks as usize],
         }
     }
 

@@ -124,3 +124,31 @@ fn memory_that_cannot_be_mapped_stays_staged_with_a_warning() {
         assert_eq!(warnings, expected);
     });
 }
+
+/// With stages, the staged form of this has more blocks than the direct one.
+const STAR: &str = "algorithm star: allreduce {
+    ranks 2
+    stages 2
+    output[1] = input[0] + input[1]
+    output[0] = output[1]
+}";
+
+#[test]
+fn a_fallback_of_more_blocks_than_its_direct_form_runs_whole() {
+    on_ranks(2, |me| {
+        me.post("star.msccl", STAR.as_bytes());
+        let mut options = options(&[("MSCCL_XML_FILES", "star.msccl"), ("MSCCL_ALGO", "star")]);
+        (options.settings.form, options.max_blocks) = (Some(Form::Direct), Some(2));
+        options.specialise = msccl_executor::internal::Specialise::Never;
+        let gpu = emulated::device(32, 8, 16, msccl_kernels::Fp8Flavour::Ocp);
+        for (name, device) in [("cpu", cpu()), ("gpu", gpu)] {
+            let comm = Communicator::join(&me.id(name), me.rank, 2, &device, &options).unwrap();
+            let buffer = device.allocate(4 << 16).unwrap();
+            for count in [1, 1024, 1 << 16] {
+                sum(&comm, &buffer, count).unwrap();
+                let choice = comm.last_choice().unwrap();
+                assert_eq!((&*choice.algorithm, choice.form), ("star", Form::Staged));
+            }
+        }
+    });
+}

@@ -73,16 +73,24 @@ pub enum Rule {
     ZeroCopy,
     /// The program is more than the pages can express.
     Limit,
+    /// A launch lacks blocks, has too many to be resident, or is of the wrong routine.
+    Grid,
+    /// A launch's chunks or tiles do not cover the call, or do not fit their slots.
+    Tiles,
+    /// A direct launch has no program, or a wrong one, for a rank that withholds its buffers.
+    Fallback,
+    /// A short routine would do something else than the interpreter, or in another order.
+    Short,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{message}")]
 pub struct Fault {
     pub rule: Rule,
-    message: String,
+    pub(crate) message: String,
 }
 
-type Verdict<T = ()> = Result<T, Fault>;
+pub(crate) type Verdict<T = ()> = Result<T, Fault>;
 
 /// Returns a fault of the given rule.
 macro_rules! refuse {
@@ -99,7 +107,7 @@ macro_rules! require {
         }
     };
 }
-use {refuse, require};
+pub(crate) use {refuse, require};
 
 /// Gives the first fault, if there is one.
 pub fn check(wired: Wired) -> Result<Checked, Fault> {

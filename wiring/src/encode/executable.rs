@@ -28,11 +28,13 @@ pub struct Executable {
     pub last_target: Option<UserChunk>,
     /// How this rank hands data to each peer, or takes it from the peer's buffers.
     pub connections: Vec<(Rank, Connection)>,
+    /// The number of the collective's kind, and its root.
+    pub(crate) collective: (u8, Option<Rank>),
     segment_chunks: u32,
     authored_chunks: u32,
     is_custom: bool,
     sums: bool,
-    pages: Assembled,
+    pub(crate) pages: Assembled,
     short: Option<Short>,
 }
 
@@ -75,6 +77,7 @@ impl Executable {
             routes: body.routes.as_slice().into(),
             last_target: landings.max(),
             connections: connections.into_iter().collect(),
+            collective: (kind as u8, header.shape.collective.root()),
             segment_chunks,
             authored_chunks: header.authored_chunks.unwrap_or(segment_chunks),
             is_custom: kind == CollectiveKind::Custom,
@@ -117,7 +120,7 @@ impl Executable {
     }
 
     /// The whole program for one launch of a short routine, whose tiles must be [`Tiles::short`].
-    pub fn link_short(
+    pub(crate) fn link_short(
         &self,
         layout: &ArenaLayout,
         arenas: &[u64],
@@ -128,7 +131,12 @@ impl Executable {
         self.short.as_ref()?.link((launch, threads), self.footprint.protocol, place)
     }
 
-    fn place_entry(&self, words: &[u64; 2], layout: &ArenaLayout, arenas: &[u64]) -> Entry {
+    pub(crate) fn place_entry(
+        &self,
+        words: &[u64; 2],
+        layout: &ArenaLayout,
+        arenas: &[u64],
+    ) -> Entry {
         let entry: Entry = bytemuck::cast(*words);
         let region = match entry.kind {
             KIND_STAGING => layout.slots(Protocol::Simple).start,
@@ -141,7 +149,7 @@ impl Executable {
     }
 
     /// What a launch says of this program, whose placed pages are at `pages`.
-    pub fn tiling(&self, pages: u64, tiles: Tiles) -> Tiling {
+    pub(crate) fn tiling(&self, pages: u64, tiles: Tiles) -> Tiling {
         Tiling {
             pages,
             page_entries: self.pages.page_entries,

@@ -137,7 +137,7 @@ impl Pages {
 /// Blocks of equal length, each of pages of equal length, so that a GPU block finds its first entry
 /// without reading any.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) struct Assembled {
+pub(crate) struct Assembled {
     pub entries: Vec<[u64; 2]>,
     pub blocks: u32,
     pub page_entries: u32,

@@ -86,9 +86,9 @@ impl Faults {
     }
 
     /// Lets messages name a program.
-    pub fn learn(&self, it: &Executable) {
+    pub fn learn(&self, fingerprint: u64, it: &Executable) {
         let name = || format!("{}, {}, {}", it.name, it.form, it.footprint.protocol);
-        self.learn_name(it.fingerprint, name);
+        self.learn_name(fingerprint, name);
     }
 
     pub fn learn_name(&self, fingerprint: u64, name: impl FnOnce() -> String) {

@@ -1,7 +1,8 @@
 //! Short programs that send chunks of the input, make one move, and receive chunks of the output, by
 //! flagged messages alone.
 //!
-//! One thread runs a line of all their chunks, in that order. The order is one that the steps allow.
+//! One thread runs a line of all their chunks, in that order. The launch's check confirms
+//! that the steps allow it.
 
 use super::{EncodedMove, Encoder, Words, whole_chunks};
 use crate::wired::{Move, Operand, Place, Wired, WiredRank};

@@ -1,0 +1,60 @@
+//! Chooses the grid and the tiles of a launch.
+
+use super::{Elements, LaunchPlan, LaunchPrograms, Site};
+use crate::{Capacity, Footprint, Unfit};
+use msccl_compiler::{Form, Protocol};
+use msccl_kernels::Routine;
+use msccl_kernels::records::*;
+
+/// `blank` has what all of a communicator's launches share, and the call's signature.
+pub fn plan_launch(
+    blank: Launch,
+    LaunchPrograms { first, fallback }: LaunchPrograms<'_>,
+    site: &Site<'_>,
+    elements: Elements,
+) -> Result<LaunchPlan, Unfit> {
+    let (executable, capacity) = (first.executable, site.layout.capacity(site.budget));
+    let (footprint, chunking) =
+        (executable.footprint, executable.chunking(elements.count, elements.bytes_each));
+    let (segment_bytes, chunk_bytes) = (chunking.segment_bytes, chunking.chunk_bytes);
+    let mut launch = Launch { segment_bytes, chunk_bytes, ..blank };
+    if executable.form == Form::Direct {
+        launch.flags |= LAUNCH_DIRECT | LAUNCH_OFFERS_BUFFERS;
+    }
+    if site.budget.is_some_and(|it| footprint.streams(chunk_bytes, &it)) {
+        launch.flags |= LAUNCH_STREAMS;
+    }
+
+    let (mut threads, mut slices) = footprint.grid(chunk_bytes, &capacity)?;
+    if let Some(fallback) = fallback {
+        let staged = fallback.executable.footprint;
+        staged.grid(chunk_bytes, &capacity)?;
+        if site.budget.is_some_and(|it| staged.blocks >= it.resident(threads)) {
+            // Only smaller blocks leave room for all of the fallback's.
+            let widened = Footprint { blocks: staged.blocks, ..footprint };
+            (threads, slices) = widened.grid(chunk_bytes, &capacity)?;
+        }
+        let staged_slices = slices_within(&staged, footprint.blocks * slices, &capacity)?;
+        let tiles = staged.tiles(chunk_bytes, (threads, staged_slices), &capacity);
+        launch.second = fallback.executable.tiling(fallback.pages, tiles);
+    }
+    let tiles = footprint.tiles(chunk_bytes, (threads, slices), &capacity);
+    launch.first = executable.tiling(first.pages, tiles);
+
+    let routine = match footprint.protocol {
+        Protocol::Ll => Routine::Ll,
+        Protocol::Ll128 => Routine::Ll128,
+        Protocol::Simple => Routine::Simple,
+    };
+    let workers = |it: Tiling| it.blocks * it.slices;
+    let blocks = 1 + workers(launch.first).max(workers(launch.second));
+    let link = || executable.link_short(site.layout, site.arenas, &launch, threads);
+    Ok(LaunchPlan { launch, routine, blocks, threads, short: tiles.short.then(link).flatten() })
+}
+
+/// The fallback takes as many slices as fit in the direct form's `workers`, so that a call which does
+/// run directly launches no more blocks than it must.
+fn slices_within(staged: &Footprint, workers: u32, capacity: &Capacity) -> Result<u32, Unfit> {
+    let most = staged.most_slices(capacity)?;
+    Ok(capacity.budget.map_or(1, |_| (workers / staged.blocks).clamp(1, most)))
+}
