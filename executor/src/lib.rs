@@ -36,7 +36,7 @@ pub use uneven::DeviceCounts;
 /// For this project's own C library, command and tests. It is no part of the stable API.
 #[doc(hidden)]
 pub mod internal {
-    pub use crate::communicator::{Lifecycle, MemoryUse, Specialise, Start};
+    pub use crate::communicator::{Lifecycle, MemoryUse, Refused, Specialise, Start};
     pub use crate::log::{log_unused, log_warning};
     pub use msccl_transport::bootstrap::{Interrupt, id_at};
 }

@@ -3,7 +3,7 @@
 use crate::uneven::Shares;
 use crate::{Address, Algorithm, DataType, DeviceCounts, Dispatch, Dispatcher, Error, Result};
 use msccl_compiler::{CollectiveKind, Placement};
-use smallvec::{SmallVec, smallvec};
+use smallvec::SmallVec;
 
 /// A list with an entry for each call of a group. That of an exchange among 8 ranks needs no heap.
 pub(crate) type PerCall<T> = SmallVec<[T; 16]>;
@@ -56,7 +56,7 @@ pub struct Operation(pub(crate) Action);
 #[allow(clippy::large_enum_variant, reason = "boxing would allocate in every call")]
 pub(crate) enum Action {
     Collective(Call),
-    Transfers(SmallVec<[Transfer; 1]>),
+    Transfer(Transfer),
     /// An uneven all-to-all, and the schedule that it names.
     Shares(Shares, Option<Algorithm>),
     DeviceCounts(DeviceCounts, Option<Algorithm>),
@@ -237,22 +237,22 @@ impl Operation {
 
     /// It may wait for the peer's receive, so a rank that does both puts them in one group.
     pub fn send(buffer: Address, count: usize, dtype: DataType, peer: usize) -> Self {
-        Operation(Action::Transfers(smallvec![Transfer {
+        Operation(Action::Transfer(Transfer {
             sends: true,
             peer,
             buffer,
             bytes: bytes_of(count, dtype),
-        }]))
+        }))
     }
 
-    /// Matches the peer's sends in order, and must be of the same size.
+    /// Matches the peer's sends in order, and must be of the same size. An empty one counts too.
     pub fn receive(buffer: Address, count: usize, dtype: DataType, peer: usize) -> Self {
-        Operation(Action::Transfers(smallvec![Transfer {
+        Operation(Action::Transfer(Transfer {
             sends: false,
             peer,
             buffer,
             bytes: bytes_of(count, dtype),
-        }]))
+        }))
     }
 
     fn amended(mut self, amend: impl FnOnce(&mut Call)) -> Self {

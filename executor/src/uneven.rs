@@ -33,14 +33,21 @@ pub(crate) struct Shares {
     /// The address and the bytes of each: first those that are sent, and then those that are received.
     buffers: PerCall<(Address, u64)>,
     sends: usize,
+    pub dtype: DataType,
 }
 
 impl Shares {
-    pub fn transfers(&self) -> impl Iterator<Item = Transfer> {
-        self.buffers.iter().enumerate().map(|(index, &(buffer, bytes))| {
-            let peer = index.checked_sub(self.sends).unwrap_or(index);
-            Transfer { sends: index < self.sends, peer, buffer, bytes }
-        })
+    /// A send and a receive for each of `ranks`. A peer that a list leaves out has an empty share.
+    pub fn transfers(&self, ranks: usize) -> PerCall<Transfer> {
+        let (sent, received) = self.buffers.split_at(self.sends);
+        let mut transfers = PerCall::new();
+        for (sends, shares) in [(true, sent), (false, received)] {
+            transfers.extend((0..ranks.max(shares.len())).map(|peer| {
+                let (buffer, bytes) = shares.get(peer).copied().unwrap_or_default();
+                Transfer { sends, peer, buffer, bytes }
+            }));
+        }
+        transfers
     }
 }
 
@@ -60,7 +67,7 @@ impl Operation {
                 (start.wrapping_add(bytes_of(offset, dtype)), bytes_of(count, dtype))
             }));
         }
-        Operation(Action::Shares(Shares { buffers, sends: sent.len() }, None))
+        Operation(Action::Shares(Shares { buffers, sends: sent.len(), dtype }, None))
     }
 
     /// As [`Operation::all_to_all_v`], where a rank knows only what it sends, and only on its device.

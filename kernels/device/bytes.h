@@ -87,9 +87,10 @@ template <class HasRoom> DEVICE bool send_eagerly(u64 from, u32 bytes, u64 lines
   });
 }
 
-// If the lines are `ENVELOPED`, the length in their envelope is polled with them. False if that is
-// another, or if it gave up.
-template <bool ENVELOPED> DEVICE bool receive_eagerly(const Watch& watch, u32 peer, u64 lines, u64 round, u64 to, u32 bytes, Team team) {
+// If the lines are `ENVELOPED`, the label in their envelope is polled with them. False if that is not
+// `label`, or if it gave up.
+template <bool ENVELOPED> DEVICE bool receive_eagerly(const Watch& watch, u32 peer, u64 lines, u64 round, u64 to, u64 label, Team team) {
+  const u32 bytes = label;
   return in_pieces(to | bytes, [&](auto piece) {
     constexpr u32 DEPTH = EAGER_DEPTH<decltype(piece)>;
     const u32 stride = team.lanes * LL_LINE_PAYLOAD;
@@ -97,15 +98,15 @@ template <bool ENVELOPED> DEVICE bool receive_eagerly(const Watch& watch, u32 pe
     for (u32 at = team.lane * LL_LINE_PAYLOAD; at < bytes; at += DEPTH * stride) {
       Line seen[DEPTH];
       for (Patience patience;;) {
-        const Line length = ENVELOPED ? load_line(lines - ENVELOPE_BYTES) : Ll::pack({bytes, 0}, round);
+        const Line theirs = ENVELOPED ? load_line(lines - ENVELOPE_BYTES) : Ll::pack({label, 0}, round);
 #pragma unroll
         for (u32 d = 0; d < DEPTH; d++) {
           seen[d] = Ll::pack({}, round);
           if (at + d * stride < bytes) seen[d] = load_line(lines + 2 * (at + d * stride));
         }
-        u32 late = Ll::lateness(length, round);
-        if (!late && Ll::unpack(length).low != bytes) {
-          report(watch, CAUSE_MESSAGE_SIZE, 0, peer, Ll::unpack(length).low, bytes);
+        u32 late = Ll::lateness(theirs, round);
+        if (!late && Ll::unpack(theirs).low != label) {
+          report(watch, CAUSE_MESSAGE_SIZE, 0, peer, Ll::unpack(theirs).low, label);
           return false;
         }
 #pragma unroll

@@ -12,6 +12,12 @@ enum Field { TOKENS, SCALES, IDS, WEIGHTS, FIELDS };
 DEVICE u64 field_of(const Fields& fields, u32 field) { return (&fields.tokens)[field]; }
 DEVICE u64 handle_word(u64 handle, u32 index) { return handle + 8 * u64(index); }
 
+// Lets a combine tell whether the handle is from its own dispatcher, and from the same dispatch on all ranks.
+DEVICE void sign_handle(const DispatchLaunch& call, Clock clock) {
+  store_plain(handle_word(call.handle, HANDLE_LABEL), call.label);
+  store_plain(handle_word(call.handle, HANDLE_STAMP), clock.round());
+}
+
 struct TokenBatch {
   u32 first_rank, first_token, tokens;
 };
@@ -324,7 +330,7 @@ DEVICE void dispatch(const DispatchLaunch& call) {
     jitter();
     if (greets && has_peer) store_release(post.own_flag(), post.flag());
     if (crew.worker == crew.workers - 1 && has_peer) {
-      store_plain(handle_word(call.handle, 0), u64(call.tokens));
+      if (peer == 0) sign_handle(call, post.clock);
       store_plain(handle_word(call.handle, handle_sent(peer)), u64(sent));
       if (greets) store_plain(handle_word(call.handle, handle_received(launch.ranks, peer)), u64(memory.received[own]));
       if (greets) store_plain(call.counts + peer * 8, u64(memory.received[own]));

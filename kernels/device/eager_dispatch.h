@@ -75,7 +75,7 @@ DEVICE void keep_books(const DispatchLaunch& call, const Post& post, EagerDispat
   }
   if (const u32 peer = own - WARP_LANES; peer < ranks) {
     const u64 received = count_ones(memory.received[peer]);
-    store_plain(handle_word(call.handle, 0), u64(call.tokens));
+    if (peer == 0) sign_handle(call, post.clock);
     store_plain(handle_word(call.handle, handle_sent(peer)), u64(count_ones(memory.sent[peer])));
     store_plain(handle_word(call.handle, handle_received(ranks, peer)), received);
     store_plain(handle_word(call.handle, handle_shift(ranks, peer)), u64(peer * call.max_tokens) - memory.starts[peer]);

@@ -1,7 +1,8 @@
 // Sends and receives, whose pattern no plan knows in advance. Each queue of a group has blocks of its
-// own, so all make progress together.
+// own, so all make progress together. The shares of an all-to-all with counts on the host travel in the same
+// way, behind a greeting, and through FIFOs and endpoints that no send or receive uses.
 //
-// To a peer whose arena is in reach, a message starts with an envelope, which has its length. A short one follows
+// To a peer whose arena is in reach, a message starts with an envelope, which has its label. A short one follows
 // eagerly. For a long one the envelope offers the buffer, and the receiver reads that. Without an
 // offer, and to other peers, the message is cut into pieces, which are dealt to the pair's FIFOs.
 
@@ -15,8 +16,11 @@ static_assert(sizeof(ExchangeArguments) <= 4096, "no driver takes more");
 // An envelope's room is wiped this often, long before its 31-bit flags repeat.
 constexpr u32 WIPE_MESSAGES = 1 << 24;
 
-// Moves this FIFO's pieces of one message. False if it gave up.
-DEVICE bool stage_message(const Exchange& exchange, const Message& message, u32 fifo) {
+DEVICE u64 label_of(const Message& message, u16 refusals) { return u64(refusals) << MESSAGE_SIZE_BITS | message.bytes; }
+static_assert(MESSAGE_SIZE_BITS + 16 == LABEL_BITS);
+
+// Moves this FIFO's pieces of one message. An empty one has a piece too, for its label. False if it gave up.
+DEVICE bool stage_message(const Exchange& exchange, const Message& message, u16 refusals, u32 fifo) {
   if (fifo >= exchange.fifos) return true;
   const u64 share = (message.bytes / exchange.fifos + LEAST_PIECE_BYTES) & -u64(LEAST_PIECE_BYTES);
   const u32 piece_bytes = lesser<u64>(share, exchange.slot_bytes);
@@ -29,21 +33,21 @@ DEVICE bool stage_message(const Exchange& exchange, const Message& message, u32 
   const u64 slots = (sends ? message.remote : memory) + exchange.slots_offset +
                     u64(sends ? there : here) * 2 * exchange.slot_bytes;
 
-  for (u64 at = u64(fifo) * piece_bytes; at < message.bytes; at += u64(exchange.fifos) * piece_bytes) {
+  for (u64 at = u64(fifo) * piece_bytes; at == 0 || at < message.bytes; at += u64(exchange.fifos) * piece_bytes) {
     const u32 bytes = lesser<u64>(message.bytes - at, piece_bytes);
     const u64 piece = load_relaxed(counter);
-    const u64 slot = slots + piece % 2 * exchange.slot_bytes, flag = (piece + 1) << MESSAGE_SIZE_BITS | message.bytes;
+    const u64 slot = slots + piece % 2 * exchange.slot_bytes, flag = (piece + 1) << LABEL_BITS | label_of(message, refusals);
     bool failed = false;
     if (thread_index() == 0 && sends && piece >= 2) {
       failed = !await_progress(exchange.watch, u64(&ours->taken), piece - 1, CAUSE_SEND_STALLED, 0, message.peer);
     } else if (thread_index() == 0 && !sends) {
       u64 seen;
       Patience patience;
-      while (!failed && ((seen = load_acquire(u64(&ours->even_flag + piece % 2))) ^ flag) >> MESSAGE_SIZE_BITS) {
+      while (!failed && ((seen = load_acquire(u64(&ours->even_flag + piece % 2))) ^ flag) >> LABEL_BITS) {
         failed = patience.exhausted(exchange.watch, CAUSE_RECEIVE_STALLED, 0, message.peer);
       }
       if (!failed && seen != flag) {
-        report(exchange.watch, CAUSE_MESSAGE_SIZE, 0, message.peer, seen & ((1ull << MESSAGE_SIZE_BITS) - 1), message.bytes);
+        report(exchange.watch, CAUSE_MESSAGE_SIZE, 0, message.peer, seen & ((1ull << LABEL_BITS) - 1), label_of(message, refusals));
         failed = true;
       }
     }
@@ -71,7 +75,7 @@ DEVICE u64 envelope_of(const Exchange& exchange, const Endpoint* endpoint, u64 n
 }
 
 // For a queue's first block. `number` counts the pair's messages. False if it gave up.
-DEVICE bool post_message(const Exchange& exchange, const Message& message, u64 number, bool has_failed) {
+DEVICE bool post_message(const Exchange& exchange, const Message& message, u16 refusals, u64 number, bool has_failed) {
   const Endpoint* ours = endpoint(exchange, exchange.memory, message.peer);
   const u64 envelope = envelope_of(exchange, endpoint(exchange, message.remote, exchange.rank), number);
   const auto await_taken = [&](u64 count) { return await_progress(exchange.watch, u64(&ours->taken), count, CAUSE_SEND_STALLED, 0, message.peer); };
@@ -85,25 +89,29 @@ DEVICE bool post_message(const Exchange& exchange, const Message& message, u64 n
   }
   if (from_last < 2 && (sent = sent && has_room())) {
     if (message.offer) release_earlier_launches();
-    post_word(envelope + from_last * sizeof(Line), from_last ? message.offer : message.bytes, number);
+    post_word(envelope + from_last * sizeof(Line), from_last ? message.offer : label_of(message, refusals), number);
   }
   if (barrier_any(!sent)) return false;
   if (thread_index() == 0) store_relaxed(u64(&ours->sent), number + 1);
-  return !message.offer || !barrier_any(thread_index() == 0 && !await_taken(number + 1));
+  if (!message.offer) return true;
+  const bool gave_up = thread_index() == 0 && !await_taken(number + 1);
+  // The buffer goes back to the program, so a receiver that comes late must not find it on offer.
+  if (gave_up) store_line(envelope, {0, 0});
+  return !barrier_any(gave_up);
 }
 
 // Gives the sender's offer, or receives the data if that is eager. False if it gave up.
-DEVICE bool open_envelope(const Exchange& exchange, const Message& message, u32 block, u64 number, u64& offer) {
+DEVICE bool open_envelope(const Exchange& exchange, const Message& message, u64 label, u32 block, u64 number, u64& offer) {
   const u64 envelope = envelope_of(exchange, endpoint(exchange, exchange.memory, message.peer), number);
   bool opened = true;
-  if (message.bytes <= exchange.eager_bytes) {
-    opened = block != 0 || receive_eagerly<true>(exchange.watch, message.peer, envelope + ENVELOPE_BYTES, number, message.buffer, message.bytes, whole_block());
+  if (message.bytes != 0 && message.bytes <= exchange.eager_bytes) {
+    opened = block != 0 || receive_eagerly<true>(exchange.watch, message.peer, envelope + ENVELOPE_BYTES, number, message.buffer, label, whole_block());
   } else if (thread_index() < 2) {
     u64 word;
     opened = await_word(exchange.watch, envelope + thread_index() * sizeof(Line), number, CAUSE_RECEIVE_STALLED, message.peer, word);
     if (thread_index() == 1) offer = word;
-    if (opened && thread_index() == 0 && word != message.bytes) {
-      report(exchange.watch, CAUSE_MESSAGE_SIZE, 0, message.peer, word, message.bytes);
+    if (opened && thread_index() == 0 && word != label) {
+      report(exchange.watch, CAUSE_MESSAGE_SIZE, 0, message.peer, word, label);
       opened = false;
     }
   }
@@ -150,6 +158,7 @@ DEVICE u32 first_of_own_queue(const ExchangeArguments& arguments) {
 DEVICE void exchange_messages(const ExchangeArguments& arguments) {
   BLOCK_SHARED(u64, offer);
   const Exchange& exchange = arguments.exchange;
+  if (exchange.flags & LAUNCH_GREETS && block_index() == 0) return greet(exchange.greeting, 1);
   const u32 first = first_of_own_queue(arguments);
   const Message& head = arguments.messages[first];
   const u32 block = block_index() - head.queue;
@@ -158,6 +167,7 @@ DEVICE void exchange_messages(const ExchangeArguments& arguments) {
   const CachePolicy policy = cache_policy(exchange.flags & LAUNCH_STREAMS);
   await_earlier_launches();
   u64 number = load_relaxed(counter);
+  const u16 refusals = exchange.refusals ? load_plain<u16>(exchange.refusals + 16 * head.peer + 8 * (head.kind == MESSAGE_RECEIVE)) : 0;
   // A rank that has failed stays silent. A branch on that here would delay the first loads of data.
   const bool has_failed = load_relaxed(exchange.watch.tally);
   if (exchange.flags & LAUNCH_ADMITS_NEXT) admit_next_launch();
@@ -171,16 +181,16 @@ DEVICE void exchange_messages(const ExchangeArguments& arguments) {
       if (thread_index() == 0) store_plain(message.buffer, Line{message.bytes, message.remote});
       continue;
     } else if (message.kind == MESSAGE_SEND && is_near) {
-      if (block == 0 && !post_message(exchange, message, number, has_failed)) return;
+      if (block == 0 && !post_message(exchange, message, refusals, number, has_failed)) return;
       if (!is_long || message.offer) continue;
     }
     if (barrier_any(has_failed)) return;
     const bool has_envelope = message.kind == MESSAGE_RECEIVE && is_near;
     if (has_envelope) {
-      if (!open_envelope(exchange, message, block, number, offer)) return;
+      if (!open_envelope(exchange, message, label_of(message, refusals), block, number, offer)) return;
       source = is_long ? offer : 0, target = message.buffer, is_staged = is_long && !source;
     }
-    if (is_staged && !stage_message(exchange, message, block)) return;
+    if (is_staged && !stage_message(exchange, message, refusals, block)) return;
     if (!is_staged && source) copy_stretch(source, target, message.bytes, block, message.blocks, policy);
     if (has_envelope && !acknowledge(exchange, message, block, number)) return;
   }

@@ -1,4 +1,4 @@
-// The greeting with which every call starts, and which no call ends without.
+// The greeting with which every collective call starts, even or uneven, and which none ends without.
 //
 // Block 0 tells every peer which call this is and hears the same from each, beside the data and
 // off its path. That catches ranks that disagree, hands over buffer addresses, and makes credits
@@ -18,8 +18,8 @@ struct Clock {
   }
 };
 
-// Waits for `peer`'s greeting and strips its tags. False if it gave up or the calls differ.
-DEVICE bool hear(const Launch& launch, Clock clock, u32 peer, Greeting& heard) {
+// Waits for `peer`'s greeting and strips its tags. False if it gave up.
+DEVICE bool await_greeting(const Launch& launch, Clock clock, u32 peer, Greeting& heard) {
   const u64 inbox = launch.inboxes ? load_plain<u64>(launch.inboxes + peer * 8) : launch.arena;
   const u64 at = inbox + clock.half(launch) + peer * sizeof(Greeting);
   for (Patience patience;;) {
@@ -27,13 +27,30 @@ DEVICE bool hear(const Launch& launch, Clock clock, u32 peer, Greeting& heard) {
     const u64 program = load_relaxed(at + 8), call = load_acquire(at);
     heard = {call >> 8, program >> 8, buffers.low >> 8, buffers.high >> 8};
     const u8 tag = clock.tag();
-    if (u8(call) == tag && u8(program) == tag && u8(buffers.low) == tag && u8(buffers.high) == tag) break;
+    if (u8(call) == tag && u8(program) == tag && u8(buffers.low) == tag && u8(buffers.high) == tag) return true;
     if (patience.exhausted(launch.watch, CAUSE_ABSENT, 0, peer)) return false;
   }
-  if (heard.call == launch.watch.call && (heard.program ^ launch.watch.program) >> PROGRAM_OWN_BITS == 0) return true;
-  // The greeter hears the same, and only it knows that the call has been counted.
-  if (block_index() == 0) report(launch.watch, CAUSE_MISMATCH, 0, peer, heard.call, heard.program);
-  return false;
+}
+
+DEVICE bool has_our_signature(const Launch& launch, const Greeting& heard) {
+  return heard.call == launch.watch.call && (heard.program ^ launch.watch.program) >> PROGRAM_OWN_BITS == 0;
+}
+
+// For the blocks that move data. False if the wait gave up or the calls differ. Block 0 sees the same
+// mismatch and reports it, because it alone has updated the call counter that the report quotes.
+DEVICE bool hear(const Launch& launch, Clock clock, u32 peer, Greeting& heard) {
+  return await_greeting(launch, clock, peer, heard) && has_our_signature(launch, heard);
+}
+
+// `program` and `stamp` are what this rank has greeted with. A refusal comes first, since it explains
+// any other difference.
+DEVICE void report_disagreement(const Launch& launch, u32 peer, const Greeting& heard, u64 program, u64 stamp) {
+  const u32 theirs = u32(heard.program) >> REFUSALS_BIT & MOST_REFUSALS, ours = u32(program) >> REFUSALS_BIT & MOST_REFUSALS;
+  const bool is_same_call = has_our_signature(launch, heard);
+  if (__builtin_expect((theirs == ours) & is_same_call & (!launch.stamp | (heard.output == stamp)), 1)) return;
+  if (theirs != ours) report(launch.watch, CAUSE_REFUSED, 0, peer, theirs, ours);
+  else if (!is_same_call) report(launch.watch, CAUSE_MISMATCH, 0, peer, heard.call, heard.program);
+  else report(launch.watch, CAUSE_OTHER_DISPATCH, 0, peer, heard.output, stamp);
 }
 
 // Until we greet, no peer can start the next call, so the half that it will use is ours alone.
@@ -50,14 +67,17 @@ DEVICE_COLD void wipe_other_half(const Launch& launch, Clock clock) {
   fence_system();
 }
 
-DEVICE void post_notice(const Launch& launch, Clock clock) {
+DEVICE void post_notice(const Launch& launch, Clock clock, u64 program, u64 stamp) {
   const u64 notice = launch.notices + clock.parity() * sizeof(Notice);
 #pragma unroll 1
   for (u32 k = thread_index(); k < sizeof(Launch) / 8; k += block_threads()) {
     store_plain(notice + 8 + k * 8, ((const u64*)&launch)[k]);
   }
   barrier();
-  if (thread_index() == 0) store_release(notice, clock.word);
+  if (thread_index() != 0) return;
+  store_plain(u64(&((const Notice*)notice)->program), program);
+  store_plain(u64(&((const Notice*)notice)->stamp), stamp);
+  store_release(notice, clock.word);
 }
 
 // Where a peer gets our greeting in even calls, and our buffers as that peer maps them.
@@ -71,40 +91,53 @@ DEVICE Envelope address_to(const Launch& launch, u32 peer) {
 }
 
 // The greeting is as long a chain as a call of one hop, so all that it needs is loaded at once, and no
-// barrier comes before it.
-DEVICE void greet(const Launch& launch) {
+// barrier comes before it. The launch's first `timekeepers` blocks advance their own clocks.
+DEVICE void greet(const Launch& launch, u32 timekeepers = grid_blocks()) {
   const u32 first_peer = thread_index();
   await_earlier_launches();
   const Clock clock = {load_plain<u64>(launch.clocks)};
   const Line wiped = load_plain<Line>(launch.wiped);
-  const Tally tally = bit_cast<Tally>(load_line(launch.watch.tally));
+  const Tally* const counts = (const Tally*)launch.watch.tally;
+  const Line failed_and_calls = load_line(launch.watch.tally);
+  const Tally tally = {failed_and_calls.low, failed_and_calls.high, load_plain<u64>(u64(&counts->refused))};
+  const u64 stamp = launch.stamp ? load_plain<u64>(launch.stamp) << 8 >> 8 : 0;
   const Envelope first = address_to(launch, first_peer);
   if (launch.flags & LAUNCH_ADMITS_NEXT) admit_next_launch();
+  const u64 program = launch.watch.program | (launch.flags & LAUNCH_OFFERS_BUFFERS) | lesser<u64>(tally.refused, MOST_REFUSALS) << REFUSALS_BIT;
   const bool wipes = clock.round() - (clock.parity() ? wiped.low : wiped.high) >= WIPE_ROUNDS;
   if (__builtin_expect(wipes | (launch.notices != 0), 0)) {
     if (barrier_any(tally.failed)) return;
     if (wipes) wipe_other_half(launch, clock);
-    if (launch.notices) post_notice(launch, clock);
+    if (launch.notices) post_notice(launch, clock, program, stamp);
   }
   jitter();
 
   if (launch.flags & LAUNCH_OFFERS_BUFFERS) release_earlier_launches();
   const auto post = [&](Envelope to) {
     const auto tagged = [&](u64 value) { return value << 8 | clock.tag(); };
-    store_line(to.at + clock.half(launch) + 16, {tagged(to.input), tagged(to.output)});
-    store_line(to.at + clock.half(launch), {tagged(launch.watch.call), tagged(launch.watch.program | (launch.flags & LAUNCH_OFFERS_BUFFERS))});
+    store_line(to.at + clock.half(launch) + 16, {tagged(to.input), tagged(launch.stamp ? stamp : to.output)});
+    store_line(to.at + clock.half(launch), {tagged(launch.watch.call), tagged(program)});
   };
   // A rank that has failed stays silent, so that no peer takes its data for good.
   if ((first_peer < launch.ranks) & !tally.failed) post(first);
 #pragma unroll 1
   for (u32 peer = first_peer + block_threads(); peer < launch.ranks && !tally.failed; peer += block_threads()) post(address_to(launch, peer));
-  if (thread_index() == 0 && !tally.failed) store_plain(u64(&((Tally*)launch.watch.tally)->calls), tally.calls + 1);
+  if (thread_index() == 0 && !tally.failed) store_plain(u64(&counts->calls), tally.calls + 1);
   if (barrier_any(tally.failed)) return;
-  // Blocks that this launch lacks must keep time too. The first warp has the peers to hear.
+  if (thread_index() == 0 && tally.refused) store_plain(u64(&counts->refused), u64(0));
+  // The clocks of all other blocks must advance too, for later launches. The first warp has the peers to hear.
   const u32 spared = block_threads() > WARP_LANES ? WARP_LANES : 0;
   for (u32 block = thread_index() - spared; block < MAX_BLOCKS; block += block_threads() - spared) {
-    if (block == 0 || block >= grid_blocks()) store_plain(launch.clocks + block * 8, clock.next(launch));
+    if (block == 0 || block >= timekeepers) store_plain(launch.clocks + block * 8, clock.next(launch));
   }
-  Greeting heard;
-  for (u32 peer = first_peer; peer < launch.ranks && hear(launch, clock, peer, heard);) peer += block_threads();
+#pragma unroll 1
+  for (u32 peer = first_peer; peer < launch.ranks; peer += block_threads()) {
+    Greeting heard;
+    if (await_greeting(launch, clock, peer, heard)) {
+      report_disagreement(launch, peer, heard, program, stamp);
+    } else {
+      // Our buffers go back to the program, so a peer that comes late must not find them on offer.
+      store_line(address_to(launch, peer).at + clock.half(launch), {0, 0});
+    }
+  }
 }

@@ -169,8 +169,8 @@ struct RelaySlice {
       if (failed || pass == RESTS) return;
       const Line header = load_plain<Line>(slot);
       if (pass == STARTS) passes = greater(passes, header.low);
+      // The lengths of another call must not be read. Block 0 reports the mismatch.
       failed = pass == LENGTHS && (header.low != watch.call || header.high != watch.program);
-      if (failed) report(watch, CAUSE_MISMATCH, 0, peer, header.low, header.high);
     });
     if (pass == STARTS) raise_passes(passes);
     return !barrier_any(failed);

@@ -56,15 +56,15 @@ DEVICE u32 terms_of_token(const CombineLaunch& call) { return (call.top_k + TERM
 // Takes as many tokens before `end` as the block has threads for, and gives this thread's term. `failed`
 // is set if the handle is bad.
 DEVICE Term start_batch(const CombineLaunch& call, TermBatch& batch, u32 end, bool& failed) {
-  const u64 dispatched = load_plain<u64>(handle_word(call.handle, 0));
+  const u64 label = load_plain<u64>(handle_word(call.handle, HANDLE_LABEL));
   // What follows from the thread's number is worked out anew, and not kept through the sums.
   const u32 own = pinned(thread_index()), token = divide(own, call.by_terms), choice = own - token * terms_of_token(call);
   batch.tokens = lesser(end - batch.first_token, divide(block_threads(), call.by_terms));
   Term term = {0, 0, NO_RANK};
   bool is_bad = false;
   if (token < batch.tokens && choice < call.top_k) term = find_term(call, u64(batch.first_token + token) * call.top_k, choice, is_bad);
-  is_bad |= own == 0 && dispatched != call.tokens;
-  if (is_bad) report(call.launch.watch, CAUSE_HANDLE, 0, 0, dispatched, call.tokens);
+  is_bad |= own == 0 && label != call.label;
+  if (is_bad) report(call.launch.watch, CAUSE_HANDLE, 0, 0, 0, call.tokens);
   failed |= is_bad;
   return term;
 }

@@ -85,12 +85,14 @@ records! {
         /// Ranks that can reach into each other's buffers.
         MAX_DIRECT_RANKS: u32 = 64;
         /// Messages in one launch of the exchange kernel.
-        MAX_MESSAGES: u32 = 96;
+        MAX_MESSAGES: u32 = 90;
         /// A progress word holds the round above these bits, and one more than the step in them.
         STEP_BITS: u32 = 20;
-        /// A slot flag of the exchange holds the piece's number above these bits, and the size of
-        /// the whole message in them.
+        /// A message's *label* has its size in these bits. Above them it counts the sends to that peer,
+        /// or the receives from it, that the rank has refused. Both ends must have the same label.
         MESSAGE_SIZE_BITS: u32 = 44;
+        /// A slot flag of the exchange holds the piece's number above these bits, and the label in them.
+        LABEL_BITS: u32 = 60;
         /// A smaller piece of a message would spend more time on its flag than on its data.
         LEAST_PIECE_BYTES: u32 = 16 << 10;
         /// Rounds after which LL memory is wiped, long before its 31-bit flags repeat.
@@ -132,6 +134,8 @@ records! {
         LAUNCH_ADMITS_NEXT: u32 = 4;
         /// Each byte is touched once, and they would not all fit in the cache.
         LAUNCH_STREAMS: u32 = 8;
+        /// Block 0 of an exchange greets the peers, since its messages are the shares of a collective.
+        LAUNCH_GREETS: u32 = 16;
         /// On the CPU: the network reads and writes the call's own buffers.
         LAUNCH_ZERO_COPY: u32 = 1 << 7;
 
@@ -150,8 +154,11 @@ records! {
         /// The room for an [`Endpoint`] and a word for each block, before its two envelopes.
         ENDPOINT_HEAD_BYTES: u32 = 128 + 8 * MAX_QUEUE_BLOCKS;
 
-        /// Ranks may differ in so many low bits of a signature's program: placement, and the offer.
-        PROGRAM_OWN_BITS: u32 = 2;
+        /// So many low bits of a greeting's program are no part of the call's signature. They have the
+        /// placement, the offer and, from `REFUSALS_BIT` on, the calls that the rank has refused since its last.
+        PROGRAM_OWN_BITS: u32 = 10;
+        REFUSALS_BIT: u32 = 2;
+        MOST_REFUSALS: u32 = (1 << (PROGRAM_OWN_BITS - REFUSALS_BIT)) - 1;
         WAITS_OFFSET: u32 = (size_of::<Report>() + size_of::<WaitNote>()) as u32;
 
         CAUSE_ABORTED: u32 = 1;
@@ -163,7 +170,10 @@ records! {
         CAUSE_STALLED: u32 = 4;
         CAUSE_SEND_STALLED: u32 = 5;
         CAUSE_RECEIVE_STALLED: u32 = 6;
+        /// The details are the two ends' labels.
         CAUSE_MESSAGE_SIZE: u32 = 7;
+        /// The peer has refused another number of calls than this rank.
+        CAUSE_REFUSED: u32 = 8;
     }
 
     /// An operand, a wait or a signal.
@@ -246,6 +256,8 @@ records! {
         failed: u64,
         /// The collectives that have started.
         calls: u64,
+        /// The collectives that this rank has refused since the latest of those.
+        refused: u64,
     }
 
     /// The call that waits or has failed.
@@ -280,6 +292,7 @@ records! {
         /// With `LAUNCH_OFFERS_BUFFERS` if the addresses below are good in the reader's address space.
         program: u64,
         input: u64,
+        /// Or the stamp, if the launch has one.
         output: u64,
     }
 
@@ -308,6 +321,9 @@ records! {
         /// Zero without an inbox. A table of where each rank's greetings arrive, in place of `arena`,
         /// and then the inbox itself.
         inboxes: u64,
+        /// Zero, or the address of a word that must be the same on all ranks, and that only the device
+        /// knows. A combine's tells which dispatch its handle is from.
+        stamp: u64,
         rank: u32,
         trace_records: u32,
         segment_bytes: u64,
@@ -331,6 +347,9 @@ records! {
         /// Written last.
         clock: u64,
         launch: Launch,
+        /// These two are as in the rank's greeting.
+        program: u64,
+        stamp: u64,
         /// Once a launch that offers its buffers has heard all ranks: its clock, above a bit that
         /// says whether the direct form runs.
         outcome: u64,
@@ -388,6 +407,9 @@ records! {
         watch: Watch,
         memory: u64,
         inbox: u64,
+        /// Two words for each peer, which count the refused sends to it and receives from it. Zero for
+        /// the shares of a collective, whose greeting has the count.
+        refusals: u64,
         /// Where the slots start, after all FIFOs' heads.
         slots_offset: u64,
         /// Where the endpoints start, after all FIFOs' slots.
@@ -402,6 +424,8 @@ records! {
         messages: u32,
         /// As those of a [`Launch`].
         flags: u64,
+        /// With `LAUNCH_GREETS`, what block 0 needs for that.
+        greeting: Launch,
     }
 
     /// The arguments of `target = target op source`.

@@ -5,7 +5,7 @@ use crate::device::{Device, stream};
 use crate::operation::Operation;
 use crate::{memory, raise};
 use msccl_base::lock;
-use msccl_executor::internal::{Interrupt, Lifecycle, Start};
+use msccl_executor::internal::{Interrupt, Lifecycle, Refused, Start};
 use msccl_executor::{self as executor, Error, ErrorKind, Group, Options, Result, UniqueId};
 use pyo3::prelude::*;
 use std::sync::{Arc, Mutex};
@@ -30,6 +30,13 @@ impl Communicator {
         call: impl FnOnce(&executor::Communicator) -> Result<T> + Send,
     ) -> PyResult<T> {
         py.detach(|| call(&*self.joined()?)).map_err(raise)
+    }
+
+    fn refuse(&self, py: Python<'_>, queues: &[Refused], raw: usize, reason: &str) -> PyResult<()> {
+        self.with(py, |comm| {
+            queues.iter().for_each(|&it| comm.refuse(it, stream(raw), &reason));
+            Ok(())
+        })
     }
 
     fn joined(&self) -> Result<Arc<executor::Communicator>> {
@@ -81,6 +88,19 @@ impl Communicator {
             operations.iter().for_each(|it| group.push(comm, it.get().0.clone(), stream(raw)));
             group.submit()
         })
+    }
+
+    /// Counts a collective that was refused before it became an operation.
+    fn refuse_collective(&self, py: Python<'_>, raw: usize, reason: &str) -> PyResult<()> {
+        self.refuse(py, &[Refused::Collective], raw, reason)
+    }
+
+    /// The same for a send to each peer and a receive from each, since the rest of a batch is unknown.
+    fn refuse_transfers(&self, py: Python<'_>, raw: usize, reason: &str) -> PyResult<()> {
+        let peers = 0..self.joined().map_err(raise)?.ranks();
+        let queues: Vec<_> =
+            peers.flat_map(|it| [Refused::Send(it), Refused::Receive(it)]).collect();
+        self.refuse(py, &queues, raw, reason)
     }
 
     fn check(&self) -> PyResult<()> {

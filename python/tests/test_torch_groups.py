@@ -137,6 +137,42 @@ def test_ranks_that_disagree_get_an_error(rank, device):
 
 @pytest.mark.parametrize("has_started", [False, True])
 @on_ranks()
+def test_a_call_that_one_rank_refuses_is_not_answered_by_its_next(rank, device, has_started):
+    group = started(device) if has_started else dist.new_group()
+
+    def gather(length):
+        whole, own = torch.zeros(length, device=device), torch.ones(1, device=device)
+        settled(dist.all_gather_into_tensor(whole, own, group=group, async_op=True))
+        return whole.tolist()
+
+    with pytest.raises(ValueError, match="elements"):
+        gather(RANKS + 1)
+    if has_started:
+        assert gather(RANKS) == [1] * RANKS
+    if rank == 1:
+        with pytest.raises(ValueError, match="elements"):
+            gather(RANKS + 1)
+    with pytest.raises(dist.DistBackendError, match="rank 1 refused"):
+        gather(RANKS)
+    dist.barrier()
+    dist.destroy_process_group(group)
+
+
+@on_ranks()
+def test_a_list_of_shares_that_disagree_is_an_error(rank, device):
+    group = started(device)
+    sent = [torch.ones(4 if (rank, peer) == (0, 1) else 0, device=device) for peer in range(RANKS)]
+    received = [torch.ones(0, device=device) for _ in range(RANKS)]
+    work = dist.all_to_all(received, sent, group=group, async_op=True)
+    if rank == 1:
+        with pytest.raises(dist.DistBackendError, match="sent 16 bytes, and rank 1 receives 0"):
+            settled(work)
+    dist.barrier()
+    dist.distributed_c10d._abort_process_group(group)
+
+
+@pytest.mark.parametrize("has_started", [False, True])
+@on_ranks()
 def test_abort_frees_a_call_that_waits(rank, device, has_started):
     group = started(device) if has_started else dist.new_group()
     dist.barrier()

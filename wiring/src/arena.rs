@@ -16,8 +16,8 @@ const GPU_TILE_BYTES: u64 = 128 << 10;
 const GPU_NETWORK_TILE_BYTES: u64 = 256 << 10;
 const CPU_NETWORK_TILE_BYTES: u64 = 2 << 20;
 
-/// Two halves, for even and odd calls, then the FIFOs and endpoints of sends and receives, and
-/// the relay's FIFOs. A half starts with the greetings.
+/// Two halves, for even and odd calls, then two sets of message queues, and the relay's FIFOs.
+/// A half starts with the greetings.
 /// Each protocol has its own slots, so that no data is ever taken for a flag.
 #[derive(Clone, Debug)]
 pub struct ArenaLayout {
@@ -26,16 +26,71 @@ pub struct ArenaLayout {
     ll128: Range<u64>,
     plain: Range<u64>,
     pub half_bytes: u64,
-    pub fifos: u32,
-    pub fifo_heads: Range<u64>,
-    pub fifo_slot_bytes: u32,
-    /// Where the endpoints for each peer start, and the most data that one of their envelopes holds.
-    pub endpoints: u64,
-    pub eager_bytes: u32,
+    /// For sends and receives.
+    pub transfers: MessageQueues,
+    /// For the shares of an all-to-all with counts on the host. A send may be pending across such a
+    /// call, so the two cannot share a queue.
+    pub shares: MessageQueues,
     pub relay: RelayFifos,
     pub bytes: u64,
     /// The ranks are on several hosts.
     pub networked: bool,
+}
+
+/// What the exchange routine needs for the messages from each peer. The offsets count from the arena.
+#[derive(Clone, Copy, Debug)]
+pub struct MessageQueues {
+    /// For each peer.
+    pub fifos: u32,
+    pub heads: u64,
+    pub slots: u64,
+    pub slot_bytes: u32,
+    /// Where the endpoints for each peer start, and the most data that one of their envelopes holds.
+    /// The CPU has none.
+    pub endpoints: u64,
+    pub eager_bytes: u32,
+    end: u64,
+}
+
+impl MessageQueues {
+    /// `gpu_blocks` are those that a launch has for its messages, and `memory` is for the slots.
+    fn new(
+        heads: u64,
+        ranks: u64,
+        gpu_blocks: Option<u32>,
+        memory: u64,
+        largest_slot: u64,
+    ) -> Self {
+        let fifos = (u64::from(gpu_blocks.unwrap_or(1)) / (2 * ranks - 1)).clamp(1, 32);
+        let slots = heads + (ranks * fifos * u64::from(FIFO_HEAD_BYTES)).next_multiple_of(PAGE);
+        let slot_count = 2 * ranks * fifos;
+        let slot_bytes = (memory / slot_count / PAGE * PAGE).clamp(PAGE, largest_slot);
+        let eager_bytes = gpu_blocks.map_or(0, |_| (MIB / ranks / 64 * 64).min(EAGER_BYTES.into()));
+        let mut queues = MessageQueues {
+            fifos: fifos as u32,
+            heads,
+            slots,
+            slot_bytes: slot_bytes as u32,
+            endpoints: slots + slot_count * slot_bytes,
+            eager_bytes: eager_bytes as u32,
+            end: 0,
+        };
+        let endpoint = u64::from(ENDPOINT_HEAD_BYTES + 2 * queues.envelope_bytes());
+        let end = queues.endpoints + gpu_blocks.map_or(0, |_| ranks * endpoint);
+        queues.end = end.next_multiple_of(PAGE);
+        queues
+    }
+
+    /// The room for an envelope and its data, in whole cache lines.
+    pub fn envelope_bytes(&self) -> u32 {
+        (ENVELOPE_BYTES + 2 * self.eager_bytes).next_multiple_of(128)
+    }
+
+    /// The offset of a FIFO's head, and of its first slot. Each peer's FIFOs are numbered in turn.
+    pub fn fifo(&self, number: usize) -> (u64, u64) {
+        let slots = 2 * u64::from(self.slot_bytes) * number as u64;
+        (self.heads + number as u64 * u64::from(FIFO_HEAD_BYTES), self.slots + slots)
+    }
 }
 
 /// The FIFOs of uneven all-to-alls: one for each peer and slice.
@@ -63,7 +118,7 @@ impl RelayFifos {
         }
     }
 
-    /// As [`ArenaLayout::fifo`].
+    /// As [`MessageQueues::fifo`].
     pub fn fifo(&self, number: usize) -> (u64, u64) {
         let slots = 2 * u64::from(self.slot_bytes) * number as u64;
         (self.heads + number as u64 * u64::from(FIFO_HEAD_BYTES), self.slots + slots)
@@ -92,42 +147,34 @@ impl ArenaLayout {
             (take(MIB / 2), take(flagged), take(flagged), take(plain));
         let half_bytes = plain.end;
 
-        let fifos = (u64::from(gpu_blocks.unwrap_or(1)) / (2 * ranks - 1)).clamp(1, 32);
-        let fifo_heads = 2 * half_bytes
-            ..2 * half_bytes + (ranks * fifos * u64::from(FIFO_HEAD_BYTES)).next_multiple_of(PAGE);
-        let slots = 2 * ranks * fifos;
-        let fifo_slot_bytes = (fifo_memory / slots / PAGE * PAGE).clamp(PAGE, largest_fifo_slot);
-        let endpoints = fifo_heads.end + slots * fifo_slot_bytes;
-        let eager_bytes = budget.map_or(0, |_| (MIB / ranks / 64 * 64).min(EAGER_BYTES.into()));
-        let endpoint =
-            u64::from(ENDPOINT_HEAD_BYTES + 2 * Self::envelope_bytes(eager_bytes as u32));
-        let endpoints_end = endpoints + budget.map_or(0, |_| ranks * endpoint);
-        // One block greets. Across hosts, each slice's messages cost the proxy time.
-        let slices = u64::from(gpu_blocks.unwrap_or(1))
-            .min(u64::from(budget.map_or(2, |it| it.resident(MAX_THREADS))).saturating_sub(1));
-        let slices = slices.min(if networked { 8 } else { 32 });
-        let relay =
-            RelayFifos::new(endpoints_end.next_multiple_of(PAGE), ranks, slices, largest_fifo_slot);
+        let transfers =
+            MessageQueues::new(2 * half_bytes, ranks, gpu_blocks, fifo_memory, largest_fifo_slot);
+        let beside_greeter = budget
+            .zip(gpu_blocks)
+            .map(|(it, blocks)| blocks.min(it.resident(MAX_THREADS).saturating_sub(1)));
+        let shares = MessageQueues::new(
+            transfers.end,
+            ranks,
+            beside_greeter,
+            fifo_memory / 2,
+            largest_fifo_slot,
+        );
+        // Across hosts, each slice's messages cost the proxy time.
+        let slices = u64::from(beside_greeter.unwrap_or(1)).min(if networked { 8 } else { 32 });
+        let relay = RelayFifos::new(shares.end, ranks, slices, largest_fifo_slot);
+        let bytes = relay.fifo((ranks * u64::from(relay.slices)) as usize).1;
         ArenaLayout {
             progress,
             ll,
             ll128,
             plain,
             half_bytes,
-            fifos: fifos as u32,
-            bytes: relay.fifo((ranks * u64::from(relay.slices)) as usize).1,
-            endpoints,
-            eager_bytes: eager_bytes as u32,
+            transfers,
+            shares,
             relay,
-            fifo_heads,
-            fifo_slot_bytes: fifo_slot_bytes as u32,
+            bytes,
             networked,
         }
-    }
-
-    /// The room for an envelope with so much data, in whole cache lines.
-    pub fn envelope_bytes(eager_bytes: u32) -> u32 {
-        (ENVELOPE_BYTES + 2 * eager_bytes).next_multiple_of(128)
     }
 
     /// Within a half.
@@ -156,22 +203,14 @@ impl ArenaLayout {
     }
 
     /// The parts that hold flags, which must start as zeros.
-    pub fn flags(&self) -> [Range<u64>; 4] {
-        let (second, heads) = (self.half_bytes, self.fifo_heads.clone());
+    pub fn flags(&self) -> [Range<u64>; 5] {
+        let ArenaLayout { half_bytes: second, transfers, shares, .. } = *self;
         [
             0..self.plain.start,
             second..second + self.plain.start,
-            heads,
-            self.endpoints..self.relay.slots,
+            transfers.heads..transfers.slots,
+            transfers.endpoints..shares.slots,
+            shares.endpoints..self.relay.slots,
         ]
-    }
-
-    /// The offset of a FIFO's head, and of its first slot. Each peer's FIFOs are numbered in turn.
-    pub fn fifo(&self, number: usize) -> (u64, u64) {
-        let slots = 2 * u64::from(self.fifo_slot_bytes) * number as u64;
-        (
-            self.fifo_heads.start + number as u64 * u64::from(FIFO_HEAD_BYTES),
-            self.fifo_heads.end + slots,
-        )
     }
 }

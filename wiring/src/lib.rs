@@ -28,7 +28,7 @@ pub mod uneven;
 mod wire;
 pub mod wired;
 
-pub use arena::{ArenaLayout, RelayFifos};
+pub use arena::{ArenaLayout, MessageQueues, RelayFifos};
 pub use check::{Checked, Fault, Rule, check};
 pub use encode::{Connection, Executable, Linked};
 pub use geometry::{Budget, Capacity, Chunking, Footprint, Tiles, Unfit, overlapping_blocks};

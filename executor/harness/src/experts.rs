@@ -4,6 +4,7 @@ use crate::image::{Image, Noise, Room};
 use crate::{Calls, Findings, Rig};
 use msccl_executor::{Combine, DataType, Dispatch, Dispatcher, DispatcherConfig, Result, Tokens};
 use msccl_kernels::arithmetic::{Bf16, F16, F32, Number};
+use msccl_kernels::records::handle_routes;
 use std::ops::Range;
 
 /// One dispatch and one combine, as all ranks make them. A salt picks the routing and the data.
@@ -114,7 +115,8 @@ impl ExpertTrial {
             results: first.take(capacity * self.result_bytes(), skew),
             received: arrays(&mut second, capacity),
             counts: second.take(8 * ranks, 0),
-            handle: second.take(8 * (1 + 3 * ranks + tokens * self.top_k), 0),
+            handle: second
+                .take(8 * (handle_routes(ranks as u32) as usize + tokens * self.top_k), 0),
             output: second.take(tokens * self.result_bytes(), skew),
             ends: [first.end, second.end],
         }

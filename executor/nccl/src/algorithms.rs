@@ -1,10 +1,11 @@
 //! RCCL's calls that load a schedule and run it by its handle.
 
-use crate::calls::{RawStream, call};
+use crate::calls::{RawStream, call, collective};
 use crate::comm::Handle;
 use crate::reductions::{RawOp, RawType};
 use crate::status::{Failure, Out, Result, Status, entry, required};
 use crate::uneven::{PerRank, all_to_all_v};
+use msccl_executor::internal::Refused;
 use msccl_executor::{Address, Algorithm, Operation};
 use std::ffi::{CStr, c_char, c_int};
 use std::ptr::NonNull;
@@ -107,15 +108,17 @@ unsafe extern "C" fn mscclRunAlgo(
     comm: Handle,
     stream: RawStream,
 ) -> Status {
-    call("mscclRunAlgo", (dtype, comm, stream), |comm, dtype| {
+    let lists = [
+        ("sendcounts", sent_counts, false),
+        ("sdispls", sent_offsets, true),
+        ("recvcounts", received_counts, false),
+        ("rdispls", received_offsets, true),
+    ];
+    let has_lists = lists.iter().all(|it| it.1.is_some());
+    let queue = if has_lists { Some(Refused::Collective) } else { collective(count) };
+    call(("mscclRunAlgo", queue), (dtype, comm, stream), |comm, dtype| {
         let algorithm = find(handle, comm.get()?.ranks())?;
-        let lists = [
-            ("sendcounts", sent_counts, false),
-            ("sdispls", sent_offsets, true),
-            ("recvcounts", received_counts, false),
-            ("rdispls", received_offsets, true),
-        ];
-        if algorithm.is_all_to_all() && lists.iter().all(|it| it.1.is_some()) {
+        if algorithm.is_all_to_all() && has_lists {
             let (sent, received) =
                 ((input, sent_counts, sent_offsets), (output, received_counts, received_offsets));
             // SAFETY: the header asks this of the caller.

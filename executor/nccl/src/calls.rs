@@ -4,6 +4,7 @@ use crate::comm::{Comm, Handle};
 use crate::group;
 use crate::reductions::{RawOp, RawType};
 use crate::status::{Result, Status, entry, unsigned};
+use msccl_executor::internal::Refused;
 use msccl_executor::{Address, DataType, Operation, Stream};
 use std::ffi::{c_int, c_void};
 
@@ -19,15 +20,30 @@ impl RawStream {
     }
 }
 
+/// Where a collective of `count` elements has its place. One of no elements has none.
+pub fn collective(count: usize) -> Option<Refused> {
+    (count != 0).then_some(Refused::Collective)
+}
+
+/// Runs a part of a call that comes before the executor. If that fails, the call is counted as refused
+/// in its `queue`, so that no peer takes this rank's next call for it.
+#[inline]
+pub fn or_refuse<T>(
+    (comm, queue, stream): (&Comm, Option<Refused>, &RawStream),
+    part: impl FnOnce() -> Result<T>,
+) -> Result<T> {
+    part().inspect_err(|failure| comm.refuse(queue, stream.get(), failure))
+}
+
 #[inline]
 pub fn call(
-    name: &str,
+    (name, queue): (&str, Option<Refused>),
     (dtype, comm, stream): (RawType, Handle, RawStream),
     describe: impl FnOnce(&Comm, DataType) -> Result<Operation>,
 ) -> Status {
     entry(name, || {
         let comm = comm.find()?;
-        let operation = describe(&comm, dtype.get()?)?;
+        let operation = or_refuse((&comm, queue, &stream), || describe(&comm, dtype.get()?))?;
         // SAFETY: see `RawStream`.
         unsafe { group::enqueue(comm, operation, stream.get()) }
     })
@@ -43,7 +59,7 @@ pub extern "C" fn ncclAllReduce(
     comm: Handle,
     stream: RawStream,
 ) -> Status {
-    call("ncclAllReduce", (dtype, comm, stream), |comm, dtype| {
+    call(("ncclAllReduce", collective(count)), (dtype, comm, stream), |comm, dtype| {
         Ok(Operation::all_reduce(input, output, count, dtype, op.get(comm, dtype)?))
     })
 }
@@ -59,7 +75,7 @@ extern "C" fn ncclAllReduceWithBias(
     stream: RawStream,
     bias: Address,
 ) -> Status {
-    call("ncclAllReduceWithBias", (dtype, comm, stream), |comm, dtype| {
+    call(("ncclAllReduceWithBias", collective(count)), (dtype, comm, stream), |comm, dtype| {
         Ok(Operation::all_reduce_with_bias(input, output, bias, count, dtype, op.get(comm, dtype)?))
     })
 }
@@ -74,7 +90,7 @@ pub extern "C" fn ncclReduceScatter(
     comm: Handle,
     stream: RawStream,
 ) -> Status {
-    call("ncclReduceScatter", (dtype, comm, stream), |comm, dtype| {
+    call(("ncclReduceScatter", collective(count)), (dtype, comm, stream), |comm, dtype| {
         Ok(Operation::reduce_scatter(input, output, count, dtype, op.get(comm, dtype)?))
     })
 }
@@ -90,7 +106,7 @@ pub extern "C" fn ncclReduce(
     comm: Handle,
     stream: RawStream,
 ) -> Status {
-    call("ncclReduce", (dtype, comm, stream), |comm, dtype| {
+    call(("ncclReduce", collective(count)), (dtype, comm, stream), |comm, dtype| {
         Ok(Operation::reduce(
             input,
             output,
@@ -111,7 +127,7 @@ pub extern "C" fn ncclAllGather(
     comm: Handle,
     stream: RawStream,
 ) -> Status {
-    call("ncclAllGather", (dtype, comm, stream), |_, dtype| {
+    call(("ncclAllGather", collective(count)), (dtype, comm, stream), |_, dtype| {
         Ok(Operation::all_gather(input, output, count, dtype))
     })
 }
@@ -125,7 +141,7 @@ pub extern "C" fn ncclAlltoAll(
     comm: Handle,
     stream: RawStream,
 ) -> Status {
-    call("ncclAlltoAll", (dtype, comm, stream), |_, dtype| {
+    call(("ncclAlltoAll", collective(count)), (dtype, comm, stream), |_, dtype| {
         Ok(Operation::all_to_all(input, output, count, dtype))
     })
 }
@@ -140,7 +156,7 @@ extern "C" fn ncclAllToAll(
     comm: Handle,
     stream: RawStream,
 ) -> Status {
-    call("ncclAllToAll", (dtype, comm, stream), |_, dtype| {
+    call(("ncclAllToAll", collective(count)), (dtype, comm, stream), |_, dtype| {
         Ok(Operation::all_to_all(input, output, count, dtype))
     })
 }
@@ -155,7 +171,7 @@ pub extern "C" fn ncclBroadcast(
     comm: Handle,
     stream: RawStream,
 ) -> Status {
-    call("ncclBroadcast", (dtype, comm, stream), |_, dtype| {
+    call(("ncclBroadcast", collective(count)), (dtype, comm, stream), |_, dtype| {
         Ok(Operation::broadcast(input, output, count, dtype, unsigned(root, "root")?))
     })
 }
@@ -169,7 +185,7 @@ extern "C" fn ncclBcast(
     comm: Handle,
     stream: RawStream,
 ) -> Status {
-    call("ncclBcast", (dtype, comm, stream), |_, dtype| {
+    call(("ncclBcast", collective(count)), (dtype, comm, stream), |_, dtype| {
         Ok(Operation::broadcast(buffer, buffer, count, dtype, unsigned(root, "root")?))
     })
 }
@@ -184,7 +200,7 @@ pub extern "C" fn ncclGather(
     comm: Handle,
     stream: RawStream,
 ) -> Status {
-    call("ncclGather", (dtype, comm, stream), |_, dtype| {
+    call(("ncclGather", collective(count)), (dtype, comm, stream), |_, dtype| {
         Ok(Operation::gather(input, output, count, dtype, unsigned(root, "root")?))
     })
 }
@@ -199,7 +215,7 @@ pub extern "C" fn ncclScatter(
     comm: Handle,
     stream: RawStream,
 ) -> Status {
-    call("ncclScatter", (dtype, comm, stream), |_, dtype| {
+    call(("ncclScatter", collective(count)), (dtype, comm, stream), |_, dtype| {
         Ok(Operation::scatter(input, output, count, dtype, unsigned(root, "root")?))
     })
 }
@@ -213,9 +229,11 @@ extern "C" fn ncclSend(
     comm: Handle,
     stream: RawStream,
 ) -> Status {
-    call("ncclSend", (dtype, comm, stream), |_, dtype| {
-        Ok(Operation::send(buffer, count, dtype, unsigned(peer, "peer")?))
-    })
+    call(
+        ("ncclSend", peer.try_into().ok().map(Refused::Send)),
+        (dtype, comm, stream),
+        |_, dtype| Ok(Operation::send(buffer, count, dtype, unsigned(peer, "peer")?)),
+    )
 }
 
 #[unsafe(no_mangle)]
@@ -227,7 +245,9 @@ extern "C" fn ncclRecv(
     comm: Handle,
     stream: RawStream,
 ) -> Status {
-    call("ncclRecv", (dtype, comm, stream), |_, dtype| {
-        Ok(Operation::receive(buffer, count, dtype, unsigned(peer, "peer")?))
-    })
+    call(
+        ("ncclRecv", peer.try_into().ok().map(Refused::Receive)),
+        (dtype, comm, stream),
+        |_, dtype| Ok(Operation::receive(buffer, count, dtype, unsigned(peer, "peer")?)),
+    )
 }

@@ -10,8 +10,8 @@ use crate::status::{Failure, Result};
 use crate::uneven::Dispatchers;
 use msccl_base::fork::PerProcess;
 use msccl_base::lock;
-use msccl_executor::internal::Interrupt;
-use msccl_executor::{Communicator, UniqueId};
+use msccl_executor::internal::{Interrupt, Refused};
+use msccl_executor::{Communicator, Stream, UniqueId};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 
@@ -49,6 +49,14 @@ impl Comm {
             Some(Ok(communicator)) => Ok(communicator),
             Some(Err(failure)) => Err(failure.clone()),
             None => Err(Failure::usage("the group that makes this communicator has not ended")),
+        }
+    }
+
+    /// Counts a call that will not be made, if it has a place in some `queue`.
+    #[cold]
+    pub fn refuse(&self, queue: Option<Refused>, stream: Stream, reason: &Failure) {
+        if let Some((queue, communicator)) = queue.zip(self.get().ok()) {
+            communicator.refuse(queue, stream, reason);
         }
     }
 

@@ -13,11 +13,19 @@ use std::ffi::c_int;
 ///
 /// # Safety
 /// As for [`CallConfig::read`].
-unsafe fn apply(config: *const CallConfig, comm: Handle, stream: &RawStream) -> Result<()> {
-    // SAFETY: as the caller promises.
-    let Some(event) = (unsafe { CallConfig::read(config) })? else { return Ok(()) };
+unsafe fn apply(
+    config: *const CallConfig,
+    count: usize,
+    comm: Handle,
+    stream: &RawStream,
+) -> Result<()> {
     let comm = comm.find()?;
-    Ok(comm.get()?.device().driver().gpu().map_or(Ok(()), |gpu| gpu.record(event, stream.get()))?)
+    calls::or_refuse((&comm, calls::collective(count), stream), || {
+        // SAFETY: as the caller promises.
+        let Some(event) = (unsafe { CallConfig::read(config) })? else { return Ok(()) };
+        let gpu = comm.get()?.device().driver().gpu();
+        Ok(gpu.map_or(Ok(()), |gpu| gpu.record(event, stream.get()))?)
+    })
 }
 
 macro_rules! configured {
@@ -34,7 +42,7 @@ macro_rules! configured {
             config: *const CallConfig,
         ) -> Status {
             // SAFETY: the header asks this of the caller.
-            match entry(stringify!($name), || unsafe { apply(config, comm, &stream) }) {
+            match entry(stringify!($name), || unsafe { apply(config, count, comm, &stream) }) {
                 Status::Success => calls::$plain(input, output, count, dtype, $($argument,)* comm, stream),
                 refusal => refusal,
             }

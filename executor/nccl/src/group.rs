@@ -3,6 +3,7 @@
 use crate::background::{self, Job};
 use crate::comm::Comm;
 use crate::status::{Failure, Result, Status, entry_with_status};
+use msccl_executor::internal::Refused;
 use msccl_executor::{Group, Operation, Stream};
 use smallvec::SmallVec;
 use std::cell::{Cell, RefCell};
@@ -76,6 +77,11 @@ pub fn spoil(failure: Failure) {
     }
 }
 
+/// Forgets the calls of the open group. They were never meant to run, so they count as no refusals.
+pub fn discard_calls() {
+    recorded(|group| group.calls.clear());
+}
+
 pub fn start() {
     DEPTH.set(DEPTH.get() + 1);
 }
@@ -87,15 +93,23 @@ pub fn end() -> Result<Status> {
         return Ok(Status::Success);
     }
     let Recorded { jobs, calls, released: _released, failure } = recorded(std::mem::take);
-    if let Some(failure) = failure {
-        jobs.iter().for_each(|job| job.fail(&failure));
-        return Err(failure);
-    }
-    let status = if jobs.is_empty() { Status::Success } else { start_jobs(jobs)? };
     let mut group = Group::new();
-    for (comm, operation, stream) in &calls {
-        group.push(comm.get()?, operation.clone(), *stream);
-    }
+    let fill = || {
+        if let Some(failure) = failure {
+            jobs.iter().for_each(|job| job.fail(&failure));
+            return Err(failure);
+        }
+        let status = if jobs.is_empty() { Status::Success } else { start_jobs(jobs)? };
+        for (comm, operation, stream) in &calls {
+            group.push(comm.get()?, operation.clone(), *stream);
+        }
+        Ok(status)
+    };
+    let status = { fill }().inspect_err(|failure| {
+        for (comm, operation, stream) in &calls {
+            comm.refuse(Refused::of(operation), *stream, failure);
+        }
+    })?;
     // SAFETY: the callers of `enqueue` promised it.
     unsafe { group.submit() }?;
     Ok(status)

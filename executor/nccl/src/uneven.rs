@@ -1,11 +1,12 @@
 //! The all-to-alls whose shares differ in length, and dispatch and combine.
 
-use crate::calls::{RawStream, call};
+use crate::calls::{RawStream, call, or_refuse};
 use crate::comm::{Comm, Handle};
 use crate::group;
 use crate::reductions::RawType;
 use crate::status::{Failure, Out, Result, Status, entry, required, unsigned};
 use msccl_base::lock;
+use msccl_executor::internal::Refused;
 use msccl_executor::{Address, Combine, DataType, DeviceCounts, Dispatch, Dispatcher};
 use msccl_executor::{DispatcherConfig, Operation, Tokens};
 use smallvec::SmallVec;
@@ -53,7 +54,7 @@ unsafe extern "C" fn ncclAllToAllv(
     comm: Handle,
     stream: RawStream,
 ) -> Status {
-    call("ncclAllToAllv", (dtype, comm, stream), |comm, dtype| {
+    call(("ncclAllToAllv", Some(Refused::Collective)), (dtype, comm, stream), |comm, dtype| {
         let (sent, received) =
             ((input, sent_counts, sent_offsets), (output, received_counts, received_offsets));
         // SAFETY: the header asks this of the caller.
@@ -80,7 +81,7 @@ extern "C" fn mscclAllToAllvDevice(
     comm: Handle,
     stream: RawStream,
 ) -> Status {
-    call("mscclAllToAllvDevice", (dtype, comm, stream), |_, dtype| {
+    call(("mscclAllToAllvDevice", Some(Refused::Collective)), (dtype, comm, stream), |_, dtype| {
         Ok(Operation::all_to_all_v_device(&DeviceCounts {
             input,
             input_rows,
@@ -183,7 +184,9 @@ extern "C" fn mscclDispatch(
 ) -> Status {
     entry("mscclDispatch", || {
         let comm = comm.find()?;
-        let operation = own(&comm, dispatcher, |it| it.clone())?.dispatch(&Dispatch {
+        let place = (&*comm, Some(Refused::Collective), &stream);
+        let dispatcher = or_refuse(place, || own(&comm, dispatcher, |it| it.clone()))?;
+        let operation = dispatcher.dispatch(&Dispatch {
             sent: Tokens { rows, scales, ids, weights },
             tokens,
             row_bytes,
@@ -216,7 +219,7 @@ extern "C" fn mscclCombine(
     comm: Handle,
     stream: RawStream,
 ) -> Status {
-    call("mscclCombine", (dtype, comm, stream), |comm, dtype| {
+    call(("mscclCombine", Some(Refused::Collective)), (dtype, comm, stream), |comm, dtype| {
         let weights = optional(weights);
         let call = Combine { results, weights, output, tokens, row_elements, dtype, handle };
         Ok(own(comm, dispatcher, |it| it.clone())?.combine(&call))

@@ -57,6 +57,7 @@ refusing! {
 extern "C" fn ncclGroupSimulateEnd() -> Status {
     entry("ncclGroupSimulateEnd", || {
         let refusal = Failure::usage("msccl does not support it; `msccl simulate` predicts times");
+        group::discard_calls();
         group::spoil(refusal.clone());
         group::end().and(Err(refusal))
     })

@@ -16,6 +16,10 @@ pub(super) struct Control {
     pub tally: Address,
     pub arenas: Address,
     pub inboxes: Address,
+    /// See the field of this name in `Exchange`.
+    pub refusals: Address,
+    /// A word that holds 1, for adding to a count.
+    pub one: Address,
 }
 
 impl Control {
@@ -29,12 +33,16 @@ impl Control {
             tally: 0,
             arenas: 0,
             inboxes: 0,
+            refusals: 0,
+            one: 0,
         };
         // Round zero would match an LL128 flag that was never written.
         control.clocks = control.store(&[(first_round + 1) << 8; MAX_BLOCKS as usize])?;
         control.wiped = control.store(&[0u64; 2])?;
         control.tally = control.store(&[Tally::default()])?;
         control.arenas = control.store(arenas)?;
+        control.refusals = control.store(&vec![[0u64; 2]; arenas.len()])?;
+        control.one = control.store(&[1u64])?;
         Ok(control)
     }
 

@@ -8,6 +8,7 @@
 use super::eager_experts::Eager;
 use super::launcher::{Routing, Work};
 use super::routes::Routed;
+use super::transfers::Traffic;
 use super::uneven::fxhash;
 use super::watch::{Signature, UnevenKind};
 use super::{Communicator, State};
@@ -19,6 +20,7 @@ use crate::{Error, Result, Stream};
 use msccl_base::lock;
 use msccl_kernels::Routine;
 use msccl_kernels::records::*;
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Weak};
 
 /// Up to this many bytes of results on a rank, some are still in the cache when a combine reads them.
@@ -29,6 +31,8 @@ pub(crate) struct DispatcherState {
     pub shape: ExpertShape,
     /// Tells the communicator that it was made for.
     owner: (Weak<super::team::Team>, usize),
+    /// No other dispatcher of this process has it. Its handles are labelled with it.
+    number: u32,
     routed: Arc<Routed>,
     workspace: Workspace,
     /// `None` unless the calls are small enough to send packets.
@@ -59,6 +63,10 @@ impl DispatcherState {
                 outgoing.len() + incoming.len() + lists.len()
             }
         }
+    }
+
+    fn label(&self, tokens: usize) -> u64 {
+        u64::from(self.number) << 32 | tokens as u64
     }
 
     /// The bytes that a rank sends if each token has all the ranks that it can have.
@@ -113,7 +121,10 @@ impl Communicator {
         };
         let workspace = direct.map_or_else(relayed, Ok::<_, Error>)?;
         let owner = (Arc::downgrade(&self.team), self.rank);
-        Ok(Dispatcher(Arc::new(DispatcherState { shape, owner, routed, workspace, eager })))
+        // Zeroed memory must not pass for a handle.
+        static MADE: AtomicU32 = AtomicU32::new(1);
+        let number = MADE.fetch_add(1, Ordering::Relaxed);
+        Ok(Dispatcher(Arc::new(DispatcherState { shape, owner, number, routed, workspace, eager })))
     }
 
     /// `None` on all ranks, unless every one's is mapped by all its peers.
@@ -213,6 +224,7 @@ impl Communicator {
             from: call.sent.fields(),
             to: call.received.fields(),
             counts: call.received_counts,
+            label: dispatcher.label(call.tokens),
             ..self.blank_dispatch(shape, call.handle, call.tokens, widths)
         };
         if let Some(eager) = &dispatcher.eager {
@@ -314,8 +326,11 @@ impl Communicator {
         let row_bytes = shape.check_combine(call)?;
         let terms = (UnevenKind::Combine, call.row_elements as u64, call.dtype);
         let signed = (dispatcher, self.sign(state, dispatcher, terms, (0, false))?);
+        let stamp = handle_list(call.handle, HANDLE_STAMP);
         if row_bytes == 0 {
-            return Ok(());
+            // A peer whose rows are not empty must learn that ours are.
+            let greeting = Launch { stamp, ..self.greeting(state, signed.1) };
+            return self.exchange(state, &[], Traffic::Shares(&greeting), None, &mut emit);
         }
         let (mut results, mut shifts, mut rows) = (call.results, 0, shape.capacity as u64);
         let (mut starts, mut greets) = (0, true);
@@ -352,6 +367,7 @@ impl Communicator {
                     launch: Launch {
                         input: results,
                         output: outgoing.address(),
+                        stamp,
                         ..Launch::default()
                     },
                     sent_counts: handle_list(call.handle, handle_received(ranks, 0)),
@@ -387,10 +403,12 @@ impl Communicator {
                 input: results,
                 input_shifts: shifts,
                 output: call.output,
+                stamp,
                 flags,
                 ..launch
             },
             handle: call.handle,
+            label: dispatcher.label(call.tokens),
             starts,
             weights: call.weights.unwrap_or(0),
             row_bytes,

@@ -1,14 +1,14 @@
 //! Calls that start together.
 
-use super::Communicator;
 use super::launcher::Work;
-use crate::cpu::{self, Exchanging, Interpreter, Local, Relaying, Task, Turn};
+use super::{Communicator, Refused};
+use crate::cpu::{self, Exchanging, Greeted, Interpreter, Local, Relaying, Task, Turn};
 use crate::network::Network;
 use crate::operation::{Action, PerCall, Transfer};
-use crate::{Operation, Result, Stream};
+use crate::{Error, Operation, Result, Stream};
 use msccl_base::lock;
 use msccl_devices::DeviceInternals;
-use msccl_kernels::records::Watch;
+use msccl_kernels::records::{LAUNCH_GREETS, Watch};
 use smallvec::SmallVec;
 
 /// Calls on any communicators. Its sends and receives make progress together, whatever their order,
@@ -28,7 +28,8 @@ impl<'a> Group<'a> {
     }
 
     /// Enqueues each communicator's collectives in order, and then its sends and receives. If any
-    /// call is invalid, none is enqueued.
+    /// call is invalid, none is enqueued. Where a communicator's calls are on several streams, they
+    /// start after the earlier work of each, and each waits for them all.
     ///
     /// # Safety
     /// As for [`Communicator::enqueue`], for each call.
@@ -52,80 +53,154 @@ enum Item {
 
 type Items<'a> = PerCall<(&'a Communicator, Item, Stream)>;
 
+type Calls<'a> = [(&'a Communicator, &'a Operation, Stream)];
+type Comms<'a> = SmallVec<[&'a Communicator; 8]>;
+
 /// # Safety
 /// As for [`Group::submit`].
-pub(super) unsafe fn submit(calls: &[(&Communicator, &Operation, Stream)]) -> Result<()> {
-    let mut comms: SmallVec<[&Communicator; 8]> = SmallVec::new();
-    let (mut items, mut unordered) = (Items::new(), PerCall::new());
+pub(super) unsafe fn submit(calls: &Calls<'_>) -> Result<()> {
+    let (mut comms, mut items) = (Comms::new(), Items::new());
+    prepare(calls, &mut comms, &mut items).map_err(|error| refuse_all(calls, error))?;
+    for (index, (comm, item, stream)) in items.iter().enumerate() {
+        // SAFETY: as the caller promises.
+        if let Err(error) = unsafe { launch(comm, item, *stream) } {
+            // A call may be half launched, so no later one could be matched with the peers'.
+            items[index..].iter().for_each(|it| it.0.faults.fail(error.clone()));
+            return Err(error);
+        }
+    }
+    comms.retain(|comm| comm.budget.is_none());
+    // SAFETY: as the caller promises.
+    unsafe { run_on_cpu(comms, &items) }
+}
+
+/// Gives `error` back.
+#[cold]
+pub(super) fn refuse_all(calls: &Calls<'_>, error: Error) -> Error {
     for &(comm, operation, stream) in calls {
+        Refused::of(operation).into_iter().for_each(|it| comm.refuse(it, stream, &error));
+    }
+    error
+}
+
+/// Does all that can fail or take long. It launches nothing.
+fn prepare<'a>(calls: &Calls<'a>, comms: &mut Comms<'a>, items: &mut Items<'a>) -> Result<()> {
+    let mut streams = PerCall::<(&Communicator, Stream)>::new();
+    for &(comm, _, stream) in calls {
         if !comms.iter().any(|&it| std::ptr::eq(it, comm)) {
             comm.check()?;
             comms.push(comm);
         }
-        let mut emit = |work| items.push((comm, Item::Work(work), stream));
-        let state = || lock(&comm.state);
-        match &operation.0 {
-            Action::Collective(call) => {
-                let state = &mut state();
-                let Some((routing, launch)) = comm.prepare_call(state, call, stream)? else {
-                    continue;
-                };
-                emit(Work::Collective(routing, launch));
-                comm.prepare_bias(state, call)?.into_iter().for_each(emit);
-            }
-            Action::Transfers(_) => unordered.push((comm, operation, stream)),
-            Action::Shares(shares, named) => {
-                if !comm.prepare_shares(&mut state(), (shares, named.as_ref()), emit)? {
-                    unordered.push((comm, operation, stream));
-                }
-            }
-            Action::DeviceCounts(call, named) => {
-                emit(comm.prepare_device_counts(&mut state(), (call, named.as_ref()), stream)?);
-            }
-            Action::Dispatch(by, call) => {
-                comm.prepare_dispatch(&mut state(), (&by.0, call), stream, emit)?
-            }
-            Action::Combine(by, call) => {
-                comm.prepare_combine(&mut state(), (&by.0, call), stream, emit)?
-            }
+        if !streams.iter().any(|it| std::ptr::eq(it.0, comm) && it.1 == stream) {
+            streams.push((comm, stream));
         }
     }
-    for &comm in &comms {
-        prepare_transfers(comm, &unordered, &mut items)?;
+    // As in NCCL, a communicator's calls start after the earlier work of all their streams, and all
+    // those streams wait for the last of them.
+    let has_others = |&&(comm, stream): &&(&Communicator, Stream)| {
+        streams.iter().any(|it| std::ptr::eq(it.0, comm) && it.1 != stream)
+    };
+    let joins = || streams.iter().filter(has_others).map(|it| (it.0, Item::Join, it.1));
+    items.extend(joins());
+    for &(comm, operation, stream) in calls {
+        let emit = |work| items.push((comm, Item::Work(work), stream));
+        prepare_collective(comm, operation, stream, emit)?;
     }
+    for &comm in comms.iter() {
+        prepare_transfers(comm, calls, items)?;
+    }
+    items.extend(joins());
 
     // A module can be loaded only before the first launch, which may wait for the others.
-    for (comm, item, stream) in &items {
+    for (comm, item, stream) in items.iter() {
         if let (Item::Work(work), Some(_)) = (item, comm.budget) {
             lock(&comm.state).launcher.seek_module(comm, work, *stream)?;
         }
     }
-    for (comm, item, stream) in &items {
-        let Some(gpu) = comm.device.driver().gpu() else { continue };
-        if let (Some(network), Item::Work(work)) = (&comm.network, item) {
-            let captured = gpu.capture_id(*stream)?.is_some();
-            match work {
-                Work::Collective(..) => network.expect(None, captured),
-                Work::Exchange(.., messages) => network.expect(Some(messages), captured),
-                Work::Uneven(_, it) => network.expect_slices(it.relay.slices, captured),
-                Work::Accumulate(..) | Work::Pipes(..) | Work::Dispatch(..) | Work::Combine(..) => {
-                }
+    Ok(())
+}
+
+/// For any call that all ranks make, whether even or uneven.
+fn prepare_collective(
+    comm: &Communicator,
+    operation: &Operation,
+    stream: Stream,
+    mut emit: impl FnMut(Work),
+) -> Result<()> {
+    let state = || lock(&comm.state);
+    match &operation.0 {
+        Action::Transfer(_) => Ok(()),
+        Action::Collective(call) => {
+            let state = &mut state();
+            if let Some((routing, launch)) = comm.prepare_call(state, call, stream)? {
+                emit(Work::Collective(routing, launch));
+                comm.prepare_bias(state, call)?.into_iter().for_each(emit);
             }
+            Ok(())
         }
-        let launcher = &mut lock(&comm.state).launcher;
-        match item {
-            Item::Join => launcher.join(gpu, *stream)?,
-            // SAFETY: the caller keeps its buffers, and the communicator its own memory.
-            Item::Work(work) => unsafe { launcher.launch(gpu, work, *stream) }?,
+        Action::Shares(shares, named) => {
+            comm.prepare_shares(&mut state(), (shares, named.as_ref()), stream, emit)
+        }
+        Action::DeviceCounts(call, named) => {
+            comm.prepare_device_counts(&mut state(), (call, named.as_ref()), stream).map(emit)
+        }
+        Action::Dispatch(by, call) => {
+            comm.prepare_dispatch(&mut state(), (&by.0, call), stream, emit)
+        }
+        Action::Combine(by, call) => {
+            comm.prepare_combine(&mut state(), (&by.0, call), stream, emit)
         }
     }
-    comms.retain(|comm| comm.budget.is_none());
+}
+
+/// All of a communicator's sends and receives go on the stream of the first.
+fn prepare_transfers<'a>(
+    comm: &'a Communicator,
+    calls: &Calls<'_>,
+    items: &mut Items<'a>,
+) -> Result<()> {
+    let (mut transfers, mut first) = (PerCall::<Transfer>::new(), None);
+    for &(_, operation, stream) in calls.iter().filter(|call| std::ptr::eq(call.0, comm)) {
+        if let Action::Transfer(transfer) = operation.0 {
+            transfers.push(transfer);
+            first = first.or(Some(stream));
+        }
+    }
+    let Some(stream) = first else { return Ok(()) };
+    comm.prepare_transfers(&mut lock(&comm.state), &mut transfers, stream, |work| {
+        items.push((comm, Item::Work(work), stream))
+    })
+}
+
+/// Does nothing on the CPU.
+///
+/// # Safety
+/// The memory that the item names outlives it.
+unsafe fn launch(comm: &Communicator, item: &Item, stream: Stream) -> Result<()> {
+    let Some(gpu) = comm.device.driver().gpu() else { return Ok(()) };
+    let Item::Work(work) = item else { return lock(&comm.state).launcher.join(gpu, stream) };
+    if let Some(network) = &comm.network {
+        let captured = gpu.capture_id(stream)?.is_some();
+        match work {
+            Work::Collective(..) => network.expect_call(0, captured),
+            Work::Uneven(_, it) => network.expect_call(it.relay.slices, captured),
+            Work::Exchange(_, it, messages) => network.expect_messages(it, messages, captured),
+            Work::Accumulate(..) | Work::Pipes(..) | Work::Dispatch(..) | Work::Combine(..) => {}
+        }
+    }
+    // SAFETY: as the caller promises.
+    unsafe { lock(&comm.state).launcher.launch(gpu, work, stream) }
+}
+
+/// # Safety
+/// As for [`launch`], for each item of `comms`.
+unsafe fn run_on_cpu(mut comms: Comms<'_>, items: &Items<'_>) -> Result<()> {
     let mut queues: SmallVec<[_; 1]> =
-        comms.iter().map(|&comm| Queue { comm, items: &items, current: None }).collect();
+        comms.iter().map(|&comm| Queue { comm, items, current: None }).collect();
     // Holding the locks keeps another thread's call out of the arena. One order avoids deadlock.
     comms.sort_by_key(|&comm| std::ptr::from_ref(comm));
     let _held: SmallVec<[_; 8]> = comms.iter().map(|comm| lock(&comm.state)).collect();
-    // SAFETY: as above.
+    // SAFETY: as the caller promises.
     unsafe { cpu::drive(&mut queues, comms.iter().any(|comm| comm.crowded)) };
     // A call that has failed may have left its buffers with the network.
     let failed = comms.iter().filter(|comm| comm.network.is_some() && comm.check().is_err());
@@ -133,36 +208,11 @@ pub(super) unsafe fn submit(calls: &[(&Communicator, &Operation, Stream)]) -> Re
     comms.iter().try_for_each(|comm| comm.check())
 }
 
-/// All of a communicator's transfers share one stream, which the others join before and after.
-fn prepare_transfers<'a>(
-    comm: &'a Communicator,
-    calls: &[(&Communicator, &Operation, Stream)],
-    items: &mut Items<'a>,
-) -> Result<()> {
-    let (mut transfers, mut streams) = (PerCall::<Transfer>::new(), PerCall::new());
-    for &(_, operation, stream) in calls.iter().filter(|call| std::ptr::eq(call.0, comm)) {
-        match &operation.0 {
-            Action::Transfers(more) => transfers.extend_from_slice(more),
-            Action::Shares(shares, _) => transfers.extend(shares.transfers()),
-            _ => {}
-        }
-        streams.extend(Some(stream).filter(|it| !streams.contains(it)));
-    }
-    let Some((&first, others)) = streams.split_first() else { return Ok(()) };
-    let joins = || others.iter().map(|&stream| (comm, Item::Join, stream));
-    items.extend(joins());
-    comm.prepare_transfers(&mut lock(&comm.state), &mut transfers, first, |work| {
-        items.push((comm, Item::Work(work), first))
-    })?;
-    items.extend(joins());
-    Ok(())
-}
-
 #[allow(clippy::large_enum_variant, reason = "boxing would allocate in every call")]
 enum Running<'a> {
     Collective(Interpreter<'a>),
-    Exchange(Exchanging<'a>),
-    Relay(Relaying<'a>),
+    Exchange(Greeted<'a, Exchanging<'a>>),
+    Relay(Greeted<'a, Relaying<'a>>),
     Experts(Local<'a>),
 }
 
@@ -219,10 +269,14 @@ impl Task for Queue<'_> {
                     Work::Collective(to, launch) => {
                         Some(Running::Collective(Interpreter::new(launch, to.spec)))
                     }
-                    Work::Exchange(_, exchange, messages) => Some(Running::Exchange(
-                        Exchanging::new(*exchange, comm.layout.clone(), messages),
-                    )),
-                    Work::Uneven(_, it) => Some(Running::Relay(Relaying::new(it))),
+                    Work::Exchange(_, it, messages) => {
+                        let greets = it.flags & u64::from(LAUNCH_GREETS) != 0;
+                        let task = Exchanging::new(it, messages);
+                        Some(Running::Exchange(Greeted::new(greets.then_some(&it.greeting), task)))
+                    }
+                    Work::Uneven(_, it) => {
+                        Some(Running::Relay(Greeted::new(Some(&it.launch), Relaying::new(it))))
+                    }
                     Work::Pipes(..) => unreachable!("the CPU has no packets"),
                     Work::Dispatch(_, it) => Some(Running::Experts(Local::Dispatch(it))),
                     Work::Combine(_, it) => Some(Running::Experts(Local::Combine(it))),

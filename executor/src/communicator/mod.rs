@@ -14,6 +14,7 @@ mod order;
 mod overlap;
 mod programs;
 mod queues;
+mod refusals;
 mod registration;
 mod relayed;
 mod routes;
@@ -29,6 +30,7 @@ pub(crate) use experts::DispatcherState;
 pub use group::Group;
 pub use kernels::Specialise;
 pub use lifecycle::{Lifecycle, MemoryUse, Start};
+pub use refusals::Refused;
 pub use trace::{Trace, TraceEvent};
 
 use crate::cpu::{self, Interpreter};
@@ -181,7 +183,7 @@ impl Communicator {
         unsafe {
             match &operation.0 {
                 Action::Collective(call) if on_this_thread && call.bias.is_none() => {
-                    self.interpret(call)
+                    self.interpret(operation, call)
                 }
                 _ => group::submit(&[(self, operation, stream)]),
             }
@@ -192,12 +194,17 @@ impl Communicator {
     ///
     /// # Safety
     /// As for [`Communicator::enqueue`].
-    unsafe fn interpret(&self, call: &Call) -> Result<()> {
+    unsafe fn interpret(&self, operation: &Operation, call: &Call) -> Result<()> {
         self.check()?;
         // Holding the lock keeps another thread's call out of the arena.
-        let state = &mut lock(&self.state);
-        let Some((routing, launch)) = self.prepare_call(state, call, Stream::DEFAULT)? else {
-            return Ok(());
+        let mut state = lock(&self.state);
+        let (routing, launch) = match self.prepare_call(&mut state, call, Stream::DEFAULT) {
+            Ok(Some(prepared)) => prepared,
+            Ok(None) => return Ok(()),
+            Err(error) => {
+                drop(state);
+                return Err(group::refuse_all(&[(self, operation, Stream::DEFAULT)], error));
+            }
         };
         // SAFETY: as the caller promises.
         unsafe { cpu::drive(&mut [Interpreter::new(&launch, routing.spec)], self.crowded) };

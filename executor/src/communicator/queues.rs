@@ -13,15 +13,16 @@ struct Demand {
     is_staged: bool,
 }
 
-/// Turns the queues' numbers into their blocks, and sorts the messages by those. Gives the grid.
+/// Turns the queues' numbers into their blocks, and sorts the messages by those. Gives the grid,
+/// in which block 0 has no queue if the launch `greets`.
 ///
 /// A queue that may use the FIFOs needs a block for each. Those that copy in place get the other
 /// blocks by their bytes, so that one huge message is not left to the few of an even share.
 pub(super) fn deal_blocks(
     messages: &mut [Message],
     budget: &Budget,
-    fifos: u32,
-    eager_bytes: u32,
+    (fifos, eager_bytes): (u32, u32),
+    greets: bool,
 ) -> (u32, u32) {
     messages.sort_by_key(|it| it.queue);
     let demand = |queue: &[Message]| {
@@ -46,11 +47,12 @@ pub(super) fn deal_blocks(
     let waiting = demands.iter().filter(|it| it.shared_bytes == 0 && !it.is_staged).count() as u32;
     let resident = budget.resident(threads);
     let room = if shared <= SHORT_BYTES { overlapping_blocks(threads, resident) } else { resident };
+    let room = room.saturating_sub(greets.into());
     let spare = room.saturating_sub(demands.iter().map(|it| it.least_blocks).sum());
     let allowed = (budget.threads / threads).saturating_add(waiting);
     let spare = spare.min(allowed.saturating_sub(demands.iter().map(|it| it.least_blocks).sum()));
 
-    let mut first = 0;
+    let mut first = u16::from(greets);
     let lengths: PerCall<_> = messages.chunk_by(same_queue).map(<[_]>::len).collect();
     let mut messages = messages.iter_mut();
     for (demand, length) in demands.into_iter().zip(lengths) {

@@ -3,12 +3,13 @@
 
 use super::launcher::Work;
 use super::routes::Routed;
+use super::transfers::Traffic;
 use super::uneven::STREAMED_BYTES;
 use super::watch::{Signature, UnevenKind};
 use super::{Communicator, State};
 use crate::operation::{MOST_BYTES, PerCall};
 use crate::uneven::Shares;
-use crate::{Algorithm, DataType, Result};
+use crate::{Algorithm, Result, Stream};
 use msccl_kernels::Routine;
 use msccl_kernels::records::*;
 use msccl_wiring::uneven::PipeGrid;
@@ -20,7 +21,7 @@ const NOMINAL_BYTES: u64 = 4 << 20;
 const RELAYED_BYTES: u64 = 64 << 10;
 
 impl Communicator {
-    /// Of the launch in `shares`, only the buffers count.
+    /// Of the launch in `shares`, only the buffers and the stamp count.
     pub(super) fn relayed(
         &self,
         state: &mut State,
@@ -43,9 +44,10 @@ impl Communicator {
         shares: UnevenLaunch,
     ) -> Result<Work> {
         let relay = routed.relay(self, &mut state.control)?;
-        let routing = self.route_uneven(state, Routine::Uneven, (relay.slices, MAX_THREADS))?;
-        let Launch { input, output, .. } = shares.launch;
-        let launch = Launch { input, output, ..self.uneven_launch(state, signature, &routing) };
+        let routing = self.route_uneven(state, Routine::Uneven, (1 + relay.slices, MAX_THREADS))?;
+        let Launch { input, output, stamp, .. } = shares.launch;
+        let launch =
+            Launch { input, output, stamp, ..self.uneven_launch(state, signature, &routing) };
         Ok(Work::Uneven(routing, UnevenLaunch { launch, relay, ..shares }))
     }
 
@@ -60,8 +62,9 @@ impl Communicator {
         let Some((table, pipes)) = routed.pipes(self, &mut state.control)? else { return Ok(None) };
         let PipeGrid { workers, threads, first_packets } = table.grid(bytes);
         let routing = self.route_uneven(state, Routine::Pipes, (workers + 1, threads))?;
-        let Launch { input, output, .. } = shares.launch;
-        let mut launch = Launch { input, output, ..self.uneven_launch(state, signature, &routing) };
+        let Launch { input, output, stamp, .. } = shares.launch;
+        let mut launch =
+            Launch { input, output, stamp, ..self.uneven_launch(state, signature, &routing) };
         if bytes >= STREAMED_BYTES {
             launch.flags |= LAUNCH_STREAMS;
         }
@@ -69,19 +72,28 @@ impl Communicator {
         Ok(Some(Work::Pipes(routing, UnevenLaunch { launch, pipes, ..shares }, on_host.into())))
     }
 
-    /// For counts on the host. False if no share is relayed: they are then plain sends and receives.
+    /// For counts on the host. Where no share is relayed, each is a message of the exchange routine.
     pub(super) fn prepare_shares(
         &self,
         state: &mut State,
         (shares, algorithm): (&Shares, Option<&Algorithm>),
+        stream: Stream,
         mut emit: impl FnMut(Work),
-    ) -> Result<bool> {
+    ) -> Result<()> {
         let routed = self.choose_routes(state, algorithm, ("alltoallv", NOMINAL_BYTES))?;
-        if routed.is_one_hop() {
-            return Ok(false);
-        }
-        let (mut shares, ranks) = (shares.transfers().collect::<PerCall<_>>(), self.ranks);
+        self.faults.learn_name(routed.fingerprint, || routed.name.clone());
+        let signature = Signature::of_uneven(
+            UnevenKind::AllToAll,
+            MOST_BYTES,
+            shares.dtype,
+            routed.fingerprint,
+        );
+        let (mut shares, ranks) = (shares.transfers(self.ranks), self.ranks);
         self.protect_sends(state, &mut shares, &mut emit)?;
+        if routed.is_one_hop() {
+            let traffic = Traffic::Shares(&self.greeting(state, signature));
+            return self.exchange(state, &shares, traffic, Some(stream), &mut emit);
+        }
         let mut by_peer = PerCall::from_elem(ShareState::default(), ranks);
         for it in &shares {
             let share = &mut by_peer[it.peer];
@@ -90,13 +102,6 @@ impl Communicator {
                 false => (share.received_bytes, share.received_address) = (it.bytes, it.buffer),
             }
         }
-        self.faults.learn_name(routed.fingerprint, || routed.name.clone());
-        let signature = Signature::of_uneven(
-            UnevenKind::AllToAll,
-            MOST_BYTES,
-            DataType::U8,
-            routed.fingerprint,
-        );
         // The counts are bytes, and their offsets count from address zero.
         let placed = UnevenLaunch {
             row_bytes: 1,
@@ -108,7 +113,7 @@ impl Communicator {
         let (route, bytes) = ((&*routed, signature), own_bytes.max(RELAYED_BYTES));
         if let Some(work) = self.piped(state, route, (placed, &by_peer), bytes)? {
             emit(work);
-            return Ok(true);
+            return Ok(());
         }
         let columns: [fn(&ShareState) -> u64; 4] = [
             |it| it.sent_bytes,
@@ -132,6 +137,6 @@ impl Communicator {
             ..placed
         };
         emit(self.through_fifos(state, &routed, signature, shares)?);
-        Ok(true)
+        Ok(())
     }
 }

@@ -1,4 +1,4 @@
-//! From a group's sends and receives to launches of the exchange kernel.
+//! From a group's sends and receives, or a collective's shares, to launches of the exchange kernel.
 
 use super::launcher::Work;
 use super::queues::deal_blocks;
@@ -10,7 +10,7 @@ use crate::{Address, Error, Result, Stream};
 use msccl_compiler::Rank;
 use msccl_kernels::Routine;
 use msccl_kernels::records::*;
-use msccl_wiring::{ArenaLayout, Path};
+use msccl_wiring::{MessageQueues, Path};
 use smallvec::{SmallVec, smallvec};
 
 /// A send and a receive of one phase go as far round the ring of ranks, and have as many messages
@@ -18,9 +18,18 @@ use smallvec::{SmallVec, smallvec};
 /// that take phases in order cannot deadlock, however they cut them into launches.
 type Phase = (u32, usize);
 
+/// What some messages belong to, which decides the queues that they take.
+#[derive(Clone, Copy)]
+pub(super) enum Traffic<'a> {
+    Transfers,
+    /// A collective call, whose first launch greets the peers with this.
+    Shares(&'a Launch),
+}
+
 /// The messages of one launch.
 #[derive(Default)]
 struct Batch {
+    greets: bool,
     messages: PerCall<Message>,
     queues: u16,
 }
@@ -48,7 +57,7 @@ impl Communicator {
     ) -> Result<()> {
         state.check_awake()?;
         self.protect_sends(state, transfers, &mut emit)?;
-        self.exchange(state, transfers, Some(stream), &mut emit)
+        self.exchange(state, transfers, Traffic::Transfers, Some(stream), &mut emit)
     }
 
     /// Checks the transfers, and first copies each send aside that a receive would overwrite.
@@ -60,7 +69,7 @@ impl Communicator {
     ) -> Result<()> {
         transfers.iter().try_for_each(|it| self.check_transfer(it))?;
         let copies = state.snapshots.protect(&self.device, self.rank, transfers)?;
-        self.exchange(state, &copies, None, emit)
+        self.exchange(state, &copies, Traffic::Transfers, None, emit)
     }
 
     /// Writes pairs of words to the device in the order of the calls, and so in each replay of a graph.
@@ -80,7 +89,9 @@ impl Communicator {
         };
         let stores: PerCall<_> = words.chunks(2).zip((address..).step_by(16)).map(store).collect();
         stores.chunks(MAX_MESSAGES as usize).try_for_each(|some| {
-            self.exchange_work(state, some.into(), (1, MAX_THREADS / 2), 0).map(&mut *emit)
+            let batch = Batch { messages: some.into(), ..Batch::default() };
+            self.exchange_work(state, batch, Traffic::Transfers, (1, MAX_THREADS / 2), 0)
+                .map(&mut *emit)
         })
     }
 
@@ -98,26 +109,38 @@ impl Communicator {
         Ok(())
     }
 
+    fn queues_for(&self, traffic: Traffic<'_>) -> &MessageQueues {
+        match traffic {
+            Traffic::Transfers => &self.layout.transfers,
+            Traffic::Shares(_) => &self.layout.shares,
+        }
+    }
+
     /// Buffers are offered to the peers only with the stream that the launches will be on.
-    fn exchange(
+    pub(super) fn exchange(
         &self,
         state: &mut State,
         transfers: &[Transfer],
+        traffic: Traffic<'_>,
         stream: Option<Stream>,
         emit: &mut impl FnMut(Work),
     ) -> Result<()> {
-        let (most_messages, most_queues) = match &self.budget {
-            Some(budget) => {
-                (MAX_MESSAGES as usize, (budget.resident(MAX_THREADS) / self.layout.fifos) as usize)
-            }
+        let queues = self.queues_for(traffic);
+        let (most_messages, most_blocks) = match &self.budget {
+            Some(budget) => (MAX_MESSAGES as usize, budget.resident(MAX_THREADS) as usize),
             None => (usize::MAX, usize::MAX),
         };
         let mut batches: SmallVec<[Batch; 2]> = SmallVec::new();
-        for phase in self.phases(transfers)?.chunk_by(|a, b| a.0 == b.0) {
+        if let Traffic::Shares(_) = traffic {
+            batches.push(Batch { greets: true, ..Batch::default() });
+        }
+        for phase in self.phases(transfers, queues)?.chunk_by(|a, b| a.0 == b.0) {
             let has_room = |batch: &Batch| {
                 let new_queues = phase.iter().filter(|it| batch.queue_of(&it.1).is_none());
+                let blocks =
+                    (usize::from(batch.queues) + new_queues.count()) * queues.fifos as usize;
                 batch.messages.len() + phase.len() <= most_messages
-                    && usize::from(batch.queues) + new_queues.count() <= most_queues
+                    && usize::from(batch.greets) + blocks <= most_blocks
             };
             if !batches.last().is_some_and(has_room) {
                 batches.push(Batch::default());
@@ -126,20 +149,22 @@ impl Communicator {
             phase.iter().for_each(|it| batches[last].push(it.1));
         }
 
-        for Batch { mut messages, queues } in batches {
-            let bytes = messages.iter().map(|it| it.bytes).sum();
-            let mut grid = (queues.into(), MAX_THREADS);
+        for mut batch in batches {
+            let bytes = batch.messages.iter().map(|it| it.bytes).sum();
+            let mut grid = (batch.queues.into(), MAX_THREADS);
             if let Some(budget) = &self.budget {
-                stream.map_or(Ok(()), |it| self.offer_buffers(state, &mut messages, it))?;
-                grid = deal_blocks(&mut messages, budget, self.layout.fifos, self.eager_bytes());
+                let messages = &mut batch.messages;
+                stream.map_or(Ok(()), |it| self.offer_buffers(state, messages, queues, it))?;
+                let sizes = (queues.fifos, self.eager_bytes(queues));
+                grid = deal_blocks(messages, budget, sizes, batch.greets);
             }
-            emit(self.exchange_work(state, messages, grid, bytes)?);
+            emit(self.exchange_work(state, batch, traffic, grid, bytes)?);
         }
         Ok(())
     }
 
-    fn eager_bytes(&self) -> u32 {
-        if self.allows_eager { self.layout.eager_bytes } else { 0 }
+    fn eager_bytes(&self, queues: &MessageQueues) -> u32 {
+        if self.allows_eager { queues.eager_bytes } else { 0 }
     }
 
     /// Lets receivers read long sends in place. Such a send ends only with its receive, so it is
@@ -148,17 +173,18 @@ impl Communicator {
         &self,
         state: &mut State,
         messages: &mut [Message],
+        queues: &MessageQueues,
         stream: Stream,
     ) -> Result<()> {
         if !self.options.settings.allows_direct() || self.ranks > MAX_DIRECT_RANKS as usize {
             return Ok(());
         }
-        let buffered = 2 * u64::from(self.layout.fifos * self.layout.fifo_slot_bytes);
+        let buffered = 2 * u64::from(queues.fifos * queues.slot_bytes);
         for index in 0..messages.len() {
             let Message { buffer, bytes, peer, kind, .. } = messages[index];
             let is_awaited = |it: &Message| (it.kind, it.peer) == (MESSAGE_RECEIVE, peer);
             if kind == MESSAGE_SEND
-                && bytes > self.eager_bytes().into()
+                && bytes > self.eager_bytes(queues).into()
                 && self.paths.between(Rank::new(self.rank), Rank::new(peer.into())).is_direct()
                 && (bytes > buffered || messages.iter().any(is_awaited))
                 && let Some(table) = self.reach(state, buffer..buffer + bytes, stream)?
@@ -174,32 +200,47 @@ impl Communicator {
     fn exchange_work(
         &self,
         state: &State,
-        messages: PerCall<Message>,
+        Batch { greets, messages, .. }: Batch,
+        traffic: Traffic<'_>,
         grid: (u32, u32),
         bytes: u64,
     ) -> Result<Work> {
         let routing =
             state.launcher.route(self, state.launcher.general, Routine::Exchange, grid)?;
-        let (layout, heads) = (&self.layout, &self.layout.fifo_heads);
-        let streams = if bytes >= STREAMED_BYTES { LAUNCH_STREAMS } else { 0 };
+        let queues = self.queues_for(traffic);
+        let flag = |is_set, flag| if is_set { flag } else { 0 };
+        let flags = flag(bytes >= STREAMED_BYTES, LAUNCH_STREAMS) | flag(greets, LAUNCH_GREETS);
+        let (watch, refusals, greeting) = match traffic {
+            Traffic::Transfers => {
+                let watch = Signature::of_transfers(bytes).sign(self.faults.watch);
+                (watch, state.control.refusals, Launch::default())
+            }
+            Traffic::Shares(it) => (it.watch, 0, Launch { flags: routing.flags(), ..*it }),
+        };
         let exchange = Exchange {
-            watch: Signature::of_transfers(bytes).sign(self.faults.watch),
-            memory: self.arenas[self.rank] + heads.start,
-            inbox: self.inbox.map_or(0, |it| it + heads.start),
-            slots_offset: heads.end - heads.start,
-            endpoints_offset: layout.endpoints - heads.start,
-            slot_bytes: layout.fifo_slot_bytes,
-            fifos: layout.fifos,
-            envelope_bytes: ArenaLayout::envelope_bytes(layout.eager_bytes),
-            eager_bytes: self.eager_bytes(),
+            watch,
+            memory: self.arenas[self.rank] + queues.heads,
+            inbox: self.inbox.map_or(0, |it| it + queues.heads),
+            refusals,
+            slots_offset: queues.slots - queues.heads,
+            endpoints_offset: queues.endpoints - queues.heads,
+            slot_bytes: queues.slot_bytes,
+            fifos: queues.fifos,
+            envelope_bytes: queues.envelope_bytes(),
+            eager_bytes: self.eager_bytes(queues),
             rank: self.rank as u32,
             messages: messages.len() as u32,
-            flags: (routing.flags() | streams).into(),
+            flags: (routing.flags() | flags).into(),
+            greeting,
         };
         Ok(Work::Exchange(routing, exchange, messages))
     }
 
-    fn phases(&self, transfers: &[Transfer]) -> Result<PerCall<(Phase, Message)>> {
+    fn phases(
+        &self,
+        transfers: &[Transfer],
+        queues: &MessageQueues,
+    ) -> Result<PerCall<(Phase, Message)>> {
         let (rank, ranks) = (self.rank, self.ranks);
         let own = |sends| transfers.iter().filter(move |it| it.peer == rank && it.sends == sends);
         if !own(true).map(|it| it.bytes).eq(own(false).map(|it| it.bytes)) {
@@ -211,7 +252,7 @@ impl Communicator {
         let mut counts: SmallVec<[[u32; 2]; 64]> = smallvec![[0; 2]; ranks];
         let mut phases = PerCall::new();
         for &Transfer { sends, peer, buffer, bytes } in transfers {
-            let fifos = self.arenas[peer] + self.layout.fifo_heads.start;
+            let fifos = self.arenas[peer] + queues.heads;
             let (kind, remote, distance) = match sends {
                 true if peer == rank => {
                     (MESSAGE_COPY, own_receives.next().map_or(0, |it| it.buffer), 0)
@@ -225,8 +266,8 @@ impl Communicator {
                 Path::HostMemory => FAR_BY_HOST_MEMORY,
                 Path::Network { .. } => FAR_BY_NETWORK,
             };
-            // A caller may leave out an empty transfer that its peer makes.
-            if bytes > 0 {
+            // An empty message travels too. Were it skipped, a peer that expects data would take the next.
+            if bytes > 0 || peer != rank {
                 let earlier = &mut counts[peer][usize::from(sends)];
                 *earlier += 1;
                 phases.push((

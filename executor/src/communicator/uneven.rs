@@ -51,18 +51,20 @@ impl Communicator {
         state.launcher.route(self, state.launcher.general, routine, grid)
     }
 
-    /// What every uneven launch has. It takes one round, if it greets.
+    /// What an uneven call needs in order to greet its peers. It takes one round.
+    pub(super) fn greeting(&self, state: &State, signature: Signature) -> Launch {
+        let first = Tiling { tiles: 1, ..Tiling::default() };
+        Launch { first, ..self.bare_launch(&state.control, signature) }
+    }
+
+    /// What every uneven launch has.
     pub(super) fn uneven_launch(
         &self,
         state: &State,
         signature: Signature,
         routing: &Routing,
     ) -> Launch {
-        Launch {
-            first: Tiling { tiles: 1, ..Tiling::default() },
-            flags: routing.flags(),
-            ..self.bare_launch(&state.control, signature)
-        }
+        Launch { flags: routing.flags(), ..self.greeting(state, signature) }
     }
 
     /// Blocks and threads for workers that move `bytes`, besides the greeter if the call `greets`.

@@ -66,9 +66,10 @@ unsafe fn pack(call: &DispatchLaunch) -> Turn {
         };
         let weights = list::<f32>(from.weights, if widths.weights == 0 { 0 } else { choices });
         let routes = list_mut::<Route>(routes_in(call.handle, launch.ranks), choices);
-        let (tokens, sent) =
-            list_mut::<u64>(call.handle, 1 + launch.ranks as usize).split_at_mut(1);
-        tokens[0] = call.tokens.into();
+        let (head, sent) = list_mut::<u64>(call.handle, handle_sent(launch.ranks) as usize)
+            .split_at_mut(handle_sent(0) as usize);
+        head[HANDLE_LABEL as usize] = call.label;
+        head[HANDLE_STAMP as usize] = list::<u64>(launch.clocks, 1)[0] >> 8;
         sent.fill(0);
         for (token, routes) in routes.chunks_mut(top_k).enumerate() {
             let first = token * top_k;
@@ -148,9 +149,9 @@ unsafe fn sum<N: Number>(call: &CombineLaunch) -> Turn {
     let wrong_handle =
         Turn::Failed(Report { more_detail: call.tokens.into(), ..fault(CAUSE_HANDLE, 0) });
     // SAFETY: as the caller promises.
-    let (dispatched, routes, starts, weights, results, output) = unsafe {
+    let (label, routes, starts, weights, results, output) = unsafe {
         (
-            list::<u64>(call.handle, 1)[0],
+            list::<u64>(call.handle, 1)[HANDLE_LABEL as usize],
             list::<Route>(routes_in(call.handle, launch.ranks), choices),
             list::<u64>(call.starts, launch.ranks as usize),
             list::<f32>(call.weights, if call.weights == 0 { 0 } else { choices }),
@@ -158,7 +159,7 @@ unsafe fn sum<N: Number>(call: &CombineLaunch) -> Turn {
             list_mut::<N::Bits>(launch.output, call.tokens as usize * width),
         )
     };
-    if dispatched != u64::from(call.tokens) {
+    if label != call.label {
         return wrong_handle;
     }
     let mut terms: SmallVec<[(usize, f32); 16]> = smallvec![];

@@ -1,6 +1,7 @@
-//! One rank's collective on the CPU: `kernels/device/interpreter.h` and `greeting.h`, with the blocks
-//! as coroutines and one slice.
+//! One rank's collective on the CPU: `kernels/device/interpreter.h`, with the blocks as coroutines and
+//! one slice.
 
+use super::greeting::Greeter;
 use super::moves::{Arithmetic, Move};
 use super::{Task, Turn, fault, word};
 use crate::Address;
@@ -10,7 +11,7 @@ use msccl_kernels::{Combine, KernelSpec};
 use msccl_wiring::{Tile, progress};
 use smallvec::SmallVec;
 use std::sync::OnceLock;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::{Acquire, Release};
 use std::time::Instant;
 
 /// Where a block has got to.
@@ -30,10 +31,7 @@ type Site = (Tile, u64);
 pub(crate) struct Interpreter<'a> {
     launch: &'a Launch,
     arithmetic: Arithmetic,
-    /// Set when the call starts.
-    clock: Option<u64>,
-    /// Ranks before this one have been heard.
-    heard: usize,
+    greeter: Greeter<'a>,
     all_offered: bool,
     /// Each rank's input and output, in a direct run.
     buffers: SmallVec<[[Address; 2]; 8]>,
@@ -51,22 +49,22 @@ impl Task for Interpreter<'_> {
     }
 
     unsafe fn awaited(&self, peer: &mut dyn FnMut(usize)) {
-        let Some(clock) = self.clock else { return };
-        let unheard =
-            (self.heard..self.launch.ranks as usize).filter(|&it| it != self.launch.rank as usize);
         // SAFETY: as for `advance`.
-        unheard.filter(|&it| unsafe { self.greeting(it, clock) }.is_none()).for_each(peer);
+        unsafe { self.greeter.awaited(peer) }
     }
 
     unsafe fn advance(&mut self) -> Turn {
         // SAFETY: the launch names live memory, and the program was checked to stay inside it and to
         // order all conflicting accesses.
         unsafe {
-            let clock = self.clock.unwrap_or_else(|| self.greet());
-            self.clock = Some(clock);
+            let clock = self.greeter.start();
+            if self.launch.scalar_address != 0 {
+                let (from, bytes) = (self.launch.scalar_address, self.arithmetic.dtype.size());
+                std::ptr::copy(from as *const u8, (&raw mut self.arithmetic.scalar).cast(), bytes);
+            }
             // Data may go before the greetings have come, unless it needs the addresses in them.
             if self.all_offered
-                && let Some(turn) = self.hear(clock)
+                && let Some(turn) = self.hear()
             {
                 return turn;
             }
@@ -85,7 +83,7 @@ impl Task for Interpreter<'_> {
                     moved = true;
                 }
             }
-            match (self.hear(clock), blocked) {
+            match (self.hear(), blocked) {
                 (None, None) => Turn::Ended,
                 (Some(failed @ Turn::Failed(_)), _) => failed,
                 _ if moved => Turn::Moved,
@@ -106,8 +104,7 @@ impl<'a> Interpreter<'a> {
                 combine: spec.combine,
                 scalar: launch.scalar,
             },
-            clock: None,
-            heard: 0,
+            greeter: Greeter::new(launch),
             all_offered: launch.flags & LAUNCH_OFFERS_BUFFERS != 0,
             buffers: SmallVec::new(),
             cursors: smallvec::smallvec![Cursor::default(); blocks as usize],
@@ -123,96 +120,18 @@ impl<'a> Interpreter<'a> {
         (clock & 1) * self.launch.half_bytes
     }
 
-    /// Gives the clock of this call.
-    unsafe fn greet(&mut self) -> u64 {
-        let launch = self.launch;
-        // SAFETY: as for `advance`.
-        unsafe {
-            let clock = word(launch.clocks).load(Relaxed);
-            let rounds = u64::from(launch.first.tiles.max(launch.second.tiles));
-            word(launch.clocks).store(((clock >> 8) + rounds) << 8 | (clock + 1) & 0xff, Relaxed);
-            let calls = word(launch.watch.tally + std::mem::offset_of!(Tally, calls) as u64);
-            calls.store(calls.load(Relaxed) + 1, Relaxed);
-            if launch.scalar_address != 0 {
-                let scalar = (&raw mut self.arithmetic.scalar).cast();
-                std::ptr::copy(
-                    launch.scalar_address as *const u8,
-                    scalar,
-                    self.arithmetic.dtype.size(),
-                );
-            }
-            if launch.notices != 0 {
-                let notice = (launch.notices as *mut Notice).add(clock as usize & 1);
-                (*notice).launch = *launch;
-                word(notice as Address).store(clock, Release);
-            }
-            // Greeting itself would take the line from a peer that is writing its own there.
-            for peer in (0..launch.ranks).filter(|&peer| peer != launch.rank).map(u64::from) {
-                let entry = |table: Address| {
-                    if table == 0 { 0 } else { word(table + peer * 8).load(Relaxed) }
-                };
-                let at = entry(launch.arenas)
-                    + self.half(clock)
-                    + u64::from(launch.rank) * size_of::<Greeting>() as u64;
-                let offer = u64::from(launch.flags & LAUNCH_OFFERS_BUFFERS);
-                word(at + 8).store((launch.watch.program | offer) << 8, Relaxed);
-                word(at + 16).store(launch.input.wrapping_add(entry(launch.input_shifts)), Relaxed);
-                word(at + 24)
-                    .store(launch.output.wrapping_add(entry(launch.output_shifts)), Relaxed);
-                word(at).store(launch.watch.call << 8 | clock & 0xff | 0x80, Release);
-            }
-            clock
-        }
-    }
-
-    /// A peer's greeting for this call, without its tags, once it has come.
-    #[inline]
-    unsafe fn greeting(&self, peer: usize, clock: u64) -> Option<Greeting> {
-        let inbox = match self.launch.inboxes {
-            0 => self.launch.arena,
-            // SAFETY: as for `advance`.
-            table => unsafe { word(table + peer as u64 * 8) }.load(Relaxed),
-        };
-        let at = inbox + self.half(clock) + (peer * size_of::<Greeting>()) as u64;
-        // SAFETY: as for `advance`.
-        let field = |offset| unsafe { word(at + offset) }.load(Acquire);
-        let call = field(0);
-        (call & 0xff == clock & 0xff | 0x80).then(|| Greeting {
-            call: call >> 8,
-            program: field(8) >> 8,
-            input: field(16),
-            output: field(24),
-        })
-    }
-
     /// `None` once every rank's greeting has come.
-    unsafe fn hear(&mut self, clock: u64) -> Option<Turn> {
-        while self.heard < self.launch.ranks as usize {
-            if self.heard == self.launch.rank as usize {
-                self.buffers.extend(self.all_offered.then_some([0; 2]));
-                self.heard += 1;
-                continue;
+    unsafe fn hear(&mut self) -> Option<Turn> {
+        let Interpreter { greeter, all_offered, buffers, .. } = self;
+        let take = |heard: Option<Greeting>| {
+            if *all_offered {
+                let offer = u64::from(LAUNCH_OFFERS_BUFFERS);
+                *all_offered = heard.is_none_or(|it| it.program & offer != 0);
+                buffers.push(heard.map_or([0; 2], |it| [it.input, it.output]));
             }
-            // SAFETY: as for `advance`.
-            let Some(heard) = (unsafe { self.greeting(self.heard, clock) }) else {
-                return Some(Turn::Blocked(fault(CAUSE_ABSENT, self.heard)));
-            };
-            let Watch { call, program, .. } = self.launch.watch;
-            if heard.call != call || (heard.program ^ program) >> PROGRAM_OWN_BITS != 0 {
-                let (detail, more_detail) = (heard.call, heard.program);
-                return Some(Turn::Failed(Report {
-                    detail,
-                    more_detail,
-                    ..fault(CAUSE_MISMATCH, self.heard)
-                }));
-            }
-            if self.all_offered {
-                self.all_offered &= heard.program & u64::from(LAUNCH_OFFERS_BUFFERS) != 0;
-                self.buffers.push([heard.input, heard.output]);
-            }
-            self.heard += 1;
-        }
-        None
+        };
+        // SAFETY: as for `advance`.
+        unsafe { greeter.hear(take) }
     }
 
     /// Runs a block's next step, or says what it waits for.

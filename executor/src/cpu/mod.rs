@@ -3,12 +3,14 @@
 
 mod exchange;
 mod experts;
+mod greeting;
 mod interpreter;
 mod moves;
 mod relay;
 
 pub(crate) use exchange::Exchanging;
 pub(crate) use experts::Local;
+pub(crate) use greeting::Greeted;
 pub(crate) use interpreter::Interpreter;
 pub(crate) use moves::accumulate;
 pub(crate) use relay::Relaying;

@@ -91,34 +91,37 @@ impl Collectives {
             return false;
         }
         // SAFETY: the notice is whole, and stays so until our peers have heard this call's greeting.
-        let mut launch = unsafe { (*(notice as *const Notice)).launch };
+        let (mut launch, program, stamp) = unsafe {
+            let notice = notice as *const Notice;
+            ((*notice).launch, (*notice).program, (*notice).stamp)
+        };
         (self.clock, self.started) = (clock, self.started + 1);
         let half = parity * launch.half_bytes;
         let seat = u64::from(launch.rank) * size_of::<Greeting>() as u64;
         if launch.flags & (LAUNCH_DIRECT | LAUNCH_OFFERS_BUFFERS) == LAUNCH_DIRECT {
             launch.first = std::mem::take(&mut launch.second);
         }
-        let executable = executable_at(launch.first.pages);
-        let fallback = (launch.second.pages != 0).then(|| executable_at(launch.second.pages));
-        let last_target =
-            executable.last_target.max(fallback.as_ref().and_then(|it| it.last_target));
+        // An uneven call has no pages. Its messages leave through FIFOs, and only its greeting here.
+        let [executable, fallback] = [launch.first.pages, launch.second.pages]
+            .map(|it| (it != 0).then(|| executable_at(it)));
+        let last_target = executable.iter().chain(&fallback).filter_map(|it| it.last_target).max();
         let last_target = last_target.filter(|_| launch.flags & LAUNCH_ZERO_COPY != 0);
-        let offer = u64::from(launch.flags & LAUNCH_OFFERS_BUFFERS);
         let lent = last_target.map(|it| launch.output..launch.output + it.end(&launch));
         // SAFETY: a call that lends ends only when its messages have landed, or the links are gone.
         unsafe {
             links.greet(
                 half + seat,
-                (launch.watch.call << 8 | clock & 0xff | 0x80, launch.watch.program | offer),
+                (launch.watch.call << 8 | clock & 0xff | 0x80, program),
+                stamp,
                 lent,
             )
         };
 
-        let call = Call { launch, executable, fallback, first_round: clock >> 8, half };
-        if call.fallback.is_none() {
-            self.cursors.extend(call.cursors());
-        }
-        self.call = Some(call);
+        let first_round = clock >> 8;
+        self.call =
+            executable.map(|executable| Call { launch, executable, fallback, first_round, half });
+        let decided = self.call.iter().filter(|it| it.fallback.is_none());
+        self.cursors.extend(decided.flat_map(Call::cursors));
         true
     }
 

@@ -2,16 +2,15 @@
 
 use super::Mailbox;
 use super::links::{Links, Parcel};
-use msccl_kernels::records::{Fifo, LEAST_PIECE_BYTES, MESSAGE_SIZE_BITS};
-use msccl_wiring::ArenaLayout;
+use msccl_kernels::records::{Fifo, LABEL_BITS, LEAST_PIECE_BYTES, MESSAGE_SIZE_BITS};
+use msccl_wiring::MessageQueues;
 use std::mem::offset_of;
 use std::sync::atomic::Ordering::Acquire;
 
 /// The length of all but the last piece of a message, as `exchange.h` cuts it.
-pub(crate) fn piece_bytes(message_bytes: u64, layout: &ArenaLayout) -> u64 {
-    let share =
-        (message_bytes / u64::from(layout.fifos) + 1).next_multiple_of(LEAST_PIECE_BYTES.into());
-    share.min(layout.fifo_slot_bytes.into())
+pub(crate) fn piece_bytes(message_bytes: u64, fifos: u32, slot_bytes: u32) -> u64 {
+    let share = (message_bytes / u64::from(fifos) + 1).next_multiple_of(LEAST_PIECE_BYTES.into());
+    share.min(slot_bytes.into())
 }
 
 #[derive(Default)]
@@ -29,25 +28,26 @@ pub(super) struct Fifos {
     /// Pieces and receipts, on all FIFOs.
     pub forwarded: u64,
     rank: usize,
+    queues: MessageQueues,
     watched: Vec<Watched>,
 }
 
 impl Fifos {
-    pub fn new(rank: usize, peers: impl Iterator<Item = usize>, fifos: u32) -> Fifos {
+    pub fn new(rank: usize, peers: impl Iterator<Item = usize>, queues: MessageQueues) -> Fifos {
         let of_peer = |peer| {
-            (0..fifos as usize).map(move |fifo| Watched { peer, fifo, ..Watched::default() })
+            (0..queues.fifos as usize).map(move |fifo| Watched { peer, fifo, ..Watched::default() })
         };
-        Fifos { forwarded: 0, rank, watched: peers.flat_map(of_peer).collect() }
+        Fifos { forwarded: 0, rank, queues, watched: peers.flat_map(of_peer).collect() }
     }
 
     /// True if it sent anything.
     pub fn forward(&mut self, mailbox: &Mailbox, links: &mut Links) -> bool {
-        let (layout, before) = (&mailbox.layout, self.forwarded);
-        let fifos = layout.fifos as usize;
+        let (queues, before) = (&self.queues, self.forwarded);
+        let fifos = queues.fifos as usize;
         for it in &mut self.watched {
             // The outbox has the FIFO under the peer's number, and the peer's inbox under ours.
-            let (head, slots) = layout.fifo(it.peer * fifos + it.fifo);
-            let (their_head, their_slots) = layout.fifo(self.rank * fifos + it.fifo);
+            let (head, slots) = queues.fifo(it.peer * fifos + it.fifo);
+            let (their_head, their_slots) = queues.fifo(self.rank * fifos + it.fifo);
             let read =
                 |field: usize| mailbox.word(mailbox.outbox + head + field as u64).load(Acquire);
 
@@ -63,14 +63,12 @@ impl Fifos {
                     [offset_of!(Fifo, even_flag), offset_of!(Fifo, odd_flag)][it.sent as usize % 2];
                 let flag = read(field);
                 let message_bytes = flag & ((1 << MESSAGE_SIZE_BITS) - 1);
-                // A flag that was never written has no size.
-                if flag - message_bytes != (it.sent + 1) << MESSAGE_SIZE_BITS || message_bytes == 0
-                {
+                if (flag ^ (it.sent + 1) << LABEL_BITS) >> LABEL_BITS != 0 {
                     break;
                 }
-                let piece = piece_bytes(message_bytes, layout);
+                let piece = piece_bytes(message_bytes, queues.fifos, queues.slot_bytes);
                 let left = message_bytes - (it.of_message * fifos as u64 + it.fifo as u64) * piece;
-                let slot = it.sent % 2 * u64::from(layout.fifo_slot_bytes);
+                let slot = it.sent % 2 * u64::from(queues.slot_bytes);
                 let start = mailbox.outbox + slots + slot;
                 let parcel = Parcel {
                     bytes: start..start + left.min(piece),

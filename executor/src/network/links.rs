@@ -46,8 +46,9 @@ struct Note {
     body: u64,
     flag: u64,
     value: u64,
-    /// The second word of a greeting, without its tag.
+    /// The second and the last word of a greeting, without their tags.
     program: u64,
+    stamp: u64,
 }
 
 impl Note {
@@ -190,7 +191,7 @@ impl Links {
         self.post(index, note, &[], start..end);
     }
 
-    /// Starts a call: gives every peer the first two words of a greeting, at an offset.
+    /// Starts a call: gives every peer the first two words of a greeting and its stamp, at an offset.
     ///
     /// # Safety
     /// `output`, if it is lent, may be written by the peers' messages of this call.
@@ -198,12 +199,16 @@ impl Links {
         &mut self,
         flag: u64,
         (value, program): (u64, u64),
+        stamp: u64,
         output: Option<Range<Address>>,
     ) {
         (self.calls, self.greeting) = (self.calls + 1, (value, program >> PROGRAM_OWN_BITS));
         let call = if output.is_some() { self.calls } else { 0 };
         *lock(&self.loan) = output.map(|output| (call, output));
-        self.tell_all(Note { kind: GREETING, call, flag, value, program, ..Note::default() }, &[]);
+        self.tell_all(
+            Note { kind: GREETING, call, flag, value, program, stamp, ..Note::default() },
+            &[],
+        );
     }
 
     /// Whether a peer is in the same call and lends its output. `None` until it has greeted.
@@ -302,8 +307,8 @@ impl Links {
         match note.kind {
             FLAG => self.mailbox.word(flag).store(note.value, Release),
             GREETING => {
-                // No addresses cross the network, so their words hold only the tag.
-                for (offset, word) in [(8, note.program), (16, 0), (24, 0)] {
+                // No addresses cross the network, so only a stamp follows the program.
+                for (offset, word) in [(8, note.program), (16, 0), (24, note.stamp)] {
                     self.mailbox.word(flag + offset).store(word << 8 | note.value & 0xff, Release);
                 }
                 self.mailbox.word(flag).store(note.value, Release);

@@ -25,7 +25,9 @@ use links::Links;
 use msccl_base::lock;
 use msccl_devices::DeviceInternals;
 use msccl_devices::MemoryKind;
-use msccl_kernels::records::{CAUSE_SEND_STALLED, FAR_BY_NETWORK, Message};
+use msccl_kernels::records::{
+    CAUSE_SEND_STALLED, Exchange, FAR_BY_NETWORK, LAUNCH_GREETS, Message,
+};
 use msccl_transport::ucx::Rdma;
 use msccl_wiring::{ArenaLayout, Executable};
 use proxy::{Executables, Proxy};
@@ -115,18 +117,19 @@ impl Network {
         lock(&self.executables).insert(pages, executable);
     }
 
-    /// Comes before a GPU's launch of a collective, or else of these messages.
-    pub fn expect(&self, messages: Option<&[Message]>, captured: bool) {
-        let pieces =
-            |it: &Message| it.bytes.div_ceil(fifos::piece_bytes(it.bytes, &self.mailbox.layout));
-        let far_pieces =
-            |all: &[Message]| all.iter().filter(|it| it.far == FAR_BY_NETWORK).map(pieces).sum();
-        self.progress.expect(messages.map_or(1, far_pieces), captured);
+    /// Comes before a GPU's launch that greets, and that ends so many of the relay's `slices`.
+    pub fn expect_call(&self, slices: u32, captured: bool) {
+        self.progress.expect(1 + u64::from(slices), captured);
     }
 
-    /// Comes before a GPU's launch of an uneven all-to-all.
-    pub fn expect_slices(&self, slices: u32, captured: bool) {
-        self.progress.expect(slices.into(), captured);
+    /// Comes before a GPU's launch of these messages.
+    pub fn expect_messages(&self, exchange: &Exchange, messages: &[Message], captured: bool) {
+        let Exchange { fifos, slot_bytes, flags, .. } = *exchange;
+        let pieces = |it: &Message| {
+            it.bytes.div_ceil(fifos::piece_bytes(it.bytes, fifos, slot_bytes)).max(1)
+        };
+        let far: u64 = messages.iter().filter(|it| it.far == FAR_BY_NETWORK).map(pieces).sum();
+        self.progress.expect(far + u64::from(flags & u64::from(LAUNCH_GREETS) != 0), captured);
     }
 
     /// Does the network's part after a turn of the CPU back end, whose calls thus need no second

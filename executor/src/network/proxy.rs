@@ -26,7 +26,8 @@ pub(super) struct Proxy {
     executables: Executables,
     alarm: Arc<dyn Alarm>,
     collectives: Collectives,
-    fifos: Fifos,
+    /// Those of sends and receives, and those of a collective's shares.
+    fifos: [Fifos; 2],
     relay: Relay,
     /// The peers have been told, and nothing more is forwarded.
     failed: bool,
@@ -40,7 +41,8 @@ impl Proxy {
         executables: Executables,
         alarm: Arc<dyn Alarm>,
     ) -> Proxy {
-        let fifos = Fifos::new(rank, links.peers(), mailbox.layout.fifos);
+        let queues = [mailbox.layout.transfers, mailbox.layout.shares];
+        let fifos = queues.map(|it| Fifos::new(rank, links.peers(), it));
         let relay = Relay::new(rank, links.peers(), mailbox.layout.relay.slices);
         let collectives = Collectives::default();
         Proxy { links, rank, mailbox, executables, alarm, collectives, fifos, relay, failed: false }
@@ -66,14 +68,16 @@ impl Proxy {
         let executable_at = |pages| Arc::clone(&lock(executables)[&pages]);
         !self.failed
             && self.collectives.forward(mailbox, links, executable_at)
-                | self.fifos.forward(mailbox, links)
+                | self.fifos[0].forward(mailbox, links)
+                | self.fifos[1].forward(mailbox, links)
                 | self.relay.forward(mailbox, links)
     }
 
     /// Whether the kernel is yet to write to the outbox, given the calls, pieces, receipts and slices that
     /// have been `launched`.
     pub fn awaits_kernel(&self, launched: u64) -> bool {
-        let seen = self.collectives.started + self.fifos.forwarded + self.relay.ended;
+        let pieces: u64 = self.fifos.iter().map(|it| it.forwarded).sum();
+        let seen = self.collectives.started + pieces + self.relay.ended;
         (seen < launched || self.collectives.is_under_way()) && self.alarm.check().is_ok()
     }
 

@@ -30,7 +30,7 @@ fn random_trial(
     }
 }
 
-fn dispatchers(
+pub(super) fn dispatchers(
     rigs: &[Rig],
     config: &DispatcherConfig,
     algorithm: Option<&Algorithm>,

@@ -5,6 +5,7 @@
 
 mod calls;
 mod corpus;
+mod disagreements;
 mod emulated;
 mod experts;
 mod faults;

@@ -177,3 +177,31 @@ fn threads_that_share_a_buffer_never_see_half_a_write() {
         [1, 2].into_iter().for_each(|byte| _ = scope.spawn(move || churn(byte)))
     });
 }
+
+/// As in NCCL, the calls of a group wait for all its streams, and all its streams wait for them.
+#[test]
+fn a_group_joins_all_its_streams() {
+    let (device, timeline) = emulated::with_timeline();
+    let options = changed(Options::default(), |it| it.specialise = Specialise::Never);
+    let comm = Communicator::local(std::slice::from_ref(&device), &options).unwrap().remove(0);
+    let (buffer, streams) =
+        (device.allocate(8 * COUNT).unwrap(), [(); 3].map(|()| device.create_stream().unwrap()));
+    let transfer = |half: fn(_, _, _, _) -> Operation| half(buffer.address(), 1, DataType::U8, 0);
+    // The timeline counts a launch that is not sure to follow the one before it.
+    for (busy, next) in (0..3).flat_map(|busy| (0..3).map(move |next| (busy, next))) {
+        let calls = [doubling(&buffer), doubling(&buffer), transfer(Operation::send)];
+        let mut group = msccl_executor::Group::new();
+        calls.into_iter().zip(&streams).for_each(|(call, on)| group.push(&comm, call, on.stream()));
+        group.push(&comm, transfer(Operation::receive), streams[2].stream());
+        comm.enqueue_empty_kernel(streams[busy].stream()).unwrap();
+        // SAFETY: the buffer outlives the calls, which have ended when this returns.
+        unsafe { group.submit() }.unwrap();
+        comm.enqueue_empty_kernel(streams[next].stream()).unwrap();
+        assert_eq!(lock(&timeline).overlaps, 0, "stream {busy} before, and {next} after");
+        // The next turn's first kernel must follow this one's last.
+        let mut joined = msccl_executor::Group::new();
+        streams.iter().for_each(|on| joined.push(&comm, doubling(&buffer), on.stream()));
+        // SAFETY: as above.
+        unsafe { joined.submit() }.unwrap();
+    }
+}

@@ -201,7 +201,7 @@ fn a_graph_replays_with_new_counts(target: Target) {
 }
 
 /// Each rank's error from one call, in which any may fail.
-fn errors(rigs: &[Rig], trial: impl Fn(usize) -> ShareTrial + Sync) -> Vec<String> {
+pub(super) fn errors(rigs: &[Rig], trial: impl Fn(usize) -> ShareTrial + Sync) -> Vec<String> {
     let run = |rig: &Rig| {
         let trial = trial(rig.comm.rank());
         let error = trial.run_checked(rig, 0).err().map(|it| it.to_string());
@@ -212,7 +212,7 @@ fn errors(rigs: &[Rig], trial: impl Fn(usize) -> ShareTrial + Sync) -> Vec<Strin
 }
 
 /// Schedules, each with a way that lets packets go and one that does not.
-fn every_carrier() -> impl Iterator<Item = (Option<Algorithm>, Option<Way>)> {
+pub(super) fn every_carrier() -> impl Iterator<Item = (Option<Algorithm>, Option<Way>)> {
     let ways = [None, Some((Form::Staged, Protocol::Ll))];
     [None, Some(builtin("alltoall_bruck", 4))]
         .into_iter()

@@ -7,18 +7,22 @@ use std::fmt::Write;
 
 records! {
     formulas {
-        /// The words of a dispatch's handle: its token count, the rows sent to each rank, the rows
+        /// The words of a dispatch's handle: its label, its stamp, the rows sent to each rank, the rows
         /// received from each, what an eager combine adds to the rows at each, and then a [`Route`]
         /// for each choice.
-        handle_sent(rank) = 1 + rank;
-        handle_received(ranks, rank) = 1 + ranks + rank;
-        handle_shift(ranks, rank) = 1 + 2 * ranks + rank;
-        handle_routes(ranks) = 1 + 3 * ranks;
+        handle_sent(rank) = 2 + rank;
+        handle_received(ranks, rank) = 2 + ranks + rank;
+        handle_shift(ranks, rank) = 2 + 2 * ranks + rank;
+        handle_routes(ranks) = 2 + 3 * ranks;
         /// The data in a packet, and the room that it takes with its flags.
         packet_payload(warp_lanes, line_lanes) = PACKET_FRAMES * (warp_lanes - warp_lanes / line_lanes) * LINE_BYTES;
         packet_room(warp_lanes) = PACKET_FRAMES * warp_lanes * LINE_BYTES;
     }
     constants {
+        /// A handle's label has the number of its dispatcher above its count of tokens.
+        HANDLE_LABEL: u32 = 0;
+        /// Its stamp is the round in which its dispatch started, which no other dispatch has.
+        HANDLE_STAMP: u32 = 1;
         /// The most bytes that go to a peer with flags in the data.
         EAGER_BYTES: u32 = 16 << 10;
         /// The part of a rank's LL memory that each peer writes in a one-hop call.
@@ -43,7 +47,7 @@ records! {
         /// The part of a row that a warp dispatches at once.
         SEGMENT_BYTES: u32 = 2048;
 
-        /// Every rank greets, and reaches every other in one hop.
+        /// Every rank reaches every other in one hop.
         UNEVEN_ONE_HOP: u32 = 1;
         /// The received counts and offsets are given, and not to be worked out.
         UNEVEN_PLACED: u32 = 2;
@@ -65,8 +69,10 @@ records! {
         CAUSE_SHARE: u32 = 17;
         /// A token names no expert.
         CAUSE_EXPERT: u32 = 18;
-        /// A handle is not that of a dispatch of these tokens.
+        /// A handle is not that of a dispatch of these tokens by this dispatcher.
         CAUSE_HANDLE: u32 = 19;
+        /// The peer combines with the handle of another dispatch. The details are the two stamps.
+        CAUSE_OTHER_DISPATCH: u32 = 20;
     }
 
     /// Divides numbers below 2^31 by a product and a shift, where a division would take 20 instructions.
@@ -242,6 +248,8 @@ records! {
         /// May be zero.
         counts: u64,
         handle: u64,
+        /// What the handle's label is to be.
+        label: u64,
         tokens: u32,
         max_tokens: u32,
         capacity: u32,
@@ -267,6 +275,8 @@ records! {
     CombineLaunch {
         launch: Launch,
         handle: u64,
+        /// What the handle's label must be.
+        label: u64,
         /// For each rank, what to add to the rows of its routes. Zero if it is direct.
         starts: u64,
         /// May be zero.

@@ -1,6 +1,8 @@
 """One communicator of a process group. It starts at its first call, and orders its calls."""
 
 import atexit
+import contextlib
+import functools
 import os
 import sys
 import time
@@ -47,6 +49,8 @@ class Channel:
         self._worker = Worker()
         self._is_connected = False
         self._failure: str | None = None
+        # What has been refused before there was a communicator to count it.
+        self._early_refusals: list[Callable[[], None]] = []
         _CHANNELS.add(self)
 
     def submit(self, call: Call, asynchronous: bool) -> Work:
@@ -69,6 +73,30 @@ class Channel:
             raise self.failed(error) from None
         if call.after:
             copy(call.after)
+
+    def current_stream(self) -> int:
+        return 0
+
+    def refuse(self, reason: BaseException, *, transfers: bool = False) -> None:
+        """Counts a collective, or else sends and receives, that this rank will not make after all.
+
+        Its peers would otherwise take this rank's next call for the one that they wait in.
+        """
+        native = self.communicator
+        count = native.refuse_transfers if transfers else native.refuse_collective
+        refusal = functools.partial(count, self.current_stream(), str(reason))
+        if self._worker.thread:
+            self._worker.submit(lambda: self._count(refusal))
+        else:
+            self._count(refusal)
+
+    def _count(self, refusal: Callable[[], None]) -> None:
+        if not self._is_connected:
+            self._early_refusals.append(refusal)
+            return
+        # A communicator that has ended has no next call.
+        with contextlib.suppress(_native.Failure):
+            refusal()
 
     def failed(self, cause: object) -> Exception:
         self._failure = str(cause)
@@ -101,6 +129,8 @@ class Channel:
         except _native.Failure as error:
             raise self.failed(error) from None
         self._is_connected = True
+        for refusal in self._early_refusals:
+            self._count(refusal)
         # An abort may have come too late to stop the meeting, and too early to find its result.
         if self._failure is not None:
             self.communicator.abort()

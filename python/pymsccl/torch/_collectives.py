@@ -71,9 +71,7 @@ def all_gather_list(
     if _are_even(outputs):
         call.move(_ALL_GATHER, source, call.joined(outputs, True), input, input.numel())
         return
-    for peer, output in enumerate(outputs):
-        call.operations.append(Operation.send(source, input.nbytes, peer))
-        receive(call, output, peer)
+    _exchange(call, outputs, [(source, input)] * ranks)
 
 
 def reduce_scatter(call: Call, output: Tensor, input: Tensor, op: ReduceOp, ranks: int) -> None:
@@ -178,9 +176,19 @@ def all_to_all_list(
 ) -> None:
     _check_list(inputs, ranks, inputs[0])
     _check_list(outputs, ranks, inputs[0])
-    for peer in range(ranks):
-        send(call, inputs[peer], peer)
-        receive(call, outputs[peer], peer)
+    _exchange(call, outputs, [(call.address(input, True, False), input) for input in inputs])
+
+
+def _exchange(call: Call, outputs: Sequence[Tensor], sent: Sequence[tuple[int, Tensor]]) -> None:
+    """An uneven all-to-all with a tensor for each share. Its offsets count from address zero."""
+    received = [(call.address(output, False, True), output) for output in outputs]
+    dtype = DATA_TYPES.get(outputs[0].dtype)
+    unit = outputs[0].element_size() if dtype else 1
+    to_each, from_each = (
+        [(address // unit, tensor.nbytes // unit) for address, tensor in side]
+        for side in (sent, received)
+    )
+    call.operations.append(Operation.all_to_all_v(0, to_each, 0, from_each, dtype or BYTE))
 
 
 def send(call: Call, tensor: Tensor, peer: int) -> None:

@@ -3,6 +3,7 @@
 # The base class overloads these methods, and its stubs differ from release to release.
 # mypy: disable-error-code="override, call-arg"
 
+import contextlib
 import sys
 import threading
 import warnings
@@ -151,6 +152,17 @@ class ProcessGroup(CollectiveMethods):
             return DONE
         return self._channel(call.device).submit(call, getattr(options, "asyncOp", True))
 
+    def _refuse(
+        self, tensor: Tensor | None, reason: BaseException, *, transfers: bool = False
+    ) -> None:
+        if tensor is not None:
+            # The refusal may be of this rank's first call, or of the tensor's device itself.
+            with contextlib.suppress(ValueError, dist.DistBackendError):
+                self._channel(tensor.device)
+        for device, channel in tuple(self._channels.items()):
+            if tensor is None or tensor.device.type == device.type:
+                channel.refuse(reason, transfers=transfers)
+
     def barrier(self, opts: object = None) -> Work:
         # A group that has used its GPU has done so on all ranks.
         gpus = [channel for channel in self._channels.values() if isinstance(channel, GpuChannel)]
@@ -188,7 +200,11 @@ class ProcessGroup(CollectiveMethods):
             if key not in self._pairs:
                 name = f" from {source} to {target}" + (f" with tag {key[3]}" if key[3] else "")
                 self._pairs[key] = self._open(device, name, 0 if sends else 1, 2)
-        add(call := Call(device), tensor, 1 if sends else 0)
+        try:
+            add(call := Call(device), tensor, 1 if sends else 0)
+        except Exception as error:
+            self._pairs[key].refuse(error, transfers=True)
+            raise
         return self._pairs[key].submit(call, True)
 
     def _add_to_batch(
@@ -196,8 +212,9 @@ class ProcessGroup(CollectiveMethods):
     ) -> Work | None:
         try:
             add(batch, tensor, peer)
-        except BaseException:
+        except BaseException as error:
             self._batch, self._left_in_batch = None, 0
+            self._refuse((batch.tensors or [tensor])[0], error, transfers=True)
             raise
         if not self._left_in_batch:
             return None

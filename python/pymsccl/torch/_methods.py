@@ -3,8 +3,9 @@
 # The base class overloads these methods, and its stubs differ from release to release.
 # mypy: disable-error-code="override, assignment"
 
-from collections.abc import Sequence
-from typing import TypeVar
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Concatenate, ParamSpec, TypeVar
 
 import torch.distributed as dist
 from torch import Tensor
@@ -14,6 +15,7 @@ from ._call import Call
 from ._work import Work
 
 _T = TypeVar("_T")
+_P = ParamSpec("_P")
 SUM = dist.ReduceOp(dist.ReduceOp.SUM)
 
 
@@ -38,6 +40,32 @@ def _root(options: object) -> int:
     return options if isinstance(options, int) else getattr(options, "rootRank", 0)
 
 
+def _tensors_in(argument: object) -> Iterator[Tensor]:
+    if isinstance(argument, Tensor):
+        yield argument
+    elif isinstance(argument, list | tuple):
+        for part in argument:
+            yield from _tensors_in(part)
+
+
+def _refusable(
+    method: Callable[Concatenate["CollectiveMethods", _P], Work],
+) -> Callable[Concatenate["CollectiveMethods", _P], Work]:
+    """Tells the group of a call whose arguments are refused here. The executor counts its own."""
+
+    @functools.wraps(method)
+    def call(group: "CollectiveMethods", /, *arguments: _P.args, **named: _P.kwargs) -> Work:
+        try:
+            return method(group, *arguments, **named)
+        except dist.DistBackendError:
+            raise
+        except Exception as error:
+            group._refuse(next(_tensors_in([arguments, *named.values()]), None), error)
+            raise
+
+    return call
+
+
 class CollectiveMethods(dist.ProcessGroup):
     _rank: int
     _size: int
@@ -49,28 +77,37 @@ class CollectiveMethods(dist.ProcessGroup):
     def _submit(self, call: Call, options: object) -> Work:
         raise NotImplementedError
 
+    def _refuse(self, tensor: Tensor | None, reason: Exception) -> None:
+        """Counts a refused collective on the device of `tensor`, or on all if it had none."""
+        raise NotImplementedError
+
+    @_refusable
     def allreduce(self, tensors: Sequence[Tensor], opts: object = None) -> Work:
         tensor = only(tensors)
         call = self._call(tensor)
         _collectives.all_reduce(call, tensor, _op(opts))
         return self._submit(call, opts)
 
+    @_refusable
     def allreduce_coalesced(self, tensors: Sequence[Tensor], opts: object = None) -> Work:
         call = self._call(tensors[0])
         for tensor in tensors:
             _collectives.all_reduce(call, tensor, _op(opts))
         return self._submit(call, opts)
 
+    @_refusable
     def broadcast(self, tensors: Sequence[Tensor], opts: object = None) -> Work:
         call = self._call(tensor := only(tensors))
         _collectives.broadcast(call, tensor, _root(opts), self._rank)
         return self._submit(call, opts)
 
+    @_refusable
     def reduce(self, tensors: Sequence[Tensor], opts: object = None) -> Work:
         call = self._call(tensor := only(tensors))
         _collectives.reduce(call, tensor, _op(opts), _root(opts))
         return self._submit(call, opts)
 
+    @_refusable
     def allgather(
         self, outputs: Sequence[Sequence[Tensor]], inputs: Sequence[Tensor], opts: object = None
     ) -> Work:
@@ -79,6 +116,7 @@ class CollectiveMethods(dist.ProcessGroup):
         _collectives.all_gather_list(call, parts, input, self._rank, self._size)
         return self._submit(call, opts)
 
+    @_refusable
     def allgather_coalesced(
         self, outputs: Sequence[Sequence[Tensor]], inputs: Sequence[Tensor], opts: object = None
     ) -> Work:
@@ -87,11 +125,13 @@ class CollectiveMethods(dist.ProcessGroup):
             _collectives.all_gather_list(call, parts, input, self._rank, self._size)
         return self._submit(call, opts)
 
+    @_refusable
     def all_gather_single(self, output: Tensor, input: Tensor, opts: object = None) -> Work:
         call = self._call(input)
         _collectives.all_gather(call, output, input, self._size)
         return self._submit(call, opts)
 
+    @_refusable
     def all_gather_single_coalesced(
         self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], opts: object = None
     ) -> Work:
@@ -100,6 +140,7 @@ class CollectiveMethods(dist.ProcessGroup):
             _collectives.all_gather(call, output, input, self._size)
         return self._submit(call, opts)
 
+    @_refusable
     def reduce_scatter(
         self, outputs: Sequence[Tensor], inputs: Sequence[Sequence[Tensor]], opts: object = None
     ) -> Work:
@@ -108,11 +149,13 @@ class CollectiveMethods(dist.ProcessGroup):
         _collectives.reduce_scatter_list(call, output, parts, _op(opts), self._rank, self._size)
         return self._submit(call, opts)
 
+    @_refusable
     def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: object = None) -> Work:
         call = self._call(input)
         _collectives.reduce_scatter(call, output, input, _op(opts), self._size)
         return self._submit(call, opts)
 
+    @_refusable
     def reduce_scatter_single_coalesced(
         self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], opts: object = None
     ) -> Work:
@@ -121,6 +164,7 @@ class CollectiveMethods(dist.ProcessGroup):
             _collectives.reduce_scatter(call, output, input, _op(opts), self._size)
         return self._submit(call, opts)
 
+    @_refusable
     def gather(
         self, outputs: Sequence[Sequence[Tensor]], inputs: Sequence[Tensor], opts: object = None
     ) -> Work:
@@ -131,11 +175,13 @@ class CollectiveMethods(dist.ProcessGroup):
         _collectives.gather(call, parts, input, root, self._size)
         return self._submit(call, opts)
 
+    @_refusable
     def gather_single(self, output: Tensor, input: Tensor, opts: object = None) -> Work:
         call, root = self._call(input), _root(opts)
         _collectives.gather(call, output if root == self._rank else None, input, root, self._size)
         return self._submit(call, opts)
 
+    @_refusable
     def scatter(
         self, outputs: Sequence[Tensor], inputs: Sequence[Sequence[Tensor]], opts: object = None
     ) -> Work:
@@ -146,6 +192,7 @@ class CollectiveMethods(dist.ProcessGroup):
         _collectives.scatter(call, output, parts, root, self._size)
         return self._submit(call, opts)
 
+    @_refusable
     def all_to_all_single(
         self,
         output: Tensor,
@@ -164,6 +211,7 @@ class CollectiveMethods(dist.ProcessGroup):
             _collectives.all_to_all(call, output, input, self._size)
         return self._submit(call, opts)
 
+    @_refusable
     def alltoall(
         self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], opts: object = None
     ) -> Work:

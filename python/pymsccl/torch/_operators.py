@@ -4,6 +4,8 @@ An operator takes only tensors and plain values, so it finds its dispatcher by a
 """
 
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -60,6 +62,16 @@ def _check(
         raise TypeError(f"the {name} must be {dtype}, not {tensor.dtype}")
 
 
+@contextmanager
+def _refusable(channel: Channel) -> Iterator[Call]:
+    """Gives a new call, and counts it as refused if its arguments raise an error."""
+    try:
+        yield Call(channel.device)
+    except Exception as error:
+        channel.refuse(error)
+        raise
+
+
 def _address(call: Call, tensor: Tensor | None) -> int:
     return 0 if tensor is None else call.address(tensor, True, False)
 
@@ -95,10 +107,10 @@ def _allocate_received(
 def dispatch(
     tokens: Tensor, scales: Tensor | None, ids: Tensor, weights: Tensor | None, dispatcher: str
 ) -> Received:
-    received = _allocate_received(tokens, scales, ids, weights, dispatcher)
     exchange = _find(dispatcher)
-    call = Call(exchange.channel.device)
-    sent = [_address(call, it) for it in (tokens, scales, ids, weights)]
+    with _refusable(exchange.channel) as call:
+        received = _allocate_received(tokens, scales, ids, weights, dispatcher)
+        sent = [_address(call, it) for it in (tokens, scales, ids, weights)]
     row_bytes, scale_bytes = (it.shape[1] * it.element_size() for it in received[:2])
     *arrays, counts, routes, _ = (it.data_ptr() for it in received)
     widths = row_bytes, scale_bytes, weights is not None
@@ -137,17 +149,17 @@ def combine(
     """The link holds nothing. It makes autograd run the backward pass of the dispatch on every
     rank, even on one whose experts got no token and so did not read what arrived.
     """
-    output = _allocate_combined(results, weights, ids, routes, link, dispatcher)
     exchange = _find(dispatcher)
-    call = Call(exchange.channel.device)
-    operation = exchange.native.combine(
-        _address(call, results),
-        None if weights is None else _address(call, weights),
-        output.data_ptr(),
-        (len(ids), results.shape[1]),
-        DATA_TYPES[results.dtype],
-        _address(call, routes),
-    )
+    with _refusable(exchange.channel) as call:
+        output = _allocate_combined(results, weights, ids, routes, link, dispatcher)
+        operation = exchange.native.combine(
+            _address(call, results),
+            None if weights is None else _address(call, weights),
+            output.data_ptr(),
+            (len(ids), results.shape[1]),
+            DATA_TYPES[results.dtype],
+            _address(call, routes),
+        )
     call.operations.append(operation)
     exchange.channel.submit(call, False).wait()
     return output

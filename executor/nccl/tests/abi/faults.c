@@ -116,6 +116,44 @@ CHECK(a_mismatch_says_what_differs) {
   }
 }
 
+// Each is refused before the executor sees it, but the first.
+static ncclResult_t refuse(int how, ncclComm_t comm) {
+  int number = 1;
+  switch (how) {
+    case 0: return ncclAllReduce(NULL, &number, 1, ncclInt, ncclSum, comm, NULL);
+    case 1: return ncclAllReduce(&number, &number, 1, ncclNumTypes, ncclSum, comm, NULL);
+    case 2: return mscclDispatch(0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 7, comm, NULL);
+    default:
+      // The good call is refused with its group. The bad one has no peer to miss it.
+      OK(ncclGroupStart());
+      OK(ncclAllReduce(&number, &number, 1, ncclInt, ncclSum, comm, NULL));
+      ncclSend(&number, 1, ncclInt, -1, comm, NULL);
+      return ncclGroupEnd();
+  }
+}
+
+CHECK(a_refused_call_is_not_answered_by_the_next) {
+  EACH(how, 4) {
+    const ncclComm_t comm = join(rank, ranks);
+    int number = 1;
+    EXPECT(refuse(how, comm) == ncclInvalidArgument);
+    if (rank == 1) {
+      // Neither of these was ever to meet a peer.
+      EXPECT(ncclAllReduce(NULL, NULL, 0, ncclNumTypes, ncclSum, comm, NULL) == ncclInvalidArgument);
+      OK(ncclGroupStart());
+      OK(ncclAllReduce(&number, &number, 1, ncclInt, ncclSum, comm, NULL));
+      EXPECT(ncclGroupSimulateEnd() == ncclInvalidUsage);
+    }
+    OK(ncclAllReduce(&number, &number, 1, ncclInt, ncclSum, comm, NULL));
+    EXPECT(number == ranks);
+    if (rank == 1) EXPECT(refuse(how, comm) == ncclInvalidArgument);
+    FAILS(ncclAllReduce(&number, &number, 1, ncclInt, ncclSum, comm, NULL), ncclInvalidUsage,
+          rank ? "rank 1 refused a call that rank 0 makes" : "rank 1 refused call 2 (allreduce of 1 i32");
+    barrier();
+    OK(ncclCommAbort(comm));
+  }
+}
+
 CHECK(a_call_of_no_elements_needs_no_peer) {
   const ncclComm_t comm = join(rank, ranks);
   int number = 1;

@@ -78,6 +78,7 @@ checks! {
     abort_frees_a_waiting_call: 2 as threads, processes;
     a_rank_that_cannot_start_tells_the_others: 2 as processes;
     a_mismatch_says_what_differs: 2 as processes;
+    a_refused_call_is_not_answered_by_the_next: 2 as processes;
     a_call_of_no_elements_needs_no_peer: 3 as threads, processes;
     overlapping_buffers_are_right_or_refused: 3 as processes;
     a_loaded_schedule_refuses_what_it_would_not_obey: 2 as processes;

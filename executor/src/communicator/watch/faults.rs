@@ -38,6 +38,8 @@ pub(in crate::communicator) struct Faults {
     /// By the part of their fingerprints that a signature holds.
     schedules: Mutex<FxHashMap<u64, String>>,
     waits: Mutex<Waits>,
+    /// Why this rank last refused a call.
+    refusal: Mutex<String>,
     slow_call: Duration,
     interrupt: Interrupt,
     /// A GPU's call has long returned when it fails, so only the log may tell.
@@ -66,6 +68,7 @@ impl Faults {
             peers,
             schedules: Mutex::default(),
             waits: Mutex::default(),
+            refusal: Mutex::default(),
             slow_call: options.slow_call,
             interrupt,
             fails_unseen: device.driver().gpu().is_some(),
@@ -103,6 +106,10 @@ impl Faults {
             known.as_deref().unwrap_or("unknown to this rank"),
             fingerprint & 0xff_ffff
         )
+    }
+
+    pub fn remember_refusal(&self, reason: String) {
+        *lock(&self.refusal) = reason;
     }
 
     pub fn is_inherited(&self) -> bool {
@@ -154,6 +161,11 @@ impl Faults {
             error
         };
         self.first.get_or_init(announce).clone()
+    }
+
+    /// Fails the communicator, and frees every call that waits for a peer.
+    pub fn fail(&self, error: Error) {
+        self.raise_for(error, None);
     }
 
     fn raise_for(&self, error: Error, root_cause: Option<&str>) {
@@ -220,11 +232,35 @@ impl Faults {
             CAUSE_SEND_STALLED => format!("{waited} for rank {peer} to receive"),
             CAUSE_RECEIVE_STALLED => format!("{waited} for rank {peer} to send"),
             CAUSE_MESSAGE_SIZE => {
-                return Error::usage(format!(
-                    "rank {peer} sent {detail} bytes, and rank {rank} receives {more_detail}"
-                ));
+                let [(theirs, sent), (ours, expected)] = [detail, more_detail].map(|label| {
+                    ((label >> MESSAGE_SIZE_BITS) as u16, label % (1 << MESSAGE_SIZE_BITS))
+                });
+                return Error::usage(match (theirs.wrapping_sub(ours) as i16).signum() {
+                    0 => format!(
+                        "rank {peer} sent {sent} bytes, and rank {rank} receives {expected}"
+                    ),
+                    1 => format!(
+                        "rank {peer} refused the send that rank {rank} receives {expected} bytes from, and has gone on to its next"
+                    ),
+                    _ => format!(
+                        "rank {rank} refused a receive that rank {peer} has sent {sent} bytes for, and has gone on to its next; it refused that because {}",
+                        lock(&self.refusal)
+                    ),
+                });
             }
-            CAUSE_CAPACITY..=CAUSE_HANDLE => {
+            CAUSE_REFUSED => {
+                let call = self.name_call(self.noted_call());
+                return Error::usage(match detail > more_detail {
+                    true => format!(
+                        "rank {peer} refused {call}, which rank {rank} makes, and has gone on to its next"
+                    ),
+                    false => format!(
+                        "rank {rank} refused a call that rank {peer} makes, and has gone on to {call}; it refused that because {}",
+                        lock(&self.refusal)
+                    ),
+                });
+            }
+            CAUSE_CAPACITY..=CAUSE_OTHER_DISPATCH => {
                 let (call, [one, other]) = (self.noted_call(), [detail as i64, more_detail as i64]);
                 let problem = match cause {
                     CAUSE_CAPACITY => format!(
@@ -237,8 +273,12 @@ impl Faults {
                     CAUSE_EXPERT => {
                         format!("token {one} of rank {rank} names {other}, which is no expert")
                     }
+                    CAUSE_OTHER_DISPATCH => format!(
+                        "the handle of rank {peer} is from {} dispatch than that of rank {rank}",
+                        if one < other { "an earlier" } else { "a later" }
+                    ),
                     _ => format!(
-                        "the handle of rank {rank} is not that of a dispatch of its {other} tokens"
+                        "the handle of rank {rank} is not that of a dispatch of its {other} tokens by this dispatcher"
                     ),
                 };
                 return Error::usage(format!("{problem}, in {}", self.name_call(call)));
@@ -336,6 +376,6 @@ impl Alarm for Faults {
     }
 
     fn raise(&self, error: Error) {
-        self.raise_for(error, None);
+        self.fail(error);
     }
 }

@@ -1,0 +1,80 @@
+//! Keeps a rank that has refused a call from matching its next call with the one that its peers wait in.
+//!
+//! Only the refusing rank knows of a refusal, and its peers may well have refused the same call. So a
+//! refusal fails nothing by itself. It adds one to a count on the device, in the order of the calls,
+//! which also covers the replays of graphs. The next greeting or message carries that count, and a
+//! peer with another count fails.
+
+use super::Communicator;
+use super::launcher::Work;
+use crate::operation::Action;
+use crate::{DataType, Error, Operation, Result, Stream, cpu};
+use msccl_base::lock;
+use msccl_devices::DeviceInternals;
+use msccl_kernels::records::{Accumulate, MAX_THREADS, Tally};
+use msccl_kernels::{Combine, Routine};
+use std::fmt::Display;
+
+/// The queue in which a refused call would have had its place.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Refused {
+    /// Any call that all ranks make, whether even or uneven.
+    Collective,
+    Send(usize),
+    Receive(usize),
+}
+
+impl Refused {
+    /// `None` for a collective of no elements, which the peers need not make.
+    pub fn of(operation: &Operation) -> Option<Refused> {
+        match &operation.0 {
+            Action::Collective(call) if call.count == 0 => None,
+            Action::Transfer(it) if it.sends => Some(Refused::Send(it.peer)),
+            Action::Transfer(it) => Some(Refused::Receive(it.peer)),
+            _ => Some(Refused::Collective),
+        }
+    }
+}
+
+impl Communicator {
+    /// Counts a call that this rank was asked to make on `stream`, and does not. [`Self::enqueue`] and
+    /// groups do so themselves, so this is for interfaces that refuse a call before it gets there.
+    #[doc(hidden)]
+    #[cold]
+    pub fn refuse(&self, refused: Refused, stream: Stream, reason: &dyn Display) {
+        if self.faults.check().is_ok()
+            && let Err(error) = self.count_refusal(refused, stream, reason)
+        {
+            let message = format!("{reason}; and its peers cannot be told of that: {error}");
+            self.faults.fail(Error::new(error.kind(), message));
+        }
+    }
+
+    fn count_refusal(&self, refused: Refused, stream: Stream, reason: &dyn Display) -> Result<()> {
+        let state = &mut *lock(&self.state);
+        let is_peer = |peer: usize| peer < self.ranks && peer != self.rank;
+        let target = match refused {
+            Refused::Collective if self.ranks > 1 => {
+                state.control.tally + std::mem::offset_of!(Tally, refused) as u64
+            }
+            Refused::Send(peer) if is_peer(peer) => state.control.refusals + 16 * peer as u64,
+            Refused::Receive(peer) if is_peer(peer) => {
+                state.control.refusals + 16 * peer as u64 + 8
+            }
+            _ => return Ok(()),
+        };
+        self.faults.remember_refusal(reason.to_string());
+        let (dtype, source) = (DataType::U64, state.control.one);
+        let Some(gpu) = self.device.driver().gpu() else {
+            // SAFETY: both words are the communicator's own, and the lock keeps its calls out.
+            unsafe { cpu::accumulate(dtype, Combine::Sum, target, source, dtype.size()) };
+            return Ok(());
+        };
+        let spec = state.launcher.spec(dtype, Combine::Sum);
+        let routing =
+            state.launcher.route(self, spec, Routine::Accumulate, (1, MAX_THREADS / 2))?;
+        let add = Accumulate { target, source, bytes: 8, ..Accumulate::default() };
+        // SAFETY: the communicator keeps both words until its launches have ended.
+        unsafe { state.launcher.launch(gpu, &Work::Accumulate(routing, add), stream) }
+    }
+}
