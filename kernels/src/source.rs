@@ -9,7 +9,8 @@ macro_rules! device_files {
 }
 
 const GPU_PLATFORMS: &str = device_files!("integers.h", "cuda.h", "hip.h");
-const HOST_PLATFORM: &str = device_files!("integers.h", "../host/shim.h");
+const HOST_PLATFORM: &str =
+    device_files!("integers.h", "../host/fibres.h", "../host/scheduler.h", "../host/shim.h");
 const BODY: &str = device_files!(
     "numbers.h",
     "widening.h",

@@ -1,0 +1,203 @@
+// Runs a launch on the calling thread, with one fibre for each lane.
+//
+// A lane runs until a GPU thread would wait: at a barrier, at a vote, or after a fruitless poll. The launch
+// goes in *rounds*. Each wakes the lanes that have polled in vain, and lasts until no lane can go on.
+// Define SHIM_WARP_LANES and SHIM_LINE_LANES to pose as one GPU or another.
+
+#include <sched.h>
+#include <time.h>
+
+constexpr unsigned WARP_LANES = SHIM_WARP_LANES, LINE_LANES = SHIM_LINE_LANES;
+
+namespace shim {
+// A process loads several modules, whose functions must not stand in for each other.
+namespace {
+
+// The order in which lanes go on after a meeting.
+enum Order { LOWEST_FIRST, HIGHEST_FIRST };
+
+struct Lane;
+
+// A barrier that sums a value from each lane. Lanes that have returned no longer count, as on a GPU.
+struct Meeting {
+  Lane* lanes;
+  u32 size, members, arrived;
+  u32 sum;
+  Order order;
+};
+
+struct Block {
+  alignas(16) char memory[16 << 10];
+  u32 index;
+  Meeting all, warps[1024 / WARP_LANES];
+};
+
+struct Lane {
+  void* stack_pointer;
+  // The lane behind it in a queue.
+  Lane* next;
+  Block* block;
+  Meeting* warp;
+  u32 index;
+  bool has_returned;
+  // The sum of its latest meeting.
+  u32 outcome;
+  // What it shows to its warp in even and odd shuffles. A lane may be one shuffle ahead of the others.
+  u32 shown[2], shuffles;
+};
+
+struct Queue {
+  Lane *first = nullptr, *last = nullptr;
+
+  void push(Lane* lane) {
+    lane->next = nullptr;
+    (first ? last->next : first) = lane;
+    last = lane;
+  }
+  Lane* pop() {
+    Lane* const lane = first;
+    if (lane) first = lane->next;
+    return lane;
+  }
+};
+
+struct Grid {
+  void (*body)(const void*);
+  const void* arguments;
+  u32 blocks, threads;
+  // That of the calling thread, which is resumed between rounds.
+  void* stack_pointer;
+  Queue this_round, next_round;
+  // Whether a lane has passed a block's barrier or returned in this round.
+  bool has_progressed;
+};
+
+thread_local Grid* grid;
+thread_local Lane* lane;
+
+u64 now_ns() {
+  timespec now;
+  clock_gettime(CLOCK_MONOTONIC, &now);
+  return now.tv_sec * 1000000000ull + now.tv_nsec;
+}
+
+// Runs the round's next lane, or else ends the round.
+void switch_from(void** stack_pointer) {
+  Lane* const next = lane = grid->this_round.pop();
+  void** const target = next ? &next->stack_pointer : &grid->stack_pointer;
+  if (target != stack_pointer) shim_switch(stack_pointer, *target);
+}
+
+__attribute__((noinline)) void wait_for_next_round() {
+  grid->next_round.push(lane);
+  switch_from(&lane->stack_pointer);
+}
+
+void release_if_complete(Meeting& meeting) {
+  if (meeting.arrived < meeting.members) return;
+  Queue& queue = grid->this_round;
+  for (u32 k = 0; k < meeting.size; k++) {
+    Lane& member = meeting.lanes[meeting.order == LOWEST_FIRST ? k : meeting.size - 1 - k];
+    member.outcome = meeting.sum;
+    if (!member.has_returned) queue.push(&member);
+  }
+  meeting.arrived = meeting.sum = 0;
+}
+
+u32 meet(Meeting& meeting, u32 value, Order order) {
+  Lane* const self = lane;
+  meeting.order = order;
+  meeting.sum += value;
+  meeting.arrived++;
+  release_if_complete(meeting);
+  switch_from(&self->stack_pointer);
+  return self->outcome;
+}
+
+__attribute__((noinline)) u32 meet_block(u32 value) {
+  grid->has_progressed = true;
+  return meet(lane->block->all, value, LOWEST_FIRST);
+}
+
+__attribute__((noinline)) u32 meet_warp(u32 value, Order order) { return meet(*lane->warp, value, order); }
+
+// For the operations in which a GPU needs all lanes of the warp.
+__attribute__((noinline)) u32 meet_whole_warp(u32 value) {
+  if (lane->warp->members != WARP_LANES) __builtin_trap();
+  return meet_warp(value, LOWEST_FIRST);
+}
+
+// Gives the value of the warp's lane `source`.
+__attribute__((noinline)) u32 shuffle(u32 value, u32 source) {
+  if (source >= WARP_LANES) __builtin_trap();
+  const u32 parity = lane->shuffles++ % 2;
+  lane->shown[parity] = value;
+  meet_whole_warp(0);
+  return lane->warp->lanes[source].shown[parity];
+}
+
+void leave(Meeting& meeting) {
+  meeting.members--;
+  release_if_complete(meeting);
+}
+
+void run_lane() {
+  grid->body(grid->arguments);
+  grid->has_progressed = lane->has_returned = true;
+  leave(lane->block->all);
+  leave(*lane->warp);
+  switch_from(&lane->stack_pointer);
+}
+
+// Leaves the core to other threads while a launch only polls, since it is they that it waits for.
+class Backoff {
+  static constexpr u32 YIELDS = 4;
+  static constexpr u64 LEAST_AWAKE_NS = 20'000, LONGEST_SLEEP_NS = 1'000'000;
+  u32 idle_rounds = 0;
+  u64 awake_since = 0;
+
+ public:
+  void after_round(bool has_progressed) {
+    idle_rounds = has_progressed ? 0 : idle_rounds + 1;
+    if (idle_rounds <= YIELDS) {
+      sched_yield();
+    } else {
+      // Short rounds go on for a while, since the kernel looks at its timeout only every so many polls.
+      const u64 awake = now_ns() - awake_since;
+      if (awake < LEAST_AWAKE_NS) return;
+      const timespec sleep = {0, long(4 * awake < LONGEST_SLEEP_NS ? 4 * awake : LONGEST_SLEEP_NS)};
+      nanosleep(&sleep, nullptr);
+    }
+    awake_since = now_ns();
+  }
+};
+
+void launch(void (*body)(const void*), const void* arguments, u32 blocks, u32 threads) {
+  Grid launched = {body, arguments, blocks, threads};
+  grid = &launched;
+  Stacks stacks;
+  Block* const all_blocks = new Block[blocks]();
+  Lane* const lanes = new Lane[blocks * threads];
+  for (u32 k = 0; k < blocks * threads; k++) {
+    const u32 index = k % threads;
+    Block& block = all_blocks[k / threads];
+    Meeting& warp = block.warps[index / WARP_LANES];
+    if (index == 0) block.index = k / threads, block.all = {&lanes[k], threads, threads};
+    if (index % WARP_LANES == 0) warp = {&lanes[k]};
+    warp.members = ++warp.size;
+    lanes[k] = {stacks.start(run_lane), nullptr, &block, &warp, index};
+    launched.next_round.push(&lanes[k]);
+  }
+  for (Backoff backoff;; backoff.after_round(launched.has_progressed)) {
+    launched.this_round = launched.next_round;
+    launched.next_round = {};
+    launched.has_progressed = false;
+    switch_from(&launched.stack_pointer);
+    if (!launched.next_round.first) break;
+  }
+  delete[] lanes;
+  delete[] all_blocks;
+}
+
+}  // namespace
+}  // namespace shim
