@@ -12,6 +12,8 @@ const VLLM: [(&str, &str); 3] = [
     ("NCCL_MAX_NCHANNELS", "1"),
     ("NCCL_PROTO", "Simple"),
 ];
+const SGLANG: [(&str, &str); 3] =
+    [("NCCL_ALGO", "allreduce:tree"), ("NCCL_MIN_NCHANNELS", "8"), ("NCCL_MAX_NCHANNELS", "8")];
 
 /// An all-reduce of four ranks that adds `sum` on rank 0, with one chunk of scratch to help.
 fn source(name: &str, sizes: &str, sum: &str) -> String {
@@ -62,7 +64,7 @@ fn equal_orders_that_round_at_different_points_differ() {
 fn all_that_may_run_sums_alike_on_any_machine() {
     let machines = [(3, 1), (8, 1), (6, 2), (16, 2), (128, 16)];
     for (vars, (ranks, nodes)) in
-        [&[INVARIANT][..], &VLLM].into_iter().flat_map(|it| machines.map(|on| (it, on)))
+        [&[INVARIANT][..], &VLLM, &SGLANG].into_iter().flat_map(|it| machines.map(|on| (it, on)))
     {
         let selector = selector_on(vars, Fabric { nodes, ..Fabric::new(ranks) }).unwrap();
         for kind in [AllReduce, ReduceScatter] {
@@ -81,14 +83,40 @@ fn all_that_may_run_sums_alike_on_any_machine() {
 fn a_model_servers_settings_get_one_tree_and_can_be_overruled() {
     let name =
         |vars: &Vars| chosen(&selector_on(vars, Fabric::new(4)).unwrap(), AllReduce, 1 << 20).name;
-    assert_eq!(name(&VLLM), "allreduce_tree(trees=1)");
-    assert_eq!(name(&VLLM[..1]), "allreduce_tree");
-    assert_eq!(name(&[VLLM[0], VLLM[1], ("MSCCL_INVARIANT", "0")]), "allreduce_tree");
+    for vars in [&VLLM[..], &VLLM[..1], &SGLANG, &SGLANG[..1]] {
+        assert_eq!(name(vars), "allreduce_tree(trees=1)", "{vars:?}");
+        assert_eq!(name(&[vars, &[("MSCCL_INVARIANT", "0")]].concat()), "allreduce_tree");
+    }
 
     let selector = selector_on(&VLLM, Fabric::new(4)).unwrap();
     let selection = selector.select(ReduceScatter, Rank(0), Placement::OutOfPlace).unwrap();
     assert_mentions(selection.warning().unwrap(), &["NCCL_ALGO", "batch-invariant"]);
     assert_mentions(&refusal(&[("MSCCL_INVARIANT", "yes")]), &["MSCCL_INVARIANT", "0, 1"]);
+}
+
+#[test]
+fn a_tree_for_all_collectives_is_invariant_only_on_a_fixed_number_of_channels() {
+    for (bounds, is_fixed) in [
+        ("", false),
+        ("MAX_NCHANNELS=1", true),
+        ("MAX_CTAS=1", true),
+        ("MAX_NCHANNELS=8", false),
+        ("MIN_NCHANNELS=8", false),
+        ("MIN_NCHANNELS=8 MAX_NCHANNELS=8", true),
+        ("MIN_NCHANNELS=4 MAX_NCHANNELS=8", false),
+        ("MIN_NCHANNELS=16 MAX_NCHANNELS=8", true),
+        ("MIN_NCHANNELS=010 MAX_NCHANNELS=0xa", false),
+        ("MIN_NCHANNELS=0x10 MAX_NCHANNELS=16", true),
+        ("MIN_NRINGS=2 MAX_NRINGS=2", true),
+        ("MIN_CTAS=4 MAX_NCHANNELS=32 MAX_CTAS=4", true),
+        ("MAX_NCHANNELS=-2", false),
+    ] {
+        let lines: Vec<_> = bounds.split_whitespace().map(|it| format!("NCCL_{it}")).collect();
+        let bounds = lines.iter().map(|it| it.split_once('=').unwrap());
+        let vars: Vec<_> = bounds.chain([("NCCL_ALGO", "Tree")]).collect();
+        let found = summations(&selector_on(&vars, Fabric::new(4)).unwrap(), AllReduce);
+        assert_eq!(!found.contains(&None), is_fixed, "{vars:?}");
+    }
 }
 
 #[test]

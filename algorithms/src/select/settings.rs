@@ -16,7 +16,8 @@ const FAMILIES: &str = "NCCL_ALGO";
 const PROTOCOLS: &str = "NCCL_PROTO";
 const OPTIMIZE: &str = "MSCCL_OPTIMIZE";
 const INVARIANT: &str = "MSCCL_INVARIANT";
-const CHANNELS: [&str; 2] = ["NCCL_MAX_NCHANNELS", "NCCL_MAX_CTAS"];
+const LEAST_CHANNELS: [&str; 3] = ["NCCL_MIN_NCHANNELS", "NCCL_MIN_NRINGS", "NCCL_MIN_CTAS"];
+const MOST_CHANNELS: [&str; 3] = ["NCCL_MAX_NCHANNELS", "NCCL_MAX_NRINGS", "NCCL_MAX_CTAS"];
 const ENABLE: [&str; 2] = ["RCCL_MSCCL_ENABLE", "NCCL_MSCCL_ENABLE"];
 
 /// The default loads nothing and allows everything.
@@ -53,7 +54,7 @@ impl Settings {
         let value = |name: &str| lookup(name).filter(|value| !value.trim().is_empty());
         let (mut disabled_by, mut ignored) = (None, Vec::new());
         for (name, text) in ENABLE.into_iter().filter_map(|name| Some((name, value(name)?))) {
-            let enabled = nccl_flag(&text).unwrap_or_else(|| {
+            let enabled = nccl_number(&text).map(|it| it != 0).unwrap_or_else(|| {
                 let enabled = !["false", "no", "off"].contains(&&*text.trim().to_lowercase());
                 let taken = u8::from(enabled);
                 ignored.push((name, format!("`{text}` is not a number, and is taken as {taken}")));
@@ -64,13 +65,12 @@ impl Settings {
         let (Switch(optimize), Switch(invariant)) =
             (parse(OPTIMIZE, value)?, parse(INVARIANT, value)?);
         let families = parse_nccl_list(FAMILIES, value, &mut ignored)?;
-        let one_channel = CHANNELS.into_iter().filter_map(value).any(|it| it.trim() == "1");
         let files = value(XML_FILES).unwrap_or_default();
         let files = files.split(':').map(str::trim).filter(|path| !path.is_empty());
         Ok(Settings {
             protocol: None,
             form: (optimize == Some(false)).then_some(Form::Written),
-            invariant: invariant.unwrap_or(one_channel && sums_only_by_tree(&families)),
+            invariant: invariant.unwrap_or_else(|| asks_nccl_for_invariance(&families, value)),
             schedules: Vec::new(),
             files: files.map(str::to_owned).collect(),
             folder: value(ALGO_DIR),
@@ -210,12 +210,25 @@ impl Settings {
     }
 }
 
-/// NCCL's tree on one channel adds every element alike, and model servers ask for invariance that way.
-fn sums_only_by_tree(families: &Rules<Family>) -> bool {
-    let admits = |rule: &Rule<Family>, name| rule.admits(|&word| word == Family(name));
-    families
-        .of(CollectiveKind::AllReduce)
-        .is_some_and(|it| admits(it, "Tree") && !admits(it, "Ring"))
+/// NCCL has no switch for batch invariance, so model servers ask for its tree, in which all of a
+/// channel's elements are added alike. vLLM and SGLang also fix the number of channels, because NCCL
+/// would pick it by the call's size. Earlier releases of SGLang set only `allreduce:tree`.
+/// A plain `NCCL_ALGO=Tree` is how clusters are tuned, and keeps the speed of two trees.
+fn asks_nccl_for_invariance(
+    families: &Rules<Family>,
+    value: impl Fn(&str) -> Option<String>,
+) -> bool {
+    let Some(rule) = families.of(CollectiveKind::AllReduce) else { return false };
+    let admits = |name| rule.admits(|&word| word == Family(name));
+    let names_only_tree = rule.kind.is_some() && rule.words == [Family("Tree")];
+    admits("Tree") && !admits("Ring") && (names_only_tree || fixes_channel_count(value))
+}
+
+/// Whether the bounds leave NCCL one number of channels.
+fn fixes_channel_count(value: impl Fn(&str) -> Option<String>) -> bool {
+    let bound = |name| nccl_number(&value(name)?).filter(|&it| it > 0);
+    let least = LEAST_CHANNELS.into_iter().filter_map(bound).max().unwrap_or(1);
+    MOST_CHANNELS.into_iter().filter_map(bound).any(|most| most <= least)
 }
 
 fn parse<T: FromStr<Err = String>>(
@@ -238,12 +251,17 @@ fn parse_nccl_list<T: FromStr<Err = String>>(
     Ok(rules)
 }
 
-/// Whether the number that `text` starts with is not zero. NCCL reads it with C's `strtoll`.
-fn nccl_flag(text: &str) -> Option<bool> {
+/// The number that `text` starts with. NCCL reads it with C's `strtoll`, which takes any base.
+fn nccl_number(text: &str) -> Option<i64> {
+    let sign = if text.trim().starts_with('-') { -1 } else { 1 };
     let text = text.trim().trim_start_matches(['+', '-']).to_ascii_lowercase();
-    let (text, radix) = text.strip_prefix("0x").map_or((&*text, 10), |digits| (digits, 16));
-    let digits = text.chars().map_while(|it| it.to_digit(radix));
-    digits.max().map(|highest| highest > 0)
+    let (text, radix) = match text.strip_prefix("0x") {
+        Some(digits) => (digits, 16),
+        None => (&*text, if text.starts_with('0') { 8 } else { 10 }),
+    };
+    let digits = text.chars().map_while(|it| it.to_digit(radix)).map(i64::from);
+    let append = |number: i64, digit| number.saturating_mul(radix.into()).saturating_add(digit);
+    digits.reduce(append).map(|number| sign * number)
 }
 
 /// `None` if it is not set.

@@ -82,8 +82,10 @@ fn an_invariant_element_keeps_its_bits_in_any_batch(target: Target) {
     const RANKS: usize = 4;
     const TOKEN: usize = 250;
     let vllm = [("NCCL_ALGO", "ring,tree;allreduce:tree"), ("NCCL_MAX_NCHANNELS", "1")];
+    let sglang =
+        [("NCCL_ALGO", "allreduce:tree"), ("NCCL_MIN_NCHANNELS", "8"), ("NCCL_MAX_NCHANNELS", "8")];
     let batches: &[usize] = if target.is_emulated() { &[1, 3, 40] } else { &[1, 3, 40, 700, 9000] };
-    for vars in [&[("MSCCL_INVARIANT", "1")][..], &vllm] {
+    for vars in [&[("MSCCL_INVARIANT", "1")][..], &vllm, &sglang] {
         let lookup = |name: &str| vars.iter().find(|it| it.0 == name).map(|it| it.1.to_owned());
         let settings = Options::from_vars(lookup).unwrap().settings;
         let options = changed(target.options(None), |it| it.settings = settings);
