@@ -17,7 +17,8 @@ pub enum ReduceOp {
     Prod,
     Max,
     Min,
-    /// Floats are multiplied by one over the rank count, then added. Integers are added, and the
+    /// f32 and f64 are multiplied by one over the rank count, then added. Narrower floats are added
+    /// in f32, then divided. The average of finite floats is finite. Integers are added, and the
     /// sum is divided towards zero.
     Avg,
     /// Each rank's input is multiplied by that rank's own scalar, then added.
@@ -271,11 +272,13 @@ impl Call {
 
     /// A custom collective's outputs need not be sums over all ranks, so to average floats it scales
     /// each input.
-    pub fn combine(&self) -> Combine {
-        match (self.kind, self.op) {
-            (CollectiveKind::Custom, ReduceOp::Avg) if self.dtype.is_float() => Combine::ScaledSum,
-            _ => self.op.combine(self.element()),
-        }
+    pub fn combine(&self, ranks: usize) -> Combine {
+        let usual = self.op.combine(self.element());
+        let saturates = match self.kind {
+            CollectiveKind::Custom => self.dtype.is_float(),
+            _ => usual == Combine::ScaledSum && !ranks.is_power_of_two(),
+        };
+        if self.op == ReduceOp::Avg && saturates { Combine::SaturatedSum } else { usual }
     }
 
     /// Bytes in the larger buffer.

@@ -9,11 +9,12 @@ DEVICE_CALLED u64 apply_to_any(u32 element, u32 op, u64 a, u64 b) {
 #pragma unroll 1
     for (u32 shift = 0; shift < 64; shift += 8 * sizeof(typename Type::Bits)) {
       const typename Type::Bits x = a >> shift, y = op == ScaledSum ? b : b >> shift;
-      result |= u64(op == Sum          ? Type::add(x, y)
-                    : op == Max        ? Type::most(x, y)
-                    : op == Min        ? Type::least(x, y)
-                    : op == DividedSum ? Type::divide(x, u32(b))
-                                       : Type::multiply(x, y))
+      result |= u64(op == Sum            ? Type::add(x, y)
+                    : op == SaturatedSum ? Type::add_saturating(x, y)
+                    : op == Max          ? Type::most(x, y)
+                    : op == Min          ? Type::least(x, y)
+                    : op == DividedSum   ? Type::divide(x, u32(b))
+                                         : Type::multiply(x, y))
                 << shift;
     }
     return result;
@@ -33,6 +34,10 @@ template <class Word> DEVICE u32 quarter(Word word, u32 k) {
   else return u64(word) >> 32 * k;
 }
 
+// bf16 has the range of f32, so an average's total would overflow f32 before it is divided. Its terms
+// are therefore multiplied by this. That loses no bit: bf16's least value becomes f32's least subnormal.
+constexpr float HEADROOM = 1.0f / 65536;
+
 struct Arithmetic {
   // The factor of a scaled sum, or the divisor of a divided one.
   u64 scalar;
@@ -40,6 +45,8 @@ struct Arithmetic {
   u32 element, combine;
 
   DEVICE bool is(Combine op) const { return (GENERAL ? combine : COMBINE) == op; }
+  DEVICE bool scales() const { return is(ScaledSum) || is(SaturatedSum); }
+  DEVICE bool averages() const { return is(DividedSum) || is(SaturatedSum); }
 
   // Calls `with` on an unsigned value of an element's width.
   template <class With> DEVICE auto with_bits(With with) const {
@@ -50,12 +57,12 @@ struct Arithmetic {
   template <class Word> DEVICE Word reduce(Word a, Word b) const {
     if constexpr (!GENERAL) return combine_words(a, b);
     else if constexpr (SAME<Word, Line>) return {reduce(a.low, b.low), reduce(a.high, b.high)};
-    else return apply_to_any(element, combine < ScaledSum ? combine : Sum, a, b);
+    else return apply_to_any(element, is(ScaledSum) || is(DividedSum) ? Sum : combine, a, b);
   }
 
   // What a source contributes.
   template <class Word> DEVICE Word contribution(Word word, u8 operand_flags) const {
-    if (!is(ScaledSum) || !(operand_flags & OPERAND_FRESH)) return word;
+    if (!scales() || !(operand_flags & OPERAND_FRESH)) return word;
     return with_scalar(word, [&](Bits x, Bits) { return Element::multiply(x, Bits(scalar)); });
   }
 
@@ -75,7 +82,7 @@ struct Arithmetic {
       return;
     }
     // A partial average has been divided already, so that it cannot overflow its type.
-    const float weight = is(DividedSum) && operand_flags & OPERAND_SUMMED ? float(u32(scalar)) : 1.0f;
+    const float weight = !averages() ? 1.0f : operand_flags & OPERAND_SUMMED ? divisor() : HEADROOM;
 #pragma unroll
     for (u32 k = 0; k < Total<Word>::QUARTERS; k++) {
       const Floats terms = widen(element, quarter(term, k));
@@ -86,6 +93,20 @@ struct Arithmetic {
         sum = first ? weighted : present ? sum + weighted : sum;
       }
     }
+  }
+
+  // What a widened average's total is divided by.
+  DEVICE float divisor() const { return is(DividedSum) ? float(u32(scalar)) * HEADROOM : HEADROOM; }
+
+  // Partial averages that were rounded up can carry a finite total past the type's largest value, so
+  // the result is held there. fp8 saturates when it is narrowed.
+  DEVICE float average(float total) const {
+    const float quotient = total / divisor();
+    if constexpr (!GENERAL && sizeof(Bits) == 1) return quotient;
+    constexpr u32 SIGN = 1u << 31, INFINITE = 0x7f800000;
+    const u32 largest = (GENERAL ? element == ELEMENT_F16 : SAME<Element, F16>) ? 0x477fe000 : 0x7f7f0000;
+    const u32 bits = bit_cast<u32>(quotient), bound = (bit_cast<u32>(total) & INFINITE) == INFINITE ? ~SIGN : largest;
+    return bit_cast<float>((bits & SIGN) | lesser(bits & ~SIGN, bound));
   }
 
   // What a move writes.
@@ -100,7 +121,7 @@ struct Arithmetic {
       Floats sums = total.wide[k];
 #pragma unroll
       for (u32 lane = 0; lane < 4; lane++) {
-        if (is(DividedSum)) sums.at[lane] /= float(u32(scalar));
+        if (averages()) sums.at[lane] = average(sums.at[lane]);
       }
       quarters[k] = narrow(element, sums);
     }
@@ -122,6 +143,6 @@ struct Arithmetic {
   template <class Word, class Op> DEVICE Word with_scalar(Word word, Op compiled) const {
     if constexpr (!GENERAL) return zip(word, word, compiled);
     else if constexpr (SAME<Word, Line>) return {with_scalar(word.low, compiled), with_scalar(word.high, compiled)};
-    else return apply_to_any(element, combine, word, scalar);
+    else return apply_to_any(element, scales() ? ScaledSum : DividedSum, word, scalar);
   }
 };

@@ -101,7 +101,7 @@ DEVICE bool run_moves(const Line* page, u32 first, StepEntry step, const Launch&
     const Move move = {page + entry.first, entry.sources, entry.destinations, entry.extent, entry.flags, arithmetic, policy};
     if constexpr (SAME<Wire, Simple>) {
       const bool in_place = move.sources + move.destinations == 2 && move.address(0) == move.address(1);
-      if (arithmetic.is(ScaledSum) || !in_place) move_plain(move, team, aligned);
+      if (arithmetic.scales() || !in_place) move_plain(move, team, aligned);
     } else {
       if (!move_flagged<Wire>(move, entry, team, pass)) return false;
     }

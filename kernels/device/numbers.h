@@ -23,6 +23,7 @@ template <class Unsigned, class Value> struct Integer {
   typedef Unsigned Bits;
   static constexpr bool NARROW = false;
   static DEVICE Bits add(Bits a, Bits b) { return a + b; }
+  static DEVICE Bits add_saturating(Bits a, Bits b) { return add(a, b); }
   static DEVICE Bits multiply(Bits a, Bits b) { return a * b; }
   static DEVICE Bits least(Bits a, Bits b) { return lesser<Value>(a, b); }
   static DEVICE Bits most(Bits a, Bits b) { return greater<Value>(a, b); }
@@ -38,6 +39,18 @@ template <class Format> struct Float : Format {
   static DEVICE Bits least(Bits a, Bits b) { return extreme<true>(a, b); }
   static DEVICE Bits most(Bits a, Bits b) { return extreme<false>(a, b); }
   static DEVICE Bits divide(Bits a, u32) { return a; }
+
+  // Where the sum of two finite numbers would be infinite, this gives the largest finite one, whose
+  // bits are those of infinity less one.
+  static DEVICE Bits add_saturating(Bits a, Bits b) {
+    const Bits sum = add(a, b);
+    return sum - (!is_finite(sum) & is_finite(a) & is_finite(b));
+  }
+
+  static DEVICE bool is_finite(Bits bits) {
+    const auto x = Format::decode(bits);
+    return x - x == 0;
+  }
 
   template <bool LEAST> static DEVICE Bits extreme(Bits a, Bits b) {
     const auto x = Format::decode(a), y = Format::decode(b);
@@ -119,7 +132,7 @@ typedef Float<Brain16> Bf16;
 typedef Float<Binary8<3>> F8E4M3;
 typedef Float<Binary8<2>> F8E5M2;
 
-enum Combine { Sum, Prod, Max, Min, ScaledSum, DividedSum };
+enum Combine { Sum, Prod, Max, Min, ScaledSum, DividedSum, SaturatedSum };
 constexpr Combine COMBINE = MSCCL_COMBINE;
 constexpr bool ADDS = COMBINE == Sum || COMBINE >= ScaledSum;
 typedef MSCCL_ELEMENT Element;
@@ -176,7 +189,9 @@ DEVICE u32 add_packed(u32, u32);
 #endif
 
 template <class Word> DEVICE Word combine_words(Word a, Word b) {
-  if constexpr (ADDS && PACKED_ADD && sizeof(Word) == 16) {
+  if constexpr (COMBINE == SaturatedSum) {
+    return zip(a, b, [](Bits x, Bits y) { return Element::add_saturating(x, y); });
+  } else if constexpr (ADDS && PACKED_ADD && sizeof(Word) == 16) {
     return {combine_words(a.low, b.low), combine_words(a.high, b.high)};
   } else if constexpr (ADDS && PACKED_ADD && sizeof(Word) == 8) {
     return add_packed(a, b) | u64(add_packed(a >> 32, b >> 32)) << 32;

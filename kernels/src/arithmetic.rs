@@ -7,6 +7,10 @@ pub trait Number {
     /// As [`DataType::is_narrow_float`].
     const NARROW: bool = false;
     fn add(a: Self::Bits, b: Self::Bits) -> Self::Bits;
+    /// Where the sum of two finite floats would be infinite, it gives the nearest finite one.
+    fn add_saturating(a: Self::Bits, b: Self::Bits) -> Self::Bits {
+        Self::add(a, b)
+    }
     fn multiply(a: Self::Bits, b: Self::Bits) -> Self::Bits;
     fn least(a: Self::Bits, b: Self::Bits) -> Self::Bits;
     fn most(a: Self::Bits, b: Self::Bits) -> Self::Bits;
@@ -81,6 +85,12 @@ macro_rules! floats {
             const NARROW: bool = size_of::<$bits>() < size_of::<f32>();
             #[inline(always)]
             fn add(a: $bits, b: $bits) -> $bits { Self::encode($decode(a) + $decode(b)) }
+            #[inline(always)]
+            fn add_saturating(a: $bits, b: $bits) -> $bits {
+                let (sum, is_finite) = (Self::add(a, b), |bits| $decode(bits).is_finite());
+                // The largest finite value's bits are those of infinity, less one.
+                sum - <$bits>::from(!is_finite(sum) & is_finite(a) & is_finite(b))
+            }
             #[inline(always)]
             fn multiply(a: $bits, b: $bits) -> $bits { Self::encode($decode(a) * $decode(b)) }
             #[inline(always)]
@@ -203,6 +213,7 @@ pub fn nearest(dtype: DataType, fp8: Fp8Flavour, value: f64) -> u64 {
 pub fn combine<N: Number>(how: Combine, a: N::Bits, b: N::Bits) -> N::Bits {
     match how {
         Combine::Sum | Combine::ScaledSum | Combine::DividedSum => N::add(a, b),
+        Combine::SaturatedSum => N::add_saturating(a, b),
         Combine::Prod => N::multiply(a, b),
         Combine::Max => N::most(a, b),
         Combine::Min => N::least(a, b),

@@ -95,16 +95,25 @@ pub enum Combine {
     Prod,
     Max,
     Min,
-    /// Each input is multiplied by a scalar when it is read. This is also the average of f32 and f64.
+    /// Each input is multiplied by a scalar when it is read. This is also the average of f32 and f64
+    /// if the rank count is a power of two: the products are then exact, and their sum cannot overflow.
     ScaledSum,
     /// The average of the other types. Integers are divided by the rank count once their sum is
     /// complete. Narrow floats are divided in f32, wherever a sum is rounded.
     DividedSum,
+    /// A scaled sum in which finite terms give at most the largest finite value. It serves the other
+    /// averages of scaled inputs, whose rounding errors could add up to an overflow.
+    SaturatedSum,
 }
 
 impl Combine {
     pub fn adds(self) -> bool {
-        matches!(self, Combine::Sum | Combine::ScaledSum | Combine::DividedSum)
+        !matches!(self, Combine::Prod | Combine::Max | Combine::Min)
+    }
+
+    /// Whether each input is multiplied by the call's scalar.
+    pub fn scales(self) -> bool {
+        matches!(self, Combine::ScaledSum | Combine::SaturatedSum)
     }
 }
 

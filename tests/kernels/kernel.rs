@@ -103,8 +103,8 @@ fn filling_the_cache_includes_the_module_for_start_up() {
     assert_eq!(modules.as_array().unwrap().len(), 8);
     assert_eq!((&modules[7]["dtype"], &modules[7]["op"]), (&"any".into(), &"any".into()));
     assert_eq!((&modules[6]["dtype"], &modules[6]["op"]), (&"u8".into(), &"sum".into()));
-    // The average of f32 is a pre-multiplied sum.
-    assert_eq!(machine.path(".cache/msccl").read_dir().unwrap().count(), 7);
+    // The average of f32 is a pre-multiplied sum, or at some rank counts a saturated one.
+    assert_eq!(machine.path(".cache/msccl").read_dir().unwrap().count(), 8);
 }
 
 #[test]

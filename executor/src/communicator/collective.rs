@@ -13,7 +13,7 @@ use msccl_compiler::{Form, Protocol, Rank};
 use msccl_devices::DeviceInternals;
 use msccl_kernels::arithmetic::nearest;
 use msccl_kernels::records::*;
-use msccl_kernels::{Combine, Routine};
+use msccl_kernels::Routine;
 use msccl_wiring::Connection;
 use std::collections::hash_map::Entry;
 use std::sync::Arc;
@@ -89,7 +89,7 @@ impl Communicator {
             Some(windows) if !windows.expected => Reach::Unknown,
             _ => Reach::Expected,
         };
-        let combine = call.combine();
+        let combine = call.combine(self.ranks);
         let request = Request { count: call.count, dtype: call.dtype, combine, reach };
         let place = match prepared.cuts.find(request) {
             Some(place) => place,
@@ -151,7 +151,7 @@ impl Communicator {
     /// The factor of a scaled sum, or the divisor of a divided one.
     fn scalar(&self, call: &Call) -> Scalar {
         match call.op {
-            ReduceOp::Avg if call.combine() == Combine::ScaledSum => {
+            ReduceOp::Avg if call.combine(self.ranks).scales() => {
                 Scalar::Bits(nearest(call.dtype, self.device.fp8(), 1.0 / self.ranks as f64))
             }
             ReduceOp::Avg => Scalar::Bits(self.ranks as u64),

@@ -119,7 +119,7 @@ impl Communicator {
         let elements = Elements {
             count: call.count as u64,
             bytes_each: call.dtype.size() as u64,
-            scales_inputs: combine == Combine::ScaledSum,
+            scales_inputs: combine.scales(),
             divides_sums: combine == Combine::DividedSum,
         };
         let name = &executable.name;
@@ -181,6 +181,6 @@ fn serves(own: &Executable, call: &Call, combine: Combine) -> Result<bool> {
     let unfit = (chunking.ragged && !own.values.keep_positions)
         || (chunking.moves_borders && call.dtype.is_float())
         || (own.rounds_early && call.element().is_narrow_float() && combine.adds())
-        || (combine == Combine::ScaledSum && !own.values.outputs_written);
+        || (combine.scales() && !own.values.outputs_written);
     Ok(!unfit)
 }

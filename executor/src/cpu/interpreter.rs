@@ -7,7 +7,7 @@ use super::{Task, Turn, fault, word};
 use crate::Address;
 use bytemuck::cast;
 use msccl_kernels::records::*;
-use msccl_kernels::{Combine, KernelSpec};
+use msccl_kernels::KernelSpec;
 use msccl_wiring::{Tile, progress};
 use smallvec::SmallVec;
 use std::sync::OnceLock;
@@ -210,8 +210,7 @@ impl<'a> Interpreter<'a> {
         }
         let (sources, rest) = page[entry.first.into()..].split_at(entry.sources.into());
         let destinations = &rest[..entry.destinations.into()];
-        let plain =
-            launch.flags & LAUNCH_ZERO_COPY == 0 && self.arithmetic.combine != Combine::ScaledSum;
+        let plain = launch.flags & LAUNCH_ZERO_COPY == 0 && !self.arithmetic.combine.scales();
         // While a store to a peer's line is under way, few others fit in the processor's queue. So a
         // plain copy is worth making without any lists.
         if let ([source], [destination], true) = (sources, destinations, plain) {

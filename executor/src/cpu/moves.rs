@@ -1,7 +1,7 @@
 //! One move on the CPU, in the widest vector instructions that this processor has.
 
 use crate::Address;
-use msccl_kernels::arithmetic::{Number, combine};
+use msccl_kernels::arithmetic::Number;
 use msccl_kernels::records::{OPERAND_FRESH, OPERAND_SUMMED};
 use msccl_kernels::with_number;
 use msccl_kernels::{Combine, DataType};
@@ -10,6 +10,9 @@ use std::mem::MaybeUninit;
 /// Partial results of this size stay in the first-level cache.
 const STRETCH_BYTES: usize = 8 << 10;
 const VECTOR_ELEMENTS: usize = 32;
+/// As in `kernels/device/arithmetic.h`.
+const HEADROOM: f32 = 1.0 / 65536.0;
+const _: () = assert!(msccl_compiler::limits::RANKS as f32 * HEADROOM <= 0.5);
 
 #[derive(Clone, Copy)]
 pub(super) struct Arithmetic {
@@ -92,15 +95,16 @@ impl Move<'_> {
     }
 
     #[inline(always)]
-    unsafe fn reduce<N: Number>(&self, Arithmetic { combine: how, scalar, .. }: Arithmetic) {
+    unsafe fn reduce<N: Number>(&self, arithmetic: Arithmetic) {
+        let Arithmetic { combine: how, scalar, .. } = arithmetic;
         let widens = match how {
-            Combine::Sum | Combine::ScaledSum => self.sources.len() > 2,
+            Combine::Sum | Combine::ScaledSum | Combine::SaturatedSum => self.sources.len() > 2,
             Combine::DividedSum => true,
             Combine::Prod | Combine::Max | Combine::Min => false,
         };
         if N::NARROW && widens {
             // SAFETY: as for `run`.
-            return unsafe { self.sum_in_f32::<N>(how, scalar) };
+            return unsafe { self.sum_in_f32::<N>(arithmetic) };
         }
         let mut stretches = MaybeUninit::<[[u64; STRETCH_BYTES / 8]; 2]>::uninit();
         let partial = stretches.as_mut_ptr() as Address;
@@ -123,9 +127,8 @@ impl Move<'_> {
                         Combine::Prod => zip::<N>(to, sum, term, bytes, N::multiply),
                         Combine::Max => zip::<N>(to, sum, term, bytes, N::most),
                         Combine::Min => zip::<N>(to, sum, term, bytes, N::least),
-                        _ => {
-                            zip::<N>(to, sum, term, bytes, |a, b| combine::<N>(Combine::Sum, a, b))
-                        }
+                        Combine::SaturatedSum => zip::<N>(to, sum, term, bytes, N::add_saturating),
+                        _ => zip::<N>(to, sum, term, bytes, N::add),
                     };
                 }
                 if self.completes && how == Combine::DividedSum {
@@ -138,9 +141,15 @@ impl Move<'_> {
 
     /// Rounds once, as `Arithmetic::take` in `kernels/device/arithmetic.h` does.
     #[inline(always)]
-    unsafe fn sum_in_f32<N: Number>(&self, how: Combine, scalar: u64) {
+    unsafe fn sum_in_f32<N: Number>(&self, Arithmetic { dtype, combine: how, scalar }: Arithmetic) {
         const STRETCH: usize = STRETCH_BYTES / size_of::<f32>();
         let (size, factor, ranks) = (size_of::<N::Bits>(), N::truncate(scalar), scalar as f32);
+        let averages = matches!(how, Combine::DividedSum | Combine::SaturatedSum);
+        let unit = if averages { HEADROOM } else { 1.0 };
+        let divisor = if how == Combine::DividedSum { ranks * unit } else { unit };
+        // fp8 saturates when it is rounded, so any larger bound serves it.
+        let largest =
+            f32::from_bits(if dtype == DataType::F16 { 0x477f_e000 } else { 0x7f7f_0000 });
         let mut totals = [0f32; STRETCH];
         for at in (0..self.bytes).step_by(STRETCH * size) {
             let totals = &mut totals[..STRETCH.min((self.bytes - at) / size)];
@@ -151,15 +160,19 @@ impl Move<'_> {
                 let terms = unsafe { std::slice::from_raw_parts(terms, totals.len()) };
                 let pairs = totals.iter_mut().zip(terms);
                 if is_scaled(how, flags) {
-                    pairs.for_each(|(sum, &it)| *sum += N::value(N::multiply(it, factor)) as f32);
+                    let product = |it| N::value(N::multiply(it, factor)) as f32;
+                    pairs.for_each(|(sum, &it)| *sum += product(it) * unit);
                 } else {
                     let divided = how == Combine::DividedSum && flags & OPERAND_SUMMED != 0;
-                    let weight = if divided { ranks } else { 1.0 };
+                    let weight = if divided { divisor } else { unit };
                     pairs.for_each(|(sum, &it)| *sum += N::value(it) as f32 * weight);
                 }
             }
-            if how == Combine::DividedSum {
-                totals.iter_mut().for_each(|sum| *sum /= ranks);
+            if averages {
+                for sum in totals.iter_mut() {
+                    let average = *sum / divisor;
+                    *sum = if sum.is_finite() { average.clamp(-largest, largest) } else { average };
+                }
             }
             let first = self.destinations[0] + at as u64;
             // SAFETY: as for `run`; every source of the stretch has been read.
@@ -176,7 +189,7 @@ impl Move<'_> {
 }
 
 fn is_scaled(how: Combine, operand_flags: u8) -> bool {
-    how == Combine::ScaledSum && operand_flags & OPERAND_FRESH != 0
+    how.scales() && operand_flags & OPERAND_FRESH != 0
 }
 
 /// Gives `to`, which may be `a` or `b`. Whole arrays are read before one is written, which lets the

@@ -37,7 +37,7 @@ fn compile_side_by_side(device: &Device) {
             let combines =
                 [Combine::Sum, Combine::Prod, Combine::Max, Combine::Min, Combine::ScaledSum]
                     .into_iter()
-                    .chain(divided);
+                    .chain(divided.or(Some(Combine::SaturatedSum)));
             scope.spawn(move || {
                 let gpu = device.driver().gpu().unwrap();
                 let spec = |it| KernelSpec::new(dtype, it).in_flavour(device.fp8());

@@ -54,7 +54,7 @@ impl Signature {
         Signature {
             call: COUNT.put(call.count as u64)
                 | DTYPE.put(call.dtype as u64)
-                | COMBINE.put(call.combine() as u64)
+                | COMBINE.put(call.op.combine(call.element()) as u64)
                 | KIND.put(call.kind as u64),
             program: IN_PLACE.put((placement == Placement::InPlace).into())
                 | ROOT.put(call.root as u64)
