@@ -84,6 +84,13 @@ impl Log {
         self.write(Level::Notice, rank, message);
     }
 
+    /// The last words of a process, which no setting silences. They go to standard error too.
+    pub fn fatal(&self, rank: usize, message: impl Display) {
+        for file in self.file.iter().cloned().map(Some).chain([None]) {
+            Log { file, ..self.clone() }.write(Level::Silent, rank, &message);
+        }
+    }
+
     /// Says once in a process, by default, that a setting is not obeyed.
     pub fn unhonoured(&self, message: impl Display) {
         self.write_once(Level::Notice, message);

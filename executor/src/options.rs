@@ -73,6 +73,9 @@ pub struct Options {
     /// A call that has waited this long is logged.
     #[doc(hidden)]
     pub slow_call: Duration,
+    /// How long a call that has failed on a GPU waits for the program to ask, before the process is ended.
+    #[doc(hidden)]
+    pub fault_grace: Duration,
     /// Whether a captured call lets other processes map its buffers.
     pub(crate) graphs_register: bool,
     pub(crate) machine: Wishes,
@@ -94,6 +97,7 @@ impl Default for Options {
             name: None,
             specialise: Specialise::default(),
             slow_call: Duration::from_secs(60),
+            fault_grace: Duration::from_secs(30),
             graphs_register: true,
             machine: Wishes::default(),
             log: Log::default(),

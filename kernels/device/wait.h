@@ -7,7 +7,8 @@ DEVICE void note_call(const Watch& watch) {
   store_line(note + sizeof(Line), {load_relaxed(u64(&((const Tally*)watch.tally)->calls)), 1});
 }
 
-// Tells the host of the communicator's first fault, and makes every other wait give up.
+// Tells the host of the communicator's first fault, and makes every other wait give up. It returns only
+// once the program has the error, so that the stream's later work cannot take the output for a result.
 // `place` is a block of the program, above STEP_BITS of its step.
 DEVICE_COLD void report(const Watch& watch, u32 cause, u32 place, u32 peer, u64 detail = 0, u64 more_detail = 0) {
   if (!claim(watch.tally)) return;
@@ -19,6 +20,9 @@ DEVICE_COLD void report(const Watch& watch, u32 cause, u32 place, u32 peer, u64 
   record->detail = detail;
   record->more_detail = more_detail;
   store_release((u64)&record->cause, cause);
+  // A host thread that asks for errors only briefly must either see the cause, or be seen to have left.
+  fence_system();
+  while (!load_relaxed((u64)&record->released)) poll_again();
 }
 
 class Patience {

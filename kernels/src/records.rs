@@ -281,8 +281,8 @@ records! {
         peer: u64,
         detail: u64,
         more_detail: u64,
-        /// Keeps the note that follows on a line.
-        unused: u64,
+        /// The kernel that reports the fault does not end, and so holds its stream, while this is zero.
+        released: u64,
     }
 
     /// What a rank tells each peer at the start of a call. The low byte of each word counts calls,

@@ -107,6 +107,11 @@ impl Communicator {
         self.joined().and_then(|comm| comm.check()).map_err(raise)
     }
 
+    /// Unlike `check`, it raises nothing, and so leaves a failed call's stream held back.
+    fn fault(&self) -> Option<String> {
+        self.joined().and_then(|comm| comm.peek()).err().map(|it| it.to_string())
+    }
+
     fn synchronize(&self, py: Python<'_>) -> PyResult<()> {
         self.with(py, executor::Communicator::synchronize)
     }
@@ -116,10 +121,11 @@ impl Communicator {
         lock(&self.joined).iter().for_each(|comm| comm.abort());
     }
 
-    /// Waits for the calls so far, and frees the communicator's memory.
-    fn close(&self, py: Python<'_>) {
+    /// Waits for the calls so far, and frees the communicator's memory. It raises the error of a call
+    /// that has failed unnoticed.
+    fn close(&self, py: Python<'_>) -> PyResult<()> {
         let joined = lock(&self.joined).take();
-        py.detach(|| drop(joined));
+        py.detach(|| joined.map_or(Ok(()), |comm| comm.finish())).map_err(raise)
     }
 
     fn register_shared_memory(&self, py: Python<'_>) -> PyResult<()> {

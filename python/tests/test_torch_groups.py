@@ -196,3 +196,18 @@ def test_an_unanswered_receive_does_not_hold_up_the_end(rank, device):
     assert not work.is_completed()
     dist.destroy_process_group(group)
     assert "aborted" in str(work.exception())
+
+
+@on_ranks("cuda")
+def test_a_failed_call_holds_its_stream_until_its_error_is_raised(rank, device):
+    group = started(device)
+    work = dist.all_reduce(torch.ones(5 + rank % 2, device=device), group=group, async_op=True)
+    while not work.is_completed():
+        time.sleep(0.01)
+    time.sleep(0.3)
+    assert work.ended.is_pending()
+    with pytest.raises(dist.DistBackendError, match="different call"):
+        work.wait()
+    torch.cuda.synchronize()
+    dist.barrier()
+    dist.destroy_process_group(group)

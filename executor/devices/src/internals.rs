@@ -2,11 +2,11 @@
 //! traits, which keeps the methods out of its interface.
 
 use crate::toolchain::Arch;
-use crate::{Buffer, Device, Driver, Export, Import, MemoryKind, Modules};
+use crate::{Buffer, Device, Driver, Export, Holder, Import, MemoryKind, Modules};
 use msccl_base::Result;
 use msccl_kernels::Fp8Flavour;
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 pub trait DeviceInternals {
     fn over(driver: Arc<dyn Driver>) -> Self;
@@ -17,11 +17,18 @@ pub trait DeviceInternals {
     fn import(&self, export: &Export) -> Result<Import>;
     /// `None` on the CPU.
     fn modules(&self) -> Option<Modules<'_>>;
+    /// A wait for one of the holder's streams will give its error.
+    fn add_holder(&self, holder: Weak<dyn Holder>);
 }
 
 impl DeviceInternals for Device {
     fn over(driver: Arc<dyn Driver>) -> Device {
-        Device { driver, modules: Arc::default(), spare_streams: Arc::default() }
+        Device {
+            driver,
+            modules: Arc::default(),
+            holders: Arc::default(),
+            spare_streams: Arc::default(),
+        }
     }
 
     fn driver(&self) -> &dyn Driver {
@@ -55,6 +62,10 @@ impl DeviceInternals for Device {
 
     fn modules(&self) -> Option<Modules<'_>> {
         self.driver.gpu().map(|gpu| Modules { device: self, gpu })
+    }
+
+    fn add_holder(&self, holder: Weak<dyn Holder>) {
+        self.holders.add(holder);
     }
 }
 

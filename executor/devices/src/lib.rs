@@ -9,6 +9,7 @@ mod cuda;
 mod descriptors;
 #[cfg(feature = "hip")]
 mod hip;
+mod holds;
 mod host_memory;
 mod internals;
 mod modules;
@@ -17,6 +18,7 @@ mod stream;
 pub mod toolchain;
 
 pub use buffer::{Buffer, Import};
+pub use holds::Holder;
 pub use host_memory::HostMemory;
 pub use internals::{BufferInternals, DeviceInternals};
 pub use modules::{Modules, Obstacle};
@@ -349,6 +351,7 @@ pub type Module = [Function; Routine::ALL.len()];
 pub struct Device {
     driver: Arc<dyn Driver>,
     modules: Arc<modules::Table>,
+    holders: Arc<holds::Holders>,
     spare_streams: Arc<Mutex<Vec<stream::Spare>>>,
 }
 

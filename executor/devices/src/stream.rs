@@ -57,9 +57,11 @@ impl OwnedStream {
         self.stream
     }
 
-    /// Waits for all work on the stream.
+    /// Waits for all work on the stream. If a call on it has failed, this gives the error, unless the
+    /// program has been given that before.
     pub fn synchronize(&self) -> Result<()> {
-        self.device.driver.gpu().map_or(Ok(()), |gpu| gpu.synchronize(self.stream))
+        let Some(gpu) = self.device.driver.gpu() else { return Ok(()) };
+        self.device.asking(self.stream, || gpu.synchronize(self.stream))
     }
 
     /// How long the work that `enqueue` puts on the stream takes, by the device's clock.
@@ -74,7 +76,7 @@ impl OwnedStream {
         gpu.record(start.handle, self.stream)?;
         enqueue()?;
         gpu.record(end.handle, self.stream)?;
-        gpu.synchronize_event(end.handle)?;
+        self.device.asking(self.stream, || gpu.synchronize_event(end.handle))?;
         Ok(Duration::from_secs_f64(f64::from(gpu.elapsed_ms(start.handle, end.handle)?) / 1e3))
     }
 
@@ -84,8 +86,7 @@ impl OwnedStream {
         let gpu = self.device.driver.gpu().ok_or_else(|| Error::usage("the CPU has no graphs"))?;
         gpu.begin_capture(self.stream)?;
         let enqueued = enqueue();
-        let graph =
-            gpu.end_capture(self.stream).map(|handle| Graph { gpu, handle, stream: self.stream });
+        let graph = gpu.end_capture(self.stream).map(|handle| Graph { gpu, handle, owner: self });
         enqueued.and(graph)
     }
 }
@@ -105,14 +106,15 @@ impl Drop for OwnedStream {
 pub struct Graph<'a> {
     gpu: &'a dyn Gpu,
     handle: Handle,
-    stream: Stream,
+    owner: &'a OwnedStream,
 }
 
 impl Graph<'_> {
     /// # Safety
     /// As for enqueueing the captured calls again.
     pub unsafe fn launch(&self) -> Result<()> {
-        self.gpu.launch_graph(self.handle, self.stream)
+        let OwnedStream { ref device, stream } = *self.owner;
+        device.asking(stream, || self.gpu.launch_graph(self.handle, stream))
     }
 }
 

@@ -4,7 +4,7 @@ use crate::background::{self, Job};
 use crate::comm::Comm;
 use crate::status::{Failure, Result, Status, entry_with_status};
 use msccl_executor::internal::Refused;
-use msccl_executor::{Group, Operation, Stream};
+use msccl_executor::{Communicator, Group, Operation, Stream};
 use smallvec::SmallVec;
 use std::cell::{Cell, RefCell};
 use std::mem::ManuallyDrop;
@@ -64,10 +64,19 @@ fn start_jobs(jobs: Vec<Job>) -> Result<Status> {
 }
 
 /// Freeing GPU memory waits for every running kernel, so a group first aborts all that it names.
-pub fn release(comm: Arc<Comm>) {
-    if is_open() {
-        recorded(|group| group.released.push(comm));
+pub fn release(comm: Arc<Comm>) -> Result<()> {
+    if !is_open() {
+        return finish(&[comm]);
     }
+    recorded(|group| group.released.push(comm));
+    Ok(())
+}
+
+/// Waits for the calls of communicators that are about to end. It gives the error of one that has
+/// failed without the program's knowing, since nothing could be asked later.
+fn finish(released: &[Arc<Comm>]) -> Result<()> {
+    let outcomes = released.iter().flat_map(|it| it.ready()).map(Communicator::finish);
+    Ok(outcomes.fold(Ok(()), std::result::Result::and)?)
 }
 
 /// The open group, if any, will enqueue nothing, and its end gives this failure.
@@ -92,7 +101,14 @@ pub fn end() -> Result<Status> {
     if depth > 0 {
         return Ok(Status::Success);
     }
-    let Recorded { jobs, calls, released: _released, failure } = recorded(std::mem::take);
+    let mut group = recorded(std::mem::take);
+    let released = std::mem::take(&mut group.released);
+    let status = run(group);
+    let finished = finish(&released);
+    status.and_then(|status| finished.map(|()| status))
+}
+
+fn run(Recorded { jobs, calls, failure, .. }: Recorded) -> Result<Status> {
     let mut group = Group::new();
     let fill = || {
         if let Some(failure) = failure {

@@ -51,7 +51,7 @@ fn state(comm: &Comm) -> Result<Status> {
     if comm.pending.poll()? {
         return Ok(Status::InProgress);
     }
-    Ok(comm.ready()?.check().map(|()| Status::Success)?)
+    Ok(comm.ready()?.poll().map(|()| Status::Success)?)
 }
 
 #[unsafe(no_mangle)]
@@ -133,8 +133,7 @@ fn end(handle: Handle, abort: bool) -> Result<()> {
     if !group::is_open() {
         comm.pending.wait();
     }
-    group::release(comm);
-    Ok(())
+    group::release(comm)
 }
 
 #[unsafe(no_mangle)]

@@ -65,7 +65,10 @@ pub(super) unsafe fn submit(calls: &Calls<'_>) -> Result<()> {
         // SAFETY: as the caller promises.
         if let Err(error) = unsafe { launch(comm, item, *stream) } {
             // A call may be half launched, so no later one could be matched with the peers'.
-            items[index..].iter().for_each(|it| it.0.faults.fail(error.clone()));
+            for (comm, ..) in &items[index..] {
+                comm.faults.fail(error.clone());
+                let _ = comm.check();
+            }
             return Err(error);
         }
     }
@@ -178,7 +181,11 @@ fn prepare_transfers<'a>(
 /// The memory that the item names outlives it.
 unsafe fn launch(comm: &Communicator, item: &Item, stream: Stream) -> Result<()> {
     let Some(gpu) = comm.device.driver().gpu() else { return Ok(()) };
-    let Item::Work(work) = item else { return lock(&comm.state).launcher.join(gpu, stream) };
+    comm.faults.note_launch(stream);
+    // A launch blocks while the driver's queue is full, as it may be behind a failed call.
+    let Item::Work(work) = item else {
+        return comm.faults.asking(|| lock(&comm.state).launcher.join(gpu, stream));
+    };
     if let Some(network) = &comm.network {
         let captured = gpu.capture_id(stream)?.is_some();
         match work {
@@ -189,7 +196,7 @@ unsafe fn launch(comm: &Communicator, item: &Item, stream: Stream) -> Result<()>
         }
     }
     // SAFETY: as the caller promises.
-    unsafe { lock(&comm.state).launcher.launch(gpu, work, stream) }
+    comm.faults.asking(|| unsafe { lock(&comm.state).launcher.launch(gpu, work, stream) })
 }
 
 /// # Safety

@@ -133,7 +133,8 @@ impl Lifecycle for Communicator {
             return Err(Error::usage("the communicator is suspended already"));
         }
         // Once every rank's calls have ended, nobody stores to an arena.
-        share(&mut bootstrap, state.launcher.synchronize().and_then(|()| self.check()))?;
+        let ended = self.faults.asking(|| state.launcher.synchronize());
+        share(&mut bootstrap, ended.and_then(|()| self.check()))?;
         state.is_suspended = true;
         // SAFETY: as above, and calls are refused from here on.
         unsafe { self.mapped.release() }

@@ -53,7 +53,13 @@ use std::sync::{Arc, Mutex, MutexGuard};
 /// All ranks make the same collective calls in the same order. After an error that a peer caused,
 /// every call fails; make a new communicator.
 ///
-/// Dropping it waits for its calls to end, which [`Communicator::abort`] hastens.
+/// A call that fails on a GPU holds back its stream's later work until the program has been given the
+/// error, or has aborted. [`check`](Self::check), [`synchronize`](Self::synchronize), the next call and
+/// [`OwnedStream::synchronize`](crate::OwnedStream::synchronize) all give it. A process that has asked
+/// for none of them after 30 seconds is ended, with the error's message.
+///
+/// Dropping it waits for its calls to end, which [`Communicator::abort`] hastens. If one of them has
+/// failed unnoticed, that ends the process too.
 pub struct Communicator {
     rank: usize,
     ranks: usize,
@@ -229,14 +235,35 @@ impl Communicator {
     /// NCCL_GRAPH_MIXING_SUPPORT is 0.
     pub fn synchronize(&self) -> Result<()> {
         if !self.faults.is_inherited() {
-            lock(&self.state).launcher.synchronize()?;
+            self.faults.asking(|| lock(&self.state).launcher.synchronize())?;
         }
         self.check()
     }
 
+    /// Waits for the calls so far, and gives the error of one that has failed without the program's
+    /// knowing.
+    #[doc(hidden)]
+    pub fn finish(&self) -> Result<()> {
+        let wait = || _ = lock(&self.state).launcher.synchronize();
+        self.faults.unseen_fault(wait).map_or(Ok(()), Err)
+    }
+
     /// The error, if any, of the calls that have run so far.
     pub fn check(&self) -> Result<()> {
-        self.faults.check()
+        self.faults.fetch()
+    }
+
+    /// As [`Communicator::check`], but a failed call goes on holding its stream back.
+    #[doc(hidden)]
+    pub fn peek(&self) -> Result<()> {
+        self.faults.peek()
+    }
+
+    /// [`Communicator::check`] on the thread that made the latest call, and otherwise `peek`. Another
+    /// thread is likely a framework's watchdog, beside which the caller may be about to read the output.
+    #[doc(hidden)]
+    pub fn poll(&self) -> Result<()> {
+        if self.faults.is_latest_caller() { self.check() } else { self.peek() }
     }
 
     /// Frees every call that waits for a peer, from any thread. All later calls fail.
@@ -266,6 +293,14 @@ impl Communicator {
     #[doc(hidden)]
     pub fn selector(&self) -> &Selector {
         &self.selector
+    }
+}
+
+impl Drop for Communicator {
+    fn drop(&mut self) {
+        if let Some(error) = self.finish().err().filter(|_| !std::thread::panicking()) {
+            self.faults.end_process(&error, "drops the communicator without asking for the error");
+        }
     }
 }
 

@@ -27,7 +27,9 @@ macro_rules! on_gpus {
     };
 }
 
-fn join_with(me: &Rank, name: &str, mut options: Options) -> Communicator {
+pub(super) use on_gpus;
+
+pub(super) fn join_with(me: &Rank, name: &str, mut options: Options) -> Communicator {
     let ordinal = me.rank % Backend::Cuda.device_count().unwrap();
     let device = Device::open(Backend::Cuda, ordinal).unwrap();
     options.max_blocks = Some(2);

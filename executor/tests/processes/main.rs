@@ -8,6 +8,7 @@ mod containers;
 mod emulated;
 mod faults;
 mod gpus;
+mod holds;
 mod logs;
 mod registration;
 mod start;
@@ -20,7 +21,6 @@ use msccl_executor::{
     Backend, Buffer, Communicator, DataType, Device, Operation, Options, ReduceOp, Result, Stream,
     UniqueId,
 };
-use std::os::unix::process::ExitStatusExt;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
@@ -74,9 +74,13 @@ fn on_ranks_under(wrapper: &[&str], ranks: usize, body: impl FnOnce(Rank)) -> St
         let ended = child.wait_with_output().unwrap();
         let printed = String::from_utf8_lossy(&ended.stderr);
         all_printed += &printed;
-        let meant_to_die = folder.path().join(format!("{rank}.dies")).exists();
-        if ended.status.code() != Some(PASSED) && !(meant_to_die && ended.status.signal().is_some())
-        {
+        let has_said = |fate: &str| folder.path().join(format!("{rank}.{fate}")).exists();
+        let is_as_meant = match ended.status.code() {
+            Some(status) if has_said("is-ended") => status == 1,
+            Some(status) => status == PASSED,
+            None => has_said("dies"),
+        };
+        if !is_as_meant {
             failures += &format!("rank {rank}: {}\n{printed}", ended.status);
         }
     }

@@ -165,13 +165,13 @@ class Channel:
         """Waits for the calls so far. It raises a fault that no call has raised yet."""
         self._worker.drain()
         try:
-            if self._is_connected and self._failure is None:
-                self.communicator.synchronize()
+            with contextlib.closing(self.communicator):
+                if self._is_connected and self._failure is None:
+                    self.communicator.synchronize()
         except _native.Failure as error:
             raise self.failed(error) from None
         finally:
             self._failure = self._failure or "the process group was destroyed"
-            self.communicator.close()
             self.dependants.clear()
 
 

@@ -111,12 +111,14 @@ class StreamWork(Work):
     def _poll(self, timeout: timedelta) -> None:
         start = time.monotonic()
         while self.ended.is_pending():
+            # A call that has failed does not end before its error is raised.
+            self._channel.check()
             if timeout and time.monotonic() - start > timeout.total_seconds():
                 raise _overdue(timeout)
             time.sleep(_POLL_SECONDS)
 
     def is_completed(self) -> bool:
-        return not self.ended.is_pending()
+        return not self.ended.is_pending() or self._channel.communicator.fault() is not None
 
     def exception(self) -> BaseException | None:
         try:

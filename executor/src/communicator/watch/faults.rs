@@ -1,5 +1,6 @@
 //! A communicator's first fault, whoever finds it, and the way to make its calls give up.
 
+use super::hold::Hold;
 use super::presence::Departure;
 use super::waits::{CallId, Waits, name_ranks};
 use super::{Presence, Signature};
@@ -32,7 +33,9 @@ pub(in crate::communicator) struct Faults {
     /// A [`Report`], a [`WaitNote`] and a word for each rank.
     report: Buffer,
     first: OnceLock<Error>,
-    rank: usize,
+    pub(super) device: Device,
+    pub(super) hold: Hold,
+    pub(super) rank: usize,
     /// By rank, this one included.
     peers: Vec<Peer>,
     /// By the part of their fingerprints that a signature holds.
@@ -43,8 +46,8 @@ pub(in crate::communicator) struct Faults {
     slow_call: Duration,
     interrupt: Interrupt,
     /// A GPU's call has long returned when it fails, so only the log may tell.
-    fails_unseen: bool,
-    log: Log,
+    pub(super) fails_unseen: bool,
+    pub(super) log: Log,
     origin: Origin,
 }
 
@@ -64,6 +67,8 @@ impl Faults {
             watch: Watch { tally, report: report.address(), timeout_ms, ..Watch::default() },
             report,
             first: OnceLock::new(),
+            device: device.clone(),
+            hold: Hold::new(options.fault_grace),
             rank,
             peers,
             schedules: Mutex::default(),
@@ -79,7 +84,7 @@ impl Faults {
         Ok(faults)
     }
 
-    fn field(&self, offset: usize) -> &AtomicU64 {
+    pub(super) fn field(&self, offset: usize) -> &AtomicU64 {
         // SAFETY: the report is host memory that this owns, and is made of aligned words.
         unsafe { AtomicU64::from_ptr((self.report.address() as usize + offset) as *mut u64) }
     }
@@ -116,8 +121,16 @@ impl Faults {
         self.origin.is_inherited()
     }
 
-    /// Frees every call that waits on the device.
+    /// For the program's own abort, after which it expects no result of any call.
     pub fn abort(&self) {
+        self.end_waits();
+        if !self.is_inherited() {
+            self.release();
+        }
+    }
+
+    /// Makes every wait on the device give up.
+    fn end_waits(&self) {
         if !self.is_inherited() {
             // A fault that came before the abort is the better explanation.
             let _ = self.check();
@@ -136,6 +149,7 @@ impl Faults {
         own.for_each(|it| it.depart(how, reason));
     }
 
+    /// For the runtime's own use: it does not count as the program's having [fetched](Self::fetch) the error.
     #[inline]
     pub fn check(&self) -> Result<()> {
         if self.is_inherited() {
@@ -163,7 +177,7 @@ impl Faults {
         self.first.get_or_init(announce).clone()
     }
 
-    /// Fails the communicator, and frees every call that waits for a peer.
+    /// Fails the communicator, and with it every call that waits for a peer.
     pub fn fail(&self, error: Error) {
         self.raise_for(error, None);
     }
@@ -172,7 +186,7 @@ impl Faults {
         if self.check().is_ok() {
             self.first_fault(|| error, root_cause);
         }
-        self.abort();
+        self.end_waits();
     }
 
     fn noted_call(&self) -> CallId {
@@ -303,13 +317,14 @@ impl Faults {
         Error::remote(format!("rank {rank} {timeout}; in {call}, it was waiting for {awaited}"))
     }
 
-    /// The watchdog's turn: logs a slow call, and fails one that waits in vain.
+    /// The watchdog's turn: logs a slow call, fails one that waits in vain, and ends a program that
+    /// ignores a failed one.
     pub(super) fn look(&self) {
         if self.interrupt.is_aborted() {
             self.abort();
         }
-        if self.check().is_err() {
-            return;
+        if let Err(error) = self.check() {
+            return self.end_if_held_too_long(&error);
         }
         let mut waits = lock(&self.waits);
         let Some(noted) = self.take_notes(&mut waits) else { return };

@@ -2,8 +2,10 @@
 //!
 //! A call that has waited some milliseconds leaves notes in host memory: which call it is, and whom it
 //! waits for. One thread for the whole process reads them, and fails a call whose peer is gone.
+//! A call that has failed on a GPU then [holds](hold) its stream until the program has the error.
 
 mod faults;
+mod hold;
 mod presence;
 mod signature;
 mod waits;

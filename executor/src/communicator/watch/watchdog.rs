@@ -5,6 +5,7 @@ use super::Faults;
 use crate::{Error, Result};
 use msccl_base::fork::PerProcess;
 use msccl_base::lock;
+use msccl_devices::DeviceInternals;
 use std::ops::Deref;
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::Duration;
@@ -30,6 +31,7 @@ impl Watched {
             let thread = std::thread::Builder::new().name("msccl-watchdog".into());
             thread.spawn(|| run(WATCHDOG.get())).map_err(Error::system("start a thread"))?;
         }
+        faults.device.add_holder(Arc::downgrade(&faults) as _);
         watched.get_or_insert_default().push(Arc::clone(&faults));
         Ok(Watched(faults))
     }
@@ -52,6 +54,11 @@ impl Drop for Watched {
             watchdog.emptied.notify_all();
         }
     }
+}
+
+/// Visits the ranks of all of this process's communicators.
+pub(super) fn for_each(mut visit: impl FnMut(&Faults)) {
+    lock(&WATCHDOG.get().watched).iter().flatten().for_each(|it| visit(it));
 }
 
 /// It looks under the lock, so it is never the last owner, which would free device memory.
