@@ -9,8 +9,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 /// A proved schedule. All ranks of a call must name equal ones.
 #[derive(Clone)]
 pub struct Algorithm {
-    /// Tells communicators' caches apart.
-    pub(crate) number: u64,
+    /// Names it in communicators' caches, which free its entries once all clones are gone.
+    pub(crate) number: Arc<u64>,
     #[doc(hidden)]
     pub schedule: Arc<Schedule>,
     /// The ways to run it, if they are fixed.
@@ -28,7 +28,8 @@ impl Algorithm {
     #[doc(hidden)]
     pub fn of(schedule: Arc<Schedule>) -> Algorithm {
         static MADE: AtomicU64 = AtomicU64::new(0);
-        Algorithm { number: MADE.fetch_add(1, Ordering::Relaxed), schedule, selection: None }
+        let number = Arc::new(MADE.fetch_add(1, Ordering::Relaxed));
+        Algorithm { number, schedule, selection: None }
     }
 
     /// One candidate of a selection, at every size.

@@ -15,6 +15,7 @@ mod experts;
 mod inbox;
 mod log;
 mod machine;
+mod mechanism;
 mod network;
 mod operation;
 mod options;
@@ -38,5 +39,6 @@ pub use uneven::DeviceCounts;
 pub mod internal {
     pub use crate::communicator::{Lifecycle, MemoryUse, Refused, Specialise, Start};
     pub use crate::log::{log_unused, log_warning};
+    pub use crate::mechanism::Mechanism;
     pub use msccl_transport::bootstrap::{Interrupt, id_at};
 }

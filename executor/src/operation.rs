@@ -256,6 +256,16 @@ impl Operation {
         }))
     }
 
+    /// The algorithm that the call names, if any.
+    pub(crate) fn algorithm(&self) -> Option<&Algorithm> {
+        match &self.0 {
+            Action::Collective(Call { algorithm, .. })
+            | Action::Shares(_, algorithm)
+            | Action::DeviceCounts(_, algorithm) => algorithm.as_ref(),
+            Action::Transfer(_) | Action::Dispatch(..) | Action::Combine(..) => None,
+        }
+    }
+
     fn amended(mut self, amend: impl FnOnce(&mut Call)) -> Self {
         if let Action::Collective(call) = &mut self.0 {
             amend(call);

@@ -158,6 +158,7 @@ template <class Wire> DEVICE void run_block(const Launch& launch, BlockMemory& m
     // A rank that withholds its own buffers knows the outcome.
     is_first = launch.flags & LAUNCH_OFFERS_BUFFERS;
     if (is_first && !agree_on_path(launch, clock, memory, is_first)) return;
+    tell_mechanism(launch, is_first ? RAN_DIRECT : RAN_FALLBACK);
     if (!is_first) {
       // The fallback has its own number of blocks.
       take_part_in(launch.second);

@@ -50,6 +50,7 @@ DEVICE bool run_direct(const Launch& launch, const DirectPlan& plan, BlockMemory
   }
   if (barrier_any(failed | declines)) return barrier_any(failed);
   if (thread_index() == 0) store_plain(clock_at, clock.next(launch));
+  tell_mechanism(launch, RAN_SHORT_DIRECT);
   // Blocks that only the fallback needs start past the chunk's end, perhaps by more than 32 bits hold.
   if (u64(slice) * plan.tile_bytes >= launch.chunk_bytes) return true;
 

@@ -94,7 +94,9 @@ DEVICE bool exchange_in_one_hop(const UnevenLaunch& call) {
   }
   const bool stops = barrier_any(failed || withheld);
   post.keep_time();
-  if (stops) return !barrier_any(failed);
+  if (stops && barrier_any(failed)) return false;
+  tell_mechanism(launch, stops ? RAN_ONE_HOP_RELAY : RAN_ONE_HOP);
+  if (stops) return true;
 
   Survey survey;
   u32 peer = post.worker();

@@ -72,6 +72,11 @@ DEVICE bool await_progress(const Watch& watch, u64 word, u64 target, u32 cause, 
   return true;
 }
 
+// Tells the host which of the `RAN_` mechanisms the ranks have agreed on, if it wants to know.
+DEVICE void tell_mechanism(const Launch& launch, u32 word) {
+  if (__builtin_expect(launch.flags & LAUNCH_TELLS, 0) && block_index() == 1 && thread_index() == 0) store_relaxed(launch.watch.report + RAN_OFFSET + 8 * word, 1);
+}
+
 // Holds one warp in eight back for up to 16 microseconds.
 DEVICE void jitter() {
   if (!JITTER) return;

@@ -136,6 +136,8 @@ records! {
         LAUNCH_STREAMS: u32 = 8;
         /// Block 0 of an exchange greets the peers, since its messages are the shares of a collective.
         LAUNCH_GREETS: u32 = 16;
+        /// Where the kernel chooses how the call runs, it tells the host, for the log.
+        LAUNCH_TELLS: u32 = 32;
         /// On the CPU: the network reads and writes the call's own buffers.
         LAUNCH_ZERO_COPY: u32 = 1 << 7;
 
@@ -159,7 +161,14 @@ records! {
         PROGRAM_OWN_BITS: u32 = 10;
         REFUSALS_BIT: u32 = 2;
         MOST_REFUSALS: u32 = (1 << (PROGRAM_OWN_BITS - REFUSALS_BIT)) - 1;
-        WAITS_OFFSET: u32 = (size_of::<Report>() + size_of::<WaitNote>()) as u32;
+        RAN_OFFSET: u32 = (size_of::<Report>() + size_of::<WaitNote>()) as u32;
+        /// The words from there on, of which a launch sets one to tell what the ranks have agreed on.
+        RAN_DIRECT: u32 = 0;
+        RAN_SHORT_DIRECT: u32 = 1;
+        RAN_FALLBACK: u32 = 2;
+        RAN_ONE_HOP: u32 = 3;
+        RAN_ONE_HOP_RELAY: u32 = 4;
+        WAITS_OFFSET: u32 = RAN_OFFSET + 8 * (RAN_ONE_HOP_RELAY + 1);
 
         CAUSE_ABORTED: u32 = 1;
         /// The peer never made this call.
@@ -242,8 +251,8 @@ records! {
     Watch {
         /// A [`Tally`] on the device.
         tally: u64,
-        /// In host memory: a [`Report`], a [`WaitNote`], and from `WAITS_OFFSET` a word for each rank,
-        /// to which a long wait for that rank stores one more than its milliseconds.
+        /// In host memory: a [`Report`], a [`WaitNote`], the words from `RAN_OFFSET`, and from
+        /// `WAITS_OFFSET` a word for each rank, to which a long wait for that rank stores one more than its milliseconds.
         report: u64,
         timeout_ms: u64,
         /// The call's signature, which is equal on ranks that make the same call.

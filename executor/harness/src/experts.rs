@@ -233,17 +233,17 @@ impl ExpertTrial {
         for (at, token) in rows.zip(self.arrivals(rank, salt)) {
             self.put_numbers(&mut image, at, self.result(salt, token, rank));
         }
-        rig.buffers[0].write(0, &image.0)?;
-        rig.buffers[1].write(0, &Image::poisoned(places.ends[1]).0)
+        rig.buffers()[0].write(0, &image.0)?;
+        rig.buffers()[1].write(0, &Image::poisoned(places.ends[1]).0)
     }
 
     /// The arguments of the dispatch and of the combine.
     pub fn arguments(&self, rig: &Rig) -> Result<(Dispatch, Combine)> {
         let (places, tokens) = (self.places(), self.tokens[rig.comm.rank()]);
         // A read of nothing at the end shows that the trial fits.
-        rig.buffers[0].read(self.bytes(), &mut [])?;
+        rig.buffers()[0].read(self.bytes(), &mut [])?;
         let at = |buffer: usize, place: &Range<usize>| {
-            rig.buffers[buffer].address() + place.start as u64
+            rig.buffers()[buffer].address() + place.start as u64
         };
         let arrays = |buffer, places: &[Range<usize>; 4]| {
             let [rows, scales, ids, weights] = places.each_ref().map(|it| at(buffer, it));
@@ -329,7 +329,7 @@ impl ExpertTrial {
         let others = [("counts", &places.counts), ("combined tokens", &places.output)];
         let arrays: Vec<_> = names.into_iter().zip(&places.received).chain(others).collect();
         let findings = image.compare(
-            &rig.buffers[1],
+            &rig.buffers()[1],
             (rank, self.dtype.size()),
             &arrays,
             places.handle.clone(),

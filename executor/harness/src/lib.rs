@@ -18,8 +18,9 @@ use msccl_compiler::{CollectiveKind, Placement, Rank, Shape};
 use msccl_devices::DeviceInternals;
 use msccl_executor::{
     Address, Algorithm, Backend, Buffer, Communicator, DataType, Group, Operation, OwnedStream,
-    ReduceOp, Result,
+    ReduceOp, Registration, Result,
 };
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 const POISON: u8 = 0xa5;
 /// Around each buffer, to show a stray write.
@@ -104,33 +105,66 @@ impl Trial {
 pub struct Rig {
     pub comm: Communicator,
     pub stream: OwnedStream,
-    buffers: [Buffer; 2],
-    _windows: Vec<msccl_executor::Registration>,
+    /// Pairs of an input and an output buffer, and the pair that trials use.
+    banks: Vec<[Buffer; 2]>,
+    bank: AtomicUsize,
+    windows: Vec<Registration>,
+}
+
+/// What a rank's buffers are made of.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Memory {
+    Plain,
+    /// Other processes can reach it. All ranks must register their buffers if one does.
+    Registered,
+    /// It takes part in that registration, but its buffers stay plain.
+    Withheld,
 }
 
 impl Rig {
     /// Called by all ranks. `registered` lets other processes reach the buffers.
     pub fn new(comm: Communicator, bytes: usize, registered: bool) -> Result<Self> {
+        Rig::with_banks(comm, bytes, 1, if registered { Memory::Registered } else { Memory::Plain })
+    }
+
+    /// With several pairs of buffers, so that as many trials can be under way at once.
+    pub fn with_banks(
+        comm: Communicator,
+        bytes: usize,
+        banks: usize,
+        memory: Memory,
+    ) -> Result<Self> {
         let (device, bytes) = (comm.device(), bytes.saturating_add(4 * GUARD_BYTES));
-        let allocate =
-            || if registered { device.allocate_shared(bytes) } else { device.allocate(bytes) };
-        let buffers = [allocate()?, allocate()?];
-        let windows = buffers
-            .iter()
-            .filter(|_| registered)
-            .map(|it| comm.register_window(it.address(), it.len()));
-        let _windows = windows.collect::<Result<_>>()?;
-        let rig = Rig { _windows, stream: device.create_stream()?, buffers, comm };
+        let allocate = || match memory {
+            Memory::Registered => device.allocate_shared(bytes),
+            Memory::Plain | Memory::Withheld => device.allocate(bytes),
+        };
+        let banks = (0..banks).map(|_| Ok([allocate()?, allocate()?])).collect::<Result<_>>()?;
+        let (stream, bank) = (device.create_stream()?, AtomicUsize::new(0));
+        let mut rig = Rig { comm, stream, banks, bank, windows: Vec::new() };
+        for buffer in rig.banks.iter().flatten().filter(|_| memory != Memory::Plain) {
+            let bytes = if memory == Memory::Registered { buffer.len() } else { 0 };
+            rig.windows.push(rig.comm.register_window(buffer.address(), bytes)?);
+        }
         if rig.comm.device().backend() == Backend::Cuda {
             rig.run_first_kernel()?;
         }
         Ok(rig)
     }
 
+    /// Later trials are filled, described and checked in that pair of buffers.
+    pub fn use_bank(&self, bank: usize) {
+        self.bank.store(bank, Ordering::Relaxed);
+    }
+
+    fn buffers(&self) -> &[Buffer; 2] {
+        &self.banks[self.bank.load(Ordering::Relaxed)]
+    }
+
     /// NVIDIA's driver may queue the first kernels of two new streams one behind the other, so those
     /// must not wait for each other. This one copies a byte.
     fn run_first_kernel(&self) -> Result<()> {
-        let (rank, [from, to]) = (self.comm.rank(), self.buffers.each_ref().map(Buffer::address));
+        let (rank, [from, to]) = (self.comm.rank(), self.buffers().each_ref().map(Buffer::address));
         let mut group = Group::new();
         for half in [
             Operation::send(from, 1, DataType::U8, rank),
@@ -143,13 +177,13 @@ impl Rig {
     }
 
     fn output_buffer(&self, trial: &Trial) -> &Buffer {
-        &self.buffers[usize::from(trial.placement == Placement::OutOfPlace)]
+        &self.buffers()[usize::from(trial.placement == Placement::OutOfPlace)]
     }
 
     fn addresses(&self, trial: &Trial) -> (Address, Address) {
         let (input, output) = trial.starts(self.comm.rank());
         (
-            self.buffers[0].address() + input as u64,
+            self.buffers()[0].address() + input as u64,
             self.output_buffer(trial).address() + output as u64,
         )
     }
@@ -158,16 +192,16 @@ impl Rig {
     pub fn fill(&self, trial: &Trial, input: &[u8]) -> Result<()> {
         let mut image = vec![POISON; trial.extent()];
         if trial.placement == Placement::OutOfPlace {
-            self.buffers[1].write(0, &image)?;
+            self.buffers()[1].write(0, &image)?;
         }
         image[trial.starts(self.comm.rank()).0..][..input.len()].copy_from_slice(input);
-        self.buffers[0].write(0, &image)
+        self.buffers()[0].write(0, &image)
     }
 
     /// What `enqueue` takes.
     pub fn operation(&self, trial: &Trial) -> Result<Operation> {
         // A read of nothing at the end shows that the trial fits.
-        self.buffers[0].read(trial.extent(), &mut [])?;
+        self.buffers()[0].read(trial.extent(), &mut [])?;
         let ((input, output), count, dtype) = (self.addresses(trial), trial.count, trial.dtype);
         let op = data::op_on(trial, self.comm.rank(), self.comm.device().fp8());
         let root = trial.shape.collective.root().unwrap_or_default().index();
@@ -222,10 +256,20 @@ impl Rig {
         salt: u64,
         enqueue: impl FnOnce() -> Result<()>,
     ) -> Result<Findings> {
-        let (rank, data) = (self.comm.rank(), Data::new(trial, salt).on(self.comm.device()));
-        self.fill(trial, &data.input(rank))?;
+        self.fill_with_data(trial, salt)?;
         enqueue()?;
         self.wait()?;
+        self.check(trial, salt)
+    }
+
+    /// Poisons the buffers, and writes the input of `salt`.
+    pub fn fill_with_data(&self, trial: &Trial, salt: u64) -> Result<()> {
+        self.fill(trial, &Data::new(trial, salt).on(self.comm.device()).input(self.comm.rank()))
+    }
+
+    /// Checks the output for the data of `salt`, and the guards around it.
+    pub fn check(&self, trial: &Trial, salt: u64) -> Result<Findings> {
+        let (rank, data) = (self.comm.rank(), Data::new(trial, salt).on(self.comm.device()));
         let mut findings = data.check(rank, &self.output(trial)?);
         for edge in [trial.offset * trial.dtype.size(), trial.extent() - GUARD_BYTES] {
             let mut guard = [0; GUARD_BYTES];

@@ -127,17 +127,17 @@ impl ShareTrial {
                 salt,
             );
         }
-        rig.buffers[0].write(0, &image.0)?;
-        rig.buffers[1].write(0, &Image::poisoned(places.ends[1]).0)
+        rig.buffers()[0].write(0, &image.0)?;
+        rig.buffers()[1].write(0, &Image::poisoned(places.ends[1]).0)
     }
 
     pub fn operation(&self, rig: &Rig) -> Result<Operation> {
         let (rank, places, list_bytes) =
             (rig.comm.rank(), self.places(), 8 * self.counts.0.len() as u64);
         // A read of nothing at the end shows that the trial fits.
-        rig.buffers[0].read(self.bytes(), &mut [])?;
+        rig.buffers()[0].read(self.bytes(), &mut [])?;
         let at = |buffer: usize, place: &Range<usize>| {
-            rig.buffers[buffer].address() + place.start as u64
+            rig.buffers()[buffer].address() + place.start as u64
         };
         let (input, output) = (at(0, &places.input), at(1, &places.output));
         let shares = |counts: &[usize], reversed| -> Vec<_> {
@@ -169,6 +169,25 @@ impl ShareTrial {
         Ok(self.algorithm.iter().fold(operation, Operation::along))
     }
 
+    /// The same shares as plain sends, and as receives. They are checked as with counts on the host.
+    pub fn transfers(&self, rig: &Rig) -> Result<[Vec<Operation>; 2]> {
+        let (rank, places) = (rig.comm.rank(), self.places());
+        rig.buffers()[0].read(self.bytes(), &mut [])?;
+        let sides = [
+            (self.counts.0[rank].clone(), self.reversed, places.input.start),
+            (self.counts.received(rank), false, places.output.start),
+        ];
+        Ok([0, 1].map(|side| {
+            let ((counts, reversed, start), buffer) = (&sides[side], &rig.buffers()[side]);
+            let transfer = |(peer, offset): (usize, usize)| {
+                let at = buffer.address() + (start + offset * self.row_bytes()) as u64;
+                let make = [Operation::send, Operation::receive][side];
+                make(at, counts[peer] * self.row_elements, self.dtype, peer)
+            };
+            packed(counts, *reversed).into_iter().enumerate().map(transfer).collect()
+        }))
+    }
+
     pub fn calls<'a>(&self, rig: &'a Rig) -> Result<Calls<'a>> {
         Ok(Calls::one(rig, self.operation(rig)?))
     }
@@ -190,7 +209,8 @@ impl ShareTrial {
             );
         }
         let arrays = [("counts and offsets", &places.received_lists), ("output", &places.output)];
-        let findings = image.compare(&rig.buffers[1], (rank, self.dtype.size()), &arrays, 0..0)?;
+        let findings =
+            image.compare(&rig.buffers()[1], (rank, self.dtype.size()), &arrays, 0..0)?;
         Ok(Findings {
             checked: (counts.iter().sum::<usize>() * self.row_elements) as u64,
             ..findings
@@ -201,7 +221,7 @@ impl ShareTrial {
     pub fn kept_in_bounds(&self, rig: &Rig) -> Result<bool> {
         let places = self.places();
         let mut found = vec![0; places.ends[1]];
-        rig.buffers[1].read(0, &mut found)?;
+        rig.buffers()[1].read(0, &mut found)?;
         let is_inside = |at| places.output.contains(&at) || places.received_lists.contains(&at);
         Ok(found.into_iter().enumerate().all(|(at, byte)| byte == crate::POISON || is_inside(at)))
     }

@@ -2,6 +2,7 @@
 
 use crate::calls::{RawStream, call, collective};
 use crate::comm::Handle;
+use crate::numbered::Numbered;
 use crate::reductions::{RawOp, RawType};
 use crate::status::{Failure, Out, Result, Status, entry, required};
 use crate::uneven::{PerRank, all_to_all_v};
@@ -17,10 +18,9 @@ struct Loaded {
     compiled: Vec<Algorithm>,
 }
 
-/// A handle is an index. None is used twice.
-static LOADED: RwLock<Vec<Option<Loaded>>> = RwLock::new(Vec::new());
+static LOADED: RwLock<Numbered<Loaded>> = RwLock::new(Numbered::new());
 
-fn loaded() -> RwLockWriteGuard<'static, Vec<Option<Loaded>>> {
+fn loaded() -> RwLockWriteGuard<'static, Numbered<Loaded>> {
     LOADED.write().unwrap_or_else(PoisonError::into_inner)
 }
 
@@ -31,13 +31,12 @@ fn unknown(handle: c_int) -> Failure {
 fn find(handle: c_int, ranks: usize) -> Result<Algorithm> {
     let fitting = |it: &Loaded| it.compiled.iter().find(|it| it.ranks() == ranks).cloned();
     let known = LOADED.read().unwrap_or_else(PoisonError::into_inner);
-    if let Some(algorithm) = known.get(handle as usize).and_then(|it| fitting(it.as_ref()?)) {
+    if let Some(algorithm) = known.get(handle).and_then(fitting) {
         return Ok(algorithm);
     }
     drop(known);
     let mut all = loaded();
-    let it =
-        all.get_mut(handle as usize).and_then(Option::as_mut).ok_or_else(|| unknown(handle))?;
+    let it = all.get_mut(handle).ok_or_else(|| unknown(handle))?;
     if let Some(algorithm) = fitting(it) {
         return Ok(algorithm);
     }
@@ -62,9 +61,7 @@ unsafe extern "C" fn mscclLoadAlgo(
         let path = unsafe { CStr::from_ptr(path.as_ptr()) }.to_str();
         let path = path.map_err(|_| Failure::argument("the path is not UTF-8"))?.to_owned();
         let compiled = vec![Algorithm::load(&path, None)?];
-        let mut all = loaded();
-        out.write(all.len() as c_int);
-        all.push(Some(Loaded { path, compiled }));
+        out.write(loaded().insert(Loaded { path, compiled })?);
         Ok(())
     })
 }
@@ -141,7 +138,7 @@ unsafe extern "C" fn mscclRunAlgo(
 #[unsafe(no_mangle)]
 extern "C" fn mscclUnloadAlgo(handle: c_int) -> Status {
     entry("mscclUnloadAlgo", || {
-        let unloaded = loaded().get_mut(handle as usize).and_then(Option::take);
+        let unloaded = loaded().remove(handle);
         unloaded.map(drop).ok_or_else(|| unknown(handle))
     })
 }

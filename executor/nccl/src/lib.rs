@@ -19,6 +19,7 @@ mod group;
 mod lifetime;
 mod memory;
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+mod numbered;
 mod profiling;
 mod reductions;
 mod regrouping;

@@ -3,6 +3,7 @@
 use crate::calls::{RawStream, call, or_refuse};
 use crate::comm::{Comm, Handle};
 use crate::group;
+use crate::numbered::Numbered;
 use crate::reductions::RawType;
 use crate::status::{Failure, Out, Result, Status, entry, required, unsigned};
 use msccl_base::lock;
@@ -16,8 +17,8 @@ use std::sync::Mutex;
 
 /// A number for each rank.
 pub type PerRank = Option<NonNull<usize>>;
-/// A communicator's own. A handle is an index, and none is used twice.
-pub type Dispatchers = Mutex<Vec<Option<Dispatcher>>>;
+/// A communicator's own.
+pub type Dispatchers = Mutex<Numbered<Dispatcher>>;
 
 /// One side of an uneven all-to-all: its buffer, its counts and its offsets.
 pub type Side = (Address, PerRank, PerRank);
@@ -141,26 +142,25 @@ unsafe extern "C" fn mscclDispatcherCreate(
         };
         let dispatcher = Dispatcher::new(comm.get()?, &config)?;
         handle_bytes.write(dispatcher.handle_bytes());
-        let mut all = lock(&comm.dispatchers);
-        out.write(all.len() as c_int);
-        all.push(Some(dispatcher));
+        out.write(lock(&comm.dispatchers).insert(dispatcher)?);
         Ok(())
     })
 }
 
-fn own(
-    comm: &Comm,
-    handle: c_int,
-    take: fn(&mut Option<Dispatcher>) -> Option<Dispatcher>,
-) -> Result<Dispatcher> {
-    lock(&comm.dispatchers).get_mut(handle as usize).and_then(take).ok_or_else(|| {
-        Failure::argument(format_args!("{handle} is not a dispatcher that this communicator made"))
-    })
+fn unknown(handle: c_int) -> Failure {
+    Failure::argument(format_args!("{handle} is not a dispatcher that this communicator made"))
+}
+
+fn own(comm: &Comm, handle: c_int) -> Result<Dispatcher> {
+    lock(&comm.dispatchers).get(handle).cloned().ok_or_else(|| unknown(handle))
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn mscclDispatcherDestroy(dispatcher: c_int, comm: Handle) -> Status {
-    entry("mscclDispatcherDestroy", || own(&*comm.find()?, dispatcher, Option::take).map(drop))
+    entry("mscclDispatcherDestroy", || {
+        let removed = lock(&comm.find()?.dispatchers).remove(dispatcher);
+        removed.map(drop).ok_or_else(|| unknown(dispatcher))
+    })
 }
 
 #[unsafe(no_mangle)]
@@ -185,7 +185,7 @@ extern "C" fn mscclDispatch(
     entry("mscclDispatch", || {
         let comm = comm.find()?;
         let place = (&*comm, Some(Refused::Collective), &stream);
-        let dispatcher = or_refuse(place, || own(&comm, dispatcher, |it| it.clone()))?;
+        let dispatcher = or_refuse(place, || own(&comm, dispatcher))?;
         let operation = dispatcher.dispatch(&Dispatch {
             sent: Tokens { rows, scales, ids, weights },
             tokens,
@@ -222,6 +222,6 @@ extern "C" fn mscclCombine(
     call(("mscclCombine", Some(Refused::Collective)), (dtype, comm, stream), |comm, dtype| {
         let weights = optional(weights);
         let call = Combine { results, weights, output, tokens, row_elements, dtype, handle };
-        Ok(own(comm, dispatcher, |it| it.clone())?.combine(&call))
+        Ok(own(comm, dispatcher)?.combine(&call))
     })
 }

@@ -5,6 +5,7 @@ use super::cut::{Cuts, Request};
 use super::launcher::{Routing, Work};
 use super::programs::{Key, Programs};
 use super::{Communicator, State};
+use crate::mechanism::Mechanism;
 use crate::operation::Call;
 use crate::{Algorithm, Error, ReduceOp, Result, Scalar, Stream};
 use msccl_algorithms::{Reach, Selection};
@@ -15,7 +16,6 @@ use msccl_kernels::Routine;
 use msccl_kernels::arithmetic::nearest;
 use msccl_kernels::records::*;
 use msccl_wiring::Connection;
-use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
 /// What a rank keeps for one kind of call.
@@ -60,7 +60,7 @@ impl Communicator {
     #[doc(hidden)]
     pub fn last_choice(&self) -> Option<Choice> {
         let state = lock(&self.state);
-        state.last_choice.map(|(key, program)| state.prepared[&key].choice(program))
+        state.last_choice.and_then(|(key, program)| Some(state.prepared.get(&key)?.choice(program)))
     }
 
     /// Does all that can fail or take long, so that the ranks of a group then launch together.
@@ -75,12 +75,14 @@ impl Communicator {
             kind: call.kind,
             root: call.root,
             placement,
-            algorithm: call.algorithm.as_ref().map(|it| it.number),
+            algorithm: call.algorithm.as_ref().map(|it| *it.number),
         };
-        let prepared = match state.prepared.entry(key) {
-            Entry::Occupied(entry) => entry.into_mut(),
-            Entry::Vacant(entry) => {
-                entry.insert(self.prepare_kind(&mut state.control, key, call)?)
+        let prepared = match state.prepared.get_mut(&key) {
+            Some(prepared) => prepared,
+            None => {
+                self.make_room_for(state, call.algorithm.as_ref());
+                let prepared = self.prepare_kind(&mut state.control, key, call)?;
+                state.prepared.entry(key).or_insert(prepared)
             }
         };
         let reach = match &state.windows {
@@ -129,6 +131,12 @@ impl Communicator {
             None => (cut.program, "; its written form cannot serve this count, type or op"),
         };
         state.last_choice = Some((key, chosen));
+        if self.faults.notes_mechanisms() {
+            self.note_paths(&prepared.programs[chosen].executable);
+            if cut.program != cut.candidate {
+                self.faults.note(Mechanism::Substitute);
+            }
+        }
         if !std::mem::replace(&mut prepared.programs[chosen].logged, true) {
             self.log_choice(&prepared.choice(chosen), key, call, remark);
         }
@@ -164,7 +172,10 @@ impl Communicator {
     #[cold]
     fn prepare_kind(&self, control: &mut Control, key: Key, call: &Call) -> Result<Prepared> {
         let selection = self.selection(key, call.algorithm.as_ref())?;
-        Ok(Prepared { programs: Programs::new(selection, self, control)?, cuts: Cuts::new() })
+        Ok(Prepared {
+            programs: Programs::new((selection, key.algorithm), self, control)?,
+            cuts: Cuts::new(),
+        })
     }
 
     /// The winners for a kind of call. It logs what they pass over.

@@ -156,6 +156,7 @@ impl Communicator {
             ll_bytes: ll.end - ll.start,
             rank: self.rank as u32,
             ranks: self.ranks as u32,
+            flags: if self.faults.notes_mechanisms() { LAUNCH_TELLS } else { 0 },
             ..Launch::default()
         }
     }

@@ -13,6 +13,7 @@ use super::uneven::fxhash;
 use super::watch::{Signature, UnevenKind};
 use super::{Communicator, State};
 use crate::experts::{ExpertShape, packed, words};
+use crate::mechanism::Mechanism;
 use crate::{
     Address, Algorithm, Buffer, Combine, DataType, Dispatch, Dispatcher, DispatcherConfig,
 };
@@ -34,6 +35,8 @@ pub(crate) struct DispatcherState {
     /// No other dispatcher of this process has it. Its handles are labelled with it.
     number: u32,
     routed: Arc<Routed>,
+    /// Keeps the tables of those routes on the device.
+    _algorithm: Option<Algorithm>,
     workspace: Workspace,
     /// `None` unless the calls are small enough to send packets.
     eager: Option<Eager>,
@@ -124,7 +127,16 @@ impl Communicator {
         // Zeroed memory must not pass for a handle.
         static MADE: AtomicU32 = AtomicU32::new(1);
         let number = MADE.fetch_add(1, Ordering::Relaxed);
-        Ok(Dispatcher(Arc::new(DispatcherState { shape, owner, number, routed, workspace, eager })))
+        let _algorithm = algorithm.cloned();
+        Ok(Dispatcher(Arc::new(DispatcherState {
+            _algorithm,
+            shape,
+            owner,
+            number,
+            routed,
+            workspace,
+            eager,
+        })))
     }
 
     /// `None` on all ranks, unless every one's is mapped by all its peers.
@@ -247,6 +259,7 @@ impl Communicator {
                 match self.reach_all(state, (whole.to, bytes), stream)? {
                     Some(shifts) => emit(work(state, DispatchLaunch { shifts, ..whole })?),
                     None => {
+                        self.faults.note(Mechanism::LentWorkspace);
                         let lent = each(packed(bytes).0, |it| buffer.address() + it);
                         let shifts = each(lent, |_| *table);
                         emit(work(state, DispatchLaunch { to: lent, shifts, ..whole })?);
@@ -342,6 +355,7 @@ impl Communicator {
                 match self.reach(state, results..results + rows * row_bytes, stream)? {
                     Some(own) => shifts = own,
                     None => {
+                        self.faults.note(Mechanism::LentWorkspace);
                         let only = |tokens| Fields { tokens, ..Fields::default() };
                         let (routing, launch) = self.expert_launch(
                             state,

@@ -131,6 +131,9 @@ fn prepare_collective(
     mut emit: impl FnMut(Work),
 ) -> Result<()> {
     let state = || lock(&comm.state);
+    if let Some(algorithm) = operation.algorithm() {
+        comm.keep_if_captured(&mut state(), algorithm, stream)?;
+    }
     match &operation.0 {
         Action::Transfer(_) => Ok(()),
         Action::Collective(call) => {
@@ -175,11 +178,15 @@ fn prepare_transfers<'a>(
     })
 }
 
-/// Does nothing on the CPU.
+/// On the CPU, the item runs later.
 ///
 /// # Safety
 /// The memory that the item names outlives it.
 unsafe fn launch(comm: &Communicator, item: &Item, stream: Stream) -> Result<()> {
+    if let (Item::Work(work), true) = (item, comm.faults.notes_mechanisms()) {
+        let is_specialised = lock(&comm.state).launcher.is_specialised(work);
+        comm.note_mechanisms(work, is_specialised);
+    }
     let Some(gpu) = comm.device.driver().gpu() else { return Ok(()) };
     comm.faults.note_launch(stream);
     // A launch blocks while the driver's queue is full, as it may be behind a failed call.

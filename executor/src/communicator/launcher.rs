@@ -28,6 +28,15 @@ impl Routing {
         if self.grid.starts_early { LAUNCH_ADMITS_NEXT } else { 0 }
     }
 
+    /// The routine that runs, given whether the module for the type and op is loaded.
+    pub fn routine_in(&self, is_specialised: bool) -> Routine {
+        match self.short.as_ref().filter(|_| is_specialised) {
+            Some(&Linked::Messages(routine, _)) => routine,
+            Some(Linked::Direct(_)) => Routine::ShortDirect,
+            None => self.routine,
+        }
+    }
+
     /// Blocks and threads for `elements` that need no peer.
     pub fn spread(elements: u64, budget: Option<&Budget>) -> (u32, u32) {
         let most = budget.map_or(1, |it| it.resident(MAX_THREADS).max(1));
@@ -129,6 +138,11 @@ impl Launcher {
         Ok(Routing { spec, routine, grid, short: None })
     }
 
+    /// False if the general module stands in for the one for the work's type and op.
+    pub fn is_specialised(&self, work: &Work) -> bool {
+        self.on_gpu.iter().all(|(kernels, _)| kernels.is_loaded(&work.routing().spec))
+    }
+
     /// Loads the module for the work's type and op, if it is not loaded and that can be done soon.
     #[inline]
     pub fn seek_module(&mut self, comm: &Communicator, work: &Work, stream: Stream) -> Result<()> {
@@ -145,13 +159,10 @@ impl Launcher {
     /// The memory that the work names outlives it.
     pub unsafe fn launch(&mut self, gpu: &dyn Gpu, work: &Work, stream: Stream) -> Result<()> {
         let Some((kernels, order)) = &mut self.on_gpu else { return Ok(()) };
-        let Routing { spec, routine, grid, ref short } = *work.routing();
-        let short = short.as_ref().filter(|_| kernels.is_loaded(&spec));
-        let routine = match short {
-            Some(&Linked::Messages(routine, _)) => routine,
-            Some(Linked::Direct(_)) => Routine::ShortDirect,
-            None => routine,
-        };
+        let Routing { spec, grid, ref short, .. } = *work.routing();
+        let is_specialised = kernels.is_loaded(&spec);
+        let short = short.as_ref().filter(|_| is_specialised);
+        let routine = work.routing().routine_in(is_specialised);
         let function = kernels.module(&spec)[routine as usize].handle;
         let (element, combine) = (spec.dtype as u32, spec.combine as u32);
         // SAFETY: each routine takes the record that it is given below; the rest is the caller's.
@@ -193,6 +204,12 @@ impl Launcher {
     /// Makes `stream` wait for this communicator's latest launch, and the next for `stream`.
     pub fn join(&mut self, gpu: &dyn Gpu, stream: Stream) -> Result<()> {
         self.on_gpu.iter_mut().try_for_each(|(_, order)| order.then(gpu, stream, || Ok(())))
+    }
+
+    /// Whether the launches that the communicator's order knows of have ended.
+    pub fn is_idle(&self) -> bool {
+        let latest = self.device.driver().gpu().zip(self.on_gpu.as_ref());
+        latest.is_none_or(|(gpu, (_, order))| !gpu.is_pending(order.latest.handle))
     }
 
     /// Waits for the launches that the communicator's order knows of.

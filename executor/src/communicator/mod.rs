@@ -10,6 +10,7 @@ mod group;
 mod kernels;
 mod launcher;
 mod lifecycle;
+mod mechanisms;
 mod order;
 mod overlap;
 mod programs;
@@ -23,6 +24,7 @@ mod team;
 mod trace;
 mod transfers;
 mod uneven;
+mod unloading;
 mod watch;
 
 pub use collective::Choice;
@@ -105,6 +107,7 @@ struct State {
     windows: Option<registration::Windows>,
     snapshots: overlap::Snapshots,
     uneven: routes::Uneven,
+    named: unloading::Named,
     is_suspended: bool,
     tracer: trace::Tracer,
     last_choice: Option<(programs::Key, usize)>,
@@ -212,6 +215,9 @@ impl Communicator {
                 return Err(group::refuse_all(&[(self, operation, Stream::DEFAULT)], error));
             }
         };
+        if self.faults.notes_mechanisms() {
+            self.note_mechanisms(&launcher::Work::Collective(routing, launch), true);
+        }
         // SAFETY: as the caller promises.
         unsafe { cpu::drive(&mut [Interpreter::new(&launch, routing.spec)], self.crowded) };
         self.check()

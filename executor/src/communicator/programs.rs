@@ -23,6 +23,8 @@ pub(super) struct Key {
 
 pub(super) struct Programs {
     pub selection: Arc<Selection>,
+    /// The number of the algorithm that the calls name, if any.
+    owner: Option<u64>,
     /// A place for each candidate, and then one for each candidate's substitute.
     loaded: Vec<Option<Program>>,
 }
@@ -40,12 +42,13 @@ pub(super) struct Program {
 
 impl Programs {
     pub fn new(
-        selection: Arc<Selection>,
+        (selection, owner): (Arc<Selection>, Option<u64>),
         comm: &Communicator,
         control: &mut Control,
     ) -> Result<Self> {
         let count = selection.candidates().len();
-        let mut programs = Programs { loaded: (0..2 * count).map(|_| None).collect(), selection };
+        let mut programs =
+            Programs { loaded: (0..2 * count).map(|_| None).collect(), selection, owner };
         for index in (0..count).filter(|_| comm.ranks <= RANKS_LOADED_AT_ONCE) {
             programs.load(index, comm, control)?;
             programs[index].substitute.map_or(Ok(()), |it| programs.load(it, comm, control))?;
@@ -70,7 +73,7 @@ impl Programs {
             candidate.encode(Rank::new(comm.rank), protocol, &comm.paths).map_err(Error::usage)?;
         let variant =
             comm.options.trace.then(|| candidate.variant()).transpose().map_err(Error::usage)?;
-        let pages = control.store(&executable.place(&comm.layout, &comm.arenas))?;
+        let pages = control.store_for(self.owner, &executable.place(&comm.layout, &comm.arenas))?;
         comm.faults.learn(executable.fingerprint, &executable);
         comm.network.iter().for_each(|network| network.learn(pages, Arc::clone(&executable)));
         let substitute =

@@ -18,6 +18,8 @@ pub(super) struct Routed {
     pub name: String,
     pub source: String,
     pub fingerprint: u64,
+    /// The number of the algorithm that the calls name, if any.
+    owner: Option<u64>,
     routes: Arc<Routes>,
     relay: OnceLock<Relay>,
     pipes: OnceLock<Option<(PipeTable, Pipes)>>,
@@ -36,6 +38,14 @@ pub(super) struct Uneven {
     latest: Option<Arc<Routed>>,
     /// On the device: the counts and offsets of a call that has them on the host.
     pub host_counts: Option<crate::Address>,
+}
+
+impl Uneven {
+    /// Keeps only what belongs to no algorithm, or to one that `stays`.
+    pub fn retain(&mut self, stays: impl Fn(Option<u64>) -> bool) {
+        self.selections.retain(|&owner, _| stays(owner));
+        self.logged.retain(|it| stays(it.1.owner));
+    }
 }
 
 impl Routed {
@@ -59,7 +69,7 @@ impl Routed {
         let store = |table: PipeTable| {
             let count = table.pipes.len() as u32;
             let pipes = Pipes {
-                table: control.store(&table.pipes)?,
+                table: control.store_for(self.owner, &table.pipes)?,
                 count,
                 by_count: Divisor::of(count),
                 chunks: self.routes.chunks(),
@@ -90,11 +100,12 @@ impl Routed {
             + stages.bundles.len() * size_of::<BundleState>())
         .next_multiple_of(128);
         let relay = Relay {
-            stages: control.store(&stages.stages)?,
-            bundles: control.store(&stages.bundles)?,
-            legs: control.store(&stages.legs)?,
-            members: control.store(&stages.members)?,
-            scratch: control.store(&vec![0u8; scratch_bytes * fifos.slices as usize])?,
+            stages: control.store_for(self.owner, &stages.stages)?,
+            bundles: control.store_for(self.owner, &stages.bundles)?,
+            legs: control.store_for(self.owner, &stages.legs)?,
+            members: control.store_for(self.owner, &stages.members)?,
+            scratch: control
+                .store_for(self.owner, &vec![0u8; scratch_bytes * fifos.slices as usize])?,
             scratch_bytes: scratch_bytes as u64,
             heads: fifos.heads,
             slots: fifos.slots,
@@ -129,7 +140,11 @@ impl Communicator {
         (call, bytes): (&'static str, u64),
     ) -> Result<Arc<Routed>> {
         state.check_awake()?;
-        let (uneven, number) = (&mut state.uneven, algorithm.map(|it| it.number));
+        let number = algorithm.map(|it| *it.number);
+        if number.is_some() && !state.uneven.selections.contains_key(&number) {
+            self.make_room_for(state, algorithm);
+        }
+        let uneven = &mut state.uneven;
         let (selection, loaded) = match uneven.selections.entry(number) {
             Entry::Occupied(entry) => entry.into_mut(),
             Entry::Vacant(entry) => {
@@ -157,6 +172,7 @@ impl Communicator {
                     name: candidate.name.clone(),
                     source: candidate.source.clone(),
                     fingerprint: routes.fingerprint(),
+                    owner: number,
                     routes,
                     relay: Default::default(),
                     pipes: Default::default(),

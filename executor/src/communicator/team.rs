@@ -48,6 +48,10 @@ impl Team {
         lock(&self.members).get(&rank).map(|it| Arc::clone(&it.1))
     }
 
+    pub fn retain_selections(&self, stays: impl Fn(&Key) -> bool) {
+        lock(&self.selections).retain(|key, _| stays(key));
+    }
+
     /// The first rank to ask builds it for all.
     pub fn select(
         &self,

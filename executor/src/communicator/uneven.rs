@@ -64,7 +64,8 @@ impl Communicator {
         signature: Signature,
         routing: &Routing,
     ) -> Launch {
-        Launch { flags: routing.flags(), ..self.greeting(state, signature) }
+        let greeting = self.greeting(state, signature);
+        Launch { flags: greeting.flags | routing.flags(), ..greeting }
     }
 
     /// Blocks and threads for workers that move `bytes`, besides the greeter if the call `greets`.

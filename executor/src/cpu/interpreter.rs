@@ -73,6 +73,10 @@ impl Task for Interpreter<'_> {
                 let outcome = clock << 1 | u64::from(self.all_offered);
                 word(&raw const (*notice).outcome as Address).store(outcome, Release);
             }
+            if self.launch.flags & (LAUNCH_TELLS | LAUNCH_DIRECT) == LAUNCH_TELLS | LAUNCH_DIRECT {
+                let ran = if self.all_offered { RAN_DIRECT } else { RAN_FALLBACK };
+                word(self.launch.watch.report + u64::from(RAN_OFFSET + 8 * ran)).store(1, Release);
+            }
             let (mut moved, mut blocked) = (false, None);
             for block in 0..self.tiling().blocks as usize {
                 while self.cursors[block].tile < self.tiling().tiles {

@@ -117,6 +117,13 @@ impl Network {
         lock(&self.executables).insert(pages, executable);
     }
 
+    /// Comes once all launches of the pages at these addresses have ended.
+    pub fn forget(&self, pages: &[Address]) {
+        // A kernel can end before the proxy has read its notice, and looked its pages up.
+        self.progress.with_proxy(Proxy::step);
+        lock(&self.executables).retain(|address, _| !pages.contains(address));
+    }
+
     /// Comes before a GPU's launch that greets, and that ends so many of the relay's `slices`.
     pub fn expect_call(&self, slices: u32, captured: bool) {
         self.progress.expect(1 + u64::from(slices), captured);

@@ -3,6 +3,7 @@
 #![allow(unsafe_code)]
 
 mod containers;
+mod crossing;
 #[allow(dead_code, reason = "the suite uses the rest")]
 #[path = "../suite/emulated.rs"]
 mod emulated;
@@ -29,9 +30,16 @@ use std::time::{Duration, Instant};
 const PATIENCE: Duration = Duration::from_secs(120);
 /// Tells a rank that has come to its end from a process that found no test to run.
 const PASSED: i32 = 42;
-/// How the variables start that let a rank find its GPU, and a compiler for it.
-const INHERITED: [&str; 6] =
-    ["PATH", "LD_LIBRARY_PATH", "MSCCL_CACHE_DIR", "CUDA_", "STAND_IN_", "HOME"];
+/// How the variables start that let a rank find its GPU and a compiler for it, and set a soak's length.
+const INHERITED: [&str; 7] = [
+    "PATH",
+    "LD_LIBRARY_PATH",
+    "MSCCL_CACHE_DIR",
+    "MSCCL_SOAK_CALLS",
+    "CUDA_",
+    "STAND_IN_",
+    "HOME",
+];
 
 struct Rank {
     rank: usize,

@@ -22,6 +22,7 @@ mod sums;
 mod timeline;
 mod traces;
 mod uneven;
+mod unloading;
 
 use msccl_compiler::{Form, Protocol};
 use msccl_devices::DeviceInternals;

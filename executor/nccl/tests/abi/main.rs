@@ -94,6 +94,7 @@ checks! {
     unused_ids_cost_no_thread_or_descriptor: 1 as threads;
     many_communicators_hold_no_descriptors: 64 as threads, processes;
     later_calls_allocate_nothing: 8 as threads, processes;
+    loading_and_unloading_schedules_leaks_nothing: 2 as processes;
     a_thousand_communicators_leak_nothing: 2 as processes;
 }
 

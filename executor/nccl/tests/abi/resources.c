@@ -125,6 +125,31 @@ CHECK(a_thousand_communicators_leak_nothing) {
   EXPECT(heap_bytes - heap < TURNS * 12);
 }
 
+static void load_run_and_unload(ncclComm_t comm, int rank, int turn) {
+  mscclAlgoHandle_t schedule;
+  size_t counts[] = {1, 1}, offsets[] = {0, 1};
+  int in[2] = {turn + rank, turn + rank}, out[2];
+  OK(mscclLoadAlgo(turn % 2 ? "alltoall_bruck" : "alltoall_direct", &schedule, rank));
+  EACH(uneven, 2) {
+    size_t* lists = uneven ? counts : NULL;
+    out[0] = out[1] = -1;
+    OK(mscclRunAlgo(in, lists, offsets, out, lists, offsets, 1, ncclInt, 0, 0, ncclSum, schedule, comm, NULL));
+    EXPECT(out[0] == turn && out[1] == turn + 1);
+  }
+  OK(mscclUnloadAlgo(schedule));
+}
+
+CHECK(loading_and_unloading_schedules_leaks_nothing) {
+  enum { TURNS = 300 };
+  const ncclComm_t comm = join(rank, ranks);
+  EACH(turn, 4) load_run_and_unload(comm, rank, turn);
+  const long heap = heap_bytes, mapped = mapped_bytes;
+  EACH(turn, TURNS) load_run_and_unload(comm, rank, turn);
+  // The least leak would be 24 bytes a turn.
+  EXPECT(heap_bytes - heap < TURNS * 12 && mapped_bytes == mapped);
+  OK(ncclCommDestroy(comm));
+}
+
 CHECK(unused_ids_cost_no_thread_or_descriptor) {
   ncclUniqueId id;
   OK(ncclGetUniqueId(&id));

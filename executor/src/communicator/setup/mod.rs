@@ -175,6 +175,7 @@ pub(super) fn set_up(
         windows,
         snapshots: Default::default(),
         uneven: Default::default(),
+        named: Default::default(),
         is_suspended: false,
         tracer: Default::default(),
         last_choice: None,

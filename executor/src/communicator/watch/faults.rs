@@ -1,6 +1,7 @@
 //! A communicator's first fault, whoever finds it, and the way to make its calls give up.
 
 use super::hold::Hold;
+use super::mechanisms::Mechanisms;
 use super::presence::Departure;
 use super::waits::{CallId, Waits, name_ranks};
 use super::{Presence, Signature};
@@ -30,11 +31,12 @@ pub(in crate::communicator) struct Peer {
 
 pub(in crate::communicator) struct Faults {
     pub watch: Watch,
-    /// A [`Report`], a [`WaitNote`] and a word for each rank.
+    /// See [`Watch::report`].
     report: Buffer,
     first: OnceLock<Error>,
     pub(super) device: Device,
     pub(super) hold: Hold,
+    pub(super) mechanisms: Mechanisms,
     pub(super) rank: usize,
     /// By rank, this one included.
     peers: Vec<Peer>,
@@ -69,6 +71,7 @@ impl Faults {
             first: OnceLock::new(),
             device: device.clone(),
             hold: Hold::new(options.fault_grace),
+            mechanisms: Mechanisms::default(),
             rank,
             peers,
             schedules: Mutex::default(),
@@ -141,6 +144,7 @@ impl Faults {
 
     /// Comes after the rank's last call has ended.
     pub(super) fn leave(&self) {
+        self.note_from_device();
         self.depart(Departure::Destroyed, "");
     }
 
@@ -320,6 +324,7 @@ impl Faults {
     /// The watchdog's turn: logs a slow call, fails one that waits in vain, and ends a program that
     /// ignores a failed one.
     pub(super) fn look(&self) {
+        self.note_from_device();
         if self.interrupt.is_aborted() {
             self.abort();
         }

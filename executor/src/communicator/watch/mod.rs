@@ -6,6 +6,7 @@
 
 mod faults;
 mod hold;
+mod mechanisms;
 mod presence;
 mod signature;
 mod waits;

@@ -1,0 +1,64 @@
+//! The ways in which the runtime can carry a call, as the log and the tests name them.
+
+use msccl_kernels::records::*;
+use std::fmt;
+
+macro_rules! mechanisms {
+    ($($name:ident $(= $word:ident)?: $text:literal,)*) => {
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        pub enum Mechanism {
+            $(#[doc = $text] $name,)*
+        }
+
+        impl Mechanism {
+            pub const ALL: &[Mechanism] = &[$(Mechanism::$name),*];
+
+            /// Those that are chosen on the device, each with the word of the report that tells of it.
+            pub(crate) const ON_DEVICE: &[(Mechanism, u32)] = &[$($((Mechanism::$name, $word),)?)*];
+        }
+
+        impl fmt::Display for Mechanism {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.write_str(match self {
+                    $(Mechanism::$name => $text,)*
+                })
+            }
+        }
+    };
+}
+
+mechanisms! {
+    Ll: "the interpreter, with LL messages",
+    Ll128: "the interpreter, with LL128 messages",
+    Simple: "the interpreter, with Simple messages",
+    Direct = RAN_DIRECT: "the interpreter, on the peers' own buffers",
+    Fallback = RAN_FALLBACK: "the staged fallback, since some rank's buffers were out of reach",
+    Substitute: "the staged form, since the written one cannot serve the count, type or op",
+    ShortLl: "the short routine, with LL messages",
+    ShortLl128: "the short routine, with LL128 messages",
+    ShortDirect = RAN_SHORT_DIRECT: "the short routine, on the peers' own buffers",
+    GeneralKernel: "the general kernel, in place of the one for the type and op",
+    SeveralTiles: "several tiles, which use their slots again after a credit",
+    HostMemory: "messages through host memory",
+    Network: "messages across the network",
+    ZeroCopy: "the network, straight from and to the call's buffers",
+    EagerSend: "a send with flags in its data",
+    InPlaceSend: "a send that the receiver reads in place",
+    StagedSend: "a send through FIFOs",
+    EagerShare: "a share with its count on the host, with flags in its data",
+    InPlaceShare: "a share with its count on the host, which the receiver reads in place",
+    StagedShare: "a share with its count on the host, through FIFOs",
+    OneHop = RAN_ONE_HOP: "shares with counts on the device, in one hop",
+    OneHopRelay = RAN_ONE_HOP_RELAY: "the relay, since some rank's input was out of reach",
+    Pipes: "pipes",
+    Relay: "the relay",
+    EagerDispatch: "an eager dispatch",
+    DirectDispatch: "a dispatch that stores to the peers' arrays",
+    PackedDispatch: "a dispatch of packed rows",
+    EagerCombine: "an eager combine",
+    DirectCombine: "a combine that reads the peers' results in place",
+    RelayedCombine: "a combine of relayed results",
+    LentWorkspace: "the dispatcher's workspace, since this rank's arrays were out of reach",
+}
+
+const _: () = assert!(Mechanism::ALL.len() <= u64::BITS as usize);

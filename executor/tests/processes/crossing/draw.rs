@@ -1,0 +1,252 @@
+//! Draws the jobs and their calls. Every process draws the same from the job's number.
+
+use super::{Hosts, PROCESSES, Target, schedules};
+use fastrand::Rng;
+use msccl_compiler::{Collective, CollectiveKind, Form, Placement, Protocol, Rank, Shape};
+use msccl_executor::{Algorithm, DataType, ReduceOp, Scalar};
+use msccl_harness::{Counts, ExpertTrial, Memory, ShareTrial, Trial};
+
+/// The most calls in a batch.
+pub const BANKS: usize = 4;
+
+#[derive(Debug)]
+pub struct Job {
+    pub number: u64,
+    /// For each rank.
+    pub processes: Vec<usize>,
+    pub hosts: Vec<usize>,
+    pub memory: Vec<Memory>,
+    /// `None` leaves the form and the protocol to selection.
+    pub way: Option<(Form, Protocol)>,
+    pub has_peer_access: bool,
+    pub is_specialised: bool,
+    pub max_blocks: Option<u32>,
+    batches: usize,
+}
+
+#[derive(Debug)]
+pub enum Call {
+    /// With a placement for each rank.
+    Even(Trial, Vec<Placement>),
+    Shares(ShareTrial),
+    Experts(ExpertTrial, Option<Algorithm>),
+    /// The shares of the trial as one group of sends and receives.
+    Transfers(ShareTrial),
+    /// The same with short sends before the batch's other calls, and their receives after them.
+    PendingSends(ShareTrial),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Manner {
+    OneByOne,
+    Group,
+    /// Captured once, and replayed twice on new data.
+    Graph,
+}
+
+#[derive(Debug)]
+pub struct Batch {
+    pub calls: Vec<Call>,
+    pub manner: Manner,
+}
+
+fn pick<T: Clone>(random: &mut Rng, among: &[T]) -> T {
+    among[random.usize(..among.len())].clone()
+}
+
+impl Job {
+    /// The way and the layout take turns, so that any 24 jobs in a row have every pair of them.
+    pub fn draw(number: u64, batches: usize, target: Target, hosts: Hosts) -> Job {
+        use {Form::*, Protocol::*};
+        let random = &mut Rng::with_seed(number);
+        let ways = [
+            None,
+            Some((Direct, Simple)),
+            Some((Staged, Ll)),
+            Some((Written, Simple)),
+            Some((Staged, Ll128)),
+            Some((Direct, Simple)),
+            Some((Written, pick(random, &[Ll, Ll128]))),
+            Some((Staged, Simple)),
+        ];
+        // The CPU runs every protocol as Simple.
+        let way = ways[number as usize % ways.len()]
+            .map(|(form, protocol)| (form, if target == Target::Cpu { Simple } else { protocol }));
+        // With several hosts, the first has two ranks, so that forms and protocols still matter.
+        let ranks = random.usize(if hosts == Hosts::One { 2 } else { 3 }..=PROCESSES);
+        let mut hosts: Vec<_> = (0..ranks)
+            .map(|rank| if hosts == Hosts::One || rank < 2 { 0 } else { random.usize(1..=2) })
+            .collect();
+        random.shuffle(&mut hosts);
+        let ranks_in_process = [PROCESSES, 1, 2][number as usize % 3];
+        let (usual, is_odd_one_out) = match random.u8(..4) {
+            0 => (Memory::Plain, false),
+            kind => (Memory::Registered, kind == 1),
+        };
+        let mut memory = vec![usual; ranks];
+        if is_odd_one_out {
+            memory[random.usize(..ranks)] = Memory::Withheld;
+        }
+        let needs_peer_access = way.is_some_and(|it| it.0 == Direct || it.1 == Ll128);
+        Job {
+            number,
+            processes: (0..ranks).map(|rank| rank / ranks_in_process).collect(),
+            hosts,
+            memory,
+            way,
+            has_peer_access: needs_peer_access || target == Target::Cpu || number % 5 != 2,
+            is_specialised: number % 7 != 3,
+            max_blocks: pick(random, &[None, None, Some(1), Some(3)]),
+            batches,
+        }
+    }
+
+    fn ranks(&self) -> usize {
+        self.processes.len()
+    }
+
+    pub fn batches(&self, target: Target) -> Vec<Batch> {
+        let mut drawer = Drawer { job: self, target, random: Rng::with_seed(!self.number) };
+        (0..self.batches).map(|_| drawer.batch()).collect()
+    }
+}
+
+struct Drawer<'a> {
+    job: &'a Job,
+    target: Target,
+    random: Rng,
+}
+
+impl Drawer<'_> {
+    fn batch(&mut self) -> Batch {
+        let random = &mut self.random;
+        let manners = [Manner::OneByOne, Manner::Group, Manner::Graph];
+        let manner = pick(random, &manners[..if self.target == Target::Cpu { 2 } else { 3 }]);
+        let transfers = random.u8(..3);
+        let mut calls: Vec<_> = (1..random.usize(2..=BANKS)).map(|_| self.collective()).collect();
+        // A pair's messages keep their order, so a batch has one kind of them at most.
+        match transfers {
+            0 => {
+                calls.insert(self.random.usize(..=calls.len()), Call::Transfers(self.shares(false)))
+            }
+            1 => {
+                let count = |from, to| if from == to { 0 } else { self.random.usize(..2000) };
+                let trial = ShareTrial::new(Counts::of(self.job.ranks(), count));
+                calls.push(Call::PendingSends(ShareTrial { on_device: false, ..trial }));
+            }
+            _ => {}
+        }
+        Batch { calls, manner }
+    }
+
+    fn collective(&mut self) -> Call {
+        match self.random.u8(..8) {
+            0 | 1 => {
+                let (on_device, algorithm) = (self.random.bool(), self.routes());
+                Call::Shares(ShareTrial { algorithm, ..self.shares(on_device) })
+            }
+            2 => Call::Experts(self.experts(), self.routes()),
+            _ => self.even(),
+        }
+    }
+
+    /// Mostly small, and now and then enough for several tiles.
+    fn bytes(&mut self) -> usize {
+        let most = match (self.random.u8(..12), self.target) {
+            (0, Target::Emulated) => 1 << 20,
+            (0, _) => 12 << 20,
+            (1..=3, _) => 1 << 18,
+            (4..=7, _) => 1 << 13,
+            _ => 1 << 8,
+        };
+        self.random.usize(most / 16..=most)
+    }
+
+    fn even(&mut self) -> Call {
+        let (ranks, bytes) = (self.job.ranks(), self.bytes());
+        let random = &mut self.random;
+        let mut trial = match schedules::even(random, ranks) {
+            Some(algorithm) => Trial::of(&algorithm, 0),
+            None => {
+                let (kind, root) = (pick(random, &CollectiveKind::ALL[..8]), random.usize(..ranks));
+                let collective = Collective::standard(kind, Rank::new(root)).unwrap();
+                Trial::new(Shape { collective, ranks, segment_chunks: 1 }, 0)
+            }
+        };
+        // Each type and op has a kernel of its own, which takes seconds to compile.
+        if self.target == Target::Cpu || !self.job.is_specialised || !trial.kind().reduces() {
+            use ReduceOp::*;
+            trial.dtype = pick(random, DataType::ALL);
+            trial.op = pick(random, &[Sum, Prod, Max, Min, Avg, PreMulSum(Scalar::Bits(0))]);
+        }
+        let (inputs, outputs) = trial.kind().segments(ranks);
+        let count = bytes / trial.dtype.size() / inputs.max(outputs);
+        // Half of the calls have whole lines in every chunk, as the quickest paths need.
+        (trial.count, trial.offset) = match random.bool() {
+            true => (count.next_multiple_of(48), 0),
+            false => (count, random.usize(..3)),
+        };
+        // Ranks must agree on the placement of an all-to-all, and of some written forms.
+        let is_written = self.job.way.is_some_and(|it| it.0 == Form::Written);
+        let may_differ =
+            trial.algorithm.is_none() && trial.kind() != CollectiveKind::AllToAll && !is_written;
+        let common = pick(random, &Placement::ALL);
+        let placement = |_| if may_differ { pick(random, &Placement::ALL) } else { common };
+        Call::Even(trial, (0..ranks).map(placement).collect())
+    }
+
+    /// `None` leaves the routes to selection.
+    fn routes(&mut self) -> Option<Algorithm> {
+        let is_named = self.random.u8(..3) == 0;
+        is_named.then(|| schedules::all_to_all(&mut self.random, self.job.ranks()))
+    }
+
+    fn shares(&mut self, on_device: bool) -> ShareTrial {
+        let (ranks, most_bytes) = (self.job.ranks(), self.bytes().max(1 << 16) / 2);
+        let random = &mut self.random;
+        let dtype = pick(random, &[DataType::U8, DataType::Bf16, DataType::F32, DataType::I64]);
+        let row_elements = pick(random, &[1, 1, 3, 64]);
+        let most = most_bytes / row_elements / dtype.size();
+        let count = |_, _| random.usize(..=most) >> pick(random, &[0, 0, 4, 10, 40]);
+        let trial = ShareTrial::new(Counts::of(ranks, count));
+        // The capacity decides between pipes and reading in place.
+        let spare = pick(random, &[0, 1 << 18]) / row_elements / dtype.size();
+        ShareTrial {
+            on_device,
+            dtype,
+            row_elements,
+            capacity: trial.capacity + spare,
+            reversed: random.bool(),
+            offset: random.usize(..4) / 3,
+            ..trial
+        }
+    }
+
+    fn experts(&mut self) -> ExpertTrial {
+        let (ranks, random) = (self.job.ranks(), &mut self.random);
+        // A dispatcher for at most 32 tokens is eager.
+        let mut tokens = vec![pick(random, &[5, 32, 70]); ranks];
+        tokens[1..].iter_mut().for_each(|it| *it = random.usize(..=*it));
+        let (hidden, top_k) = (pick(random, &[8, 33, 256]), pick(random, &[1, 2, 8]));
+        ExpertTrial {
+            scale_bytes: pick(random, &[0, 8]),
+            dtype: pick(random, &[DataType::Bf16, DataType::F32]),
+            applies_weights: random.bool(),
+            is_irregular: random.bool(),
+            ..ExpertTrial::new(tokens, hidden, top_k, random.usize(1..=4 * ranks))
+        }
+    }
+}
+
+impl Call {
+    /// What a rig needs for it.
+    pub fn bytes(&self) -> usize {
+        match self {
+            Call::Even(trial, _) => trial.bytes(),
+            Call::Experts(trial, _) => trial.bytes(),
+            Call::Shares(trial) | Call::Transfers(trial) | Call::PendingSends(trial) => {
+                trial.bytes()
+            }
+        }
+    }
+}
