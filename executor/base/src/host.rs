@@ -1,7 +1,6 @@
 //! Who this host and this process are.
 
-use crate::{Error, Result};
-use std::io::Read;
+use crate::{Error, ErrorKind, Result};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
@@ -46,9 +45,9 @@ pub fn allowed_cores() -> String {
 
 pub fn random<const N: usize>() -> Result<[u8; N]> {
     let mut bytes = [0; N];
-    std::fs::File::open("/dev/urandom")
-        .and_then(|mut source| source.read_exact(&mut bytes))
-        .map_err(Error::system("read /dev/urandom"))?;
+    getrandom::fill(&mut bytes).map_err(|cause| {
+        Error::new(ErrorKind::System, format!("cannot get random bytes: {cause}"))
+    })?;
     Ok(bytes)
 }
 
