@@ -4,6 +4,7 @@
 //! it go on alike, whatever the cache holds. The key also has the digest of this build's sources, so
 //! a stale entry is never found, and the disk cache makes a damaged one again.
 
+use msccl_base::fork::PerProcess;
 use msccl_base::{Error, lock};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -40,8 +41,9 @@ where
 }
 
 fn slot(key: &str) -> Slot {
-    static SLOTS: Mutex<VecDeque<(String, Slot)>> = Mutex::new(VecDeque::new());
-    let mut slots = lock(&SLOTS);
+    // A forked child would wait for ever for a slot that a thread of its parent was filling.
+    static SLOTS: PerProcess<Mutex<VecDeque<(String, Slot)>>> = PerProcess::new();
+    let mut slots = lock(SLOTS.get());
     if let Some((_, slot)) = slots.iter().find(|it| it.0 == key) {
         return Arc::clone(slot);
     }

@@ -3,15 +3,12 @@
 //! An entry appears whole, by a rename. It starts with its own digest, so one that a crash or a full
 //! disk has damaged is compiled again. A lock makes the ranks of a host wait for one that compiles.
 
+use crate::cache_lock::EntryLock;
 use crate::{Error, Result};
 use sha2::{Digest, Sha256};
 use std::io::Write;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
-use std::time::{Duration, Instant};
-
-/// After this long, the holder of a lock is taken to be stuck.
-const LONGEST_COMPILE: Duration = Duration::from_secs(600);
 
 fn directory() -> Option<PathBuf> {
     let var = |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
@@ -84,32 +81,6 @@ fn read(path: &Path) -> Option<Vec<u8>> {
     (*Sha256::digest(image) == *digest).then(|| file.split_off(Sha256::output_size()))
 }
 
-/// It only saves work, so where a lock cannot be had, each process compiles for itself.
-struct EntryLock {
-    file: std::fs::File,
-    path: PathBuf,
-}
-
-impl EntryLock {
-    fn take(path: PathBuf) -> Option<EntryLock> {
-        let (file, start) = (std::fs::File::create(&path).ok()?, Instant::now());
-        while matches!(file.try_lock(), Err(std::fs::TryLockError::WouldBlock))
-            && start.elapsed() < LONGEST_COMPILE
-        {
-            std::thread::sleep(Duration::from_millis(5));
-        }
-        Some(EntryLock { file, path })
-    }
-}
-
-impl Drop for EntryLock {
-    fn drop(&mut self) {
-        let _ = std::fs::remove_file(&self.path);
-        // Closing would not do while a forked child shares the file.
-        let _ = self.file.unlock();
-    }
-}
-
 fn store(directory: &Path, path: &Path, image: &[u8]) -> std::io::Result<()> {
     let mut draft = tempfile::NamedTempFile::new_in(directory)?;
     draft.write_all(&Sha256::digest(image))?;
@@ -123,6 +94,7 @@ mod tests {
     use super::*;
     use std::fs::Permissions;
     use std::os::unix::fs::PermissionsExt;
+    use std::time::Duration;
 
     /// A cache that does not exist yet.
     fn fresh() -> (tempfile::TempDir, PathBuf) {

@@ -7,6 +7,7 @@
 use crate::stream::Event;
 use crate::{Device, Function, Gpu, Module};
 use msccl_base::fork::PerProcess;
+use msccl_base::wait::{self, Wait};
 use msccl_base::{Error, Result, lock};
 use msccl_kernels::{KernelSpec, THREAD_COUNTS};
 use rustc_hash::FxHashMap;
@@ -109,10 +110,11 @@ impl<'a> Modules<'a> {
             return Ok(Arc::clone(images));
         }
         let (device, images) = (self.device.clone(), Images::default());
-        let outcome = Arc::clone(&images);
+        // Other communicators may want the module too, so this one's abort does not reach the thread.
+        let (outcome, timeout) = (Arc::clone(&images), Wait::start().timeout);
         let compile = move || {
-            let compile =
-                std::panic::AssertUnwindSafe(|| device.driver.gpu().map(|gpu| gpu.compile(&spec)));
+            let compile = || device.driver.gpu().map(|gpu| gpu.compile(&spec));
+            let compile = std::panic::AssertUnwindSafe(|| wait::bounded(timeout, None, compile));
             let images = std::panic::catch_unwind(compile).ok().flatten();
             _ = outcome
                 .set(images.unwrap_or_else(|| Err(Error::device("the kernel's compiler crashed"))));

@@ -229,7 +229,7 @@ impl Bootstrap {
             (self.interrupt().watch(self.rank), self.other_interrupt.watch(self.rank));
         Wait {
             mailbox: &self.mailbox,
-            check_interrupt: Box::new(move || own().and(other())),
+            check_interrupt: Box::new(move || own.check().and(other.check())),
             start: Instant::now(),
             timeout: self.timeout,
             asking_period: ASKING_PERIOD * ranks.div_ceil(RANKS_PER_PERIOD) as u32,

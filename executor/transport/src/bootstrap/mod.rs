@@ -1,6 +1,5 @@
 //! How ranks find each other and swap small records. No data of a collective passes here.
 
-mod interrupt;
 mod job;
 mod listener;
 mod lobby;
@@ -9,9 +8,9 @@ mod meeting;
 mod request;
 mod unique_id;
 
-pub use interrupt::Interrupt;
 pub use job::Job;
 pub use meeting::Bootstrap;
+pub use msccl_base::wait::Interrupt;
 pub use unique_id::{UniqueId, id_at};
 
 use crate::{Error, ErrorKind, Result};
