@@ -65,8 +65,9 @@ impl Communicator {
         let (own, schedules) = (this.get(), schedules.iter().map(|it| it.0.clone()).collect());
         let join = || {
             let id = UniqueId::from_bytes(&id)?;
-            let mut options = Options::from_env()
-                .inspect_err(|error| executor::Communicator::decline(&id, rank_of, error))?;
+            let mut options = Options::from_env().inspect_err(|error| {
+                executor::Communicator::decline(&id, rank_of, error, &own.interrupt)
+            })?;
             options.settings = options.settings.with_schedules(schedules);
             (options.timeout, options.name) = (timeout, Some(name));
             let start = Start { options, interrupt: own.interrupt.clone() };

@@ -58,11 +58,12 @@ pub fn init(
         .clone()
         .and_then(|wishes| Ok((wishes.options(&Options::from_env()?), device::current()?)));
     let join = move |comm: &Comm| {
-        let (options, device) =
-            prepared.inspect_err(|failure| Communicator::decline(&id, (rank, ranks), failure))?;
+        let (options, device) = prepared.inspect_err(|failure| {
+            Communicator::decline(&id, (rank, ranks), failure, &comm.interrupt)
+        })?;
         // One id serves any number of ranks; the others would stay open in their makers.
         for spare in ids.iter().skip(1).filter(|_| rank == 0) {
-            Communicator::decline(spare, (0, 1), &"the first id serves all ranks");
+            Communicator::decline(spare, (0, 1), &"the first id serves all ranks", &comm.interrupt);
         }
         let start = Start { options, interrupt: comm.interrupt.clone() };
         Ok(Communicator::start(&id, (rank, ranks), &device, &start)?)

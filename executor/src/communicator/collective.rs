@@ -180,7 +180,7 @@ impl Communicator {
 
     /// The winners for a kind of call. It logs what they pass over.
     pub(super) fn selection(&self, key: Key, named: Option<&Algorithm>) -> Result<Arc<Selection>> {
-        let selection = self.team.select(key, || self.select(key, named))?;
+        let selection = self.team.select(key, || self.bounded(|| self.select(key, named)))?;
         selection.warning().iter().for_each(|line| self.options.log.unhonoured(line));
         selection.passed_over().iter().for_each(|line| self.options.log.info(self.rank, line));
         Ok(selection)

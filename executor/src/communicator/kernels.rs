@@ -2,6 +2,7 @@
 
 use super::Communicator;
 use crate::{Error, Options, Result};
+use msccl_base::wait::Wait;
 use msccl_devices::{Module, Modules, Obstacle};
 use msccl_kernels::KernelSpec;
 use rustc_hash::FxHashMap;
@@ -39,8 +40,9 @@ pub(super) struct Kernels {
 
 impl Kernels {
     pub fn new(modules: &Modules, general: KernelSpec, options: &Options) -> Result<Kernels> {
-        let mut deadline = Instant::now() + options.bounded_timeout();
+        let (wait, mut deadline) = (Wait::start(), Instant::now() + options.bounded_timeout());
         loop {
+            wait.check_abort()?;
             match modules.try_load(general)? {
                 Ok(general) => return Ok(Kernels { general, special: FxHashMap::default() }),
                 Err(Obstacle::Compiling) => deadline = Instant::now() + options.bounded_timeout(),
@@ -89,7 +91,7 @@ impl Kernels {
         let Special::Wanted { next_wait, interval } = special else { return Ok(()) };
         let patience = if captured || start >= *next_wait { PATIENCE } else { Duration::ZERO };
         let obstacle = loop {
-            match modules.try_load(spec)? {
+            match comm.bounded(|| modules.try_load(spec))? {
                 Ok(module) => {
                     *special = Special::Loaded(Box::new(module));
                     return Ok(());

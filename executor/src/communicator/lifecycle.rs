@@ -2,9 +2,10 @@
 
 use super::{Communicator, setup};
 use crate::{Device, Error, Options, Result, UniqueId};
-use msccl_base::lock;
+use msccl_base::{lock, wait};
 use msccl_devices::{BufferInternals, DeviceInternals};
 use msccl_transport::bootstrap::{Bootstrap, Interrupt, share};
+use std::fmt::Display;
 
 /// What a new communicator starts with.
 #[derive(Clone, Debug)]
@@ -31,7 +32,7 @@ pub trait Lifecycle: Sized {
         start: &Start,
     ) -> Result<Self>;
     /// Tells the other ranks that this one cannot join, so that they do not wait for it.
-    fn decline(id: &UniqueId, rank_of: (usize, usize), reason: &dyn std::fmt::Display);
+    fn decline(id: &UniqueId, rank_of: (usize, usize), reason: &dyn Display, interrupt: &Interrupt);
     fn options(&self) -> &Options;
     /// As [`Communicator::split`].
     fn split_with(&self, color: Option<u32>, key: i32, start: &Start) -> Result<Option<Self>>;
@@ -48,6 +49,12 @@ pub trait Lifecycle: Sized {
 }
 
 impl Communicator {
+    /// Runs work that may wait for another process, as for a lock of the cache or for a peer's
+    /// descriptor. This communicator's timeout and abort end such waits.
+    pub(super) fn bounded<T>(&self, work: impl FnOnce() -> T) -> T {
+        wait::bounded(self.options.bounded_timeout(), Some(self.interrupt.watch(self.rank)), work)
+    }
+
     /// Runs meetings of this communicator that serve to make another, whose abort ends them too.
     fn meet_for<T>(
         &self,
@@ -77,9 +84,14 @@ impl Lifecycle for Communicator {
         setup::set_up(bootstrap, device, options)
     }
 
-    fn decline(id: &UniqueId, (rank, ranks): (usize, usize), reason: &dyn std::fmt::Display) {
+    fn decline(
+        id: &UniqueId,
+        (rank, ranks): (usize, usize),
+        reason: &dyn Display,
+        interrupt: &Interrupt,
+    ) {
         let brief = std::time::Duration::from_secs(20);
-        let join = |()| Bootstrap::join(id, (rank, ranks), brief, Interrupt::default());
+        let join = |()| Bootstrap::join(id, (rank, ranks), brief, interrupt.clone());
         if let Ok(mut bootstrap) = setup::check_rank(rank, ranks).and_then(join) {
             let _ = share::<()>(&mut bootstrap, Err(Error::usage(reason)));
         }
@@ -149,7 +161,7 @@ impl Lifecycle for Communicator {
         let releases = self.device.driver().releases_pages();
         let restored = if releases { self.mapped.restore(&self.layout) } else { Ok(None) };
         let exports = share(&mut bootstrap, restored)?;
-        share(&mut bootstrap, self.mapped.remap(&exports))?;
+        share(&mut bootstrap, self.bounded(|| self.mapped.remap(&exports)))?;
         self.mapped.own.buffer().end_export();
         state.is_suspended = false;
         Ok(())

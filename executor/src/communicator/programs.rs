@@ -69,8 +69,9 @@ impl Programs {
         let (own, count) = (self.candidate(index), self.selection.candidates().len());
         let candidate = if index < count { own.clone() } else { own.substitute() };
         let protocol = if comm.budget.is_none() { Protocol::Simple } else { candidate.protocol };
+        let encode = || candidate.encode(Rank::new(comm.rank), protocol, &comm.paths);
         let Encoded { executable, serves_every_call } =
-            candidate.encode(Rank::new(comm.rank), protocol, &comm.paths).map_err(Error::usage)?;
+            comm.bounded(encode).map_err(Error::usage)?;
         let variant =
             comm.options.trace.then(|| candidate.variant()).transpose().map_err(Error::usage)?;
         let pages = control.store_for(self.owner, &executable.place(&comm.layout, &comm.arenas))?;

@@ -167,7 +167,7 @@ impl Communicator {
             Some(routed) => Arc::clone(routed),
             None => {
                 let candidate = &selection.candidates()[index];
-                let routes = candidate.routes().map_err(Error::usage)?;
+                let routes = self.bounded(|| candidate.routes()).map_err(Error::usage)?;
                 Arc::clone(loaded[index].insert(Arc::new(Routed {
                     name: candidate.name.clone(),
                     source: candidate.source.clone(),

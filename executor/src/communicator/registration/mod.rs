@@ -247,7 +247,7 @@ impl Communicator {
         else {
             return Ok(Some(tables));
         };
-        windows.mappings.refresh();
+        self.bounded(|| windows.mappings.refresh());
         let capture = match driver.gpu() {
             Some(gpu) => gpu.capture_id(stream)?.map(|id| Capture { gpu, stream, id }),
             None => None,
@@ -278,7 +278,7 @@ impl Communicator {
             _ = windows.post_registered(self, &(address..address.saturating_add(bytes as u64)))
         })?;
         each(&|windows| {
-            windows.mappings.refresh();
+            self.bounded(|| windows.mappings.refresh());
             windows.expected = true;
         })?;
         Ok(registration)

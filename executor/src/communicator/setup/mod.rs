@@ -15,6 +15,7 @@ use crate::{Device, Error, Options, Result};
 use cards::{Card, agree_on_budget, check_alike, introduce};
 use memory::Memory;
 use msccl_algorithms::{Fabric, SelectError, Selector};
+use msccl_base::wait;
 use msccl_compiler::{DIRECT_RANKS, Rank, limits};
 use msccl_topology::Topology;
 use msccl_transport::bootstrap::{Bootstrap, share_part};
@@ -86,10 +87,15 @@ pub(super) fn check_rank(rank: usize, ranks: usize) -> Result<()> {
 }
 
 pub(super) fn set_up(
-    mut bootstrap: Bootstrap,
+    bootstrap: Bootstrap,
     device: &Device,
     options: &Options,
 ) -> Result<Communicator> {
+    let watch = bootstrap.interrupt().watch(bootstrap.rank());
+    wait::bounded(options.bounded_timeout(), Some(watch), || build(bootstrap, device, options))
+}
+
+fn build(mut bootstrap: Bootstrap, device: &Device, options: &Options) -> Result<Communicator> {
     let (rank, interrupt) = (bootstrap.rank(), bootstrap.interrupt().clone());
     let this_host = &*ThisHost::detect(device, &options.machine, &options.log);
     let (launcher, cards) = share_part(&mut bootstrap, introduce(device, this_host, options))?;
