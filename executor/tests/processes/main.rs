@@ -2,6 +2,7 @@
 
 #![allow(unsafe_code)]
 
+mod cache;
 mod containers;
 mod crossing;
 #[allow(dead_code, reason = "the suite uses the rest")]
