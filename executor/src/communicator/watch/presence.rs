@@ -93,6 +93,11 @@ impl Presence {
         self.announced().or_else(|| self.has_ended().then_some(Departure::Ended))
     }
 
+    /// Why the rank has failed, if it has said so.
+    pub fn failure(&self) -> Option<String> {
+        (self.announced() == Some(Departure::Failed)).then(|| self.reason())
+    }
+
     pub(super) fn reason(&self) -> String {
         let bytes: Vec<_> =
             self.page().reason.iter().map(|it| it.load(SeqCst)).take_while(|&it| it != 0).collect();
