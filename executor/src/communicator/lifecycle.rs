@@ -4,7 +4,7 @@ use super::{Communicator, setup};
 use crate::{Device, Error, Options, Result, UniqueId};
 use msccl_base::{lock, wait};
 use msccl_devices::{BufferInternals, DeviceInternals};
-use msccl_transport::bootstrap::{Bootstrap, Interrupt, share};
+use msccl_transport::bootstrap::{Bootstrap, Interrupt, Joining, share};
 use std::fmt::Display;
 
 /// What a new communicator starts with.
@@ -61,7 +61,7 @@ impl Communicator {
         start: &Start,
         meet: impl FnOnce(&mut Bootstrap) -> Result<T>,
     ) -> Result<T> {
-        self.bootstrap()?.heeding(&start.interrupt, meet)
+        self.bootstrap()?.regrouping(&start.interrupt, meet)
     }
 
     fn regroup(&self, members: &[usize], start: &Start) -> Result<Communicator> {
@@ -79,9 +79,9 @@ impl Lifecycle for Communicator {
     ) -> Result<Self> {
         setup::check_rank(rank, ranks)?;
         let Start { options, interrupt } = start;
-        let bootstrap =
-            Bootstrap::join(id, (rank, ranks), options.bounded_timeout(), interrupt.clone())?;
-        setup::set_up(bootstrap, device, options)
+        let joining =
+            Joining::enter(id, (rank, ranks), options.bounded_timeout(), interrupt.clone())?;
+        setup::set_up(joining.finish()?, device, options)
     }
 
     fn decline(
@@ -91,7 +91,7 @@ impl Lifecycle for Communicator {
         interrupt: &Interrupt,
     ) {
         let brief = std::time::Duration::from_secs(20);
-        let join = |()| Bootstrap::join(id, (rank, ranks), brief, interrupt.clone());
+        let join = |()| Joining::enter(id, (rank, ranks), brief, interrupt.clone())?.finish();
         if let Ok(mut bootstrap) = setup::check_rank(rank, ranks).and_then(join) {
             let _ = share::<()>(&mut bootstrap, Err(Error::usage(reason)));
         }
@@ -129,7 +129,15 @@ impl Lifecycle for Communicator {
         let id = offers.iter().flatten().find_map(|bytes| bytes[..].try_into().ok());
         let id = id
             .ok_or_else(|| Error::usage("no rank has made the id with which the new ranks join"))?;
-        Self::start(&UniqueId::from_bytes(id)?, (self.rank, ranks), &self.device, start)
+        let (id, Start { options, interrupt }) = (UniqueId::from_bytes(id)?, start);
+        setup::check_rank(self.rank, ranks)?;
+        let joining =
+            Joining::enter(&id, (self.rank, ranks), options.bounded_timeout(), interrupt.clone());
+        // The lobby would wait out the timeout for an old rank that has died, and a meeting names it.
+        let entered = joining.as_ref().map(drop).map_err(Error::clone);
+        self.meet_for(start, |it| share(it, entered))
+            .inspect_err(|error| joining.iter().for_each(|it| it.leave(error)))?;
+        setup::set_up(joining?.finish()?, &self.device, options)
     }
 
     fn revoke(&self) -> Result<()> {

@@ -12,7 +12,9 @@ mod faults;
 mod gpus;
 mod holds;
 mod logs;
+mod meetings;
 mod registration;
+mod secrets;
 mod start;
 #[allow(dead_code, reason = "the suite uses the rest")]
 #[path = "../suite/timeline.rs"]

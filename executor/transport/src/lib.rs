@@ -5,6 +5,9 @@
 
 pub mod bootstrap;
 mod interface;
+mod signer;
 pub mod ucx;
+
+pub use signer::Signer;
 
 use msccl_base::{Address, Error, ErrorKind, Result, host};

@@ -10,7 +10,7 @@ use super::team::Team;
 use super::watch::{Faults, Watched};
 use super::{Communicator, State};
 use crate::machine::{self, ThisHost};
-use crate::network::Hosts;
+use crate::network::{Alarm, Hosts};
 use crate::{Device, Error, Options, Result};
 use cards::{Card, agree_on_budget, check_alike, introduce};
 use memory::Memory;
@@ -130,6 +130,7 @@ fn build(mut bootstrap: Bootstrap, device: &Device, options: &Options) -> Result
     let Memory { arenas: mapped, paths, peers, addresses: arenas, inbox, port, windows } =
         Memory::share(&mut bootstrap, &job, topology.as_ref())?;
     let inbox = inbox.map(|it| it.on_device);
+    let presences: Vec<_> = peers.iter().map(|it| it.presence.clone()).collect();
     let has_whole_lines = |path| matches!(path, Path::Peer { whole_lines: true, .. });
     let fabric = Fabric {
         nodes: hosts.nodes(),
@@ -160,6 +161,11 @@ fn build(mut bootstrap: Bootstrap, device: &Device, options: &Options) -> Result
     let network = port.map(|port| port.start(Arc::clone(&*faults) as _)).transpose();
     // Nobody leaves, and frees what the others map, before all have agreed.
     let (network, _) = share_part(&mut bootstrap, network.map(|it| (it, ())))?;
+    let alarm = Arc::clone(&*faults) as Arc<dyn Alarm>;
+    bootstrap.heed(move |failed| match failed == rank {
+        true => alarm.check().err(),
+        false => presences[failed].as_ref()?.failure().map(Error::remote),
+    });
 
     options.log.info(
         rank,

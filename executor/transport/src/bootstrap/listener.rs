@@ -1,66 +1,87 @@
-//! The socket and the thread through which other processes reach this one's lobbies and mailboxes.
-//! All of a process's ids and communicators share one for each address, and it closes with the last.
+//! The sockets and threads through which other processes reach this one's lobbies and mailboxes.
+//! All of a process's ids and communicators share one for each endpoint, and it closes with the last.
 
-use super::request::{ACCEPTED, BUSY, Header, Key, Kind, Reply};
-use super::{lobby, mailbox};
+use super::request::{ACCEPTED, BUSY, Header, Hello, Key, Kind, Reply};
+use super::session::{End, Proof, Session};
+use super::socket::{Endpoint, Stream};
+use super::{digest, lobby, mailbox};
 use msccl_base::fork::{Origin, PerProcess};
-use msccl_base::{Error, Result, lock};
+use msccl_base::{Error, Result, host, lock};
+use socket2::Socket;
 use std::collections::VecDeque;
 use std::io::{self, Read, Write};
-use std::net::{IpAddr, SocketAddr, TcpListener, TcpStream};
+use std::net::{IpAddr, Shutdown};
 use std::os::fd::{AsRawFd, RawFd};
-use std::sync::atomic::{AtomicI32, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicI32, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, Once, Weak};
 use std::time::Duration;
 
-/// Connections that have not yet shown a key. Past this many, the oldest is dropped.
+/// Connections that have not yet proved a key. Past this many, the oldest is dropped.
 const MOST_STRANGERS: usize = 128;
 
 pub(super) struct Listener {
-    pub address: SocketAddr,
-    socket: Arc<TcpListener>,
+    pub endpoint: Endpoint,
+    served: Arc<Served>,
     origin: Origin,
 }
 
+/// What a listener shares with its thread.
+struct Served {
+    socket: Socket,
+    is_closed: AtomicBool,
+}
+
 impl Listener {
-    /// The process's listener on that interface.
-    pub fn shared(ip: IpAddr) -> Result<Arc<Listener>> {
+    /// The process's listener on that interface, and its port.
+    pub fn on_interface(ip: IpAddr) -> Result<(Arc<Listener>, u16)> {
+        let port = |endpoint| match endpoint {
+            Endpoint::Tcp(address) if address.ip() == ip => Some(address.port()),
+            _ => None,
+        };
+        let listener = Listener::shared(|it| port(it).is_some(), Endpoint::Tcp((ip, 0).into()))?;
+        let port = port(listener.endpoint).unwrap_or_default();
+        Ok((listener, port))
+    }
+
+    /// The process's listener for the other processes of its host.
+    pub fn within_host() -> Result<Arc<Listener>> {
+        let fresh = Endpoint::Unix(u64::from_le_bytes(host::random()?));
+        Listener::shared(|it| matches!(it, Endpoint::Unix(_)), fresh)
+    }
+
+    fn shared(fits: impl Fn(Endpoint) -> bool, otherwise: Endpoint) -> Result<Arc<Listener>> {
         static OPEN: PerProcess<Mutex<Vec<Weak<Listener>>>> = PerProcess::new();
         let mut open = lock(OPEN.get());
         open.retain(|it| it.strong_count() > 0);
-        if let Some(found) = open.iter().filter_map(Weak::upgrade).find(|it| it.address.ip() == ip)
-        {
+        if let Some(found) = open.iter().filter_map(Weak::upgrade).find(|it| fits(it.endpoint)) {
             return Ok(found);
         }
-        Listener::at((ip, 0).into()).inspect(|it| open.push(Arc::downgrade(it)))
+        Listener::at(otherwise).inspect(|it| open.push(Arc::downgrade(it)))
     }
 
-    pub fn at(address: SocketAddr) -> Result<Arc<Listener>> {
+    pub fn at(endpoint: Endpoint) -> Result<Arc<Listener>> {
         let open = || {
-            let socket = Arc::new(TcpListener::bind(address)?);
-            socket.set_nonblocking(true)?;
-            // SAFETY: the call has no pointers. It makes room for all ranks to connect at once.
-            unsafe { libc::listen(socket.as_raw_fd(), libc::SOMAXCONN) };
-            let (address, served) = (socket.local_addr()?, Arc::clone(&socket));
-            std::thread::Builder::new()
-                .name("msccl-bootstrap".into())
-                .spawn(move || serve(&served))?;
-            close_in_children(socket.as_raw_fd());
-            Ok(Arc::new(Listener { address, socket, origin: Origin::here() }))
+            let (socket, endpoint) = endpoint.listen()?;
+            let served = Arc::new(Served { socket, is_closed: false.into() });
+            let (shared, thread) = (Arc::clone(&served), std::thread::Builder::new());
+            thread.name("msccl-bootstrap".into()).spawn(move || serve(&shared))?;
+            close_in_children(served.socket.as_raw_fd());
+            Ok(Arc::new(Listener { endpoint, served, origin: Origin::here() }))
         };
-        open().map_err(Error::system(format!("listen on {address}")))
+        open().map_err(Error::system(format!("listen on {endpoint}")))
     }
 }
 
 impl Drop for Listener {
     fn drop(&mut self) {
         if !self.origin.is_inherited() {
-            let descriptor = self.socket.as_raw_fd();
+            let descriptor = self.served.socket.as_raw_fd();
             _ = LISTENING
                 .iter()
                 .any(|it| it.compare_exchange(descriptor, -1, SeqCst, SeqCst).is_ok());
-            // SAFETY: the call has no pointers. It frees the port, and wakes the thread.
-            unsafe { libc::shutdown(descriptor, libc::SHUT_RDWR) };
+            self.served.is_closed.store(true, SeqCst);
+            // This frees the port, and wakes the thread.
+            let _ = self.served.socket.shutdown(Shutdown::Both);
         }
     }
 }
@@ -83,34 +104,33 @@ fn close_in_children(descriptor: RawFd) {
 }
 
 struct Connection {
-    stream: TcpStream,
-    /// Set once its key has been accepted.
+    stream: Stream,
+    /// Set once it has named a lobby or a mailbox of this process.
+    session: Option<(Key, Session)>,
+    /// Set once it has proved that it has the key.
     header: Option<Header>,
     heard: Vec<u8>,
 }
 
 /// Never blocks on one connection, so that a stranger cannot hold up the ranks.
-fn serve(socket: &TcpListener) {
+fn serve(Served { socket, is_closed }: &Served) {
     let mut connections: VecDeque<Connection> = VecDeque::new();
-    loop {
+    while !is_closed.load(SeqCst) {
         let descriptors = connections.iter().map(|it| it.stream.as_raw_fd());
         let ready = readable(descriptors.chain([socket.as_raw_fd()]));
         let mut ready = ready.into_iter();
         connections
             .retain_mut(|it| ready.next() != Some(true) || it.advance().is_ok_and(|ended| !ended));
-        match socket.accept() {
-            Ok((stream, _))
-                if stream.set_nonblocking(true).and(stream.set_nodelay(true)).is_ok() =>
-            {
-                connections.push_back(Connection { stream, header: None, heard: Vec::new() });
+        match Stream::accept(socket) {
+            Ok(stream) => {
+                let heard = Vec::new();
+                connections.push_back(Connection { stream, session: None, header: None, heard });
             }
-            // The socket has been shut down.
-            Err(error) if error.kind() == io::ErrorKind::InvalidInput => return,
             // Out of descriptors, the socket stays readable.
-            Err(error) if error.kind() != io::ErrorKind::WouldBlock => {
+            Err(error) if error.kind() != io::ErrorKind::WouldBlock && !is_closed.load(SeqCst) => {
                 std::thread::sleep(Duration::from_millis(10))
             }
-            _ => {}
+            Err(_) => {}
         }
         let mut strangers = (0..connections.len()).filter(|&at| connections[at].header.is_none());
         if let Some((oldest, _)) = strangers.next().zip(strangers.nth(MOST_STRANGERS - 1))
@@ -131,36 +151,52 @@ fn readable(descriptors: impl Iterator<Item = RawFd>) -> Vec<bool> {
 }
 
 impl Connection {
-    /// Reads what has come. True once the request has been answered.
+    /// Takes the request's next step, if its bytes have come. True once the connection is to be closed.
     fn advance(&mut self) -> io::Result<bool> {
-        let header = match self.header {
-            Some(header) => header,
-            None => {
-                if !self.fill(size_of::<Header>())? {
-                    return Ok(false);
-                }
-                let header: Header = bytemuck::pod_read_unaligned(&std::mem::take(&mut self.heard));
-                if !lobby::exists(&header.key) && mailbox::find(&header.key).is_none() {
+        let wanted = match (&self.session, self.header) {
+            (None, _) => size_of::<Hello>(),
+            (_, None) => size_of::<Header>() + size_of::<Proof>(),
+            (_, Some(header)) => header.body_bytes as usize,
+        };
+        let Some(heard) = self.receive(wanted)? else { return Ok(false) };
+        match (&self.session, self.header) {
+            (None, _) => {
+                let Hello { name, challenge: theirs } = bytemuck::pod_read_unaligned(&heard);
+                let key = lobby::key_of(&name).or_else(|| Some(mailbox::find(&name)?.key));
+                let Some(key) = key else { return Ok(true) };
+                let challenge = host::random().map_err(io::Error::other)?;
+                let session = Session::new(&key, &theirs, &challenge);
+                let proof = session.prove(End::Listener, &[]);
+                self.session = Some((key, session));
+                self.stream.write_all(&[&[ACCEPTED][..], &challenge, &proof].concat())?;
+            }
+            (Some((_, session)), None) => {
+                let (header, proof) = heard.split_at(size_of::<Header>());
+                if !session.is_proved(End::Caller, header, bytemuck::from_bytes(proof)) {
                     return Ok(true);
                 }
+                self.header = Some(bytemuck::pod_read_unaligned(header));
                 self.stream.write_all(&[ACCEPTED])?;
-                *self.header.insert(header)
             }
-        };
-        if !self.fill(header.body_bytes as usize)? {
-            return Ok(false);
+            (Some((key, session)), Some(header)) => {
+                let kind = Kind::of(header.kind).ok_or(io::ErrorKind::InvalidData)?;
+                let body = session.decrypt(End::Caller, &heard)?;
+                let reply = answer(key, kind, header.meeting, &body).unwrap_or_default();
+                let reply = session.encrypt(End::Listener, &serde_json::to_vec(&reply)?)?;
+                self.stream
+                    .write_all(&[&(reply.len() as u32).to_le_bytes()[..], &reply].concat())?;
+                return Ok(true);
+            }
         }
-        let kind = Kind::of(header.kind).ok_or(io::ErrorKind::InvalidData)?;
-        let reply = answer(&header.key, kind, header.meeting, &self.heard).unwrap_or_default();
-        self.stream.write_all(&serde_json::to_vec(&reply)?).map(|()| true)
+        Ok(false)
     }
 
-    /// True once `bytes` have come.
-    fn fill(&mut self, bytes: usize) -> io::Result<bool> {
+    /// The next `bytes`, once all of them have come.
+    fn receive(&mut self, bytes: usize) -> io::Result<Option<Vec<u8>>> {
         let wanted = (bytes - self.heard.len()) as u64;
-        match (&self.stream).take(wanted).read_to_end(&mut self.heard) {
-            _ if self.heard.len() == bytes => Ok(true),
-            Err(error) if error.kind() == io::ErrorKind::WouldBlock => Ok(false),
+        match (&mut self.stream).take(wanted).read_to_end(&mut self.heard) {
+            _ if self.heard.len() == bytes => Ok(Some(std::mem::take(&mut self.heard))),
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => Ok(None),
             _ => Err(io::ErrorKind::UnexpectedEof.into()),
         }
     }
@@ -168,8 +204,9 @@ impl Connection {
 
 /// `None` if this process has no lobby or mailbox with that key.
 pub(super) fn answer(key: &Key, kind: Kind, meeting: u64, body: &[u8]) -> Option<Reply> {
-    match mailbox::find(key) {
+    let name = digest(key);
+    match mailbox::find(&name) {
         Some(mailbox) => Some(mailbox.answer(kind, meeting, body)),
-        None => lobby::answer(key, kind, body),
+        None => lobby::answer(&name, kind, body),
     }
 }

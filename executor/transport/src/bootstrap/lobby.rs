@@ -2,8 +2,9 @@
 //! told how to reach the others, and the id is spent. An id that nobody uses costs one entry here.
 
 use super::listener::Listener;
-use super::mailbox::{self, Contact, Letter};
+use super::mailbox::{self, Contact, Content, Letter};
 use super::request::{Key, Kind, Outcome, Reply};
+use super::socket::Endpoint;
 use super::{digest, name_missing};
 use msccl_base::fork::PerProcess;
 use msccl_base::lock;
@@ -20,12 +21,24 @@ const DELIVERY_ATTEMPTS: usize = 10;
 pub(super) struct Member {
     pub rank: usize,
     pub ranks: usize,
+    pub listing: Listing,
+}
+
+/// A rank's entry in the roster.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(super) struct Listing {
+    /// Over TCP.
     pub contact: Contact,
+    /// Ranks with the same `namespace` reach it here instead.
+    pub unix: Endpoint,
+    /// Stands for the host and its network namespace.
+    pub namespace: u64,
 }
 
 struct Lobby {
+    secret: Key,
     ranks: usize,
-    members: BTreeMap<usize, Contact>,
+    members: BTreeMap<usize, Listing>,
     /// The members are being told the outcome.
     closing: bool,
     _listener: Arc<Listener>,
@@ -34,17 +47,18 @@ struct Lobby {
 static LOBBIES: PerProcess<Mutex<HashMap<Key, Lobby>>> = PerProcess::new();
 
 pub(super) fn open(secret: &Key, listener: Arc<Listener>) {
-    let lobby = Lobby { ranks: 0, members: BTreeMap::new(), closing: false, _listener: listener };
+    let members = BTreeMap::new();
+    let lobby = Lobby { secret: *secret, ranks: 0, members, closing: false, _listener: listener };
     lock(LOBBIES.get()).insert(digest(secret), lobby);
 }
 
-pub(super) fn exists(secret: &Key) -> bool {
-    lock(LOBBIES.get()).contains_key(&digest(secret))
+pub(super) fn key_of(name: &Key) -> Option<Key> {
+    lock(LOBBIES.get()).get(name).map(|it| it.secret)
 }
 
-pub(super) fn answer(secret: &Key, kind: Kind, body: &[u8]) -> Option<Reply> {
+pub(super) fn answer(name: &Key, kind: Kind, body: &[u8]) -> Option<Reply> {
     let mut lobbies = lock(LOBBIES.get());
-    let lobby = lobbies.get_mut(&digest(secret))?;
+    let lobby = lobbies.get_mut(name)?;
     let refusal = match kind {
         Kind::Join if lobby.closing => Some("the unique id has served another communicator".into()),
         Kind::Join => lobby.admit(body).err(),
@@ -53,12 +67,12 @@ pub(super) fn answer(secret: &Key, kind: Kind, body: &[u8]) -> Option<Reply> {
     };
     let complete = lobby.ranks > 0 && lobby.members.len() == lobby.ranks;
     if (complete || refusal.is_some()) && !std::mem::replace(&mut lobby.closing, true) {
-        let (secret, members, failure) =
-            (*secret, lobby.members.values().copied().collect(), refusal.clone());
+        let (name, members, failure) =
+            (*name, lobby.members.values().copied().collect(), refusal.clone());
         // The listener's thread must not wait for another listener, which may be waiting for it.
         let thread = std::thread::Builder::new().name("msccl-lobby".into());
-        if thread.spawn(move || close(&secret, members, failure)).is_err() {
-            return lobbies.remove(&digest(&secret)).and(None);
+        if thread.spawn(move || close(&name, members, failure)).is_err() {
+            return lobbies.remove(&name).and(None);
         }
     }
     let missing = name_missing((0..lobby.ranks).filter(|rank| !lobby.members.contains_key(rank)));
@@ -68,7 +82,7 @@ pub(super) fn answer(secret: &Key, kind: Kind, body: &[u8]) -> Option<Reply> {
 impl Lobby {
     fn admit(&mut self, request: &[u8]) -> Result<(), String> {
         let member = serde_json::from_slice(request);
-        let Member { rank, ranks, contact } =
+        let Member { rank, ranks, listing } =
             member.map_err(|_| "a rank runs another version of msccl")?;
         if self.members.is_empty() {
             self.ranks = ranks;
@@ -82,26 +96,27 @@ impl Lobby {
         if self.members.contains_key(&rank) {
             return Err(format!("two ranks both say that they are rank {rank}"));
         }
-        self.members.insert(rank, contact);
+        self.members.insert(rank, listing);
         Ok(())
     }
 }
 
 /// This process's own ranks hear last, since it may exit once they have, or listen on the port anew.
-fn close(secret: &Key, members: Vec<Contact>, failure: Option<String>) {
+fn close(name: &Key, members: Vec<Listing>, failure: Option<String>) {
     let roster = serde_json::to_vec(&members).unwrap_or_default();
-    let letter = Letter::encode(0, failure.as_deref().map_or(Ok(&roster), Err));
+    let content = failure.map_or(Content::Record(roster), Content::End);
+    let letter = Letter { from: 0, content }.encode();
     let mut own = Vec::new();
-    for member in &members {
+    for member in members.iter().map(|it| it.contact) {
         let is_settled =
             |_| !matches!(member.request(Kind::Post, ROSTER, &letter), Outcome::Unanswered(_));
-        match mailbox::find(&member.key) {
+        match mailbox::find(&digest(&member.key)) {
             Some(inbox) => own.push(inbox),
             None => _ = (0..DELIVERY_ATTEMPTS).any(is_settled),
         }
     }
     // Under the lock, no rank finds the lobby gone before it has its letter.
     let mut lobbies = lock(LOBBIES.get());
-    lobbies.remove(&digest(secret));
+    lobbies.remove(name);
     own.iter().for_each(|inbox| _ = inbox.answer(Kind::Post, ROSTER, &letter));
 }

@@ -2,12 +2,12 @@
 
 use super::listener::{self, Listener};
 use super::request::{self, Key, Kind, Outcome, Reply};
+use super::socket::Endpoint;
 use super::{Interrupt, digest};
 use msccl_base::fork::{Origin, PerProcess};
-use msccl_base::{Result, host, lock};
+use msccl_base::{Error, Result, host, lock};
 use serde::{Deserialize, Serialize};
 use std::collections::HashMap;
-use std::net::SocketAddr;
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::Duration;
 
@@ -15,7 +15,7 @@ use std::time::Duration;
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub(super) struct Contact {
     /// `None` if all ranks are in one process.
-    pub address: Option<SocketAddr>,
+    pub endpoint: Option<Endpoint>,
     #[serde(with = "as_words")]
     pub key: Key,
 }
@@ -41,9 +41,9 @@ mod as_words {
 impl Contact {
     /// Within the process it needs no socket.
     pub fn request(&self, kind: Kind, meeting: u64, body: &[u8]) -> Outcome {
-        match (listener::answer(&self.key, kind, meeting, body), self.address) {
+        match (listener::answer(&self.key, kind, meeting, body), self.endpoint) {
             (Some(reply), _) => Outcome::Answered(reply),
-            (None, Some(address)) => request::send(address, &self.key, kind, meeting, body),
+            (None, Some(endpoint)) => request::send(endpoint, &self.key, kind, meeting, body),
             (None, None) => Outcome::Gone,
         }
     }
@@ -51,35 +51,78 @@ impl Contact {
 
 pub(super) struct Letter {
     pub from: usize,
-    /// An error is the reason why the meeting is over.
-    pub content: std::result::Result<Vec<u8>, String>,
+    pub content: Content,
+}
+
+pub(super) enum Content {
+    Record(Vec<u8>),
+    /// The rank attends, but the step that it was to report on has failed.
+    RecordOfFailure(Vec<u8>),
+    /// The reason why the meeting is over.
+    End(String),
 }
 
 impl Letter {
-    pub fn encode(from: usize, content: std::result::Result<&[u8], &str>) -> Vec<u8> {
-        let (failed, body) = content.map_or_else(|reason| (1, reason.as_bytes()), |body| (0, body));
-        [&(from as u32).to_le_bytes()[..], &[failed], body].concat()
+    pub fn encode(&self) -> Vec<u8> {
+        let (variant, body) = match &self.content {
+            Content::Record(bytes) => (0, &bytes[..]),
+            Content::RecordOfFailure(bytes) => (1, &bytes[..]),
+            Content::End(reason) => (2, reason.as_bytes()),
+        };
+        [&(self.from as u32).to_le_bytes()[..], &[variant], body].concat()
     }
 
     fn decode(bytes: &[u8]) -> Option<Letter> {
-        let (from, [failed, body @ ..]) = bytes.split_first_chunk()? else { return None };
-        let content = if *failed == 0 {
-            Ok(body.to_vec())
-        } else {
-            Err(String::from_utf8_lossy(body).into_owned())
+        let (from, [variant, body @ ..]) = bytes.split_first_chunk()? else { return None };
+        let content = match variant {
+            0 => Content::Record(body.to_vec()),
+            1 => Content::RecordOfFailure(body.to_vec()),
+            _ => Content::End(String::from_utf8_lossy(body).into_owned()),
         };
         Some(Letter { from: u32::from_le_bytes(*from) as usize, content })
     }
 }
+
+/// What a meeting is for, which decides what keeps a rank away from it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Purpose {
+    /// All ranks meet for a call, such as a suspend. One whose communicator has failed does not come.
+    Call,
+    /// All ranks meet for a split or a grow, even if their communicator has failed.
+    Regrouping,
+    /// The members of a new communicator meet, whatever became of earlier meetings.
+    Forming,
+}
+
+/// Says why a rank of the communicator has failed, if that is known here.
+pub(super) type Health = Arc<dyn Fn(usize) -> Option<Error> + Send + Sync>;
 
 #[derive(Default)]
 struct Contents {
     letters: HashMap<u64, Vec<Letter>>,
     /// The meeting that this rank leads, and who has yet to come.
     missing: Option<(u64, String)>,
+    /// The latest meeting that has failed for this rank.
+    abandoned: Option<(u64, Error)>,
+    /// After a failed meeting of all ranks, they no longer count meetings alike, so it is their last.
+    failed_meeting: Option<Error>,
+    /// With this rank's number.
+    health: Option<(usize, Health)>,
+}
+
+impl Contents {
+    /// Why this rank takes no part in a meeting.
+    fn refusal(&self, meeting: u64, purpose: &[u8]) -> Option<Error> {
+        let is_for = |it: Purpose| purpose == [it as u8];
+        let abandoned = self.abandoned.as_ref().filter(|it| it.0 == meeting).map(|it| &it.1);
+        let earlier = self.failed_meeting.as_ref().filter(|_| !is_for(Purpose::Forming));
+        let health = self.health.as_ref().filter(|_| is_for(Purpose::Call));
+        abandoned.or(earlier).cloned().or_else(|| health.and_then(|(rank, health)| health(*rank)))
+    }
 }
 
 pub(super) struct Inbox {
+    pub key: Key,
     contents: Mutex<Contents>,
     arrived: Condvar,
     pub interrupt: Interrupt,
@@ -87,20 +130,22 @@ pub(super) struct Inbox {
 
 static INBOXES: PerProcess<Mutex<HashMap<Key, Arc<Inbox>>>> = PerProcess::new();
 
-/// To its peers, a rank that has been aborted is gone.
-pub(super) fn find(key: &Key) -> Option<Arc<Inbox>> {
-    lock(INBOXES.get()).get(&digest(key)).filter(|it| !it.interrupt.is_aborted()).cloned()
+/// `name` is the digest of its key. To its peers, a rank that has been aborted is gone.
+pub(super) fn find(name: &Key) -> Option<Arc<Inbox>> {
+    lock(INBOXES.get()).get(name).filter(|it| !it.interrupt.is_aborted()).cloned()
 }
 
 impl Inbox {
     pub fn answer(&self, kind: Kind, meeting: u64, body: &[u8]) -> Reply {
         let mut contents = lock(&self.contents);
-        if let Some(letter) = Letter::decode(body).filter(|_| kind == Kind::Post) {
-            contents.letters.entry(meeting).or_default().push(letter);
+        if kind == Kind::Post {
+            contents.letters.entry(meeting).or_default().extend(Letter::decode(body));
             self.arrived.notify_all();
+            return Reply::default();
         }
         let missing = contents.missing.as_ref().filter(|it| it.0 == meeting);
-        Reply { missing: missing.map(|it| it.1.clone()), refusal: None }
+        let refusal = contents.refusal(meeting, body).map(|it| it.to_string());
+        Reply { missing: missing.map(|it| it.1.clone()), refusal }
     }
 
     /// The meeting's letters, as soon as there are any or `patience` has passed.
@@ -118,23 +163,65 @@ impl Inbox {
     pub fn show_missing(&self, meeting: u64, ranks: String) {
         lock(&self.contents).missing = Some((meeting, ranks));
     }
+
+    pub fn give_up(&self, meeting: u64, purpose: Purpose, reason: &Error) {
+        let mut contents = lock(&self.contents);
+        contents.abandoned = Some((meeting, reason.clone()));
+        if purpose != Purpose::Forming {
+            contents.failed_meeting = Some(reason.clone());
+        }
+    }
+
+    pub fn failed_meeting(&self) -> Option<Error> {
+        lock(&self.contents).failed_meeting.clone()
+    }
+
+    pub fn health(&self) -> Option<Health> {
+        lock(&self.contents).health.as_ref().map(|it| Arc::clone(&it.1))
+    }
+
+    pub fn set_health(&self, health: Option<(usize, Health)>) {
+        lock(&self.contents).health = health;
+    }
+}
+
+/// The listeners that a mailbox keeps open. Ranks that are all in one process need none.
+#[derive(Clone, Default)]
+pub(super) struct Listeners {
+    tcp: Option<Arc<Listener>>,
+    _unix: Option<Arc<Listener>>,
+}
+
+impl Listeners {
+    /// Also gives the endpoint for the processes of this host.
+    pub fn beside(tcp: Arc<Listener>) -> Result<(Listeners, Endpoint)> {
+        let unix = Listener::within_host()?;
+        let endpoint = unix.endpoint;
+        Ok((Listeners { tcp: Some(tcp), _unix: Some(unix) }, endpoint))
+    }
+
+    /// Lets the port close unless a peer is on another host. Two ranks reach each other the same way.
+    pub fn keep_for(&mut self, peers: &[Contact]) {
+        if !peers.iter().any(|it| matches!(it.endpoint, Some(Endpoint::Tcp(_)))) {
+            self.tcp = None;
+        }
+    }
 }
 
 /// Letters reach its inbox until it is dropped.
 pub(super) struct Mailbox {
     pub key: Key,
     pub inbox: Arc<Inbox>,
-    pub listener: Option<Arc<Listener>>,
+    pub listeners: Listeners,
     origin: Origin,
 }
 
 impl Mailbox {
-    pub fn open(listener: Option<Arc<Listener>>, interrupt: Interrupt) -> Result<Mailbox> {
-        let key = host::random()?;
-        let inbox =
-            Arc::new(Inbox { contents: Mutex::default(), arrived: Condvar::new(), interrupt });
+    pub fn open(listeners: Listeners, interrupt: Interrupt) -> Result<Mailbox> {
+        let (key, (contents, arrived)) = (host::random()?, Default::default());
+        let inbox = Arc::new(Inbox { key, contents, arrived, interrupt });
         lock(INBOXES.get()).insert(digest(&key), Arc::clone(&inbox));
-        Ok(Mailbox { key, inbox, listener, origin: Origin::here() })
+        Ok(Mailbox { key, inbox, listeners, origin: Origin::here() })
     }
 }
 
@@ -142,6 +229,8 @@ impl Drop for Mailbox {
     fn drop(&mut self) {
         if !self.origin.is_inherited() {
             lock(INBOXES.get()).remove(&digest(&self.key));
+            // A listener's thread may be the inbox's last owner, and must not free a GPU's memory.
+            self.inbox.set_health(None);
         }
     }
 }

@@ -1,25 +1,31 @@
 //! How ranks find each other and swap small records. No data of a collective passes here.
 
 mod job;
+mod joining;
 mod listener;
 mod lobby;
 mod mailbox;
 mod meeting;
 mod request;
+mod session;
+mod socket;
 mod unique_id;
+mod waiting;
 
 pub use job::Job;
+pub use joining::Joining;
 pub use meeting::Bootstrap;
 pub use msccl_base::wait::Interrupt;
 pub use unique_id::{UniqueId, id_at};
 
 use crate::{Error, ErrorKind, Result};
+use mailbox::Content;
 use request::Key;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use sha2::{Digest, Sha256};
 
-/// Tables are keyed by this, so that the time of a search tells a stranger nothing.
+/// The name of the lobby or mailbox that has this key. Callers send it in place of the key.
 fn digest(key: &Key) -> Key {
     Sha256::digest(key).into()
 }
@@ -39,8 +45,15 @@ where
     T: Serialize + DeserializeOwned,
 {
     let record = serde_json::to_vec(&outcome.as_ref().map_err(Error::to_string));
-    let records = bootstrap.all_gather(&record.map_err(Error::usage)?);
-    outcome?;
+    let content = if outcome.is_ok() { Content::Record } else { Content::RecordOfFailure };
+    let records = bootstrap.all_gather(content(record.map_err(Error::usage)?));
+    outcome.map_err(|own| match &records {
+        // A peer's memory cannot be mapped once the peer is dead, and only the meeting names it.
+        Err(lost) if own.kind() == ErrorKind::System => {
+            Error::new(lost.kind(), format!("{lost}; this rank had failed too: {own}"))
+        }
+        _ => own,
+    })?;
     let read = |(rank, record): (usize, &Vec<u8>)| match serde_json::from_slice(record) {
         Ok(Ok::<T, String>(value)) => Ok(value),
         Ok(Err(reason)) => Err(Error::remote(format!("rank {rank} failed: {reason}"))),

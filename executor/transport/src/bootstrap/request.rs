@@ -1,20 +1,27 @@
 //! What one process asks of another's listener. Each request has a connection of its own, so a
 //! communicator holds no descriptor between its meetings.
 //!
-//! The caller sends a [`Header`], and the body only once the listener has accepted the header's key.
-//! The listener then answers with a [`Reply`], and closes the connection.
+//! 1. The caller sends a [`Hello`], which names a lobby or a mailbox.
+//! 2. The listener answers with its own challenge, and its proof that it has the key.
+//! 3. The caller sends a [`Header`] with its proof.
+//! 4. Once the listener has accepted that, the caller sends the body, and gets a [`Reply`].
+//!
+//! A request that fails before the last step has had no effect, so it can be made again.
 
-use bytemuck::{Pod, Zeroable};
+use super::digest;
+use super::session::{Challenge, End, Proof, Session};
+use super::socket::{Endpoint, Stream};
+use bytemuck::{Pod, Zeroable, bytes_of};
+use msccl_base::host;
 use serde::{Deserialize, Serialize};
 use std::io::{self, Read, Write};
-use std::net::{SocketAddr, TcpStream};
 use std::time::Duration;
 
-/// Names a lobby or a mailbox, and is also the right to use it.
+/// The right to use a lobby or a mailbox.
 pub(super) type Key = [u8; 32];
 
 pub(super) const ACCEPTED: u8 = 1;
-/// The listener has too many connections that have not shown a key.
+/// The listener has too many connections that have not proved a key.
 pub(super) const BUSY: u8 = 2;
 
 /// How long one attempt waits for a listener that does not answer.
@@ -28,7 +35,7 @@ pub(super) enum Kind {
     Leave,
     /// To a mailbox. The body is a letter.
     Post,
-    /// To either: is it still there, and whom does it wait for?
+    /// To either: is it still there, and whom does it wait for? The body is the meeting's purpose.
     Ask,
 }
 
@@ -40,8 +47,14 @@ impl Kind {
 
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
+pub(super) struct Hello {
+    pub name: Key,
+    pub challenge: Challenge,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
 pub(super) struct Header {
-    pub key: Key,
     pub kind: u32,
     pub body_bytes: u32,
     /// The meeting that a letter or a question belongs to.
@@ -52,37 +65,63 @@ pub(super) struct Header {
 pub(super) struct Reply {
     /// The ranks that have yet to come, as a message names them.
     pub missing: Option<String>,
+    /// Why the one that is asked takes no part.
     pub refusal: Option<String>,
 }
 
 pub(super) enum Outcome {
     Answered(Reply),
-    /// Nothing listens there, or it does not know the key.
+    /// Nothing listens there, or what does has not the key.
     Gone,
     /// The request may be made again.
     Unanswered(io::Error),
 }
 
-pub(super) fn send(to: SocketAddr, key: &Key, kind: Kind, meeting: u64, body: &[u8]) -> Outcome {
-    let header = Header { key: *key, kind: kind as u32, body_bytes: body.len() as u32, meeting };
+pub(super) fn send(to: Endpoint, key: &Key, kind: Kind, meeting: u64, body: &[u8]) -> Outcome {
     let attempt = || {
-        let mut stream = TcpStream::connect_timeout(&to, PATIENCE)?;
-        stream.set_nodelay(true)?;
-        stream.set_read_timeout(Some(PATIENCE))?;
-        stream.set_write_timeout(Some(PATIENCE))?;
-        stream.write_all(bytemuck::bytes_of(&header))?;
-        let mut verdict = [0];
-        match (stream.read(&mut verdict)?, verdict[0]) {
-            (0, _) => return Ok(Outcome::Gone),
-            (_, ACCEPTED) => stream.write_all(body)?,
-            _ => return Err(io::ErrorKind::ResourceBusy.into()),
+        let mut stream = to.connect(PATIENCE)?;
+        let hello =
+            Hello { name: digest(key), challenge: host::random().map_err(io::Error::other)? };
+        stream.write_all(bytes_of(&hello))?;
+        if !is_accepted(&mut stream)? {
+            return Ok(Outcome::Gone);
         }
+        let (mut challenge, mut proof) = (Challenge::default(), Proof::default());
+        stream.read_exact(&mut challenge).and_then(|()| stream.read_exact(&mut proof))?;
+        let session = Session::new(key, &hello.challenge, &challenge);
+        if !session.is_proved(End::Listener, &[], &proof) {
+            return Ok(Outcome::Gone);
+        }
+        let body = session.encrypt(End::Caller, body)?;
+        let header = Header { kind: kind as u32, body_bytes: body.len() as u32, meeting };
+        let proof = session.prove(End::Caller, bytes_of(&header));
+        stream.write_all(&[bytes_of(&header), &proof].concat())?;
+        if !is_accepted(&mut stream)? {
+            return Err(io::ErrorKind::UnexpectedEof.into());
+        }
+        stream.write_all(&body)?;
         // The process may act on the body and exit before its listener has answered.
-        let reply = serde_json::from_reader(io::BufReader::new(stream.take(1 << 16)));
-        Ok(Outcome::Answered(reply.unwrap_or_default()))
+        Ok(Outcome::Answered(read_reply(stream, &session).unwrap_or_default()))
     };
     attempt().unwrap_or_else(|error: io::Error| match error.kind() {
         io::ErrorKind::ConnectionRefused => Outcome::Gone,
         _ => Outcome::Unanswered(error),
     })
+}
+
+/// False if the listener has closed the connection.
+fn is_accepted(stream: &mut Stream) -> io::Result<bool> {
+    match stream.read_byte()? {
+        None => Ok(false),
+        Some(ACCEPTED) => Ok(true),
+        Some(_) => Err(io::ErrorKind::ResourceBusy.into()),
+    }
+}
+
+/// The reply follows its length. A forked child may hold the connection open, so its end is no sign.
+fn read_reply(mut stream: Stream, session: &Session) -> io::Result<Reply> {
+    let (mut length, mut reply) = ([0; 4], Vec::new());
+    stream.read_exact(&mut length)?;
+    stream.take(u32::from_le_bytes(length).min(1 << 16).into()).read_to_end(&mut reply)?;
+    Ok(serde_json::from_slice(&session.decrypt(End::Listener, &reply)?)?)
 }

@@ -4,13 +4,14 @@ use super::listener::Listener;
 use super::lobby;
 use super::mailbox::Contact;
 use super::request::Key;
+use super::socket::Endpoint;
 use crate::interface::Interface;
 use crate::{Error, Result, host};
 use sha2::{Digest, Sha256};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs, UdpSocket};
 use std::sync::Arc;
 
-const MAGIC: &[u8; 8] = b"msccl\0\0\x02";
+const MAGIC: &[u8; 8] = b"msccl\0\0\x03";
 
 /// One rank makes it and hands its bytes to the others. It serves one communicator.
 #[derive(Clone, Copy)]
@@ -26,9 +27,10 @@ pub struct UniqueId {
 impl UniqueId {
     /// This process introduces the ranks to each other, and must live until all have joined.
     pub fn new() -> Result<UniqueId> {
-        let listener = Listener::shared(Interface::chosen()?.address)?;
+        let ip = Interface::chosen()?.address;
+        let (listener, port) = Listener::on_interface(ip)?;
         let id = UniqueId {
-            address: listener.address,
+            address: (ip, port).into(),
             secret: host::random()?,
             agreed: false,
             may_mislead: false,
@@ -71,7 +73,7 @@ impl UniqueId {
     }
 
     pub(super) fn lobby(&self) -> Contact {
-        Contact { address: Some(self.address), key: self.secret }
+        Contact { endpoint: Some(Endpoint::Tcp(self.address)), key: self.secret }
     }
 
     /// Gives the listener for `rank`'s mailbox and its address, on the interface that reaches the lobby.
@@ -88,21 +90,21 @@ impl UniqueId {
         let ip = route
             .map_err(Error::system(format!("reach the other ranks at {}", self.address)))?
             .ip();
-        let listener = Listener::shared(listening(ip))?;
+        let (listener, port) = Listener::on_interface(listening(ip))?;
         if self.agreed && rank == 0 {
-            lobby::open(
-                &self.secret,
-                Listener::at((listening(self.address.ip()), self.address.port()).into())?,
-            );
+            let address = (listening(self.address.ip()), self.address.port()).into();
+            lobby::open(&self.secret, Listener::at(Endpoint::Tcp(address))?);
         }
-        let port = listener.address.port();
         Ok((listener, (ip, port).into()))
     }
 
     /// A rank that reached the lobby over loopback is on the lobby's host.
-    pub(super) fn correct(&self, peer: &mut SocketAddr) {
-        if peer.ip().is_loopback() && !self.address.ip().is_loopback() {
-            peer.set_ip(self.address.ip());
+    pub(super) fn correct(&self, peer: Endpoint) -> Endpoint {
+        match peer {
+            Endpoint::Tcp(it) if it.ip().is_loopback() && !self.address.ip().is_loopback() => {
+                Endpoint::Tcp((self.address.ip(), it.port()).into())
+            }
+            _ => peer,
         }
     }
 }

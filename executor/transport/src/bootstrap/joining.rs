@@ -1,0 +1,67 @@
+//! A rank's way into a communicator that a unique id names: it enters the lobby, and gets the roster.
+
+use super::lobby::{Listing, Member, ROSTER};
+use super::mailbox::{Contact, Listeners, Mailbox, Purpose};
+use super::meeting::hash;
+use super::request::Kind;
+use super::socket::Endpoint;
+use super::waiting::Party;
+use super::{Bootstrap, Interrupt, UniqueId};
+use msccl_base::{Error, Result, host};
+use std::time::Duration;
+
+/// A rank that the lobby has admitted.
+pub struct Joining {
+    /// It has no contacts yet.
+    bootstrap: Bootstrap,
+    id: UniqueId,
+    ranks: usize,
+    namespace: u64,
+}
+
+impl Joining {
+    pub fn enter(
+        id: &UniqueId,
+        (rank, ranks): (usize, usize),
+        timeout: Duration,
+        interrupt: Interrupt,
+    ) -> Result<Joining> {
+        let (tcp, address) = id.prepare(rank)?;
+        let (listeners, unix) = Listeners::beside(tcp)?;
+        let mailbox = Mailbox::open(listeners, interrupt)?;
+        // Machines that are started from one snapshot have one identity, but not one address.
+        let namespace = hash((host::identity(), host::socket_domain().0, address.ip()));
+        let contact = Contact { endpoint: Some(Endpoint::Tcp(address)), key: mailbox.key };
+        let member = Member { rank, ranks, listing: Listing { contact, unix, namespace } };
+        let request = serde_json::to_vec(&member).map_err(Error::usage)?;
+        let bootstrap = Bootstrap::new(rank, Vec::new(), mailbox, timeout);
+        let (lobby, waiting) = (id.lobby(), bootstrap.waiting(ROSTER, Purpose::Forming));
+        let reply =
+            waiting.deliver((Party::Lobby, &lobby), (Kind::Join, &request), id.is_agreed())?;
+        match reply.ok_or_else(|| waiting.lost(Party::Lobby))?.refusal {
+            Some(refusal) => Err(Error::remote(refusal)),
+            None => Ok(Joining { bootstrap, id: *id, ranks, namespace }),
+        }
+    }
+
+    /// Closes the lobby, so that all who are in it fail for this reason.
+    pub fn leave(&self, reason: &Error) {
+        self.id.lobby().request(Kind::Leave, ROSTER, reason.to_string().as_bytes());
+    }
+
+    /// Returns when all ranks have entered.
+    pub fn finish(self) -> Result<Bootstrap> {
+        let (lobby, waiting) = (self.id.lobby(), self.bootstrap.waiting(ROSTER, Purpose::Forming));
+        let roster = waiting.for_answer((Party::Lobby, &lobby), self.ranks);
+        let roster = roster.inspect_err(|error| self.leave(error))?;
+        let roster: Vec<Listing> = serde_json::from_slice(&roster).map_err(Error::remote)?;
+        let nearest_way = |Listing { contact, unix, namespace }| match namespace == self.namespace {
+            true => Contact { endpoint: Some(unix), ..contact },
+            false => {
+                Contact { endpoint: contact.endpoint.map(|it| self.id.correct(it)), ..contact }
+            }
+        };
+        let contacts = roster.into_iter().map(nearest_way).collect();
+        Ok(self.bootstrap.with_contacts(contacts))
+    }
+}
