@@ -2,10 +2,12 @@
 //! they were sent, and only after all data that was sent before them has landed.
 
 use super::Mailbox;
+use super::tags::{self, Tag, Verifier};
 use crate::{Address, Error, Result};
 use bytemuck::{Pod, Zeroable};
 use msccl_base::lock;
 use msccl_kernels::records::{Greeting, PROGRAM_OWN_BITS};
+use msccl_transport::Signer;
 use msccl_transport::ucx::{Bell, Channel, Event, Rdma};
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -35,8 +37,8 @@ const FAILURE: u32 = 5;
 #[repr(C)]
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 struct Note {
-    /// Known only to the ranks of this communicator.
-    token: u64,
+    /// Shows that the rest of the header comes from a rank of this communicator.
+    tag: Tag,
     sequence: u64,
     sender: u32,
     kind: u32,
@@ -92,7 +94,7 @@ pub(super) struct Links {
     channel: Channel,
     mailbox: Mailbox,
     rank: usize,
-    token: u64,
+    signer: Signer,
     /// In the order of their ranks, which is also that of the channel's connections.
     links: Vec<Link>,
     calls: u64,
@@ -112,13 +114,15 @@ impl Links {
         mailbox: &Mailbox,
         (device, rdma): (usize, &Rdma),
         rank: usize,
-        token: u64,
+        signer: Signer,
         timeout: Duration,
     ) -> Result<Links> {
         let (inbox, loan) = (mailbox.inbox..mailbox.inbox + mailbox.layout.bytes, Loan::default());
-        let lent = Arc::clone(&loan);
+        let (lent, mut verifier) = (Arc::clone(&loan), Verifier::new(signer.clone(), rank));
         let landing = move |header: &[u8], bytes: u64| {
-            let (note, _) = Note::read(header).filter(|it| it.0.token == token)?;
+            let (note, _) = Note::read(header)?;
+            let tagged = header.split_first_chunk()?;
+            verifier.admits((note.sender, note.sequence), tagged, bytes).then_some(())?;
             let within = |memory: &Range<Address>, offset: u64, bytes| {
                 (offset.checked_add(bytes)? <= memory.end - memory.start)
                     .then(|| memory.start + offset)
@@ -135,7 +139,7 @@ impl Links {
             channel: unsafe { Channel::open(device, rdma, Box::new(landing)) }?,
             mailbox: mailbox.clone(),
             rank,
-            token,
+            signer,
             links: Vec::new(),
             calls: 0,
             greeting: (0, 0),
@@ -237,8 +241,9 @@ impl Links {
         if link.closed {
             return;
         }
-        let note =
-            Note { token: self.token, sequence: link.sent, sender: self.rank as u32, ..note };
+        let mut note = Note { sequence: link.sent, sender: self.rank as u32, ..note };
+        let untagged = &bytemuck::bytes_of(&note)[size_of::<Tag>()..];
+        note.tag = tags::tag(&self.signer, link.rank, [untagged, rest], body.end - body.start);
         (link.sent, link.closed) = (link.sent + 1, note.kind == GOODBYE);
         // SAFETY: the body is empty, or `send`'s caller vouches for it.
         unsafe { self.channel.send(index, &[bytemuck::bytes_of(&note), rest], body) };

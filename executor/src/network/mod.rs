@@ -12,6 +12,7 @@ mod links;
 mod mailbox;
 mod proxy;
 mod relay;
+mod tags;
 mod thread;
 
 pub use collectives::LEAST_ZERO_COPY_BYTES;
@@ -28,6 +29,7 @@ use msccl_devices::MemoryKind;
 use msccl_kernels::records::{
     CAUSE_SEND_STALLED, Exchange, FAR_BY_NETWORK, LAUNCH_GREETS, Message,
 };
+use msccl_transport::Signer;
 use msccl_transport::ucx::Rdma;
 use msccl_wiring::{ArenaLayout, Executable};
 use proxy::{Executables, Proxy};
@@ -53,20 +55,20 @@ pub(crate) struct Port {
 }
 
 impl Port {
-    /// `token` is the same on all ranks, and a secret of theirs.
+    /// `signer` has the same key on all ranks, which is a secret of theirs.
     pub fn open(
         device: &Device,
         (layout, inbox): (&ArenaLayout, &Arc<Inbox>),
         rdma: &Rdma,
         rank: usize,
-        token: u64,
+        signer: Signer,
         timeout: Duration,
     ) -> Result<Port> {
         let memory = device.allocate_as(Mailbox::bytes(layout), MemoryKind::Host)?;
         // SAFETY: the memory is new, and is kept for longer than the links.
         unsafe {
             let mailbox = Mailbox::new(inbox.on_host(), memory.address(), layout);
-            let links = Links::open(&mailbox, (device.ordinal(), rdma), rank, token, timeout)?;
+            let links = Links::open(&mailbox, (device.ordinal(), rdma), rank, signer, timeout)?;
             let memory = (memory, Arc::clone(inbox));
             Ok(Port { mailbox, rank, for_gpu: device.driver().gpu().is_some(), links, memory })
         }

@@ -22,7 +22,7 @@ pub(super) struct Card {
     pub container: u64,
     pub socket_domain: (u64, u32),
     pub process: u64,
-    /// Rank 0's are the communicator's secret and its name.
+    /// Rank 0's tell the communicator from others: the first within a process, and the second in logs.
     pub nonce: u64,
     pub name: u32,
     pub wished_blocks: Option<u32>,

@@ -11,6 +11,7 @@ use crate::{Address, Result};
 use msccl_compiler::{DIRECT_RANKS, Rank};
 use msccl_devices::{BufferInternals, DeviceInternals, Export, HostMemory, MemoryKind};
 use msccl_topology::Topology;
+use msccl_transport::Signer;
 use msccl_transport::bootstrap::{Bootstrap, share, share_part};
 use msccl_wiring::{Path, Paths};
 use serde::{Deserialize, Serialize};
@@ -69,7 +70,7 @@ impl Memory {
         arenas.retain(|peer| !path_to(peer).uses_inbox());
 
         let ((inbox, mut port), inboxes) = match paths.any(Path::uses_inbox) {
-            true => share_part(bootstrap, offer_inbox(job, &paths))?,
+            true => share_part(bootstrap, offer_inbox(job, &paths, bootstrap.signer()))?,
             false => Default::default(),
         };
         let connect = || {
@@ -177,8 +178,8 @@ fn import_arenas(
 
 type Receiving = (Option<Arc<Inbox>>, Option<Port>);
 
-fn offer_inbox(job: &Job<'_>, paths: &Paths) -> Result<(Receiving, InboxOffer)> {
-    let Job { device, rank, cards, hosts, layout, this_host, options, .. } = *job;
+fn offer_inbox(job: &Job<'_>, paths: &Paths, signer: Signer) -> Result<(Receiving, InboxOffer)> {
+    let Job { device, rank, hosts, layout, this_host, options, .. } = *job;
     let uses_it = |&peer: &usize| paths.between(Rank::new(rank), Rank::new(peer)).uses_inbox();
     let senders: Vec<_> = hosts.ranks_with(rank).filter(uses_it).collect();
     if senders.is_empty() && !layout.networked {
@@ -197,7 +198,7 @@ fn offer_inbox(job: &Job<'_>, paths: &Paths) -> Result<(Receiving, InboxOffer)> 
         if !rdma.ports.is_empty() {
             options.log.info(rank, format_args!("RDMA ports: {}", rdma.ports.join(", ")));
         }
-        Port::open(device, (layout, &inbox), &rdma, rank, cards[0].nonce, options.bounded_timeout())
+        Port::open(device, (layout, &inbox), &rdma, rank, signer, options.bounded_timeout())
     };
     let port = layout.networked.then(open).transpose()?;
     let offer = InboxOffer {

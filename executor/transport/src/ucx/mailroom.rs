@@ -96,8 +96,10 @@ pub(super) unsafe extern "C" fn on_message(
         let channel = ChannelId::from_le_bytes(header.cast::<[u8; _]>().read());
         let header = std::slice::from_raw_parts(header, header_bytes);
         let header = header[size_of::<ChannelId>()..].to_vec();
-        let land = |inbox: &Inbox| (inbox.landing)(&header, bytes as u64);
-        let Some(place) = mailroom.inboxes.get(&channel).and_then(land) else { return Status::OK };
+        let land = |inbox: &mut Inbox| (inbox.landing)(&header, bytes as u64);
+        let Some(place) = mailroom.inboxes.get_mut(&channel).and_then(land) else {
+            return Status::OK;
+        };
         if *attributes & HandlerParams::RENDEZVOUS != 0 {
             let place = place..place + bytes as u64;
             mailroom.offers.push(Offer { channel, header, descriptor: body as Handle, place });

@@ -16,7 +16,7 @@ pub use settings::Rdma;
 use crate::Address;
 
 /// Gives the place for a body of some length with this header, or refuses the message.
-pub type Landing = Box<dyn Fn(&[u8], u64) -> Option<Address> + Send>;
+pub type Landing = Box<dyn FnMut(&[u8], u64) -> Option<Address> + Send>;
 
 pub enum Event {
     /// The header of a message whose body has landed.
