@@ -3,7 +3,7 @@
 
 use super::Mailbox;
 use super::tags::{self, Tag, Verifier};
-use crate::{Address, Error, Result};
+use crate::{Address, Error, ErrorKind, Result};
 use bytemuck::{Pod, Zeroable};
 use msccl_base::lock;
 use msccl_kernels::records::{Greeting, PROGRAM_OWN_BITS};
@@ -32,6 +32,8 @@ const HEARTBEAT: u32 = 3;
 const GOODBYE: u32 = 4;
 /// The reason follows the note.
 const FAILURE: u32 = 5;
+/// A failure that does not wait for its turn, since an earlier message could not be sent.
+const FAILURE_AFTER_GAP: u32 = 6;
 
 /// The header of every message.
 #[repr(C)]
@@ -84,6 +86,8 @@ struct Link {
     /// Its latest even and odd greetings, if they lend.
     loans: [Option<(u64, u64)>; 2],
     silent_beats: u32,
+    /// A message could not be sent, so the turn of those after it never comes.
+    has_gap: bool,
     /// We have said goodbye, and send nothing more.
     closed: bool,
     /// It has said goodbye, or is lost.
@@ -103,7 +107,7 @@ pub(super) struct Links {
     loan: Loan,
     beat: Duration,
     next_beat: Instant,
-    /// The first loss of a peer, or failure that one has told of.
+    /// The first loss of a peer, failure of UCX, or failure that a peer has told of.
     trouble: Option<Error>,
 }
 
@@ -224,7 +228,10 @@ impl Links {
 
     pub fn tell_failure(&mut self, reason: &str) {
         let reason = &reason.as_bytes()[..reason.len().min(LONGEST_REASON)];
-        self.tell_all(Note { kind: FAILURE, ..Note::default() }, reason);
+        for index in 0..self.links.len() {
+            let kind = if self.links[index].has_gap { FAILURE_AFTER_GAP } else { FAILURE };
+            self.post(index, Note { kind, ..Note::default() }, reason, 0..0);
+        }
     }
 
     /// A peer answers in kind once all that we have sent has landed.
@@ -258,6 +265,18 @@ impl Links {
                 match event {
                     Event::Arrived(header) => arrived |= self.accept(header),
                     Event::Broken(index, reason) => self.lose(index, &reason),
+                    Event::Unsent(index, reason) => {
+                        self.links[index].has_gap = true;
+                        self.fail_on(index, "send to", &reason);
+                    }
+                    Event::Unreceived { header, reason, is_connection_lost } => {
+                        match self.sender_of(&header) {
+                            Some((index, ..)) if is_connection_lost => self.lose(index, &reason),
+                            Some((index, ..)) => self.fail_on(index, "receive from", &reason),
+                            None => {}
+                        }
+                    }
+                    Event::Failed(reason) => self.fail("wait for messages", &reason),
                 }
             }
             if arrived || !busy {
@@ -291,9 +310,29 @@ impl Links {
         }
     }
 
+    /// The connection lives, so the peer is not at fault, and can still be told.
+    fn fail_on(&mut self, index: usize, action: &str, reason: &str) {
+        if !self.links[index].gone {
+            self.fail(&format!("{action} {}", self.links[index].name), reason);
+        }
+    }
+
+    fn fail(&mut self, action: &str, reason: &str) {
+        let message = format!("UCX on rank {} cannot {action}: {reason}", self.rank);
+        self.trouble.get_or_insert(Error::new(ErrorKind::System, message));
+    }
+
+    /// The index of the sender's link, the note, and the rest of the header.
+    fn sender_of<'a>(&self, header: &'a [u8]) -> Option<(usize, Note, &'a [u8])> {
+        let (note, rest) = Note::read(header)?;
+        Some((self.index_of(note.sender as usize)?, note, rest))
+    }
+
     fn accept(&mut self, header: Vec<u8>) -> bool {
-        let Some((note, _)) = Note::read(&header) else { return false };
-        let Some(index) = self.index_of(note.sender as usize) else { return false };
+        let Some((index, note, rest)) = self.sender_of(&header) else { return false };
+        if note.kind == FAILURE_AFTER_GAP {
+            self.deliver(index, Note { kind: FAILURE, ..note }, rest);
+        }
         self.links[index].silent_beats = 0;
         self.links[index].early.insert(note.sequence, header);
         loop {

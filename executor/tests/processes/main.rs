@@ -19,6 +19,7 @@ mod start;
 #[allow(dead_code, reason = "the suite uses the rest")]
 #[path = "../suite/timeline.rs"]
 mod timeline;
+mod ucx_faults;
 mod uneven;
 
 use msccl_executor::{

@@ -17,6 +17,17 @@ pub struct Status(pub i8);
 impl Status {
     pub const OK: Status = Status(0);
     pub const IN_PROGRESS: Status = Status(1);
+    pub const BUSY: Status = Status(-15);
+
+    /// Whether an operation has failed because its connection has, and not for a cause on this host.
+    pub fn is_loss_of_connection(self) -> bool {
+        const UNREACHABLE: i8 = -6;
+        const CANCELLED: i8 = -16;
+        const NOT_CONNECTED: i8 = -24;
+        const RESET: i8 = -25;
+        // The range is that of the failures of links and endpoints.
+        matches!(self.0, UNREACHABLE | CANCELLED | NOT_CONNECTED | RESET | -89..=-40)
+    }
 
     /// An operation gives a request if it goes on, and otherwise its status in the same word.
     pub fn of_operation(outcome: Handle) -> Status {

@@ -23,4 +23,10 @@ pub enum Event {
     Arrived(Vec<u8>),
     /// The number of a connection, and why it broke.
     Broken(usize, String),
+    /// The number of a connection that still works, and why a message could not be sent on it.
+    Unsent(usize, String),
+    /// The body of the message with this header has not landed.
+    Unreceived { header: Vec<u8>, reason: String, is_connection_lost: bool },
+    /// Why the worker cannot wait for messages, from any peer.
+    Failed(String),
 }

@@ -12,8 +12,11 @@ use std::ops::Range;
 use std::os::fd::RawFd;
 use std::ptr::null;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 const MESSAGE_ID: u32 = 0;
+/// Closing an endpoint at once needs no peer, so only a fault in UCX takes this long.
+const CLOSING: Duration = Duration::from_secs(10);
 const STUCK: &str = "another communicator's bytes did not move, so their connection was closed";
 
 struct Request {
@@ -196,9 +199,16 @@ impl Worker {
         let event = match (status, request.connection) {
             (Status::IN_PROGRESS, _) => return self.requests.push(request),
             (Status::OK, None) => Event::Arrived(request.header),
-            // A body that fails to come is passed over: the failure of its connection tells of it.
-            (Status::OK, Some(_)) | (_, None) => return,
-            (_, Some(connection)) => Event::Broken(connection, self.api.describe(status)),
+            (Status::OK, Some(_)) => return,
+            (_, None) => Event::Unreceived {
+                header: request.header,
+                reason: self.api.describe(status),
+                is_connection_lost: status.is_loss_of_connection(),
+            },
+            (_, Some(connection)) if status.is_loss_of_connection() => {
+                Event::Broken(connection, self.api.describe(status))
+            }
+            (_, Some(connection)) => Event::Unsent(connection, self.api.describe(status)),
         };
         self.mailroom.borrow_mut().deliver(request.channel, event);
     }
@@ -281,7 +291,12 @@ impl Worker {
         unsafe {
             let request = (self.api.ucp_ep_close_nbx)(endpoint, &at_once);
             if Status::of_operation(request) == Status::IN_PROGRESS {
+                // How it ends does not matter, since the channels have been told of a loss already.
+                let start = Instant::now();
                 while self.finish(request) == Status::IN_PROGRESS {
+                    if start.elapsed() > CLOSING {
+                        return (self.api.ucp_request_free)(request);
+                    }
                     (self.api.ucp_worker_progress)(self.worker);
                 }
             }
@@ -294,10 +309,15 @@ impl Worker {
 
     /// A closed worker gives a descriptor that `poll` passes over.
     pub fn arm(&mut self, channel: ChannelId) -> Option<RawFd> {
-        // SAFETY: the worker is live.
-        let armed =
-            !self.is_open() || unsafe { (self.api.ucp_worker_arm)(self.worker) } == Status::OK;
-        let mut mailroom = self.mailroom.borrow_mut();
+        let status = match self.is_open() {
+            // SAFETY: the worker is live.
+            true => unsafe { (self.api.ucp_worker_arm)(self.worker) },
+            false => Status::OK,
+        };
+        let (armed, mut mailroom) = (status == Status::OK, self.mailroom.borrow_mut());
+        if !armed && status != Status::BUSY {
+            mailroom.deliver(channel, Event::Failed(self.api.describe(status)));
+        }
         let is_idle = armed && mailroom.offers.is_empty() && mailroom.failures.is_empty();
         let inbox = mailroom.inbox(channel);
         inbox.is_armed = is_idle && inbox.events.is_empty();
