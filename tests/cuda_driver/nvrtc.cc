@@ -48,6 +48,8 @@ _nvrtcProgram build(const std::string& body) {
 }  // namespace
 
 nvrtcResult nvrtcVersion(int* major, int* minor) { return *major = 13, *minor = 0, NVRTC_SUCCESS; }
+nvrtcResult nvrtcGetNumSupportedArchs(int* out) { return *out = 1, NVRTC_SUCCESS; }
+nvrtcResult nvrtcGetSupportedArchs(int* out) { return *out = 90, NVRTC_SUCCESS; }
 nvrtcResult nvrtcCreateProgram(nvrtcProgram* out, const char* source, const char*, int, const char* const*,
                                const char* const*) {
   return *out = new _nvrtcProgram{source}, NVRTC_SUCCESS;
