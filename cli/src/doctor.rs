@@ -8,7 +8,7 @@ use msccl_executor::{Backend, Communicator, Device, Error, Options};
 use serde::Serialize;
 use std::fmt::Display;
 
-/// One compiler serves all NVIDIA GPUs, so any of them will do to find it.
+/// What a compiler is sought for on a machine without an NVIDIA GPU. Every NVRTC knows it.
 const ANY_NVIDIA: Arch = Arch::Nvidia(90);
 
 #[derive(clap::Args)]
@@ -79,12 +79,13 @@ impl Survey {
     }
 
     fn examine(&mut self, backend: Backend) {
-        let compiler = |arch| Compiler::find(arch).map(|it| it.to_string());
+        let compiler = |arch| Compiler::for_this_driver(arch).map(|it| it.to_string());
         let driver = backend.driver_version();
         let has_driver = driver.is_ok();
         self.add(backend, "driver", driver);
         if backend == Backend::Cuda {
-            self.add(backend, "compiler", compiler(ANY_NVIDIA));
+            let first = Device::open(backend, 0).ok().and_then(|it| it.arch());
+            self.add(backend, "compiler", compiler(first.unwrap_or(ANY_NVIDIA)));
         } else {
             Arch::amd().for_each(|it| self.add(backend, format!("{it} compiler"), compiler(it)));
         }

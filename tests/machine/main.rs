@@ -1,5 +1,7 @@
-//! `msccl topology`, `msccl check --strict`, and topology files of earlier releases.
+//! `msccl topology`, `msccl check --strict`, topology files of earlier releases, and the choice of
+//! NVIDIA's libraries.
 
+mod libraries;
 mod stand_in;
 
 use serde_json::{Value, json};

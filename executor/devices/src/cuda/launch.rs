@@ -67,7 +67,7 @@ impl Gpu for Cuda {
     }
 
     fn compile(&self, spec: &KernelSpec) -> Result<Vec<Vec<u8>>> {
-        Compiler::find(self.arch)?.images(spec)
+        Compiler::for_this_driver(self.arch)?.images(spec)
     }
 
     fn load(&self, images: &[Vec<u8>]) -> Result<[Handle; Routine::ALL.len()]> {
@@ -163,8 +163,7 @@ impl Gpu for Cuda {
     }
 
     fn is_pending(&self, event: Handle) -> bool {
-        // SAFETY: the event is live.
-        let query = || Ok(unsafe { sys::cuEventQuery(event as _) });
+        let query = || cu_code!(cuEventQuery(event as _));
         self.beside_capture(query).is_ok_and(|it| it == sys::CUresult::CUDA_ERROR_NOT_READY)
     }
 

@@ -1,18 +1,35 @@
 //! NVIDIA GPUs, through the driver API, which is loaded at run time. Work goes to the device's
 //! primary context, the one that the CUDA runtime uses.
 
-/// Calls the driver, and names the call if it fails.
+/// Calls the driver, and gives its code. The error is that the driver or the function is missing.
 ///
 /// Every use passes pointers to live values, and handles that [`Driver`] and [`Gpu`] require to be
 /// live; that is all that the driver's functions ask.
+macro_rules! cu_code {
+    (@type $argument:expr) => { _ };
+    ($function:ident($($argument:expr),*)) => {{
+        use crate::cuda::library::Symbol;
+        static SYMBOL: Symbol = Symbol::new(stringify!($function));
+        let binding: unsafe fn($(cu_code!(@type $argument)),*) -> _ = sys::$function;
+        // SAFETY: the binding has the symbol's name.
+        match unsafe { SYMBOL.typed_as(binding) } {
+            // SAFETY: see above.
+            Ok(function) => Ok(unsafe { function($($argument),*) }),
+            Err(error) => Err(error),
+        }
+    }};
+}
+
+/// Calls the driver, and names the call if it fails.
 macro_rules! cu {
     ($function:ident($($argument:expr),*)) => {
-        // SAFETY: see above.
-        crate::cuda::checked(stringify!($function), unsafe { sys::$function($($argument),*) })
+        cu_code!($function($($argument),*))
+            .and_then(|code| crate::cuda::checked(stringify!($function), code))
     };
 }
 
 mod launch;
+mod library;
 mod virtual_memory;
 
 use crate::text;
@@ -30,18 +47,16 @@ use std::sync::{Mutex, OnceLock};
 fn checked(call: &str, code: CUresult) -> Result<()> {
     match code {
         CUresult::CUDA_SUCCESS => Ok(()),
+        CUresult::CUDA_ERROR_STUB_LIBRARY => Err(Error::device(
+            "the libcuda.so.1 that was loaded is the toolkit's stub; take its `stubs` folder off \
+             LD_LIBRARY_PATH, and install NVIDIA's driver if there is none",
+        )),
         _ => Err(Error::device(format!("{call} failed with {code:?}"))),
     }
 }
 
 /// The release of CUDA that the driver serves, as major and minor.
-pub(super) fn version() -> Result<(u32, u32)> {
-    // SAFETY: loading the driver runs only its own initialisers.
-    if !unsafe { sys::is_culib_present() } {
-        return Err(Error::device(
-            "cannot load NVIDIA's driver (libcuda.so.1); install one for CUDA 12.8 or newer",
-        ));
-    }
+pub(crate) fn version() -> Result<(u32, u32)> {
     let mut version = 0;
     cu!(cuDriverGetVersion(&mut version))?;
     Ok((version as u32 / 1000, version as u32 / 10 % 100))
@@ -50,7 +65,6 @@ pub(super) fn version() -> Result<(u32, u32)> {
 fn start_driver() -> Result<()> {
     static STARTED: OnceLock<Result<()>> = OnceLock::new();
     let start = || {
-        // The bindings panic on a symbol that an older driver lacks.
         if version()? < (12, 8) {
             return Err(Error::device(
                 "the NVIDIA driver is too old; msccl needs that of CUDA 12.8",
@@ -332,7 +346,6 @@ impl Driver for Cuda {
         if reaches == 0 {
             return Ok(PeerAccess::No);
         }
-        // Only NVLink has native atomics between GPUs, and only NVLink keeps a line whole.
         let native = sys::CUdevice_P2PAttribute::CU_DEVICE_P2P_ATTRIBUTE_NATIVE_ATOMIC_SUPPORTED;
         cu!(cuDeviceGetP2PAttribute(&mut atomics, native, self.device, other))?;
         Ok(PeerAccess::Yes(Path { whole_lines: atomics != 0, coherent: true }))
@@ -341,8 +354,7 @@ impl Driver for Cuda {
     fn enable_peer(&self, peer: &DeviceInfo) -> Result<()> {
         let (mut other, _entered) = (0, self.enter()?);
         cu!(cuDeviceGet(&mut other, peer.ordinal as i32))?;
-        // SAFETY: the context is live.
-        match unsafe { sys::cuCtxEnablePeerAccess(primary_context(other)?, 0) } {
+        match cu_code!(cuCtxEnablePeerAccess(primary_context(other)?, 0))? {
             CUresult::CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED => {}
             code => checked("cuCtxEnablePeerAccess", code)?,
         }

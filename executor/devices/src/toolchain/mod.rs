@@ -3,8 +3,10 @@
 
 mod arch;
 mod clang;
+mod nvrtc;
 #[cfg(test)]
 mod ordering;
+mod python;
 mod rtc;
 mod usage;
 
@@ -42,15 +44,22 @@ pub struct Kernel {
 }
 
 impl Compiler {
-    /// NVRTC for NVIDIA. For AMD it is hipRTC, or clang if there is none that knows the GPU.
+    /// For a GPU that may be another machine's. It is the compiler that a job on this one would use,
+    /// or else any that knows the GPU.
     pub fn find(arch: Arch) -> Result<Compiler> {
+        Compiler::for_this_driver(arch).or_else(|_| Compiler::suiting(arch, None))
+    }
+
+    /// One whose images this machine's driver loads, if it has a driver.
+    pub fn for_this_driver(arch: Arch) -> Result<Compiler> {
+        let is_nvidia = matches!(arch, Arch::Nvidia(_));
+        Compiler::suiting(arch, is_nvidia.then(crate::cuda::version).and_then(Result::ok))
+    }
+
+    /// NVRTC for NVIDIA. For AMD it is hipRTC, or clang if there is none that knows the GPU.
+    fn suiting(arch: Arch, cuda_driver: Option<(u32, u32)>) -> Result<Compiler> {
         let tool = match arch {
-            Arch::Nvidia(_) => Rtc::nvrtc().map(Tool::Rtc).ok_or_else(|| {
-                Error::device(
-                    "cannot find NVRTC (libnvrtc.so); install the CUDA toolkit, or `pip install \
-                     nvidia-cuda-nvrtc`",
-                )
-            }),
+            Arch::Nvidia(capability) => nvrtc::find(capability, cuda_driver).map(Tool::Rtc),
             Arch::Amd(gpu) => {
                 // Asked for a GPU that is newer than itself, hipRTC crashes.
                 let hiprtc = Rtc::hiprtc().filter(|it| !it.is_older_than(gpu.least_rocm));

@@ -5,7 +5,6 @@ use libloading::os::unix::{Library, RTLD_LAZY};
 use std::ffi::{CStr, CString, OsStr, c_char, c_int, c_void};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
-use std::process::Command;
 use std::ptr::{null, null_mut};
 use std::sync::LazyLock;
 
@@ -24,8 +23,10 @@ pub(super) struct Rtc {
     /// Tells builds of one version apart.
     pub build: String,
     pub options: &'static str,
+    /// Those of NVIDIA's GPUs that it compiles for, each as ten times its compute capability.
+    pub capabilities: Vec<u32>,
+    pub file: PathBuf,
     version: Option<(u32, u32)>,
-    file: PathBuf,
     create: unsafe extern "C" fn(*mut Program, Text, Text, c_int, Texts, Texts) -> c_int,
     compile: unsafe extern "C" fn(Program, c_int, Texts) -> c_int,
     destroy: unsafe extern "C" fn(*mut Program) -> c_int,
@@ -34,36 +35,33 @@ pub(super) struct Rtc {
 }
 
 impl Rtc {
-    pub fn nvrtc() -> Option<&'static Rtc> {
-        static NVRTC: LazyLock<Option<Rtc>> = LazyLock::new(|| {
-            let folders = || {
-                let toolkit = install_root("CUDA_HOME", "/usr/local/cuda").join("lib64");
-                let packages = own_packages().into_iter().chain(pip_packages());
-                std::iter::once(toolkit).chain(packages.flat_map(nvrtc_folders)).collect()
-            };
-            let library = open(&["libnvrtc.so", "libnvrtc.so.13", "libnvrtc.so.12"], folders)?;
-            let rtc = Rtc::bind(library, "nvrtc", "CUBIN")?;
-            let (mut major, mut minor) = (0, 0);
-            // SAFETY: that is the function's signature, and both pointers are to live integers.
-            unsafe {
-                type Version = unsafe extern "C" fn(*mut u32, *mut u32) -> c_int;
-                library.get::<Version>("nvrtcVersion").ok()?(&mut major, &mut minor);
-            }
-            // NVRTC asks for this by name alone, which finds it only if it is loaded or on the path.
-            load(rtc.file.with_file_name(format!("libnvrtc-builtins.so.{major}.{minor}")), 0);
-            // A hit in NVRTC's own cache would leave the log empty.
-            let options = if (major, minor) >= (12, 9) { "--no-cache" } else { "" };
-            let (name, version) = (format!("NVRTC {major}.{minor}"), Some((major, minor)));
-            Some(Rtc { name, version, options, ..rtc })
-        });
-        NVRTC.as_ref()
+    /// `None` for a library that does not answer as NVRTC does, such as the toolkit's stub.
+    pub fn nvrtc(library: &'static Library) -> Option<Rtc> {
+        type Query = unsafe extern "C" fn(*mut u32) -> c_int;
+        type Version = unsafe extern "C" fn(*mut u32, *mut u32) -> c_int;
+        let rtc = Rtc::bind(library, "nvrtc", "CUBIN")?;
+        let (mut major, mut minor, mut count) = (0, 0, 0);
+        let succeeded = |code: c_int| (code == 0).then_some(());
+        // SAFETY: these are the signatures of nvrtc.h, and the list has the length that NVRTC asks for.
+        let capabilities = unsafe {
+            succeeded(library.get::<Version>("nvrtcVersion").ok()?(&mut major, &mut minor))?;
+            succeeded(library.get::<Query>("nvrtcGetNumSupportedArchs").ok()?(&mut count))?;
+            let mut list = vec![0; count as usize];
+            succeeded(library.get::<Query>("nvrtcGetSupportedArchs").ok()?(list.as_mut_ptr()))?;
+            list
+        };
+        // NVRTC asks for this by name alone, which finds it only if it is loaded or on the path.
+        load(rtc.file.with_file_name(format!("libnvrtc-builtins.so.{major}.{minor}")), 0);
+        // A hit in NVRTC's own cache would leave the log empty.
+        let options = if (major, minor) >= (12, 9) { "--no-cache" } else { "" };
+        let (name, version) = (format!("NVRTC {major}.{minor}"), Some((major, minor)));
+        Some(Rtc { name, version, options, capabilities, ..rtc })
     }
 
     pub fn hiprtc() -> Option<&'static Rtc> {
         static HIPRTC: LazyLock<Option<Rtc>> = LazyLock::new(|| {
             let names = ["libhiprtc.so", "libhiprtc.so.7", "libhiprtc.so.6", "libhiprtc.so.5"];
-            let library =
-                open(&names, || vec![install_root("ROCM_PATH", "/opt/rocm").join("lib")])?;
+            let library = open(&names, &install_root("ROCM_PATH", "/opt/rocm").join("lib"))?;
             let rtc = Rtc::bind(library, "hiprtc", "Code")?;
             // `hiprtcVersion` says 9.0 in every release. The file's name has the real one, unless a
             // package has renamed its copy.
@@ -95,6 +93,7 @@ impl Rtc {
             name: prefix.to_owned(),
             build: file.metadata().ok()?.len().to_string(),
             options: "",
+            capabilities: Vec::new(),
             version: None,
             file,
             create: function!("CreateProgram"),
@@ -141,22 +140,22 @@ impl Getter {
 }
 
 /// A copy that the process has loaded comes first, since it matches the application's runtime. Then
-/// comes the loader's path, and then `folders`.
-fn open(names: &[&str], folders: impl FnOnce() -> Vec<PathBuf>) -> Option<&'static Library> {
+/// comes the loader's path, and then `folder`.
+fn open(names: &[&str], folder: &Path) -> Option<&'static Library> {
     let within = |folder: &Path, flags| names.iter().find_map(|it| load(folder.join(it), flags));
     within(Path::new(""), libc::RTLD_NOLOAD)
         .or_else(|| within(Path::new(""), 0))
-        .or_else(|| folders().iter().find_map(|folder| within(folder, 0)))
+        .or_else(|| within(folder, 0))
 }
 
 /// The library is never unloaded.
-fn load(file: PathBuf, flags: c_int) -> Option<&'static Library> {
+pub(super) fn load(file: PathBuf, flags: c_int) -> Option<&'static Library> {
     // SAFETY: loading a vendor's compiler runs only its own initialisers.
     let library = unsafe { Library::open(Some(file.as_os_str()), RTLD_LAZY | flags) }.ok()?;
     Some(Box::leak(Box::new(library)))
 }
 
-fn file_of(function: *const c_void) -> Option<PathBuf> {
+pub(super) fn file_of(function: *const c_void) -> Option<PathBuf> {
     // SAFETY: zeros are a valid `Dl_info`, and a call that succeeds gives a name that ends in zero.
     let name = unsafe {
         let mut found: libc::Dl_info = std::mem::zeroed();
@@ -165,26 +164,6 @@ fn file_of(function: *const c_void) -> Option<PathBuf> {
     Path::new(OsStr::from_bytes(name.to_bytes())).canonicalize().ok()
 }
 
-fn install_root(variable: &str, default: &str) -> PathBuf {
+pub(super) fn install_root(variable: &str, default: &str) -> PathBuf {
     std::env::var_os(variable).filter(|it| !it.is_empty()).unwrap_or(default.into()).into()
-}
-
-/// Where NVRTC 13 and 12 lie within pip's package `nvidia`.
-fn nvrtc_folders(package: PathBuf) -> [PathBuf; 2] {
-    ["cu13/lib", "cuda_nvrtc/lib"].map(|it| package.join(it))
-}
-
-/// The package `nvidia` beside the wheel that holds this code, whose Python may not be on the path.
-fn own_packages() -> Option<PathBuf> {
-    let file = file_of(own_packages as *const c_void)?;
-    Some(file.parent().filter(|it| it.ends_with("pymsccl"))?.with_file_name("nvidia"))
-}
-
-/// The package `nvidia` of the current Python.
-fn pip_packages() -> Vec<PathBuf> {
-    // Python would import from the working directory first, so it gets one with no code.
-    let script = "import nvidia; print(*nvidia.__path__, sep='\\n')";
-    let listed = Command::new("python3").args(["-c", script]).current_dir("/").output();
-    let roots = listed.map(|it| it.stdout).unwrap_or_default();
-    String::from_utf8_lossy(&roots).lines().map(PathBuf::from).collect()
 }
