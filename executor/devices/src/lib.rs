@@ -138,6 +138,11 @@ pub struct DeviceInfo {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum PeerAccess {
     Yes(Path),
+    /// The device is reached, but the driver does not say by what link, so lines may not arrive whole.
+    /// Without native atomics the link is not NVLink; with them it may still be PCIe.
+    ByUnknownLink {
+        has_native_atomics: bool,
+    },
     /// The device is hidden from this process. If its memory can be imported, at least this holds.
     Unknown(Path),
     No,

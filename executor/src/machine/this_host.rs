@@ -76,6 +76,10 @@ impl ThisHost {
         }
     }
 
+    pub fn has_detected(&self, device: &DeviceInfo) -> bool {
+        self.part_of(device).is_some()
+    }
+
     /// Whether NVML has said that the one GPU cannot reach the other.
     pub fn denies_access(&self, from: &DeviceInfo, to: &DeviceInfo) -> bool {
         let gpu = |device| -> Option<&Gpu> { Some(&self.inventory.gpus[self.number_of(device)?]) };
