@@ -156,7 +156,7 @@ CUresult cuDeviceGetP2PAttribute(int* out, CUdevice_P2PAttribute attribute, CUde
   REQUIRE_DEVICE(peer);
   REQUIRE(device != peer, INVALID_DEVICE);
   if (attribute != CU_DEVICE_P2P_ATTRIBUTE_NATIVE_ATOMIC_SUPPORTED) fail("it does not know the link attribute %d", attribute);
-  return give(out, bool(machine->nvlink[gpu_of(device)][gpu_of(peer)]));
+  return give(out, machine->nvlink[gpu_of(device)][gpu_of(peer)] || getenv("STAND_IN_PCIE_ATOMICS"));
 }
 // The access goes one way only.
 CUresult cuCtxEnablePeerAccess(CUcontext peer, unsigned flags) {

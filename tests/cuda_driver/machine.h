@@ -1,7 +1,8 @@
 // The machine that the stand-ins for the driver and for NVML both pose as.
 //
 // STAND_IN_MACHINE names a file with the matrix that `msccl topology` prints. GPUs have peer access
-// over NVLink, and over PCIe too if STAND_IN_PCIE_PEERS is set.
+// over NVLink, and over PCIe too if STAND_IN_PCIE_PEERS is set. With STAND_IN_PCIE_ATOMICS, PCIe has
+// native atomics as NVLink does. With STAND_IN_NO_PEER_READS, NVML says that peers can only be written.
 
 #pragma once
 

@@ -13,6 +13,7 @@ namespace {
 
 enum { SUCCESS, UNINITIALIZED, INVALID_ARGUMENT };
 enum { TO_GPU, TO_SWITCH = 2 };
+enum { PEER_READS };
 constexpr int MAX_LINKS = 18, LINK_GB_PER_S = 25, SWITCH = -1;
 
 struct PciInfo {
@@ -81,8 +82,9 @@ int nvmlDeviceGetPciInfo_v3(const Gpu* gpu, PciInfo* out) {
   REQUIRE(gpu);
   return give_bus_id(out, gpu->number);
 }
-int nvmlDeviceGetP2PStatus(const Gpu* one, const Gpu* other, int, int* out) {
+int nvmlDeviceGetP2PStatus(const Gpu* one, const Gpu* other, int capability, int* out) {
   REQUIRE(one && other);
+  if (capability == PEER_READS && getenv("STAND_IN_NO_PEER_READS")) return give(out, 1);
   return give(out, !has_peer_access(nvlinks, one->number, other->number));
 }
 int nvmlDeviceGetNvLinkState(const Gpu* gpu, unsigned link, int* out) {

@@ -70,6 +70,14 @@ fn ll128_runs_where_any_pair_has_nvlink() {
 
 #[test]
 #[ignore = "needs the stand-in CUDA driver"]
+fn native_atomics_over_pcie_are_not_taken_for_nvlink() {
+    let (atomics, far) = (("STAND_IN_PCIE_ATOMICS", "1"), ("NCCL_P2P_LEVEL", "SYS"));
+    assert_ends(sum("pcie", &[PCIE_PEERS, atomics, far], "--protocol LL128"), 1, "it is not safe");
+    assert_eq!(detours(sum(PAIRS, &[PCIE_PEERS, atomics], "")), "2, 3");
+}
+
+#[test]
+#[ignore = "needs the stand-in CUDA driver"]
 fn the_driver_and_nccls_variables_decide_who_has_peer_access() {
     let (across, far) = (("CUDA_VISIBLE_DEVICES", "0,1,4,5"), ("NCCL_P2P_LEVEL", "SYS"));
     for (topology, variables, expected) in [
@@ -142,12 +150,35 @@ fn processes_that_each_see_one_gpu_learn_their_paths_from_nvml() {
 
 #[test]
 #[ignore = "needs the stand-in CUDA driver"]
-fn without_nvml_a_refused_import_leads_to_host_memory() {
+fn a_hidden_peer_that_cannot_be_read_is_reached_through_host_memory() {
+    let outcome = sum_in_processes("dgx-h100", &[("STAND_IN_NO_PEER_READS", "1")], "");
+    assert_eq!(detours(outcome), "1, 2, 3");
+}
+
+/// A library path on which NVML cannot be loaded, and the folder that hides it.
+fn without_nvml() -> (String, tempfile::TempDir) {
     let folder = tempfile::tempdir().unwrap();
     std::fs::write(folder.path().join("libnvidia-ml.so.1"), "no library").unwrap();
-    let path = format!("{}:{}", folder.path().display(), std::env::var("LD_LIBRARY_PATH").unwrap());
+    (format!("{}:{}", folder.path().display(), std::env::var("LD_LIBRARY_PATH").unwrap()), folder)
+}
+
+#[test]
+#[ignore = "needs the stand-in CUDA driver"]
+fn without_nvml_a_refused_import_leads_to_host_memory() {
+    let (path, _folder) = without_nvml();
     let outcome =
         sum_in_processes(PAIRS, &[("NCCL_P2P_LEVEL", "SYS"), ("LD_LIBRARY_PATH", &path)], "");
     assert!(outcome.1.contains("peer access to rank 2 fails"), "{}", outcome.1);
     assert_eq!(detours(outcome), "2, 3");
+}
+
+#[test]
+#[ignore = "needs the stand-in CUDA driver"]
+fn without_nvml_peer_access_stays_and_ll128_goes() {
+    let (path, _folder) = without_nvml();
+    let variables = [("LD_LIBRARY_PATH", &*path)];
+    let outcome = sum("dgx-h100", &variables, "");
+    assert!(outcome.1.contains("LL128 is not used between GPUs"), "{}", outcome.1);
+    assert_eq!(detours(outcome), "");
+    assert_ends(sum("dgx-h100", &variables, "--protocol LL128"), 1, "it is not safe");
 }

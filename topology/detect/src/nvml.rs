@@ -208,10 +208,15 @@ impl<'a> Device<'a> {
         })
     }
 
+    /// Kernels both store to a peer and load from it, and NVML answers for each apart.
     fn lacks_access_to(&self, peer: &Device<'_>) -> bool {
-        let (write, mut state) = (sys::nvmlGpuP2PCapsIndex_enum_NVML_P2P_CAPS_INDEX_WRITE, 0);
-        nvml!(self.library, nvmlDeviceGetP2PStatus(self.handle, peer.handle, write, &mut state))
-            .is_ok()
-            && state != sys::nvmlGpuP2PStatus_enum_NVML_P2P_STATUS_OK
+        let is_denied = |kind| {
+            let mut state = 0;
+            nvml!(self.library, nvmlDeviceGetP2PStatus(self.handle, peer.handle, kind, &mut state))
+                .is_ok()
+                && state != sys::nvmlGpuP2PStatus_enum_NVML_P2P_STATUS_OK
+        };
+        is_denied(sys::nvmlGpuP2PCapsIndex_enum_NVML_P2P_CAPS_INDEX_READ)
+            || is_denied(sys::nvmlGpuP2PCapsIndex_enum_NVML_P2P_CAPS_INDEX_WRITE)
     }
 }

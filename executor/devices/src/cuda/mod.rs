@@ -348,7 +348,7 @@ impl Driver for Cuda {
         }
         let native = sys::CUdevice_P2PAttribute::CU_DEVICE_P2P_ATTRIBUTE_NATIVE_ATOMIC_SUPPORTED;
         cu!(cuDeviceGetP2PAttribute(&mut atomics, native, self.device, other))?;
-        Ok(PeerAccess::Yes(Path { whole_lines: atomics != 0, coherent: true }))
+        Ok(PeerAccess::ByUnknownLink { has_native_atomics: atomics != 0 })
     }
 
     fn enable_peer(&self, peer: &DeviceInfo) -> Result<()> {

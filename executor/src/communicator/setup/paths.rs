@@ -25,19 +25,30 @@ pub(super) fn survey(job: &Job<'_>, topology: Option<&Topology>) -> Result<Repor
     let routes = topology.map(|it| (it, it.routes_from(it.part_of(rank))));
     let access_to = |peer: usize| -> Result<Option<msccl_devices::Path>> {
         let other = &cards[peer];
-        let mut path = match driver.check_path(&other.device)? {
-            PeerAccess::Yes(path) => path,
+        let has_nvlink = || this_host.has_nvlink(&own.device, &other.device);
+        // `is_near` says that the pair counts as joined by NVLink or xGMI, for NCCL_P2P_LEVEL.
+        let (mut path, is_near) = match driver.check_path(&other.device)? {
+            PeerAccess::Yes(path) => (path, path.whole_lines),
+            PeerAccess::ByUnknownLink { has_native_atomics } => {
+                let whole_lines = has_native_atomics && has_nvlink();
+                // Peer access is right over any link, so without NVML the atomics may stand for NVLink.
+                let is_guess = has_native_atomics && !this_host.has_detected(&own.device);
+                if is_guess {
+                    options.log.unhonoured(
+                        "LL128 is not used between GPUs: it is safe only over NVLink, and NVML \
+                         (libnvidia-ml.so.1) has not shown this host's links",
+                    );
+                }
+                (msccl_devices::Path { whole_lines, coherent: true }, whole_lines || is_guess)
+            }
             PeerAccess::Unknown(path) if !this_host.denies_access(&own.device, &other.device) => {
-                let whole_lines = this_host.has_nvlink(&own.device, &other.device);
-                msccl_devices::Path { whole_lines, ..path }
+                let whole_lines = has_nvlink();
+                (msccl_devices::Path { whole_lines, ..path }, whole_lines)
             }
             _ => return Ok(None),
         };
         let kind = match &routes {
-            // The driver knows of NVLink and xGMI even where detection has failed.
-            Some((topology, routes))
-                if !path.whole_lines || options.machine.described.is_some() =>
-            {
+            Some((topology, routes)) if !is_near || options.machine.described.is_some() => {
                 topology.path(&routes.to(topology.part_of(peer))).kind
             }
             _ => PathKind::Nvl,
