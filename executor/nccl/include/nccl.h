@@ -110,10 +110,14 @@ ncclResult_t ncclCommInitAll(ncclComm_t* comms, int ndev, const int* devlist);
 ncclResult_t ncclCommCount(ncclComm_t comm, int* count);
 ncclResult_t ncclCommUserRank(ncclComm_t comm, int* rank);
 ncclResult_t ncclCommCuDevice(ncclComm_t comm, int* device);
+/* A call that fails on the GPU holds its stream until the program has its error: from here, on the
+ * thread that made the latest call, or from any later call. An abort frees the stream too. A program
+ * that does none of this is ended, so poll this while you wait for a stream. */
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* asyncError);
 
 /* Waits for the calls that were enqueued, and gives their error. */
 ncclResult_t ncclCommFinalize(ncclComm_t comm);
+/* Waits likewise, and gives an error that the program has not seen. `comm` is destroyed either way. */
 ncclResult_t ncclCommDestroy(ncclComm_t comm);
 /* Frees every call that waits for a peer, then destroys `comm`. Any thread may call it. */
 ncclResult_t ncclCommAbort(ncclComm_t comm);
@@ -210,6 +214,7 @@ ncclResult_t ncclGather(const void* input, void* output, size_t count, ncclDataT
                         int root, ncclComm_t comm, mscclStream_t stream);
 ncclResult_t ncclScatter(const void* input, void* output, size_t count, ncclDataType_t type,
                          int root, ncclComm_t comm, mscclStream_t stream);
+/* Each send has a receive of the same size, even one of no elements. */
 ncclResult_t ncclSend(const void* buffer, size_t count, ncclDataType_t type, int peer,
                       ncclComm_t comm, mscclStream_t stream);
 ncclResult_t ncclRecv(void* buffer, size_t count, ncclDataType_t type, int peer, ncclComm_t comm,
@@ -264,6 +269,7 @@ ncclResult_t ncclGroupEnd(void);
 
 ncclResult_t ncclAllToAll(const void* input, void* output, size_t count, ncclDataType_t type,
                           ncclComm_t comm, mscclStream_t stream);
+/* A collective: all ranks call it, with one type, even if they have nothing to send. */
 ncclResult_t ncclAllToAllv(const void* input, const size_t sendcounts[], const size_t sdispls[],
                            void* output, const size_t recvcounts[], const size_t rdispls[],
                            ncclDataType_t type, ncclComm_t comm, mscclStream_t stream);
