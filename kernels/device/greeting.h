@@ -61,7 +61,6 @@ DEVICE_COLD void wipe_other_half(const Launch& launch, Clock clock) {
     store_line(launch.arena + start + at, {0, 0});
     if (inbox) store_line(inbox + start + at, {0, 0});
   }
-  fence_system();
   barrier();
   if (thread_index() == 0) store_plain(launch.wiped + (clock.parity() ^ 1) * 8, clock.round());
   fence_system();
