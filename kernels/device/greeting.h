@@ -121,7 +121,7 @@ DEVICE void greet(const Launch& launch, u32 timekeepers = grid_blocks()) {
   if ((first_peer < launch.ranks) & !tally.failed) post(first);
 #pragma unroll 1
   for (u32 peer = first_peer + block_threads(); peer < launch.ranks && !tally.failed; peer += block_threads()) post(address_to(launch, peer));
-  if (thread_index() == 0 && !tally.failed) store_plain(u64(&counts->calls), tally.calls + 1);
+  if (thread_index() == 0 && !tally.failed) store_relaxed(u64(&counts->calls), tally.calls + 1);
   if (barrier_any(tally.failed)) return;
   if (thread_index() == 0 && tally.refused) store_plain(u64(&counts->refused), u64(0));
   // The clocks of all other blocks must advance too, for later launches. The first warp has the peers to hear.
