@@ -135,8 +135,8 @@ DEVICE bool acknowledge(const Exchange& exchange, const Message& message, u32 bl
     for (u32 at = thread_index() * sizeof(Line); at < exchange.envelope_bytes; at += block_threads() * sizeof(Line)) {
       store_line(envelope_of(exchange, ours, number) + at, {0, 0});
     }
-    fence_system();
     barrier();
+    fence_system();
   }
   if (thread_index() == 0) {
     store_relaxed(u64(&endpoint(exchange, message.remote, exchange.rank)->taken), number + 1);
