@@ -109,8 +109,10 @@ template <class Wire, class Thread> DEVICE bool move_short(const ShortPlan& plan
 }
 
 template <class Wire, class Piece, bool WHOLE> DEVICE void run_short_in(const Launch& launch, const ShortPlan& plan) {
-  const u32 slice = block_index() - 1, line = slice * plan.tile_lines + thread_index();
-  const bool works = thread_index() < plan.tile_lines && line < Wire::lines(plan.chunk_bytes);
+  const u32 slice = block_index() - 1, lines = Wire::lines(plan.chunk_bytes);
+  // A spare thread gets a line past the chunk's end, or it would load one that the next block stores in place.
+  const u32 line = thread_index() < plan.tile_lines ? slice * plan.tile_lines + thread_index() : lines;
+  const bool works = line < lines;
   Thread<Wire, Piece, WHOLE> thread = {launch, plan.chunk_bytes, line};
   const u64 clock_at = launch.clocks + block_index() * 8;
 
