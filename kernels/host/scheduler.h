@@ -2,6 +2,8 @@
 //
 // A lane runs until a GPU thread would wait: at a barrier, at a vote, or after a fruitless poll. The launch
 // goes in *rounds*. Each wakes the lanes that have polled in vain, and lasts until no lane can go on.
+// A random delay holds a warp or a block back for some rounds, in which other launches run too.
+//
 // Define SHIM_WARP_LANES and SHIM_LINE_LANES to pose as one GPU or another.
 
 #include <sched.h>
@@ -24,6 +26,9 @@ struct Meeting {
   u32 size, members, arrived;
   u32 sum;
   Order order;
+  Operation operation;
+  // Only a warp's is used: the first round in which its lanes may run again.
+  u64 held_until;
 };
 
 struct Block {
@@ -65,6 +70,9 @@ struct Grid {
   void (*body)(const void*);
   const void* arguments;
   u32 blocks, threads;
+  Conditions conditions;
+  Lane* lanes;
+  u64 round;
   // That of the calling thread, which is resumed between rounds.
   void* stack_pointer;
   Queue this_round, next_round;
@@ -81,20 +89,53 @@ u64 now_ns() {
   return now.tv_sec * 1000000000ull + now.tv_nsec;
 }
 
+void notify(const Grid& grid, const Lane* by, Event event) {
+  if (!grid.conditions.observe) return;
+  event.thread = by - grid.lanes;
+  grid.conditions.observe(grid.conditions.context, &event);
+}
+
+// Steps a linear congruential generator, whose high bits are the good ones.
+u32 draw(Grid& grid) {
+  u64& state = grid.conditions.delay_seed;
+  state = (state * 6364136223846793005ull + 1442695040888963407ull) | 1ull << 63;
+  return state >> 31;
+}
+
+void hold_block(Grid& grid, Block& block) {
+  const u64 until = grid.round + 1 + draw(grid) % 16;
+  for (Meeting& warp : block.warps) warp.held_until = until;
+}
+
+// Whether the lane has to sit this round out. The rest of its warp then does too, and so keeps its order.
+bool is_delayed(Grid& grid, Lane& lane) {
+  if (grid.conditions.delay_seed == 0) return false;
+  if (lane.warp->held_until > grid.round) return true;
+  // A warp's lanes each draw, so one warp in eight is held, and one block in sixteen.
+  const u32 chance = draw(grid);
+  if (chance % (8 * WARP_LANES) == 0) lane.warp->held_until = grid.round + 1 + draw(grid) % 4;
+  else if (chance % (16 * grid.threads) == 1) hold_block(grid, *lane.block);
+  return lane.warp->held_until > grid.round;
+}
+
 // Runs the round's next lane, or else ends the round.
 void switch_from(void** stack_pointer) {
-  Lane* const next = lane = grid->this_round.pop();
-  void** const target = next ? &next->stack_pointer : &grid->stack_pointer;
+  Grid& launched = *grid;
+  Lane* next;
+  while ((next = launched.this_round.pop()) && is_delayed(launched, *next)) launched.next_round.push(next);
+  lane = next;
+  void** const target = next ? &next->stack_pointer : &launched.stack_pointer;
   if (target != stack_pointer) shim_switch(stack_pointer, *target);
 }
 
-__attribute__((noinline)) void wait_for_next_round() {
+void wait_for_next_round() {
   grid->next_round.push(lane);
   switch_from(&lane->stack_pointer);
 }
 
 void release_if_complete(Meeting& meeting) {
   if (meeting.arrived < meeting.members) return;
+  notify(*grid, meeting.lanes, {meeting.operation});
   Queue& queue = grid->this_round;
   for (u32 k = 0; k < meeting.size; k++) {
     Lane& member = meeting.lanes[meeting.order == LOWEST_FIRST ? k : meeting.size - 1 - k];
@@ -104,8 +145,9 @@ void release_if_complete(Meeting& meeting) {
   meeting.arrived = meeting.sum = 0;
 }
 
-u32 meet(Meeting& meeting, u32 value, Order order) {
+u32 meet(Meeting& meeting, Operation operation, u32 value, Order order) {
   Lane* const self = lane;
+  meeting.operation = operation;
   meeting.order = order;
   meeting.sum += value;
   meeting.arrived++;
@@ -116,15 +158,15 @@ u32 meet(Meeting& meeting, u32 value, Order order) {
 
 __attribute__((noinline)) u32 meet_block(u32 value) {
   grid->has_progressed = true;
-  return meet(lane->block->all, value, LOWEST_FIRST);
+  return meet(lane->block->all, BARRIER, value, LOWEST_FIRST);
 }
 
-__attribute__((noinline)) u32 meet_warp(u32 value, Order order) { return meet(*lane->warp, value, order); }
+__attribute__((noinline)) u32 meet_warp(Operation operation, u32 value, Order order) { return meet(*lane->warp, operation, value, order); }
 
 // For the operations in which a GPU needs all lanes of the warp.
 __attribute__((noinline)) u32 meet_whole_warp(u32 value) {
   if (lane->warp->members != WARP_LANES) __builtin_trap();
-  return meet_warp(value, LOWEST_FIRST);
+  return meet_warp(WARP_VOTE, value, LOWEST_FIRST);
 }
 
 // Gives the value of the warp's lane `source`.
@@ -138,7 +180,7 @@ __attribute__((noinline)) u32 shuffle(u32 value, u32 source) {
 
 void leave(Meeting& meeting) {
   meeting.members--;
-  release_if_complete(meeting);
+  if (meeting.arrived != 0) release_if_complete(meeting);
 }
 
 void run_lane() {
@@ -172,12 +214,12 @@ class Backoff {
   }
 };
 
-void launch(void (*body)(const void*), const void* arguments, u32 blocks, u32 threads) {
-  Grid launched = {body, arguments, blocks, threads};
-  grid = &launched;
+void launch(void (*body)(const void*), const void* arguments, u32 blocks, u32 threads, Conditions conditions) {
   Stacks stacks;
   Block* const all_blocks = new Block[blocks]();
   Lane* const lanes = new Lane[blocks * threads];
+  Grid launched = {body, arguments, blocks, threads, conditions, lanes};
+  grid = &launched;
   for (u32 k = 0; k < blocks * threads; k++) {
     const u32 index = k % threads;
     Block& block = all_blocks[k / threads];
@@ -188,12 +230,19 @@ void launch(void (*body)(const void*), const void* arguments, u32 blocks, u32 th
     lanes[k] = {stacks.start(run_lane), nullptr, &block, &warp, index};
     launched.next_round.push(&lanes[k]);
   }
-  for (Backoff backoff;; backoff.after_round(launched.has_progressed)) {
+  // A GPU starts blocks in any order.
+  for (u32 k = 0; k < blocks && conditions.delay_seed != 0; k++) {
+    if (draw(launched) % 2) hold_block(launched, all_blocks[k]);
+  }
+  for (Backoff backoff;; launched.round++) {
     launched.this_round = launched.next_round;
     launched.next_round = {};
     launched.has_progressed = false;
     switch_from(&launched.stack_pointer);
     if (!launched.next_round.first) break;
+    notify(launched, lanes, {PAUSE});
+    backoff.after_round(launched.has_progressed);
+    notify(launched, lanes, {RESUME});
   }
   delete[] lanes;
   delete[] all_blocks;

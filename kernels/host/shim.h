@@ -6,13 +6,21 @@
 #define DEVICE_COLD inline
 #define DEVICE_CALLED static __attribute__((noinline))
 #define BLOCK_SHARED(Type, name) Type& name = *(Type*)shim::lane->block->memory
-#define KERNEL(name, Arguments)                                                         \
-  static void name##_lane(const Arguments& arguments);                                  \
-  extern "C" void name(const void* arguments, unsigned blocks, unsigned threads) {      \
-    shim::launch([](const void* a) { name##_lane(*(const Arguments*)a); }, arguments, blocks, threads); \
-  }                                                                                     \
-  extern "C" const size_t name##_argument_bytes = sizeof(Arguments);                    \
+#define KERNEL(name, Arguments)                                                                                         \
+  static void name##_lane(const Arguments& arguments);                                                                  \
+  extern "C" void name##_under(const void* arguments, u32 blocks, u32 threads, const shim::Conditions* conditions) {    \
+    shim::launch([](const void* a) { name##_lane(*(const Arguments*)a); }, arguments, blocks, threads, *conditions);    \
+  }                                                                                                                     \
+  extern "C" void name(const void* arguments, u32 blocks, u32 threads) {                                                \
+    const shim::Conditions none = {};                                                                                   \
+    name##_under(arguments, blocks, threads, &none);                                                                    \
+  }                                                                                                                     \
+  extern "C" const size_t name##_argument_bytes = sizeof(Arguments);                                                    \
   static void name##_lane(const Arguments& arguments)
+
+// The kernel calls these in thousands of places, and compiles sooner if they are not inlined.
+#define PRIMITIVE static __attribute__((noinline, unused))
+#define SITE shim::Site site = shim::caller()
 
 inline unsigned thread_index() { return shim::lane->index; }
 inline unsigned block_threads() { return shim::grid->threads; }
@@ -29,51 +37,93 @@ inline bool barrier_any(bool vote) { return shim::meet_block(vote); }
 inline void barrier() { barrier_any(false); }
 // Other launches run meanwhile, and must see a warp's lines together although its lanes take turns. So a
 // flag, which the highest lane of its lines has in its high word, is loaded first and stored last.
-inline bool warp_any(bool vote) { return shim::meet_warp(vote, shim::HIGHEST_FIRST); }
-inline void warp_converge() { warp_any(false); }
-inline void converge_to_store() { shim::meet_warp(0, shim::LOWEST_FIRST); }
+inline bool warp_any(bool vote) { return shim::meet_warp(shim::WARP_VOTE, vote, shim::HIGHEST_FIRST); }
+inline void warp_converge() { shim::meet_warp(shim::WARP_CONVERGE, 0, shim::HIGHEST_FIRST); }
+inline void converge_to_store() { shim::meet_warp(shim::WARP_CONVERGE, 0, shim::LOWEST_FIRST); }
 inline u32 read_lane(u32 value, u32 lane) { return shim::shuffle(value, lane); }
 inline u32 warp_sum(u32 value) { return shim::meet_whole_warp(value); }
 
-// A GPU faults on a misaligned access, and so must its stand-in.
-template <class T> T* aligned(u64 address) {
+namespace shim {
+namespace {
+
+void announce(Operation operation, Site site = {}) { notify(*grid, lane, {operation, 0, 0, 0, false, site}); }
+
+// Comes before each access. `stored` is the value of a plain store.
+template <class T> T* access(Operation operation, u64 address, Site site, const T* stored = nullptr) {
+  // A GPU faults on a misaligned access, and so must its stand-in.
   if (address % sizeof(T) != 0) __builtin_trap();
 #ifdef SHIM_CHECK_ACCESS
   SHIM_CHECK_ACCESS(address, sizeof(T));
 #endif
+  if (grid->conditions.observe) {
+    const bool changes_nothing = stored && __builtin_memcmp(stored, (T*)address, sizeof(T)) == 0;
+    notify(*grid, lane, {operation, 0, address, sizeof(T), changes_nothing, site});
+  }
   return (T*)address;
 }
-template <class T> T load_plain(u64 address) { return *aligned<T>(address); }
-template <class T> void store_plain(u64 address, T value) { *aligned<T>(address) = value; }
+
+// A store that others poll for may be late.
+template <class T> T* polled_store(Operation operation, u64 address, Site site) {
+  if (is_delayed(*grid, *lane)) wait_for_next_round();
+  return access<T>(operation, address, site);
+}
+
+}  // namespace
+}  // namespace shim
+
+template <class T> PRIMITIVE T load_plain(u64 address, SITE) { return *shim::access<T>(shim::LOAD_PLAIN, address, site); }
+template <class T> PRIMITIVE void store_plain(u64 address, T value, SITE) { *shim::access(shim::STORE_PLAIN, address, site, &value) = value; }
 
 struct CachePolicy {};
 inline CachePolicy cache_policy(bool) { return {}; }
-inline Line load_under(CachePolicy, u64 address) { return load_plain<Line>(address); }
-inline void store_under(CachePolicy, u64 address, Line line) { store_plain(address, line); }
-inline Line load_line(u64 address) {
-  Line* const line = aligned<Line>(address);
+inline Line load_under(CachePolicy, u64 address, SITE) { return load_plain<Line>(address, site); }
+inline void store_under(CachePolicy, u64 address, Line line, SITE) { store_plain(address, line, site); }
+
+// The kernel relies on a GPU to finish its loads by the next barrier, which a host need not do. So relaxed
+// accesses acquire and release here too, and only the observer tells them from those that have to.
+PRIMITIVE Line load_line(u64 address, SITE) {
+  Line* const line = shim::access<Line>(shim::LOAD_LINE, address, site);
   const u64 high = __atomic_load_n(&line->high, __ATOMIC_ACQUIRE);
   return {__atomic_load_n(&line->low, __ATOMIC_RELAXED), high};
 }
-inline void store_line(u64 address, Line value) {
-  Line* const line = aligned<Line>(address);
+PRIMITIVE void store_line(u64 address, Line value, SITE) {
+  Line* const line = shim::polled_store<Line>(shim::STORE_LINE, address, site);
   __atomic_store_n(&line->low, value.low, __ATOMIC_RELAXED);
   __atomic_store_n(&line->high, value.high, __ATOMIC_RELEASE);
 }
-inline u64 load_relaxed(u64 address) { return __atomic_load_n(aligned<u64>(address), __ATOMIC_RELAXED); }
-inline void store_relaxed(u64 address, u64 value) { __atomic_store_n(aligned<u64>(address), value, __ATOMIC_RELAXED); }
-inline u64 load_acquire(u64 address) { return __atomic_load_n(aligned<u64>(address), __ATOMIC_ACQUIRE); }
-inline void store_release(u64 address, u64 value) { __atomic_store_n(aligned<u64>(address), value, __ATOMIC_RELEASE); }
-inline void store_release_device(u64 address, u64 value) { store_release(address, value); }
-inline void fence_system() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
-inline void release_earlier_launches() {}
-inline bool claim(u64 address) { return __atomic_exchange_n(aligned<u64>(address), 1, __ATOMIC_RELAXED) == 0; }
+PRIMITIVE u64 load_word(shim::Operation operation, u64 address, shim::Site site) {
+  return __atomic_load_n(shim::access<u64>(operation, address, site), __ATOMIC_ACQUIRE);
+}
+PRIMITIVE void store_word(shim::Operation operation, u64 address, u64 value, shim::Site site) {
+  __atomic_store_n(shim::polled_store<u64>(operation, address, site), value, __ATOMIC_RELEASE);
+}
+inline u64 load_relaxed(u64 address, SITE) { return load_word(shim::LOAD_RELAXED, address, site); }
+inline u64 load_acquire(u64 address, SITE) { return load_word(shim::LOAD_ACQUIRE, address, site); }
+inline void store_relaxed(u64 address, u64 value, SITE) { store_word(shim::STORE_RELAXED, address, value, site); }
+inline void store_release(u64 address, u64 value, SITE) { store_word(shim::STORE_RELEASE, address, value, site); }
+inline void store_release_device(u64 address, u64 value, SITE) { store_word(shim::STORE_RELEASE_DEVICE, address, value, site); }
+PRIMITIVE void fence_system(SITE) {
+  shim::announce(shim::FENCE_SYSTEM, site);
+  __atomic_thread_fence(__ATOMIC_SEQ_CST);
+}
+PRIMITIVE void release_earlier_launches(SITE) { shim::announce(shim::RELEASE_EARLIER_LAUNCHES, site); }
+PRIMITIVE bool claim(u64 address, SITE) { return __atomic_exchange_n(shim::access<u64>(shim::CLAIM, address, site), 1, __ATOMIC_RELAXED) == 0; }
 
-inline u64 clock_ns() { return shim::now_ns(); }
-inline void poll_again() { shim::wait_for_next_round(); }
+// A wait looks at the clock only when its polls have failed.
+PRIMITIVE u64 clock_ns() {
+  shim::announce(shim::POLL_FAILED);
+  return shim::now_ns();
+}
+PRIMITIVE void poll_again() {
+  shim::announce(shim::POLL_FAILED);
+  shim::wait_for_next_round();
+}
 
-inline void await_earlier_launches() {}
+PRIMITIVE void await_earlier_launches(SITE) { shim::announce(shim::AWAIT_EARLIER_LAUNCHES, site); }
 inline void admit_next_launch() {}
 
 inline float half_to_float(u16 bits) { return __builtin_bit_cast(_Float16, bits); }
 inline u16 float_to_half(float value) { return __builtin_bit_cast(u16, (_Float16)value); }
+
+#undef PRIMITIVE
+#undef SITE

@@ -9,8 +9,13 @@ macro_rules! device_files {
 }
 
 const GPU_PLATFORMS: &str = device_files!("integers.h", "cuda.h", "hip.h");
-const HOST_PLATFORM: &str =
-    device_files!("integers.h", "../host/fibres.h", "../host/scheduler.h", "../host/shim.h");
+const HOST_PLATFORM: &str = device_files!(
+    "integers.h",
+    "../host/fibres.h",
+    "../host/observer.h",
+    "../host/scheduler.h",
+    "../host/shim.h"
+);
 const BODY: &str = device_files!(
     "numbers.h",
     "widening.h",
@@ -146,7 +151,8 @@ impl KernelSpec {
     }
 
     /// For a host C++ compiler, to which it exports each routine as a C function that takes the
-    /// arguments' address, the blocks and the threads.
+    /// arguments' address, the blocks and the threads. A second one, whose name ends in `_under`,
+    /// also takes the `Conditions` of `host/observer.h`.
     pub fn host_source(&self) -> String {
         self.source_on(HOST_PLATFORM)
     }

@@ -31,6 +31,7 @@ _nvrtcProgram build(const std::string& body) {
   std::ofstream(folder + "/kernel.cc") << "extern \"C\" void stand_in_check_access(unsigned long long, unsigned long long);\n"
                                           "#include \"" KERNELS "/device/integers.h\"\n"
                                           "#include \"" KERNELS "/host/fibres.h\"\n"
+                                          "#include \"" KERNELS "/host/observer.h\"\n"
                                           "#include \"" KERNELS "/host/scheduler.h\"\n"
                                           "#include \"" KERNELS "/host/shim.h\"\n"
                                        << body;

@@ -1,13 +1,32 @@
 //! A stand-in GPU for tests: the kernel's own source, built by the host's C++ compiler.
 
+// The path holds also where another test includes this file.
+#[path = "shim.rs"]
+pub(crate) mod shim;
+
 use crate::timeline::{Step, Timeline};
-use msccl_base::{Address, Error, Result, cache, lock};
+use msccl_base::{Address, Error, Result, lock};
 use msccl_devices::*;
 use msccl_kernels::{Fp8Flavour, KernelSpec, Routine};
-use std::process::Command;
+use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
+/// Follows all that touches one device's memory.
+pub(crate) trait Monitor: Send + Sync {
+    fn allocated(&self, memory: Range<Address>, kind: MemoryKind);
+    fn freed(&self, memory: Range<Address>);
+    fn host_writes(&self, memory: Range<Address>);
+    fn host_reads(&self, memory: Range<Address>);
+    fn run(&self, launch: shim::Launch);
+}
+
 pub(crate) struct Emulated {
+    pub info: DeviceInfo,
+    /// Whether ranks on other devices may use its buffers where they are.
+    pub is_reachable: bool,
+    /// Gives each launch the seed of its random delays.
+    pub delays: Mutex<fastrand::Rng>,
+    pub monitor: Option<Box<dyn Monitor>>,
     memory: HostMemory,
     gpu_info: GpuInfo,
     timeline: Arc<Mutex<Timeline>>,
@@ -20,35 +39,59 @@ pub(crate) fn device(
     multiprocessors: u32,
     fp8: Fp8Flavour,
 ) -> Device {
-    device_on(Arc::default(), (warp_lanes, line_lanes), multiprocessors, fp8)
+    Device::over(Arc::new(Emulated::new(warp_lanes, line_lanes, multiprocessors, fp8)))
 }
 
 /// A device for one test alone, and the record of its streams.
 pub(crate) fn with_timeline() -> (Device, Arc<Mutex<Timeline>>) {
-    let timeline = Arc::default();
-    (device_on(Arc::clone(&timeline), (32, 8), 16, Fp8Flavour::Ocp), timeline)
+    let emulated = Emulated::new(32, 8, 16, Fp8Flavour::Ocp);
+    let timeline = Arc::clone(&emulated.timeline);
+    (Device::over(Arc::new(emulated)), timeline)
 }
 
-fn device_on(
-    timeline: Arc<Mutex<Timeline>>,
-    (warp_lanes, line_lanes): (u32, u32),
-    multiprocessors: u32,
-    fp8: Fp8Flavour,
-) -> Device {
-    let gpu_info = GpuInfo {
-        multiprocessors,
-        warp_lanes,
-        line_lanes,
-        fp8,
-        overlaps_launches: false,
-        arch: None,
-    };
-    Device::over(Arc::new(Emulated { memory: HostMemory::default(), gpu_info, timeline }))
+impl Emulated {
+    pub fn new(warp_lanes: u32, line_lanes: u32, multiprocessors: u32, fp8: Fp8Flavour) -> Self {
+        let gpu_info = GpuInfo {
+            multiprocessors,
+            warp_lanes,
+            line_lanes,
+            fp8,
+            overlaps_launches: false,
+            arch: None,
+        };
+        let memory = HostMemory::default();
+        Emulated {
+            info: memory.info().clone(),
+            is_reachable: false,
+            delays: Mutex::new(fastrand::Rng::with_seed(0)),
+            monitor: None,
+            memory,
+            gpu_info,
+            timeline: Arc::default(),
+        }
+    }
+
+    /// # Safety
+    /// As for [`Gpu::launch`].
+    unsafe fn run(&self, step: Step) {
+        let Step::Launch { function, blocks, threads, arguments } = step else { return };
+        let seed = lock(&self.delays).u64(1..);
+        // SAFETY: as the caller promises.
+        let launch = unsafe { shim::Launch::new(function, (blocks, threads), arguments, seed) };
+        match &self.monitor {
+            Some(monitor) => monitor.run(launch),
+            None => launch.run(None),
+        }
+    }
+}
+
+fn range(address: Address, bytes: usize) -> Range<Address> {
+    address..address + bytes as u64
 }
 
 impl Driver for Emulated {
     fn info(&self) -> &DeviceInfo {
-        self.memory.info()
+        &self.info
     }
 
     fn gpu(&self) -> Option<&dyn Gpu> {
@@ -60,20 +103,24 @@ impl Driver for Emulated {
         let address = self.memory.allocate(bytes, kind)?;
         // SAFETY: the range is inside the new allocation.
         unsafe { std::ptr::write_bytes(address as *mut u8, 0xee, bytes.min(DIRTY_BYTES)) };
+        self.monitor.iter().for_each(|it| it.allocated(range(address, bytes), kind));
         Ok(address)
     }
 
     unsafe fn free(&self, address: Address, bytes: usize, kind: MemoryKind) {
+        self.monitor.iter().for_each(|it| it.freed(range(address, bytes)));
         // SAFETY: as the caller promises.
         unsafe { self.memory.free(address, bytes, kind) }
     }
 
     unsafe fn write(&self, address: Address, data: &[u8]) -> Result<()> {
+        self.monitor.iter().for_each(|it| it.host_writes(range(address, data.len())));
         // SAFETY: as the caller promises.
         unsafe { self.memory.write(address, data) }
     }
 
     unsafe fn read(&self, address: Address, data: &mut [u8]) -> Result<()> {
+        self.monitor.iter().for_each(|it| it.host_reads(range(address, data.len())));
         // SAFETY: as the caller promises.
         unsafe { self.memory.read(address, data) }
     }
@@ -96,6 +143,11 @@ impl Driver for Emulated {
         unsafe { self.memory.unimport(address, bytes) }
     }
 
+    /// The number serves only to export memory to other processes, which such a device does not meet.
+    fn plain_allocation(&self, address: Address) -> Option<u64> {
+        self.is_reachable.then_some(address)
+    }
+
     fn check_path(&self, _: &DeviceInfo) -> Result<PeerAccess> {
         Ok(PeerAccess::Yes(Path::IDEAL))
     }
@@ -107,18 +159,6 @@ impl Driver for Emulated {
 
 const DIRTY_BYTES: usize = 16 << 10;
 
-/// # Safety
-/// As for [`Gpu::launch`].
-unsafe fn run(step: Step) {
-    if let Step::Launch { function, blocks, threads, arguments } = step {
-        // SAFETY: the shim gives every routine this signature.
-        unsafe {
-            let routine: unsafe extern "C" fn(*const u64, u32, u32) = std::mem::transmute(function);
-            routine(arguments.as_ptr(), blocks, threads);
-        }
-    }
-}
-
 /// A launch or a replay has ended when it returns.
 impl Gpu for Emulated {
     fn gpu_info(&self) -> &GpuInfo {
@@ -126,41 +166,14 @@ impl Gpu for Emulated {
     }
 
     fn compile(&self, spec: &KernelSpec) -> Result<Vec<Vec<u8>>> {
-        let GpuInfo { warp_lanes, line_lanes, .. } = self.gpu_info;
-        let options = format!(
-            "-std=c++17 -O1 -shared -fPIC -fno-strict-aliasing -ffp-contract=off -w \
-             -DSHIM_WARP_LANES={warp_lanes} -DSHIM_LINE_LANES={line_lanes}"
-        );
-        let source = spec.host_source();
-        let library = cache::cached(&["c++", &options, &source], || {
-            let folder = tempfile::tempdir().unwrap();
-            let (input, output) =
-                (folder.path().join("kernel.cc"), folder.path().join("kernel.so"));
-            std::fs::write(&input, &source).unwrap();
-            let built = Command::new("c++")
-                .args(options.split(' '))
-                .arg(input)
-                .arg("-o")
-                .arg(&output)
-                .output();
-            let built = built.expect("these tests need a C++ compiler");
-            assert!(built.status.success(), "{}", String::from_utf8_lossy(&built.stderr));
-            Ok(std::fs::read(output).unwrap())
-        });
-        Ok(vec![library?])
+        Ok(vec![shim::compile(spec, &self.gpu_info)?])
     }
 
     fn load(&self, images: &[Vec<u8>]) -> Result<[Handle; Routine::ALL.len()]> {
         let timeline = &mut lock(&self.timeline);
         assert!(!timeline.is_busy, "a load would wait for the running kernel");
         timeline.loads += 1;
-        let file = tempfile::NamedTempFile::new().unwrap();
-        std::fs::write(&file, &images[0]).unwrap();
-        // SAFETY: the library is the kernel, and is never unloaded.
-        unsafe {
-            let library = Box::leak(Box::new(libloading::Library::new(file.path()).unwrap()));
-            Ok(Routine::ALL.map(|it| *library.get::<usize>(it.symbol()).unwrap()))
-        }
+        Ok(shim::load(&images[0]))
     }
 
     fn occupancy(&self, _: Handle, threads: u32) -> Result<u32> {
@@ -179,7 +192,7 @@ impl Gpu for Emulated {
         let now = lock(&self.timeline)
             .enqueue(Step::Launch { function, blocks, threads, arguments }, stream);
         // SAFETY: as the caller promises.
-        now.into_iter().for_each(|it| unsafe { run(it) });
+        now.into_iter().for_each(|it| unsafe { self.run(it) });
         Ok(())
     }
 
@@ -250,7 +263,7 @@ impl Gpu for Emulated {
     fn launch_graph(&self, graph: Handle, stream: Stream) -> Result<()> {
         let steps = lock(&self.timeline).replay(graph, stream);
         // SAFETY: `Graph::launch` asks that of its caller.
-        steps.into_iter().for_each(|it| unsafe { run(it) });
+        steps.into_iter().for_each(|it| unsafe { self.run(it) });
         Ok(())
     }
 
