@@ -259,12 +259,13 @@ fn assert_faults_are_named(target: Target, tokens: usize) {
     let found =
         errors(target, &ExpertTrial { capacity: Some(capacity), ..trial.clone() }, |_, _, _| {});
     let full = "which gets 5 from the ranks before that, and so passes its capacity, in dispatch";
+    let sender = format!("rank 1 sends {tokens} rows to rank");
     let is_full = |it: &String| {
-        it.starts_with(&format!("rank 1 sends {tokens} rows to rank"))
-            && it.contains(full)
-            && it.contains(&format!("capacity {capacity}"))
+        it.contains(&sender) && it.contains(full) && it.contains(&format!("capacity {capacity}"))
     };
-    assert!(found.iter().all(is_full), "{found:?}");
+    // A rank may fail before all its blocks have sent their counts. Its peer then quotes its error.
+    let is_own = |it: &String| it.starts_with(&sender);
+    assert!(found.iter().all(is_full) && found.iter().any(is_own), "{found:?}");
 
     for id in [2, -2] {
         let found = errors(target, &trial, |rig, dispatch, _| {
