@@ -13,6 +13,9 @@ mod gpus;
 mod holds;
 mod logs;
 mod meetings;
+#[allow(dead_code, reason = "the suite uses the rest")]
+#[path = "../suite/ordering/mod.rs"]
+mod ordering;
 mod registration;
 mod secrets;
 mod start;

@@ -11,6 +11,7 @@ mod draw;
 mod run;
 mod schedules;
 
+use crate::ordering::{Machine, Pose};
 use crate::*;
 use draw::Job;
 use msccl_executor::internal::Mechanism::{self, *};
@@ -112,9 +113,16 @@ fn options_of(job: &Job, target: Target, rank: usize, log: &str) -> Options {
 fn run_ranks(me: &Rank, target: Target, job: &Job, id: UniqueId) -> BTreeSet<Mechanism> {
     let (ranks, log) = (job.processes.len(), format!("{}.log", me.rank));
     let batches = job.batches(target);
+    // The check of memory ordering sees neither other processes nor the proxy.
+    let is_seen_whole =
+        job.processes.iter().all(|&it| it == me.rank) && job.hosts.iter().all(|&it| it == 0);
+    let machine =
+        (target == Target::Emulated && is_seen_whole).then(|| Machine::new(32, job.number));
     let run = |rank: usize| {
         let options = options_of(job, target, rank, &log);
-        let comm = Communicator::join(&id, rank, ranks, &target.device(rank), &options);
+        let device =
+            machine.as_ref().map_or_else(|| target.device(rank), |it| it.gpu(Pose::Separate));
+        let comm = Communicator::join(&id, rank, ranks, &device, &options);
         let outcome = comm.and_then(|comm| run::run_batches(comm, job.memory[rank], &batches));
         // The peers learn of a process that has ended, and not of a thread that has panicked.
         outcome.unwrap_or_else(|error| {
@@ -122,11 +130,13 @@ fn run_ranks(me: &Rank, target: Target, job: &Job, id: UniqueId) -> BTreeSet<Mec
             std::process::exit(1)
         })
     };
-    std::thread::scope(|scope| {
+    let reached = std::thread::scope(|scope| {
         let own = (0..ranks).filter(|&rank| job.processes[rank] == me.rank);
         let threads: Vec<_> = own.map(|rank| scope.spawn(move || run(rank))).collect();
         threads.into_iter().flat_map(|it| it.join().unwrap()).collect()
-    })
+    });
+    assert_eq!(machine.and_then(|it| it.fault()), None, "in {job:?}");
+    reached
 }
 
 fn cross(target: Target, hosts: Hosts) {
