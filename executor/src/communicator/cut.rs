@@ -3,7 +3,7 @@
 use super::Communicator;
 use super::control::Control;
 use super::launcher::{Launcher, Routing};
-use super::programs::Programs;
+use super::programs::{Program, Programs};
 use super::watch::Signature;
 use crate::network::LEAST_ZERO_COPY_BYTES;
 use crate::operation::Call;
@@ -82,15 +82,14 @@ impl Communicator {
         let substitute = programs[candidate].substitute;
         let serves = serves(&programs[candidate].executable, call, combine)?;
         let program = substitute.filter(|_| !serves).unwrap_or(candidate);
-        let fallback = programs.candidate(candidate).fallback.filter(|_| self.may_withhold);
-        for index in fallback.into_iter().chain([program]) {
-            programs.load(index, self, control)?;
-        }
+        programs.load(program, self, control)?;
+        let Program { fallback, fingerprint, .. } = programs[program];
         let loaded =
             |it: usize| Loaded { executable: &programs[it].executable, pages: programs[it].pages };
         let chosen = LaunchPrograms { first: loaded(program), fallback: fallback.map(loaded) };
         let spec = launcher.spec(call.element(), combine);
-        let launch = self.checked_launch(control, chosen, (call, placement), spec)?;
+        let blank = self.bare_launch(control, Signature::of(call, placement, fingerprint));
+        let launch = self.checked_launch(blank, chosen, (call, placement), spec)?;
         let grid = (launch.blocks, launch.threads);
         let routing =
             Routing { short: launch.short, ..launcher.route(self, spec, launch.routine, grid)? };
@@ -99,17 +98,11 @@ impl Communicator {
 
     fn checked_launch(
         &self,
-        control: &Control,
+        blank: Launch,
         programs: LaunchPrograms<'_>,
         (call, placement): (&Call, Placement),
         KernelSpec { combine, trace, .. }: KernelSpec,
     ) -> Result<CheckedLaunch> {
-        let executable = programs.first.executable;
-        // Ranks must agree on the fallback too, since all of them may run it.
-        let fallback = programs.fallback.map_or(0, |it| it.executable.fingerprint);
-        let fingerprint = executable.fingerprint ^ fallback;
-        self.faults.learn(fingerprint, executable);
-        let blank = self.bare_launch(control, Signature::of(call, placement, fingerprint));
         let site = Site {
             layout: &self.layout,
             budget: self.budget,
@@ -122,7 +115,7 @@ impl Communicator {
             scales_inputs: combine.scales(),
             divides_sums: combine == Combine::DividedSum,
         };
-        let name = &executable.name;
+        let name = &programs.first.executable.name;
         let mut plan = plan_launch(blank, programs, &site, elements)
             .map_err(|reason| Error::usage(format!("`{name}` {reason}")))?;
         if self.network.is_some()

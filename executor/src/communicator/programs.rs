@@ -34,6 +34,10 @@ pub(super) struct Program {
     pub pages: Address,
     /// The staged program that runs if a call is one that this written one cannot serve.
     pub substitute: Option<usize>,
+    /// The staged program that runs in place of this direct one, unless every rank offers its buffers.
+    pub fallback: Option<usize>,
+    /// Of the program and its fallback. Ranks must agree on both, since all of them may run either.
+    pub fingerprint: u64,
     /// The whole program, which only the tracer needs.
     pub variant: Option<Arc<Variant>>,
     /// Whether the log has shown it, or will not.
@@ -61,7 +65,7 @@ impl Programs {
         &self.selection.candidates()[index % self.selection.candidates().len()]
     }
 
-    /// Puts a program on the device, unless it is there. Only now is it compiled.
+    /// Puts a program and its fallback on the device, unless they are there. Only now are they compiled.
     pub fn load(&mut self, index: usize, comm: &Communicator, control: &mut Control) -> Result<()> {
         if self.loaded[index].is_some() {
             return Ok(());
@@ -75,12 +79,16 @@ impl Programs {
         let variant =
             comm.options.trace.then(|| candidate.variant()).transpose().map_err(Error::usage)?;
         let pages = control.store_for(self.owner, &executable.place(&comm.layout, &comm.arenas))?;
-        comm.faults.learn(executable.fingerprint, &executable);
+        let fallback = candidate.fallback.filter(|_| comm.may_withhold);
+        fallback.map_or(Ok(()), |it| self.load(it, comm, control))?;
+        let fingerprint = executable.fingerprint ^ fallback.map_or(0, |it| self[it].fingerprint);
+        comm.faults.learn(fingerprint, &executable);
         comm.network.iter().for_each(|network| network.learn(pages, Arc::clone(&executable)));
         let substitute =
             (executable.form == Form::Written && !serves_every_call).then_some(count + index);
         let logged = !comm.options.log.shows_info();
-        self.loaded[index] = Some(Program { executable, pages, substitute, variant, logged });
+        self.loaded[index] =
+            Some(Program { executable, pages, substitute, fallback, fingerprint, variant, logged });
         Ok(())
     }
 }
