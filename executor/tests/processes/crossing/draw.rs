@@ -8,6 +8,7 @@ use msccl_harness::{Counts, ExpertTrial, Memory, ShareTrial, Trial};
 
 /// The most calls in a batch.
 pub const BANKS: usize = 4;
+const MOST_BYTES: usize = 12 << 20;
 
 #[derive(Debug)]
 pub struct Job {
@@ -79,13 +80,16 @@ impl Job {
             .collect();
         random.shuffle(&mut hosts);
         let ranks_in_process = [PROCESSES, 1, 2][number as usize % 3];
-        let (usual, is_odd_one_out) = match random.u8(..4) {
-            0 => (Memory::Plain, false),
-            kind => (Memory::Registered, kind == 1),
+        // Of each eight jobs, the first in the direct form must fall back, and the second must not.
+        let reach = match number % 8 {
+            1 => 1,
+            5 => 2,
+            _ => random.u8(..4),
         };
-        let mut memory = vec![usual; ranks];
-        if is_odd_one_out {
-            memory[random.usize(..ranks)] = Memory::Withheld;
+        let mut memory = vec![if reach == 0 { Memory::Plain } else { Memory::Registered }; ranks];
+        if reach == 1 {
+            let sharing: Vec<_> = (0..ranks).filter(|&rank| hosts[rank] == 0).collect();
+            memory[pick(random, &sharing)] = Memory::Withheld;
         }
         let needs_peer_access = way.is_some_and(|it| it.0 == Direct || it.1 == Ll128);
         Job {
@@ -107,7 +111,8 @@ impl Job {
 
     pub fn batches(&self, target: Target) -> Vec<Batch> {
         let mut drawer = Drawer { job: self, target, random: Rng::with_seed(!self.number) };
-        (0..self.batches).map(|_| drawer.batch()).collect()
+        let opening = drawer.opening();
+        opening.into_iter().chain((0..self.batches).map(|_| drawer.batch())).collect()
     }
 }
 
@@ -118,6 +123,23 @@ struct Drawer<'a> {
 }
 
 impl Drawer<'_> {
+    /// A call that reaches a mechanism which random ones seldom do, if the job's way has one.
+    fn opening(&mut self) -> Option<Batch> {
+        let ranks = self.job.ranks();
+        let ring = |random| schedules::ring_in_instances(random, ranks);
+        let trial = match self.job.way? {
+            // Its instances cannot share out an odd count as the author's chunks do, so it needs its substitute.
+            (Form::Written, _) => Trial::of(&ring(&mut self.random), self.random.usize(..999) | 1),
+            // It takes several tiles, which is too slow to do in every such job.
+            (Form::Staged, _) if self.job.number % 24 == 7 => {
+                Trial::of(&ring(&mut self.random), MOST_BYTES / DataType::F32.size())
+            }
+            _ => return None,
+        };
+        let placements = vec![pick(&mut self.random, &Placement::ALL); ranks];
+        Some(Batch { calls: vec![Call::Even(trial, placements)], manner: Manner::OneByOne })
+    }
+
     fn batch(&mut self) -> Batch {
         let random = &mut self.random;
         let manners = [Manner::OneByOne, Manner::Group, Manner::Graph];
@@ -152,11 +174,11 @@ impl Drawer<'_> {
 
     /// Mostly small, and now and then enough for several tiles.
     fn bytes(&mut self) -> usize {
-        let most = match (self.random.u8(..12), self.target) {
-            (0, Target::Emulated) => 1 << 20,
-            (0, _) => 12 << 20,
-            (1..=3, _) => 1 << 18,
-            (4..=7, _) => 1 << 13,
+        let most = match self.random.u8(..12) {
+            0 if self.target == Target::Emulated => 1 << 20,
+            0 => MOST_BYTES,
+            1..=3 => 1 << 18,
+            4..=7 => 1 << 13,
             _ => 1 << 8,
         };
         self.random.usize(most / 16..=most)
@@ -165,7 +187,8 @@ impl Drawer<'_> {
     fn even(&mut self) -> Call {
         let (ranks, bytes) = (self.job.ranks(), self.bytes());
         let random = &mut self.random;
-        let mut trial = match schedules::even(random, ranks) {
+        let is_named = random.u8(..5) < 3;
+        let mut trial = match is_named.then(|| schedules::even(random, ranks)) {
             Some(algorithm) => Trial::of(&algorithm, 0),
             None => {
                 let (kind, root) = (pick(random, &CollectiveKind::ALL[..8]), random.usize(..ranks));

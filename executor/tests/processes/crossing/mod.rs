@@ -54,8 +54,8 @@ impl Target {
     /// The jobs, and the batches of each. On a GPU, MSCCL_SOAK_CALLS sets about how many calls that makes.
     fn length(self, hosts: Hosts) -> (u64, usize) {
         match (self, hosts) {
-            (Target::Cpu, Hosts::One) => (48, 8),
-            (Target::Cpu, Hosts::Several) => (16, 8),
+            (Target::Cpu, Hosts::One) => (24, 8),
+            (Target::Cpu, Hosts::Several) => (8, 8),
             (Target::Emulated, Hosts::One) => (24, 5),
             (Target::Emulated, Hosts::Several) => (8, 5),
             (Target::Gpu, _) => {

@@ -17,16 +17,14 @@ use msccl_topology::Host;
 /// So that a written form is resident on every target.
 const MOST_BLOCKS: usize = 12;
 
-/// `None` leaves the call to selection.
-pub fn even(random: &mut Rng, ranks: usize) -> Option<Algorithm> {
-    match random.u8(..5) {
-        0 => Some(builtin(random, ranks, "")),
+pub fn even(random: &mut Rng, ranks: usize) -> Algorithm {
+    match random.u8(..3) {
+        0 => builtin(random, ranks, ""),
         1 => {
             let kind = COLLECTIVES[random.usize(..COLLECTIVES.len())];
-            Some(synthesised(random, ranks, kind))
+            synthesised(random, ranks, kind)
         }
-        2 => Some(dataflow(random, ranks, |_| true)),
-        _ => None,
+        _ => dataflow(random, ranks, |_| true),
     }
 }
 
@@ -36,6 +34,12 @@ pub fn all_to_all(random: &mut Rng, ranks: usize) -> Algorithm {
         1 => synthesised(random, ranks, CollectiveKind::AllToAll),
         _ => dataflow(random, ranks, |kind| kind == CollectiveKind::AllToAll),
     }
+}
+
+pub fn ring_in_instances(random: &mut Rng, ranks: usize) -> Algorithm {
+    let instances = Some(random.u16(2..=3));
+    let options = LoadOptions { ranks: Some(ranks), instances, ..LoadOptions::default() };
+    Algorithm::of(msccl_algorithms::load("allreduce_ring", &options).unwrap().schedule.into())
 }
 
 fn stages(random: &mut Rng) -> usize {
