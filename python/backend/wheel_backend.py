@@ -10,6 +10,7 @@ import json
 import os
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -46,12 +47,13 @@ def add_programs(settings: dict[str, Any] | None) -> dict[str, Any]:
         raise SystemExit(
             "building pymsccl needs Rust 1.89 or newer, and `cargo` is not on the path"
         )
-    # With the module's crate among them, the others get the features that they have in maturin's
-    # build, which then need not compile them again.
+    # With the module among them, the crates get the features that they have in maturin's build,
+    # which then need not compile them again.
     packages = [f"--package={name}" for name in ("msccl", "msccl-nccl", "msccl-python")]
     command = ["cargo", "build", "--locked", f"--profile={profile}", *packages]
-    command.append("--message-format=json-render-diagnostics")
-    messages = subprocess.check_output(command, text=True)
+    command += ["--features=msccl-python/extension", "--message-format=json-render-diagnostics"]
+    variables = {**os.environ, "PYO3_BUILD_EXTENSION_MODULE": "1", "PYO3_PYTHON": sys.executable}
+    messages = subprocess.check_output(command, env=variables, text=True)
     built = {
         Path(file).name: file
         for message in messages.splitlines()
