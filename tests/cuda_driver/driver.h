@@ -59,6 +59,7 @@ void synchronize(CUcontext);
 bool is_allocated(CUdeviceptr, size_t bytes);
 // Fills the start of fresh memory, which on a GPU is not zero. The rest is left, to keep tests quick.
 void dirty(void* memory, size_t bytes);
+void fill(CUdeviceptr start, unsigned char value, size_t bytes);
 
 // A range that the virtual memory calls have mapped. Peer access does not cover it: only the GPUs
 // that it was opened to may touch it. The caller holds the lock.

@@ -128,6 +128,19 @@ bool stand_in::is_allocated(CUdeviceptr address, size_t bytes) {
   return holding(address, bytes);
 }
 
+// Every communicator zeroes its arenas, and most of their pages are never used. Dropping whole pages
+// from their file zeroes them without a page fault for each.
+void stand_in::fill(CUdeviceptr start, unsigned char value, size_t bytes) {
+  const CUdeviceptr page = getpagesize(), end = start + bytes;
+  const CUdeviceptr first = (start + page - 1) / page * page, last = end / page * page;
+  if (value == 0 && first < last && madvise((void*)first, last - first, MADV_REMOVE) == 0) {
+    memset((void*)start, 0, first - start);
+    memset((void*)last, 0, end - last);
+  } else {
+    memset((void*)start, value, bytes);
+  }
+}
+
 void stand_in::dirty(void* memory, size_t bytes) { memset(memory, 0xee, std::min<size_t>(bytes, 64 << 10)); }
 
 void stand_in::add_mapping(CUdeviceptr base, size_t bytes, int gpu) {

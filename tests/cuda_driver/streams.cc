@@ -361,7 +361,7 @@ CUresult cuMemsetD8Async(CUdeviceptr to, unsigned char value, size_t bytes, CUst
   LOCK_STREAM(stream);
   return submit(stream, [=] {
     stand_in_check_access(to, bytes);
-    memset((void*)to, value, bytes);
+    fill(to, value, bytes);
   });
 }
 
