@@ -1,4 +1,5 @@
-//! `msccl kernel`, `msccl doctor` and the HIP back end. `.ci/kernels` runs the ignored tests.
+//! `msccl kernel`, `msccl doctor` and the HIP back end. `.ci/kernels` and `.ci/hip` run the
+//! ignored tests.
 
 mod doctor;
 #[cfg(feature = "hip")]
