@@ -88,8 +88,11 @@ enum Command {
 #[allow(unsafe_code)]
 pub unsafe fn main() -> ExitCode {
     let command = Cli::parse().command;
-    // Another program must not inherit the settings that our own ranks need.
-    if !matches!(command, Command::Exec(_)) {
+    // Only ranks that are threads need these settings. Another program must not inherit them, and under
+    // MPS a launcher's processes would use up the GPU's hardware queues after three of them.
+    let is_one_rank = matches!(command, Command::Run(_) | Command::Bench(_))
+        && msccl_executor::Job::is_launched();
+    if !is_one_rank && !matches!(command, Command::Exec(_)) {
         // SAFETY: as the caller promises.
         unsafe { ranks::prepare_drivers() };
     }

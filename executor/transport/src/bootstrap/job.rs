@@ -58,14 +58,16 @@ pub struct Job {
     id: UniqueId,
 }
 
+fn own_launcher() -> Option<&'static Launcher> {
+    let is_set = |name| std::env::var(name).is_ok();
+    LAUNCHERS.iter().find(|it| is_set(it.rank) && is_set(it.ranks))
+}
+
 impl Job {
     /// `None` if no launcher started this process.
     pub fn from_env() -> Result<Option<Job>> {
         let var = |name: &str| std::env::var(name).ok();
-        let Some(launcher) = LAUNCHERS.iter().find(|it| var(it.rank).and(var(it.ranks)).is_some())
-        else {
-            return Ok(None);
-        };
+        let Some(launcher) = own_launcher() else { return Ok(None) };
         let number = |name: &str, default: usize| {
             var(name).map_or(Ok(default), |value| {
                 value
@@ -104,6 +106,12 @@ impl Job {
         let (local_rank, id) =
             (number(launcher.local_rank, rank)?, UniqueId::agreed(address, secret, spans_hosts));
         Ok(Some(Job { rank, ranks, local_rank, id }))
+    }
+
+    /// Whether a launcher has started this process. Unlike [`Job::from_env`], it resolves no name.
+    #[doc(hidden)]
+    pub fn is_launched() -> bool {
+        own_launcher().is_some()
     }
 
     /// The id of the communicator of all the job's ranks.
