@@ -64,7 +64,11 @@ impl Survivor {
 fn in_case(case: &str, body: impl FnOnce(Rank)) -> String {
     match std::env::var("TEST_CASE") {
         Ok(running) if running != case => String::new(),
-        _ => on_ranks_under(&["env", &format!("TEST_CASE={case}")], 2, body),
+        // Under MPS, a process that is ended while its kernel spins would fail the next case's too.
+        _ => {
+            let wrapper = ["env", "--unset=CUDA_MPS_PIPE_DIRECTORY", &format!("TEST_CASE={case}")];
+            on_ranks_under(&wrapper, 2, body)
+        }
     }
 }
 
