@@ -45,7 +45,7 @@ DEVICE void combine_tokens(const CombineLaunch& call) {
   BLOCK_SHARED(CombineMemory, memory);
   const Launch& launch = call.launch;
   const u32 greets = call.greets;
-  if (greets && block_index() == 0) return greet(launch);
+  if (greets && block_index() == 0) return greet<true>(launch);
   const Post post = Post::open(launch);
   bool failed = load_relaxed(launch.watch.tally), is_skewed = (launch.input | launch.output | call.row_bytes) % sizeof(Line) != 0;
   const u32 own = thread_index();

@@ -79,7 +79,7 @@ template <class Type> DEVICE void sum_frames(const CombineLaunch& call, const Co
 
 DEVICE void combine_eagerly(const CombineLaunch& call) {
   BLOCK_SHARED(CombineMemory, memory);
-  if (block_index() == 0) return greet(call.launch);
+  if (block_index() == 0) return greet<true>(call.launch);
   const Post post = Post::open(call.launch, lane_index());
   bool failed = warp_index() != 0 && !send_results(call, post);
   u32 end;

@@ -158,7 +158,7 @@ DEVICE u32 first_of_own_queue(const ExchangeArguments& arguments) {
 DEVICE void exchange_messages(const ExchangeArguments& arguments) {
   BLOCK_SHARED(u64, offer);
   const Exchange& exchange = arguments.exchange;
-  if (exchange.flags & LAUNCH_GREETS && block_index() == 0) return greet(exchange.greeting, 1);
+  if (exchange.flags & LAUNCH_GREETS && block_index() == 0) return greet<true>(exchange.greeting, 1);
   const u32 first = first_of_own_queue(arguments);
   const Message& head = arguments.messages[first];
   const u32 block = block_index() - head.queue;

@@ -44,10 +44,10 @@ DEVICE bool hear(const Launch& launch, Clock clock, u32 peer, Greeting& heard) {
 
 // `program` and `stamp` are what this rank has greeted with. A refusal comes first, since it explains
 // any other difference.
-DEVICE void report_disagreement(const Launch& launch, u32 peer, const Greeting& heard, u64 program, u64 stamp) {
+DEVICE void report_disagreement(const Launch& launch, bool is_stamped, u32 peer, const Greeting& heard, u64 program, u64 stamp) {
   const u32 theirs = u32(heard.program) >> REFUSALS_BIT & MOST_REFUSALS, ours = u32(program) >> REFUSALS_BIT & MOST_REFUSALS;
   const bool is_same_call = has_our_signature(launch, heard);
-  if (__builtin_expect((theirs == ours) & is_same_call & (!launch.stamp | (heard.output == stamp)), 1)) return;
+  if (__builtin_expect((theirs == ours) & is_same_call & (!is_stamped | (heard.output == stamp)), 1)) return;
   if (theirs != ours) report(launch.watch, CAUSE_REFUSED, 0, peer, theirs, ours);
   else if (!is_same_call) report(launch.watch, CAUSE_MISMATCH, 0, peer, heard.call, heard.program);
   else report(launch.watch, CAUSE_OTHER_DISPATCH, 0, peer, heard.output, stamp);
@@ -90,8 +90,9 @@ DEVICE Envelope address_to(const Launch& launch, u32 peer) {
 }
 
 // The greeting is as long a chain as a call of one hop, so all that it needs is loaded at once, and no
-// barrier comes before it. The launch's first `timekeepers` blocks advance their own clocks.
-DEVICE void greet(const Launch& launch, u32 timekeepers = grid_blocks()) {
+// barrier comes before it. The launch's first `timekeepers` blocks advance their own clocks. Only routines that may
+// carry a combine look for a stamp.
+template <bool MAY_BE_STAMPED = false> DEVICE void greet(const Launch& launch, u32 timekeepers = grid_blocks()) {
   const u32 first_peer = thread_index();
   await_earlier_launches();
   const Clock clock = {load_plain<u64>(launch.clocks)};
@@ -99,7 +100,8 @@ DEVICE void greet(const Launch& launch, u32 timekeepers = grid_blocks()) {
   const Tally* const counts = (const Tally*)launch.watch.tally;
   const Line failed_and_calls = load_line(launch.watch.tally);
   const Tally tally = {failed_and_calls.low, failed_and_calls.high, load_plain<u64>(u64(&counts->refused))};
-  const u64 stamp = launch.stamp ? load_plain<u64>(launch.stamp) << 8 >> 8 : 0;
+  const bool is_stamped = MAY_BE_STAMPED && launch.stamp;
+  const u64 stamp = is_stamped ? load_plain<u64>(launch.stamp) << 8 >> 8 : 0;
   const Envelope first = address_to(launch, first_peer);
   if (launch.flags & LAUNCH_ADMITS_NEXT) admit_next_launch();
   const u64 program = launch.watch.program | (launch.flags & LAUNCH_OFFERS_BUFFERS) | lesser<u64>(tally.refused, MOST_REFUSALS) << REFUSALS_BIT;
@@ -114,7 +116,7 @@ DEVICE void greet(const Launch& launch, u32 timekeepers = grid_blocks()) {
   if (launch.flags & LAUNCH_OFFERS_BUFFERS) release_earlier_launches();
   const auto post = [&](Envelope to) {
     const auto tagged = [&](u64 value) { return value << 8 | clock.tag(); };
-    store_line(to.at + clock.half(launch) + 16, {tagged(to.input), tagged(launch.stamp ? stamp : to.output)});
+    store_line(to.at + clock.half(launch) + 16, {tagged(to.input), tagged(is_stamped ? stamp : to.output)});
     store_line(to.at + clock.half(launch), {tagged(launch.watch.call), tagged(program)});
   };
   // A rank that has failed stays silent, so that no peer takes its data for good.
@@ -133,7 +135,7 @@ DEVICE void greet(const Launch& launch, u32 timekeepers = grid_blocks()) {
   for (u32 peer = first_peer; peer < launch.ranks; peer += block_threads()) {
     Greeting heard;
     if (await_greeting(launch, clock, peer, heard)) {
-      report_disagreement(launch, peer, heard, program, stamp);
+      report_disagreement(launch, is_stamped, peer, heard, program, stamp);
     } else {
       // Our buffers go back to the program, so a peer that comes late must not find them on offer.
       store_line(address_to(launch, peer).at + clock.half(launch), {0, 0});

@@ -197,7 +197,7 @@ DEVICE bool has_long_pipes(const UnevenLaunch& call, const Post& post, Pipe pipe
 DEVICE void pipe_shares(const PipeArguments& arguments) {
   BLOCK_SHARED(PipeMemory, memory);
   const UnevenLaunch& call = arguments.call;
-  if (block_index() == 0) return greet(call.launch);
+  if (block_index() == 0) return greet<true>(call.launch);
   const Pipes& pipes = call.pipes;
   const bool is_last_warp = warp_index() == block_warps() - 1;
   const u32 warp = Crew{Post::worker(), Post::workers()}.whole_warp(), first = divide(warp, pipes.by_count);

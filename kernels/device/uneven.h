@@ -127,7 +127,7 @@ DEVICE bool exchange_in_one_hop(const UnevenLaunch& call) {
 DEVICE void exchange_shares(const UnevenLaunch& call) {
   const bool is_one_hop = call.flags & UNEVEN_ONE_HOP;
   // The relay's FIFOs have counts of their own, so its blocks read no clock.
-  if (block_index() == 0) return greet(call.launch, is_one_hop ? grid_blocks() : 1);
+  if (block_index() == 0) return greet<true>(call.launch, is_one_hop ? grid_blocks() : 1);
   if (!is_one_hop) await_earlier_launches();
   if (!is_one_hop || exchange_in_one_hop(call)) relay_shares(call, block_index() - 1);
 }

@@ -330,9 +330,6 @@ records! {
         /// Zero without an inbox. A table of where each rank's greetings arrive, in place of `arena`,
         /// and then the inbox itself.
         inboxes: u64,
-        /// Zero, or the address of a word that must be the same on all ranks, and that only the device
-        /// knows. A combine's tells which dispatch its handle is from.
-        stamp: u64,
         rank: u32,
         trace_records: u32,
         segment_bytes: u64,
@@ -345,8 +342,11 @@ records! {
         scalar: u64,
         /// Where to read the scalar instead, or zero.
         scalar_address: u64,
-        ll_offset: u64,
-        ll_bytes: u64,
+        ll_offset: u32,
+        ll_bytes: u32,
+        /// Zero, or the address of a word that must be the same on all ranks, and that only the device
+        /// knows. A combine's tells which dispatch its handle is from.
+        stamp: u64,
         /// Room for `trace_records` of [`TraceRecord`] for each block.
         trace: u64,
     }
@@ -413,6 +413,9 @@ records! {
 
     /// The arguments of a group of sends and receives, less its [`Message`]s.
     Exchange {
+        /// With `LAUNCH_GREETS`, what block 0 needs for that. It comes first, so that all which the other
+        /// blocks read lies together with the messages.
+        greeting: Launch,
         watch: Watch,
         memory: u64,
         inbox: u64,
@@ -433,8 +436,6 @@ records! {
         messages: u32,
         /// As those of a [`Launch`].
         flags: u64,
-        /// With `LAUNCH_GREETS`, what block 0 needs for that.
-        greeting: Launch,
     }
 
     /// The arguments of `target = target op source`.

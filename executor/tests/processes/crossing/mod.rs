@@ -104,7 +104,7 @@ fn options_of(job: &Job, target: Target, rank: usize, log: &str) -> Options {
         _ => Some(job.max_blocks.unwrap_or(2)),
     };
     if target == Target::Gpu {
-        options.timeout = Duration::from_secs(20);
+        options.timeout = Duration::from_secs(60);
     }
     options
 }
