@@ -39,11 +39,7 @@ impl Inbox {
             return Self::pin(device, Memory::Shared(buffer), bytes);
         }
         let buffer = device.allocate_as(bytes, MemoryKind::Host)?;
-        for flags in layout.flags() {
-            let start = (buffer.address() + flags.start) as *mut u8;
-            // SAFETY: the range is in the new host memory.
-            unsafe { start.write_bytes(0, (flags.end - flags.start) as usize) };
-        }
+        layout.flags().into_iter().try_for_each(|flags| buffer.zero_fresh(flags))?;
         let on_device = buffer.address();
         Ok(Inbox { device: device.clone(), memory: Memory::Pinned(buffer), on_device })
     }
