@@ -7,6 +7,7 @@
 mod faults;
 mod hold;
 mod mechanisms;
+mod messages;
 mod presence;
 mod signature;
 mod waits;
