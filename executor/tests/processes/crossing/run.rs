@@ -122,9 +122,10 @@ fn run_batch(rig: &Rig, batch: &Batch, first_salt: u64) -> Result<u64> {
         }
     }
     // Freeing a graph or a workspace may wait for the device, and so for ranks that are still at work.
+    // The operations keep their dispatchers alive too.
     if graph.is_some() || calls.iter().any(|it| it.dispatcher.is_some()) {
         rig.comm.share(())?;
-        drop((graph, calls));
+        drop((graph, calls, parts));
         rig.comm.share(())?;
     }
     Ok(checked)
