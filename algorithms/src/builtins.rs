@@ -51,7 +51,7 @@ impl Builtin {
     }
 
     /// The built-in whose name `word` most likely misspells.
-    pub(crate) fn closest(word: &str) -> Option<&'static str> {
+    pub fn closest(word: &str) -> Option<&'static str> {
         let distances = BUILTINS.iter().map(|it| (strsim::osa_distance(word, it.name), it.name));
         distances.min().filter(|&(distance, _)| distance <= 3).map(|(_, name)| name)
     }

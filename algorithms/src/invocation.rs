@@ -5,21 +5,21 @@ use msccl_dsl::Argument;
 use std::fmt;
 
 /// The parameter that every standard built-in has without declaring it. See [`crate::reorder`].
-pub(crate) const ORDER: &str = "order";
+pub const ORDER: &str = "order";
 
 #[derive(Clone, Debug)]
-pub(crate) struct Invocation {
+pub struct Invocation {
     pub builtin: &'static Builtin,
     pub arguments: Vec<(String, Argument)>,
 }
 
 /// The word without its arguments.
-pub(crate) fn base_name(word: &str) -> &str {
+pub fn base_name(word: &str) -> &str {
     word.split_once('(').map_or(word, |(name, _)| name.trim_end())
 }
 
 /// Splits at the separators that are outside all brackets.
-pub(crate) fn split_outside_brackets(text: &str, separator: char) -> impl Iterator<Item = &str> {
+pub fn split_outside_brackets(text: &str, separator: char) -> impl Iterator<Item = &str> {
     let mut depth = 0;
     text.split(move |it| {
         depth += i32::from(matches!(it, '(' | '[')) - i32::from(matches!(it, ')' | ']'));

@@ -1,21 +1,17 @@
-//! Built-in schedules, the loading of users' schedules, and selection among them.
+//! Built-in schedules, and the loading of users' schedules.
 
 mod builtins;
-mod cache;
-mod invocation;
+pub mod invocation;
 mod load;
 mod reorder;
-mod select;
 mod source;
+mod text;
 
 pub use builtins::Builtin;
 pub use load::{
-    LoadError, LoadOptions, Loaded, Rejection, Stage, load, load_dataflow, load_text,
+    LoadError, LoadOptions, Loaded, OTHER_RANKS, Rejection, Stage, load, load_dataflow, load_text,
     load_with_progress,
 };
 pub use msccl_dsl::Argument;
-pub use select::{
-    Candidate, Encoded, Explanation, Fabric, Reach, ScheduleFile, SelectError, Selection, Selector,
-    Settings, TuningBuilder, TuningTable, Verdict, read_text, read_text_within,
-};
 pub use source::{import, libraries};
+pub use text::{read_text, read_text_within};

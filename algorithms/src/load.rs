@@ -14,7 +14,7 @@ use std::sync::Arc;
 use std::{fmt, fs};
 
 /// How the fault of a schedule that is sound, but for another rank count, begins.
-pub(crate) const OTHER_RANKS: &str = "the schedule is for";
+pub const OTHER_RANKS: &str = "the schedule is for";
 
 /// What the user says about a schedule besides its name.
 #[derive(Clone, Debug, Default)]
@@ -37,6 +37,37 @@ pub struct LoadOptions {
     pub nodes: Option<usize>,
     /// Compiles a source for this placement alone, which takes half the time.
     pub placement: Option<Placement>,
+}
+
+impl LoadOptions {
+    /// Calls `load` with these options, and without their rank count if the schedule is not for
+    /// it. A schedule that was built and failed its proof is at fault for any number of ranks.
+    pub fn or_own_size(
+        &self,
+        load: impl Fn(&LoadOptions) -> Result<Loaded, LoadError>,
+    ) -> Result<Loaded, LoadError> {
+        Ok(self.or_own_size_with_failure(load)?.0)
+    }
+
+    /// Also gives what the first attempt failed with, if the second one was needed.
+    pub fn or_own_size_with_failure(
+        &self,
+        load: impl Fn(&LoadOptions) -> Result<Loaded, LoadError>,
+    ) -> Result<(Loaded, Option<LoadError>), LoadError> {
+        let disproved =
+            |it: &LoadError| matches!(it, LoadError::Rejected(it) if it.program.is_some());
+        let failure = match load(self) {
+            Err(failure) if !disproved(&failure) => failure,
+            settled => return Ok((settled?, None)),
+        };
+        match load(&LoadOptions { ranks: None, nodes: None, ..self.clone() }) {
+            Ok(loaded) if Some(loaded.schedule.header().shape.ranks) != self.ranks => {
+                Ok((loaded, Some(failure)))
+            }
+            Err(fault) if disproved(&fault) => Err(fault),
+            _ => Err(failure),
+        }
+    }
 }
 
 #[derive(Clone, Debug)]

@@ -1,7 +1,8 @@
 //! How a command fails, and the exit status that says so.
 
 use crate::{output, report};
-use msccl_algorithms::{LoadError, SelectError};
+use msccl_algorithms::LoadError;
+use msccl_selection::SelectError;
 
 pub const EXIT_STATUS: &str = "Exit status: 0 success; 1 a schedule was rejected, a result was \
     wrong or a run failed; 2 wrong usage or an unreadable file.";

@@ -5,7 +5,7 @@ use crate::failure::{Failure, Outcome};
 use crate::{output, progress, ranks};
 use msccl_devices::toolchain::{Arch, Compiler, Kernel, Usage};
 use msccl_executor::{DataType, ReduceOp};
-use msccl_kernels::{Combine, KernelSpec};
+use msccl_kernels::{KernelSpec, Reduction};
 use serde::Serialize;
 use std::io::{self, Write};
 use std::path::PathBuf;
@@ -92,13 +92,13 @@ fn wanted(args: &Args) -> Outcome<Vec<Wanted>> {
 }
 
 fn build(args: &Args, compiler: Compiler, wanted: Wanted) -> Outcome<Module> {
-    let special = |(dtype, op): (_, ReduceOp)| KernelSpec::new(dtype, op.combine(dtype));
+    let special = |(dtype, op): (_, ReduceOp)| KernelSpec::new(dtype, op.reduction(dtype));
     let spec = wanted.map_or(KernelSpec::general(), special);
     if let (Some((dtype, ReduceOp::Avg)), None) = (wanted, &args.output)
         && dtype.is_float()
     {
         // Some rank counts, and custom collectives, average with this module.
-        compiler.precompile(&KernelSpec::new(dtype, Combine::SaturatedSum))?;
+        compiler.precompile(&KernelSpec::new(dtype, Reduction::SaturatedSum))?;
     }
     let (Kernel { images, routines }, file) = match &args.output {
         None => compiler.precompile(&spec)?,

@@ -2,9 +2,10 @@
 
 use crate::failure::{Failure, Outcome};
 use crate::output;
-use msccl_algorithms::{Builtin, Fabric, ScheduleFile, Selector, Settings};
+use msccl_algorithms::Builtin;
 use msccl_compiler::CollectiveKind;
 use msccl_dsl::{Parameter, Signature};
+use msccl_selection::{Fabric, ScheduleFile, Selector, Settings};
 use serde_json::{Value, json};
 
 #[derive(clap::Args)]

@@ -3,9 +3,9 @@
 use crate::failure::{Failure, Outcome};
 use crate::topology::{self, Machine};
 use crate::{output, progress, size};
-use msccl_algorithms::{Explanation, Fabric, Reach, Selector, Settings, Verdict};
 use msccl_compiler::{CollectiveKind, Form, Placement, Protocol, Rank};
 use msccl_cost::paths_at_level;
+use msccl_selection::{Explanation, Fabric, Reach, Selector, Settings, Verdict};
 use msccl_topology::{PeerLevel, Topology};
 use serde_json::{Value, json};
 

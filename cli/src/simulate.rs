@@ -9,9 +9,9 @@ use crate::failure::{Failure, Outcome};
 use crate::input::LoadArgs;
 use crate::topology::{self, Machine};
 use crate::{counts, output, progress, size};
-use msccl_algorithms::{Candidate, Fabric, Reach, Selection, Settings};
 use msccl_compiler::{Form, Placement, Protocol, Schedule, Variant};
 use msccl_cost::{Bounds, SimulateOptions, Simulation, Topology};
+use msccl_selection::{Candidate, Fabric, Reach, Selection, Settings};
 use std::sync::Arc;
 
 #[derive(clap::Args)]

@@ -71,7 +71,7 @@ fn fingerprint(program: &Program) -> String {
 
 /// The arguments of a step's event.
 #[derive(Clone, Copy, Serialize, Deserialize)]
-struct Place {
+struct TracedStep {
     rank: Rank,
     block: BlockId,
     step: u32,
@@ -80,7 +80,7 @@ struct Place {
     waited_us: f64,
 }
 
-impl Place {
+impl TracedStep {
     fn at(&self) -> StepRef {
         StepRef { rank: self.rank, block: self.block, step: self.step }
     }
@@ -89,7 +89,7 @@ impl Place {
 /// One step on one tile of one slice.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 struct Record {
-    place: Place,
+    place: TracedStep,
     started_us: f64,
     work_us: f64,
 }

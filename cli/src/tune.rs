@@ -3,10 +3,10 @@
 use crate::failure::{Failure, Outcome};
 use crate::ranks::{self, RankArgs, Ranks, Timing};
 use crate::{output, progress, size};
-use msccl_algorithms::{Candidate, Reach, Selection, TuningBuilder};
 use msccl_compiler::{CollectiveKind, Placement, Rank};
 use msccl_executor::{Algorithm, Backend};
 use msccl_harness::Trial;
+use msccl_selection::{Candidate, Reach, Selection, TuningBuilder};
 use serde::Serialize;
 use std::path::PathBuf;
 

@@ -2,7 +2,7 @@
 
 use crate::{Parameters, Topology};
 use msccl_compiler::{Protocol, Rank, Variant};
-use msccl_topology::{Kind, LinkId, PartId, PathKind, PeerLevel, Routes};
+use msccl_topology::{Kind, LinkId, PartId, PathKind, PeerLevel, RouteTree};
 use msccl_wiring::{ArenaLayout, Budget, Capacity, Path, Paths, Wired, wire};
 use serde::{Deserialize, Serialize};
 use std::sync::Arc;
@@ -39,7 +39,7 @@ pub fn paths_at_level(topology: &Topology, ranks: usize, level: PeerLevel) -> Pa
 }
 
 /// The links that traffic takes from the source of `routes` to `gpu`, if the two have this path.
-pub fn route_on(path: Path, routes: &Routes<'_>, gpu: PartId) -> Vec<LinkId> {
+pub fn route_on(path: Path, routes: &RouteTree<'_>, gpu: PartId) -> Vec<LinkId> {
     if path == Path::HostMemory { routes.through_host_memory(gpu) } else { routes.to(gpu) }
 }
 

@@ -3,7 +3,7 @@
 use crate::machine::{Machine, route_on};
 use crate::{Parameters, Topology};
 use msccl_compiler::{Form, Placement, Protocol, Rank, Shape, StepRef};
-use msccl_topology::Routes;
+use msccl_topology::RouteTree;
 use msccl_wiring::wired::{Operand, Place, Scope};
 use msccl_wiring::{Footprint, Wired};
 use serde::{Deserialize, Serialize};
@@ -188,7 +188,7 @@ impl Workload {
         &mut self,
         wired: &Wired,
         at: StepRef,
-        routes: &Routes<'_>,
+        routes: &RouteTree<'_>,
         topology: &Topology,
         ranks: &[Rank],
     ) {

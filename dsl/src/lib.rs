@@ -21,7 +21,7 @@ mod syntax;
 mod tree;
 
 pub use argument::Argument;
-pub use evaluate::{Declaration, Index, Place, Recorder};
+pub use evaluate::{BufferView, Declaration, Index, Recorder};
 pub use format::format;
 pub use glossary::{Word, WordKind, glossary};
 pub use outline::{Outline, Symbol, SymbolKind, likely_definitions};

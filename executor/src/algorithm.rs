@@ -1,8 +1,9 @@
 //! A schedule that a call names, in place of the one that selection would pick.
 
 use crate::{Error, Result};
-use msccl_algorithms::{LoadOptions, Selection, load};
+use msccl_algorithms::{LoadOptions, load};
 use msccl_compiler::{Schedule, Shape};
+use msccl_selection::Selection;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 

@@ -4,7 +4,7 @@ use crate::communicator::DispatcherState;
 use crate::operation::{Action, MOST_BYTES};
 use crate::uneven::{Argument, check_arguments};
 use crate::{Address, Algorithm, Communicator, DataType, Error, Operation, Result};
-use msccl_kernels::records::{Fields, MAX_TOP_K, Route, handle_routes};
+use msccl_kernels::records::{ChoiceRow, Fields, MAX_TOP_K, handle_choices};
 use std::sync::Arc;
 
 /// The kernels count rows, and the bytes of a batch of rows, in 32 bits.
@@ -181,7 +181,7 @@ impl ExpertShape {
 
     pub fn handle_bytes(&self) -> usize {
         let routes = self.config.max_tokens * self.config.top_k;
-        8 * handle_routes(self.ranks as u32) as usize + size_of::<Route>() * routes
+        8 * handle_choices(self.ranks as u32) as usize + size_of::<ChoiceRow>() * routes
     }
 
     fn widths(&self, row_bytes: usize, scale_bytes: usize, has_weights: bool) -> Fields {

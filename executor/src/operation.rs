@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 
 /// A list with an entry for each call of a group. That of an exchange among 8 ranks needs no heap.
 pub(crate) type PerCall<T> = SmallVec<[T; 16]>;
-use msccl_kernels::Combine;
+use msccl_kernels::Reduction;
 
 /// How the ranks' elements are combined. Partial results keep the element's type.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -27,14 +27,14 @@ pub enum ReduceOp {
 
 impl ReduceOp {
     #[doc(hidden)]
-    pub fn combine(self, dtype: DataType) -> Combine {
+    pub fn reduction(self, dtype: DataType) -> Reduction {
         match self {
-            ReduceOp::Sum => Combine::Sum,
-            ReduceOp::Prod => Combine::Prod,
-            ReduceOp::Max => Combine::Max,
-            ReduceOp::Min => Combine::Min,
-            ReduceOp::Avg if !dtype.is_float() || dtype.is_narrow_float() => Combine::DividedSum,
-            ReduceOp::Avg | ReduceOp::PreMulSum(_) => Combine::ScaledSum,
+            ReduceOp::Sum => Reduction::Sum,
+            ReduceOp::Prod => Reduction::Prod,
+            ReduceOp::Max => Reduction::Max,
+            ReduceOp::Min => Reduction::Min,
+            ReduceOp::Avg if !dtype.is_float() || dtype.is_narrow_float() => Reduction::DividedSum,
+            ReduceOp::Avg | ReduceOp::PreMulSum(_) => Reduction::ScaledSum,
         }
     }
 }
@@ -282,13 +282,13 @@ impl Call {
 
     /// A custom collective's outputs need not be sums over all ranks, so to average floats it scales
     /// each input.
-    pub fn combine(&self, ranks: usize) -> Combine {
-        let usual = self.op.combine(self.element());
+    pub fn reduction(&self, ranks: usize) -> Reduction {
+        let usual = self.op.reduction(self.element());
         let saturates = match self.kind {
             CollectiveKind::Custom => self.dtype.is_float(),
-            _ => usual == Combine::ScaledSum && !ranks.is_power_of_two(),
+            _ => usual == Reduction::ScaledSum && !ranks.is_power_of_two(),
         };
-        if self.op == ReduceOp::Avg && saturates { Combine::SaturatedSum } else { usual }
+        if self.op == ReduceOp::Avg && saturates { Reduction::SaturatedSum } else { usual }
     }
 
     /// Bytes in the larger buffer.

@@ -4,7 +4,7 @@ use crate::communicator::Specialise;
 use crate::log::Log;
 use crate::machine::Wishes;
 use crate::{Error, Result};
-use msccl_algorithms::Settings;
+use msccl_selection::Settings;
 use std::time::Duration;
 
 /// Long enough for one rank to write a slow checkpoint while the others wait.

@@ -42,9 +42,9 @@ struct Arithmetic {
   // The factor of a scaled sum, or the divisor of a divided one.
   u64 scalar;
   // Only the general module reads these.
-  u32 element, combine;
+  u32 element, reduction;
 
-  DEVICE bool is(Combine op) const { return (GENERAL ? combine : COMBINE) == op; }
+  DEVICE bool is(Reduction op) const { return (GENERAL ? reduction : REDUCTION) == op; }
   DEVICE bool scales() const { return is(ScaledSum) || is(SaturatedSum); }
   DEVICE bool averages() const { return is(DividedSum) || is(SaturatedSum); }
 
@@ -57,7 +57,7 @@ struct Arithmetic {
   template <class Word> DEVICE Word reduce(Word a, Word b) const {
     if constexpr (!GENERAL) return combine_words(a, b);
     else if constexpr (SAME<Word, Line>) return {reduce(a.low, b.low), reduce(a.high, b.high)};
-    else return apply_to_any(element, is(ScaledSum) || is(DividedSum) ? Sum : combine, a, b);
+    else return apply_to_any(element, is(ScaledSum) || is(DividedSum) ? Sum : reduction, a, b);
   }
 
   // What a source contributes.
@@ -69,8 +69,8 @@ struct Arithmetic {
   // Whether a move of up to SOURCES sources sums in f32. One plain addition rounds once anyway.
   template <u32 SOURCES> DEVICE bool widens() const {
     if constexpr (SOURCES == 1) return false;
-    else if constexpr (!GENERAL) return ADDS && Element::NARROW && (SOURCES > 2 || COMBINE == DividedSum);
-    else return (combine == Sum || combine >= ScaledSum) && with_element(element, [](auto type) { return decltype(type)::NARROW; });
+    else if constexpr (!GENERAL) return ADDS && Element::NARROW && (SOURCES > 2 || REDUCTION == DividedSum);
+    else return (reduction == Sum || reduction >= ScaledSum) && with_element(element, [](auto type) { return decltype(type)::NARROW; });
   }
 
   // Takes a source into `total`. One that is not `present` is masked out, which needs no branch.

@@ -49,11 +49,11 @@ DEVICE void post_word(u64 line, u64 value, u64 round) { store_line(line, Ll::pac
 
 // False if it gave up. A word that stands for more than itself `ACQUIRES` what its poster had released.
 template <bool ACQUIRES = true> DEVICE bool await_word(const Watch& watch, u64 line, u64 round, u32 cause, u32 peer, u64& value) {
-  for (Patience patience;;) {
+  for (Timeout timeout;;) {
     const Line seen = ACQUIRES ? Line{load_relaxed(line), load_acquire(line + 8)} : load_line(line);
     value = Ll::unpack(seen).low;
     if (!Ll::lateness(seen, round)) return true;
-    if (patience.exhausted(watch, cause, 0, peer)) return false;
+    if (timeout.exhausted(watch, cause, 0, peer)) return false;
   }
 }
 
@@ -97,7 +97,7 @@ template <bool ENVELOPED> DEVICE bool receive_eagerly(const Watch& watch, u32 pe
 #pragma unroll 1
     for (u32 at = team.lane * LL_LINE_PAYLOAD; at < bytes; at += DEPTH * stride) {
       Line seen[DEPTH];
-      for (Patience patience;;) {
+      for (Timeout timeout;;) {
         const Line theirs = ENVELOPED ? load_line(lines - ENVELOPE_BYTES) : Ll::pack({label, 0}, round);
 #pragma unroll
         for (u32 d = 0; d < DEPTH; d++) {
@@ -112,7 +112,7 @@ template <bool ENVELOPED> DEVICE bool receive_eagerly(const Watch& watch, u32 pe
 #pragma unroll
         for (u32 d = 0; d < DEPTH; d++) late |= Ll::lateness(seen[d], round);
         if (!late) break;
-        if (patience.exhausted(watch, CAUSE_RECEIVE_STALLED, 0, peer)) return false;
+        if (timeout.exhausted(watch, CAUSE_RECEIVE_STALLED, 0, peer)) return false;
       }
 #pragma unroll
       for (u32 d = 0; d < DEPTH; d++) {

@@ -47,7 +47,7 @@ DEVICE void combine_tokens(const CombineLaunch& call) {
   const u32 greets = call.greets;
   if (greets && block_index() == 0) return greet<true>(launch);
   const Post post = Post::open(launch);
-  bool failed = load_relaxed(launch.watch.tally), is_skewed = (launch.input | launch.output | call.row_bytes) % sizeof(Line) != 0;
+  bool failed = load_relaxed(launch.watch.counters), is_skewed = (launch.input | launch.output | call.row_bytes) % sizeof(Line) != 0;
   const u32 own = thread_index();
   u32 end;
   TermBatch batch = first_batch(call, block_index() - greets, end);
@@ -55,19 +55,19 @@ DEVICE void combine_tokens(const CombineLaunch& call) {
   // The last threads listen, while the first find their terms.
   if (const u32 peer = block_threads() - 1 - own; greets && peer < launch.ranks) {
     Greeting heard;
-    failed |= !hear(launch, post.clock, peer, heard);
+    failed |= !hear(launch, post.epoch, peer, heard);
     memory.results[peer] = heard.input;
     is_skewed |= heard.input % sizeof(Line) != 0;
   }
   if (own < MAX_DIRECT_RANKS) memory.flags[own] = post.own_flag();
-  if (own == 0) memory.clock = post.clock.word;
+  if (own == 0) memory.epoch = post.epoch.word;
   const bool aligned = !barrier_any(failed || is_skewed);
   if (!aligned && barrier_any(failed)) return;
   const auto results = [&](u32 rank) { return greets ? memory.results[rank] : launch.input; };
   const auto sum = [&](TermBatch batch) { with_result_type(call, [&](auto type) { sum_batch<decltype(type)>(call, memory, batch, aligned); }); };
   if (!each_batch(call, memory, batch, end, term, results, sum) || !greets) return;
   // A rank's next work may overwrite its results, so its launch lasts until all have read them.
-  const Post last = {launch, 0, 0, {memory.clock}};
+  const Post last = {launch, 0, 0, {memory.epoch}};
   if (own < launch.ranks) store_relaxed(memory.flags[own], last.flag());
   last.keep_time();
   last.await_all_flags();

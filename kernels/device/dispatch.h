@@ -13,9 +13,9 @@ DEVICE u64 field_of(const Fields& fields, u32 field) { return (&fields.tokens)[f
 DEVICE u64 handle_word(u64 handle, u32 index) { return handle + 8 * u64(index); }
 
 // Lets a combine tell whether the handle is from its own dispatcher, and from the same dispatch on all ranks.
-DEVICE void sign_handle(const DispatchLaunch& call, Clock clock) {
+DEVICE void sign_handle(const DispatchLaunch& call, Epoch epoch) {
   store_plain(handle_word(call.handle, HANDLE_LABEL), call.label);
-  store_plain(handle_word(call.handle, HANDLE_STAMP), clock.round());
+  store_plain(handle_word(call.handle, HANDLE_STAMP), epoch.round());
 }
 
 struct TokenBatch {
@@ -86,7 +86,7 @@ template <class Id> DEVICE bool set_bits(const DispatchLaunch& call, DispatchMem
 // Gives each of the first threads the batch's rows for the rank with its number. A barrier must follow.
 // False if this rank has failed.
 DEVICE bool tally(const DispatchLaunch& call, DispatchMemory& memory, TokenBatch batch, u32& rows) {
-  const bool has_failed = load_relaxed(call.launch.watch.tally);
+  const bool has_failed = load_relaxed(call.launch.watch.counters);
   const u32 words = (batch.tokens + 31) / 32 << call.rank_bits;
 #pragma unroll 1
   for (u32 word = thread_index(); word < words; word += block_threads()) memory.bits[word] = 0;
@@ -134,7 +134,7 @@ DEVICE bool hear_counts(const DispatchLaunch& call, DispatchMemory& memory, cons
   const Launch& launch = call.launch;
   const u32 own = thread_index(), from_last = block_threads() - 1 - own;
   Greeting heard;
-  bool failed = own < launch.ranks && !hear(launch, post.clock, own, heard), is_skewed = false;
+  bool failed = own < launch.ranks && !hear(launch, post.epoch, own, heard), is_skewed = false;
   // There are fewer fields than the least ranks that the bits are for.
   const u32 note_bits = call.rank_bits + 1;
 #pragma unroll 1
@@ -176,14 +176,14 @@ struct Choice {
   DEVICE void send(const DispatchLaunch& call, const DispatchMemory& memory, TokenBatch batch, u32 item) const {
     const u32 token = divide(item, call.by_top_k), choice = item - token * call.top_k;
     const u32 holder = id < 0 ? NO_RANK : divide(id, call.by_rank_experts), local = holder - batch.first_rank;
-    Route route = {holder, 0};
+    ChoiceRow route = {holder, 0};
     memory.each_row(token, call.rank_bits, [&](u32 rank, u32 row) {
       store_id(call, memory.targets[IDS][rank] + u64(row) * u32(call.strides.ids), choice, rank == local ? id - holder * call.rank_experts : -1);
       if (call.widths.weights) store_plain(memory.targets[WEIGHTS][rank] + u64(row) * u32(call.strides.weights) + 4 * choice, rank == local ? weight : 0);
       if (rank == local) route.row = row;
     });
-    const u64 routes = handle_word(call.handle, handle_routes(call.launch.ranks)), index = u64(batch.first_token) * call.top_k + item;
-    if (id < 0 || local < MAX_DIRECT_RANKS) store_plain(routes + sizeof(Route) * index, bit_cast<u64>(route));
+    const u64 routes = handle_word(call.handle, handle_choices(call.launch.ranks)), index = u64(batch.first_token) * call.top_k + item;
+    if (id < 0 || local < MAX_DIRECT_RANKS) store_plain(routes + sizeof(ChoiceRow) * index, bit_cast<u64>(route));
   }
 };
 
@@ -192,14 +192,14 @@ struct Segment {
   static constexpr u32 STRIDE = WARP_LANES * sizeof(Line), DEPTH = SEGMENT_BYTES / STRIDE;
   Line lines[DEPTH];
 
-  struct Place {
+  struct Extent {
     u32 token, field, start, width;
     u64 row;
 
     DEVICE bool is_in_lines() const { return (row | width) % sizeof(Line) == 0; }
     DEVICE u32 lanes_start() const { return start + own_warp().lane * sizeof(Line); }
   };
-  static DEVICE Place place(const DispatchLaunch& call, TokenBatch batch, u32 item) {
+  static DEVICE Extent extent(const DispatchLaunch& call, TokenBatch batch, u32 item) {
     const u32 token = divide(item, call.by_segments), segment = item - token * call.segments;
     const u32 field = segment < call.row_segments ? TOKENS : SCALES, width = field_of(call.widths, field);
     const u32 start = (field == TOKENS ? segment : segment - call.row_segments) * SEGMENT_BYTES;
@@ -209,7 +209,7 @@ struct Segment {
   static DEVICE Segment load(const DispatchLaunch& call, TokenBatch batch, u32 item) {
     Segment segment = {};
     if (item >= batch.tokens * call.segments) return segment;
-    const Place it = place(call, batch, item);
+    const Extent it = extent(call, batch, item);
 #pragma unroll
     for (u32 d = 0; d < DEPTH; d++) {
       const u32 at = it.lanes_start() + d * STRIDE;
@@ -219,7 +219,7 @@ struct Segment {
   }
 
   DEVICE void send(const DispatchLaunch& call, const DispatchMemory& memory, TokenBatch batch, u32 item, bool aligned) const {
-    const Place it = place(call, batch, item);
+    const Extent it = extent(call, batch, item);
     const u32 stride = field_of(call.strides, it.field);
     if (aligned && it.is_in_lines()) {
       return memory.each_row(it.token, call.rank_bits, [&](u32 rank, u32 row) {
@@ -241,14 +241,14 @@ struct Segment {
 };
 
 // Code that runs on all rows, as in a graph, can then tell which ones are there.
-DEVICE void mark_unused_rows(const DispatchLaunch& call, u32 rows, Crew crew) {
+DEVICE void mark_unused_rows(const DispatchLaunch& call, u32 rows, Workers workers) {
 #pragma unroll 1
-  for (u64 k = u64(rows) * call.top_k + crew.thread(); k < u64(call.capacity) * call.top_k; k += crew.threads()) store_id(call, call.to.ids, k, -1);
+  for (u64 k = u64(rows) * call.top_k + workers.thread(); k < u64(call.capacity) * call.top_k; k += workers.threads()) store_id(call, call.to.ids, k, -1);
 }
 
-DEVICE void copy_rows(const DispatchLaunch& call, Crew crew, u32& rows) {
+DEVICE void copy_rows(const DispatchLaunch& call, Workers workers, u32& rows) {
   if (thread_index() == 0) rows = 0;
-  if (barrier_any(load_relaxed(call.launch.watch.tally))) return;
+  if (barrier_any(load_relaxed(call.launch.watch.counters))) return;
   for (u32 peer = thread_index(); peer < call.launch.ranks; peer += block_threads()) {
     const u64 count = load_plain<u64>(handle_word(call.handle, handle_received(call.launch.ranks, peer)));
     add_shared(rows, count);
@@ -257,12 +257,12 @@ DEVICE void copy_rows(const DispatchLaunch& call, Crew crew, u32& rows) {
   barrier();
   const u32 end = lesser(rows, call.capacity);
 #pragma unroll 1
-  for (u64 item = crew.warp(); item < u64(end) * FIELDS; item += crew.warps()) {
+  for (u64 item = workers.warp(); item < u64(end) * FIELDS; item += workers.warps()) {
     const u32 field = item / end, row = item - u64(field) * end;
     const u64 width = field_of(call.widths, field);
     copy_bytes(field_of(call.from, field) + row * field_of(call.strides, field), field_of(call.to, field) + row * width, width, own_warp(), cache_policy(false));
   }
-  if (call.widths.ids) mark_unused_rows(call, end, crew);
+  if (call.widths.ids) mark_unused_rows(call, end, workers);
 }
 
 DEVICE void dispatch(const DispatchLaunch& call) {
@@ -271,9 +271,9 @@ DEVICE void dispatch(const DispatchLaunch& call) {
   const bool greets = call.mode == DISPATCH_DIRECT;
   if (greets && block_index() == 0) return greet(launch);
   const u32 own = thread_index();
-  const Crew crew = {block_index() - greets, grid_blocks() - greets};
+  const Workers workers = {block_index() - greets, grid_blocks() - greets};
   const Post post = Post::open(launch);
-  if (call.mode == DISPATCH_COPY) return copy_rows(call, crew, memory.totals[0]);
+  if (call.mode == DISPATCH_COPY) return copy_rows(call, workers, memory.totals[0]);
 
 #pragma unroll 1
   for (u32 first_rank = 0; first_rank < launch.ranks; first_rank += MAX_DIRECT_RANKS) {
@@ -300,8 +300,8 @@ DEVICE void dispatch(const DispatchLaunch& call) {
       }
     }
     // These loads are under way while the counts travel.
-    Segment segment = Segment::load(call, first, crew.warp());
-    Choice choice = Choice::load(call, first, crew.thread());
+    Segment segment = Segment::load(call, first, workers.warp());
+    Choice choice = Choice::load(call, first, workers.thread());
     if (greets && !hear_counts(call, memory, post, aligned)) return;
 
 #pragma unroll 1
@@ -313,30 +313,30 @@ DEVICE void dispatch(const DispatchLaunch& call) {
       }
       jitter();
 #pragma unroll 1
-      for (u32 item = crew.warp(); item < batch.tokens * call.segments; segment = Segment::load(call, batch, item += crew.warps())) {
+      for (u32 item = workers.warp(); item < batch.tokens * call.segments; segment = Segment::load(call, batch, item += workers.warps())) {
         segment.send(call, memory, batch, item, aligned);
       }
 #pragma unroll 1
-      for (u32 item = crew.thread(); item < batch.tokens * call.top_k; choice = Choice::load(call, batch, item += crew.threads())) {
+      for (u32 item = workers.thread(); item < batch.tokens * call.top_k; choice = Choice::load(call, batch, item += workers.threads())) {
         choice.send(call, memory, batch, item);
       }
       barrier();
       if ((batch = next(batch)).tokens == 0) break;
       if (has_peer) memory.starts[own] += rows;
-      segment = Segment::load(call, batch, crew.warp());
-      choice = Choice::load(call, batch, crew.thread());
+      segment = Segment::load(call, batch, workers.warp());
+      choice = Choice::load(call, batch, workers.thread());
     }
 
     jitter();
     if (greets && has_peer) store_release(post.own_flag(), post.flag());
-    if (crew.worker == crew.workers - 1 && has_peer) {
-      if (peer == 0) sign_handle(call, post.clock);
+    if (workers.worker == workers.workers - 1 && has_peer) {
+      if (peer == 0) sign_handle(call, post.epoch);
       store_plain(handle_word(call.handle, handle_sent(peer)), u64(sent));
       if (greets) store_plain(handle_word(call.handle, handle_received(launch.ranks, peer)), u64(memory.received[own]));
       if (greets) store_plain(call.counts + peer * 8, u64(memory.received[own]));
     }
   }
   if (!greets) return;
-  mark_unused_rows(call, memory.totals[launch.rank], crew);
+  mark_unused_rows(call, memory.totals[launch.rank], workers);
   post.await_all_flags();
 }

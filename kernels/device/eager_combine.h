@@ -4,15 +4,15 @@
 // For all warps but each block's first, which finds the terms meanwhile. False if this rank has failed.
 DEVICE bool send_results(const CombineLaunch& call, const Post& post) {
   const Launch& launch = call.launch;
-  const Crew crew = {Post::worker(), Post::workers()};
-  const bool has_failed = load_relaxed(launch.watch.tally);
+  const Workers workers = {Post::worker(), Post::workers()};
+  const bool has_failed = load_relaxed(launch.watch.counters);
   const u64 count = lane_index() < launch.ranks ? load_plain<u64>(handle_word(call.handle, handle_received(launch.ranks, lane_index()))) : 0;
   const u32 rows = warp_sum(u32(count));
   const bool is_bad = count > call.max_tokens || rows > call.capacity;
   if (is_bad) report(launch.watch, CAUSE_HANDLE, 0, 0, 0, call.tokens);
   if (warp_any(has_failed || is_bad)) return false;
 #pragma unroll 1
-  for (u32 item = crew.whole_warp() - crew.workers; item < call.rows * call.row_packets; item += crew.warps() - crew.workers) {
+  for (u32 item = workers.whole_warp() - workers.workers; item < call.rows * call.row_packets; item += workers.warps() - workers.workers) {
     const u32 slot = divide(item, call.by_row_packets), index = item - slot * call.row_packets;
     const u32 peer = divide(slot, call.by_max_tokens), row = slot - peer * call.max_tokens;
     if (row >= read_lane(u32(count), peer)) continue;
@@ -21,22 +21,22 @@ DEVICE bool send_results(const CombineLaunch& call, const Post& post) {
     packet.load(launch.input + ((first_row + row) * u32(call.row_bytes) + index * PACKET_BYTES), cache_policy(true));
     const u32 place = call.packets_offset + (launch.rank * call.max_tokens + row) * call.row_stride + index * PACKET_ROOM;
     jitter();
-    packet.send(read_lane(post.threads_arena, peer) + post.clock.half(launch) + place, {0, post.clock.round()});
+    packet.send(read_lane(post.threads_arena, peer) + post.epoch.half(launch) + place, {0, post.epoch.round()});
   }
   return true;
 }
 
-DEVICE u64 result_slots(const CombineLaunch& call, Clock clock) { return call.launch.arena + clock.half(call.launch) + call.packets_offset; }
+DEVICE u64 result_slots(const CombineLaunch& call, Epoch epoch) { return call.launch.arena + epoch.half(call.launch) + call.packets_offset; }
 
 // Polls this lane's line of a token's terms, and then only the late ones, since polls compete with the
 // stores. False if it gave up.
 DEVICE bool await_terms(const CombineLaunch& call, const CombineMemory& memory, u32 first, u32 frame, Line (&lines)[TERMS_AT_ONCE]) {
-  const Clock clock = {memory.clock};
-  for (Patience patience;;) {
+  const Epoch epoch = {memory.epoch};
+  for (Timeout timeout;;) {
     // Set anew after each look, so that they need no registers during it.
     bool late[TERMS_AT_ONCE];
 #pragma unroll
-    for (u32 k = 0; k < TERMS_AT_ONCE; k++) lines[k] = {0, clock.round()}, late[k] = memory.addresses[pinned(first) + k] != 0;
+    for (u32 k = 0; k < TERMS_AT_ONCE; k++) lines[k] = {0, epoch.round()}, late[k] = memory.addresses[pinned(first) + k] != 0;
     do {
       warp_converge();
 #pragma unroll
@@ -45,14 +45,14 @@ DEVICE bool await_terms(const CombineLaunch& call, const CombineMemory& memory, 
       }
       bool any = false;
 #pragma unroll
-      for (u32 k = 0; k < TERMS_AT_ONCE; k++) any |= late[k] = Ll128::anyone(lines[k].high != clock.round());
+      for (u32 k = 0; k < TERMS_AT_ONCE; k++) any |= late[k] = Ll128::anyone(lines[k].high != epoch.round());
       if (!any) return true;
-    } while (!patience.look_is_due());
+    } while (!timeout.look_is_due());
     u32 term = first;
 #pragma unroll
     for (u32 k = 1; k < TERMS_AT_ONCE; k++) term = late[k] ? first + k : term;
-    const u32 peer = u32(memory.addresses[term] - result_slots(call, clock)) / (call.max_tokens * call.row_stride);
-    if (warp_any(patience.look(call.launch.watch, CAUSE_RECEIVE_STALLED, 0, peer))) return false;
+    const u32 peer = u32(memory.addresses[term] - result_slots(call, epoch)) / (call.max_tokens * call.row_stride);
+    if (warp_any(timeout.look(call.launch.watch, CAUSE_RECEIVE_STALLED, 0, peer))) return false;
   }
 }
 
@@ -85,9 +85,9 @@ DEVICE void combine_eagerly(const CombineLaunch& call) {
   u32 end;
   TermBatch batch = first_batch(call, Post::worker(), end);
   const Term term = start_batch(call, batch, end, failed);
-  if (thread_index() == 0) memory.clock = post.clock.word;
+  if (thread_index() == 0) memory.epoch = post.epoch.word;
   if (barrier_any(failed)) return;
   post.keep_time();
-  const auto results = [&](u32) { return result_slots(call, {memory.clock}); };
+  const auto results = [&](u32) { return result_slots(call, {memory.epoch}); };
   each_batch(call, memory, batch, end, term, results, [&](TermBatch batch) { with_result_type(call, [&](auto type) { sum_frames<decltype(type)>(call, memory, batch); }); });
 }

@@ -17,7 +17,7 @@ static_assert(POST_DATA + MAX_THREADS * sizeof(Line) <= POST_BYTES);
 DEVICE bool post_choices(const DispatchLaunch& call, const Post& post, EagerDispatchMemory& memory, u32& holder) {
   const Launch& launch = call.launch;
   const u32 own = thread_index(), token = divide(own, call.by_top_k);
-  const bool has_failed = load_relaxed(launch.watch.tally), exists = token < call.tokens;
+  const bool has_failed = load_relaxed(launch.watch.counters), exists = token < call.tokens;
   const i64 id = !exists ? -1 : call.id_bytes == 8 ? load_plain<i64>(call.from.ids + 8 * own) : load_plain<i32>(call.from.ids + 4 * own);
   const u32 weight = exists && call.widths.weights ? load_plain<u32>(call.from.weights + 4 * own) : 0;
   if (own < WARP_LANES) memory.sent[own] = memory.totals[own] = memory.starts[own] = memory.firsts[own] = 0;
@@ -38,7 +38,7 @@ DEVICE bool post_choices(const DispatchLaunch& call, const Post& post, EagerDisp
 #pragma unroll 1
   for (u32 peer = 0; peer < launch.ranks && own - lane_index() < call.tokens * call.top_k; peer++) {
     const u64 line = post.to(read_lane(post.threads_arena, peer)) + POST_DATA + own * sizeof(Line);
-    if (exists && memory.sent[peer] >> token & 1) post_word(line, peer == holder ? held : ~0u, post.clock.round());
+    if (exists && memory.sent[peer] >> token & 1) post_word(line, peer == holder ? held : ~0u, post.epoch.round());
   }
   return true;
 }
@@ -61,7 +61,7 @@ DEVICE bool hear_tokens(const DispatchLaunch& call, const Post& post, EagerDispa
   if (barrier_any(failed)) return false;
   const bool lacks_room = memory.totals[lane] > call.capacity;
   if (!warp_any(lacks_room)) return true;
-  if (warp_hears_all(launch, post.clock) && lacks_room) report_capacity(call, post.from(0), lane);
+  if (warp_hears_all(launch, post.epoch) && lacks_room) report_capacity(call, post.from(0), lane);
   return false;
 }
 
@@ -70,12 +70,12 @@ DEVICE void keep_books(const DispatchLaunch& call, const Post& post, EagerDispat
   u32 holder;
   if (!post_choices(call, post, memory, holder) || !hear_tokens(call, post, memory)) return;
   if (const u32 token = divide(own, call.by_top_k); token < call.tokens) {
-    const Route route = {holder, holder == NO_RANK ? 0 : memory.starts[holder] + count_ones(memory.sent[holder] & ((1u << token) - 1))};
-    store_plain(handle_word(call.handle, handle_routes(ranks)) + sizeof(Route) * own, bit_cast<u64>(route));
+    const ChoiceRow route = {holder, holder == NO_RANK ? 0 : memory.starts[holder] + count_ones(memory.sent[holder] & ((1u << token) - 1))};
+    store_plain(handle_word(call.handle, handle_choices(ranks)) + sizeof(ChoiceRow) * own, bit_cast<u64>(route));
   }
   if (const u32 peer = own - WARP_LANES; peer < ranks) {
     const u64 received = count_ones(memory.received[peer]);
-    if (peer == 0) sign_handle(call, post.clock);
+    if (peer == 0) sign_handle(call, post.epoch);
     store_plain(handle_word(call.handle, handle_sent(peer)), u64(count_ones(memory.sent[peer])));
     store_plain(handle_word(call.handle, handle_received(ranks, peer)), received);
     store_plain(handle_word(call.handle, handle_shift(ranks, peer)), u64(peer * call.max_tokens) - memory.starts[peer]);
@@ -92,7 +92,7 @@ DEVICE void keep_books(const DispatchLaunch& call, const Post& post, EagerDispat
     store_id(call, call.to.ids, index, i32(word));
     if (call.widths.weights) store_plain(call.to.weights + 4 * index, u32(word >> 32));
   }
-  mark_unused_rows(call, memory.totals[call.launch.rank], Crew{0, 1});
+  mark_unused_rows(call, memory.totals[call.launch.rank], Workers{0, 1});
 }
 
 // One packet of a token's row or of its scales.
@@ -111,17 +111,17 @@ struct RowPacket {
   DEVICE u64 in(const Fields& arrays, u32 row) const { return (is_scales ? arrays.scales : arrays.tokens) + u64(row) * width + start; }
 };
 
-DEVICE void send_rows(const DispatchLaunch& call, const Post& post, Crew crew) {
+DEVICE void send_rows(const DispatchLaunch& call, const Post& post, Workers workers) {
   const Launch& launch = call.launch;
 #pragma unroll 1
-  for (u32 item = crew.whole_warp(); item < call.tokens * call.segments; item += crew.warps()) {
+  for (u32 item = workers.whole_warp(); item < call.tokens * call.segments; item += workers.warps()) {
     const RowPacket it = RowPacket::of(call, item);
     Packet packet = {it.bytes()};
     packet.load(it.in(call.from, it.token), cache_policy(true));
-    const u64 slot = post.clock.half(launch) + call.packets_offset + (launch.rank * call.max_tokens * call.segments + item) * PACKET_ROOM;
+    const u64 slot = post.epoch.half(launch) + call.packets_offset + (launch.rank * call.max_tokens * call.segments + item) * PACKET_ROOM;
     jitter();
     if (call.mode == DISPATCH_POSTED) {
-      packet.send(launch.arena + slot, {0, post.clock.round()});
+      packet.send(launch.arena + slot, {0, post.epoch.round()});
       continue;
     }
     u32 holders = 0;
@@ -133,17 +133,17 @@ DEVICE void send_rows(const DispatchLaunch& call, const Post& post, Crew crew) {
     }
 #pragma unroll 1
     for (u32 peer = 0; peer < launch.ranks; peer++) {
-      if (warp_any(holders >> peer & 1)) packet.send(read_lane(post.threads_arena, peer) + slot, {0, post.clock.round()});
+      if (warp_any(holders >> peer & 1)) packet.send(read_lane(post.threads_arena, peer) + slot, {0, post.epoch.round()});
     }
   }
 }
 
 // `tokens` has a bit for each that comes from the rank with this lane's number.
-DEVICE void receive_rows(const DispatchLaunch& call, const Post& post, Crew crew, u32 tokens) {
+DEVICE void receive_rows(const DispatchLaunch& call, const Post& post, Workers workers, u32 tokens) {
   const Launch& launch = call.launch;
   if (warp_sum(count_ones(tokens)) > call.capacity) return;
 #pragma unroll 1
-  for (u32 item = crew.whole_warp(); item < launch.ranks * call.max_tokens * call.segments; item += crew.warps()) {
+  for (u32 item = workers.whole_warp(); item < launch.ranks * call.max_tokens * call.segments; item += workers.warps()) {
     const RowPacket it = RowPacket::of(call, item);
     const u32 peer = divide(it.token, call.by_max_tokens), bit = 1u << (it.token - peer * call.max_tokens);
     if (!warp_any(lane_index() == peer && tokens & bit)) continue;
@@ -151,7 +151,7 @@ DEVICE void receive_rows(const DispatchLaunch& call, const Post& post, Crew crew
     const u32 row = warp_sum(lane_index() > peer ? 0 : count_ones(lane_index() < peer ? tokens : tokens & (bit - 1)));
     const u64 to = it.in(call.to, row);
     Packet packet = {it.bytes()};
-    if (!packet.receive<true>(launch.watch, peer, arena + post.clock.half(launch) + call.packets_offset + item * PACKET_ROOM, {0, post.clock.round()})) return;
+    if (!packet.receive<true>(launch.watch, peer, arena + post.epoch.half(launch) + call.packets_offset + item * PACKET_ROOM, {0, post.epoch.round()})) return;
     packet.store(to, cache_policy(false));
   }
 }
@@ -162,8 +162,8 @@ DEVICE void dispatch_eagerly(const DispatchLaunch& call) {
   if (block_index() == 0) return greet(launch);
   const Post post = Post::open(launch, lane_index());
   if (block_index() == 1) return keep_books(call, post, memory);
-  const Crew crew = {block_index() - 2, grid_blocks() - 2};
-  send_rows(call, post, crew);
+  const Workers workers = {block_index() - 2, grid_blocks() - 2};
+  send_rows(call, post, workers);
   bool failed = false;
   if (warp_index() == block_warps() - 1) {
     u64 note = 0;
@@ -172,5 +172,5 @@ DEVICE void dispatch_eagerly(const DispatchLaunch& call) {
   }
   if (barrier_any(failed)) return;
   post.keep_time();
-  receive_rows(call, post, crew, memory.received[lane_index()]);
+  receive_rows(call, post, workers, memory.received[lane_index()]);
 }

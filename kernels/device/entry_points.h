@@ -40,7 +40,7 @@ KERNEL(msccl_exchange, ExchangeArguments) {
 
 #ifndef OMIT_msccl_accumulate
 KERNEL(msccl_accumulate, Accumulate) {
-  const Arithmetic arithmetic = {0, arguments.element, arguments.combine};
+  const Arithmetic arithmetic = {0, arguments.element, arguments.reduction};
   arithmetic.with_bits([&](auto bits) {
     typedef decltype(bits) Word;
     const u64 stride = u64(grid_blocks()) * block_threads() * sizeof(Word);

@@ -42,9 +42,9 @@ DEVICE bool stage_message(const Exchange& exchange, const Message& message, u16 
       failed = !await_progress(exchange.watch, u64(&ours->taken), piece - 1, CAUSE_SEND_STALLED, 0, message.peer);
     } else if (thread_index() == 0 && !sends) {
       u64 seen;
-      Patience patience;
+      Timeout timeout;
       while (!failed && ((seen = load_acquire(u64(&ours->even_flag + piece % 2))) ^ flag) >> LABEL_BITS) {
-        failed = patience.exhausted(exchange.watch, CAUSE_RECEIVE_STALLED, 0, message.peer);
+        failed = timeout.exhausted(exchange.watch, CAUSE_RECEIVE_STALLED, 0, message.peer);
       }
       if (!failed && seen != flag) {
         report(exchange.watch, CAUSE_MESSAGE_SIZE, 0, message.peer, seen & ((1ull << LABEL_BITS) - 1), label_of(message, refusals));
@@ -169,7 +169,7 @@ DEVICE void exchange_messages(const ExchangeArguments& arguments) {
   u64 number = load_relaxed(counter);
   const u16 refusals = exchange.refusals ? load_plain<u16>(exchange.refusals + 16 * head.peer + 8 * (head.kind == MESSAGE_RECEIVE)) : 0;
   // A rank that has failed stays silent. A branch on that here would delay the first loads of data.
-  const bool has_failed = load_relaxed(exchange.watch.tally);
+  const bool has_failed = load_relaxed(exchange.watch.counters);
   if (exchange.flags & LAUNCH_ADMITS_NEXT) admit_next_launch();
 #pragma unroll 1
   for (u32 k = first; k < exchange.messages && arguments.messages[k].queue == head.queue; k++, number++) {

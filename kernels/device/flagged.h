@@ -85,15 +85,15 @@ template <class With> DEVICE void in_widest_pieces(u32 address_bits, With with) 
 }
 
 // The lines that a lane handles at once.
-template <class Wire, u32 DEPTH> struct Places {
+template <class Wire, u32 DEPTH> struct LaneLines {
   u32 line, stride, lines;
 
   DEVICE bool exists(u32 d) const { return d == 0 || line + d * stride < lines; }
   // One that does not exist reads the first again, which needs no mask.
-  DEVICE u32 place(u32 d) const { return exists(d) ? line + d * stride : line; }
-  DEVICE u64 in_message(u64 message, u32 d) const { return message + u64(place(d)) * sizeof(Line); }
+  DEVICE u32 line_at(u32 d) const { return exists(d) ? line + d * stride : line; }
+  DEVICE u64 in_message(u64 message, u32 d) const { return message + u64(line_at(d)) * sizeof(Line); }
 
-  // Calls `with(piece, d, k, address, bytes)` for each word `k` of plain memory at each place `d`.
+  // Calls `with(piece, d, k, address, bytes)` for each word `k` of plain memory at each depth `d`.
   template <class With> DEVICE void each_word(u64 base, u32 valid_bytes, const Pass& pass, With with) const {
     in_widest_pieces(pass.address_bits, [&](auto piece) {
       // Offsets are cheaper to work out again than to keep in registers across a poll.
@@ -118,8 +118,8 @@ template <class Wire, u32 DEPTH> struct Places {
   }
 };
 
-// Looks for a source that has not arrived, and tells `patience` of it. True if the wait is given up.
-template <class Wire> DEVICE bool gives_up(Patience& patience, const Move& move, u32 line, const Pass& pass) {
+// Looks for a source that has not arrived, and tells `timeout` of it. True if the wait is given up.
+template <class Wire> DEVICE bool gives_up(Timeout& timeout, const Move& move, u32 line, const Pass& pass) {
   u32 peer = 0;
 #pragma unroll 1
   for (u32 s = 0; s < move.sources; s++) {
@@ -128,7 +128,7 @@ template <class Wire> DEVICE bool gives_up(Patience& patience, const Move& move,
     peer = source.peer;
     if (Wire::anyone(Wire::lateness(load_line(source.address + line * sizeof(Line)), pass.round))) break;
   }
-  return Wire::anyone(patience.look(pass.watch, CAUSE_STALLED, pass.place, peer));
+  return Wire::anyone(timeout.look(pass.watch, CAUSE_STALLED, pass.place, peer));
 }
 
 // Sources from `first` on that are polled together. All but one at most are messages.
@@ -143,12 +143,12 @@ struct Batch {
 // A hop costs as much as the instructions that one warp runs here, and a branch as much as several.
 // So absent sources are masked out, not jumped over, and a late one has the whole batch read again.
 template <class Wire, u32 WIDTH, u32 DEPTH>
-DEVICE bool reduce_batch(const Move& move, Batch batch, Places<Wire, DEPTH> places, const Pass& pass, Total<Line> (&totals)[DEPTH]) {
+DEVICE bool reduce_batch(const Move& move, Batch batch, LaneLines<Wire, DEPTH> lane_lines, const Pass& pass, Total<Line> (&totals)[DEPTH]) {
   const u32 plain = ~batch.messages & ((1 << batch.count) - 1);
   Line own[DEPTH] = {}, loaded[WIDTH][DEPTH] = {};
   const u32 own_index = batch.first + (WIDTH == 1 ? 0 : floor_log2(plain | 1));
-  places.load(own, move.address(own_index), plain ? move.valid_bytes : 0, pass);
-  for (Patience patience;;) {
+  lane_lines.load(own, move.address(own_index), plain ? move.valid_bytes : 0, pass);
+  for (Timeout timeout;;) {
     Wire::gather();
 #pragma unroll
     for (u32 s = 0; s < WIDTH; s++) {
@@ -156,14 +156,14 @@ DEVICE bool reduce_batch(const Move& move, Batch batch, Places<Wire, DEPTH> plac
 #pragma unroll
       for (u32 d = 0; d < DEPTH; d++) {
         loaded[s][d] = Wire::pack({}, pass.round);
-        if (batch.messages >> s & 1) loaded[s][d] = load_line(places.in_message(message, d));
+        if (batch.messages >> s & 1) loaded[s][d] = load_line(lane_lines.in_message(message, d));
       }
     }
     u32 late = 0;
 #pragma unroll
     for (u32 k = 0; k < WIDTH * DEPTH; k++) late |= Wire::lateness(loaded[k / DEPTH][k % DEPTH], pass.round);
     if (!Wire::anyone(late)) break;
-    if (patience.look_is_due() && gives_up<Wire>(patience, move, places.line, pass)) return false;
+    if (timeout.look_is_due() && gives_up<Wire>(timeout, move, lane_lines.line, pass)) return false;
   }
 #pragma unroll
   for (u32 s = 0; s < WIDTH; s++) {
@@ -178,16 +178,16 @@ DEVICE bool reduce_batch(const Move& move, Batch batch, Places<Wire, DEPTH> plac
 
 // Messages go first, since a peer waits for them.
 template <class Wire, u32 DEPTH>
-DEVICE void deliver(const Move& move, u32 messages, Places<Wire, DEPTH> places, const Pass& pass, const Line (&result)[DEPTH]) {
+DEVICE void deliver(const Move& move, u32 messages, LaneLines<Wire, DEPTH> lane_lines, const Pass& pass, const Line (&result)[DEPTH]) {
   move.each_destination<DEPTH == 1 ? 6 : 1>(messages, [&](u64 message, bool present) {
     Wire::gather_to_store();
 #pragma unroll
     for (u32 d = 0; d < DEPTH; d++) {
-      if (present & places.exists(d)) store_line(places.in_message(message, d), Wire::pack(result[d], pass.round));
+      if (present & lane_lines.exists(d)) store_line(lane_lines.in_message(message, d), Wire::pack(result[d], pass.round));
     }
   });
 #pragma unroll 1
-  for (u32 k = messages; k < move.destinations; k++) places.store(result, move.address(move.sources + k), move.valid_bytes, pass);
+  for (u32 k = messages; k < move.destinations; k++) lane_lines.store(result, move.address(move.sources + k), move.valid_bytes, pass);
 }
 
 DEVICE Batch next_batch(const Move& move, u32 first) {
@@ -203,20 +203,20 @@ DEVICE Batch next_batch(const Move& move, u32 first) {
 // False if it gave up.
 template <class Wire, u32 WIDTH, u32 DEPTH>
 DEVICE bool move_lines(const Move& move, MoveEntry entry, Team team, const Pass& pass) {
-  Places<Wire, DEPTH> places = {team.lane, team.lanes, Wire::lines(pass.tile_bytes)};
+  LaneLines<Wire, DEPTH> lane_lines = {team.lane, team.lanes, Wire::lines(pass.tile_bytes)};
 #pragma unroll 1
-  for (; places.line < places.lines; places.line += DEPTH * team.lanes) {
+  for (; lane_lines.line < lane_lines.lines; lane_lines.line += DEPTH * team.lanes) {
     Total<Line> totals[DEPTH] = {};
     Batch batch = {0, WIDTH <= 2 ? WIDTH : lesser<u32>(entry.batch_sources, WIDTH), entry.batch_messages};
 #pragma unroll 1
     for (;; batch = next_batch(move, batch.first + batch.count)) {
-      if (!reduce_batch<Wire, WIDTH>(move, batch, places, pass, totals)) return false;
+      if (!reduce_batch<Wire, WIDTH>(move, batch, lane_lines, pass, totals)) return false;
       if (WIDTH != REPEATED_WIDTH || batch.first + batch.count == move.sources) break;
     }
     Line result[DEPTH];
 #pragma unroll
     for (u32 d = 0; d < DEPTH; d++) result[d] = move.arithmetic.finished<WIDTH>(totals[d], move.flags);
-    deliver(move, entry.sent_messages, places, pass, result);
+    deliver(move, entry.sent_messages, lane_lines, pass, result);
   }
   return true;
 }

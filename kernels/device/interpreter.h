@@ -111,23 +111,23 @@ DEVICE bool run_moves(const Line* page, u32 first, StepEntry step, const Launch&
 
 // Learns where the peers' buffers are. Every rank hears the same offers, so all decide alike, and
 // each tells its proxy. False if a wait gave up.
-DEVICE bool agree_on_path(const Launch& launch, Clock clock, BlockMemory& memory, bool& direct) {
+DEVICE bool agree_on_path(const Launch& launch, Epoch epoch, BlockMemory& memory, bool& direct) {
   bool failed = false, withheld = false;
   for (u32 peer = thread_index(); peer < launch.ranks && !failed; peer += block_threads()) {
     Greeting heard;
-    failed = !hear(launch, clock, peer, heard);
+    failed = !hear(launch, epoch, peer, heard);
     withheld |= !(heard.program & LAUNCH_OFFERS_BUFFERS);
     memory.buffers[peer] = {heard.input, heard.output};
   }
   direct = !barrier_any(failed || withheld);
   if (launch.notices && block_index() == 1 && thread_index() == 0) {
-    store_relaxed(u64(&((const Notice*)launch.notices)[clock.parity()].outcome), clock.word << 1 | direct);
+    store_relaxed(u64(&((const Notice*)launch.notices)[epoch.parity()].outcome), epoch.word << 1 | direct);
   }
   return direct || !barrier_any(failed);
 }
 
 DEVICE Arithmetic load_arithmetic(const Launch& launch) {
-  Arithmetic it = {launch.scalar, launch.element, launch.combine};
+  Arithmetic it = {launch.scalar, launch.element, launch.reduction};
   if (it.is(ScaledSum) && launch.scalar_address) {
     it.scalar = it.with_bits([&](auto bits) -> u64 { return load_plain<decltype(bits)>(launch.scalar_address); });
   }
@@ -149,7 +149,7 @@ template <class Wire> DEVICE void run_block(const Launch& launch, BlockMemory& m
   // The pages never change, so their first entries are linked while the previous launch ends.
   Entry early = thread_index() < launch.first.page_entries ? linked(launch.first, 0, thread_index()) : Entry{};
   await_earlier_launches();
-  const Clock clock = {load_plain<u64>(launch.clocks + block_index() * 8)};
+  const Epoch epoch = {load_plain<u64>(launch.epochs + block_index() * 8)};
   if (launch.flags & LAUNCH_ADMITS_NEXT) admit_next_launch();
   const Arithmetic arithmetic = load_arithmetic(launch);
 
@@ -157,7 +157,7 @@ template <class Wire> DEVICE void run_block(const Launch& launch, BlockMemory& m
   if (SAME<Wire, Simple> && launch.flags & LAUNCH_DIRECT) {
     // A rank that withholds its own buffers knows the outcome.
     is_first = launch.flags & LAUNCH_OFFERS_BUFFERS;
-    if (is_first && !agree_on_path(launch, clock, memory, is_first)) return;
+    if (is_first && !agree_on_path(launch, epoch, memory, is_first)) return;
     tell_mechanism(launch, is_first ? RAN_DIRECT : RAN_FALLBACK);
     if (!is_first) {
       // The fallback has its own number of blocks.
@@ -171,19 +171,19 @@ template <class Wire> DEVICE void run_block(const Launch& launch, BlockMemory& m
   const auto link_page = [&](u32 tile, u32 page_start, u32 first, bool misaligned) {
 #pragma unroll 1
     for (u32 k = first + thread_index(); k < tiling.page_entries; k += block_threads()) {
-      const Line located = locate<Wire>(linked(tiling, tile, page_start + k), clock.half(launch), memory);
+      const Line located = locate<Wire>(linked(tiling, tile, page_start + k), epoch.half(launch), memory);
       memory.page[k] = located;
       misaligned |= is_misaligned(located);
     }
     return !barrier_any(SAME<Wire, Simple> && misaligned);
   };
 
-  const Line located = locate<Wire>(early, clock.half(launch), memory);
+  const Line located = locate<Wire>(early, epoch.half(launch), memory);
   memory.page[thread_index()] = located;
   bool aligned = link_page(0, 0, block_threads(), thread_index() < tiling.page_entries && is_misaligned(located));
   const u32 address_bits = launch.input | launch.output | launch.segment_bytes | launch.chunk_bytes;
-  Pass pass = {launch.watch, clock.round(), cut_tile(launch, tiling, slice, 0).bytes, block << STEP_BITS, address_bits};
-  if (thread_index() == 0) store_plain(launch.clocks + block_index() * 8, clock.next(launch));
+  Pass pass = {launch.watch, epoch.round(), cut_tile(launch, tiling, slice, 0).bytes, block << STEP_BITS, address_bits};
+  if (thread_index() == 0) store_plain(launch.epochs + block_index() * 8, epoch.next(launch));
   // The grid is that of the larger of the two programs, so the other leaves some blocks idle.
   if (SAME<Wire, Simple> && slice >= tiling.slices) return;
   u32 tile = 0, page_start = 0, at = 0, traced = 0;

@@ -10,7 +10,7 @@ DEVICE u64 read_lane(u64 value, u32 lane) { return read_lane(u32(value), lane) |
 DEVICE u64 warp_sum(u64 value) { return warp_sum(u32(value) & ((1 << 26) - 1)) + (u64(warp_sum(u32(value >> 26))) << 26); }
 
 // Whether all peers are in this call. What they have noted means nothing otherwise, and so is no fault.
-DEVICE bool warp_hears_all(const Launch& launch, Clock clock) {
+DEVICE bool warp_hears_all(const Launch& launch, Epoch epoch) {
   Greeting heard;
-  return !warp_any(lane_index() < launch.ranks && !hear(launch, clock, lane_index(), heard));
+  return !warp_any(lane_index() < launch.ranks && !hear(launch, epoch, lane_index(), heard));
 }

@@ -132,9 +132,9 @@ typedef Float<Brain16> Bf16;
 typedef Float<Binary8<3>> F8E4M3;
 typedef Float<Binary8<2>> F8E5M2;
 
-enum Combine { Sum, Prod, Max, Min, ScaledSum, DividedSum, SaturatedSum };
-constexpr Combine COMBINE = MSCCL_COMBINE;
-constexpr bool ADDS = COMBINE == Sum || COMBINE >= ScaledSum;
+enum Reduction { Sum, Prod, Max, Min, ScaledSum, DividedSum, SaturatedSum };
+constexpr Reduction REDUCTION = MSCCL_REDUCTION;
+constexpr bool ADDS = REDUCTION == Sum || REDUCTION >= ScaledSum;
 typedef MSCCL_ELEMENT Element;
 typedef Element::Bits Bits;
 
@@ -189,7 +189,7 @@ DEVICE u32 add_packed(u32, u32);
 #endif
 
 template <class Word> DEVICE Word combine_words(Word a, Word b) {
-  if constexpr (COMBINE == SaturatedSum) {
+  if constexpr (REDUCTION == SaturatedSum) {
     return zip(a, b, [](Bits x, Bits y) { return Element::add_saturating(x, y); });
   } else if constexpr (ADDS && PACKED_ADD && sizeof(Word) == 16) {
     return {combine_words(a.low, b.low), combine_words(a.high, b.high)};
@@ -200,8 +200,8 @@ template <class Word> DEVICE Word combine_words(Word a, Word b) {
   } else {
     return zip(a, b, [](Bits x, Bits y) {
       return ADDS              ? Element::add(x, y)
-             : COMBINE == Prod ? Element::multiply(x, y)
-             : COMBINE == Max  ? Element::most(x, y)
+             : REDUCTION == Prod ? Element::multiply(x, y)
+             : REDUCTION == Max  ? Element::most(x, y)
                                : Element::least(x, y);
     });
   }

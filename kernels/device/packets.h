@@ -76,7 +76,7 @@ struct Packet {
   template <bool SPARING> DEVICE bool receive(const Watch& watch, u32 peer, u64 slot, Line flag) {
     const u64 own = slot + lane_index() * sizeof(Line);
     bool was_late = false;
-    for (Patience patience;; was_late = true) {
+    for (Timeout timeout;; was_late = true) {
       warp_converge();
       if (!SPARING || !was_late || !Ll128::anyone(!is_flag(load_line(own), flag))) {
         // A frame that is not there reads the first again. Masked loads may share a register, and so wait for each other.
@@ -88,7 +88,7 @@ struct Packet {
         for (u32 d = 0; d < PACKET_FRAMES; d++) is_late |= !is_flag(lines[d], flag);
         if (!Ll128::anyone(is_late)) return true;
       }
-      if (patience.look_is_due() && warp_any(patience.look(watch, CAUSE_RECEIVE_STALLED, 0, peer))) return false;
+      if (timeout.look_is_due() && warp_any(timeout.look(watch, CAUSE_RECEIVE_STALLED, 0, peer))) return false;
     }
   }
 };

@@ -75,11 +75,11 @@ template <bool IS_LAST> DEVICE bool hear_share(const PipeArguments& arguments, c
     const ShareState& share = arguments.shares[pipe.source];
     offset = share.received_address;
     if (count == share.received_bytes) return true;
-    if (warp_hears_all(call.launch, post.clock)) report(call.launch.watch, CAUSE_MESSAGE_SIZE, 0, pipe.source, count, share.received_bytes);
+    if (warp_hears_all(call.launch, post.epoch)) report(call.launch.watch, CAUSE_MESSAGE_SIZE, 0, pipe.source, count, share.received_bytes);
     return false;
   }
   offset = warp_sum(is_before ? note : 0);
-  if (__builtin_expect(!fits_output(call, count, offset), 0) && !warp_hears_all(call.launch, post.clock)) return false;
+  if (__builtin_expect(!fits_output(call, count, offset), 0) && !warp_hears_all(call.launch, post.epoch)) return false;
   return accept_share(call, pipe.source, count, offset, tells && lane_index() == 0);
 }
 
@@ -96,8 +96,8 @@ DEVICE u32 ring_packets(const UnevenLaunch& call, const Post& post, const Pipe& 
 
 // A credit is the flag of the packet that has left the ring. False if it gave up.
 DEVICE bool await_credit(const Watch& watch, u32 peer, u64 line, Line flag) {
-  for (Patience patience; warp_any(!is_flag(load_line(line), flag));) {
-    if (patience.look_is_due() && warp_any(patience.look(watch, CAUSE_SEND_STALLED, 0, peer))) return false;
+  for (Timeout timeout; warp_any(!is_flag(load_line(line), flag));) {
+    if (timeout.look_is_due() && warp_any(timeout.look(watch, CAUSE_SEND_STALLED, 0, peer))) return false;
   }
   return true;
 }
@@ -107,8 +107,8 @@ template <bool FIRST, bool IS_SOURCE, bool IS_LAST>
 DEVICE bool run_pipe(const PipeArguments& arguments, const Post& post, const Pipe& pipe, SentShare sent, Duty duty) {
   const UnevenLaunch& call = arguments.call;
   const Launch& launch = call.launch;
-  const auto half_of = [&](u32 peer) { return read_lane(post.threads_arena, peer) + post.clock.half(launch); };
-  const u64 half = launch.arena + post.clock.half(launch);
+  const auto half_of = [&](u32 peer) { return read_lane(post.threads_arena, peer) + post.epoch.half(launch); };
+  const u64 half = launch.arena + post.epoch.half(launch);
   u64 count = 0, from = half + pipe.arrivals, to = IS_LAST ? 0 : half_of(pipe.next) + pipe.departures;
   if (IS_SOURCE) {
     count = read_lane(sent.count, pipe.destination);
@@ -130,7 +130,7 @@ DEVICE bool run_pipe(const PipeArguments& arguments, const Post& post, const Pip
   if (!FIRST && ring == 0) return false;
   from += IS_SOURCE ? part.begin : 0;
   to += IS_LAST ? part.begin : 0;
-  const u64 returns = IS_SOURCE ? 0 : half_of(pipe.previous) + pipe.returns, round = post.clock.round();
+  const u64 returns = IS_SOURCE ? 0 : half_of(pipe.previous) + pipe.returns, round = post.epoch.round();
   const CachePolicy policy = cache_policy(launch.flags & LAUNCH_STREAMS);
   const auto credit_place = [&](u32 number) { return ((number & (ring - 1)) + 1) * CREDIT_BYTES - u32(sizeof(Line)); };
 #pragma unroll 1
@@ -158,14 +158,14 @@ template <bool FIRST> DEVICE bool serve_pipe(const PipeArguments& arguments, con
 }
 
 // Gives each of the block's warps its duty. All blocks find the same numbers of warps for each pipe.
-DEVICE void deal_warps(const Pipes& pipes, Crew crew, u32 packets, PipeMemory& memory) {
+DEVICE void deal_warps(const Pipes& pipes, Workers workers, u32 packets, PipeMemory& memory) {
   // Rounding up gives each pipe less than one warp too many.
-  const u32 packets_each = packets / (crew.warps() - pipes.count) + 1;
+  const u32 packets_each = packets / (workers.warps() - pipes.count) + 1;
 #pragma unroll 1
   for (u32 index = lane_index(); index < pipes.count; index += WARP_LANES) memory.shares[index] = (memory.shares[index] + packets_each - 1) / packets_each;
   warp_converge();
   if (lane_index() >= block_warps()) return;
-  u32 index = 0, warp = lane_index() * crew.workers + crew.worker;
+  u32 index = 0, warp = lane_index() * workers.workers + workers.worker;
 #pragma unroll 1
   while (index < pipes.count && warp >= memory.shares[index]) warp -= memory.shares[index++];
   memory.duties[lane_index()] = {index, pipes.first_packets + warp, index < pipes.count ? memory.shares[index] : 0};
@@ -175,7 +175,7 @@ DEVICE void deal_warps(const Pipes& pipes, Crew crew, u32 packets, PipeMemory& m
 // peers, and deals the warps if any pipe has more than its first packets. `failed` is set if it gave up.
 DEVICE bool has_long_pipes(const UnevenLaunch& call, const Post& post, Pipe pipe, u64 count, PipeMemory& memory, bool& failed) {
   // A rank that has failed stays silent. A bad count is reported by the pipe that would send it.
-  failed = warp_any(load_relaxed(call.launch.watch.tally) || count > call.input_rows);
+  failed = warp_any(load_relaxed(call.launch.watch.counters) || count > call.input_rows);
   if (failed) return false;
   jitter();
   post.each_own_peer([&](u32, u64 arena) {
@@ -200,7 +200,7 @@ DEVICE void pipe_shares(const PipeArguments& arguments) {
   if (block_index() == 0) return greet<true>(call.launch);
   const Pipes& pipes = call.pipes;
   const bool is_last_warp = warp_index() == block_warps() - 1;
-  const u32 warp = Crew{Post::worker(), Post::workers()}.whole_warp(), first = divide(warp, pipes.by_count);
+  const u32 warp = Workers{Post::worker(), Post::workers()}.whole_warp(), first = divide(warp, pipes.by_count);
   const Pipe pipe = load_pipe(pipes, warp - first * pipes.count), lanes_pipe = load_pipe(pipes, lesser(lane_index(), pipes.count - 1));
   SentShare sent = SentShare::of_host(arguments);
   const Post post = Post::open(call.launch, lane_index());

@@ -10,7 +10,7 @@ static_assert(POST_DATA + 2 * EAGER_BYTES <= POST_BYTES);
 DEVICE u32 divide(u32 number, Divisor by) { return u64(number) * by.factor >> by.shift; }
 
 // The blocks that share a launch's work. Items go to one warp or thread of each, and then to the next.
-struct Crew {
+struct Workers {
   u32 worker, workers;
 
   DEVICE u32 warp() const { return thread_index() / WARP_LANES * workers + worker; }
@@ -27,7 +27,7 @@ struct Post {
   // Of the rank with this worker's number, and of that with this thread's or lane's. They are asked for first,
   // so that no store to a peer waits for them.
   u64 workers_arena, threads_arena;
-  Clock clock;
+  Epoch epoch;
 
   static DEVICE u32 worker() { return block_index() - 1; }
   static DEVICE u32 workers() { return grid_blocks() - 1; }
@@ -37,13 +37,13 @@ struct Post {
   static DEVICE Post open(const Launch& launch, u32 threads_peer = thread_index()) {
     const u64 workers_arena = arena_of(launch, worker()), threads_arena = arena_of(launch, threads_peer);
     await_earlier_launches();
-    const Clock clock = {load_plain<u64>(launch.clocks + block_index() * 8)};
+    const Epoch epoch = {load_plain<u64>(launch.epochs + block_index() * 8)};
     if (launch.flags & LAUNCH_ADMITS_NEXT) admit_next_launch();
-    return {launch, workers_arena, threads_arena, clock};
+    return {launch, workers_arena, threads_arena, epoch};
   }
   // Comes after a barrier, in a launch that greets.
   DEVICE void keep_time() const {
-    if (thread_index() == 0) store_plain(launch.clocks + block_index() * 8, clock.next(launch));
+    if (thread_index() == 0) store_plain(launch.epochs + block_index() * 8, epoch.next(launch));
   }
 
   // The peers are dealt to the workers. Calls `each(peer, arena)` for this one's.
@@ -52,16 +52,16 @@ struct Post {
     for (u32 peer = worker(); peer < launch.ranks; peer += workers()) each(peer, peer == worker() ? workers_arena : arena_of(launch, peer));
   }
 
-  DEVICE u64 to(u64 arena) const { return arena + clock.half(launch) + launch.ll_offset + launch.rank * POST_BYTES; }
-  DEVICE u64 from(u32 peer) const { return launch.arena + clock.half(launch) + launch.ll_offset + peer * POST_BYTES; }
+  DEVICE u64 to(u64 arena) const { return arena + epoch.half(launch) + launch.ll_offset + launch.rank * POST_BYTES; }
+  DEVICE u64 from(u32 peer) const { return launch.arena + epoch.half(launch) + launch.ll_offset + peer * POST_BYTES; }
 
-  DEVICE void note(u64 arena, u32 index, u64 value) const { post_word(to(arena) + index * sizeof(Line), value, clock.round()); }
+  DEVICE void note(u64 arena, u32 index, u64 value) const { post_word(to(arena) + index * sizeof(Line), value, epoch.round()); }
   // The value means something only once `hear` has found the peer in the same call.
   template <bool ACQUIRES = true> DEVICE bool await_note(u32 peer, u32 index, u64& value) const {
-    return await_word<ACQUIRES>(launch.watch, from(peer) + index * sizeof(Line), clock.round(), CAUSE_RECEIVE_STALLED, peer, value);
+    return await_word<ACQUIRES>(launch.watch, from(peer) + index * sizeof(Line), epoch.round(), CAUSE_RECEIVE_STALLED, peer, value);
   }
 
-  DEVICE u64 flag() const { return u64(Ll::flag(clock.round())) << 32; }
+  DEVICE u64 flag() const { return u64(Ll::flag(epoch.round())) << 32; }
   // This worker's flag, at the rank with this thread's number.
   DEVICE u64 own_flag() const { return to(threads_arena) + POST_FLAGS + worker() * 8; }
 
@@ -69,8 +69,8 @@ struct Post {
   DEVICE void await_flags(u32 peer) const {
 #pragma unroll 1
     for (u32 k = thread_index(); k < workers(); k += block_threads()) {
-      for (Patience patience; load_acquire(from(peer) + POST_FLAGS + k * 8) != flag();) {
-        if (patience.exhausted(launch.watch, CAUSE_RECEIVE_STALLED, 0, peer)) return;
+      for (Timeout timeout; load_acquire(from(peer) + POST_FLAGS + k * 8) != flag();) {
+        if (timeout.exhausted(launch.watch, CAUSE_RECEIVE_STALLED, 0, peer)) return;
       }
     }
   }

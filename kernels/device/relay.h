@@ -163,8 +163,8 @@ struct RelaySlice {
         return;
       }
       const u64 flag = u64(&ours.head->even_flag + number % 2);
-      for (Patience patience; !failed && (load_acquire(flag) ^ (number + 1) << MESSAGE_SIZE_BITS) >> MESSAGE_SIZE_BITS;) {
-        failed = patience.exhausted(watch, CAUSE_RECEIVE_STALLED, 0, peer);
+      for (Timeout timeout; !failed && (load_acquire(flag) ^ (number + 1) << MESSAGE_SIZE_BITS) >> MESSAGE_SIZE_BITS;) {
+        failed = timeout.exhausted(watch, CAUSE_RECEIVE_STALLED, 0, peer);
       }
       if (failed || pass == RESTS) return;
       const Line header = load_plain<Line>(slot);
@@ -258,7 +258,7 @@ struct RelaySlice {
 
 DEVICE void relay_shares(const UnevenLaunch& call, u32 slice) {
   BLOCK_SHARED(RelayMemory, memory);
-  if (slice >= call.relay.slices || barrier_any(load_relaxed(call.launch.watch.tally))) return;
+  if (slice >= call.relay.slices || barrier_any(load_relaxed(call.launch.watch.counters))) return;
   if (!RelaySlice{call, slice, memory}.run() || !call.relay.outbox || thread_index() != 0) return;
   // The proxy cannot tell from the lengths when a call has ended. A rank has no FIFO to itself.
   const u64 ended = call.relay.outbox + call.relay.heads + (call.launch.rank * call.relay.fifos + slice) * FIFO_HEAD_BYTES;

@@ -54,7 +54,7 @@ template <class Wire, class Piece, bool WHOLE> struct Thread {
   // Polls the slots that have a bit in `present`, and then only the late ones, since polls compete with
   // the peers' stores. The other lines get `otherwise()`. False if it gave up.
   template <u32 COUNT, class Words> DEVICE bool receive(Line (&lines)[COUNT], const Arrivals& from, Words otherwise) const {
-    for (Patience patience;;) {
+    for (Timeout timeout;;) {
       // Set anew after each look, so that they need no registers during it.
       const Line words = otherwise();
       bool late[COUNT];
@@ -77,12 +77,12 @@ template <class Wire, class Piece, bool WHOLE> struct Thread {
 #pragma unroll
         for (u32 k = 0; k < COUNT; k++) any |= late[k] = Wire::anyone(Wire::lateness(lines[k], round));
         if (!any) return true;
-      } while (!patience.look_is_due());
-      if (gives_up(patience, from)) return false;
+      } while (!timeout.look_is_due());
+      if (gives_up(timeout, from)) return false;
     }
   }
 
-  DEVICE bool gives_up(Patience& patience, const Arrivals& from) const {
+  DEVICE bool gives_up(Timeout& timeout, const Arrivals& from) const {
     u32 peer = 0;
 #pragma unroll 1
     for (u32 k = 0; k < BATCH_SOURCES; k++) {
@@ -90,7 +90,7 @@ template <class Wire, class Piece, bool WHOLE> struct Thread {
       peer = from.peers[k];
       if (Wire::anyone(Wire::lateness(load_line(from.slots[k] + shift), round))) break;
     }
-    return Wire::anyone(patience.look(launch.watch, CAUSE_STALLED, from.step, peer));
+    return Wire::anyone(timeout.look(launch.watch, CAUSE_STALLED, from.step, peer));
   }
 };
 
@@ -114,16 +114,16 @@ template <class Wire, class Piece, bool WHOLE> DEVICE void run_short_in(const La
   const u32 line = thread_index() < plan.tile_lines ? slice * plan.tile_lines + thread_index() : lines;
   const bool works = line < lines;
   Thread<Wire, Piece, WHOLE> thread = {launch, plan.chunk_bytes, line};
-  const u64 clock_at = launch.clocks + block_index() * 8;
+  const u64 epoch_at = launch.epochs + block_index() * 8;
 
   await_earlier_launches();
-  const Clock clock = {load_plain<u64>(clock_at)};
+  const Epoch epoch = {load_plain<u64>(epoch_at)};
   const Line own = thread.load(plan.own, plan.own.bytes != 0);
   const Arithmetic arithmetic = load_arithmetic(launch);
   if (launch.flags & LAUNCH_ADMITS_NEXT) admit_next_launch();
   const auto send = [&](auto words) {
-    thread.shift = slice * plan.slice_bytes + thread_index() * u32(sizeof(Line)) + clock.half(launch);
-    thread.round = clock.round();
+    thread.shift = slice * plan.slice_bytes + thread_index() * u32(sizeof(Line)) + epoch.half(launch);
+    thread.round = epoch.round();
     jitter();
     thread.send(plan.sends, plan.send_count, [&](u32 k) { return arithmetic.contribution(words(k), OPERAND_FRESH); });
   };
@@ -139,7 +139,7 @@ template <class Wire, class Piece, bool WHOLE> DEVICE void run_short_in(const La
 
   // The messages are under way, so this costs no time.
   barrier();
-  if (thread_index() == 0) store_plain(clock_at, clock.next(launch));
+  if (thread_index() == 0) store_plain(epoch_at, epoch.next(launch));
   if (!works || !move_short<Wire>(plan, thread, arithmetic, own) || plan.receives.present == 0) return;
   jitter();
 

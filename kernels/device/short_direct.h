@@ -29,9 +29,9 @@ DEVICE void move_direct(const DirectPlan& plan, const Line* addresses, u32 begin
 
 // False if the interpreter has to run the call: a rank withholds its buffers, or one is off the lines.
 DEVICE bool run_direct(const Launch& launch, const DirectPlan& plan, BlockMemory& memory) {
-  const u64 clock_at = launch.clocks + block_index() * 8;
+  const u64 epoch_at = launch.epochs + block_index() * 8;
   await_earlier_launches();
-  const Clock clock = {load_plain<u64>(clock_at)};
+  const Epoch epoch = {load_plain<u64>(epoch_at)};
   if (launch.flags & LAUNCH_ADMITS_NEXT) admit_next_launch();
 
   // A thread finds each visit's address. All ranks must decide alike, so the next hear every offer.
@@ -43,13 +43,13 @@ DEVICE bool run_direct(const Launch& launch, const DirectPlan& plan, BlockMemory
   bool failed = false, declines = false;
   if (peer < launch.ranks) {
     Greeting heard;
-    failed = !hear(launch, clock, peer, heard);
+    failed = !hear(launch, epoch, peer, heard);
     const Line buffers = choose(peer == launch.rank, {launch.input, launch.output}, {heard.input, heard.output});
     memory.page[thread_index()].low = (visit.is_output ? buffers.high : buffers.low) + visit.offset;
     declines = !(heard.program & LAUNCH_OFFERS_BUFFERS) | ((buffers.low | buffers.high) % sizeof(Line) != 0);
   }
   if (barrier_any(failed | declines)) return barrier_any(failed);
-  if (thread_index() == 0) store_plain(clock_at, clock.next(launch));
+  if (thread_index() == 0) store_plain(epoch_at, epoch.next(launch));
   tell_mechanism(launch, RAN_SHORT_DIRECT);
   // Blocks that only the fallback needs start past the chunk's end, perhaps by more than 32 bits hold.
   if (u64(slice) * plan.tile_bytes >= launch.chunk_bytes) return true;
@@ -58,10 +58,10 @@ DEVICE bool run_direct(const Launch& launch, const DirectPlan& plan, BlockMemory
   move_direct(plan, memory.page, column, lesser(column + plan.tile_bytes, plan.bytes), arithmetic);
   barrier();
   jitter();
-  const u64 shift = clock.half(launch) + word_shift;
-  if (thread_index() < plan.signal_count) store_signal(signal.address + shift, progress(clock.round(), signal.index), plan.step_flags);
+  const u64 shift = epoch.half(launch) + word_shift;
+  if (thread_index() < plan.signal_count) store_signal(signal.address + shift, progress(epoch.round(), signal.index), plan.step_flags);
   if (thread_index() < plan.wait_count) {
-    await_progress(launch.watch, wait.address + shift, progress(clock.round(), wait.index), CAUSE_STALLED, plan.wait_step, wait.peer);
+    await_progress(launch.watch, wait.address + shift, progress(epoch.round(), wait.index), CAUSE_STALLED, plan.wait_step, wait.peer);
   }
   return true;
 }

@@ -41,7 +41,7 @@ DEVICE bool post_share(const UnevenLaunch& call, const Post& post, u32 peer, u64
   if (from_last < 2) post.note(arena, from_last, from_last ? offset : count << 1 | withholds);
   if (count > call.eager_rows) return true;
   const u64 from = call.launch.input + offset * call.row_bytes;
-  return send_eagerly(from, u32(count) * u32(call.row_bytes), post.to(arena) + POST_DATA, post.clock.round(), whole_block(), [] { return true; });
+  return send_eagerly(from, u32(count) * u32(call.row_bytes), post.to(arena) + POST_DATA, post.epoch.round(), whole_block(), [] { return true; });
 }
 
 // Reads this worker's stretch of all long shares, laid end to end. So a single huge one gets all workers.
@@ -70,7 +70,7 @@ DEVICE bool exchange_in_one_hop(const UnevenLaunch& call) {
   const Launch& launch = call.launch;
   const u32 ranks = launch.ranks, own = thread_index(), from_last = block_threads() - 1 - own;
   const Post post = Post::open(launch);
-  bool failed = load_relaxed(launch.watch.tally), withheld = false;
+  bool failed = load_relaxed(launch.watch.counters), withheld = false;
   // A bit for each of this worker's peers in turn, which is set if that will read our input.
   u64 long_sends = 0, bit = 1;
   post.each_own_peer([&](u32 peer, u64 arena) {
@@ -89,7 +89,7 @@ DEVICE bool exchange_in_one_hop(const UnevenLaunch& call) {
     (index ? memory.input_offsets : memory.received)[peer] = index ? note : note >> 1;
   } else if (const u32 peer = from_last - 2 * MAX_DIRECT_RANKS; peer < ranks && !failed) {
     Greeting heard;
-    failed = !hear(launch, post.clock, peer, heard);
+    failed = !hear(launch, post.epoch, peer, heard);
     memory.inputs[peer] = heard.input;
   }
   const bool stops = barrier_any(failed || withheld);
@@ -108,7 +108,7 @@ DEVICE bool exchange_in_one_hop(const UnevenLaunch& call) {
     if (from_last == 0) accept_share(call, peer, count, survey.before, true);
     if (survey.total > call.capacity || count > call.eager_rows) continue;
     const u64 to = launch.output + survey.before * call.row_bytes;
-    receive_eagerly<false>(launch.watch, peer, post.from(peer) + POST_DATA, post.clock.round(), to, u32(count) * u32(call.row_bytes), whole_block());
+    receive_eagerly<false>(launch.watch, peer, post.from(peer) + POST_DATA, post.epoch.round(), to, u32(count) * u32(call.row_bytes), whole_block());
   } while ((peer += post.workers()) < ranks);
   if (survey.total > call.capacity) return false;
   if (survey.has_long) {
@@ -126,7 +126,7 @@ DEVICE bool exchange_in_one_hop(const UnevenLaunch& call) {
 
 DEVICE void exchange_shares(const UnevenLaunch& call) {
   const bool is_one_hop = call.flags & UNEVEN_ONE_HOP;
-  // The relay's FIFOs have counts of their own, so its blocks read no clock.
+  // The relay's FIFOs have counts of their own, so its blocks read no epoch.
   if (block_index() == 0) return greet<true>(call.launch, is_one_hop ? grid_blocks() : 1);
   if (!is_one_hop) await_earlier_launches();
   if (!is_one_hop || exchange_in_one_hop(call)) relay_shares(call, block_index() - 1);

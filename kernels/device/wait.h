@@ -1,17 +1,17 @@
-// Bounded waiting. Every spin in the kernel goes through a Patience.
+// Bounded waiting. Every spin in the kernel goes through a Timeout.
 
 // Tells the host which call this is. It cannot know that by itself, since it does not see replays.
 DEVICE void note_call(const Watch& watch) {
   const u64 note = watch.report + sizeof(Report);
   store_line(note, {watch.call, watch.program});
-  store_line(note + sizeof(Line), {load_relaxed(u64(&((const Tally*)watch.tally)->calls)), 1});
+  store_line(note + sizeof(Line), {load_relaxed(u64(&((const Counters*)watch.counters)->calls)), 1});
 }
 
 // Tells the host of the communicator's first fault, and makes every other wait give up. It returns only
 // once the program has the error, so that the stream's later work cannot take the output for a result.
 // `place` is a block of the program, above STEP_BITS of its step.
 DEVICE_COLD void report(const Watch& watch, u32 cause, u32 place, u32 peer, u64 detail = 0, u64 more_detail = 0) {
-  if (!claim(watch.tally)) return;
+  if (!claim(watch.counters)) return;
   note_call(watch);
   volatile Report* record = (volatile Report*)watch.report;
   record->block = place >> STEP_BITS;
@@ -25,7 +25,7 @@ DEVICE_COLD void report(const Watch& watch, u32 cause, u32 place, u32 peer, u64 
   while (!load_relaxed((u64)&record->released)) poll_again();
 }
 
-class Patience {
+class Timeout {
   static constexpr u32 POLLS_PER_LOOK = 1 << 10;
   // The abort flag is across the bus, where thousands of warps must not queue.
   static constexpr u32 MS_PER_HOST_LOOK = 8;
@@ -45,7 +45,7 @@ class Patience {
     return __builtin_expect(++polls % POLLS_PER_LOOK == 0, 0);
   }
   DEVICE bool look(const Watch& watch, u32 cause, u32 place, u32 peer) {
-    if (load_relaxed(watch.tally)) return true;
+    if (load_relaxed(watch.counters)) return true;
     const u32 now_ms = (clock_ns() >> 16) * 1074 >> 14 | 1;
     if (since_ms == 0) since_ms = now_ms;
     // An absent peer is the likeliest reason for any stall, so that wait ends first.
@@ -66,8 +66,8 @@ class Patience {
 
 // Acquires what was released with a value of at least `target`. False if it gave up.
 DEVICE bool await_progress(const Watch& watch, u64 word, u64 target, u32 cause, u32 place, u32 peer) {
-  for (Patience patience; load_acquire(word) < target;) {
-    if (patience.exhausted(watch, cause, place, peer)) return false;
+  for (Timeout timeout; load_acquire(word) < target;) {
+    if (timeout.exhausted(watch, cause, place, peer)) return false;
   }
   return true;
 }

@@ -1,6 +1,6 @@
 //! Arithmetic on elements. `kernels/device/numbers.h` states the rules, and must give the same bits.
 
-use crate::{Combine, DataType, Fp8Flavour};
+use crate::{DataType, Fp8Flavour, Reduction};
 
 pub trait Number {
     type Bits: bytemuck::Pod + Into<u64>;
@@ -210,13 +210,13 @@ pub fn nearest(dtype: DataType, fp8: Fp8Flavour, value: f64) -> u64 {
 }
 
 #[inline(always)]
-pub fn combine<N: Number>(how: Combine, a: N::Bits, b: N::Bits) -> N::Bits {
+pub fn reduce<N: Number>(how: Reduction, a: N::Bits, b: N::Bits) -> N::Bits {
     match how {
-        Combine::Sum | Combine::ScaledSum | Combine::DividedSum => N::add(a, b),
-        Combine::SaturatedSum => N::add_saturating(a, b),
-        Combine::Prod => N::multiply(a, b),
-        Combine::Max => N::most(a, b),
-        Combine::Min => N::least(a, b),
+        Reduction::Sum | Reduction::ScaledSum | Reduction::DividedSum => N::add(a, b),
+        Reduction::SaturatedSum => N::add_saturating(a, b),
+        Reduction::Prod => N::multiply(a, b),
+        Reduction::Max => N::most(a, b),
+        Reduction::Min => N::least(a, b),
     }
 }
 

@@ -90,7 +90,7 @@ impl std::str::FromStr for DataType {
 
 /// A reduce op as the kernel knows it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub enum Combine {
+pub enum Reduction {
     Sum,
     Prod,
     Max,
@@ -106,14 +106,14 @@ pub enum Combine {
     SaturatedSum,
 }
 
-impl Combine {
+impl Reduction {
     pub fn adds(self) -> bool {
-        !matches!(self, Combine::Prod | Combine::Max | Combine::Min)
+        !matches!(self, Reduction::Prod | Reduction::Max | Reduction::Min)
     }
 
     /// Whether each input is multiplied by the call's scalar.
     pub fn scales(self) -> bool {
-        matches!(self, Combine::ScaledSum | Combine::SaturatedSum)
+        matches!(self, Reduction::ScaledSum | Reduction::SaturatedSum)
     }
 }
 

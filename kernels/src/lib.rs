@@ -10,7 +10,7 @@ mod element;
 pub mod records;
 mod source;
 
-pub use element::{Combine, DataType, Fp8Flavour};
+pub use element::{DataType, Fp8Flavour, Reduction};
 pub use source::{KernelSpec, Routine};
 
 /// The sizes that a block may have.

@@ -249,8 +249,8 @@ records! {
 
     /// How a wait is bounded, and which call waits.
     Watch {
-        /// A [`Tally`] on the device.
-        tally: u64,
+        /// A [`Counters`] on the device.
+        counters: u64,
         /// In host memory: a [`Report`], a [`WaitNote`], the words from `RAN_OFFSET`, and from
         /// `WAITS_OFFSET` a word for each rank, to which a long wait for that rank stores one more than its milliseconds.
         report: u64,
@@ -260,7 +260,7 @@ records! {
         program: u64,
     }
 
-    Tally {
+    Counters {
         /// Set once the communicator has failed.
         failed: u64,
         /// The collectives that have started.
@@ -273,7 +273,7 @@ records! {
     WaitNote {
         call: u64,
         program: u64,
-        /// What the tally's count was.
+        /// What the counters's count was.
         number: u64,
         /// Set with each note, and cleared by the host.
         fresh: u64,
@@ -309,7 +309,7 @@ records! {
     /// that it needs before its first load come first.
     Launch {
         /// One word for each block: rounds so far, above a byte that counts calls.
-        clocks: u64,
+        epochs: u64,
         input: u64,
         output: u64,
         /// A table of where each rank's arena is mapped.
@@ -320,8 +320,8 @@ records! {
         flags: u32,
         watch: Watch,
         /// Tables of what each peer adds to our addresses, or zero if nothing.
-        input_shifts: u64,
-        output_shifts: u64,
+        input_peer_offsets: u64,
+        output_peer_offsets: u64,
         /// Odd calls use the arena from this offset on.
         half_bytes: u64,
         /// Zero on one host. Two [`Notice`]s, for even and odd calls.
@@ -338,7 +338,7 @@ records! {
         second: Tiling,
         /// The numbers of the type and the op, for the general module.
         element: u32,
-        combine: u32,
+        reduction: u32,
         scalar: u64,
         /// Where to read the scalar instead, or zero.
         scalar_address: u64,
@@ -354,12 +354,12 @@ records! {
     /// Tells the host which call has started, since it does not see those that a graph replays.
     Notice {
         /// Written last.
-        clock: u64,
+        epoch: u64,
         launch: Launch,
         /// These two are as in the rank's greeting.
         program: u64,
         stamp: u64,
-        /// Once a launch that offers its buffers has heard all ranks: its clock, above a bit that
+        /// Once a launch that offers its buffers has heard all ranks: its epoch, above a bit that
         /// says whether the direct form runs.
         outcome: u64,
     }
@@ -444,6 +444,6 @@ records! {
         source: u64,
         bytes: u64,
         element: u32,
-        combine: u32,
+        reduction: u32,
     }
 }

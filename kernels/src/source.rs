@@ -1,6 +1,6 @@
 //! Puts together the source of one specialised interpreter.
 
-use crate::{Combine, DataType, Fp8Flavour, records};
+use crate::{DataType, Fp8Flavour, Reduction, records};
 
 macro_rules! device_files {
     ($($name:literal),*) => {
@@ -110,7 +110,7 @@ impl Routine {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct KernelSpec {
     pub dtype: DataType,
-    pub combine: Combine,
+    pub reduction: Reduction,
     /// It serves every type and op, slowly, and moves its data as bytes.
     pub general: bool,
     pub fp8: Fp8Flavour,
@@ -121,10 +121,10 @@ pub struct KernelSpec {
 }
 
 impl KernelSpec {
-    pub fn new(dtype: DataType, combine: Combine) -> Self {
+    pub fn new(dtype: DataType, reduction: Reduction) -> Self {
         KernelSpec {
             dtype,
-            combine,
+            reduction,
             general: false,
             fp8: Fp8Flavour::Ocp,
             trace: false,
@@ -134,7 +134,7 @@ impl KernelSpec {
 
     /// The module that every communicator loads at start-up.
     pub fn general() -> Self {
-        KernelSpec { general: true, ..KernelSpec::new(DataType::U8, Combine::Sum) }
+        KernelSpec { general: true, ..KernelSpec::new(DataType::U8, Reduction::Sum) }
     }
 
     /// For a GPU with this fp8. Other types have one module, whatever the flavour.
@@ -158,7 +158,7 @@ impl KernelSpec {
     }
 
     fn source_on(&self, platform: &str) -> String {
-        let KernelSpec { dtype, combine, general, fp8, trace, jitter } = *self;
+        let KernelSpec { dtype, reduction, general, fp8, trace, jitter } = *self;
         let elements: String =
             DataType::ALL.iter().map(|&it| format!(" EACH({}, {it:?})", it as u32)).collect();
         let [f16, bf16] = [DataType::F16, DataType::Bf16].map(|it| it as u32);
@@ -169,7 +169,7 @@ impl KernelSpec {
         format!(
             "{platform}\n#line 1 \"records\"\n{declarations}\
              #define MSCCL_ELEMENT {dtype:?}\n\
-             #define MSCCL_COMBINE {combine:?}\n\
+             #define MSCCL_REDUCTION {reduction:?}\n\
              #define MSCCL_ELEMENTS(EACH){elements}\n\
              constexpr u32 ELEMENT_F16 = {f16}, ELEMENT_BF16 = {bf16};\n\
              constexpr bool GENERAL = {general}, FP8_FNUZ = {fnuz}, TRACE = {trace}, JITTER = {jitter};\n\

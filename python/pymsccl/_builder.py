@@ -26,7 +26,7 @@ def _checked(statement: Callable[_P, _T], *arguments: _P.args, **named: _P.kwarg
 class Sum:
     """Chunks that an assignment will add from left to right. `+` is the call's op."""
 
-    def __init__(self, builder: "Builder", terms: list[_native.Place]) -> None:
+    def __init__(self, builder: "Builder", terms: list[_native.BufferView]) -> None:
         self._builder, self._terms = builder, terms
 
     def __add__(self, other: "Sum | Literal[0]") -> "Sum":
@@ -50,7 +50,7 @@ class Chunks(Sum):
     It names a place, which is read when it is assigned. As with NumPy's views, `+=` writes there.
     """
 
-    def __init__(self, builder: "Builder", place: _native.Place) -> None:
+    def __init__(self, builder: "Builder", place: _native.BufferView) -> None:
         super().__init__(builder, [place])
         self._place = place
 
@@ -155,7 +155,7 @@ class Builder:
         terms, (line, callers) = self._terms_of(value), self._lines.with_callers()
         _checked(self._recorder.assign, destination._place, terms, self._hints, line, callers)
 
-    def _terms_of(self, value: Sum) -> list[_native.Place]:
+    def _terms_of(self, value: Sum) -> list[_native.BufferView]:
         if not isinstance(value, Sum):
             raise TypeError(f"expected chunks or a sum of them, found {value!r}")
         if value._builder is not self:

@@ -44,7 +44,7 @@ mod _native {
         dispatcher::Dispatcher,
         memory::HostBlock,
         operation::{Collective, DataType, Operation, Reduction},
-        recorder::{Lines, Place, Recorder},
+        recorder::{BufferView, Lines, Recorder},
     };
 
     #[pymodule_export]

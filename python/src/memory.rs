@@ -10,11 +10,11 @@ use std::collections::BTreeMap;
 use std::ffi::{c_int, c_void};
 use std::sync::Mutex;
 
-type Place = (Backend, usize);
+type DeviceKey = (Backend, usize);
 
-static BLOCKS: PerProcess<Mutex<BTreeMap<Address, (Place, Buffer)>>> = PerProcess::new();
+static BLOCKS: PerProcess<Mutex<BTreeMap<Address, (DeviceKey, Buffer)>>> = PerProcess::new();
 
-fn allocate(place: Place, bytes: usize) -> Result<Address> {
+fn allocate(place: DeviceKey, bytes: usize) -> Result<Address> {
     let buffer = Device::open(place.0, place.1)?.allocate_shared(bytes)?;
     let address = buffer.address();
     lock(BLOCKS.get()).insert(address, (place, buffer));
@@ -65,7 +65,7 @@ impl Drop for HostBlock {
 pub fn register(comm: &Communicator) -> Result<()> {
     let place = (comm.device().backend(), comm.device().ordinal());
     let own =
-        |(&address, it): (_, &(Place, Buffer))| (it.0 == place).then(|| (address, it.1.len()));
+        |(&address, it): (_, &(DeviceKey, Buffer))| (it.0 == place).then(|| (address, it.1.len()));
     let blocks: Vec<_> = lock(BLOCKS.get()).iter().filter_map(own).collect();
     let counts = comm.share(blocks.len())?;
     if let Some(rank) = counts.iter().position(|&count| count == 0) {

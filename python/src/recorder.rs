@@ -11,7 +11,7 @@ use pyo3::prelude::*;
 use std::sync::Arc;
 
 #[pyclass(frozen)]
-pub struct Place(msccl_dsl::Place);
+pub struct BufferView(msccl_dsl::BufferView);
 
 /// The Python that a schedule was built by.
 #[pyclass]
@@ -64,7 +64,7 @@ impl Recorder {
     }
 }
 
-fn places(terms: &[PyRef<'_, Place>]) -> Vec<msccl_dsl::Place> {
+fn places(terms: &[PyRef<'_, BufferView>]) -> Vec<msccl_dsl::BufferView> {
     terms.iter().map(|it| it.0).collect()
 }
 
@@ -91,8 +91,8 @@ impl Recorder {
     }
 
     #[staticmethod]
-    fn input_and_output() -> (Place, Place) {
-        (Place(msccl_dsl::Place::INPUT), Place(msccl_dsl::Place::OUTPUT))
+    fn input_and_output() -> (BufferView, BufferView) {
+        (BufferView(msccl_dsl::BufferView::INPUT), BufferView(msccl_dsl::BufferView::OUTPUT))
     }
 
     fn scratch(
@@ -101,35 +101,35 @@ impl Recorder {
         name: &str,
         lengths: Vec<i64>,
         line: usize,
-    ) -> PyResult<Place> {
-        self.record(py, |it, spans| it.scratch(name, &lengths, spans[line]).map(Place))
+    ) -> PyResult<BufferView> {
+        self.record(py, |it, spans| it.scratch(name, &lengths, spans[line]).map(BufferView))
     }
 
-    fn length(&self, place: &Place) -> usize {
+    fn length(&self, place: &BufferView) -> usize {
         self.recorder.length(place.0)
     }
 
-    fn name(&self, place: &Place) -> String {
+    fn name(&self, place: &BufferView) -> String {
         self.recorder.name(place.0)
     }
 
     fn index(
         &mut self,
         py: Python<'_>,
-        place: &Place,
+        place: &BufferView,
         start: i64,
         end: Option<i64>,
         line: usize,
-    ) -> PyResult<Place> {
+    ) -> PyResult<BufferView> {
         let index = end.map_or(Index::At(start), |end| Index::Range(start, end));
-        self.record(py, |it, spans| it.index(place.0, index, spans[line]).map(Place))
+        self.record(py, |it, spans| it.index(place.0, index, spans[line]).map(BufferView))
     }
 
     fn assign(
         &mut self,
         py: Python<'_>,
-        destination: &Place,
-        terms: Vec<PyRef<'_, Place>>,
+        destination: &BufferView,
+        terms: Vec<PyRef<'_, BufferView>>,
         hints: (Option<u16>, Option<u16>, Option<u16>),
         line: usize,
         callers: Vec<usize>,
@@ -144,8 +144,8 @@ impl Recorder {
     fn ensure(
         &mut self,
         py: Python<'_>,
-        output: &Place,
-        terms: Vec<PyRef<'_, Place>>,
+        output: &BufferView,
+        terms: Vec<PyRef<'_, BufferView>>,
         line: usize,
     ) -> PyResult<()> {
         self.record(py, |it, spans| it.ensure(output.0, &places(&terms), spans[line]))

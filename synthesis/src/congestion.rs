@@ -92,7 +92,7 @@ impl<'a> Congestion<'a> {
 }
 
 /// The routes of all chunks.
-pub(crate) trait Routes: Clone {
+pub(crate) trait Embedding: Clone {
     /// Each edge, once for each chunk that takes it.
     fn edges(&self) -> impl Iterator<Item = EdgeId>;
 
@@ -123,7 +123,7 @@ pub(crate) trait Routes: Clone {
 
 /// Brings the busiest link's time down to `least`, or as near as it can, with short routes of at most
 /// `most_hops`.
-pub(crate) fn balance<R: Routes>(
+pub(crate) fn balance<R: Embedding>(
     network: &Network,
     mut best: R,
     least: f64,
@@ -149,7 +149,7 @@ pub(crate) fn balance<R: Routes>(
 }
 
 /// Replaces `best` by whatever has a lower peak on the way, and says whether that met the target.
-fn negotiate<R: Routes>(
+fn negotiate<R: Embedding>(
     network: &Network,
     best: &mut R,
     target: f64,

@@ -33,8 +33,9 @@ pub use predict::Prediction;
 pub use search::drafts;
 pub use source::Source;
 
-use msccl_algorithms::{LoadError, SelectError};
+use msccl_algorithms::LoadError;
 use msccl_compiler::{Collective, CollectiveKind, Placement};
+use msccl_selection::SelectError;
 use msccl_topology::Topology;
 use std::time::Instant;
 

@@ -4,7 +4,7 @@
 //! present prices. The prices play the part of a linear program's dual values, and there is no
 //! fractional flow to round afterwards.
 
-use crate::congestion::{Congestion, Routes};
+use crate::congestion::{Congestion, Embedding};
 use crate::effort::Effort;
 use crate::network::{EdgeId, Network};
 use fastrand::Rng;
@@ -61,7 +61,7 @@ impl Paths {
     }
 }
 
-impl Routes for Paths {
+impl Embedding for Paths {
     fn edges(&self) -> impl Iterator<Item = EdgeId> {
         self.paths.iter().flatten().copied()
     }

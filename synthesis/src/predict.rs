@@ -2,9 +2,10 @@
 
 use crate::source::Source;
 use crate::{Error, Request};
-use msccl_algorithms::{Fabric, LoadError, LoadOptions, Reach, Selection, Settings};
+use msccl_algorithms::{LoadError, LoadOptions};
 use msccl_compiler::{Code, Form, Protocol, SizeRange};
 use msccl_cost::SimulateOptions;
+use msccl_selection::{Fabric, Reach, Selection, Settings};
 use msccl_topology::Topology;
 use std::sync::Arc;
 

@@ -1,7 +1,7 @@
 //! Runs the searches for several numbers of chunks and hops, and keeps the drafts that are best at
 //! something.
 
-use crate::congestion::{Routes, balance};
+use crate::congestion::{Embedding, balance};
 use crate::demand::Demands;
 use crate::draft::{Draft, Table};
 use crate::effort::{Effort, is_past};
@@ -177,7 +177,7 @@ impl Search<'_> {
         tried
     }
 
-    fn balanced<R: Routes>(&self, start: R, chunks: usize) -> R {
+    fn balanced<R: Embedding>(&self, start: R, chunks: usize) -> R {
         let effort = Effort::new(BALANCING_EFFORT, self.request.deadline);
         balance(self.network, start, self.demands.least_time(chunks), self.most_depth, effort)
     }

@@ -2,7 +2,7 @@
 
 use crate::Machine;
 use crate::doctor::finding;
-use msccl_kernels::{Combine, DataType, KernelSpec};
+use msccl_kernels::{DataType, KernelSpec, Reduction};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::sync::LazyLock;
@@ -17,7 +17,7 @@ static FOLDER: LazyLock<PathBuf> = LazyLock::new(|| {
     std::fs::create_dir_all(&folder).unwrap();
     let kernel = KernelSpec::general().host_source();
     std::fs::write(folder.join("kernel.cc"), kernel).unwrap();
-    let special = KernelSpec::new(DataType::U8, Combine::Sum).host_source();
+    let special = KernelSpec::new(DataType::U8, Reduction::Sum).host_source();
     std::fs::write(folder.join("special.cc"), special).unwrap();
     let shim = "-shared -fPIC -fno-strict-aliasing -DSHIM_WARP_LANES=64 -DSHIM_LINE_LANES=4";
     build(&folder, folder.join("special.cc"), &format!("{shim} -Wl,-Bsymbolic -o special.so"));

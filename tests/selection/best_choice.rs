@@ -1,8 +1,8 @@
 //! Selection goes by a formula. On every known machine, the simulator must find its choice nearly best.
 
-use msccl_algorithms::{Fabric, Reach, Selector, Settings};
 use msccl_compiler::{CollectiveKind, Placement, Rank};
 use msccl_cost::{Host, PRESETS, SimulateOptions, simulate, wire_on};
+use msccl_selection::{Fabric, Reach, Selector, Settings};
 
 const TOLERANCE: f64 = 1.1;
 

@@ -1,9 +1,10 @@
 //! The loading of users' schedules, and their place in the order.
 
 use crate::{Folder, assert_mentions, chosen, exchange, refusal, selector, selector_on};
-use msccl_algorithms::{Builtin, Fabric, Reach};
+use msccl_algorithms::Builtin;
 use msccl_compiler::CollectiveKind::{self, AllReduce, Broadcast};
 use msccl_compiler::{Form, Placement, Protocol, Rank};
+use msccl_selection::{Fabric, Reach};
 
 const FILES: &str = "MSCCL_XML_FILES";
 

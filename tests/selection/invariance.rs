@@ -1,9 +1,10 @@
 //! Batch invariance: which schedules have it, and that selection then keeps to one summation.
 
 use crate::{Folder, Vars, assert_mentions, builtin, chosen, refusal, selector_on};
-use msccl_algorithms::{Fabric, LoadOptions, Selector, load};
+use msccl_algorithms::{LoadOptions, load};
 use msccl_compiler::CollectiveKind::{self, AllReduce, ReduceScatter};
 use msccl_compiler::{Placement, Rank};
+use msccl_selection::{Fabric, Selector};
 use std::collections::HashSet;
 
 const INVARIANT: (&str, &str) = ("MSCCL_INVARIANT", "1");

@@ -2,9 +2,10 @@
 
 use crate::commands::msccl;
 use crate::{assert_mentions, chosen, refusal, selector_on};
-use msccl_algorithms::{Builtin, Fabric, LoadOptions, Reach, Selector, Settings, load};
+use msccl_algorithms::{Builtin, LoadOptions, load};
 use msccl_compiler::CollectiveKind::{self, AllGather, AllReduce, Broadcast};
 use msccl_compiler::{Operand, Placement, Rank};
+use msccl_selection::{Fabric, Reach, Selector, Settings};
 use msccl_topology::{Host, PathKind, Topology};
 use serde_json::Value;
 

@@ -13,10 +13,9 @@ mod simulator;
 mod topologies;
 mod tuning;
 
-use msccl_algorithms::{
-    Candidate, Fabric, LoadOptions, Reach, SelectError, Selector, Settings, load,
-};
+use msccl_algorithms::{LoadOptions, load};
 use msccl_compiler::{CollectiveKind, Placement, Rank, Schedule};
+use msccl_selection::{Candidate, Fabric, Reach, SelectError, Selector, Settings};
 use tempfile::TempDir;
 
 type Vars<'a> = [(&'a str, &'a str)];

@@ -1,9 +1,9 @@
 //! Values that NCCL or RCCL accepts in its own variables, which must never stop a job.
 
 use crate::{Folder, assert_mentions, chosen, exchange, selector, selector_on};
-use msccl_algorithms::{Fabric, Selector};
 use msccl_compiler::CollectiveKind::{self, AllGather, AllReduce};
 use msccl_compiler::Protocol;
+use msccl_selection::{Fabric, Selector};
 
 /// What each standard collective runs at a small and at a large size.
 fn choices(selector: &Selector) -> Vec<String> {

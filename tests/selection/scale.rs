@@ -1,9 +1,9 @@
 //! Selection on many ranks, which predicts without compiling.
 
 use crate::{assert_mentions, assert_near, builtin, chosen, selector_on};
-use msccl_algorithms::{Fabric, Reach, Selection, Settings};
 use msccl_compiler::CollectiveKind::{AllGather, AllReduce, AllToAll, Reduce};
 use msccl_compiler::{Placement, Rank};
+use msccl_selection::{Fabric, Reach, Selection, Settings};
 use std::sync::Arc;
 
 fn cluster(nodes: usize, gpus: usize) -> Fabric {

@@ -1,9 +1,9 @@
 //! The choice among built-ins, and the variables that narrow it.
 
 use crate::{assert_mentions, builtin, chosen, refusal, selector, selector_on};
-use msccl_algorithms::{Fabric, Reach, Selection, Settings};
 use msccl_compiler::CollectiveKind::{self, AllGather, AllReduce, AllToAll};
 use msccl_compiler::{Form, Placement, Protocol, Rank};
+use msccl_selection::{Fabric, Reach, Selection, Settings};
 use std::sync::Arc;
 
 fn sizes() -> impl Iterator<Item = u64> {

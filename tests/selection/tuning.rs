@@ -1,9 +1,9 @@
 //! The tuning table.
 
 use crate::{Folder, assert_mentions, chosen, data, exchange, refusal, selector};
-use msccl_algorithms::{Reach, TuningBuilder};
 use msccl_compiler::CollectiveKind::AllReduce;
 use msccl_compiler::{Placement, Rank};
+use msccl_selection::{Reach, TuningBuilder};
 
 const TABLE: &str = "MSCCL_TUNING_FILE";
 
@@ -11,7 +11,7 @@ fn stored() -> String {
     std::fs::read_to_string(data("tuning-v1.json")).unwrap()
 }
 
-fn describe(it: &msccl_algorithms::Candidate) -> String {
+fn describe(it: &msccl_selection::Candidate) -> String {
     format!("{} {} {}", it.name, it.form(), it.protocol)
 }
 

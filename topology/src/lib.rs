@@ -3,7 +3,7 @@
 //! A [`Host`] is one machine: a preset, a TOML description, or an [`inventory`] of its hardware
 //! from NCCL's XML or from detection. Hosts around a network
 //! make a [`Topology`], whose [`Graph`] has a vertex for each GPU, switch, CPU and NIC, and an edge
-//! for each direction of a link. [`Routes`] gives the links that traffic between two GPUs takes.
+//! for each direction of a link. [`RouteTree`] gives the links that traffic between two GPUs takes.
 //!
 //! The crate knows nothing of schedules.
 
@@ -30,7 +30,7 @@ pub use parameters::{Parameters, us_per_byte};
 pub use path::{Path, PathKind};
 pub use peer_level::PeerLevel;
 pub use presets::{PRESETS, split_nodes};
-pub use routes::Routes;
+pub use routes::RouteTree;
 
 /// The most GPUs in a topology.
 pub const GPU_LIMIT: usize = 4096;

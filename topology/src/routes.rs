@@ -53,7 +53,7 @@ impl Uplinks {
 }
 
 /// The routes from one GPU.
-pub struct Routes<'a> {
+pub struct RouteTree<'a> {
     topology: &'a Topology,
     source: PartId,
     /// The shortest way to each part of the source's host that it reaches, sorted by part.
@@ -61,7 +61,7 @@ pub struct Routes<'a> {
 }
 
 impl Topology {
-    pub fn routes_from(&self, gpu: PartId) -> Routes<'_> {
+    pub fn routes_from(&self, gpu: PartId) -> RouteTree<'_> {
         let graph = &self.graph;
         let host = NodeFiltered::from_fn(graph, |part: PartId| graph[part].node == graph[gpu].node);
         let arrivals = dijkstra(&host, gpu, None, |edge| Arrival {
@@ -71,7 +71,7 @@ impl Topology {
         });
         let mut arrivals: Vec<_> = arrivals.into_iter().collect();
         arrivals.sort_unstable_by_key(|it| it.0);
-        Routes { topology: self, source: gpu, arrivals }
+        RouteTree { topology: self, source: gpu, arrivals }
     }
 
     /// For each part, the least latency of any way to it, such as a schedule could build by
@@ -128,7 +128,7 @@ impl Topology {
     }
 }
 
-impl Routes<'_> {
+impl RouteTree<'_> {
     pub fn source(&self) -> PartId {
         self.source
     }

@@ -62,7 +62,7 @@ pub struct WiredRank {
     /// The progress words that this rank waits on.
     pub words: Vec<Word>,
     /// One for each progress word of this rank's outbox.
-    pub routes: Vec<Route>,
+    pub routes: Vec<ProxyRoute>,
 }
 
 impl WiredRank {
@@ -191,7 +191,7 @@ pub struct End {
 
 /// What the proxy does for one word of the outbox.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Route {
+pub struct ProxyRoute {
     pub peer: Rank,
     /// The word of the peer that it stands for.
     pub word: u32,

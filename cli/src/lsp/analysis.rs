@@ -16,15 +16,15 @@ pub struct Analysis {
 
 /// A stretch of the file that [`Texts`] knows by `name`.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Place {
+pub struct SourceRange {
     pub name: String,
     pub range: Range,
 }
 
-impl Place {
+impl SourceRange {
     pub fn of(sources: &Sources, span: Span) -> Option<Self> {
         let range = Lines::new(sources.text(span.file)?).range(span.bytes());
-        Some(Place { name: sources.name(span.file)?.to_owned(), range })
+        Some(SourceRange { name: sources.name(span.file)?.to_owned(), range })
     }
 }
 
@@ -42,8 +42,8 @@ impl Analysis {
         Some((span, &self.outline.symbols[index]))
     }
 
-    pub fn place(&self, span: Span) -> Option<Place> {
-        Place::of(&self.sources, span)
+    pub fn place(&self, span: Span) -> Option<SourceRange> {
+        SourceRange::of(&self.sources, span)
     }
 
     /// The file's name and the offset, which mean the same in the analysis of any file.

@@ -1,6 +1,6 @@
 //! Diagnostics in the editor's terms.
 
-use super::analysis::Place;
+use super::analysis::SourceRange;
 use super::positions::{Lines, Range};
 use super::workspace::Workspace;
 use msccl_compiler::{Diagnostic, FileId, Severity, Sources, Span};
@@ -17,7 +17,7 @@ pub struct Finding {
     severity: u8,
     code: Option<String>,
     message: String,
-    related: Vec<(Place, String)>,
+    related: Vec<(SourceRange, String)>,
 }
 
 impl Finding {
@@ -68,7 +68,7 @@ pub fn findings(
                 None => diagnostic.message.clone(),
             },
             related: others
-                .filter_map(|it| Some((Place::of(sources, it.span)?, it.text.clone())))
+                .filter_map(|it| Some((SourceRange::of(sources, it.span)?, it.text.clone())))
                 .collect(),
         }
     };

@@ -1,6 +1,6 @@
 //! Finding and renaming every mention of a name, in whichever files import it.
 
-use super::analysis::{Analysis, Place};
+use super::analysis::{Analysis, SourceRange};
 use super::positions::Lines;
 use super::workspace::{Texts, Workspace};
 use msccl_dsl::{Symbol, SymbolKind};
@@ -42,10 +42,10 @@ fn mentions(
     Ok(names.into_iter().filter_map(search).collect())
 }
 
-fn places(files: &[Mentions]) -> Vec<Place> {
+fn places(files: &[Mentions]) -> Vec<SourceRange> {
     let of_file = |file: &Mentions| {
         let lines = Lines::new(&file.analysis.text);
-        let place = |bytes: &Range<usize>| Place {
+        let place = |bytes: &Range<usize>| SourceRange {
             name: file.name.clone(),
             range: lines.range(bytes.clone()),
         };
@@ -58,7 +58,7 @@ pub fn references(
     workspace: &Workspace,
     from: &Analysis,
     symbol: &Symbol,
-) -> Result<Vec<Place>, String> {
+) -> Result<Vec<SourceRange>, String> {
     Ok(places(&mentions(workspace, from, symbol)?))
 }
 
@@ -87,7 +87,7 @@ pub fn rename(
     from: &Analysis,
     symbol: &Symbol,
     new: &str,
-) -> Result<Vec<Place>, String> {
+) -> Result<Vec<SourceRange>, String> {
     check_renamable(workspace, from, symbol)?;
     if !msccl_dsl::is_name(new) || is_filled_in(symbol, new) {
         return Err(format!(

@@ -1,6 +1,6 @@
 //! The answers to an editor's questions about an open file.
 
-use super::analysis::{Analysis, Place};
+use super::analysis::{Analysis, SourceRange};
 use super::positions::{Lines, Position, Range};
 use super::server::Document;
 use super::workspace::Workspace;
@@ -54,8 +54,9 @@ pub fn answer(
     let lines = Lines::new(text);
     let offset = lines.offset(parameter::<Position>(params, "position")?);
     let analysis = Analysis::new(name, text.clone(), &workspace.texts);
-    let location =
-        |place: Place| Some(json!({"uri": workspace.uri_of(&place.name)?, "range": place.range}));
+    let location = |place: SourceRange| {
+        Some(json!({"uri": workspace.uri_of(&place.name)?, "range": place.range}))
+    };
     let refused = |why| (ErrorCode::RequestFailed, why);
     Ok(match (method, analysis.symbol_at(offset)) {
         ("completion", _) => json!(assist::complete(&analysis, offset)),

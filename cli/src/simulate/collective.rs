@@ -5,9 +5,9 @@ use crate::failure::{Failure, Outcome};
 use crate::input::LoadArgs;
 use crate::topology::Machine;
 use crate::{embedded, output, progress};
-use msccl_algorithms::{Fabric, Selection, Selector, Settings};
 use msccl_compiler::{CollectiveKind, Placement, Rank};
 use msccl_cost::Topology;
+use msccl_selection::{Fabric, Selection, Selector, Settings};
 use std::path::Path;
 
 /// The ranks on a machine that has no size of its own.

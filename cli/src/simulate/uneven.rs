@@ -5,9 +5,9 @@ use crate::counts::{self, Traffic};
 use crate::failure::{Failure, Outcome};
 use crate::topology::Machine;
 use crate::{output, size};
-use msccl_algorithms::Reach;
 use msccl_cost::UnevenSimulation;
 use msccl_executor::DataType;
+use msccl_selection::Reach;
 use serde_json::{Value, json};
 
 const DEFAULT_BYTES: u64 = 32 << 20;

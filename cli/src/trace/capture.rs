@@ -1,6 +1,6 @@
 //! Runs a call with tracing on, and gathers what every rank recorded.
 
-use super::{FORMAT, Place, Record, Recording, TracedCall, VERSION, fingerprint};
+use super::{FORMAT, Record, Recording, TracedCall, TracedStep, VERSION, fingerprint};
 use crate::failure::{Failure, Outcome};
 use crate::output;
 use crate::ranks::Ranks;
@@ -109,7 +109,7 @@ impl Record {
         let TraceEvent { at: StepRef { rank, block, step }, slice, tile, .. } = *event;
         let waited_us = micros(event.began, event.started);
         Record {
-            place: Place { rank, block, step, slice, tile, waited_us },
+            place: TracedStep { rank, block, step, slice, tile, waited_us },
             started_us: micros(origin, event.started),
             work_us: micros(event.started, event.ended),
         }

@@ -1,6 +1,6 @@
 //! A recording as a file in the Chrome trace format.
 
-use super::{FORMAT, Place, Record, Recording, TracedCall, VERSION};
+use super::{FORMAT, Record, Recording, TracedCall, TracedStep, VERSION};
 use crate::failure::{Failure, Outcome};
 use msccl_algorithms::read_text_within;
 use msccl_compiler::{Program, Rank, Sources, StepRef, limits, plan};
@@ -90,7 +90,7 @@ enum StoredEvent {
     Step {
         ts: f64,
         dur: f64,
-        args: Place,
+        args: TracedStep,
     },
     #[serde(other)]
     Other,

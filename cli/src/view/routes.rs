@@ -2,7 +2,7 @@
 
 use super::listing::Listing;
 use super::origins::Origins;
-use msccl_compiler::{Origin, Rank, Routes, StepRef, Verified};
+use msccl_compiler::{Origin, Provenance, Rank, StepRef, Verified};
 use serde::Serialize;
 
 /// The most chunks that a program may hold and read and still have its routes on the page.
@@ -50,7 +50,7 @@ impl RouteTable {
         if read + shape.ranks as u64 * u64::from(shape.loop_chunks()) > CHUNKS {
             return None;
         }
-        let Routes { hops, outputs } = Routes::of(proof);
+        let Provenance { hops, outputs } = Provenance::of(proof);
         let hops = hops.into_iter().map(|hop| {
             let sources = hop.sources.into_iter().map(Source::from).collect();
             Hop(

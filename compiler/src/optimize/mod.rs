@@ -16,12 +16,12 @@
 mod authors;
 mod graph;
 mod operations;
+mod provenance;
 mod rounding;
-mod routes;
 mod schedule;
 mod summation;
 
-pub use routes::{Hop, Origin, Routes};
+pub use provenance::{Hop, Origin, Provenance};
 pub use summation::Summation;
 
 use crate::{Code, Diagnostic, Placement, Program, Rank, Shape, Verified, parallel, verify};

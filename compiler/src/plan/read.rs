@@ -1,6 +1,6 @@
 //! Reads a JSON plan. What it gives is as untrusted as any other program.
 
-use super::stored::{self, FORMAT, Place, VERSION};
+use super::stored::{self, FORMAT, OperandKind, VERSION};
 use crate::{
     Block, BlockId, Buffer, Channel, Code, Collective, CollectiveKind, Custom, Diagnostic, FileId,
     Header, Operand, Placement, Program, Rank, RankProgram, Shape, SizeRange, Slot, Span, Step,
@@ -188,10 +188,10 @@ fn step(step: &stored::Step, span: Span) -> Step {
 
 fn operand(&(place, rank, number): &stored::Operand) -> Operand {
     let buffer = match place {
-        Place::Link => return Operand::Link { peer: Rank(rank), channel: Channel(number) },
-        Place::Input => Buffer::Input,
-        Place::Output => Buffer::Output,
-        Place::Scratch => Buffer::Scratch,
+        OperandKind::Link => return Operand::Link { peer: Rank(rank), channel: Channel(number) },
+        OperandKind::Input => Buffer::Input,
+        OperandKind::Output => Buffer::Output,
+        OperandKind::Scratch => Buffer::Scratch,
     };
     Operand::Chunks(Slot { rank: Rank(rank), buffer, offset: number })
 }

@@ -95,10 +95,10 @@ pub(super) struct Transfer {
 }
 
 /// A buffer with rank and offset, or a link with peer and channel.
-pub(super) type Operand = (Place, u16, u32);
+pub(super) type Operand = (OperandKind, u16, u32);
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub(super) enum Place {
+pub(super) enum OperandKind {
     #[serde(rename = "i")]
     Input,
     #[serde(rename = "o")]

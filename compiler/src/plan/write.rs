@@ -1,6 +1,6 @@
 //! Writes a JSON plan.
 
-use super::stored::{self, Place};
+use super::stored::{self, OperandKind};
 use crate::{Block, Buffer, Collective, Custom, Operand, Placement, Program, Slot, Step, Verified};
 use serde::{Serialize, Serializer};
 use std::io::{self, Write};
@@ -85,12 +85,12 @@ fn step(step: &Step) -> stored::Step {
 
 fn operand(operand: &Operand) -> stored::Operand {
     match *operand {
-        Operand::Link { peer, channel } => (Place::Link, peer.0, channel.0),
+        Operand::Link { peer, channel } => (OperandKind::Link, peer.0, channel.0),
         Operand::Chunks(Slot { rank, buffer, offset }) => {
             let place = match buffer {
-                Buffer::Input => Place::Input,
-                Buffer::Output => Place::Output,
-                Buffer::Scratch => Place::Scratch,
+                Buffer::Input => OperandKind::Input,
+                Buffer::Output => OperandKind::Output,
+                Buffer::Scratch => OperandKind::Scratch,
             };
             (place, rank.0, offset)
         }

@@ -2,7 +2,7 @@
 
 use crate::oracle::Oracle;
 use crate::{accepted, random};
-use msccl_compiler::{Form, Origin, Placement, Routes, Slot, Verified, optimize};
+use msccl_compiler::{Form, Origin, Placement, Provenance, Slot, Verified, optimize};
 
 fn random_proofs() -> impl Iterator<Item = (u64, Verified)> {
     let program = |seed| random::correct_program(&mut fastrand::Rng::with_seed(seed));
@@ -22,7 +22,7 @@ fn random_programs_have_both_forms_for_all_placements() {
     }
 }
 
-fn inputs_of(routes: &Routes, origin: Origin) -> Vec<Slot> {
+fn inputs_of(routes: &Provenance, origin: Origin) -> Vec<Slot> {
     match origin {
         Origin::Input(slot) => vec![slot],
         Origin::Hop(hop) => {
@@ -34,7 +34,7 @@ fn inputs_of(routes: &Routes, origin: Origin) -> Vec<Slot> {
 #[test]
 fn routes_lead_back_to_the_inputs_of_each_sum() {
     for (seed, proof) in random_proofs() {
-        let (routes, oracle) = (Routes::of(&proof), Oracle(proof.program()));
+        let (routes, oracle) = (Provenance::of(&proof), Oracle(proof.program()));
         let memory = oracle.run().unwrap();
         for &(output, origin) in &routes.outputs {
             let (mut found, mut expected) =

@@ -16,7 +16,7 @@ mod print;
 mod recorder;
 mod value;
 
-pub use recorder::{Declaration, Index, Place, Recorder};
+pub use recorder::{BufferView, Declaration, Index, Recorder};
 
 use crate::tree::{Expression, Statement, StatementKind, Text, Tree, Variable};
 use crate::{Algorithm, Argument, Evaluation, limits, tree};

@@ -35,7 +35,7 @@ pub struct Declaration {
 
 /// A buffer, or chunks of it on one rank. It means something only to the recorder that gave it.
 #[derive(Clone, Copy, Debug)]
-pub struct Place(Extent);
+pub struct BufferView(Extent);
 
 #[derive(Clone, Copy, Debug)]
 enum Extent {
@@ -43,9 +43,9 @@ enum Extent {
     Chunks(View),
 }
 
-impl Place {
-    pub const INPUT: Place = Place(Extent::Buffer(BufferId::INPUT));
-    pub const OUTPUT: Place = Place(Extent::Buffer(BufferId::OUTPUT));
+impl BufferView {
+    pub const INPUT: BufferView = BufferView(Extent::Buffer(BufferId::INPUT));
+    pub const OUTPUT: BufferView = BufferView(Extent::Buffer(BufferId::OUTPUT));
 
     fn view(self, span: Span) -> value::Result<View> {
         match self.0 {
@@ -94,17 +94,17 @@ impl Recorder {
         })
     }
 
-    pub fn scratch(&mut self, name: &str, lengths: &[i64], span: Span) -> Result<Place> {
+    pub fn scratch(&mut self, name: &str, lengths: &[i64], span: Span) -> Result<BufferView> {
         self.at(span, |machine| {
             let length =
                 |&it| Ok(within("a length", (it, span), 0..=limits::CHUNKS.into())? as u32);
             let lengths = lengths.iter().map(length).collect::<value::Result<Vec<_>>>()?;
-            Ok(Place(Extent::Buffer(machine.buffers(span)?.declare(name, &lengths, span)?)))
+            Ok(BufferView(Extent::Buffer(machine.buffers(span)?.declare(name, &lengths, span)?)))
         })
     }
 
     /// The items along a place's first axis, which for a buffer are the ranks.
-    pub fn length(&self, place: Place) -> usize {
+    pub fn length(&self, place: BufferView) -> usize {
         match place.0 {
             Extent::Buffer(_) => self.ranks,
             Extent::Chunks(view) => view.length() as usize,
@@ -112,7 +112,7 @@ impl Recorder {
     }
 
     /// The place as the language writes it.
-    pub fn name(&self, place: Place) -> String {
+    pub fn name(&self, place: BufferView) -> String {
         match (place.0, &self.machine.buffers) {
             (Extent::Buffer(id), Some((buffers, _))) => buffers.buffer_name(id).to_owned(),
             (Extent::Buffer(_), None) => String::new(),
@@ -120,7 +120,7 @@ impl Recorder {
         }
     }
 
-    pub fn index(&mut self, place: Place, index: Index, span: Span) -> Result<Place> {
+    pub fn index(&mut self, place: BufferView, index: Index, span: Span) -> Result<BufferView> {
         let index = match index {
             Index::At(position) => Value::Number(position),
             Index::Range(start, end) => Value::Range(start, end),
@@ -129,14 +129,14 @@ impl Recorder {
             Extent::Buffer(id) => machine.buffers(span)?.on_rank(id, &index, span),
             Extent::Chunks(view) => machine.buffers(span)?.index(view, &index, span),
         });
-        Ok(Place(Extent::Chunks(view?)))
+        Ok(BufferView(Extent::Chunks(view?)))
     }
 
     /// `destination` gets the sum of `terms`. `callers` led to this statement, outermost first.
     pub fn assign(
         &mut self,
-        destination: Place,
-        terms: &[Place],
+        destination: BufferView,
+        terms: &[BufferView],
         hints: Hints,
         (span, callers): (Span, &[Span]),
     ) -> Result<()> {
@@ -149,7 +149,7 @@ impl Recorder {
         })
     }
 
-    pub fn ensure(&mut self, output: Place, terms: &[Place], span: Span) -> Result<()> {
+    pub fn ensure(&mut self, output: BufferView, terms: &[BufferView], span: Span) -> Result<()> {
         self.at(span, |machine| {
             machine.check_custom(span)?;
             let sum = machine.sum_of(terms, span)?;
@@ -193,7 +193,7 @@ impl Machine<'_> {
         self.buffers(span).map(drop)
     }
 
-    fn sum_of(&mut self, terms: &[Place], span: Span) -> value::Result<Value> {
+    fn sum_of(&mut self, terms: &[BufferView], span: Span) -> value::Result<Value> {
         terms.iter().try_fold(Value::Number(0), |sum, term| {
             self.add(sum, span, Value::Chunks(term.view(span)?), span)
         })

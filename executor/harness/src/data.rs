@@ -5,9 +5,9 @@ use super::{Findings, Trial};
 use msccl_compiler::{Collective, Rank, Slot};
 use msccl_devices::DeviceInternals;
 use msccl_executor::{DataType, ReduceOp, Scalar};
-use msccl_kernels::arithmetic::{Number, combine, nearest};
+use msccl_kernels::arithmetic::{Number, nearest, reduce};
 use msccl_kernels::with_number;
-use msccl_kernels::{Combine, Fp8Flavour};
+use msccl_kernels::{Fp8Flavour, Reduction};
 
 /// The trial's op as `rank` gives it.
 pub(super) fn op_on(trial: &Trial, rank: usize, fp8: Fp8Flavour) -> ReduceOp {
@@ -103,10 +103,10 @@ impl<'a> Data<'a> {
         let Trial { dtype, ref shape, .. } = *self.trial;
         let op = if self.trial.kind().reduces() { self.trial.op } else { ReduceOp::Sum };
         let how = match op {
-            ReduceOp::Prod => Combine::Prod,
-            ReduceOp::Max => Combine::Max,
-            ReduceOp::Min => Combine::Min,
-            _ => Combine::Sum,
+            ReduceOp::Prod => Reduction::Prod,
+            ReduceOp::Max => Reduction::Max,
+            ReduceOp::Min => Reduction::Min,
+            _ => Reduction::Sum,
         };
         let factor = |rank| match (op, op_on(self.trial, rank, self.fp8)) {
             (ReduceOp::Avg, _) if dtype.is_float() && !N::NARROW => {
@@ -125,7 +125,7 @@ impl<'a> Data<'a> {
                     let value = self.element::<N>(rank, start + offset);
                     factors[rank].map_or(value, |factor| N::multiply(value, factor))
                 });
-                let Some(sum) = values.reduce(|a, b| combine::<N>(how, a, b)) else { continue };
+                let Some(sum) = values.reduce(|a, b| reduce::<N>(how, a, b)) else { continue };
                 let expected = match op {
                     ReduceOp::Avg if N::NARROW => N::nearest(N::value(sum) / shape.ranks as f64),
                     ReduceOp::Avg => N::divide(sum, shape.ranks as u32),

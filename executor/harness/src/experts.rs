@@ -4,7 +4,7 @@ use crate::image::{Image, Noise, Room};
 use crate::{Calls, Findings, Rig};
 use msccl_executor::{Combine, DataType, Dispatch, Dispatcher, DispatcherConfig, Result, Tokens};
 use msccl_kernels::arithmetic::{Bf16, F16, F32, Number};
-use msccl_kernels::records::handle_routes;
+use msccl_kernels::records::handle_choices;
 use std::ops::Range;
 
 /// One dispatch and one combine, as all ranks make them. A salt picks the routing and the data.
@@ -41,7 +41,7 @@ pub enum Turn {
     Echo,
 }
 
-struct Places {
+struct Addresses {
     /// Rows, scales, ids and weights.
     sent: [Range<usize>; 4],
     results: Range<usize>,
@@ -102,7 +102,7 @@ impl ExpertTrial {
         [self.row_bytes, self.scale_bytes, self.top_k * self.id_type.size(), self.top_k * 4]
     }
 
-    fn places(&self) -> Places {
+    fn places(&self) -> Addresses {
         let (ranks, tokens) = (self.tokens.len(), self.config().max_tokens);
         let (capacity, skew) =
             (self.capacity.unwrap_or(ranks * tokens), self.offset * self.dtype.size());
@@ -110,13 +110,13 @@ impl ExpertTrial {
         let arrays = |room: &mut Room, rows: usize| {
             [0, 1, 2, 3].map(|k| room.take(rows * self.widths()[k], if k < 2 { skew } else { 0 }))
         };
-        Places {
+        Addresses {
             sent: arrays(&mut first, tokens),
             results: first.take(capacity * self.result_bytes(), skew),
             received: arrays(&mut second, capacity),
             counts: second.take(8 * ranks, 0),
             handle: second
-                .take(8 * (handle_routes(ranks as u32) as usize + tokens * self.top_k), 0),
+                .take(8 * (handle_choices(ranks as u32) as usize + tokens * self.top_k), 0),
             output: second.take(tokens * self.result_bytes(), skew),
             ends: [first.end, second.end],
         }

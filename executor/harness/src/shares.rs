@@ -47,7 +47,7 @@ pub struct ShareTrial {
     pub offset: usize,
 }
 
-struct Places {
+struct Addresses {
     /// The lists are the counts and then the offsets.
     sent_lists: Range<usize>,
     input: Range<usize>,
@@ -88,7 +88,7 @@ impl ShareTrial {
         self.row_elements * self.dtype.size()
     }
 
-    fn places(&self) -> Places {
+    fn places(&self) -> Addresses {
         let [(sent_lists, input, first), (received_lists, output, second)] =
             [self.input_rows, self.capacity].map(|rows| {
                 let mut room = Room::new();
@@ -99,7 +99,7 @@ impl ShareTrial {
                     room.end,
                 )
             });
-        Places { sent_lists, input, received_lists, output, ends: [first, second] }
+        Addresses { sent_lists, input, received_lists, output, ends: [first, second] }
     }
 
     /// What a rig needs for it.

@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 /// How long a rank waits for its peers to unmap its arena, before it puts off freeing that.
-pub(super) const FAREWELL: Duration = Duration::from_secs(2);
+pub(super) const CLOSE_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// The memory that a rank's peers write to.
 pub(super) struct Arena {
@@ -55,7 +55,7 @@ impl Drop for Arena {
             return;
         }
         let (importers, start) = (std::mem::take(&mut *lock(&self.importers)), Instant::now());
-        while importers.iter().any(|it| it.maps_its_peers()) && start.elapsed() < FAREWELL {
+        while importers.iter().any(|it| it.maps_its_peers()) && start.elapsed() < CLOSE_TIMEOUT {
             std::thread::sleep(Duration::from_millis(1));
         }
         lock(ORPHANS.get()).push((self.buffer.take(), importers));

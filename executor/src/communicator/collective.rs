@@ -2,19 +2,19 @@
 
 use super::control::Control;
 use super::cut::{Cuts, Request};
-use super::launcher::{Routing, Work};
+use super::launcher::{LaunchConfig, Work};
 use super::programs::{Key, Programs};
 use super::{Communicator, State};
 use crate::mechanism::Mechanism;
 use crate::operation::Call;
 use crate::{Algorithm, Error, ReduceOp, Result, Scalar, Stream};
-use msccl_algorithms::{Reach, Selection};
 use msccl_base::lock;
 use msccl_compiler::{Form, Protocol, Rank};
 use msccl_devices::DeviceInternals;
 use msccl_kernels::Routine;
 use msccl_kernels::arithmetic::nearest;
 use msccl_kernels::records::*;
+use msccl_selection::{Reach, Selection};
 use msccl_wiring::Connection;
 use std::sync::Arc;
 
@@ -69,7 +69,7 @@ impl Communicator {
         state: &mut State,
         call: &Call,
         stream: Stream,
-    ) -> Result<(Routing, Launch)> {
+    ) -> Result<(LaunchConfig, Launch)> {
         let placement = call.placement(self.rank, self.ranks)?;
         let key = Key {
             kind: call.kind,
@@ -91,8 +91,8 @@ impl Communicator {
             Some(windows) if !windows.expected => Reach::Unknown,
             _ => Reach::Expected,
         };
-        let combine = call.combine(self.ranks);
-        let request = Request { count: call.count, dtype: call.dtype, combine, reach };
+        let reduction = call.reduction(self.ranks);
+        let request = Request { count: call.count, dtype: call.dtype, reduction, reach };
         let place = match prepared.cuts.find(request) {
             Some(place) => place,
             None => {
@@ -113,7 +113,7 @@ impl Communicator {
             let buffers =
                 [call.input..call.input + input_bytes, call.output..call.output + output_bytes];
             match self.offer((&mut state.windows, &mut state.control), buffers, stream)? {
-                Some(shifts) => [launch.input_shifts, launch.output_shifts] = shifts,
+                Some(shifts) => [launch.input_peer_offsets, launch.output_peer_offsets] = shifts,
                 None => launch.flags &= !LAUNCH_OFFERS_BUFFERS,
             }
         }
@@ -140,18 +140,18 @@ impl Communicator {
         if !std::mem::replace(&mut prepared.programs[chosen].logged, true) {
             self.log_choice(&prepared.choice(chosen), key, call, remark);
         }
-        Ok((cut.routing, launch))
+        Ok((cut.config, launch))
     }
 
     /// What follows the collective, if the call has a bias.
     pub(super) fn prepare_bias(&self, state: &mut State, call: &Call) -> Result<Option<Work>> {
         let Some(source) = call.bias else { return Ok(None) };
-        let spec = state.launcher.spec(call.dtype, call.op.combine(call.dtype));
-        let grid = Routing::spread(call.count as u64, self.budget.as_ref());
-        let routing = state.launcher.route(self, spec, Routine::Accumulate, grid)?;
+        let spec = state.launcher.spec(call.dtype, call.op.reduction(call.dtype));
+        let grid = LaunchConfig::spread(call.count as u64, self.budget.as_ref());
+        let config = state.launcher.route(self, spec, Routine::Accumulate, grid)?;
         let bytes = call.bytes(self.ranks);
         Ok(Some(Work::Accumulate(
-            routing,
+            config,
             Accumulate { target: call.output, source, bytes, ..Accumulate::default() },
         )))
     }
@@ -159,7 +159,7 @@ impl Communicator {
     /// The factor of a scaled sum, or the divisor of a divided one.
     fn scalar(&self, call: &Call) -> Scalar {
         match call.op {
-            ReduceOp::Avg if call.combine(self.ranks).scales() => {
+            ReduceOp::Avg if call.reduction(self.ranks).scales() => {
                 Scalar::Bits(nearest(call.dtype, self.device.fp8(), 1.0 / self.ranks as f64))
             }
             ReduceOp::Avg => Scalar::Bits(self.ranks as u64),

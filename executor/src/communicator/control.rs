@@ -1,7 +1,7 @@
-//! A rank's private device memory: its clocks, its tables and its pages.
+//! A rank's private device memory: its epochs, its tables and its pages.
 
 use crate::{Address, Buffer, Device, Result};
-use msccl_kernels::records::{MAX_BLOCKS, Tally};
+use msccl_kernels::records::{Counters, MAX_BLOCKS};
 use std::ops::Range;
 
 /// More than the pages of all built-ins at common rank counts, so that calls seldom allocate.
@@ -17,9 +17,9 @@ pub(super) struct Control {
     /// Those that hold what belongs to an algorithm, each with that one's number.
     owned: Vec<(u64, usize, Range<usize>)>,
     /// See the fields of these names in `Launch` and `Watch`.
-    pub clocks: Address,
+    pub epochs: Address,
     pub wiped: Address,
-    pub tally: Address,
+    pub counters: Address,
     pub arenas: Address,
     pub inboxes: Address,
     /// See the field of this name in `Exchange`.
@@ -35,18 +35,18 @@ impl Control {
             pools: Vec::new(),
             unused: Vec::new(),
             owned: Vec::new(),
-            clocks: 0,
+            epochs: 0,
             wiped: 0,
-            tally: 0,
+            counters: 0,
             arenas: 0,
             inboxes: 0,
             refusals: 0,
             one: 0,
         };
         // Round zero would match an LL128 flag that was never written.
-        control.clocks = control.store(&[(first_round + 1) << 8; MAX_BLOCKS as usize])?;
+        control.epochs = control.store(&[(first_round + 1) << 8; MAX_BLOCKS as usize])?;
         control.wiped = control.store(&[0u64; 2])?;
-        control.tally = control.store(&[Tally::default()])?;
+        control.counters = control.store(&[Counters::default()])?;
         control.arenas = control.store(arenas)?;
         control.refusals = control.store(&vec![[0u64; 2]; arenas.len()])?;
         control.one = control.store(&[1u64])?;

@@ -2,16 +2,16 @@
 
 use super::Communicator;
 use super::control::Control;
-use super::launcher::{Launcher, Routing};
+use super::launcher::{LaunchConfig, Launcher};
 use super::programs::{Program, Programs};
 use super::watch::Signature;
 use crate::network::LEAST_ZERO_COPY_BYTES;
 use crate::operation::Call;
 use crate::{DataType, Error, Result};
-use msccl_algorithms::Reach;
 use msccl_compiler::{CollectiveKind, Placement, Protocol};
 use msccl_kernels::records::*;
-use msccl_kernels::{Combine, KernelSpec};
+use msccl_kernels::{KernelSpec, Reduction};
+use msccl_selection::Reach;
 use msccl_wiring::Executable;
 use msccl_wiring::launch::*;
 
@@ -23,7 +23,7 @@ const KEPT_CUTS: usize = 16;
 pub(super) struct Request {
     pub count: usize,
     pub dtype: DataType,
-    pub combine: Combine,
+    pub reduction: Reduction,
     pub reach: Reach,
 }
 
@@ -33,7 +33,7 @@ pub(super) struct Cut {
     pub candidate: usize,
     pub program: usize,
     pub fallback: Option<usize>,
-    pub routing: Routing,
+    pub config: LaunchConfig,
     pub launch: CheckedLaunch,
 }
 
@@ -74,26 +74,28 @@ impl Communicator {
         (launcher, control): (&mut Launcher, &mut Control),
         programs: &mut Programs,
         (call, placement): (&Call, Placement),
-        Request { combine, reach, .. }: Request,
+        Request { reduction, reach, .. }: Request,
     ) -> Result<Cut> {
         let candidate =
             programs.selection.choose(call.bytes(self.ranks), reach).map_err(Error::usage)?;
         programs.load(candidate, self, control)?;
         let substitute = programs[candidate].substitute;
-        let serves = serves(&programs[candidate].executable, call, combine)?;
+        let serves = serves(&programs[candidate].executable, call, reduction)?;
         let program = substitute.filter(|_| !serves).unwrap_or(candidate);
         programs.load(program, self, control)?;
         let Program { fallback, fingerprint, .. } = programs[program];
         let loaded =
             |it: usize| Loaded { executable: &programs[it].executable, pages: programs[it].pages };
         let chosen = LaunchPrograms { first: loaded(program), fallback: fallback.map(loaded) };
-        let spec = launcher.spec(call.element(), combine);
+        let spec = launcher.spec(call.element(), reduction);
         let blank = self.bare_launch(control, Signature::of(call, placement, fingerprint));
         let launch = self.checked_launch(blank, chosen, (call, placement), spec)?;
         let grid = (launch.blocks, launch.threads);
-        let routing =
-            Routing { short: launch.short, ..launcher.route(self, spec, launch.routine, grid)? };
-        Ok(Cut { candidate, program, fallback, routing, launch })
+        let config = LaunchConfig {
+            short: launch.short,
+            ..launcher.route(self, spec, launch.routine, grid)?
+        };
+        Ok(Cut { candidate, program, fallback, config, launch })
     }
 
     fn checked_launch(
@@ -101,7 +103,7 @@ impl Communicator {
         blank: Launch,
         programs: LaunchPrograms<'_>,
         (call, placement): (&Call, Placement),
-        KernelSpec { combine, trace, .. }: KernelSpec,
+        KernelSpec { reduction, trace, .. }: KernelSpec,
     ) -> Result<CheckedLaunch> {
         let site = Site {
             layout: &self.layout,
@@ -112,8 +114,8 @@ impl Communicator {
         let elements = Elements {
             count: call.count as u64,
             bytes_each: call.dtype.size() as u64,
-            scales_inputs: combine.scales(),
-            divides_sums: combine == Combine::DividedSum,
+            scales_inputs: reduction.scales(),
+            divides_sums: reduction == Reduction::DividedSum,
         };
         let name = &programs.first.executable.name;
         let mut plan = plan_launch(blank, programs, &site, elements)
@@ -138,7 +140,7 @@ impl Communicator {
         let ll = self.layout.slots(Protocol::Ll);
         Launch {
             watch: signature.sign(self.faults.watch),
-            clocks: control.clocks,
+            epochs: control.epochs,
             wiped: control.wiped,
             arenas: control.arenas,
             arena: self.arenas[self.rank],
@@ -156,7 +158,7 @@ impl Communicator {
 }
 
 /// Whether a program can serve the call without a substitute. Fails if not even one could.
-fn serves(own: &Executable, call: &Call, combine: Combine) -> Result<bool> {
+fn serves(own: &Executable, call: &Call, reduction: Reduction) -> Result<bool> {
     let chunking = own.chunking(call.count as u64, call.dtype.size() as u64);
     if call.kind == CollectiveKind::Custom && chunking.ragged {
         return Err(Error::argument(format!(
@@ -166,7 +168,7 @@ fn serves(own: &Executable, call: &Call, combine: Combine) -> Result<bool> {
             call.count
         )));
     }
-    if combine == Combine::DividedSum && !own.values.sums_complete {
+    if reduction == Reduction::DividedSum && !own.values.sums_complete {
         return Err(Error::argument(format!(
             "`{}` does not sum over all ranks, so it cannot average integers",
             own.name
@@ -174,7 +176,7 @@ fn serves(own: &Executable, call: &Call, combine: Combine) -> Result<bool> {
     }
     let unfit = (chunking.ragged && !own.values.keep_positions)
         || (chunking.moves_borders && call.dtype.is_float())
-        || (own.rounds_early && call.element().is_narrow_float() && combine.adds())
-        || (combine.scales() && !own.values.outputs_written);
+        || (own.rounds_early && call.element().is_narrow_float() && reduction.adds())
+        || (reduction.scales() && !own.values.outputs_written);
     Ok(!unfit)
 }

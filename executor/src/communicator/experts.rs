@@ -6,7 +6,7 @@
 //! uneven all-to-all.
 
 use super::eager_experts::Eager;
-use super::launcher::{Routing, Work};
+use super::launcher::{LaunchConfig, Work};
 use super::routes::Routed;
 use super::transfers::Traffic;
 use super::uneven::fxhash;
@@ -194,16 +194,16 @@ impl Communicator {
         (dispatcher, signature): (&DispatcherState, Signature),
         (routine, greets): (Routine, bool),
         row_bytes: u64,
-    ) -> Result<(Routing, Launch)> {
+    ) -> Result<(LaunchConfig, Launch)> {
         let bytes = dispatcher.traffic(row_bytes);
         let (blocks, threads) = self.workers(bytes, self.ranks as u32, greets);
         let threads = threads.max((dispatcher.shape.config.top_k as u32).next_power_of_two());
-        let routing = self.route_uneven(state, routine, (blocks, threads))?;
-        let mut launch = self.uneven_launch(state, signature, &routing);
+        let config = self.route_uneven(state, routine, (blocks, threads))?;
+        let mut launch = self.uneven_launch(state, signature, &config);
         if bytes <= PARTLY_CACHED_BYTES {
             launch.flags |= LAUNCH_STREAMS;
         }
-        Ok((routing, launch))
+        Ok((config, launch))
     }
 
     /// The shifts of all the arrays, if the peers reach them all.
@@ -241,16 +241,16 @@ impl Communicator {
         };
         if let Some(eager) = &dispatcher.eager {
             let (call, grid) = eager.dispatch(whole);
-            let routing = self.route_uneven(state, Routine::EagerDispatch, grid)?;
-            let launch = self.uneven_launch(state, signature, &routing);
-            emit(Work::Dispatch(routing, DispatchLaunch { launch, ..call }));
+            let config = self.route_uneven(state, Routine::EagerDispatch, grid)?;
+            let launch = self.uneven_launch(state, signature, &config);
+            emit(Work::Dispatch(config, DispatchLaunch { launch, ..call }));
             return Ok(());
         }
         let work = |state: &State, it: DispatchLaunch| {
             let how = (Routine::Dispatch, it.mode == DISPATCH_DIRECT);
-            let (routing, launch) =
+            let (config, launch) =
                 self.expert_launch(state, (dispatcher, signature), how, record_bytes)?;
-            Ok::<_, Error>(Work::Dispatch(routing, DispatchLaunch { launch, ..it }))
+            Ok::<_, Error>(Work::Dispatch(config, DispatchLaunch { launch, ..it }))
         };
         let bytes = each(widths, |it| it * shape.capacity as u64);
         match &dispatcher.workspace {
@@ -357,7 +357,7 @@ impl Communicator {
                     None => {
                         self.faults.note(Mechanism::LentWorkspace);
                         let only = |tokens| Fields { tokens, ..Fields::default() };
-                        let (routing, launch) = self.expert_launch(
+                        let (config, launch) = self.expert_launch(
                             state,
                             signed,
                             (Routine::Dispatch, false),
@@ -370,7 +370,7 @@ impl Communicator {
                             mode: DISPATCH_COPY,
                             ..self.blank_dispatch(shape, call.handle, call.tokens, only(row_bytes))
                         };
-                        emit(Work::Dispatch(routing, copy));
+                        emit(Work::Dispatch(config, copy));
                         (results, shifts) = (buffer.address(), *table);
                     }
                 }
@@ -397,11 +397,11 @@ impl Communicator {
                 emit(self.relayed(state, &dispatcher.routed, signed.1, shares)?);
             }
         }
-        let (routing, launch) = match eager {
+        let (config, launch) = match eager {
             Some(eager) => {
                 let grid = eager.combine_grid(row_bytes);
-                let routing = self.route_uneven(state, Routine::EagerCombine, grid)?;
-                (routing, self.uneven_launch(state, signed.1, &routing))
+                let config = self.route_uneven(state, Routine::EagerCombine, grid)?;
+                (config, self.uneven_launch(state, signed.1, &config))
             }
             None => self.expert_launch(state, signed, (Routine::Combine, greets), row_bytes)?,
         };
@@ -409,13 +409,13 @@ impl Communicator {
         // A worker's stretches of many tokens even out how many ranks each has. It takes as many
         // tokens as one batch of its threads holds.
         let (top_k, tokens) = (shape.config.top_k as u32, call.tokens as u32);
-        let (workers, threads) = (routing.grid.blocks - u32::from(greets), routing.grid.threads);
+        let (workers, threads) = (config.grid.blocks - u32::from(greets), config.grid.threads);
         let terms = top_k.next_multiple_of(TERMS_AT_ONCE);
         let parts = (workers / tokens.div_ceil(threads / terms).max(1)).max(1);
         let sum = CombineLaunch {
             launch: Launch {
                 input: results,
-                input_shifts: shifts,
+                input_peer_offsets: shifts,
                 output: call.output,
                 stamp,
                 flags,
@@ -438,7 +438,7 @@ impl Communicator {
             greets: greets.into(),
             ..CombineLaunch::default()
         };
-        emit(Work::Combine(routing, eager.map_or(sum, |it| it.combine(sum))));
+        emit(Work::Combine(config, eager.map_or(sum, |it| it.combine(sum))));
         Ok(())
     }
 }

@@ -138,8 +138,8 @@ fn prepare_collective(
         Action::Transfer(_) => Ok(()),
         Action::Collective(call) => {
             let state = &mut state();
-            if let Some((routing, launch)) = comm.prepare_call(state, call, stream)? {
-                emit(Work::Collective(routing, launch));
+            if let Some((config, launch)) = comm.prepare_call(state, call, stream)? {
+                emit(Work::Collective(config, launch));
                 comm.prepare_bias(state, call)?.into_iter().for_each(emit);
             }
             Ok(())
@@ -299,7 +299,7 @@ impl Task for Queue<'_> {
                         unsafe {
                             cpu::accumulate(
                                 to.spec.dtype,
-                                to.spec.combine,
+                                to.spec.reduction,
                                 it.target,
                                 it.source,
                                 it.bytes as usize,

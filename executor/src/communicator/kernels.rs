@@ -9,7 +9,7 @@ use rustc_hash::FxHashMap;
 use std::time::{Duration, Instant};
 
 /// The longest that a call waits for its module to compile, and for pending calls to end.
-const PATIENCE: Duration = Duration::from_secs(1);
+const TIMEOUT: Duration = Duration::from_secs(1);
 const POLL: Duration = Duration::from_micros(200);
 
 /// What a call does while the module for its type and op is being compiled.
@@ -87,9 +87,9 @@ impl Kernels {
         let special = self
             .special
             .entry(spec)
-            .or_insert(Special::Wanted { next_wait: start, interval: 4 * PATIENCE });
+            .or_insert(Special::Wanted { next_wait: start, interval: 4 * TIMEOUT });
         let Special::Wanted { next_wait, interval } = special else { return Ok(()) };
-        let patience = if captured || start >= *next_wait { PATIENCE } else { Duration::ZERO };
+        let timeout = if captured || start >= *next_wait { TIMEOUT } else { Duration::ZERO };
         let obstacle = loop {
             match comm.bounded(|| modules.try_load(spec))? {
                 Ok(module) => {
@@ -97,22 +97,22 @@ impl Kernels {
                     return Ok(());
                 }
                 Err(Obstacle::Compiling) if awaits_compiler => start = Instant::now(),
-                Err(obstacle) if start.elapsed() >= patience => break obstacle,
+                Err(obstacle) if start.elapsed() >= timeout => break obstacle,
                 Err(_) => {}
             }
             comm.check()?;
             std::thread::sleep(POLL);
         };
-        if !patience.is_zero() {
+        if !timeout.is_zero() {
             (*next_wait, *interval) = (Instant::now() + *interval, 2 * *interval);
             let until = match obstacle {
                 Obstacle::Compiling => "its own is compiled",
                 Obstacle::PendingCalls => "no call is pending on the GPU",
             };
-            let (KernelSpec { dtype, combine, .. }, log) = (spec, &comm.options.log);
+            let (KernelSpec { dtype, reduction, .. }, log) = (spec, &comm.options.log);
             match captured {
-                true => log.notice(comm.rank, format_args!("a graph captures {dtype} {combine:?} with the slow general kernel, since other calls are pending on the GPU")),
-                false => log.info(comm.rank, format_args!("{dtype} {combine:?} runs the general kernel until {until}")),
+                true => log.notice(comm.rank, format_args!("a graph captures {dtype} {reduction:?} with the slow general kernel, since other calls are pending on the GPU")),
+                false => log.info(comm.rank, format_args!("{dtype} {reduction:?} runs the general kernel until {until}")),
             }
         }
         Ok(())

@@ -9,12 +9,12 @@ use bytemuck::{Pod, bytes_of};
 use msccl_devices::DeviceInternals;
 use msccl_devices::{Gpu, Grid, Module};
 use msccl_kernels::records::*;
-use msccl_kernels::{Combine, KernelSpec, Routine, THREAD_COUNTS};
+use msccl_kernels::{KernelSpec, Reduction, Routine, THREAD_COUNTS};
 use msccl_wiring::{Budget, Linked, overlapping_blocks};
 
 /// Where work goes. The CPU needs only `spec`.
 #[derive(Clone, Copy)]
-pub(super) struct Routing {
+pub(super) struct LaunchConfig {
     pub spec: KernelSpec,
     pub routine: Routine,
     pub grid: Grid,
@@ -22,7 +22,7 @@ pub(super) struct Routing {
     pub short: Option<Linked>,
 }
 
-impl Routing {
+impl LaunchConfig {
     /// The flags that its launch must have.
     pub fn flags(&self) -> u32 {
         if self.grid.starts_early { LAUNCH_ADMITS_NEXT } else { 0 }
@@ -46,18 +46,18 @@ impl Routing {
 
 #[allow(clippy::large_enum_variant, reason = "boxing a launch would allocate in every call")]
 pub(super) enum Work {
-    Collective(Routing, Launch),
-    Accumulate(Routing, Accumulate),
-    Exchange(Routing, Exchange, PerCall<Message>),
-    Uneven(Routing, UnevenLaunch),
+    Collective(LaunchConfig, Launch),
+    Accumulate(LaunchConfig, Accumulate),
+    Exchange(LaunchConfig, Exchange, PerCall<Message>),
+    Uneven(LaunchConfig, UnevenLaunch),
     /// With counts on the host, it has the shares of each peer.
-    Pipes(Routing, UnevenLaunch, PerCall<ShareState>),
-    Dispatch(Routing, DispatchLaunch),
-    Combine(Routing, CombineLaunch),
+    Pipes(LaunchConfig, UnevenLaunch, PerCall<ShareState>),
+    Dispatch(LaunchConfig, DispatchLaunch),
+    Combine(LaunchConfig, CombineLaunch),
 }
 
 impl Work {
-    fn routing(&self) -> &Routing {
+    fn config(&self) -> &LaunchConfig {
         let (Work::Collective(to, _)
         | Work::Accumulate(to, _)
         | Work::Exchange(to, ..)
@@ -106,8 +106,8 @@ impl Launcher {
         self.on_gpu.as_ref().map(|it| &it.0.general)
     }
 
-    pub fn spec(&self, dtype: DataType, combine: Combine) -> KernelSpec {
-        KernelSpec { dtype, combine, general: false, ..self.general }
+    pub fn spec(&self, dtype: DataType, reduction: Reduction) -> KernelSpec {
+        KernelSpec { dtype, reduction, general: false, ..self.general }
     }
 
     /// Refuses a grid that would not be resident, whichever module runs it.
@@ -117,10 +117,10 @@ impl Launcher {
         spec: KernelSpec,
         routine: Routine,
         (blocks, threads): (u32, u32),
-    ) -> Result<Routing> {
+    ) -> Result<LaunchConfig> {
         let mut grid = Grid { blocks, threads, starts_early: false };
         let Some((gpu, general)) = self.device.driver().gpu().zip(self.general_module()) else {
-            return Ok(Routing { spec, routine, grid, short: None });
+            return Ok(LaunchConfig { spec, routine, grid, short: None });
         };
         let size = THREAD_COUNTS.iter().take_while(|&&it| it < threads).count();
         // Modules differ only in registers, which their launch bounds limit.
@@ -135,18 +135,18 @@ impl Launcher {
         grid.starts_early = routine != Routine::Accumulate
             && gpu.gpu_info().overlaps_launches
             && blocks <= overlapping_blocks(threads, room);
-        Ok(Routing { spec, routine, grid, short: None })
+        Ok(LaunchConfig { spec, routine, grid, short: None })
     }
 
     /// False if the general module stands in for the one for the work's type and op.
     pub fn is_specialised(&self, work: &Work) -> bool {
-        self.on_gpu.iter().all(|(kernels, _)| kernels.is_loaded(&work.routing().spec))
+        self.on_gpu.iter().all(|(kernels, _)| kernels.is_loaded(&work.config().spec))
     }
 
     /// Loads the module for the work's type and op, if it is not loaded and that can be done soon.
     #[inline]
     pub fn seek_module(&mut self, comm: &Communicator, work: &Work, stream: Stream) -> Result<()> {
-        let spec = work.routing().spec;
+        let spec = work.config().spec;
         match (&mut self.on_gpu, self.device.driver().gpu().zip(self.device.modules())) {
             (Some((kernels, _)), Some((gpu, modules))) if !kernels.is_loaded(&spec) => {
                 kernels.seek(&modules, comm, spec, gpu.capture_id(stream)?.is_some())
@@ -159,19 +159,19 @@ impl Launcher {
     /// The memory that the work names outlives it.
     pub unsafe fn launch(&mut self, gpu: &dyn Gpu, work: &Work, stream: Stream) -> Result<()> {
         let Some((kernels, order)) = &mut self.on_gpu else { return Ok(()) };
-        let Routing { spec, grid, ref short, .. } = *work.routing();
+        let LaunchConfig { spec, grid, ref short, .. } = *work.config();
         let is_specialised = kernels.is_loaded(&spec);
         let short = short.as_ref().filter(|_| is_specialised);
-        let routine = work.routing().routine_in(is_specialised);
+        let routine = work.config().routine_in(is_specialised);
         let function = kernels.module(&spec)[routine as usize].handle;
-        let (element, combine) = (spec.dtype as u32, spec.combine as u32);
+        let (element, reduction) = (spec.dtype as u32, spec.reduction as u32);
         // SAFETY: each routine takes the record that it is given below; the rest is the caller's.
         let launch = |arguments: &[u8]| unsafe { gpu.launch(function, grid, arguments, stream) };
         let _no_loads = self.device.modules().map(|it| it.hold_off_loads());
         order.then(gpu, stream, || match work {
             Work::Collective(_, it) => {
                 let call =
-                    Launch { flags: it.flags | work.routing().flags(), element, combine, ..*it };
+                    Launch { flags: it.flags | work.config().flags(), element, reduction, ..*it };
                 match short {
                     Some(&Linked::Messages(_, plan)) => {
                         launch(bytes_of(&ShortLaunch { launch: call, plan }))
@@ -182,7 +182,7 @@ impl Launcher {
                     None => launch(bytes_of(&call)),
                 }
             }
-            Work::Accumulate(_, it) => launch(bytes_of(&Accumulate { element, combine, ..*it })),
+            Work::Accumulate(_, it) => launch(bytes_of(&Accumulate { element, reduction, ..*it })),
             Work::Uneven(_, it) => launch(bytes_of(it)),
             Work::Dispatch(_, it) => launch(bytes_of(it)),
             Work::Combine(_, it) => launch(bytes_of(it)),

@@ -133,7 +133,7 @@ impl Lifecycle for Communicator {
         setup::check_rank(self.rank, ranks)?;
         let joining =
             Joining::enter(&id, (self.rank, ranks), options.bounded_timeout(), interrupt.clone());
-        // The lobby would wait out the timeout for an old rank that has died, and a meeting names it.
+        // The rendezvous would wait out the timeout for an old rank that has died, and a meeting names it.
         let entered = joining.as_ref().map(drop).map_err(Error::clone);
         self.meet_for(start, |it| share(it, entered))
             .inspect_err(|error| joining.iter().for_each(|it| it.leave(error)))?;

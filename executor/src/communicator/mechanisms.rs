@@ -21,10 +21,10 @@ impl Communicator {
         let note_if = |holds: bool, mechanism| _ = holds.then(|| note(mechanism));
         note_if(!is_specialised, GeneralKernel);
         match work {
-            Work::Collective(routing, launch) => {
+            Work::Collective(config, launch) => {
                 note_if(launch.first.tiles > TILES_IN_FLIGHT, SeveralTiles);
                 note_if(launch.flags & LAUNCH_ZERO_COPY != 0, ZeroCopy);
-                match routing.routine_in(is_specialised) {
+                match config.routine_in(is_specialised) {
                     // The kernel tells, since the ranks may agree on the fallback.
                     _ if launch.flags & LAUNCH_DIRECT != 0 => {}
                     Routine::ShortLl => note(ShortLl),
@@ -49,7 +49,7 @@ impl Communicator {
                 DISPATCH_COPY => {}
                 _ => note(EagerDispatch),
             },
-            Work::Combine(routing, it) => note(match routing.routine {
+            Work::Combine(config, it) => note(match config.routine {
                 Routine::EagerCombine => EagerCombine,
                 _ if it.greets != 0 => DirectCombine,
                 _ => RelayedCombine,

@@ -39,12 +39,12 @@ use crate::cpu::{self, Interpreter};
 use crate::network::Network;
 use crate::operation::{Action, Call};
 use crate::{Address, Device, Error, Operation, Options, Result, Stream, UniqueId};
-use launcher::Routing;
-use msccl_algorithms::{Fabric, Selector};
+use launcher::LaunchConfig;
 use msccl_base::lock;
 use msccl_compiler::Rank;
 use msccl_devices::DeviceInternals;
 use msccl_kernels::records::Launch;
+use msccl_selection::{Fabric, Selector};
 use msccl_transport::bootstrap::{Bootstrap, Interrupt, share};
 use msccl_wiring::uneven::PacketSize;
 use msccl_wiring::{ArenaLayout, Budget, Path, Paths};
@@ -207,7 +207,7 @@ impl Communicator {
         self.check()?;
         // Holding the lock keeps another thread's call out of the arena.
         let mut state = lock(&self.state);
-        let (routing, launch) = match self.prepare_call(&mut state, call, Stream::DEFAULT) {
+        let (config, launch) = match self.prepare_call(&mut state, call, Stream::DEFAULT) {
             Ok(Some(prepared)) => prepared,
             Ok(None) => return Ok(()),
             Err(error) => {
@@ -216,10 +216,10 @@ impl Communicator {
             }
         };
         if self.faults.notes_mechanisms() {
-            self.note_mechanisms(&launcher::Work::Collective(routing, launch), true);
+            self.note_mechanisms(&launcher::Work::Collective(config, launch), true);
         }
         // SAFETY: as the caller promises.
-        unsafe { cpu::drive(&mut [Interpreter::new(&launch, routing.spec)], self.crowded) };
+        unsafe { cpu::drive(&mut [Interpreter::new(&launch, config.spec)], self.crowded) };
         self.check()
     }
 
@@ -229,7 +229,7 @@ impl Communicator {
         state: &mut State,
         call: &Call,
         stream: Stream,
-    ) -> Result<Option<(Routing, Launch)>> {
+    ) -> Result<Option<(LaunchConfig, Launch)>> {
         state.check_awake()?;
         match call.count {
             0 => call.placement(self.rank, self.ranks).map(|_| None),

@@ -3,8 +3,8 @@
 use super::Communicator;
 use super::control::Control;
 use crate::{Address, Error, Result};
-use msccl_algorithms::{Candidate, Encoded, Selection};
 use msccl_compiler::{CollectiveKind, Form, Placement, Protocol, Rank, Variant};
+use msccl_selection::{Candidate, Encoded, Selection};
 use msccl_wiring::Executable;
 use std::sync::Arc;
 

@@ -11,8 +11,8 @@ use crate::operation::Action;
 use crate::{DataType, Error, Operation, Result, Stream, cpu};
 use msccl_base::lock;
 use msccl_devices::DeviceInternals;
-use msccl_kernels::records::{Accumulate, MAX_THREADS, Tally};
-use msccl_kernels::{Combine, Routine};
+use msccl_kernels::records::{Accumulate, Counters, MAX_THREADS};
+use msccl_kernels::{Reduction, Routine};
 use std::fmt::Display;
 
 /// The queue in which a refused call would have had its place.
@@ -55,7 +55,7 @@ impl Communicator {
         let is_peer = |peer: usize| peer < self.ranks && peer != self.rank;
         let target = match refused {
             Refused::Collective if self.ranks > 1 => {
-                state.control.tally + std::mem::offset_of!(Tally, refused) as u64
+                state.control.counters + std::mem::offset_of!(Counters, refused) as u64
             }
             Refused::Send(peer) if is_peer(peer) => state.control.refusals + 16 * peer as u64,
             Refused::Receive(peer) if is_peer(peer) => {
@@ -67,14 +67,13 @@ impl Communicator {
         let (dtype, source) = (DataType::U64, state.control.one);
         let Some(gpu) = self.device.driver().gpu() else {
             // SAFETY: both words are the communicator's own, and the lock keeps its calls out.
-            unsafe { cpu::accumulate(dtype, Combine::Sum, target, source, dtype.size()) };
+            unsafe { cpu::accumulate(dtype, Reduction::Sum, target, source, dtype.size()) };
             return Ok(());
         };
-        let spec = state.launcher.spec(dtype, Combine::Sum);
-        let routing =
-            state.launcher.route(self, spec, Routine::Accumulate, (1, MAX_THREADS / 2))?;
+        let spec = state.launcher.spec(dtype, Reduction::Sum);
+        let config = state.launcher.route(self, spec, Routine::Accumulate, (1, MAX_THREADS / 2))?;
         let add = Accumulate { target, source, bytes: 8, ..Accumulate::default() };
         // SAFETY: the communicator keeps both words until its launches have ended.
-        unsafe { state.launcher.launch(gpu, &Work::Accumulate(routing, add), stream) }
+        unsafe { state.launcher.launch(gpu, &Work::Accumulate(config, add), stream) }
     }
 }

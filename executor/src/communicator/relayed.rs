@@ -44,11 +44,11 @@ impl Communicator {
         shares: UnevenLaunch,
     ) -> Result<Work> {
         let relay = routed.relay(self, &mut state.control)?;
-        let routing = self.route_uneven(state, Routine::Uneven, (1 + relay.slices, MAX_THREADS))?;
+        let config = self.route_uneven(state, Routine::Uneven, (1 + relay.slices, MAX_THREADS))?;
         let Launch { input, output, stamp, .. } = shares.launch;
         let launch =
-            Launch { input, output, stamp, ..self.uneven_launch(state, signature, &routing) };
-        Ok(Work::Uneven(routing, UnevenLaunch { launch, relay, ..shares }))
+            Launch { input, output, stamp, ..self.uneven_launch(state, signature, &config) };
+        Ok(Work::Uneven(config, UnevenLaunch { launch, relay, ..shares }))
     }
 
     /// A launch for about `bytes` on a rank. `None`, on all ranks, if the shares cannot go as packets.
@@ -61,15 +61,15 @@ impl Communicator {
     ) -> Result<Option<Work>> {
         let Some((table, pipes)) = routed.pipes(self, &mut state.control)? else { return Ok(None) };
         let PipeGrid { workers, threads, first_packets } = table.grid(bytes);
-        let routing = self.route_uneven(state, Routine::Pipes, (workers + 1, threads))?;
+        let config = self.route_uneven(state, Routine::Pipes, (workers + 1, threads))?;
         let Launch { input, output, stamp, .. } = shares.launch;
         let mut launch =
-            Launch { input, output, stamp, ..self.uneven_launch(state, signature, &routing) };
+            Launch { input, output, stamp, ..self.uneven_launch(state, signature, &config) };
         if bytes >= STREAMED_BYTES {
             launch.flags |= LAUNCH_STREAMS;
         }
         let pipes = Pipes { first_packets, ..*pipes };
-        Ok(Some(Work::Pipes(routing, UnevenLaunch { launch, pipes, ..shares }, on_host.into())))
+        Ok(Some(Work::Pipes(config, UnevenLaunch { launch, pipes, ..shares }, on_host.into())))
     }
 
     /// For counts on the host. Where no share is relayed, each is a message of the exchange routine.

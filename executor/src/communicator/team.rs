@@ -5,9 +5,9 @@ use super::programs::Key;
 use super::watch::Presence;
 use crate::Result;
 use crate::inbox::Inbox;
-use msccl_algorithms::Selection;
 use msccl_base::fork::PerProcess;
 use msccl_base::lock;
+use msccl_selection::Selection;
 use rustc_hash::FxHashMap;
 use std::sync::{Arc, Mutex, Weak};
 

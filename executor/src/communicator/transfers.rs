@@ -190,7 +190,8 @@ impl Communicator {
                 && let Some(table) = self.reach(state, buffer..buffer + bytes, stream)?
             {
                 let windows = state.windows.as_ref().filter(|_| table != 0);
-                let shift = windows.map_or(Some(0), |it| it.shift(table, peer.into(), self.ranks));
+                let shift =
+                    windows.map_or(Some(0), |it| it.peer_offset(table, peer.into(), self.ranks));
                 messages[index].offer = shift.map_or(0, |it| buffer.wrapping_add(it));
             }
         }
@@ -205,8 +206,7 @@ impl Communicator {
         grid: (u32, u32),
         bytes: u64,
     ) -> Result<Work> {
-        let routing =
-            state.launcher.route(self, state.launcher.general, Routine::Exchange, grid)?;
+        let config = state.launcher.route(self, state.launcher.general, Routine::Exchange, grid)?;
         let queues = self.queues_for(traffic);
         let flag = |is_set, flag| if is_set { flag } else { 0 };
         let flags = flag(bytes >= STREAMED_BYTES, LAUNCH_STREAMS) | flag(greets, LAUNCH_GREETS);
@@ -215,7 +215,7 @@ impl Communicator {
                 let watch = Signature::of_transfers(bytes).sign(self.faults.watch);
                 (watch, state.control.refusals, Launch::default())
             }
-            Traffic::Shares(it) => (it.watch, 0, Launch { flags: routing.flags(), ..*it }),
+            Traffic::Shares(it) => (it.watch, 0, Launch { flags: config.flags(), ..*it }),
         };
         let exchange = Exchange {
             watch,
@@ -230,10 +230,10 @@ impl Communicator {
             eager_bytes: self.eager_bytes(queues),
             rank: self.rank as u32,
             messages: messages.len() as u32,
-            flags: (routing.flags() | flags).into(),
+            flags: (config.flags() | flags).into(),
             greeting,
         };
-        Ok(Work::Exchange(routing, exchange, messages))
+        Ok(Work::Exchange(config, exchange, messages))
     }
 
     fn phases(

@@ -1,6 +1,6 @@
 //! From an uneven all-to-all with counts on the device to its launch, and what all uneven launches share.
 
-use super::launcher::{Routing, Work};
+use super::launcher::{LaunchConfig, Work};
 use super::routes::Routed;
 use super::watch::{Signature, UnevenKind};
 use super::{Communicator, State};
@@ -47,7 +47,7 @@ impl Communicator {
         state: &State,
         routine: Routine,
         grid: (u32, u32),
-    ) -> Result<Routing> {
+    ) -> Result<LaunchConfig> {
         state.launcher.route(self, state.launcher.general, routine, grid)
     }
 
@@ -62,10 +62,10 @@ impl Communicator {
         &self,
         state: &State,
         signature: Signature,
-        routing: &Routing,
+        config: &LaunchConfig,
     ) -> Launch {
         let greeting = self.greeting(state, signature);
-        Launch { flags: greeting.flags | routing.flags(), ..greeting }
+        Launch { flags: greeting.flags | config.flags(), ..greeting }
     }
 
     /// Blocks and threads for workers that move `bytes`, besides the greeter if the call `greets`.
@@ -128,23 +128,24 @@ impl Communicator {
         let (settings, bytes) = (&self.options.settings, shares.capacity * shares.row_bytes);
         let relay = routed.relay(self, &mut state.control)?;
         let grid = self.workers(bytes, self.ranks as u32, true);
-        let routing = self.route_uneven(state, Routine::Uneven, grid)?;
+        let config = self.route_uneven(state, Routine::Uneven, grid)?;
         let Launch { input, output, .. } = shares.launch;
-        let mut launch = Launch { input, output, ..self.uneven_launch(state, signature, &routing) };
+        let mut launch = Launch { input, output, ..self.uneven_launch(state, signature, &config) };
         let eager_rows =
             (u64::from(EAGER_BYTES) * u64::from(self.allows_eager) / shares.row_bytes) as u32;
         if settings.allows_direct()
             && let Some(shifts) =
                 self.reach(state, input..input + shares.input_rows * shares.row_bytes, stream)?
         {
-            (launch.input_shifts, launch.flags) = (shifts, launch.flags | LAUNCH_OFFERS_BUFFERS);
+            (launch.input_peer_offsets, launch.flags) =
+                (shifts, launch.flags | LAUNCH_OFFERS_BUFFERS);
         }
         if bytes >= STREAMED_BYTES {
             launch.flags |= LAUNCH_STREAMS;
         }
         let relay = Relay { slices: relay.slices.min(grid.0 - 1), ..relay };
         Ok(Work::Uneven(
-            routing,
+            config,
             UnevenLaunch { launch, relay, eager_rows, flags: UNEVEN_ONE_HOP, ..shares },
         ))
     }

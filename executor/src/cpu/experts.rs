@@ -38,7 +38,7 @@ impl Task for Local<'_> {
 }
 
 fn routes_in(handle: Address, ranks: u32) -> Address {
-    handle + 8 * u64::from(handle_routes(ranks))
+    handle + 8 * u64::from(handle_choices(ranks))
 }
 
 /// # Safety
@@ -65,11 +65,11 @@ unsafe fn pack(call: &DispatchLaunch) -> Turn {
             _ => list::<i32>(from.ids, choices)[index].into(),
         };
         let weights = list::<f32>(from.weights, if widths.weights == 0 { 0 } else { choices });
-        let routes = list_mut::<Route>(routes_in(call.handle, launch.ranks), choices);
+        let routes = list_mut::<ChoiceRow>(routes_in(call.handle, launch.ranks), choices);
         let (head, sent) = list_mut::<u64>(call.handle, handle_sent(launch.ranks) as usize)
             .split_at_mut(handle_sent(0) as usize);
         head[HANDLE_LABEL as usize] = call.label;
-        head[HANDLE_STAMP as usize] = list::<u64>(launch.clocks, 1)[0] >> 8;
+        head[HANDLE_STAMP as usize] = list::<u64>(launch.epochs, 1)[0] >> 8;
         sent.fill(0);
         for (token, routes) in routes.chunks_mut(top_k).enumerate() {
             let first = token * top_k;
@@ -86,9 +86,10 @@ unsafe fn pack(call: &DispatchLaunch) -> Turn {
                         });
                     }
                 };
-                *route = Route { rank, row: sent.get(rank as usize).map_or(0, |&it| it as u32) };
+                *route =
+                    ChoiceRow { rank, row: sent.get(rank as usize).map_or(0, |&it| it as u32) };
             }
-            for &Route { rank, row } in first_of_each_rank(routes) {
+            for &ChoiceRow { rank, row } in first_of_each_rank(routes) {
                 sent[rank as usize] += 1;
                 let row = u64::from(rank) * u64::from(call.max_tokens) + u64::from(row);
                 let [rows, scales, ids, own_weights] =
@@ -111,8 +112,8 @@ unsafe fn pack(call: &DispatchLaunch) -> Turn {
 }
 
 /// The choices of one token that name a rank for the first time.
-fn first_of_each_rank(routes: &[Route]) -> impl Iterator<Item = &Route> {
-    let is_first = |&(choice, route): &(usize, &Route)| {
+fn first_of_each_rank(routes: &[ChoiceRow]) -> impl Iterator<Item = &ChoiceRow> {
+    let is_first = |&(choice, route): &(usize, &ChoiceRow)| {
         route.rank != NO_RANK && routes[..choice].iter().all(|it| it.rank != route.rank)
     };
     routes.iter().enumerate().filter(is_first).map(|it| it.1)
@@ -152,7 +153,7 @@ unsafe fn sum<N: Number>(call: &CombineLaunch) -> Turn {
     let (label, routes, starts, weights, results, output) = unsafe {
         (
             list::<u64>(call.handle, 1)[HANDLE_LABEL as usize],
-            list::<Route>(routes_in(call.handle, launch.ranks), choices),
+            list::<ChoiceRow>(routes_in(call.handle, launch.ranks), choices),
             list::<u64>(call.starts, launch.ranks as usize),
             list::<f32>(call.weights, if call.weights == 0 { 0 } else { choices }),
             list::<N::Bits>(launch.input, call.rows as usize * width),

@@ -8,8 +8,8 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 pub(super) struct Greeter<'a> {
     launch: &'a Launch,
-    /// The clock of this call, once it has started.
-    clock: Option<u64>,
+    /// The epoch of this call, once it has started.
+    epoch: Option<u64>,
     /// What this rank has told its peers, besides the signature.
     refusals: u64,
     stamp: u64,
@@ -19,29 +19,29 @@ pub(super) struct Greeter<'a> {
 
 impl<'a> Greeter<'a> {
     pub fn new(launch: &'a Launch) -> Self {
-        Greeter { launch, clock: None, refusals: 0, stamp: 0, heard: 0 }
+        Greeter { launch, epoch: None, refusals: 0, stamp: 0, heard: 0 }
     }
 
-    /// Greets the peers, unless that is done, and gives the clock of this call.
+    /// Greets the peers, unless that is done, and gives the epoch of this call.
     ///
     /// # Safety
     /// The memory that the launch names is live.
     #[inline]
     pub unsafe fn start(&mut self) -> u64 {
         // SAFETY: as the caller promises.
-        let clock = self.clock.unwrap_or_else(|| unsafe { self.greet() });
-        *self.clock.insert(clock)
+        let epoch = self.epoch.unwrap_or_else(|| unsafe { self.greet() });
+        *self.epoch.insert(epoch)
     }
 
     unsafe fn greet(&mut self) -> u64 {
         let launch = self.launch;
         // SAFETY: as for `start`.
         unsafe {
-            let clock = word(launch.clocks).load(Relaxed);
+            let epoch = word(launch.epochs).load(Relaxed);
             let rounds = u64::from(launch.first.tiles.max(launch.second.tiles));
-            word(launch.clocks).store(((clock >> 8) + rounds) << 8 | (clock + 1) & 0xff, Relaxed);
-            let [calls, refused] = [offset_of!(Tally, calls), offset_of!(Tally, refused)]
-                .map(|offset| word(launch.watch.tally + offset as u64));
+            word(launch.epochs).store(((epoch >> 8) + rounds) << 8 | (epoch + 1) & 0xff, Relaxed);
+            let [calls, refused] = [offset_of!(Counters, calls), offset_of!(Counters, refused)]
+                .map(|offset| word(launch.watch.counters + offset as u64));
             calls.store(calls.load(Relaxed) + 1, Relaxed);
             self.refusals = refused.load(Relaxed).min(MOST_REFUSALS.into());
             refused.store(0, Relaxed);
@@ -51,10 +51,10 @@ impl<'a> Greeter<'a> {
             let offer = u64::from(launch.flags & LAUNCH_OFFERS_BUFFERS);
             let program = launch.watch.program | offer | self.refusals << REFUSALS_BIT;
             if launch.notices != 0 {
-                let notice = (launch.notices as *mut Notice).add(clock as usize & 1);
+                let notice = (launch.notices as *mut Notice).add(epoch as usize & 1);
                 (*notice).launch = *launch;
                 ((*notice).program, (*notice).stamp) = (program, self.stamp);
-                word(notice as Address).store(clock, Release);
+                word(notice as Address).store(epoch, Release);
             }
             // Greeting itself would take the line from a peer that is writing its own there.
             for peer in (0..launch.ranks).filter(|&peer| peer != launch.rank).map(u64::from) {
@@ -62,36 +62,36 @@ impl<'a> Greeter<'a> {
                     if table == 0 { 0 } else { word(table + peer * 8).load(Relaxed) }
                 };
                 let at = entry(launch.arenas)
-                    + (clock & 1) * launch.half_bytes
+                    + (epoch & 1) * launch.half_bytes
                     + u64::from(launch.rank) * size_of::<Greeting>() as u64;
                 let output = match launch.stamp {
-                    0 => launch.output.wrapping_add(entry(launch.output_shifts)),
+                    0 => launch.output.wrapping_add(entry(launch.output_peer_offsets)),
                     _ => self.stamp,
                 };
-                let input = launch.input.wrapping_add(entry(launch.input_shifts));
+                let input = launch.input.wrapping_add(entry(launch.input_peer_offsets));
                 word(at + 8).store(program << 8, Relaxed);
                 word(at + 16).store(input << 8, Relaxed);
                 word(at + 24).store(output << 8, Relaxed);
-                word(at).store(launch.watch.call << 8 | clock & 0xff | 0x80, Release);
+                word(at).store(launch.watch.call << 8 | epoch & 0xff | 0x80, Release);
             }
-            clock
+            epoch
         }
     }
 
     /// A peer's greeting for this call, without its tags, once it has come.
     #[inline]
     unsafe fn greeting(&self, peer: usize) -> Option<Greeting> {
-        let (launch, clock) = (self.launch, self.clock?);
+        let (launch, epoch) = (self.launch, self.epoch?);
         let inbox = match launch.inboxes {
             0 => launch.arena,
             // SAFETY: as for `start`.
             table => unsafe { word(table + peer as u64 * 8) }.load(Relaxed),
         };
-        let at = inbox + (clock & 1) * launch.half_bytes + (peer * size_of::<Greeting>()) as u64;
+        let at = inbox + (epoch & 1) * launch.half_bytes + (peer * size_of::<Greeting>()) as u64;
         // SAFETY: as for `start`.
         let field = |offset| unsafe { word(at + offset) }.load(Acquire);
         let call = field(0);
-        (call & 0xff == clock & 0xff | 0x80).then(|| Greeting {
+        (call & 0xff == epoch & 0xff | 0x80).then(|| Greeting {
             call: call >> 8,
             program: field(8) >> 8,
             input: field(16) >> 8,

@@ -57,7 +57,7 @@ impl Task for Interpreter<'_> {
         // SAFETY: the launch names live memory, and the program was checked to stay inside it and to
         // order all conflicting accesses.
         unsafe {
-            let clock = self.greeter.start();
+            let epoch = self.greeter.start();
             if self.launch.scalar_address != 0 {
                 let (from, bytes) = (self.launch.scalar_address, self.arithmetic.dtype.size());
                 std::ptr::copy(from as *const u8, (&raw mut self.arithmetic.scalar).cast(), bytes);
@@ -69,8 +69,8 @@ impl Task for Interpreter<'_> {
                 return turn;
             }
             if self.launch.notices != 0 && self.launch.flags & LAUNCH_OFFERS_BUFFERS != 0 {
-                let notice = (self.launch.notices as *const Notice).add(clock as usize & 1);
-                let outcome = clock << 1 | u64::from(self.all_offered);
+                let notice = (self.launch.notices as *const Notice).add(epoch as usize & 1);
+                let outcome = epoch << 1 | u64::from(self.all_offered);
                 word(&raw const (*notice).outcome as Address).store(outcome, Release);
             }
             if self.launch.flags & (LAUNCH_TELLS | LAUNCH_DIRECT) == LAUNCH_TELLS | LAUNCH_DIRECT {
@@ -80,7 +80,7 @@ impl Task for Interpreter<'_> {
             let (mut moved, mut blocked) = (false, None);
             for block in 0..self.tiling().blocks as usize {
                 while self.cursors[block].tile < self.tiling().tiles {
-                    if let Err(report) = self.step(block, clock) {
+                    if let Err(report) = self.step(block, epoch) {
                         blocked.get_or_insert(report);
                         break;
                     }
@@ -105,7 +105,7 @@ impl<'a> Interpreter<'a> {
             launch,
             arithmetic: Arithmetic {
                 dtype: spec.dtype,
-                combine: spec.combine,
+                reduction: spec.reduction,
                 scalar: launch.scalar,
             },
             greeter: Greeter::new(launch),
@@ -120,8 +120,8 @@ impl<'a> Interpreter<'a> {
         if withheld { &self.launch.second } else { &self.launch.first }
     }
 
-    fn half(&self, clock: u64) -> u64 {
-        (clock & 1) * self.launch.half_bytes
+    fn half(&self, epoch: u64) -> u64 {
+        (epoch & 1) * self.launch.half_bytes
     }
 
     /// `None` once every rank's greeting has come.
@@ -139,9 +139,9 @@ impl<'a> Interpreter<'a> {
     }
 
     /// Runs a block's next step, or says what it waits for.
-    unsafe fn step(&mut self, block: usize, clock: u64) -> Result<(), Report> {
+    unsafe fn step(&mut self, block: usize, epoch: u64) -> Result<(), Report> {
         let (tiling, half, tracing) =
-            (self.tiling(), self.half(clock), self.launch.trace_records > 0);
+            (self.tiling(), self.half(epoch), self.launch.trace_records > 0);
         let cursor = &mut self.cursors[block];
         if tracing && cursor.began == 0 {
             cursor.began = now_ns();
@@ -154,7 +154,7 @@ impl<'a> Interpreter<'a> {
         // SAFETY: as for `advance`.
         let flag = |entry: &Entry| unsafe { word(entry.address + half) };
         let step: StepEntry = cast(page[cursor.at]);
-        let round = (clock >> 8) + u64::from(cursor.tile);
+        let round = (epoch >> 8) + u64::from(cursor.tile);
 
         let (waits, rest) = page[cursor.at + 1..].split_at(step.waits.into());
         let (credits, moves) = rest.split_at(step.credit_waits.into());
@@ -214,7 +214,7 @@ impl<'a> Interpreter<'a> {
         }
         let (sources, rest) = page[entry.first.into()..].split_at(entry.sources.into());
         let destinations = &rest[..entry.destinations.into()];
-        let plain = launch.flags & LAUNCH_ZERO_COPY == 0 && !self.arithmetic.combine.scales();
+        let plain = launch.flags & LAUNCH_ZERO_COPY == 0 && !self.arithmetic.reduction.scales();
         // While a store to a peer's line is under way, few others fit in the processor's queue. So a
         // plain copy is worth making without any lists.
         if let ([source], [destination], true) = (sources, destinations, plain) {

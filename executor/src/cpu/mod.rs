@@ -16,7 +16,7 @@ pub(crate) use moves::accumulate;
 pub(crate) use relay::Relaying;
 
 use crate::Address;
-use msccl_kernels::records::{CAUSE_ABORTED, Report, Tally, WAITS_OFFSET, WaitNote, Watch};
+use msccl_kernels::records::{CAUSE_ABORTED, Counters, Report, WAITS_OFFSET, WaitNote, Watch};
 use std::mem::offset_of;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
@@ -139,7 +139,8 @@ unsafe fn note_waits(task: &impl Task, first: usize, idle: Duration) {
 unsafe fn note_call(watch: Watch) {
     // SAFETY: as the caller promises.
     unsafe {
-        let number = word(watch.tally + offset_of!(Tally, calls) as u64).load(Ordering::Relaxed);
+        let number =
+            word(watch.counters + offset_of!(Counters, calls) as u64).load(Ordering::Relaxed);
         let note = WaitNote { call: watch.call, program: watch.program, number, fresh: 1 };
         let start = watch.report + size_of::<Report>() as u64;
         for (value, address) in

@@ -4,7 +4,7 @@ use crate::Address;
 use msccl_kernels::arithmetic::Number;
 use msccl_kernels::records::{OPERAND_FRESH, OPERAND_SUMMED};
 use msccl_kernels::with_number;
-use msccl_kernels::{Combine, DataType};
+use msccl_kernels::{DataType, Reduction};
 use std::mem::MaybeUninit;
 
 /// Partial results of this size stay in the first-level cache.
@@ -17,7 +17,7 @@ const _: () = assert!(msccl_compiler::limits::RANKS as f32 * HEADROOM <= 0.5);
 #[derive(Clone, Copy)]
 pub(super) struct Arithmetic {
     pub dtype: DataType,
-    pub combine: Combine,
+    pub reduction: Reduction,
     pub scalar: u64,
 }
 
@@ -35,16 +35,16 @@ pub(super) struct Move<'a> {
 /// Both hold `bytes`, and are aligned for the type.
 pub(crate) unsafe fn accumulate(
     dtype: DataType,
-    combine: Combine,
+    reduction: Reduction,
     target: Address,
     source: Address,
     bytes: usize,
 ) {
     let sources = [(target, 0), (source, 0)];
-    let combine = if combine == Combine::DividedSum { Combine::Sum } else { combine };
+    let reduction = if reduction == Reduction::DividedSum { Reduction::Sum } else { reduction };
     let it = Move { sources: &sources, destinations: &[target], bytes, completes: false };
     // SAFETY: as the caller promises.
-    unsafe { it.run(Arithmetic { dtype, combine, scalar: 0 }) }
+    unsafe { it.run(Arithmetic { dtype, reduction, scalar: 0 }) }
 }
 
 impl Move<'_> {
@@ -54,7 +54,7 @@ impl Move<'_> {
         // SAFETY: as the caller promises.
         unsafe {
             match self.sources {
-                &[(source, flags)] if !is_scaled(arithmetic.combine, flags) => {
+                &[(source, flags)] if !is_scaled(arithmetic.reduction, flags) => {
                     self.spread(source, 0, self.bytes);
                 }
                 _ => with_number!(arithmetic.dtype, N => self.dispatch::<N>(arithmetic)),
@@ -96,11 +96,13 @@ impl Move<'_> {
 
     #[inline(always)]
     unsafe fn reduce<N: Number>(&self, arithmetic: Arithmetic) {
-        let Arithmetic { combine: how, scalar, .. } = arithmetic;
+        let Arithmetic { reduction: how, scalar, .. } = arithmetic;
         let widens = match how {
-            Combine::Sum | Combine::ScaledSum | Combine::SaturatedSum => self.sources.len() > 2,
-            Combine::DividedSum => true,
-            Combine::Prod | Combine::Max | Combine::Min => false,
+            Reduction::Sum | Reduction::ScaledSum | Reduction::SaturatedSum => {
+                self.sources.len() > 2
+            }
+            Reduction::DividedSum => true,
+            Reduction::Prod | Reduction::Max | Reduction::Min => false,
         };
         if N::NARROW && widens {
             // SAFETY: as for `run`.
@@ -124,14 +126,16 @@ impl Move<'_> {
                     let to = if index == last { self.destinations[0] + at as u64 } else { partial };
                     sum = match how {
                         _ if index == 0 => term,
-                        Combine::Prod => zip::<N>(to, sum, term, bytes, N::multiply),
-                        Combine::Max => zip::<N>(to, sum, term, bytes, N::most),
-                        Combine::Min => zip::<N>(to, sum, term, bytes, N::least),
-                        Combine::SaturatedSum => zip::<N>(to, sum, term, bytes, N::add_saturating),
+                        Reduction::Prod => zip::<N>(to, sum, term, bytes, N::multiply),
+                        Reduction::Max => zip::<N>(to, sum, term, bytes, N::most),
+                        Reduction::Min => zip::<N>(to, sum, term, bytes, N::least),
+                        Reduction::SaturatedSum => {
+                            zip::<N>(to, sum, term, bytes, N::add_saturating)
+                        }
                         _ => zip::<N>(to, sum, term, bytes, N::add),
                     };
                 }
-                if self.completes && how == Combine::DividedSum {
+                if self.completes && how == Reduction::DividedSum {
                     zip::<N>(sum, sum, sum, bytes, |a, _| N::divide(a, scalar as u32));
                 }
                 self.spread(sum, at, bytes);
@@ -141,12 +145,15 @@ impl Move<'_> {
 
     /// Rounds once, as `Arithmetic::take` in `kernels/device/arithmetic.h` does.
     #[inline(always)]
-    unsafe fn sum_in_f32<N: Number>(&self, Arithmetic { dtype, combine: how, scalar }: Arithmetic) {
+    unsafe fn sum_in_f32<N: Number>(
+        &self,
+        Arithmetic { dtype, reduction: how, scalar }: Arithmetic,
+    ) {
         const STRETCH: usize = STRETCH_BYTES / size_of::<f32>();
         let (size, factor, ranks) = (size_of::<N::Bits>(), N::truncate(scalar), scalar as f32);
-        let averages = matches!(how, Combine::DividedSum | Combine::SaturatedSum);
+        let averages = matches!(how, Reduction::DividedSum | Reduction::SaturatedSum);
         let unit = if averages { HEADROOM } else { 1.0 };
-        let divisor = if how == Combine::DividedSum { ranks * unit } else { unit };
+        let divisor = if how == Reduction::DividedSum { ranks * unit } else { unit };
         // fp8 saturates when it is rounded, so any larger bound serves it.
         let largest =
             f32::from_bits(if dtype == DataType::F16 { 0x477f_e000 } else { 0x7f7f_0000 });
@@ -163,7 +170,7 @@ impl Move<'_> {
                     let product = |it| N::value(N::multiply(it, factor)) as f32;
                     pairs.for_each(|(sum, &it)| *sum += product(it) * unit);
                 } else {
-                    let divided = how == Combine::DividedSum && flags & OPERAND_SUMMED != 0;
+                    let divided = how == Reduction::DividedSum && flags & OPERAND_SUMMED != 0;
                     let weight = if divided { divisor } else { unit };
                     pairs.for_each(|(sum, &it)| *sum += N::value(it) as f32 * weight);
                 }
@@ -188,7 +195,7 @@ impl Move<'_> {
     }
 }
 
-fn is_scaled(how: Combine, operand_flags: u8) -> bool {
+fn is_scaled(how: Reduction, operand_flags: u8) -> bool {
     how.scales() && operand_flags & OPERAND_FRESH != 0
 }
 

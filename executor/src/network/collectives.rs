@@ -40,8 +40,8 @@ struct Call {
 #[derive(Default)]
 pub(super) struct Collectives {
     pub started: u64,
-    /// The kernel's clock at the latest call.
-    clock: u64,
+    /// The kernel's epoch at the latest call.
+    epoch: u64,
     call: Option<Call>,
     /// Those of the call that have more to forward.
     cursors: Vec<Cursor>,
@@ -86,8 +86,8 @@ impl Collectives {
     ) -> bool {
         let parity = self.started % 2;
         let notice = mailbox.notices + parity * size_of::<Notice>() as u64;
-        let clock = mailbox.word(notice).load(Acquire);
-        if clock <= self.clock {
+        let epoch = mailbox.word(notice).load(Acquire);
+        if epoch <= self.epoch {
             return false;
         }
         // SAFETY: the notice is whole, and stays so until our peers have heard this call's greeting.
@@ -95,7 +95,7 @@ impl Collectives {
             let notice = notice as *const Notice;
             ((*notice).launch, (*notice).program, (*notice).stamp)
         };
-        (self.clock, self.started) = (clock, self.started + 1);
+        (self.epoch, self.started) = (epoch, self.started + 1);
         let half = parity * launch.half_bytes;
         let seat = u64::from(launch.rank) * size_of::<Greeting>() as u64;
         if launch.flags & (LAUNCH_DIRECT | LAUNCH_OFFERS_BUFFERS) == LAUNCH_DIRECT {
@@ -111,13 +111,13 @@ impl Collectives {
         unsafe {
             links.greet(
                 half + seat,
-                (launch.watch.call << 8 | clock & 0xff | 0x80, program),
+                (launch.watch.call << 8 | epoch & 0xff | 0x80, program),
                 stamp,
                 lent,
             )
         };
 
-        let first_round = clock >> 8;
+        let first_round = epoch >> 8;
         self.call =
             executable.map(|executable| Call { launch, executable, fallback, first_round, half });
         let decided = self.call.iter().filter(|it| it.fallback.is_none());
@@ -130,10 +130,10 @@ impl Collectives {
         let Some(call) = self.call.as_mut().filter(|it| it.fallback.is_some()) else { return };
         let notice = mailbox.notices + (self.started - 1) % 2 * size_of::<Notice>() as u64;
         let outcome = mailbox.word(notice + offset_of!(Notice, outcome) as u64).load(Acquire);
-        let Some(fallback) = call.fallback.take_if(|_| outcome >> 1 >= self.clock) else { return };
+        let Some(fallback) = call.fallback.take_if(|_| outcome >> 1 >= self.epoch) else { return };
         // If a later call has taken the notice over, the peers have ended this one, and so needed
         // nothing of it.
-        if outcome >> 1 == self.clock {
+        if outcome >> 1 == self.epoch {
             if outcome & 1 == 0 {
                 (call.launch.first, call.executable) = (call.launch.second, fallback);
             }

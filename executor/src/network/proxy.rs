@@ -13,8 +13,8 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 /// How long a rank that leaves waits for its peers to confirm what it sent, and one that has failed.
-const FAREWELL: Duration = Duration::from_secs(10);
-const HASTY_FAREWELL: Duration = Duration::from_millis(200);
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(10);
+const CLOSE_TIMEOUT_AFTER_FAULT: Duration = Duration::from_millis(200);
 
 /// By the address of their pages.
 pub(super) type Executables = Arc<Mutex<FxHashMap<Address, Arc<Executable>>>>;
@@ -88,8 +88,9 @@ impl Proxy {
             self.links.tell_failure(&format!("rank {} has left during a call", self.rank));
         }
         self.links.say_goodbye();
-        let patience = if self.alarm.check().is_ok() { FAREWELL } else { HASTY_FAREWELL };
-        let deadline = Instant::now() + patience;
+        let timeout =
+            if self.alarm.check().is_ok() { CLOSE_TIMEOUT } else { CLOSE_TIMEOUT_AFTER_FAULT };
+        let deadline = Instant::now() + timeout;
         while !self.links.all_gone() && Instant::now() < deadline {
             if !self.links.progress() {
                 std::thread::sleep(Duration::from_micros(100));

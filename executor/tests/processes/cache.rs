@@ -39,7 +39,7 @@ fn an_abort_ends_the_wait_for_a_lock() {
         me.post("locked", &[]);
         let start = Instant::now();
         while !me.folder.join("ended").exists() {
-            assert!(start.elapsed() < PATIENCE / 2, "the other job still waits");
+            assert!(start.elapsed() < TIMEOUT / 2, "the other job still waits");
             // A holder that runs shows so by its lock's length.
             locks.iter().for_each(|it| it.set_len(start.elapsed().as_millis() as u64).unwrap());
             std::thread::sleep(Duration::from_millis(20));

@@ -28,7 +28,7 @@ fn assert_sum_fails(me: &Rank, comm: &Communicator, parts: &[&str]) {
 /// With a timeout that outlasts the test, only the peer's departure can end a wait.
 fn join_patiently(me: &Rank, name: &str) -> Communicator {
     let mut options = options(&[("NCCL_HOSTID", "here")]);
-    options.timeout = 2 * PATIENCE;
+    options.timeout = 2 * TIMEOUT;
     let comm = me.join(name, &options).unwrap();
     small_sum(&comm, 50).unwrap();
     me.meet(&format!("{name}-used"));

@@ -50,7 +50,7 @@ impl Survivor {
         gpu.record(later.handle, self.stream.stream()).unwrap();
         let watchdog = || {
             while self.comm.poll().is_ok() {
-                assert!(start.elapsed() < PATIENCE);
+                assert!(start.elapsed() < TIMEOUT);
                 std::thread::sleep(Duration::from_millis(10));
             }
         };

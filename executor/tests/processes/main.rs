@@ -34,7 +34,7 @@ use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
 /// Only a test that has gone wrong waits this long.
-const PATIENCE: Duration = Duration::from_secs(120);
+const TIMEOUT: Duration = Duration::from_secs(120);
 /// Tells a rank that has come to its end from a process that found no test to run.
 const PASSED: i32 = 42;
 /// How the variables start that let a rank find its GPU and a compiler for it, and set a soak's length.
@@ -110,7 +110,7 @@ fn cpu() -> Device {
 fn options(variables: &[(&str, &str)]) -> Options {
     let lookup = |name: &str| variables.iter().find(|it| it.0 == name).map(|it| it.1.to_owned());
     let mut options = Options::from_vars(lookup).unwrap();
-    options.timeout = options.timeout.min(PATIENCE);
+    options.timeout = options.timeout.min(TIMEOUT);
     options
 }
 
@@ -126,7 +126,7 @@ impl Rank {
         loop {
             match std::fs::read(self.folder.join(name)) {
                 Ok(bytes) => return bytes,
-                Err(_) => assert!(start.elapsed() < PATIENCE, "nobody posted `{name}`"),
+                Err(_) => assert!(start.elapsed() < TIMEOUT, "nobody posted `{name}`"),
             }
             std::thread::sleep(Duration::from_millis(2));
         }

@@ -43,7 +43,7 @@ fn kill_within_each_call(me: &Rank, host: &str) {
             _ => ended(0).exists() && ended(1).exists(),
         };
         let start = Instant::now();
-        while me.rank == *late && !may_come() && start.elapsed() < PATIENCE {
+        while me.rank == *late && !may_come() && start.elapsed() < TIMEOUT {
             std::thread::sleep(Duration::from_millis(5));
         }
         // A meeting that the leader joins in the instant before the death may still succeed.

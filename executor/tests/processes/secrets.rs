@@ -31,7 +31,7 @@ fn a_job_on_one_host_closes_its_ports_and_still_meets() {
     on_ranks(3, |me| {
         let id = me.id("id");
         if me.rank == 0 {
-            assert_eq!(open_ports().len(), 1, "an id's lobby must be open to other hosts");
+            assert_eq!(open_ports().len(), 1, "an id's rendezvous must be open to other hosts");
         }
         let start = Start { options: options(&[]), interrupt: Interrupt::default() };
         let comm = Communicator::join(&id, me.rank, 3, &cpu(), &start.options).unwrap();
@@ -92,10 +92,10 @@ fn a_recorded_join_shows_no_key_and_cannot_be_played_again() {
         let id = UniqueId::new().unwrap();
         let (by_relay, listener) = redirected(&id);
         me.post("id", &by_relay.to_bytes());
-        let (caller, lobby) = (listener.accept().unwrap().0, connect_to(&id));
+        let (caller, rendezvous) = (listener.accept().unwrap().0, connect_to(&id));
         let (sent, answered) = std::thread::scope(|scope| {
-            let answered = scope.spawn(|| relay(&lobby, &caller));
-            (relay(&caller, &lobby), answered.join().unwrap())
+            let answered = scope.spawn(|| relay(&rendezvous, &caller));
+            (relay(&caller, &rendezvous), answered.join().unwrap())
         });
         for bytes in [&sent, &answered] {
             assert!(!holds(bytes, &id.to_bytes()[SECRET][..8]), "the secret was sent");
@@ -113,7 +113,7 @@ fn a_recorded_join_shows_no_key_and_cannot_be_played_again() {
 #[test]
 fn a_listener_that_cannot_prove_the_secret_is_told_nothing() {
     on_ranks(1, |_| {
-        // With another secret, the id is not that of this process's own lobby.
+        // With another secret, the id is not that of this process's own rendezvous.
         let mut bytes = UniqueId::new().unwrap().to_bytes();
         bytes[SECRET.start] ^= 1;
         let (id, listener) = redirected(&UniqueId::from_bytes(&bytes).unwrap());

@@ -24,7 +24,7 @@ fn connections_without_the_secret_are_dropped_and_stall_nothing() {
             assert!(address.starts_with("127.0.0.1:"), "{address}");
             let connect = || TcpStream::connect(&address).unwrap();
             let mut talker = connect();
-            talker.set_read_timeout(Some(PATIENCE)).unwrap();
+            talker.set_read_timeout(Some(TIMEOUT)).unwrap();
             talker.write_all(&[7; 48]).unwrap();
             assert_eq!(talker.read(&mut [0]).unwrap(), 0, "it was answered, not dropped");
 

@@ -39,7 +39,7 @@ fn hosts_are_told_why_an_operation_of_ucx_fails() {
             }
             // Only a rank that is idle arms its worker.
             let start = Instant::now();
-            while fault == "arm" && comm.check().is_ok() && start.elapsed() < PATIENCE / 2 {
+            while fault == "arm" && comm.check().is_ok() && start.elapsed() < TIMEOUT / 2 {
                 std::thread::sleep(Duration::from_millis(5));
             }
             // Rank 0 may have all that it needs for the first call.

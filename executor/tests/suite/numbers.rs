@@ -2,7 +2,7 @@
 
 use super::*;
 use msccl_executor::{DataType, ReduceOp, Scalar};
-use msccl_kernels::{Combine, KernelSpec};
+use msccl_kernels::{KernelSpec, Reduction};
 
 const OPS: [ReduceOp; 6] = [
     ReduceOp::Sum,
@@ -33,11 +33,16 @@ fn compile_side_by_side(device: &Device) {
     std::thread::scope(|scope| {
         for &dtype in DataType::ALL {
             let divided =
-                Some(ReduceOp::Avg.combine(dtype)).filter(|&it| it == Combine::DividedSum);
-            let combines =
-                [Combine::Sum, Combine::Prod, Combine::Max, Combine::Min, Combine::ScaledSum]
-                    .into_iter()
-                    .chain(divided.or(Some(Combine::SaturatedSum)));
+                Some(ReduceOp::Avg.reduction(dtype)).filter(|&it| it == Reduction::DividedSum);
+            let combines = [
+                Reduction::Sum,
+                Reduction::Prod,
+                Reduction::Max,
+                Reduction::Min,
+                Reduction::ScaledSum,
+            ]
+            .into_iter()
+            .chain(divided.or(Some(Reduction::SaturatedSum)));
             scope.spawn(move || {
                 let gpu = device.driver().gpu().unwrap();
                 let spec = |it| KernelSpec::new(dtype, it).in_flavour(device.fp8());
@@ -79,7 +84,7 @@ fn random_bits_give_the_bits_of_the_cpu(target: Target) {
         let rigs = target.rigs(3, 4 << 20, Some((Form::Staged, protocol)));
         for (dtype, op) in pairs(target) {
             // The CPU has the other fp8; `every_type_and_op` checks this one.
-            if KernelSpec::new(dtype, Combine::Sum).in_flavour(rigs[0].comm.device().fp8()).fp8
+            if KernelSpec::new(dtype, Reduction::Sum).in_flavour(rigs[0].comm.device().fp8()).fp8
                 == Fnuz
             {
                 continue;
@@ -105,7 +110,7 @@ fn the_general_module_gives_the_bits_of_the_cpu(target: Target) {
         let rigs = target.rigs_with(3, 1 << 16, &options);
         let fp8 = rigs[0].comm.device().fp8();
         for (turn, (dtype, op)) in pairs(Target::Cpu).into_iter().enumerate() {
-            if KernelSpec::new(dtype, Combine::Sum).in_flavour(fp8).fp8 != Fnuz {
+            if KernelSpec::new(dtype, Reduction::Sum).in_flavour(fp8).fp8 != Fnuz {
                 let trial = Trial { dtype, op, offset: turn % 4, ..Trial::of(&algorithm, 601) };
                 assert!(
                     outputs_of_noise(&rigs, &trial) == outputs_of_noise(&cpu, &trial),

@@ -125,7 +125,7 @@ fn a_first_use_runs_beside_a_pending_receive(target: Target) {
         .compile(&msccl_kernels::KernelSpec {
             jitter: true,
             trace: true,
-            ..msccl_kernels::KernelSpec::new(DataType::U8, msccl_kernels::Combine::Sum)
+            ..msccl_kernels::KernelSpec::new(DataType::U8, msccl_kernels::Reduction::Sum)
         })
         .unwrap();
     start(0, Operation::receive(buffers[0].address(), 8, DataType::U8, 1));

@@ -2,9 +2,9 @@
 
 use super::*;
 use cudarc::driver::sys;
-use msccl_algorithms::{Fabric, Reach, Selector, Settings};
 use msccl_compiler::{Collective, CollectiveKind, Placement, Rank, Shape};
 use msccl_executor::{Address, DataType, Group, Operation, ReduceOp};
+use msccl_selection::{Fabric, Reach, Selector, Settings};
 use msccl_topology::Host;
 
 fn options_with(target: Target, (name, value): (&str, &str), way: Option<Way>) -> Options {

@@ -8,12 +8,12 @@ use std::fmt::Write;
 records! {
     formulas {
         /// The words of a dispatch's handle: its label, its stamp, the rows sent to each rank, the rows
-        /// received from each, what an eager combine adds to the rows at each, and then a [`Route`]
+        /// received from each, what an eager combine adds to the rows at each, and then a [`ChoiceRow`]
         /// for each choice.
         handle_sent(rank) = 2 + rank;
         handle_received(ranks, rank) = 2 + ranks + rank;
         handle_shift(ranks, rank) = 2 + 2 * ranks + rank;
-        handle_routes(ranks) = 2 + 3 * ranks;
+        handle_choices(ranks) = 2 + 3 * ranks;
         /// The data in a packet, and the room that it takes with its flags.
         packet_payload(warp_lanes, line_lanes) = PACKET_FRAMES * (warp_lanes - warp_lanes / line_lanes) * LINE_BYTES;
         packet_room(warp_lanes) = PACKET_FRAMES * warp_lanes * LINE_BYTES;
@@ -39,7 +39,7 @@ records! {
         MAX_PIPES: u32 = 512;
         /// A credit has a cache line to itself, so that it lies where only flags do.
         CREDIT_BYTES: u32 = 128;
-        /// In a [`Route`]: the choice names no expert. In a [`Pipe`]: the route starts or ends here.
+        /// In a [`ChoiceRow`]: the choice names no expert. In a [`Pipe`]: the route starts or ends here.
         NO_RANK: u32 = u32::MAX;
         MAX_TOP_K: u32 = 512;
         /// The results of a token that a lane loads at once.
@@ -230,7 +230,7 @@ records! {
     }
 
     /// Where one of a token's choices went. After a pack, the row counts from this rank's first there.
-    Route {
+    ChoiceRow {
         rank: u32,
         row: u32,
     }

@@ -5,7 +5,7 @@
 //! GPU without ever entering it twice.
 
 use super::{Forest, Layout, NO_EDGE, is_within};
-use crate::congestion::{Congestion, Routes};
+use crate::congestion::{Congestion, Embedding};
 use crate::effort::Effort;
 use crate::network::{EdgeId, Network};
 use fastrand::Rng;
@@ -15,7 +15,7 @@ const THOROUGH_MOVES: u8 = 8;
 /// The most edges that a move turns round.
 const MOST_TURNS: usize = 64;
 
-impl Routes for Forest {
+impl Embedding for Forest {
     fn edges(&self) -> impl Iterator<Item = EdgeId> {
         self.inlets.iter().copied().filter(|&inlet| inlet != NO_EDGE)
     }

@@ -2,7 +2,7 @@
 //! that its sender gives after writing it.
 
 use super::{Verdict, each_rank, refuse, require, steps_of};
-use crate::wired::{Batch, Forwarded, Place, Route, Scope, Signal, Wired, WiredRank, Word};
+use crate::wired::{Batch, Forwarded, Place, ProxyRoute, Scope, Signal, Wired, WiredRank, Word};
 use msccl_compiler::Rank;
 
 /// Gives for each message the step of its sender whose signal says that all of it has arrived.
@@ -57,7 +57,7 @@ fn check_signals(wired: &Wired, rank: Rank, body: &WiredRank) -> Verdict {
 }
 
 fn check_chunks(wired: &Wired, rank: Rank, body: &WiredRank, announced: &mut [u32]) -> Verdict {
-    let mut carried: Vec<Option<(&Route, &Batch, &Forwarded)>> = Vec::new();
+    let mut carried: Vec<Option<(&ProxyRoute, &Batch, &Forwarded)>> = Vec::new();
     for route in &body.routes {
         for batch in &route.batches {
             // The proxy joins neighbours into one send, with whatever lies between them.

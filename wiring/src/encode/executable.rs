@@ -2,7 +2,7 @@
 
 use super::pages::Assembled;
 use super::short::{Linked, Short};
-use crate::wired::{Place, Route, UserChunk, Values};
+use crate::wired::{Place, ProxyRoute, UserChunk, Values};
 use crate::{ArenaLayout, Checked, Chunking, Footprint, Tiles};
 use msccl_compiler::{CollectiveKind, Form, Protocol, Rank};
 use msccl_kernels::records::*;
@@ -23,7 +23,7 @@ pub struct Executable {
     pub rounds_early: bool,
     pub fingerprint: u64,
     /// What the proxy forwards, by the word of the outbox.
-    pub routes: Arc<[Route]>,
+    pub routes: Arc<[ProxyRoute]>,
     /// The last chunk of the output that the proxy may receive into.
     pub last_target: Option<UserChunk>,
     /// How this rank hands data to each peer, or takes it from the peer's buffers.

@@ -5,7 +5,7 @@
 //! of its values does.
 
 use super::zero_copy::Shortcuts;
-use crate::wired::{Batch, Forwarded, Place, Route, Signal, Wired};
+use crate::wired::{Batch, Forwarded, Place, ProxyRoute, Signal, Wired};
 use msccl_compiler::Rank;
 use rustc_hash::FxHashMap;
 
@@ -21,7 +21,7 @@ pub(super) fn add_routes(wired: &mut Wired, shortcuts: &Shortcuts) {
         let mut reroute = |signal: &mut Signal, credit, batch| {
             let Signal { rank: peer, word } = *signal;
             signal.word = *route_of.entry((peer, word)).or_insert_with(|| {
-                routes.push(Route { peer, word, credit, batches: Vec::with_capacity(1) });
+                routes.push(ProxyRoute { peer, word, credit, batches: Vec::with_capacity(1) });
                 routes.len() as u32 - 1
             });
             routes[signal.word as usize].batches.push(batch);

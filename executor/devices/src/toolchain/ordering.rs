@@ -2,7 +2,7 @@
 //! GPU's memory model asks for. AMD's are those of LLVM's "User Guide for AMDGPU Backend".
 
 use super::*;
-use msccl_kernels::{Combine, DataType};
+use msccl_kernels::{DataType, Reduction};
 use std::process::Command;
 
 const PROBES: [&str; 4] = ["signal_system", "signal_device", "wait_for_signal", "relay_line"];
@@ -43,7 +43,7 @@ const SM_90: Expected = [
 
 /// The probes take the place of the kernel's own entry points.
 fn disassembled_probes(compiler: Compiler) -> String {
-    let source = KernelSpec::new(DataType::U8, Combine::Sum).source(&Routine::ALL);
+    let source = KernelSpec::new(DataType::U8, Reduction::Sum).source(&Routine::ALL);
     let (parts, _) = source.split_once("#line 1 \"entry_points.h\"").unwrap();
     let output = compiler.run(&compiler.enclosed(parts.to_owned() + include_str!("probes.h")));
     let image = tempfile::NamedTempFile::new().unwrap();

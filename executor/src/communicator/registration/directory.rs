@@ -1,6 +1,6 @@
 //! The shared memory in which a rank posts its buffers, and its host's other processes answer.
 
-use crate::communicator::arenas::FAREWELL;
+use crate::communicator::arenas::CLOSE_TIMEOUT;
 use crate::communicator::watch::Presence;
 use crate::log::Log;
 use crate::{Address, Backend, Buffer, Device, Result};
@@ -13,7 +13,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 /// Buffers that one rank can have posted at a time. More than these stay on the staged path.
-pub(super) const POSTINGS: usize = 256;
+pub(super) const MAX_HANDLES: usize = 256;
 /// How long a capture waits for its peers to map a buffer. Their threads need no call for that.
 const MAPPING: Duration = Duration::from_secs(5);
 
@@ -35,7 +35,7 @@ pub(super) struct Page {
     pub bell: AtomicU32,
     /// From each peer: it maps nothing that was withdrawn in so many changes.
     pub unmapped: [AtomicU64; DIRECT_RANKS],
-    pub entries: [Entry; POSTINGS],
+    pub entries: [Entry; MAX_HANDLES],
 }
 
 impl Page {
@@ -122,7 +122,7 @@ impl Directory {
     }
 
     /// The entry at `place` must be withdrawn.
-    pub(super) fn post(self: &Arc<Self>, place: usize, export: &Export) -> Posting {
+    pub(super) fn post(self: &Arc<Self>, place: usize, export: &Export) -> IpcHandle {
         let (entry, serial) = (&self.page().entries[place], self.serials.fetch_add(1, SeqCst));
         let mut handle = [0u64; 8];
         bytemuck::bytes_of_mut(&mut handle)[..export.handle.len()].copy_from_slice(&export.handle);
@@ -132,7 +132,7 @@ impl Directory {
         entry.serial.store(serial, SeqCst);
         self.announce();
         let (withdrawal, awaited) = Default::default();
-        Posting {
+        IpcHandle {
             directory: Arc::clone(self),
             place,
             serial,
@@ -159,12 +159,12 @@ impl Directory {
     }
 }
 
-/// Gives the rank that `awaited` still names after `patience`.
-fn outwait(patience: Duration, awaited: impl Fn() -> Option<usize>) -> Option<usize> {
+/// Gives the rank that `awaited` still names after `timeout`.
+fn outwait(timeout: Duration, awaited: impl Fn() -> Option<usize>) -> Option<usize> {
     let start = Instant::now();
     loop {
         let rank = awaited()?;
-        if start.elapsed() > patience {
+        if start.elapsed() > timeout {
             return Some(rank);
         }
         std::thread::sleep(Duration::from_micros(100));
@@ -172,7 +172,7 @@ fn outwait(patience: Duration, awaited: impl Fn() -> Option<usize>) -> Option<us
 }
 
 /// An allocation of ours that is in the directory, or has been.
-pub(super) struct Posting {
+pub(super) struct IpcHandle {
     directory: Arc<Directory>,
     place: usize,
     serial: u64,
@@ -182,20 +182,20 @@ pub(super) struct Posting {
     awaited: AtomicBool,
 }
 
-impl Posting {
+impl IpcHandle {
     fn reply(&self, peer: usize) -> Option<Address> {
         let [serial, address] = &self.directory.page().entries[self.place].replies[peer];
         (serial.load(SeqCst) == self.serial).then(|| address.load(SeqCst))
     }
 
     /// What each rank adds to our addresses, once all neighbours have mapped the allocation.
-    pub fn shifts(&self) -> Option<[u64; DIRECT_RANKS]> {
-        let mut shifts = [0; DIRECT_RANKS];
+    pub fn peer_offsets(&self) -> Option<[u64; DIRECT_RANKS]> {
+        let mut peer_offsets = [0; DIRECT_RANKS];
         for peer in &self.directory.neighbours {
-            shifts[peer.rank] =
+            peer_offsets[peer.rank] =
                 self.reply(peer.rank).filter(|&it| it != 0)?.wrapping_sub(self.base);
         }
-        Some(shifts)
+        Some(peer_offsets)
     }
 
     /// Only the first call waits.
@@ -217,7 +217,7 @@ impl Posting {
     }
 }
 
-impl Exposure for Posting {
+impl Exposure for IpcHandle {
     fn withdraw(&self) {
         if !self.directory.origin.is_inherited() {
             self.withdrawal.get_or_init(|| {
@@ -231,11 +231,11 @@ impl Exposure for Posting {
         let directory = &*self.directory;
         if let Some(&change) = self.withdrawal.get()
             && directory.laggard(directory.overdue.load(SeqCst)).is_none()
-            && let Some(peer) = outwait(FAREWELL, || directory.laggard(change))
+            && let Some(peer) = outwait(CLOSE_TIMEOUT, || directory.laggard(change))
         {
             directory.overdue.fetch_max(change, SeqCst);
             let line = format_args!(
-                "rank {peer} still maps a buffer that was deregistered {FAREWELL:?} ago"
+                "rank {peer} still maps a buffer that was deregistered {CLOSE_TIMEOUT:?} ago"
             );
             directory.log.warn(directory.rank, line);
         }

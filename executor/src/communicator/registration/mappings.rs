@@ -4,7 +4,7 @@
 //! frees a buffer cannot wait for this rank's next call. Unmapping may wait for every running kernel,
 //! so that thread does it only while no call of ours is pending.
 
-use super::directory::{Directory, Entry, Neighbour, POSTINGS};
+use super::directory::{Directory, Entry, MAX_HANDLES, Neighbour};
 use crate::{Error, Result};
 use msccl_base::lock;
 use msccl_devices::{DeviceInternals, Import};
@@ -112,7 +112,7 @@ impl Shared {
     }
 
     fn follow(&self, neighbour: &Neighbour, mapped: &mut Mapped) {
-        mapped.imports.resize_with(POSTINGS, || None);
+        mapped.imports.resize_with(MAX_HANDLES, || None);
         for (entry, import) in neighbour.page().entries.iter().zip(&mut mapped.imports) {
             let serial = entry.serial.load(SeqCst);
             mapped.withdrawn.extend(import.take_if(|it| it.0 != serial).and_then(|it| it.1));

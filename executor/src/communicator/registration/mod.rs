@@ -13,7 +13,7 @@ pub(super) use directory::{Directory, Neighbour};
 use super::Communicator;
 use super::control::Control;
 use crate::{Address, Error, Result, Stream};
-use directory::{POSTINGS, Posting};
+use directory::{IpcHandle, MAX_HANDLES};
 use mappings::Mappings;
 use msccl_base::lock;
 use msccl_compiler::DIRECT_RANKS;
@@ -21,8 +21,8 @@ use msccl_devices::{DeviceInternals, Exposure, Gpu, Registered, Registration};
 use std::ops::Range;
 use std::sync::{Arc, Weak};
 
-/// Withdraws a posting when the last graph that uses it is gone.
-struct GraphHold(Arc<Posting>);
+/// Withdraws a IPC handle when the last graph that uses it is gone.
+struct GraphHold(Arc<IpcHandle>);
 
 impl Drop for GraphHold {
     fn drop(&mut self) {
@@ -46,8 +46,8 @@ enum Holder {
 struct Posted {
     holder: Holder,
     /// `None` if the memory cannot be exported.
-    posting: Option<Arc<Posting>>,
-    /// Whether its table of shifts is filled in.
+    handle: Option<Arc<IpcHandle>>,
+    /// Whether its table of peer offsets is filled in.
     mapped: bool,
 }
 
@@ -66,7 +66,7 @@ pub(super) struct Windows {
     directory: Arc<Directory>,
     mappings: Mappings,
     posted: Vec<Posted>,
-    /// On the device: for each posting, a shift for each rank.
+    /// On the device: for each IPC handle, a peer offset for each rank.
     tables: Option<Address>,
 }
 
@@ -82,13 +82,13 @@ impl Windows {
     }
 
     /// What `peer` adds to our addresses, by a table that an offer gave. `None` if that is withdrawn.
-    pub fn shift(&self, table: Address, peer: usize, ranks: usize) -> Option<u64> {
+    pub fn peer_offset(&self, table: Address, peer: usize, ranks: usize) -> Option<u64> {
         let place = (table - self.tables?) as usize / (8 * ranks);
-        Some(self.posted[place].posting.as_ref()?.shifts()?[peer])
+        Some(self.posted[place].handle.as_ref()?.peer_offsets()?[peer])
     }
 
     /// The table for a buffer that every peer has mapped. One that may be is posted if it is not yet.
-    fn shifts(
+    fn peer_offsets(
         &mut self,
         comm: &Communicator,
         control: &mut Control,
@@ -103,25 +103,25 @@ impl Windows {
             place = self.post_for_graph(comm, buffer, capture)?;
         }
         let Some(place) = place else { return Ok(None) };
-        let Posted { posting: Some(posting), mapped, .. } = &mut self.posted[place] else {
+        let Posted { handle: Some(handle), mapped, .. } = &mut self.posted[place] else {
             return Ok(None);
         };
         let tables = match self.tables {
             Some(tables) => tables,
-            None => *self.tables.insert(control.store(&vec![0u64; POSTINGS * comm.ranks])?),
+            None => *self.tables.insert(control.store(&vec![0u64; MAX_HANDLES * comm.ranks])?),
         };
         let table = tables + (place * comm.ranks * 8) as u64;
         if !*mapped {
             // A graph keeps the path that it was captured with, so that is worth a wait.
-            capture.into_iter().for_each(|_| posting.await_replies());
-            let Some(shifts) = posting.shifts() else { return Ok(None) };
+            capture.into_iter().for_each(|_| handle.await_replies());
+            let Some(peer_offsets) = handle.peer_offsets() else { return Ok(None) };
             // SAFETY: the table is part of `tables`, and the calls that used it before have ended.
             unsafe {
-                comm.device.driver().write(table, bytemuck::cast_slice(&shifts[..comm.ranks]))
+                comm.device.driver().write(table, bytemuck::cast_slice(&peer_offsets[..comm.ranks]))
             }?;
             *mapped = true;
         }
-        Ok((!posting.is_withdrawn()).then_some(table))
+        Ok((!handle.is_withdrawn()).then_some(table))
     }
 
     fn post_registered(&mut self, comm: &Communicator, buffer: &Range<Address>) -> Option<usize> {
@@ -134,8 +134,8 @@ impl Windows {
         });
         known.or_else(|| {
             let (range, place) = (Registered::holding(buffer)?, self.free_place()?);
-            let posting = self.post(comm, place, &range, Arc::downgrade(&range));
-            Some(self.put(place, Holder::Registration(Arc::downgrade(&range)), posting))
+            let handle = self.post(comm, place, &range, Arc::downgrade(&range));
+            Some(self.put(place, Holder::Registration(Arc::downgrade(&range)), handle))
         })
     }
 
@@ -161,35 +161,35 @@ impl Windows {
             }
         }
         let Some(place) = self.free_place() else { return Ok(None) };
-        let Some(posting) = self.post(comm, place, buffer, Weak::new()) else { return Ok(None) };
-        let kept = Arc::new(GraphHold(Arc::clone(&posting)));
+        let Some(handle) = self.post(comm, place, buffer, Weak::new()) else { return Ok(None) };
+        let kept = Arc::new(GraphHold(Arc::clone(&handle)));
         let holder =
             Holder::Graphs { allocation: wanted, hold: Arc::downgrade(&kept), capture: id };
-        self.put(place, holder, Some(posting));
+        self.put(place, holder, Some(handle));
         gpu.keep_with_graph(stream, Box::new(kept)).map(|()| Some(place))
     }
 
     fn free_place(&self) -> Option<usize> {
         let place = self.posted.iter().take_while(|it| it.is_held()).count();
         // Its holder may be ending on another thread just now.
-        self.posted.get(place).iter().flat_map(|it| &it.posting).for_each(|it| it.withdraw());
-        (place < POSTINGS).then_some(place)
+        self.posted.get(place).iter().flat_map(|it| &it.handle).for_each(|it| it.withdraw());
+        (place < MAX_HANDLES).then_some(place)
     }
 
-    fn put(&mut self, place: usize, holder: Holder, posting: Option<Arc<Posting>>) -> usize {
-        let posted = Posted { holder, posting, mapped: false };
+    fn put(&mut self, place: usize, holder: Holder, handle: Option<Arc<IpcHandle>>) -> usize {
+        let posted = Posted { holder, handle, mapped: false };
         self.posted.splice(place..self.posted.len().min(place + 1), [posted]);
         place
     }
 
-    /// Posts the allocation that holds `range`. One shift serves all of that, so it must lie in one.
+    /// Posts the allocation that holds `range`. One peer offset serves all of that, so it must lie in one.
     fn post(
         &self,
         comm: &Communicator,
         place: usize,
         range: &Range<Address>,
         registration: Weak<Range<Address>>,
-    ) -> Option<Arc<Posting>> {
+    ) -> Option<Arc<IpcHandle>> {
         let export = comm.device.driver().export(range.start).and_then(|export| {
             let is_whole = range.end <= export.base + export.bytes;
             is_whole.then_some(export).ok_or(Error::usage("it goes past the end of its allocation"))
@@ -199,10 +199,10 @@ impl Windows {
             comm.options.log.warn(comm.rank, line);
         };
         let export = export.inspect_err(warn).ok()?;
-        let posting = Arc::new(self.directory.post(place, &export));
+        let handle = Arc::new(self.directory.post(place, &export));
         let allocation = export.base..export.base + export.bytes;
-        Registered::expose(allocation, registration, Arc::clone(&posting) as _);
-        Some(posting)
+        Registered::expose(allocation, registration, Arc::clone(&handle) as _);
+        Some(handle)
     }
 }
 
@@ -212,10 +212,10 @@ impl Drop for Windows {
         if self.directory.origin.is_inherited() {
             return;
         }
-        let postings = || self.posted.iter().flat_map(|it| &it.posting);
-        postings().for_each(|it| it.withdraw());
+        let handles = || self.posted.iter().flat_map(|it| &it.handle);
+        handles().for_each(|it| it.withdraw());
         self.mappings.end();
-        postings().for_each(|it| it.await_unmapping());
+        handles().for_each(|it| it.await_unmapping());
         Registered::forget_unmapped();
     }
 }
@@ -255,7 +255,7 @@ impl Communicator {
         let mut is_reached = true;
         // All are posted, even if one is not mapped yet.
         for (table, buffer) in tables.iter_mut().zip(&buffers) {
-            let found = windows.shifts(self, control, buffer, capture.as_ref())?;
+            let found = windows.peer_offsets(self, control, buffer, capture.as_ref())?;
             (*table, is_reached) = (found.unwrap_or(0), is_reached && found.is_some());
         }
         Ok(is_reached.then_some(tables))

@@ -14,9 +14,9 @@ use crate::network::{Alarm, Hosts};
 use crate::{Device, Error, Options, Result};
 use cards::{Card, agree_on_budget, check_alike, introduce};
 use memory::Memory;
-use msccl_algorithms::{Fabric, SelectError, Selector};
 use msccl_base::wait;
 use msccl_compiler::{DIRECT_RANKS, Rank, limits};
+use msccl_selection::{Fabric, SelectError, Selector};
 use msccl_topology::Topology;
 use msccl_transport::bootstrap::{Bootstrap, share_part};
 use msccl_wiring::uneven::PacketSize;
@@ -150,7 +150,8 @@ fn build(mut bootstrap: Bootstrap, device: &Device, options: &Options) -> Result
                 (0..ranks).map(|peer| if uses_inbox(peer) { inbox } else { arenas[rank] });
             control.inboxes = control.store(&arrivals.chain([inbox]).collect::<Vec<_>>())?;
         }
-        let faults = Faults::new(device, (rank, peers), control.tally, options, interrupt.clone())?;
+        let faults =
+            Faults::new(device, (rank, peers), control.counters, options, interrupt.clone())?;
         let faults = Watched::new(faults)?;
         let selector = selector(options, fabric, topology, &paths).map_err(Error::usage)?;
         let fingerprint = selector.fingerprint();

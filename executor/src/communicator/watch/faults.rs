@@ -53,11 +53,11 @@ pub(in crate::communicator) struct Faults {
 }
 
 impl Faults {
-    /// `tally` is the rank's [`Tally`] on the device.
+    /// `counters` is the rank's [`Counters`] on the device.
     pub fn new(
         device: &Device,
         (rank, peers): (usize, Vec<Peer>),
-        tally: Address,
+        counters: Address,
         options: &Options,
         interrupt: Interrupt,
     ) -> Result<Self> {
@@ -65,7 +65,7 @@ impl Faults {
         let report = device.allocate_as(bytes, MemoryKind::Host)?;
         let timeout_ms = (options.bounded_timeout().as_millis() as u64).max(1);
         let faults = Faults {
-            watch: Watch { tally, report: report.address(), timeout_ms, ..Watch::default() },
+            watch: Watch { counters, report: report.address(), timeout_ms, ..Watch::default() },
             report,
             first: OnceLock::new(),
             device: device.clone(),

@@ -4,7 +4,7 @@
 use crate::DataType;
 use crate::operation::{Call, MOST_BYTES};
 use msccl_compiler::{CollectiveKind, Placement, limits};
-use msccl_kernels::Combine;
+use msccl_kernels::Reduction;
 use msccl_kernels::records::{PROGRAM_OWN_BITS, Watch};
 
 /// A field of a word: its lowest bit, and its width. A word has 56 bits.
@@ -13,7 +13,7 @@ struct Field(u32, u32);
 
 const COUNT: Field = Field(0, 44);
 const DTYPE: Field = Field(44, 4);
-const COMBINE: Field = Field(48, 3);
+const REDUCTION: Field = Field(48, 3);
 const KIND: Field = Field(51, 4);
 
 const IN_PLACE: Field = Field(0, 1);
@@ -54,7 +54,7 @@ impl Signature {
         Signature {
             call: COUNT.put(call.count as u64)
                 | DTYPE.put(call.dtype as u64)
-                | COMBINE.put(call.op.combine(call.element()) as u64)
+                | REDUCTION.put(call.op.reduction(call.element()) as u64)
                 | KIND.put(call.kind as u64),
             program: IN_PLACE.put((placement == Placement::InPlace).into())
                 | ROOT.put(call.root as u64)
@@ -109,14 +109,14 @@ impl Signature {
     }
 
     fn op(self) -> &'static str {
-        const NAMES: [(Combine, &str); 5] = [
-            (Combine::Sum, "sum"),
-            (Combine::Prod, "prod"),
-            (Combine::Max, "max"),
-            (Combine::Min, "min"),
-            (Combine::ScaledSum, "avg or a pre-multiplied sum"),
+        const NAMES: [(Reduction, &str); 5] = [
+            (Reduction::Sum, "sum"),
+            (Reduction::Prod, "prod"),
+            (Reduction::Max, "max"),
+            (Reduction::Min, "min"),
+            (Reduction::ScaledSum, "avg or a pre-multiplied sum"),
         ];
-        NAMES.iter().find(|it| it.0 as u64 == COMBINE.get(self.call)).map_or("avg", |it| it.1)
+        NAMES.iter().find(|it| it.0 as u64 == REDUCTION.get(self.call)).map_or("avg", |it| it.1)
     }
 
     /// Each thing that the ranks must agree on, with its value here.

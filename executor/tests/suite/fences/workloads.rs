@@ -408,7 +408,7 @@ fn notice(machine: &Machine) {
     let was_launched = tap(machine, move |launch: &mut Launch| launch.notices = notice);
     assert_right(&rigs, &[Trial::of(&builtin("allreduce_ring", 1), 100)]);
     was_launched();
-    let flag = notice + offset_of!(Notice, clock) as u64;
+    let flag = notice + offset_of!(Notice, epoch) as u64;
     machine.poll_from_host(0, &[flag], flag + 8..notice + size_of::<Notice>() as u64);
 }
 

@@ -1,8 +1,8 @@
-//! A rank's way into a communicator that a unique id names: it enters the lobby, and gets the roster.
+//! A rank's way into a communicator that a unique id names: it enters the rendezvous, and gets the roster.
 
-use super::lobby::{Listing, Member, ROSTER};
 use super::mailbox::{Contact, Listeners, Mailbox, Purpose};
 use super::meeting::hash;
+use super::rendezvous::{Listing, Member, ROSTER};
 use super::request::Kind;
 use super::socket::Endpoint;
 use super::waiting::Party;
@@ -10,7 +10,7 @@ use super::{Bootstrap, Interrupt, UniqueId};
 use msccl_base::{Error, Result, host};
 use std::time::Duration;
 
-/// A rank that the lobby has admitted.
+/// A rank that the rendezvous has admitted.
 pub struct Joining {
     /// It has no contacts yet.
     bootstrap: Bootstrap,
@@ -35,24 +35,28 @@ impl Joining {
         let member = Member { rank, ranks, listing: Listing { contact, unix, namespace } };
         let request = serde_json::to_vec(&member).map_err(Error::usage)?;
         let bootstrap = Bootstrap::new(rank, Vec::new(), mailbox, timeout);
-        let (lobby, waiting) = (id.lobby(), bootstrap.waiting(ROSTER, Purpose::Forming));
-        let reply =
-            waiting.deliver((Party::Lobby, &lobby), (Kind::Join, &request), id.is_agreed())?;
-        match reply.ok_or_else(|| waiting.lost(Party::Lobby))?.refusal {
+        let (rendezvous, waiting) = (id.rendezvous(), bootstrap.waiting(ROSTER, Purpose::Forming));
+        let reply = waiting.deliver(
+            (Party::Rendezvous, &rendezvous),
+            (Kind::Join, &request),
+            id.is_agreed(),
+        )?;
+        match reply.ok_or_else(|| waiting.lost(Party::Rendezvous))?.refusal {
             Some(refusal) => Err(Error::remote(refusal)),
             None => Ok(Joining { bootstrap, id: *id, ranks, namespace }),
         }
     }
 
-    /// Closes the lobby, so that all who are in it fail for this reason.
+    /// Closes the rendezvous, so that all who are in it fail for this reason.
     pub fn leave(&self, reason: &Error) {
-        self.id.lobby().request(Kind::Leave, ROSTER, reason.to_string().as_bytes());
+        self.id.rendezvous().request(Kind::Leave, ROSTER, reason.to_string().as_bytes());
     }
 
     /// Returns when all ranks have entered.
     pub fn finish(self) -> Result<Bootstrap> {
-        let (lobby, waiting) = (self.id.lobby(), self.bootstrap.waiting(ROSTER, Purpose::Forming));
-        let roster = waiting.for_answer((Party::Lobby, &lobby), self.ranks);
+        let (rendezvous, waiting) =
+            (self.id.rendezvous(), self.bootstrap.waiting(ROSTER, Purpose::Forming));
+        let roster = waiting.for_answer((Party::Rendezvous, &rendezvous), self.ranks);
         let roster = roster.inspect_err(|error| self.leave(error))?;
         let roster: Vec<Listing> = serde_json::from_slice(&roster).map_err(Error::remote)?;
         let nearest_way = |Listing { contact, unix, namespace }| match namespace == self.namespace {

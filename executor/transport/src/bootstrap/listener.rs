@@ -1,10 +1,10 @@
-//! The sockets and threads through which other processes reach this one's lobbies and mailboxes.
+//! The sockets and threads through which other processes reach this one's rendezvous points and mailboxes.
 //! All of a process's ids and communicators share one for each endpoint, and it closes with the last.
 
 use super::request::{ACCEPTED, BUSY, Header, Hello, Key, Kind, Reply};
 use super::session::{End, Proof, Session};
 use super::socket::{Endpoint, Stream};
-use super::{digest, lobby, mailbox};
+use super::{digest, mailbox, rendezvous};
 use msccl_base::fork::{Origin, PerProcess};
 use msccl_base::{Error, Result, host, lock};
 use socket2::Socket;
@@ -105,7 +105,7 @@ fn close_in_children(descriptor: RawFd) {
 
 struct Connection {
     stream: Stream,
-    /// Set once it has named a lobby or a mailbox of this process.
+    /// Set once it has named a rendezvous or a mailbox of this process.
     session: Option<(Key, Session)>,
     /// Set once it has proved that it has the key.
     header: Option<Header>,
@@ -162,7 +162,7 @@ impl Connection {
         match (&self.session, self.header) {
             (None, _) => {
                 let Hello { name, challenge: theirs } = bytemuck::pod_read_unaligned(&heard);
-                let key = lobby::key_of(&name).or_else(|| Some(mailbox::find(&name)?.key));
+                let key = rendezvous::key_of(&name).or_else(|| Some(mailbox::find(&name)?.key));
                 let Some(key) = key else { return Ok(true) };
                 let challenge = host::random().map_err(io::Error::other)?;
                 let session = Session::new(&key, &theirs, &challenge);
@@ -202,11 +202,11 @@ impl Connection {
     }
 }
 
-/// `None` if this process has no lobby or mailbox with that key.
+/// `None` if this process has no rendezvous or mailbox with that key.
 pub(super) fn answer(key: &Key, kind: Kind, meeting: u64, body: &[u8]) -> Option<Reply> {
     let name = digest(key);
     match mailbox::find(&name) {
         Some(mailbox) => Some(mailbox.answer(kind, meeting, body)),
-        None => lobby::answer(&name, kind, body),
+        None => rendezvous::answer(&name, kind, body),
     }
 }

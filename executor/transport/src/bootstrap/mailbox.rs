@@ -11,7 +11,7 @@ use std::collections::HashMap;
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::Duration;
 
-/// The way to a lobby or a mailbox.
+/// The way to a rendezvous or a mailbox.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub(super) struct Contact {
     /// `None` if all ranks are in one process.
@@ -148,10 +148,10 @@ impl Inbox {
         Reply { missing: missing.map(|it| it.1.clone()), refusal }
     }
 
-    /// The meeting's letters, as soon as there are any or `patience` has passed.
-    pub fn take(&self, meeting: u64, patience: Duration) -> Vec<Letter> {
+    /// The meeting's letters, as soon as there are any or `timeout` has passed.
+    pub fn take(&self, meeting: u64, timeout: Duration) -> Vec<Letter> {
         let empty = |contents: &mut Contents| !contents.letters.contains_key(&meeting);
-        let waited = self.arrived.wait_timeout_while(lock(&self.contents), patience, empty);
+        let waited = self.arrived.wait_timeout_while(lock(&self.contents), timeout, empty);
         waited
             .unwrap_or_else(PoisonError::into_inner)
             .0

@@ -3,9 +3,9 @@
 mod job;
 mod joining;
 mod listener;
-mod lobby;
 mod mailbox;
 mod meeting;
+mod rendezvous;
 mod request;
 mod session;
 mod socket;
@@ -25,7 +25,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use sha2::{Digest, Sha256};
 
-/// The name of the lobby or mailbox that has this key. Callers send it in place of the key.
+/// The name of the rendezvous or mailbox that has this key. Callers send it in place of the key.
 fn digest(key: &Key) -> Key {
     Sha256::digest(key).into()
 }

@@ -1,7 +1,7 @@
 //! What one process asks of another's listener. Each request has a connection of its own, so a
 //! communicator holds no descriptor between its meetings.
 //!
-//! 1. The caller sends a [`Hello`], which names a lobby or a mailbox.
+//! 1. The caller sends a [`Hello`], which names a rendezvous or a mailbox.
 //! 2. The listener answers with its own challenge, and its proof that it has the key.
 //! 3. The caller sends a [`Header`] with its proof.
 //! 4. Once the listener has accepted that, the caller sends the body, and gets a [`Reply`].
@@ -17,7 +17,7 @@ use serde::{Deserialize, Serialize};
 use std::io::{self, Read, Write};
 use std::time::Duration;
 
-/// The right to use a lobby or a mailbox.
+/// The right to use a rendezvous or a mailbox.
 pub(super) type Key = [u8; 32];
 
 pub(super) const ACCEPTED: u8 = 1;
@@ -25,13 +25,13 @@ pub(super) const ACCEPTED: u8 = 1;
 pub(super) const BUSY: u8 = 2;
 
 /// How long one attempt waits for a listener that does not answer.
-const PATIENCE: Duration = Duration::from_secs(2);
+const TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Kind {
-    /// To a lobby. The body is a member.
+    /// To a rendezvous. The body is a member.
     Join = 1,
-    /// To a lobby. The body is the reason why no communicator will form.
+    /// To a rendezvous. The body is the reason why no communicator will form.
     Leave,
     /// To a mailbox. The body is a letter.
     Post,
@@ -79,7 +79,7 @@ pub(super) enum Outcome {
 
 pub(super) fn send(to: Endpoint, key: &Key, kind: Kind, meeting: u64, body: &[u8]) -> Outcome {
     let attempt = || {
-        let mut stream = to.connect(PATIENCE)?;
+        let mut stream = to.connect(TIMEOUT)?;
         let hello =
             Hello { name: digest(key), challenge: host::random().map_err(io::Error::other)? };
         stream.write_all(bytes_of(&hello))?;

@@ -1,8 +1,8 @@
-//! The name of a communicator that is yet to be made: where its lobby is, and a secret.
+//! The name of a communicator that is yet to be made: where its rendezvous is, and a secret.
 
 use super::listener::Listener;
-use super::lobby;
 use super::mailbox::Contact;
+use super::rendezvous;
 use super::request::Key;
 use super::socket::Endpoint;
 use crate::interface::Interface;
@@ -18,7 +18,7 @@ const MAGIC: &[u8; 8] = b"msccl\0\0\x03";
 pub struct UniqueId {
     address: SocketAddr,
     secret: Key,
-    /// Each rank worked it out by itself, and rank 0 opens the lobby when it joins.
+    /// Each rank worked it out by itself, and rank 0 opens the rendezvous when it joins.
     agreed: bool,
     /// On Debian a host's own name means loopback to it, and a real address to the others.
     may_mislead: bool,
@@ -35,7 +35,7 @@ impl UniqueId {
             agreed: false,
             may_mislead: false,
         };
-        lobby::open(&id.secret, listener);
+        rendezvous::open(&id.secret, listener);
         Ok(id)
     }
 
@@ -72,11 +72,11 @@ impl UniqueId {
         self.agreed
     }
 
-    pub(super) fn lobby(&self) -> Contact {
+    pub(super) fn rendezvous(&self) -> Contact {
         Contact { endpoint: Some(Endpoint::Tcp(self.address)), key: self.secret }
     }
 
-    /// Gives the listener for `rank`'s mailbox and its address, on the interface that reaches the lobby.
+    /// Gives the listener for `rank`'s mailbox and its address, on the interface that reaches the rendezvous.
     pub(super) fn prepare(&self, rank: usize) -> Result<(Arc<Listener>, SocketAddr)> {
         let any: IpAddr = if self.address.is_ipv4() {
             Ipv4Addr::UNSPECIFIED.into()
@@ -93,12 +93,12 @@ impl UniqueId {
         let (listener, port) = Listener::on_interface(listening(ip))?;
         if self.agreed && rank == 0 {
             let address = (listening(self.address.ip()), self.address.port()).into();
-            lobby::open(&self.secret, Listener::at(Endpoint::Tcp(address))?);
+            rendezvous::open(&self.secret, Listener::at(Endpoint::Tcp(address))?);
         }
         Ok((listener, (ip, port).into()))
     }
 
-    /// A rank that reached the lobby over loopback is on the lobby's host.
+    /// A rank that reached the rendezvous over loopback is on the rendezvous's host.
     pub(super) fn correct(&self, peer: Endpoint) -> Endpoint {
         match peer {
             Endpoint::Tcp(it) if it.ip().is_loopback() && !self.address.ip().is_loopback() => {

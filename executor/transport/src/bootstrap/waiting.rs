@@ -19,14 +19,14 @@ const RANKS_PER_PERIOD: usize = 64;
 #[derive(Clone, Copy)]
 pub(super) enum Party {
     /// The process that made the unique id.
-    Lobby,
+    Rendezvous,
     Rank(usize),
 }
 
 impl std::fmt::Display for Party {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         match self {
-            Party::Lobby => f.write_str("the process that made the unique id"),
+            Party::Rendezvous => f.write_str("the process that made the unique id"),
             Party::Rank(rank) => write!(f, "rank {rank}"),
         }
     }
@@ -59,14 +59,17 @@ impl Waiting<'_> {
 
     /// `awaited_by` is whoever gathers the ranks.
     fn late(&self, who: impl std::fmt::Display, awaited_by: Party) -> Error {
-        let action = if matches!(awaited_by, Party::Lobby) { "join" } else { "make this call" };
+        let action =
+            if matches!(awaited_by, Party::Rendezvous) { "join" } else { "make this call" };
         Error::remote(format!("{who} did not {action} within {:?} (MSCCL_TIMEOUT)", self.timeout))
     }
 
     /// A rank that has left because another one died is not at fault, so its reason is given if known.
     pub fn lost(&self, party: Party) -> Error {
         match party {
-            Party::Lobby => Error::remote(format!("lost {party}, or it refused this rank's id")),
+            Party::Rendezvous => {
+                Error::remote(format!("lost {party}, or it refused this rank's id"))
+            }
             Party::Rank(rank) => (self.failure_of(rank))
                 .unwrap_or_else(|| Error::remote(format!("{party} has left the communicator"))),
         }

@@ -3,7 +3,7 @@
 //! Over TCP a worker holds a socket for each worker that it talks to. So a device has only a few, and
 //! further communicators share them. Those that do not share never wait for each other's bytes.
 
-use super::mailroom::ChannelId;
+use super::demux::ChannelId;
 use super::worker::Worker;
 use super::{Bell, Event, Landing, Rdma};
 use crate::{Address, Error, Result};

@@ -4,7 +4,7 @@
 mod api;
 mod bell;
 mod channel;
-mod mailroom;
+mod demux;
 mod settings;
 mod signals;
 mod worker;

@@ -1,7 +1,7 @@
 //! A UCX worker, with one endpoint for each other worker, which all of its channels use.
 
 use super::api::*;
-use super::mailroom::{ChannelId, Connection, Inbox, Mailroom, Offer, on_error, on_message};
+use super::demux::{ChannelId, Connection, Demux, Inbox, Offer, on_error, on_message};
 use super::settings::{LONGEST_TCP_BODY, Settings};
 use super::{Bell, Event, Landing, Rdma};
 use crate::{Address, Error, Result};
@@ -37,7 +37,7 @@ pub(super) struct Worker {
     descriptor: RawFd,
     pub longest_body: u64,
     /// Boxed, since UCX has its address. No borrow of it lasts through a call to UCX.
-    mailroom: Box<RefCell<Mailroom>>,
+    demux: Box<RefCell<Demux>>,
     /// By the other worker's address. One that works stays open, since that worker may count on it.
     endpoints: BTreeMap<Vec<u8>, Handle>,
     requests: Vec<Request>,
@@ -59,7 +59,7 @@ impl Worker {
             longest_body: if settings.only_tcp { LONGEST_TCP_BODY } else { u64::MAX },
             worker: 0,
             descriptor: -1,
-            mailroom: Box::default(),
+            demux: Box::default(),
             endpoints: BTreeMap::new(),
             requests: Vec::new(),
             next_channel: 0,
@@ -77,7 +77,7 @@ impl Worker {
             on_message,
             argument: it.callback_argument(),
         };
-        // SAFETY: the handles are live, and the mailroom outlives the worker.
+        // SAFETY: the handles are live, and the demux outlives the worker.
         unsafe {
             api.check((api.ucp_worker_create)(it.context, &params, &mut it.worker), "listen")?;
             api.check((api.ucp_worker_set_am_recv_handler)(it.worker, &handler), "receive")?;
@@ -87,7 +87,7 @@ impl Worker {
     }
 
     fn callback_argument(&self) -> *mut c_void {
-        std::ptr::from_ref(&*self.mailroom).cast_mut().cast()
+        std::ptr::from_ref(&*self.demux).cast_mut().cast()
     }
 
     /// What another worker needs to connect to this one.
@@ -117,7 +117,7 @@ impl Worker {
     }
 
     pub fn is_shared(&self) -> bool {
-        self.mailroom.borrow().inboxes.len() > 1
+        self.demux.borrow().inboxes.len() > 1
     }
 
     /// # Safety
@@ -126,7 +126,7 @@ impl Worker {
         let (connections, events) = Default::default();
         let inbox = Inbox { landing, connections, events, bell, is_armed: false };
         self.next_channel += 1;
-        self.mailroom.borrow_mut().inboxes.insert(self.next_channel, inbox);
+        self.demux.borrow_mut().inboxes.insert(self.next_channel, inbox);
         self.next_channel
     }
 
@@ -150,13 +150,13 @@ impl Worker {
                 unused: [0; 8],
             };
             let mut endpoint = 0;
-            // SAFETY: as the caller promises, and the mailroom outlives the endpoint.
+            // SAFETY: as the caller promises, and the demux outlives the endpoint.
             let status = unsafe { (self.api.ucp_ep_create)(self.worker, &params, &mut endpoint) };
             self.api.check(status, format_args!("reach {name} (see NCCL_SOCKET_IFNAME)"))?;
             self.endpoints.insert(address.into(), endpoint);
         }
         let connection = Connection { endpoint: Some(self.endpoints[address]), remote };
-        self.mailroom.borrow_mut().inbox(channel).connections.push(connection);
+        self.demux.borrow_mut().inbox(channel).connections.push(connection);
         Ok(())
     }
 
@@ -172,7 +172,7 @@ impl Worker {
         body: Range<Address>,
     ) {
         let Connection { endpoint, remote } =
-            self.mailroom.borrow_mut().inbox(channel).connections[connection];
+            self.demux.borrow_mut().inbox(channel).connections[connection];
         let Some(endpoint) = endpoint else { return };
         let mut header = Vec::with_capacity(128);
         header.extend(remote.to_le_bytes());
@@ -210,7 +210,7 @@ impl Worker {
             }
             (_, Some(connection)) => Event::Unsent(connection, self.api.describe(status)),
         };
-        self.mailroom.borrow_mut().deliver(request.channel, event);
+        self.demux.borrow_mut().deliver(request.channel, event);
     }
 
     fn requests_of(&self, channel: ChannelId) -> impl Iterator<Item = &Request> {
@@ -227,7 +227,7 @@ impl Worker {
 
     /// Moves every channel's bytes, on the thread of one. True if there may be more to move at once.
     pub fn progress(&mut self, channel: ChannelId) -> bool {
-        self.mailroom.borrow_mut().inbox(channel).is_armed = false;
+        self.demux.borrow_mut().inbox(channel).is_armed = false;
         if !self.is_open() {
             return false;
         }
@@ -241,7 +241,7 @@ impl Worker {
     /// Acts on what the callbacks have left. Closing an endpoint lets them leave more.
     fn follow_up(&mut self) {
         loop {
-            let offers = std::mem::take(&mut self.mailroom.borrow_mut().offers);
+            let offers = std::mem::take(&mut self.demux.borrow_mut().offers);
             for Offer { channel, header, descriptor, place } in offers {
                 let (to, bytes) = (place.start as *mut u8, (place.end - place.start) as usize);
                 let receive = self.api.ucp_am_recv_data_nbx;
@@ -255,7 +255,7 @@ impl Worker {
                 let status = self.finish(request.handle);
                 self.settle(request, status);
             }
-            let Some((endpoint, status)) = self.mailroom.borrow_mut().failures.pop() else {
+            let Some((endpoint, status)) = self.demux.borrow_mut().failures.pop() else {
                 return;
             };
             self.disconnect(endpoint, &self.api.describe(status));
@@ -281,7 +281,7 @@ impl Worker {
         if self.endpoints.len() == known {
             return;
         }
-        self.mailroom.borrow_mut().report_loss(endpoint, reason);
+        self.demux.borrow_mut().report_loss(endpoint, reason);
         let at_once = RequestParams {
             mask: RequestParams::FLAGS,
             flags: RequestParams::CLOSE_AT_ONCE,
@@ -304,7 +304,7 @@ impl Worker {
     }
 
     pub fn take_events(&mut self, channel: ChannelId) -> Vec<Event> {
-        std::mem::take(&mut self.mailroom.borrow_mut().inbox(channel).events)
+        std::mem::take(&mut self.demux.borrow_mut().inbox(channel).events)
     }
 
     /// A closed worker gives a descriptor that `poll` passes over.
@@ -314,18 +314,18 @@ impl Worker {
             true => unsafe { (self.api.ucp_worker_arm)(self.worker) },
             false => Status::OK,
         };
-        let (armed, mut mailroom) = (status == Status::OK, self.mailroom.borrow_mut());
+        let (armed, mut demux) = (status == Status::OK, self.demux.borrow_mut());
         if !armed && status != Status::BUSY {
-            mailroom.deliver(channel, Event::Failed(self.api.describe(status)));
+            demux.deliver(channel, Event::Failed(self.api.describe(status)));
         }
-        let is_idle = armed && mailroom.offers.is_empty() && mailroom.failures.is_empty();
-        let inbox = mailroom.inbox(channel);
+        let is_idle = armed && demux.offers.is_empty() && demux.failures.is_empty();
+        let inbox = demux.inbox(channel);
         inbox.is_armed = is_idle && inbox.events.is_empty();
         inbox.is_armed.then_some(self.descriptor)
     }
 
     pub fn refuse_messages(&mut self, channel: ChannelId) {
-        self.mailroom.borrow_mut().inbox(channel).landing = Box::new(|_, _| None);
+        self.demux.borrow_mut().inbox(channel).landing = Box::new(|_, _| None);
     }
 
     /// When it returns, UCX touches none of the channel's memory, whatever that has cost the others.
@@ -333,18 +333,17 @@ impl Worker {
         let sends =
             self.requests_of(channel).filter(|it| it.has_body).filter_map(|it| it.connection);
         for connection in sends.collect::<Vec<_>>() {
-            let endpoint =
-                self.mailroom.borrow_mut().inbox(channel).connections[connection].endpoint;
+            let endpoint = self.demux.borrow_mut().inbox(channel).connections[connection].endpoint;
             endpoint.into_iter().for_each(|it| self.disconnect(it, STUCK));
         }
         self.progress(channel);
         if self.uses_memory_of(channel) {
             self.close();
         }
-        let mut mailroom = self.mailroom.borrow_mut();
-        mailroom.inboxes.remove(&channel);
+        let mut demux = self.demux.borrow_mut();
+        demux.inboxes.remove(&channel);
         // The worker is not armed any more.
-        mailroom.inboxes.values_mut().for_each(Inbox::wake);
+        demux.inboxes.values_mut().for_each(Inbox::wake);
     }
 
     fn close(&mut self) {
@@ -363,8 +362,8 @@ impl Worker {
         }
         (self.worker, self.context, self.descriptor) = (0, 0, -1);
         self.requests.clear();
-        let mut mailroom = self.mailroom.borrow_mut();
-        (mailroom.offers, mailroom.failures) = Default::default();
+        let mut demux = self.demux.borrow_mut();
+        (demux.offers, demux.failures) = Default::default();
     }
 }
 

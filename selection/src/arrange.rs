@@ -5,7 +5,7 @@
 //! work, so all ranks find the same order.
 
 use super::probes::FEW_RANKS;
-use crate::invocation::{Invocation, ORDER};
+use msccl_algorithms::invocation::{Invocation, ORDER};
 use msccl_compiler::{Operand, Program, Rank};
 use msccl_cost::route_on;
 use msccl_dsl::Argument;

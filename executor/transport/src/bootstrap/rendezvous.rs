@@ -14,7 +14,7 @@ use std::sync::{Arc, Mutex};
 
 /// The meeting whose one letter is the list of all ranks' contacts.
 pub(super) const ROSTER: u64 = 0;
-/// A member that does not answer so often in a row finds the lobby gone, and fails by itself.
+/// A member that does not answer so often in a row finds the rendezvous gone, and fails by itself.
 const DELIVERY_ATTEMPTS: usize = 10;
 
 #[derive(Serialize, Deserialize)]
@@ -35,7 +35,7 @@ pub(super) struct Listing {
     pub namespace: u64,
 }
 
-struct Lobby {
+struct Rendezvous {
     secret: Key,
     ranks: usize,
     members: BTreeMap<usize, Listing>,
@@ -44,42 +44,46 @@ struct Lobby {
     _listener: Arc<Listener>,
 }
 
-static LOBBIES: PerProcess<Mutex<HashMap<Key, Lobby>>> = PerProcess::new();
+static RENDEZVOUS_POINTS: PerProcess<Mutex<HashMap<Key, Rendezvous>>> = PerProcess::new();
 
 pub(super) fn open(secret: &Key, listener: Arc<Listener>) {
     let members = BTreeMap::new();
-    let lobby = Lobby { secret: *secret, ranks: 0, members, closing: false, _listener: listener };
-    lock(LOBBIES.get()).insert(digest(secret), lobby);
+    let rendezvous =
+        Rendezvous { secret: *secret, ranks: 0, members, closing: false, _listener: listener };
+    lock(RENDEZVOUS_POINTS.get()).insert(digest(secret), rendezvous);
 }
 
 pub(super) fn key_of(name: &Key) -> Option<Key> {
-    lock(LOBBIES.get()).get(name).map(|it| it.secret)
+    lock(RENDEZVOUS_POINTS.get()).get(name).map(|it| it.secret)
 }
 
 pub(super) fn answer(name: &Key, kind: Kind, body: &[u8]) -> Option<Reply> {
-    let mut lobbies = lock(LOBBIES.get());
-    let lobby = lobbies.get_mut(name)?;
+    let mut rendezvous_points = lock(RENDEZVOUS_POINTS.get());
+    let rendezvous = rendezvous_points.get_mut(name)?;
     let refusal = match kind {
-        Kind::Join if lobby.closing => Some("the unique id has served another communicator".into()),
-        Kind::Join => lobby.admit(body).err(),
+        Kind::Join if rendezvous.closing => {
+            Some("the unique id has served another communicator".into())
+        }
+        Kind::Join => rendezvous.admit(body).err(),
         Kind::Leave => Some(String::from_utf8_lossy(body).into_owned()),
         Kind::Post | Kind::Ask => None,
     };
-    let complete = lobby.ranks > 0 && lobby.members.len() == lobby.ranks;
-    if (complete || refusal.is_some()) && !std::mem::replace(&mut lobby.closing, true) {
+    let complete = rendezvous.ranks > 0 && rendezvous.members.len() == rendezvous.ranks;
+    if (complete || refusal.is_some()) && !std::mem::replace(&mut rendezvous.closing, true) {
         let (name, members, failure) =
-            (*name, lobby.members.values().copied().collect(), refusal.clone());
+            (*name, rendezvous.members.values().copied().collect(), refusal.clone());
         // The listener's thread must not wait for another listener, which may be waiting for it.
-        let thread = std::thread::Builder::new().name("msccl-lobby".into());
+        let thread = std::thread::Builder::new().name("msccl-rendezvous".into());
         if thread.spawn(move || close(&name, members, failure)).is_err() {
-            return lobbies.remove(&name).and(None);
+            return rendezvous_points.remove(&name).and(None);
         }
     }
-    let missing = name_missing((0..lobby.ranks).filter(|rank| !lobby.members.contains_key(rank)));
+    let missing =
+        name_missing((0..rendezvous.ranks).filter(|rank| !rendezvous.members.contains_key(rank)));
     Some(Reply { missing, refusal })
 }
 
-impl Lobby {
+impl Rendezvous {
     fn admit(&mut self, request: &[u8]) -> Result<(), String> {
         let member = serde_json::from_slice(request);
         let Member { rank, ranks, listing } =
@@ -115,8 +119,8 @@ fn close(name: &Key, members: Vec<Listing>, failure: Option<String>) {
             None => _ = (0..DELIVERY_ATTEMPTS).any(is_settled),
         }
     }
-    // Under the lock, no rank finds the lobby gone before it has its letter.
-    let mut lobbies = lock(LOBBIES.get());
-    lobbies.remove(name);
+    // Under the lock, no rank finds the rendezvous gone before it has its letter.
+    let mut rendezvous_points = lock(RENDEZVOUS_POINTS.get());
+    rendezvous_points.remove(name);
     own.iter().for_each(|inbox| _ = inbox.answer(Kind::Post, ROSTER, &letter));
 }

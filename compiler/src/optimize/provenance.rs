@@ -9,7 +9,7 @@ use rustc_hash::FxHashMap;
 pub enum Origin {
     /// Nowhere yet: it lies where the caller put it.
     Input(Slot),
-    /// An index into [`Routes::hops`].
+    /// An index into [`Provenance::hops`].
     Hop(u32),
 }
 
@@ -26,14 +26,14 @@ pub struct Hop {
 /// Following [`Hop::sources`] back from an output visits exactly the steps that it depends on for
 /// its data.
 #[derive(Clone, Debug)]
-pub struct Routes {
+pub struct Provenance {
     /// Each comes after those that it reads from.
     pub hops: Vec<Hop>,
     /// Every output chunk that holds a value at the end, in order of slot.
     pub outputs: Vec<(Slot, Origin)>,
 }
 
-impl Routes {
+impl Provenance {
     pub fn of(proof: &Verified) -> Self {
         let program = proof.program();
         let memory = |slot| program.shape().canonical(proof.placement(), slot);
@@ -59,6 +59,6 @@ impl Routes {
         });
         let outputs = (outputs.into_iter())
             .map(|(slot, value)| (slot, origin((value, writers.get(&memory(slot)).copied()))));
-        Routes { hops: hops.collect(), outputs: outputs.collect() }
+        Provenance { hops: hops.collect(), outputs: outputs.collect() }
     }
 }

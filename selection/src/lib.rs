@@ -11,6 +11,7 @@
 mod arrange;
 mod builder;
 mod builtins;
+mod cache;
 mod candidate;
 mod comparison;
 mod config;
@@ -37,8 +38,7 @@ pub use selector::Selector;
 pub use settings::Settings;
 pub use tuning::{TuningBuilder, TuningTable};
 
-use crate::LoadError;
-use std::io::Read;
+use msccl_algorithms::{LoadError, read_text};
 
 /// The `source` of a schedule that came from no file.
 const BUILT_IN: &str = "built-in";
@@ -57,21 +57,4 @@ pub enum SelectError {
     /// A schedule is past a limit, or past the memory that is left.
     #[error("{0}")]
     Compile(String),
-}
-
-/// Reads a small file that a setting or an option names.
-pub fn read_text(path: &str) -> Result<String, String> {
-    read_text_within(path, 1 << 24)
-}
-
-/// As [`read_text`], for a file of up to `limit` bytes.
-pub fn read_text_within(path: &str, limit: u64) -> Result<String, String> {
-    let mut bytes = Vec::new();
-    std::fs::File::open(path)
-        .and_then(|file| file.take(limit + 1).read_to_end(&mut bytes))
-        .map_err(|cause| format!("cannot read `{path}`: {cause}"))?;
-    if bytes.len() as u64 > limit {
-        return Err(format!("`{path}` is past the limit of {limit} bytes"));
-    }
-    Ok(encoding_rs::UTF_8.decode(&bytes).0.into_owned())
 }

@@ -4,7 +4,7 @@
 //! by their [`Summation`], and one class is kept.
 
 use super::comparison::{Contender, Priority};
-use crate::invocation::Invocation;
+use msccl_algorithms::invocation::Invocation;
 use msccl_compiler::{Schedule, SizeRange, Summation};
 use serde::{Deserialize, Serialize};
 use std::cmp::Reverse;

@@ -5,10 +5,11 @@ use std::io;
 use std::path::Path;
 
 /// All that a prediction or a rank's encoded program depends on.
-const FOLDERS: [&str; 9] = [
-    "builtins",
-    "library",
+const FOLDERS: [&str; 10] = [
     "src",
+    "../algorithms/builtins",
+    "../algorithms/library",
+    "../algorithms/src",
     "../compiler/src",
     "../cost/src",
     "../dsl/src",

@@ -45,13 +45,13 @@ impl Inbox {
 }
 
 #[derive(Default)]
-pub(super) struct Mailroom {
+pub(super) struct Demux {
     pub inboxes: BTreeMap<ChannelId, Inbox>,
     pub offers: Vec<Offer>,
     pub failures: Vec<(Handle, Status)>,
 }
 
-impl Mailroom {
+impl Demux {
     pub fn inbox(&mut self, channel: ChannelId) -> &mut Inbox {
         self.inboxes.get_mut(&channel).expect("a channel is removed only when it is dropped")
     }
@@ -77,9 +77,9 @@ impl Mailroom {
 }
 
 /// # Safety
-/// Only UCX calls it, with a mailroom as its argument.
+/// Only UCX calls it, with a demux as its argument.
 pub(super) unsafe extern "C" fn on_message(
-    mailroom: *mut c_void,
+    demux: *mut c_void,
     header: *const u8,
     header_bytes: usize,
     body: *mut u8,
@@ -92,31 +92,28 @@ pub(super) unsafe extern "C" fn on_message(
     // SAFETY: UCX gives our own argument and a whole message, and whoever added the channel vouches
     // for the landing place.
     unsafe {
-        let mut mailroom = (*mailroom.cast::<RefCell<Mailroom>>()).borrow_mut();
+        let mut demux = (*demux.cast::<RefCell<Demux>>()).borrow_mut();
         let channel = ChannelId::from_le_bytes(header.cast::<[u8; _]>().read());
         let header = std::slice::from_raw_parts(header, header_bytes);
         let header = header[size_of::<ChannelId>()..].to_vec();
         let land = |inbox: &mut Inbox| (inbox.landing)(&header, bytes as u64);
-        let Some(place) = mailroom.inboxes.get_mut(&channel).and_then(land) else {
+        let Some(place) = demux.inboxes.get_mut(&channel).and_then(land) else {
             return Status::OK;
         };
         if *attributes & HandlerParams::RENDEZVOUS != 0 {
             let place = place..place + bytes as u64;
-            mailroom.offers.push(Offer { channel, header, descriptor: body as Handle, place });
+            demux.offers.push(Offer { channel, header, descriptor: body as Handle, place });
             return Status::IN_PROGRESS;
         }
         std::ptr::copy_nonoverlapping(body, place as *mut u8, bytes);
-        mailroom.deliver(channel, Event::Arrived(header));
+        demux.deliver(channel, Event::Arrived(header));
     }
     Status::OK
 }
 
 /// # Safety
 /// As for [`on_message`].
-pub(super) unsafe extern "C" fn on_error(mailroom: *mut c_void, endpoint: Handle, status: Status) {
+pub(super) unsafe extern "C" fn on_error(demux: *mut c_void, endpoint: Handle, status: Status) {
     // SAFETY: UCX gives our own argument.
-    unsafe { &*mailroom.cast::<RefCell<Mailroom>>() }
-        .borrow_mut()
-        .failures
-        .push((endpoint, status));
+    unsafe { &*demux.cast::<RefCell<Demux>>() }.borrow_mut().failures.push((endpoint, status));
 }

@@ -3,7 +3,7 @@
 use super::SelectError;
 use super::invariance::Class;
 use super::tuning::by_name;
-use crate::{LoadOptions, load};
+use msccl_algorithms::{LoadOptions, load};
 use msccl_compiler::{
     CollectiveKind, Form, Placement, Program, Protocol, Schedule, Variant, memory, optimize_within,
 };

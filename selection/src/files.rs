@@ -2,8 +2,8 @@
 
 use super::settings::{ALGO_DIR, CONFIG, XML_FILES};
 use super::{Fabric, SelectError, Settings, config};
-use crate::load::OTHER_RANKS;
-use crate::{Builtin, LoadError, LoadOptions, Loaded, load};
+use msccl_algorithms::OTHER_RANKS;
+use msccl_algorithms::{Builtin, LoadError, LoadOptions, Loaded, load};
 use msccl_compiler::{Code, CollectiveKind, Header, Rank, Schedule, Severity, SizeRange, Span};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::Read;
@@ -200,37 +200,6 @@ pub(super) fn load_all(
         })
     };
     given.map(Ok).chain(wanted.into_iter().map(load_one)).collect()
-}
-
-impl LoadOptions {
-    /// Calls `load` with these options, and without their rank count if the schedule is not for
-    /// it. A schedule that was built and failed its proof is at fault for any number of ranks.
-    pub fn or_own_size(
-        &self,
-        load: impl Fn(&LoadOptions) -> Result<Loaded, LoadError>,
-    ) -> Result<Loaded, LoadError> {
-        Ok(self.or_own_size_with_failure(load)?.0)
-    }
-
-    /// Also gives what the first attempt failed with, if the second one was needed.
-    fn or_own_size_with_failure(
-        &self,
-        load: impl Fn(&LoadOptions) -> Result<Loaded, LoadError>,
-    ) -> Result<(Loaded, Option<LoadError>), LoadError> {
-        let disproved =
-            |it: &LoadError| matches!(it, LoadError::Rejected(it) if it.program.is_some());
-        let failure = match load(self) {
-            Err(failure) if !disproved(&failure) => failure,
-            settled => return Ok((settled?, None)),
-        };
-        match load(&LoadOptions { ranks: None, nodes: None, ..self.clone() }) {
-            Ok(loaded) if Some(loaded.schedule.header().shape.ranks) != self.ranks => {
-                Ok((loaded, Some(failure)))
-            }
-            Err(fault) if disproved(&fault) => Err(fault),
-            _ => Err(failure),
-        }
-    }
 }
 
 fn list_folder(

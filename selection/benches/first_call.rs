@@ -1,8 +1,8 @@
 //! Times what a rank of a large job does before its first call, each time in a process of its own:
 //! choosing, as `msccl select` does, and then compiling, checking and encoding what was chosen.
 
-use msccl_algorithms::{Fabric, Reach, Selector, Settings};
 use msccl_compiler::{CollectiveKind, Placement, Rank};
+use msccl_selection::{Fabric, Reach, Selector, Settings};
 use msccl_wiring::{Path, Paths};
 use std::error::Error;
 use std::process::Command;

@@ -1,6 +1,6 @@
 //! NCCL's list syntax: `LL,Simple`, `^LL128`, `Ring;allreduce:Tree`.
 
-use crate::invocation::split_outside_brackets;
+use msccl_algorithms::invocation::split_outside_brackets;
 use msccl_compiler::CollectiveKind;
 use std::fmt;
 use std::str::FromStr;
