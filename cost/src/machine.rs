@@ -3,7 +3,7 @@
 use crate::{Parameters, Topology};
 use msccl_compiler::{Protocol, Rank, Variant};
 use msccl_topology::{Kind, LinkId, PartId, PathKind, PeerLevel, RouteTree};
-use msccl_wiring::{ArenaLayout, Budget, Capacity, Path, Paths, Wired, wire};
+use msccl_wiring::{ArenaLayout, Budget, Capacity, Path, Paths, Processor, Wired, wire};
 use serde::{Deserialize, Serialize};
 use std::sync::Arc;
 
@@ -69,27 +69,35 @@ fn host_of(topology: &Topology, rank: usize) -> usize {
 pub(crate) struct Machine {
     ranks: usize,
     pub ranks_per_gpu: usize,
-    networked: bool,
+    /// The most ranks on one host.
+    host_ranks: usize,
 }
 
 impl Machine {
     pub fn of(topology: &Topology, ranks: usize) -> Machine {
-        Machine {
-            ranks,
-            ranks_per_gpu: topology.ranks_per_gpu(),
-            networked: (1..ranks).any(|rank| host_of(topology, rank) != host_of(topology, 0)),
-        }
+        let mut hosts: Vec<_> = (0..ranks).map(|rank| host_of(topology, rank)).collect();
+        hosts.sort_unstable();
+        let host_ranks = hosts.chunk_by(|a, b| a == b).map(<[_]>::len).max().unwrap_or(1);
+        Machine { ranks, ranks_per_gpu: topology.ranks_per_gpu(), host_ranks }
     }
 
-    /// The executor's own, but for the room that the parameters may state.
-    pub fn capacity(self, device: &Parameters) -> Capacity {
+    pub fn is_networked(self) -> bool {
+        self.host_ranks < self.ranks
+    }
+
+    pub fn layout(self, device: &Parameters) -> ArenaLayout {
         let budget = device.multiprocessors.map(|multiprocessors| Budget {
             resident: Budget::promised(multiprocessors).map(|it| it / self.ranks_per_gpu as u32),
             threads: Budget::default_threads(self.ranks, self.ranks.div_ceil(self.ranks_per_gpu)),
             warp_lanes: WARP_LANES,
             line_lanes: LINE_LANES,
         });
-        let own = ArenaLayout::new(self.ranks, budget.as_ref(), self.networked).capacity(budget);
+        ArenaLayout::new(self.ranks, self.host_ranks, budget.map_or(Processor::Cpu, Processor::Gpu))
+    }
+
+    /// The executor's own, but for the room that the parameters may state.
+    pub fn capacity(self, device: &Parameters) -> Capacity {
+        let own = self.layout(device).capacity();
         let stated = device.staging_bytes.map(|bytes| bytes.map(|it| it as u64));
         Capacity { slot_bytes: stated.unwrap_or(own.slot_bytes), ..own }
     }

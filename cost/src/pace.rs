@@ -55,7 +55,7 @@ impl Pace {
         let crowd = sharers * f64::from(footprint.width) * plain_bytes;
         let crowding = crowd / (crowd + device.crowd_bytes[index]);
         let fence_us = device.fence_us + crowding * device.crowded_fence_us;
-        let greeting_us = outline.greeting_us.map_or(0.0, |route| route + device.greeting_us);
+        let handshake_us = outline.handshake_us.map_or(0.0, |route| route + device.greeting_us);
         let neighbours_us = (ranks_per_gpu - 1.0) * device.neighbour_us;
         let block_us_per_byte = us_per_byte(device.threads_gb_per_s[index])
             * sharers
@@ -64,7 +64,7 @@ impl Pace {
             tiles,
             plain_bytes,
             wire_bytes,
-            start_us: launch_us + neighbours_us + greeting_us,
+            start_us: launch_us + neighbours_us + handshake_us,
             flag_us: device.flag_us[index] * weight(device.short_flag_weight) + miss_us,
             fence_us,
             step_us: decoding * (device.step_us[index] + crowding * device.crowded_step_us[index]),

@@ -1,69 +1,22 @@
-//! How long an uneven all-to-all takes along a schedule's routes.
+//! How long an uneven all-to-all takes along a schedule's routes, by the flows that the executor would run.
 //!
-//! It is coarser than [`crate::simulate`]. The data flows as fast as the busiest link or memory allows, and
-//! only its start waits for the way to be travelled. The relay's blocks also wait for each stage in turn.
+//! It is coarser than [`crate::simulate`]. The data flows as fast as the busiest link, memory or ring allows,
+//! and only its start waits for the way to be travelled.
 
 use crate::machine::{Machine, paths_on, route_on};
-use crate::{LinkUse, Topology};
+use crate::{LinkUse, Parameters, Topology};
 use msccl_compiler::{Protocol, Rank};
-use msccl_kernels::records::{EAGER_BYTES, MAX_DIRECT_RANKS};
 use msccl_topology::us_per_byte;
-use msccl_wiring::uneven::{PIPED_BYTES, PacketSize, PipeTable, Routes};
-use msccl_wiring::{ArenaLayout, Budget, Path, Paths};
-use std::collections::BTreeMap;
+use msccl_wiring::Processor;
+use msccl_wiring::flows::*;
+use std::sync::Arc;
 
-/// The passes of every relayed call: one for the lengths, and one for the start of each share.
-const FIRST_PASSES: f64 = 2.0;
-
-/// What a stage costs in steps of the interpreter, which has its addresses at hand: in those passes,
-/// which also lay the messages out, and in a later one. Both are fitted to Bruck's schedule on an H100.
-const FIRST_STAGE_STEPS: f64 = 27.0;
-const LATER_STAGE_STEPS: f64 = 11.5;
-
-/// What a packet's hop costs in steps of the interpreter, besides its flag, and in how many such hops
-/// a place in a ring is used again. They are fitted likewise.
-const PACKET_HOP_STEPS: f64 = 0.5;
+/// What a piece's hop costs in steps of the interpreter, besides its flag and its fence, and in how many such
+/// hops a slot is used again. They are fitted to Bruck's schedule on an H100.
+const HOP_STEPS: f64 = 0.5;
 const LAP_HOPS: f64 = 4.0;
-
-/// How the executor would move the shares.
-#[derive(Clone, Copy, PartialEq)]
-enum Carrier {
-    InPlace,
-    Pipes {
-        /// The bytes on the way for each of data.
-        overhead: f64,
-        /// A longer flow travels the way a second time.
-        first_bytes: u64,
-        /// The most of a flow that can be on one hop.
-        ring_bytes: u64,
-    },
-    Relay,
-}
-
-impl Carrier {
-    fn of(routes: &Routes, capacity: u64, paths: &Paths, budget: Option<Budget>) -> Carrier {
-        let ranks = routes.ranks();
-        let can_read = routes.is_one_hop()
-            && budget.is_some()
-            && ranks <= MAX_DIRECT_RANKS as usize
-            && !paths.any(|it| !it.is_direct());
-        let pipes = || {
-            let size = PacketSize::on(budget.as_ref(), paths, ranks)?;
-            let memory = ArenaLayout::new(ranks, budget.as_ref(), false).slots(Protocol::Ll128);
-            let table = PipeTable::of(routes, 0, memory, size, budget?)?;
-            Some(Carrier::Pipes {
-                overhead: f64::from(size.room) / f64::from(size.bytes),
-                first_bytes: u64::from(table.grid(capacity).first_packets * size.bytes),
-                ring_bytes: u64::from(table.ring_packets * size.bytes),
-            })
-        };
-        match can_read {
-            true if capacity > PIPED_BYTES => Carrier::InPlace,
-            true => pipes().unwrap_or(Carrier::InPlace),
-            false => pipes().unwrap_or(Carrier::Relay),
-        }
-    }
-}
+/// A share in a window is announced, asked for, read and acknowledged.
+const WINDOW_TRIPS: f64 = 4.0;
 
 #[derive(Clone, Debug)]
 pub struct UnevenSimulation {
@@ -76,67 +29,114 @@ pub struct UnevenSimulation {
     pub links: Vec<LinkUse>,
 }
 
-/// `share` gives the bytes from one rank to another. `topology` must hold the routes' ranks.
+/// What goes from one rank to another.
+#[derive(Clone, Copy, Default)]
+struct Load {
+    latency_us: f64,
+    bytes: f64,
+    /// With the flags that travel in them.
+    wire_bytes: f64,
+}
+
+/// What the executor adds to the latency of one piece's hop.
+fn hop_us(device: &Parameters, protocol: Protocol) -> f64 {
+    let fence_us = if protocol == Protocol::Simple { device.fence_us } else { 0.0 };
+    fence_us + device.flag_us[protocol as usize] + HOP_STEPS * device.step_us[protocol as usize]
+}
+
+/// `share` gives the bytes from one rank to another. `topology` must hold the routes' ranks. Fails where the
+/// executor would refuse the routes.
 pub fn simulate_uneven(
-    routes: &Routes,
+    routes: &Arc<Routes>,
     share: impl Fn(usize, usize) -> u64,
     topology: &Topology,
-) -> UnevenSimulation {
+) -> Result<UnevenSimulation, String> {
     let (device, ranks, graph) = (&topology.parameters, routes.ranks(), topology.graph());
-    let paths = paths_on(topology, ranks);
-    let budget = Machine::of(topology, ranks).capacity(device).budget;
-    let received = |to| (0..ranks).map(|from| share(from, to)).sum();
-    let carrier = Carrier::of(routes, (0..ranks).map(received).max().unwrap_or(0), &paths, budget);
-    let overhead = if let Carrier::Pipes { overhead, .. } = carrier { overhead } else { 1.0 };
+    let layout = Machine::of(topology, ranks).layout(device);
+    let capacity =
+        (0..ranks).map(|to| (0..ranks).map(|from| share(from, to)).sum()).max().unwrap_or(0);
+    let rules =
+        if layout.processor == Processor::Cpu { CarrierRules::SIMPLE } else { CarrierRules::ALL };
+    let flows = wire_flows(
+        routes,
+        &paths_on(topology, ranks),
+        &layout,
+        rules,
+        Lengths::of(capacity, Lengths::SHORT_SHARE),
+    )?;
+    let flows = check_flows(flows).map_err(|it| it.to_string())?;
+    let table = flows.encode(Rank(0), &vec![0; ranks + 1])?;
+    let first_pieces =
+        layout.processor.gpu().map_or(u32::MAX, |it| table.grid(&it, capacity, false).first_pieces);
 
-    // By sender, hop and receiver.
-    let mut bundles = BTreeMap::<(u16, usize, u16), u64>::new();
+    let loads_of = |(from, links): (usize, &Vec<Link>)| {
+        let ways = topology.routes_from(topology.part_of(from));
+        let load = |it: &Link| Load {
+            latency_us: ways.latency_us(topology.part_of(it.to)),
+            ..Load::default()
+        };
+        links.iter().map(load).collect::<Vec<_>>()
+    };
+    let mut loads: Vec<_> = flows.links.iter().enumerate().map(loads_of).collect();
     // For each GPU: the bytes that may be too many for its cache, and those that stay there.
-    let (mut memories, mut longest_flow) = (vec![(0.0, 0.0); topology.gpus().len()], 0);
+    let mut memories = vec![(0.0, 0.0); topology.gpus().len()];
+    let (mut hops, mut start_us, mut laps_us) = (0, 0.0f64, 0.0f64);
     routes.each_flow(|flow| {
         let (source, destination) = flow.pair();
-        let whole = share(source.into(), destination.into());
-        let part = Routes::part(whole, flow.chunks.clone(), routes.chunks());
-        let bytes = part.end - part.start;
-        longest_flow = longest_flow.max(bytes);
-        for (hop, ends) in flow.ranks.windows(2).enumerate() {
-            *bundles.entry((ends[0], hop, ends[1])).or_default() += bytes;
-        }
+        let part = Routes::part(
+            share(source.into(), destination.into()),
+            flow.chunks.clone(),
+            routes.chunks(),
+        );
+        let (bytes, gpu_of) =
+            (part.end - part.start, |rank: u16| topology.gpu_of(usize::from(rank)));
         // The input is read and the output written. A slot between them is both.
-        let gpu_of = |rank: u16| topology.gpu_of(usize::from(rank));
         [source, destination].iter().for_each(|&it| memories[gpu_of(it)].0 += bytes as f64);
-        for &rank in &flow.ranks[1..] {
-            match carrier {
-                Carrier::InPlace => {}
-                Carrier::Pipes { .. } => memories[gpu_of(rank)].1 += 2.0 * overhead * bytes as f64,
-                Carrier::Relay => memories[gpu_of(rank)].0 += 2.0 * bytes as f64,
+        let Some(slowest) = flows.slowest_protocol(&flow) else { return };
+        let (pieces, shapes) = flows.cuts[slowest as usize];
+        let (mut way_us, mut is_read) = (0.0, false);
+        for hop in flow.ranks.windows(2) {
+            let links = &flows.links[usize::from(hop[0])];
+            let index = links.partition_point(|it| it.to.0 < hop[1]);
+            let (carrier, load) = (links[index].carrier, &mut loads[usize::from(hop[0])][index]);
+            load.bytes += bytes as f64;
+            is_read = carrier.has_window() && capacity > STAGED_CAPACITY && bytes > LONGEST_STAGED;
+            if is_read {
+                load.wire_bytes += bytes as f64;
+                let ll = Protocol::Ll as usize;
+                way_us = WINDOW_TRIPS
+                    * (load.latency_us + (device.flag_us[ll] + device.step_us[ll]) / 2.0);
+                continue;
             }
+            let (protocol, shape) = (carrier.protocol(), shapes[carrier.protocol() as usize]);
+            let wire_bytes = bytes as f64 * f64::from(shape.slot_bytes) / f64::from(pieces.bytes);
+            load.wire_bytes += wire_bytes;
+            let (uncached, cached) = &mut memories[gpu_of(hop[1])];
+            *(if protocol == Protocol::Simple { uncached } else { cached }) += 2.0 * wire_bytes;
+            way_us += load.latency_us + hop_us(device, protocol);
+            let laps = bytes / u64::from(shape.slot_count * pieces.bytes);
+            laps_us = laps_us
+                .max(laps as f64 * (LAP_HOPS * hop_us(device, protocol) + 2.0 * load.latency_us));
         }
+        // A flow with more than its first pieces travels the way a second time.
+        let is_long = !is_read && bytes > u64::from(first_pieces) * u64::from(pieces.bytes);
+        start_us = start_us.max(if is_long { 2.0 * way_us } else { way_us });
+        hops = hops.max(flow.ranks.len() - 1);
     });
 
-    let fifos = ArenaLayout::new(ranks, budget.as_ref(), paths.any(Path::is_network)).relay;
-    let fullest = bundles.values().copied().max().unwrap_or(0);
-    let later_passes = (fullest / u64::from(fifos.slot_bytes * fifos.slices)) as f64;
-    let (mut links, mut latencies_us) = (vec![(0.0, 0.0); graph.edge_count()], Vec::<f64>::new());
-    let mut ways = topology.routes_from(topology.gpus()[0]);
-    for (&(from, hop, to), &bytes) in &bundles {
-        let (from, to) = (Rank(from), Rank(to));
-        if ways.source() != topology.part_of(from) {
-            ways = topology.routes_from(topology.part_of(from));
-        }
-        latencies_us.resize(latencies_us.len().max(hop + 1), 0.0);
-        latencies_us[hop] = latencies_us[hop].max(ways.latency_us(topology.part_of(to)));
-        // As in the even model, the slices' messages count as one.
-        let passes = FIRST_PASSES + if bytes > 0 { later_passes } else { 0.0 };
-        let messages = if carrier == Carrier::Relay { passes } else { 1.0 };
-        for link in route_on(paths.between(from, to), &ways, topology.part_of(to)) {
-            let (carried, busy_us) = &mut links[link.index()];
-            *carried += bytes as f64;
-            *busy_us += messages * graph[link].message_us
-                + overhead * bytes as f64 * us_per_byte(graph[link].gb_per_s);
+    let mut links = vec![(0.0, 0.0); graph.edge_count()];
+    for (from, (own, loads)) in (0..).map(Rank).zip(flows.links.iter().zip(&loads)) {
+        let ways = topology.routes_from(topology.part_of(from));
+        for (it, load) in own.iter().zip(loads).filter(|it| it.0.to != from) {
+            for link in route_on(flows.paths.between(from, it.to), &ways, topology.part_of(it.to)) {
+                let (carried, busy_us) = &mut links[link.index()];
+                *carried += load.bytes;
+                // As in the even model, a pair's pieces count as one message.
+                *busy_us +=
+                    graph[link].message_us + load.wire_bytes * us_per_byte(graph[link].gb_per_s);
+            }
         }
     }
-
     let links = graph.edge_indices().map(|link| topology.link_name(link)).zip(links);
     let memories = topology.gpus().iter().zip(memories).map(|(&gpu, (bytes, cached))| {
         let rate = if device.miss_rate(bytes) > 0.0 {
@@ -147,44 +147,13 @@ pub fn simulate_uneven(
         let busy_us = bytes * us_per_byte(rate) + cached * us_per_byte(device.cache_gb_per_s);
         (format!("memory of {}", graph[gpu].name), (bytes + cached, busy_us))
     });
-    let memory_us = memories.clone().map(|(_, (_, busy_us))| busy_us).fold(0.0, f64::max);
     let uses =
         links.chain(memories).map(|(name, (bytes, busy_us))| LinkUse { name, bytes, busy_us });
     let mut links: Vec<_> = uses.filter(|it| it.busy_us > 0.0).collect();
     links.sort_by(|a, b| b.busy_us.total_cmp(&a.busy_us));
 
-    let (hops, way_us) = (latencies_us.len(), latencies_us.iter().sum::<f64>());
-    let flowing_us = links.first().map_or(0.0, |it| it.busy_us);
-    let [ll, ll128, simple] = Protocol::ALL.map(|it| it as usize);
-    let work_us = match carrier {
-        Carrier::InPlace => {
-            // A long share is asked for and acknowledged, besides being announced.
-            let trips = if longest_flow > EAGER_BYTES.into() { 4.0 } else { 1.0 };
-            trips * way_us
-                + (trips / 2.0).max(1.0) * (device.flag_us[ll] + device.step_us[ll])
-                + flowing_us
-        }
-        Carrier::Pipes { first_bytes, ring_bytes, .. } => {
-            let hop_us = device.flag_us[ll128] + PACKET_HOP_STEPS * device.step_us[ll128];
-            let turns = if longest_flow > first_bytes { 2.0 } else { 1.0 };
-            let lap_us = LAP_HOPS * hop_us + 2.0 * way_us / hops.max(1) as f64;
-            let laps_us = (longest_flow / ring_bytes) as f64 * lap_us;
-            turns * (way_us + hops as f64 * hop_us) + flowing_us.max(laps_us)
-        }
-        Carrier::Relay => {
-            let pass_us = |steps: f64| {
-                (hops + 1) as f64 * device.step_us[simple] * steps
-                    + hops as f64 * (device.fence_us + device.flag_us[simple])
-            };
-            let blocks_us = memory_us + later_passes * pass_us(LATER_STAGE_STEPS);
-            FIRST_PASSES * (pass_us(FIRST_STAGE_STEPS) + way_us) + flowing_us.max(blocks_us)
-        }
-    };
-    let start_us = device.launch_us + (topology.ranks_per_gpu() - 1) as f64 * device.neighbour_us;
-    UnevenSimulation {
-        time_us: start_us + work_us,
-        hops,
-        moved_bytes: bundles.values().sum(),
-        links,
-    }
+    let launch_us = device.launch_us + (topology.ranks_per_gpu() - 1) as f64 * device.neighbour_us;
+    let flowing_us = links.first().map_or(0.0, |it| it.busy_us).max(laps_us);
+    let moved_bytes = loads.iter().flatten().map(|it| it.bytes as u64).sum();
+    Ok(UnevenSimulation { time_us: launch_us + start_us + flowing_us, hops, moved_bytes, links })
 }

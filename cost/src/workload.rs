@@ -84,8 +84,8 @@ pub(crate) struct Outline {
     /// The most steps, and the most fences, in a block.
     pub steps: f64,
     pub fences: f64,
-    /// If it starts by swapping pointers, the latency of the longest route.
-    pub greeting_us: Option<f64>,
+    /// If it starts by swapping pointers, the latency of that.
+    pub handshake_us: Option<f64>,
     /// For the mean GPU: the chunks of its ranks' buffers, and all that they read and write.
     pub buffers: f64,
     pub traffic: Chunks,
@@ -97,11 +97,11 @@ impl Outline {
     /// The time of one call among many, from that of a lone call and of its busiest block or link.
     pub fn in_a_row_us(&self, device: &Parameters, alone_us: f64, busiest_us: f64) -> f64 {
         // The direct form starts only when all ranks have ended the call before.
-        if self.greeting_us.is_some() {
+        if self.handshake_us.is_some() {
             return alone_us;
         }
         let busiest_us = busiest_us.min(alone_us);
-        // No rank ends a call that another has not begun, so two at most are under way.
+        // No rank ends a call that a peer has not begun, so two at most are under way.
         (busiest_us + (alone_us - busiest_us) * device.overlap_weight).max(alone_us / 2.0)
     }
 
@@ -268,13 +268,17 @@ impl Workload {
             let blocks = self.tasks.split_inclusive(|task| task.ends_block);
             blocks.map(|it| it.iter().filter(|it| counts(it)).count()).max().unwrap_or(0) as f64
         };
+        let machine = Machine::of(topology, shape.ranks);
+        // Across hosts, the vote on the direct form goes up a binary tree of the ranks and down again.
+        let hops = if machine.is_networked() { 2 * shape.ranks.ilog2() } else { 1 };
         Outline {
             footprint: wired.footprint,
-            machine: Machine::of(topology, shape.ranks),
+            machine,
             steps: most_in_block(|task| task.width > 0),
             fences: most_in_block(|task| task.fences),
             loop_chunks: shape.loop_chunks().max(1).into(),
-            greeting_us: (variant.form() == Form::Direct).then_some(farthest.into()),
+            handshake_us: (variant.form() == Form::Direct)
+                .then_some(f64::from(hops) * f64::from(farthest)),
             buffers: buffers(variant.proofs()[0].placement()),
             ends: buffers(Placement::OutOfPlace),
             traffic: Chunks {

@@ -19,6 +19,7 @@ mod mechanism;
 mod network;
 mod operation;
 mod options;
+mod ring;
 mod uneven;
 
 pub use algorithm::Algorithm;
@@ -40,5 +41,6 @@ pub mod internal {
     pub use crate::communicator::{Lifecycle, MemoryUse, Refused, Specialise, Start};
     pub use crate::log::{log_unused, log_warning};
     pub use crate::mechanism::Mechanism;
+    pub use crate::network::Traffic;
     pub use msccl_transport::bootstrap::{Interrupt, id_at};
 }

@@ -44,31 +44,31 @@ template <class Type> DEVICE void sum_batch(const CombineLaunch& call, const Com
 DEVICE void combine_tokens(const CombineLaunch& call) {
   BLOCK_SHARED(CombineMemory, memory);
   const Launch& launch = call.launch;
-  const u32 greets = call.greets;
-  if (greets && block_index() == 0) return greet<true>(launch);
-  const Post post = Post::open(launch);
+  const u32 is_direct = call.is_direct;
+  if (is_direct && block_index() == 0) return shake_hands<true>(launch);
+  const Pairs pairs = Pairs::open(launch, call.rings);
   bool failed = load_relaxed(launch.watch.counters), is_skewed = (launch.input | launch.output | call.row_bytes) % sizeof(Line) != 0;
   const u32 own = thread_index();
   u32 end;
-  TermBatch batch = first_batch(call, block_index() - greets, end);
+  TermBatch batch = first_batch(call, block_index() - is_direct, end);
   const Term term = start_batch(call, batch, end, failed);
   // The last threads listen, while the first find their terms.
-  if (const u32 peer = block_threads() - 1 - own; greets && peer < launch.ranks) {
-    Greeting heard;
-    failed |= !hear(launch, post.epoch, peer, heard);
+  if (const u32 peer = block_threads() - 1 - own; is_direct && peer < launch.ranks) {
+    CallHeader heard = {};
+    failed |= !hear<true>(launch, pairs.epoch, peer, heard);
     memory.results[peer] = heard.input;
     is_skewed |= heard.input % sizeof(Line) != 0;
   }
-  if (own < MAX_DIRECT_RANKS) memory.flags[own] = post.own_flag();
-  if (own == 0) memory.epoch = post.epoch.word;
+  if (own < MAX_DIRECT_RANKS) memory.done_words[own] = pairs.done_words(pairs.threads_arena, launch.rank);
+  if (own == 0) memory.epoch = pairs.epoch.word;
   const bool aligned = !barrier_any(failed || is_skewed);
   if (!aligned && barrier_any(failed)) return;
-  const auto results = [&](u32 rank) { return greets ? memory.results[rank] : launch.input; };
+  const auto results = [&](u32 rank) { return is_direct ? memory.results[rank] : launch.input; };
   const auto sum = [&](TermBatch batch) { with_result_type(call, [&](auto type) { sum_batch<decltype(type)>(call, memory, batch, aligned); }); };
-  if (!each_batch(call, memory, batch, end, term, results, sum) || !greets) return;
+  if (!each_batch(call, memory, batch, end, term, results, sum) || !is_direct) return;
   // A rank's next work may overwrite its results, so its launch lasts until all have read them.
-  const Post last = {launch, 0, 0, {memory.epoch}};
-  if (own < launch.ranks) store_relaxed(memory.flags[own], last.flag());
-  last.keep_time();
-  last.await_all_flags();
+  const Pairs last = {launch, call.rings, 0, 0, {memory.epoch}};
+  if (own < launch.ranks) say_done<false>(memory.done_words[own], block_index() - 1, grid_blocks() - 1, last.epoch.round());
+  last.epoch.advance(launch);
+  last.close_windows<false>();
 }

@@ -86,13 +86,15 @@ template <class Id> DEVICE bool set_bits(const DispatchLaunch& call, DispatchMem
 // Gives each of the first threads the batch's rows for the rank with its number. A barrier must follow.
 // False if this rank has failed.
 DEVICE bool tally(const DispatchLaunch& call, DispatchMemory& memory, TokenBatch batch, u32& rows) {
-  const bool has_failed = load_relaxed(call.launch.watch.counters);
+  const Credits credits = Credits::load(call.launch);
   const u32 words = (batch.tokens + 31) / 32 << call.rank_bits;
 #pragma unroll 1
   for (u32 word = thread_index(); word < words; word += block_threads()) memory.bits[word] = 0;
   barrier();
   const bool is_set = call.id_bytes == 8 ? set_bits<i64>(call, memory, batch) : set_bits<i32>(call, memory, batch);
-  if (barrier_any(has_failed || !is_set)) return false;
+  // A pack touches no peer, and so needs no credits.
+  const bool may_go_on = call.mode == DISPATCH_DIRECT ? credits.await(call.launch) : !credits.failed;
+  if (barrier_any(!may_go_on || !is_set)) return false;
   rows = 0;
 #pragma unroll 1
   for (u32 word = thread_index(); thread_index() >> call.rank_bits == 0 && word < words; word += 1u << call.rank_bits) {
@@ -102,61 +104,60 @@ DEVICE bool tally(const DispatchLaunch& call, DispatchMemory& memory, TokenBatch
   return true;
 }
 
-// A note has the count of a peer's rows or, in an eager call, a bit for each.
-DEVICE_COLD void report_capacity(const DispatchLaunch& call, u64 first_note, u32 receiver) {
+// A word of a header has the count of a peer's rows or, in an eager call, a bit for each.
+DEVICE_COLD void report_capacity(const DispatchLaunch& call, u64 first_count, u32 receiver) {
   u64 rows = 0;
 #pragma unroll 1
   for (u32 peer = 0; rows <= call.capacity; peer++) {
-    const u64 note = Ll::unpack(load_line(first_note + peer * POST_BYTES + (FIELDS + receiver) * sizeof(Line))).low;
-    const u64 count = call.mode == DISPATCH_DIRECT ? note : count_ones(note);
+    const u64 word = Ll::unpack(load_line(first_count + peer * PAIR_HEADER_BYTES + receiver * sizeof(Line))).low;
+    const u64 count = call.mode == DISPATCH_DIRECT ? word : count_ones(word);
     if (rows + count > call.capacity) report(call.launch.watch, CAUSE_CAPACITY, receiver, peer, count, rows);
     rows += count;
   }
 }
 
-// Tells every rank where this one's arrays are, and the rows that it sends to each, which the first
-// threads have. The notes also say that this rank's earlier work has ended.
-DEVICE void post_counts(const DispatchLaunch& call, const Post& post, u32 sent) {
+// Offers this rank's arrays to every rank, and tells it the rows that this one sends to each, which the
+// first threads have.
+DEVICE void post_counts(const DispatchLaunch& call, const Pairs& pairs, u32 sent) {
   const Launch& launch = call.launch;
   const u32 own = thread_index(), from_last = block_threads() - 1 - own;
-  post.each_own_peer([&](u32 peer, u64 arena) {
-    if (own < launch.ranks) post.note(arena, FIELDS + own, sent);
+  pairs.each_own_peer([&](u32 peer, u64 arena) {
+    if (own < launch.ranks) pairs.post(arena, FIELDS + own, sent);
     if (from_last >= FIELDS) return;
-    const u64 shifts = field_of(call.shifts, from_last);
-    release_earlier_launches();
-    post.note(arena, from_last, field_of(call.to, from_last) + (shifts ? load_plain<u64>(shifts + peer * 8) : 0));
+    const u64 peer_offsets = field_of(call.peer_offsets, from_last);
+    post_offer(pairs.header(arena, launch.rank, from_last), field_of(call.to, from_last) + (peer_offsets ? load_plain<u64>(peer_offsets + peer * 8) : 0), pairs.epoch.round());
   });
-  post.keep_time();
+  pairs.epoch.advance(launch);
 }
 
 // False if a wait gave up, or some rank lacks room. `aligned` says whether all ranks' rows start on lines.
-DEVICE bool hear_counts(const DispatchLaunch& call, DispatchMemory& memory, const Post& post, bool& aligned) {
+DEVICE bool hear_counts(const DispatchLaunch& call, DispatchMemory& memory, const Pairs& pairs, bool& aligned) {
   const Launch& launch = call.launch;
   const u32 own = thread_index(), from_last = block_threads() - 1 - own;
-  Greeting heard;
-  bool failed = own < launch.ranks && !hear(launch, post.epoch, own, heard), is_skewed = false;
+  CallHeader heard = {};
+  bool failed = own < launch.ranks && !hear(launch, pairs.epoch, own, heard), is_skewed = false;
   // There are fewer fields than the least ranks that the bits are for.
-  const u32 note_bits = call.rank_bits + 1;
+  const u32 index_bits = call.rank_bits + 1;
 #pragma unroll 1
-  for (u32 k = from_last; k < launch.ranks << note_bits && !failed; k += block_threads()) {
-    const u32 peer = k >> note_bits, index = k - (peer << note_bits), receiver = index - FIELDS;
+  for (u32 k = from_last; k < launch.ranks << index_bits && !failed; k += block_threads()) {
+    const u32 peer = k >> index_bits, index = k - (peer << index_bits), receiver = index - FIELDS;
     if (index >= FIELDS + launch.ranks) continue;
-    u64 note;
-    failed = !post.await_note(peer, index, note);
+    u64 word;
+    failed = !pairs.await<true>(peer, index, word);
     if (index < FIELDS) {
-      memory.targets[index][peer] = note;
-      is_skewed |= index <= SCALES && field_of(call.widths, index) != 0 && note % sizeof(Line) != 0;
+      memory.targets[index][peer] = word;
+      is_skewed |= index <= SCALES && field_of(call.widths, index) != 0 && word % sizeof(Line) != 0;
       continue;
     }
-    add_shared(memory.totals[receiver], note);
-    if (peer < launch.rank) add_shared(memory.starts[receiver], note);
-    if (receiver == launch.rank) memory.received[peer] = note;
+    add_shared(memory.totals[receiver], word);
+    if (peer < launch.rank) add_shared(memory.starts[receiver], word);
+    if (receiver == launch.rank) memory.received[peer] = word;
   }
   aligned = !barrier_any(failed || is_skewed);
   if (!aligned && barrier_any(failed)) return false;
   if (call.capacity >= launch.ranks * call.max_tokens) return true;
   failed = own < launch.ranks && memory.totals[own] > call.capacity;
-  if (failed) report_capacity(call, post.from(0), own);
+  if (failed) report_capacity(call, pairs.header(launch.arena, 0, FIELDS), own);
   return !barrier_any(failed);
 }
 
@@ -172,18 +173,18 @@ struct Choice {
     return {load_plain<i32>(call.from.ids + call.id_bytes * index), call.widths.weights ? load_plain<u32>(call.from.weights + 4 * index) : 0};
   }
 
-  // Writes the id and the weight to all of the token's ranks, and the route to the handle.
+  // Writes the id and the weight to all of the token's ranks, and its row to the handle.
   DEVICE void send(const DispatchLaunch& call, const DispatchMemory& memory, TokenBatch batch, u32 item) const {
     const u32 token = divide(item, call.by_top_k), choice = item - token * call.top_k;
     const u32 holder = id < 0 ? NO_RANK : divide(id, call.by_rank_experts), local = holder - batch.first_rank;
-    ChoiceRow route = {holder, 0};
+    ChoiceRow chosen = {holder, 0};
     memory.each_row(token, call.rank_bits, [&](u32 rank, u32 row) {
       store_id(call, memory.targets[IDS][rank] + u64(row) * u32(call.strides.ids), choice, rank == local ? id - holder * call.rank_experts : -1);
       if (call.widths.weights) store_plain(memory.targets[WEIGHTS][rank] + u64(row) * u32(call.strides.weights) + 4 * choice, rank == local ? weight : 0);
-      if (rank == local) route.row = row;
+      if (rank == local) chosen.row = row;
     });
-    const u64 routes = handle_word(call.handle, handle_choices(call.launch.ranks)), index = u64(batch.first_token) * call.top_k + item;
-    if (id < 0 || local < MAX_DIRECT_RANKS) store_plain(routes + sizeof(ChoiceRow) * index, bit_cast<u64>(route));
+    const u64 rows = handle_word(call.handle, handle_choices(call.launch.ranks)), index = u64(batch.first_token) * call.top_k + item;
+    if (id < 0 || local < MAX_DIRECT_RANKS) store_plain(rows + sizeof(ChoiceRow) * index, bit_cast<u64>(chosen));
   }
 };
 
@@ -268,11 +269,11 @@ DEVICE void copy_rows(const DispatchLaunch& call, Workers workers, u32& rows) {
 DEVICE void dispatch(const DispatchLaunch& call) {
   BLOCK_SHARED(DispatchMemory, memory);
   const Launch& launch = call.launch;
-  const bool greets = call.mode == DISPATCH_DIRECT;
-  if (greets && block_index() == 0) return greet(launch);
+  const bool is_direct = call.mode == DISPATCH_DIRECT;
+  if (is_direct && block_index() == 0) return shake_hands(launch);
   const u32 own = thread_index();
-  const Workers workers = {block_index() - greets, grid_blocks() - greets};
-  const Post post = Post::open(launch);
+  const Workers workers = {block_index() - is_direct, grid_blocks() - is_direct};
+  const Pairs pairs = Pairs::open(launch, call.rings);
   if (call.mode == DISPATCH_COPY) return copy_rows(call, workers, memory.totals[0]);
 
 #pragma unroll 1
@@ -284,7 +285,7 @@ DEVICE void dispatch(const DispatchLaunch& call) {
     if (own < MAX_DIRECT_RANKS) memory.starts[own] = memory.totals[own] = 0;
     u32 sent = 0, rows;
     bool aligned = true;
-    if (greets) {
+    if (is_direct) {
       TokenBatch batch = first;
 #pragma unroll 1
       do {
@@ -292,7 +293,7 @@ DEVICE void dispatch(const DispatchLaunch& call) {
         if (!tally(call, memory, batch, rows)) return;
         sent += rows;
       } while ((batch = next(batch)).tokens != 0);
-      post_counts(call, post, sent);
+      post_counts(call, pairs, sent);
     } else if (has_peer) {
 #pragma unroll
       for (u32 field = 0; field < FIELDS; field++) {
@@ -302,13 +303,13 @@ DEVICE void dispatch(const DispatchLaunch& call) {
     // These loads are under way while the counts travel.
     Segment segment = Segment::load(call, first, workers.warp());
     Choice choice = Choice::load(call, first, workers.thread());
-    if (greets && !hear_counts(call, memory, post, aligned)) return;
+    if (is_direct && !hear_counts(call, memory, pairs, aligned)) return;
 
 #pragma unroll 1
     for (TokenBatch batch = first;;) {
-      if (!greets || first.tokens != call.tokens) {
+      if (!is_direct || first.tokens != call.tokens) {
         if (!tally(call, memory, batch, rows)) return;
-        if (!greets) sent += rows;
+        if (!is_direct) sent += rows;
         barrier();
       }
       jitter();
@@ -328,15 +329,15 @@ DEVICE void dispatch(const DispatchLaunch& call) {
     }
 
     jitter();
-    if (greets && has_peer) store_release(post.own_flag(), post.flag());
-    if (workers.worker == workers.workers - 1 && has_peer) {
-      if (peer == 0) sign_handle(call, post.epoch);
+    if (is_direct && has_peer) say_done<true>(pairs.done_words(pairs.threads_arena, launch.rank), workers.index, workers.count, pairs.epoch.round());
+    if (workers.index == workers.count - 1 && has_peer) {
+      if (peer == 0) sign_handle(call, pairs.epoch);
       store_plain(handle_word(call.handle, handle_sent(peer)), u64(sent));
-      if (greets) store_plain(handle_word(call.handle, handle_received(launch.ranks, peer)), u64(memory.received[own]));
-      if (greets) store_plain(call.counts + peer * 8, u64(memory.received[own]));
+      if (is_direct) store_plain(handle_word(call.handle, handle_received(launch.ranks, peer)), u64(memory.received[own]));
+      if (is_direct) store_plain(call.counts + peer * 8, u64(memory.received[own]));
     }
   }
-  if (!greets) return;
+  if (!is_direct) return;
   mark_unused_rows(call, memory.totals[launch.rank], workers);
-  post.await_all_flags();
+  pairs.close_windows<true>();
 }

@@ -1,32 +1,32 @@
-// A combine of a few tokens, in one hop: each rank sends its results home as packets, and sums those
-// that it gets as they arrive. Each rank has a stretch of `max_tokens` rows in every arena.
+// A combine of a few tokens, in one hop: each pair's results are a flow that fits its LL128 ring, and each
+// rank sums a token's results straight from the rings as they arrive.
 
 // For all warps but each block's first, which finds the terms meanwhile. False if this rank has failed.
-DEVICE bool send_results(const CombineLaunch& call, const Post& post) {
+DEVICE bool send_results(const CombineLaunch& call, const Pairs& pairs) {
   const Launch& launch = call.launch;
-  const Workers workers = {Post::worker(), Post::workers()};
-  const bool has_failed = load_relaxed(launch.watch.counters);
+  const Workers workers = Workers::after_first();
+  const Credits credits = Credits::load(launch);
   const u64 count = lane_index() < launch.ranks ? load_plain<u64>(handle_word(call.handle, handle_received(launch.ranks, lane_index()))) : 0;
   const u32 rows = warp_sum(u32(count));
   const bool is_bad = count > call.max_tokens || rows > call.capacity;
   if (is_bad) report(launch.watch, CAUSE_HANDLE, 0, 0, 0, call.tokens);
-  if (warp_any(has_failed || is_bad)) return false;
+  if (warp_any(is_bad) || !credits.await(launch)) return false;
 #pragma unroll 1
-  for (u32 item = workers.whole_warp() - workers.workers; item < call.rows * call.row_packets; item += workers.warps() - workers.workers) {
+  for (u32 item = workers.whole_warp() - workers.count; item < launch.ranks * call.max_tokens * call.row_packets; item += workers.warps() - workers.count) {
     const u32 slot = divide(item, call.by_row_packets), index = item - slot * call.row_packets;
     const u32 peer = divide(slot, call.by_max_tokens), row = slot - peer * call.max_tokens;
     if (row >= read_lane(u32(count), peer)) continue;
     const u32 first_row = warp_sum(lane_index() < peer ? u32(count) : 0);
     Packet packet = {lesser(u32(call.row_bytes) - index * PACKET_BYTES, PACKET_BYTES)};
     packet.load(launch.input + ((first_row + row) * u32(call.row_bytes) + index * PACKET_BYTES), cache_policy(true));
-    const u32 place = call.packets_offset + (launch.rank * call.max_tokens + row) * call.row_stride + index * PACKET_ROOM;
+    const u32 number = row * call.row_packets + index;
     jitter();
-    packet.send(read_lane(post.threads_arena, peer) + post.epoch.half(launch) + place, {0, post.epoch.round()});
+    packet.send_ll128(pairs.slots(read_lane(pairs.threads_arena, peer), launch.rank) + number * PACKET_ROOM, {number, pairs.epoch.round()});
   }
   return true;
 }
 
-DEVICE u64 result_slots(const CombineLaunch& call, Epoch epoch) { return call.launch.arena + epoch.half(call.launch) + call.packets_offset; }
+DEVICE u64 result_slots(const CombineLaunch& call, Epoch epoch) { return call.launch.arena + epoch.half(call.launch) + call.rings.slots; }
 
 // Polls this lane's line of a token's terms, and then only the late ones, since polls compete with the
 // stores. False if it gave up.
@@ -51,7 +51,7 @@ DEVICE bool await_terms(const CombineLaunch& call, const CombineMemory& memory, 
     u32 term = first;
 #pragma unroll
     for (u32 k = 1; k < TERMS_AT_ONCE; k++) term = late[k] ? first + k : term;
-    const u32 peer = u32(memory.addresses[term] - result_slots(call, epoch)) / (call.max_tokens * call.row_stride);
+    const u32 peer = u32(memory.addresses[term] - result_slots(call, epoch)) / call.rings.slots_stride;
     if (warp_any(timeout.look(call.launch.watch, CAUSE_RECEIVE_STALLED, 0, peer))) return false;
   }
 }
@@ -79,15 +79,15 @@ template <class Type> DEVICE void sum_frames(const CombineLaunch& call, const Co
 
 DEVICE void combine_eagerly(const CombineLaunch& call) {
   BLOCK_SHARED(CombineMemory, memory);
-  if (block_index() == 0) return greet<true>(call.launch);
-  const Post post = Post::open(call.launch, lane_index());
-  bool failed = warp_index() != 0 && !send_results(call, post);
+  if (block_index() == 0) return shake_hands<true>(call.launch);
+  const Pairs pairs = Pairs::open(call.launch, call.rings, lane_index());
+  bool failed = warp_index() != 0 && !send_results(call, pairs);
   u32 end;
-  TermBatch batch = first_batch(call, Post::worker(), end);
+  TermBatch batch = first_batch(call, block_index() - 1, end);
   const Term term = start_batch(call, batch, end, failed);
-  if (thread_index() == 0) memory.epoch = post.epoch.word;
+  if (thread_index() == 0) memory.epoch = pairs.epoch.word;
   if (barrier_any(failed)) return;
-  post.keep_time();
-  const auto results = [&](u32) { return result_slots(call, {memory.epoch}); };
+  pairs.epoch.advance(call.launch);
+  const auto results = [&](u32 rank) { return result_slots(call, {memory.epoch}) + rank * call.rings.slots_stride; };
   each_batch(call, memory, batch, end, term, results, [&](TermBatch batch) { with_result_type(call, [&](auto type) { sum_frames<decltype(type)>(call, memory, batch); }); });
 }

@@ -1,8 +1,8 @@
-// A dispatch of a few tokens, in one hop and with no fence: rows go as packets, and each rank copies
-// those that are for it into its own arrays.
+// A dispatch of a few tokens, in one hop and with no fence. Each pair's rows are a flow that fits its LL128
+// ring, so it needs no credits, and each rank copies the rows that are for it into its own arrays.
 //
-// One block is the *clerk*. It notes to all which tokens go to each rank, sends the ids and weights as LL
-// words, and writes the handle. The other workers move the rows. Each token of each rank has its own slots.
+// Block 1 sees to the metadata: it tells all ranks which tokens go to each, sends the ids and weights in the
+// rings' headers, and writes the handle. The blocks after it move the rows. Each token has slots of its own.
 
 struct EagerDispatchMemory {
   // For each rank: a bit for each token that goes to it, and for each that comes from it.
@@ -10,14 +10,14 @@ struct EagerDispatchMemory {
   // For each rank: its rows from all, those from the ranks before this one, and where its rows start here.
   u32 totals[WARP_LANES], starts[WARP_LANES], firsts[WARP_LANES];
 };
-static_assert(POST_DATA + MAX_THREADS * sizeof(Line) <= POST_BYTES);
 
-// Notes the tokens, and sends this thread's choice to all of its token's ranks. Gives the rank that holds
+// Posts which tokens go where, and sends this thread's choice to all of its token's ranks. Gives the rank that holds
 // the choice. False if this rank has failed.
-DEVICE bool post_choices(const DispatchLaunch& call, const Post& post, EagerDispatchMemory& memory, u32& holder) {
+DEVICE bool post_choices(const DispatchLaunch& call, const Pairs& pairs, EagerDispatchMemory& memory, u32& holder) {
   const Launch& launch = call.launch;
   const u32 own = thread_index(), token = divide(own, call.by_top_k);
-  const bool has_failed = load_relaxed(launch.watch.counters), exists = token < call.tokens;
+  const Credits credits = Credits::load(launch);
+  const bool exists = token < call.tokens;
   const i64 id = !exists ? -1 : call.id_bytes == 8 ? load_plain<i64>(call.from.ids + 8 * own) : load_plain<i32>(call.from.ids + 4 * own);
   const u32 weight = exists && call.widths.weights ? load_plain<u32>(call.from.weights + 4 * own) : 0;
   if (own < WARP_LANES) memory.sent[own] = memory.totals[own] = memory.starts[own] = memory.firsts[own] = 0;
@@ -26,59 +26,60 @@ DEVICE bool post_choices(const DispatchLaunch& call, const Post& post, EagerDisp
   if (holder != NO_RANK) or_shared(memory.sent[holder], 1u << token);
   const bool is_bad = holder == NO_RANK && id != -1;
   if (is_bad) report(launch.watch, CAUSE_EXPERT, 0, 0, token, id);
-  if (barrier_any(has_failed || is_bad)) return false;
+  if (barrier_any(!credits.await(launch) || is_bad)) return false;
   jitter();
 #pragma unroll 1
   for (u32 peer = own / WARP_LANES; peer < launch.ranks; peer += block_threads() / WARP_LANES) {
-    const u64 arena = read_lane(post.threads_arena, peer);
-    if (lane_index() < launch.ranks) post.note(arena, FIELDS + lane_index(), memory.sent[lane_index()]);
+    const u64 arena = read_lane(pairs.threads_arena, peer);
+    if (lane_index() < launch.ranks) pairs.post(arena, FIELDS + lane_index(), memory.sent[lane_index()]);
   }
-  post.keep_time();
+  pairs.epoch.advance(call.launch);
   const u64 held = u32(id) - holder * call.rank_experts | u64(weight) << 32;
 #pragma unroll 1
   for (u32 peer = 0; peer < launch.ranks && own - lane_index() < call.tokens * call.top_k; peer++) {
-    const u64 line = post.to(read_lane(post.threads_arena, peer)) + POST_DATA + own * sizeof(Line);
-    if (exists && memory.sent[peer] >> token & 1) post_word(line, peer == holder ? held : ~0u, post.epoch.round());
+    const u64 arena = read_lane(pairs.threads_arena, peer);
+    if (exists && memory.sent[peer] >> token & 1) pairs.post(arena, HEADER_CHOICES + own, peer == holder ? held : ~0u);
   }
   return true;
 }
 
 // False if a wait gave up, or some rank lacks room.
-DEVICE bool hear_tokens(const DispatchLaunch& call, const Post& post, EagerDispatchMemory& memory) {
+DEVICE bool hear_tokens(const DispatchLaunch& call, const Pairs& pairs, EagerDispatchMemory& memory) {
   const Launch& launch = call.launch;
   const u32 lane = lane_index(), warps = block_threads() / WARP_LANES;
   bool failed = false;
   // The first warps have choices to send, so the last ones begin.
 #pragma unroll 1
   for (u32 peer = warps - 1 - thread_index() / WARP_LANES; peer < launch.ranks; peer += warps) {
-    u64 note = 0;
-    failed |= lane < launch.ranks && !post.await_note<false>(peer, FIELDS + lane, note);
-    const u32 ours = memory.received[peer] = read_lane(u32(note), launch.rank);
-    add_shared(memory.totals[lane], count_ones(note));
-    if (peer < launch.rank) add_shared(memory.starts[lane], count_ones(note));
+    u64 word = 0;
+    failed |= lane < launch.ranks && !pairs.await<false>(peer, FIELDS + lane, word);
+    const u32 ours = memory.received[peer] = read_lane(u32(word), launch.rank);
+    add_shared(memory.totals[lane], count_ones(word));
+    if (peer < launch.rank) add_shared(memory.starts[lane], count_ones(word));
     if (peer < lane) add_shared(memory.firsts[lane], count_ones(ours));
   }
   if (barrier_any(failed)) return false;
   const bool lacks_room = memory.totals[lane] > call.capacity;
   if (!warp_any(lacks_room)) return true;
-  if (warp_hears_all(launch, post.epoch) && lacks_room) report_capacity(call, post.from(0), lane);
+  // Counts from a peer in another call are no fault of the capacity.
+  if (!warp_any(!hear_all(launch, pairs.epoch, own_warp())) && lacks_room) report_capacity(call, pairs.header(launch.arena, 0, FIELDS), lane);
   return false;
 }
 
-DEVICE void keep_books(const DispatchLaunch& call, const Post& post, EagerDispatchMemory& memory) {
+DEVICE void swap_metadata(const DispatchLaunch& call, const Pairs& pairs, EagerDispatchMemory& memory) {
   const u32 own = thread_index(), ranks = call.launch.ranks;
   u32 holder;
-  if (!post_choices(call, post, memory, holder) || !hear_tokens(call, post, memory)) return;
+  if (!post_choices(call, pairs, memory, holder) || !hear_tokens(call, pairs, memory)) return;
   if (const u32 token = divide(own, call.by_top_k); token < call.tokens) {
-    const ChoiceRow route = {holder, holder == NO_RANK ? 0 : memory.starts[holder] + count_ones(memory.sent[holder] & ((1u << token) - 1))};
-    store_plain(handle_word(call.handle, handle_choices(ranks)) + sizeof(ChoiceRow) * own, bit_cast<u64>(route));
+    const ChoiceRow chosen = {holder, holder == NO_RANK ? 0 : memory.starts[holder] + count_ones(memory.sent[holder] & ((1u << token) - 1))};
+    store_plain(handle_word(call.handle, handle_choices(ranks)) + sizeof(ChoiceRow) * own, bit_cast<u64>(chosen));
   }
   if (const u32 peer = own - WARP_LANES; peer < ranks) {
     const u64 received = count_ones(memory.received[peer]);
-    if (peer == 0) sign_handle(call, post.epoch);
+    if (peer == 0) sign_handle(call, pairs.epoch);
     store_plain(handle_word(call.handle, handle_sent(peer)), u64(count_ones(memory.sent[peer])));
     store_plain(handle_word(call.handle, handle_received(ranks, peer)), received);
-    store_plain(handle_word(call.handle, handle_shift(ranks, peer)), u64(peer * call.max_tokens) - memory.starts[peer]);
+    store_plain(handle_word(call.handle, handle_row_offset(ranks, peer)), -u64(memory.starts[peer]));
     store_plain(call.counts + peer * 8, received);
   }
 #pragma unroll 1
@@ -88,7 +89,7 @@ DEVICE void keep_books(const DispatchLaunch& call, const Post& post, EagerDispat
     if (!(memory.received[peer] >> token & 1)) continue;
     const u32 index = (memory.firsts[peer] + count_ones(memory.received[peer] & ((1u << token) - 1))) * call.top_k + choice;
     u64 word;
-    if (!post.await_note<false>(peer, POST_DATA / sizeof(Line) + token * call.top_k + choice, word)) return;
+    if (!pairs.await<false>(peer, HEADER_CHOICES + token * call.top_k + choice, word)) return;
     store_id(call, call.to.ids, index, i32(word));
     if (call.widths.weights) store_plain(call.to.weights + 4 * index, u32(word >> 32));
   }
@@ -111,35 +112,35 @@ struct RowPacket {
   DEVICE u64 in(const Fields& arrays, u32 row) const { return (is_scales ? arrays.scales : arrays.tokens) + u64(row) * width + start; }
 };
 
-DEVICE void send_rows(const DispatchLaunch& call, const Post& post, Workers workers) {
+// False if this rank has failed.
+DEVICE bool send_rows(const DispatchLaunch& call, const Pairs& pairs, Workers workers) {
   const Launch& launch = call.launch;
+  const Credits credits = Credits::load(launch);
 #pragma unroll 1
   for (u32 item = workers.whole_warp(); item < call.tokens * call.segments; item += workers.warps()) {
     const RowPacket it = RowPacket::of(call, item);
     Packet packet = {it.bytes()};
     packet.load(it.in(call.from, it.token), cache_policy(true));
-    const u64 slot = post.epoch.half(launch) + call.packets_offset + (launch.rank * call.max_tokens * call.segments + item) * PACKET_ROOM;
-    jitter();
-    if (call.mode == DISPATCH_POSTED) {
-      packet.send(launch.arena + slot, {0, post.epoch.round()});
-      continue;
-    }
     u32 holders = 0;
 #pragma unroll 1
     for (u32 choice = lane_index(); choice < call.top_k; choice += WARP_LANES) {
-      // The low half of a good id has it all, and the clerk keeps quiet about a call with a bad one.
+      // The low half of a good id has it all, and block 1 posts nothing for a call with a bad one.
       const u32 id = load_plain<u32>(call.from.ids + call.id_bytes * (it.token * call.top_k + choice));
       if (id < call.experts) holders |= 1u << divide(id, call.by_rank_experts);
     }
+    if (!credits.await(launch)) return false;
+    jitter();
+    const u64 slot = pairs.slots(item * PACKET_ROOM, launch.rank);
 #pragma unroll 1
     for (u32 peer = 0; peer < launch.ranks; peer++) {
-      if (warp_any(holders >> peer & 1)) packet.send(read_lane(post.threads_arena, peer) + slot, {0, post.epoch.round()});
+      if (warp_any(holders >> peer & 1)) packet.send_ll128(read_lane(pairs.threads_arena, peer) + slot, {item, pairs.epoch.round()});
     }
   }
+  return true;
 }
 
 // `tokens` has a bit for each that comes from the rank with this lane's number.
-DEVICE void receive_rows(const DispatchLaunch& call, const Post& post, Workers workers, u32 tokens) {
+DEVICE void receive_rows(const DispatchLaunch& call, const Pairs& pairs, Workers workers, u32 tokens) {
   const Launch& launch = call.launch;
   if (warp_sum(count_ones(tokens)) > call.capacity) return;
 #pragma unroll 1
@@ -147,11 +148,11 @@ DEVICE void receive_rows(const DispatchLaunch& call, const Post& post, Workers w
     const RowPacket it = RowPacket::of(call, item);
     const u32 peer = divide(it.token, call.by_max_tokens), bit = 1u << (it.token - peer * call.max_tokens);
     if (!warp_any(lane_index() == peer && tokens & bit)) continue;
-    const u64 arena = call.mode == DISPATCH_POSTED ? read_lane(post.threads_arena, peer) : launch.arena;
     const u32 row = warp_sum(lane_index() > peer ? 0 : count_ones(lane_index() < peer ? tokens : tokens & (bit - 1)));
     const u64 to = it.in(call.to, row);
     Packet packet = {it.bytes()};
-    if (!packet.receive<true>(launch.watch, peer, arena + post.epoch.half(launch) + call.packets_offset + item * PACKET_ROOM, {0, post.epoch.round()})) return;
+    const u32 number = item - peer * call.max_tokens * call.segments;
+    if (!packet.receive_ll128(launch.watch, peer, pairs.slots(launch.arena, peer) + number * PACKET_ROOM, {number, pairs.epoch.round()}, true)) return;
     packet.store(to, cache_policy(false));
   }
 }
@@ -159,18 +160,17 @@ DEVICE void receive_rows(const DispatchLaunch& call, const Post& post, Workers w
 DEVICE void dispatch_eagerly(const DispatchLaunch& call) {
   BLOCK_SHARED(EagerDispatchMemory, memory);
   const Launch& launch = call.launch;
-  if (block_index() == 0) return greet(launch);
-  const Post post = Post::open(launch, lane_index());
-  if (block_index() == 1) return keep_books(call, post, memory);
+  if (block_index() == 0) return shake_hands(launch);
+  const Pairs pairs = Pairs::open(launch, call.rings, lane_index());
+  if (block_index() == 1) return swap_metadata(call, pairs, memory);
   const Workers workers = {block_index() - 2, grid_blocks() - 2};
-  send_rows(call, post, workers);
-  bool failed = false;
-  if (warp_index() == block_warps() - 1) {
-    u64 note = 0;
-    failed = lane_index() < launch.ranks && !post.await_note<false>(lane_index(), FIELDS + launch.rank, note);
-    memory.received[lane_index()] = note;
+  bool failed = !send_rows(call, pairs, workers);
+  if (!failed && warp_index() == block_warps() - 1) {
+    u64 word = 0;
+    failed = lane_index() < launch.ranks && !pairs.await<false>(lane_index(), FIELDS + launch.rank, word);
+    memory.received[lane_index()] = word;
   }
   if (barrier_any(failed)) return;
-  post.keep_time();
-  receive_rows(call, post, workers, memory.received[lane_index()]);
+  pairs.epoch.advance(call.launch);
+  receive_rows(call, pairs, workers, memory.received[lane_index()]);
 }

@@ -31,10 +31,10 @@ KERNEL(msccl_short_direct, DirectLaunch) {
 }
 #endif
 
-#ifndef OMIT_msccl_exchange
+#ifndef OMIT_msccl_sends
 // Messages are bytes, so the host takes this from the general module only.
-KERNEL(msccl_exchange, ExchangeArguments) {
-  if constexpr (GENERAL) exchange_messages(arguments);
+KERNEL(msccl_sends, SendArguments) {
+  if constexpr (GENERAL) move_messages(arguments);
 }
 #endif
 
@@ -52,9 +52,9 @@ KERNEL(msccl_accumulate, Accumulate) {
 #endif
 
 // The rest know no op, and so come from the general module too.
-#ifndef OMIT_msccl_uneven
-KERNEL(msccl_uneven, UnevenLaunch) {
-  if constexpr (GENERAL) exchange_shares(arguments);
+#ifndef OMIT_msccl_flows
+KERNEL(msccl_flows, FlowArguments) {
+  if constexpr (GENERAL) move_flows(arguments);
 }
 #endif
 
@@ -67,12 +67,6 @@ KERNEL(msccl_dispatch, DispatchLaunch) {
 #ifndef OMIT_msccl_combine
 KERNEL(msccl_combine, CombineLaunch) {
   if constexpr (GENERAL) combine_tokens(arguments);
-}
-#endif
-
-#ifndef OMIT_msccl_pipes
-KERNEL(msccl_pipes, PipeArguments) {
-  if constexpr (GENERAL) pipe_shares(arguments);
 }
 #endif
 

@@ -87,8 +87,13 @@ DEVICE bool warp_any(bool vote) {
 #endif
 }
 // A wave's lanes run in step, so this only has to bind the compiler.
-DEVICE void warp_converge() { __builtin_amdgcn_wave_barrier(); }
-DEVICE void converge_to_store() { warp_converge(); }
+// The fences cost no instruction. They keep the compiler from moving accesses across the barrier.
+DEVICE void warp_converge() {
+  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "wavefront");
+  __builtin_amdgcn_wave_barrier();
+  __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "wavefront");
+}
+DEVICE void converge_to_store() { __builtin_amdgcn_wave_barrier(); }
 DEVICE u32 read_lane(u32 value, u32 lane) { return __builtin_amdgcn_ds_bpermute(4 * lane, value); }
 DEVICE u32 warp_sum(u32 value) {
   for (u32 bit = 1; bit < WARP_LANES; bit *= 2) value += read_lane(value, thread_index() % WARP_LANES ^ bit);

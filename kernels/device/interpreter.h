@@ -7,6 +7,8 @@ struct BlockMemory {
   Line page[PAGE_ENTRIES + OVERREAD_ENTRIES];
   // Each rank's input and output, in the direct form.
   Line buffers[MAX_DIRECT_RANKS];
+  // The steps have no registers to spare for it.
+  Epoch epoch;
 };
 
 struct Tile {
@@ -109,20 +111,23 @@ DEVICE bool run_moves(const Line* page, u32 first, StepEntry step, const Launch&
   return true;
 }
 
-// Learns where the peers' buffers are. Every rank hears the same offers, so all decide alike, and
-// each tells its proxy. False if a wait gave up.
+// Learns where the peers' buffers are, and whether all ranks offer theirs. On one host every rank has all
+// the offers in its headers. Across hosts the proxies take a vote. False if a wait gave up.
 DEVICE bool agree_on_path(const Launch& launch, Epoch epoch, BlockMemory& memory, bool& direct) {
   bool failed = false, withheld = false;
-  for (u32 peer = thread_index(); peer < launch.ranks && !failed; peer += block_threads()) {
-    Greeting heard;
-    failed = !hear(launch, epoch, peer, heard);
+  for (u32 index = thread_index(); index < launch.peer_count && !failed; index += block_threads()) {
+    CallHeader heard = {};
+    u32 rank = 0;
+    failed = !hear(launch, epoch, index, heard, rank);
     withheld |= !(heard.program & LAUNCH_OFFERS_BUFFERS);
-    memory.buffers[peer] = {heard.input, heard.output};
+    memory.buffers[rank] = {heard.input, heard.output};
+  }
+  if (launch.notices && launch.second.pages && thread_index() == 0 && !failed) {
+    const u64 outcome = u64(&((const Notice*)launch.notices)[epoch.parity()].outcome);
+    failed = !await_progress(launch.watch, outcome, epoch.word << 1, CAUSE_STALLED, 0, launch.rank);
+    withheld |= !(load_relaxed(outcome) & 1);
   }
   direct = !barrier_any(failed || withheld);
-  if (launch.notices && block_index() == 1 && thread_index() == 0) {
-    store_relaxed(u64(&((const Notice*)launch.notices)[epoch.parity()].outcome), epoch.word << 1 | direct);
-  }
   return direct || !barrier_any(failed);
 }
 
@@ -149,7 +154,8 @@ template <class Wire> DEVICE void run_block(const Launch& launch, BlockMemory& m
   // The pages never change, so their first entries are linked while the previous launch ends.
   Entry early = thread_index() < launch.first.page_entries ? linked(launch.first, 0, thread_index()) : Entry{};
   await_earlier_launches();
-  const Epoch epoch = {load_plain<u64>(launch.epochs + block_index() * 8)};
+  const Epoch epoch = Epoch::load(launch);
+  const Credits credits = Credits::load(launch);
   if (launch.flags & LAUNCH_ADMITS_NEXT) admit_next_launch();
   const Arithmetic arithmetic = load_arithmetic(launch);
 
@@ -158,7 +164,7 @@ template <class Wire> DEVICE void run_block(const Launch& launch, BlockMemory& m
     // A rank that withholds its own buffers knows the outcome.
     is_first = launch.flags & LAUNCH_OFFERS_BUFFERS;
     if (is_first && !agree_on_path(launch, epoch, memory, is_first)) return;
-    tell_mechanism(launch, is_first ? RAN_DIRECT : RAN_FALLBACK);
+    if (worker == 0 && thread_index() == 0) tell_mechanism(launch, is_first ? RAN_DIRECT : RAN_FALLBACK);
     if (!is_first) {
       // The fallback has its own number of blocks.
       take_part_in(launch.second);
@@ -167,29 +173,38 @@ template <class Wire> DEVICE void run_block(const Launch& launch, BlockMemory& m
   }
   const Tiling& tiling = is_first ? launch.first : launch.second;
 
-  // Links a page from entry `first` on. True if all its operands start on a line; only Simple asks.
-  const auto link_page = [&](u32 tile, u32 page_start, u32 first, bool misaligned) {
+  // Links a page from entry `first` on, and must be followed by a barrier. True if this thread has found
+  // an operand that does not start on a line; only Simple asks.
+  const auto link_page = [&](u32 tile, u32 page_start, u32 first) {
+    bool misaligned = false;
 #pragma unroll 1
     for (u32 k = first + thread_index(); k < tiling.page_entries; k += block_threads()) {
       const Line located = locate<Wire>(linked(tiling, tile, page_start + k), epoch.half(launch), memory);
       memory.page[k] = located;
       misaligned |= is_misaligned(located);
     }
-    return !barrier_any(SAME<Wire, Simple> && misaligned);
+    return SAME<Wire, Simple> && misaligned;
   };
 
   const Line located = locate<Wire>(early, epoch.half(launch), memory);
   memory.page[thread_index()] = located;
-  bool aligned = link_page(0, 0, block_threads(), thread_index() < tiling.page_entries && is_misaligned(located));
+  memory.epoch = epoch;
+  const bool misaligned = link_page(0, 0, block_threads()) | (SAME<Wire, Simple> && thread_index() < tiling.page_entries && is_misaligned(located));
+  const bool lacks_credits = !credits.await(launch);
+  bool aligned = !barrier_any(misaligned | lacks_credits);
+  if (!aligned && (!SAME<Wire, Simple> || barrier_any(lacks_credits))) return;
   const u32 address_bits = launch.input | launch.output | launch.segment_bytes | launch.chunk_bytes;
   Pass pass = {launch.watch, epoch.round(), cut_tile(launch, tiling, slice, 0).bytes, block << STEP_BITS, address_bits};
-  if (thread_index() == 0) store_plain(launch.epochs + block_index() * 8, epoch.next(launch));
+  epoch.advance(launch);
   // The grid is that of the larger of the two programs, so the other leaves some blocks idle.
   if (SAME<Wire, Simple> && slice >= tiling.slices) return;
   u32 tile = 0, page_start = 0, at = 0, traced = 0;
   while (pass.tile_bytes != 0) {
     const StepEntry step = bit_cast<StepEntry>(memory.page[at]);
     const u64 began = TRACE ? clock_ns() : 0;
+    // A peer in another call could have written a credit as well as a message.
+    const bool awaits_headers = tile == 0 ? step.flags & STEP_AWAITS_HEADERS : tile == TILES_IN_FLIGHT && step.credit_waits != 0;
+    if (awaits_headers && barrier_any(!hear_all(launch, memory.epoch, whole_block()))) return;
     const u32 waits = step.waits + (tile >= TILES_IN_FLIGHT ? step.credit_waits : 0);
     if (waits != 0 && !await_step(memory.page + at + 1, waits, step.waits, pass)) return;
     const u64 started = TRACE ? clock_ns() : 0;
@@ -220,7 +235,7 @@ template <class Wire> DEVICE void run_block(const Launch& launch, BlockMemory& m
         tile++;
       }
       barrier();
-      aligned = link_page(tile, page_start, 0, false);
+      aligned = !barrier_any(link_page(tile, page_start, 0));
       pass.tile_bytes = cut_tile(launch, tiling, slice, tile).bytes;
     }
   }
@@ -228,6 +243,6 @@ template <class Wire> DEVICE void run_block(const Launch& launch, BlockMemory& m
 
 template <class Wire> DEVICE void interpret(const Launch& launch) {
   BLOCK_SHARED(BlockMemory, memory);
-  if (block_index() == 0) greet(launch);
+  if (block_index() == 0) shake_hands(launch);
   else run_block<Wire>(launch, memory);
 }

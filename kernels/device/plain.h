@@ -5,6 +5,10 @@ struct Team {
   u32 lane, lanes;
 };
 
+// Pinned, or what every copy in a loop derives from its team would be hoisted, and spill.
+DEVICE Team whole_block() { return {pinned(thread_index()), pinned(block_threads())}; }
+DEVICE Team own_warp() { return {pinned(thread_index()) % WARP_LANES, WARP_LANES}; }
+
 // A move whose sources are not one batch takes them this many at a time. So does every sum of the
 // general module, whose totals leave no registers for more.
 constexpr u32 REPEATED_WIDTH = 4;

@@ -112,13 +112,12 @@ template <class Wire, class Piece, bool WHOLE> DEVICE void run_short_in(const La
   const u32 slice = block_index() - 1, lines = Wire::lines(plan.chunk_bytes);
   // A spare thread gets a line past the chunk's end, or it would load one that the next block stores in place.
   const u32 line = thread_index() < plan.tile_lines ? slice * plan.tile_lines + thread_index() : lines;
-  const bool works = line < lines;
   Thread<Wire, Piece, WHOLE> thread = {launch, plan.chunk_bytes, line};
-  const u64 epoch_at = launch.epochs + block_index() * 8;
 
   await_earlier_launches();
-  const Epoch epoch = {load_plain<u64>(epoch_at)};
+  const Epoch epoch = Epoch::load(launch);
   const Line own = thread.load(plan.own, plan.own.bytes != 0);
+  const Credits credits = Credits::load(launch);
   const Arithmetic arithmetic = load_arithmetic(launch);
   if (launch.flags & LAUNCH_ADMITS_NEXT) admit_next_launch();
   const auto send = [&](auto words) {
@@ -127,19 +126,20 @@ template <class Wire, class Piece, bool WHOLE> DEVICE void run_short_in(const La
     jitter();
     thread.send(plan.sends, plan.send_count, [&](u32 k) { return arithmetic.contribution(words(k), OPERAND_FRESH); });
   };
-  if (works && plan.sends_own) {
-    send([&](u32) { return own; });
-  } else if (works) {
+  bool works = line < lines;
+  if (plan.sends_own) {
+    if (works &= credits.await(launch)) send([&](u32) { return own; });
+  } else {
     Line sent[SHORT_MESSAGES];
     // One that does not exist reads the input's first chunk, which needs no mask.
 #pragma unroll
     for (u32 k = 0; k < SHORT_MESSAGES; k++) sent[k] = thread.load(plan.sent[k], true);
-    send([&](u32 k) { return sent[k]; });
+    if (works &= credits.await(launch)) send([&](u32 k) { return sent[k]; });
   }
 
   // The messages are under way, so this costs no time.
   barrier();
-  if (thread_index() == 0) store_plain(epoch_at, epoch.next(launch));
+  epoch.advance(launch);
   if (!works || !move_short<Wire>(plan, thread, arithmetic, own) || plan.receives.present == 0) return;
   jitter();
 
@@ -151,7 +151,7 @@ template <class Wire, class Piece, bool WHOLE> DEVICE void run_short_in(const La
 
 template <class Wire> DEVICE void run_short(const ShortLaunch& arguments) {
   const Launch& launch = arguments.launch;
-  if (block_index() == 0) return greet(launch);
+  if (block_index() == 0) return shake_hands(launch);
   if (arguments.plan.whole && (launch.input | launch.output) % 8 == 0) return run_short_in<Wire, u64, true>(launch, arguments.plan);
   const u32 address_bits = launch.input | launch.output | launch.segment_bytes | launch.chunk_bytes;
   in_widest_pieces(address_bits | 4, [&](auto piece) { run_short_in<Wire, decltype(piece), false>(launch, arguments.plan); });

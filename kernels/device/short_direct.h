@@ -1,5 +1,6 @@
 // Short programs of the direct form: one step on the ranks' own buffers, and a wait for the peers' ends.
-// The host has linked all but the peers' addresses. A peer may run the interpreter instead.
+// They run on one host, where all ranks are peers. The host has linked all but the peers' addresses.
+// A peer may run the interpreter instead.
 
 DEVICE void move_direct(const DirectPlan& plan, const Line* addresses, u32 begin, u32 end, Arithmetic arithmetic) {
 #pragma unroll 1
@@ -29,9 +30,8 @@ DEVICE void move_direct(const DirectPlan& plan, const Line* addresses, u32 begin
 
 // False if the interpreter has to run the call: a rank withholds its buffers, or one is off the lines.
 DEVICE bool run_direct(const Launch& launch, const DirectPlan& plan, BlockMemory& memory) {
-  const u64 epoch_at = launch.epochs + block_index() * 8;
   await_earlier_launches();
-  const Epoch epoch = {load_plain<u64>(epoch_at)};
+  const Epoch epoch = Epoch::load(launch);
   if (launch.flags & LAUNCH_ADMITS_NEXT) admit_next_launch();
 
   // A thread finds each visit's address. All ranks must decide alike, so the next hear every offer.
@@ -41,16 +41,16 @@ DEVICE bool run_direct(const Launch& launch, const DirectPlan& plan, BlockMemory
   const Entry signal = plan.signals[thread_index() % BATCH_SOURCES], wait = plan.waits[thread_index() % BATCH_SOURCES];
   const Arithmetic arithmetic = load_arithmetic(launch);
   bool failed = false, declines = false;
-  if (peer < launch.ranks) {
-    Greeting heard;
+  if (peer < launch.peer_count) {
+    CallHeader heard = {};
     failed = !hear(launch, epoch, peer, heard);
     const Line buffers = choose(peer == launch.rank, {launch.input, launch.output}, {heard.input, heard.output});
     memory.page[thread_index()].low = (visit.is_output ? buffers.high : buffers.low) + visit.offset;
     declines = !(heard.program & LAUNCH_OFFERS_BUFFERS) | ((buffers.low | buffers.high) % sizeof(Line) != 0);
   }
   if (barrier_any(failed | declines)) return barrier_any(failed);
-  if (thread_index() == 0) store_plain(epoch_at, epoch.next(launch));
-  tell_mechanism(launch, RAN_SHORT_DIRECT);
+  epoch.advance(launch);
+  if (slice == 0 && thread_index() == 0) tell_mechanism(launch, RAN_SHORT_DIRECT);
   // Blocks that only the fallback needs start past the chunk's end, perhaps by more than 32 bits hold.
   if (u64(slice) * plan.tile_bytes >= launch.chunk_bytes) return true;
 
@@ -68,6 +68,6 @@ DEVICE bool run_direct(const Launch& launch, const DirectPlan& plan, BlockMemory
 
 DEVICE void run_short_direct(const DirectLaunch& arguments) {
   BLOCK_SHARED(BlockMemory, memory);
-  if (block_index() == 0) greet(arguments.launch);
+  if (block_index() == 0) shake_hands(arguments.launch);
   else if (__builtin_expect(!run_direct(arguments.launch, arguments.plan, memory), 0)) run_block<Simple>(arguments.launch, memory);
 }

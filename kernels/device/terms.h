@@ -16,32 +16,32 @@ struct CombineMemory {
   alignas(16) float weights[MAX_THREADS];
   u64 results[MAX_DIRECT_RANKS];
   // The sums have no registers to spare for the rest, and their loads would push a spilled one out of the cache.
-  u64 flags[MAX_DIRECT_RANKS], epoch;
+  u64 done_words[MAX_DIRECT_RANKS], epoch;
   u32 first_token, tokens, end, warps;
 };
 
 // `failed` is set if the handle leads outside the results.
 DEVICE Term find_term(const CombineLaunch& call, u64 first_choice, u32 choice, bool& failed) {
-  const u64 routes = handle_word(call.handle, handle_choices(call.launch.ranks)) + sizeof(ChoiceRow) * first_choice;
-  const ChoiceRow route = bit_cast<ChoiceRow>(load_plain<u64>(routes + sizeof(ChoiceRow) * choice));
-  Term term = {0, 0, route.rank};
+  const u64 rows = handle_word(call.handle, handle_choices(call.launch.ranks)) + sizeof(ChoiceRow) * first_choice;
+  const ChoiceRow chosen = bit_cast<ChoiceRow>(load_plain<u64>(rows + sizeof(ChoiceRow) * choice));
+  Term term = {0, 0, chosen.rank};
 #pragma unroll 1
   for (u32 first = 0; first < call.top_k; first += TERMS_AT_ONCE) {
     u32 ranks[TERMS_AT_ONCE], weights[TERMS_AT_ONCE] = {};
 #pragma unroll
     for (u32 k = 0; k < TERMS_AT_ONCE; k++) {
-      ranks[k] = first + k < call.top_k ? load_plain<u32>(routes + sizeof(ChoiceRow) * (first + k)) : NO_RANK;
+      ranks[k] = first + k < call.top_k ? load_plain<u32>(rows + sizeof(ChoiceRow) * (first + k)) : NO_RANK;
       if (first + k < call.top_k && call.weights) weights[k] = load_plain<u32>(call.weights + 4 * (first_choice + first + k));
     }
 #pragma unroll
     for (u32 k = 0; k < TERMS_AT_ONCE; k++) {
-      if (ranks[k] == route.rank && first + k < choice) term.rank = NO_RANK;
-      if (ranks[k] == route.rank) term.weight += bit_cast<float>(weights[k]);
+      if (ranks[k] == chosen.rank && first + k < choice) term.rank = NO_RANK;
+      if (ranks[k] == chosen.rank) term.weight += bit_cast<float>(weights[k]);
     }
   }
-  const bool is_rank = route.rank < call.launch.ranks;
-  const u64 row = route.row + (is_rank && call.starts ? load_plain<u64>(call.starts + route.rank * 8) : 0);
-  failed |= route.rank != NO_RANK && !(is_rank && row < call.rows);
+  const bool is_rank = chosen.rank < call.launch.ranks;
+  const u64 row = chosen.row + (is_rank && call.starts ? load_plain<u64>(call.starts + chosen.rank * 8) : 0);
+  failed |= chosen.rank != NO_RANK && !(is_rank && row < call.rows);
   term.offset = row * call.row_stride;
   return term;
 }

@@ -39,6 +39,9 @@ class Timeout {
     return look_is_due() && look(watch, cause, place, peer);
   }
 
+  // The same for a whole warp, whose lanes then all give up together.
+  DEVICE bool warp_is_exhausted(const Watch& watch, u32 cause, u32 peer) { return look_is_due() && warp_any(look(watch, cause, 0, peer)); }
+
   // The two halves of `exhausted`, for a wait that must first work out its peer.
   DEVICE bool look_is_due() {
     poll_again();
@@ -72,9 +75,9 @@ DEVICE bool await_progress(const Watch& watch, u64 word, u64 target, u32 cause, 
   return true;
 }
 
-// Tells the host which of the `RAN_` mechanisms the ranks have agreed on, if it wants to know.
+// Tells the host that one of the `RAN_` mechanisms runs, if it wants to know. One thread is enough.
 DEVICE void tell_mechanism(const Launch& launch, u32 word) {
-  if (__builtin_expect(launch.flags & LAUNCH_TELLS, 0) && block_index() == 1 && thread_index() == 0) store_relaxed(launch.watch.report + RAN_OFFSET + 8 * word, 1);
+  if (__builtin_expect(launch.flags & LAUNCH_TELLS, 0)) store_relaxed(launch.watch.report + RAN_OFFSET + 8 * word, 1);
 }
 
 // Holds one warp in eight back for up to 16 microseconds.

@@ -47,10 +47,12 @@ macro_rules! records {
     };
 }
 
+pub(crate) mod experts;
+pub(crate) mod rings;
 pub(crate) mod short;
-pub(crate) mod uneven;
+pub use experts::*;
+pub use rings::*;
 pub use short::*;
-pub use uneven::*;
 
 /// `Pod` rules out padding on the host, so equal field and total sizes mean equal offsets.
 fn declare(text: &mut String, name: &str, size: usize, fields: &[(&str, &str, usize)]) {
@@ -73,28 +75,17 @@ records! {
         LL_LINE_PAYLOAD: u32 = 8;
         /// A tile takes over the slots of the one this many before it.
         TILES_IN_FLIGHT: u32 = 2;
-        /// The room for a [`Fifo`], which has a cache line to itself.
-        FIFO_HEAD_BYTES: u32 = size_of::<Fifo>().next_power_of_two() as u32;
         /// Entries in the largest page that a GPU block can hold.
         PAGE_ENTRIES: u32 = 512;
         MAX_THREADS: u32 = 512;
         /// The most sources that are polled together.
         BATCH_SOURCES: u32 = 8;
-        /// Blocks in one launch, the greeter included.
+        /// Blocks in one launch, the handshake's included.
         MAX_BLOCKS: u32 = 1024;
         /// Ranks that can reach into each other's buffers.
         MAX_DIRECT_RANKS: u32 = 64;
-        /// Messages in one launch of the exchange kernel.
-        MAX_MESSAGES: u32 = 90;
         /// A progress word holds the round above these bits, and one more than the step in them.
         STEP_BITS: u32 = 20;
-        /// A message's *label* has its size in these bits. Above them it counts the sends to that peer,
-        /// or the receives from it, that the rank has refused. Both ends must have the same label.
-        MESSAGE_SIZE_BITS: u32 = 44;
-        /// A slot flag of the exchange holds the piece's number above these bits, and the label in them.
-        LABEL_BITS: u32 = 60;
-        /// A smaller piece of a message would spend more time on its flag than on its data.
-        LEAST_PIECE_BYTES: u32 = 16 << 10;
         /// Rounds after which LL memory is wiped, long before its 31-bit flags repeat.
         WIPE_ROUNDS: u32 = 1 << 29;
 
@@ -126,6 +117,8 @@ records! {
         STEP_GOES_ON: u8 = 4;
         STEP_RELEASES_DEVICE: u8 = 8;
         STEP_RELEASES_SYSTEM: u8 = 16;
+        /// In its first tile, the step waits until all peers are known to be in the same call.
+        STEP_AWAITS_HEADERS: u8 = 32;
 
         /// The first program touches peers' buffers; if any rank withholds its own, the second runs.
         LAUNCH_DIRECT: u32 = 1;
@@ -134,41 +127,27 @@ records! {
         LAUNCH_ADMITS_NEXT: u32 = 4;
         /// Each byte is touched once, and they would not all fit in the cache.
         LAUNCH_STREAMS: u32 = 8;
-        /// Block 0 of an exchange greets the peers, since its messages are the shares of a collective.
-        LAUNCH_GREETS: u32 = 16;
         /// Where the kernel chooses how the call runs, it tells the host, for the log.
         LAUNCH_TELLS: u32 = 32;
         /// On the CPU: the network reads and writes the call's own buffers.
         LAUNCH_ZERO_COPY: u32 = 1 << 7;
 
-        MESSAGE_SEND: u8 = 0;
-        MESSAGE_RECEIVE: u8 = 1;
-        MESSAGE_COPY: u8 = 2;
-        /// Stores `bytes` and `remote` to the buffer. A graph keeps such values, and can replay them.
-        MESSAGE_STORE: u8 = 3;
-        FAR_BY_NETWORK: u8 = 1;
-        FAR_BY_HOST_MEMORY: u8 = 2;
-        /// The most blocks that share a message.
-        MAX_QUEUE_BLOCKS: u32 = 128;
-        /// A message's length and its offer, as two LL lines. Eager data starts a cache line of
-        /// its own, or each warp's stores would share one with the next warp's.
-        ENVELOPE_BYTES: u32 = 128;
-        /// The room for an [`Endpoint`] and a word for each block, before its two envelopes.
-        ENDPOINT_HEAD_BYTES: u32 = 128 + 8 * MAX_QUEUE_BLOCKS;
-
-        /// So many low bits of a greeting's program are no part of the call's signature. They have the
-        /// placement, the offer and, from `REFUSALS_BIT` on, the calls that the rank has refused since its last.
-        PROGRAM_OWN_BITS: u32 = 10;
+        /// The low bits of a header's program have the placement, the offer, and from this bit on a byte
+        /// that counts the calls which the rank has refused. The root and the fingerprint follow.
         REFUSALS_BIT: u32 = 2;
-        MOST_REFUSALS: u32 = (1 << (PROGRAM_OWN_BITS - REFUSALS_BIT)) - 1;
+        ROOT_BIT: u32 = REFUSALS_BIT + 8;
+        FINGERPRINT_BIT: u32 = ROOT_BIT + 12;
+        NOT_CURRENT: u32 = 0x100;
+        /// The proxy counts the notices that it has read in a word at this offset from them.
+        NOTICES_READ: u32 = 2 * size_of::<Notice>() as u32;
         RAN_OFFSET: u32 = (size_of::<Report>() + size_of::<WaitNote>()) as u32;
-        /// The words from there on, of which a launch sets one to tell what the ranks have agreed on.
+        /// The words from there on, of which a launch sets one to tell what the device has chosen.
         RAN_DIRECT: u32 = 0;
         RAN_SHORT_DIRECT: u32 = 1;
         RAN_FALLBACK: u32 = 2;
-        RAN_ONE_HOP: u32 = 3;
-        RAN_ONE_HOP_RELAY: u32 = 4;
-        WAITS_OFFSET: u32 = RAN_OFFSET + 8 * (RAN_ONE_HOP_RELAY + 1);
+        RAN_WINDOW: u32 = 3;
+        RAN_NEW_PEERS: u32 = 4;
+        WAITS_OFFSET: u32 = RAN_OFFSET + 8 * (RAN_NEW_PEERS + 1);
 
         CAUSE_ABORTED: u32 = 1;
         /// The peer never made this call.
@@ -260,20 +239,23 @@ records! {
         program: u64,
     }
 
+    /// A word for each rank follows. While that rank is no peer, it counts the headers swapped with it.
     Counters {
         /// Set once the communicator has failed.
         failed: u64,
         /// The collectives that have started.
         calls: u64,
-        /// The collectives that this rank has refused since the latest of those.
+        /// The collectives that this rank has refused.
         refused: u64,
+        /// The list of [`Peer`]s of the latest call.
+        peers: u64,
     }
 
     /// The call that waits or has failed.
     WaitNote {
         call: u64,
         program: u64,
-        /// What the counters's count was.
+        /// The collectives that had started.
         number: u64,
         /// Set with each note, and cleared by the host.
         fresh: u64,
@@ -294,9 +276,22 @@ records! {
         released: u64,
     }
 
-    /// What a rank tells each peer at the start of a call. The low byte of each word counts calls,
-    /// so that each shows by itself whether it has arrived.
-    Greeting {
+    /// A rank with which a call swaps headers. A call's list is in the order of the ranks, and includes its own.
+    Peer {
+        /// Where this rank stores for the peer, and where the peer's stores arrive.
+        arena: u64,
+        arrivals: u64,
+        rank: u32,
+        /// The length of the list.
+        count: u32,
+        /// The calls so far in which the two swapped no headers, modulo 256. `NOT_CURRENT` unless the
+        /// latest handshake was with this list.
+        lag: u64,
+    }
+
+    /// What a rank tells each peer at the start of a call. The low byte of each word counts the pair's
+    /// headers, so that each word shows by itself whether it has arrived.
+    CallHeader {
         call: u64,
         /// With `LAUNCH_OFFERS_BUFFERS` if the addresses below are good in the reader's address space.
         program: u64,
@@ -312,24 +307,24 @@ records! {
         epochs: u64,
         input: u64,
         output: u64,
-        /// A table of where each rank's arena is mapped.
-        arenas: u64,
+        /// A list of [`Peer`]s.
+        peers: u64,
         /// Two words: the round at which each half's LL memory was last wiped.
         wiped: u64,
-        ranks: u32,
+        peer_count: u32,
         flags: u32,
         watch: Watch,
         /// Tables of what each peer adds to our addresses, or zero if nothing.
         input_peer_offsets: u64,
         output_peer_offsets: u64,
         /// Odd calls use the arena from this offset on.
-        half_bytes: u64,
-        /// Zero on one host. Two [`Notice`]s, for even and odd calls.
+        half_bytes: u32,
+        ranks: u32,
+        /// Zero on one host. Two [`Notice`]s, for even and odd calls, and the word at `NOTICES_READ`.
         notices: u64,
         arena: u64,
-        /// Zero without an inbox. A table of where each rank's greetings arrive, in place of `arena`,
-        /// and then the inbox itself.
-        inboxes: u64,
+        /// Zero if the rank has none.
+        inbox: u64,
         rank: u32,
         trace_records: u32,
         segment_bytes: u64,
@@ -356,11 +351,11 @@ records! {
         /// Written last.
         epoch: u64,
         launch: Launch,
-        /// These two are as in the rank's greeting.
+        /// These two are as in the rank's headers.
         program: u64,
         stamp: u64,
-        /// Once a launch that offers its buffers has heard all ranks: its epoch, above a bit that
-        /// says whether the direct form runs.
+        /// The proxy stores the result of the ranks' vote here: the epoch, above a bit that says whether
+        /// the direct form runs.
         outcome: u64,
     }
 
@@ -372,70 +367,6 @@ records! {
         ended: u64,
         step: u32,
         tile: u32,
-    }
-
-    /// A send, a receive, or the two as one copy within a rank.
-    Message {
-        buffer: u64,
-        bytes: u64,
-        /// The peer's exchange memory, a copy's destination, or the outbox's exchange memory.
-        remote: u64,
-        /// Where the receiver may read a sent buffer, or zero.
-        offer: u64,
-        peer: u16,
-        /// Messages of one queue go in order, through the same blocks. This is the first of those.
-        queue: u16,
-        blocks: u16,
-        /// Zero, or why the peer's FIFOs are in the inbox. Only over the network is `remote` the outbox.
-        far: u8,
-        kind: u8,
-    }
-
-    /// A rank's counts of the messages to and from a peer whose arena it reaches.
-    Endpoint {
-        sent: u64,
-        /// The peer stores here how many of those it has received.
-        taken: u64,
-        received: u64,
-    }
-
-    /// The head of a FIFO, which is two slots from one rank to another.
-    Fifo {
-        /// In the receiver's memory: which piece each slot holds.
-        even_flag: u64,
-        odd_flag: u64,
-        /// In the sender's memory: pieces that the receiver has taken.
-        taken: u64,
-        /// Private counts, which stay on the device so that a graph can be replayed.
-        sent: u64,
-        received: u64,
-    }
-
-    /// The arguments of a group of sends and receives, less its [`Message`]s.
-    Exchange {
-        /// With `LAUNCH_GREETS`, what block 0 needs for that. It comes first, so that all which the other
-        /// blocks read lies together with the messages.
-        greeting: Launch,
-        watch: Watch,
-        memory: u64,
-        inbox: u64,
-        /// Two words for each peer, which count the refused sends to it and receives from it. Zero for
-        /// the shares of a collective, whose greeting has the count.
-        refusals: u64,
-        /// Where the slots start, after all FIFOs' heads.
-        slots_offset: u64,
-        /// Where the endpoints start, after all FIFOs' slots.
-        endpoints_offset: u64,
-        slot_bytes: u32,
-        fifos: u32,
-        /// The room for an envelope and its data.
-        envelope_bytes: u32,
-        /// A message of up to this length follows its envelope.
-        eager_bytes: u32,
-        rank: u32,
-        messages: u32,
-        /// As those of a [`Launch`].
-        flags: u64,
     }
 
     /// The arguments of `target = target op source`.

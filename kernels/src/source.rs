@@ -20,22 +20,22 @@ const BODY: &str = device_files!(
     "numbers.h",
     "widening.h",
     "arithmetic.h",
+    "lanes.h",
     "wait.h",
     "plain.h",
     "flagged.h",
-    "greeting.h",
+    "handshake.h",
     "interpreter.h",
     "short.h",
     "short_direct.h",
     "bytes.h",
-    "exchange.h",
-    "lanes.h",
-    "packets.h",
-    "post.h",
+    "packet.h",
+    "ring.h",
+    "window.h",
+    "sends.h",
     "shares.h",
-    "relay.h",
-    "pipes.h",
-    "uneven.h",
+    "flows.h",
+    "pairs.h",
     "dispatch.h",
     "eager_dispatch.h",
     "terms.h",
@@ -54,19 +54,18 @@ pub enum Routine {
     ShortLl,
     ShortLl128,
     ShortDirect,
-    Exchange,
+    Sends,
     Accumulate,
-    Uneven,
+    Flows,
     Dispatch,
     Combine,
-    /// These three do the same as those before them, with packets.
-    Pipes,
+    /// These two do the same as those before them, through rings.
     EagerDispatch,
     EagerCombine,
 }
 
 impl Routine {
-    pub const ALL: [Routine; 14] = {
+    pub const ALL: [Routine; 13] = {
         use Routine::*;
         [
             Ll,
@@ -75,12 +74,11 @@ impl Routine {
             ShortLl,
             ShortLl128,
             ShortDirect,
-            Exchange,
+            Sends,
             Accumulate,
-            Uneven,
+            Flows,
             Dispatch,
             Combine,
-            Pipes,
             EagerDispatch,
             EagerCombine,
         ]
@@ -94,12 +92,11 @@ impl Routine {
             Routine::ShortLl => "msccl_short_ll",
             Routine::ShortLl128 => "msccl_short_ll128",
             Routine::ShortDirect => "msccl_short_direct",
-            Routine::Exchange => "msccl_exchange",
+            Routine::Sends => "msccl_sends",
             Routine::Accumulate => "msccl_accumulate",
-            Routine::Uneven => "msccl_uneven",
+            Routine::Flows => "msccl_flows",
             Routine::Dispatch => "msccl_dispatch",
             Routine::Combine => "msccl_combine",
-            Routine::Pipes => "msccl_pipes",
             Routine::EagerDispatch => "msccl_eager_dispatch",
             Routine::EagerCombine => "msccl_eager_combine",
         }
@@ -165,7 +162,8 @@ impl KernelSpec {
         let fnuz = fp8 == Fp8Flavour::Fnuz;
         let declarations = records::declarations()
             + &records::short::declarations()
-            + &records::uneven::declarations();
+            + &records::rings::declarations()
+            + &records::experts::declarations();
         format!(
             "{platform}\n#line 1 \"records\"\n{declarations}\
              #define MSCCL_ELEMENT {dtype:?}\n\

@@ -194,7 +194,7 @@ impl Builder<'_> {
     }
 
     fn check_blocks(&self, form: Form, demands: Demands) -> Result<(), String> {
-        // One more block greets the peers.
+        // One more block makes the handshake.
         let (blocks, resident) = (1 + demands.blocks, self.fabric.blocks as u64);
         if blocks > resident {
             return Err(format!(

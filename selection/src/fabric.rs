@@ -20,7 +20,7 @@ pub struct Fabric {
     pub ll128: bool,
     /// Some ranks of a host can reach each other's buffers in at least some calls.
     pub direct: bool,
-    /// The most blocks that a rank can have resident, the one that greets the peers included.
+    /// The most blocks that a rank can have resident, the one for the handshake included.
     pub blocks: usize,
 }
 

@@ -3,7 +3,7 @@
 use super::{Candidate, SelectError, Settings};
 use crate::cache;
 use msccl_compiler::{CollectiveKind, Form, Placement, Protocol};
-use msccl_wiring::uneven::Routes;
+use msccl_wiring::flows::{CarrierRules, Routes, Windows};
 use std::sync::Arc;
 
 impl Candidate {
@@ -23,18 +23,14 @@ impl Candidate {
 }
 
 impl Settings {
-    /// Whether an all-to-all may have flags in its data.
-    pub fn allows_eager(&self) -> bool {
-        self.protocols(CollectiveKind::AllToAll, &Protocol::ALL) != [Protocol::Simple]
-    }
-
-    /// Whether those flags may be LL128's.
-    pub fn allows_packets(&self) -> bool {
-        self.protocols(CollectiveKind::AllToAll, &Protocol::ALL).contains(&Protocol::Ll128)
-    }
-
-    /// Whether ranks may read and write each other's buffers.
-    pub fn allows_direct(&self) -> bool {
-        self.form.is_none_or(|it| it == Form::Direct)
+    /// What may carry sends and uneven shares between GPUs. The settings are those of an all-to-all.
+    pub fn carrier_rules(&self) -> CarrierRules {
+        let allowed = self.protocols(CollectiveKind::AllToAll, &Protocol::ALL);
+        let best = [Protocol::Ll128, Protocol::Ll].into_iter().find(|it| allowed.contains(it));
+        let is_direct = self.form.is_none_or(|it| it == Form::Direct);
+        CarrierRules {
+            best_protocol: best.unwrap_or(Protocol::Simple),
+            windows: if is_direct { Windows::Allowed } else { Windows::Never },
+        }
     }
 }

@@ -22,7 +22,7 @@ const BLOCKS_FOR_LINKS: u32 = 64;
 /// The largest block of a launch that overlaps its neighbours in the stream.
 const OVERLAPPING_THREADS: u32 = 256;
 
-/// A warp for each of a multiprocessor's schedulers. Smaller blocks are slower, by their greeter.
+/// A warp for each of a multiprocessor's schedulers. Smaller blocks are slower, because of the handshake's block.
 const SHORT_THREADS: u32 = 128;
 
 /// The most blocks with which a launch may overlap the one before it and the one after, if a rank has
@@ -103,11 +103,24 @@ impl Budget {
     }
 }
 
+/// What runs a communicator's calls.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Processor {
+    /// The calling thread, with one slice and every message in Simple.
+    Cpu,
+    Gpu(Budget),
+}
+
+impl Processor {
+    pub fn gpu(self) -> Option<Budget> {
+        if let Processor::Gpu(budget) = self { Some(budget) } else { None }
+    }
+}
+
 /// All that limits a call, on every rank.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Capacity {
-    /// `None` on the CPU.
-    pub budget: Option<Budget>,
+    pub processor: Processor,
     /// Of one half of the arena: the room for slots in each protocol, and for progress words.
     pub slot_bytes: [u64; 3],
     pub progress_bytes: u64,
@@ -176,11 +189,11 @@ struct Granule {
 }
 
 impl Granule {
-    fn new(protocol: Protocol, budget: Option<&Budget>) -> Self {
+    fn new(protocol: Protocol, processor: Processor) -> Self {
         // Eight lanes fill a cache line.
-        let (lanes, bytes) = match (protocol, budget) {
+        let (lanes, bytes) = match (protocol, processor) {
             (Protocol::Ll, _) => (8, 8 * LL_LINE_PAYLOAD),
-            (Protocol::Ll128, Some(it)) => {
+            (Protocol::Ll128, Processor::Gpu(it)) => {
                 (it.warp_lanes, ll128_warp_payload(it.warp_lanes, it.line_lanes))
             }
             _ => (8, 8 * LINE_BYTES),
@@ -196,7 +209,7 @@ impl Granule {
 impl Footprint {
     /// The bytes that a slot takes for each byte of data.
     pub fn widening(&self, capacity: &Capacity) -> f64 {
-        let granule = Granule::new(self.protocol, capacity.budget.as_ref());
+        let granule = Granule::new(self.protocol, capacity.processor);
         granule.wire_bytes as f64 / granule.bytes as f64
     }
 
@@ -213,7 +226,7 @@ impl Footprint {
     /// Threads in a block, and slices. The CPU has one of each.
     pub fn grid(&self, chunk_bytes: u64, capacity: &Capacity) -> Result<(u32, u32), Unfit> {
         let (threads, slices) =
-            capacity.budget.map_or(Ok((1, 1)), |it| self.gpu_grid(chunk_bytes, &it))?;
+            capacity.processor.gpu().map_or(Ok((1, 1)), |it| self.gpu_grid(chunk_bytes, &it))?;
         Ok((threads, slices.min(self.most_slices(capacity)?)))
     }
 
@@ -222,7 +235,7 @@ impl Footprint {
         if self.move_operands + 2 > PAGE_ENTRIES {
             return Err(Unfit::Operands);
         }
-        let granule = Granule::new(self.protocol, Some(budget));
+        let granule = Granule::new(self.protocol, Processor::Gpu(*budget));
         let granules = chunk_bytes.div_ceil(granule.bytes).max(1);
         if self.short_loads.is_some()
             && self.protocol != Protocol::Simple
@@ -248,7 +261,7 @@ impl Footprint {
         let wanted = spread.max(self.block_entries.into()).max(side_by_side).max(64);
         let wanted = wanted.next_power_of_two().min(widest.into()) as u32;
 
-        // The greeter takes one block.
+        // The handshake takes one block.
         let room = |resident: u32| resident.saturating_sub(1) / self.blocks;
         let usable = |&threads: &u32| {
             (budget.warp_lanes..=wanted).contains(&threads) && room(budget.resident(threads)) > 0
@@ -269,7 +282,7 @@ impl Footprint {
 
     /// The most slices that the arena has slots and progress words for.
     pub fn most_slices(&self, capacity: &Capacity) -> Result<u32, Unfit> {
-        let granule = Granule::new(self.protocol, capacity.budget.as_ref());
+        let granule = Granule::new(self.protocol, capacity.processor);
         let slot_bytes = u64::from(TILES_IN_FLIGHT) * u64::from(self.slots) * granule.wire_bytes;
         let word_bytes = u64::from(self.progress_words) * size_of::<u64>() as u64;
         match (self.slot_room(capacity) / slot_bytes.max(1))
@@ -293,7 +306,7 @@ impl Footprint {
         (threads, slices): (u32, u32),
         capacity: &Capacity,
     ) -> Tiles {
-        let granule = Granule::new(self.protocol, capacity.budget.as_ref());
+        let granule = Granule::new(self.protocol, capacity.processor);
         let share = chunk_bytes.div_ceil(granule.bytes).div_ceil(slices.into()).max(1);
         let slots = u64::from(self.slots).max(1);
         let room = self.slot_room(capacity) / (slots * u64::from(slices) * granule.wire_bytes);
@@ -316,7 +329,7 @@ impl Footprint {
         let least_team = if self.protocol == Protocol::Ll128 { granule.lanes } else { 1 };
         let team = (tile * granule.lanes / 4).max(least_team).min(threads.into());
         let trips = (tile * granule.lanes).div_ceil(threads.into());
-        let short = match self.short_loads.zip(capacity.budget).filter(|_| tiles == 1) {
+        let short = match self.short_loads.zip(capacity.processor.gpu()).filter(|_| tiles == 1) {
             // The interpreter keeps four loads of a thread in flight, however few the sources.
             Some((loads, budget)) if self.protocol == Protocol::Simple => {
                 !self.is_large(chunk_bytes, &budget) && (trips <= 2 || loads >= 4)
@@ -338,7 +351,7 @@ impl Footprint {
 /// A thread for each of a chunk's `lines`, if the launch can still overlap its neighbours.
 fn short_grid(lines: u64, budget: &Budget) -> Option<(u32, u32)> {
     [SHORT_THREADS, OVERLAPPING_THREADS].into_iter().find_map(|threads| {
-        // The greeter takes one block.
+        // The handshake takes one block.
         let room = overlapping_blocks(threads, budget.resident(threads)).saturating_sub(1);
         let slices = lines.div_ceil(threads.into());
         (slices <= room.min(budget.threads / threads).into()).then_some((threads, slices as u32))

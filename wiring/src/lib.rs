@@ -12,7 +12,8 @@
 //! [`Wired`] program.
 //!
 //! A wired program has no sizes. [`launch`] cuts a call to fit it and checks that too, and [`Tile`]
-//! gives the addresses. This crate knows no driver and no socket.
+//! gives the addresses. [`flows`] does the same for calls whose lengths only the device knows, and for
+//! sends. This crate knows no driver and no socket.
 
 #![forbid(unsafe_code)]
 #![deny(clippy::print_stdout, clippy::print_stderr, clippy::exit)]
@@ -20,21 +21,23 @@
 mod arena;
 mod check;
 mod encode;
+pub mod flows;
 mod geometry;
 pub mod launch;
 mod path;
 mod tile;
-pub mod uneven;
 mod wire;
 pub mod wired;
 
-pub use arena::{ArenaLayout, MessageQueues, RelayFifos};
+pub use arena::ArenaLayout;
 pub use check::{Checked, Fault, Rule, check};
 pub use encode::{Connection, Executable, Linked};
-pub use geometry::{Budget, Capacity, Chunking, Footprint, Tiles, Unfit, overlapping_blocks};
+pub use geometry::{
+    Budget, Capacity, Chunking, Footprint, Processor, Tiles, Unfit, overlapping_blocks,
+};
 pub use path::{Path, Paths};
 pub use tile::{Tile, progress};
-pub use wire::wire;
+pub use wire::{peers::tree_peers, wire};
 pub use wired::Wired;
 
 use msccl_compiler::{DIRECT_RANKS, limits};

@@ -9,6 +9,8 @@
 //!   tile, it awaits a *credit* from each block that used what it is going to overwrite.
 //! - Across a network, each signal has a *route*, along which the proxy first sends the slots that
 //!   the signal announces.
+//! - A rank swaps call headers with its *peers*. A header is the credit for the sender's arena, and shows
+//!   whether the two are in the same call.
 //!
 //! Nothing here is a length or an address: a move names only its chunk's position, and a slot only
 //! its number. The fields are open, since nothing trusts them before [`crate::check`].
@@ -63,6 +65,8 @@ pub struct WiredRank {
     pub words: Vec<Word>,
     /// One for each progress word of this rank's outbox.
     pub routes: Vec<ProxyRoute>,
+    /// In order, and with this rank among them.
+    pub peers: Vec<Rank>,
 }
 
 impl WiredRank {
@@ -87,6 +91,8 @@ pub struct Block {
 
 #[derive(Clone, Debug, Default, Hash)]
 pub struct Step {
+    /// It starts only once all of the rank's peers are known to be in the same call.
+    pub awaits_headers: bool,
     pub waits: SmallVec<[Wait; 2]>,
     pub moves: Range<u32>,
     pub release: Scope,

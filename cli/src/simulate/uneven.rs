@@ -48,7 +48,13 @@ pub fn run(args: &Args, name: &str, machine: &Machine) -> Outcome {
             let candidate = &selection.candidates()[selection.choose(bytes, Reach::Expected)?];
             let share = |from: usize, to: usize| (counts.0[from][to] * dtype.size()) as u64;
             let simulation =
-                msccl_cost::simulate_uneven(&*candidate.routes()?, share, &subject.topology);
+                msccl_cost::simulate_uneven(&candidate.routes()?, share, &subject.topology)
+                    .map_err(|reason| {
+                        Failure::Usage(format!(
+                            "`{}` cannot carry uneven shares: {reason}",
+                            candidate.name
+                        ))
+                    })?;
             rows.push(Row { file: &subject.file, algorithm: &candidate.name, bytes, simulation });
         }
     }

@@ -1,14 +1,13 @@
 //! From a call to the arguments of its launch, and what the log says of that.
 
-use super::control::Control;
 use super::cut::{Cuts, Request};
 use super::launcher::{LaunchConfig, Work};
 use super::programs::{Key, Programs};
-use super::{Communicator, State};
+use super::trace::Tracer;
+use super::world::Context;
 use crate::mechanism::Mechanism;
 use crate::operation::Call;
 use crate::{Algorithm, Error, ReduceOp, Result, Scalar, Stream};
-use msccl_base::lock;
 use msccl_compiler::{Form, Protocol, Rank};
 use msccl_devices::DeviceInternals;
 use msccl_kernels::Routine;
@@ -16,7 +15,17 @@ use msccl_kernels::arithmetic::nearest;
 use msccl_kernels::records::*;
 use msccl_selection::{Reach, Selection};
 use msccl_wiring::Connection;
+use rustc_hash::FxHashMap;
 use std::sync::Arc;
+
+/// What a rank keeps for its even collectives.
+#[derive(Default)]
+pub(super) struct Collectives {
+    pub prepared: FxHashMap<Key, Prepared>,
+    pub tracer: Tracer,
+    /// The kind of the latest call, and the index of its program.
+    latest: Option<(Key, usize)>,
+}
 
 /// What a rank keeps for one kind of call.
 pub(super) struct Prepared {
@@ -56,70 +65,71 @@ impl Prepared {
     }
 }
 
-impl Communicator {
-    #[doc(hidden)]
+impl Collectives {
     pub fn last_choice(&self) -> Option<Choice> {
-        let state = lock(&self.state);
-        state.last_choice.and_then(|(key, program)| Some(state.prepared.get(&key)?.choice(program)))
+        self.latest.and_then(|(key, program)| Some(self.prepared.get(&key)?.choice(program)))
     }
 
-    /// Does all that can fail or take long, so that the ranks of a group then launch together.
-    pub(super) fn prepare_collective(
-        &self,
-        state: &mut State,
+    /// Does all that can fail or take long, so that the ranks of a group then launch together. Gives `None` for a call
+    /// of no elements. As in NCCL, that does nothing, and its peers need not make it.
+    pub fn prepare(
+        &mut self,
+        cx: &mut Context<'_>,
         call: &Call,
         stream: Stream,
-    ) -> Result<(LaunchConfig, Launch)> {
-        let placement = call.placement(self.rank, self.ranks)?;
+    ) -> Result<Option<(LaunchConfig, Launch)>> {
+        let world = cx.world;
+        let placement = call.placement(world.rank, world.ranks)?;
+        if call.count == 0 {
+            return Ok(None);
+        }
         let key = Key {
             kind: call.kind,
             root: call.root,
             placement,
             algorithm: call.algorithm.as_ref().map(|it| *it.number),
         };
-        let prepared = match state.prepared.get_mut(&key) {
+        let prepared = match self.prepared.get_mut(&key) {
             Some(prepared) => prepared,
             None => {
-                self.make_room_for(state, call.algorithm.as_ref());
-                let prepared = self.prepare_kind(&mut state.control, key, call)?;
-                state.prepared.entry(key).or_insert(prepared)
+                let prepared = cx.prepare_kind(key, call)?;
+                self.prepared.entry(key).or_insert(prepared)
             }
         };
-        let reach = match &state.windows {
+        let reach = match &cx.resources.windows {
             // A peer that read our input would need our scalar too.
             _ if matches!(call.op, ReduceOp::PreMulSum(_)) => Reach::Never,
             Some(windows) if !windows.expected => Reach::Unknown,
             _ => Reach::Expected,
         };
-        let reduction = call.reduction(self.ranks);
+        let reduction = call.reduction(world.ranks);
         let request = Request { count: call.count, dtype: call.dtype, reduction, reach };
         let place = match prepared.cuts.find(request) {
             Some(place) => place,
             None => {
-                let means = (&mut state.launcher, &mut state.control);
-                let cut = self.cut(means, &mut prepared.programs, (call, placement), request)?;
+                let cut = cx.cut(&mut prepared.programs, (call, placement), request)?;
                 prepared.cuts.keep(request, cut)
             }
         };
         let cut = prepared.cuts.get(place);
 
         let mut launch = Launch { input: call.input, output: call.output, ..cut.launch.launch };
-        match self.scalar(call) {
+        match cx.scalar(call) {
             Scalar::Bits(bits) => launch.scalar = bits,
             Scalar::At(address) => launch.scalar_address = address,
         }
-        if self.may_withhold && launch.flags & LAUNCH_DIRECT != 0 {
-            let (input_bytes, output_bytes) = call.buffer_bytes(self.rank, self.ranks);
+        if world.may_withhold() && launch.flags & LAUNCH_DIRECT != 0 {
+            let (input_bytes, output_bytes) = call.buffer_bytes(world.rank, world.ranks);
             let buffers =
                 [call.input..call.input + input_bytes, call.output..call.output + output_bytes];
-            match self.offer((&mut state.windows, &mut state.control), buffers, stream)? {
-                Some(shifts) => [launch.input_peer_offsets, launch.output_peer_offsets] = shifts,
+            match cx.offer(buffers, stream)? {
+                Some(offsets) => [launch.input_peer_offsets, launch.output_peer_offsets] = offsets,
                 None => launch.flags &= !LAUNCH_OFFERS_BUFFERS,
             }
         }
         if let Some(variant) = &prepared.programs[cut.program].variant {
             let fallback = cut.fallback.and_then(|index| prepared.programs[index].variant.as_ref());
-            state.tracer.arm(&self.device, &mut launch, variant, fallback)?;
+            self.tracer.arm(&world.device, &mut launch, variant, fallback)?;
         }
 
         let (chosen, remark) = match cut.fallback {
@@ -130,26 +140,29 @@ impl Communicator {
             None if cut.program == cut.candidate => (cut.program, ""),
             None => (cut.program, "; its written form cannot serve this count, type or op"),
         };
-        state.last_choice = Some((key, chosen));
-        if self.faults.notes_mechanisms() {
-            self.note_paths(&prepared.programs[chosen].executable);
+        self.latest = Some((key, chosen));
+        if cx.faults.notes_mechanisms() {
+            cx.note_paths(prepared.programs[chosen].executable.connections.iter().map(|it| it.0));
             if cut.program != cut.candidate {
-                self.faults.note(Mechanism::Substitute);
+                cx.faults.note(Mechanism::Substitute);
             }
         }
         if !std::mem::replace(&mut prepared.programs[chosen].logged, true) {
-            self.log_choice(&prepared.choice(chosen), key, call, remark);
+            cx.log_choice(&prepared.choice(chosen), key, call, remark);
         }
-        Ok((cut.config, launch))
+        Ok(Some((cut.config, launch)))
     }
+}
 
+impl Context<'_> {
     /// What follows the collective, if the call has a bias.
-    pub(super) fn prepare_bias(&self, state: &mut State, call: &Call) -> Result<Option<Work>> {
+    pub(super) fn prepare_bias(&self, call: &Call) -> Result<Option<Work>> {
         let Some(source) = call.bias else { return Ok(None) };
-        let spec = state.launcher.spec(call.dtype, call.op.reduction(call.dtype));
-        let grid = LaunchConfig::spread(call.count as u64, self.budget.as_ref());
-        let config = state.launcher.route(self, spec, Routine::Accumulate, grid)?;
-        let bytes = call.bytes(self.ranks);
+        let launcher = &self.resources.launcher;
+        let spec = launcher.spec(call.dtype, call.op.reduction(call.dtype));
+        let grid = LaunchConfig::spread(call.count as u64, self.world.budget().as_ref());
+        let config = launcher.configure(self.world, spec, Routine::Accumulate, grid)?;
+        let bytes = call.bytes(self.world.ranks);
         Ok(Some(Work::Accumulate(
             config,
             Accumulate { target: call.output, source, bytes, ..Accumulate::default() },
@@ -159,10 +172,12 @@ impl Communicator {
     /// The factor of a scaled sum, or the divisor of a divided one.
     fn scalar(&self, call: &Call) -> Scalar {
         match call.op {
-            ReduceOp::Avg if call.reduction(self.ranks).scales() => {
-                Scalar::Bits(nearest(call.dtype, self.device.fp8(), 1.0 / self.ranks as f64))
-            }
-            ReduceOp::Avg => Scalar::Bits(self.ranks as u64),
+            ReduceOp::Avg if call.reduction(self.world.ranks).scales() => Scalar::Bits(nearest(
+                call.dtype,
+                self.world.device.fp8(),
+                1.0 / self.world.ranks as f64,
+            )),
+            ReduceOp::Avg => Scalar::Bits(self.world.ranks as u64),
             ReduceOp::PreMulSum(scalar) => scalar,
             _ => Scalar::Bits(0),
         }
@@ -170,19 +185,22 @@ impl Communicator {
 
     /// For the first call of its kind.
     #[cold]
-    fn prepare_kind(&self, control: &mut Control, key: Key, call: &Call) -> Result<Prepared> {
+    fn prepare_kind(&mut self, key: Key, call: &Call) -> Result<Prepared> {
         let selection = self.selection(key, call.algorithm.as_ref())?;
         Ok(Prepared {
-            programs: Programs::new((selection, key.algorithm), self, control)?,
+            programs: Programs::new((selection, key.algorithm), self)?,
             cuts: Cuts::new(),
         })
     }
 
     /// The winners for a kind of call. It logs what they pass over.
     pub(super) fn selection(&self, key: Key, named: Option<&Algorithm>) -> Result<Arc<Selection>> {
-        let selection = self.team.select(key, || self.bounded(|| self.select(key, named)))?;
-        selection.warning().iter().for_each(|line| self.options.log.unhonoured(line));
-        selection.passed_over().iter().for_each(|line| self.options.log.info(self.rank, line));
+        let selection = self.team.select(key, || self.world.bounded(|| self.select(key, named)))?;
+        selection.warning().iter().for_each(|line| self.world.options.log.unhonoured(line));
+        selection
+            .passed_over()
+            .iter()
+            .for_each(|line| self.world.options.log.info(self.world.rank, line));
         Ok(selection)
     }
 
@@ -190,11 +208,13 @@ impl Communicator {
         let selection = match named {
             Some(algorithm) => algorithm.selection.clone().map(Ok).unwrap_or_else(|| {
                 let schedule = Arc::clone(&algorithm.schedule);
-                self.selector.select_for(schedule, key.placement).map(Arc::new)
+                self.world.selector.select_for(schedule, key.placement).map(Arc::new)
             }),
-            None => {
-                self.selector.select(key.kind, Rank::new(key.root), key.placement).map(Arc::new)
-            }
+            None => self
+                .world
+                .selector
+                .select(key.kind, Rank::new(key.root), key.placement)
+                .map(Arc::new),
         };
         selection.map_err(Error::usage)
     }
@@ -208,9 +228,9 @@ impl Communicator {
             }
             _ => String::new(),
         };
-        let (Key { kind, placement, .. }, bytes) = (key, call.bytes(self.ranks));
-        self.options.log.info(
-            self.rank,
+        let (Key { kind, placement, .. }, bytes) = (key, call.bytes(self.world.ranks));
+        self.world.options.log.info(
+            self.world.rank,
             format_args!("{kind} of {bytes} bytes, {placement}: {algorithm} ({source}), {form}, {protocol}{mixed}{remark}"),
         );
     }

@@ -1,8 +1,13 @@
 //! A rank's private device memory: its epochs, its tables and its pages.
 
+use super::world::{PeerList, World};
 use crate::{Address, Buffer, Device, Result};
-use msccl_kernels::records::{Counters, MAX_BLOCKS};
+use msccl_compiler::Rank;
+use msccl_kernels::records::{Counters, MAX_BLOCKS, Peer};
+use msccl_wiring::tree_peers;
+use rustc_hash::FxHashMap;
 use std::ops::Range;
+use std::sync::Arc;
 
 /// More than the pages of all built-ins at common rank counts, so that calls seldom allocate.
 const POOL_BYTES: usize = 2 << 20;
@@ -20,37 +25,55 @@ pub(super) struct Control {
     pub epochs: Address,
     pub wiped: Address,
     pub counters: Address,
-    pub arenas: Address,
-    pub inboxes: Address,
-    /// See the field of this name in `Exchange`.
-    pub refusals: Address,
+    /// Calls with equal peers share a list, which is how the device tells that their peers are equal. It also
+    /// keeps the address of the latest call's list, so none is ever freed.
+    peer_lists: FxHashMap<Arc<[Rank]>, Address>,
     /// A word that holds 1, for adding to a count.
     pub one: Address,
 }
 
 impl Control {
-    pub fn new(device: &Device, arenas: &[Address], first_round: u64) -> Result<Self> {
+    pub fn new(world: &World) -> Result<Self> {
         let mut control = Control {
-            device: device.clone(),
+            device: world.device.clone(),
             pools: Vec::new(),
             unused: Vec::new(),
             owned: Vec::new(),
             epochs: 0,
             wiped: 0,
             counters: 0,
-            arenas: 0,
-            inboxes: 0,
-            refusals: 0,
+            peer_lists: FxHashMap::default(),
             one: 0,
         };
         // Round zero would match an LL128 flag that was never written.
-        control.epochs = control.store(&[(first_round + 1) << 8; MAX_BLOCKS as usize])?;
+        control.epochs =
+            control.store(&[(world.options.first_round + 1) << 8; MAX_BLOCKS as usize])?;
         control.wiped = control.store(&[0u64; 2])?;
-        control.counters = control.store(&[Counters::default()])?;
-        control.arenas = control.store(arenas)?;
-        control.refusals = control.store(&vec![[0u64; 2]; arenas.len()])?;
+        let tree: Vec<_> = tree_peers(world.rank, world.ranks).map(Rank::new).collect();
+        let counters =
+            Counters { peers: control.peer_list(world, &tree, 0)?.1, ..Counters::default() };
+        control.counters =
+            control.store(&[bytemuck::bytes_of(&counters), &vec![0; 8 * world.ranks]].concat())?;
         control.one = control.store(&[1u64])?;
         Ok(control)
+    }
+
+    /// The entries of a list that is new have this `lag`.
+    pub fn peer_list(&mut self, world: &World, peers: &[Rank], lag: u32) -> Result<PeerList> {
+        if let Some((known, &address)) = self.peer_lists.get_key_value(peers) {
+            return Ok((Arc::clone(known), address));
+        }
+        let entry = |peer: &Rank| Peer {
+            arena: world.arenas[peer.index()],
+            arrivals: world.arrivals_from(peer.index()),
+            rank: peer.0.into(),
+            count: peers.len() as u32,
+            lag: lag.into(),
+        };
+        let (peers, address) =
+            (Arc::from(peers), self.store(&peers.iter().map(entry).collect::<Vec<_>>())?);
+        self.peer_lists.insert(Arc::clone(&peers), address);
+        Ok((peers, address))
     }
 
     pub fn bytes(&self) -> u64 {

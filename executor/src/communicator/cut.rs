@@ -1,14 +1,13 @@
 //! What a call's size, type and op decide: its program, its geometry and the ranks' signature.
 
-use super::Communicator;
-use super::control::Control;
-use super::launcher::{LaunchConfig, Launcher};
+use super::launcher::LaunchConfig;
 use super::programs::{Program, Programs};
 use super::watch::Signature;
+use super::world::Context;
 use crate::network::LEAST_ZERO_COPY_BYTES;
 use crate::operation::Call;
 use crate::{DataType, Error, Result};
-use msccl_compiler::{CollectiveKind, Placement, Protocol};
+use msccl_compiler::{CollectiveKind, Placement};
 use msccl_kernels::records::*;
 use msccl_kernels::{KernelSpec, Reduction};
 use msccl_selection::Reach;
@@ -68,32 +67,36 @@ impl Cuts {
     }
 }
 
-impl Communicator {
+impl Context<'_> {
     pub(super) fn cut(
-        &self,
-        (launcher, control): (&mut Launcher, &mut Control),
+        &mut self,
         programs: &mut Programs,
         (call, placement): (&Call, Placement),
         Request { reduction, reach, .. }: Request,
     ) -> Result<Cut> {
         let candidate =
-            programs.selection.choose(call.bytes(self.ranks), reach).map_err(Error::usage)?;
-        programs.load(candidate, self, control)?;
+            programs.selection.choose(call.bytes(self.world.ranks), reach).map_err(Error::usage)?;
+        programs.load(candidate, self)?;
         let substitute = programs[candidate].substitute;
         let serves = serves(&programs[candidate].executable, call, reduction)?;
         let program = substitute.filter(|_| !serves).unwrap_or(candidate);
-        programs.load(program, self, control)?;
-        let Program { fallback, fingerprint, .. } = programs[program];
+        programs.load(program, self)?;
+        let Program { fallback, fingerprint, ref peers, .. } = programs[program];
         let loaded =
             |it: usize| Loaded { executable: &programs[it].executable, pages: programs[it].pages };
-        let chosen = LaunchPrograms { first: loaded(program), fallback: fallback.map(loaded) };
+        let chosen = LaunchPrograms {
+            first: loaded(program),
+            fallback: fallback.map(loaded),
+            peers: (&peers.0, peers.1),
+        };
+        let launcher = &self.resources.launcher;
         let spec = launcher.spec(call.element(), reduction);
-        let blank = self.bare_launch(control, Signature::of(call, placement, fingerprint));
+        let blank = self.blank_launch(Signature::of(call, placement, fingerprint));
         let launch = self.checked_launch(blank, chosen, (call, placement), spec)?;
         let grid = (launch.blocks, launch.threads);
         let config = LaunchConfig {
             short: launch.short,
-            ..launcher.route(self, spec, launch.routine, grid)?
+            ..launcher.configure(self.world, spec, launch.routine, grid)?
         };
         Ok(Cut { candidate, program, fallback, config, launch })
     }
@@ -106,10 +109,9 @@ impl Communicator {
         KernelSpec { reduction, trace, .. }: KernelSpec,
     ) -> Result<CheckedLaunch> {
         let site = Site {
-            layout: &self.layout,
-            budget: self.budget,
-            arenas: &self.arenas,
-            may_withhold: self.may_withhold,
+            layout: &self.world.layout,
+            arenas: &self.world.arenas,
+            may_withhold: self.world.may_withhold(),
         };
         let elements = Elements {
             count: call.count as u64,
@@ -121,7 +123,7 @@ impl Communicator {
         let mut plan = plan_launch(blank, programs, &site, elements)
             .map_err(|reason| Error::usage(format!("`{name}` {reason}")))?;
         if self.network.is_some()
-            && self.budget.is_none()
+            && self.world.budget().is_none()
             && placement == Placement::OutOfPlace
             && !elements.scales_inputs
             && plan.launch.chunk_bytes >= LEAST_ZERO_COPY_BYTES
@@ -133,27 +135,6 @@ impl Communicator {
         check_launch(plan, programs, &site, elements).map_err(|fault| {
             Error::usage(format!("`{name}` cannot run, by a fault in msccl itself: {fault}"))
         })
-    }
-
-    /// What is the same for all of a communicator's launches, and the signature.
-    pub(super) fn bare_launch(&self, control: &Control, signature: Signature) -> Launch {
-        let ll = self.layout.slots(Protocol::Ll);
-        Launch {
-            watch: signature.sign(self.faults.watch),
-            epochs: control.epochs,
-            wiped: control.wiped,
-            arenas: control.arenas,
-            arena: self.arenas[self.rank],
-            inboxes: control.inboxes,
-            notices: self.network.as_ref().map_or(0, |it| it.mailbox.notices),
-            half_bytes: self.layout.half_bytes,
-            ll_offset: ll.start as u32,
-            ll_bytes: (ll.end - ll.start) as u32,
-            rank: self.rank as u32,
-            ranks: self.ranks as u32,
-            flags: if self.faults.notes_mechanisms() { LAUNCH_TELLS } else { 0 },
-            ..Launch::default()
-        }
     }
 }
 

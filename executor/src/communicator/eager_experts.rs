@@ -1,27 +1,22 @@
-//! Dispatch and combine for a few tokens, whose rows go as packets through the arenas.
+//! Dispatch and combine for a few tokens, whose rows go through the pairs' LL128 rings.
 //!
 //! That spares the fence, and the hops in which ranks tell each other that their arrays are ready and
 //! have been read. It costs a copy, so it pays only while the rows are few.
 
-use super::Communicator;
 use super::experts::handle_list;
 use crate::experts::ExpertShape;
-use msccl_compiler::Protocol;
 use msccl_kernels::records::*;
-use msccl_wiring::uneven::PacketSize;
 use msccl_wiring::{Budget, overlapping_blocks};
 
-/// The most bytes of results on a rank, if all its rows are used, with which a combine is eager.
+/// The most bytes of rows on a rank, if all its rows are used, with which a dispatch is eager, and a combine.
+const DISPATCHED_BYTES: u64 = 2 << 20;
 const COMBINED_BYTES: u64 = 512 << 10;
 /// Only small blocks can start beside the call before, which is worth so many packets for each warp.
 const SMALL_BLOCK_TURNS: u32 = 3;
 
 /// What the eager calls of one dispatcher have in common. All ranks have the same.
 pub(super) struct Eager {
-    size: PacketSize,
     budget: Budget,
-    packets_offset: u32,
-    dispatch_mode: u32,
     ranks: u32,
     max_tokens: u32,
     top_k: u32,
@@ -30,32 +25,25 @@ pub(super) struct Eager {
 
 impl Eager {
     /// `None` unless every token of every rank has a slot, and every choice a thread.
-    pub fn of(comm: &Communicator, shape: &ExpertShape) -> Option<Eager> {
-        let (size, budget, config) = (comm.packets?, comm.budget?, &shape.config);
-        let (slots, widest) = (comm.layout.slots(Protocol::Ll128), shape.widest());
-        let packets: u64 =
-            [widest.tokens, widest.scales].map(|it| it.div_ceil(size.bytes.into())).iter().sum();
-        let fits = config.max_tokens <= MAX_EAGER_TOKENS as usize
-            && config.max_tokens * config.top_k <= MAX_THREADS as usize
-            && (shape.ranks * config.max_tokens) as u64 * packets * u64::from(size.room)
-                <= slots.end - slots.start
+    pub fn of(budget: Budget, rings: PairRings, shape: &ExpertShape) -> Option<Eager> {
+        let (config, widest) = (&shape.config, shape.widest());
+        let [ranks, max_tokens, top_k, capacity] =
+            [shape.ranks, config.max_tokens, config.top_k, shape.capacity].map(|it| it as u32);
+        let eager = Eager { budget, ranks, max_tokens, top_k, capacity };
+        let token_room = u64::from(eager.packets(widest.tokens) + eager.packets(widest.scales))
+            * u64::from(packet_room(budget.warp_lanes));
+        let fits = ranks <= MAX_EAGER_RANKS
+            && max_tokens <= MAX_EAGER_TOKENS
+            && max_tokens * top_k <= MAX_THREADS
+            && rings.slots_stride != 0
+            && u64::from(max_tokens) * token_room <= rings.slots_stride.into()
+            && u64::from(ranks * max_tokens) * widest.tokens <= DISPATCHED_BYTES
             && budget.resident(MAX_THREADS) > 2;
-        // On one GPU a token is then stored once, and not for each of its ranks.
-        let is_one_gpu = comm.fabric.ranks_per_gpu == shape.ranks;
-        fits.then_some(Eager {
-            size,
-            budget,
-            packets_offset: slots.start as u32,
-            dispatch_mode: if is_one_gpu { DISPATCH_POSTED } else { DISPATCH_PUSHED },
-            ranks: shape.ranks as u32,
-            max_tokens: config.max_tokens as u32,
-            top_k: config.top_k as u32,
-            capacity: shape.capacity as u32,
-        })
+        fits.then_some(eager)
     }
 
     fn packets(&self, bytes: u64) -> u32 {
-        bytes.div_ceil(self.size.bytes.into()) as u32
+        bytes.div_ceil(packet_payload(self.budget.warp_lanes, self.budget.line_lanes).into()) as u32
     }
 
     /// A warp for each packet of all rows, as far as the budget goes, beside some `other_blocks`
@@ -82,11 +70,10 @@ impl Eager {
         let segments = row_segments + self.packets(call.widths.scales);
         let (blocks, threads) = self.grid(segments, 2, 0);
         let call = DispatchLaunch {
-            mode: self.dispatch_mode,
+            mode: DISPATCH_EAGER,
             row_segments,
             segments,
             by_segments: Divisor::of(segments),
-            packets_offset: self.packets_offset,
             by_max_tokens: Divisor::of(self.max_tokens),
             ..call
         };
@@ -109,10 +96,9 @@ impl Eager {
     pub fn combine(&self, call: CombineLaunch) -> CombineLaunch {
         let row_packets = self.packets(call.row_bytes);
         CombineLaunch {
-            starts: handle_list(call.handle, handle_shift(self.ranks, 0)),
-            rows: self.ranks * self.max_tokens,
-            row_stride: row_packets * self.size.room,
-            packets_offset: self.packets_offset,
+            starts: handle_list(call.handle, handle_row_offset(self.ranks, 0)),
+            rows: self.max_tokens,
+            row_stride: row_packets * packet_room(self.budget.warp_lanes),
             row_packets,
             max_tokens: self.max_tokens,
             capacity: self.capacity,

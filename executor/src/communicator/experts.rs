@@ -5,13 +5,13 @@
 //! Calls of a few tokens are [`Eager`] there. Everywhere else the rows are packed, and travel as an
 //! uneven all-to-all.
 
+use super::Communicator;
 use super::eager_experts::Eager;
 use super::launcher::{LaunchConfig, Work};
-use super::routes::Routed;
-use super::transfers::Traffic;
+use super::routes::{LoadedFlows, Routed};
 use super::uneven::fxhash;
 use super::watch::{Signature, UnevenKind};
-use super::{Communicator, State};
+use super::world::{Context, World};
 use crate::experts::{ExpertShape, packed, words};
 use crate::mechanism::Mechanism;
 use crate::{
@@ -21,12 +21,15 @@ use crate::{Error, Result, Stream};
 use msccl_base::lock;
 use msccl_kernels::Routine;
 use msccl_kernels::records::*;
+use msccl_wiring::flows::{Lengths, SHORT_BYTES};
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Weak};
 
 /// Up to this many bytes of results on a rank, some are still in the cache when a combine reads them.
 /// It then drops what it has read first, which keeps the rest there.
 const PARTLY_CACHED_BYTES: u64 = 32 << 20;
+/// What a thread has under way at once. A call takes no more threads than have that much to move.
+const THREAD_BYTES: u64 = 64;
 
 pub(crate) struct DispatcherState {
     pub shape: ExpertShape,
@@ -35,17 +38,18 @@ pub(crate) struct DispatcherState {
     /// No other dispatcher of this process has it. Its handles are labelled with it.
     number: u32,
     routed: Arc<Routed>,
+    loaded: Arc<LoadedFlows>,
     /// Keeps the tables of those routes on the device.
     _algorithm: Option<Algorithm>,
     workspace: Workspace,
-    /// `None` unless the calls are small enough to send packets.
+    /// `None` unless the calls are small enough for the rings.
     eager: Option<Eager>,
 }
 
 enum Workspace {
     /// Every rank reaches any memory of every other.
     Needless,
-    /// Room for the capacity, and the shifts with which the peers reach it.
+    /// Room for the capacity, and the peer offsets with which the peers reach it.
     Lent(Buffer, Address),
     Relayed {
         /// A stretch of `max_tokens` rows for each rank, where results come home too.
@@ -94,39 +98,46 @@ impl Communicator {
         algorithm: Option<&Algorithm>,
     ) -> Result<Dispatcher> {
         self.check()?;
-        let shape = ExpertShape::new(config, self.ranks)?;
+        let World { rank, ranks, ref device, .. } = self.world;
+        let shape = ExpertShape::new(config, ranks)?;
         let record_bytes = packed(shape.widest()).1 as usize;
         let bytes = shape.capacity * record_bytes;
-        let routed = self.choose_routes(
-            &mut lock(&self.state),
-            algorithm,
-            ("dispatch and combine", bytes as u64),
-        )?;
-        let may_post =
-            routed.is_one_hop() && self.can_post() && self.options.settings.allows_direct();
-        let direct = match may_post {
-            true if !self.may_withhold => Some(Workspace::Needless),
-            true => self.lend_workspace(bytes)?,
-            false => None,
+        let (routed, loaded) = {
+            let state = &mut *lock(&self.state);
+            let (mut cx, calls) = self.begin(state, algorithm)?;
+            calls.uneven.choose(
+                &mut cx,
+                algorithm,
+                ("dispatch and combine", bytes as u64),
+                Lengths::Any,
+            )?
         };
-        let eager = direct.as_ref().and_then(|_| Eager::of(self, &shape));
+        let windows = self
+            .world
+            .budget()
+            .filter(|it| it.resident(MAX_THREADS) > 1)
+            .zip(loaded.table.pair_rings);
+        let direct = match windows {
+            Some(_) if !self.world.may_withhold() => Some(Workspace::Needless),
+            Some(_) => self.lend_workspace(bytes)?,
+            None => None,
+        };
+        let eager = direct
+            .as_ref()
+            .and(windows)
+            .and_then(|(budget, rings)| Eager::of(budget, rings, &shape));
         let relayed = || {
-            // The tables go to the device now, so that a schedule that cannot serve is refused here.
-            if routed.pipes(self, &mut lock(&self.state).control)?.is_none() {
-                routed.relay(self, &mut lock(&self.state).control)?;
-            }
-            let lists = self.device.allocate(3 * 8 * self.ranks)?;
-            let starts: Vec<_> =
-                (0..self.ranks).map(|rank| (rank * config.max_tokens) as u64).collect();
+            let lists = device.allocate(3 * 8 * ranks)?;
+            let starts: Vec<_> = (0..ranks).map(|rank| (rank * config.max_tokens) as u64).collect();
             lists.write(0, bytemuck::cast_slice(&starts))?;
-            let outgoing = self.device.allocate(self.ranks * config.max_tokens * record_bytes)?;
-            Ok(Workspace::Relayed { outgoing, incoming: self.device.allocate(bytes)?, lists })
+            let outgoing = device.allocate(ranks * config.max_tokens * record_bytes)?;
+            Ok(Workspace::Relayed { outgoing, incoming: device.allocate(bytes)?, lists })
         };
         let workspace = direct.map_or_else(relayed, Ok::<_, Error>)?;
-        let owner = (Arc::downgrade(&self.team), self.rank);
         // Zeroed memory must not pass for a handle.
         static MADE: AtomicU32 = AtomicU32::new(1);
-        let number = MADE.fetch_add(1, Ordering::Relaxed);
+        let (owner, number) =
+            ((Arc::downgrade(&self.team), rank), MADE.fetch_add(1, Ordering::Relaxed));
         let _algorithm = algorithm.cloned();
         Ok(Dispatcher(Arc::new(DispatcherState {
             _algorithm,
@@ -134,6 +145,7 @@ impl Communicator {
             owner,
             number,
             routed,
+            loaded,
             workspace,
             eager,
         })))
@@ -141,44 +153,41 @@ impl Communicator {
 
     /// `None` on all ranks, unless every one's is mapped by all its peers.
     fn lend_workspace(&self, bytes: usize) -> Result<Option<Workspace>> {
-        let buffer = self.device.allocate_shared(bytes.max(1));
-        if lock(&self.state).windows.is_none() {
+        let buffer = self.world.device.allocate_shared(bytes.max(1));
+        if lock(&self.state).resources.windows.is_none() {
             return Ok(Some(Workspace::Lent(buffer?, 0)));
         }
-        let reach = || {
+        let offer = || {
             let buffer = buffer.as_ref().map_err(Error::clone)?;
-            self.reach(
-                &mut lock(&self.state),
-                buffer.address()..buffer.address() + buffer.len() as u64,
-                Stream::DEFAULT,
-            )
+            let range = buffer.address()..buffer.address() + buffer.len() as u64;
+            self.parts(&mut lock(&self.state)).0.offer([range], Stream::DEFAULT)
         };
         // The first turn posts it, the second maps the peers', and the third finds their replies.
-        let (mut shifts, mut mapped) = (None, Vec::new());
+        let (mut offsets, mut mapped) = (None, Vec::new());
         for _ in 0..3 {
-            let outcome = reach().map(|found| (found, found.is_some()));
-            (shifts, mapped) =
+            let outcome = offer().map(|found| (found, found.is_some()));
+            (offsets, mapped) =
                 msccl_transport::bootstrap::share_part(&mut *self.bootstrap()?, outcome)?;
         }
-        let shifts = shifts.filter(|_| !mapped.contains(&false));
-        Ok(buffer.ok().zip(shifts).map(|(buffer, shifts)| Workspace::Lent(buffer, shifts)))
+        let offsets = offsets.filter(|_| !mapped.contains(&false));
+        Ok(buffer.ok().zip(offsets).map(|(buffer, [offsets])| Workspace::Lent(buffer, offsets)))
     }
+}
 
+impl DispatcherState {
     /// `terms` are what the ranks must agree on, besides the dispatcher.
     fn sign(
         &self,
-        state: &State,
-        dispatcher: &DispatcherState,
+        cx: &Context<'_>,
         (kind, count, dtype): (UnevenKind, u64, DataType),
         (scale_bytes, has_weights): (usize, bool),
     ) -> Result<Signature> {
-        state.check_awake()?;
-        let DispatcherState { shape, owner, routed, .. } = dispatcher;
-        if (owner.0.as_ptr(), owner.1) != (Arc::as_ptr(&self.team), self.rank) {
+        let DispatcherState { shape, owner, routed, .. } = self;
+        if (owner.0.as_ptr(), owner.1) != (std::ptr::from_ref(cx.team), cx.world.rank) {
             return Err(Error::argument("the dispatcher was made for another communicator"));
         }
         let fingerprint = routed.fingerprint ^ fxhash(&(shape, scale_bytes, has_weights));
-        self.faults.learn_name(fingerprint, || {
+        cx.faults.learn_name(fingerprint, || {
             let DispatcherConfig { top_k, experts, max_tokens, .. } = shape.config;
             let (name, capacity) = (&routed.name, shape.capacity);
             let weights = if has_weights { ", weights" } else { "" };
@@ -187,125 +196,137 @@ impl Communicator {
         Ok(Signature::of_uneven(kind, count, dtype, fingerprint))
     }
 
-    /// A launch of `routine` that moves rows of `row_bytes`. Its grid is the same on all ranks.
-    fn expert_launch(
+    fn rings(&self) -> PairRings {
+        self.loaded.table.pair_rings.unwrap_or_default()
+    }
+
+    fn launch(
         &self,
-        state: &State,
-        (dispatcher, signature): (&DispatcherState, Signature),
-        (routine, greets): (Routine, bool),
+        cx: &Context<'_>,
+        signature: Signature,
+        routine: Routine,
+        grid: (u32, u32),
+    ) -> Result<(LaunchConfig, Launch)> {
+        let config = cx.general_config(routine, grid)?;
+        Ok((config, cx.uneven_launch((&self.loaded, signature), &config)))
+    }
+
+    /// A launch of `routine` that moves rows of `row_bytes`, and that has a block for the handshake if it `is_direct`.
+    /// Its grid is the same on all ranks.
+    fn launch_for_rows(
+        &self,
+        cx: &Context<'_>,
+        signature: Signature,
+        (routine, is_direct): (Routine, bool),
         row_bytes: u64,
     ) -> Result<(LaunchConfig, Launch)> {
-        let bytes = dispatcher.traffic(row_bytes);
-        let (blocks, threads) = self.workers(bytes, self.ranks as u32, greets);
-        let threads = threads.max((dispatcher.shape.config.top_k as u32).next_power_of_two());
-        let config = self.route_uneven(state, routine, (blocks, threads))?;
-        let mut launch = self.uneven_launch(state, signature, &config);
+        let bytes = self.traffic(row_bytes);
+        let threads = if bytes <= SHORT_BYTES { MAX_THREADS / 2 } else { MAX_THREADS };
+        let most = cx.world.budget().map_or(1, |it| {
+            (it.resident(MAX_THREADS) - u32::from(is_direct)).min(it.threads / MAX_THREADS)
+        });
+        // Every worker has done words of its own to store, so each is given two turns' worth.
+        let wanted =
+            bytes.div_ceil(u64::from(threads) * 2 * THREAD_BYTES).max(self.shape.ranks as u64);
+        let workers = wanted.min(most.min(self.loaded.table.ring_words).into()).max(1) as u32;
+        let threads = threads.max((self.shape.config.top_k as u32).next_power_of_two());
+        let (config, mut launch) =
+            self.launch(cx, signature, routine, (workers + u32::from(is_direct), threads))?;
         if bytes <= PARTLY_CACHED_BYTES {
             launch.flags |= LAUNCH_STREAMS;
         }
         Ok((config, launch))
     }
 
-    /// The shifts of all the arrays, if the peers reach them all.
-    fn reach_all(
-        &self,
-        state: &mut State,
-        (arrays, bytes): (Fields, Fields),
-        stream: Stream,
-    ) -> Result<Option<Fields>> {
-        let ranges = [0, 1, 2, 3].map(|k| words(arrays)[k]..words(arrays)[k] + words(bytes)[k]);
-        Ok(self
-            .offer((&mut state.windows, &mut state.control), ranges, stream)?
-            .map(bytemuck::cast))
-    }
-
     pub(super) fn prepare_dispatch(
         &self,
-        state: &mut State,
-        (dispatcher, call): (&DispatcherState, &Dispatch),
+        cx: &mut Context<'_>,
+        call: &Dispatch,
         stream: Stream,
         mut emit: impl FnMut(Work),
     ) -> Result<()> {
-        let shape = &dispatcher.shape;
+        let shape = &self.shape;
         let widths = shape.check_dispatch(call)?;
         let terms = (UnevenKind::Dispatch, widths.tokens, DataType::U8);
-        let signature =
-            self.sign(state, dispatcher, terms, (call.scale_bytes, call.has_weights))?;
+        let signature = self.sign(cx, terms, (call.scale_bytes, call.has_weights))?;
         let (parts, record_bytes) = packed(widths);
         let whole = DispatchLaunch {
             from: call.sent.fields(),
             to: call.received.fields(),
             counts: call.received_counts,
-            label: dispatcher.label(call.tokens),
-            ..self.blank_dispatch(shape, call.handle, call.tokens, widths)
+            label: self.label(call.tokens),
+            ..self.blank_dispatch(call.handle, call.tokens, widths)
         };
-        if let Some(eager) = &dispatcher.eager {
+        if let Some(eager) = &self.eager {
             let (call, grid) = eager.dispatch(whole);
-            let config = self.route_uneven(state, Routine::EagerDispatch, grid)?;
-            let launch = self.uneven_launch(state, signature, &config);
+            let (config, launch) = self.launch(cx, signature, Routine::EagerDispatch, grid)?;
             emit(Work::Dispatch(config, DispatchLaunch { launch, ..call }));
             return Ok(());
         }
-        let work = |state: &State, it: DispatchLaunch| {
-            let how = (Routine::Dispatch, it.mode == DISPATCH_DIRECT);
-            let (config, launch) =
-                self.expert_launch(state, (dispatcher, signature), how, record_bytes)?;
+        let work = |cx: &Context<'_>, it: DispatchLaunch| {
+            let (config, launch) = self.launch_for_rows(
+                cx,
+                signature,
+                (Routine::Dispatch, it.mode == DISPATCH_DIRECT),
+                record_bytes,
+            )?;
             Ok::<_, Error>(Work::Dispatch(config, DispatchLaunch { launch, ..it }))
         };
         let bytes = each(widths, |it| it * shape.capacity as u64);
-        match &dispatcher.workspace {
-            Workspace::Needless => emit(work(state, whole)?),
+        match &self.workspace {
+            Workspace::Needless => emit(work(cx, whole)?),
             Workspace::Lent(buffer, table) => {
-                match self.reach_all(state, (whole.to, bytes), stream)? {
-                    Some(shifts) => emit(work(state, DispatchLaunch { shifts, ..whole })?),
-                    None => {
-                        self.faults.note(Mechanism::LentWorkspace);
-                        let lent = each(packed(bytes).0, |it| buffer.address() + it);
-                        let shifts = each(lent, |_| *table);
-                        emit(work(state, DispatchLaunch { to: lent, shifts, ..whole })?);
-                        emit(work(
-                            state,
-                            DispatchLaunch { from: lent, mode: DISPATCH_COPY, ..whole },
-                        )?);
-                    }
+                let arrays =
+                    [0, 1, 2, 3].map(|k| words(whole.to)[k]..words(whole.to)[k] + words(bytes)[k]);
+                if let Some(offsets) = cx.offer(arrays, stream)? {
+                    emit(work(
+                        cx,
+                        DispatchLaunch { peer_offsets: bytemuck::cast(offsets), ..whole },
+                    )?);
+                } else {
+                    cx.faults.note(Mechanism::LentWorkspace);
+                    let lent = each(packed(bytes).0, |it| buffer.address() + it);
+                    emit(work(
+                        cx,
+                        DispatchLaunch { to: lent, peer_offsets: each(lent, |_| *table), ..whole },
+                    )?);
+                    emit(work(cx, DispatchLaunch { from: lent, mode: DISPATCH_COPY, ..whole })?);
                 }
             }
             Workspace::Relayed { outgoing, incoming, lists } => {
                 let [to, from] =
                     [outgoing, incoming].map(|it| each(parts, |part| it.address() + part));
                 let records = DispatchLaunch { strides: each(parts, |_| record_bytes), ..whole };
-                emit(work(state, DispatchLaunch { to, mode: DISPATCH_PACK, ..records })?);
-                let shares = UnevenLaunch {
-                    launch: Launch { input: to.tokens, output: from.tokens, ..Launch::default() },
+                emit(work(cx, DispatchLaunch { to, mode: DISPATCH_PACK, ..records })?);
+                let shares = FlowLaunch {
+                    launch: Launch {
+                        input: to.tokens,
+                        output: from.tokens,
+                        chunk_bytes: record_bytes,
+                        ..Launch::default()
+                    },
                     sent_counts: handle_list(call.handle, handle_sent(0)),
                     sent_offsets: lists.address(),
                     received_counts: handle_list(
                         call.handle,
-                        handle_received(self.ranks as u32, 0),
+                        handle_received(shape.ranks as u32, 0),
                     ),
-                    row_bytes: record_bytes,
-                    input_rows: (self.ranks * shape.config.max_tokens) as u64,
+                    input_rows: (shape.ranks * shape.config.max_tokens) as u64,
                     capacity: shape.capacity as u64,
-                    ..UnevenLaunch::default()
+                    ..self.loaded.blank
                 };
-                emit(self.relayed(state, &dispatcher.routed, signature, shares)?);
-                emit(work(state, DispatchLaunch { from, mode: DISPATCH_COPY, ..records })?);
+                emit(cx.counted_on_device((&self.loaded, signature), shares, stream)?);
+                emit(work(cx, DispatchLaunch { from, mode: DISPATCH_COPY, ..records })?);
             }
         }
         Ok(())
     }
 
-    fn blank_dispatch(
-        &self,
-        shape: &ExpertShape,
-        handle: Address,
-        tokens: usize,
-        widths: Fields,
-    ) -> DispatchLaunch {
-        let config = &shape.config;
+    fn blank_dispatch(&self, handle: Address, tokens: usize, widths: Fields) -> DispatchLaunch {
+        let (shape, config) = (&self.shape, &self.shape.config);
         let [row_segments, scale_segments] =
             [widths.tokens, widths.scales].map(|it| it.div_ceil(SEGMENT_BYTES.into()) as u32);
-        let rank_experts = config.experts.div_ceil(self.ranks) as u32;
+        let rank_experts = config.experts.div_ceil(shape.ranks) as u32;
         DispatchLaunch {
             handle,
             tokens: tokens as u32,
@@ -321,108 +342,106 @@ impl Communicator {
             by_segments: Divisor::of(row_segments + scale_segments),
             by_top_k: Divisor::of(config.top_k as u32),
             by_rank_experts: Divisor::of(rank_experts),
-            rank_bits: (self.ranks as u32).clamp(8, MAX_DIRECT_RANKS).next_power_of_two().ilog2(),
+            rank_bits: (shape.ranks as u32).clamp(8, MAX_DIRECT_RANKS).next_power_of_two().ilog2(),
             id_bytes: config.id_type.size() as u32,
             mode: DISPATCH_DIRECT,
+            rings: self.rings(),
             ..DispatchLaunch::default()
         }
     }
 
     pub(super) fn prepare_combine(
         &self,
-        state: &mut State,
-        (dispatcher, call): (&DispatcherState, &Combine),
+        cx: &mut Context<'_>,
+        call: &Combine,
         stream: Stream,
         mut emit: impl FnMut(Work),
     ) -> Result<()> {
-        let (shape, ranks) = (&dispatcher.shape, self.ranks as u32);
+        let (shape, ranks) = (&self.shape, self.shape.ranks as u32);
         let row_bytes = shape.check_combine(call)?;
-        let terms = (UnevenKind::Combine, call.row_elements as u64, call.dtype);
-        let signed = (dispatcher, self.sign(state, dispatcher, terms, (0, false))?);
+        let signature =
+            self.sign(cx, (UnevenKind::Combine, call.row_elements as u64, call.dtype), (0, false))?;
         let stamp = handle_list(call.handle, HANDLE_STAMP);
         if row_bytes == 0 {
-            // A peer whose rows are not empty must learn that ours are.
-            let greeting = Launch { stamp, ..self.greeting(state, signed.1) };
-            return self.exchange(state, &[], Traffic::Shares(&greeting), None, &mut emit);
+            // A peer whose rows are not empty must learn that ours are, so the handshake runs alone.
+            let (config, launch) =
+                self.launch(cx, signature, Routine::Flows, (1, MAX_THREADS / 2))?;
+            let call = FlowLaunch { launch: Launch { stamp, ..launch }, ..FlowLaunch::default() };
+            emit(Work::Flows(config, call, Default::default()));
+            return Ok(());
         }
-        let (mut results, mut shifts, mut rows) = (call.results, 0, shape.capacity as u64);
-        let (mut starts, mut greets) = (0, true);
-        let eager = dispatcher.eager.as_ref().filter(|it| it.suits_combine(row_bytes));
-        match &dispatcher.workspace {
+        let (mut results, mut offsets, mut rows) = (call.results, 0, shape.capacity as u64);
+        let (mut starts, mut is_direct) = (0, true);
+        let eager = self.eager.as_ref().filter(|it| it.suits_combine(row_bytes));
+        match &self.workspace {
             _ if eager.is_some() => {}
             Workspace::Needless => {}
-            Workspace::Lent(buffer, table) => {
-                match self.reach(state, results..results + rows * row_bytes, stream)? {
-                    Some(own) => shifts = own,
-                    None => {
-                        self.faults.note(Mechanism::LentWorkspace);
-                        let only = |tokens| Fields { tokens, ..Fields::default() };
-                        let (config, launch) = self.expert_launch(
-                            state,
-                            signed,
-                            (Routine::Dispatch, false),
-                            row_bytes,
-                        )?;
-                        let copy = DispatchLaunch {
-                            launch,
-                            from: only(results),
-                            to: only(buffer.address()),
-                            mode: DISPATCH_COPY,
-                            ..self.blank_dispatch(shape, call.handle, call.tokens, only(row_bytes))
-                        };
-                        emit(Work::Dispatch(config, copy));
-                        (results, shifts) = (buffer.address(), *table);
-                    }
+            Workspace::Lent(buffer, table) => match cx
+                .offer([results..results + rows * row_bytes], stream)?
+            {
+                Some([own]) => offsets = own,
+                None => {
+                    cx.faults.note(Mechanism::LentWorkspace);
+                    let only = |tokens| Fields { tokens, ..Fields::default() };
+                    let (config, launch) =
+                        self.launch_for_rows(cx, signature, (Routine::Dispatch, false), row_bytes)?;
+                    let blank = self.blank_dispatch(call.handle, call.tokens, only(row_bytes));
+                    let (from, to) = (only(results), only(buffer.address()));
+                    emit(Work::Dispatch(
+                        config,
+                        DispatchLaunch { launch, from, to, mode: DISPATCH_COPY, ..blank },
+                    ));
+                    (results, offsets) = (buffer.address(), *table);
                 }
-            }
+            },
             Workspace::Relayed { outgoing, lists, .. } => {
                 let list = |index: u32| lists.address() + 8 * u64::from(index * ranks);
-                let shares = UnevenLaunch {
+                let shares = FlowLaunch {
                     launch: Launch {
                         input: results,
                         output: outgoing.address(),
+                        chunk_bytes: row_bytes,
                         stamp,
                         ..Launch::default()
                     },
                     sent_counts: handle_list(call.handle, handle_received(ranks, 0)),
                     received_counts: list(1),
                     received_offsets: list(2),
-                    row_bytes,
                     input_rows: rows,
-                    capacity: (self.ranks * shape.config.max_tokens) as u64,
-                    ..UnevenLaunch::default()
+                    capacity: (shape.ranks * shape.config.max_tokens) as u64,
+                    ..self.loaded.blank
                 };
-                (results, rows, starts, greets) =
+                (results, rows, starts, is_direct) =
                     (outgoing.address(), shares.capacity, list(2), false);
-                emit(self.relayed(state, &dispatcher.routed, signed.1, shares)?);
+                emit(cx.counted_on_device((&self.loaded, signature), shares, stream)?);
             }
         }
         let (config, launch) = match eager {
             Some(eager) => {
-                let grid = eager.combine_grid(row_bytes);
-                let config = self.route_uneven(state, Routine::EagerCombine, grid)?;
-                (config, self.uneven_launch(state, signed.1, &config))
+                self.launch(cx, signature, Routine::EagerCombine, eager.combine_grid(row_bytes))?
             }
-            None => self.expert_launch(state, signed, (Routine::Combine, greets), row_bytes)?,
+            None => {
+                self.launch_for_rows(cx, signature, (Routine::Combine, is_direct), row_bytes)?
+            }
         };
         let flags = launch.flags | if eager.is_some() { 0 } else { LAUNCH_OFFERS_BUFFERS };
         // A worker's stretches of many tokens even out how many ranks each has. It takes as many
         // tokens as one batch of its threads holds.
         let (top_k, tokens) = (shape.config.top_k as u32, call.tokens as u32);
-        let (workers, threads) = (config.grid.blocks - u32::from(greets), config.grid.threads);
+        let (workers, threads) = (config.grid.blocks - u32::from(is_direct), config.grid.threads);
         let terms = top_k.next_multiple_of(TERMS_AT_ONCE);
         let parts = (workers / tokens.div_ceil(threads / terms).max(1)).max(1);
         let sum = CombineLaunch {
             launch: Launch {
                 input: results,
-                input_peer_offsets: shifts,
+                input_peer_offsets: offsets,
                 output: call.output,
                 stamp,
                 flags,
                 ..launch
             },
             handle: call.handle,
-            label: dispatcher.label(call.tokens),
+            label: self.label(call.tokens),
             starts,
             weights: call.weights.unwrap_or(0),
             row_bytes,
@@ -435,7 +454,8 @@ impl Communicator {
             by_parts: Divisor::of(parts),
             group_tokens: tokens.div_ceil(workers / parts),
             element: call.dtype as u32,
-            greets: greets.into(),
+            is_direct: is_direct.into(),
+            rings: self.rings(),
             ..CombineLaunch::default()
         };
         emit(Work::Combine(config, eager.map_or(sum, |it| it.combine(sum))));

@@ -1,6 +1,7 @@
 //! Which module runs a call: the one for its type and op once that is loaded, or else the general one.
 
-use super::Communicator;
+use super::watch::Faults;
+use super::world::World;
 use crate::{Error, Options, Result};
 use msccl_base::wait::Wait;
 use msccl_devices::{Module, Modules, Obstacle};
@@ -75,14 +76,14 @@ impl Kernels {
     pub fn seek(
         &mut self,
         modules: &Modules,
-        comm: &Communicator,
+        (world, faults): (&World, &Faults),
         spec: KernelSpec,
         captured: bool,
     ) -> Result<()> {
-        if comm.options.specialise == Specialise::Never {
+        if world.options.specialise == Specialise::Never {
             return Ok(());
         }
-        let awaits_compiler = captured || comm.options.specialise == Specialise::BeforeUse;
+        let awaits_compiler = captured || world.options.specialise == Specialise::BeforeUse;
         let mut start = Instant::now();
         let special = self
             .special
@@ -91,7 +92,7 @@ impl Kernels {
         let Special::Wanted { next_wait, interval } = special else { return Ok(()) };
         let timeout = if captured || start >= *next_wait { TIMEOUT } else { Duration::ZERO };
         let obstacle = loop {
-            match comm.bounded(|| modules.try_load(spec))? {
+            match world.bounded(|| modules.try_load(spec))? {
                 Ok(module) => {
                     *special = Special::Loaded(Box::new(module));
                     return Ok(());
@@ -100,7 +101,7 @@ impl Kernels {
                 Err(obstacle) if start.elapsed() >= timeout => break obstacle,
                 Err(_) => {}
             }
-            comm.check()?;
+            faults.fetch()?;
             std::thread::sleep(POLL);
         };
         if !timeout.is_zero() {
@@ -109,10 +110,10 @@ impl Kernels {
                 Obstacle::Compiling => "its own is compiled",
                 Obstacle::PendingCalls => "no call is pending on the GPU",
             };
-            let (KernelSpec { dtype, reduction, .. }, log) = (spec, &comm.options.log);
+            let (KernelSpec { dtype, reduction, .. }, log) = (spec, &world.options.log);
             match captured {
-                true => log.notice(comm.rank, format_args!("a graph captures {dtype} {reduction:?} with the slow general kernel, since other calls are pending on the GPU")),
-                false => log.info(comm.rank, format_args!("{dtype} {reduction:?} runs the general kernel until {until}")),
+                true => log.notice(world.rank, format_args!("a graph captures {dtype} {reduction:?} with the slow general kernel, since other calls are pending on the GPU")),
+                false => log.info(world.rank, format_args!("{dtype} {reduction:?} runs the general kernel until {until}")),
             }
         }
         Ok(())

@@ -1,8 +1,9 @@
 //! Launches one communicator's kernels, one after the other whatever streams they are on.
 
-use super::Communicator;
 use super::kernels::Kernels;
 use super::order::Order;
+use super::watch::Faults;
+use super::world::World;
 use crate::operation::PerCall;
 use crate::{DataType, Device, Error, Options, Result, Stream};
 use bytemuck::{Pod, bytes_of};
@@ -48,10 +49,9 @@ impl LaunchConfig {
 pub(super) enum Work {
     Collective(LaunchConfig, Launch),
     Accumulate(LaunchConfig, Accumulate),
-    Exchange(LaunchConfig, Exchange, PerCall<Message>),
-    Uneven(LaunchConfig, UnevenLaunch),
+    Sends(LaunchConfig, SendLaunch, PerCall<Message>),
     /// With counts on the host, it has the shares of each peer.
-    Pipes(LaunchConfig, UnevenLaunch, PerCall<ShareState>),
+    Flows(LaunchConfig, FlowLaunch, PerCall<HostShare>),
     Dispatch(LaunchConfig, DispatchLaunch),
     Combine(LaunchConfig, CombineLaunch),
 }
@@ -60,18 +60,17 @@ impl Work {
     fn config(&self) -> &LaunchConfig {
         let (Work::Collective(to, _)
         | Work::Accumulate(to, _)
-        | Work::Exchange(to, ..)
-        | Work::Uneven(to, _)
-        | Work::Pipes(to, ..)
+        | Work::Sends(to, ..)
+        | Work::Flows(to, ..)
         | Work::Dispatch(to, _)
         | Work::Combine(to, _)) = self;
         to
     }
 }
 
-const EXCHANGE_BYTES: usize = size_of::<Exchange>() + MAX_MESSAGES as usize * size_of::<Message>();
-const PIPES_BYTES: usize =
-    size_of::<UnevenLaunch>() + MAX_PACKET_RANKS as usize * size_of::<ShareState>();
+const SENDS_BYTES: usize = size_of::<SendLaunch>() + MAX_MESSAGES as usize * size_of::<Message>();
+const FLOWS_BYTES: usize =
+    size_of::<FlowLaunch>() + MAX_INLINE_SHARES as usize * size_of::<HostShare>();
 
 /// The arguments of a routine that takes a record and then an array, of which `list` is the start.
 fn with_list<const BYTES: usize>(record: &impl Pod, list: &[impl Pod]) -> [u8; BYTES] {
@@ -111,9 +110,9 @@ impl Launcher {
     }
 
     /// Refuses a grid that would not be resident, whichever module runs it.
-    pub fn route(
+    pub fn configure(
         &self,
-        comm: &Communicator,
+        world: &World,
         spec: KernelSpec,
         routine: Routine,
         (blocks, threads): (u32, u32),
@@ -126,7 +125,7 @@ impl Launcher {
         // Modules differ only in registers, which their launch bounds limit.
         let by_registers = gpu.gpu_info().multiprocessors * (2 * MAX_THREADS / threads);
         let room = general[routine as usize].resident[size].min(by_registers)
-            / comm.fabric.ranks_per_gpu as u32;
+            / world.fabric.ranks_per_gpu as u32;
         if blocks > room && routine != Routine::Accumulate {
             return Err(Error::usage(format!(
                 "the call needs {blocks} resident blocks on each rank, and there is room for {room}; put fewer ranks on each GPU"
@@ -145,7 +144,12 @@ impl Launcher {
 
     /// Loads the module for the work's type and op, if it is not loaded and that can be done soon.
     #[inline]
-    pub fn seek_module(&mut self, comm: &Communicator, work: &Work, stream: Stream) -> Result<()> {
+    pub fn seek_module(
+        &mut self,
+        comm: (&World, &Faults),
+        work: &Work,
+        stream: Stream,
+    ) -> Result<()> {
         let spec = work.config().spec;
         match (&mut self.on_gpu, self.device.driver().gpu().zip(self.device.modules())) {
             (Some((kernels, _)), Some((gpu, modules))) if !kernels.is_loaded(&spec) => {
@@ -183,11 +187,10 @@ impl Launcher {
                 }
             }
             Work::Accumulate(_, it) => launch(bytes_of(&Accumulate { element, reduction, ..*it })),
-            Work::Uneven(_, it) => launch(bytes_of(it)),
             Work::Dispatch(_, it) => launch(bytes_of(it)),
             Work::Combine(_, it) => launch(bytes_of(it)),
-            Work::Exchange(_, it, list) => launch(&with_list::<EXCHANGE_BYTES>(it, list)),
-            Work::Pipes(_, it, list) => launch(&with_list::<PIPES_BYTES>(it, list)),
+            Work::Sends(_, it, list) => launch(&with_list::<SENDS_BYTES>(it, list)),
+            Work::Flows(_, it, list) => launch(&with_list::<FLOWS_BYTES>(it, list)),
         })
     }
 

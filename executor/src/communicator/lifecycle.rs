@@ -2,7 +2,7 @@
 
 use super::{Communicator, setup};
 use crate::{Device, Error, Options, Result, UniqueId};
-use msccl_base::{lock, wait};
+use msccl_base::lock;
 use msccl_devices::{BufferInternals, DeviceInternals};
 use msccl_transport::bootstrap::{Bootstrap, Interrupt, Joining, share};
 use std::fmt::Display;
@@ -49,12 +49,6 @@ pub trait Lifecycle: Sized {
 }
 
 impl Communicator {
-    /// Runs work that may wait for another process, as for a lock of the cache or for a peer's
-    /// descriptor. This communicator's timeout and abort end such waits.
-    pub(super) fn bounded<T>(&self, work: impl FnOnce() -> T) -> T {
-        wait::bounded(self.options.bounded_timeout(), Some(self.interrupt.watch(self.rank)), work)
-    }
-
     /// Runs meetings of this communicator that serve to make another, whose abort ends them too.
     fn meet_for<T>(
         &self,
@@ -66,7 +60,7 @@ impl Communicator {
 
     fn regroup(&self, members: &[usize], start: &Start) -> Result<Communicator> {
         let bootstrap = self.meet_for(start, |it| it.regroup(members, start.interrupt.clone()))?;
-        setup::set_up(bootstrap, &self.device, &start.options)
+        setup::set_up(bootstrap, &self.world.device, &start.options)
     }
 }
 
@@ -98,52 +92,59 @@ impl Lifecycle for Communicator {
     }
 
     fn options(&self) -> &Options {
-        &self.options
+        &self.world.options
     }
 
     fn split_with(&self, color: Option<u32>, key: i32, start: &Start) -> Result<Option<Self>> {
         let wishes = self.meet_for(start, |it| share(it, Ok((color, key))))?;
-        let mut members: Vec<_> = (0..self.ranks).filter(|&rank| wishes[rank].0 == color).collect();
+        let mut members: Vec<_> =
+            (0..self.world.ranks).filter(|&rank| wishes[rank].0 == color).collect();
         members.sort_by_key(|&rank| wishes[rank].1);
         color.map(|_| self.regroup(&members, start)).transpose()
     }
 
     fn shrink(&self, excluded: &[usize], start: &Start) -> Result<Self> {
-        excluded.iter().try_for_each(|&rank| setup::check_rank(rank, self.ranks))?;
-        if excluded.contains(&self.rank) {
+        excluded.iter().try_for_each(|&rank| setup::check_rank(rank, self.world.ranks))?;
+        if excluded.contains(&self.world.rank) {
             return Err(Error::argument(format!(
                 "rank {} is excluded, so it must not make this call",
-                self.rank
+                self.world.rank
             )));
         }
-        let members: Vec<_> = (0..self.ranks).filter(|rank| !excluded.contains(rank)).collect();
+        let members: Vec<_> =
+            (0..self.world.ranks).filter(|rank| !excluded.contains(rank)).collect();
         self.regroup(&members, start)
     }
 
     fn grow(&self, id: Option<UniqueId>, ranks: usize, start: &Start) -> Result<Self> {
-        let has_room = ranks > self.ranks;
+        let has_room = ranks > self.world.ranks;
         let offer = has_room.then(|| id.map(|it| it.to_bytes().to_vec()));
-        let offer = offer
-            .ok_or_else(|| Error::argument(format!("{} ranks cannot grow to {ranks}", self.ranks)));
+        let offer = offer.ok_or_else(|| {
+            Error::argument(format!("{} ranks cannot grow to {ranks}", self.world.ranks))
+        });
         let offers = self.meet_for(start, |it| share(it, offer))?;
         let id = offers.iter().flatten().find_map(|bytes| bytes[..].try_into().ok());
         let id = id
             .ok_or_else(|| Error::usage("no rank has made the id with which the new ranks join"))?;
         let (id, Start { options, interrupt }) = (UniqueId::from_bytes(id)?, start);
-        setup::check_rank(self.rank, ranks)?;
-        let joining =
-            Joining::enter(&id, (self.rank, ranks), options.bounded_timeout(), interrupt.clone());
+        setup::check_rank(self.world.rank, ranks)?;
+        let joining = Joining::enter(
+            &id,
+            (self.world.rank, ranks),
+            options.bounded_timeout(),
+            interrupt.clone(),
+        );
         // The rendezvous would wait out the timeout for an old rank that has died, and a meeting names it.
         let entered = joining.as_ref().map(drop).map_err(Error::clone);
         self.meet_for(start, |it| share(it, entered))
             .inspect_err(|error| joining.iter().for_each(|it| it.leave(error)))?;
-        setup::set_up(joining?.finish()?, &self.device, options)
+        setup::set_up(joining?.finish()?, &self.world.device, options)
     }
 
     fn revoke(&self) -> Result<()> {
         self.faults.abort();
-        self.interrupt.revoke();
-        lock(&self.state).launcher.synchronize()
+        self.world.interrupt.revoke();
+        lock(&self.state).resources.launcher.synchronize()
     }
 
     fn suspend(&self) -> Result<()> {
@@ -153,7 +154,7 @@ impl Lifecycle for Communicator {
             return Err(Error::usage("the communicator is suspended already"));
         }
         // Once every rank's calls have ended, nobody stores to an arena.
-        let ended = self.faults.asking(|| state.launcher.synchronize());
+        let ended = self.faults.asking(|| state.resources.launcher.synchronize());
         share(&mut bootstrap, ended.and_then(|()| self.check()))?;
         state.is_suspended = true;
         // SAFETY: as above, and calls are refused from here on.
@@ -166,10 +167,10 @@ impl Lifecycle for Communicator {
         if !state.is_suspended {
             return Err(Error::usage("the communicator is not suspended"));
         }
-        let releases = self.device.driver().releases_pages();
-        let restored = if releases { self.mapped.restore(&self.layout) } else { Ok(None) };
+        let releases = self.world.device.driver().releases_pages();
+        let restored = if releases { self.mapped.restore(&self.world.layout) } else { Ok(None) };
         let exports = share(&mut bootstrap, restored)?;
-        share(&mut bootstrap, self.bounded(|| self.mapped.remap(&exports)))?;
+        share(&mut bootstrap, self.world.bounded(|| self.mapped.remap(&exports)))?;
         self.mapped.own.buffer().end_export();
         state.is_suspended = false;
         Ok(())
@@ -177,9 +178,11 @@ impl Lifecycle for Communicator {
 
     fn memory_use(&self) -> MemoryUse {
         let state = lock(&self.state);
-        let suspendable = if self.device.driver().releases_pages() { self.layout.bytes } else { 0 };
-        let persistent =
-            self.layout.bytes - suspendable + state.control.bytes() + state.snapshots.bytes();
+        let suspendable =
+            if self.world.device.driver().releases_pages() { self.world.layout.bytes } else { 0 };
+        let persistent = self.world.layout.bytes - suspendable
+            + state.resources.control.bytes()
+            + state.calls.sends.snapshots.bytes();
         MemoryUse { suspendable, persistent, is_suspended: state.is_suspended }
     }
 }

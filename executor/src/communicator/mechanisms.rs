@@ -2,10 +2,22 @@
 
 use super::Communicator;
 use super::launcher::Work;
+use super::routes::LoadedFlows;
+use super::watch::Faults;
+use super::world::{Context, World};
 use crate::mechanism::Mechanism::{self, *};
+use msccl_compiler::Rank;
 use msccl_kernels::Routine;
-use msccl_kernels::records::{self, *};
-use msccl_wiring::{Executable, Path};
+use msccl_kernels::records::*;
+use msccl_wiring::Path;
+
+fn note_path(world: &World, faults: &Faults, peer: usize) {
+    match world.path_to(peer) {
+        Path::Peer { .. } => {}
+        Path::HostMemory => faults.note(HostMemory),
+        Path::Network { .. } => faults.note(Network),
+    }
+}
 
 impl Communicator {
     /// The mechanisms that calls have run by since this was last asked. It needs `NCCL_DEBUG=INFO`.
@@ -34,51 +46,44 @@ impl Communicator {
                     _ => note(Simple),
                 }
             }
-            Work::Exchange(_, exchange, messages) => {
-                for message in messages.iter().filter(|it| it.kind == MESSAGE_SEND) {
-                    note(self.carrier_of(exchange, message));
-                    note_if(message.far == FAR_BY_HOST_MEMORY, HostMemory);
-                    note_if(message.far == FAR_BY_NETWORK, Network);
+            Work::Sends(_, _, messages) => {
+                for it in messages.iter().filter(|it| it.kind == MESSAGE_SEND) {
+                    let by_ring = [LlSend, Ll128Send, SimpleSend, SimpleSend][usize::from(it.ring)];
+                    note(if it.offer == 0 { by_ring } else { WindowSend });
+                    note_path(&self.world, &self.faults, it.peer.into());
                 }
             }
-            Work::Uneven(_, it) => note_if(it.flags & UNEVEN_ONE_HOP == 0, Mechanism::Relay),
-            Work::Pipes(..) => note(Mechanism::Pipes),
             Work::Dispatch(_, it) => match it.mode {
                 DISPATCH_DIRECT => note(DirectDispatch),
                 DISPATCH_PACK => note(PackedDispatch),
-                DISPATCH_COPY => {}
-                _ => note(EagerDispatch),
+                DISPATCH_EAGER => note(EagerDispatch),
+                _ => {}
             },
             Work::Combine(config, it) => note(match config.routine {
                 Routine::EagerCombine => EagerCombine,
-                _ if it.greets != 0 => DirectCombine,
+                _ if it.is_direct != 0 => DirectCombine,
                 _ => RelayedCombine,
             }),
-            Work::Accumulate(..) => {}
+            Work::Flows(..) | Work::Accumulate(..) => {}
         }
+    }
+}
+
+impl Context<'_> {
+    #[cold]
+    pub(super) fn note_paths(&self, peers: impl Iterator<Item = Rank>) {
+        peers.for_each(|peer| note_path(self.world, self.faults, peer.index()));
     }
 
     #[cold]
-    pub(super) fn note_paths(&self, executable: &Executable) {
-        for &(peer, _) in &executable.connections {
-            match self.path_to(peer.index()) {
-                Path::Peer { .. } => {}
-                Path::HostMemory => self.faults.note(HostMemory),
-                Path::Network { .. } => self.faults.note(Network),
-            }
-        }
-    }
-
-    fn carrier_of(&self, exchange: &records::Exchange, send: &Message) -> Mechanism {
-        let [eager, in_place, staged] = match exchange.refusals {
-            0 => [EagerShare, InPlaceShare, StagedShare],
-            _ => [EagerSend, InPlaceSend, StagedSend],
-        };
-        let has_envelope = self.budget.is_some() && send.far == 0;
-        match send.offer {
-            0 if has_envelope && send.bytes <= exchange.eager_bytes.into() => eager,
-            0 => staged,
-            _ => in_place,
-        }
+    pub(super) fn note_flows(&self, LoadedFlows { flows, table, .. }: &LoadedFlows) {
+        let rings = table
+            .carriers
+            .keys()
+            .map(|it| [LlShare, Ll128Share, SimpleShare][it.protocol() as usize]);
+        rings
+            .chain((!flows.routes.is_one_hop()).then_some(Relay))
+            .for_each(|it| self.faults.note(it));
+        self.note_paths(flows.links[self.world.rank].iter().map(|it| it.to));
     }
 }

@@ -3,6 +3,7 @@
 mod arenas;
 mod collective;
 mod control;
+mod cpu_queue;
 mod cut;
 mod eager_experts;
 mod experts;
@@ -14,18 +15,17 @@ mod mechanisms;
 mod order;
 mod overlap;
 mod programs;
-mod queues;
 mod refusals;
 mod registration;
-mod relayed;
 mod routes;
+mod sends;
 mod setup;
 mod team;
 mod trace;
-mod transfers;
 mod uneven;
 mod unloading;
 mod watch;
+mod world;
 
 pub use collective::Choice;
 pub(crate) use experts::DispatcherState;
@@ -36,21 +36,18 @@ pub use refusals::Refused;
 pub use trace::{Trace, TraceEvent};
 
 use crate::cpu::{self, Interpreter};
-use crate::network::Network;
+use crate::network::{Network, Traffic};
 use crate::operation::{Action, Call};
-use crate::{Address, Device, Error, Operation, Options, Result, Stream, UniqueId};
-use launcher::LaunchConfig;
+use crate::{Device, Error, Operation, Options, Result, Stream, UniqueId};
 use msccl_base::lock;
-use msccl_compiler::Rank;
 use msccl_devices::DeviceInternals;
-use msccl_kernels::records::Launch;
-use msccl_selection::{Fabric, Selector};
+use msccl_selection::Selector;
 use msccl_transport::bootstrap::{Bootstrap, Interrupt, share};
-use msccl_wiring::uneven::PacketSize;
-use msccl_wiring::{ArenaLayout, Budget, Path, Paths};
+use msccl_wiring::Path;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use std::sync::{Arc, Mutex, MutexGuard};
+use world::{Context, Resources, World};
 
 /// All ranks make the same collective calls in the same order. After an error that a peer caused,
 /// every call fails; make a new communicator.
@@ -63,32 +60,8 @@ use std::sync::{Arc, Mutex, MutexGuard};
 /// Dropping it waits for its calls to end, which [`Communicator::abort`] hastens. If one of them has
 /// failed unnoticed, that ends the process too.
 pub struct Communicator {
-    rank: usize,
-    ranks: usize,
-    device: Device,
-    options: Options,
-    fabric: Fabric,
-    selector: Selector,
-    layout: ArenaLayout,
-    /// `None` on the CPU.
-    budget: Option<Budget>,
-    paths: Paths,
-    /// Where this rank stores for each; see [`msccl_wiring::Executable::place`].
-    arenas: Vec<Address>,
-    /// Where the device has this rank's inbox, if any peer is reached by other means than peer access.
-    inbox: Option<Address>,
-    /// Some rank's buffers may be out of its peers' reach, so a direct call needs a staged twin.
-    may_withhold: bool,
-    /// A rank of this process on another GPU uses this one's buffers where they are.
-    has_local_visitors: bool,
-    /// More ranks than cores, or polls that are system calls anyway: spinning would not pay.
-    crowded: bool,
-    /// The settings let sends and uneven shares have flags in their data.
-    allows_eager: bool,
-    /// `None` unless the settings and all paths let the uneven calls send packets.
-    packets: Option<PacketSize>,
+    world: World,
     bootstrap: Mutex<Bootstrap>,
-    interrupt: Interrupt,
     // The rest is dropped in this order: the first waits for the calls that use the others.
     state: Mutex<State>,
     /// `None` if all ranks are on this host.
@@ -100,26 +73,18 @@ pub struct Communicator {
 
 /// What calls change.
 struct State {
-    launcher: launcher::Launcher,
-    control: control::Control,
-    prepared: rustc_hash::FxHashMap<programs::Key, collective::Prepared>,
-    /// `None` if the ranks of each host are in one process.
-    windows: Option<registration::Windows>,
-    snapshots: overlap::Snapshots,
-    uneven: routes::Uneven,
-    named: unloading::Named,
+    resources: Resources,
+    calls: Calls,
     is_suspended: bool,
-    tracer: trace::Tracer,
-    last_choice: Option<(programs::Key, usize)>,
 }
 
-impl State {
-    fn check_awake(&self) -> Result<()> {
-        match self.is_suspended {
-            true => Err(Error::usage("the communicator is suspended; resume it first")),
-            false => Ok(()),
-        }
-    }
+/// What a rank keeps for each kind of call.
+#[derive(Default)]
+struct Calls {
+    collectives: collective::Collectives,
+    uneven: routes::Uneven,
+    sends: sends::Sends,
+    named: unloading::Named,
 }
 
 impl Communicator {
@@ -157,7 +122,7 @@ impl Communicator {
     /// Called by all ranks. Those that give one `color` form a new communicator, in order of `key`
     /// and then of rank.
     pub fn split(&self, color: Option<u32>, key: i32) -> Result<Option<Communicator>> {
-        let start = Start { options: self.options.clone(), interrupt: Interrupt::default() };
+        let start = Start { options: self.world.options.clone(), interrupt: Interrupt::default() };
         self.split_with(color, key, &start)
     }
 
@@ -168,16 +133,36 @@ impl Communicator {
         Ok(lock(&self.bootstrap))
     }
 
+    fn parts<'a>(&'a self, state: &'a mut State) -> (Context<'a>, &'a mut Calls) {
+        let (Communicator { world, faults, network, team, .. }, State { resources, calls, .. }) =
+            (self, state);
+        (Context { world, faults, network: network.as_ref(), team, resources }, calls)
+    }
+
+    /// The parts for a new call, which may name an algorithm.
+    fn begin<'a>(
+        &'a self,
+        state: &'a mut State,
+        algorithm: Option<&crate::Algorithm>,
+    ) -> Result<(Context<'a>, &'a mut Calls)> {
+        if state.is_suspended {
+            return Err(Error::usage("the communicator is suspended; resume it first"));
+        }
+        let (mut cx, calls) = self.parts(state);
+        algorithm.into_iter().for_each(|it| calls.make_room_for(&mut cx, it));
+        Ok((cx, calls))
+    }
+
     pub fn rank(&self) -> usize {
-        self.rank
+        self.world.rank
     }
 
     pub fn ranks(&self) -> usize {
-        self.ranks
+        self.world.ranks
     }
 
     pub fn device(&self) -> &Device {
-        &self.device
+        &self.world.device
     }
 
     /// Puts a call on `stream`, after this communicator's earlier calls on any stream. On the CPU it
@@ -187,7 +172,7 @@ impl Communicator {
     /// The operation's buffers are of the sizes that it implies and on this rank's device. Until the
     /// call has ended they stay allocated, and nothing else writes them or reads its output.
     pub unsafe fn enqueue(&self, operation: &Operation, stream: Stream) -> Result<()> {
-        let on_this_thread = self.budget.is_none() && self.network.is_none();
+        let on_this_thread = self.world.budget().is_none() && self.network.is_none();
         // SAFETY: as the caller promises.
         unsafe {
             match &operation.0 {
@@ -207,7 +192,10 @@ impl Communicator {
         self.check()?;
         // Holding the lock keeps another thread's call out of the arena.
         let mut state = lock(&self.state);
-        let (config, launch) = match self.prepare_call(&mut state, call, Stream::DEFAULT) {
+        let parts = self.begin(&mut state, call.algorithm.as_ref());
+        let (config, launch) = match parts
+            .and_then(|(mut cx, calls)| calls.collectives.prepare(&mut cx, call, Stream::DEFAULT))
+        {
             Ok(Some(prepared)) => prepared,
             Ok(None) => return Ok(()),
             Err(error) => {
@@ -219,29 +207,15 @@ impl Communicator {
             self.note_mechanisms(&launcher::Work::Collective(config, launch), true);
         }
         // SAFETY: as the caller promises.
-        unsafe { cpu::drive(&mut [Interpreter::new(&launch, config.spec)], self.crowded) };
+        unsafe { cpu::drive(&mut [Interpreter::new(&launch, config.spec)], self.world.polling) };
         self.check()
-    }
-
-    /// `None` for a call of no elements. As in NCCL, that does nothing, and its peers need not make it.
-    fn prepare_call(
-        &self,
-        state: &mut State,
-        call: &Call,
-        stream: Stream,
-    ) -> Result<Option<(LaunchConfig, Launch)>> {
-        state.check_awake()?;
-        match call.count {
-            0 => call.placement(self.rank, self.ranks).map(|_| None),
-            _ => self.prepare_collective(state, call, stream).map(Some),
-        }
     }
 
     /// Waits for the calls so far, and gives their error. Replays of graphs count too, unless
     /// NCCL_GRAPH_MIXING_SUPPORT is 0.
     pub fn synchronize(&self) -> Result<()> {
         if !self.faults.is_inherited() {
-            self.faults.asking(|| lock(&self.state).launcher.synchronize())?;
+            self.faults.asking(|| lock(&self.state).resources.launcher.synchronize())?;
         }
         self.check()
     }
@@ -250,7 +224,7 @@ impl Communicator {
     /// knowing.
     #[doc(hidden)]
     pub fn finish(&self) -> Result<()> {
-        let wait = || _ = lock(&self.state).launcher.synchronize();
+        let wait = || _ = lock(&self.state).resources.launcher.synchronize();
         self.faults.unseen_fault(wait).map_or(Ok(()), Err)
     }
 
@@ -275,7 +249,7 @@ impl Communicator {
     /// Frees every call that waits for a peer, from any thread. All later calls fail.
     pub fn abort(&self) {
         self.faults.abort();
-        self.interrupt.abort();
+        self.world.interrupt.abort();
     }
 
     /// Gives every rank's `value` on the host. It is also a barrier.
@@ -287,18 +261,36 @@ impl Communicator {
     /// Stands for a model's layer between timed calls. The CPU back end does nothing.
     #[doc(hidden)]
     pub fn enqueue_empty_kernel(&self, stream: crate::Stream) -> Result<()> {
-        let gpu = self.device.driver().gpu();
-        gpu.map_or(Ok(()), |gpu| lock(&self.state).launcher.launch_empty(gpu, stream))
+        let gpu = self.world.device.driver().gpu();
+        gpu.map_or(Ok(()), |gpu| lock(&self.state).resources.launcher.launch_empty(gpu, stream))
     }
 
     #[doc(hidden)]
     pub fn path_to(&self, peer: usize) -> Path {
-        self.paths.between(Rank::new(self.rank), Rank::new(peer))
+        self.world.path_to(peer)
+    }
+
+    /// What the latest collective ran.
+    #[doc(hidden)]
+    pub fn last_choice(&self) -> Option<Choice> {
+        lock(&self.state).calls.collectives.last_choice()
+    }
+
+    /// The name of the schedule that was last chosen for an uneven call or a dispatcher.
+    #[doc(hidden)]
+    pub fn last_routes(&self) -> Option<String> {
+        lock(&self.state).calls.uneven.latest.as_ref().map(|it| it.name.clone())
+    }
+
+    /// `None` if all ranks are on one host.
+    #[doc(hidden)]
+    pub fn network_traffic(&self) -> Option<Traffic> {
+        self.network.as_ref()?.traffic()
     }
 
     #[doc(hidden)]
     pub fn selector(&self) -> &Selector {
-        &self.selector
+        &self.world.selector
     }
 }
 
@@ -312,6 +304,6 @@ impl Drop for Communicator {
 
 impl std::fmt::Debug for Communicator {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "rank {} of {} on {:?}", self.rank, self.ranks, self.device)
+        write!(f, "rank {} of {} on {:?}", self.world.rank, self.world.ranks, self.world.device)
     }
 }

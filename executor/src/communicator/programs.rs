@@ -1,7 +1,7 @@
 //! The programs that one kind of call has run so far, with this rank's part of each on its device.
 
-use super::Communicator;
-use super::control::Control;
+use super::world::{Context, PeerList};
+use crate::network::Table;
 use crate::{Address, Error, Result};
 use msccl_compiler::{CollectiveKind, Form, Placement, Protocol, Rank, Variant};
 use msccl_selection::{Candidate, Encoded, Selection};
@@ -38,6 +38,8 @@ pub(super) struct Program {
     pub fallback: Option<usize>,
     /// Of the program and its fallback. Ranks must agree on both, since all of them may run either.
     pub fingerprint: u64,
+    /// Those of the program and of its fallback.
+    pub peers: PeerList,
     /// The whole program, which only the tracer needs.
     pub variant: Option<Arc<Variant>>,
     /// Whether the log has shown it, or will not.
@@ -47,15 +49,14 @@ pub(super) struct Program {
 impl Programs {
     pub fn new(
         (selection, owner): (Arc<Selection>, Option<u64>),
-        comm: &Communicator,
-        control: &mut Control,
+        cx: &mut Context<'_>,
     ) -> Result<Self> {
         let count = selection.candidates().len();
         let mut programs =
             Programs { loaded: (0..2 * count).map(|_| None).collect(), selection, owner };
-        for index in (0..count).filter(|_| comm.ranks <= RANKS_LOADED_AT_ONCE) {
-            programs.load(index, comm, control)?;
-            programs[index].substitute.map_or(Ok(()), |it| programs.load(it, comm, control))?;
+        for index in (0..count).filter(|_| cx.world.ranks <= RANKS_LOADED_AT_ONCE) {
+            programs.load(index, cx)?;
+            programs[index].substitute.map_or(Ok(()), |it| programs.load(it, cx))?;
         }
         Ok(programs)
     }
@@ -66,29 +67,51 @@ impl Programs {
     }
 
     /// Puts a program and its fallback on the device, unless they are there. Only now are they compiled.
-    pub fn load(&mut self, index: usize, comm: &Communicator, control: &mut Control) -> Result<()> {
+    pub fn load(&mut self, index: usize, cx: &mut Context<'_>) -> Result<()> {
         if self.loaded[index].is_some() {
             return Ok(());
         }
         let (own, count) = (self.candidate(index), self.selection.candidates().len());
         let candidate = if index < count { own.clone() } else { own.substitute() };
-        let protocol = if comm.budget.is_none() { Protocol::Simple } else { candidate.protocol };
-        let encode = || candidate.encode(Rank::new(comm.rank), protocol, &comm.paths);
+        let protocol =
+            if cx.world.budget().is_none() { Protocol::Simple } else { candidate.protocol };
+        let encode = || candidate.encode(Rank::new(cx.world.rank), protocol, &cx.world.paths);
         let Encoded { executable, serves_every_call } =
-            comm.bounded(encode).map_err(Error::usage)?;
-        let variant =
-            comm.options.trace.then(|| candidate.variant()).transpose().map_err(Error::usage)?;
-        let pages = control.store_for(self.owner, &executable.place(&comm.layout, &comm.arenas))?;
-        let fallback = candidate.fallback.filter(|_| comm.may_withhold);
-        fallback.map_or(Ok(()), |it| self.load(it, comm, control))?;
+            cx.world.bounded(encode).map_err(Error::usage)?;
+        let variant = cx
+            .world
+            .options
+            .trace
+            .then(|| candidate.variant())
+            .transpose()
+            .map_err(Error::usage)?;
+        let pages = cx
+            .resources
+            .control
+            .store_for(self.owner, &executable.place(&cx.world.layout, &cx.world.arenas))?;
+        let fallback = candidate.fallback.filter(|_| cx.world.may_withhold());
+        fallback.map_or(Ok(()), |it| self.load(it, cx))?;
         let fingerprint = executable.fingerprint ^ fallback.map_or(0, |it| self[it].fingerprint);
-        comm.faults.learn(fingerprint, &executable);
-        comm.network.iter().for_each(|network| network.learn(pages, Arc::clone(&executable)));
+        cx.faults.learn(fingerprint, &executable);
+        cx.network.iter().for_each(|it| it.learn(pages, Table::Program(Arc::clone(&executable))));
+        let mut peers =
+            [&executable.peers[..], fallback.map_or(&[], |it| &self[it].executable.peers)].concat();
+        peers.sort_unstable();
+        peers.dedup();
+        let peers = cx.peer_list(&peers)?;
         let substitute =
             (executable.form == Form::Written && !serves_every_call).then_some(count + index);
-        let logged = !comm.options.log.shows_info();
-        self.loaded[index] =
-            Some(Program { executable, pages, substitute, fallback, fingerprint, variant, logged });
+        let logged = !cx.world.options.log.shows_info();
+        self.loaded[index] = Some(Program {
+            executable,
+            pages,
+            substitute,
+            fallback,
+            fingerprint,
+            peers,
+            variant,
+            logged,
+        });
         Ok(())
     }
 }

@@ -2,7 +2,7 @@
 //!
 //! Only the refusing rank knows of a refusal, and its peers may well have refused the same call. So a
 //! refusal fails nothing by itself. It adds one to a count on the device, in the order of the calls,
-//! which also covers the replays of graphs. The next greeting or message carries that count, and a
+//! which also covers the replays of graphs. The next call header or message carries that count, and a
 //! peer with another count fails.
 
 use super::Communicator;
@@ -52,28 +52,34 @@ impl Communicator {
 
     fn count_refusal(&self, refused: Refused, stream: Stream, reason: &dyn Display) -> Result<()> {
         let state = &mut *lock(&self.state);
-        let is_peer = |peer: usize| peer < self.ranks && peer != self.rank;
+        let (mut cx, calls) = self.parts(state);
+        let is_peer = |peer: usize| peer < self.world.ranks && peer != self.world.rank;
         let target = match refused {
-            Refused::Collective if self.ranks > 1 => {
-                state.control.counters + std::mem::offset_of!(Counters, refused) as u64
+            Refused::Collective if self.world.ranks > 1 => {
+                cx.resources.control.counters + std::mem::offset_of!(Counters, refused) as u64
             }
-            Refused::Send(peer) if is_peer(peer) => state.control.refusals + 16 * peer as u64,
+            Refused::Send(peer) if is_peer(peer) => calls.sends.pair(&mut cx, peer)?.send_queue,
             Refused::Receive(peer) if is_peer(peer) => {
-                state.control.refusals + 16 * peer as u64 + 8
+                calls.sends.pair(&mut cx, peer)?.receive_queue
             }
             _ => return Ok(()),
         };
         self.faults.remember_refusal(reason.to_string());
-        let (dtype, source) = (DataType::U64, state.control.one);
-        let Some(gpu) = self.device.driver().gpu() else {
+        let (dtype, source) = (DataType::U64, state.resources.control.one);
+        let Some(gpu) = self.world.device.driver().gpu() else {
             // SAFETY: both words are the communicator's own, and the lock keeps its calls out.
             unsafe { cpu::accumulate(dtype, Reduction::Sum, target, source, dtype.size()) };
             return Ok(());
         };
-        let spec = state.launcher.spec(dtype, Reduction::Sum);
-        let config = state.launcher.route(self, spec, Routine::Accumulate, (1, MAX_THREADS / 2))?;
+        let spec = state.resources.launcher.spec(dtype, Reduction::Sum);
+        let config = state.resources.launcher.configure(
+            &self.world,
+            spec,
+            Routine::Accumulate,
+            (1, MAX_THREADS / 2),
+        )?;
         let add = Accumulate { target, source, bytes: 8, ..Accumulate::default() };
         // SAFETY: the communicator keeps both words until its launches have ended.
-        unsafe { state.launcher.launch(gpu, &Work::Accumulate(config, add), stream) }
+        unsafe { state.resources.launcher.launch(gpu, &Work::Accumulate(config, add), stream) }
     }
 }

@@ -8,6 +8,7 @@ use crate::inbox::Inbox;
 use msccl_base::fork::PerProcess;
 use msccl_base::lock;
 use msccl_selection::Selection;
+use msccl_wiring::flows::CheckedFlows;
 use rustc_hash::FxHashMap;
 use std::sync::{Arc, Mutex, Weak};
 
@@ -19,6 +20,8 @@ pub(super) struct Team {
     members: Mutex<FxHashMap<usize, Member>>,
     inboxes: Mutex<Vec<Arc<Inbox>>>,
     selections: Mutex<FxHashMap<Key, Arc<Selection>>>,
+    /// By the fingerprint of their routes, and the lengths that they were asked for.
+    flows: Mutex<FxHashMap<(u64, u8), Weak<CheckedFlows>>>,
 }
 
 impl Team {
@@ -50,6 +53,20 @@ impl Team {
 
     pub fn retain_selections(&self, stays: impl Fn(&Key) -> bool) {
         lock(&self.selections).retain(|key, _| stays(key));
+    }
+
+    /// The first rank to ask wires and checks them for all.
+    pub fn flows(
+        &self,
+        key: (u64, u8),
+        build: impl FnOnce() -> Result<CheckedFlows>,
+    ) -> Result<Arc<CheckedFlows>> {
+        let mut built = lock(&self.flows);
+        built.retain(|_, it| it.strong_count() > 0);
+        let flows =
+            built.get(&key).and_then(Weak::upgrade).map_or_else(|| build().map(Arc::new), Ok)?;
+        built.insert(key, Arc::downgrade(&flows));
+        Ok(flows)
     }
 
     /// The first rank to ask builds it for all.

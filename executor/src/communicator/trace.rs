@@ -96,13 +96,15 @@ impl Communicator {
     /// a call must end before a different one is made.
     #[doc(hidden)]
     pub fn take_trace(&self) -> Result<Trace> {
-        let (Armed { launch, variant, fallback }, records) = lock(&self.state).tracer.take()?;
+        let (Armed { launch, variant, fallback }, records) =
+            lock(&self.state).calls.collectives.tracer.take()?;
         let offers = self.share(launch.flags & LAUNCH_OFFERS_BUFFERS != 0)?;
         let (variant, tiling) = match fallback.filter(|_| offers.contains(&false)) {
             Some(staged) => (staged, launch.second),
             None => (variant, launch.first),
         };
-        let (rank, blocks) = (Rank::new(self.rank), &variant.program().ranks[self.rank].blocks);
+        let (rank, blocks) =
+            (Rank::new(self.world.rank), &variant.program().ranks[self.world.rank].blocks);
         let (mut events, mut truncated) = (Vec::new(), false);
         for (worker, share) in (0..).zip(records.chunks_exact(launch.trace_records as usize)) {
             let (slice, block) = (worker / tiling.blocks, (worker % tiling.blocks) as usize);

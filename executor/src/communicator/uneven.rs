@@ -1,153 +1,187 @@
-//! From an uneven all-to-all with counts on the device to its launch, and what all uneven launches share.
+//! From an uneven all-to-all to its launch.
 
 use super::launcher::{LaunchConfig, Work};
-use super::routes::Routed;
+use super::routes::{LoadedFlows, Uneven};
+use super::sends::{STREAMED_BYTES, Sends};
 use super::watch::{Signature, UnevenKind};
-use super::{Communicator, State};
-use crate::{Address, Algorithm, DeviceCounts, Result, Stream};
-use msccl_compiler::Protocol;
+use super::world::Context;
+use crate::operation::{MOST_BYTES, PerCall};
+use crate::uneven::Shares;
+use crate::{Algorithm, DeviceCounts, Result, Stream};
+use msccl_compiler::Rank;
 use msccl_kernels::Routine;
 use msccl_kernels::records::*;
-use msccl_wiring::uneven::PIPED_BYTES;
-use std::ops::Range;
+use msccl_wiring::flows::{FlowGrid, LONGEST_STAGED, Lengths, STAGED_CAPACITY};
 
-/// From this many bytes on a rank, a call no longer fits the cache beside its peers'.
-pub(super) const STREAMED_BYTES: u64 = 4 << 20;
-/// Up to this many bytes on a rank, a call is short enough to gain from starting beside the one before.
-pub(super) const SHORT_BYTES: u64 = 1 << 20;
-/// What a thread has under way at once. A call takes no more threads than have that much to move.
-pub(super) const THREAD_BYTES: u64 = 64;
+/// With counts on the host, no size is known to all ranks, and yet all must choose alike.
+const NOMINAL_BYTES: u64 = 4 << 20;
+/// Nor does a rank know what it will relay, so it launches for at least so many bytes.
+const RELAYED_BYTES: u64 = 64 << 10;
 
-impl Communicator {
-    /// Whether the ranks can note things to each other in their LL memory, and reach each other's buffers.
-    pub(super) fn can_post(&self) -> bool {
-        let ll = self.layout.slots(Protocol::Ll);
-        self.ranks <= MAX_DIRECT_RANKS as usize
-            && ll.end - ll.start >= self.ranks as u64 * u64::from(POST_BYTES)
-            && self.budget.is_some_and(|it| it.resident(MAX_THREADS) > 1)
-            && self.network.is_none()
-            && !self.paths.any(|it| !it.is_direct())
-    }
-
-    /// The table of shifts for a buffer that all peers can reach, or zero if they need none.
-    pub(super) fn reach(
-        &self,
-        state: &mut State,
-        buffer: Range<Address>,
-        stream: Stream,
-    ) -> Result<Option<Address>> {
-        Ok(self
-            .offer((&mut state.windows, &mut state.control), [buffer], stream)?
-            .map(|[table]| table))
-    }
-
-    /// The uneven calls know no op, and so all run in the general module.
-    pub(super) fn route_uneven(
-        &self,
-        state: &State,
-        routine: Routine,
-        grid: (u32, u32),
-    ) -> Result<LaunchConfig> {
-        state.launcher.route(self, state.launcher.general, routine, grid)
-    }
-
-    /// What an uneven call needs in order to greet its peers. It takes one round.
-    pub(super) fn greeting(&self, state: &State, signature: Signature) -> Launch {
-        let first = Tiling { tiles: 1, ..Tiling::default() };
-        Launch { first, ..self.bare_launch(&state.control, signature) }
-    }
-
-    /// What every uneven launch has.
-    pub(super) fn uneven_launch(
-        &self,
-        state: &State,
-        signature: Signature,
-        config: &LaunchConfig,
-    ) -> Launch {
-        let greeting = self.greeting(state, signature);
-        Launch { flags: greeting.flags | config.flags(), ..greeting }
-    }
-
-    /// Blocks and threads for workers that move `bytes`, besides the greeter if the call `greets`.
-    pub(super) fn workers(&self, bytes: u64, least: u32, greets: bool) -> (u32, u32) {
-        let Some(budget) = self.budget else { return (1, MAX_THREADS) };
-        let threads = if bytes <= SHORT_BYTES { MAX_THREADS / 2 } else { MAX_THREADS };
-        let most =
-            (budget.resident(MAX_THREADS) - u32::from(greets)).min(budget.threads / MAX_THREADS);
-        // Every worker has flags of its own to raise, so each is given two turns' worth.
-        let wanted = bytes.div_ceil(u64::from(threads) * 2 * THREAD_BYTES).max(least.into());
-        (wanted.min(most.into()).max(1) as u32 + u32::from(greets), threads)
-    }
-
-    pub(super) fn prepare_device_counts(
-        &self,
-        state: &mut State,
+impl Uneven {
+    pub fn prepare_device_counts(
+        &mut self,
+        cx: &mut Context<'_>,
         (call, algorithm): (&DeviceCounts, Option<&Algorithm>),
         stream: Stream,
     ) -> Result<Work> {
-        call.check(self.ranks)?;
+        call.check(cx.world.ranks)?;
         let (row_bytes, capacity) = (call.row_bytes(), call.capacity as u64);
-        let routed = self.choose_routes(state, algorithm, ("alltoallv", capacity * row_bytes))?;
+        let lengths = Lengths::of(capacity * row_bytes, Lengths::SHORT_SHARE);
+        let (routed, loaded) =
+            self.choose(cx, algorithm, ("alltoallv", capacity * row_bytes), lengths)?;
         let fingerprint = routed.fingerprint ^ fxhash(&call.row_elements);
-        self.faults.learn_name(fingerprint, || {
+        cx.faults.learn_name(fingerprint, || {
             format!("{}, in rows of {}", routed.name, call.row_elements)
         });
         let signature =
             Signature::of_uneven(UnevenKind::AllToAll, capacity, call.dtype, fingerprint);
-        let shares = UnevenLaunch {
-            launch: Launch { input: call.input, output: call.output, ..Launch::default() },
+        let shares = FlowLaunch {
+            launch: Launch {
+                input: call.input,
+                output: call.output,
+                chunk_bytes: row_bytes,
+                ..Launch::default()
+            },
             sent_counts: call.sent_counts,
             sent_offsets: call.sent_offsets.unwrap_or(0),
             received_counts: call.received_counts,
             received_offsets: call.received_offsets.unwrap_or(0),
-            row_bytes,
             input_rows: call.input_rows as u64,
             capacity,
-            ..UnevenLaunch::default()
+            ..loaded.blank
         };
-        if !routed.is_one_hop() || !self.can_post() {
-            return self.relayed(state, &routed, signature, shares);
-        }
-        let bytes = capacity * row_bytes;
-        if (bytes <= PIPED_BYTES || !self.options.settings.allows_direct())
-            && let Some(work) = self.piped(state, (&routed, signature), (shares, &[]), bytes)?
-        {
-            return Ok(work);
-        }
-        self.one_hop(state, &routed, signature, shares, stream)
+        cx.counted_on_device((&loaded, signature), shares, stream)
     }
 
-    fn one_hop(
+    pub fn prepare_host_counts(
+        &mut self,
+        (cx, sends): (&mut Context<'_>, &mut Sends),
+        (shares, algorithm): (&Shares, Option<&Algorithm>),
+        stream: Stream,
+        mut emit: impl FnMut(Work),
+    ) -> Result<()> {
+        let (routed, loaded) =
+            self.choose(cx, algorithm, ("alltoallv", NOMINAL_BYTES), Lengths::Any)?;
+        cx.faults.learn_name(routed.fingerprint, || routed.name.clone());
+        let signature = Signature::of_uneven(
+            UnevenKind::AllToAll,
+            MOST_BYTES,
+            shares.dtype,
+            routed.fingerprint,
+        );
+        let mut transfers = shares.transfers(cx.world.ranks);
+        sends.protect(cx, &mut transfers, stream, &mut emit)?;
+
+        let (mut by_peer, mut reads) =
+            (PerCall::from_elem(HostShare::default(), cx.world.ranks), false);
+        for it in &transfers {
+            let link = || loaded.flows.link(Rank::new(cx.world.rank), Rank::new(it.peer));
+            let is_long =
+                it.bytes > LONGEST_STAGED && link().is_some_and(|it| it.carrier.has_window());
+            let share = &mut by_peer[it.peer];
+            match it.sends {
+                true => (share.sent_bytes, share.sent_address) = (it.bytes, it.buffer),
+                false => (share.received_bytes, share.received_address) = (it.bytes, it.buffer),
+            }
+            if is_long && it.sends && it.peer != cx.world.rank {
+                share.offer = cx.offer_to(it.peer, it.buffer..it.buffer + it.bytes, stream)?;
+                reads |= share.offer != 0;
+            }
+        }
+        let [sent, received] = [true, false].map(|sends| {
+            transfers.iter().filter(|it| it.sends == sends).map(|it| it.bytes).sum::<u64>()
+        });
+        let launch = Launch { chunk_bytes: 1, ..Launch::default() };
+        let mut call =
+            FlowLaunch { launch, input_rows: sent, longest_staged: LONGEST_STAGED, ..loaded.blank };
+        if by_peer.len() > MAX_INLINE_SHARES as usize && cx.world.budget().is_some() {
+            call.host_shares = match self.host_shares {
+                Some(table) => table,
+                None => *self.host_shares.insert(cx.resources.control.store(&by_peer)?),
+            };
+            cx.store_in_order(
+                call.host_shares,
+                bytemuck::cast_slice(&std::mem::take(&mut by_peer)),
+                stream,
+                &mut emit,
+            )?;
+        }
+        let relayed = if loaded.flows.routes.is_one_hop() { 0 } else { RELAYED_BYTES };
+        let (config, call) =
+            cx.flow_launch((&loaded, signature), call, (sent.max(received).max(relayed), reads))?;
+        emit(Work::Flows(config, call, by_peer));
+        Ok(())
+    }
+}
+
+impl Context<'_> {
+    /// What every launch of an uneven call has. It takes one round.
+    pub(super) fn uneven_launch(
         &self,
-        state: &mut State,
-        routed: &Routed,
-        signature: Signature,
-        shares: UnevenLaunch,
+        (loaded, signature): (&LoadedFlows, Signature),
+        config: &LaunchConfig,
+    ) -> Launch {
+        let (blank, (peers, address)) = (self.blank_launch(signature), &loaded.peers);
+        let first = Tiling { tiles: 1, ..Tiling::default() };
+        Launch {
+            first,
+            peers: *address,
+            peer_count: peers.len() as u32,
+            flags: blank.flags | config.flags(),
+            ..blank
+        }
+    }
+
+    /// Of the launch in `call`, only the buffers, the bytes of a row and the stamp count.
+    pub(super) fn counted_on_device(
+        &mut self,
+        route: (&LoadedFlows, Signature),
+        mut call: FlowLaunch,
         stream: Stream,
     ) -> Result<Work> {
-        let (settings, bytes) = (&self.options.settings, shares.capacity * shares.row_bytes);
-        let relay = routed.relay(self, &mut state.control)?;
-        let grid = self.workers(bytes, self.ranks as u32, true);
-        let config = self.route_uneven(state, Routine::Uneven, grid)?;
-        let Launch { input, output, .. } = shares.launch;
-        let mut launch = Launch { input, output, ..self.uneven_launch(state, signature, &config) };
-        let eager_rows =
-            (u64::from(EAGER_BYTES) * u64::from(self.allows_eager) / shares.row_bytes) as u32;
-        if settings.allows_direct()
-            && let Some(shifts) =
-                self.reach(state, input..input + shares.input_rows * shares.row_bytes, stream)?
+        let Launch { input, chunk_bytes: row_bytes, .. } = call.launch;
+        let bytes = call.capacity * row_bytes;
+        call.longest_staged = if bytes <= STAGED_CAPACITY { u64::MAX } else { LONGEST_STAGED };
+        if bytes > STAGED_CAPACITY
+            && route.0.table.has_windows()
+            && let Some([offsets]) =
+                self.offer([input..input + call.input_rows * row_bytes], stream)?
         {
-            (launch.input_peer_offsets, launch.flags) =
-                (shifts, launch.flags | LAUNCH_OFFERS_BUFFERS);
+            (call.launch.input_peer_offsets, call.launch.flags) = (offsets, LAUNCH_OFFERS_BUFFERS);
         }
-        if bytes >= STREAMED_BYTES {
-            launch.flags |= LAUNCH_STREAMS;
+        let (config, call) = self.flow_launch(route, call, (bytes, call.launch.flags != 0))?;
+        Ok(Work::Flows(config, call, PerCall::new()))
+    }
+
+    /// For a call in which this rank sends about `bytes`. `reads` says that most will go through windows.
+    fn flow_launch(
+        &self,
+        route @ (loaded, _): (&LoadedFlows, Signature),
+        call: FlowLaunch,
+        (bytes, reads): (u64, bool),
+    ) -> Result<(LaunchConfig, FlowLaunch)> {
+        let on_cpu = FlowGrid { workers: 1, threads: MAX_THREADS, first_pieces: 0 };
+        let FlowGrid { workers, threads, first_pieces } =
+            self.world.budget().map_or(on_cpu, |it| loaded.table.grid(&it, bytes, reads));
+        let config = self.general_config(Routine::Flows, (1 + workers, threads))?;
+        let Launch { input, output, chunk_bytes, stamp, input_peer_offsets, flags, .. } =
+            call.launch;
+        let mut launch = Launch {
+            input,
+            output,
+            chunk_bytes,
+            stamp,
+            input_peer_offsets,
+            ..self.uneven_launch(route, &config)
+        };
+        launch.flags |= flags | if bytes >= STREAMED_BYTES { LAUNCH_STREAMS } else { 0 };
+        // The proxy finds its rings by this.
+        launch.first.pages = call.legs;
+        if self.faults.notes_mechanisms() {
+            self.note_flows(loaded);
         }
-        let relay = Relay { slices: relay.slices.min(grid.0 - 1), ..relay };
-        Ok(Work::Uneven(
-            config,
-            UnevenLaunch { launch, relay, eager_rows, flags: UNEVEN_ONE_HOP, ..shares },
-        ))
+        Ok((config, FlowLaunch { launch, first_pieces, ..call }))
     }
 }
 

@@ -1,9 +1,9 @@
 //! One rank's collective on the CPU: `kernels/device/interpreter.h`, with the blocks as coroutines and
 //! one slice.
 
-use super::greeting::Greeter;
+use super::handshake::Handshake;
 use super::moves::{Arithmetic, Move};
-use super::{Task, Turn, fault, word};
+use super::{Task, Turn, fault, half, tell_mechanism, word};
 use crate::Address;
 use bytemuck::cast;
 use msccl_kernels::KernelSpec;
@@ -31,9 +31,9 @@ type Site = (Tile, u64);
 pub(crate) struct Interpreter<'a> {
     launch: &'a Launch,
     arithmetic: Arithmetic,
-    greeter: Greeter<'a>,
+    handshake: Handshake<'a>,
     all_offered: bool,
-    /// Each rank's input and output, in a direct run.
+    /// By rank, the peers' inputs and outputs in a direct run.
     buffers: SmallVec<[[Address; 2]; 8]>,
     cursors: SmallVec<[Cursor; 1]>,
 }
@@ -50,32 +50,36 @@ impl Task for Interpreter<'_> {
 
     unsafe fn awaited(&self, peer: &mut dyn FnMut(usize)) {
         // SAFETY: as for `advance`.
-        unsafe { self.greeter.awaited(peer) }
+        unsafe { self.handshake.awaited(peer) }
     }
 
     unsafe fn advance(&mut self) -> Turn {
         // SAFETY: the launch names live memory, and the program was checked to stay inside it and to
         // order all conflicting accesses.
         unsafe {
-            let epoch = self.greeter.start();
+            let epoch = self.handshake.start();
             if self.launch.scalar_address != 0 {
                 let (from, bytes) = (self.launch.scalar_address, self.arithmetic.dtype.size());
                 std::ptr::copy(from as *const u8, (&raw mut self.arithmetic.scalar).cast(), bytes);
             }
-            // Data may go before the greetings have come, unless it needs the addresses in them.
-            if self.all_offered
+            // Data may go before the headers have come, unless it needs the credits or the addresses in them.
+            if (self.all_offered || self.handshake.lacks_credits())
                 && let Some(turn) = self.hear()
             {
                 return turn;
             }
-            if self.launch.notices != 0 && self.launch.flags & LAUNCH_OFFERS_BUFFERS != 0 {
+            if self.all_offered && self.launch.notices != 0 && self.launch.second.pages != 0 {
                 let notice = (self.launch.notices as *const Notice).add(epoch as usize & 1);
-                let outcome = epoch << 1 | u64::from(self.all_offered);
-                word(&raw const (*notice).outcome as Address).store(outcome, Release);
+                match word(&raw const (*notice).outcome as Address).load(Acquire) {
+                    outcome if outcome >> 1 == epoch => self.all_offered = outcome & 1 == 1,
+                    _ => return Turn::Blocked(fault(CAUSE_STALLED, self.launch.rank as usize)),
+                }
             }
-            if self.launch.flags & (LAUNCH_TELLS | LAUNCH_DIRECT) == LAUNCH_TELLS | LAUNCH_DIRECT {
-                let ran = if self.all_offered { RAN_DIRECT } else { RAN_FALLBACK };
-                word(self.launch.watch.report + u64::from(RAN_OFFSET + 8 * ran)).store(1, Release);
+            if self.launch.flags & LAUNCH_DIRECT != 0 {
+                tell_mechanism(
+                    self.launch,
+                    if self.all_offered { RAN_DIRECT } else { RAN_FALLBACK },
+                );
             }
             let (mut moved, mut blocked) = (false, None);
             for block in 0..self.tiling().blocks as usize {
@@ -108,7 +112,7 @@ impl<'a> Interpreter<'a> {
                 reduction: spec.reduction,
                 scalar: launch.scalar,
             },
-            greeter: Greeter::new(launch),
+            handshake: Handshake::new(launch),
             all_offered: launch.flags & LAUNCH_OFFERS_BUFFERS != 0,
             buffers: SmallVec::new(),
             cursors: smallvec::smallvec![Cursor::default(); blocks as usize],
@@ -120,28 +124,24 @@ impl<'a> Interpreter<'a> {
         if withheld { &self.launch.second } else { &self.launch.first }
     }
 
-    fn half(&self, epoch: u64) -> u64 {
-        (epoch & 1) * self.launch.half_bytes
-    }
-
-    /// `None` once every rank's greeting has come.
+    /// `None` once every peer's header has come.
     unsafe fn hear(&mut self) -> Option<Turn> {
-        let Interpreter { greeter, all_offered, buffers, .. } = self;
-        let take = |heard: Option<Greeting>| {
+        let Interpreter { handshake, all_offered, buffers, .. } = self;
+        let take = |rank: usize, heard: CallHeader| {
+            *all_offered &= heard.program & u64::from(LAUNCH_OFFERS_BUFFERS) != 0;
             if *all_offered {
-                let offer = u64::from(LAUNCH_OFFERS_BUFFERS);
-                *all_offered = heard.is_none_or(|it| it.program & offer != 0);
-                buffers.push(heard.map_or([0; 2], |it| [it.input, it.output]));
+                buffers.resize(buffers.len().max(rank + 1), [0; 2]);
+                buffers[rank] = [heard.input, heard.output];
             }
         };
         // SAFETY: as for `advance`.
-        unsafe { greeter.hear(take) }
+        unsafe { handshake.hear(take) }
     }
 
     /// Runs a block's next step, or says what it waits for.
     unsafe fn step(&mut self, block: usize, epoch: u64) -> Result<(), Report> {
         let (tiling, half, tracing) =
-            (self.tiling(), self.half(epoch), self.launch.trace_records > 0);
+            (self.tiling(), half(self.launch, epoch), self.launch.trace_records > 0);
         let cursor = &mut self.cursors[block];
         if tracing && cursor.began == 0 {
             cursor.began = now_ns();
@@ -156,6 +156,17 @@ impl<'a> Interpreter<'a> {
         let step: StepEntry = cast(page[cursor.at]);
         let round = (epoch >> 8) + u64::from(cursor.tile);
 
+        // A peer in another call could have written a credit as well as a message.
+        let awaits_headers = match cursor.tile {
+            0 => step.flags & STEP_AWAITS_HEADERS != 0,
+            tile => tile == TILES_IN_FLIGHT && step.credit_waits != 0,
+        };
+        // SAFETY: as for `advance`.
+        if awaits_headers
+            && let Some(Turn::Blocked(report) | Turn::Failed(report)) = unsafe { self.hear() }
+        {
+            return Err(report);
+        }
         let (waits, rest) = page[cursor.at + 1..].split_at(step.waits.into());
         let (credits, moves) = rest.split_at(step.credit_waits.into());
         let credits = credits

@@ -1,22 +1,22 @@
 //! The CPU back end. The calling thread interprets the same pages and launch records as the kernel,
 //! and gives the same bits. Every message travels as in the Simple protocol.
 
-mod exchange;
 mod experts;
-mod greeting;
+mod flows;
+mod handshake;
 mod interpreter;
 mod moves;
-mod relay;
+mod sends;
 
-pub(crate) use exchange::Exchanging;
 pub(crate) use experts::Local;
-pub(crate) use greeting::Greeted;
+pub(crate) use flows::{Flows, scratch_bytes};
+pub(crate) use handshake::{header_offset, tagged};
 pub(crate) use interpreter::Interpreter;
 pub(crate) use moves::accumulate;
-pub(crate) use relay::Relaying;
+pub(crate) use sends::Sends;
 
 use crate::Address;
-use msccl_kernels::records::{CAUSE_ABORTED, Counters, Report, WAITS_OFFSET, WaitNote, Watch};
+use msccl_kernels::records::*;
 use std::mem::offset_of;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
@@ -25,21 +25,21 @@ const NOTE_PERIOD: Duration = Duration::from_millis(10);
 
 /// # Safety
 /// `address` is an aligned word that outlives the result and is only ever accessed atomically.
-unsafe fn word<'a>(address: Address) -> &'a AtomicU64 {
+pub(crate) unsafe fn word<'a>(address: Address) -> &'a AtomicU64 {
     // SAFETY: as the caller promises.
     unsafe { AtomicU64::from_ptr(address as *mut u64) }
 }
 
 /// # Safety
 /// `count` values at `address` outlive the result, and nothing else writes them meanwhile.
-unsafe fn list<'a, T>(address: Address, count: usize) -> &'a [T] {
+pub(crate) unsafe fn list<'a, T>(address: Address, count: usize) -> &'a [T] {
     // SAFETY: as the caller promises.
     if count == 0 { &[] } else { unsafe { std::slice::from_raw_parts(address as *const T, count) } }
 }
 
 /// # Safety
 /// As for [`list`], and nothing else reads them either.
-unsafe fn list_mut<'a, T>(address: Address, count: usize) -> &'a mut [T] {
+pub(crate) unsafe fn list_mut<'a, T>(address: Address, count: usize) -> &'a mut [T] {
     if count == 0 {
         &mut []
     } else {
@@ -50,9 +50,34 @@ unsafe fn list_mut<'a, T>(address: Address, count: usize) -> &'a mut [T] {
 
 /// # Safety
 /// As for [`list`] and [`list_mut`].
-unsafe fn copy(from: Address, to: Address, bytes: u64) {
+pub(crate) unsafe fn copy(from: Address, to: Address, bytes: u64) {
     // SAFETY: as the caller promises.
     unsafe { list_mut::<u8>(to, bytes as usize).copy_from_slice(list(from, bytes as usize)) }
+}
+
+/// What to add to the addresses of an arena's first half, in the call of this epoch.
+pub(crate) fn half(launch: &Launch, epoch: u64) -> u64 {
+    (epoch & 1) * u64::from(launch.half_bytes)
+}
+
+/// Tells the log that one of the `RAN_` mechanisms runs, if it wants to know.
+///
+/// # Safety
+/// The launch's report is live.
+unsafe fn tell_mechanism(launch: &Launch, ran: u32) {
+    if launch.flags & LAUNCH_TELLS != 0 {
+        // SAFETY: as the caller promises.
+        unsafe { word(launch.watch.report + u64::from(RAN_OFFSET + 8 * ran)) }
+            .store(1, Ordering::Release);
+    }
+}
+
+/// How a CPU rank waits for its peers.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Polling {
+    Spin,
+    /// There are more ranks than cores, or polls are system calls anyway.
+    Yield,
 }
 
 /// What became of an attempt to go on.
@@ -63,6 +88,21 @@ pub(crate) enum Turn {
     /// With what to report if it stays so.
     Blocked(Report),
     Failed(Report),
+}
+
+impl Turn {
+    /// Takes a turn of each of some independent parts. An error says what one waits for.
+    fn of_all(turns: impl Iterator<Item = Result<Turn, Report>>) -> Turn {
+        let mut outcome = Turn::Ended;
+        for turn in turns.map(|it| it.unwrap_or_else(Turn::Blocked)) {
+            match (turn, outcome) {
+                (Turn::Failed(_), _) => return turn,
+                (Turn::Moved, _) | (_, Turn::Ended) => outcome = turn,
+                _ => {}
+            }
+        }
+        outcome
+    }
 }
 
 pub(crate) fn fault(cause: u32, peer: usize) -> Report {
@@ -86,8 +126,8 @@ pub(crate) trait Task {
 ///
 /// # Safety
 /// As for [`Task::advance`].
-pub(crate) unsafe fn drive<T: Task>(mut tasks: &mut [T], crowded: bool) {
-    let (mut waiting, mut noted) = (Waiting::new(crowded), Duration::ZERO);
+pub(crate) unsafe fn drive<T: Task>(mut tasks: &mut [T], polling: Polling) {
+    let (mut waiting, mut noted) = (Waiting::new(polling), Duration::ZERO);
     while !tasks.is_empty() {
         let (mut moved, idle) = (false, waiting.idle());
         let takes_notes = idle > noted + NOTE_PERIOD;
@@ -111,7 +151,7 @@ pub(crate) unsafe fn drive<T: Task>(mut tasks: &mut [T], crowded: bool) {
                 tasks = &mut tasks[..last];
             }
         }
-        if moved { waiting = Waiting::new(crowded) } else { waiting.pause() }
+        if moved { waiting = Waiting::new(polling) } else { waiting.pause() }
     }
 }
 
@@ -198,9 +238,8 @@ struct Waiting {
 }
 
 impl Waiting {
-    /// `crowded` says that there are more ranks than cores.
-    fn new(crowded: bool) -> Self {
-        Waiting { spins_left: if crowded { 0 } else { 2000 }, since: None }
+    fn new(polling: Polling) -> Self {
+        Waiting { spins_left: if polling == Polling::Spin { 2000 } else { 0 }, since: None }
     }
 
     fn idle(&self) -> Duration {

@@ -30,6 +30,13 @@ impl Hosts {
         (self.0[rank]..self.0.len()).filter(move |&it| !self.apart(rank, it))
     }
 
+    /// The most that any host has.
+    pub fn most_ranks(&self) -> usize {
+        let mut ranks = vec![0; self.0.len()];
+        self.0.iter().for_each(|&first| ranks[first] += 1);
+        ranks.into_iter().max().unwrap_or(0)
+    }
+
     /// The paths if every two ranks of a host had an ideal one.
     pub fn ideal_paths(&self, cpu: bool) -> Paths {
         Paths::new(self.0.iter().copied(), Path::IDEAL, Path::Network { zero_copy: cpu })

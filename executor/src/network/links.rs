@@ -1,19 +1,19 @@
-//! This rank's connections to the ranks of other hosts. Each raises its flags in the order in which
-//! they were sent, and only after all data that was sent before them has landed.
+//! This rank's connections to other ranks. Each is made when it is first needed, by either end.
 
 use super::Mailbox;
-use super::tags::{self, Tag, Verifier};
+use super::messages::{Envelope, Item, Place, Region};
+use super::tags::{self, Verifier};
+use crate::cpu::{header_offset, list, list_mut, tagged, word};
 use crate::{Address, Error, ErrorKind, Result};
-use bytemuck::{Pod, Zeroable};
-use msccl_base::lock;
-use msccl_kernels::records::{Greeting, PROGRAM_OWN_BITS};
+use msccl_kernels::records::{CallHeader, REFUSALS_BIT};
 use msccl_transport::Signer;
-use msccl_transport::ucx::{Bell, Channel, Event, Rdma};
+use msccl_transport::ucx::{Bell, Channel, Event, LONGEST_HEADER_WITH_BODY, Rdma};
+use rustc_hash::FxHashMap;
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::os::fd::RawFd;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Release;
-use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 /// A peer is lost after this many of our heartbeats with no sign of it. Counting beats and not
@@ -22,69 +22,38 @@ const SILENT_BEATS: u32 = 6;
 /// So that loss shows before any wait times out, and the error names the rank at fault.
 const BEATS_IN_TIMEOUT: u32 = 8;
 const SHORTEST_BEAT: Duration = Duration::from_millis(250);
-/// Every transport takes a header of this much more than a note.
-const LONGEST_REASON: usize = 512;
+/// Up to this length, copying and signing data costs less than another message would.
+const LONGEST_INLINE: u64 = 1024;
+/// The most bytes of items in a message with a body, and in one without.
+const ITEMS_BESIDE_BODY: usize = LONGEST_HEADER_WITH_BODY - 128;
+const ITEMS_ALONE: usize = 32 << 10;
 
-const DATA: u32 = 0;
-const FLAG: u32 = 1;
-const GREETING: u32 = 2;
-const HEARTBEAT: u32 = 3;
-const GOODBYE: u32 = 4;
-/// The reason follows the note.
-const FAILURE: u32 = 5;
-/// A failure that does not wait for its turn, since an earlier message could not be sent.
-const FAILURE_AFTER_GAP: u32 = 6;
-
-/// The header of every message.
-#[repr(C)]
-#[derive(Clone, Copy, Default, Pod, Zeroable)]
-struct Note {
-    /// Shows that the rest of the header comes from a rank of this communicator.
-    tag: Tag,
-    sequence: u64,
-    sender: u32,
-    kind: u32,
-    /// Zero, or the number of the call whose output a greeting lends, or the body is for.
-    call: u64,
-    /// Offsets in the receiver's inbox, or the first in that output.
-    body: u64,
-    flag: u64,
-    value: u64,
-    /// The second and the last word of a greeting, without their tags.
-    program: u64,
-    stamp: u64,
+/// What a rank has used of the network so far.
+#[derive(Clone, Debug)]
+pub struct Traffic {
+    /// All that it has sent, with flags, credits and heartbeats.
+    pub messages: u64,
+    pub connections: Vec<usize>,
 }
-
-impl Note {
-    /// Also gives the rest of the header.
-    fn read(header: &[u8]) -> Option<(Note, &[u8])> {
-        let (note, rest) = header.split_at_checked(size_of::<Note>())?;
-        Some((bytemuck::pod_read_unaligned(note), rest))
-    }
-}
-
-/// Bytes, and their offset in a peer's inbox or in the output that it lends.
-#[derive(Clone, Default)]
-pub(super) struct Parcel {
-    pub bytes: Range<Address>,
-    pub offset: u64,
-    pub for_output: bool,
-}
-
-/// The number of the latest call, and its output, if it lends that.
-type Loan = Arc<Mutex<Option<(u64, Range<Address>)>>>;
 
 #[derive(Default)]
 struct Link {
     rank: usize,
-    name: String,
+    /// Its number in the channel. `None` if it could not be made.
+    connection: Option<usize>,
+    /// The next message.
+    items: Vec<u8>,
+    body: Option<(Place, Range<Address>)>,
     sent: u64,
     delivered: u64,
-    /// Headers that came before their turn, by sequence.
+    /// Messages that came before their turn, by sequence.
     early: BTreeMap<u64, Vec<u8>>,
-    greetings: u64,
-    /// Its latest even and odd greetings, if they lend.
+    headers_sent: u64,
+    headers_heard: u64,
+    /// The signatures of its latest even and odd headers, if those lend the output.
     loans: [Option<(u64, u64)>; 2],
+    /// By the number of their call.
+    votes: BTreeMap<u64, bool>,
     silent_beats: u32,
     /// A message could not be sent, so the turn of those after it never comes.
     has_gap: bool,
@@ -97,16 +66,18 @@ struct Link {
 pub(super) struct Links {
     channel: Channel,
     mailbox: Mailbox,
-    rank: usize,
+    pub rank: usize,
     signer: Signer,
-    /// In the order of their ranks, which is also that of the channel's connections.
+    /// Each rank's host and address.
+    directory: Vec<(String, Vec<u8>)>,
     links: Vec<Link>,
-    calls: u64,
-    /// Of the latest call.
-    greeting: (u64, u64),
-    loan: Loan,
+    by_rank: FxHashMap<usize, usize>,
+    /// The links whose next message has something in it.
+    unflushed: Vec<usize>,
     beat: Duration,
     next_beat: Instant,
+    /// The fewest calls after which any rank is known to have left, and that rank.
+    left: Option<(u64, usize)>,
     /// The first loss of a peer, failure of UCX, or failure that a peer has told of.
     trouble: Option<Error>,
 }
@@ -121,35 +92,31 @@ impl Links {
         signer: Signer,
         timeout: Duration,
     ) -> Result<Links> {
-        let (inbox, loan) = (mailbox.inbox..mailbox.inbox + mailbox.layout.bytes, Loan::default());
-        let (lent, mut verifier) = (Arc::clone(&loan), Verifier::new(signer.clone(), rank));
-        let landing = move |header: &[u8], bytes: u64| {
-            let (note, _) = Note::read(header)?;
-            let tagged = header.split_first_chunk()?;
-            verifier.admits((note.sender, note.sequence), tagged, bytes).then_some(())?;
-            let within = |memory: &Range<Address>, offset: u64, bytes| {
-                (offset.checked_add(bytes)? <= memory.end - memory.start)
-                    .then(|| memory.start + offset)
-            };
-            let flag_bytes = if note.kind == GREETING { size_of::<Greeting>() as u64 } else { 8 };
-            within(&inbox, note.flag, flag_bytes).filter(|flag| flag % 8 == 0)?;
-            if note.call == 0 || bytes == 0 {
-                return within(&inbox, note.body, bytes);
-            }
-            within(&lock(&lent).as_ref().filter(|it| it.0 == note.call)?.1, note.body, bytes)
+        let (memory, mut verifier) = (mailbox.clone(), Verifier::new(signer.clone(), rank));
+        let landing = move |message: &[u8], bytes: u64| {
+            let (Envelope { sender, sequence, body, .. }, _) = Envelope::read(message)?;
+            verifier
+                .admits((sender, sequence), message.split_first_chunk()?, bytes)
+                .then_some(())?;
+            memory.landing(
+                sender as usize,
+                body.unwrap_or(Place { region: Region::Inbox, offset: 0 }),
+                bytes,
+            )
         };
         Ok(Links {
-            // SAFETY: every landing place is in the inbox, which the caller keeps, or is lent.
+            // SAFETY: every landing place is in the mailbox, which the caller keeps, or is lent.
             channel: unsafe { Channel::open(device, rdma, Box::new(landing)) }?,
             mailbox: mailbox.clone(),
             rank,
             signer,
+            directory: Vec::new(),
             links: Vec::new(),
-            calls: 0,
-            greeting: (0, 0),
-            loan,
+            by_rank: FxHashMap::default(),
+            unflushed: Vec::new(),
             beat: (timeout / BEATS_IN_TIMEOUT).max(SHORTEST_BEAT),
             next_beat: Instant::now(),
+            left: None,
             trouble: None,
         })
     }
@@ -158,140 +125,188 @@ impl Links {
         self.channel.address()
     }
 
-    /// Peers are added in the order of their ranks.
-    ///
     /// # Safety
-    /// `address` is what that rank's links gave.
-    pub unsafe fn connect(&mut self, rank: usize, host: &str, address: &[u8]) -> Result<()> {
-        let name = format!("rank {rank} on {host}");
-        // SAFETY: as the caller promises.
-        unsafe { self.channel.connect(address, &name) }?;
-        self.links.push(Link { rank, name, ..Link::default() });
-        Ok(())
+    /// `address` is what the next rank's links gave.
+    pub unsafe fn introduce(&mut self, host: &str, address: &[u8]) {
+        self.directory.push((host.into(), address.into()));
     }
 
-    pub fn peers(&self) -> impl Iterator<Item = usize> {
-        self.links.iter().map(|link| link.rank)
+    pub fn ranks(&self) -> usize {
+        self.directory.len()
     }
 
-    fn index_of(&self, peer: usize) -> Option<usize> {
-        self.links.binary_search_by_key(&peer, |link| link.rank).ok()
+    fn name(&self, peer: usize) -> String {
+        format!("rank {peer} on {}", self.directory[peer].0)
     }
 
-    fn link_to(&self, peer: usize) -> usize {
-        self.index_of(peer).expect("every rank of another host has a link")
-    }
-
-    /// Sends a parcel, and then perhaps a value for the flag at some offset.
-    ///
-    /// # Safety
-    /// The parcel may be read until nothing is [`Links::unsent`], or the links are dropped.
-    pub unsafe fn send(&mut self, peer: usize, parcel: Parcel, flag: Option<(u64, u64)>) {
-        let (index, Range { mut start, end }) = (self.link_to(peer), parcel.bytes);
-        let call = if parcel.for_output { self.calls } else { 0 };
-        let mut note = Note { kind: DATA, call, body: parcel.offset, ..Note::default() };
-        let longest = self.channel.longest_body;
-        while end - start > longest {
-            self.post(index, note, &[], start..start + longest);
-            (start, note.body) = (start + longest, note.body + longest);
+    /// Connects to `peer` unless that is done, and gives the index of its link.
+    pub fn link_to(&mut self, peer: usize) -> usize {
+        if let Some(&index) = self.by_rank.get(&peer) {
+            return index;
         }
-        let note = flag.map_or(note, |(flag, value)| Note { kind: FLAG, flag, value, ..note });
-        self.post(index, note, &[], start..end);
+        // SAFETY: as the caller of `introduce` has promised.
+        let connection = unsafe { self.channel.connect(&self.directory[peer].1, &self.name(peer)) };
+        let connection = connection.map_err(|error| _ = self.trouble.get_or_insert(error)).ok();
+        let gone = connection.is_none();
+        self.links.push(Link { rank: peer, connection, gone, closed: gone, ..Link::default() });
+        *self.by_rank.entry(peer).or_insert(self.links.len() - 1)
     }
 
-    /// Starts a call: gives every peer the first two words of a greeting and its stamp, at an offset.
-    ///
-    /// # Safety
-    /// `output`, if it is lent, may be written by the peers' messages of this call.
-    pub unsafe fn greet(
-        &mut self,
-        flag: u64,
-        (value, program): (u64, u64),
-        stamp: u64,
-        output: Option<Range<Address>>,
-    ) {
-        (self.calls, self.greeting) = (self.calls + 1, (value, program >> PROGRAM_OWN_BITS));
-        let call = if output.is_some() { self.calls } else { 0 };
-        *lock(&self.loan) = output.map(|output| (call, output));
-        self.tell_all(
-            Note { kind: GREETING, call, flag, value, program, stamp, ..Note::default() },
-            &[],
-        );
-    }
-
-    /// Whether a peer is in the same call and lends its output. `None` until it has greeted.
-    pub fn lends(&self, peer: usize) -> Option<bool> {
-        let link = &self.links[self.link_to(peer)];
-        (link.greetings >= self.calls)
-            .then_some(link.loans[self.calls as usize % 2] == Some(self.greeting))
-    }
-
-    pub fn tell_failure(&mut self, reason: &str) {
-        let reason = &reason.as_bytes()[..reason.len().min(LONGEST_REASON)];
-        for index in 0..self.links.len() {
-            let kind = if self.links[index].has_gap { FAILURE_AFTER_GAP } else { FAILURE };
-            self.post(index, Note { kind, ..Note::default() }, reason, 0..0);
-        }
-    }
-
-    /// A peer answers in kind once all that we have sent has landed.
-    pub fn say_goodbye(&mut self) {
-        self.tell_all(Note { kind: GOODBYE, ..Note::default() }, &[]);
-    }
-
-    fn tell_all(&mut self, note: Note, rest: &[u8]) {
-        (0..self.links.len()).for_each(|index| self.post(index, note, rest, 0..0));
-    }
-
-    fn post(&mut self, index: usize, note: Note, rest: &[u8], body: Range<Address>) {
+    /// Adds to the next message for `peer`.
+    pub fn tell(&mut self, peer: usize, item: Item<'_>) {
+        let index = self.link_to(peer);
         let link = &mut self.links[index];
         if link.closed {
             return;
         }
-        let mut note = Note { sequence: link.sent, sender: self.rank as u32, ..note };
-        let untagged = &bytemuck::bytes_of(&note)[size_of::<Tag>()..];
-        note.tag = tags::tag(&self.signer, link.rank, [untagged, rest], body.end - body.start);
-        (link.sent, link.closed) = (link.sent + 1, note.kind == GOODBYE);
-        // SAFETY: the body is empty, or `send`'s caller vouches for it.
-        unsafe { self.channel.send(index, &[bytemuck::bytes_of(&note), rest], body) };
+        let start = link.items.len();
+        link.items = postcard::to_extend(&item, std::mem::take(&mut link.items))
+            .expect("a vector takes any item");
+        link.closed = matches!(item, Item::Goodbye);
+        if link.items.len() > if link.body.is_some() { ITEMS_BESIDE_BODY } else { ITEMS_ALONE } {
+            let last = link.items.split_off(start);
+            self.post(index);
+            self.links[index].items = last;
+        }
+        self.unflushed.extend((self.unflushed.last() != Some(&index)).then_some(index));
+    }
+
+    pub fn tell_all(&mut self, item: Item<'_>) {
+        (0..self.links.len()).for_each(|index| self.tell(self.links[index].rank, item));
+    }
+
+    /// # Safety
+    /// The bytes may be read until nothing is [`Links::unsent`], or the links are dropped.
+    pub unsafe fn send(&mut self, peer: usize, bytes: Range<Address>, place: Place) {
+        let (index, longest) = (self.link_to(peer), self.channel.longest_body);
+        if bytes.end - bytes.start <= LONGEST_INLINE {
+            // SAFETY: as the caller promises.
+            return self.tell(
+                peer,
+                Item::Bytes(place, unsafe {
+                    list(bytes.start, (bytes.end - bytes.start) as usize)
+                }),
+            );
+        } else if self.links[index].closed {
+            return;
+        }
+        for start in bytes.clone().step_by(longest as usize) {
+            if self.links[index].body.is_some() || self.links[index].items.len() > ITEMS_BESIDE_BODY
+            {
+                self.post(index);
+            }
+            let place = Place { offset: place.offset + (start - bytes.start), ..place };
+            self.links[index].body =
+                Some((place, start..bytes.end.min(start.saturating_add(longest))));
+        }
+        self.unflushed.push(index);
+    }
+
+    pub fn send_header(
+        &mut self,
+        peer: usize,
+        CallHeader { call, program, output: stamp, .. }: CallHeader,
+        lends_output: bool,
+    ) {
+        let index = self.link_to(peer);
+        self.links[index].headers_sent += 1;
+        self.tell(peer, Item::CallHeader { call, program, stamp, lends_output });
+    }
+
+    /// Whether a peer is in the call that has this header, and lends its output. `None` until its own header has come.
+    pub fn lends(&mut self, peer: usize, own: CallHeader) -> Option<bool> {
+        let index = self.link_to(peer);
+        let Link { headers_sent, headers_heard, loans, .. } = &self.links[index];
+        (headers_heard >= headers_sent).then(|| {
+            loans[*headers_sent as usize % 2] == Some((own.call, own.program >> REFUSALS_BIT))
+        })
+    }
+
+    /// A neighbour's vote in the call with this number, once it has come.
+    pub fn vote_of(&mut self, peer: usize, call: u64) -> Option<bool> {
+        let index = self.link_to(peer);
+        self.links[index].votes.retain(|&number, _| number >= call);
+        self.links[index].votes.get(&call).copied()
+    }
+
+    fn post(&mut self, index: usize) {
+        let link = &mut self.links[index];
+        let Some(connection) =
+            link.connection.filter(|_| link.body.is_some() || !link.items.is_empty())
+        else {
+            return;
+        };
+        let (place, body) = link.body.take().unzip();
+        let (body, mut room) = (body.unwrap_or_default(), [0; 64]);
+        let envelope = Envelope {
+            sender: self.rank as u32,
+            sequence: link.sent,
+            follows_gap: link.has_gap,
+            body: place,
+        };
+        let envelope =
+            postcard::to_slice(&envelope, &mut room).expect("an envelope is a few numbers");
+        let tag =
+            tags::tag(&self.signer, link.rank, [envelope, &link.items], body.end - body.start);
+        // SAFETY: the body is empty, or the caller of `send` vouches for it.
+        unsafe { self.channel.send(connection, &[&tag, envelope, &link.items], body) };
+        link.items.clear();
+        link.sent += 1;
+    }
+
+    /// Sends all that has been gathered.
+    pub fn flush(&mut self) {
+        (0..self.unflushed.len()).for_each(|at| self.post(self.unflushed[at]));
+        self.unflushed.clear();
     }
 
     /// Does what can be done without waiting. True if more than a heartbeat has arrived.
     pub fn progress(&mut self) -> bool {
-        let mut arrived = false;
-        loop {
-            let (events, busy) = self.channel.progress();
-            for event in events {
-                match event {
-                    Event::Arrived(header) => arrived |= self.accept(header),
-                    Event::Broken(index, reason) => self.lose(index, &reason),
-                    Event::Unsent(index, reason) => {
-                        self.links[index].has_gap = true;
-                        self.fail_on(index, "send to", &reason);
-                    }
-                    Event::Unreceived { header, reason, is_connection_lost } => {
-                        match self.sender_of(&header) {
-                            Some((index, ..)) if is_connection_lost => self.lose(index, &reason),
-                            Some((index, ..)) => self.fail_on(index, "receive from", &reason),
-                            None => {}
-                        }
-                    }
-                    Event::Failed(reason) => self.fail("wait for messages", &reason),
-                }
-            }
-            if arrived || !busy {
-                break;
-            }
-        }
         if Instant::now() >= self.next_beat {
             self.beat();
         }
-        arrived
+        self.flush();
+        let mut arrived = false;
+        loop {
+            let (events, busy) = self.channel.progress();
+            events.into_iter().for_each(|event| arrived |= self.handle(event));
+            if arrived || !busy {
+                self.flush();
+                return arrived;
+            }
+        }
+    }
+
+    fn handle(&mut self, event: Event) -> bool {
+        let on = |connection| {
+            self.links
+                .iter()
+                .position(|it| it.connection == Some(connection))
+                .expect("a link has made it")
+        };
+        match event {
+            Event::Arrived(message) => return self.accept(message),
+            Event::Broken(connection, reason) => self.lose(on(connection), &reason),
+            Event::Unsent(connection, reason) => {
+                let index = on(connection);
+                self.links[index].has_gap = true;
+                self.fail_on(index, "send to", &reason);
+            }
+            Event::Unreceived { header, reason, is_connection_lost } => {
+                match Envelope::read(&header).map(|it| self.link_to(it.0.sender as usize)) {
+                    Some(index) if is_connection_lost => self.lose(index, &reason),
+                    Some(index) => self.fail_on(index, "receive from", &reason),
+                    None => {}
+                }
+            }
+            Event::Failed(reason) => self.fail("wait for messages", &reason),
+        }
+        false
     }
 
     fn beat(&mut self) {
         self.next_beat = Instant::now() + self.beat;
-        self.tell_all(Note { kind: HEARTBEAT, ..Note::default() }, &[]);
+        self.tell_all(Item::Heartbeat);
         for index in 0..self.links.len() {
             self.links[index].silent_beats += 1;
             if self.links[index].silent_beats == SILENT_BEATS {
@@ -305,7 +320,8 @@ impl Links {
         let link = &mut self.links[index];
         if !link.gone {
             (link.gone, link.closed) = (true, true);
-            let message = format!("rank {} lost {}: {reason}", self.rank, link.name);
+            let message =
+                format!("rank {} lost {}: {reason}", self.rank, self.name(self.links[index].rank));
             self.trouble.get_or_insert(Error::remote(message));
         }
     }
@@ -313,7 +329,7 @@ impl Links {
     /// The connection lives, so the peer is not at fault, and can still be told.
     fn fail_on(&mut self, index: usize, action: &str, reason: &str) {
         if !self.links[index].gone {
-            self.fail(&format!("{action} {}", self.links[index].name), reason);
+            self.fail(&format!("{action} {}", self.name(self.links[index].rank)), reason);
         }
     }
 
@@ -322,61 +338,95 @@ impl Links {
         self.trouble.get_or_insert(Error::new(ErrorKind::System, message));
     }
 
-    /// The index of the sender's link, the note, and the rest of the header.
-    fn sender_of<'a>(&self, header: &'a [u8]) -> Option<(usize, Note, &'a [u8])> {
-        let (note, rest) = Note::read(header)?;
-        Some((self.index_of(note.sender as usize)?, note, rest))
-    }
-
-    fn accept(&mut self, header: Vec<u8>) -> bool {
-        let Some((index, note, rest)) = self.sender_of(&header) else { return false };
-        if note.kind == FAILURE_AFTER_GAP {
-            self.deliver(index, Note { kind: FAILURE, ..note }, rest);
-        }
+    fn accept(&mut self, message: Vec<u8>) -> bool {
+        let Some((envelope, _)) = Envelope::read(&message) else { return false };
+        let (index, mut has_news) = (self.link_to(envelope.sender as usize), false);
         self.links[index].silent_beats = 0;
-        self.links[index].early.insert(note.sequence, header);
+        if envelope.follows_gap {
+            return self.deliver(index, &message, |it| matches!(it, Item::Failure(_)));
+        }
+        self.links[index].early.insert(envelope.sequence, message);
         loop {
             let link = &mut self.links[index];
-            let Some(header) = link.early.remove(&link.delivered) else { break };
+            let Some(message) = link.early.remove(&link.delivered) else { return has_news };
             link.delivered += 1;
-            Note::read(&header)
-                .into_iter()
-                .for_each(|(note, rest)| self.deliver(index, note, rest));
-        }
-        note.kind != HEARTBEAT
-    }
-
-    fn deliver(&mut self, index: usize, note: Note, rest: &[u8]) {
-        let flag = self.mailbox.inbox + note.flag;
-        match note.kind {
-            FLAG => self.mailbox.word(flag).store(note.value, Release),
-            GREETING => {
-                // No addresses cross the network, so only a stamp follows the program.
-                for (offset, word) in [(8, note.program), (16, 0), (24, note.stamp)] {
-                    self.mailbox.word(flag + offset).store(word << 8 | note.value & 0xff, Release);
-                }
-                self.mailbox.word(flag).store(note.value, Release);
-                let link = &mut self.links[index];
-                link.greetings += 1;
-                link.loans[link.greetings as usize % 2] =
-                    (note.call != 0).then_some((note.value, note.program >> PROGRAM_OWN_BITS));
-            }
-            GOODBYE => {
-                self.links[index].gone = true;
-                self.post(index, Note { kind: GOODBYE, ..Note::default() }, &[], 0..0);
-            }
-            FAILURE => _ = self.trouble.get_or_insert(Error::remote(String::from_utf8_lossy(rest))),
-            _ => {}
+            has_news |= self.deliver(index, &message, |it| !matches!(it, Item::Heartbeat))
+                || envelope.body.is_some();
         }
     }
 
-    /// Why this rank's calls cannot go on, if the links know of a reason.
-    pub fn trouble(&self) -> Option<Error> {
-        self.trouble.clone().or_else(|| {
-            let absent = self.links.iter().find(|link| link.gone && link.greetings < self.calls)?;
-            let (name, rank) = (&absent.name, self.rank);
-            Some(Error::remote(format!("{name} has left, and rank {rank} makes another call")))
-        })
+    /// Lets the message's `wanted` items take effect. True if it has any.
+    fn deliver(&mut self, index: usize, message: &[u8], wanted: fn(&Item<'_>) -> bool) -> bool {
+        let (mut items, mut has_any) = (Envelope::read(message).map_or(&[][..], |it| it.1), false);
+        while let Ok((item, rest)) = postcard::take_from_bytes(items) {
+            if wanted(&item) && self.apply(index, item).is_none() {
+                self.fail_on(index, "receive from", "there is no memory for its message");
+            }
+            (items, has_any) = (rest, has_any || wanted(&item));
+        }
+        has_any
+    }
+
+    fn apply(&mut self, index: usize, item: Item<'_>) -> Option<()> {
+        let (link, mailbox) = (&mut self.links[index], &self.mailbox);
+        let peer = link.rank;
+        let store = |place, value| {
+            let at = mailbox.landing(peer, place, 8).filter(|it| it.is_multiple_of(8))?;
+            // SAFETY: the place is an aligned word of the mailbox.
+            unsafe { word(at) }.store(value, Release);
+            Some(())
+        };
+        match item {
+            Item::Bytes(place, bytes) => {
+                // SAFETY: the place is the peer's to write, until the flag that follows.
+                unsafe { list_mut(mailbox.landing(peer, place, bytes.len() as u64)?, bytes.len()) }
+                    .copy_from_slice(bytes);
+            }
+            Item::Word(place, value) => store(place, value)?,
+            Item::CallHeader { call, program, stamp, lends_output } => {
+                let start = header_offset(
+                    mailbox.layout.half_bytes as u32,
+                    link.headers_heard,
+                    peer as u32,
+                );
+                let words = tagged(
+                    CallHeader { call, program, input: 0, output: stamp },
+                    link.headers_heard,
+                );
+                link.headers_heard += 1;
+                link.loans[link.headers_heard as usize % 2] =
+                    lends_output.then_some((call, program >> REFUSALS_BIT));
+                (start..).step_by(8).zip(words).try_for_each(|(offset, it)| {
+                    store(Place { region: Region::Inbox, offset }, it)
+                })?;
+            }
+            Item::Vote { call, is_direct } => _ = link.votes.insert(call, is_direct),
+            Item::Left { rank, calls } => self.spread_departure(rank as usize, calls),
+            Item::Failure(reason) => _ = self.trouble.get_or_insert(Error::remote(reason)),
+            Item::Goodbye => {
+                link.gone = true;
+                self.tell(peer, Item::Goodbye);
+            }
+            Item::Heartbeat => {}
+        }
+        Some(())
+    }
+
+    /// Only the earliest departure is passed on, so a whole job that ends sends one such item on each connection.
+    pub fn spread_departure(&mut self, rank: usize, calls: u64) {
+        if self.left.is_none_or(|it| calls < it.0) {
+            self.left = Some((calls, rank));
+            self.tell_all(Item::Left { rank: rank as u32, calls });
+        }
+    }
+
+    /// Why a rank that has started so many `calls` cannot go on, if the links know of a reason.
+    pub fn trouble(&self, calls: u64) -> Option<Error> {
+        let absent = self.left.filter(|it| it.0 < calls).map(|it| self.name(it.1));
+        let absent = absent.map(|name| {
+            Error::remote(format!("{name} has left, and rank {} makes another call", self.rank))
+        });
+        absent.or_else(|| self.trouble.clone())
     }
 
     pub fn all_heard(&self) -> bool {
@@ -389,7 +439,15 @@ impl Links {
 
     /// A peer for which a message has yet to leave.
     pub fn unsent(&self) -> Option<usize> {
-        self.channel.unsent().map(|index| self.links[index].rank)
+        let connection = self.channel.unsent()?;
+        self.links.iter().find(|it| it.connection == Some(connection)).map(|it| it.rank)
+    }
+
+    pub fn traffic(&self) -> Traffic {
+        Traffic {
+            messages: self.links.iter().map(|it| it.sent).sum(),
+            connections: self.links.iter().map(|it| it.rank).collect(),
+        }
     }
 
     pub fn bell(&self) -> Arc<Bell> {

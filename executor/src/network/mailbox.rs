@@ -1,12 +1,19 @@
 //! The host memory through which a rank's kernel reaches other hosts.
 
-use crate::Address;
-use msccl_kernels::records::Notice;
+use super::messages::{Place, Region};
+use crate::{Address, Backend, Buffer, Device, Result};
+use msccl_base::lock;
+use msccl_kernels::records::NOTICES_READ;
 use msccl_wiring::ArenaLayout;
-use std::sync::atomic::AtomicU64;
+use rustc_hash::FxHashMap;
+use std::ops::Range;
+use std::sync::{Arc, Mutex};
+
+/// The number of a call, and the output into which the peers' messages of that call may be received.
+type Loan = (u64, Range<Address>);
 
 /// Where the parts of the memory are. The inbox and the outbox are each laid out as an arena.
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub(crate) struct Mailbox {
     /// Holds what ranks on other hosts would have written to this rank's arena. This is the host's
     /// address of it, which a GPU may not share.
@@ -15,32 +22,58 @@ pub(crate) struct Mailbox {
     pub outbox: Address,
     pub notices: Address,
     pub(super) layout: ArenaLayout,
+    /// For each peer that has had a send or a receive: an inbox, and after it an outbox.
+    pairs: Arc<Mutex<FxHashMap<usize, Buffer>>>,
+    pub(super) loan: Arc<Mutex<Option<Loan>>>,
 }
 
 impl Mailbox {
     /// Those of the outbox and the notices.
     pub(super) fn bytes(layout: &ArenaLayout) -> usize {
-        layout.bytes as usize + 2 * size_of::<Notice>()
+        layout.bytes as usize + NOTICES_READ as usize + size_of::<u64>()
     }
 
-    /// # Safety
-    /// `outbox` is fresh host memory of [`Mailbox::bytes`].
-    pub(super) unsafe fn new(inbox: Address, outbox: Address, layout: &ArenaLayout) -> Mailbox {
-        let (notices, end) = (outbox + layout.bytes, outbox + Self::bytes(layout) as u64);
-        let flags = layout.flags().map(|it| outbox + it.start..outbox + it.end);
-        for range in flags.into_iter().chain(Some(notices..end)) {
-            // SAFETY: as the caller promises.
-            unsafe { (range.start as *mut u8).write_bytes(0, (range.end - range.start) as usize) };
+    pub(super) fn new(inbox: Address, outbox: Address, layout: &ArenaLayout) -> Mailbox {
+        let (pairs, loan) = Default::default();
+        Mailbox {
+            inbox,
+            outbox,
+            notices: outbox + layout.bytes,
+            layout: layout.clone(),
+            pairs,
+            loan,
         }
-        Mailbox { inbox, outbox, notices, layout: layout.clone() }
     }
 
-    /// A flag, which the kernel and the host share.
-    pub(super) fn word(&self, address: Address) -> &AtomicU64 {
-        let inbox = self.inbox..self.inbox + self.layout.bytes;
-        let rest = self.outbox..self.outbox + Self::bytes(&self.layout) as u64;
-        assert!((inbox.contains(&address) || rest.contains(&address)) && address.is_multiple_of(8));
-        // SAFETY: the word is in the memory, which the network keeps until its thread has ended.
-        unsafe { AtomicU64::from_ptr(address as *mut u64) }
+    /// The memory for sends to and from `peer`. Its first message may come before this rank's first receive, so this
+    /// calls no GPU's driver.
+    pub(super) fn pair(&self, peer: usize) -> Result<Address> {
+        let mut pairs = lock(&self.pairs);
+        if !pairs.contains_key(&peer) {
+            pairs.insert(
+                peer,
+                Device::open(Backend::Cpu, 0)?
+                    .allocate(2 * self.layout.network_pair.bytes as usize)?,
+            );
+        }
+        Ok(pairs[&peer].address())
+    }
+
+    /// Where `bytes` from `sender` are to go. `None` if it may not write there.
+    pub(super) fn landing(
+        &self,
+        sender: usize,
+        Place { region, offset }: Place,
+        bytes: u64,
+    ) -> Option<Address> {
+        let (start, length) = match region {
+            Region::Inbox => (self.inbox, self.layout.bytes),
+            Region::Pair => (self.pair(sender).ok()?, self.layout.network_pair.bytes),
+            Region::Output { call } => {
+                let (_, output) = lock(&self.loan).clone().filter(|it| it.0 == call)?;
+                (output.start, output.end - output.start)
+            }
+        };
+        (offset.checked_add(bytes)? <= length).then(|| start + offset)
     }
 }

@@ -2,38 +2,43 @@
 //!
 //! Kernels know nothing of the network. What they would write to the arena of a rank on another host
 //! goes to an *outbox*, and what that rank would write to theirs they read from an *inbox*, both in
-//! host memory. A *proxy* watches the outbox's flags and sends each finished tile, with its flag,
+//! host memory. A *proxy* watches the outbox's flags and sends each finished tile or piece, with its flag,
 //! to the peer's inbox, while the kernel works on the next.
+//!
+//! A rank connects to a peer when the two first have something to say to each other. From the start it is also
+//! connected to its neighbours in a binary tree of all ranks, along which a failure reaches every host.
 
-mod collectives;
-mod fifos;
+mod calls;
 mod hosts;
 mod links;
 mod mailbox;
+mod messages;
 mod proxy;
-mod relay;
+mod rings;
+mod sends;
 mod tags;
 mod thread;
+mod tiles;
 
-pub use collectives::LEAST_ZERO_COPY_BYTES;
+pub(crate) use calls::Table;
 pub(crate) use hosts::Hosts;
+pub use links::Traffic;
 pub(crate) use mailbox::Mailbox;
+pub use tiles::LEAST_ZERO_COPY_BYTES;
 
 use crate::cpu::{Turn, fault};
 use crate::inbox::Inbox;
 use crate::{Address, Buffer, Device, Error, Result};
+use calls::Tables;
 use links::Links;
 use msccl_base::lock;
-use msccl_devices::DeviceInternals;
-use msccl_devices::MemoryKind;
-use msccl_kernels::records::{
-    CAUSE_SEND_STALLED, Exchange, FAR_BY_NETWORK, LAUNCH_GREETS, Message,
-};
+use msccl_devices::{BufferInternals, DeviceInternals, MemoryKind};
+use msccl_kernels::records::CAUSE_SEND_STALLED;
 use msccl_transport::Signer;
 use msccl_transport::ucx::Rdma;
-use msccl_wiring::{ArenaLayout, Executable};
-use proxy::{Executables, Proxy};
-use std::sync::Arc;
+use msccl_wiring::ArenaLayout;
+use proxy::Proxy;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 use thread::Progress;
 
@@ -47,8 +52,7 @@ pub(crate) trait Alarm: Send + Sync {
 /// A rank's end of the network, before any message moves.
 pub(crate) struct Port {
     pub mailbox: Mailbox,
-    rank: usize,
-    for_gpu: bool,
+    device: Device,
     // Dropped before the memory that it uses.
     links: Links,
     memory: (Buffer, Arc<Inbox>),
@@ -65,35 +69,43 @@ impl Port {
         timeout: Duration,
     ) -> Result<Port> {
         let memory = device.allocate_as(Mailbox::bytes(layout), MemoryKind::Host)?;
-        // SAFETY: the memory is new, and is kept for longer than the links.
-        unsafe {
-            let mailbox = Mailbox::new(inbox.on_host(), memory.address(), layout);
-            let links = Links::open(&mailbox, (device.ordinal(), rdma), rank, signer, timeout)?;
-            let memory = (memory, Arc::clone(inbox));
-            Ok(Port { mailbox, rank, for_gpu: device.driver().gpu().is_some(), links, memory })
-        }
+        let notices = layout.bytes..Mailbox::bytes(layout) as u64;
+        layout.flags().into_iter().chain([notices]).try_for_each(|it| memory.zero_fresh(it))?;
+        let mailbox = Mailbox::new(inbox.on_host(), memory.address(), layout);
+        // SAFETY: the memory is kept for longer than the links.
+        let links =
+            unsafe { Links::open(&mailbox, (device.ordinal(), rdma), rank, signer, timeout) }?;
+        Ok(Port { mailbox, device: device.clone(), links, memory: (memory, Arc::clone(inbox)) })
     }
 
     pub fn address(&self) -> Result<Vec<u8>> {
         self.links.address()
     }
 
-    /// Peers are added in the order of their ranks.
+    /// Takes each rank's host and address in turn, and connects to none yet.
     ///
     /// # Safety
     /// `address` is what that rank's port gave.
-    pub unsafe fn connect(&mut self, peer: usize, host: &str, address: &[u8]) -> Result<()> {
+    pub unsafe fn introduce(&mut self, host: &str, address: &[u8]) {
         // SAFETY: as the caller promises.
-        unsafe { self.links.connect(peer, host, address) }
+        unsafe { self.links.introduce(host, address) }
     }
 
-    /// Called by all ranks. It returns when every peer has been heard.
-    pub fn start(self, alarm: Arc<dyn Alarm>) -> Result<Network> {
-        let Port { mailbox, rank, for_gpu, links, memory } = self;
-        let executables = Executables::default();
-        let proxy = Proxy::new(links, rank, mailbox.clone(), executables.clone(), alarm.clone());
-        let progress = Progress::start(proxy, for_gpu)?;
-        let network = Network { mailbox, executables, progress, _memory: memory };
+    /// Called by all ranks. It returns when the rank's neighbours in the tree have been heard.
+    pub fn start(self, hosts: &Hosts, alarm: Arc<dyn Alarm>) -> Result<Network> {
+        let Port { mailbox, device, links, memory } = self;
+        let tables = Tables::default();
+        let proxy =
+            Proxy::new(links, (mailbox.clone(), hosts), Arc::clone(&tables), Arc::clone(&alarm));
+        let progress = Progress::start(proxy, device.driver().gpu().is_some())?;
+        let network = Network {
+            mailbox,
+            device,
+            tables,
+            progress,
+            pinned: Mutex::default(),
+            _memory: memory,
+        };
         let all_heard = |proxy: &mut Proxy| {
             proxy.step();
             proxy.links.all_heard()
@@ -108,48 +120,56 @@ impl Port {
 
 pub(crate) struct Network {
     pub mailbox: Mailbox,
-    executables: Executables,
+    device: Device,
+    tables: Tables,
     progress: Arc<Progress>,
+    /// The host's addresses of the pairs' memory that the device may use.
+    pinned: Mutex<Vec<Address>>,
     _memory: (Buffer, Arc<Inbox>),
 }
 
 impl Network {
-    /// Comes before any launch of the pages at that address.
-    pub fn learn(&self, pages: Address, executable: Arc<Executable>) {
-        lock(&self.executables).insert(pages, executable);
+    /// Comes before any launch that names the table at that address.
+    pub fn learn(&self, address: Address, table: Table) {
+        lock(&self.tables).insert(address, table);
     }
 
-    /// Comes once all launches of the pages at these addresses have ended.
-    pub fn forget(&self, pages: &[Address]) {
-        // A kernel can end before the proxy has read its notice, and looked its pages up.
+    /// Comes once all launches that name the tables at these addresses have ended.
+    pub fn forget(&self, addresses: &[Address]) {
+        // A kernel can end before the proxy has read its notice, and looked its tables up.
         self.progress.with_proxy(Proxy::step);
-        lock(&self.executables).retain(|address, _| !pages.contains(address));
+        lock(&self.tables).retain(|address, _| !addresses.contains(address));
     }
 
-    /// Comes before a GPU's launch that greets, and that ends so many of the relay's `slices`.
-    pub fn expect_call(&self, slices: u32, captured: bool) {
-        self.progress.expect(1 + u64::from(slices), captured);
+    /// Comes before the first send to `peer` or receive from it. Gives the device's addresses of this rank's memory
+    /// for the pair, and of the outbox that stands for the peer's.
+    pub fn open_pair(&self, peer: usize) -> Result<[Address; 2]> {
+        let (memory, bytes) = (self.mailbox.pair(peer)?, self.mailbox.layout.network_pair.bytes);
+        // SAFETY: the mailbox keeps the memory for longer than this keeps it pinned.
+        let on_device = unsafe { self.device.driver().pin(memory, 2 * bytes as usize) }?;
+        lock(&self.pinned).push(memory);
+        self.progress.with_proxy(|it| it.watch_pair(peer, memory));
+        Ok([on_device, on_device + bytes])
     }
 
-    /// Comes before a GPU's launch of these messages.
-    pub fn expect_messages(&self, exchange: &Exchange, messages: &[Message], captured: bool) {
-        let Exchange { fifos, slot_bytes, flags, .. } = *exchange;
-        let pieces = |it: &Message| {
-            it.bytes.div_ceil(fifos::piece_bytes(it.bytes, fifos, slot_bytes)).max(1)
-        };
-        let far: u64 = messages.iter().filter(|it| it.far == FAR_BY_NETWORK).map(pieces).sum();
-        self.progress.expect(far + u64::from(flags & u64::from(LAUNCH_GREETS) != 0), captured);
+    /// Comes before a GPU's launch of so many collectives, or sends and receives across the network.
+    pub fn expect(&self, count: usize, captured: bool) {
+        self.progress.expect(count as u64, captured);
     }
 
     /// Does the network's part after a turn of the CPU back end, whose calls thus need no second
     /// thread. They end only when all that they wrote has left.
     pub fn after(&self, turn: Turn) -> Turn {
-        let outcome = self.progress.with_proxy(|it| (it.step(), it.links.unsent()));
+        let outcome = self.progress.with_proxy(|it| (it.step(), it.unsent()));
         match (turn, outcome.unwrap_or_default()) {
             (Turn::Blocked(_), (true, _)) | (Turn::Ended, (true, Some(_))) => Turn::Moved,
             (Turn::Ended, (_, Some(peer))) => Turn::Blocked(fault(CAUSE_SEND_STALLED, peer)),
             _ => turn,
         }
+    }
+
+    pub fn traffic(&self) -> Option<Traffic> {
+        self.progress.with_proxy(|it| it.links.traffic())
     }
 
     /// Says goodbye to the peers. When it returns, the network touches no memory any more.
@@ -161,5 +181,7 @@ impl Network {
 impl Drop for Network {
     fn drop(&mut self) {
         self.leave();
+        // SAFETY: each was pinned, and the communicator's launches have ended.
+        lock(&self.pinned).iter().for_each(|&it| unsafe { self.device.driver().unpin(it) });
     }
 }

@@ -1,97 +1,96 @@
 //! All of a rank's work for the network, as one step that never blocks.
 
-use super::collectives::Collectives;
-use super::fifos::Fifos;
+use super::calls::{Calls, Tables};
 use super::links::Links;
-use super::relay::Relay;
-use super::{Alarm, Mailbox};
+use super::messages::Item;
+use super::sends::Pair;
+use super::{Alarm, Hosts, Mailbox};
 use crate::{Address, ErrorKind};
-use msccl_base::lock;
-use msccl_wiring::Executable;
-use rustc_hash::FxHashMap;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 /// How long a rank that leaves waits for its peers to confirm what it sent, and one that has failed.
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(10);
 const CLOSE_TIMEOUT_AFTER_FAULT: Duration = Duration::from_millis(200);
 
-/// By the address of their pages.
-pub(super) type Executables = Arc<Mutex<FxHashMap<Address, Arc<Executable>>>>;
-
 pub(super) struct Proxy {
     pub links: Links,
-    rank: usize,
     mailbox: Mailbox,
-    executables: Executables,
     alarm: Arc<dyn Alarm>,
-    collectives: Collectives,
-    /// Those of sends and receives, and those of a collective's shares.
-    fifos: [Fifos; 2],
-    relay: Relay,
+    calls: Calls,
+    /// Those with which this rank has had a send or a receive.
+    pairs: Vec<Pair>,
     /// The peers have been told, and nothing more is forwarded.
     failed: bool,
 }
 
 impl Proxy {
     pub fn new(
-        links: Links,
-        rank: usize,
-        mailbox: Mailbox,
-        executables: Executables,
+        mut links: Links,
+        (mailbox, hosts): (Mailbox, &Hosts),
+        tables: Tables,
         alarm: Arc<dyn Alarm>,
     ) -> Proxy {
-        let queues = [mailbox.layout.transfers, mailbox.layout.shares];
-        let fifos = queues.map(|it| Fifos::new(rank, links.peers(), it));
-        let relay = Relay::new(rank, links.peers(), mailbox.layout.relay.slices);
-        let collectives = Collectives::default();
-        Proxy { links, rank, mailbox, executables, alarm, collectives, fifos, relay, failed: false }
+        let calls = Calls::new(&mut links, hosts, tables);
+        Proxy { links, mailbox, alarm, calls, pairs: Vec::new(), failed: false }
+    }
+
+    /// A receiver connects too, so that it learns of a sender that dies before its first message.
+    pub fn watch_pair(&mut self, peer: usize, memory: Address) {
+        self.links.tell(peer, Item::Heartbeat);
+        self.pairs.push(Pair::new(peer, &self.mailbox.layout.network_pair, memory));
     }
 
     /// True if anything of a call came or went.
     pub fn step(&mut self) -> bool {
-        // A fault is read first, so that the greeting of the call that met it still goes out.
+        // A fault is read first, so that the header of the call that met it still goes out.
         let fault = self.alarm.check().err().filter(|it| it.kind() != ErrorKind::Aborted);
-        let moved = self.forward() | self.links.progress();
+        let mut moved = false;
+        if !self.failed {
+            moved = self.calls.forward(&self.mailbox, &mut self.links);
+            self.pairs.iter_mut().for_each(|it| moved |= it.forward(&mut self.links));
+        }
+        moved |= self.links.progress();
         if !self.failed
-            && let Some(error) = fault.or_else(|| self.links.trouble())
+            && let Some(error) = fault.or_else(|| self.links.trouble(self.calls.started))
         {
             self.failed = true;
-            self.links.tell_failure(&error.to_string());
+            self.links.tell_all(Item::Failure(&error.to_string()));
+            self.links.flush();
             self.alarm.raise(error);
         }
         moved
     }
 
-    fn forward(&mut self) -> bool {
-        let Proxy { links, mailbox, executables, .. } = self;
-        let executable_at = |pages| Arc::clone(&lock(executables)[&pages]);
-        !self.failed
-            && self.collectives.forward(mailbox, links, executable_at)
-                | self.fifos[0].forward(mailbox, links)
-                | self.fifos[1].forward(mailbox, links)
-                | self.relay.forward(mailbox, links)
+    /// A peer that still needs something that a call has written. That may be in the call's own buffers.
+    pub fn unsent(&self) -> Option<usize> {
+        self.links
+            .unsent()
+            .or((self.calls.is_under_way() && !self.failed).then_some(self.links.rank))
     }
 
-    /// Whether the kernel is yet to write to the outbox, given the calls, pieces, receipts and slices that
-    /// have been `launched`.
+    /// Whether the kernel is yet to write to the outbox, given the calls and messages that have been `launched`.
     pub fn awaits_kernel(&self, launched: u64) -> bool {
-        let pieces: u64 = self.fifos.iter().map(|it| it.forwarded).sum();
-        let seen = self.collectives.started + pieces + self.relay.ended;
-        (seen < launched || self.collectives.is_under_way()) && self.alarm.check().is_ok()
+        let seen = self.calls.started + self.pairs.iter().map(Pair::messages).sum::<u64>();
+        (seen < launched || self.calls.is_under_way() || self.calls.owes_credits())
+            && self.alarm.check().is_ok()
     }
 
     /// A kernel ends once its data is in the outbox, so peers may still need what is there.
     pub fn leave(mut self) {
         self.step();
-        if self.collectives.is_under_way() && !self.failed {
-            self.links.tell_failure(&format!("rank {} has left during a call", self.rank));
+        let rank = self.links.rank;
+        if self.calls.is_under_way() && !self.failed {
+            self.links.tell_all(Item::Failure(&format!("rank {rank} has left during a call")));
+        } else if !self.failed {
+            self.links.spread_departure(rank, self.calls.started);
         }
-        self.links.say_goodbye();
         let timeout =
             if self.alarm.check().is_ok() { CLOSE_TIMEOUT } else { CLOSE_TIMEOUT_AFTER_FAULT };
         let deadline = Instant::now() + timeout;
         while !self.links.all_gone() && Instant::now() < deadline {
+            // A peer may connect even now.
+            self.links.tell_all(Item::Goodbye);
             if !self.links.progress() {
                 std::thread::sleep(Duration::from_micros(100));
             }

@@ -53,6 +53,26 @@ fn a_peer_that_is_killed_or_exits_is_named() {
     });
 }
 
+/// Rank 0 neither talks to rank 5 nor is its neighbour in the tree of connections.
+#[test]
+#[ignore = "needs UCX"]
+fn hosts_learn_of_a_dead_rank_that_they_never_talk_to() {
+    on_ranks(6, |me| {
+        let mut options = options(&[("NCCL_HOSTID", &format!("host{}", me.rank))]);
+        options.timeout = 2 * TIMEOUT;
+        let (comm, buffer) = (me.join("id", &options).unwrap(), cpu().allocate(8).unwrap());
+        me.meet("joined");
+        if me.rank == 5 {
+            me.die();
+        }
+        // No rank sends, so only word of the death can end this wait.
+        let call = Operation::receive(buffer.address(), 8, DataType::U8, usize::from(me.rank == 0));
+        // SAFETY: the buffer is of that size, and the call has ended when it returns.
+        assert_says(unsafe { comm.enqueue(&call, Stream::DEFAULT) }, &["lost rank 5 on host5"]);
+        me.meet_among("told", 5);
+    });
+}
+
 #[test]
 fn a_peer_that_aborts_or_destroys_is_named() {
     on_ranks(3, |me| {
@@ -117,7 +137,7 @@ fn a_peer_that_dies_within_a_call_is_named() {
         }
         me.post("1.dies", &[]);
         let call = Operation::all_reduce(64, 64, 50, DataType::U32, ReduceOp::Sum);
-        // SAFETY: nothing is ever mapped there, so the process ends after its greeting.
+        // SAFETY: nothing is ever mapped there, so the process ends after it has sent its header.
         let outcome = unsafe { comm.enqueue(&call, Stream::DEFAULT) };
         panic!("it lived, with {outcome:?}");
     });

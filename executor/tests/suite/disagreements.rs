@@ -66,7 +66,7 @@ fn an_empty_message_must_meet_an_empty_one(target: Target) {
 
 on_targets!(a_pending_send_is_no_share: cpu, lanes32, gpu, hosts);
 fn a_pending_send_is_no_share(target: Target) {
-    // The first goes eagerly, and the second through the FIFOs.
+    // The second is long enough for a window, but fits its ring.
     for bytes in [16, 40_000] {
         let trial =
             ShareTrial { dtype: DataType::U8, ..on_host(&None, Counts::of(2, |_, _| bytes)) };
@@ -105,6 +105,28 @@ fn uneven_calls_of_other_types_or_kinds_fail_at_once(target: Target) {
             _ => trial.run_checked(rig, 0).map(drop),
         });
         assert_all_fail(&found, &["in a different call", "collective alltoallv"]);
+    }
+}
+
+on_targets!(a_rank_in_another_call_is_named_to_ranks_that_never_talk_to_it: cpu, lanes32, gpu, hosts);
+fn a_rank_in_another_call_is_named_to_ranks_that_never_talk_to_it(target: Target) {
+    let options = changed(target.options(Some((Form::Staged, Protocol::Simple))), |it| {
+        it.timeout = Duration::from_secs(3600)
+    });
+    let [ring, tree] = ["allreduce_ring", "allreduce_tree"].map(|it| builtin(it, 6));
+    // In the second case, the odd rank also has other peers than the rest expect of it.
+    for odd in [&ring, &tree] {
+        let rigs = target.rigs_with(6, 4096, &options);
+        assert_right(&rigs, &[Trial::of(&ring, 60)]);
+        let found = errors_of(&rigs, |rig| {
+            let trial =
+                if rig.comm.rank() == 4 { Trial::of(odd, 61) } else { Trial::of(&ring, 60) };
+            rig.run_checked(&trial, 0).map(drop)
+        });
+        assert!(
+            found.iter().all(|error| error.contains("count 61") && error.contains("count 60")),
+            "{found:#?}"
+        );
     }
 }
 
@@ -200,9 +222,9 @@ struct Experts {
 impl Experts {
     /// The first is eager on a GPU, the second reads in place, and the others are relayed.
     fn each_kind(target: Target) -> impl Iterator<Item = Experts> {
-        let (bruck, fifos) =
+        let (bruck, staged) =
             (Some(builtin("alltoall_bruck", 4)), Some((Form::Staged, Protocol::Ll)));
-        let kinds = [(7, None, None), (70, None, None), (7, bruck, None), (7, None, fifos)];
+        let kinds = [(7, None, None), (70, None, None), (7, bruck, None), (7, None, staged)];
         kinds.into_iter().map(move |(tokens, algorithm, way)| {
             let trial = ExpertTrial::new(vec![tokens; 4], 8, 2, 8);
             let rigs = target.rigs(4, trial.bytes(), way);

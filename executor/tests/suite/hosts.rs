@@ -4,8 +4,10 @@ use super::*;
 use msccl_algorithms::{Builtin, LoadOptions};
 use msccl_compiler::{Collective, Placement, Rank, Shape};
 use msccl_executor::{DataType, ErrorKind, Operation, UniqueId};
+use msccl_harness::{Counts, ShareTrial};
 use msccl_wiring::Connection;
 use std::cell::Cell;
+use std::collections::BTreeSet;
 
 thread_local! {
     /// Whether the test on this thread puts half its ranks on a second host.
@@ -138,6 +140,88 @@ fn ranks_in_different_calls_both_fail(target: Target) {
     for error in on_each(&rigs, call).unwrap() {
         assert!(error.to_string().contains("in a different call"), "{error}");
     }
+}
+
+/// Posed hosts of equally many CPU ranks, and a built-in for them.
+fn cluster(hosts: usize, host_ranks: usize) -> (Vec<Rig>, impl Fn(&str) -> Algorithm) {
+    let names: String =
+        (0..hosts * host_ranks).map(|rank| char::from(b'A' + (rank / host_ranks) as u8)).collect();
+    let options =
+        LoadOptions { ranks: Some(names.len()), nodes: Some(hosts), ..LoadOptions::default() };
+    let builtin = move |name: &str| {
+        Algorithm::of(msccl_algorithms::load(name, &options).unwrap().schedule.into())
+    };
+    // No heartbeat is then due while messages are counted.
+    let options = changed(Target::Cpu.options(Some((Form::Staged, Protocol::Simple))), |it| {
+        it.timeout = Duration::from_secs(3600)
+    });
+    (rigs(join(Target::Cpu, &names, &options).unwrap(), 1 << 16, false).unwrap(), builtin)
+}
+
+/// The pairs of ranks on different hosts between which the schedule has a message. What one step sends
+/// to one rank counts as one.
+fn network_messages(algorithm: &Algorithm, host_ranks: usize) -> Vec<(usize, usize)> {
+    let variant =
+        msccl_compiler::optimize(&algorithm.schedule.proofs()[0], Form::Staged, &Placement::ALL)
+            .unwrap();
+    let wired = msccl_wiring::wire(
+        &variant.into(),
+        Protocol::Simple,
+        &msccl_wiring::Paths::one_host(algorithm.ranks()),
+    );
+    let messages: BTreeSet<_> = wired.messages.iter().map(|it| (it.from.at, it.to.at.rank)).collect();
+    let pairs = messages.into_iter().map(|(from, to)| (from.rank.index(), to.index()));
+    pairs.filter(|it| it.0 / host_ranks != it.1 / host_ranks).collect()
+}
+
+#[test]
+#[ignore = "needs UCX"]
+fn messages_and_connections_follow_the_schedule() {
+    const CALLS: u64 = 4;
+    for (name, is_uneven) in
+        [("alltoall_three_step", false), ("alltoall_three_step", true), ("allreduce_tree", false)]
+    {
+        let (rigs, builtin) = cluster(8, 4);
+        let (algorithm, counts) = (builtin(name), Counts::of(32, |from, to| (from + to) % 3));
+        let (even, uneven) = (
+            Trial::of(&algorithm, 2),
+            ShareTrial { algorithm: Some(algorithm.clone()), ..ShareTrial::new(counts) },
+        );
+        let messages_after = |calls: u64| -> u64 {
+            let call = |rig: &Rig, salt| {
+                if is_uneven { uneven.run_checked(rig, salt) } else { rig.run_checked(&even, salt) }
+            };
+            let findings = on_each(&rigs, |rig| {
+                (0..calls).map(|salt| call(rig, salt)).collect::<Result<Vec<_>, _>>()
+            });
+            assert!(
+                findings.unwrap().iter().flatten().all(|it| it.first.is_none() && it.checked > 0)
+            );
+            rigs.iter().map(|it| it.comm.network_traffic().unwrap().messages).sum()
+        };
+        let (first, needed) = (messages_after(1), network_messages(&algorithm, 4));
+        let (each_call, least) =
+            ((messages_after(CALLS) - first).div_ceil(CALLS), needed.len() as u64);
+        println!("{name}: {each_call} messages in a call, of which the schedule has {least}");
+        assert!(name != "alltoall_three_step" || least == 56);
+        assert!((least..=3 * least).contains(&each_call), "{name}: {each_call} for {least}");
+        for (rank, rig) in rigs.iter().enumerate() {
+            let mut others = rig.comm.network_traffic().unwrap().connections;
+            others
+                .retain(|&peer| !needed.contains(&(rank, peer)) && !needed.contains(&(peer, rank)));
+            assert!(others.len() <= 3, "{name}: rank {rank} is also connected to {others:?}");
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs UCX"]
+fn thirty_two_hosts_of_eight_ranks_run_on_one_machine() {
+    let (rigs, builtin) = cluster(32, 8);
+    assert_right(
+        &rigs,
+        &["alltoall_three_step", "allreduce_tree"].map(|name| Trial::of(&builtin(name), 2)),
+    );
 }
 
 #[test]

@@ -2,9 +2,10 @@
 
 use super::*;
 use fastrand::Rng;
+use msccl_executor::internal::Mechanism;
 use msccl_executor::{DataType, DeviceCounts, Group, Operation};
 use msccl_harness::{Counts, ShareTrial};
-use msccl_wiring::uneven::PIPED_BYTES;
+use msccl_wiring::flows::{LONGEST_STAGED, STAGED_CAPACITY};
 use std::fmt::Write;
 
 /// Each chunk takes its own way over up to three relays, which may lead back to where it has been.
@@ -88,17 +89,16 @@ fn random_schedules_carry_random_counts(target: Target) {
             trials.extend((0..4).map(trial));
         }
         run_trials(target, None, &trials);
-        // Without packets, the relay carries what the pipes have.
         if target != Target::Cpu && !hosts::POSING.get() {
             run_trials(target, Some((Form::Staged, Protocol::Simple)), &trials);
         }
     }
 }
 
-on_targets!(shares_at_the_limits_of_pipes: lanes32, lanes64, gpu);
+on_targets!(shares_at_the_limits_of_rings: lanes32, lanes64, gpu);
 /// The lengths are around those of a frame, a packet, the first packets, and the shortest and the
 /// longest ring, for both widths of a warp.
-fn shares_at_the_limits_of_pipes(target: Target) {
+fn shares_at_the_limits_of_rings(target: Target) {
     let packet = if target == Target::Lanes64 { 3072 } else { 1792 };
     let algorithm = Some(builtin("alltoall_bruck", 4));
     let limits = [packet / 4, packet, 2 * packet, 32 * packet, 1024 * packet];
@@ -155,18 +155,75 @@ fn selected_shares_are_right_in_every_form_and_protocol(target: Target) {
     }
 }
 
-on_targets!(shares_at_the_eager_limit: lanes32, gpu);
-fn shares_at_the_eager_limit(target: Target) {
-    let limit = msccl_kernels::records::EAGER_BYTES as usize;
+on_targets!(shares_at_the_limit_of_windows: lanes32, gpu);
+fn shares_at_the_limit_of_windows(target: Target) {
+    let limit = LONGEST_STAGED as usize;
     let counts = Counts::of(2, |from, to| limit + 2 * from + to - 1);
-    // A smaller capacity would have the shares go through pipes.
+    // A smaller capacity would keep all shares in their rings.
     let trial = |on_device| ShareTrial {
         on_device,
-        capacity: 2 * PIPED_BYTES as usize,
+        capacity: 2 * STAGED_CAPACITY as usize,
         dtype: DataType::U8,
         ..ShareTrial::new(counts.clone())
     };
     run_trials(target, None, &[true, false, false, false, true].map(trial));
+}
+
+/// The mechanisms by which each rank ran the trial.
+fn mechanisms_of(comms: Vec<Communicator>, trial: &ShareTrial) -> Vec<Vec<Mechanism>> {
+    let rigs = rigs(comms, trial.bytes(), false).unwrap();
+    assert_shares(&rigs, std::slice::from_ref(trial));
+    rigs.iter().map(|it| it.comm.take_mechanisms()).collect()
+}
+
+/// Gives the log's file too.
+fn telling(target: Target) -> (Options, tempfile::NamedTempFile) {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let variables = [("NCCL_DEBUG", "INFO"), ("NCCL_DEBUG_FILE", file.path().to_str().unwrap())];
+    (
+        target.options_under(
+            |name| variables.iter().find(|it| it.0 == name).map(|it| it.1.into()),
+            None,
+        ),
+        file,
+    )
+}
+
+mod beside_other_hosts {
+    use super::*;
+
+    #[test]
+    #[ignore = "needs UCX"]
+    fn a_second_host_leaves_the_pairs_of_the_first_their_rings_and_windows() {
+        let (options, log) = telling(Target::Lanes32);
+        let counts = Counts::of(3, |from, to| if from < to { 100 } else { 40_000 });
+        let comms = hosts::join(Target::Lanes32, "aab", &options).unwrap();
+        let ran = &mechanisms_of(comms, &ShareTrial::new(counts))[0];
+        for mechanism in [
+            Mechanism::Ll128Share,
+            Mechanism::WindowShare,
+            Mechanism::SimpleShare,
+            Mechanism::Network,
+        ] {
+            assert!(ran.contains(&mechanism), "{ran:?}");
+        }
+        let line =
+            "in one hop; Simple rings to 1 of its peers; windows or LL128 rings to 1 of its peers";
+        assert!(std::fs::read_to_string(&log).unwrap().contains(line));
+    }
+}
+
+on_targets!(more_legs_than_warps_take_turns: lanes32, gpu);
+fn more_legs_than_warps_take_turns(target: Target) {
+    // One block has 15 warps that move data, and a rank has about 30 legs.
+    let options = changed(target.options(None), |it| it.max_blocks = Some(1));
+    let mut random = Rng::with_seed(11);
+    let algorithm = Some(random_schedule(&mut random, 6));
+    let trial =
+        |_| ShareTrial { algorithm: algorithm.clone(), ..random_trial(&mut random, 6, 1 << 18) };
+    let trials: Vec<_> = (0..3).map(trial).collect();
+    let bytes = trials.iter().map(ShareTrial::bytes).max().unwrap();
+    assert_shares(&target.rigs_with(6, bytes, &options), &trials);
 }
 
 on_targets!(a_graph_replays_with_new_counts: lanes32, gpu);
@@ -211,7 +268,7 @@ pub(super) fn errors(rigs: &[Rig], trial: impl Fn(usize) -> ShareTrial + Sync) -
     on_each(rigs, run).unwrap()
 }
 
-/// Schedules, each with a way that lets packets go and one that does not.
+/// Schedules, each with LL128 and without.
 pub(super) fn every_carrier() -> impl Iterator<Item = (Option<Algorithm>, Option<Way>)> {
     let ways = [None, Some((Form::Staged, Protocol::Ll))];
     [None, Some(builtin("alltoall_bruck", 4))]
@@ -371,8 +428,8 @@ fn one_thread_relays_for_all_ranks(target: Target) {
     }
 }
 
-on_targets!(a_send_that_fits_the_fifos_needs_no_receive_yet: cpu, lanes32, gpu);
-fn a_send_that_fits_the_fifos_needs_no_receive_yet(target: Target) {
+on_targets!(a_send_that_fits_its_ring_needs_no_receive_yet: cpu, lanes32, gpu);
+fn a_send_that_fits_its_ring_needs_no_receive_yet(target: Target) {
     const BYTES: usize = 100_000;
     let rigs = target.rigs(2, 0, None);
     let memory = [0, 1].map(|rank| rigs[rank].comm.device().allocate(2 * BYTES).unwrap());

@@ -9,11 +9,12 @@
 //! - [`order`]: every ordering of the proof has a wait, a signal and a fence that is wide enough,
 //!   and no wait can last for ever.
 //! - [`reuse`]: no tile overwrites a slot before the tile that last had it is done with it.
+//! - [`peers`]: no call overwrites what an earlier one still needs, or passes on the data of another.
 //! - [`values`] and [`zero_copy`]: what the moves claim about their data is true.
 //!
 //! All tiles run the same steps, and meet only where one takes over another's slots. So one tile and
 //! that one handover stand for any number of tiles. Calls meet only where one takes over another's
-//! half of the arena. The greeting orders that, provided that a call stays inside its half and
+//! half of the arena. The peers' credits order that, provided that a call stays inside its half and
 //! awaits every store that it is sent, and both are checked.
 //!
 //! A hazard lies in the memory of one rank, so a program that is safe in each placement is safe
@@ -24,6 +25,7 @@
 
 mod moves;
 mod order;
+pub(crate) mod peers;
 mod reuse;
 mod routes;
 mod slots;
@@ -68,6 +70,8 @@ pub enum Rule {
     /// A fence is missing, or too narrow.
     Fence,
     Credit,
+    /// Ranks in different calls could go unnoticed, or a header would never come.
+    Handshake,
     /// A move's position, a first read or the end of a sum is misstated.
     Values,
     ZeroCopy,
@@ -116,6 +120,7 @@ pub fn check(wired: Wired) -> Result<Checked, Fault> {
     let announced = routes::check(&wired)?;
     order::check(&wired, &announced)?;
     reuse::check(&wired)?;
+    peers::check(&wired)?;
     values::check(&wired)?;
     zero_copy::check(&wired)?;
 

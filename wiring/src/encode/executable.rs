@@ -28,6 +28,8 @@ pub struct Executable {
     pub last_target: Option<UserChunk>,
     /// How this rank hands data to each peer, or takes it from the peer's buffers.
     pub connections: Vec<(Rank, Connection)>,
+    /// Those with which this rank swaps call headers.
+    pub peers: Vec<Rank>,
     /// The number of the collective's kind, and its root.
     pub(crate) collective: (u8, Option<Rank>),
     segment_chunks: u32,
@@ -77,6 +79,7 @@ impl Executable {
             routes: body.routes.as_slice().into(),
             last_target: landings.max(),
             connections: connections.into_iter().collect(),
+            peers: body.peers.clone(),
             collective: (kind as u8, header.shape.collective.root()),
             segment_chunks,
             authored_chunks: header.authored_chunks.unwrap_or(segment_chunks),

@@ -72,7 +72,10 @@ impl Encoder<'_> {
                 parts
                     .extend(block.credits.iter().map(|&it| Part::CreditSignal(self.signal(it, 0))));
             }
-            pages.push_step(&parts, release_flags(step.release));
+            pages.push_step(
+                &parts,
+                release_flags(step.release) | flag(step.awaits_headers, STEP_AWAITS_HEADERS),
+            );
         }
         if block.steps.is_empty() {
             pages.push_step(&[], 0);

@@ -8,7 +8,7 @@
 
 use super::{Elements, LaunchPlan, LaunchPrograms, Loaded, Site, short};
 use crate::check::{Verdict, require};
-use crate::{Budget, Executable};
+use crate::{Executable, Processor};
 use msccl_compiler::{Form, Protocol};
 use msccl_kernels::records::*;
 use msccl_kernels::{Routine, THREAD_COUNTS};
@@ -33,7 +33,7 @@ pub fn check_launch(
     elements: Elements,
 ) -> Verdict<CheckedLaunch> {
     check_fallback(&plan.launch, programs, site)?;
-    if let Some(budget) = &site.budget {
+    if let Processor::Gpu(budget) = site.layout.processor {
         let LaunchPlan { blocks, threads, .. } = plan;
         let is_resident = THREAD_COUNTS.contains(&threads)
             && threads >= budget.warp_lanes
@@ -42,8 +42,9 @@ pub fn check_launch(
     }
     let fallback = programs.fallback.map(|it| (it, &plan.launch.second));
     for (program, tiling) in [(programs.first, &plan.launch.first)].into_iter().chain(fallback) {
+        check_peers(&plan.launch, programs, program.executable, site)?;
         check_chunks(&plan.launch, program.executable, elements)?;
-        check_blocks(&plan, (program, tiling), site.budget.as_ref())?;
+        check_blocks(&plan, (program, tiling), site.layout.processor)?;
         check_tiles(&plan.launch, (program.executable, tiling), site)?;
     }
     if let Some(linked) = &plan.short {
@@ -75,6 +76,23 @@ fn check_fallback(launch: &Launch, programs: LaunchPrograms<'_>, site: &Site<'_>
     Ok(())
 }
 
+/// The handshake is with all the peers of the program. On one host it is also the vote on the direct form,
+/// and then needs all ranks.
+fn check_peers(
+    launch: &Launch,
+    programs: LaunchPrograms<'_>,
+    program: &Executable,
+    site: &Site<'_>,
+) -> Verdict {
+    let (listed, address) = programs.peers;
+    let votes = program.form == Form::Direct && !site.layout.networked;
+    let is_whole = (launch.peers, launch.peer_count as usize) == (address, listed.len())
+        && program.peers.iter().all(|it| listed.binary_search(it).is_ok())
+        && (!votes || launch.peer_count == launch.ranks);
+    require!(is_whole, Handshake, "the launch lacks a peer of the {} form", program.form);
+    Ok(())
+}
+
 /// The chunks hold whole elements and cover the segment, and the program suits the count and the op.
 fn check_chunks(launch: &Launch, program: &Executable, elements: Elements) -> Verdict {
     let Launch { segment_bytes, chunk_bytes, .. } = *launch;
@@ -95,7 +113,7 @@ fn check_chunks(launch: &Launch, program: &Executable, elements: Elements) -> Ve
 fn check_blocks(
     plan: &LaunchPlan,
     (program, tiling): (Loaded<'_>, &Tiling),
-    budget: Option<&Budget>,
+    processor: Processor,
 ) -> Verdict {
     let (Executable { form, footprint, .. }, pages) =
         (program.executable, &program.executable.pages);
@@ -112,7 +130,7 @@ fn check_blocks(
             | (Routine::Simple, Protocol::Simple)
     );
     require!(interprets, Grid, "{:?} does not interpret {}", plan.routine, footprint.protocol);
-    let Some(budget) = budget else {
+    let Processor::Gpu(budget) = processor else {
         let is_plain = tiling.slices == 1 && footprint.protocol == Protocol::Simple;
         require!(is_plain, Grid, "the CPU runs one slice, in Simple");
         return Ok(());
@@ -139,9 +157,9 @@ fn check_tiles(
         && slices * tiles.saturating_sub(1) * tile_bytes < launch.chunk_bytes;
     require!(covers, Tiles, "the tiles of the {form} form do not make up a chunk");
 
-    let (payload, on_wire) = match (footprint.protocol, site.budget) {
+    let (payload, on_wire) = match (footprint.protocol, site.layout.processor) {
         (Protocol::Ll, _) => (LL_LINE_PAYLOAD, LINE_BYTES),
-        (Protocol::Ll128, Some(it)) => {
+        (Protocol::Ll128, Processor::Gpu(it)) => {
             (ll128_warp_payload(it.warp_lanes, it.line_lanes), it.warp_lanes * LINE_BYTES)
         }
         _ => (LINE_BYTES, LINE_BYTES),

@@ -15,7 +15,8 @@ mod short;
 pub use check::{CheckedLaunch, check_launch};
 pub use plan::plan_launch;
 
-use crate::{ArenaLayout, Budget, Executable, Linked};
+use crate::{ArenaLayout, Executable, Linked};
+use msccl_compiler::Rank;
 use msccl_kernels::Routine;
 use msccl_kernels::records::Launch;
 
@@ -32,14 +33,14 @@ pub struct LaunchPrograms<'a> {
     pub first: Loaded<'a>,
     /// The staged form that runs in place of a direct one if any rank withholds its buffers.
     pub fallback: Option<Loaded<'a>>,
+    /// The ranks with which the launch swaps call headers, and the device address of their list.
+    pub peers: (&'a [Rank], u64),
 }
 
 /// What one rank of a communicator launches on.
 #[derive(Clone, Copy)]
 pub struct Site<'a> {
     pub layout: &'a ArenaLayout,
-    /// `None` on the CPU.
-    pub budget: Option<Budget>,
     /// As [`Executable::place`] takes them.
     pub arenas: &'a [u64],
     /// Whether some rank's buffers may turn out to be beyond its peers' reach.
@@ -63,7 +64,7 @@ pub struct LaunchPlan {
     /// Without the call's buffers and scalar.
     pub launch: Launch,
     pub routine: Routine,
-    /// Block 0, which greets the peers, is one of them.
+    /// Block 0, which makes the handshake, is one of them.
     pub blocks: u32,
     pub threads: u32,
     /// A short routine and its arguments, which may run in place of `routine`.

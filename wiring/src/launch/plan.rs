@@ -9,19 +9,26 @@ use msccl_kernels::records::*;
 /// `blank` has what all of a communicator's launches share, and the call's signature.
 pub fn plan_launch(
     blank: Launch,
-    LaunchPrograms { first, fallback }: LaunchPrograms<'_>,
+    LaunchPrograms { first, fallback, peers }: LaunchPrograms<'_>,
     site: &Site<'_>,
     elements: Elements,
 ) -> Result<LaunchPlan, Unfit> {
-    let (executable, capacity) = (first.executable, site.layout.capacity(site.budget));
+    let (executable, capacity) = (first.executable, site.layout.capacity());
+    let budget = capacity.processor.gpu();
     let (footprint, chunking) =
         (executable.footprint, executable.chunking(elements.count, elements.bytes_each));
     let (segment_bytes, chunk_bytes) = (chunking.segment_bytes, chunking.chunk_bytes);
-    let mut launch = Launch { segment_bytes, chunk_bytes, ..blank };
+    let mut launch = Launch {
+        segment_bytes,
+        chunk_bytes,
+        peers: peers.1,
+        peer_count: peers.0.len() as u32,
+        ..blank
+    };
     if executable.form == Form::Direct {
         launch.flags |= LAUNCH_DIRECT | LAUNCH_OFFERS_BUFFERS;
     }
-    if site.budget.is_some_and(|it| footprint.streams(chunk_bytes, &it)) {
+    if budget.is_some_and(|it| footprint.streams(chunk_bytes, &it)) {
         launch.flags |= LAUNCH_STREAMS;
     }
 
@@ -29,7 +36,7 @@ pub fn plan_launch(
     if let Some(fallback) = fallback {
         let staged = fallback.executable.footprint;
         staged.grid(chunk_bytes, &capacity)?;
-        if site.budget.is_some_and(|it| staged.blocks >= it.resident(threads)) {
+        if budget.is_some_and(|it| staged.blocks >= it.resident(threads)) {
             // Only smaller blocks leave room for all of the fallback's.
             let widened = Footprint { blocks: staged.blocks, ..footprint };
             (threads, slices) = widened.grid(chunk_bytes, &capacity)?;
@@ -56,5 +63,5 @@ pub fn plan_launch(
 /// run directly launches no more blocks than it must.
 fn slices_within(staged: &Footprint, workers: u32, capacity: &Capacity) -> Result<u32, Unfit> {
     let most = staged.most_slices(capacity)?;
-    Ok(capacity.budget.map_or(1, |_| (workers / staged.blocks).clamp(1, most)))
+    Ok(capacity.processor.gpu().map_or(1, |_| (workers / staged.blocks).clamp(1, most)))
 }

@@ -70,7 +70,7 @@ pub(super) fn check(
 ) -> Verdict {
     let (launch, entries) = (&plan.launch, &program.pages.entries);
     let is_one_page = entries.len() == launch.first.page_entries as usize;
-    let is_short = is_one_page && launch.first.tiles == 1 && site.budget.is_some();
+    let is_short = is_one_page && launch.first.tiles == 1 && site.layout.processor.gpu().is_some();
     require!(is_short, Short, "a short routine runs one page of one block, on one tile");
     let page: SmallVec<[Entry; MOST_ENTRIES]> =
         entries.iter().map(|it| program.place_entry(it, site.layout, site.arenas)).collect();
@@ -215,7 +215,9 @@ fn check_messages(short: &ShortPlan, plan: &LaunchPlan, page: &[Entry]) -> Verdi
     let mut matcher = Matcher { launch, plan: short, sends: 0, receives: 0, has_middle: false };
     let mut reached = Part::Sends;
     for (number, step) in Step::all(page).enumerate() {
-        let has_flags = !step.waits.is_empty() || !step.signals.is_empty();
+        let has_flags = !step.waits.is_empty()
+            || !step.signals.is_empty()
+            || step.flags & STEP_AWAITS_HEADERS != 0;
         require!(!has_flags, Short, "the short routine would skip the flags of step {number}");
         // The moves of one step have no order among themselves.
         let earlier = reached;

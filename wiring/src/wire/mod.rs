@@ -5,13 +5,15 @@
 //! 3. [`values`] follows the data, to learn each move's position and where sums start and end.
 //! 4. [`flags`] turns every ordering that the proof relies on into waits, signals and fences, and
 //!    adds the credits.
-//! 5. [`proxy`] lists what crosses the network, and [`zero_copy`] what need not be copied for that.
+//! 5. [`peers`] finds the ranks with which each one swaps call headers.
+//! 6. [`proxy`] lists what crosses the network, and [`zero_copy`] what need not be copied for that.
 //!
 //! None of it is trusted. The time is linear in the chunks moved, but for sorting within a rank.
 
 mod flags;
 mod messages;
 mod moves;
+pub(crate) mod peers;
 mod proxy;
 mod values;
 mod zero_copy;
@@ -40,6 +42,7 @@ pub fn wire(variant: &Arc<Variant>, protocol: Protocol, paths: &Paths) -> Wired 
     };
     values::follow(&mut wired);
     flags::add(&mut wired, visits);
+    peers::add(&mut wired);
     if paths.any(|path| path.is_network()) {
         let shortcuts = zero_copy::mark(&mut wired);
         proxy::add_routes(&mut wired, &shortcuts);

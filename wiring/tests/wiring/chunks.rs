@@ -3,7 +3,7 @@
 use super::*;
 use msccl_kernels::records::{Launch, TILES_IN_FLIGHT};
 use msccl_wiring::launch::{Elements, LaunchPrograms, Loaded, Site, plan_launch};
-use msccl_wiring::{ArenaLayout, Budget, Tile};
+use msccl_wiring::{ArenaLayout, Budget, Processor, Tile};
 
 fn executable(name: &str, form: Form, instances: Option<u16>, protocol: Protocol) -> Executable {
     check(wire(&variant(name, form, instances), protocol, &two_hosts())).unwrap().encode(Rank(0))
@@ -39,15 +39,25 @@ fn tiles_cover_each_chunk_once_and_their_slots_stay_in_their_half() {
         Protocol::ALL.map(|it| (Some(gpu), it)).into_iter().chain([(None, Protocol::Simple)]);
     for (budget, protocol) in ways {
         let executable = executable("allreduce_hierarchical", Form::Staged, None, protocol);
-        let layout = ArenaLayout::new(RANKS, budget.as_ref(), true);
-        let site = Site { layout: &layout, budget, arenas: &[0; RANKS + 1], may_withhold: false };
-        let programs =
-            LaunchPrograms { first: Loaded { executable: &executable, pages: 0 }, fallback: None };
+        let layout = ArenaLayout::new(RANKS, 2, budget.map_or(Processor::Cpu, Processor::Gpu));
+        let site = Site { layout: &layout, arenas: &[0; RANKS + 1], may_withhold: false };
+        let programs = LaunchPrograms {
+            first: Loaded { executable: &executable, pages: 0 },
+            fallback: None,
+            peers: (&executable.peers, 0),
+        };
         for _ in 0..200 {
             let most = 1 << random.u32(1..28);
             let count = random.u64(1..most) * u64::from(executable.segment_chunks());
             let elements = Elements { count, bytes_each: 1, ..Elements::default() };
-            let launch = plan_launch(Launch::default(), programs, &site, elements).unwrap().launch;
+            let launch = plan_launch(
+                Launch { ranks: RANKS as u32, ..Launch::default() },
+                programs,
+                &site,
+                elements,
+            )
+            .unwrap()
+            .launch;
             let (tiling, chunk_bytes) = (launch.first, launch.chunk_bytes);
             let launch = Launch { segment_bytes: chunk_bytes, ..launch };
             let (mut covered, mut slots) = (0, Vec::new());

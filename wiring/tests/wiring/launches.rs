@@ -4,11 +4,11 @@ use super::*;
 use msccl_kernels::Routine;
 use msccl_kernels::records::*;
 use msccl_wiring::launch::*;
-use msccl_wiring::{ArenaLayout, Budget, Linked};
+use msccl_wiring::{ArenaLayout, Budget, Linked, Processor};
 
 const ARENAS: [u64; RANKS + 1] = [1 << 40, 2 << 40, 3 << 40, 4 << 40, 5 << 40];
 
-fn gpu(multiprocessors: u32, warp_lanes: u32, line_lanes: u32) -> Option<Budget> {
+pub fn gpu(multiprocessors: u32, warp_lanes: u32, line_lanes: u32) -> Option<Budget> {
     let resident = Budget::promised(multiprocessors);
     Some(Budget { resident, threads: u32::MAX, warp_lanes, line_lanes })
 }
@@ -39,11 +39,12 @@ impl Case {
         count: u64,
         change: impl FnOnce(&mut LaunchPlan),
     ) -> Result<CheckedLaunch, Rule> {
-        let layout = ArenaLayout::new(RANKS, budget.as_ref(), false);
-        let site = Site { layout: &layout, budget, arenas: &ARENAS, may_withhold: true };
+        let layout = ArenaLayout::new(RANKS, RANKS, budget.map_or(Processor::Cpu, Processor::Gpu));
+        let site = Site { layout: &layout, arenas: &ARENAS, may_withhold: true };
         let programs = LaunchPrograms {
             first: Loaded { executable: &self.first, pages: 4096 },
             fallback: self.fallback.as_ref().map(|executable| Loaded { executable, pages: 8192 }),
+            peers: (&self.first.peers, 12288),
         };
         let elements = Elements { count, bytes_each: 4, ..Elements::default() };
         let blank = Launch { ranks: RANKS as u32, ..Launch::default() };

@@ -1,6 +1,7 @@
 //! The check against a model of the hardware, and against mutants of the built-ins' wiring.
 
 mod chunks;
+mod flows;
 mod launches;
 mod model;
 mod mutation;

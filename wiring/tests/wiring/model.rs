@@ -69,7 +69,7 @@ struct Model<'a> {
     placements: Vec<usize>,
     threads: Vec<Thread>,
     /// For each rank, its clock at the start of each call so far.
-    greetings: Vec<Vec<Clock>>,
+    starts: Vec<Vec<Clock>>,
     /// By rank, half and word.
     words: HashMap<(Rank, u32, u32), Stored>,
     cells: HashMap<Cell, History>,
@@ -81,7 +81,7 @@ pub fn hazard(wired: &Wired) -> Option<String> {
 }
 
 fn run(wired: &Wired, mut random: fastrand::Rng) -> Result<(), String> {
-    // Each rank has one more thread, which greets and stands for the user's own kernels.
+    // Each rank has one more thread, which makes the handshake and stands for the user's own kernels.
     let blocks: Vec<_> = (wired.ranks.iter().enumerate())
         .flat_map(|(rank, it)| (0..=it.blocks.len()).map(move |block| (Rank::new(rank), block)))
         .collect();
@@ -95,7 +95,7 @@ fn run(wired: &Wired, mut random: fastrand::Rng) -> Result<(), String> {
             .map(|_| random.usize(..wired.variant.proofs().len()))
             .collect(),
         threads: blocks.iter().map(thread).collect(),
-        greetings: vec![Vec::new(); wired.ranks.len()],
+        starts: vec![Vec::new(); wired.ranks.len()],
         words: HashMap::new(),
         cells: HashMap::new(),
     };
@@ -121,25 +121,27 @@ impl Model<'_> {
         let mut it = self.threads[id].clone();
         it.clock.ended[id] += 1;
         it.clock.visible[id] += 1;
-        let greets = it.block == self.wired.ranks[it.rank.index()].blocks.len();
-        let moved = if greets { self.greet(id, &mut it)? } else { self.step(id, &mut it)? };
+        let is_handshake = it.block == self.wired.ranks[it.rank.index()].blocks.len();
+        let moved =
+            if is_handshake { self.start_call(id, &mut it)? } else { self.step(id, &mut it)? };
         if moved {
             self.threads[id] = it;
         }
         Ok(moved)
     }
 
-    /// A call starts when the one before has ended here, having heard every peer start it.
-    fn greet(&mut self, id: usize, it: &mut Thread) -> Result<bool, String> {
+    /// A call starts when the one before has ended here, having heard its own peers start it.
+    fn start_call(&mut self, id: usize, it: &mut Thread) -> Result<bool, String> {
         let call = (it.round / TILES) as usize;
         let own = || self.threads.iter().filter(|other| other.rank == it.rank);
-        if own().any(|other| other.round < it.round)
-            || self.greetings.iter().any(|it| it.len() < call)
-        {
+        let peers = || {
+            self.wired.ranks[it.rank.index()].peers.iter().map(|peer| &self.starts[peer.index()])
+        };
+        if own().any(|other| other.round < it.round) || peers().any(|it| it.len() < call) {
             return Ok(false);
         }
         own().for_each(|other| it.clock.learn(&other.clock, true));
-        for heard in self.greetings.iter().filter_map(|it| it.get(call.checked_sub(1)?)) {
+        for heard in peers().filter_map(|it| it.get(call.checked_sub(1)?)) {
             it.clock.learn(heard, true);
         }
         let shape = self.wired.variant.program().shape();
@@ -154,7 +156,7 @@ impl Model<'_> {
                 self.write(id, &it.clock, self.cell(place, false, tile), (place, it.round))?;
             }
         }
-        self.greetings[it.rank.index()].push(it.clock.clone());
+        self.starts[it.rank.index()].push(it.clock.clone());
         it.round += TILES;
         Ok(true)
     }
@@ -164,9 +166,11 @@ impl Model<'_> {
         let body = &wired.ranks[it.rank.index()];
         let block = &body.blocks[it.block];
         let direct = wired.variant.form() == msccl_compiler::Form::Direct;
-        for rank in (0..wired.ranks.len()).filter(|&rank| direct || rank == it.rank.index()) {
-            let Some(greeting) = self.greetings[rank].get(call as usize) else { return Ok(false) };
-            it.clock.learn(greeting, true);
+        let hears = direct || block.steps.get(it.step).is_some_and(|step| step.awaits_headers);
+        for rank in body.peers.iter().filter(|&&peer| hears || peer == it.rank).map(|it| it.index())
+        {
+            let Some(start) = self.starts[rank].get(call as usize) else { return Ok(false) };
+            it.clock.learn(start, true);
         }
         let Some(step) = block.steps.get(it.step) else {
             it.round += TILES;

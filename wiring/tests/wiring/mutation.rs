@@ -109,6 +109,30 @@ fn a_credit_is_never_given() {
 }
 
 #[test]
+fn two_ranks_that_talk_swap_no_headers() {
+    refused(&[Rule::Credit, Rule::Handshake], |wired, place| {
+        let message = wired.messages.get(place)?;
+        let pair = [message.from.at.rank, message.to.at.rank];
+        pair.into_iter().for_each(|rank| {
+            wired.ranks[rank.index()].peers.retain(|it| *it == rank || !pair.contains(it))
+        });
+        Some(())
+    });
+}
+
+#[test]
+fn a_header_is_awaited_and_never_sent() {
+    refused(&[Rule::Handshake], |wired, place| wired.ranks.get_mut(place)?.peers.pop().map(drop));
+}
+
+#[test]
+fn a_step_passes_data_on_before_the_peers_are_heard() {
+    refused(&[Rule::Handshake], |wired, place| {
+        steps(wired).filter(|it| it.awaits_headers).nth(place).map(|it| it.awaits_headers = false)
+    });
+}
+
+#[test]
 fn a_flag_is_dropped_at_both_ends() {
     refused_and_harmful(&[Rule::Flag], |wired, place| {
         let steps =

@@ -2,9 +2,7 @@
 
 use super::*;
 use msccl_compiler::Schedule;
-use msccl_kernels::records::NO_BUNDLE;
-use msccl_wiring::uneven::{Routes, Stages};
-use std::collections::BTreeMap;
+use msccl_wiring::flows::Routes;
 
 fn schedule(name: &str, ranks: usize, instances: Option<u16>) -> Schedule {
     let options =
@@ -12,7 +10,7 @@ fn schedule(name: &str, ranks: usize, instances: Option<u16>) -> Schedule {
     load(name, &options).unwrap().schedule
 }
 
-fn routes(name: &str, ranks: usize) -> Routes {
+pub fn routes(name: &str, ranks: usize) -> Routes {
     Routes::of(&schedule(name, ranks, None).proofs()[0]).unwrap()
 }
 
@@ -54,29 +52,4 @@ fn ranks_that_touch_each_others_buffers_have_routes_too() {
     assert!(variant.proofs().iter().all(|proof| Routes::of(proof).unwrap().is_one_hop()));
     let refused = Routes::of(&schedule("allgather_ring", 4, None).proofs()[0]);
     assert_eq!(refused.unwrap_err(), "it computes allgather, not alltoall");
-}
-
-#[test]
-fn both_ends_of_a_link_list_the_same_bundles_in_the_same_order() {
-    for name in ["alltoall_direct", "alltoall_bruck", "alltoall_pivot", "alltoall_three_step"] {
-        let (routes, mut ends) = (routes(name, 6), [BTreeMap::new(), BTreeMap::new()]);
-        for rank in 0..6 {
-            let Stages { bundles, legs, members, widest, .. } = Stages::of(&routes, rank as usize);
-            for (index, bundle) in (0..).zip(bundles) {
-                let members = &members[bundle.first_member as usize..][..bundle.members as usize];
-                let is_incoming = legs[members[0] as usize].from == index;
-                let link = if is_incoming { (bundle.peer, rank) } else { (rank, bundle.peer) };
-                let part = |&it: &u32| {
-                    Some(legs[it as usize]).map(|it| (it.source, it.destination, it.first_chunk))
-                };
-                let list: &mut Vec<Vec<_>> =
-                    ends[usize::from(is_incoming)].entry(link).or_default();
-                list.push(members.iter().map(part).collect());
-                assert!(bundle.members <= widest);
-            }
-            assert!(legs.iter().all(|it| (it.from != NO_BUNDLE || it.source == rank)
-                && (it.to != NO_BUNDLE || it.destination == rank)));
-        }
-        assert!(!ends[0].is_empty() && ends[0] == ends[1], "{name}");
-    }
 }

@@ -12,6 +12,7 @@ pub(super) use directory::{Directory, Neighbour};
 
 use super::Communicator;
 use super::control::Control;
+use super::world::{BufferAccess, Context, Resources, World};
 use crate::{Address, Error, Result, Stream};
 use directory::{IpcHandle, MAX_HANDLES};
 use mappings::Mappings;
@@ -21,7 +22,7 @@ use msccl_devices::{DeviceInternals, Exposure, Gpu, Registered, Registration};
 use std::ops::Range;
 use std::sync::{Arc, Weak};
 
-/// Withdraws a IPC handle when the last graph that uses it is gone.
+/// Withdraws an IPC handle when the last graph that uses it is gone.
 struct GraphHold(Arc<IpcHandle>);
 
 impl Drop for GraphHold {
@@ -82,7 +83,7 @@ impl Windows {
     }
 
     /// What `peer` adds to our addresses, by a table that an offer gave. `None` if that is withdrawn.
-    pub fn peer_offset(&self, table: Address, peer: usize, ranks: usize) -> Option<u64> {
+    fn peer_offset(&self, table: Address, peer: usize, ranks: usize) -> Option<u64> {
         let place = (table - self.tables?) as usize / (8 * ranks);
         Some(self.posted[place].handle.as_ref()?.peer_offsets()?[peer])
     }
@@ -90,7 +91,7 @@ impl Windows {
     /// The table for a buffer that every peer has mapped. One that may be is posted if it is not yet.
     fn peer_offsets(
         &mut self,
-        comm: &Communicator,
+        world: &World,
         control: &mut Control,
         buffer: &Range<Address>,
         capture: Option<&Capture<'_>>,
@@ -98,9 +99,10 @@ impl Windows {
         if buffer.is_empty() {
             return Ok(Some(0));
         }
-        let mut place = self.post_registered(comm, buffer);
-        if let Some(capture) = capture.filter(|_| place.is_none() && comm.options.graphs_register) {
-            place = self.post_for_graph(comm, buffer, capture)?;
+        let mut place = self.post_registered(world, buffer);
+        if let Some(capture) = capture.filter(|_| place.is_none() && world.options.graphs_register)
+        {
+            place = self.post_for_graph(world, buffer, capture)?;
         }
         let Some(place) = place else { return Ok(None) };
         let Posted { handle: Some(handle), mapped, .. } = &mut self.posted[place] else {
@@ -108,23 +110,26 @@ impl Windows {
         };
         let tables = match self.tables {
             Some(tables) => tables,
-            None => *self.tables.insert(control.store(&vec![0u64; MAX_HANDLES * comm.ranks])?),
+            None => *self.tables.insert(control.store(&vec![0u64; MAX_HANDLES * world.ranks])?),
         };
-        let table = tables + (place * comm.ranks * 8) as u64;
+        let table = tables + (place * world.ranks * 8) as u64;
         if !*mapped {
             // A graph keeps the path that it was captured with, so that is worth a wait.
             capture.into_iter().for_each(|_| handle.await_replies());
             let Some(peer_offsets) = handle.peer_offsets() else { return Ok(None) };
             // SAFETY: the table is part of `tables`, and the calls that used it before have ended.
             unsafe {
-                comm.device.driver().write(table, bytemuck::cast_slice(&peer_offsets[..comm.ranks]))
+                world
+                    .device
+                    .driver()
+                    .write(table, bytemuck::cast_slice(&peer_offsets[..world.ranks]))
             }?;
             *mapped = true;
         }
         Ok((!handle.is_withdrawn()).then_some(table))
     }
 
-    fn post_registered(&mut self, comm: &Communicator, buffer: &Range<Address>) -> Option<usize> {
+    fn post_registered(&mut self, world: &World, buffer: &Range<Address>) -> Option<usize> {
         if !Registered::ever() {
             return None;
         }
@@ -134,18 +139,18 @@ impl Windows {
         });
         known.or_else(|| {
             let (range, place) = (Registered::holding(buffer)?, self.free_place()?);
-            let handle = self.post(comm, place, &range, Arc::downgrade(&range));
+            let handle = self.post(world, place, &range, Arc::downgrade(&range));
             Some(self.put(place, Holder::Registration(Arc::downgrade(&range)), handle))
         })
     }
 
     fn post_for_graph(
         &mut self,
-        comm: &Communicator,
+        world: &World,
         buffer: &Range<Address>,
         &Capture { gpu, stream, id }: &Capture<'_>,
     ) -> Result<Option<usize>> {
-        let Some(wanted) = comm.device.driver().plain_allocation(buffer.start) else {
+        let Some(wanted) = world.device.driver().plain_allocation(buffer.start) else {
             return Ok(None);
         };
         for (place, posted) in self.posted.iter_mut().enumerate() {
@@ -161,7 +166,7 @@ impl Windows {
             }
         }
         let Some(place) = self.free_place() else { return Ok(None) };
-        let Some(handle) = self.post(comm, place, buffer, Weak::new()) else { return Ok(None) };
+        let Some(handle) = self.post(world, place, buffer, Weak::new()) else { return Ok(None) };
         let kept = Arc::new(GraphHold(Arc::clone(&handle)));
         let holder =
             Holder::Graphs { allocation: wanted, hold: Arc::downgrade(&kept), capture: id };
@@ -185,18 +190,18 @@ impl Windows {
     /// Posts the allocation that holds `range`. One peer offset serves all of that, so it must lie in one.
     fn post(
         &self,
-        comm: &Communicator,
+        world: &World,
         place: usize,
         range: &Range<Address>,
         registration: Weak<Range<Address>>,
     ) -> Option<Arc<IpcHandle>> {
-        let export = comm.device.driver().export(range.start).and_then(|export| {
+        let export = world.device.driver().export(range.start).and_then(|export| {
             let is_whole = range.end <= export.base + export.bytes;
             is_whole.then_some(export).ok_or(Error::usage("it goes past the end of its allocation"))
         });
         let warn = |error: &Error| {
             let line = format_args!("a registered buffer stays on the staged path: {error}");
-            comm.options.log.warn(comm.rank, line);
+            world.options.log.warn(world.rank, line);
         };
         let export = export.inspect_err(warn).ok()?;
         let handle = Arc::new(self.directory.post(place, &export));
@@ -227,19 +232,19 @@ struct Capture<'a> {
     id: u64,
 }
 
-impl Communicator {
+impl Context<'_> {
     /// For each of `buffers`, the table of what each peer adds to its addresses, or zero if nothing.
     /// `None` if a peer with a direct path cannot reach them all in a call on `stream`.
     pub(super) fn offer<const N: usize>(
-        &self,
-        (windows, control): (&mut Option<Windows>, &mut Control),
+        &mut self,
         buffers: [Range<Address>; N],
         stream: Stream,
     ) -> Result<Option<[Address; N]>> {
-        let driver = self.device.driver();
+        let (world, Resources { windows, control, .. }) = (self.world, &mut *self.resources);
+        let driver = world.device.driver();
         let is_plain =
             |it: &Range<Address>| it.is_empty() || driver.plain_allocation(it.start).is_some();
-        if self.has_local_visitors && !buffers.iter().all(is_plain) {
+        if world.access == BufferAccess::OfferedIfPlain && !buffers.iter().all(is_plain) {
             return Ok(None);
         }
         let mut tables = [0; N];
@@ -247,7 +252,7 @@ impl Communicator {
         else {
             return Ok(Some(tables));
         };
-        self.bounded(|| windows.mappings.refresh());
+        world.bounded(|| windows.mappings.refresh());
         let capture = match driver.gpu() {
             Some(gpu) => gpu.capture_id(stream)?.map(|id| Capture { gpu, stream, id }),
             None => None,
@@ -255,12 +260,27 @@ impl Communicator {
         let mut is_reached = true;
         // All are posted, even if one is not mapped yet.
         for (table, buffer) in tables.iter_mut().zip(&buffers) {
-            let found = windows.peer_offsets(self, control, buffer, capture.as_ref())?;
+            let found = windows.peer_offsets(world, control, buffer, capture.as_ref())?;
             (*table, is_reached) = (found.unwrap_or(0), is_reached && found.is_some());
         }
         Ok(is_reached.then_some(tables))
     }
 
+    /// The buffer's address as `peer` maps it, or zero if that cannot reach it.
+    pub(super) fn offer_to(
+        &mut self,
+        peer: usize,
+        buffer: Range<Address>,
+        stream: Stream,
+    ) -> Result<Address> {
+        let Some([table]) = self.offer([buffer.clone()], stream)? else { return Ok(0) };
+        let windows = self.resources.windows.as_ref().filter(|_| table != 0);
+        let offset = windows.map_or(Some(0), |it| it.peer_offset(table, peer, self.world.ranks));
+        Ok(offset.map_or(0, |it| buffer.start.wrapping_add(it)))
+    }
+}
+
+impl Communicator {
     /// Called by all ranks, each with memory of its own. Unlike after [`Registration::new`] alone,
     /// the next call can already reach the memory directly, and selection counts on that.
     pub fn register_window(&self, address: Address, bytes: usize) -> Result<Registration> {
@@ -268,17 +288,19 @@ impl Communicator {
         let registration = Registration::new(address, bytes);
         let each = |act: &dyn Fn(&mut Windows)| {
             lock(&self.state)
+                .resources
                 .windows
                 .iter_mut()
-                .filter(|_| self.ranks <= DIRECT_RANKS)
+                .filter(|_| self.world.ranks <= DIRECT_RANKS)
                 .for_each(act);
             self.share(())
         };
         each(&|windows| {
-            _ = windows.post_registered(self, &(address..address.saturating_add(bytes as u64)))
+            _ = windows
+                .post_registered(&self.world, &(address..address.saturating_add(bytes as u64)))
         })?;
         each(&|windows| {
-            self.bounded(|| windows.mappings.refresh());
+            self.world.bounded(|| windows.mappings.refresh());
             windows.expected = true;
         })?;
         Ok(registration)

@@ -43,7 +43,6 @@ pub(super) struct Memory {
     pub peers: Vec<Peer>,
     /// As the communicator's, with the inbox last if there is one.
     pub addresses: Vec<Address>,
-    pub inbox: Option<Arc<Inbox>>,
     pub port: Option<Port>,
     pub windows: Option<Windows>,
     pub arenas: Arenas,
@@ -76,9 +75,19 @@ impl Memory {
         let connect = || {
             let mut addresses = Vec::new();
             for (peer, offer) in offers.iter().enumerate() {
-                addresses.push(match path_to(peer) {
-                    Path::Peer { .. } => arenas.imported(peer).unwrap_or(offer.address),
-                    _ => reach_inbox(job, peer, &inboxes[peer], port.as_mut())?,
+                if let Some(port) = &mut port {
+                    // SAFETY: the address is that of the peer's port.
+                    unsafe {
+                        port.introduce(
+                            &job.cards[peer].host_name,
+                            inboxes[peer].port.as_deref().unwrap_or_default(),
+                        )
+                    };
+                }
+                addresses.push(match (path_to(peer), &port) {
+                    (Path::Peer { .. }, _) => arenas.imported(peer).unwrap_or(offer.address),
+                    (Path::Network { .. }, Some(port)) => port.mailbox.outbox,
+                    _ => reach_inbox(job, peer, &inboxes[peer])?,
                 });
             }
             addresses.extend(inbox.as_ref().map(|it| it.on_device));
@@ -106,7 +115,7 @@ impl Memory {
         inbox.iter().for_each(|it| it.end_export());
         windows.iter().for_each(Windows::end_export);
         peers[job.rank].presence.iter().flat_map(|it| it.buffer()).for_each(|it| it.end_export());
-        Ok(Memory { paths, peers, addresses, inbox, port, windows, arenas })
+        Ok(Memory { paths, peers, addresses, port, windows, arenas })
     }
 }
 
@@ -209,24 +218,12 @@ fn offer_inbox(job: &Job<'_>, paths: &Paths, signer: Signer) -> Result<(Receivin
     Ok(((Some(inbox), port), offer))
 }
 
-/// Gives the place to which this rank stores for `peer`.
-fn reach_inbox(
-    job: &Job<'_>,
-    peer: usize,
-    offer: &InboxOffer,
-    port: Option<&mut Port>,
-) -> Result<Address> {
-    match (port.zip(offer.port.as_ref()), &offer.export) {
-        (Some((port, address)), _) if job.hosts.apart(job.rank, peer) => {
-            // SAFETY: the address is that of the peer's port.
-            unsafe { port.connect(peer, &job.cards[peer].host_name, address) }?;
-            Ok(port.mailbox.outbox)
-        }
-        (_, Some(export)) if !job.is_local(peer) => {
-            let inbox = Arc::new(Inbox::import(job.device, export)?);
-            job.team.keep(Arc::clone(&inbox));
-            Ok(inbox.on_device)
-        }
-        _ => Ok(offer.address),
-    }
+/// Gives the place to which this rank stores for a `peer` of its host.
+fn reach_inbox(job: &Job<'_>, peer: usize, offer: &InboxOffer) -> Result<Address> {
+    let Some(export) = offer.export.as_ref().filter(|_| !job.is_local(peer)) else {
+        return Ok(offer.address);
+    };
+    let inbox = Arc::new(Inbox::import(job.device, export)?);
+    job.team.keep(Arc::clone(&inbox));
+    Ok(inbox.on_device)
 }

@@ -8,7 +8,9 @@ mod paths;
 use super::control::Control;
 use super::team::Team;
 use super::watch::{Faults, Watched};
+use super::world::{BufferAccess, Resources, World};
 use super::{Communicator, State};
+use crate::cpu::Polling;
 use crate::machine::{self, ThisHost};
 use crate::network::{Alarm, Hosts};
 use crate::{Device, Error, Options, Result};
@@ -19,8 +21,8 @@ use msccl_compiler::{DIRECT_RANKS, Rank, limits};
 use msccl_selection::{Fabric, SelectError, Selector};
 use msccl_topology::Topology;
 use msccl_transport::bootstrap::{Bootstrap, share_part};
-use msccl_wiring::uneven::PacketSize;
-use msccl_wiring::{ArenaLayout, Path, Paths};
+use msccl_wiring::flows::{CarrierRules, Windows};
+use msccl_wiring::{ArenaLayout, Path, Paths, Processor};
 use std::sync::{Arc, Mutex};
 
 /// What a rank knows after the first meeting.
@@ -61,6 +63,36 @@ impl Job<'_> {
         let mut all =
             (0..self.cards.len()).flat_map(|rank| self.paths_from(paths, rank)).peekable();
         all.peek().is_none() || all.any(|it| holds(it.1))
+    }
+
+    fn buffer_access(&self, paths: &Paths) -> BufferAccess {
+        let ranks = self.cards.len();
+        let is_visited = |rank| ranks <= DIRECT_RANKS && self.has_local_visitors(paths, rank);
+        match is_visited(self.rank) {
+            true => BufferAccess::OfferedIfPlain,
+            false if self.has_processes || (0..ranks).any(is_visited) => BufferAccess::Offered,
+            false => BufferAccess::All,
+        }
+    }
+
+    fn carrier_rules(&self) -> CarrierRules {
+        match self.options.settings.carrier_rules() {
+            _ if self.layout.processor == Processor::Cpu => CarrierRules::SIMPLE,
+            // The directory of registered buffers has room for no more ranks.
+            rules if self.cards.len() > DIRECT_RANKS => {
+                CarrierRules { windows: Windows::Never, ..rules }
+            }
+            rules => rules,
+        }
+    }
+
+    fn polling(&self) -> Polling {
+        // A launcher may have bound each rank to cores of its own.
+        let rivals =
+            self.cards.iter().filter(|card| card.cores == self.cards[self.rank].cores).count();
+        let is_crowded =
+            std::thread::available_parallelism().is_ok_and(|cores| rivals > cores.get());
+        if is_crowded || self.hosts.are_several() { Polling::Yield } else { Polling::Spin }
     }
 
     /// Whether a rank of the same process reaches the buffers of `rank` from another GPU.
@@ -110,7 +142,13 @@ fn build(mut bootstrap: Bootstrap, device: &Device, options: &Options) -> Result
     let wishes = (&options.machine, &options.log);
     let topology = machine::topology(&mut bootstrap, (hosts, &whereabouts), this_host, wishes)?;
     let (budget, ranks_per_gpu) = agree_on_budget(&cards, options);
-    let layout = ArenaLayout::new(ranks, budget.as_ref(), hosts.are_several());
+    let layout =
+        ArenaLayout::new(ranks, hosts.most_ranks(), budget.map_or(Processor::Cpu, Processor::Gpu));
+    for memory in [layout.host_pair, layout.network_pair] {
+        memory.check(layout.processor).map_err(|it| {
+            Error::usage(format!("sends cannot run, by a fault in msccl itself: {it}"))
+        })?;
+    }
     let team = Team::find(cards[0].nonce);
     let has_processes =
         (0..ranks).any(|it| cards[it].process != cards[hosts.first_with(it)].process);
@@ -127,9 +165,8 @@ fn build(mut bootstrap: Bootstrap, device: &Device, options: &Options) -> Result
     };
 
     // What uses the arenas is bound after them, and so is dropped before them on a failure.
-    let Memory { arenas: mapped, paths, peers, addresses: arenas, inbox, port, windows } =
+    let Memory { arenas: mapped, paths, peers, addresses: arenas, port, windows } =
         Memory::share(&mut bootstrap, &job, topology.as_ref())?;
-    let inbox = inbox.map(|it| it.on_device);
     let presences: Vec<_> = peers.iter().map(|it| it.presence.clone()).collect();
     let has_whole_lines = |path| matches!(path, Path::Peer { whole_lines: true, .. });
     let fabric = Fabric {
@@ -143,23 +180,35 @@ fn build(mut bootstrap: Bootstrap, device: &Device, options: &Options) -> Result
     };
 
     let equip = || {
-        let mut control = Control::new(device, &arenas[..ranks], options.first_round)?;
-        if let Some(inbox) = inbox {
-            let uses_inbox = |peer| paths.between(Rank::new(rank), Rank::new(peer)).uses_inbox();
-            let arrivals =
-                (0..ranks).map(|peer| if uses_inbox(peer) { inbox } else { arenas[rank] });
-            control.inboxes = control.store(&arrivals.chain([inbox]).collect::<Vec<_>>())?;
-        }
-        let faults =
-            Faults::new(device, (rank, peers), control.counters, options, interrupt.clone())?;
-        let faults = Watched::new(faults)?;
-        let selector = selector(options, fabric, topology, &paths).map_err(Error::usage)?;
-        let fingerprint = selector.fingerprint();
-        Ok(((control, faults, selector), fingerprint))
+        let world = World {
+            rank,
+            ranks,
+            device: device.clone(),
+            options: options.clone(),
+            interrupt: interrupt.clone(),
+            fabric,
+            selector: selector(options, fabric, topology, &paths).map_err(Error::usage)?,
+            layout: layout.clone(),
+            arenas,
+            access: job.buffer_access(&paths),
+            carriers: job.carrier_rules(),
+            polling: job.polling(),
+            paths,
+        };
+        let control = Control::new(&world)?;
+        let faults = Watched::new(Faults::new(
+            device,
+            (rank, peers),
+            control.counters,
+            options,
+            interrupt,
+        )?)?;
+        let fingerprint = world.selector.fingerprint();
+        Ok(((world, control, faults), fingerprint))
     };
-    let ((control, faults, selector), fingerprints) = share_part(&mut bootstrap, equip())?;
+    let ((world, control, faults), fingerprints) = share_part(&mut bootstrap, equip())?;
     check_alike(fingerprints.iter())?;
-    let network = port.map(|port| port.start(Arc::clone(&*faults) as _)).transpose();
+    let network = port.map(|port| port.start(hosts, Arc::clone(&*faults) as _)).transpose();
     // Nobody leaves, and frees what the others map, before all have agreed.
     let (network, _) = share_part(&mut bootstrap, network.map(|it| (it, ())))?;
     let alarm = Arc::clone(&*faults) as Arc<dyn Alarm>;
@@ -177,47 +226,17 @@ fn build(mut bootstrap: Bootstrap, device: &Device, options: &Options) -> Result
         let shape = format_args!("nodes = {nodes}, gpus = {}", ranks / nodes);
         options.log.info(rank, format_args!("on {host}, over UCX; schedules get {shape}"));
     }
-    selector.warnings().iter().for_each(|line| options.log.unhonoured(line));
-    selector.notes().iter().for_each(|note| options.log.info(rank, note));
-    // A launcher may have bound each rank to cores of its own.
-    let rivals = cards.iter().filter(|card| card.cores == own.cores).count();
+    world.selector.warnings().iter().for_each(|line| options.log.unhonoured(line));
+    world.selector.notes().iter().for_each(|note| options.log.info(rank, note));
     let state = State {
-        launcher,
-        control,
-        prepared: Default::default(),
-        windows,
-        snapshots: Default::default(),
-        uneven: Default::default(),
-        named: Default::default(),
+        resources: Resources { launcher, control, windows },
+        calls: Default::default(),
         is_suspended: false,
-        tracer: Default::default(),
-        last_choice: None,
     };
-    let has_local_visitors = job.has_local_visitors(&paths, rank);
-    let may_withhold = has_processes
-        || (ranks <= DIRECT_RANKS && (0..ranks).any(|it| job.has_local_visitors(&paths, it)));
     Ok(Communicator {
-        rank,
-        ranks,
-        device: device.clone(),
-        options: options.clone(),
-        fabric,
-        selector,
-        layout,
-        budget,
-        arenas,
-        inbox,
-        may_withhold,
-        has_local_visitors,
-        crowded: network.is_some()
-            || std::thread::available_parallelism().is_ok_and(|cores| rivals > cores.get()),
-        allows_eager: options.settings.allows_eager(),
-        packets: PacketSize::on(budget.as_ref(), &paths, ranks)
-            .filter(|_| options.settings.allows_packets()),
+        world,
         bootstrap: Mutex::new(bootstrap),
-        interrupt,
         state: Mutex::new(state),
-        paths,
         network,
         faults,
         mapped,

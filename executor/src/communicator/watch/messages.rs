@@ -84,7 +84,7 @@ impl Faults {
             }
             CAUSE_REFUSED => {
                 let call = self.name_call(self.noted_call());
-                return Error::usage(match detail > more_detail {
+                return Error::usage(match (detail as i8).wrapping_sub(more_detail as i8) > 0 {
                     true => format!(
                         "rank {peer} refused {call}, which rank {rank} makes, and has gone on to its next"
                     ),

@@ -1,11 +1,11 @@
-//! Which call a rank makes, in the two words that it greets its peers with. Nothing but the program
+//! Which call a rank makes, in the two words that its headers have. Nothing but the program
 //! is hashed, so a rank can say how a peer's call differs from its own.
 
 use crate::DataType;
 use crate::operation::{Call, MOST_BYTES};
 use msccl_compiler::{CollectiveKind, Placement, limits};
 use msccl_kernels::Reduction;
-use msccl_kernels::records::{PROGRAM_OWN_BITS, Watch};
+use msccl_kernels::records::{FINGERPRINT_BIT, ROOT_BIT, Watch};
 
 /// A field of a word: its lowest bit, and its width. A word has 56 bits.
 #[derive(Clone, Copy)]
@@ -17,8 +17,8 @@ const REDUCTION: Field = Field(48, 3);
 const KIND: Field = Field(51, 4);
 
 const IN_PLACE: Field = Field(0, 1);
-const ROOT: Field = Field(PROGRAM_OWN_BITS, 12);
-const FINGERPRINT: Field = Field(ROOT.0 + ROOT.1, 56 - ROOT.0 - ROOT.1);
+const ROOT: Field = Field(ROOT_BIT, FINGERPRINT_BIT - ROOT_BIT);
+const FINGERPRINT: Field = Field(FINGERPRINT_BIT, 56 - FINGERPRINT_BIT);
 
 const _: () = assert!(MOST_BYTES >> COUNT.1 == 0 && limits::RANKS <= 1 << ROOT.1);
 

@@ -232,7 +232,7 @@ impl Drawer<'_> {
         let most = most_bytes / row_elements / dtype.size();
         let count = |_, _| random.usize(..=most) >> pick(random, &[0, 0, 4, 10, 40]);
         let trial = ShareTrial::new(Counts::of(ranks, count));
-        // The capacity decides between pipes and reading in place.
+        // The capacity decides between rings and windows.
         let spare = pick(random, &[0, 1 << 18]) / row_elements / dtype.size();
         ShareTrial {
             on_device,

@@ -70,14 +70,12 @@ impl Target {
         let (is_gpu, is_one_host) = (self != Target::Cpu, hosts == Hosts::One);
         match mechanism {
             Simple | Direct | Fallback | Substitute | SeveralTiles => true,
-            StagedSend | StagedShare | Relay | PackedDispatch | RelayedCombine => true,
+            NewPeers | SimpleSend | SimpleShare | Relay | PackedDispatch | RelayedCombine => true,
             Network => !is_one_host,
             ZeroCopy => !is_one_host && !is_gpu,
             Ll | Ll128 | GeneralKernel | HostMemory => is_gpu,
-            EagerSend | InPlaceSend | EagerShare | InPlaceShare => is_gpu,
-            ShortLl | ShortLl128 | ShortDirect | OneHop | OneHopRelay | Pipes => {
-                is_gpu && is_one_host
-            }
+            LlSend | Ll128Send | WindowSend | LlShare | Ll128Share | WindowShare => is_gpu,
+            ShortLl | ShortLl128 | ShortDirect => is_gpu && is_one_host,
             EagerDispatch | DirectDispatch | EagerCombine | DirectCombine | LentWorkspace => {
                 is_gpu && is_one_host
             }

@@ -10,6 +10,7 @@ use msccl_executor::{DataType, Dispatcher, Group};
 use msccl_harness::{Counts, ExpertTrial, ShareTrial, Turn};
 use msccl_kernels::Routine;
 use msccl_kernels::records::*;
+use msccl_wiring::flows::{LONGEST_STAGED, STAGED_CAPACITY};
 use std::mem::offset_of;
 use std::sync::{Arc, Mutex};
 
@@ -76,7 +77,7 @@ pub const ALL: &[Workload] = {
         workload("LL128", Routine::Ll128, &[("flagged.h", LoadLine)], |it| {
             interpreted(it, (Form::Written, Ll128))
         }),
-        workload("direct", Routine::Simple, &[("greeting.h", ReleaseEarlierLaunches)], |it| {
+        workload("direct", Routine::Simple, &[("handshake.h", ReleaseEarlierLaunches)], |it| {
             interpreted(it, DIRECT)
         }),
         workload(
@@ -85,37 +86,46 @@ pub const ALL: &[Workload] = {
             &[("interpreter.h", StoreRelease)],
             fallback,
         ),
-        workload("eager sends", Routine::Exchange, &[("bytes.h", LoadLine)], |it| {
-            sends(it, Pose::Separate, 1000)
+        workload("LL128 sends", Routine::Sends, &[("packet.h", LoadLine)], |it| {
+            sends(it, Pose::Separate, None, 1000)
+        }),
+        workload("LL sends", Routine::Sends, &[("packet.h", LoadLine)], |it| {
+            sends(it, Pose::Separate, Some((Form::Staged, Ll)), 1000)
         }),
         workload(
-            "sends in place",
-            Routine::Exchange,
-            &[("exchange.h", ReleaseEarlierLaunches)],
-            |it| sends(it, Pose::Separate, 70_001),
+            "sends through windows",
+            Routine::Sends,
+            &[("window.h", ReleaseEarlierLaunches)],
+            |it| sends(it, Pose::Separate, None, 70_001),
         ),
-        workload("sends through FIFOs", Routine::Exchange, &[("exchange.h", StoreRelease)], |it| {
-            sends(it, Pose::Unreachable, 20_001)
+        workload("Simple sends", Routine::Sends, &[("ring.h", StoreRelease)], |it| {
+            sends(it, Pose::Separate, Some(STAGED), 20_001)
+        }),
+        workload("sends out of reach", Routine::Sends, &[("packet.h", LoadLine)], |it| {
+            sends(it, Pose::Unreachable, None, 20_001)
         }),
         workload(
             "shares in one hop",
-            Routine::Uneven,
-            &[("bytes.h", LoadLine), ("uneven.h", StoreRelaxed)],
+            Routine::Flows,
+            &[("packet.h", LoadLine), ("window.h", StoreRelaxed)],
             one_hop,
         ),
         workload(
-            "pipes",
-            Routine::Pipes,
-            &[("packets.h", LoadLine), ("pipes.h", StoreLine)],
-            pipes,
+            "relayed shares",
+            Routine::Flows,
+            &[("packet.h", LoadLine), ("ring.h", StoreRelaxed)],
+            relayed_on_credit,
         ),
-        workload("relay", Routine::Uneven, &[("relay.h", StoreRelease)], |it| {
+        workload("relayed LL shares", Routine::Flows, &[("packet.h", LoadLine)], |it| {
+            shares(&rigs_of(&it.gpus(4), Some((Form::Staged, Ll))), &relayed())
+        }),
+        workload("relayed Simple shares", Routine::Flows, &[("ring.h", StoreRelease)], |it| {
             shares(&rigs_of(&it.gpus(4), Some(STAGED)), &relayed())
         }),
         workload(
             "shares with counts on the host",
-            Routine::Exchange,
-            &[("greeting.h", StoreLine), ("exchange.h", ReleaseEarlierLaunches)],
+            Routine::Flows,
+            &[("window.h", ReleaseEarlierLaunches)],
             |it| {
                 let counts = Counts::of(3, |from, to| [0, 300, 6000][(from + to) % 3]);
                 shares(
@@ -124,59 +134,38 @@ pub const ALL: &[Workload] = {
                 )
             },
         ),
-        workload(
-            "relay with counts on the host",
-            Routine::Exchange,
-            &[("relay.h", StoreRelease)],
-            |it| {
-                shares(
-                    &rigs_of(&it.gpus(4), Some(STAGED)),
-                    &ShareTrial { on_device: false, ..relayed() },
-                )
-            },
-        ),
-        workload("dispatch", Routine::Dispatch, &[("dispatch.h", StoreRelease)], |it| {
+        workload("dispatch", Routine::Dispatch, &[("window.h", StoreRelease)], |it| {
             experts(&it.gpus(2), 40)
         }),
-        workload("combine", Routine::Combine, &[("combine.h", StoreRelaxed)], |it| {
+        workload("combine", Routine::Combine, &[("window.h", StoreRelaxed)], |it| {
             experts(&it.gpus(3), 33)
         }),
         workload(
             "experts through a workspace",
             Routine::Combine,
-            &[("dispatch.h", StoreRelease)],
+            &[("window.h", StoreRelease)],
             |it| experts(&[it.gpu(Pose::Unreachable), it.gpu(Pose::Separate)], 40),
         ),
         workload(
             "eager dispatch on one GPU",
             Routine::EagerDispatch,
-            &[("packets.h", LoadLine)],
+            &[("packet.h", LoadLine)],
             |it| experts(&[(); 2].map(|()| it.gpu(Pose::Shared)), 5),
         ),
         workload(
             "eager dispatch and combine",
             Routine::EagerCombine,
-            &[("packets.h", LoadLine), ("eager_combine.h", LoadLine)],
+            &[("packet.h", LoadLine), ("eager_combine.h", LoadLine)],
             |it| experts(&it.gpus(3), 5),
         ),
         workload(
             "host memory",
             Routine::Simple,
-            &[
-                ("interpreter.h", StoreRelease),
-                ("exchange.h", StoreRelease),
-                ("relay.h", StoreRelease),
-            ],
+            &[("interpreter.h", StoreRelease), ("ring.h", StoreRelease)],
             host_memory,
         ),
-        workload("report of a fault", Routine::Pipes, &[("wait.h", Claim)], report),
-        workload("notice to the proxy", Routine::Simple, &[("greeting.h", StoreRelease)], notice),
-        workload(
-            "end of a relay, to the proxy",
-            Routine::Uneven,
-            &[("relay.h", StoreRelease)],
-            end_of_relay,
-        ),
+        workload("report of a fault", Routine::Flows, &[("wait.h", Claim)], report),
+        workload("notice to the proxy", Routine::Simple, &[("handshake.h", StoreRelease)], notice),
         workload("Simple credits", Routine::Simple, &[("interpreter.h", StoreRelaxed)], |it| {
             tiles(it, Simple)
         }),
@@ -184,7 +173,7 @@ pub const ALL: &[Workload] = {
         workload("LL128 credits", Routine::Ll128, &[("interpreter.h", StoreRelaxed)], |it| {
             tiles(it, Ll128)
         }),
-        workload("wipe of LL memory", Routine::ShortLl, &[("greeting.h", FenceSystem)], wipe),
+        workload("wipe of LL memory", Routine::ShortLl, &[("handshake.h", FenceSystem)], wipe),
     ]
 };
 
@@ -269,12 +258,12 @@ fn host_memory(machine: &Machine) {
     shares(&rigs, &relayed());
 }
 
-fn sends(machine: &Machine, pose: Pose, bytes: usize) {
-    let options = changed(options(None), |it| it.max_blocks = Some(6));
+fn sends(machine: &Machine, pose: Pose, way: Option<Way>, bytes: usize) {
+    let options = changed(options(way), |it| it.max_blocks = Some(6));
     pass_round(&rigs_with(&[machine.gpu(pose), machine.gpu(pose)], &options), bytes);
 }
 
-/// Each rank sends to the next. A group has more messages than a pair has slots, and the second group
+/// Each rank sends to the next. A group has more messages than a pair has halves, and the second group
 /// follows the first without a copy between them.
 fn pass_round(rigs: &[Rig], bytes: usize) {
     const MESSAGES: usize = 4;
@@ -324,13 +313,10 @@ fn shares(rigs: &[Rig], trial: &ShareTrial) {
     });
 }
 
-/// Some shares go eagerly and some are read in place. With a smaller capacity they would go through pipes.
+/// Some shares take their rings, and some are read through windows. With a smaller capacity none would be.
 fn one_hop(machine: &Machine) {
-    let counts = Counts::of(3, |from, to| [300, EAGER_BYTES as usize / 4 + 7][(from + to) % 2]);
-    let trial = ShareTrial {
-        capacity: msccl_wiring::uneven::PIPED_BYTES as usize / 3,
-        ..ShareTrial::new(counts)
-    };
+    let counts = Counts::of(3, |from, to| [300, LONGEST_STAGED as usize / 4 + 7][(from + to) % 2]);
+    let trial = ShareTrial { capacity: STAGED_CAPACITY as usize / 3, ..ShareTrial::new(counts) };
     shares(&rigs_of(&machine.gpus(3), None), &trial);
 }
 
@@ -340,9 +326,9 @@ fn relayed() -> ShareTrial {
     ShareTrial { algorithm: Some(builtin("alltoall_bruck", 4)), ..ShareTrial::new(counts) }
 }
 
-/// The last call has a share that is longer than its pipes' rings, and so needs credits. A ring is short
+/// The last call has a share that is longer than its rings, and so needs credits. A ring is short
 /// if its share is a small part of what the rank sends.
-fn pipes(machine: &Machine) {
+fn relayed_on_credit(machine: &Machine) {
     let rigs = rigs_of(&machine.gpus(4), None);
     shares(&rigs, &relayed());
     let counts = Counts::of(4, |from, to| if from == 0 { [400_000, 1, 1, 25_000][to] } else { 1 });
@@ -361,7 +347,7 @@ fn experts(gpus: &[Device], tokens: usize) {
     twice(&rigs, |rig, salt| {
         let call = |turn| trial.calls(rig, &dispatchers[rig.comm.rank()], turn)?.run();
         trial.fill(rig, salt).and_then(|()| call(Turn::Dispatch))?;
-        // This reads the rows as the experts would, before the combine's greeting can order anything.
+        // This reads the rows as the experts would, before the combine's handshake can order anything.
         // Its findings mean nothing yet.
         trial.check(rig, salt)?;
         call(Turn::Combine).and_then(|()| trial.check(rig, salt))
@@ -403,32 +389,13 @@ fn report(machine: &Machine) {
 /// place for its notice, and the test reads that as the proxy does.
 fn notice(machine: &Machine) {
     let gpus = machine.gpus(1);
-    let memory = gpus[0].allocate_as(2 * size_of::<Notice>(), MemoryKind::Host).unwrap();
+    let memory = gpus[0].allocate_as(NOTICES_READ as usize + 8, MemoryKind::Host).unwrap();
     let (rigs, notice) = (rigs_of(&gpus, Some(STAGED)), memory.address());
     let was_launched = tap(machine, move |launch: &mut Launch| launch.notices = notice);
     assert_right(&rigs, &[Trial::of(&builtin("allreduce_ring", 1), 100)]);
     was_launched();
     let flag = notice + offset_of!(Notice, epoch) as u64;
     machine.poll_from_host(0, &[flag], flag + 8..notice + size_of::<Notice>() as u64);
-}
-
-/// As in [`notice`]. Once each slice has said that it has ended, the proxy counts on seeing all that they
-/// wrote. The output stands for that here.
-fn end_of_relay(machine: &Machine) {
-    let gpus = machine.gpus(1);
-    let memory = gpus[0].allocate_as(4096, MemoryKind::Host).unwrap();
-    let (rigs, heads) = (rigs_of(&gpus, Some(STAGED)), memory.address());
-    let call = tap(machine, move |call: &mut UnevenLaunch| {
-        // The relay finds the heads at the same offset in the outbox as in an arena.
-        call.relay.outbox = heads - call.relay.heads;
-        assert!(call.relay.slices * FIFO_HEAD_BYTES <= 4096);
-        (call.relay.slices, call.launch.output)
-    });
-    let trial = ShareTrial::new(Counts(vec![vec![100]]));
-    assert_eq!(trial.run_checked(&rigs[0], 0).unwrap().first, None);
-    let (slices, output) = call();
-    let flags: Vec<_> = (0..slices).map(|it| heads + u64::from(it * FIFO_HEAD_BYTES)).collect();
-    machine.poll_from_host(0, &flags, field(output, 0, 400));
 }
 
 /// The test of the mutants does the same with warps of 32 lanes.

@@ -116,6 +116,7 @@ impl RequestParams {
     pub const FLAGS: u32 = 1 << 4;
     pub const MEMORY_TYPE: u32 = 1 << 6;
     pub const CLOSE_AT_ONCE: u32 = 1;
+    pub const SEND_EAGERLY: u32 = 1 << 1;
 }
 
 /// Takes the argument, the header, the body and the arrival's attributes.

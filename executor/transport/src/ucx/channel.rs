@@ -62,11 +62,11 @@ impl Channel {
         Ok([&self.id.to_le_bytes()[..], &lock(&self.worker).address()?].concat())
     }
 
-    /// Connections are numbered in the order in which they are made.
+    /// Gives the number of the connection.
     ///
     /// # Safety
     /// `address` is what another channel gave.
-    pub unsafe fn connect(&mut self, address: &[u8], name: &str) -> Result<()> {
+    pub unsafe fn connect(&mut self, address: &[u8], name: &str) -> Result<usize> {
         let (id, worker) = (address.split_first_chunk())
             .ok_or_else(|| Error::remote(format!("{name} has no address")))?;
         // SAFETY: as the caller promises.

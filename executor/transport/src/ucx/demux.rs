@@ -86,7 +86,7 @@ pub(super) unsafe extern "C" fn on_message(
     bytes: usize,
     attributes: *const u64,
 ) -> Status {
-    if header_bytes <= size_of::<ChannelId>() {
+    if header_bytes < size_of::<ChannelId>() {
         return Status::OK;
     }
     // SAFETY: UCX gives our own argument and a whole message, and whoever added the channel vouches
@@ -94,13 +94,19 @@ pub(super) unsafe extern "C" fn on_message(
     unsafe {
         let mut demux = (*demux.cast::<RefCell<Demux>>()).borrow_mut();
         let channel = ChannelId::from_le_bytes(header.cast::<[u8; _]>().read());
-        let header = std::slice::from_raw_parts(header, header_bytes);
-        let header = header[size_of::<ChannelId>()..].to_vec();
+        let is_offered = *attributes & HandlerParams::RENDEZVOUS != 0;
+        let (header, bytes) = match &std::slice::from_raw_parts(header, header_bytes)
+            [size_of::<ChannelId>()..]
+        {
+            // A long header has come in place of a body.
+            [] if bytes > 0 && !is_offered => (std::slice::from_raw_parts(body, bytes).to_vec(), 0),
+            rest => (rest.to_vec(), bytes),
+        };
         let land = |inbox: &mut Inbox| (inbox.landing)(&header, bytes as u64);
         let Some(place) = demux.inboxes.get_mut(&channel).and_then(land) else {
             return Status::OK;
         };
-        if *attributes & HandlerParams::RENDEZVOUS != 0 {
+        if is_offered {
             let place = place..place + bytes as u64;
             demux.offers.push(Offer { channel, header, descriptor: body as Handle, place });
             return Status::IN_PROGRESS;

@@ -15,6 +15,9 @@ pub use settings::Rdma;
 
 use crate::Address;
 
+/// Every transport of UCX takes a header of this length. A message without a body may have a longer one.
+pub const LONGEST_HEADER_WITH_BODY: usize = 768;
+
 /// Gives the place for a body of some length with this header, or refuses the message.
 pub type Landing = Box<dyn FnMut(&[u8], u64) -> Option<Address> + Send>;
 

@@ -3,7 +3,7 @@
 use super::api::*;
 use super::demux::{ChannelId, Connection, Demux, Inbox, Offer, on_error, on_message};
 use super::settings::{LONGEST_TCP_BODY, Settings};
-use super::{Bell, Event, Landing, Rdma};
+use super::{Bell, Event, LONGEST_HEADER_WITH_BODY, Landing, Rdma};
 use crate::{Address, Error, Result};
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -138,7 +138,7 @@ impl Worker {
         address: &[u8],
         remote: ChannelId,
         name: &str,
-    ) -> Result<()> {
+    ) -> Result<usize> {
         self.check_open()?;
         if !self.endpoints.contains_key(address) {
             let params = EndpointParams {
@@ -156,8 +156,10 @@ impl Worker {
             self.endpoints.insert(address.into(), endpoint);
         }
         let connection = Connection { endpoint: Some(self.endpoints[address]), remote };
-        self.demux.borrow_mut().inbox(channel).connections.push(connection);
-        Ok(())
+        let mut demux = self.demux.borrow_mut();
+        let connections = &mut demux.inbox(channel).connections;
+        connections.push(connection);
+        Ok(connections.len() - 1)
     }
 
     /// Nothing is sent on a broken connection, of which the channel has been told.
@@ -177,16 +179,25 @@ impl Worker {
         let mut header = Vec::with_capacity(128);
         header.extend(remote.to_le_bytes());
         parts.iter().for_each(|part| header.extend_from_slice(part));
+        let (mut head, mut data, mut params) = (&header[..], body.clone(), of_host_memory());
+        if body.is_empty() && header.len() > LONGEST_HEADER_WITH_BODY {
+            // UCX limits a header but not a body, so all but the channel's id travels as that.
+            let rest;
+            (head, rest) = header.split_at(size_of::<ChannelId>());
+            data = rest.as_ptr_range().start as Address..rest.as_ptr_range().end as Address;
+            (params.mask, params.flags) =
+                (params.mask | RequestParams::FLAGS, RequestParams::SEND_EAGERLY);
+        }
         // SAFETY: as the caller promises, and the header is kept for as long as the request.
         let handle = unsafe {
             (self.api.ucp_am_send_nbx)(
                 endpoint,
                 MESSAGE_ID,
-                header.as_ptr(),
-                header.len(),
-                body.start as *const u8,
-                (body.end - body.start) as usize,
-                &of_host_memory(),
+                head.as_ptr(),
+                head.len(),
+                data.start as *const u8,
+                (data.end - data.start) as usize,
+                &params,
             )
         };
         let (has_body, connection) = (!body.is_empty(), Some(connection));

@@ -37,7 +37,7 @@ impl Hops<Move> {
         };
         let (mut short, mut sent) = (Hops { sends: vec![], middle: None, receives: vec![] }, 0);
         for (number, step) in (0..).zip(rank.blocks.iter().flat_map(|it| &it.steps)) {
-            if !step.waits.is_empty() || !step.signals.is_empty() {
+            if step.awaits_headers || !step.waits.is_empty() || !step.signals.is_empty() {
                 return None;
             }
             // The moves of one step have no order, so only earlier steps rule a part out.

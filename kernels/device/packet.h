@@ -1,12 +1,11 @@
-// Packets: bytes that one warp sends at once, with flags in the data as LL128 has them.
+// A packet: the bytes that one warp holds in its registers, on their way into or out of a ring.
 //
-// A packet is a few *frames*, and a frame is a line for each lane. The last of every LINE_LANES lines
-// is all flag, so the others hold whole lines of the caller's memory. Packets lie in LL128's slots,
-// whose flags are in the same places, and need what LL128 needs of a path.
+// A packet is a few *frames*, and a frame is a line for each lane. The last of every LINE_LANES lanes holds
+// no data. In LL128 its line is the flag, so that the other lines can be whole lines of the caller's memory.
+// In LL each line of a frame travels as two, and so a packet has half as many frames.
 
 constexpr u32 PACKET_BYTES = packet_payload(WARP_LANES, LINE_LANES), PACKET_ROOM = packet_room(WARP_LANES);
 constexpr u32 FRAME_BYTES = PACKET_BYTES / PACKET_FRAMES, FRAME_ROOM = PACKET_ROOM / PACKET_FRAMES;
-static_assert(MAX_PACKET_RANKS <= WARP_LANES && CREDIT_BYTES % (LINE_LANES * sizeof(Line)) == 0);
 
 // Where this lane's line is in a frame's data. A flag's is past the end of any row.
 // Pinned, since it is cheaper to work out again than to keep, with all that follows from it, through a poll.
@@ -36,7 +35,7 @@ template <class Piece> DEVICE void store_part(u64 start, u32 at, u32 bytes, Line
   }
 }
 
-// A flag has a number that tells a call's packets in one slot apart, and the call's round.
+// An LL128 flag has the number of the ring's piece, and the round.
 DEVICE bool is_flag(Line line, Line flag) { return ((line.low ^ flag.low) | (line.high ^ flag.high)) == 0; }
 
 // This lane's part of a packet. Only the frames that have some of its `bytes` travel.
@@ -60,7 +59,7 @@ struct Packet {
     });
   }
 
-  DEVICE void send(u64 slot, Line flag) {
+  DEVICE void send_ll128(u64 slot, Line flag) {
     const u64 own = slot + lane_index() * sizeof(Line);
 #pragma unroll
     for (u32 d = 0; d < PACKET_FRAMES; d++) lines[d] = choose(Ll128::holds_flag(), flag, lines[d]);
@@ -71,14 +70,14 @@ struct Packet {
     }
   }
 
-  // False if it gave up. Where many warps wait, polls compete with the stores, so one that is `SPARING`
+  // False if it gave up. Where many warps wait, polls compete with the stores, so one that is `sparing`
   // polls only the first frame until that is there.
-  template <bool SPARING> DEVICE bool receive(const Watch& watch, u32 peer, u64 slot, Line flag) {
+  DEVICE bool receive_ll128(const Watch& watch, u32 peer, u64 slot, Line flag, bool sparing) {
     const u64 own = slot + lane_index() * sizeof(Line);
     bool was_late = false;
     for (Timeout timeout;; was_late = true) {
       warp_converge();
-      if (!SPARING || !was_late || !Ll128::anyone(!is_flag(load_line(own), flag))) {
+      if (!sparing || !was_late || !Ll128::anyone(!is_flag(load_line(own), flag))) {
         // A frame that is not there reads the first again. Masked loads may share a register, and so wait for each other.
 #pragma unroll
         for (u32 d = 0; d < PACKET_FRAMES; d++) lines[d] = load_line(own + (d * FRAME_BYTES < bytes ? d * FRAME_ROOM : 0));
@@ -88,7 +87,32 @@ struct Packet {
         for (u32 d = 0; d < PACKET_FRAMES; d++) is_late |= !is_flag(lines[d], flag);
         if (!Ll128::anyone(is_late)) return true;
       }
-      if (timeout.look_is_due() && warp_any(timeout.look(watch, CAUSE_RECEIVE_STALLED, 0, peer))) return false;
+      if (timeout.warp_is_exhausted(watch, CAUSE_RECEIVE_STALLED, peer)) return false;
     }
+  }
+
+  DEVICE void send_ll(u64 slot, u64 round) const {
+    const u64 own = slot + lane_index() * sizeof(Line);
+#pragma unroll
+    for (u32 k = 0; k < PACKET_FRAMES; k++) {
+      if (k / 2 * FRAME_BYTES < bytes) store_line(own + k * FRAME_ROOM, Ll::pack({k % 2 ? lines[k / 2].high : lines[k / 2].low, 0}, round));
+    }
+  }
+
+  DEVICE bool receive_ll(const Watch& watch, u32 peer, u64 slot, u64 round) {
+    const u64 own = slot + lane_index() * sizeof(Line);
+    for (Timeout timeout;;) {
+      u32 late = 0;
+#pragma unroll
+      for (u32 k = 0; k < PACKET_FRAMES; k++) lines[k] = load_line(own + (k / 2 * FRAME_BYTES < bytes ? k : 0) * FRAME_ROOM);
+      issue_loads();
+#pragma unroll
+      for (u32 k = 0; k < PACKET_FRAMES; k++) late |= Ll::lateness(lines[k], round);
+      if (!warp_any(late)) break;
+      if (timeout.warp_is_exhausted(watch, CAUSE_RECEIVE_STALLED, peer)) return false;
+    }
+#pragma unroll
+    for (u32 d = 0; d < PACKET_FRAMES / 2; d++) lines[d] = {Ll::unpack(lines[2 * d]).low, Ll::unpack(lines[2 * d + 1]).low};
+    return true;
   }
 };

@@ -1,0 +1,117 @@
+//! Runs a group's work on the calling thread, for the ranks of the CPU back end.
+
+use super::Communicator;
+use super::group::{Comms, Item, Items};
+use super::launcher::Work;
+use crate::cpu::{self, Flows, Interpreter, Local, Polling, Sends, Task, Turn};
+use crate::network::Network;
+use crate::{Result, Stream};
+use msccl_base::lock;
+use msccl_kernels::records::Watch;
+use smallvec::SmallVec;
+
+/// # Safety
+/// The memory that the items of `comms` name is live.
+pub(super) unsafe fn run(mut comms: Comms<'_>, items: &Items<'_>) -> Result<()> {
+    let mut queues: SmallVec<[_; 1]> =
+        comms.iter().map(|&comm| Queue { comm, items, current: None }).collect();
+    // Holding the locks keeps another thread's call out of the arena. One order avoids deadlock.
+    comms.sort_by_key(|&comm| std::ptr::from_ref(comm));
+    let _held: SmallVec<[_; 8]> = comms.iter().map(|comm| lock(&comm.state)).collect();
+    // SAFETY: as the caller promises.
+    unsafe {
+        cpu::drive(
+            &mut queues,
+            comms.iter().map(|it| it.world.polling).max().unwrap_or(Polling::Spin),
+        )
+    };
+    // A call that has failed may have left its buffers with the network.
+    let failed = comms.iter().filter(|comm| comm.network.is_some() && comm.check().is_err());
+    failed.flat_map(|comm| &comm.network).for_each(Network::leave);
+    comms.iter().try_for_each(|comm| comm.check())
+}
+
+#[allow(clippy::large_enum_variant, reason = "boxing would allocate in every call")]
+enum Running<'a> {
+    Collective(Interpreter<'a>),
+    Sends(Sends<'a>),
+    Flows(Flows<'a>),
+    Experts(Local<'a>),
+}
+
+/// One CPU rank's work, in order.
+struct Queue<'a> {
+    comm: &'a Communicator,
+    /// Those of all ranks that are still to start.
+    items: &'a [(&'a Communicator, Item, Stream)],
+    current: Option<Running<'a>>,
+}
+
+impl Queue<'_> {
+    fn task(&self) -> Option<&dyn Task> {
+        Some(match self.current.as_ref()? {
+            Running::Collective(task) => task,
+            Running::Sends(task) => task,
+            Running::Flows(task) => task,
+            Running::Experts(task) => task,
+        })
+    }
+}
+
+impl Task for Queue<'_> {
+    fn watch(&self) -> Watch {
+        self.task().map_or(self.comm.faults.watch, Task::watch)
+    }
+
+    unsafe fn awaited(&self, peer: &mut dyn FnMut(usize)) {
+        // SAFETY: as the caller promises.
+        self.task().into_iter().for_each(|task| unsafe { task.awaited(peer) });
+    }
+
+    unsafe fn advance(&mut self) -> Turn {
+        loop {
+            // SAFETY: as the caller promises.
+            let turn = unsafe {
+                match &mut self.current {
+                    Some(Running::Collective(task)) => task.advance(),
+                    Some(Running::Sends(task)) => task.advance(),
+                    Some(Running::Flows(task)) => task.advance(),
+                    Some(Running::Experts(task)) => task.advance(),
+                    None => Turn::Ended,
+                }
+            };
+            let network = self.comm.network.as_ref().filter(|_| self.current.is_some());
+            let turn = network.map_or(turn, |network| network.after(turn));
+            let (Turn::Ended, Some(((comm, item, _), rest))) = (turn, self.items.split_first())
+            else {
+                return turn;
+            };
+            self.items = rest;
+            self.current = match item {
+                Item::Work(work) if std::ptr::eq(*comm, self.comm) => match work {
+                    Work::Collective(to, launch) => {
+                        Some(Running::Collective(Interpreter::new(launch, to.spec)))
+                    }
+                    Work::Sends(_, it, messages) => Some(Running::Sends(Sends::new(it, messages))),
+                    Work::Flows(_, it, shares) => Some(Running::Flows(Flows::new(it, shares))),
+                    Work::Dispatch(_, it) => Some(Running::Experts(Local::Dispatch(it))),
+                    Work::Combine(_, it) => Some(Running::Experts(Local::Combine(it))),
+                    Work::Accumulate(to, it) => {
+                        // SAFETY: as the caller promises.
+                        unsafe {
+                            cpu::accumulate(
+                                to.spec.dtype,
+                                to.spec.reduction,
+                                it.target,
+                                it.source,
+                                it.bytes as usize,
+                            )
+                        };
+                        None
+                    }
+                },
+                _ => None,
+            };
+        }
+    }
+}

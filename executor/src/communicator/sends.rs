@@ -1,0 +1,229 @@
+//! From a group's sends and receives to their launches.
+
+use super::launcher::Work;
+use super::overlap::Snapshots;
+use super::watch::Signature;
+use super::world::{Context, World};
+use crate::operation::{MOST_BYTES, PerCall, Transfer};
+use crate::{Address, Error, Result, Stream};
+use msccl_compiler::Rank;
+use msccl_kernels::Routine;
+use msccl_kernels::records::*;
+use msccl_wiring::flows::{Carrier, LONGEST_STAGED, Lengths, Windows, plan_messages};
+use rustc_hash::FxHashMap;
+use std::cell::RefCell;
+
+/// From this many bytes on a rank, a call no longer fits the cache beside its peers'.
+pub(super) const STREAMED_BYTES: u64 = 4 << 20;
+
+/// See the fields of these names in [`Message`].
+#[derive(Clone, Copy)]
+pub(super) struct Pair {
+    local: Address,
+    remote: Address,
+    pub send_queue: Address,
+    pub receive_queue: Address,
+}
+
+/// What a rank keeps for its sends and receives.
+#[derive(Default)]
+pub(super) struct Sends {
+    /// Those that have been used, by peer.
+    pairs: FxHashMap<usize, Pair>,
+    pub snapshots: Snapshots,
+}
+
+impl Sends {
+    pub fn prepare(
+        &mut self,
+        cx: &mut Context<'_>,
+        transfers: &mut [Transfer],
+        stream: Stream,
+        mut emit: impl FnMut(Work),
+    ) -> Result<()> {
+        self.protect(cx, transfers, stream, &mut emit)?;
+        let messages = self.messages(cx, transfers)?;
+        cx.launch_messages(&messages, stream, &mut emit)
+    }
+
+    /// Checks the transfers, and first copies each send aside that a receive would overwrite.
+    pub fn protect(
+        &mut self,
+        cx: &mut Context<'_>,
+        transfers: &mut [Transfer],
+        stream: Stream,
+        emit: &mut impl FnMut(Work),
+    ) -> Result<()> {
+        transfers.iter().try_for_each(|it| check_transfer(it, cx.world.ranks))?;
+        let copies = self.snapshots.protect(&cx.world.device, cx.world.rank, transfers)?;
+        let copies = self.messages(cx, &copies)?;
+        cx.launch_messages(&copies, stream, emit)
+    }
+
+    pub fn pair(&mut self, cx: &mut Context<'_>, peer: usize) -> Result<Pair> {
+        if let Some(&pair) = self.pairs.get(&peer) {
+            return Ok(pair);
+        }
+        let World { rank, paths, layout, arenas, .. } = cx.world;
+        let offset = |of: usize| {
+            layout.pair_offset(
+                paths.on_host_of(Rank::new(of)).take_while(|it| it.index() != of).count(),
+            )
+        };
+        let mut queue = || cx.resources.control.store(&[0u64; 1 + MAX_QUEUE_BLOCKS as usize]);
+        let (send_queue, receive_queue) = (queue()?, queue()?);
+        let [local, remote] = match cx.network.filter(|_| cx.world.path_to(peer).is_network()) {
+            Some(network) => network.open_pair(peer)?,
+            None => [cx.world.arrivals_from(peer) + offset(peer), arenas[peer] + offset(*rank)],
+        };
+        Ok(*self.pairs.entry(peer).or_insert(Pair { local, remote, send_queue, receive_queue }))
+    }
+
+    fn messages(
+        &mut self,
+        cx: &mut Context<'_>,
+        transfers: &[Transfer],
+    ) -> Result<PerCall<Message>> {
+        let rank = cx.world.rank;
+        let own = |sends| transfers.iter().filter(move |it| it.peer == rank && it.sends == sends);
+        if !own(true).map(|it| it.bytes).eq(own(false).map(|it| it.bytes)) {
+            return Err(Error::usage(format!(
+                "each send of rank {rank} to itself needs a receive of the same size in its group"
+            )));
+        }
+        let copy = |(from, to): (&Transfer, &Transfer)| Message {
+            buffer: from.buffer,
+            bytes: from.bytes,
+            remote: to.buffer,
+            ..local_message(MESSAGE_COPY, rank)
+        };
+        let mut messages: PerCall<_> =
+            own(true).zip(own(false)).filter(|it| it.0.bytes > 0).map(copy).collect();
+        // An empty message travels too. Were it skipped, a peer that expects data would take the next.
+        for &Transfer { sends, peer, buffer, bytes } in
+            transfers.iter().filter(|it| it.peer != rank)
+        {
+            let Pair { local, remote, send_queue, receive_queue } = self.pair(cx, peer)?;
+            let (kind, queue) =
+                if sends { (MESSAGE_SEND, send_queue) } else { (MESSAGE_RECEIVE, receive_queue) };
+            let ring = match cx.world.path_to(peer).is_network() {
+                true => SEND_RING_NETWORK,
+                false => carrier(cx.world, peer, bytes).protocol() as u8,
+            };
+            messages.push(Message {
+                buffer,
+                bytes,
+                local,
+                remote,
+                queue,
+                peer: peer as u16,
+                kind,
+                ring,
+                ..Message::default()
+            });
+        }
+        Ok(messages)
+    }
+}
+
+fn carrier(world: &World, peer: usize, bytes: u64) -> Carrier {
+    world.carriers.carrier(world.path_to(peer), Lengths::of(bytes, LONGEST_STAGED))
+}
+
+/// One that no peer takes part in.
+fn local_message(kind: u8, rank: usize) -> Message {
+    Message { kind, peer: rank as u16, ring: RING_SIMPLE as u8, ..Message::default() }
+}
+
+fn check_transfer(&Transfer { peer, buffer, bytes, .. }: &Transfer, ranks: usize) -> Result<()> {
+    if peer >= ranks {
+        return Err(Error::argument(format!("peer {peer} is not one of the {ranks} ranks")));
+    } else if bytes > MOST_BYTES || (bytes > 0 && buffer == 0) {
+        return Err(Error::argument(format!(
+            "{bytes} bytes at {buffer:#x} are no buffer for rank {peer}"
+        )));
+    }
+    Ok(())
+}
+
+impl Context<'_> {
+    /// Writes words to the device in the order of the calls, and so in each replay of a graph. An odd last word is
+    /// followed by a zero.
+    pub(super) fn store_in_order(
+        &mut self,
+        address: Address,
+        words: &[u64],
+        stream: Stream,
+        emit: &mut impl FnMut(Work),
+    ) -> Result<()> {
+        let blank = local_message(MESSAGE_STORE, self.world.rank);
+        let store = |(pair, buffer): (&[u64], _)| Message {
+            buffer,
+            bytes: pair[0],
+            remote: pair.get(1).copied().unwrap_or(0),
+            ..blank
+        };
+        let stores: Vec<_> = words.chunks(2).zip((address..).step_by(16)).map(store).collect();
+        self.launch_messages(&stores, stream, emit)
+    }
+
+    fn launch_messages(
+        &mut self,
+        messages: &[Message],
+        stream: Stream,
+        emit: &mut impl FnMut(Work),
+    ) -> Result<()> {
+        if messages.is_empty() {
+            return Ok(());
+        }
+        let World { rank, ranks, layout, carriers, .. } = self.world;
+        let [ll, ll128, simple] = layout.host_pair.rings;
+        let rings = [ll, ll128, simple, layout.network_pair.rings[RING_SIMPLE as usize]];
+        let cx = RefCell::new(self);
+        let offer = |batch: &mut [Message]| cx.borrow_mut().offer_long_sends(batch, stream);
+        plan_messages(
+            messages,
+            (*rank, *ranks),
+            (layout.processor, &rings),
+            offer,
+            |batch, grid| {
+                let config = cx.borrow().general_config(Routine::Sends, grid)?;
+                let bytes =
+                    batch.iter().filter(|it| it.kind != MESSAGE_STORE).map(|it| it.bytes).sum();
+                let launch = SendLaunch {
+                    rings,
+                    watch: Signature::of_transfers(bytes).sign(cx.borrow().faults.watch),
+                    longest_staged: if carriers.windows == Windows::Allowed {
+                        LONGEST_STAGED
+                    } else {
+                        u64::MAX
+                    },
+                    messages: batch.len() as u32,
+                    flags: config.flags()
+                        | if bytes >= STREAMED_BYTES { LAUNCH_STREAMS } else { 0 },
+                };
+                emit(Work::Sends(config, launch, batch));
+                Ok(())
+            },
+        )
+    }
+
+    /// A send that is read through a window ends only with its receive. So it is offered only if it would not fit
+    /// its ring either, or if the launch awaits that peer anyway.
+    fn offer_long_sends(&mut self, messages: &mut [Message], stream: Stream) -> Result<()> {
+        for index in 0..messages.len() {
+            let Message { buffer, bytes, peer, kind, .. } = messages[index];
+            let is_awaited = |it: &Message| (it.kind, it.peer) == (MESSAGE_RECEIVE, peer);
+            if kind == MESSAGE_SEND
+                && bytes > LONGEST_STAGED
+                && let Carrier::Window(protocol) = carrier(self.world, peer.into(), bytes)
+                && (bytes > self.world.layout.host_pair.buffered_bytes(protocol)
+                    || messages.iter().any(is_awaited))
+            {
+                messages[index].offer =
+                    self.offer_to(peer.into(), buffer..buffer + bytes, stream)?;
+            }
+        }
+        Ok(())
+    }
+}

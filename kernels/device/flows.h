@@ -1,0 +1,308 @@
+// The uneven all-to-all: carries shares of any length along the routes of a schedule.
+// wiring/src/flows/table.rs has the argument that it cannot deadlock, and executor/src/cpu/flows.rs is its twin.
+//
+// A *leg* is this rank's part in one flow: it takes pieces from the input or a ring, and puts them in the
+// next rank's ring or the output. A share's count travels ahead of it, in the rings' headers. A long share
+// of one hop is read through a window instead, if its sender offers one.
+//
+// The first pieces of every leg have their warps in advance, so a small call waits for nothing but its data.
+// Meanwhile each block's last warp, the *scheduler*, checks the peers' call headers, learns all lengths, and
+// deals the warps to the legs for the rest.
+
+// A rank that sends equal shares has about so many packets under way on each hop, and more would not
+// stay in the cache.
+constexpr u32 PACKETS_IN_FLIGHT = 512;
+
+// One of a leg's first pieces, if the team is zero. Otherwise this warp is one of a team for the rest.
+struct Duty {
+  u16 leg, member, team, kind;
+};
+enum DutyKind { NOT_DEALT, DEALT, IN_TURN };
+enum Agreement { UNKNOWN, AGREED, FAILED };
+
+struct FlowMemory {
+  // The leg that each warp serves.
+  alignas(16) Leg legs[MAX_THREADS / WARP_LANES];
+  // The scheduler sets these two, and the other warps poll them.
+  volatile u64 duties[MAX_THREADS / WARP_LANES];
+  volatile u32 agreement;
+  // For each leg: its kibibytes after the first pieces, and then the warps that those get.
+  u32 weights[MAX_DEALT_LEGS];
+  // For each rank that reads this one's input: where it says that it is done.
+  u64 done_words[MAX_DIRECT_RANKS];
+};
+
+// Until all peers are known to be in this call, what they have sent means nothing. It must then not be passed
+// on, followed to a buffer, or reported as a fault.
+DEVICE bool await_agreement(const FlowMemory& memory) {
+  while (memory.agreement == UNKNOWN) poll_again();
+  return memory.agreement == AGREED;
+}
+
+// The bytes of its pair's share that a flow carries.
+struct ByteRange {
+  u64 begin, bytes;
+
+  static DEVICE ByteRange of(const FlowLaunch& call, const FlowPart& part, u64 rows) {
+    const u64 whole = rows * call.launch.chunk_bytes;
+    if (__builtin_expect(call.chunks == 1, 1)) return {0, whole};
+    const u64 chunk = round_up((whole + call.chunks - 1) / call.chunks, sizeof(Line));
+    const u64 begin = lesser(part.first_chunk * chunk, whole);
+    return {begin, lesser(part.end_chunk * chunk, whole) - begin};
+  }
+};
+
+// Whether an offer, which may be zero, follows the count in the header.
+DEVICE bool has_offer(const FlowLaunch& call, const FlowPart& part, u64 bytes) { return part.flags & LEG_HAS_WINDOW && bytes > call.longest_staged; }
+DEVICE bool is_read_at_once(const FlowLaunch& call, u64 bytes) { return bytes <= call.first_pieces * READ_AT_ONCE_BYTES; }
+
+// The base-2 logarithm of the most slots that a share uses. It has as much of PACKETS_IN_FLIGHT as it has of
+// all that its source sends.
+DEVICE u64 choose_slots(const FlowLaunch& call, const FlowPart& part, const SentShare& share) {
+  u32 log2 = floor_log2(MAX_RING_WORDS);
+  if (!(part.flags & LEG_IS_ALL_LL128) || share.rows * call.launch.chunk_bytes <= MAX_FIRST_PIECES * PACKET_BYTES) return log2;
+  const u64 all = warp_sum(share.lanes_rows);
+#pragma unroll 1
+  while (1u << log2 > MAX_FIRST_PIECES && share.rows * PACKETS_IN_FLIGHT <= all << (log2 - 1)) log2--;
+  return log2;
+}
+
+// Gives the share's `header` and its address in the output. If it `tells`, the caller learns the count and
+// the offset. False if it gave up, or the share has no place.
+DEVICE bool place_share(const FlowArguments& arguments, const FlowMemory& memory, const Leg& leg, Epoch epoch, bool tells, u64& header, u64& address) {
+  const FlowLaunch& call = arguments.call;
+  const u32 source = leg.part.source;
+  u64 offset;
+  if (!await_received_rows(call, leg, epoch, header, offset)) return false;
+  const u64 rows = header_rows(header);
+  if (has_host_counts(call)) {
+    address = host_share(arguments, source, &HostShare::received_address);
+    const u64 expected = host_share(arguments, source, &HostShare::received_bytes);
+    if (rows != expected && await_agreement(memory)) report(call.launch.watch, CAUSE_MESSAGE_SIZE, 0, source, rows, expected);
+    return rows == expected;
+  }
+  address = call.launch.output + offset * call.launch.chunk_bytes;
+  if (tells && lane_index() == 0) {
+    store_plain(call.received_counts + source * 8, rows);
+    if (call.received_offsets) store_plain(call.received_offsets + source * 8, offset);
+  }
+  if (__builtin_expect(offset + rows <= call.capacity, 1)) return true;
+  if (offset <= call.capacity && await_agreement(memory)) report(call.launch.watch, CAUSE_CAPACITY, call.launch.rank, source, rows, offset);
+  return false;
+}
+
+// A short share is read by the warps of the first pieces, and a long one by a team alone.
+DEVICE void read_window(const FlowLaunch& call, const Leg& leg, Epoch epoch, Duty duty, u64 from, u64 to, u64 bytes) {
+  const bool is_first = duty.team == 0;
+  if (is_first != is_read_at_once(call, bytes)) return;
+  const u32 readers = is_first ? call.first_pieces : duty.team;
+  jitter();
+  copy_pieces(from, to, bytes, duty.member, readers, call.launch.flags & LAUNCH_STREAMS);
+  if (!leg.incoming.header) return;
+  warp_converge();
+  if (lane_index() != 0) return;
+  say_done<false>(leg.incoming.credits + epoch.half(call.launch), duty.member, readers, epoch.round());
+  if (duty.member == 0) tell_mechanism(call.launch, RAN_WINDOW);
+}
+
+// False if it gave up.
+template <bool IS_SOURCE, bool IS_LAST>
+DEVICE bool serve_leg(const FlowArguments& arguments, const FlowMemory& memory, const Leg& leg, Epoch epoch, LaneCounts counts, Duty duty) {
+  const FlowLaunch& call = arguments.call;
+  const Launch& launch = call.launch;
+  const bool leads = duty.team == 0 && duty.member == 0;
+  u64 header = 0, from = 0, to = 0;
+  if (IS_SOURCE) {
+    SentShare share;
+    if (!find_sent_share(arguments, counts, leg.part.destination, share)) return false;
+    header = share.rows | (IS_LAST ? 0 : choose_slots(call, leg.part, share) << HEADER_ROW_BITS);
+    from = share.address;
+  }
+  if (IS_LAST && !place_share(arguments, memory, leg, epoch, leads && leg.part.first_chunk == 0, header, to)) return false;
+  if (!IS_SOURCE && !IS_LAST) {
+    const bool has_header = await_word<false>(launch.watch, leg.incoming.header + epoch.half(launch), epoch.round(), leg.incoming.peer, header);
+    if (warp_any(!has_header || !await_agreement(memory))) return false;
+  }
+  if (!IS_LAST && leads && lane_index() == 0) post_word(leg.outgoing.header + epoch.half(launch), header, epoch.round());
+
+  const ByteRange range = ByteRange::of(call, leg.part, header_rows(header));
+  if (IS_SOURCE && !IS_LAST && has_offer(call, leg.part, range.bytes)) {
+    const u64 offer = offer_of(arguments, leg.part.destination, from);
+    if (leads && lane_index() == 0) post_offer(leg.outgoing.header + epoch.half(launch) + sizeof(Line), offer, epoch.round());
+    if (offer) return true;
+  }
+  if (IS_LAST && !IS_SOURCE && has_offer(call, leg.part, range.bytes)) {
+    const bool has_word = await_word<true>(launch.watch, leg.incoming.header + epoch.half(launch) + sizeof(Line), epoch.round(), leg.incoming.peer, from);
+    if (warp_any(!has_word || !await_agreement(memory))) return false;
+  }
+  if (IS_LAST && (IS_SOURCE || from)) {
+    read_window(call, leg, epoch, duty, from + range.begin, to + range.begin, range.bytes);
+    return true;
+  }
+  const Flow flow = {(IS_SOURCE ? from : to) + range.begin, range.bytes, epoch.round(), u32(epoch.half(launch)),
+                     Flow::growth_of(leg.part.pieces, range.bytes), 1u << (u32(header >> HEADER_ROW_BITS) & 15)};
+  const u32 number = duty.member + (duty.team ? call.first_pieces : 0);
+  return move_pieces<!IS_SOURCE, !IS_LAST>(launch.watch, leg.incoming, leg.outgoing, leg.part.pieces, flow, number, duty.team, launch.flags & LAUNCH_STREAMS);
+}
+
+// Each kind of leg has its own code, since one loop for all would need more registers than there are.
+DEVICE bool serve_duty(const FlowArguments& arguments, const FlowMemory& memory, Epoch epoch, LaneCounts counts, Duty duty) {
+  const Leg& leg = memory.legs[warp_index()];
+  const bool is_last = !leg.outgoing.header;
+  if (!leg.incoming.header) return is_last ? serve_leg<true, true>(arguments, memory, leg, epoch, counts, duty) : serve_leg<true, false>(arguments, memory, leg, epoch, counts, duty);
+  return is_last ? serve_leg<false, true>(arguments, memory, leg, epoch, counts, duty) : serve_leg<false, false>(arguments, memory, leg, epoch, counts, duty);
+}
+
+DEVICE const Leg* leg_at(const FlowLaunch& call, u32 index) { return (const Leg*)call.legs + index; }
+
+// The start of a leg's record, which is all that the scheduler needs.
+struct LegOutline {
+  FlowPart part;
+  u64 header;
+
+  static DEVICE LegOutline load(const FlowLaunch& call, u32 index) {
+    struct { u64 of[sizeof(LegOutline) / 8]; } words;
+#pragma unroll
+    for (u32 k = 0; k < sizeof(LegOutline) / 8; k++) words.of[k] = load_plain<u64>(u64(leg_at(call, lesser(index, call.leg_count - 1))) + 8 * k);
+    return bit_cast<LegOutline>(words);
+  }
+};
+
+// The bytes of a leg that its first pieces leave. `reads_ours` is set if a peer will read the leg's share from
+// this rank's input, and `failed` if it gave up.
+DEVICE u64 measure_rest(const FlowArguments& arguments, Epoch epoch, const LegOutline& leg, bool& reads_ours, bool& failed) {
+  const FlowLaunch& call = arguments.call;
+  const Launch& launch = call.launch;
+  const FlowPart& part = leg.part;
+  const auto header_word = [&](u32 index) {
+    u64 word = 0;
+    failed |= !await_word<false>(launch.watch, leg.header + epoch.half(launch) + index * sizeof(Line), epoch.round(), part.previous, word);
+    return word;
+  };
+  // Where the warps take the legs in turn, no length decides anything.
+  if (leg.header && call.leg_order) return 0;
+  const u64 rows = leg.header              ? header_rows(header_word(0))
+                   : has_host_counts(call) ? host_share(arguments, part.destination, &HostShare::sent_bytes)
+                                           : lesser(load_plain<u64>(call.sent_counts + part.destination * 8), call.input_rows);
+  const u64 bytes = ByteRange::of(call, part, rows).bytes;
+  const bool may_be_offered = !failed && has_offer(call, part, bytes);
+  reads_ours = may_be_offered && !leg.header && offer_of(arguments, part.destination, launch.input);
+  if (reads_ours) return 0;
+  if (part.flags & LEG_IS_COPY || (may_be_offered && leg.header && header_word(1))) return is_read_at_once(call, bytes) ? 0 : bytes;
+  return bytes - lesser(bytes, u64(call.first_pieces) * (part.pieces.bytes << Flow::growth_of(part.pieces, bytes)));
+}
+
+// Gives this lane's warp of the block its duty. All blocks find the same team for each leg.
+DEVICE Duty deal_warps(const FlowLaunch& call, u32 weight, u32 busy_legs, FlowMemory& memory) {
+  const Workers workers = Workers::after_first();
+  // Rounding up gives each leg less than one warp too many.
+  const u32 weight_each = weight / (workers.warps() - busy_legs) + 1;
+#pragma unroll 1
+  for (u32 index = lane_index(); index < call.leg_count; index += WARP_LANES) {
+    memory.weights[index] = lesser((memory.weights[index] + weight_each - 1) / weight_each, call.ring_words);
+  }
+  warp_converge();
+  u32 index = 0, member = lane_index() * workers.count + workers.index;
+#pragma unroll 1
+  while (index < call.leg_count && member >= memory.weights[index]) member -= memory.weights[index++];
+  return {u16(index), u16(member), u16(index < call.leg_count ? memory.weights[index] : 0), DEALT};
+}
+
+// The scheduler's work. Its lanes have the first legs. True if any peer reads this rank's input.
+DEVICE bool schedule(const FlowArguments& arguments, Epoch epoch, LegOutline leg, bool has_credits, FlowMemory& memory) {
+  const FlowLaunch& call = arguments.call;
+  bool failed = !has_credits || warp_any(!hear_all<true>(call.launch, epoch, own_warp())), is_read = false;
+  memory.agreement = failed ? FAILED : AGREED;
+  u32 weight = 0, busy_legs = 0;
+#pragma unroll 1
+  for (u32 index = lane_index(); index < call.leg_count && !failed; index += WARP_LANES) {
+    if (index >= WARP_LANES) leg = LegOutline::load(call, index);
+    bool reads_ours = false;
+    // The limit keeps the sum within 32 bits.
+    const u32 kibibytes = lesser<u64>((measure_rest(arguments, epoch, leg, reads_ours, failed) + 1023) >> 10, 1 << 22);
+    if (reads_ours) memory.done_words[leg.part.destination] = load_plain<u64>(u64(&leg_at(call, index)->outgoing.credits));
+    if (!call.leg_order) memory.weights[index] = kibibytes;
+    weight += kibibytes, busy_legs += kibibytes != 0, is_read |= reads_ours;
+  }
+  failed = warp_any(failed);
+  Duty duty = {0, 0, 0, u16(call.leg_order && !failed ? IN_TURN : DEALT)};
+  if (!failed && !call.leg_order && (weight = warp_sum(weight)) != 0) duty = deal_warps(call, weight, warp_sum(busy_legs), memory);
+  if (lane_index() < block_warps()) memory.duties[lane_index()] = bit_cast<u64>(duty);
+  return is_read;
+}
+
+// Finds a warp's duties one after the other, and copies each one's leg to the block's memory.
+struct Duties {
+  // Counts the first pieces of all legs, and afterwards the legs in turn.
+  u32 item;
+  Duty duty;
+
+  DEVICE void fetch_leg(const FlowLaunch& call, FlowMemory& memory, u32 index) const {
+    Line* const lines = (Line*)&memory.legs[warp_index()];
+    warp_converge();
+    if (lane_index() < sizeof(Leg) / sizeof(Line)) lines[lane_index()] = load_plain<Line>(u64(leg_at(call, index)) + lane_index() * sizeof(Line));
+    warp_converge();
+  }
+
+  DEVICE bool next_first(const FlowLaunch& call, FlowMemory& memory) {
+    const Workers workers = Workers::after_first();
+    if (warp_index() == block_warps() - 1 || item >= call.first_pieces * call.leg_count) return false;
+    duty.member = divide(item, call.by_leg_count);
+    fetch_leg(call, memory, item - duty.member * call.leg_count);
+    item += workers.warps() - workers.count;
+    return true;
+  }
+
+  DEVICE bool next(const FlowLaunch& call, FlowMemory& memory) {
+    if (duty.kind == DEALT) return false;
+    if (duty.kind == NOT_DEALT) {
+      if (next_first(call, memory)) return true;
+      while (warp_any(memory.duties[warp_index()] == 0)) poll_again();
+      duty = bit_cast<Duty>(u64(memory.duties[warp_index()]));
+      item = Workers::after_first().whole_warp();
+    }
+    u32 index = duty.leg;
+    if (duty.kind == IN_TURN && item < call.leg_count) index = load_plain<u32>(call.leg_order + 4 * item), duty.team = 1;
+    else if (duty.kind == IN_TURN || duty.team == 0) return false;
+    item += Workers::after_first().warps();
+    fetch_leg(call, memory, index);
+    return true;
+  }
+};
+
+DEVICE void move_flows(const FlowArguments& arguments) {
+  BLOCK_SHARED(FlowMemory, memory);
+  const FlowLaunch& call = arguments.call;
+  const Launch& launch = call.launch;
+  if (block_index() == 0) return shake_hands<true>(launch);
+  const Workers workers = Workers::after_first();
+  const bool is_scheduler = warp_index() == block_warps() - 1;
+  // The tables never change, so they are read while the previous launch ends.
+  const LegOutline outline = is_scheduler ? LegOutline::load(call, lane_index()) : LegOutline{};
+  Duties duties = {workers.whole_warp(), {}};
+  bool has_duty = duties.next_first(call, memory);
+  if (thread_index() < MAX_DIRECT_RANKS) memory.done_words[thread_index()] = 0;
+  if (thread_index() < block_warps()) memory.duties[thread_index()] = 0, memory.agreement = UNKNOWN;
+  barrier();
+
+  await_earlier_launches();
+  const Epoch epoch = Epoch::load(launch);
+  LaneCounts counts = LaneCounts::load(call, 0);
+  const Credits credits = Credits::load(launch);
+  if (launch.flags & LAUNCH_ADMITS_NEXT) admit_next_launch();
+  bool is_well = credits.await(launch), is_read = false;
+  if (is_scheduler) is_read = schedule(arguments, epoch, outline, is_well, memory);
+#pragma unroll 1
+  for (; is_well; has_duty = false) {
+    if (!has_duty && !duties.next(call, memory)) break;
+    if (!has_duty) counts = LaneCounts::load(call, 0);
+    is_well = serve_duty(arguments, memory, epoch, counts, duties.duty);
+  }
+
+  is_read = barrier_any(is_read);
+  epoch.advance(launch);
+#pragma unroll 1
+  for (u32 peer = workers.index; is_read && peer < launch.ranks; peer += workers.count) {
+    if (memory.done_words[peer]) await_done<false>(launch.watch, memory.done_words[peer] + epoch.half(launch), call.ring_words, epoch.round(), peer, whole_block());
+  }
+}

@@ -1,0 +1,282 @@
+// The handshake of a collective call, even or uneven. executor/src/cpu/handshake.rs is its twin.
+//
+// Block 0 sends a header to each of the call's *peers*, the ranks that its schedule talks to, and the
+// call ends only when it has theirs. That runs beside the data, and does three things:
+//
+// - It finds ranks that are in different calls. A block that passes on what it has received awaits the
+//   headers first, so data from another call never travels further than to a rank that will fail.
+// - It hands over the addresses of buffers, for the direct form.
+// - It is the credit for the arena. Odd and even calls use different halves, and a peer's header for call
+//   k says that it has ended call k - 1. So call k + 1 may write to that peer at once.
+//
+// A call whose peers are not those of the call before has no such credits, and its blocks wait until
+// the handshake is over. That handshake includes the former peers: one that is in a different call may
+// have written to this rank on its old credit, and must be found out.
+
+// A block's count of what the communicator has run. It lives on the device, so a graph can replay.
+struct Epoch {
+  u64 word;
+
+  static DEVICE u64 address(const Launch& launch) { return launch.epochs + block_index() * 8; }
+  static DEVICE Epoch load(const Launch& launch) { return {load_plain<u64>(address(launch))}; }
+
+  DEVICE u64 round() const { return word >> 8; }
+  DEVICE u32 parity() const { return word & 1; }
+  DEVICE u64 half(const Launch& launch) const { return parity() ? launch.half_bytes : 0; }
+  DEVICE u64 next(const Launch& launch) const {
+    return (round() + greater(launch.first.tiles, launch.second.tiles)) << 8 | u8(word + 1);
+  }
+  // Comes after a barrier, so that all of the block's threads have loaded it.
+  DEVICE void advance(const Launch& launch) const {
+    if (thread_index() == 0) store_plain(address(launch), next(launch));
+  }
+};
+
+DEVICE const Counters* counters_of(const Launch& launch) { return (const Counters*)launch.watch.counters; }
+DEVICE u64 lag_address(u64 peers, u32 index) { return u64(&((const Peer*)peers)[index].lag); }
+
+DEVICE Peer load_peer(u64 peers, u32 index) {
+  const u64 entry = peers + index * sizeof(Peer);
+  const Line memory = load_plain<Line>(entry), rest = load_line(entry + sizeof(Line));
+  return {memory.low, memory.high, u32(rest.low), u32(rest.low >> 32), rest.high};
+}
+
+// Whether a block may write to its peers' arenas. It is loaded with the epoch and awaited later, so that
+// the block's first loads of data are under way meanwhile.
+struct Credits {
+  u32 lag, failed;
+
+  static DEVICE Credits load(const Launch& launch) { return {u32(load_relaxed(lag_address(launch.peers, 0))), u32(load_relaxed(launch.watch.counters))}; }
+
+  // For a whole warp. False if it gave up. A rank that has failed gets no more credits, and so writes nothing.
+  DEVICE bool await(const Launch& launch) const {
+    if (__builtin_expect(!warp_any((lag == NOT_CURRENT) | failed), 1)) return true;
+    for (Timeout timeout;;) {
+      if (timeout.warp_is_exhausted(launch.watch, CAUSE_STALLED, launch.rank)) return false;
+      const Credits now = load(launch);
+      if (warp_any(now.failed)) return false;
+      if (!warp_any(now.lag == NOT_CURRENT)) return true;
+    }
+  }
+};
+
+// What this rank's headers say, besides the addresses.
+struct OwnCall {
+  u64 program, stamp;
+  bool is_stamped;
+
+  // The epoch and the count of refused calls are folded into the program's fingerprint, since ranks that
+  // differ in either are in different calls. Only routines that may carry a combine look for a stamp.
+  template <bool MAY_BE_STAMPED> static DEVICE OwnCall load(const Launch& launch, Epoch epoch) {
+    const bool is_stamped = MAY_BE_STAMPED && launch.stamp;
+    const u64 refused = load_plain<u64>(u64(&counters_of(launch)->refused)), stamp = is_stamped ? load_plain<u64>(launch.stamp) : 0;
+    const u64 program = launch.watch.program | (launch.flags & LAUNCH_OFFERS_BUFFERS) | u32(u8(refused)) << REFUSALS_BIT;
+    return {(program ^ (epoch.word + (refused >> 8)) << FINGERPRINT_BIT) << 8 >> 8, stamp << 8 >> 8, is_stamped};
+  }
+
+  DEVICE bool has_signature_of(const Launch& launch, const CallHeader& heard) const {
+    return (heard.call == launch.watch.call) & ((heard.program ^ program) >> REFUSALS_BIT == 0);
+  }
+  DEVICE bool agrees_with(const Launch& launch, const CallHeader& heard) const {
+    return has_signature_of(launch, heard) & (!is_stamped | (heard.output == stamp));
+  }
+};
+
+// Two ranks count the headers that they have swapped. The count tags each word of the next, and picks
+// which of two places it goes to.
+DEVICE u8 header_tag(Epoch epoch, const Peer& peer) { return (epoch.word - peer.lag) | 0x80; }
+DEVICE u64 header_offset(const Launch& launch, u8 tag, u32 sender) { return (tag & 1 ? launch.half_bytes : 0) + sender * sizeof(CallHeader); }
+
+// Waits for the peer's header and strips its tags. False if it gave up.
+DEVICE bool await_header(const Launch& launch, Epoch epoch, const Peer& peer, CallHeader& heard) {
+  const u8 tag = header_tag(epoch, peer);
+  const u64 at = peer.arrivals + header_offset(launch, tag, peer.rank);
+  for (Timeout timeout;;) {
+    const Line buffers = load_line(at + 16);
+    const u64 program = load_relaxed(at + 8), call = load_acquire(at);
+    heard = {call >> 8, program >> 8, buffers.low >> 8, buffers.high >> 8};
+    if (u8(call) == tag && u8(program) == tag && u8(buffers.low) == tag && u8(buffers.high) == tag) return true;
+    if (timeout.exhausted(launch.watch, CAUSE_ABSENT, 0, peer.rank)) return false;
+  }
+}
+
+// For the blocks that move data. Gives the header and the rank of the call's peer number `index`. False if
+// the wait gave up or the calls differ. Block 0 sees the same mismatch and reports it, because it alone has
+// updated the call counter that the report quotes.
+template <bool MAY_BE_STAMPED = false> DEVICE bool hear(const Launch& launch, Epoch epoch, u32 index, CallHeader& heard, u32& rank) {
+  Peer peer = load_peer(launch.peers, index);
+  const OwnCall own = OwnCall::load<MAY_BE_STAMPED>(launch, epoch);
+  for (Timeout timeout; __builtin_expect(peer.lag == NOT_CURRENT, 0); peer.lag = load_relaxed(lag_address(launch.peers, index))) {
+    if (timeout.exhausted(launch.watch, CAUSE_STALLED, 0, launch.rank)) return false;
+  }
+  rank = peer.rank;
+  return await_header(launch, epoch, peer, heard) && own.agrees_with(launch, heard);
+}
+// Where all ranks are peers, a peer's number is its rank.
+template <bool MAY_BE_STAMPED = false> DEVICE bool hear(const Launch& launch, Epoch epoch, u32 rank, CallHeader& heard) {
+  return hear<MAY_BE_STAMPED>(launch, epoch, rank, heard, rank);
+}
+
+// Whether this thread's share of the peers is in the same call. The team must then vote.
+template <bool MAY_BE_STAMPED = false> DEVICE bool hear_all(const Launch& launch, Epoch epoch, Team team) {
+  CallHeader heard;
+#pragma unroll 1
+  for (u32 index = team.lane; index < launch.peer_count; index += team.lanes) {
+    if (!hear<MAY_BE_STAMPED>(launch, epoch, index, heard)) return false;
+  }
+  return true;
+}
+
+// The rest is for block 0.
+
+// A peer, and this rank's buffers as that peer maps them.
+struct Recipient {
+  Peer peer;
+  u64 input, output;
+
+  static DEVICE Recipient load(const Launch& launch, u64 peers, u32 index, bool is_complete) {
+    const Peer peer = load_peer(peers, index);
+    // Where the list has all ranks, these loads need not wait for the entry.
+    const auto offset = [&](u64 table) { return table == 0 ? 0 : is_complete ? load_plain<u64>(table + index * 8) : load_plain<u64>(table + peer.rank * 8); };
+    return {peer, launch.input + offset(launch.input_peer_offsets), launch.output + offset(launch.output_peer_offsets)};
+  }
+};
+
+DEVICE void send_header(const Launch& launch, Epoch epoch, OwnCall own, const Recipient& to) {
+  const u8 tag = header_tag(epoch, to.peer);
+  const u64 at = to.peer.arena + header_offset(launch, tag, launch.rank);
+  if (launch.flags & LAUNCH_OFFERS_BUFFERS) release_earlier_launches();
+  store_line(at + 16, {to.input << 8 | tag, (own.is_stamped ? own.stamp : to.output) << 8 | tag});
+  store_line(at, {launch.watch.call << 8 | tag, own.program << 8 | tag});
+}
+
+// Waits for the peer's header, and reports any difference. False unless the peer is in the same call.
+DEVICE bool check_header(const Launch& launch, Epoch epoch, OwnCall own, const Peer& peer) {
+  CallHeader heard;
+  if (!await_header(launch, epoch, peer, heard)) {
+    // Our buffers go back to the program, so a peer that comes late must not find them on offer.
+    store_line(peer.arena + header_offset(launch, header_tag(epoch, peer), launch.rank), {0, 0});
+    return false;
+  }
+  if (__builtin_expect(own.agrees_with(launch, heard), 1)) return true;
+  // A refusal comes first, since it explains any other difference.
+  const u8 theirs = heard.program >> REFUSALS_BIT, ours = own.program >> REFUSALS_BIT;
+  if (theirs != ours) report(launch.watch, CAUSE_REFUSED, 0, peer.rank, theirs, ours);
+  else if (own.has_signature_of(launch, heard)) report(launch.watch, CAUSE_OTHER_DISPATCH, 0, peer.rank, heard.output, own.stamp);
+  else report(launch.watch, CAUSE_MISMATCH, 0, peer.rank, heard.call, heard.program ^ own.program ^ launch.watch.program);
+  return false;
+}
+
+// The handshake of a call whose peers are not those of the call before. Once it has succeeded, the entries
+// of the new list get their lags, which lets the other blocks start.
+DEVICE_COLD void change_peers(const Launch& launch, Epoch epoch, OwnCall own) {
+  constexpr u64 STAYS = 0x100;
+  const u64 current = u64(&counters_of(launch)->peers), former = load_plain<u64>(current);
+  const u32 former_count = load_peer(former, 0).count;
+  const auto swapped = [&](const Peer& peer) { return u64(counters_of(launch) + 1) + peer.rank * 8; };
+  // Visits the new peers, and then those of the former that are not among them.
+  const auto each_peer = [&](auto visit) {
+#pragma unroll 1
+    for (u32 k = thread_index(); k < launch.peer_count + former_count; k += block_threads()) {
+      const bool is_new = k < launch.peer_count;
+      Recipient it = Recipient::load(launch, is_new ? launch.peers : former, is_new ? k : k - launch.peer_count, false);
+      const u64 count = load_plain<u64>(swapped(it.peer));
+      it.peer.lag = u8(epoch.word - count);
+      if (is_new || count < STAYS) visit(it, k, count);
+    }
+  };
+#pragma unroll 1
+  for (u32 k = thread_index(); k < former_count; k += block_threads()) {
+    const Peer peer = load_peer(former, k);
+    store_plain(swapped(peer), u64(u8(epoch.word - peer.lag)));
+  }
+  barrier();
+#pragma unroll 1
+  for (u32 k = thread_index(); k < former_count + launch.peer_count; k += block_threads()) {
+    if (k < former_count) {
+      store_relaxed(lag_address(former, k), NOT_CURRENT);
+      continue;
+    }
+    const u64 count = swapped(load_peer(launch.peers, k - former_count));
+    store_plain(count, load_plain<u64>(count) | STAYS);
+  }
+  barrier();
+  bool failed = false;
+  each_peer([&](const Recipient& it, u32, u64) { send_header(launch, epoch, own, it); });
+  each_peer([&](const Recipient& it, u32, u64) { failed |= !check_header(launch, epoch, own, it.peer); });
+  if (barrier_any(failed)) return;
+  each_peer([&](const Recipient& it, u32 k, u64 count) {
+    if (k < launch.peer_count) store_relaxed(lag_address(launch.peers, k), it.peer.lag);
+    else store_plain(swapped(it.peer), u64(u8(count + 1)));
+  });
+  if (thread_index() == 0) store_plain(current, launch.peers);
+  if (thread_index() == 0) tell_mechanism(launch, RAN_NEW_PEERS);
+}
+
+// Until this rank sends its headers, no peer has a credit for the other half, so that is ours alone.
+DEVICE_COLD void wipe_other_half(const Launch& launch, Epoch epoch) {
+  const u64 start = launch.half_bytes - epoch.half(launch) + launch.ll_offset;
+  for (u64 at = thread_index() * sizeof(Line); at < launch.ll_bytes; at += block_threads() * sizeof(Line)) {
+    store_line(launch.arena + start + at, {0, 0});
+    if (launch.inbox) store_line(launch.inbox + start + at, {0, 0});
+  }
+  barrier();
+  if (thread_index() == 0) store_plain(launch.wiped + (epoch.parity() ^ 1) * 8, epoch.round());
+  fence_system();
+}
+
+// Tells the proxy of this call, once it has read the notice that this one replaces. False if it gave up.
+DEVICE bool post_notice(const Launch& launch, Epoch epoch, OwnCall own, u64 earlier_calls) {
+  const Notice* const notice = (const Notice*)launch.notices + epoch.parity();
+  const bool awaits = thread_index() == 0 && earlier_calls >= 2;
+  if (barrier_any(awaits && !await_progress(launch.watch, launch.notices + NOTICES_READ, earlier_calls - 1, CAUSE_STALLED, 0, launch.rank))) return false;
+#pragma unroll 1
+  for (u32 k = thread_index(); k < sizeof(Launch) / 8; k += block_threads()) store_plain(u64(&notice->launch) + k * 8, ((const u64*)&launch)[k]);
+  barrier();
+  if (thread_index() != 0) return true;
+  store_plain(u64(&notice->program), own.program);
+  store_plain(u64(&notice->stamp), own.stamp);
+  store_release(u64(&notice->epoch), epoch.word);
+  return true;
+}
+
+// The handshake is as long a chain as a call of one hop. So all that it needs is loaded at once, and no
+// barrier comes before the headers leave.
+template <bool MAY_BE_STAMPED = false> DEVICE void shake_hands(const Launch& launch) {
+  const u32 own_index = thread_index(), count = launch.peer_count;
+  const auto recipient = [&](u32 index) { return Recipient::load(launch, launch.peers, index, count == launch.ranks); };
+  await_earlier_launches();
+  const Epoch epoch = {load_plain<u64>(launch.epochs)};
+  const Line wiped = load_plain<Line>(launch.wiped), failed_and_calls = load_line(launch.watch.counters);
+  const Recipient first = recipient(own_index < count ? own_index : 0);
+  const OwnCall own = OwnCall::load<MAY_BE_STAMPED>(launch, epoch);
+  if (launch.flags & LAUNCH_ADMITS_NEXT) admit_next_launch();
+  const bool failed = failed_and_calls.low, has_new_peers = first.peer.lag == NOT_CURRENT;
+  const bool wipes = epoch.round() - (epoch.parity() ? wiped.low : wiped.high) >= WIPE_ROUNDS;
+  if (__builtin_expect(wipes | (launch.notices != 0), 0)) {
+    if (barrier_any(failed)) return;
+    if (wipes) wipe_other_half(launch, epoch);
+    if (launch.notices && !post_notice(launch, epoch, own, failed_and_calls.high)) return;
+  }
+  jitter();
+
+  // A rank that has failed stays silent, so that no peer takes its data for good.
+  const bool sends = !failed & !has_new_peers;
+  if ((own_index < count) & sends) send_header(launch, epoch, own, first);
+#pragma unroll 1
+  for (u32 index = own_index + block_threads(); index < count && sends; index += block_threads()) send_header(launch, epoch, own, recipient(index));
+  if (own_index == 0 && !failed) store_relaxed(u64(&counters_of(launch)->calls), failed_and_calls.high + 1);
+  if (barrier_any(failed)) return;
+  // The blocks that this launch lacks must keep count too, for later launches. The first warp has the peers to hear.
+  const u32 spared = block_threads() > WARP_LANES ? WARP_LANES : 0;
+  for (u32 block = own_index - spared; block < MAX_BLOCKS; block += block_threads() - spared) {
+    if (block == 0 || block >= grid_blocks()) store_plain(launch.epochs + block * 8, epoch.next(launch));
+  }
+  if (__builtin_expect(has_new_peers, 0)) return change_peers(launch, epoch, own);
+  Peer peer = first.peer;
+#pragma unroll 1
+  for (u32 index = own_index; index < count;) {
+    check_header(launch, epoch, own, peer);
+    if ((index += block_threads()) < count) peer = load_peer(launch.peers, index);
+  }
+}

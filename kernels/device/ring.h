@@ -1,0 +1,106 @@
+// The ring: the one way in which bytes of any length are staged from one rank to another. Sends, uneven
+// shares, and the rows of an eager dispatch or combine all travel through it. executor/src/ring.rs is its
+// twin for the CPU and the proxy.
+//
+// A ring starts empty in each *round*, which is a call or, for sends, a message. The sender posts a header
+// with the length, and cuts the bytes into numbered pieces. Piece n goes to slot n modulo the slots. In LL
+// and LL128 its flags are in the data, and in Simple a flag is released behind it. The receiver gives a
+// credit for each piece whose slot will be used again. One warp moves a piece, and any number share a ring.
+
+// A header is made of words that each travel as an LL line, and so need no fence.
+DEVICE void post_word(u64 line, u64 value, u64 round) { store_line(line, Ll::pack({value, 0}, round)); }
+
+// False if it gave up. A word that is the address of a buffer `ACQUIRES` what its poster had released.
+template <bool ACQUIRES> DEVICE bool await_word(const Watch& watch, u64 line, u64 round, u32 peer, u64& value) {
+  for (Timeout timeout;;) {
+    const Line seen = ACQUIRES ? Line{load_relaxed(line), load_acquire(line + 8)} : load_line(line);
+    value = Ll::unpack(seen).low;
+    if (!Ll::lateness(seen, round)) return true;
+    if (timeout.exhausted(watch, CAUSE_RECEIVE_STALLED, 0, peer)) return false;
+  }
+}
+
+// What a Simple flag or a credit holds. These words lie among the interpreter's progress words, and so must
+// stay below the values of later rounds.
+DEVICE u64 piece_mark(u64 round, u32 number) { return round << STEP_BITS | (number & ((1 << STEP_BITS) - 1)); }
+
+// For a whole warp. False if it gave up.
+template <bool IS_FLAG> DEVICE bool await_mark(const Watch& watch, u64 word, u64 mark, u32 peer) {
+  for (Timeout timeout; warp_any((IS_FLAG ? load_acquire(word) : load_relaxed(word)) != mark);) {
+    if (timeout.warp_is_exhausted(watch, IS_FLAG ? CAUSE_RECEIVE_STALLED : CAUSE_SEND_STALLED, peer)) return false;
+  }
+  return true;
+}
+
+// Some bytes on their way through this rank, in one round.
+struct Flow {
+  // The caller's memory, at an end that is no ring.
+  u64 buffer, bytes, round;
+  // What to add to the rings' addresses in this round.
+  u32 half;
+  // Each piece stands for two to the power of this many, in as many slots.
+  u32 growth;
+  // The sender may choose to use fewer slots than a ring has.
+  u32 most_slots;
+
+  // A Simple piece costs a system fence, so a long flow has longer pieces.
+  static DEVICE u32 growth_of(const Pieces& pieces, u64 bytes) {
+    u32 growth = 0;
+#pragma unroll 1
+    while (growth < pieces.most_growth && bytes >> growth >= 2 * GROWN_PIECES * u64(pieces.bytes)) growth++;
+    return growth;
+  }
+
+  DEVICE u32 slots(const RingEnd& ring) const { return lesser(ring.slot_count >> growth, most_slots); }
+  DEVICE u64 slot(const RingEnd& ring, u32 number) const { return ring.slots + (half + (number & (slots(ring) - 1)) * (ring.slot_bytes << growth)); }
+  DEVICE u64 word(u64 words, const RingEnd& ring, u32 number) const { return words + (half + (number & (slots(ring) - 1)) * 8); }
+
+  // `frame` is the number of the packet's first frame within its piece.
+  DEVICE void put(const RingEnd& ring, u32 number, u32 frame, Packet& packet) const {
+    if (__builtin_expect(ring.protocol == RING_LL128, 1)) packet.send_ll128(slot(ring, number) + frame * FRAME_ROOM, {number, round});
+    else if (ring.protocol == RING_LL) packet.send_ll(slot(ring, number) + frame * 2 * FRAME_ROOM, round);
+    else packet.store(slot(ring, number) + frame * FRAME_BYTES, cache_policy(false));
+  }
+
+  DEVICE bool take(const Watch& watch, const RingEnd& ring, u32 number, u32 frame, Packet& packet, bool sparing) const {
+    if (__builtin_expect(ring.protocol == RING_LL128, 1)) return packet.receive_ll128(watch, ring.peer, slot(ring, number) + frame * FRAME_ROOM, {number, round}, sparing);
+    if (ring.protocol == RING_LL) return packet.receive_ll(watch, ring.peer, slot(ring, number) + frame * 2 * FRAME_ROOM, round);
+    packet.load(slot(ring, number) + frame * FRAME_BYTES, cache_policy(false));
+    return true;
+  }
+};
+
+// Moves every `step`th piece from `number` on, or only that one if the step is zero: from the `incoming` ring
+// or the flow's buffer, to the `outgoing` ring or that buffer. For a whole warp. False if it gave up.
+template <bool FROM_RING, bool TO_RING>
+DEVICE bool move_pieces(const Watch& watch, const RingEnd& incoming, const RingEnd& outgoing, const Pieces& pieces, const Flow& flow, u32 number, u32 step, bool streams) {
+#pragma unroll 1
+  for (; u64(number) * (pieces.bytes << flow.growth) < flow.bytes; number += step) {
+    const u64 at = u64(number) * (pieces.bytes << flow.growth);
+    const u32 bytes = lesser<u64>(flow.bytes - at, pieces.bytes << flow.growth);
+    if (TO_RING && number >= flow.slots(outgoing) &&
+        !await_mark<false>(watch, flow.word(outgoing.credits, outgoing, number), piece_mark(flow.round, number - flow.slots(outgoing)), outgoing.peer)) return false;
+    if (FROM_RING && incoming.protocol == RING_SIMPLE &&
+        !await_mark<true>(watch, flow.word(incoming.flags, incoming, number), piece_mark(flow.round, number), incoming.peer)) return false;
+    jitter();
+    if ((!FROM_RING || incoming.protocol == RING_SIMPLE) && (!TO_RING || outgoing.protocol == RING_SIMPLE)) {
+      copy_bytes(FROM_RING ? flow.slot(incoming, number) : flow.buffer + at, TO_RING ? flow.slot(outgoing, number) : flow.buffer + at, bytes, own_warp(), cache_policy(false));
+    } else {
+#pragma unroll 1
+      for (u32 frame = 0; frame * FRAME_BYTES < bytes; frame += pieces.packet_frames) {
+        Packet packet = {lesser(bytes - frame * FRAME_BYTES, pieces.packet_frames * FRAME_BYTES)};
+        if (!FROM_RING) packet.load(flow.buffer + at + frame * FRAME_BYTES, cache_policy(streams));
+        else if (!flow.take(watch, incoming, number, frame, packet, step != 0)) return false;
+        if (TO_RING) flow.put(outgoing, number, frame, packet);
+        else packet.store(flow.buffer + at + frame * FRAME_BYTES, cache_policy(streams));
+      }
+    }
+    const bool raises_flag = TO_RING && outgoing.protocol == RING_SIMPLE;
+    const bool gives_credit = FROM_RING && (u64(number) + flow.slots(incoming)) * (pieces.bytes << flow.growth) < flow.bytes;
+    if (raises_flag | gives_credit) warp_converge();
+    if (gives_credit && lane_index() == 0) store_relaxed(flow.word(incoming.credits, incoming, number), piece_mark(flow.round, number));
+    if (raises_flag && lane_index() == 0) store_release(flow.word(outgoing.flags, outgoing, number), piece_mark(flow.round, number));
+    if (step == 0) break;
+  }
+  return true;
+}

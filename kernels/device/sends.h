@@ -1,0 +1,131 @@
+// Sends and receives, whose pattern no plan knows in advance. executor/src/cpu/sends.rs is its twin.
+//
+// A message is a flow of one hop, through a ring that the pair has to itself or through a window. Only its
+// two ranks take part, so its round is its number among the pair's messages. The receiver's blocks say that
+// they are done with every message. That is also the credit for its half of the pair's memory, which the
+// message after next uses. Each queue of a group has blocks of its own, so all make progress together.
+
+struct SendArguments {
+  SendLaunch call;
+  // In the order of their queues.
+  Message messages[MAX_MESSAGES];
+};
+static_assert(sizeof(SendArguments) <= 4096, "no driver takes more");
+
+// A pair's LL slots are wiped this often, long before their 31-bit flags repeat.
+constexpr u32 WIPE_MESSAGES = 1 << 24;
+
+// One message, as one warp of its queue sees it.
+struct Transfer {
+  const SendLaunch& call;
+  const Message& message;
+  u64 round, label;
+
+  DEVICE const SendRing& shape() const { return call.rings[message.ring]; }
+  DEVICE u32 block() const { return block_index() - message.first_block; }
+  DEVICE u32 warp() const { return warp_index() * message.blocks + block(); }
+  DEVICE u32 warps() const { return block_warps() * message.blocks; }
+  // The last warp is the least likely to have a piece, so it sees to the header.
+  DEVICE bool leads() const { return warp() == warps() - 1; }
+  DEVICE bool streams() const { return call.flags & LAUNCH_STREAMS; }
+
+  DEVICE RingEnd ring(u64 at_receiver, u64 at_sender) const {
+    const RingEnd& it = shape().offsets;
+    return {at_receiver + it.header, at_receiver + it.slots, at_receiver + it.flags, at_sender + it.credits, it.slot_bytes, it.slot_count, message.peer, it.protocol};
+  }
+  DEVICE Flow flow() const {
+    return {message.buffer, message.bytes, round, round % 2 ? shape().half_bytes : 0, Flow::growth_of(shape().pieces, message.bytes), MAX_RING_WORDS};
+  }
+
+  // Zeroes the LL slots that this message leaves alone.
+  DEVICE void wipe() const {
+    const RingEnd& ll = call.rings[SEND_RING_LL].offsets;
+    const u32 used = message.ring == SEND_RING_LL && !message.offer ? (u32(message.bytes) + FRAME_BYTES - 1) / FRAME_BYTES * 2 * FRAME_ROOM : 0;
+#pragma unroll 1
+    for (u32 at = used + lane_index() * sizeof(Line); at < ll.slot_count * ll.slot_bytes; at += FRAME_ROOM) store_line(message.remote + flow().half + ll.slots + at, {0, 0});
+  }
+
+  // False if it gave up.
+  DEVICE bool send(bool has_failed) const {
+    // The warp's first packet is loaded while the round and the credit are.
+    const u32 piece_bytes = shape().pieces.bytes;
+    const bool preloads = !message.offer && shape().offsets.protocol != RING_SIMPLE && warp() < shape().offsets.slot_count && u64(warp()) * piece_bytes < message.bytes;
+    Packet packet = {preloads ? u32(lesser<u64>(message.bytes - warp() * piece_bytes, piece_bytes)) : 0};
+    packet.load(message.buffer + warp() * piece_bytes, cache_policy(streams()));
+    const bool has_room = await_done<false>(call.watch, message.local, MAX_QUEUE_BLOCKS, greater<u64>(round, 2) - 2, message.peer, own_warp());
+    if (warp_any(!has_room | has_failed)) return false;
+    jitter();
+    const RingEnd outgoing = ring(message.remote, message.local);
+    const u64 header = outgoing.header + flow().half;
+    if (preloads) flow().put(outgoing, warp(), 0, packet);
+    if (leads() && round % WIPE_MESSAGES < 2 && message.ring != SEND_RING_NETWORK) wipe();
+    if (leads() && lane_index() == 0) post_word(header, label, round);
+    if (leads() && lane_index() == 1) post_offer(header + sizeof(Line), message.offer, round);
+    if (!message.offer) return move_pieces<false, true>(call.watch, outgoing, outgoing, shape().pieces, flow(), warp() + (preloads ? warps() : 0), warps(), streams());
+    if (!leads() || !warp_any(!await_done<false>(call.watch, message.local, MAX_QUEUE_BLOCKS, round, message.peer, own_warp()))) return true;
+    // The buffer goes back to the program, so a receiver that comes late must not find it on offer.
+    if (lane_index() == 0) store_line(header, {0, 0});
+    return false;
+  }
+
+  // False if it gave up.
+  DEVICE bool receive() const {
+    const RingEnd incoming = ring(message.local, message.remote);
+    const u64 header = incoming.header + flow().half;
+    // A short message is never offered, so its data is polled while one warp checks the label.
+    const bool may_be_offered = message.bytes > call.longest_staged;
+    u64 word = 0;
+    if (may_be_offered || leads()) {
+      const bool has_word = lane_index() >= 2 || await_word<true>(call.watch, header + lane_index() * sizeof(Line), round, message.peer, word);
+      const bool differs = has_word && lane_index() == 0 && word != label;
+      if (differs) report(call.watch, CAUSE_MESSAGE_SIZE, 0, message.peer, word, label);
+      if (warp_any(!has_word | differs)) return false;
+      warp_converge();
+    }
+    const u64 offer = read_lane(word, 1);
+    if (!offer) return move_pieces<true, false>(call.watch, incoming, incoming, shape().pieces, flow(), warp(), warps(), streams());
+    copy_pieces(offer, message.buffer, message.bytes, warp(), warps(), streams());
+    return true;
+  }
+};
+
+DEVICE u32 first_of_own_queue(const SendArguments& arguments) {
+  u32 low = 0, high = arguments.call.messages - 1;
+  while (low < high) {
+    const u32 middle = (low + high) / 2;
+    if (arguments.messages[middle].first_block + arguments.messages[middle].blocks <= block_index()) low = middle + 1;
+    else high = middle;
+  }
+  return low;
+}
+
+DEVICE void move_messages(const SendArguments& arguments) {
+  const SendLaunch& call = arguments.call;
+  u32 index = first_of_own_queue(arguments);
+  const Message& head = arguments.messages[index];
+  const u32 block = block_index() - head.first_block;
+  // Each block has a copy of the count, since one could otherwise advance it before another has read it.
+  const u64 counts = head.queue + sizeof(u64);
+  await_earlier_launches();
+  u64 round = head.queue ? load_plain<u64>(counts + block * 8) : 0;
+  const u16 refusals = head.queue ? load_plain<u16>(head.queue) : 0;
+  // A rank that has failed stays silent. A branch on that here would delay the first loads of data.
+  const bool has_failed = load_relaxed(call.watch.counters);
+  if (call.flags & LAUNCH_ADMITS_NEXT) admit_next_launch();
+#pragma unroll 1
+  for (; index < call.messages && arguments.messages[index].first_block == head.first_block; index++) {
+    const Message& message = arguments.messages[index];
+    const Transfer transfer = {call, message, ++round, u64(refusals) << MESSAGE_SIZE_BITS | message.bytes};
+    bool is_well = true;
+    if (message.kind == MESSAGE_SEND) is_well = transfer.send(has_failed);
+    else if (message.kind == MESSAGE_RECEIVE) is_well = !warp_any(has_failed) && transfer.receive();
+    else if (message.kind == MESSAGE_COPY) copy_pieces(message.buffer, message.remote, message.bytes, transfer.warp(), transfer.warps(), transfer.streams());
+    else if (thread_index() == 0) store_plain(message.buffer, Line{message.bytes, message.remote});
+    if (barrier_any(!is_well)) return;
+    jitter();
+    if (message.kind == MESSAGE_RECEIVE && thread_index() == 0) say_done<false>(message.remote, block, message.blocks, round);
+  }
+  // The first block also keeps count for those that this launch lacks.
+  const bool keeps_count = thread_index() == block || (block == 0 && thread_index() >= head.blocks);
+  if (head.queue && thread_index() < MAX_QUEUE_BLOCKS && keeps_count) store_plain(counts + thread_index() * 8, round);
+}

@@ -1,0 +1,43 @@
+// The window: the one way in which a rank lets a peer touch its own buffers, outside the interpreter. Long
+// sends and shares, dispatch and combine differ only in the addresses.
+//
+//   1. Offer: the owner posts the buffer's address in a header, which also says that its earlier work has ended.
+//   2. Access: any number of the peer's warps or blocks read or write the buffer.
+//   3. Done: each of those stores to a word of its own at the owner, whose launch ends only when it has all.
+
+DEVICE void post_offer(u64 line, u64 address, u64 round) {
+  release_earlier_launches();
+  post_word(line, address, round);
+}
+
+// Every `step`th piece from `number` on, for a whole warp.
+DEVICE void copy_pieces(u64 from, u64 to, u64 bytes, u32 number, u32 step, bool streams) {
+#pragma unroll 1
+  for (u64 at = u64(number) * WINDOW_PIECE_BYTES; at < bytes; at += u64(step) * WINDOW_PIECE_BYTES) {
+    copy_bytes(from + at, to + at, lesser<u64>(bytes - at, WINDOW_PIECE_BYTES), own_warp(), cache_policy(streams));
+  }
+}
+
+// Comes after a barrier of the accessor's threads. Each word also tells how many `accessors` there are, which
+// the owner cannot know. One that `HAS_WRITTEN` must release that.
+template <bool HAS_WRITTEN> DEVICE void say_done(u64 words, u32 accessor, u32 accessors, u64 round) {
+  if (HAS_WRITTEN) store_release(words + accessor * 8, piece_mark(round, accessors));
+  else store_relaxed(words + accessor * 8, piece_mark(round, accessors));
+}
+
+// Waits for this thread's share of the words, from `round` or a later one. False if it gave up.
+template <bool WAS_WRITTEN> DEVICE bool await_done(const Watch& watch, u64 words, u32 most_accessors, u64 round, u32 peer, Team team) {
+  Timeout timeout;
+#pragma unroll 1
+  for (u32 accessor = team.lane; accessor < most_accessors;) {
+    const u64 first = load_relaxed(words);
+    const u64 own = WAS_WRITTEN ? load_acquire(words + accessor * 8) : load_relaxed(words + accessor * 8);
+    const u32 accessors = first & ((1 << STEP_BITS) - 1);
+    if (first >> STEP_BITS >= round && (accessor >= accessors || own >> STEP_BITS >= round)) {
+      if ((accessor += team.lanes) >= accessors) break;
+    } else if (timeout.exhausted(watch, WAS_WRITTEN ? CAUSE_RECEIVE_STALLED : CAUSE_SEND_STALLED, 0, peer)) {
+      return false;
+    }
+  }
+  return true;
+}

@@ -1,0 +1,304 @@
+//! One rank's part of checked flows: a *leg* for each visit of a flow, and the grid that serves them.
+//!
+//! No wait can last for ever. A piece waits for itself on the hop before, and for the credit of the piece
+//! that had its slot. No flow waits for another's ring, so it is enough that all warps take their work in
+//! one order, in which each piece comes after those that it waits for.
+//!
+//! - The first pieces fit every ring, and need no credit. They are ordered by number and then by hop. Legs that
+//!   end here come last, since a share's place in the output depends on the headers of other flows.
+//! - For the rest, each leg has warps of its own, which take its pieces in rising order.
+//! - If any rank has too many legs for that, all ranks have one first piece, and their warps take whole legs
+//!   in turn, in one order of the flows. All legs of the lowest unfinished flow then have a warp.
+
+use super::{Area, Carrier, CheckedFlows, Flow, Link, ring_protocol};
+use crate::{Budget, Processor, overlapping_blocks};
+use msccl_compiler::{Protocol, Rank};
+use msccl_kernels::records::*;
+use rustc_hash::FxHashMap;
+use std::collections::BTreeMap;
+
+/// A small call has warps for so many pieces of each flow, whatever an even share is, and then needs no
+/// second turn for its skew. More would slow it down with their polls.
+const SPARE_PIECES: u64 = 5;
+
+#[derive(Clone, Debug, Default)]
+pub struct FlowTable {
+    /// In the order of their first pieces.
+    pub legs: Vec<Leg>,
+    /// See the fields of these names in [`FlowLaunch`].
+    pub leg_order: Option<Vec<u32>>,
+    pub count_headers: Vec<[u64; 2]>,
+    pub chunks: u32,
+    pub ring_words: u32,
+    pub peers: Vec<Rank>,
+    /// What the proxy forwards, by direction, peer and hop.
+    pub network_rings: Vec<NetworkRing>,
+    /// What carries this rank's shares to its peers, and to how many.
+    pub carriers: BTreeMap<Carrier, usize>,
+    /// `None` unless all ranks have windows to each other.
+    pub pair_rings: Option<PairRings>,
+    most_first_pieces: u32,
+    /// What a rank sends in equal shares whose longest flows are one byte.
+    bytes_per_flow_byte: u64,
+    piece_bytes: u64,
+}
+
+/// This rank's end of a ring that crosses the network. Its addresses are offsets in a half.
+#[derive(Clone, Copy, Debug)]
+pub struct NetworkRing {
+    pub is_outgoing: bool,
+    pub hop: u32,
+    pub part: FlowPart,
+    /// In this rank's outbox and inbox, and in the peer's.
+    pub local: RingEnd,
+    pub remote: RingEnd,
+}
+
+/// The blocks that serve a call's legs, besides the one for the handshake.
+#[derive(Clone, Copy, Debug)]
+pub struct FlowGrid {
+    pub workers: u32,
+    pub threads: u32,
+    pub first_pieces: u32,
+}
+
+/// Encodes the flows in their order, which numbers each link's rings.
+struct Encoder<'a> {
+    flows: &'a CheckedFlows,
+    rank: Rank,
+    arenas: &'a [u64],
+    rings_so_far: FxHashMap<(Rank, Rank), u32>,
+    /// Each with its hop.
+    legs: Vec<(Leg, u32)>,
+    network_rings: Vec<NetworkRing>,
+}
+
+impl Encoder<'_> {
+    fn link(&self, from: u16, to: u16) -> &Link {
+        self.flows.link(Rank(from), Rank(to)).expect("the check has found a link for each hop")
+    }
+
+    fn add(&mut self, flow: &Flow<'_>) {
+        let mut carriers = flow.ranks.windows(2).map(|it| self.link(it[0], it[1]).carrier);
+        let slowest = self.flows.slowest_protocol(flow);
+        let flag = |is_set: bool, flag: u16| if is_set { flag } else { 0 };
+        let (source, destination) = flow.pair();
+        let part = FlowPart {
+            source,
+            destination,
+            previous: 0,
+            flags: flag(carriers.any(Carrier::has_window), LEG_HAS_WINDOW)
+                | flag(slowest.is_none(), LEG_IS_COPY)
+                | flag(slowest == Some(Protocol::Ll128), LEG_IS_ALL_LL128),
+            first_chunk: flow.chunks.start,
+            end_chunk: flow.chunks.end,
+            pieces: slowest.map_or_else(Pieces::default, |it| self.flows.cuts[it as usize].0),
+        };
+        let own = self.rank.0;
+        for hop in (0..flow.ranks.len()).filter(|&it| flow.ranks[it] == own) {
+            let mut end = |first: usize| {
+                let (&from, &to) =
+                    flow.ranks.get(first).zip(flow.ranks.get(first.wrapping_add(1)))?;
+                Some(self.next_ring((from, to), first as u32, part, slowest?))
+            };
+            let [incoming, outgoing] =
+                [end(hop.wrapping_sub(1)), end(hop)].map(Option::unwrap_or_default);
+            let part = FlowPart { previous: incoming.peer as u16, ..part };
+            self.legs.push((Leg { part, incoming, outgoing, unused: 0 }, hop as u32));
+        }
+    }
+
+    /// This rank's end of the link's next ring.
+    fn next_ring(
+        &mut self,
+        (from, to): (u16, u16),
+        hop: u32,
+        part: FlowPart,
+        slowest: Protocol,
+    ) -> RingEnd {
+        let (flows, link, is_outgoing) = (self.flows, *self.link(from, to), from == self.rank.0);
+        let (protocol, peer) = (link.carrier.protocol(), Rank(if is_outgoing { to } else { from }));
+        let number =
+            *self.rings_so_far.entry((Rank(from), Rank(to))).and_modify(|it| *it += 1).or_insert(0);
+        let shape = flows.cuts[slowest as usize].1[protocol as usize];
+        let words = |area: Area| u64::from(area.words + number * flows.ring_words * 8);
+        let offsets = |data: Area, credits: Area| RingEnd {
+            header: (data.header + number * flows.header_bytes).into(),
+            slots: (data.slots + number * flows.ring_bytes[protocol as usize]).into(),
+            flags: words(data),
+            credits: words(credits),
+            slot_bytes: shape.slot_bytes,
+            slot_count: shape.slot_count,
+            peer: peer.0.into(),
+            protocol: ring_protocol(protocol),
+        };
+        let path = flows.paths.between(self.rank, peer);
+        let mut local = offsets(link.receiver, link.sender);
+        if path.is_network() {
+            let [own, other] = if is_outgoing {
+                [link.sender, link.receiver]
+            } else {
+                [link.receiver, link.sender]
+            };
+            local = offsets(own, own);
+            self.network_rings.push(NetworkRing {
+                is_outgoing,
+                hop,
+                part,
+                local,
+                remote: offsets(other, other),
+            });
+        }
+        let arrivals =
+            self.arenas[if path.uses_inbox() { flows.links.len() } else { self.rank.index() }];
+        let departures = self.arenas[peer.index()];
+        if is_outgoing {
+            local.placed(departures, arrivals)
+        } else {
+            local.placed(arrivals, departures)
+        }
+    }
+}
+
+impl CheckedFlows {
+    /// `arenas` are as [`crate::Executable::place`] takes them. Fails if one flow visits the rank more
+    /// often than a launch has warps.
+    pub fn encode(&self, rank: Rank, arenas: &[u64]) -> Result<FlowTable, String> {
+        let (ranks, chunks) = (self.routes.ranks(), self.routes.chunks());
+        let (rings_so_far, legs, network_rings) = Default::default();
+        let mut encoder = Encoder { flows: self, rank, arenas, rings_so_far, legs, network_rings };
+        let (mut visits, mut most_chunks) = (vec![0u32; ranks], 1);
+        self.routes.each_flow(|flow| {
+            most_chunks = most_chunks.max(flow.chunks.len() as u64);
+            flow.ranks.iter().for_each(|&it| visits[usize::from(it)] += 1);
+            if flow.ranks.contains(&rank.0) {
+                encoder.add(&flow);
+            }
+        });
+        let Encoder { mut legs, mut network_rings, .. } = encoder;
+        legs.sort_by_key(|(leg, hop)| (leg.outgoing.header == 0, *hop));
+        network_rings.sort_by_key(|it| (it.is_outgoing, it.local.peer, it.hop));
+        let legs: Vec<_> = legs.into_iter().map(|it| it.0).collect();
+
+        let mut leg_order = None;
+        if let Processor::Gpu(budget) = self.layout.processor {
+            let (workers, warps) =
+                (most_workers(&budget, MAX_THREADS), MAX_THREADS / budget.warp_lanes);
+            if visits.iter().any(|&it| it > MAX_DEALT_LEGS.min(workers * (warps - 1))) {
+                leg_order = Some(in_turn(&legs, ranks, workers * warps)?);
+            }
+        }
+        let mut count_headers = vec![[0; 2]; ranks];
+        for Leg { part, incoming, .. } in legs.iter().filter(|it| it.outgoing.header == 0) {
+            count_headers[usize::from(part.source)] = [incoming.header, incoming.peer.into()];
+        }
+        let mut carriers = BTreeMap::new();
+        for link in self.links[rank.index()].iter().filter(|it| it.to != rank) {
+            *carriers.entry(link.carrier).or_default() += 1;
+        }
+        let ends = || {
+            legs.iter().flat_map(|it| [it.incoming, it.outgoing].map(|end| (end, it.part.pieces)))
+        };
+        let rings = || ends().filter(|it| it.0.header != 0);
+        let fewest_slots = rings().map(|(end, pieces)| end.slot_count >> pieces.most_growth);
+        Ok(FlowTable {
+            most_first_pieces: if leg_order.is_some() {
+                1
+            } else {
+                fewest_slots.fold(MAX_FIRST_PIECES, u32::min)
+            },
+            bytes_per_flow_byte: ranks as u64 * u64::from(chunks) / most_chunks,
+            piece_bytes: rings().map(|it| it.1.bytes).min().unwrap_or(WINDOW_PIECE_BYTES).into(),
+            peers: self.peers[rank.index()].clone(),
+            pair_rings: self.pair_rings(),
+            ring_words: self.ring_words,
+            legs,
+            leg_order,
+            count_headers,
+            chunks,
+            network_rings,
+            carriers,
+        })
+    }
+
+    /// Dispatch and combine find a pair's ring by arithmetic, so each must lie where that says.
+    fn pair_rings(&self) -> Option<PairRings> {
+        let (ranks, first) = (self.links.len(), self.link(Rank(0), Rank(0))?);
+        let all =
+            || (0..).zip(&self.links).flat_map(|(from, own)| own.iter().map(move |it| (from, it)));
+        let is_regular = |(from, it): (u32, &Link)| {
+            it.carrier.has_window()
+                && it.receiver.header == first.receiver.header + from * PAIR_HEADER_BYTES
+                && it.sender.words == first.sender.words + u32::from(it.to.0) * self.ring_words * 8
+        };
+        let stride = self.ring_bytes[Protocol::Ll128 as usize];
+        let is_ll128 = |(from, it): (u32, &Link)| {
+            it.carrier.protocol() == Protocol::Ll128
+                && it.receiver.slots == first.receiver.slots + from * stride
+        };
+        let is_whole = self.header_bytes == PAIR_HEADER_BYTES && all().count() == ranks * ranks;
+        (is_whole && all().all(is_regular)).then(|| PairRings {
+            headers: first.receiver.header,
+            words: first.sender.words,
+            ring_words: self.ring_words,
+            slots: first.receiver.slots,
+            slots_stride: if all().all(is_ll128) { stride } else { 0 },
+            unused: 0,
+        })
+    }
+}
+
+/// The flows go by how far their destination is from their source, so that in a symmetric schedule all
+/// ranks are at the same point.
+fn in_turn(legs: &[Leg], ranks: usize, warps: u32) -> Result<Vec<u32>, String> {
+    let flow = |&index: &u32| {
+        let FlowPart { source, destination, first_chunk, .. } = legs[index as usize].part;
+        ((usize::from(destination) + ranks - usize::from(source)) % ranks, source, first_chunk)
+    };
+    let mut order: Vec<_> = (0..legs.len() as u32).collect();
+    order.sort_by_key(flow);
+    match order.chunk_by(|a, b| flow(a) == flow(b)).any(|it| it.len() > warps as usize) {
+        true => Err(format!("a share visits one rank more than {warps} times")),
+        false => Ok(order),
+    }
+}
+
+fn most_workers(budget: &Budget, threads: u32) -> u32 {
+    budget.resident(threads).saturating_sub(1).min(budget.threads / threads).max(1)
+}
+
+impl FlowTable {
+    pub fn has_windows(&self) -> bool {
+        self.carriers.keys().any(|it| it.has_window())
+    }
+
+    /// For a call in which a rank sends about `bytes`. `reads` says that most will go through windows.
+    pub fn grid(&self, budget: &Budget, bytes: u64, reads: bool) -> FlowGrid {
+        let (legs, flow_bytes) =
+            (self.legs.len() as u32, bytes.div_ceil(self.bytes_per_flow_byte).max(1));
+        let piece_bytes = if reads { WINDOW_PIECE_BYTES.into() } else { self.piece_bytes };
+        let even = flow_bytes.div_ceil(piece_bytes);
+        let pieces = even.max(bytes.div_ceil(piece_bytes).min(SPARE_PIECES));
+        let with = |threads: u32, most: u32| {
+            // A block's last warp is its scheduler.
+            let movers = threads / budget.warp_lanes - 1;
+            let wanted = (pieces * u64::from(legs)).div_ceil(movers.into());
+            let workers = wanted.min(most.into()) as u32;
+            let first_pieces = (workers * movers / legs).min(self.most_first_pieces);
+            FlowGrid { workers, threads, first_pieces: pieces.min(first_pieces.into()) as u32 }
+        };
+        // Only small blocks can start beside the call before.
+        let small = MAX_THREADS / 2;
+        let overlapping = overlapping_blocks(small, budget.resident(small)).saturating_sub(1);
+        let grid = with(small, overlapping.min(most_workers(budget, small)));
+        let needed = if reads { flow_bytes.div_ceil(READ_AT_ONCE_BYTES.into()) } else { even };
+        if u64::from(grid.first_pieces) >= needed && self.leg_order.is_none() {
+            return grid;
+        }
+        let most = most_workers(budget, MAX_THREADS);
+        match self.leg_order {
+            Some(_) => FlowGrid { workers: most, threads: MAX_THREADS, first_pieces: 1 },
+            None => with(MAX_THREADS, most),
+        }
+    }
+}

@@ -1,0 +1,225 @@
+//! Gives each pair of ranks on a schedule's routes its carrier, and lays out their rings. None of it is
+//! trusted, so the fields are open.
+
+use super::rings::{self, RingShape};
+use super::{Carrier, CarrierRules, Flow, Lengths, Routes, Windows};
+use crate::{ArenaLayout, Paths, Processor};
+use msccl_compiler::{Protocol, Rank};
+use msccl_kernels::records::*;
+use rustc_hash::FxHashMap;
+use std::sync::Arc;
+
+/// A flow's pieces suit the first of these that any of its hops has.
+const SLOWEST_FIRST: [Protocol; 3] = [Protocol::Simple, Protocol::Ll, Protocol::Ll128];
+
+/// What carries an uneven call. All offsets count from the start of a half of an arena.
+#[derive(Clone, Debug)]
+pub struct Flows {
+    pub routes: Arc<Routes>,
+    pub paths: Paths,
+    pub layout: ArenaLayout,
+    /// The shares that it can carry.
+    pub lengths: Lengths,
+    /// By sender, and in the order of their receivers.
+    pub links: Vec<Vec<Link>>,
+    /// For each rank, those with which it swaps call headers.
+    pub peers: Vec<Vec<Rank>>,
+    /// What each ring has: room for its header, flags or credits, and by its protocol room for its slots.
+    pub header_bytes: u32,
+    pub ring_words: u32,
+    pub ring_bytes: [u32; 3],
+    /// By the slowest protocol on a flow's way: its pieces, and the shapes of its rings by their protocols.
+    pub cuts: [(Pieces, [RingShape; 3]); 3],
+}
+
+/// All that goes from one rank to another.
+#[derive(Clone, Copy, Debug)]
+pub struct Link {
+    pub to: Rank,
+    pub carrier: Carrier,
+    /// One for each hop of a flow that takes this link, in the order of the flows.
+    pub rings: u32,
+    /// The headers, the slots and their flags. Across a network, the same words of the outbox take the credits.
+    pub receiver: Area,
+    /// The words are the credits. Across a network, the outbox has all three parts here.
+    pub sender: Area,
+}
+
+/// Where the parts of a link's first ring lie. Those of the others follow each part.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Area {
+    pub header: u32,
+    pub slots: u32,
+    pub words: u32,
+}
+
+impl Flows {
+    pub fn link(&self, from: Rank, to: Rank) -> Option<&Link> {
+        let links = self.links.get(from.index())?;
+        links.binary_search_by_key(&to, |it| it.to).ok().map(|index| &links[index])
+    }
+
+    /// The protocol that a flow's pieces are cut for. `None` if it never leaves its source.
+    pub fn slowest_protocol(&self, flow: &Flow<'_>) -> Option<Protocol> {
+        let links = || flow.ranks.windows(2).filter_map(|it| self.link(Rank(it[0]), Rank(it[1])));
+        SLOWEST_FIRST
+            .into_iter()
+            .find(|&protocol| links().any(|it| it.carrier.protocol() == protocol))
+    }
+}
+
+/// Rings so far on one rank, for each kind of room.
+#[derive(Clone, Copy, Default)]
+struct Taken {
+    headers: u32,
+    words: u32,
+    slots: [u32; 3],
+    /// In the outbox, where each has a header and Simple slots.
+    outgoing: u32,
+}
+
+fn take(count: &mut u32, more: u32) -> u32 {
+    std::mem::replace(count, *count + more)
+}
+
+/// The result is for any lengths if `lengths` are short, but LL rings could not hold them. Fails if some rank
+/// has more rings than its arena has room for.
+pub fn wire_flows(
+    routes: &Arc<Routes>,
+    paths: &Paths,
+    layout: &ArenaLayout,
+    rules: CarrierRules,
+    lengths: Lengths,
+) -> Result<Flows, String> {
+    let has_windows = routes.is_one_hop() && routes.ranks() <= MAX_DIRECT_RANKS as usize;
+    let rules = if has_windows { rules } else { CarrierRules { windows: Windows::Never, ..rules } };
+    let mut links =
+        links(routes, |from, to| rules.carrier(paths.between(from, to), lengths), rules);
+    let most = number_rings(&mut links, paths);
+
+    let room = |protocol| layout.slots(protocol).end as u32 - layout.slots(protocol).start as u32;
+    let header_bytes =
+        if rules.windows == Windows::Allowed { PAIR_HEADER_BYTES } else { RING_HEADER_BYTES };
+    let headers = (most.headers.max(most.outgoing) * header_bytes).next_multiple_of(4096);
+    let too_many =
+        || format!("a rank would need {} rings, which its arena has no room for", most.headers);
+    let words = (layout.progress.end - layout.progress.start) as u32 / 8 / most.words.max(1);
+    let ring_words = 1 << words.min(MAX_RING_WORDS).checked_ilog2().ok_or_else(too_many)?;
+    let ll_room = room(Protocol::Ll).checked_sub(headers).ok_or_else(too_many)?;
+    let ring_bytes = Protocol::ALL.map(|protocol| {
+        let (all, rings) = match (protocol, most.slots[protocol as usize]) {
+            (Protocol::Ll, rings) => (ll_room, rings),
+            (Protocol::Ll128, rings) => (room(protocol), rings),
+            (Protocol::Simple, rings) => (room(protocol), rings.max(most.outgoing)),
+        };
+        all.checked_div(rings).map_or(0, |it| it.min(layout.longest_ring()) / 128 * 128)
+    });
+
+    let used: Vec<_> =
+        SLOWEST_FIRST.into_iter().filter(|&it| most.slots[it as usize] > 0).collect();
+    let mut cuts = <[(Pieces, [RingShape; 3]); 3]>::default();
+    for (position, &slowest) in used.iter().enumerate() {
+        let beside =
+            if routes.is_one_hop() { &used[position..=position] } else { &used[position..] };
+        let rings: Vec<_> = beside.iter().map(|&it| (it, ring_bytes[it as usize])).collect();
+        let cut = rings::cut(layout.processor, &rings, ring_words);
+        let ll_bytes = cut.map_or(0, |(pieces, shapes)| {
+            u64::from(pieces.bytes * shapes[Protocol::Ll as usize].slot_count)
+        });
+        if beside.contains(&Protocol::Ll) && ll_bytes < Lengths::SHORT_SHARE {
+            return wire_flows(routes, paths, layout, rules, Lengths::Any);
+        }
+        cuts[slowest as usize] = cut.ok_or_else(too_many)?;
+    }
+
+    for link in links.iter_mut().flatten() {
+        let protocol = link.carrier.protocol();
+        let first_slots = layout.slots(protocol).start as u32
+            + if protocol == Protocol::Ll { headers } else { 0 };
+        for area in [&mut link.receiver, &mut link.sender] {
+            area.header = layout.slots(Protocol::Ll).start as u32 + area.header * header_bytes;
+            area.slots = first_slots + area.slots * ring_bytes[protocol as usize];
+            area.words = layout.progress.start as u32 + area.words * ring_words * 8;
+        }
+    }
+    let pairs =
+        (0..).zip(&links).flat_map(|(from, own)| own.iter().map(move |it| (Rank(from), it.to)));
+    Ok(Flows {
+        routes: Arc::clone(routes),
+        paths: paths.clone(),
+        layout: layout.clone(),
+        lengths: if used.contains(&Protocol::Ll) { Lengths::Short } else { Lengths::Any },
+        peers: crate::wire::peers::of_pairs(routes.ranks(), pairs),
+        links,
+        header_bytes,
+        ring_words,
+        ring_bytes,
+        cuts,
+    })
+}
+
+fn links(
+    routes: &Routes,
+    carrier: impl Fn(Rank, Rank) -> Carrier,
+    rules: CarrierRules,
+) -> Vec<Vec<Link>> {
+    let mut rings = vec![FxHashMap::<u16, u32>::default(); routes.ranks()];
+    routes.each_flow(|flow| {
+        for hop in flow.ranks.windows(2) {
+            *rings[usize::from(hop[0])].entry(hop[1]).or_default() += 1;
+        }
+    });
+    let of_sender = |(from, mut rings): (u16, FxHashMap<u16, u32>)| {
+        // Dispatch and combine treat a rank's own rows as they do its peers'.
+        rings.extend((rules.windows == Windows::Allowed).then_some((from, 1)));
+        let link = |(to, rings)| {
+            let (receiver, sender) = Default::default();
+            Link { to: Rank(to), carrier: carrier(Rank(from), Rank(to)), rings, receiver, sender }
+        };
+        let mut links: Vec<_> = rings.into_iter().map(link).collect();
+        links.sort_unstable_by_key(|it| it.to);
+        links
+    };
+    (0..).zip(rings).map(of_sender).collect()
+}
+
+/// Fills the areas with the number of each link's first ring, among those of its kind on its rank. Gives the
+/// most of each kind on any rank.
+fn number_rings(links: &mut [Vec<Link>], paths: &Paths) -> Taken {
+    let credits =
+        |own: &Vec<Link>| Taken { words: own.iter().map(|it| it.rings).sum(), ..Taken::default() };
+    let mut taken: Vec<_> = links.iter().map(credits).collect();
+    for (from, own) in links.iter_mut().enumerate() {
+        let mut credits = 0;
+        for Link { to, carrier, rings, receiver, sender } in own {
+            sender.words = take(&mut credits, *rings);
+            if paths.between(Rank::new(from), *to).is_network() {
+                sender.header = take(&mut taken[from].outgoing, *rings);
+                sender.slots = sender.header;
+            }
+            let Taken { headers, words, slots, .. } = &mut taken[to.index()];
+            receiver.header = take(headers, *rings);
+            receiver.slots = take(&mut slots[carrier.protocol() as usize], *rings);
+            if carrier.protocol() == Protocol::Simple {
+                receiver.words = take(words, *rings);
+            }
+        }
+    }
+    taken.into_iter().fold(Taken::default(), |most, it| Taken {
+        headers: most.headers.max(it.headers),
+        words: most.words.max(it.words),
+        slots: std::array::from_fn(|at| most.slots[at].max(it.slots[at])),
+        outgoing: most.outgoing.max(it.outgoing),
+    })
+}
+
+impl ArenaLayout {
+    /// More than this under way on one ring gains nothing, and on the CPU would leave the cache.
+    pub(super) fn longest_ring(&self) -> u32 {
+        match (self.processor, self.networked) {
+            (Processor::Gpu(_), _) => 4 << 20,
+            (Processor::Cpu, true) => 2 << 20,
+            (Processor::Cpu, false) => 256 << 10,
+        }
+    }
+}
