@@ -6,8 +6,8 @@
 // of one hop is read through a window instead, if its sender offers one.
 //
 // The first pieces of every leg have their warps in advance, so a small call waits for nothing but its data.
-// Meanwhile each block's last warp, the *scheduler*, checks the peers' call headers, learns all lengths, and
-// deals the warps to the legs for the rest.
+// Two warps of each block have none. The *listener* checks the peers' call headers meanwhile, and the *scheduler*
+// learns all lengths and deals the warps to the legs for the rest.
 
 // A rank that sends equal shares has about so many packets under way on each hop, and more would not
 // stay in the cache.
@@ -15,17 +15,19 @@ constexpr u32 PACKETS_IN_FLIGHT = 512;
 
 // One of a leg's first pieces, if the team is zero. Otherwise this warp is one of a team for the rest.
 struct Duty {
-  u16 leg, member, team, kind;
+  u16 leg, member, team;
 };
-enum DutyKind { NOT_DEALT, DEALT, IN_TURN };
 enum Agreement { UNKNOWN, AGREED, FAILED };
 
 struct FlowMemory {
   // The leg that each warp serves.
   alignas(16) Leg legs[MAX_THREADS / WARP_LANES];
-  // The scheduler sets these two, and the other warps poll them.
-  volatile u64 duties[MAX_THREADS / WARP_LANES];
+  // Each warp's share of the rest.
+  Duty duties[MAX_THREADS / WARP_LANES];
+  // The listener sets it, and the other warps poll it.
   volatile u32 agreement;
+  // The legs have no registers to spare for it.
+  Epoch epoch;
   // For each leg: its kibibytes after the first pieces, and then the warps that those get.
   u32 weights[MAX_DEALT_LEGS];
   // For each rank that reads this one's input: where it says that it is done.
@@ -205,14 +207,13 @@ DEVICE Duty deal_warps(const FlowLaunch& call, u32 weight, u32 busy_legs, FlowMe
   u32 index = 0, member = lane_index() * workers.count + workers.index;
 #pragma unroll 1
   while (index < call.leg_count && member >= memory.weights[index]) member -= memory.weights[index++];
-  return {u16(index), u16(member), u16(index < call.leg_count ? memory.weights[index] : 0), DEALT};
+  return {u16(index), u16(member), u16(index < call.leg_count ? memory.weights[index] : 0)};
 }
 
-// The scheduler's work. Its lanes have the first legs. True if any peer reads this rank's input.
-DEVICE bool schedule(const FlowArguments& arguments, Epoch epoch, LegOutline leg, bool has_credits, FlowMemory& memory) {
+// The scheduler's work. Its lanes have the first legs. True if the first pieces leave anything to do or to await.
+DEVICE bool schedule(const FlowArguments& arguments, Epoch epoch, LegOutline leg, FlowMemory& memory) {
   const FlowLaunch& call = arguments.call;
-  bool failed = !has_credits || warp_any(!hear_all<true>(call.launch, epoch, own_warp())), is_read = false;
-  memory.agreement = failed ? FAILED : AGREED;
+  bool failed = false, is_read = false;
   u32 weight = 0, busy_legs = 0;
 #pragma unroll 1
   for (u32 index = lane_index(); index < call.leg_count && !failed; index += WARP_LANES) {
@@ -224,51 +225,37 @@ DEVICE bool schedule(const FlowArguments& arguments, Epoch epoch, LegOutline leg
     if (!call.leg_order) memory.weights[index] = kibibytes;
     weight += kibibytes, busy_legs += kibibytes != 0, is_read |= reads_ours;
   }
-  failed = warp_any(failed);
-  Duty duty = {0, 0, 0, u16(call.leg_order && !failed ? IN_TURN : DEALT)};
-  if (!failed && !call.leg_order && (weight = warp_sum(weight)) != 0) duty = deal_warps(call, weight, warp_sum(busy_legs), memory);
-  if (lane_index() < block_warps()) memory.duties[lane_index()] = bit_cast<u64>(duty);
-  return is_read;
+  if (!warp_any(weight | is_read | (call.leg_order != 0)) || warp_any(failed)) return false;
+  const Duty duty = call.leg_order ? Duty{} : deal_warps(call, warp_sum(weight), warp_sum(busy_legs), memory);
+  if (lane_index() < block_warps()) memory.duties[lane_index()] = duty;
+  return true;
 }
 
-// Finds a warp's duties one after the other, and copies each one's leg to the block's memory.
-struct Duties {
-  // Counts the first pieces of all legs, and afterwards the legs in turn.
-  u32 item;
-  Duty duty;
+// Copies a leg to this warp's place in the block's memory.
+DEVICE void fetch_leg(const FlowLaunch& call, FlowMemory& memory, u32 index) {
+  Line* const lines = (Line*)&memory.legs[warp_index()];
+  warp_converge();
+  if (lane_index() < sizeof(Leg) / sizeof(Line)) lines[lane_index()] = load_plain<Line>(u64(leg_at(call, index)) + lane_index() * sizeof(Line));
+  warp_converge();
+}
 
-  DEVICE void fetch_leg(const FlowLaunch& call, FlowMemory& memory, u32 index) const {
-    Line* const lines = (Line*)&memory.legs[warp_index()];
-    warp_converge();
-    if (lane_index() < sizeof(Leg) / sizeof(Line)) lines[lane_index()] = load_plain<Line>(u64(leg_at(call, index)) + lane_index() * sizeof(Line));
-    warp_converge();
-  }
-
-  DEVICE bool next_first(const FlowLaunch& call, FlowMemory& memory) {
-    const Workers workers = Workers::after_first();
-    if (warp_index() == block_warps() - 1 || item >= call.first_pieces * call.leg_count) return false;
-    duty.member = divide(item, call.by_leg_count);
-    fetch_leg(call, memory, item - duty.member * call.leg_count);
-    item += workers.warps() - workers.count;
-    return true;
-  }
-
-  DEVICE bool next(const FlowLaunch& call, FlowMemory& memory) {
-    if (duty.kind == DEALT) return false;
-    if (duty.kind == NOT_DEALT) {
-      if (next_first(call, memory)) return true;
-      while (warp_any(memory.duties[warp_index()] == 0)) poll_again();
-      duty = bit_cast<Duty>(u64(memory.duties[warp_index()]));
-      item = Workers::after_first().whole_warp();
-    }
+// All that comes after the block's first pieces.
+DEVICE void serve_rest(const FlowArguments& arguments, FlowMemory& memory) {
+  const FlowLaunch& call = arguments.call;
+  const Workers workers = Workers::after_first();
+  // Where the warps take the legs in turn, they first take the first pieces for which no warp was left.
+  u32 first = workers.whole_warp() + workers.warps() - DUTYLESS_WARPS * workers.count, turn = workers.whole_warp();
+#pragma unroll 1
+  for (;;) {
+    Duty duty = memory.duties[warp_index()];
     u32 index = duty.leg;
-    if (duty.kind == IN_TURN && item < call.leg_count) index = load_plain<u32>(call.leg_order + 4 * item), duty.team = 1;
-    else if (duty.kind == IN_TURN || duty.team == 0) return false;
-    item += Workers::after_first().warps();
+    if (call.leg_order && first < call.leg_count) index = first, first += workers.warps();
+    else if (call.leg_order && turn < call.leg_count) index = load_plain<u32>(call.leg_order + 4 * turn), duty.team = 1, turn += workers.warps();
+    else if (duty.team == 0) return;
     fetch_leg(call, memory, index);
-    return true;
+    if (!serve_duty(arguments, memory, memory.epoch, LaneCounts::load(call, 0), duty) || !call.leg_order) return;
   }
-};
+}
 
 DEVICE void move_flows(const FlowArguments& arguments) {
   BLOCK_SHARED(FlowMemory, memory);
@@ -276,33 +263,32 @@ DEVICE void move_flows(const FlowArguments& arguments) {
   const Launch& launch = call.launch;
   if (block_index() == 0) return shake_hands<true>(launch);
   const Workers workers = Workers::after_first();
-  const bool is_scheduler = warp_index() == block_warps() - 1;
+  const u32 from_last = block_warps() - 1 - warp_index(), piece = divide(workers.whole_warp(), call.by_leg_count);
+  const bool has_piece = from_last >= DUTYLESS_WARPS && piece < call.first_pieces;
   // The tables never change, so they are read while the previous launch ends.
-  const LegOutline outline = is_scheduler ? LegOutline::load(call, lane_index()) : LegOutline{};
-  Duties duties = {workers.whole_warp(), {}};
-  bool has_duty = duties.next_first(call, memory);
+  const LegOutline outline = from_last == 0 ? LegOutline::load(call, lane_index()) : LegOutline{};
+  if (has_piece) fetch_leg(call, memory, workers.whole_warp() - piece * call.leg_count);
   if (thread_index() < MAX_DIRECT_RANKS) memory.done_words[thread_index()] = 0;
-  if (thread_index() < block_warps()) memory.duties[thread_index()] = 0, memory.agreement = UNKNOWN;
+  if (thread_index() == 0) memory.agreement = UNKNOWN;
   barrier();
 
   await_earlier_launches();
   const Epoch epoch = Epoch::load(launch);
-  LaneCounts counts = LaneCounts::load(call, 0);
+  const LaneCounts counts = LaneCounts::load(call, 0);
   const Credits credits = Credits::load(launch);
   if (launch.flags & LAUNCH_ADMITS_NEXT) admit_next_launch();
-  bool is_well = credits.await(launch), is_read = false;
-  if (is_scheduler) is_read = schedule(arguments, epoch, outline, is_well, memory);
-#pragma unroll 1
-  for (; is_well; has_duty = false) {
-    if (!has_duty && !duties.next(call, memory)) break;
-    if (!has_duty) counts = LaneCounts::load(call, 0);
-    is_well = serve_duty(arguments, memory, epoch, counts, duties.duty);
-  }
+  bool is_well = credits.await(launch), has_rest = false;
+  memory.epoch = epoch;
+  if (has_piece) is_well = is_well && serve_duty(arguments, memory, epoch, counts, {0, u16(piece), 0});
+  else if (from_last == 0) has_rest = is_well && schedule(arguments, epoch, outline, memory);
+  else if (from_last == 1) memory.agreement = is_well && !warp_any(!hear_all<true>(launch, epoch, own_warp())) ? AGREED : FAILED;
+  has_rest = barrier_any(has_rest);
+  memory.epoch.advance(launch);
+  if (!has_rest) return;
 
-  is_read = barrier_any(is_read);
-  epoch.advance(launch);
+  if (is_well) serve_rest(arguments, memory);
 #pragma unroll 1
-  for (u32 peer = workers.index; is_read && peer < launch.ranks; peer += workers.count) {
-    if (memory.done_words[peer]) await_done<false>(launch.watch, memory.done_words[peer] + epoch.half(launch), call.ring_words, epoch.round(), peer, whole_block());
+  for (u32 peer = workers.index; peer < lesser(launch.ranks, MAX_DIRECT_RANKS); peer += workers.count) {
+    if (memory.done_words[peer]) await_done<false>(launch.watch, memory.done_words[peer] + memory.epoch.half(launch), call.ring_words, memory.epoch.round(), peer, whole_block());
   }
 }

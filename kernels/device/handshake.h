@@ -48,15 +48,14 @@ struct Credits {
 
   static DEVICE Credits load(const Launch& launch) { return {u32(load_relaxed(lag_address(launch.peers, 0))), u32(load_relaxed(launch.watch.counters))}; }
 
-  // For a whole warp. False if it gave up. A rank that has failed gets no more credits, and so writes nothing.
+  // For a whole warp. False if the rank has failed, and so must write nothing. It needs no timeout, since
+  // block 0 has one, and either gives the credits or fails.
   DEVICE bool await(const Launch& launch) const {
-    if (__builtin_expect(!warp_any((lag == NOT_CURRENT) | failed), 1)) return true;
-    for (Timeout timeout;;) {
-      if (timeout.warp_is_exhausted(launch.watch, CAUSE_STALLED, launch.rank)) return false;
-      const Credits now = load(launch);
+    for (Credits now = *this; __builtin_expect(warp_any((now.lag == NOT_CURRENT) | now.failed), 0); now = load(launch)) {
       if (warp_any(now.failed)) return false;
-      if (!warp_any(now.lag == NOT_CURRENT)) return true;
+      poll_again();
     }
+    return true;
   }
 };
 
@@ -87,13 +86,14 @@ struct OwnCall {
 DEVICE u8 header_tag(Epoch epoch, const Peer& peer) { return (epoch.word - peer.lag) | 0x80; }
 DEVICE u64 header_offset(const Launch& launch, u8 tag, u32 sender) { return (tag & 1 ? launch.half_bytes : 0) + sender * sizeof(CallHeader); }
 
-// Waits for the peer's header and strips its tags. False if it gave up.
-DEVICE bool await_header(const Launch& launch, Epoch epoch, const Peer& peer, CallHeader& heard) {
+// Waits for the peer's header and strips its tags. False if it gave up. A thread that will use the addresses in it
+// `ACQUIRES`, which empties the multiprocessor's cache.
+template <bool ACQUIRES = true> DEVICE bool await_header(const Launch& launch, Epoch epoch, const Peer& peer, CallHeader& heard) {
   const u8 tag = header_tag(epoch, peer);
   const u64 at = peer.arrivals + header_offset(launch, tag, peer.rank);
   for (Timeout timeout;;) {
     const Line buffers = load_line(at + 16);
-    const u64 program = load_relaxed(at + 8), call = load_acquire(at);
+    const u64 program = load_relaxed(at + 8), call = ACQUIRES ? load_acquire(at) : load_relaxed(at);
     heard = {call >> 8, program >> 8, buffers.low >> 8, buffers.high >> 8};
     if (u8(call) == tag && u8(program) == tag && u8(buffers.low) == tag && u8(buffers.high) == tag) return true;
     if (timeout.exhausted(launch.watch, CAUSE_ABSENT, 0, peer.rank)) return false;
@@ -103,14 +103,15 @@ DEVICE bool await_header(const Launch& launch, Epoch epoch, const Peer& peer, Ca
 // For the blocks that move data. Gives the header and the rank of the call's peer number `index`. False if
 // the wait gave up or the calls differ. Block 0 sees the same mismatch and reports it, because it alone has
 // updated the call counter that the report quotes.
-template <bool MAY_BE_STAMPED = false> DEVICE bool hear(const Launch& launch, Epoch epoch, u32 index, CallHeader& heard, u32& rank) {
+template <bool MAY_BE_STAMPED = false, bool ACQUIRES = true> DEVICE bool hear(const Launch& launch, Epoch epoch, u32 index, CallHeader& heard, u32& rank) {
   Peer peer = load_peer(launch.peers, index);
   const OwnCall own = OwnCall::load<MAY_BE_STAMPED>(launch, epoch);
-  for (Timeout timeout; __builtin_expect(peer.lag == NOT_CURRENT, 0); peer.lag = load_relaxed(lag_address(launch.peers, index))) {
-    if (timeout.exhausted(launch.watch, CAUSE_STALLED, 0, launch.rank)) return false;
+  for (; __builtin_expect(peer.lag == NOT_CURRENT, 0); peer.lag = load_relaxed(lag_address(launch.peers, index))) {
+    if (load_relaxed(launch.watch.counters)) return false;
+    poll_again();
   }
   rank = peer.rank;
-  return await_header(launch, epoch, peer, heard) && own.agrees_with(launch, heard);
+  return await_header<ACQUIRES>(launch, epoch, peer, heard) && own.agrees_with(launch, heard);
 }
 // Where all ranks are peers, a peer's number is its rank.
 template <bool MAY_BE_STAMPED = false> DEVICE bool hear(const Launch& launch, Epoch epoch, u32 rank, CallHeader& heard) {
@@ -120,9 +121,10 @@ template <bool MAY_BE_STAMPED = false> DEVICE bool hear(const Launch& launch, Ep
 // Whether this thread's share of the peers is in the same call. The team must then vote.
 template <bool MAY_BE_STAMPED = false> DEVICE bool hear_all(const Launch& launch, Epoch epoch, Team team) {
   CallHeader heard;
+  u32 rank;
 #pragma unroll 1
   for (u32 index = team.lane; index < launch.peer_count; index += team.lanes) {
-    if (!hear<MAY_BE_STAMPED>(launch, epoch, index, heard)) return false;
+    if (!hear<MAY_BE_STAMPED, false>(launch, epoch, index, heard, rank)) return false;
   }
   return true;
 }

@@ -70,15 +70,16 @@ struct Flow {
   }
 };
 
-// Moves every `step`th piece from `number` on, or only that one if the step is zero: from the `incoming` ring
-// or the flow's buffer, to the `outgoing` ring or that buffer. For a whole warp. False if it gave up.
+// Moves every `step`th piece from `number` on, or only that one if the step is zero, which must then fit the
+// ring. They go from the `incoming` ring or the flow's buffer, to the `outgoing` ring or that buffer. For a whole
+// warp. False if it gave up.
 template <bool FROM_RING, bool TO_RING>
 DEVICE bool move_pieces(const Watch& watch, const RingEnd& incoming, const RingEnd& outgoing, const Pieces& pieces, const Flow& flow, u32 number, u32 step, bool streams) {
 #pragma unroll 1
   for (; u64(number) * (pieces.bytes << flow.growth) < flow.bytes; number += step) {
     const u64 at = u64(number) * (pieces.bytes << flow.growth);
     const u32 bytes = lesser<u64>(flow.bytes - at, pieces.bytes << flow.growth);
-    if (TO_RING && number >= flow.slots(outgoing) &&
+    if (TO_RING && step != 0 && number >= flow.slots(outgoing) &&
         !await_mark<false>(watch, flow.word(outgoing.credits, outgoing, number), piece_mark(flow.round, number - flow.slots(outgoing)), outgoing.peer)) return false;
     if (FROM_RING && incoming.protocol == RING_SIMPLE &&
         !await_mark<true>(watch, flow.word(incoming.flags, incoming, number), piece_mark(flow.round, number), incoming.peer)) return false;

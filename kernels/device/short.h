@@ -110,13 +110,13 @@ template <class Wire, class Thread> DEVICE bool move_short(const ShortPlan& plan
 
 template <class Wire, class Piece, bool WHOLE> DEVICE void run_short_in(const Launch& launch, const ShortPlan& plan) {
   const u32 slice = block_index() - 1, lines = Wire::lines(plan.chunk_bytes);
-  // A spare thread gets a line past the chunk's end, or it would load one that the next block stores in place.
-  const u32 line = thread_index() < plan.tile_lines ? slice * plan.tile_lines + thread_index() : lines;
-  Thread<Wire, Piece, WHOLE> thread = {launch, plan.chunk_bytes, line};
+  Thread<Wire, Piece, WHOLE> thread = {launch, plan.chunk_bytes, slice * plan.tile_lines + thread_index()};
+  // A spare thread loads a line past the chunk's end, and not one that the next block may store in place.
+  const Thread<Wire, Piece, WHOLE> loader = {launch, plan.chunk_bytes, thread_index() < plan.tile_lines ? thread.line : lines};
 
   await_earlier_launches();
   const Epoch epoch = Epoch::load(launch);
-  const Line own = thread.load(plan.own, plan.own.bytes != 0);
+  const Line own = loader.load(plan.own, plan.own.bytes != 0);
   const Credits credits = Credits::load(launch);
   const Arithmetic arithmetic = load_arithmetic(launch);
   if (launch.flags & LAUNCH_ADMITS_NEXT) admit_next_launch();
@@ -126,14 +126,14 @@ template <class Wire, class Piece, bool WHOLE> DEVICE void run_short_in(const La
     jitter();
     thread.send(plan.sends, plan.send_count, [&](u32 k) { return arithmetic.contribution(words(k), OPERAND_FRESH); });
   };
-  bool works = line < lines;
+  bool works = loader.line < lines;
   if (plan.sends_own) {
     if (works &= credits.await(launch)) send([&](u32) { return own; });
   } else {
     Line sent[SHORT_MESSAGES];
     // One that does not exist reads the input's first chunk, which needs no mask.
 #pragma unroll
-    for (u32 k = 0; k < SHORT_MESSAGES; k++) sent[k] = thread.load(plan.sent[k], true);
+    for (u32 k = 0; k < SHORT_MESSAGES; k++) sent[k] = loader.load(plan.sent[k], true);
     if (works &= credits.await(launch)) send([&](u32 k) { return sent[k]; });
   }
 

@@ -1,4 +1,4 @@
-// Bounded waiting. Every spin in the kernel goes through a Timeout.
+// Bounded waiting. Every wait for a peer or the host goes through a Timeout.
 
 // Tells the host which call this is. It cannot know that by itself, since it does not see replays.
 DEVICE void note_call(const Watch& watch) {

@@ -160,7 +160,7 @@ impl Communicator {
         let offer = || {
             let buffer = buffer.as_ref().map_err(Error::clone)?;
             let range = buffer.address()..buffer.address() + buffer.len() as u64;
-            self.parts(&mut lock(&self.state)).0.offer([range], Stream::DEFAULT)
+            self.parts(&mut lock(&self.state)).0.offer_one(range, Stream::DEFAULT)
         };
         // The first turn posts it, the second maps the peers', and the third finds their replies.
         let (mut offsets, mut mapped) = (None, Vec::new());
@@ -170,7 +170,7 @@ impl Communicator {
                 msccl_transport::bootstrap::share_part(&mut *self.bootstrap()?, outcome)?;
         }
         let offsets = offsets.filter(|_| !mapped.contains(&false));
-        Ok(buffer.ok().zip(offsets).map(|(buffer, [offsets])| Workspace::Lent(buffer, offsets)))
+        Ok(buffer.ok().zip(offsets).map(|(buffer, offsets)| Workspace::Lent(buffer, offsets)))
     }
 }
 
@@ -377,9 +377,9 @@ impl DispatcherState {
             _ if eager.is_some() => {}
             Workspace::Needless => {}
             Workspace::Lent(buffer, table) => match cx
-                .offer([results..results + rows * row_bytes], stream)?
+                .offer_one(results..results + rows * row_bytes, stream)?
             {
-                Some([own]) => offsets = own,
+                Some(own) => offsets = own,
                 None => {
                     cx.faults.note(Mechanism::LentWorkspace);
                     let only = |tokens| Fields { tokens, ..Fields::default() };

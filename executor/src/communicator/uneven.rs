@@ -145,8 +145,8 @@ impl Context<'_> {
         call.longest_staged = if bytes <= STAGED_CAPACITY { u64::MAX } else { LONGEST_STAGED };
         if bytes > STAGED_CAPACITY
             && route.0.table.has_windows()
-            && let Some([offsets]) =
-                self.offer([input..input + call.input_rows * row_bytes], stream)?
+            && let Some(offsets) =
+                self.offer_one(input..input + call.input_rows * row_bytes, stream)?
         {
             (call.launch.input_peer_offsets, call.launch.flags) = (offsets, LAUNCH_OFFERS_BUFFERS);
         }

@@ -162,9 +162,8 @@ impl<'a> Interpreter<'a> {
             tile => tile == TILES_IN_FLIGHT && step.credit_waits != 0,
         };
         // SAFETY: as for `advance`.
-        if awaits_headers
-            && let Some(Turn::Blocked(report) | Turn::Failed(report)) = unsafe { self.hear() }
-        {
+        let unheard = awaits_headers.then(|| unsafe { self.hear() }).flatten();
+        if let Some(Turn::Blocked(report) | Turn::Failed(report)) = unheard {
             return Err(report);
         }
         let (waits, rest) = page[cursor.at + 1..].split_at(step.waits.into());

@@ -6,6 +6,7 @@ use msccl_base::lock;
 use msccl_kernels::records::NOTICES_READ;
 use msccl_wiring::ArenaLayout;
 use rustc_hash::FxHashMap;
+use std::collections::hash_map::Entry;
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
@@ -48,15 +49,13 @@ impl Mailbox {
     /// The memory for sends to and from `peer`. Its first message may come before this rank's first receive, so this
     /// calls no GPU's driver.
     pub(super) fn pair(&self, peer: usize) -> Result<Address> {
-        let mut pairs = lock(&self.pairs);
-        if !pairs.contains_key(&peer) {
-            pairs.insert(
-                peer,
-                Device::open(Backend::Cpu, 0)?
-                    .allocate(2 * self.layout.network_pair.bytes as usize)?,
-            );
-        }
-        Ok(pairs[&peer].address())
+        let bytes = 2 * self.layout.network_pair.bytes as usize;
+        Ok(match lock(&self.pairs).entry(peer) {
+            Entry::Occupied(known) => known.get().address(),
+            Entry::Vacant(place) => {
+                place.insert(Device::open(Backend::Cpu, 0)?.allocate(bytes)?).address()
+            }
+        })
     }
 
     /// Where `bytes` from `sender` are to go. `None` if it may not write there.

@@ -88,8 +88,9 @@ fn a_loaded_file_carries_uneven_shares_and_the_log_says_so() {
                 assert_eq!(shares(3, false).run_checked(&rig, salt).unwrap().first, None);
             }
             let log = std::fs::read_to_string(&file).unwrap();
-            let line =
-                format!("INFO alltoallv, chosen as for an alltoall of 4194304 bytes: {expected}\n");
+            let line = format!(
+                "INFO alltoallv, chosen as for an alltoall of 4194304 bytes: {expected}; Simple rings to "
+            );
             assert_eq!(log.matches(&line).count(), 1, "{log}");
         }
     });

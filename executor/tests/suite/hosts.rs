@@ -158,9 +158,8 @@ fn cluster(hosts: usize, host_ranks: usize) -> (Vec<Rig>, impl Fn(&str) -> Algor
     (rigs(join(Target::Cpu, &names, &options).unwrap(), 1 << 16, false).unwrap(), builtin)
 }
 
-/// The pairs of ranks on different hosts between which the schedule has a message. What one step sends
-/// to one rank counts as one.
-fn network_messages(algorithm: &Algorithm, host_ranks: usize) -> Vec<(usize, usize)> {
+/// The pairs of ranks on different hosts between which the schedule sends. These schedules need one message for each.
+fn network_messages(algorithm: &Algorithm, host_ranks: usize) -> BTreeSet<(usize, usize)> {
     let variant =
         msccl_compiler::optimize(&algorithm.schedule.proofs()[0], Form::Staged, &Placement::ALL)
             .unwrap();
@@ -169,8 +168,7 @@ fn network_messages(algorithm: &Algorithm, host_ranks: usize) -> Vec<(usize, usi
         Protocol::Simple,
         &msccl_wiring::Paths::one_host(algorithm.ranks()),
     );
-    let messages: BTreeSet<_> = wired.messages.iter().map(|it| (it.from.at, it.to.at.rank)).collect();
-    let pairs = messages.into_iter().map(|(from, to)| (from.rank.index(), to.index()));
+    let pairs = wired.messages.iter().map(|it| (it.from.at.rank.index(), it.to.at.rank.index()));
     pairs.filter(|it| it.0 / host_ranks != it.1 / host_ranks).collect()
 }
 

@@ -215,7 +215,7 @@ mod beside_other_hosts {
 
 on_targets!(more_legs_than_warps_take_turns: lanes32, gpu);
 fn more_legs_than_warps_take_turns(target: Target) {
-    // One block has 15 warps that move data, and a rank has about 30 legs.
+    // One block has 14 warps for first pieces, and a rank has about 30 legs.
     let options = changed(target.options(None), |it| it.max_blocks = Some(1));
     let mut random = Rng::with_seed(11);
     let algorithm = Some(random_schedule(&mut random, 6));

@@ -31,6 +31,8 @@ records! {
         WINDOW_PIECE_BYTES: u32 = 2048;
         /// The warps of a leg's first pieces read its window themselves, if that is at most so much for each.
         READ_AT_ONCE_BYTES: u32 = 10 << 10;
+        /// The last warps of a block get no first pieces, since they hear the peers and deal the rest.
+        DUTYLESS_WARPS: u32 = 2;
         /// With more legs than this on any rank, the warps take them in turn.
         MAX_DEALT_LEGS: u32 = 512;
         MAX_INLINE_SHARES: u32 = 64;

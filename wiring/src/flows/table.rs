@@ -184,7 +184,8 @@ impl CheckedFlows {
         if let Processor::Gpu(budget) = self.layout.processor {
             let (workers, warps) =
                 (most_workers(&budget, MAX_THREADS), MAX_THREADS / budget.warp_lanes);
-            if visits.iter().any(|&it| it > MAX_DEALT_LEGS.min(workers * (warps - 1))) {
+            if visits.iter().any(|&it| it > MAX_DEALT_LEGS.min(workers * (warps - DUTYLESS_WARPS)))
+            {
                 leg_order = Some(in_turn(&legs, ranks, workers * warps)?);
             }
         }
@@ -280,8 +281,7 @@ impl FlowTable {
         let even = flow_bytes.div_ceil(piece_bytes);
         let pieces = even.max(bytes.div_ceil(piece_bytes).min(SPARE_PIECES));
         let with = |threads: u32, most: u32| {
-            // A block's last warp is its scheduler.
-            let movers = threads / budget.warp_lanes - 1;
+            let movers = threads / budget.warp_lanes - DUTYLESS_WARPS;
             let wanted = (pieces * u64::from(legs)).div_ceil(movers.into());
             let workers = wanted.min(most.into()) as u32;
             let first_pieces = (workers * movers / legs).min(self.most_first_pieces);

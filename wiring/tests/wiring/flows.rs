@@ -134,8 +134,14 @@ fn a_slow_pair_or_a_second_host_takes_nothing_from_other_pairs() {
 
 #[test]
 fn a_link_or_one_of_its_rings_is_dropped() {
-    refused(&[Rule::Moves], |flows, from, index| Some(flows.links[from].remove(index)).map(drop));
-    refused(&[Rule::Slots], |flows, from, index| Some(flows.links[from][index].rings -= 1));
+    refused(&[Rule::Moves], |flows, from, index| {
+        flows.links[from].remove(index);
+        Some(())
+    });
+    refused(&[Rule::Slots], |flows, from, index| {
+        flows.links[from][index].rings -= 1;
+        Some(())
+    });
 }
 
 #[test]
@@ -176,21 +182,22 @@ fn two_links_share_memory() {
                 .filter(|&it| it != from)
                 .find_map(|it| flows.link(Rank::new(it), to))?
                 .receiver;
-            Some(*part(&mut flows.links[from][index].receiver) = *part(&mut other))
+            *part(&mut flows.links[from][index].receiver) = *part(&mut other);
+            Some(())
         });
     }
     refused(&[Rule::Slots], |flows, from, index| {
-        Some(
-            flows.links[from][index].sender.words =
-                flows.links[from][index.checked_sub(1)?].sender.words,
-        )
+        flows.links[from][index].sender.words =
+            flows.links[from][index.checked_sub(1)?].sender.words;
+        Some(())
     });
 }
 
 #[test]
 fn a_ring_leaves_its_half() {
     refused(&[Rule::Slots], |flows, from, index| {
-        Some(flows.links[from][index].receiver.slots = flows.layout.half_bytes as u32 - 128)
+        flows.links[from][index].receiver.slots = flows.layout.half_bytes as u32 - 128;
+        Some(())
     });
 }
 
@@ -199,12 +206,11 @@ fn a_ring_does_not_suit_its_pieces() {
     let each_cut = |rule, change: fn(&mut Pieces, &mut RingShape)| {
         refused(&[rule], |flows, from, index| {
             let protocol = flows.links[from][index].carrier.protocol() as usize;
-            Some(
-                flows
-                    .cuts
-                    .iter_mut()
-                    .for_each(|(pieces, shapes)| change(pieces, &mut shapes[protocol])),
-            )
+            flows
+                .cuts
+                .iter_mut()
+                .for_each(|(pieces, shapes)| change(pieces, &mut shapes[protocol]));
+            Some(())
         });
     };
     each_cut(Rule::Tiles, |pieces, _| pieces.bytes *= 2);

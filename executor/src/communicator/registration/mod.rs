@@ -266,6 +266,14 @@ impl Context<'_> {
         Ok(is_reached.then_some(tables))
     }
 
+    pub(super) fn offer_one(
+        &mut self,
+        buffer: Range<Address>,
+        stream: Stream,
+    ) -> Result<Option<Address>> {
+        Ok(self.offer([buffer], stream)?.map(|[table]| table))
+    }
+
     /// The buffer's address as `peer` maps it, or zero if that cannot reach it.
     pub(super) fn offer_to(
         &mut self,
@@ -273,7 +281,7 @@ impl Context<'_> {
         buffer: Range<Address>,
         stream: Stream,
     ) -> Result<Address> {
-        let Some([table]) = self.offer([buffer.clone()], stream)? else { return Ok(0) };
+        let Some(table) = self.offer_one(buffer.clone(), stream)? else { return Ok(0) };
         let windows = self.resources.windows.as_ref().filter(|_| table != 0);
         let offset = windows.map_or(Some(0), |it| it.peer_offset(table, peer, self.world.ranks));
         Ok(offset.map_or(0, |it| buffer.start.wrapping_add(it)))

@@ -134,6 +134,11 @@ impl Drawer<'_> {
             (Form::Staged, _) if self.job.number % 24 == 7 => {
                 Trial::of(&ring(&mut self.random), MOST_BYTES / DataType::F32.size())
             }
+            // Only a small capacity lets shares have LL rings.
+            (Form::Staged, Protocol::Ll) => {
+                let trial = ShareTrial::new(Counts::of(ranks, |from, to| 100 * from + to));
+                return Some(Batch { calls: vec![Call::Shares(trial)], manner: Manner::OneByOne });
+            }
             _ => return None,
         };
         let placements = vec![pick(&mut self.random, &Placement::ALL); ranks];
