@@ -7,9 +7,8 @@ struct BlockMemory {
   Line page[PAGE_ENTRIES + OVERREAD_ENTRIES];
   // Each rank's input and output, in the direct form.
   Line buffers[MAX_DIRECT_RANKS];
-  // The steps have no registers to spare for these two.
+  // The steps have no registers to spare for it.
   Epoch epoch;
-  bool disagrees;
 };
 
 struct Tile {
@@ -189,7 +188,7 @@ template <class Wire> DEVICE void run_block(const Launch& launch, BlockMemory& m
 
   const Line located = locate<Wire>(early, epoch.half(launch), memory);
   memory.page[thread_index()] = located;
-  memory.epoch = epoch, memory.disagrees = false;
+  memory.epoch = epoch;
   const bool misaligned = link_page(0, 0, block_threads()) | (SAME<Wire, Simple> && thread_index() < tiling.page_entries && is_misaligned(located));
   const bool lacks_credits = !credits.await(launch);
   bool aligned = !barrier_any(misaligned | lacks_credits);
@@ -199,10 +198,6 @@ template <class Wire> DEVICE void run_block(const Launch& launch, BlockMemory& m
   epoch.advance(launch);
   // The grid is that of the larger of the two programs, so the other leaves some blocks idle.
   if (SAME<Wire, Simple> && slice >= tiling.slices) return;
-  // The last threads listen, since they are the least likely to have a move. Without the vote, the assembler could
-  // not tell that the warp is together again, and the steps would spill.
-  const bool hears = !SAME<Wire, Simple> && bit_cast<StepEntry>(memory.page[0]).flags & STEP_HEARS_HEADERS;
-  if (warp_any(hears && !hear_all(launch, epoch, {block_threads() - 1 - thread_index(), block_threads()}))) memory.disagrees = true;
   u32 tile = 0, page_start = 0, at = 0, traced = 0;
   while (pass.tile_bytes != 0) {
     const StepEntry step = bit_cast<StepEntry>(memory.page[at]);
@@ -220,7 +215,7 @@ template <class Wire> DEVICE void run_block(const Launch& launch, BlockMemory& m
     const u32 signals = step.signals + (tile + TILES_IN_FLIGHT < tiling.tiles ? step.credit_signals : 0);
     const bool last = step.flags & STEP_ENDS_BLOCK && tile + 1 == tiling.tiles;
     if (!TRACE && last && signals == 0) return;
-    if (barrier_any(!moved | memory.disagrees)) return;
+    if (barrier_any(!moved)) return;
     jitter();
     if (signals != 0) signal_step(memory.page + step.first_signal, signals, step.flags, pass.round);
 

@@ -119,8 +119,6 @@ records! {
         STEP_RELEASES_SYSTEM: u8 = 16;
         /// In its first tile, the step waits until all peers are known to be in the same call.
         STEP_AWAITS_HEADERS: u8 = 32;
-        /// A first step of LL or LL128 waits for the same beside its moves, and so spares the second that wait.
-        STEP_HEARS_HEADERS: u8 = 64;
 
         /// The first program touches peers' buffers; if any rank withholds its own, the second runs.
         LAUNCH_DIRECT: u32 = 1;

@@ -74,25 +74,13 @@ impl Encoder<'_> {
             }
             pages.push_step(
                 &parts,
-                release_flags(step.release) | self.header_flags(block, number as usize),
+                release_flags(step.release) | flag(step.awaits_headers, STEP_AWAITS_HEADERS),
             );
         }
         if block.steps.is_empty() {
             pages.push_step(&[], 0);
         }
         pages
-    }
-
-    /// The headers travel as long as the first messages do, so the step that sends those can hear them at no cost. One
-    /// with signals does not, since those would be delayed.
-    fn header_flags(&self, Block { steps, .. }: &Block, number: usize) -> u8 {
-        let hears_early = self.wired.footprint.protocol != msccl_compiler::Protocol::Simple
-            && matches!(&steps[..], [first, second, ..] if first.signals.is_empty() && second.awaits_headers);
-        flag(hears_early && number == 0, STEP_HEARS_HEADERS)
-            | flag(
-                steps[number].awaits_headers && !(hears_early && number == 1),
-                STEP_AWAITS_HEADERS,
-            )
     }
 
     /// Where what `sender` stores for this rank arrives.

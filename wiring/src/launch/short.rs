@@ -217,7 +217,7 @@ fn check_messages(short: &ShortPlan, plan: &LaunchPlan, page: &[Entry]) -> Verdi
     for (number, step) in Step::all(page).enumerate() {
         let has_flags = !step.waits.is_empty()
             || !step.signals.is_empty()
-            || step.flags & (STEP_AWAITS_HEADERS | STEP_HEARS_HEADERS) != 0;
+            || step.flags & STEP_AWAITS_HEADERS != 0;
         require!(!has_flags, Short, "the short routine would skip the flags of step {number}");
         // The moves of one step have no order among themselves.
         let earlier = reached;
