@@ -4,6 +4,7 @@ from typing import ClassVar, final
 
 __all__ = [
     "VERSION",
+    "BufferView",
     "Collective",
     "Communicator",
     "DataType",
@@ -15,7 +16,6 @@ __all__ = [
     "HostBlock",
     "Lines",
     "Operation",
-    "BufferView",
     "Proved",
     "Recorder",
     "Reduction",
