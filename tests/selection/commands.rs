@@ -46,9 +46,9 @@ fn select_and_simulate_agree_on_what_runs_and_on_its_time() {
 
 #[test]
 fn select_and_simulate_find_the_same_winner_across_hosts() {
-    let selected = report(&[], "select alltoall --ranks 32 --nodes 4 --bytes 32M");
+    let selected = report(&[], "select alltoall --ranks 32 --nodes 4 --bytes 64M");
     let rivals =
-        report(&[], "simulate alltoall_direct alltoall_two_step --topology dgx-h100:4 --bytes 32M");
+        report(&[], "simulate alltoall_direct alltoall_two_step --topology dgx-h100:4 --bytes 64M");
     let time = |it: &&Value| it["in_a_row_us"].as_f64().unwrap();
     let fastest =
         rivals["results"].as_array().unwrap().iter().min_by(|a, b| time(a).total_cmp(&time(b)));
