@@ -168,7 +168,14 @@ impl Lifecycle for Communicator {
             return Err(Error::usage("the communicator is not suspended"));
         }
         let releases = self.world.device.driver().releases_pages();
-        let restored = if releases { self.mapped.restore(&self.world.layout) } else { Ok(None) };
+        let restored = match releases {
+            true => state
+                .calls
+                .sends
+                .restart_counts(&self.world)
+                .and_then(|()| self.mapped.restore(&self.world.layout)),
+            false => Ok(None),
+        };
         let exports = share(&mut bootstrap, restored)?;
         share(&mut bootstrap, self.world.bounded(|| self.mapped.remap(&exports)))?;
         self.mapped.own.buffer().end_export();

@@ -7,6 +7,7 @@ use super::world::{Context, World};
 use crate::operation::{MOST_BYTES, PerCall, Transfer};
 use crate::{Address, Error, Result, Stream};
 use msccl_compiler::Rank;
+use msccl_devices::DeviceInternals;
 use msccl_kernels::Routine;
 use msccl_kernels::records::*;
 use msccl_wiring::flows::{Carrier, LONGEST_STAGED, Lengths, Windows, plan_messages};
@@ -77,6 +78,16 @@ impl Sends {
             None => [cx.world.arrivals_from(peer) + offset(peer), arenas[peer] + offset(*rank)],
         };
         Ok(*self.pairs.entry(peer).or_insert(Pair { local, remote, send_queue, receive_queue }))
+    }
+
+    /// Comes when all ranks' arenas get new pages, and no call is pending. The done words there are zero again, so
+    /// the pairs that use them count their messages from the start.
+    pub fn restart_counts(&self, world: &World) -> Result<()> {
+        let in_arena = self.pairs.iter().filter(|it| !world.path_to(*it.0).uses_inbox());
+        in_arena.flat_map(|(_, it)| [it.send_queue, it.receive_queue]).try_for_each(|queue| {
+            // SAFETY: a queue has a count for each block after its first word, and nothing uses them now.
+            unsafe { world.device.driver().write(queue + 8, &[0; 8 * MAX_QUEUE_BLOCKS as usize]) }
+        })
     }
 
     fn messages(
