@@ -1,7 +1,8 @@
-//! `msccl exec`: becomes another program, which finds our library wherever it looks for NCCL.
+//! `msccl exec`: becomes another program, which finds our library wherever it looks for NCCL or RCCL.
 
 use crate::failure::{Failure, Outcome};
 use crate::output;
+use msccl_executor::Backend;
 use std::ffi::OsString;
 use std::io::ErrorKind;
 use std::os::unix::ffi::OsStrExt;
@@ -9,7 +10,6 @@ use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::Command;
 
-const LIBRARY: &str = "libnccl.so";
 const PRELOAD: &str = "LD_PRELOAD";
 /// These servers open NCCL by its path, which a preload does not catch.
 const PATH_VARIABLES: [&str; 2] = ["VLLM_NCCL_SO_PATH", "SGLANG_NCCL_SO_PATH"];
@@ -19,7 +19,7 @@ const PATH_VARIABLES: [&str; 2] = ["VLLM_NCCL_SO_PATH", "SGLANG_NCCL_SO_PATH"];
   msccl exec -- torchrun --nproc-per-node 8 train.py
   MSCCL_XML_FILES=my.xml NCCL_DEBUG=INFO msccl exec -- python serve.py")]
 pub struct Args {
-    /// The library [default: libnccl.so beside this command]
+    /// The library [default: libnccl.so beside this command, or librccl.so for AMD GPUs]
     #[arg(long, value_name = "FILE")]
     library: Option<PathBuf>,
     /// The program and its arguments
@@ -44,12 +44,24 @@ pub fn run(args: &Args) -> Outcome {
     Err(Failure::Reported(if error.kind() == ErrorKind::NotFound { 127 } else { 126 }))
 }
 
+/// The two files differ only in their sonames. It goes by the kernel's drivers, since asking a GPU's
+/// runtime would delay the program, and would load the system's copy where the program has its own.
+fn library_name() -> &'static str {
+    let backend = std::env::var("MSCCL_BACKEND").unwrap_or_default().trim().to_ascii_lowercase();
+    let is_amd = match backend.as_str() {
+        "hip" => true,
+        "cuda" => false,
+        _ => Backend::Hip.has_kernel_driver() && !Backend::Cuda.has_kernel_driver(),
+    };
+    if is_amd { "librccl.so" } else { "libnccl.so" }
+}
+
 impl Args {
     /// The loader passes over a preload that it cannot use, and the program would then run on NCCL.
     fn library(&self) -> Outcome<PathBuf> {
         let path = match &self.library {
             Some(path) => std::path::absolute(path),
-            None => std::env::current_exe().map(|command| command.with_file_name(LIBRARY)),
+            None => std::env::current_exe().map(|command| command.with_file_name(library_name())),
         };
         let path =
             path.map_err(|error| Failure::Usage(format!("cannot find the library: {error}")))?;

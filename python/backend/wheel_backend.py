@@ -1,4 +1,4 @@
-"""Maturin's build back end, with the `msccl` command and libnccl.so added to the package.
+"""Maturin's build back end, with the `msccl` command and the libraries added to the package.
 
 Maturin builds one crate. The library cannot be that same file, since it is preloaded into programs
 that have no Python, and the module must be able to live beside NVIDIA's NCCL.
@@ -32,7 +32,8 @@ __all__ = [
 ]
 
 PACKAGE = Path("python/pymsccl")
-PROGRAMS = ("msccl", "libnccl.so")
+PROGRAMS = ("msccl", "libnccl.so", "librccl.so")
+CRATES = ("msccl", "msccl-nccl", "msccl-rccl", "msccl-python")
 
 os.environ["MATURIN_NO_MISSING_BUILD_BACKEND_WARNING"] = "1"
 # python/build.rs refuses a build by maturin without this.
@@ -49,7 +50,7 @@ def add_programs(settings: dict[str, Any] | None) -> dict[str, Any]:
         )
     # With the module among them, the crates get the features that they have in maturin's build,
     # which then need not compile them again.
-    packages = [f"--package={name}" for name in ("msccl", "msccl-nccl", "msccl-python")]
+    packages = [f"--package={name}" for name in CRATES]
     command = ["cargo", "build", "--locked", f"--profile={profile}", *packages]
     command += ["--features=msccl-python/extension", "--message-format=json-render-diagnostics"]
     variables = {**os.environ, "PYO3_BUILD_EXTENSION_MODULE": "1", "PYO3_PYTHON": sys.executable}

@@ -51,17 +51,7 @@ fn compilers_are_given_with_their_versions() {
 }
 
 #[test]
-#[cfg(not(feature = "hip"))]
-fn a_build_without_hip_says_how_to_get_it() {
-    let machine = Machine::new();
-    let report = machine.json("doctor");
-    let (found, detail) = finding(&report, "hip", "driver");
-    assert!(!found && detail.contains("--features hip"), "{detail}");
-    machine.assert_fails("run allreduce_ring --backend hip", 1, "build with `--features hip`");
-}
-
-#[test]
-#[cfg(feature = "hip")]
+#[ignore = "needs a HIP runtime on the loader's path"]
 fn the_hip_runtime_without_a_gpu_leaves_the_cpu() {
     let machine = without_gpus(Machine::new());
     let report = machine.json("doctor");

@@ -21,7 +21,7 @@ static FOLDER: LazyLock<PathBuf> = LazyLock::new(|| {
     std::fs::write(folder.join("special.cc"), special).unwrap();
     let shim = "-shared -fPIC -fno-strict-aliasing -DSHIM_WARP_LANES=64 -DSHIM_LINE_LANES=4";
     build(&folder, folder.join("special.cc"), &format!("{shim} -Wl,-Bsymbolic -o special.so"));
-    build(&folder, "runtime.cc", &format!("{shim} kernel.cc -o runtime.so"));
+    build(&folder, "runtime.cc", &format!("{shim} kernel.cc -o libamdhip64.so"));
     let machine = Machine::new().with("MSCCL_CACHE_DIR", folder.join("cache").display());
     machine.printed("kernel --arch gfx942 --dtype u8");
     folder
@@ -36,7 +36,7 @@ fn build(folder: &Path, source: impl AsRef<Path>, options: &str) {
 
 fn two_gpus(link: &str) -> Machine {
     Machine::new()
-        .with("LD_PRELOAD", FOLDER.join("runtime.so").display())
+        .with("LD_PRELOAD", FOLDER.join("libamdhip64.so").display())
         .with("MSCCL_CACHE_DIR", FOLDER.join("cache").display())
         .with("CUDA_VISIBLE_DEVICES", -1)
         .with("FAKE_ARCH", "gfx942:sramecc+:xnack-")
@@ -114,8 +114,8 @@ fn the_doctor_tries_each_gpu() {
 #[test]
 #[ignore = "needs HIP 5's headers, clang and lld"]
 fn the_library_stands_in_for_rccl() {
-    let library = std::env::current_exe().unwrap().with_file_name("libnccl.so");
-    let preloaded = format!("{}:{}", FOLDER.join("runtime.so").display(), library.display());
+    let library = std::env::current_exe().unwrap().with_file_name("librccl.so");
+    let preloaded = format!("{}:{}", FOLDER.join("libamdhip64.so").display(), library.display());
     let machine = two_gpus(XGMI).with("LD_PRELOAD", preloaded).with("NCCL_SOCKET_IFNAME", "lo");
     std::os::unix::fs::symlink(library, machine.path("librccl.so")).unwrap();
     build(&machine.path(""), "rccl_user.cc", "-L. -lrccl -lamdhip64 -pthread -o user");

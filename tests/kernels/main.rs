@@ -2,7 +2,6 @@
 //! ignored tests.
 
 mod doctor;
-#[cfg(feature = "hip")]
 mod hip;
 mod kernel;
 mod spills;

@@ -7,7 +7,6 @@
 mod buffer;
 mod cuda;
 mod descriptors;
-#[cfg(feature = "hip")]
 mod hip;
 mod holds;
 mod host_memory;
@@ -46,7 +45,20 @@ impl Backend {
     /// The first back end that has a GPU, or else the CPU.
     pub fn detect() -> Backend {
         let has_gpu = |backend: &Backend| backend.device_count().is_ok_and(|count| count > 0);
-        [Backend::Cuda, Backend::Hip].into_iter().find(has_gpu).unwrap_or(Backend::Cpu)
+        // The HIP runtime takes long to load, so it is not tried where it could find nothing.
+        let hip =
+            std::iter::once(Backend::Hip).filter(|it| it.has_kernel_driver() || hip::is_loaded());
+        std::iter::once(Backend::Cuda).chain(hip).find(has_gpu).unwrap_or(Backend::Cpu)
+    }
+
+    /// Whether the maker's driver is in the system's kernel, whatever libraries are installed.
+    #[doc(hidden)]
+    pub fn has_kernel_driver(self) -> bool {
+        match self {
+            Backend::Cpu => false,
+            Backend::Cuda => std::path::Path::new("/dev/nvidiactl").exists(),
+            Backend::Hip => std::path::Path::new("/dev/kfd").exists(),
+        }
     }
 
     /// The CPU counts as one device.
@@ -77,23 +89,6 @@ impl Backend {
             Backend::Hip => hip::current_ordinal()?,
         };
         Device::open(self, ordinal)
-    }
-}
-
-#[cfg(not(feature = "hip"))]
-mod hip {
-    use super::*;
-
-    pub(super) fn absent<T>() -> Result<T> {
-        Err(Error::usage(
-            "this build has no HIP back end; install ROCm and build with `--features hip`",
-        ))
-    }
-
-    pub(super) use {absent as current_ordinal, absent as device_count, absent as version};
-
-    pub(super) fn open(_: usize) -> Result<Arc<dyn Driver>> {
-        absent()
     }
 }
 

@@ -273,6 +273,10 @@ ncclResult_t ncclAllToAll(const void* input, void* output, size_t count, ncclDat
 ncclResult_t ncclAllToAllv(const void* input, const size_t sendcounts[], const size_t sdispls[],
                            void* output, const size_t recvcounts[], const size_t rdispls[],
                            ncclDataType_t type, ncclComm_t comm, mscclStream_t stream);
+/* The same, as RCCL now spells it. */
+ncclResult_t ncclAlltoAllv(const void* input, const size_t sendcounts[], const size_t sdispls[],
+                           void* output, const size_t recvcounts[], const size_t rdispls[],
+                           ncclDataType_t type, ncclComm_t comm, mscclStream_t stream);
 /* Folds this rank's `count` elements at `bias` into the result. */
 ncclResult_t ncclAllReduceWithBias(const void* input, void* output, size_t count,
                                    ncclDataType_t type, ncclRedOp_t op, ncclComm_t comm,

@@ -2,10 +2,6 @@
 
 use crate::status::{Failure, Result, Status};
 use msccl_executor::{Backend, Device};
-use std::path::Path;
-
-/// Each back end with a GPU, and the file by which its kernel driver shows.
-const GPUS: [(Backend, &str); 2] = [(Backend::Cuda, "/dev/nvidiactl"), (Backend::Hip, "/dev/kfd")];
 
 pub fn backend() -> Result<Backend> {
     let name = std::env::var_os("MSCCL_BACKEND").unwrap_or_default();
@@ -23,8 +19,8 @@ pub fn backend() -> Result<Backend> {
 /// A program on a machine with a GPU passes that GPU's addresses, on which the CPU would crash.
 fn detected() -> Result<Backend> {
     let backend = Backend::detect();
-    let present = GPUS.iter().find(|it| backend == Backend::Cpu && Path::new(it.1).exists());
-    let Some((gpu, _)) = present else { return Ok(backend) };
+    let mut present = [Backend::Cuda, Backend::Hip].into_iter().filter(|it| it.has_kernel_driver());
+    let Some(gpu) = present.next().filter(|_| backend == Backend::Cpu) else { return Ok(backend) };
     let cause = gpu.device_count().map_or_else(|error| error.to_string(), |_| "no device".into());
     Err(Failure::new(
         Status::Device,

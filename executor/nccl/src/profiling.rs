@@ -46,4 +46,7 @@ twins! {
     ncclReduceScatter ncclReduceScatterConfig ncclResetDebugInit ncclScatter ncclScatterConfig
     ncclSend ncclSetEncryption ncclSignal ncclTeamCft ncclTeamCftMultimem ncclTeamLsa ncclTeamRail
     ncclTeamRankToLsa ncclTeamRankToWorld ncclTeamWorld ncclWaitSignal ncclWinGetUserPtr
+    // Only RCCL has these.
+    mscclLoadAlgo mscclRunAlgo mscclUnloadAlgo ncclAllReduceWithBias ncclAllToAll ncclAllToAllv
+    ncclAlltoAllv
 }

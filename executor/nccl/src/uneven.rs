@@ -43,25 +43,32 @@ pub unsafe fn all_to_all_v(
     Ok(Operation::all_to_all_v(sent.0, &to, received.0, &from, dtype))
 }
 
-#[unsafe(no_mangle)]
-unsafe extern "C" fn ncclAllToAllv(
-    input: Address,
-    sent_counts: PerRank,
-    sent_offsets: PerRank,
-    output: Address,
-    received_counts: PerRank,
-    received_offsets: PerRank,
-    dtype: RawType,
-    comm: Handle,
-    stream: RawStream,
-) -> Status {
-    call(("ncclAllToAllv", Some(Refused::Collective)), (dtype, comm, stream), |comm, dtype| {
-        let (sent, received) =
-            ((input, sent_counts, sent_offsets), (output, received_counts, received_offsets));
-        // SAFETY: the header asks this of the caller.
-        unsafe { all_to_all_v(comm, sent, received, dtype) }
-    })
+/// RCCL has deprecated the first spelling for the second.
+macro_rules! all_to_all_v {
+    ($($name:ident)*) => {$(
+        #[unsafe(no_mangle)]
+        unsafe extern "C" fn $name(
+            input: Address,
+            sent_counts: PerRank,
+            sent_offsets: PerRank,
+            output: Address,
+            received_counts: PerRank,
+            received_offsets: PerRank,
+            dtype: RawType,
+            comm: Handle,
+            stream: RawStream,
+        ) -> Status {
+            let name = (stringify!($name), Some(Refused::Collective));
+            call(name, (dtype, comm, stream), |comm, dtype| {
+                let sent = (input, sent_counts, sent_offsets);
+                // SAFETY: the header asks this of the caller.
+                unsafe { all_to_all_v(comm, sent, (output, received_counts, received_offsets), dtype) }
+            })
+        }
+    )*};
 }
+
+all_to_all_v!(ncclAllToAllv ncclAlltoAllv);
 
 fn optional(address: Address) -> Option<Address> {
     (address != 0).then_some(address)

@@ -63,6 +63,14 @@ extern "C" fn ncclGroupSimulateEnd() -> Status {
     })
 }
 
+/// RCCL's `ncclCommDump(ncclComm_t, std::unordered_map<std::string, std::string>&)`, which has C++
+/// linkage. PyTorch's flight recorder would fail on a refusal, so it succeeds and adds no entry.
+#[unsafe(export_name = "_Z12ncclCommDumpP8ncclCommRSt13unordered_mapINSt7__cxx1112basic_stringIcSt11\
+                        char_traitsIcESaIcEEES7_St4hashIS7_ESt8equal_toIS7_ESaISt4pairIKS7_S7_EEE")]
+extern "C" fn ncclCommDump() -> Status {
+    Status::Success
+}
+
 /// The start of `ncclEncryptionConfig_t`.
 #[repr(C)]
 struct Encryption {

@@ -1,12 +1,19 @@
 //! Modules, launches, streams, events and graphs on AMD GPUs.
 
-use super::{Hip, sys};
+use super::{Hip, library, sys};
 use crate::toolchain::{Arch, Compiler};
 use crate::{Error, Result};
 use crate::{Gpu, GpuInfo, Grid, Handle, RecordNode, Stream};
 use msccl_kernels::{KernelSpec, Routine};
-use std::ffi::{CString, c_int};
+use std::ffi::{CString, c_int, c_void};
 use std::ptr::{null, null_mut};
+
+/// # Safety
+/// `value` is the box that `keep_with_graph` gave the runtime, which gives it back once.
+unsafe extern "C" fn drop_kept(value: *mut c_void) {
+    // SAFETY: as the caller promises.
+    drop(unsafe { Box::from_raw(value.cast::<Box<dyn Send>>()) });
+}
 
 impl Hip {
     pub(super) fn create_stream_at(&self, priority: c_int) -> Result<Stream> {
@@ -18,7 +25,7 @@ impl Hip {
 
     /// The graph that `stream` is being captured in, and the nodes that its next work would follow.
     fn captured(&self, stream: Stream) -> Result<(sys::hipGraph_t, Vec<Handle>)> {
-        let mut status = sys::hipStreamCaptureStatus::hipStreamCaptureStatusNone;
+        let mut status = sys::hipStreamCaptureStatusNone;
         let (mut graph, mut ends, mut count) = (null_mut(), null(), 0);
         self.on(stream, |stream| {
             hip!(hipStreamGetCaptureInfo_v2(
@@ -121,9 +128,8 @@ impl Gpu for Hip {
     }
 
     fn is_pending(&self, event: Handle) -> bool {
-        // SAFETY: the event is live. The second call keeps the answer from being the thread's last error.
-        let query = || Ok(unsafe { (sys::hipEventQuery(event as _), sys::hipGetLastError()).0 });
-        self.beside_capture(query).is_ok_and(|it| it == sys::hipError_t::hipErrorNotReady)
+        self.beside_capture(|| hip!(hipEventQuery(event as _), unless hipErrorNotReady))
+            .unwrap_or(false)
     }
 
     fn elapsed_ms(&self, start: Handle, end: Handle) -> Result<f32> {
@@ -137,7 +143,7 @@ impl Gpu for Hip {
         if stream == Stream::DEFAULT {
             return Ok(None);
         }
-        let none = sys::hipStreamCaptureStatus::hipStreamCaptureStatusNone;
+        let none = sys::hipStreamCaptureStatusNone;
         let (mut status, mut id) = (none, 0);
         self.on(stream, |stream| hip!(hipStreamGetCaptureInfo(stream, &mut status, &mut id)))?;
         Ok((status != none).then_some(id))
@@ -145,7 +151,6 @@ impl Gpu for Hip {
 
     /// Older releases have no flag that makes `hipStreamWaitEvent` add this node.
     fn wait_in_graph(&self, event: Handle, stream: Stream) -> Result<()> {
-        const REPLACE_DEPENDENCIES: u32 = 1;
         let ((graph, after), mut node) = (self.captured(stream)?, null_mut());
         self.on(stream, |stream| {
             hip!(hipGraphAddEventWaitNode(
@@ -155,7 +160,12 @@ impl Gpu for Hip {
                 after.len(),
                 event as _
             ))?;
-            hip!(hipStreamUpdateCaptureDependencies(stream, &mut node, 1, REPLACE_DEPENDENCIES))
+            hip!(hipStreamUpdateCaptureDependencies(
+                stream,
+                &mut node,
+                1,
+                sys::hipStreamSetCaptureDependencies
+            ))
         })
     }
 
@@ -181,8 +191,23 @@ impl Gpu for Hip {
         Ok(RecordNode { node: node as Handle, after })
     }
 
+    fn keep_with_graph(&self, stream: Stream, value: Box<dyn Send>) -> Result<()> {
+        // RCCL trusts user objects only from this release on. Before it, the value stays for ever.
+        if super::version()? < (6, 1) {
+            std::mem::forget(value);
+            return Ok(());
+        }
+        let (graph, mut object) = (self.captured(stream)?.0, null_mut());
+        let (value, flags) = (Box::into_raw(Box::new(value)), sys::hipUserObjectNoDestructorSync);
+        self.within(|| {
+            hip!(hipUserObjectCreate(&mut object, value.cast(), Some(drop_kept), 1, flags))?;
+            hip!(hipGraphRetainUserObject(graph, object, 1, sys::hipGraphUserObjectMove))
+                .inspect_err(|_| _ = hip!(hipUserObjectRelease(object, 1)))
+        })
+    }
+
     fn begin_capture(&self, stream: Stream) -> Result<()> {
-        let mode = sys::hipStreamCaptureMode::hipStreamCaptureModeThreadLocal;
+        let mode = sys::hipStreamCaptureModeThreadLocal;
         self.on(stream, |stream| hip!(hipStreamBeginCapture(stream, mode)))
     }
 

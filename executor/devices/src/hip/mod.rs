@@ -1,51 +1,47 @@
 //! AMD GPUs, through the HIP runtime.
 //!
-//! The bindings are those of HIP 5.4. Only calls whose meaning is the same from there to ROCm 7 are
-//! used; where a constant has changed or is missing, it is given here.
+//! Only calls whose meaning is the same from ROCm 5.7 to 7 are used.
 
-/// Calls the runtime, and names the call if it fails.
+/// Calls the runtime, and names the call if it fails. With `unless`, that code is no failure, and the
+/// result says whether it came.
 ///
 /// Every use passes pointers to live values, and handles that [`Driver`] and [`Gpu`] require to be
 /// live; that is all that the runtime's functions ask.
 macro_rules! hip {
-    ($function:ident($($argument:expr),*) $(, unless $harmless:ident)?) => {{
-        // SAFETY: see above.
-        let code = unsafe { sys::$function($($argument),*) };
-        crate::hip::checked(stringify!($function), code)
-            $(.or_else(|error| if code == sys::hipError_t::$harmless { Ok(()) } else { Err(error) }))?
-    }};
+    ($function:ident($($argument:expr),*)) => {
+        hip!($function($($argument),*), unless hipSuccess).map(drop)
+    };
+    ($function:ident($($argument:expr),*), unless $harmless:ident) => {
+        library::runtime().and_then(|runtime| {
+            let name = stringify!($function);
+            let function = runtime.$function.ok_or_else(|| library::lacks(name))?;
+            // SAFETY: see above.
+            let code = runtime.sparing_last_error(|| unsafe { function($($argument),*) });
+            match code == sys::$harmless {
+                false if code != sys::hipSuccess => Err(runtime.failure(name, code)),
+                came => Ok(came),
+            }
+        })
+    };
 }
 
 mod launch;
+mod library;
+mod sys;
 
-use crate::toolchain::{AmdGpu, Arch};
+use crate::toolchain::{AmdGpu, Arch, rocm};
 use crate::{Address, Backend, DeviceInfo, Driver, Export, Gpu, GpuInfo, MemoryKind, Path, Stream};
 use crate::{Error, PeerAccess, Result};
 use crate::{c_text, text};
-use hip_runtime_sys as sys;
 use msccl_base::fork::Origin;
-use std::ffi::{CStr, CString, c_int};
+use std::ffi::{CString, c_int};
 use std::ptr::null_mut;
 use std::sync::Arc;
-use sys::hipDeviceAttribute_t::hipDeviceAttributeMultiprocessorCount;
-use sys::hipMemcpyKind::{hipMemcpyDeviceToHost, hipMemcpyHostToDevice};
+use sys::{hipDeviceAttributeMultiprocessorCount, hipMemcpyDeviceToHost, hipMemcpyHostToDevice};
 
-/// `hipDeviceMallocUncached`.
-const UNCACHED: u32 = 3;
-/// `HSA_AMD_LINK_INFO_TYPE_XGMI`.
-const XGMI: u32 = 4;
-
-fn checked(call: &str, code: sys::hipError_t) -> Result<()> {
-    if code == sys::hipError_t::hipSuccess {
-        return Ok(());
-    }
-    // SAFETY: neither call takes a pointer, and the name is a static string.
-    let name = unsafe {
-        // The runtime keeps a thread's last error, which the application would take for its own.
-        sys::hipGetLastError();
-        CStr::from_ptr(sys::hipGetErrorName(code))
-    };
-    Err(Error::device(format!("{call} failed with {}", name.to_string_lossy())))
+/// Whether the process has a runtime already.
+pub(super) fn is_loaded() -> bool {
+    rocm::loaded_file(rocm::RUNTIME).is_some()
 }
 
 /// The release of ROCm, as major and minor.
@@ -66,12 +62,11 @@ pub(super) fn current_ordinal() -> Result<usize> {
     hip!(hipGetDevice(&mut device)).map(|()| device as usize)
 }
 
-/// No attribute gives this. ROCm 6 changed the properties' layout, but under a new symbol; the one
-/// that the bindings name keeps the old layout.
+/// No attribute gives this.
 fn amd_gpu(device: c_int) -> Result<&'static AmdGpu> {
-    let mut properties = sys::hipDeviceProp_t::default();
+    let mut properties = sys::hipDeviceProp_t([0; _]);
     hip!(hipGetDeviceProperties(&mut properties, device))?;
-    let name = c_text(bytemuck::cast_slice(&properties.gcnArchName));
+    let name = c_text(&properties.0[sys::ARCH_NAME_OFFSET..]);
     match name.parse().map_err(Error::device)? {
         Arch::Amd(gpu) => Ok(gpu),
         Arch::Nvidia(_) => Err(Error::device(format!("{name} is not an AMD GPU"))),
@@ -138,7 +133,7 @@ impl Hip {
     /// Runs calls that a graph capture in this process would otherwise forbid.
     fn beside_capture<T>(&self, calls: impl FnOnce() -> Result<T>) -> Result<T> {
         crate::check_not_forked(self.origin)?;
-        let mut mode = sys::hipStreamCaptureMode::hipStreamCaptureModeRelaxed;
+        let mut mode = sys::hipStreamCaptureModeRelaxed;
         hip!(hipThreadExchangeStreamCaptureMode(&mut mode))?;
         let outcome = self.within(calls);
         hip!(hipThreadExchangeStreamCaptureMode(&mut mode)).and(outcome)
@@ -153,7 +148,22 @@ impl Hip {
 /// Ordinary memory is coarse-grained: HIP shows a peer's writes to it only between kernels. Flags
 /// need fine-grained memory, and since ROCm 5.7, whose gfx942 caches even that, uncached memory.
 fn polled_flags() -> Result<u32> {
-    Ok(if version()? >= (5, 7) { UNCACHED } else { sys::hipDeviceMallocFinegrained })
+    Ok(if version()? >= (5, 7) {
+        sys::hipDeviceMallocUncached
+    } else {
+        sys::hipDeviceMallocFinegrained
+    })
+}
+
+/// ROCm has two mechanisms for IPC, and a kernel driver or a container may allow only one.
+fn with_ipc_advice(error: Error) -> Error {
+    const MODE: &str = "HSA_ENABLE_IPC_MODE_LEGACY";
+    let now = std::env::var(MODE).map_or("unset".into(), |it| format!("`{it}`"));
+    Error::device(format!(
+        "{error}; the kernel's driver may need ROCm's other kind of IPC ({MODE} is {now}; 0 selects \
+         dma-buf and 1 the legacy kind), and memory of the virtual memory calls, such as PyTorch's \
+         expandable segments, has no IPC handle"
+    ))
 }
 
 impl Driver for Hip {
@@ -207,7 +217,7 @@ impl Driver for Hip {
         let mut handle = sys::hipIpcMemHandle_t { reserved: [0; 64] };
         self.beside_capture(|| {
             hip!(hipMemGetAddressRange(&mut base, &mut bytes, address as _))?;
-            hip!(hipIpcGetMemHandle(&mut handle, base))
+            hip!(hipIpcGetMemHandle(&mut handle, base)).map_err(with_ipc_advice)
         })?;
         let handle = bytemuck::bytes_of(&handle.reserved).to_vec();
         Ok(Export { handle, base: base as Address, bytes: bytes as u64 })
@@ -218,7 +228,9 @@ impl Driver for Hip {
         let (handle, mut memory) = (sys::hipIpcMemHandle_t { reserved }, null_mut());
         // The flags must be `hipIpcMemLazyEnablePeerAccess`, which was 0 and has become 1.
         let mut open = |flags| hip!(hipIpcOpenMemHandle(&mut memory, handle, flags));
-        self.beside_capture(|| open(1).or_else(|error| open(0).map_err(|_| error)))?;
+        self.beside_capture(|| {
+            open(1).or_else(|error| open(0).map_err(|_| with_ipc_advice(error)))
+        })?;
         Ok(memory as Address)
     }
 
@@ -263,13 +275,17 @@ impl Driver for Hip {
             return Ok(PeerAccess::No);
         }
         hip!(hipExtGetLinkTypeAndHopCount(self.device, other, &mut link, &mut hops))?;
-        Ok(PeerAccess::Yes(Path { whole_lines: (link, hops) == (XGMI, 1), coherent: false }))
+        Ok(PeerAccess::Yes(Path {
+            whole_lines: (link, hops) == (sys::HSA_AMD_LINK_INFO_TYPE_XGMI, 1),
+            coherent: false,
+        }))
     }
 
     fn enable_peer(&self, peer: &DeviceInfo) -> Result<()> {
         let other = peer.ordinal as c_int;
-        self.beside_capture(
-            || hip!(hipDeviceEnablePeerAccess(other, 0), unless hipErrorPeerAccessAlreadyEnabled),
-        )
+        self.beside_capture(|| {
+            hip!(hipDeviceEnablePeerAccess(other, 0), unless hipErrorPeerAccessAlreadyEnabled)
+                .map(drop)
+        })
     }
 }

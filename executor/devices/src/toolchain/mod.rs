@@ -7,10 +7,10 @@ mod nvrtc;
 #[cfg(test)]
 mod ordering;
 mod python;
+pub(crate) mod rocm;
 mod rtc;
 mod usage;
 
-#[cfg(feature = "hip")]
 pub(crate) use arch::AmdGpu;
 pub use arch::Arch;
 pub use msccl_base::cache::private_directory as cache_directory;

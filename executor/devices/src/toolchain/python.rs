@@ -1,17 +1,20 @@
-//! Finds pip's package `nvidia`, into which NVIDIA's wheels put their libraries, by the layout of
-//! Python's installations. Asking Python would start a process from within the application.
+//! Finds pip's packages, in which both makers ship their libraries, by the layout of Python's
+//! installations. Asking Python would start a process from within the application.
 
 use super::rtc::file_of;
 use std::ffi::c_void;
 use std::path::{Path, PathBuf};
 
-/// The folders of that package that exist, the nearest to this process first.
+/// The folders that may hold packages, the nearest to this process first.
+pub(super) fn site_folders() -> Vec<PathBuf> {
+    let installed: Vec<_> = prefixes().iter().flat_map(|it| package_folders(it)).collect();
+    own_folder().into_iter().chain(paths_in("PYTHONPATH")).chain(installed).collect()
+}
+
+/// The folders of the package `nvidia` that exist, in the same order.
 pub(super) fn nvidia_packages() -> Vec<PathBuf> {
-    let folders = own_folder().into_iter().chain(paths_in("PYTHONPATH"));
-    let folders =
-        folders.chain(prefixes().iter().flat_map(|it| package_folders(it)).collect::<Vec<_>>());
     let mut packages = Vec::new();
-    for package in folders.map(|it| it.join("nvidia")).chain(loaded_package()) {
+    for package in site_folders().iter().map(|it| it.join("nvidia")).chain(loaded_package()) {
         if package.is_dir() && !packages.contains(&package) {
             packages.push(package);
         }
@@ -27,10 +30,15 @@ fn own_folder() -> Option<PathBuf> {
 
 /// The package from which the process has loaded another library, as PyTorch does.
 fn loaded_package() -> Option<PathBuf> {
-    let maps = std::fs::read_to_string("/proc/self/maps").ok()?;
-    let files = maps.lines().filter_map(|line| Some(Path::new(&line[line.find('/')?..])));
+    let files = loaded_files();
     // Each library lies in `nvidia/COMPONENT/lib`.
-    files.filter_map(|it| it.ancestors().nth(3)).find(|it| it.ends_with("nvidia")).map(Into::into)
+    let mut packages = files.iter().filter_map(|it| it.ancestors().nth(3));
+    packages.find(|it| it.ends_with("nvidia")).map(Into::into)
+}
+
+pub(super) fn loaded_files() -> Vec<PathBuf> {
+    let maps = std::fs::read_to_string("/proc/self/maps").unwrap_or_default();
+    maps.lines().filter_map(|line| Some(line[line.find('/')?..].into())).collect()
 }
 
 /// Relative entries are left out, so that no library is loaded from the working directory.

@@ -1,5 +1,6 @@
 //! NVRTC and hipRTC, loaded at run time. Their interfaces differ only in names.
 
+use super::rocm;
 use crate::{Error, Result};
 use libloading::os::unix::{Library, RTLD_LAZY};
 use std::ffi::{CStr, CString, OsStr, c_char, c_int, c_void};
@@ -60,9 +61,7 @@ impl Rtc {
 
     pub fn hiprtc() -> Option<&'static Rtc> {
         static HIPRTC: LazyLock<Option<Rtc>> = LazyLock::new(|| {
-            let names = ["libhiprtc.so", "libhiprtc.so.7", "libhiprtc.so.6", "libhiprtc.so.5"];
-            let library = open(&names, &install_root("ROCM_PATH", "/opt/rocm").join("lib"))?;
-            let rtc = Rtc::bind(library, "hiprtc", "Code")?;
+            let rtc = Rtc::bind(rocm::open(rocm::COMPILER).ok()?, "hiprtc", "Code")?;
             // `hiprtcVersion` says 9.0 in every release. The file's name has the real one, unless a
             // package has renamed its copy.
             let file = rtc.file.file_name()?.to_string_lossy();
@@ -139,20 +138,17 @@ impl Getter {
     }
 }
 
-/// A copy that the process has loaded comes first, since it matches the application's runtime. Then
-/// comes the loader's path, and then `folder`.
-fn open(names: &[&str], folder: &Path) -> Option<&'static Library> {
-    let within = |folder: &Path, flags| names.iter().find_map(|it| load(folder.join(it), flags));
-    within(Path::new(""), libc::RTLD_NOLOAD)
-        .or_else(|| within(Path::new(""), 0))
-        .or_else(|| within(folder, 0))
+pub(super) fn load(file: PathBuf, flags: c_int) -> Option<&'static Library> {
+    try_load(&file, flags).ok()
 }
 
-/// The library is never unloaded.
-pub(super) fn load(file: PathBuf, flags: c_int) -> Option<&'static Library> {
-    // SAFETY: loading a vendor's compiler runs only its own initialisers.
-    let library = unsafe { Library::open(Some(file.as_os_str()), RTLD_LAZY | flags) }.ok()?;
-    Some(Box::leak(Box::new(library)))
+/// The library is never unloaded. The error is the loader's.
+pub(super) fn try_load(file: &Path, flags: c_int) -> std::result::Result<&'static Library, String> {
+    // SAFETY: loading a vendor's library runs only its own initialisers.
+    match unsafe { Library::open(Some(file.as_os_str()), RTLD_LAZY | flags) } {
+        Ok(library) => Ok(Box::leak(Box::new(library))),
+        Err(error) => Err(std::error::Error::source(&error).unwrap_or(&error).to_string()),
+    }
 }
 
 pub(super) fn file_of(function: *const c_void) -> Option<PathBuf> {

@@ -17,7 +17,7 @@ const PYTORCH: &str = "GetVersion GetUniqueId GetErrorString GetLastError CommIn
     CommWindowRegister CommWindowDeregister DevCommCreate DevCommDestroy";
 /// What nccl-tests 2.19 and rccl-tests import besides.
 const BENCHMARKS: &str =
-    "Gather Scatter CommQueryProperties TeamLsa AllToAll AllToAllv AllReduceWithBias";
+    "Gather Scatter CommQueryProperties TeamLsa AllToAll AllToAllv AlltoAllv AllReduceWithBias";
 
 fn library() -> PathBuf {
     std::env::current_exe().unwrap().with_file_name("libnccl.so")
