@@ -1,7 +1,6 @@
 // Allocations, their export to other processes, and who may touch them.
 
 #include <fcntl.h>
-#include <signal.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -96,6 +95,9 @@ CUresult allocate(CUdeviceptr* out, size_t bytes, Kind kind) {
   return CUDA_SUCCESS;
 }
 
+// A process that has died maps nothing, even if its parent has yet to wait for it.
+bool has_memory(pid_t process) { return access(("/proc/" + std::to_string(process) + "/exe").c_str(), F_OK) == 0; }
+
 // Like the real driver, it first waits for the GPU's work.
 CUresult release(CUdeviceptr base, bool host) {
   REQUIRE_CONTEXT();
@@ -107,7 +109,7 @@ CUresult release(CUdeviceptr base, bool host) {
   REQUIRE((found->second.kind == Kind::Host) == host, INVALID_VALUE);
   header(base).freed = true;
   for (const pid_t importer : header(base).importers)
-    if (importer && kill(importer, 0) == 0) fail("an export was freed while process %d has it open", importer);
+    if (importer && has_memory(importer)) fail("an export was freed while process %d has it open", importer);
   close(found->second.where.file);
   forget(base);
   return CUDA_SUCCESS;
