@@ -21,7 +21,7 @@ type Wanted = Option<(DataType, ReduceOp)>;
   msccl kernel --arch sm_90 --dtype all --op all
   msccl kernel --arch gfx942 -o msccl.co")]
 pub struct Args {
-    /// gfx90a, gfx942, gfx950, gfx1100, or sm_70 and later
+    /// sm_70 and later, or an AMD target from gfx906 to gfx1201
     #[arg(long)]
     arch: Arch,
     /// i8, u8, i32, u32, i64, u64, f16, bf16, f32, f64, f8e4m3, f8e5m2 or all

@@ -6,18 +6,32 @@
 
 // Each branch names its GPUs, since the macros for whole families are newer than ROCm 5.7.
 // The wall clock's rate is fixed for each GPU; these are the rates that RCCL uses too.
-#if defined(__gfx90a__)
+#if defined(__gfx906__) || defined(__gfx908__) || defined(__gfx90a__)
 constexpr u32 WARP_LANES = 64, CLOCK_TICK_NS = 40;
 #define STORE_LINE "global_store_dwordx4 %0, %1, off"
 #elif defined(__gfx942__) || defined(__gfx950__)
 constexpr u32 WARP_LANES = 64, CLOCK_TICK_NS = 10;
 #define STORE_LINE "global_store_dwordx4 %0, %1, off sc0 sc1"
-#elif defined(__gfx1100__)
-#define RDNA
-constexpr u32 WARP_LANES = 32, CLOCK_TICK_NS = 10;
+#elif defined(__gfx1030__)
+#define RDNA 2
+#define STORE_LINE "global_store_dwordx4 %0, %1, off"
+#elif defined(__gfx1100__) || defined(__gfx1101__) || defined(__gfx1102__) || defined(__gfx1151__)
+#define RDNA 3
 #define STORE_LINE "global_store_b128 %0, %1, off"
+#elif defined(__gfx1200__) || defined(__gfx1201__)
+#define RDNA 4
 #else
 #error "the memory model of this GPU has not been checked"
+#endif
+#if defined(RDNA)
+constexpr u32 WARP_LANES = 32, CLOCK_TICK_NS = 10;
+#endif
+// The full blocks that a multiprocessor must hold. These two GPUs have half the vector registers of
+// later ones, and with two blocks the interpreter would spill.
+#if defined(__gfx906__) || defined(__gfx908__)
+#define RESIDENT_BLOCKS 1
+#else
+#define RESIDENT_BLOCKS 2
 #endif
 // Memory requests are 64 bytes wide, which is half of NVIDIA's line.
 constexpr u32 LINE_LANES = 4;
@@ -30,12 +44,12 @@ constexpr u32 LINE_LANES = 4;
 #define GLOBAL(Type) __attribute__((address_space(1))) Type*
 #define CONSTANT(Type) const __attribute__((address_space(4))) Type*
 
-// A multiprocessor has four SIMDs, and must hold two full blocks. The arguments are read where the
-// runtime put them: a parameter is a copy, which would be held in registers or in memory.
+// A multiprocessor has four SIMDs. The arguments are read where the runtime put them: a parameter is
+// a copy, which would be held in registers or in memory.
 #define KERNEL(name, Arguments)                                                          \
   DEVICE void name##_body(const Arguments& arguments);                                   \
   extern "C" __attribute__((global, amdgpu_flat_work_group_size(1, MAX_THREADS),         \
-                            amdgpu_waves_per_eu(2 * MAX_THREADS / WARP_LANES / 4)))      \
+                            amdgpu_waves_per_eu(RESIDENT_BLOCKS * MAX_THREADS / WARP_LANES / 4))) \
   void name(const Arguments) {                                                           \
     name##_body(*(const Arguments*)(CONSTANT(Arguments))__builtin_amdgcn_kernarg_segment_ptr()); \
   }                                                                                      \
@@ -66,9 +80,12 @@ DEVICE u32 grid_blocks() { return dispatch_field<u32>(12) >> floor_log2(block_th
 // drops waits that it takes for needless: those of a block's own fences, and before LLVM 22 the one
 // after a write-back (llvm-project pull requests 161638 and 178316).
 DEVICE void drain() {
+#if RDNA == 4
+  asm volatile("s_wait_loadcnt 0\n\ts_wait_storecnt 0\n\ts_wait_dscnt 0\n\ts_wait_kmcnt 0" ::: "memory");
+#elif defined(RDNA)
+  asm volatile("s_waitcnt vmcnt(0) lgkmcnt(0)\n\ts_waitcnt_vscnt null, 0" ::: "memory");
+#else
   asm volatile("s_waitcnt vmcnt(0) lgkmcnt(0)" ::: "memory");
-#if defined(RDNA)
-  asm volatile("s_waitcnt_vscnt null, 0" ::: "memory");
 #endif
 }
 
@@ -130,11 +147,17 @@ DEVICE Line load_line(u64 address) {
   const LineVector line = *(GLOBAL(volatile LineVector))address;
   return {line.x, line.y};
 }
+#if RDNA == 4
+// Each access has a scope here, by default the compute unit. A volatile store gets the system's, and
+// the waits that must come before such a store (llvm-project pull request 82996).
+DEVICE void store_line(u64 address, Line line) { *(GLOBAL(volatile LineVector))address = LineVector{line.low, line.high}; }
+#else
 // A volatile store would wait for the peer's answer each time. The data's registers must not be
 // written for two cycles after so wide a store, which the compiler cannot see in assembly.
 DEVICE void store_line(u64 address, Line line) {
   asm volatile(STORE_LINE "\n\ts_nop 1" ::"v"(address), "v"(LineVector{line.low, line.high}));
 }
+#endif
 
 // Invalidates the vector caches, and what the L2 cache holds of other GPUs' memory.
 DEVICE u64 load_acquire(u64 address) { return __atomic_load_n((GLOBAL(u64))address, __ATOMIC_ACQUIRE); }
@@ -163,7 +186,7 @@ DEVICE void fence_system() {
 DEVICE bool claim(u64 address) { return __atomic_exchange_n((GLOBAL(u64))address, 1ull, __ATOMIC_RELAXED) == 0; }
 
 DEVICE u64 clock_ns() {
-#if defined(RDNA)
+#if RDNA >= 3
   constexpr u32 GET_REAL_TIME = 0x83;
   return __builtin_amdgcn_s_sendmsg_rtnl(GET_REAL_TIME) * CLOCK_TICK_NS;
 #else

@@ -6,8 +6,8 @@ use std::process::Stdio;
 #[test]
 fn wrong_usage_is_refused_before_a_compiler_is_sought() {
     let machine = Machine::bare();
-    for arch in ["gfx906", "sm_60", "sm_90a", "sm_", "sm_+90", "sm_99999999999", "90"] {
-        machine.assert_fails(&format!("kernel --arch {arch}"), 2, "it is for gfx90a, gfx942");
+    for arch in ["gfx900", "sm_60", "sm_90a", "sm_", "sm_+90", "sm_99999999999", "90"] {
+        machine.assert_fails(&format!("kernel --arch {arch}"), 2, "it is for gfx906, gfx908");
     }
     machine.assert_fails("kernel", 2, "--arch");
     machine.assert_fails("kernel --arch sm_90 --dtype f24", 2, "`f24` is not a type");

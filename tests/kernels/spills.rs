@@ -81,6 +81,21 @@ fn gfx1100() {
 }
 
 #[test]
+#[ignore = "needs clang and lld"]
+fn gfx1201() {
+    assert_no_spills("gfx1201", "clang", &["u8 sum"]);
+}
+
+/// A kernel takes long to compile, so `.ci/kernels` leaves these out.
+#[test]
+#[ignore = "needs clang and lld, and some minutes"]
+fn the_other_amd_targets() {
+    for arch in ["gfx906", "gfx908", "gfx1030", "gfx1101", "gfx1102", "gfx1151", "gfx1200"] {
+        assert_no_spills(arch, "clang", &["f32 sum"]);
+    }
+}
+
+#[test]
 #[ignore = "needs hipRTC"]
 fn gfx942_through_hiprtc() {
     assert_no_spills("gfx942", "hipRTC", &["f32 sum"]);

@@ -7,20 +7,48 @@ use std::fmt;
 #[derive(Debug, PartialEq, Eq)]
 pub struct AmdGpu {
     name: &'static str,
-    /// An Instinct accelerator: 64 lanes, and stores of 64 bytes that arrive whole.
-    pub(crate) cdna: bool,
+    pub(crate) family: Family,
     pub(crate) fp8: Fp8Flavour,
     pub(super) least_rocm: (u32, u32),
     pub(super) least_clang: u32,
 }
 
-const AMD_GPUS: [AmdGpu; 4] = {
-    use Fp8Flavour::*;
+/// GPUs whose caches and links allow the same.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Family {
+    /// gfx906 and gfx908, whose fences reach only the L1 cache.
+    Vega,
+    /// gfx90a.
+    Cdna2,
+    /// gfx942, and gfx950, which has the same memory model.
+    Cdna3,
+    /// Radeons, with 32 lanes.
+    Rdna,
+}
+
+const AMD_GPUS: [AmdGpu; 12] = {
+    use {Family::*, Fp8Flavour::*};
+    const fn gpu(
+        name: &'static str,
+        (family, fp8): (Family, Fp8Flavour),
+        least_rocm: (u32, u32),
+        least_clang: u32,
+    ) -> AmdGpu {
+        AmdGpu { name, family, fp8, least_rocm, least_clang }
+    }
     [
-        AmdGpu { name: "gfx90a", cdna: true, fp8: Ocp, least_rocm: (5, 7), least_clang: 17 },
-        AmdGpu { name: "gfx942", cdna: true, fp8: Fnuz, least_rocm: (6, 0), least_clang: 17 },
-        AmdGpu { name: "gfx950", cdna: true, fp8: Ocp, least_rocm: (7, 0), least_clang: 20 },
-        AmdGpu { name: "gfx1100", cdna: false, fp8: Ocp, least_rocm: (5, 7), least_clang: 17 },
+        gpu("gfx906", (Vega, Ocp), (5, 7), 17),
+        gpu("gfx908", (Vega, Ocp), (5, 7), 17),
+        gpu("gfx90a", (Cdna2, Ocp), (5, 7), 17),
+        gpu("gfx942", (Cdna3, Fnuz), (6, 0), 17),
+        gpu("gfx950", (Cdna3, Ocp), (7, 0), 20),
+        gpu("gfx1030", (Rdna, Ocp), (5, 7), 17),
+        gpu("gfx1100", (Rdna, Ocp), (5, 7), 17),
+        gpu("gfx1101", (Rdna, Ocp), (5, 7), 17),
+        gpu("gfx1102", (Rdna, Ocp), (5, 7), 17),
+        gpu("gfx1151", (Rdna, Ocp), (6, 0), 18),
+        gpu("gfx1200", (Rdna, Ocp), (6, 4), 20),
+        gpu("gfx1201", (Rdna, Ocp), (6, 4), 20),
     ]
 };
 

@@ -11,8 +11,8 @@ pub(crate) mod rocm;
 mod rtc;
 mod usage;
 
-pub(crate) use arch::AmdGpu;
 pub use arch::Arch;
+pub(crate) use arch::{AmdGpu, Family};
 pub use msccl_base::cache::private_directory as cache_directory;
 pub use usage::Usage;
 

@@ -5,19 +5,39 @@ use super::*;
 use msccl_kernels::{DataType, Reduction};
 use std::process::Command;
 
-const PROBES: [&str; 4] = ["signal_system", "signal_device", "wait_for_signal", "relay_line"];
+const PROBES: [&str; 6] = [
+    "signal_system",
+    "signal_device",
+    "wait_for_signal",
+    "offer_buffers",
+    "fence_both_ways",
+    "relay_line",
+];
 
 /// For each probe, instructions that must come in this order. Each names only the words that matter.
-type Expected = [&'static str; 4];
+type Expected = [&'static str; PROBES.len()];
 
+const GFX906_AND_GFX908: Expected = [
+    "global_store_dword; s_waitcnt vmcnt(0); s_barrier; global_store_dwordx2",
+    "global_store_dword; s_waitcnt vmcnt(0); s_barrier; global_store_dwordx2",
+    "global_load_dwordx2 glc; s_waitcnt vmcnt(0); buffer_wbinvl1_vol; s_barrier; global_load_dword",
+    "s_waitcnt vmcnt(0); global_store_dwordx2",
+    "global_store_dword; s_waitcnt vmcnt(0); buffer_wbinvl1_vol; global_load_dword",
+    "global_load_dwordx4 glc; global_store_dwordx4; s_nop 1",
+];
 const GFX90A: Expected = [
     "global_store_dword; s_waitcnt vmcnt(0); s_barrier; buffer_wbl2; s_waitcnt vmcnt(0); \
      global_store_dwordx2",
     "global_store_dword; s_waitcnt vmcnt(0); s_barrier; global_store_dwordx2",
     "global_load_dwordx2 glc; s_waitcnt vmcnt(0); buffer_invl2; buffer_wbinvl1_vol; s_barrier; \
      global_load_dword",
+    "buffer_wbl2; s_waitcnt vmcnt(0); global_store_dwordx2",
+    "global_store_dword; buffer_wbl2; s_waitcnt vmcnt(0); buffer_invl2; buffer_wbinvl1_vol; \
+     global_load_dword",
     "global_load_dwordx4 glc; global_store_dwordx4; s_nop 1",
 ];
+/// `sc0 sc1` is the system's scope. The direct form between GPUs rests on these write-backs and
+/// invalidations, since users' buffers are cached.
 const GFX942_AND_GFX950: Expected = [
     "global_store_dword; s_waitcnt vmcnt(0); s_barrier; buffer_wbl2 sc0 sc1; s_waitcnt vmcnt(0); \
      global_store_dwordx2 sc0 sc1",
@@ -25,27 +45,71 @@ const GFX942_AND_GFX950: Expected = [
      global_store_dwordx2 sc1",
     "global_load_dwordx2 sc0 sc1; s_waitcnt vmcnt(0); buffer_inv sc0 sc1; s_barrier; \
      global_load_dword",
+    "buffer_wbl2 sc0 sc1; s_waitcnt vmcnt(0); global_store_dwordx2 sc0 sc1",
+    "global_store_dword; buffer_wbl2 sc0 sc1; s_waitcnt vmcnt(0); buffer_inv sc0 sc1; \
+     global_load_dword",
     "global_load_dwordx4 sc0 sc1; global_store_dwordx4 sc0 sc1; s_nop 1",
 ];
-const GFX1100: Expected = [
+const GFX10: Expected = [
+    "global_store_dword; s_waitcnt_vscnt 0x0; s_barrier; global_store_dwordx2",
+    "global_store_dword; s_waitcnt_vscnt 0x0; s_barrier; global_store_dwordx2",
+    "global_load_dwordx2 glc dlc; s_waitcnt vmcnt(0); buffer_gl1_inv; s_barrier; buffer_gl0_inv; \
+     global_load_dword",
+    "s_waitcnt_vscnt 0x0; global_store_dwordx2",
+    "global_store_dword; s_waitcnt_vscnt 0x0; buffer_gl1_inv; buffer_gl0_inv; global_load_dword",
+    "global_load_dwordx4 glc dlc; global_store_dwordx4",
+];
+const GFX11: Expected = [
     "global_store_b32; s_waitcnt_vscnt 0x0; s_barrier; global_store_b64",
     "global_store_b32; s_waitcnt_vscnt 0x0; s_barrier; global_store_b64",
     "global_load_b64 glc; s_waitcnt vmcnt(0); buffer_gl1_inv; s_barrier; buffer_gl0_inv; \
      global_load_b32",
+    "s_waitcnt_vscnt 0x0; global_store_b64",
+    "global_store_b32; s_waitcnt_vscnt 0x0; buffer_gl1_inv; buffer_gl0_inv; global_load_b32",
     "global_load_b128 glc dlc; global_store_b128",
+];
+const GFX12: Expected = [
+    "global_store_b32; s_wait_storecnt 0x0; s_barrier_signal; s_barrier_wait; \
+     global_wb scope:SCOPE_SYS; s_wait_storecnt 0x0; global_store_b64 scope:SCOPE_SYS",
+    "global_store_b32; s_wait_storecnt 0x0; s_barrier_signal; s_barrier_wait; \
+     global_store_b64 scope:SCOPE_SYS",
+    "global_load_b64 scope:SCOPE_SYS; s_wait_loadcnt 0x0; global_inv scope:SCOPE_SYS; \
+     s_wait_loadcnt 0x0; s_barrier_signal; s_barrier_wait; global_inv scope:SCOPE_SE; global_load_b32",
+    "global_wb scope:SCOPE_SYS; s_wait_storecnt 0x0; global_store_b64 scope:SCOPE_SYS",
+    "global_store_b32; global_wb scope:SCOPE_SYS; s_wait_storecnt 0x0; global_inv scope:SCOPE_SYS; \
+     global_load_b32",
+    "global_load_b128 scope:SCOPE_SYS; global_store_b128 scope:SCOPE_SYS",
 ];
 const SM_90: Expected = [
     "STG; BAR; MEMBAR SYS; STG 64 STRONG SYS",
     "STG; BAR; MEMBAR GPU; STG 64 STRONG GPU",
     "LDG 64 STRONG SYS; CCTL IVALL; BAR; LDG",
+    "STG 64 STRONG SYS",
+    "STG; MEMBAR SYS; CCTL IVALL; LDG",
     "LDG 128 STRONG SYS; STG 128 STRONG SYS",
 ];
 
+fn model_of(arch: Arch) -> Expected {
+    match arch.to_string().as_str() {
+        "sm_90" => SM_90,
+        "gfx906" | "gfx908" => GFX906_AND_GFX908,
+        "gfx90a" => GFX90A,
+        "gfx942" | "gfx950" => GFX942_AND_GFX950,
+        "gfx1030" => GFX10,
+        "gfx1100" | "gfx1101" | "gfx1102" | "gfx1151" => GFX11,
+        "gfx1200" | "gfx1201" => GFX12,
+        other => panic!("{other} has no memory model to be held to"),
+    }
+}
+
 /// The probes take the place of the kernel's own entry points.
-fn disassembled_probes(compiler: Compiler) -> String {
+fn probes() -> String {
     let source = KernelSpec::new(DataType::U8, Reduction::Sum).source(&Routine::ALL);
-    let (parts, _) = source.split_once("#line 1 \"entry_points.h\"").unwrap();
-    let output = compiler.run(&compiler.enclosed(parts.to_owned() + include_str!("probes.h")));
+    source.split_once("#line 1 \"entry_points.h\"").unwrap().0.to_owned() + include_str!("probes.h")
+}
+
+fn disassembled(compiler: Compiler, source: String) -> String {
+    let output = compiler.run(&compiler.enclosed(source));
     let image = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&image, output.unwrap_or_else(|error| panic!("{error}")).1).unwrap();
     let (tool, flag) = match compiler.arch {
@@ -72,11 +136,11 @@ fn first_missing<'a>(sequence: &'a str, code: &[&str]) -> Option<&'a str> {
     sequence.split("; ").find(|step| !lines.any(|line| step.split(' ').all(|it| has(line, it))))
 }
 
-fn check(arch: &str, tool: &str, expected: Expected) {
-    let compiler = Compiler::find(arch.parse().unwrap()).unwrap();
+fn check(arch: Arch, tool: &str) {
+    let compiler = Compiler::find(arch).unwrap();
     assert!(compiler.to_string().starts_with(tool), "{arch} would be compiled by {compiler}");
-    let listing = disassembled_probes(compiler);
-    for (probe, sequence) in PROBES.into_iter().zip(expected) {
+    let listing = disassembled(compiler, probes());
+    for (probe, sequence) in PROBES.into_iter().zip(model_of(arch)) {
         let code = code_of(probe, &listing);
         assert_eq!(first_missing(sequence, &code), None, "{arch} {probe}:\n{}", code.join("\n"));
     }
@@ -94,20 +158,29 @@ fn a_missing_late_or_narrower_instruction_is_noticed() {
 #[test]
 #[ignore = "needs NVRTC and nvdisasm"]
 fn through_nvrtc() {
-    check("sm_90", "NVRTC", SM_90);
+    check(Arch::Nvidia(90), "NVRTC");
 }
 
 #[test]
 #[ignore = "needs clang 22, lld and llvm-objdump"]
 fn through_clang() {
-    check("gfx90a", "clang", GFX90A);
-    check("gfx942", "clang", GFX942_AND_GFX950);
-    check("gfx950", "clang", GFX942_AND_GFX950);
-    check("gfx1100", "clang", GFX1100);
+    Arch::amd().for_each(|arch| check(arch, "clang"));
+}
+
+/// Such a store assembles, and stays in the caches of its own GPU.
+#[test]
+#[ignore = "needs clang 22, lld and llvm-objdump"]
+fn a_line_that_gfx12_stores_without_its_scope_is_noticed() {
+    let (scoped, plain) = ("{ *(GLOBAL(volatile LineVector))", "{ *(GLOBAL(LineVector))");
+    assert_eq!(probes().matches(scoped).count(), 1);
+    let compiler = Compiler::find("gfx1201".parse().unwrap()).unwrap();
+    let listing = disassembled(compiler, probes().replace(scoped, plain));
+    let missing = first_missing(GFX12[5], &code_of("relay_line", &listing));
+    assert_eq!(missing, Some("global_store_b128 scope:SCOPE_SYS"));
 }
 
 #[test]
 #[ignore = "needs hipRTC and llvm-objdump"]
 fn through_hiprtc() {
-    check("gfx942", "hipRTC", GFX942_AND_GFX950);
+    check("gfx942".parse().unwrap(), "hipRTC");
 }

@@ -23,6 +23,18 @@ KERNEL(wait_for_signal, Probe) {
   store_plain(at, load_plain<u32>(at) + 1);
 }
 
+// The direct form offers buffers that earlier launches have written.
+KERNEL(offer_buffers, Probe) {
+  release_earlier_launches();
+  store_relaxed(arguments.flag, 2);
+}
+
+KERNEL(fence_both_ways, Probe) {
+  store_plain(arguments.data, 1u);
+  fence_system();
+  store_plain(arguments.data, load_plain<u32>(arguments.flag));
+}
+
 KERNEL(relay_line, Probe) {
   Line line;
   do line = load_line(arguments.flag + 16 * thread_index());
