@@ -45,9 +45,7 @@ impl Backend {
     /// The first back end that has a GPU, or else the CPU.
     pub fn detect() -> Backend {
         let has_gpu = |backend: &Backend| backend.device_count().is_ok_and(|count| count > 0);
-        // The HIP runtime takes long to load, so it is not tried where it could find nothing.
-        let hip =
-            std::iter::once(Backend::Hip).filter(|it| it.has_kernel_driver() || hip::is_loaded());
+        let hip = std::iter::once(Backend::Hip).filter(|_| hip::may_have_gpus());
         std::iter::once(Backend::Cuda).chain(hip).find(has_gpu).unwrap_or(Backend::Cpu)
     }
 

@@ -5,7 +5,6 @@ functions! {
     hipDeviceCanAccessPeer(*mut c_int, c_int, c_int) -> hipError_t;
     hipDeviceEnablePeerAccess(c_int, c_uint) -> hipError_t;
     hipDeviceGetAttribute(*mut c_int, hipDeviceAttribute_t, c_int) -> hipError_t;
-    hipDeviceGetByPCIBusId(*mut c_int, *const c_char) -> hipError_t;
     hipDeviceGetName(*mut c_char, c_int, c_int) -> hipError_t;
     hipDeviceGetPCIBusId(*mut c_char, c_int, c_int) -> hipError_t;
     hipDeviceGetStreamPriorityRange(*mut c_int, *mut c_int) -> hipError_t;

@@ -27,21 +27,29 @@ macro_rules! hip {
 
 mod launch;
 mod library;
+mod paths;
 mod sys;
 
-use crate::toolchain::{AmdGpu, Arch, rocm};
-use crate::{Address, Backend, DeviceInfo, Driver, Export, Gpu, GpuInfo, MemoryKind, Path, Stream};
+use crate::toolchain::{AmdGpu, Arch, Family, rocm};
+use crate::{Address, Backend, DeviceInfo, Driver, Export, Gpu, GpuInfo, MemoryKind, Stream};
 use crate::{Error, PeerAccess, Result};
 use crate::{c_text, text};
 use msccl_base::fork::Origin;
-use std::ffi::{CString, c_int};
+use msccl_base::lock;
+use std::collections::BTreeMap;
+use std::ffi::c_int;
 use std::ptr::null_mut;
-use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
 use sys::{hipDeviceAttributeMultiprocessorCount, hipMemcpyDeviceToHost, hipMemcpyHostToDevice};
 
-/// Whether the process has a runtime already.
-pub(super) fn is_loaded() -> bool {
-    rocm::loaded_file(rocm::RUNTIME).is_some()
+/// The runtime takes long to load, so it is not tried unasked where it could find no GPU. On Windows'
+/// subsystem for Linux, the GPU is behind `/dev/dxg`.
+pub(super) fn may_have_gpus() -> bool {
+    Backend::Hip.has_kernel_driver()
+        || std::path::Path::new("/dev/dxg").exists()
+        || std::env::var_os("ROCM_PATH").is_some()
+        || rocm::loaded_file(rocm::RUNTIME).is_some()
 }
 
 /// The release of ROCm, as major and minor.
@@ -60,6 +68,10 @@ pub(super) fn device_count() -> Result<usize> {
 pub(super) fn current_ordinal() -> Result<usize> {
     let mut device = 0;
     hip!(hipGetDevice(&mut device)).map(|()| device as usize)
+}
+
+fn bus_id(device: c_int) -> Result<String> {
+    text(|text, room| hip!(hipDeviceGetPCIBusId(text, room, device)))
 }
 
 /// No attribute gives this.
@@ -84,6 +96,8 @@ struct Hip {
     gpu_info: GpuInfo,
     /// For copies, which must not queue behind a kernel that waits for a peer.
     copies: Stream,
+    /// Where each allocation that `hipMalloc` made for us starts, with its end and its number.
+    plain: Mutex<BTreeMap<Address, (Address, u64)>>,
     origin: Origin,
 }
 
@@ -92,7 +106,7 @@ impl Hip {
         let (device, mut units) = (ordinal as c_int, 0);
         let gpu = amd_gpu(device)?;
         let name = text(|text, room| hip!(hipDeviceGetName(text, room, device)))?;
-        let identity = text(|text, room| hip!(hipDeviceGetPCIBusId(text, room, device)))?;
+        let identity = bus_id(device)?;
         hip!(hipDeviceGetAttribute(&mut units, hipDeviceAttributeMultiprocessorCount, device))?;
         let mut hip = Hip {
             device,
@@ -102,13 +116,14 @@ impl Hip {
                 // Blocks are dealt in turn to dies and shader engines, which differ in size, so one
                 // can be full while others have room. A quarter is left as a margin for that.
                 multiprocessors: (units as u32 * 3).div_ceil(4),
-                warp_lanes: if gpu.cdna { 64 } else { 32 },
+                warp_lanes: if gpu.family == Family::Rdna { 32 } else { 64 },
                 line_lanes: 4,
                 fp8: gpu.fp8,
                 overlaps_launches: false,
                 arch: Some(Arch::Amd(gpu)),
             },
             copies: Stream::DEFAULT,
+            plain: Mutex::default(),
             origin: Origin::here(),
         };
         // Streams share a few hardware queues, but each priority has queues of its own.
@@ -188,10 +203,19 @@ impl Driver for Hip {
         if memory.is_null() {
             return Err(Error::device(format!("HIP gave no memory for {bytes} bytes ({kind:?})")));
         }
-        Ok(memory as Address)
+        let address = memory as Address;
+        if matches!(kind, MemoryKind::Private | MemoryKind::Shared) {
+            static NUMBERS: AtomicU64 = AtomicU64::new(1);
+            let entry = (address + bytes as u64, NUMBERS.fetch_add(1, Relaxed));
+            lock(&self.plain).insert(address, entry);
+        }
+        Ok(address)
     }
 
     unsafe fn free(&self, address: Address, _: usize, kind: MemoryKind) {
+        if !self.origin.is_inherited() {
+            lock(&self.plain).remove(&address);
+        }
         let _ = self.beside_capture(|| match kind {
             MemoryKind::Host => hip!(hipHostFree(address as _)),
             _ => hip!(hipFree(address as _)),
@@ -254,31 +278,16 @@ impl Driver for Hip {
         let _ = self.beside_capture(|| hip!(hipHostUnregister(address as _)));
     }
 
-    /// Users' buffers are coarse-grained, which is coherent within one GPU only. Lines are whole
-    /// where RCCL relies on it too: on an Instinct, and over a link of xGMI between two.
-    ///
-    /// On a Radeon, a peer's writes over PCIe wait in the host data path until a register flushes
-    /// that, as RCCL does after each step. The kernel does not, so such GPUs use host memory.
+    /// Only our own allocations are known to be plain. HIP's attributes do not tell an application's
+    /// `hipMalloc` from its pools and mappings in every release, and peer access covers neither.
+    fn plain_allocation(&self, address: Address) -> Option<u64> {
+        let plain = lock(&self.plain);
+        let (_, &(end, number)) = plain.range(..=address).next_back()?;
+        (address < end).then_some(number)
+    }
+
     fn check_path(&self, peer: &DeviceInfo) -> Result<PeerAccess> {
-        if peer.identity == self.info.identity {
-            return Ok(PeerAccess::Yes(Path { whole_lines: self.gpu.cdna, coherent: true }));
-        } else if !self.gpu.cdna {
-            return Ok(PeerAccess::No);
-        }
-        let bus_id = CString::new(peer.identity.as_str()).map_err(Error::remote)?;
-        let (mut other, mut reaches, mut link, mut hops) = (0, 0, 0, 0);
-        if hip!(hipDeviceGetByPCIBusId(&mut other, bus_id.as_ptr())).is_err() {
-            return Ok(PeerAccess::Unknown(Path { whole_lines: false, coherent: false }));
-        }
-        hip!(hipDeviceCanAccessPeer(&mut reaches, self.device, other))?;
-        if reaches == 0 {
-            return Ok(PeerAccess::No);
-        }
-        hip!(hipExtGetLinkTypeAndHopCount(self.device, other, &mut link, &mut hops))?;
-        Ok(PeerAccess::Yes(Path {
-            whole_lines: (link, hops) == (sys::HSA_AMD_LINK_INFO_TYPE_XGMI, 1),
-            coherent: false,
-        }))
+        self.access_to(peer)
     }
 
     fn enable_peer(&self, peer: &DeviceInfo) -> Result<()> {
