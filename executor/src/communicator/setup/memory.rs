@@ -7,7 +7,7 @@ use crate::communicator::registration::{Directory, Neighbour, Windows};
 use crate::communicator::watch::{Peer, Presence};
 use crate::inbox::Inbox;
 use crate::network::Port;
-use crate::{Address, Result};
+use crate::{Address, Backend, Error, Result};
 use msccl_compiler::{DIRECT_RANKS, Rank};
 use msccl_devices::{BufferInternals, DeviceInternals, Export, HostMemory, MemoryKind};
 use msccl_topology::Topology;
@@ -21,8 +21,9 @@ use std::sync::Arc;
 #[derive(Serialize, Deserialize)]
 struct ArenaOffer {
     address: Address,
-    /// The arena and the presence, if any rank of its host is in another process.
-    exports: Option<(Export, Export)>,
+    /// The arena and the presence, if any rank of its host is in another process. The arena's may
+    /// have failed, and those ranks then reach this one through host memory.
+    exports: Option<(std::result::Result<Export, String>, Export)>,
     /// If any host has several processes.
     directory: Option<Export>,
     report: Report,
@@ -140,7 +141,11 @@ fn offer_arena(
         job.has_processes.then(|| Directory::new(device, rank, &options.log)).transpose()?;
     let exports = match one_process {
         true => None,
-        false => Some(arena.buffer().export()?).zip(presence.export()?),
+        // ROCm's IPC fails on many hosts whose kernel driver is of another release.
+        false if device.backend() == Backend::Hip => {
+            Some(arena.buffer().export().map_err(|it| it.to_string())).zip(presence.export()?)
+        }
+        false => Some(Ok(arena.buffer().export()?)).zip(presence.export()?),
     };
     let offer = ArenaOffer {
         address: arena.buffer().address(),
@@ -169,7 +174,9 @@ fn import_arenas(
             _ if path.is_network() => None,
             Some((arena, page)) if !job.is_local(peer) => {
                 let presence = Arc::new(Presence::import(page)?);
-                match (!path.uses_inbox()).then(|| arenas.import(peer, arena, &presence)) {
+                let import =
+                    || arenas.import(peer, arena.as_ref().map_err(Error::device)?, &presence);
+                match (!path.uses_inbox()).then(import) {
                     Some(Err(error)) if job.device.driver().gpu().is_some() => {
                         job.warn_of_detour(peer, &error);
                         failures.push((peer, None));
