@@ -1,4 +1,8 @@
 //! `msccl doctor`: the drivers, compilers and GPUs that are here, and how to get the others.
+//! With `--test`, also whether calls between the GPUs give the right data.
+
+mod stages;
+mod sweep;
 
 use crate::failure::{Failure, Outcome};
 use crate::output;
@@ -6,6 +10,7 @@ use msccl_devices::DeviceInternals;
 use msccl_devices::toolchain::{self, Arch, Compiler};
 use msccl_executor::{Backend, Communicator, Device, Error, Options};
 use serde::Serialize;
+use stages::Tested;
 use std::fmt::Display;
 
 /// What a compiler is sought for on a machine without an NVIDIA GPU. Every NVRTC knows it.
@@ -14,11 +19,15 @@ const ANY_NVIDIA: Arch = Arch::Nvidia(90);
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   msccl doctor
-  msccl doctor --json")]
+  msccl doctor --json
+  msccl doctor --test
+  torchrun --nnodes 2 --nproc-per-node 8 --no-python msccl doctor --test")]
 pub struct Args {
     /// Report as JSON
     #[arg(long)]
     json: bool,
+    #[command(flatten)]
+    test: stages::TestArgs,
 }
 
 #[derive(Serialize)]
@@ -39,6 +48,11 @@ struct Survey {
 }
 
 pub fn run(args: &Args) -> Outcome {
+    let tested = match args.test.run()? {
+        Tested::Elsewhere(outcome) => return outcome,
+        Tested::No => None,
+        Tested::Yes(stages) => Some(stages),
+    };
     let mut survey = Survey::default();
     survey.examine(Backend::Cuda);
     survey.examine(Backend::Hip);
@@ -46,11 +60,15 @@ pub fn run(args: &Args) -> Outcome {
     survey.add("all", "kernel cache", cache);
     let (auto, unusable) = (Backend::detect().to_string(), survey.unusable_gpus);
 
+    let failed = tested.iter().flatten().filter(|it| !it.passed).count();
+    let is_ok = unusable == 0 && failed == 0;
+    let mut report = serde_json::json!({"auto": auto, "ok": is_ok, "findings": survey.findings});
+    if let Some(stages) = &tested {
+        args.test.write_report(&mut report, stages)?;
+    }
+
     if args.json {
-        let findings = &survey.findings;
-        output::json(
-            &serde_json::json!({"auto": auto, "ok": unusable == 0, "findings": findings}),
-        )?;
+        output::json(&report)?;
     } else {
         let row = |it: &Finding| {
             let verdict = if it.found { "ok" } else { "missing" };
@@ -59,9 +77,11 @@ pub fn run(args: &Args) -> Outcome {
         let rows: Vec<_> = survey.findings.iter().map(row).collect();
         output::to_stdout(|out| output::table(out, &rows))?;
         output::line(format_args!("\n--backend auto runs on {auto}"))?;
+        tested.iter().try_for_each(|stages| args.test.show(stages))?;
     }
-    match unusable {
-        0 => Ok(()),
+    match (unusable, failed) {
+        (0, 0) => Ok(()),
+        (0, _) => Err(Failure::Failed("the test has failed".into())),
         _ => Err(Failure::Failed(format!("{unusable} of {} GPUs cannot be used", survey.gpus))),
     }
 }

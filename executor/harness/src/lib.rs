@@ -7,6 +7,7 @@ mod calls;
 mod data;
 mod experts;
 mod image;
+mod sends;
 mod shares;
 
 pub use calls::Calls;
