@@ -17,6 +17,9 @@ struct _nvrtcProgram {
   std::string source, log, image;
 };
 
+// The stand-in for hipRTC sets others.
+const char* shim_lanes = "-DSHIM_WARP_LANES=32 -DSHIM_LINE_LANES=8";
+
 namespace {
 
 std::string contents(const std::string& path) { return (std::ostringstream() << std::ifstream(path).rdbuf()).str(); }
@@ -36,8 +39,8 @@ _nvrtcProgram build(const std::string& body) {
                                           "#include \"" KERNELS "/host/shim.h\"\n"
                                        << body;
   const std::string command = "cd '" + folder +
-                              "' && c++ -std=c++17 -O1 -shared -fPIC -fno-strict-aliasing -ffp-contract=off -w"
-                              " -DSHIM_WARP_LANES=32 -DSHIM_LINE_LANES=8 -DSHIM_CHECK_ACCESS=stand_in_check_access"
+                              "' && c++ -std=c++17 -O1 -shared -fPIC -fno-strict-aliasing -ffp-contract=off -w " +
+                              shim_lanes + " -DSHIM_CHECK_ACCESS=stand_in_check_access"
                               " kernel.cc '" DRIVER "' -o kernel.so 2>log";
   const bool built = system(command.c_str()) == 0;
   const std::string library = contents(folder + "/kernel.so"), log = contents(folder + "/log") + '\0';

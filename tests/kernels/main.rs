@@ -4,7 +4,9 @@
 mod doctor;
 mod hip;
 mod kernel;
+mod layouts;
 mod spills;
+mod sweep;
 
 use serde_json::Value;
 use std::path::PathBuf;
@@ -23,6 +25,10 @@ struct Run {
     stderr: String,
 }
 
+fn built_library(name: &str) -> PathBuf {
+    std::env::current_exe().unwrap().with_file_name(name)
+}
+
 impl Machine {
     /// It has the compilers that the tests have.
     fn new() -> Self {
@@ -33,6 +39,15 @@ impl Machine {
     fn bare() -> Self {
         let nowhere = ["PATH", "CUDA_HOME", "ROCM_PATH", "LD_LIBRARY_PATH"];
         nowhere.into_iter().fold(Machine::new(), |it, name| it.with(name, "/nonexistent"))
+    }
+
+    /// For the stand-in driver or runtime that the tests were started with, whose kernels it shares.
+    fn posing_as(topology: &str) -> Self {
+        let machine = Machine::new().with("NCCL_SOCKET_IFNAME", "lo").with("MSCCL_MAX_BLOCKS", 2);
+        let matrix = machine.path("machine.txt");
+        std::fs::write(&matrix, machine.printed(&format!("topology {topology}"))).unwrap();
+        let cache = std::env::var("MSCCL_CACHE_DIR").unwrap();
+        machine.with("STAND_IN_MACHINE", matrix.display()).with("MSCCL_CACHE_DIR", cache)
     }
 
     fn with(mut self, name: &'static str, value: impl ToString) -> Self {

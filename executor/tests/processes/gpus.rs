@@ -1,4 +1,4 @@
-//! Ranks as processes on NVIDIA's GPUs, or on the stand-in driver. That aborts if memory is freed
+//! Ranks as processes on GPUs, or on a stand-in driver. That aborts if memory is freed
 //! while another process maps it.
 
 use crate::*;
@@ -30,8 +30,9 @@ macro_rules! on_gpus {
 pub(super) use on_gpus;
 
 pub(super) fn join_with(me: &Rank, name: &str, mut options: Options) -> Communicator {
-    let ordinal = me.rank % Backend::Cuda.device_count().unwrap();
-    let device = Device::open(Backend::Cuda, ordinal).unwrap();
+    let backend = Backend::detect();
+    assert_ne!(backend, Backend::Cpu, "there is no GPU");
+    let device = Device::open(backend, me.rank % backend.device_count().unwrap()).unwrap();
     options.max_blocks = Some(2);
     Communicator::join(&me.id(name), me.rank, me.ranks, &device, &options).unwrap()
 }

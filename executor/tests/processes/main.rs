@@ -38,12 +38,13 @@ const TIMEOUT: Duration = Duration::from_secs(120);
 /// Tells a rank that has come to its end from a process that found no test to run.
 const PASSED: i32 = 42;
 /// How the variables start that let a rank find its GPU and a compiler for it, and set a soak's length.
-const INHERITED: [&str; 7] = [
+const INHERITED: [&str; 8] = [
     "PATH",
     "LD_LIBRARY_PATH",
     "MSCCL_CACHE_DIR",
     "MSCCL_SOAK_CALLS",
     "CUDA_",
+    "ROCM_PATH",
     "STAND_IN_",
     "HOME",
 ];

@@ -131,11 +131,14 @@ fn memory_that_peer_access_does_not_cover_is_staged(target: Target) {
     let (devices, direct) = (target.devices(2), (Form::Direct, Protocol::Simple));
     let driver = devices[1].driver();
     let [own, other] = [0, 1].map(|rank| devices[rank].allocate(4 * COUNT).unwrap());
-    if devices[1].backend() != Backend::Cuda {
-        return assert_eq!(driver.plain_allocation(other.address()), None);
-    }
-    let [pooled, mapped] = special_memory(&devices[1]);
-    let memory = [(other.address(), true), (pooled, false), (mapped, false)];
+    let polled = devices[1].allocate_as(4 * COUNT, msccl_devices::MemoryKind::Polled).unwrap();
+    let special = match devices[1].backend() {
+        Backend::Cuda => special_memory(&devices[1]).to_vec(),
+        // HIP's back end takes only its own ordinary allocations for plain.
+        _ => vec![polled.address()],
+    };
+    let memory =
+        [(other.address(), true)].into_iter().chain(special.into_iter().map(|it| (it, false)));
     let rigs = target.rigs(2, 0, Some(direct).filter(|&it| target.allows(it)));
     for (address, is_plain) in memory {
         assert_eq!(driver.plain_allocation(address + 8).is_some(), is_plain);
