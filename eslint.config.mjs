@@ -2,7 +2,7 @@ import js from "@eslint/js";
 import globals from "globals";
 import { readFileSync, readdirSync } from "node:fs";
 
-const assets = "cli/src/view/assets";
+const assets = "src/view/assets";
 
 /** The page's scripts are joined into one, so each sees the top-level names of all. */
 function pageNames() {

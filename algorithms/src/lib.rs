@@ -10,7 +10,7 @@ mod text;
 pub use builtins::Builtin;
 pub use load::{
     LoadError, LoadOptions, Loaded, OTHER_RANKS, Rejection, Stage, load, load_dataflow, load_text,
-    load_with_progress,
+    load_with_progress, read_schedule,
 };
 pub use msccl_dsl::Argument;
 pub use source::{import, libraries};

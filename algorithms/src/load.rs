@@ -138,7 +138,13 @@ pub fn load_with_progress(
     progress(Stage::Reading);
     // A built-in's name means the same in every folder; `./name` names a file.
     let Some(invocation) = Invocation::parse(name_or_path) else {
-        return load_text(name_or_path, read(name_or_path)?, options, &source::import, progress);
+        return load_text(
+            name_or_path,
+            read_schedule(name_or_path)?,
+            options,
+            &source::import,
+            progress,
+        );
     };
     let invocation = invocation.map_err(LoadError::Usage)?;
     let options = &LoadOptions {
@@ -192,7 +198,8 @@ pub fn load_dataflow(
     Ok(Loaded { schedule: loader.lowered(dataflow)?, warnings: loader.warnings })
 }
 
-fn read(path: &str) -> Result<Arc<str>, LoadError> {
+/// The text of a schedule's file, for [`load_text`].
+pub fn read_schedule(path: &str) -> Result<Arc<str>, LoadError> {
     let unreadable = |cause| LoadError::Unreadable { path: path.to_owned(), cause };
     let file = fs::File::open(path).map_err(|cause| unreadable(with_suggestion(path, cause)))?;
     let stated_length = file.metadata().map_err(unreadable)?.len();

@@ -6,12 +6,12 @@ mod uneven;
 use crate::failure::{Failure, Outcome};
 use crate::input::ScheduleArgs;
 use crate::ranks::{self, RankArgs, Ranks, Timing};
-use crate::{counts, output, size};
+use crate::{counts, output};
+use msccl::size;
 use msccl_compiler::{Collective, CollectiveKind, Placement, Rank, Shape};
-use msccl_executor::{Algorithm, Backend, DataType, Error, ReduceOp};
+use msccl_executor::{Backend, DataType, Error, ReduceOp};
 use msccl_harness::{Findings, Rig, Trial};
 use serde::Serialize;
-use std::sync::Arc;
 use std::time::Duration;
 
 const DEFAULT_RANKS: usize = 8;
@@ -247,8 +247,8 @@ fn subject(args: &Args) -> Outcome<(Trial, Vec<Placement>)> {
         ));
     }
     let schedule = args.schedule.load_for(ranks)?;
-    let placements = schedule.proofs().iter().map(|proof| proof.placement()).collect();
-    Ok((Trial::of(&Algorithm::of(Arc::new(schedule)), 0), placements))
+    let placements = schedule.proved().proofs().iter().map(|proof| proof.placement()).collect();
+    Ok((Trial::of(&schedule.algorithm(), 0), placements))
 }
 
 fn sizes(args: &Args) -> Outcome<Vec<u64>> {

@@ -1,7 +1,7 @@
 //! How a command fails, and the exit status that says so.
 
-use crate::{output, report};
-use msccl_algorithms::LoadError;
+use crate::output;
+use msccl::{Error, Rejection};
 use msccl_selection::SelectError;
 
 pub const EXIT_STATUS: &str = "Exit status: 0 success; 1 a schedule was rejected, a result was \
@@ -15,7 +15,7 @@ pub enum Failure {
     Failed(String),
     /// Wrong usage, or a file that cannot be read or written.
     Usage(String),
-    Load(LoadError),
+    Rejected(Rejection),
     /// The command has already said why it ends with this status.
     Reported(u8),
 }
@@ -23,8 +23,8 @@ pub enum Failure {
 impl Failure {
     pub fn status(&self) -> u8 {
         match self {
-            Failure::Failed(_) | Failure::Load(LoadError::Rejected(_)) => 1,
-            Failure::Usage(_) | Failure::Load(_) => 2,
+            Failure::Failed(_) | Failure::Rejected(_) => 1,
+            Failure::Usage(_) => 2,
             Failure::Reported(status) => *status,
         }
     }
@@ -35,26 +35,25 @@ impl Failure {
             Failure::Failed(message) | Failure::Usage(message) => {
                 output::note(format_args!("error: {message}"));
             }
-            Failure::Load(LoadError::Rejected(it)) => report::show(&it.diagnostics, &it.sources),
-            Failure::Load(error) => output::note(format_args!("error: {error}")),
+            Failure::Rejected(rejection) => output::diagnostics(&rejection.diagnostics()),
             Failure::Reported(_) => {}
         }
         self.status()
     }
 }
 
-impl From<LoadError> for Failure {
-    fn from(error: LoadError) -> Self {
-        Failure::Load(error)
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        match error {
+            Error::Rejected(rejection) => Failure::Rejected(rejection),
+            Error::Failed(message) => Failure::Failed(message),
+            other => Failure::Usage(other.to_string()),
+        }
     }
 }
 
 impl From<SelectError> for Failure {
     fn from(error: SelectError) -> Self {
-        match error {
-            SelectError::Load { cause: cause @ LoadError::Rejected(_), .. } => Failure::Load(cause),
-            SelectError::Compile(message) => Failure::Failed(message),
-            other => Failure::Usage(other.to_string()),
-        }
+        Error::from(error).into()
     }
 }

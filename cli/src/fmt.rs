@@ -1,8 +1,7 @@
 //! `msccl fmt`.
 
 use crate::failure::{Failure, Outcome};
-use crate::{input, output, report};
-use msccl_compiler::Sources;
+use crate::{input, output};
 use msccl_dsl::limits;
 use std::path::Path;
 
@@ -36,23 +35,13 @@ fn format(file: &str, check: bool) -> Outcome {
     if is_lossy {
         return Err(Failure::Usage(format!("`{name}` is not UTF-8; save it as that first")));
     }
-    if text.trim_start().starts_with(['<', '{']) {
-        return Err(Failure::Usage(format!(
-            "`{name}` is XML or a plan; only .msccl sources are formatted"
-        )));
-    }
-    let mut sources = Sources::default();
-    let formatted = msccl_dsl::format(sources.add(name, &*text), &text).map_err(|faults| {
-        report::show(&faults, &sources);
-        Failure::Reported(1)
-    })?;
+    let formatted = msccl::format_source(name, &text)?;
     if file == input::STDIN && !check {
         output::to_stdout(|out| out.write_all(formatted.as_bytes()))
     } else if formatted.as_bytes() == bytes {
         Ok(())
     } else if check {
-        let changes = similar::TextDiff::from_lines(&*text, &formatted);
-        output::to_stdout(|out| write!(out, "{}", changes.unified_diff().header(name, name)))?;
+        output::diff((name, &text), (name, &formatted))?;
         output::note(format_args!("{name}: not formatted"));
         Err(Failure::Reported(1))
     } else {

@@ -1,13 +1,11 @@
-//! The arguments that name a schedule, which commands share by flattening.
+//! The arguments that name a schedule or a collective, which commands share by flattening.
 
-use crate::failure::Outcome;
-use crate::{embedded, output, progress, report};
-use msccl_algorithms::{
-    Argument, LoadError, LoadOptions, Loaded, Stage, import, load_text, load_with_progress,
-};
-use msccl_compiler::{CollectiveKind, Protocol, Rank, Schedule, limits};
+use crate::failure::{Failure, Outcome};
+use crate::{output, progress};
+use msccl::{Argument, Call, CollectiveKind, Error, Protocol, Schedule, Source, Stage};
+use msccl_compiler::limits;
 use std::io::{self, Read};
-use std::sync::{Arc, OnceLock};
+use std::path::Path;
 
 /// The file name that stands for standard input, and what messages call it.
 pub const STDIN: &str = "-";
@@ -25,14 +23,7 @@ pub struct ScheduleArgs {
 impl ScheduleArgs {
     /// The proved schedule, for this many ranks if given. Its warnings go to standard error.
     pub fn load_for(&self, ranks: Option<usize>) -> Outcome<Schedule> {
-        self.load_with(&LoadOptions { ranks, ..self.options.to_options() })
-    }
-
-    /// As [`Self::load_for`], for a command that adds to the options.
-    pub fn load_with(&self, options: &LoadOptions) -> Outcome<Schedule> {
-        let Loaded { schedule, warnings } = load(&self.file, options)?;
-        report::show(&warnings, schedule.sources());
-        Ok(schedule)
+        self.options.load(&self.file, |source| source.for_ranks(ranks).load())
     }
 }
 
@@ -56,60 +47,94 @@ pub struct LoadArgs {
 }
 
 impl LoadArgs {
-    pub fn to_options(&self) -> LoadOptions {
-        LoadOptions {
-            defines: self.defines.clone(),
-            collective: self.collective,
-            root: self.root.map(Rank),
-            instances: self.instances,
-            protocol: self.protocol,
-            ..LoadOptions::default()
-        }
+    /// What `prove` makes of the file with these options. Its warnings go to standard error.
+    pub fn load(
+        &self,
+        file: &str,
+        prove: impl FnOnce(Source) -> msccl::Result<Schedule>,
+    ) -> Outcome<Schedule> {
+        let schedule = self.load_silently(file, prove)?;
+        output::diagnostics(&schedule.warnings());
+        Ok(schedule)
     }
-}
 
-/// Loads a schedule, with progress on a terminal. It prints no diagnostics.
-pub fn load(file: &str, options: &LoadOptions) -> Result<Loaded, LoadError> {
-    if let Some(load) = embedded::given(file) {
-        let loaded = load(options)?;
-        embedded::record(|it| it.proved = Some(loaded.schedule.clone()));
-        return Ok(loaded);
+    /// As [`Self::load`], but it shows only its progress. No output may replace a file that it read.
+    pub fn load_silently(
+        &self,
+        file: &str,
+        prove: impl FnOnce(Source) -> msccl::Result<Schedule>,
+    ) -> msccl::Result<Schedule> {
+        let outcome = progress::during(file, |bar| {
+            bar.set_message(stage_name(Stage::Reading));
+            let (source, bar) = (self.apply(open(file)?), bar.clone());
+            prove(source.on_progress(move |stage| bar.set_message(stage_name(stage))))
+        });
+        match &outcome {
+            Ok(schedule) => schedule.files().for_each(output::protect),
+            Err(Error::Rejected(rejection)) => rejection.files().for_each(output::protect),
+            Err(_) => {}
+        }
+        outcome
     }
-    let outcome = progress::during(file, |bar| {
-        let progress = |stage| {
-            bar.set_message(match stage {
-                Stage::Reading => "reading",
-                Stage::Evaluating => "evaluating",
-                Stage::Lowering => "lowering",
-                Stage::Verifying => "verifying",
-            });
+
+    fn apply(&self, source: Source) -> Source {
+        let source =
+            self.defines.iter().fold(source, |it, (name, value)| it.define(name, value.clone()));
+        source
+            .collective(self.collective)
+            .root(self.root)
+            .instances(self.instances)
+            .protocol(self.protocol)
+    }
+
+    /// A call that leaves its schedule to selection.
+    pub fn collective_call(&self, kind: CollectiveKind) -> Outcome<Call> {
+        Ok(Call::rooted(kind, self.ranks()?, self.root.unwrap_or(0)).protocol(self.protocol))
+    }
+
+    /// The rank count that `-D` asks of a collective. Selection settles all else about its schedule.
+    pub fn ranks(&self) -> Outcome<Option<usize>> {
+        let count = |(name, value): &(String, Argument)| {
+            usize::try_from(value.number()?).ok().filter(|&it| name == "ranks" && it > 0)
         };
-        match file {
-            STDIN => load_text(STDIN_NAME, standard_input()?, options, &import, &progress),
-            _ => load_with_progress(file, options, &progress),
+        let counts: Option<Vec<_>> = self.defines.iter().map(count).collect();
+        match counts.filter(|_| self.instances.is_none() && self.collective.is_none()) {
+            Some(counts) => Ok(counts.last().copied()),
+            None => Err(Failure::Usage(
+                "a collective takes -D ranks=N, with N above 0, and no other -D, --instances or \
+                 --collective; for those, name a schedule"
+                    .into(),
+            )),
         }
-    });
-    match &outcome {
-        Ok(loaded) => output::protect_sources(loaded.schedule.sources()),
-        Err(LoadError::Rejected(rejection)) => output::protect_sources(&rejection.sources),
-        Err(_) => {}
     }
-    outcome
 }
 
-/// It is kept, since a command may load one schedule for several rank counts.
-fn standard_input() -> Result<Arc<str>, LoadError> {
-    static TEXT: OnceLock<Arc<str>> = OnceLock::new();
-    if let Some(text) = TEXT.get() {
-        return Ok(Arc::clone(text));
+/// The collective that an argument names in place of a schedule. A file of that name wins.
+pub fn collective_named(argument: &str) -> Option<CollectiveKind> {
+    let kind = argument.parse().ok().filter(|it| *it != CollectiveKind::Custom)?;
+    (!Path::new(argument).is_file()).then_some(kind)
+}
+
+fn stage_name(stage: Stage) -> &'static str {
+    match stage {
+        Stage::Reading => "reading",
+        Stage::Evaluating => "evaluating",
+        Stage::Lowering => "lowering",
+        Stage::Verifying => "verifying",
+    }
+}
+
+fn open(file: &str) -> msccl::Result<Source> {
+    if file != STDIN {
+        return Source::open(file);
     }
     output::protect("/dev/stdin");
     let bytes = read_bytes(STDIN, limits::FILE_BYTES)?;
-    Ok(Arc::clone(TEXT.get_or_init(|| encoding_rs::UTF_8.decode(&bytes).0.into())))
+    Ok(Source::from_text(STDIN_NAME, &encoding_rs::UTF_8.decode(&bytes).0))
 }
 
 /// A file or standard input, if it has at most `limit` bytes.
-pub fn read_bytes(file: &str, limit: u64) -> Result<Vec<u8>, LoadError> {
+pub fn read_bytes(file: &str, limit: u64) -> msccl::Result<Vec<u8>> {
     let read = || {
         let source: Box<dyn Read> = if file == STDIN {
             Box::new(io::stdin())
@@ -122,7 +147,7 @@ pub fn read_bytes(file: &str, limit: u64) -> Result<Vec<u8>, LoadError> {
         }
         Ok(bytes)
     };
-    read().map_err(|cause| LoadError::Unreadable { path: file.to_owned(), cause })
+    read().map_err(|cause| Error::Unreadable { path: file.to_owned(), cause })
 }
 
 fn parse_define(text: &str) -> Result<(String, Argument), String> {

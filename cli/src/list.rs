@@ -2,9 +2,7 @@
 
 use crate::failure::{Failure, Outcome};
 use crate::output;
-use msccl_algorithms::Builtin;
-use msccl_compiler::CollectiveKind;
-use msccl_dsl::{Parameter, Signature};
+use msccl::{Builtin, CollectiveKind, Parameter};
 use msccl_selection::{Fabric, ScheduleFile, Selector, Settings};
 use serde_json::{Value, json};
 
@@ -29,14 +27,17 @@ pub struct Args {
 pub fn run(args: &Args) -> Outcome {
     if let Some(name) = &args.source {
         let unknown = || Failure::Usage(format!("`{name}` is not a built-in; see `msccl list`"));
-        return output::line(Builtin::find(name).ok_or_else(unknown)?.source.trim_end());
+        let builtin = msccl::builtins().find(|it| it.name == name).ok_or_else(unknown)?;
+        return output::line(builtin.text.trim_end());
     }
     let selector = load_environment(args.ranks)?;
     let wanted = |kind| args.collective.is_none_or(|wanted| wanted == kind);
-    let builtins = Builtin::all().iter().map(Builtin::signature).filter(|it| wanted(it.collective));
+    let builtins = msccl::builtins().filter(|it| wanted(it.collective));
     let files = selector.files().iter().filter(|file| wanted(file.kind()));
     if args.json {
-        return output::json(&builtins.map(to_json).chain(files.map(file_json)).collect::<Value>());
+        return output::json(
+            &builtins.map(|it| json!(it)).chain(files.map(file_json)).collect::<Value>(),
+        );
     }
     let heading = ["NAME", "COLLECTIVE", "PARAMETERS", "DESCRIPTION"].map(str::to_owned);
     let rows: Vec<_> =
@@ -68,23 +69,11 @@ fn file_json(file: &ScheduleFile) -> Value {
     })
 }
 
-fn row(signature: &Signature) -> [String; 4] {
-    let parameter = |Parameter { name, default }: &Parameter| match default {
+fn row(builtin: Builtin) -> [String; 4] {
+    let parameter = |Parameter { name, written_default, .. }: &Parameter| match written_default {
         Some(default) => format!("{name}={default}"),
-        None => name.clone(),
+        None => name.to_string(),
     };
-    let parameters = signature.parameters.iter().map(parameter).collect::<Vec<_>>().join(" ");
-    let Signature { name, collective, description, .. } = signature;
-    [name.clone(), collective.to_string(), parameters, description.clone()]
-}
-
-fn to_json(signature: &Signature) -> Value {
-    let parameter = |Parameter { name, default }: &Parameter| json!({"name": name, "default": default.as_ref().and_then(|it| it.parse::<i64>().ok())});
-    json!({
-        "name": signature.name,
-        "collective": signature.collective.name(),
-        "source": "built-in",
-        "parameters": signature.parameters.iter().map(parameter).collect::<Value>(),
-        "description": signature.description,
-    })
+    let parameters = builtin.parameters.iter().map(parameter).collect::<Vec<_>>().join(" ");
+    [builtin.name.into(), builtin.collective.to_string(), parameters, builtin.description.into()]
 }

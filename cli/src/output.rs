@@ -1,33 +1,42 @@
 //! Standard output, standard error, and files that are written whole or not at all.
 
+mod diff;
 mod file;
 
-pub use file::{check_free, protect, protect_sources, to_file};
+pub use diff::diff;
+pub use file::{check_free, protect, to_file};
 
-use crate::embedded::{self, Remark};
 use crate::failure::{Failure, Outcome};
+use msccl::Diagnostic;
 use serde::Serialize;
 use std::fmt::Display;
-use std::io::{self, BufWriter, Write};
+use std::io::{self, BufWriter, IsTerminal, Write};
 
 const BUFFER_BYTES: usize = 1 << 16;
 
 /// A line on standard error. If that is closed, there is nobody left to tell.
 pub fn note(line: impl Display) {
-    if embedded::is_active() {
-        let remark = Remark { text: line.to_string(), diagnostic: None };
-        return embedded::record(|it| it.remarks.push(remark));
-    }
     let _ = writeln!(io::stderr(), "{line}");
+}
+
+/// On standard error, each line after its kind, which is `note` or `warning`.
+pub fn remarks(kind: &str, lines: &[String]) {
+    lines.iter().for_each(|line| note(format_args!("{kind}: {line}")));
+}
+
+/// On standard error. Only a terminal gets colour and wrapped lines.
+pub fn diagnostics(diagnostics: &[Diagnostic]) {
+    let colour = std::env::var_os("NO_COLOR").is_none_or(|it| it.is_empty());
+    for diagnostic in diagnostics {
+        match io::stderr().is_terminal() {
+            true => note(diagnostic.for_terminal(colour)),
+            false => note(diagnostic),
+        }
+    }
 }
 
 /// Streams to standard output. A reader that stops early, as `head` does, is no failure.
 pub fn to_stdout(write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Outcome {
-    if embedded::is_active() {
-        let bytes = to_memory(write)?;
-        embedded::record(|it| it.output.extend(bytes));
-        return Ok(());
-    }
     let mut out = BufWriter::with_capacity(BUFFER_BYTES, io::stdout().lock());
     match write(&mut out).and_then(|()| out.flush()) {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
@@ -35,12 +44,6 @@ pub fn to_stdout(write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Outcom
         }
         _ => Ok(()),
     }
-}
-
-fn to_memory(write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Outcome<Vec<u8>> {
-    let mut bytes = Vec::new();
-    write(&mut bytes).map_err(|error| Failure::Failed(error.to_string()))?;
-    Ok(bytes)
 }
 
 pub fn line(line: impl Display) -> Outcome {
@@ -54,14 +57,12 @@ pub fn json(value: &impl Serialize) -> Outcome {
     })
 }
 
+/// One of the library's reports, for programs or for people.
+pub fn report(report: &(impl Serialize + Display), as_json: bool) -> Outcome {
+    if as_json { json(report) } else { to_stdout(|out| write!(out, "{report}")) }
+}
+
 /// Columns that are each as wide as their widest cell.
 pub fn table(out: &mut dyn Write, rows: &[impl AsRef<[String]>]) -> io::Result<()> {
-    let cells = |column| rows.iter().filter_map(move |row| row.as_ref().get(column));
-    let width = |column: usize| cells(column).map(|cell: &String| cell.chars().count()).max();
-    let widths: Vec<usize> = (0..).map_while(width).collect();
-    rows.iter().try_for_each(|row| {
-        let padded =
-            row.as_ref().iter().zip(&widths).map(|(cell, width)| format!("{cell:width$}  "));
-        writeln!(out, "{}", padded.collect::<String>().trim_end())
-    })
+    out.write_all(msccl::internal::table(rows).as_bytes())
 }

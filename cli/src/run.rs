@@ -5,12 +5,12 @@ mod uneven;
 use crate::failure::{Failure, Outcome};
 use crate::input::ScheduleArgs;
 use crate::ranks::{self, RankArgs, Ranks};
-use crate::{counts, npy, output, size, trace};
+use crate::{counts, npy, output, trace};
+use msccl::size;
 use msccl_compiler::{Placement, Schedule};
-use msccl_executor::{Algorithm, DataType, ReduceOp};
+use msccl_executor::{DataType, ReduceOp};
 use msccl_harness::{Findings, Trial};
 use std::path::PathBuf;
-use std::sync::Arc;
 
 const DEFAULT_BYTES: u64 = 1 << 20;
 
@@ -62,9 +62,8 @@ pub fn run(args: &Args) -> Outcome {
     }
     let bytes = args.bytes.unwrap_or(DEFAULT_BYTES);
     let schedule = args.schedule.load_for(ranks::job()?.map(|job| job.ranks))?;
-    let placement = placement(&schedule, args.in_place)?;
-    let sources = schedule.sources().clone();
-    let algorithm = Algorithm::of(Arc::new(schedule));
+    let placement = placement(schedule.proved(), args.in_place)?;
+    let algorithm = schedule.algorithm();
     let input = args.input.as_ref().map(|path| npy::read(path, args.dtype)).transpose()?;
     let dtype = input.as_ref().map(|it| it.dtype).or(args.dtype).unwrap_or(DataType::F32);
     let mut trial = Trial { placement, dtype, op: args.op, ..Trial::of(&algorithm, 0) };
@@ -99,7 +98,7 @@ pub fn run(args: &Args) -> Outcome {
         report(args, &ranks, &trial, &findings)?;
     }
     if let Some(path) = &args.trace {
-        trace::record(&ranks, &trial, &sources, path)?;
+        trace::record(&ranks, &trial, schedule.proved().sources(), path)?;
     }
     verdict(findings)
 }

@@ -1,16 +1,12 @@
 //! `msccl synth`.
 
-mod report;
-
 use crate::failure::{Failure, Outcome};
 use crate::simulate::{Sizes, parse_sizes};
-use crate::topology::{self, Machine};
-use crate::{output, progress, size};
-use msccl_compiler::{Collective, CollectiveKind, Placement, Rank};
-use msccl_synthesis::{Choice, DEFAULT_CHUNKS, Error, Request};
+use crate::{machine, output, progress};
+use msccl::{CollectiveKind, Goal, Synthesis};
 use std::num::NonZero;
 use std::path::{Path, PathBuf};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
@@ -19,7 +15,7 @@ use std::time::{Duration, Instant};
 pub struct Args {
     /// allgather, reducescatter, allreduce, alltoall, broadcast or reduce
     collective: CollectiveKind,
-    #[arg(long, value_name = "T", help = format!("{} [default: this machine]", topology::HELP))]
+    #[arg(long, value_name = "T", help = format!("{} [default: this machine]", machine::HELP))]
     topology: Option<String>,
     /// The size of a rank's larger buffer; or several, as 1K,1M; or a range to double through, as 1K..1G
     #[arg(long, value_name = "SIZES", value_parser = parse_sizes)]
@@ -34,7 +30,7 @@ pub struct Args {
     #[arg(long)]
     in_place: bool,
     /// The most chunks that a rank's share is cut in
-    #[arg(long, value_name = "N", default_value_t = NonZero::new(DEFAULT_CHUNKS).unwrap())]
+    #[arg(long, value_name = "N", default_value_t = NonZero::new(Goal::DEFAULT_CHUNKS).unwrap())]
     max_chunks: NonZero<usize>,
     /// The most messages on the way of any chunk
     #[arg(long, value_name = "N")]
@@ -53,16 +49,11 @@ fn parse_seconds(text: &str) -> Result<Duration, String> {
 }
 
 pub fn run(args: &Args) -> Outcome {
-    let deadline = args.time_limit.and_then(|limit| Instant::now().checked_add(limit));
-    let (kind, sizes) = (args.collective, &args.bytes.0);
-    if args.root.is_some() && !kind.is_rooted() {
-        return Err(Failure::Usage(format!("a root was given, but {kind} has none")));
-    }
-    let collective = Collective::standard(kind, Rank(args.root.unwrap_or(0)));
-    let collective = collective.ok_or(Error::Unsupported(kind))?;
-    let machine = args.topology.as_deref().map_or_else(Machine::here, Machine::find)?;
-    let topology = machine.whole().map_err(Failure::Usage)?;
-    let to_folder = sizes.len() > 1 || args.output.is_dir();
+    let mut goal = Goal::new(args.collective, &args.bytes.0[..]);
+    (goal.root, goal.in_place, goal.time_limit) = (args.root, args.in_place, args.time_limit);
+    (goal.max_chunks, goal.max_hops) = (args.max_chunks.get(), args.max_hops);
+    let machine = machine::find_or_here(args.topology.as_deref())?;
+    let to_folder = goal.sizes.len() > 1 || args.output.is_dir();
     if to_folder
         && (args.output.is_file() || args.output.extension().is_some_and(|it| it == "msccl"))
     {
@@ -73,71 +64,40 @@ pub fn run(args: &Args) -> Outcome {
     }
     output::check_free(&args.output)?;
 
-    let request = Request {
-        placement: if args.in_place { Placement::InPlace } else { Placement::OutOfPlace },
-        most_chunks: args.max_chunks.get(),
-        most_hops: args.max_hops,
-        deadline,
-        ..Request::new(&topology, collective)
-    };
-    let choices = progress::during(kind.name(), |bar| {
-        let progress = &|stage: &str| bar.set_message(stage.to_owned());
-        msccl_synthesis::synthesise(&Request { progress, ..request.clone() }, sizes)
+    let mut synthesis = progress::during(goal.collective.name(), |bar| {
+        machine.synthesise_with_progress(&goal, &|stage| bar.set_message(stage.to_owned()))
     })?;
-    if deadline.is_some_and(|deadline| Instant::now() >= deadline) {
-        output::note("note: the time limit was reached, so a longer search may find better");
-    }
-    if !request.fits_a_table() {
-        output::note(
-            "note: the machine is too large for a table of routes, so only built-ins competed",
-        );
-    }
-    let stem = match request.collective.root() {
-        Some(root) => format!("{kind}_root{root}_synth"),
-        None => format!("{kind}_synth"),
-    };
-    let files = if to_folder {
-        write_folder(&args.output, &stem, &choices)?
+    output::remarks("note", &synthesis.notes);
+    if to_folder {
+        write_folder(&args.output, &synthesis)?;
     } else {
-        write(&args.output, &stem, &choices[0])?;
-        vec![args.output.clone()]
-    };
-    report::print(&request, &machine, &choices, &files, args.json)
+        output::to_file(&args.output, |out| out.write_all(synthesis.files[0].text.as_bytes()))?;
+    }
+    for result in &mut synthesis.results {
+        let path = if to_folder { args.output.join(&result.file) } else { args.output.clone() };
+        result.file = path.display().to_string();
+    }
+    output::report(&synthesis, args.json)
 }
 
-fn write(path: &Path, name: &str, choice: &Choice) -> Outcome {
-    output::to_file(path, |out| out.write_all(choice.source.text(name, choice.sizes).as_bytes()))
-}
-
-/// Names each file and its algorithm after the first size that it was chosen for.
-fn write_folder(folder: &Path, stem: &str, choices: &[Choice]) -> Outcome<Vec<PathBuf>> {
+fn write_folder(folder: &Path, Synthesis { files, stem, .. }: &Synthesis) -> Outcome {
     let unusable = |cause| Failure::Usage(format!("cannot write `{}`: {cause}", folder.display()));
     std::fs::create_dir_all(folder).map_err(unusable)?;
-    let mut files = Vec::new();
-    for choice in choices {
-        let name = format!("{stem}_{}", size::format(choice.calls[0].bytes));
-        let file = folder.join(format!("{name}.msccl"));
-        write(&file, &name, choice)?;
-        files.push(file);
+    for file in files {
+        output::to_file(&folder.join(&file.name), |out| out.write_all(file.text.as_bytes()))?;
     }
     // A person may have edited what an earlier run left, so it is not deleted.
     for entry in folder.read_dir().map_err(unusable)?.flatten() {
         let (name, path) = (entry.file_name().to_string_lossy().into_owned(), entry.path());
-        if name.starts_with(stem) && name.ends_with(".msccl") && !files.contains(&path) {
+        if name.starts_with(stem)
+            && name.ends_with(".msccl")
+            && files.iter().all(|it| it.name != name)
+        {
             let path = path.display();
             output::note(format_args!(
                 "warning: `{path}` is from an earlier run, and may take calls from the new files"
             ));
         }
     }
-    Ok(files)
-}
-
-impl From<Error> for Failure {
-    fn from(error: Error) -> Self {
-        match error {
-            Error::Rejected(_) => Failure::Failed(error.to_string()),
-            _ => Failure::Usage(error.to_string()),
-        }
-    }
+    Ok(())
 }

@@ -1,143 +1,116 @@
-//! Traces of real calls: `msccl run` records them, and Perfetto and `msccl view` show them.
-
-mod capture;
-mod chrome;
-
-pub use capture::record;
+//! Runs a call with tracing on, and gathers what every rank recorded.
 
 use crate::failure::{Failure, Outcome};
-use msccl_compiler::{
-    BlockId, Form, Placement, Program, Protocol, Rank, Schedule, StepRef, Variant, optimize, plan,
-};
-use msccl_cost::StepTime;
+use crate::output;
+use crate::ranks::Ranks;
+use msccl::Trace;
+use msccl::internal::{FORMAT, Record, TracedCall, TracedStep, VERSION, fingerprint};
+use msccl_compiler::{Placement, Sources, StepRef};
+use msccl_executor::{Backend, TraceEvent};
+use msccl_harness::{Rig, Trial};
 use serde::{Deserialize, Serialize};
-use sha2::{Digest, Sha256};
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::sync::{Arc, OnceLock};
 
-const FORMAT: &str = "msccl-trace";
-const VERSION: u64 = 1;
+/// Enough calls for processes to have mapped each other's buffers.
+const WARM_UPS: usize = 5;
+/// The last of these is the one traced. The others line the ranks up.
+const CALLS: usize = 3;
 
-/// A trace's metadata: what ran, and where.
+/// What one rank hands to the one that writes.
 #[derive(Serialize, Deserialize)]
-pub struct TracedCall {
-    format: String,
-    version: u64,
-    pub algorithm: String,
-    collective: String,
-    pub ranks: usize,
-    pub bytes: u64,
-    in_place: bool,
-    #[serde(with = "by_name")]
-    form: Form,
-    #[serde(with = "by_name")]
-    pub protocol: Protocol,
-    /// Whether the program was optimised to serve the other placement too.
-    both_placements: bool,
-    /// The [`fingerprint`] of the program that ran.
-    program: String,
-    pub backend: String,
-    pub device: String,
-    pub devices: usize,
-    /// Each starts from zero at its own first step.
-    pub clocks: usize,
-    pub truncated: bool,
-}
-
-mod by_name {
-    use serde::{Deserialize, Deserializer, Serializer, de::Error};
-
-    pub fn serialize<S: Serializer>(it: &impl std::fmt::Display, to: S) -> Result<S::Ok, S::Error> {
-        to.collect_str(it)
-    }
-
-    pub fn deserialize<'a, D: Deserializer<'a>, T: std::str::FromStr<Err = String>>(
-        from: D,
-    ) -> Result<T, D::Error> {
-        String::deserialize(from)?.parse().map_err(Error::custom)
-    }
-}
-
-impl TracedCall {
-    pub fn placement(&self) -> Placement {
-        if self.in_place { Placement::InPlace } else { Placement::OutOfPlace }
-    }
-}
-
-/// Covers the steps and buffers, and not the name, protocol or source lines.
-fn fingerprint(program: &Program) -> String {
-    let listing = plan::list_program(program).to_string();
-    let ranks = listing.split_once("\nrank 0:").map_or("", |(_, ranks)| ranks);
-    Sha256::digest(ranks)[..8].iter().map(|byte| format!("{byte:02x}")).collect()
-}
-
-/// The arguments of a step's event.
-#[derive(Clone, Copy, Serialize, Deserialize)]
-struct TracedStep {
-    rank: Rank,
-    block: BlockId,
-    step: u32,
-    slice: u32,
-    tile: u32,
-    waited_us: f64,
-}
-
-impl TracedStep {
-    fn at(&self) -> StepRef {
-        StepRef { rank: self.rank, block: self.block, step: self.step }
-    }
-}
-
-/// One step on one tile of one slice.
-#[derive(Clone, Copy, Serialize, Deserialize)]
-struct Record {
-    place: TracedStep,
-    started_us: f64,
-    work_us: f64,
-}
-
-pub struct Recording {
-    pub call: TracedCall,
+struct Share {
+    device: usize,
+    /// Ranks of one process on one device have one clock.
+    clock: usize,
+    /// The clock's reading from which the records count, in nanoseconds.
+    origin: u64,
+    truncated: bool,
     records: Vec<Record>,
 }
 
-impl Recording {
-    /// The program that was traced, made again from `schedule`.
-    pub fn variant_of(&self, schedule: &Schedule, file: &str) -> Outcome<Variant> {
-        let TracedCall { algorithm, collective, ranks, form, program, .. } = &self.call;
-        let own = [self.call.placement()];
-        let placements = if self.call.both_placements { &Placement::ALL[..] } else { &own };
-        let variants = schedule.proofs().iter().flat_map(|it| optimize(it, *form, placements));
-        let mut same = variants.filter(|variant| variant.serves(own[0]));
-        same.find(|variant| fingerprint(variant.program()) == *program).ok_or_else(|| {
-            Failure::Usage(format!(
-                "the trace is of another program than `{file}`: it ran `{algorithm}`, {collective} \
-                 on {ranks} ranks; give the schedule, -D and --instances that `msccl run` had"
-            ))
+/// Called by all ranks, whose options must ask for tracing. Rank 0 writes the file.
+pub fn record(ranks: &Ranks, trial: &Trial, sources: &Sources, path: &Path) -> Outcome {
+    let (launched, variant) = (ranks.rigs.len() < trial.shape.ranks, OnceLock::new());
+    let mut shares = ranks.gather(|rig| {
+        let (trace, device) = (traced_call(rig, trial)?, rig.comm.device());
+        variant.get_or_init(|| Arc::clone(&trace.variant));
+        let origin = trace.events.iter().map(|event| event.began).min().unwrap_or(u64::MAX);
+        let device = if device.backend() == Backend::Cpu { 0 } else { device.ordinal() };
+        Ok(Share {
+            device,
+            clock: if launched { rig.comm.rank() } else { device },
+            origin,
+            truncated: trace.truncated,
+            records: trace.events.iter().map(|event| record_of(event, origin)).collect(),
         })
+    })?;
+    let Some((variant, choice)) = variant.get().zip(ranks.rigs[0].comm.last_choice()) else {
+        return Err(Failure::Failed("the call ran nothing to trace".into()));
+    };
+    if !ranks.leads() {
+        return Ok(());
     }
+    let call = TracedCall {
+        format: FORMAT.into(),
+        version: VERSION,
+        algorithm: choice.algorithm,
+        collective: trial.kind().name().into(),
+        ranks: trial.shape.ranks,
+        bytes: trial.bytes() as u64,
+        in_place: trial.placement == Placement::InPlace,
+        form: variant.form(),
+        protocol: choice.protocol,
+        both_placements: variant.proofs().len() > 1,
+        program: fingerprint(variant.program()),
+        backend: ranks.device().backend().to_string(),
+        device: ranks.device().name().into(),
+        devices: shares.iter().map(|share| share.device + 1).max().unwrap_or(1),
+        clocks: align(&mut shares),
+        truncated: shares.iter().any(|share| share.truncated),
+    };
+    let records = shares.into_iter().flat_map(|share| share.records).collect();
+    let recording = Trace { call, records };
+    output::to_file(path, |out| recording.write(out, variant.program(), sources))
+}
 
-    /// How many tiles the call had, unless some were not recorded.
-    pub fn tiles(&self) -> Option<u64> {
-        let last =
-            self.records.iter().map(|it| it.place.tile).max().filter(|_| !self.call.truncated)?;
-        Some(u64::from(last) + 1)
+fn traced_call(rig: &Rig, trial: &Trial) -> msccl_executor::Result<msccl_executor::Trace> {
+    for _ in 0..WARM_UPS {
+        rig.enqueue(trial, 1)?;
+        rig.wait()?;
+        rig.comm.share(())?;
     }
+    rig.comm.take_trace()?;
+    rig.enqueue(trial, CALLS)?;
+    rig.wait()?;
+    rig.comm.take_trace()
+}
 
-    /// The times of the slice that ended last, and the number of slices. Slices run side by side
-    /// and never wait for each other, so one tells the whole story.
-    pub fn last_slice(&self) -> (Vec<StepTime>, usize) {
-        let ended_us = |record: &Record| record.started_us + record.work_us;
-        let last =
-            self.records.iter().max_by(|one, other| ended_us(one).total_cmp(&ended_us(other)));
-        let slice = last.map(|record| record.place.slice);
-        let times =
-            self.records.iter().filter(|it| Some(it.place.slice) == slice).map(|it| StepTime {
-                at: it.place.at(),
-                tile: it.place.tile,
-                began_us: it.started_us - it.place.waited_us,
-                started_us: it.started_us,
-                ended_us: ended_us(it),
-            });
-        let slices = self.records.iter().map(|it| it.place.slice as usize + 1).max();
-        (times.collect(), slices.unwrap_or(0))
+/// Makes the ranks of one clock count from its first step, and gives the number of clocks.
+fn align(shares: &mut [Share]) -> usize {
+    let mut firsts = BTreeMap::new();
+    for share in &*shares {
+        let first = firsts.entry(share.clock).or_insert(share.origin);
+        *first = share.origin.min(*first);
+    }
+    for share in shares {
+        let lag_us = micros(firsts[&share.clock], share.origin);
+        share.records.iter_mut().for_each(|record| record.started_us += lag_us);
+    }
+    firsts.len()
+}
+
+fn micros(from_ns: u64, to_ns: u64) -> f64 {
+    to_ns.saturating_sub(from_ns) as f64 / 1e3
+}
+
+fn record_of(event: &TraceEvent, origin: u64) -> Record {
+    let TraceEvent { at: StepRef { rank, block, step }, slice, tile, .. } = *event;
+    let waited_us = micros(event.began, event.started);
+    Record {
+        place: TracedStep { rank, block, step, slice, tile, waited_us },
+        started_us: micros(origin, event.started),
+        work_us: micros(event.started, event.ended),
     }
 }

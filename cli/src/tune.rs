@@ -2,7 +2,8 @@
 
 use crate::failure::{Failure, Outcome};
 use crate::ranks::{self, RankArgs, Ranks, Timing};
-use crate::{output, progress, size};
+use crate::{output, progress};
+use msccl::size;
 use msccl_compiler::{CollectiveKind, Placement, Rank};
 use msccl_executor::{Algorithm, Backend};
 use msccl_harness::Trial;
@@ -92,7 +93,7 @@ pub fn run(args: &Args) -> Outcome {
         let ranks = args.rank_args.start(count, args.maxbytes as usize, &options)?;
         leads = ranks.leads();
         let files = ranks.rigs[0].comm.selector().files();
-        files.iter().for_each(|file| output::protect_sources(file.schedule.sources()));
+        files.iter().flat_map(|file| file.schedule.sources().names()).for_each(output::protect);
         args.measurements.iter().chain([&args.output]).try_for_each(|it| output::check_free(it))?;
         let results = results.get_or_insert_with(|| Results {
             table: TuningBuilder::new(ranks.device().name()),

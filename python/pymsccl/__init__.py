@@ -4,12 +4,13 @@
 """
 
 from ._builder import Builder, Chunks, Sum
-from ._command import ScheduleError
-from ._diagnostics import Diagnostic, Label, ScheduleWarning
+from ._diagnostics import Diagnostic, Label, ScheduleError, ScheduleWarning
 from ._files import library_path
+from ._machine import topology
 from ._native import VERSION
 from ._page import Page
-from ._schedule import Schedule, builtins, load, loads, simulate
+from ._schedule import Schedule, builtin_source, builtins, format_source, load, loads
+from ._selection import select, simulate, view
 from ._synthesis import Synthesis, synthesise
 
 __version__ = VERSION
@@ -25,10 +26,15 @@ __all__ = [
     "ScheduleWarning",
     "Sum",
     "Synthesis",
+    "builtin_source",
     "builtins",
+    "format_source",
     "library_path",
     "load",
     "loads",
+    "select",
     "simulate",
     "synthesise",
+    "topology",
+    "view",
 ]

@@ -1,26 +1,15 @@
 """Schedules that are written as Python's loops and assignments."""
 
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Literal, ParamSpec, SupportsIndex, TypeVar
+from typing import Literal, SupportsIndex
 
 from . import _native
-from ._command import ScheduleError, flags
-from ._diagnostics import diagnostics_among, read_remarks
+from ._arguments import Protocol, within
+from ._diagnostics import checked
 from ._lines import Lines
-from ._schedule import Protocol, Schedule
-
-_P = ParamSpec("_P")
-_T = TypeVar("_T")
-_MOST_IN_HINT = 65535
-
-
-def _checked(statement: Callable[_P, _T], *arguments: _P.args, **named: _P.kwargs) -> _T:
-    try:
-        return statement(*arguments, **named)
-    except _native.Fault as fault:
-        raise ScheduleError(diagnostics_among(read_remarks(fault.args[0]))) from None
+from ._schedule import Schedule, prove
 
 
 class Sum:
@@ -70,7 +59,7 @@ class Chunks(Sum):
             raise ValueError(f"a slice of chunks has no step, and this one has {index.step}")
         builder = self._builder
         line = builder._lines.current()
-        return Chunks(builder, _checked(builder._recorder.index, self._place, start, end, line))
+        return Chunks(builder, checked(builder._recorder.index, self._place, start, end, line))
 
     def __setitem__(self, index: SupportsIndex | slice, value: Sum) -> None:
         self._builder._assign(self[index], value)
@@ -110,31 +99,26 @@ class Builder:
         self._hints: tuple[int | None, int | None, int | None] = (None, None, None)
         shape, line = (ranks, chunks, output_chunks, root), self._lines.current()
         table = self._lines.table
-        self._recorder = _checked(_native.Recorder, table, collective, shape, stages, sizes, line)
+        self._recorder = checked(_native.Recorder, table, collective, shape, stages, sizes, line)
         input, output = _native.Recorder.input_and_output()
         self.input, self.output = Chunks(self, input), Chunks(self, output)
 
     def scratch(self, *lengths: int, name: str = "scratch") -> Chunks:
         """A new buffer with these lengths on every rank. With none it is one chunk."""
-        return Chunks(self, _checked(self._recorder.scratch, name, lengths, self._lines.current()))
+        return Chunks(self, checked(self._recorder.scratch, name, lengths, self._lines.current()))
 
     def ensure(self, output: Chunks, value: Sum) -> None:
         """States which inputs some output of a custom collective must hold the sum of."""
         (place,) = self._terms_of(output)
-        _checked(self._recorder.ensure, place, self._terms_of(value), self._lines.current())
+        checked(self._recorder.ensure, place, self._terms_of(value), self._lines.current())
 
     @contextmanager
     def hints(
         self, *, channel: int | None = None, block: int | None = None, instances: int | None = None
     ) -> Iterator[None]:
         """Says where the assignments within the `with` run. Hints never change the result."""
-        for name, value, least in (
-            ("channel", channel, 0),
-            ("block", block, 0),
-            ("instances", instances, 1),
-        ):
-            if value is not None and not least <= operator.index(value) <= _MOST_IN_HINT:
-                raise ValueError(f"`{name}` must be from {least} to {_MOST_IN_HINT}, not {value}")
+        channel, block = within("channel", channel, 0), within("block", block, 0)
+        instances = within("instances", instances, 1)
         outer = self._hints
         self._hints = (
             outer[0] if channel is None else channel,
@@ -148,12 +132,12 @@ class Builder:
 
     def build(self, *, instances: int | None = None, protocol: Protocol | None = None) -> Schedule:
         """Compiles and proves what has been assigned so far."""
-        source = _checked(self._recorder.source, self.name)
-        return Schedule(self.name, source, flags(instances=instances, protocol=protocol))
+        source = checked(self._recorder.source, self.name)
+        return prove(source, {}, None, None, instances, protocol)
 
     def _assign(self, destination: Chunks, value: Sum) -> None:
         terms, (line, callers) = self._terms_of(value), self._lines.with_callers()
-        _checked(self._recorder.assign, destination._place, terms, self._hints, line, callers)
+        checked(self._recorder.assign, destination._place, terms, self._hints, line, callers)
 
     def _terms_of(self, value: Sum) -> list[_native.BufferView]:
         if not isinstance(value, Sum):

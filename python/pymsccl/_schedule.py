@@ -2,45 +2,36 @@
 
 import json
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from . import _command, _native
-from ._command import Argument, ScheduleError, Size, Sizes, defines, flags
-from ._diagnostics import Diagnostic, diagnostics_among, read_remarks
+from . import _arguments, _native
+from ._arguments import Argument, Counts, Form, Protocol, Size, Sizes, within
+from ._diagnostics import Diagnostic, checked, read_diagnostics, tell
 from ._files import StrPath, write
+from ._machine import draw, find_machine, predict, selection
 from ._page import Page
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike, NDArray
 
-Form = Literal["written", "staged", "direct"]
 Format = Literal["plan", "json", "xml"]
-Protocol = Literal["LL", "LL128", "Simple"]
 Target = Literal["native", "rccl", "azure", "msccl"]
 
 _FORMATS: dict[str, Format] = {".plan": "plan", ".json": "json", ".xml": "xml"}
 
 
 class Schedule:
-    """A proved schedule, from `load`, `loads`, `Builder.build` or `synthesise`.
+    """A proved schedule, from `load`, `loads`, `Builder.build` or `synthesise`. It never changes.
 
     Each method does what the command of its name does. Sizes are bytes of a rank's larger buffer,
     as a number or as text such as "64M".
     """
 
-    def __init__(self, label: str, source: _native.Source, options: list[str]) -> None:
-        self._label, self._source, self._options = label, source, options
-        self._warnings: list[Diagnostic] = []
-        try:
-            transcript = self._run("check", "--json")
-        except ScheduleError as error:
-            error._subject = options, {label: source}
-            raise error from None
-        assert transcript.proved is not None
-        self._proved = transcript.proved
-        self._warnings = diagnostics_among(read_remarks(transcript.remarks))
-        (verdict,) = json.loads(transcript.output)
+    def __init__(self, proved: _native.Proved, bound_protocol: Protocol | None) -> None:
+        self._proved, self._bound_protocol = proved, bound_protocol
+        verdict = json.loads(proved.summary())
         self.name: str = verdict["name"]
         self.collective: str = verdict["collective"]
         self.ranks: int = verdict["ranks"]
@@ -49,6 +40,8 @@ class Schedule:
         self.min_bytes: int = verdict["min_bytes"]
         self.max_bytes: int | None = verdict["max_bytes"]
         self.result_checked: bool = verdict["result_checked"]
+        self.invariant: bool | None = verdict["invariant"]
+        """For an all-reduce or reduce-scatter, whether it is batch-invariant."""
         self.programs: list[dict[str, Any]] = verdict["programs"]
         """The figures of each placement's program, as in `msccl check --json`."""
 
@@ -59,17 +52,23 @@ class Schedule:
         """Another process gets the plan, and proves it again."""
         return loads, (self.emit("json"), self.name)
 
-    def _run(self, command: str, *arguments: str) -> _native.Transcript:
-        words = [command, *self._options, *arguments, "--", self._label]
-        return _command.run(words, {self._label: self._source}, self._warnings)
+    def _filling(self, machine: _native.Machine) -> _native.Proved:
+        return checked(self._proved.filling, machine)
 
     def check(self, topology: StrPath | None = None, *, strict: bool = False) -> list[Diagnostic]:
         """Gives the warnings, with those of transfers that have no direct path on `topology`.
 
         With `strict`, such a transfer raises `ScheduleError`.
         """
-        transcript = self._run("check", *flags(topology=topology, strict=strict))
-        return diagnostics_among(read_remarks(transcript.remarks))
+        if topology is None and strict:
+            raise ValueError("`strict` needs a topology")
+        if topology is None:
+            return read_diagnostics(self._proved.warnings())
+        machine = find_machine(topology)
+        proved = self._filling(machine)
+        relayed = read_diagnostics(checked(proved.check_paths, machine, strict))
+        tell(relayed)
+        return read_diagnostics(proved.warnings()) + relayed
 
     def compile(self, *, form: Form | None = None, in_place: bool | None = None) -> str:
         """The plan's listing, to read and to diff. `in_place` keeps one placement's program."""
@@ -84,10 +83,9 @@ class Schedule:
         in_place: bool | None = None,
     ) -> str:
         """The schedule as MSCCL XML for the runtime `target`, as a JSON plan, or as a listing."""
-        placement = flags(in_place=in_place is True, out_of_place=in_place is False)
-        return self._run(
-            "compile", *flags(emit=format, target=target, form=form), *placement
-        ).output
+        text, warnings = checked(self._proved.emit, format, target, form, in_place)
+        tell(read_diagnostics(warnings))
+        return text
 
     def save(
         self,
@@ -106,16 +104,21 @@ class Schedule:
     def simulate(
         self,
         topology: StrPath,
-        size: Sizes,
+        size: Sizes | None = None,
         *,
         form: Form | None = None,
         in_place: bool = False,
         timeline: bool = False,
+        counts: Counts | None = None,
+        dtype: str | None = None,
     ) -> dict[str, Any]:
-        """The prediction of `msccl simulate --json`, whose `time_us` is the time of one call."""
-        options = flags(topology=topology, bytes=size, form=form, in_place=in_place)
-        transcript = self._run("simulate", *options, *flags(json=True, timeline=timeline))
-        return dict(json.loads(transcript.output))
+        """The prediction of `msccl simulate --json`, whose `time_us` is the time of one call.
+
+        `counts` makes an all-to-all uneven: a skew's name, a file, or a row for each sender.
+        """
+        machine = find_machine(topology)
+        call = _native.Call.of(self._filling(machine))
+        return predict(machine, [call], size, form, None, in_place, timeline, counts, dtype)
 
     def view(
         self,
@@ -127,8 +130,14 @@ class Schedule:
         trace: StrPath | None = None,
     ) -> Page:
         """The timeline, traffic and routes, beside the lines that they stem from."""
-        options = flags(topology=topology, bytes=size, form=form, in_place=in_place, trace=trace)
-        return Page(self._run("view", *options).output)
+        machine = None if topology is None else find_machine(topology)
+        if trace is not None and (size is not None or form or in_place):
+            raise ValueError("a trace has a size, form and placement of its own")
+        if trace is not None:
+            return Page(checked(self._proved.view_trace, os.fspath(trace), machine))
+        call = _native.Call.of(self._filling(machine) if machine else self._proved)
+        machine = machine or _native.Machine.default_for(self.ranks)
+        return draw(selection(machine, call, in_place, form, None), size)
 
     def run(
         self,
@@ -146,9 +155,30 @@ class Schedule:
         """
         from . import _arrays
 
-        options = flags(op=op, backend=backend, form=form, in_place=in_place, dtype=dtype)
-        binding = [option for option in self._options if option.startswith("--protocol=")]
-        return _arrays.run(self.emit("json"), inputs, options + binding)
+        return _arrays.run(
+            self.emit("json"),
+            inputs,
+            op=op,
+            backend=backend,
+            form=form,
+            in_place=in_place,
+            dtype=dtype,
+            protocol=self._bound_protocol,
+        )
+
+
+def prove(
+    source: _native.Source,
+    parameters: Mapping[str, Argument],
+    collective: str | None,
+    root: int | None,
+    instances: int | None,
+    protocol: Protocol | None,
+) -> Schedule:
+    options = collective, within("root", root, 0), within("instances", instances, 1), protocol
+    proved = checked(source.load, _arguments.parameters(parameters), *options)
+    tell(read_diagnostics(proved.warnings()))
+    return Schedule(proved, protocol)
 
 
 def load(
@@ -165,9 +195,8 @@ def load(
 
     Other keywords set its parameters, as in `load("allreduce_ring", ranks=4)`.
     """
-    name = os.fspath(source)
-    options = flags(collective=collective, root=root, instances=instances, protocol=protocol)
-    return Schedule(name, _native.Source.open(name), options + defines(parameters))
+    opened = checked(_native.Source.open, os.fspath(source))
+    return prove(opened, parameters, collective, root, instances, protocol)
 
 
 def loads(
@@ -182,27 +211,20 @@ def loads(
     **parameters: Argument,
 ) -> Schedule:
     """As `load`, for a file's text. `name` is its path for diagnostics and imports."""
-    options = flags(collective=collective, root=root, instances=instances, protocol=protocol)
-    return Schedule(name, _native.Source.of_text(name, text), options + defines(parameters))
+    source = _native.Source.from_text(name, text)
+    return prove(source, parameters, collective, root, instances, protocol)
 
 
 def builtins(collective: str | None = None) -> list[dict[str, Any]]:
     """The built-ins, as in `msccl list --json`."""
-    arguments = ["list", "--json", *(["--", collective] if collective else [])]
-    listed = json.loads(_command.run(arguments).output)
-    return [entry for entry in listed if entry["source"] == "built-in"]
+    return list(json.loads(_native.builtins(collective)))
 
 
-def simulate(
-    collective: str,
-    topology: StrPath,
-    size: Sizes,
-    *,
-    ranks: int | None = None,
-    root: int | None = None,
-    in_place: bool = False,
-) -> dict[str, Any]:
-    """As `Schedule.simulate`, for whatever selection would run for a collective on that machine."""
-    options = flags(topology=topology, bytes=size, root=root, in_place=in_place, json=True)
-    options += defines({} if ranks is None else {"ranks": ranks})
-    return dict(json.loads(_command.run(["simulate", *options, "--", collective]).output))
+def builtin_source(name: str) -> str:
+    """A built-in's text, to read or to start from."""
+    return _native.builtin_source(name)
+
+
+def format_source(text: str, name: str = "<text>") -> str:
+    """A .msccl source in the standard layout, as by `msccl fmt`."""
+    return checked(_native.format_source, name, text)

@@ -1,14 +1,15 @@
 """Schedules that are derived for a machine."""
 
 import json
-import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from . import _command
-from ._command import Sizes, flags
+from . import _arguments
+from ._arguments import Sizes, within
+from ._diagnostics import checked, tell
 from ._files import StrPath, write
+from ._machine import find_machine
 from ._schedule import Schedule, loads
 
 
@@ -41,13 +42,10 @@ def synthesise(
     time_limit: float | None = None,
 ) -> Synthesis:
     """Derives the best schedules for `topology`, or for this machine if that is None."""
-    options = flags(topology=topology, bytes=size, root=root, in_place=in_place, json=True)
-    options += flags(max_chunks=max_chunks, max_hops=max_hops, time_limit=time_limit)
-    with tempfile.TemporaryDirectory(prefix="msccl-") as folder:
-        transcript = _command.run(["synth", *options, f"--output={folder}", "--", collective])
-    report = json.loads(transcript.output)
-    predictions = [
-        {**row, "file": Path(row["file"]).name} for row in report.get("results", [report])
-    ]
-    sources = {Path(path).name: text for path, text in transcript.files}
-    return Synthesis([loads(text, name) for name, text in sources.items()], sources, predictions)
+    limits = within("max_chunks", max_chunks, 1), within("max_hops", max_hops, 0), time_limit
+    goal = collective, _arguments.sizes(size), within("root", root, 0), in_place, limits
+    predictions, files, notes = checked(find_machine(topology).synthesise, *goal)
+    tell(notes)
+    return Synthesis(
+        [loads(text, name) for name, text in files], dict(files), json.loads(predictions)
+    )

@@ -1,8 +1,8 @@
 //! One rank's communicator. It exists before the ranks have met, so that any thread can abort that too.
 
-use crate::command::Proved;
 use crate::device::{Device, stream};
 use crate::operation::Operation;
+use crate::schedule::Proved;
 use crate::{memory, raise};
 use msccl_base::lock;
 use msccl_executor::internal::{Interrupt, Lifecycle, Refused, Start};
@@ -62,7 +62,8 @@ impl Communicator {
         timeout: Duration,
         schedules: Vec<PyRef<'_, Proved>>,
     ) -> PyResult<()> {
-        let (own, schedules) = (this.get(), schedules.iter().map(|it| it.0.clone()).collect());
+        let (own, schedules) =
+            (this.get(), schedules.iter().map(|it| it.0.proved().clone()).collect());
         let join = || {
             let id = UniqueId::from_bytes(&id)?;
             let mut options = Options::from_env().inspect_err(|error| {

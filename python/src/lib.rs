@@ -6,13 +6,15 @@
 #![cfg(feature = "extension")]
 #![allow(unsafe_code)]
 
-mod command;
 mod communicator;
 mod device;
 mod dispatcher;
+mod library;
+mod machine;
 mod memory;
 mod operation;
 mod recorder;
+mod schedule;
 
 use msccl_executor::ErrorKind;
 use pyo3::exceptions::{PyRuntimeError, PyValueError};
@@ -23,7 +25,7 @@ pyo3::create_exception!(
     _native,
     Fault,
     PyValueError,
-    "A statement is wrong. It holds a remark as JSON."
+    "A schedule is wrong. It holds a `Rejection`."
 );
 
 fn raise(error: msccl_executor::Error) -> PyErr {
@@ -38,13 +40,15 @@ mod _native {
     #[pymodule_export]
     use super::{
         Failure, Fault,
-        command::{Proved, Source, Transcript, run},
         communicator::{Communicator, unique_id},
         device::{Device, Event, Stream},
         dispatcher::Dispatcher,
+        library::{Rejection, parse_sizes},
+        machine::{Call, Machine, Selection, compare, compare_uneven},
         memory::HostBlock,
         operation::{Collective, DataType, Operation, Reduction},
         recorder::{BufferView, Lines, Recorder},
+        schedule::{Proved, Source, builtin_source, builtins, format_source},
     };
 
     #[pymodule_export]

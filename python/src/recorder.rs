@@ -1,14 +1,11 @@
 //! The language's evaluator, fed by Python's statements. A line of Python is a number here.
 
-use crate::Fault;
-use crate::command::Source;
-use msccl::embedded::Remark;
-use msccl_algorithms::load_dataflow;
+use crate::library::raise;
+use crate::schedule::Source;
 use msccl_compiler::{Diagnostic, FileId, Hints, Sources, Span};
 use msccl_dsl::{Declaration, Index};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-use std::sync::Arc;
 
 #[pyclass(frozen)]
 pub struct BufferView(msccl_dsl::BufferView);
@@ -43,7 +40,7 @@ impl Lines {
 
 impl Lines {
     fn raise(&self, fault: &Diagnostic) -> PyErr {
-        Fault::new_err(serde_json::json!([Remark::of(fault, &self.sources)]).to_string())
+        raise(msccl::Error::rejected(vec![fault.clone()], &self.sources))
     }
 }
 
@@ -154,8 +151,6 @@ impl Recorder {
     fn source(&mut self, py: Python<'_>, name: &str) -> PyResult<Source> {
         let dataflow = self.record(py, |it, _| it.dataflow(name))?;
         let sources = self.lines.borrow(py).sources.clone();
-        Ok(Source(Arc::new(move |options| {
-            load_dataflow(dataflow.clone(), sources.clone(), options)
-        })))
+        Ok(Source(msccl::Source::from_dataflow(dataflow, sources)))
     }
 }

@@ -57,6 +57,19 @@ def test_a_file_is_read_once_however_it_was_saved(tmp_path):
     assert schedule.emit("json") == pymsccl.loads(SHIFT).emit("json")
 
 
+def test_a_schedule_stays_what_was_proved_when_an_import_changes(tmp_path):
+    (tmp_path / "size.msccl").write_text("let size = 2")
+    (tmp_path / "main.msccl").write_text(
+        'import "size.msccl"\nalgorithm main: allgather {\nranks size\n'
+        "for r in 0..ranks, p in 0..ranks { output[p][r] = input[r] } }"
+    )
+    schedule = pymsccl.load(tmp_path / "main.msccl")
+    (tmp_path / "size.msccl").write_text("let size = 3")
+    assert schedule.ranks == pymsccl.loads(schedule.emit("json")).ranks == 2
+    assert 'ngpus="2"' in schedule.emit(in_place=False)
+    assert schedule.simulate("dgx1", 1024)["ranks"] == 2
+
+
 @pytest.mark.parametrize(
     ("arguments", "options"),
     [
@@ -89,6 +102,57 @@ def test_simulate_is_the_commands(ring):
     assert ring.simulate("dgx1", [1024, "4K"]) == json.loads(msccl(f"{line} 1K,4K"))
     selected = json.loads(msccl("simulate allgather --topology dgx1 --bytes 1K --json"))
     assert pymsccl.simulate("allgather", "dgx1", 1024) == selected
+
+
+def test_a_source_whose_size_is_open_fills_the_machine(ring):
+    assert pymsccl.load("allreduce_ring").simulate("dgx1:2", 1024)["ranks"] == 16
+    assert ring.simulate("dgx1:2", 1024)["ranks"] == 4
+
+
+def test_schedules_are_compared_as_by_the_command():
+    rivals = [pymsccl.load("allreduce_ring"), "allreduce"]
+    line = "simulate allreduce_ring allreduce --topology dgx-h100 --bytes 1K,64M --json"
+    assert pymsccl.simulate(rivals, "dgx-h100", ["1K", "64M"]) == json.loads(msccl(line))
+
+
+def test_select_is_the_commands_and_obeys_the_variables(monkeypatch):
+    line = "select allreduce --bytes 1M --json"
+    found = pymsccl.select("allreduce", "dgx-h100", "1M", in_place=True)
+    assert found == json.loads(msccl(f"{line} --topology dgx-h100 --in-place"))
+    monkeypatch.setenv("MSCCL_ALGO", "allreduce_tree")
+    found = pymsccl.select("allreduce", None, "1M", ranks=4, shared_gpu=True, direct=False)
+    assert found == json.loads(msccl(f"{line} --ranks 4 --shared-gpu --no-direct"))
+    assert (found["algorithm"], found["form"]) == ("allreduce_tree", "staged")
+
+
+def test_counts_are_a_skew_an_array_or_what_numpy_saves(tmp_path):
+    direct = pymsccl.load("alltoall_direct", ranks=3)
+    line = "simulate alltoall_direct -D ranks=3 --topology dgx1 --json --counts hot --bytes 1M"
+    assert direct.simulate("dgx1", "1M", counts="hot") == json.loads(msccl(line))
+
+    counts = np.array([[0, 1, 2], [300, 0, 0], [4, 5, 6]])
+    np.save(tmp_path / "short.npy", counts.astype(np.int16))
+    np.savez(tmp_path / "plain.npz", counts.astype(float))
+    np.savez_compressed(tmp_path / "packed.npz", counts=counts, other=[1])
+    np.savetxt(tmp_path / "text.csv", counts, delimiter=",", header="sent")
+    for given in [counts, counts.tolist(), *tmp_path.iterdir()]:
+        (result,) = direct.simulate("dgx1", counts=given, dtype="bf16")["results"]
+        assert (result["moved_bytes"], result["bytes"]) == (2 * 312, 2 * 304), given
+    assert pymsccl.simulate("alltoallv", "dgx1", counts=counts, ranks=3)["ranks"] == 3
+
+
+def test_the_other_commands_have_calls_too():
+    assert pymsccl.topology("dgx1") == json.loads(msccl("topology dgx1 --json"))
+    assert pymsccl.view("allgather", ranks=2).html == msccl("view allgather -D ranks=2")
+    source = pymsccl.builtin_source("allgather_ring")
+    assert source == msccl("list --source allgather_ring")
+    assert pymsccl.format_source(source.replace("    ", "\t")) == source
+
+
+def test_a_trace_is_viewed_as_by_the_command(ring, tmp_path):
+    schedule, trace = "allreduce_ring -D ranks=4", tmp_path / "trace.json"
+    msccl(f"run {schedule} --backend cpu --trace {trace}")
+    assert ring.view(trace=trace).html == msccl(f"view {schedule} --trace {trace}")
 
 
 def test_view_is_the_commands_and_shows_inline(ring):
@@ -160,6 +224,12 @@ def test_print_goes_to_standard_error_once(capsys):
         (lambda ring: ring.save("/no/such/folder.xml"), FileNotFoundError, "/no/such/folder.xml"),
         (lambda ring: ring.simulate("dgx9", 1), ValueError, "the presets are"),
         (lambda ring: ring.simulate("dgx1", "big"), ValueError, "is not a size"),
+        (lambda ring: ring.simulate("dgx1"), ValueError, "give a size"),
+        (lambda ring: ring.simulate("dgx1", counts="hot"), ValueError, "only an all-to-all"),
+        (lambda ring: ring.simulate("dgx1", counts=[1, 2]), TypeError, "a row of numbers"),
+        (lambda ring: ring.view(size="1K..4K"), ValueError, "one size"),
+        (lambda _: pymsccl.load("broadcast_ring", root=-1), ValueError, "`root` must be from 0"),
+        (lambda _: pymsccl.select("allreduce", None, 1), ValueError, "give `ranks`"),
         (lambda ring: ring.run(np.zeros(4)), ValueError, "two axes"),
         (lambda ring: ring.run(np.zeros((3, 4))), ValueError, "3 rows"),
         (lambda ring: ring.run(np.zeros((4, 4), complex)), ValueError, "none of our types"),

@@ -130,3 +130,13 @@ fn xml_that_must_end_at_a_size_names_the_connection_and_lines_and_a_cure_that_wo
         assert!(end(&compile("--instances 2")).unwrap_or(u64::MAX) > end(&text).unwrap());
     }
 }
+
+#[test]
+fn fmt_check_prints_the_start_of_a_huge_diff() {
+    let folder = tempfile::tempdir().unwrap();
+    let lines: String = (0..100_000).map(|index| format!(" # {index}\n")).collect();
+    std::fs::write(folder.path().join("long.msccl"), lines).unwrap();
+    let (status, text) = shell(folder.path(), "msccl fmt --check long.msccl");
+    assert_eq!((status, text.lines().count()), (1, 202));
+    assert!(text.ends_with("... and 199803 more lines\nlong.msccl: not formatted\n"), "{text}");
+}

@@ -57,8 +57,8 @@ fn counts_that_are_none_are_refused() {
     folder.assert_refused("run alltoall --counts in.npy", "it is 2 by 8");
     save_counts(&folder, "(2, 2)", &[0, 1, -7, 3]);
     folder.assert_refused("run alltoall --counts in.npy", "row 1, column 0 is -7");
-    folder.save_array("<f4", "False", "(1, 1)", &[0; 4]);
-    folder.assert_refused("run alltoall --counts in.npy", "counts are integers");
+    folder.save_array("<f4", "False", "(1, 1)", &0.5f32.to_le_bytes());
+    folder.assert_refused("run alltoall --counts in.npy", "is 0.5, and a count is a whole number");
 }
 
 fn predictions(folder: &Folder, line: &str) -> Vec<Value> {

@@ -106,6 +106,7 @@ fn a_trace_that_does_not_fit_is_refused() {
     for (schedule, text, complaint) in [
         ("allreduce_tree -D ranks=3", text.clone(), "another program"),
         ("allreduce_ring -D ranks=4", text.clone(), "another program"),
+        ("allgather", text.clone(), "the trace is of allreduce, not of allgather"),
         (ring, text.replace("\"version\":1", "\"version\":2"), "version 2"),
         (ring, text.replace("\"step\":0", "\"step\":99"), "step 99"),
         (ring, text[..text.len() / 2].to_owned(), "line"),

@@ -1,7 +1,7 @@
 //! `msccl bench --counts`: a sweep of uneven all-to-alls.
 
 use super::{Args, DEFAULT_BYTES};
-use crate::counts::{self, Traffic};
+use crate::counts;
 use crate::failure::Outcome;
 use msccl_harness::ShareTrial;
 use serde::Serialize;
@@ -20,7 +20,7 @@ struct Row {
 }
 
 pub fn run(args: &Args, name: &str) -> Outcome {
-    let traffic = Traffic::find(name)?;
+    let traffic = counts::find(name)?;
     let wanted = (args.ranks.or(traffic.ranks()), args.default_ranks()?);
     let (algorithm, count) = counts::subject(&args.schedule, wanted, false)?;
     let sizes = match args.minbytes.or(args.maxbytes) {

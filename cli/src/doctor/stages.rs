@@ -5,7 +5,8 @@
 
 use super::sweep::{self, Check, Team};
 use crate::failure::{Failure, Outcome};
-use crate::{output, progress, ranks, size};
+use crate::{output, progress, ranks};
+use msccl::size;
 use msccl_executor::Backend;
 use serde::Serialize;
 use serde_json::{Value, json};

@@ -8,20 +8,15 @@ use super::findings::{Finding, findings, import_of};
 use super::positions::{Lines, Position};
 use super::workspace::Texts;
 use crate::failure::{Failure, Outcome};
-use crate::simulate::RunArgs;
-use crate::topology::Machine;
-use crate::{output, shares, size, view};
-use msccl_algorithms::{LoadError, LoadOptions, Loaded, load_text};
-use msccl_compiler::{Dataflow, Schedule, Sources, Span};
-use msccl_cost::SimulateOptions;
+use crate::{machine, output};
+use msccl::{Call, DEFAULT_VIEW_BYTES, Error, Machine, Schedule, Source, size};
+use msccl_compiler::{Dataflow, Sources, Span};
 use msccl_dsl::{Algorithm, Argument, BufferShape};
-use msccl_selection::Reach;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use std::collections::BTreeMap;
 use std::io::{self, BufRead, BufReader, Write};
 use std::process::{Child, Command, Stdio};
-use std::sync::Arc;
 
 /// What the user set in the editor.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -126,27 +121,29 @@ fn as_text(value: &Value) -> String {
 impl Job {
     fn prove(&self) -> Outcome {
         let text = self.texts.0.get(&self.name).cloned().unwrap_or_default();
-        let importer = |request: msccl_dsl::Import<'_>| self.texts.import(request);
         let analysis = Analysis::new(
             &self.name,
             if self.is_xml { "".into() } else { text.clone() },
             &self.texts,
         );
-        let options = LoadOptions { defines: self.defines(&analysis)?, ..LoadOptions::default() };
-        let dataflow = if self.is_xml { None } else { self.evaluate(&text, &options)? };
+        let defines = self.defines(&analysis)?;
+        let dataflow = if self.is_xml { None } else { self.evaluate(&text, &defines)? };
         let stand_in = |span| {
             let call = dataflow.as_ref().and_then(|it| sole_call(it, span));
             call.or_else(|| import_of(&analysis.outline.imports, analysis.file, span))
         };
-        let tell = |diagnostics: &[_], sources: &Sources| {
+        let tell = |(diagnostics, sources): (&[_], &Sources)| {
             report(&Report::Findings(findings(diagnostics, (sources, analysis.file), stand_in)))
         };
-        match load_text(&self.name, text, &options, &importer, &|_| ()) {
-            Ok(Loaded { schedule, warnings }) => {
-                tell(&warnings, schedule.sources())?;
-                report(&Report::Times(self.times(Arc::new(schedule))?))
+        let texts = self.texts.clone();
+        let source = Source::with_importer(&self.name, text, move |it| texts.import(it));
+        match defines.iter().fold(source, |it, (name, value)| it.define(name, value.clone())).load()
+        {
+            Ok(schedule) => {
+                tell(schedule.warnings_with_spans())?;
+                report(&Report::Times(self.times(&schedule)?))
             }
-            Err(LoadError::Rejected(it)) => tell(&it.diagnostics, &it.sources),
+            Err(Error::Rejected(rejection)) => tell(rejection.diagnostics_with_spans()),
             Err(other) => Err(Failure::Usage(format!(
                 "not proved: {other}\nin an editor, the setting `defines` stands for -D"
             ))),
@@ -164,14 +161,14 @@ impl Job {
     }
 
     /// Reports the buffers' shapes, which are known even if evaluation then fails.
-    fn evaluate(&self, text: &str, options: &LoadOptions) -> Outcome<Option<Dataflow>> {
+    fn evaluate(&self, text: &str, defines: &[(String, Argument)]) -> Outcome<Option<Dataflow>> {
         let mut sources = Sources::default();
         let file = sources.add(&self.name, text);
         let Ok(algorithm) = Algorithm::parse(&mut sources, file, &|it| self.texts.import(it))
         else {
             return Ok(None);
         };
-        let mut evaluation = algorithm.run(&options.defines);
+        let mut evaluation = algorithm.run(defines);
         // A statement in a loop makes many buffers, and the first stands for them.
         evaluation.buffers.sort_by_key(|it| it.statement);
         evaluation.buffers.dedup_by(|a, b| (&a.name, a.statement) == (&b.name, b.statement));
@@ -179,41 +176,31 @@ impl Job {
         Ok(evaluation.dataflow.ok())
     }
 
-    fn times(&self, schedule: Arc<Schedule>) -> Outcome<Vec<(Position, String)>> {
-        let (header, sources) = (schedule.header(), schedule.sources());
-        let named = self.settings.topology.clone().filter(|it| !it.is_empty());
-        let machine =
-            Machine::find(&named.unwrap_or_else(|| view::default_machine(header.shape.ranks)))?;
-        let topology = machine.holding(header.shape.ranks).map_err(Failure::Usage)?;
-        let bytes =
-            size::parse(&self.settings.bytes.as_ref().map_or(view::DEFAULT_BYTES.into(), as_text));
+    fn times(&self, schedule: &Schedule) -> Outcome<Vec<(Position, String)>> {
+        let machine = match self.settings.topology.as_deref().filter(|it| !it.is_empty()) {
+            Some(name) => machine::find(name)?,
+            None => Machine::default_for(schedule.ranks())?,
+        };
+        let bytes = self
+            .settings
+            .bytes
+            .as_ref()
+            .map_or(Ok(DEFAULT_VIEW_BYTES), |it| size::parse(&as_text(it)));
         let bytes = bytes.map_err(|why| Failure::Usage(format!("the setting `bytes`: {why}")))?;
+        let prediction =
+            machine::select(&machine, &self.name, &Call::of(schedule))?.simulate(bytes)?;
 
-        let run = RunArgs { form: None, no_optimize: false, in_place: false };
-        let (_, selection) = run.select(Arc::clone(&schedule), None, &topology)?;
-        let candidate = &selection.candidates()[selection.choose(bytes, Reach::Expected)?];
-        let options = SimulateOptions { bytes, ..Default::default() };
-        let variant = candidate.variant()?;
-        let simulation = msccl_cost::simulate(
-            &msccl_cost::wire_on(&variant, candidate.protocol, &topology),
-            &topology,
-            options,
-        );
-
+        let (header, sources) = (schedule.proved().header(), schedule.proved().sources());
         let lines = Lines::new(sources.text(header.span.file).map_or("", |it| it));
         let end_of = |span: Span| lines.end_of(lines.position(span.start as usize).line);
-        let (total_us, size) = (simulation.time_us, size::format(bytes));
-        let mut times = vec![(
-            end_of(header.span),
-            format!("{total_us:.2} µs for {size} bytes on {}", machine.name),
-        )];
-        for line in shares::critical_lines(variant.program(), sources, &simulation, &topology) {
-            if line.span.file == header.span.file {
-                let percent = 100.0 * line.time_us() / total_us;
-                times.push((end_of(line.span), format!("{percent:.0}%, {:.2} µs", line.time_us())));
-            }
-        }
-        Ok(times)
+        let (total_us, size) = (prediction.time_us, size::format(bytes));
+        let total = format!("{total_us:.2} µs for {size} bytes on {}", machine.name());
+        let own = prediction.critical_path.iter().filter(|line| line.span.file == header.span.file);
+        let shares = own.map(|line| {
+            let percent = 100.0 * line.time_us / total_us;
+            (end_of(line.span), format!("{percent:.0}%, {:.2} µs", line.time_us))
+        });
+        Ok([(end_of(header.span), total)].into_iter().chain(shares).collect())
     }
 }
 

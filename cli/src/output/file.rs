@@ -1,10 +1,7 @@
 //! Files that are written whole or not at all, and never over the command's own input.
 
-use super::{BUFFER_BYTES, to_memory};
-use crate::embedded;
+use super::BUFFER_BYTES;
 use crate::failure::{Failure, Outcome};
-use msccl_algorithms::Builtin;
-use msccl_compiler::Sources;
 use std::ffi::{CString, c_char, c_int};
 use std::fs::File;
 use std::io::{self, BufWriter, Write};
@@ -31,11 +28,6 @@ pub fn protect(path: impl AsRef<Path>) {
     PROTECTED.lock().unwrap_or_else(PoisonError::into_inner).extend(identity(path.as_ref()));
 }
 
-/// Protects a schedule's file and those that it imports.
-pub fn protect_sources(sources: &Sources) {
-    sources.names().filter(|name| Builtin::find(name).is_none()).for_each(protect);
-}
-
 /// Fails as [`to_file`] would for a protected file, so that a long job need not run first.
 pub fn check_free(path: &Path) -> Outcome {
     let protected = PROTECTED.lock().unwrap_or_else(PoisonError::into_inner);
@@ -50,11 +42,6 @@ pub fn check_free(path: &Path) -> Outcome {
 
 /// Streams to a new file that takes the place of `path` once it is complete.
 pub fn to_file(path: &Path, write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Outcome {
-    if embedded::is_active() {
-        let bytes = to_memory(write)?;
-        embedded::record(|it| it.files.push((path.to_owned(), bytes)));
-        return Ok(());
-    }
     check_free(path)?;
     replace(path, write)
         .map_err(|error| Failure::Usage(format!("cannot write `{}`: {error}", path.display())))?;

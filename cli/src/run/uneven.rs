@@ -1,15 +1,17 @@
 //! `msccl run --counts`: one uneven all-to-all, of which every element is checked.
 
 use super::{Args, DEFAULT_BYTES};
-use crate::counts::{self, Traffic};
+use crate::counts;
 use crate::failure::Outcome;
 use crate::output;
-use crate::simulate::collective::DEFAULT_RANKS;
 use msccl_executor::DataType;
 use msccl_harness::ShareTrial;
 
+/// The ranks of a skew that is left to selection.
+const DEFAULT_RANKS: usize = 8;
+
 pub fn run(args: &Args, name: &str) -> Outcome {
-    let traffic = Traffic::find(name)?;
+    let traffic = counts::find(name)?;
     let (algorithm, count) =
         counts::subject(&args.schedule, (traffic.ranks(), DEFAULT_RANKS), false)?;
     let dtype = args.dtype.unwrap_or(DataType::F32);

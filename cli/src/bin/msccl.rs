@@ -1,7 +1,0 @@
-fn main() -> std::process::ExitCode {
-    // SAFETY: no thread has been started.
-    #[allow(unsafe_code)]
-    unsafe {
-        msccl::main()
-    }
-}

@@ -1,0 +1,313 @@
+//! The machine that a job runs on, and the variables that it is started with.
+
+mod description;
+
+pub use description::Description;
+
+use crate::{Error, Result};
+use msccl_algorithms::read_text;
+use msccl_compiler::{Form, Protocol, limits};
+use msccl_detect::Detector;
+use msccl_selection::{Fabric, Selector, Settings};
+use msccl_topology::inventory::Inventory;
+use msccl_topology::{Host, PRESETS, PeerLevel, Topology, split_nodes};
+use msccl_wiring::{Path, Paths};
+
+const OVERRIDE: &str = "MSCCL_TOPOLOGY";
+const THIS_MACHINE: &str = "this machine";
+/// The ranks of a collective on a machine that has no size of its own.
+const DEFAULT_RANKS: usize = 8;
+const DEFAULT_NODE: &str = "dgx-h100";
+const DEFAULT_NODE_RANKS: usize = 8;
+
+/// All that the runtime's choice depends on, besides the call. A call takes the first of its ranks.
+///
+/// No variable of this process counts until [`Machine::with_environment`] reads them.
+#[derive(Clone, Debug)]
+pub struct Machine {
+    name: String,
+    hardware: Hardware,
+    direct: bool,
+    ll128: bool,
+    settings: Settings,
+    peer_level: PeerLevel,
+    /// Variables whose values cannot be honoured.
+    warnings: Vec<String>,
+}
+
+#[derive(Clone, Debug)]
+enum Hardware {
+    Described {
+        /// The machine's name without its count of nodes.
+        host_name: String,
+        host: Box<Host>,
+        nodes: Option<usize>,
+        /// `None` for a preset that takes its size from the call.
+        fixed: Option<Box<Topology>>,
+    },
+    Assumed {
+        processors: Processors,
+        nodes: usize,
+    },
+}
+
+/// What the ranks of an [assumed](Machine::assumed) machine run on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Processors {
+    /// An H100 each, on one switch for each host.
+    Gpus,
+    /// One H100 for each host.
+    SharedGpu,
+    /// The CPU back end.
+    Cpu,
+}
+
+/// The ranks of one communicator on a machine, as the runtime would find them at start-up.
+pub(crate) struct Group {
+    /// The machine's name.
+    pub machine: String,
+    pub ranks: usize,
+    pub topology: Topology,
+    pub paths: Paths,
+    pub selector: Selector,
+}
+
+fn notes_of(name: &str, notes: &[String]) -> Vec<String> {
+    notes.iter().map(|note| format!("{}: {note}", split_nodes(name).0)).collect()
+}
+
+impl Machine {
+    /// A preset such as `dgx-h100`, a TOML description or NCCL's topology XML. `:N` makes N nodes of it.
+    pub fn find(name: &str) -> Result<Machine> {
+        Self::named(name).map_err(|problem| Error::Usage(format!("topology `{name}`: {problem}")))
+    }
+
+    /// The machine that MSCCL_TOPOLOGY names, or else the one that is detected.
+    pub fn here() -> Result<Machine> {
+        Self::here_if_it_has_gpus()?.map_err(|_| {
+            let presets = PRESETS.join(", ");
+            Error::Usage(format!(
+                "this machine has no GPU; name a topology file or one of {presets}"
+            ))
+        })
+    }
+
+    /// The machine that MSCCL_TOPOLOGY names, if it is set.
+    pub fn named_by_environment() -> Result<Option<Machine>> {
+        let Some(name) = std::env::var_os(OVERRIDE).filter(|name| !name.is_empty()) else {
+            return Ok(None);
+        };
+        let name = name.to_string_lossy();
+        let invalid = |problem| Error::Usage(format!("{OVERRIDE} `{name}`: {problem}"));
+        Self::named(&name).map(Some).map_err(invalid)
+    }
+
+    /// What the runtime assumes where it finds no topology: equal hosts that share any number of ranks.
+    pub fn assumed(processors: Processors, nodes: usize) -> Machine {
+        Self::new("an assumed machine", Hardware::Assumed { processors, nodes })
+    }
+
+    /// Enough `dgx-h100` nodes for `ranks`.
+    pub fn default_for(ranks: usize) -> Result<Machine> {
+        match ranks.div_ceil(DEFAULT_NODE_RANKS) {
+            0 | 1 => Self::find(DEFAULT_NODE),
+            nodes => Self::find(&format!("{DEFAULT_NODE}:{nodes}")),
+        }
+    }
+
+    /// A machine without a GPU has no topology, and gives what else was detected.
+    fn here_if_it_has_gpus() -> Result<Result<Machine, Inventory>> {
+        if let Some(machine) = Self::named_by_environment()? {
+            return Ok(Ok(machine));
+        }
+        let inventory = Detector::of_this_process().detect();
+        if inventory.gpus.is_empty() {
+            return Ok(Err(inventory));
+        }
+        let machine = inventory.host().and_then(|host| Self::described(THIS_MACHINE, host));
+        machine.map(Ok).map_err(|problem| Error::Failed(format!("{THIS_MACHINE}: {problem}")))
+    }
+
+    fn named(name: &str) -> Result<Machine, String> {
+        let (host_name, _) = split_nodes(name);
+        Self::described(name, Host::preset(host_name, 1).map_or_else(|| read(host_name), Ok)?)
+    }
+
+    fn described(name: &str, host: Host) -> Result<Machine, String> {
+        let (host_name, nodes) = split_nodes(name);
+        let topology = host.cluster(nodes)?;
+        let follows = PRESETS.contains(&host_name) && topology.ranks() == topology.nodes();
+        let (host_name, fixed) = (host_name.to_owned(), (!follows).then(|| Box::new(topology)));
+        Ok(Self::new(name, Hardware::Described { host_name, host: Box::new(host), nodes, fixed }))
+    }
+
+    fn new(name: &str, hardware: Hardware) -> Machine {
+        Machine {
+            name: name.to_owned(),
+            hardware,
+            direct: true,
+            ll128: true,
+            settings: Settings::default(),
+            peer_level: PeerLevel::default(),
+            warnings: Vec::new(),
+        }
+    }
+
+    /// Obeys this process's variables, such as MSCCL_ALGO_DIR and NCCL_PROTO, as the runtime would.
+    pub fn with_environment(self) -> Result<Machine> {
+        self.with_variables(|name| Some(std::env::var_os(name)?.to_string_lossy().into_owned()))
+    }
+
+    /// As [`Machine::with_environment`], with each variable's value from `lookup`.
+    pub fn with_variables(self, lookup: impl Fn(&str) -> Option<String>) -> Result<Machine> {
+        let (peer_level, warnings) = match PeerLevel::from_vars(&lookup) {
+            Ok(level) => (level.unwrap_or_default(), Vec::new()),
+            Err(problem) => (PeerLevel::default(), vec![problem]),
+        };
+        Ok(Machine { settings: Settings::from_vars(lookup)?, peer_level, warnings, ..self })
+    }
+
+    /// The ranks cannot reach each other's buffers.
+    #[must_use]
+    pub fn without_direct(self) -> Machine {
+        Machine { direct: false, ..self }
+    }
+
+    /// The links do not deliver a cache line whole.
+    #[must_use]
+    pub fn without_ll128(self) -> Machine {
+        Machine { ll128: false, ..self }
+    }
+
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// The file that it was read from, if any.
+    pub fn file(&self) -> Option<&str> {
+        let Hardware::Described { host_name, .. } = &self.hardware else { return None };
+        Some(&**host_name).filter(|name| !PRESETS.contains(name) && *name != THIS_MACHINE)
+    }
+
+    /// What had to be assumed or ignored in reading or detecting it.
+    pub fn notes(&self) -> Vec<String> {
+        notes_of(&self.name, self.host_notes())
+    }
+
+    fn host_notes(&self) -> &[String] {
+        match &self.hardware {
+            Hardware::Described { host, .. } => host.notes(),
+            Hardware::Assumed { .. } => &[],
+        }
+    }
+
+    pub(crate) fn warnings(&self) -> &[String] {
+        &self.warnings
+    }
+
+    /// Its ranks and nodes, unless it takes its size from the call.
+    pub(crate) fn size(&self) -> Option<(usize, usize)> {
+        match &self.hardware {
+            Hardware::Described { fixed: Some(it), .. } => Some((it.ranks(), it.nodes())),
+            _ => None,
+        }
+    }
+
+    /// The ranks of a collective that states no number.
+    pub(crate) fn default_ranks(&self) -> Result<usize> {
+        Ok(Some(self.whole()?.ranks()).filter(|&ranks| ranks > 1).unwrap_or(DEFAULT_RANKS))
+    }
+
+    /// All of it. One without a size of its own has one rank on each node.
+    pub(crate) fn whole(&self) -> Result<Topology> {
+        match self.hardware {
+            Hardware::Described { .. } => self.holding(1),
+            Hardware::Assumed { nodes, .. } => self.holding(nodes),
+        }
+    }
+
+    pub(crate) fn holding(&self, ranks: usize) -> Result<Topology> {
+        match &self.hardware {
+            Hardware::Described { fixed: Some(topology), .. } if ranks <= topology.ranks() => {
+                Ok(Topology::clone(topology))
+            }
+            Hardware::Described { fixed: Some(topology), host_name, .. } => {
+                let (name, room) = (&self.name, topology.ranks());
+                let needed = ranks.div_ceil(room / topology.nodes());
+                Err(Error::Usage(format!(
+                    "the schedule has {ranks} ranks, and `{name}` holds {room}; try `{host_name}:{needed}`"
+                )))
+            }
+            Hardware::Described { host_name, nodes, .. } => {
+                let host = Host::preset(host_name, ranks.div_ceil(nodes.unwrap_or(1)));
+                host.expect("only a preset has no size").cluster(*nodes).map_err(Error::Usage)
+            }
+            &Hardware::Assumed { processors, nodes } => {
+                Ok(processors.fabric(ranks, nodes).topology()?)
+            }
+        }
+    }
+
+    /// The one place where this crate makes the runtime's [`Selector`]. A form or protocol that is
+    /// given binds every call, whatever the variables say.
+    pub(crate) fn group(
+        &self,
+        ranks: usize,
+        form: Option<Form>,
+        protocol: Option<Protocol>,
+    ) -> Result<Group> {
+        if !(1..=limits::RANKS).contains(&ranks) {
+            let most = limits::RANKS;
+            return Err(Error::Usage(format!("there can be 1 to {most} ranks, not {ranks}")));
+        }
+        let settings = self.settings.clone().with_form(form).with_protocol(protocol);
+        let topology = self.holding(ranks)?;
+        let paths = msccl_cost::paths_at_level(&topology, ranks, self.peer_level);
+        let fabric = match self.hardware {
+            Hardware::Described { .. } => fabric_on(&topology, ranks),
+            Hardware::Assumed { processors, nodes } => processors.fabric(ranks, nodes),
+        };
+        let has_whole_lines = |path| matches!(path, Path::Peer { whole_lines: true, .. });
+        let fabric = Fabric {
+            direct: self.direct && paths.any(Path::is_direct),
+            ll128: self.ll128 && !fabric.cpu && paths.any(has_whole_lines),
+            ..fabric
+        };
+        let is_poor = |path: Path| path != Path::IDEAL && !path.is_network();
+        let selector = match self.hardware {
+            Hardware::Assumed { .. } if !paths.any(is_poor) => Selector::new(&settings, fabric),
+            _ => Selector::along(&settings, fabric, topology.clone(), paths.clone()),
+        }?;
+        Ok(Group { machine: self.name.clone(), ranks, topology, paths, selector })
+    }
+}
+
+/// The first `ranks` ranks of `topology`, with the blocks that its GPUs keep resident.
+fn fabric_on(topology: &Topology, ranks: usize) -> Fabric {
+    let fabric = Fabric::on(topology, ranks);
+    // As in the runtime, a last host that is not full cuts all hosts into nodes that are equal.
+    let on_host = topology.ranks() / topology.nodes();
+    let fits = |size: &usize| ranks.is_multiple_of(*size) && on_host.is_multiple_of(*size);
+    let nodes = if ranks <= on_host { 1 } else { ranks / (1..=on_host).rfind(fits).unwrap_or(1) };
+    let blocks =
+        if fabric.cpu { fabric.blocks } else { Fabric::shared_gpu(fabric.ranks_per_gpu).blocks };
+    Fabric { nodes, blocks, ..fabric }
+}
+
+impl Processors {
+    fn fabric(self, ranks: usize, nodes: usize) -> Fabric {
+        let host = match self {
+            Processors::Gpus => Fabric::new,
+            Processors::SharedGpu => Fabric::shared_gpu,
+            Processors::Cpu => Fabric::cpu,
+        };
+        Fabric { ranks, nodes, ..host(ranks / nodes.max(1)) }
+    }
+}
+
+fn read(path: &str) -> Result<Host, String> {
+    let presets = PRESETS.join(", ");
+    let text =
+        read_text(path).map_err(|problem| format!("{problem}; the presets are {presets}"))?;
+    Host::parse(&text)
+}

@@ -1,0 +1,168 @@
+//! How long a call would take, and why. Times are microseconds from the start of the call.
+
+mod advice;
+mod comparison;
+pub(crate) mod shares;
+mod text;
+mod timeline;
+mod uneven;
+
+pub use comparison::{Comparison, Crossover};
+pub use timeline::{MessageTime, PairTraffic, StepTime, Timeline};
+pub use uneven::{UnevenComparison, UnevenPrediction};
+
+use crate::{Result, Selection, by_name};
+use msccl_compiler::{CollectiveKind, Form, Placement, Protocol, Sources, Span};
+use msccl_cost::LinkUse;
+use serde::Serialize;
+
+const EXCERPT_CHARS: usize = 72;
+
+/// One simulated call.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Prediction {
+    /// The schedule's path or name as it was given, or the collective.
+    pub file: String,
+    pub algorithm: String,
+    #[serde(with = "by_name")]
+    pub collective: CollectiveKind,
+    pub ranks: usize,
+    /// The machine's name.
+    pub topology: String,
+    pub bytes: u64,
+    #[serde(with = "by_name")]
+    pub placement: Placement,
+    #[serde(with = "by_name")]
+    pub form: Form,
+    #[serde(with = "by_name")]
+    pub protocol: Protocol,
+    pub tiles: u64,
+    pub time_us: f64,
+    /// For one call among many, which is what selection and benchmarks go by.
+    pub in_a_row_us: f64,
+    pub launch_us: f64,
+    /// No schedule can beat either bound. A custom collective has none.
+    pub latency_bound_us: Option<f64>,
+    pub bandwidth_bound_us: Option<f64>,
+    /// The narrowest place, which sets the bandwidth bound.
+    pub bottleneck: Option<String>,
+    /// How many times the higher bound the time is.
+    pub gap: Option<f64>,
+    pub busiest_link: Option<LinkLoad>,
+    /// The costliest first. With the launch they add up to the whole time.
+    pub critical_path: Vec<CriticalLine>,
+    /// What to try, where the gap is large.
+    pub advice: Vec<String>,
+    /// Only from [`Selection::simulate_with_timeline`].
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub timeline: Option<Timeline>,
+    /// Whether the algorithm was selected, and so may change with the size.
+    #[serde(skip)]
+    is_selected: bool,
+}
+
+/// The use of a link or of a GPU's memory during a call.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct LinkLoad {
+    /// Such as `gpu0 -> nvswitch` or `memory of gpu0`.
+    pub name: String,
+    pub bytes: f64,
+    pub busy_us: f64,
+}
+
+/// The part of the critical path that one source line accounts for.
+#[derive(Clone, Debug, Default, Serialize)]
+#[non_exhaustive]
+pub struct CriticalLine {
+    /// `None` for the steps that the compiler added.
+    pub file: Option<String>,
+    pub line: Option<usize>,
+    pub steps: usize,
+    pub time_us: f64,
+    /// The part of that time in which its steps waited.
+    pub latency_us: f64,
+    /// The start of the statement.
+    #[serde(skip)]
+    pub excerpt: String,
+    #[doc(hidden)]
+    #[serde(skip)]
+    pub span: Span,
+}
+
+impl Selection {
+    /// Plays out the call that would run at this size, step by step.
+    pub fn simulate(&self, bytes: u64) -> Result<Prediction> {
+        self.predict(bytes, false)
+    }
+
+    /// As [`Selection::simulate`], with the times of every step and message.
+    pub fn simulate_with_timeline(&self, bytes: u64) -> Result<Prediction> {
+        self.predict(bytes, true)
+    }
+
+    fn predict(&self, bytes: u64, timeline: bool) -> Result<Prediction> {
+        let (launch, topology) = (self.launch(bytes)?, &self.group.topology);
+        let (_, simulation) = launch.simulate(timeline, None);
+        let (program, sources) = (launch.variant.program(), launch.schedule.sources());
+        let bounds = msccl_cost::lower_bounds(program.shape(), self.placement, topology, bytes);
+        let bound_us = bounds.as_ref().map(|it| it.latency_us.max(it.bandwidth_us));
+        let lines = shares::critical_lines(program, sources, &simulation, topology);
+        let mut prediction = Prediction {
+            file: self.label().to_owned(),
+            algorithm: self.candidate(bytes)?.name.clone(),
+            collective: self.kind(),
+            ranks: self.group.ranks,
+            topology: self.group.machine.clone(),
+            bytes,
+            placement: self.placement,
+            form: launch.variant.form(),
+            protocol: launch.protocol,
+            tiles: simulation.tiles,
+            time_us: simulation.time_us,
+            in_a_row_us: simulation.in_a_row_us,
+            launch_us: simulation.start_us,
+            latency_bound_us: bounds.as_ref().map(|it| it.latency_us),
+            bandwidth_bound_us: bounds.as_ref().map(|it| it.bandwidth_us),
+            bottleneck: bounds.map(|it| it.bottleneck),
+            gap: bound_us.filter(|&it| it > 0.0).map(|bound_us| simulation.time_us / bound_us),
+            busiest_link: simulation.links.first().map(LinkLoad::of),
+            critical_path: lines.iter().map(|line| CriticalLine::of(line, sources)).collect(),
+            advice: Vec::new(),
+            timeline: simulation.timeline.as_ref().map(Timeline::of),
+            is_selected: self.named().is_none(),
+        };
+        prediction.advice = advice::for_gap(&prediction, &launch, &simulation);
+        Ok(prediction)
+    }
+}
+
+impl Prediction {
+    /// The higher of the two bounds.
+    pub fn bound_us(&self) -> Option<f64> {
+        Some(self.latency_bound_us?.max(self.bandwidth_bound_us?))
+    }
+}
+
+impl LinkLoad {
+    fn of(link: &LinkUse) -> Self {
+        LinkLoad { name: link.name.clone(), bytes: link.bytes, busy_us: link.busy_us }
+    }
+}
+
+impl CriticalLine {
+    fn of(line: &shares::Line<'_>, sources: &Sources) -> Self {
+        let text = sources.text(line.span.file).and_then(|it| it.get(line.span.start as usize..));
+        let shown = text.unwrap_or_default().chars().take_while(|it| !it.is_control());
+        CriticalLine {
+            file: line.place.map(|place| place.0.to_owned()),
+            line: line.place.map(|place| place.1),
+            span: line.span,
+            steps: line.steps,
+            time_us: line.time_us(),
+            latency_us: line.latency_us,
+            excerpt: shown.take(EXCERPT_CHARS.min(line.span.len.into())).collect(),
+        }
+    }
+}

@@ -1,0 +1,91 @@
+//! Why a call runs what it runs, and nothing else.
+
+use super::{Choice, Selection, Subject};
+use crate::table::table;
+use crate::{Result, by_name};
+use msccl_compiler::{Form, Protocol};
+use msccl_selection::{Reach, Verdict};
+use serde::Serialize;
+use std::fmt;
+
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Explanation {
+    #[serde(flatten)]
+    pub choice: Choice,
+    pub reason: String,
+    /// The chosen schedule's other forms and protocols, and then each other schedule at its best.
+    /// There are none for a call that names its schedule.
+    pub others: Vec<Alternative>,
+}
+
+/// What does not run. The fields are a [`Choice`]'s, and `None` if it can serve no such call.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Alternative {
+    pub algorithm: String,
+    pub source: String,
+    #[serde(serialize_with = "by_name::optional")]
+    pub form: Option<Form>,
+    #[serde(serialize_with = "by_name::optional")]
+    pub protocol: Option<Protocol>,
+    pub time_us: Option<f64>,
+    pub extrapolated: Option<bool>,
+    pub reason: String,
+}
+
+impl Selection {
+    pub fn explain(&self, bytes: u64) -> Result<Explanation> {
+        let choice = self.choice(bytes)?;
+        let Subject::Collective { kind, root, .. } = self.subject else {
+            return Ok(Explanation {
+                choice,
+                reason: "the call names it".into(),
+                others: Vec::new(),
+            });
+        };
+        let found =
+            self.group.selector.explain(kind, root, self.placement, bytes, Reach::Expected)?;
+        let others = found.others.into_iter().map(|it| Alternative::of(it, bytes)).collect();
+        Ok(Explanation { choice, reason: found.chosen.reason, others })
+    }
+}
+
+impl Alternative {
+    fn of(Verdict { algorithm, source, candidate, reason }: Verdict, bytes: u64) -> Self {
+        let choice = candidate.map(|it| Choice::of(&it, bytes));
+        Alternative {
+            algorithm,
+            source,
+            form: choice.as_ref().map(|it| it.form),
+            protocol: choice.as_ref().map(|it| it.protocol),
+            time_us: choice.as_ref().map(|it| it.time_us),
+            extrapolated: choice.map(|it| it.extrapolated),
+            reason,
+        }
+    }
+
+    fn cells(&self) -> [String; 6] {
+        let cells = [
+            Some(self.algorithm.clone()),
+            Some(self.source.clone()),
+            self.form.map(|it| it.to_string()),
+            self.protocol.map(|it| it.to_string()),
+            self.time_us.map(|it| format!("{it:.1}")),
+            Some(self.reason.clone()),
+        ];
+        cells.map(|cell| cell.unwrap_or("-".into()))
+    }
+}
+
+impl fmt::Display for Explanation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Choice { algorithm, source, form, protocol, time_us, .. } = &self.choice;
+        writeln!(f, "{algorithm} ({source}), {form}, {protocol}, predicted {time_us:.1} us")?;
+        writeln!(f, "because {}\n", self.reason)?;
+        let heading = ["ALGORITHM", "SOURCE", "FORM", "PROTOCOL", "TIME (us)", "WHY NOT"];
+        let mut rows = vec![heading.map(String::from)];
+        rows.extend(self.others.iter().map(Alternative::cells));
+        f.write_str(&table(&rows))
+    }
+}
