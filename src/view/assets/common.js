@@ -43,9 +43,26 @@ function formatBytes(bytes) {
   return `${shortNumber(bytes / 1024 ** power)} ${["B", "KiB", "MiB", "GiB", "TiB"][power]}`;
 }
 
+const joined = (items, joint = ", ") => items.flatMap((item, at) => (at ? [joint, item] : [item]));
+
+/** For a tooltip, which cannot be clicked. */
 function abridged(items, most) {
   return items.length > most ? [...items.slice(0, most), `… ${items.length - most} more`] : items;
 }
+
+/** One element with the first `most` of `items` and a button for the rest, with `joint` between them. */
+function expandable(items, most, joint) {
+  const made = element("span", "", ...joined(items.slice(0, most), joint));
+  const more = button("link more", `… ${items.length - most} more`, () => {
+    made.replaceWith(expandable(items, 64 * most, joint));
+    byId("detail").focus();
+  });
+  if (items.length > most) made.append(joint, more);
+  return made;
+}
+
+/** As in the style sheet. */
+const isOneColumn = () => matchMedia("(max-width: 999px)").matches;
 
 function swatch(kind) {
   const made = element("span", "swatch");

@@ -2,8 +2,11 @@
 
 const [MOST_ROWS, MOST_TRANSFERS] = [40, 3];
 
-const lineLink = (line, text = lineName(line)) => button("link", text, () => selectLine(line));
-const joined = (items) => items.flatMap((item, at) => (at ? [", ", item] : [item]));
+/** A link that chooses a line by `choose`. In one column the source may be outside the window, so it scrolls there. */
+const lineLink = (line, text = lineName(line), choose = () => selectLine(line)) => button("link", text, () => {
+  choose();
+  document.querySelector(".code.marked")?.scrollIntoView({ block: "nearest" });
+});
 
 function table(heads, rows) {
   const row = (tag) => (cells) => element("tr", "", ...cells.map((cell) => element(tag, "", ...[cell].flat())));
@@ -22,11 +25,11 @@ function longTable(heads, items, cellsOf, shown = MOST_ROWS) {
 function stepTable(rows) {
   const cellsOf = ({ index, transfers, remark }) => {
     const [step, texts] = [steps[index], steps[index].text.split("\n")];
-    const shown = abridged(transfers?.map((transfer) => texts[transfer]) ?? texts, MOST_TRANSFERS).map(clipped);
+    const shown = (transfers?.map((transfer) => texts[transfer]) ?? texts).map(clipped);
     return [
       [swatch(step.kind), button("link", `r${step.rank}.b${step.block}:${step.position}`, () => selectStep(index))],
       ...comparedTracks.map((track) => formatTime(timeOf(track, index).work)),
-      [shown.join("\n"), ...(remark ? [element("span", "aside", `  ${remark}`)] : [])],
+      [expandable(shown, MOST_TRANSFERS, "\n"), ...(remark ? [element("span", "aside", `  ${remark}`)] : [])],
     ];
   };
   const heads = comparedTracks.length ? ["step", ...comparedTracks.map((track) => track.clock), "work"] : [];
@@ -47,7 +50,7 @@ function selectStep(index, { isInSight } = {}) {
   const partners = (title, indices) =>
     (indices.length ? [element("p", "aside", title), stepTable([...new Set(indices)].map((it) => ({ index: it })))] : []);
   const transferCells = (text, transfer) =>
-    [joined(abridged(linesOf(step, [transfer]).map((line) => lineLink(line, shortLineName(line))), 3)), clipped(text)];
+    [expandable(linesOf(step, [transfer]).map((line) => lineLink(line, shortLineName(line))), 3, ", "), clipped(text)];
   if (!isInSight) reveal([index]);
   select({
     title: stepName(step).replace("r", "R"),
@@ -72,12 +75,14 @@ function overview() {
   const rows = lines.map(([line, us]) => [us, () => [lineLink(line, shortLineName(line)), clipped(data.source.lines[line].trim())]]);
   if (others > 0) rows.push([others, () => ["", "steps that have no line here"]]);
   rows.push([launch, () => ["", "the launch"]]);
+  rows.sort(([one], [other]) => other - one);
   return {
     title: "Where the predicted time goes",
     detail: [
       longTable([], rows, ([us, rest]) => [formatShare(us), formatTime(us), ...rest()]),
       element("p", "aside", "Choose a line, a step, a cell of the traffic or an output chunk, by a click or by Tab and " +
-        "the arrow keys. Escape comes back here. In the timeline, the wheel zooms time, with Shift the rows, and dragging pans."),
+        "the arrow keys. Escape comes back here. In the timeline, the wheel zooms time (in one column, " +
+        "with Ctrl), with Shift the rows, and dragging pans."),
     ],
   };
 }

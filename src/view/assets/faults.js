@@ -13,13 +13,13 @@ function chooseFault(fault, card) {
   const show = (lines, chosen) => () => select({ title, detail, lines: new Set(lines), steps: new Set(chosen), step: chosen[0] });
   const stepCells = (index) => {
     const lines = linesOf(steps[index]);
-    const links = lines.map((line) => button("link", shortLineName(line), show([line], [index])));
+    const links = lines.map((line) => lineLink(line, shortLineName(line), show([line], [index])));
     return [stepName(steps[index]), joined(links), clipped(steps[index].text)];
   };
   const isCycle = fault.code === "msccl::deadlock" && fault.steps.length > 1;
   const detail = [fault.steps.length
     ? longTable([], fault.steps, stepCells)
-    : longTable([], fault.labels, ([line, text]) => [button("link", shortLineName(line), show([line], [])), text])];
+    : longTable([], fault.labels, ([line, text]) => [lineLink(line, shortLineName(line), show([line], [])), text])];
   const title = isCycle ? "The cycle: each step waits for the next" : `Where ${fault.code} is`;
   chosenFault = { card, title, detail, labels, arrows: arrows.filter(([from, to]) => from !== to) };
   if (fault.steps.length) closeIn(fault.steps);

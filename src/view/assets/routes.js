@@ -33,9 +33,9 @@ function chooseOutput(rank, chunk, output) {
   return {
     title: `Route of output[${rank}][${chunk}]`,
     detail: [
-      element("p", "", "From ", ...joined(abridged(inputs, 8).map((it) => element("span", "whole", it)))),
+      element("p", "", "From ", expandable(inputs.map((it) => element("span", "whole", it)), 8, ", ")),
       hops.length
-        ? element("p", "aside", "Through ", ...joined(abridged(lines.map((line) => lineLink(line)), 6)))
+        ? element("p", "aside", "Through ", expandable(lines.map((line) => lineLink(line)), 6, ", "))
         : element("p", "aside", "It is in place from the start."),
       stepTable(hops.map(([index, transfer]) => ({ index, transfers: [transfer] }))),
     ],

@@ -103,13 +103,22 @@ function paintTimeline(pen, width, height) {
 
 const frameAt = (event) => paneFrames().findLast((frame, index) => !index || frame.left <= event.offsetX);
 
-/** The bar under the pointer, with its track. A step's work wins over its neighbour's wait. */
+/** The bar nearest the pointer, within two pixels, with its track. A step's work wins over its neighbour's wait. */
 function barAt(event) {
   const [frame, x] = [frameAt(event), event.offsetX];
   const inPane = event.offsetY >= HEADING && x >= frame.left;
   const bars = (inPane && frame.track.byLane[frame.laneAt(event.offsetY)]) || [];
-  const from = (start) => bars.find((it) => frame.x(it[start]) - 2 <= x && x <= frame.x(it.ended) + 2);
-  return [frame.track, from("started") ?? from("began")];
+  const nearest = (start) => {
+    const hits = bars.flatMap((bar) => {
+      const [left, right] = [frame.x(bar[start]), frame.x(bar.ended)];
+      const fromMiddle = Math.abs(x - (left + right) / 2);
+      // A bar is drawn at least a pixel wide, so thin ones overlap. Then the nearest middle decides.
+      const miss = Math.max(0, fromMiddle - Math.max(right - left, 1) / 2);
+      return miss <= 2 ? [{ bar, miss, fromMiddle }] : [];
+    });
+    return hits.sort((a, b) => a.miss - b.miss || a.fromMiddle - b.fromMiddle)[0]?.bar;
+  };
+  return [frame.track, nearest("started") ?? nearest("began")];
 }
 
 /** Moves the sight as little as it must to hold the first tile of these steps. */
@@ -149,10 +158,15 @@ function startTimeline() {
   const canvas = byId("timeline");
   const repaint = paintWith(canvas, paintTimeline);
   const then = (act) => (event) => { act(event); repaint(); };
-  const zoomBoth = (factor) => then(() => Object.values(sight).forEach((axis) => zoomSight(axis, factor, 0.5)));
-  let dragged = 0;
+  const zoomBoth = (factor) => then(() => {
+    Object.values(sight).forEach((axis) => zoomSight(axis, factor, 0.5));
+    reveal([selection.step]);
+  });
+  let [dragged, pressed] = [0, undefined];
 
   canvas.addEventListener("wheel", then((event) => {
+    // In one column the page scrolls, and a wheel that the timeline kept would trap the reader there.
+    if (isOneColumn() && !event.ctrlKey && !event.shiftKey) return;
     event.preventDefault();
     const [frame, factor] = [frameAt(event), Math.exp(-clamp(event.deltaY || event.deltaX, -120, 120) / 400)];
     if (event.shiftKey || event.offsetX < GUTTER) {
@@ -162,7 +176,8 @@ function startTimeline() {
     }
   }), { passive: false });
   canvas.onpointerdown = (event) => {
-    dragged = 0;
+    // A click's own position is rounded to a pixel, which may hold several bars.
+    [dragged, pressed] = [0, barAt(event)[1]];
     canvas.setPointerCapture(event.pointerId);
   };
   canvas.onpointermove = (event) => {
@@ -175,19 +190,15 @@ function startTimeline() {
     moveSight(rows, rows.from - event.movementY / frame.laneHeight / lanes.length, rows.span);
     repaint();
   };
-  canvas.onclick = (event) => {
-    const [, bar] = barAt(event);
+  canvas.onclick = () => {
     if (dragged > 4) return;
-    if (bar) selectStep(bar.step, { isInSight: true });
+    if (pressed) selectStep(pressed.step, { isInSight: true });
     else select({});
   };
   onKeys(canvas, ({ key }) => {
     const factor = { "+": 2, "=": 2, "-": 0.5, 0: 0 }[key];
     if (factor === undefined) return ARROWS[key] && (() => selectStep(neighbour(ARROWS[key])));
-    return () => {
-      zoomBoth(factor)();
-      reveal([selection.step]);
-    };
+    return zoomBoth(factor);
   });
   canvas.ondblclick = byId("fit").onclick = zoomBoth(0);
   byId("zoom-in").onclick = zoomBoth(2);

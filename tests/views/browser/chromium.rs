@@ -174,6 +174,7 @@ impl Tab {
         self.ask(&script) == true
     }
 
+    /// Turns the wheel one notch away from the reader.
     pub fn wheel(&mut self, selector: &str, place: &str) {
         self.mouse(selector, place, &["mouseWheel"], json!({"deltaX": 0, "deltaY": -120}));
     }

@@ -3,6 +3,7 @@
 mod access;
 mod chromium;
 mod lines;
+mod pointer;
 mod traffic;
 
 use crate::{msccl, printed};
