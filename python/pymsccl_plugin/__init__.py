@@ -12,11 +12,9 @@ if TYPE_CHECKING:
 
 
 def _create(group: "_DistributedBackendOptions", options: "Options | None") -> object:
-    from pymsccl.torch import ProcessGroup
+    from pymsccl.torch._groups import create
 
-    return ProcessGroup(
-        group.store, group.group_rank, group.group_size, group.timeout, group.group_id, options
-    )
+    return create(group, options)
 
 
 def register() -> None:

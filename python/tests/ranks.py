@@ -2,6 +2,7 @@
 
 import datetime
 import importlib
+import importlib.metadata
 import inspect
 import multiprocessing.connection
 import os
@@ -14,6 +15,7 @@ import pytest
 
 RANKS = 4
 SECONDS = float(os.environ.get("PYMSCCL_TEST_SECONDS", "240"))
+PRELOADED = ["pytest", "torch._inductor.compile_fx", "torch.distributed.fsdp"]
 
 
 def serve(rank, folder, pipe):
@@ -43,7 +45,9 @@ class Ranks:
         self.processes = []
 
     def start(self):
-        context = multiprocessing.get_context("spawn")
+        # The ranks are forks of one process, so that PyTorch is imported once.
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(PRELOADED)
         self.folder = tempfile.TemporaryDirectory()
         self.pipes, theirs = zip(*(context.Pipe() for _ in range(RANKS)), strict=True)
         for rank, pipe in enumerate(theirs):
@@ -84,6 +88,11 @@ class Ranks:
             process.kill()
             process.join()
         self.processes = []
+
+
+def needs_newer_pytorch(test):
+    release = tuple(map(int, importlib.metadata.version("torch").split(".")[:2]))
+    return pytest.mark.skipif(release < (2, 16), reason="it needs PyTorch 2.16")(test)
 
 
 def on_ranks(*devices):

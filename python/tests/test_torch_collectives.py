@@ -1,5 +1,8 @@
 """Every call of torch.distributed, against what one process computes from all ranks' data."""
 
+import time
+
+import numpy
 import pytest
 import torch
 import torch.distributed as dist
@@ -141,6 +144,36 @@ def test_uneven_all_to_all(rank, device):
 
 
 @on_ranks()
+def test_splits_may_come_from_numpy(rank, device):
+    output, splits = torch.empty(RANKS * rank, device=device), numpy.arange(RANKS)
+    dist.all_to_all_single(output, data(rank, device, 6), numpy.full(RANKS, rank), splits)
+    same(output, everyones(device, 6).split(splits.tolist(), dim=1)[rank].flatten())
+
+
+@on_ranks()
+def test_complex_numbers_are_summed_by_every_call(rank, device):
+    whole = everyones(device, RANKS, 3) * (1 + 2j)
+    dist.reduce_scatter_tensor(share := torch.empty_like(whole[0, 0]), whole[rank].flatten())
+    same(share, whole.sum(0)[rank])
+    dist.reduce_scatter(share, list(whole[rank].conj()), dist.ReduceOp.AVG)
+    same(share, whole.mean(0)[rank].conj())
+    with pytest.raises(ValueError, match="MAX"):
+        dist.reduce_scatter_tensor(share, whole[rank].flatten(), dist.ReduceOp.MAX)
+
+
+@on_ranks()
+def test_a_groups_methods_take_their_short_forms(rank, device):
+    whole, world = everyones(device, 5), dist.group.WORLD
+    world.allreduce(tensor := whole[rank].clone(), dist.ReduceOp.MAX).wait()
+    same(tensor, whole.amax(0))
+    world.broadcast(tensor := whole[rank].clone(), 2).wait()
+    same(tensor, whole[2])
+    world.allgather(parts := list(torch.empty_like(whole)), whole[rank]).wait()
+    same(torch.stack(parts), whole)
+    world.barrier().wait()
+
+
+@on_ranks()
 def test_tensors_of_any_layout(rank, device):
     whole = everyones(device, 4, 6)
     tensor = whole[rank].clone()
@@ -200,6 +233,73 @@ def test_asynchronous_calls_keep_their_order_and_their_tensors(rank, device):
     assert all(work.is_completed() and work.is_success() for work in works)
 
 
+@pytest.mark.parametrize("step", [1, 2])
+@on_ranks()
+def test_a_call_keeps_the_memory_that_its_tensor_gives_up(rank, device, step):
+    size = 1 << 18
+    sent = torch.ones(size * step, device=device)[::step]
+    gathered = torch.zeros(RANKS * size, device=device)
+    if rank:
+        dist.recv(torch.empty(1), 0)
+    # The first call holds the second back until the memory has been given up.
+    dist.all_reduce(torch.ones(1, device=device), async_op=True)
+    work = dist.all_gather_into_tensor(gathered, sent, async_op=True)
+    sent.data = torch.empty(0, device=device)
+    others = [torch.full((size * step,), 7.0, device=device) for _ in range(4)]
+    for peer in () if rank else EVERY[1:]:
+        dist.send(others[0][:1].cpu(), peer)
+    work.wait()
+    assert gathered.eq(1).all()
+
+
+@on_ranks("cpu")
+def test_a_future_does_not_wait_for_its_call(rank, device):
+    if rank == 1:
+        dist.recv(torch.empty(1), 0)
+    future = dist.all_reduce(torch.ones(2), async_op=True).get_future()
+    if rank == 0:
+        assert not future.done()
+        dist.send(torch.ones(1), 1)
+    assert future.wait()[0].tolist() == [RANKS] * 2
+
+
+@on_ranks("cpu")
+def test_calls_from_callbacks_have_one_order_on_all_ranks(rank, device):
+    def again(future):
+        return dist.all_reduce(future.value()[0], async_op=True).get_future().wait()[0]
+
+    futures = []
+    for value in range(3):
+        work = dist.all_reduce(torch.tensor([value + 1]), async_op=True)
+        # Some ranks add their callback before the call ends, and some after.
+        time.sleep(0.05 * (rank % 2))
+        futures.append(work.get_future().then(again))
+    assert [future.wait().item() for future in futures] == [16, 32, 48]
+
+
+@on_ranks()
+def test_a_batch_may_send_to_its_own_rank(rank, device):
+    whole, batch = everyones(device, RANKS, 3), []
+    received = torch.zeros(RANKS, 3, device=device)
+    for peer in EVERY:
+        batch.append(dist.P2POp(dist.isend, whole[rank, peer], peer))
+        batch.append(dist.P2POp(dist.irecv, received[peer], peer))
+    for work in dist.batch_isend_irecv(batch):
+        work.wait()
+    same(received, whole[:, rank])
+
+
+@on_ranks()
+def test_a_batch_that_raises_does_not_swallow_the_next_call(rank, device):
+    group, tensor = dist.new_group(), torch.ones(1, device=device)
+    with pytest.raises(ValueError, match="1 tensors"), dist._coalescing_manager(group, device):
+        dist.all_gather([tensor], tensor, group)
+    dist.broadcast(tensor.fill_(rank), 2, group)
+    assert tensor.item() == 2
+    del dist.distributed_c10d._world.pg_coalesce_state[group]
+    dist.destroy_process_group(group)
+
+
 @on_ranks()
 def test_a_ring_of_sends_that_all_come_before_the_receives(rank, device):
     after, before = (rank + 1) % RANKS, (rank - 1) % RANKS
@@ -244,7 +344,7 @@ def test_tags_match_on_the_cpu(rank, device):
 
 @on_ranks()
 def test_a_bad_argument_fails_only_its_own_call(rank, device):
-    four = torch.ones(4, device=device)
+    four, backend = torch.ones(4, device=device), dist.group.WORLD._get_backend(device)
     for call, kind, cause in [
         (lambda: dist.all_gather_into_tensor(four, four), ValueError, "4 times 4"),
         (lambda: dist.all_gather([four], four), ValueError, "1 tensors"),
@@ -255,7 +355,7 @@ def test_a_bad_argument_fails_only_its_own_call(rank, device):
         (lambda: dist.all_reduce(four.int(), dist.ReduceOp.BXOR), ValueError, "no BXOR"),
         (lambda: dist.all_reduce(four.to_sparse()), ValueError, "dense"),
         (
-            lambda: dist.all_gather_into_tensor(torch.ones(16, device="meta"), four),
+            lambda: backend.all_gather_single(torch.ones(16, device="meta"), four),
             ValueError,
             "both",
         ),

@@ -1,6 +1,7 @@
 """A mixture-of-experts layer on four ranks, against a dense one in one process."""
 
 import functools
+import gc
 
 import pymsccl.torch
 import pytest
@@ -87,6 +88,19 @@ def test_a_layer_matches_a_dense_one(rank, device):
 
 
 @on_ranks()
+def test_a_group_of_another_back_end_serves_too(rank, device):
+    group = dist.new_group(backend="gloo")
+    dispatcher = dispatcher_on(device, group)
+    check(rank, device, with_gradients(lambda *it: parallel(dispatcher, *it)))
+    dist.barrier(group)
+    dist.destroy_process_group(group)
+    del group
+    gc.collect()
+    with pytest.raises(ValueError, match="has ended"):
+        dispatcher.dispatch(torch.ones(1, HIDDEN), torch.zeros(1, TOP_K))
+
+
+@on_ranks()
 def test_combine_can_apply_the_weights_while_a_rank_is_idle(rank, device):
     dispatcher = dispatcher_on(device, experts=RANKS, zero_unused=False, id_dtype=torch.int32)
 
@@ -151,7 +165,7 @@ def test_the_operators_keep_pytorchs_rules(rank, device):
 
 @on_ranks()
 def test_fp8_rows_travel_with_their_scales(rank, device):
-    dispatcher = dispatcher_on(device, dtype=torch.bfloat16, scale_bytes=8)
+    dispatcher = dispatcher_on(device, dtype=torch.float8_e4m3fn, scale_bytes=8)
     tokens = torch.full((2, HIDDEN), rank + 1.0, device=device).to(torch.float8_e4m3fn)
     scales = torch.tensor([[rank, 1.0], [rank, 2.0]], device=device)
     ids = torch.tensor([[0, 1, -1], [-1, -1, 2 * rank]], device=device)

@@ -1,5 +1,6 @@
 """Subgroups, their schedules and memory, and how a group fails."""
 
+import gc
 import re
 import tempfile
 import threading
@@ -11,7 +12,7 @@ import pymsccl.torch
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import RANKS, on_ranks
+from ranks import RANKS, needs_newer_pytorch, on_ranks
 
 
 def started(device, **options):
@@ -30,7 +31,8 @@ def test_subgroups_beside_another_back_end(rank, device):
     halves = [dist.new_group(members) for members in ([0, 2], [1, 3])]
     other = dist.new_group(backend="gloo")
     half = halves[rank % 2]
-    assert isinstance(half, pymsccl.torch.ProcessGroup) and dist.get_backend(half) == "msccl"
+    assert isinstance(half._get_backend(device), pymsccl.torch.Backend)
+    assert dist.get_backend(half) == "msccl"
     dist.all_reduce(tensor := torch.tensor([rank], device=device), group=half)
     assert tensor.item() == [2, 4][rank % 2]
     dist.broadcast(tensor := torch.tensor([rank], device=device), src=2 + rank % 2, group=half)
@@ -110,6 +112,147 @@ def test_shared_memory_gives_the_direct_form(rank, device):
 
 
 @on_ranks()
+def test_the_back_end_allocates_shared_tensors(rank, device):
+    group = dist.new_group()
+    backend = group._get_backend(device)
+    assert backend.supports_tensor_alloc(device)
+    shared = backend.allocate_tensor(2 << 20, dtype=torch.float32, device=device)
+    pymsccl.torch.register_memory(group, device)
+    dist.all_reduce(shared.fill_(rank), group=group)
+    assert shared.eq(6).all() and pymsccl.torch.last_choice(group, device).form == "direct"
+    dist.destroy_process_group(group)
+
+
+@on_ranks("cuda")
+def test_a_memory_pool_is_registered_as_with_nccl(rank, device):
+    group = dist.new_group()
+    backend = group._get_backend(device)
+    with torch.cuda.use_mem_pool(pool := torch.cuda.MemPool(backend.mem_allocator)):
+        shared = torch.empty(2 << 20, device=device)
+    backend.register_mem_pool(pool)
+    dist.all_reduce(shared.fill_(rank), group=group)
+    assert shared.eq(6).all() and group.last_choice(device).form == "direct"
+    backend.deregister_mem_pool(pool)
+    dist.destroy_process_group(group)
+
+
+def ranks_in(group, rank, device):
+    seen = torch.empty(group.size(), dtype=torch.int64, device=device)
+    dist.all_gather_into_tensor(seen, torch.tensor([rank], device=device), group=group)
+    return seen.tolist()
+
+
+@needs_newer_pytorch
+@on_ranks()
+def test_a_group_with_a_device_starts_at_once(rank, device):
+    group = dist.new_group(device_id=torch.device(device.type, device.index or 0))
+    assert group._get_backend(device)._channels[device]._is_connected
+    assert ranks_in(group, rank, device) == [0, 1, 2, 3]
+    dist.destroy_process_group(group)
+
+
+@needs_newer_pytorch
+@on_ranks()
+def test_a_group_splits(rank, device):
+    parent = dist.new_group(pg_options=pymsccl.torch.Options([relayed_all_to_all()]))
+    half = dist.split_group(parent, [[0, 3], [1, 2]])
+    assert ranks_in(half, rank, device) == ([0, 3] if rank in (0, 3) else [1, 2])
+    ring = pymsccl.load("allgather_ring", ranks=3)
+    most = dist.split_group(parent, [[1, 2, 3]], pg_options=pymsccl.torch.Options([ring]))
+    assert (most == dist.GroupMember.NON_GROUP_MEMBER) == (rank == 0)
+    if rank:
+        assert ranks_in(most, rank, device) == [1, 2, 3]
+        assert most.last_choice(device).algorithm == ring.name
+    for group in half, most, parent:
+        dist.destroy_process_group(group)
+
+
+@needs_newer_pytorch
+@on_ranks()
+def test_a_group_shrinks_round_a_rank_that_stays_away(rank, device):
+    # PyTorch gives the smaller group only the device that is bound, or else the CPU.
+    group = started(device, device_id=device if device.type == "cuda" else None)
+    if rank != 0:
+        stuck = dist.all_reduce(torch.ones(1, device=device), group=group, async_op=True)
+        group = dist.shrink_group([0], group, dist.distributed_c10d.SHRINK_ABORT)
+        assert ranks_in(group, rank, device) == [1, 2, 3]
+        with pytest.raises(dist.DistBackendError):
+            stuck.wait()
+    dist.barrier()
+    dist.distributed_c10d._abort_process_group(group)
+    # PyTorch counts groups to name them, and the rank that stayed away has made one fewer.
+    dist.all_reduce(count := torch.tensor(dist.get_pg_count()), dist.ReduceOp.MAX)
+    dist.distributed_c10d._world.group_count = count.item()
+
+
+@on_ranks()
+def test_gloo_keeps_the_devices_that_are_named_for_it(rank, device):
+    group = dist.new_group(backend="cpu:gloo,cuda:msccl")
+    assert isinstance(group._get_backend(torch.device("cuda")), pymsccl.torch.Backend)
+    # Only Gloo has this op.
+    dist.all_reduce(flags := torch.tensor([1 << rank]), dist.ReduceOp.BOR, group)
+    assert flags.item() == 15
+    dist.barrier(group)
+    assert ranks_in(group, rank, device) == [0, 1, 2, 3]
+    assert (group.last_choice(device) is None) == (device.type == "cpu")
+    dist.destroy_process_group(group)
+
+
+@on_ranks()
+def test_pytorchs_checks_of_each_call_can_be_switched_on(rank, device):
+    dist.set_debug_level(dist.DebugLevel.DETAIL)
+    group = dist.new_group()
+    dist.set_debug_level(dist.DebugLevel.OFF)
+    gc.collect()
+    assert ranks_in(group, rank, device) == [0, 1, 2, 3]
+    assert group.last_choice(device)
+    dist.destroy_process_group(group)
+
+
+@on_ranks()
+def test_only_some_ranks_give_splits(rank, device):
+    rows = [[1, 1, 1, 1], [1, 0, 2, 1], [1, 3, 0, 0], [1, 0, 0, 3]]
+    received = [row[rank] for row in rows]
+
+    def exchange(group):
+        output, input = torch.empty(sum(received), device=device), torch.full((4,), 1.0 * rank)
+        splits = (received, rows[rank]) if rank else (None, None)
+        settled(dist.all_to_all_single(output, input.to(device), *splits, group, async_op=True))
+        return output.tolist()
+
+    group = dist.new_group(pg_options=pymsccl.torch.Options(mixed_splits=True))
+    assert exchange(group) == [peer for peer in range(RANKS) for _ in range(received[peer])]
+    dist.destroy_process_group(group)
+    group = dist.new_group()
+    with pytest.raises(dist.DistBackendError, match=r"different call.*alltoallv"):
+        exchange(group)
+    dist.barrier()
+    dist.destroy_process_group(group)
+
+
+@on_ranks("cpu")
+def test_a_rank_that_never_starts_is_named_and_leaves_no_stale_id(rank, device):
+    store = dist.PrefixStore("restarts", dist.group.WORLD.get_group_store())
+
+    def attempt(seconds):
+        timeout, options = timedelta(seconds=seconds), pymsccl.torch.Options()
+        backend = pymsccl.torch.Backend(store, rank, RANKS, timeout, "again", options)
+        backend.allreduce([tensor := torch.ones(1)]).wait()
+        backend.shutdown()
+        return tensor.item()
+
+    dist.barrier()
+    if rank != 2:
+        with pytest.raises(dist.DistBackendError, match=r"rank 2.* made no call within 0\.5s"):
+            attempt(0.5)
+    # The others first find the id of an attempt that failed, and then of one that ended well.
+    for _ in range(2):
+        dist.barrier()
+        time.sleep(0.2 * (rank == 0))
+        assert attempt(60) == RANKS
+
+
+@on_ranks()
 def test_a_rank_that_stays_away_is_named_at_the_timeout(rank, device):
     group = dist.new_group(timeout=timedelta(seconds=4))
     dist.all_reduce(torch.ones(1, device=device))
@@ -120,7 +263,7 @@ def test_a_rank_that_stays_away_is_named_at_the_timeout(rank, device):
             work.wait(timedelta(seconds=0.1))
         with pytest.raises(dist.DistBackendError, match="rank 2"):
             settled(work)
-        assert not work.is_success()
+        assert work.is_completed()
     dist.barrier()
     dist.destroy_process_group(group)
 
@@ -195,13 +338,14 @@ def test_an_unanswered_receive_does_not_hold_up_the_end(rank, device):
     work = dist.irecv(torch.ones(1), (rank + 1) % RANKS, group=group)
     assert not work.is_completed()
     dist.destroy_process_group(group)
-    assert "aborted" in str(work.exception())
+    with pytest.raises(dist.DistBackendError, match="aborted"):
+        work.wait()
 
 
 @on_ranks("cuda")
 def test_a_failed_call_holds_its_stream_until_its_error_is_raised(rank, device):
     group = started(device)
-    work = dist.all_reduce(torch.ones(5 + rank % 2, device=device), group=group, async_op=True)
+    work = group._get_backend(device).allreduce([torch.ones(5 + rank % 2, device=device)])
     while not work.is_completed():
         time.sleep(0.01)
     time.sleep(0.3)

@@ -42,6 +42,8 @@ def test_a_job_can_start_again_on_its_store_and_end_with_calls_pending(job):
     statuses, errors = job("""
 dist.destroy_process_group()
 start()
+# Plain calls put no kernel of ours in the way of other groups' calls.
+assert not torch._C._dispatch_has_kernel_for_dispatch_key("c10d::allreduce_", "BackendSelect")
 dist.irecv(torch.ones(1), 1 - rank)
 dist.all_reduce(torch.ones(1), group=dist.new_group(), async_op=True) if rank else None
 """)

@@ -2,6 +2,7 @@
 
 import copy
 
+import pytest
 import torch
 import torch.distributed as dist
 from ranks import RANKS, on_ranks
@@ -17,6 +18,13 @@ def model(seed, device):
     return nn.Sequential(
         nn.Linear(9, 301), nn.Tanh(), nn.Linear(301, 30), nn.Tanh(), nn.Linear(30, 3)
     ).to(device)
+
+
+class Traced(nn.Sequential):
+    """Dynamo compiles nothing of a model that has only PyTorch's own code."""
+
+    def forward(self, inputs):
+        return self[0](inputs)
 
 
 def train(model, device, share):
@@ -47,6 +55,27 @@ def test_ddp_matches_one_process(rank, device):
     # The ranks start apart, and take rank 0's weights.
     parallel = DistributedDataParallel(model(rank, device), bucket_cap_mb=0.01)
     assert_close(train(parallel, device, rank), trained_alone(device))
+
+
+@on_ranks()
+def test_compiled_ddp_matches_one_process(rank, device):
+    graphs = []
+    parallel = torch.compile(
+        DistributedDataParallel(Traced(model(rank, device))),
+        backend=lambda graph, _: graphs.append(graph) or graph.forward,
+    )
+    assert_close(train(parallel, device, rank), trained_alone(device))
+    assert graphs
+
+
+@pytest.mark.parametrize("hook", ["ALLREDUCE", "FP16_COMPRESS"])
+@on_ranks()
+def test_ddp_takes_its_built_in_hooks(rank, device, hook):
+    parallel = DistributedDataParallel(model(rank, device))
+    parallel._register_builtin_comm_hook(getattr(dist.BuiltinCommHookType, hook))
+    trained = train(parallel, device, rank)
+    assert_close(trained, trained_alone(device), rtol=0, atol=2e-4)
+    assert trained[0].grad.equal(trained[0].grad.half().float()) == (hook == "FP16_COMPRESS")
 
 
 def check_sharded(rank, device, mesh):

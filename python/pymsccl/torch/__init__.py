@@ -2,20 +2,24 @@
 
 import pymsccl_plugin
 
+from ._backend import Backend
 from ._experts import Dispatched, Dispatcher, Handle
-from ._group import Choice, Options, ProcessGroup
+from ._groups import Choice, last_choice, register_memory
 from ._memory import empty, memory_pool
+from ._options import Options
 
 # PyTorch's own search for it can be turned off.
 pymsccl_plugin.register()
 
 __all__ = [
+    "Backend",
     "Choice",
     "Dispatched",
     "Dispatcher",
     "Handle",
     "Options",
-    "ProcessGroup",
     "empty",
+    "last_choice",
     "memory_pool",
+    "register_memory",
 ]

@@ -32,19 +32,19 @@ def _by_hash(*pairs: tuple[ReduceOp.RedOpType, Reduction]) -> dict[int, Reductio
     return {hash(ReduceOp(kind)): reduction for kind, reduction in pairs}
 
 
-_REDUCTIONS = _by_hash(
-    (ReduceOp.SUM, Reduction.SUM),
+# Only these treat a complex number as its two parts.
+_LINEAR_REDUCTIONS = _by_hash((ReduceOp.SUM, Reduction.SUM), (ReduceOp.AVG, Reduction.AVG))
+_REDUCTIONS = _LINEAR_REDUCTIONS | _by_hash(
     (ReduceOp.PRODUCT, Reduction.PROD),
     (ReduceOp.MAX, Reduction.MAX),
     (ReduceOp.MIN, Reduction.MIN),
-    (ReduceOp.AVG, Reduction.AVG),
 )
 # A sum of booleans must stay 0 or 1.
 _BOOLEAN_REDUCTIONS = _by_hash(
     *((kind, Reduction.MAX) for kind in (ReduceOp.SUM, ReduceOp.MAX, ReduceOp.BOR)),
     *((kind, Reduction.MIN) for kind in (ReduceOp.PRODUCT, ReduceOp.MIN, ReduceOp.BAND)),
 )
-_PLAIN = (Tensor, torch.nn.Parameter)
+PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
 
 
 class Call:
@@ -53,7 +53,7 @@ class Call:
     The executor takes contiguous memory. Any other tensor is copied to or from a stand-in.
     """
 
-    __slots__ = ("after", "before", "device", "operations", "results", "tensors")
+    __slots__ = ("after", "before", "device", "operations", "results", "storages", "tensors")
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -69,7 +69,7 @@ class Call:
         if writes:
             self.results.append(tensor)
         if (
-            type(tensor) not in _PLAIN
+            type(tensor) not in PLAIN_TENSORS
             or not tensor.is_contiguous()
             or tensor.is_conj()
             or tensor.is_neg()
@@ -84,6 +84,13 @@ class Call:
                 self.after.append((original, tensor))
         self.tensors.append(tensor)
         return tensor.data_ptr()
+
+    def keep_memory(self) -> None:
+        """For an asynchronous call, since the caller may give a tensor other memory meanwhile."""
+        self.storages = [tensor.untyped_storage() for tensor in self.tensors]
+        if self.before or self.after:
+            self.before = [(stand_in, source.detach()) for stand_in, source in self.before]
+            self.after = [(target.detach(), stand_in) for target, stand_in in self.after]
 
     def joined(self, parts: Sequence[Tensor], writes: bool) -> int:
         """The address of a stand-in for tensors of one size, laid end to end."""
@@ -114,9 +121,13 @@ class Call:
     ) -> None:
         """Adds a collective that reduces to as many elements as `like` has."""
         dtype, count = like.dtype, like.numel()
-        if dtype not in DATA_TYPES:
-            raise TypeError(f"msccl cannot reduce {dtype}")
         known = _BOOLEAN_REDUCTIONS if dtype is torch.bool else _REDUCTIONS
+        if dtype not in DATA_TYPES:
+            if not dtype.is_complex:
+                raise TypeError(f"msccl cannot reduce {dtype}")
+            if hash(op) in _REDUCTIONS.keys() - _LINEAR_REDUCTIONS.keys():
+                raise ValueError(f"msccl has no {op.op.name} of {dtype}")  # type: ignore[attr-defined]
+            dtype, count = dtype.to_real(), 2 * count
         reduction = known.get(hash(op)) or self._scaled_sum(op, dtype)
         self.operations.append(
             Operation.collective(kind, input, output, count, DATA_TYPES[dtype], reduction, root)

@@ -5,36 +5,20 @@ import contextlib
 import functools
 import os
 import sys
-import time
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
-from datetime import timedelta
 from typing import TypeVar
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import Store
 
 from .. import _native
 from ._call import Call, copy
-from ._work import DONE, StreamWork, ThreadWork, Work
+from ._rendezvous import Membership, share_id
+from ._work import DONE, ENDED, CpuWork, StreamWork, ThreadWork, Work
 from ._worker import Worker
 
 _T = TypeVar("_T")
-_LONGEST_PAUSE_SECONDS = 0.02
-
-
-@dataclass(frozen=True)
-class Membership:
-    """How a rank finds the others, and what they must agree on."""
-
-    store: Store
-    name: str
-    rank: int
-    ranks: int
-    timeout: timedelta
-    schedules: list[_native.Proved]
 
 
 class Channel:
@@ -55,14 +39,15 @@ class Channel:
 
     def submit(self, call: Call, asynchronous: bool) -> Work:
         if asynchronous:
-            return ThreadWork(call.results, self._worker.submit(lambda: self._run_whole(call)))
+            call.keep_memory()
+            return CpuWork(call.results, self._worker.submit(lambda: self._run_whole(call)))
         self._worker.drain()
         return self._run_whole(call)
 
     def _run_whole(self, call: Call) -> Work:
         self.connect()
         self._run(call, 0)
-        return Work(call.results)
+        return ENDED
 
     def _run(self, call: Call, stream: int) -> None:
         if call.before:
@@ -120,12 +105,11 @@ class Channel:
     def connect(self) -> None:
         if self._is_connected:
             return
-        if self._failure is not None:
-            raise self.failed(self._failure)
+        self._raise_failure()
         it = self.membership
         try:
             arguments = (it.rank, it.ranks), self.native_device, it.name, it.timeout, it.schedules
-            self.communicator.join(self._share_id(), *arguments)
+            self.communicator.join(share_id(it, self._raise_failure), *arguments)
         except _native.Failure as error:
             raise self.failed(error) from None
         self._is_connected = True
@@ -135,24 +119,9 @@ class Channel:
         if self._failure is not None:
             self.communicator.abort()
 
-    def _share_id(self) -> bytes:
-        it = self.membership
-        # A store can outlive a group, and a later group may have the same name.
-        key = f"{it.name}/id/{it.store.add(f'{it.name}/starts/{it.rank}', 1)}"
-        if it.rank == 0:
-            made = _native.unique_id()
-            it.store.set(key, made)  # type: ignore[arg-type]
-            return made
-        # A blocking read would lock the store against the process's other threads.
-        deadline, pause = time.monotonic() + it.timeout.total_seconds(), 1e-4
-        while not it.store.check([key]):
-            if self._failure is not None:
-                raise self.failed(self._failure)
-            if time.monotonic() > deadline:
-                seconds = it.timeout.total_seconds()
-                raise self.failed(f"rank 0 of {it.name} made no call within {seconds:g}s")
-            time.sleep(pause := min(2 * pause, _LONGEST_PAUSE_SECONDS))
-        return it.store.get(key)
+    def _raise_failure(self) -> None:
+        if self._failure is not None:
+            raise self.failed(self._failure)
 
     def is_busy(self) -> bool:
         return self._worker.thread is not None
@@ -194,6 +163,7 @@ class GpuChannel(Channel):
     def submit(self, call: Call, asynchronous: bool) -> Work:
         stream = torch._C._cuda_getCurrentRawStream(self._index)
         if self._worker.thread or (self._starts_unseen and not self._is_connected):
+            call.keep_memory()
             ready = self.native_device.record(stream)
             return ThreadWork(
                 call.results, self._worker.submit(lambda: self._fork(call, ready, stream))
@@ -216,6 +186,7 @@ class GpuChannel(Channel):
             self._release_finished()
 
     def fork(self, call: Call) -> StreamWork:
+        call.keep_memory()
         stream = self.current_stream()
         return self._fork(call, self.native_device.record(stream), stream)
 

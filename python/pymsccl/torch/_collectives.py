@@ -1,5 +1,6 @@
 """PyTorch's collectives, as the operations of one call. Each checks its tensors' sizes."""
 
+import operator
 from collections.abc import Sequence
 from itertools import accumulate
 
@@ -163,9 +164,10 @@ def _even_rows(tensor: Tensor, ranks: int) -> int:
 def _shares(tensor: Tensor, splits: Sequence[int], ranks: int, unit: int) -> list[tuple[int, int]]:
     """The offset and the count of each rank's share. An element counts as `unit`."""
     rows = tensor.shape[0] if tensor.dim() else 1
-    splits = splits or [_even_rows(tensor, ranks)] * ranks
+    # They may come as an array of NumPy's.
+    splits = list(map(operator.index, splits)) or [_even_rows(tensor, ranks)] * ranks
     if len(splits) != ranks or sum(splits) != rows or min(splits) < 0:
-        raise ValueError(f"the splits {list(splits)} do not divide {rows} rows among {ranks} ranks")
+        raise ValueError(f"the splits {splits} do not divide {rows} rows among {ranks} ranks")
     width = unit * tensor.numel() // rows if rows else 0
     counts = [split * width for split in splits]
     return list(zip(accumulate(counts, initial=0), counts, strict=False))

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from .. import _native
 from . import _operators
+from ._backend import indexed
 from ._call import DATA_TYPES
-from ._group import ProcessGroup
+from ._groups import backend_of
 
 _SERIALS = count()
 
@@ -41,9 +42,11 @@ class Dispatched(NamedTuple):
 class Dispatcher:
     """Made by all ranks of a group alike. One serves all layers, and lives as long as the group.
 
-    Expert `e` lives on rank `e // ceil(experts / ranks)`. A row has at most `hidden` elements of
-    `dtype`, or as many bytes, and `scale_bytes` of scales. `capacity` is the rows that a rank can
-    receive, by default all that can come. Unused rows are zero, unless `zero_unused` is off.
+    The group may have any back end. Expert `e` lives on rank `e // ceil(experts / ranks)`. A row
+    has at most `hidden` elements of `dtype` or of `result_dtype`, or as many bytes, and
+    `scale_bytes` of scales. `result_dtype` is by default `dtype`, or bfloat16 where results cannot
+    have that. `capacity` is the rows that a rank can receive, by default all that can come. Unused
+    rows are zero, unless `zero_unused` is off.
     """
 
     def __init__(
@@ -56,33 +59,39 @@ class Dispatcher:
         max_tokens: int,
         dtype: torch.dtype,
         device: torch.device | str,
+        result_dtype: torch.dtype | None = None,
         capacity: int | None = None,
         scale_bytes: int = 0,
         id_dtype: torch.dtype = torch.int64,
         zero_unused: bool = True,
     ) -> None:
-        group = group or dist.group.WORLD
-        if not isinstance(group, ProcessGroup):
-            raise ValueError('a dispatcher needs a group of the back end "msccl"')
+        backend = backend_of(group or dist.group.WORLD)
+        result_dtype = result_dtype or (dtype if dtype in _operators.RESULTS else torch.bfloat16)
+        if result_dtype not in _operators.RESULTS:
+            raise TypeError(f"results are float32, float16 or bfloat16, not {result_dtype}")
         if id_dtype not in (torch.int32, torch.int64):
             raise TypeError(f"ids are int32 or int64, not {id_dtype}")
         config = SimpleNamespace(
             max_tokens=max_tokens,
             capacity=capacity,
             # The weights' gradients travel as rows too.
-            max_row_bytes=max(hidden * dtype.itemsize, top_k * torch.float32.itemsize),
+            max_row_bytes=max(
+                hidden * max(dtype.itemsize, result_dtype.itemsize), top_k * torch.float32.itemsize
+            ),
             max_scale_bytes=scale_bytes,
             experts=experts,
             top_k=top_k,
             id_type=DATA_TYPES[id_dtype],
         )
-        channel = group._channel(torch.empty(0, device=device).device)
+        channel = backend._channel(indexed(device))
         native = channel.meet(lambda: _native.Dispatcher(channel.communicator, config))
-        exchange = _operators.Exchange(native, channel, group.size(), top_k, id_dtype, zero_unused)
+        exchange = _operators.Exchange(
+            native, channel, backend.size(), top_k, id_dtype, zero_unused
+        )
         channel.dependants.append(exchange)
         self.capacity, self._id_dtype = native.capacity, id_dtype
         # torch.compile keeps its results on disk, so the name has all that they depend on.
-        shapes = native.capacity, native.handle_bytes, group.size(), zero_unused
+        shapes = native.capacity, native.handle_bytes, backend.size(), zero_unused
         self._name = f"dispatcher {next(_SERIALS)} {shapes}"
         _operators.EXCHANGES[self._name] = exchange
 

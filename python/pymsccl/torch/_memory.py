@@ -11,7 +11,7 @@ from .. import _native
 
 
 @functools.cache
-def _allocator() -> torch.cuda.memory.CUDAPluggableAllocator:
+def allocator() -> torch.cuda.memory.CUDAPluggableAllocator:
     return torch.cuda.memory.CUDAPluggableAllocator(
         _native.__file__, "pymsccl_allocate", "pymsccl_free"
     )
@@ -19,7 +19,7 @@ def _allocator() -> torch.cuda.memory.CUDAPluggableAllocator:
 
 def memory_pool() -> torch.cuda.MemPool:
     """A new pool of shared memory on the current GPU, for `torch.cuda.use_mem_pool`."""
-    return torch.cuda.MemPool(_allocator().allocator())
+    return torch.cuda.MemPool(allocator().allocator())
 
 
 @functools.cache

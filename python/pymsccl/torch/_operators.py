@@ -30,6 +30,7 @@ class Exchange:
     zeroes_unused_rows: bool
 
 
+RESULTS = torch.float32, torch.float16, torch.bfloat16
 EXCHANGES: weakref.WeakValueDictionary[str, Exchange] = weakref.WeakValueDictionary()
 
 # The tokens, scales, ids and weights that arrived, their counts, the routes, and the link.
@@ -130,7 +131,7 @@ def _allocate_combined(
     exchange = _find(dispatcher)
     _check("results", results, exchange.native.capacity)
     _check("weights", weights, ids.shape[0], exchange.top_k, torch.float32)
-    if results.dtype not in (torch.float32, torch.float16, torch.bfloat16):
+    if results.dtype not in RESULTS:
         raise TypeError(f"the results must be float32, float16 or bfloat16, not {results.dtype}")
     if routes.numel() * routes.element_size() < exchange.native.handle_bytes:
         raise ValueError("the handle is from another dispatcher")

@@ -9,6 +9,13 @@ from typing import Any, TypeVar
 _T = TypeVar("_T")
 
 
+def _settle(outcome: Future[_T], job: Callable[[], _T]) -> None:
+    try:
+        outcome.set_result(job())
+    except Exception as error:  # noqa: BLE001 (whoever waits for the job gets it)
+        outcome.set_exception(error)
+
+
 class Worker:
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -17,6 +24,11 @@ class Worker:
 
     def submit(self, job: Callable[[], _T]) -> Future[_T]:
         outcome: Future[_T] = Future()
+        if self._is_current():
+            # A callback of a job's outcome makes this one, and may wait for it. Running it now also
+            # gives it the same place among the others on every rank.
+            _settle(outcome, job)
+            return outcome
         with self._lock:
             self._jobs.append((job, outcome))
             if self.thread is None:
@@ -26,8 +38,11 @@ class Worker:
         return outcome
 
     def drain(self) -> None:
-        if thread := self.thread:
+        if (thread := self.thread) and not self._is_current():
             thread.join()
+
+    def _is_current(self) -> bool:
+        return self.thread is threading.current_thread()
 
     def _work(self) -> None:
         while True:
@@ -36,7 +51,4 @@ class Worker:
                     self.thread = None
                     return
                 job, outcome = self._jobs.popleft()
-            try:
-                outcome.set_result(job())
-            except Exception as error:  # noqa: BLE001 (whoever waits for the job gets it)
-                outcome.set_exception(error)
+            _settle(outcome, job)
