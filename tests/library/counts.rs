@@ -69,6 +69,7 @@ fn tables_of_text_are_read_with_or_without_labels() {
         ",0,1,2\n0,0,1,2\n1,1200,0,0\n2,7,8,9\n",
         "0,1,2\n0,1,2\n1200,0,0\n7,8,9\n",
         "Tokens in step 40\n\nfrom,to 0,to 1,to 2\ngpu0,0,1,2\ngpu1,1200,0,0\ngpu2,7,8,9\n",
+        "a,b,,c,note\n0,1,,2,ok\n1200,0,,0,late\n7,8,,9,ok\n",
         "rank,a,b,c\n0,0,1,2\n1,1200,0,0\n2,7,8,9\n",
     ] {
         assert_eq!(read("counts.csv", text).unwrap(), COUNTS, "{text}");
@@ -87,6 +88,11 @@ fn what_might_be_misread_is_refused_with_its_place() {
         ("1,2,3\n4,,6\n7,8,9", "line 2 has an empty cell"),
         ("1,2\n3", "line 2 has 1 cells"),
         ("5,6\n7,8\n9,9", "it is 3 by 2"),
+        ("n/a,1,2\n5,0,0\n7,8,9", "`n/a` on line 1 is not a number"),
+        ("1,2\n#DIV/0!,4", "`#DIV/0!` on line 2 is not a number"),
+        ("from,a,b\na,0,1\nb,2,3\ntotal,2,4", "it is 3 by 2"),
+        ("from,b,a\na,0,1\nb,2,3", "name the ranks in different orders"),
+        (",0,1\n,5,6\n,7,8", "it is 3 by 2"),
         ("a,b\n", "no row of numbers"),
     ] {
         assert_refused(read("counts.csv", text), cause);
