@@ -39,9 +39,9 @@ pub(super) fn for_gap(
 
     let waiting_us: f64 = prediction.critical_path.iter().map(|line| line.latency_us).sum();
     let in_first_tile = simulation.critical_path.iter().filter(|step| step.tile == 0);
+    let steps = in_first_tile.count();
     let is_bound_by_latency = prediction.latency_bound_us >= prediction.bandwidth_bound_us;
-    if is_bound_by_latency && in_first_tile.clone().count() > 2 {
-        let steps = in_first_tile.count();
+    if is_bound_by_latency && steps > 2 {
         advice.push(format!(
             "the call is small, and its critical path has {steps} steps one after another: \
              take fewer hops, even if they move more bytes"
@@ -52,12 +52,12 @@ pub(super) fn for_gap(
         advice.push(if waiting_us > LARGE_SHARE * time_us {
             format!(
                 "the critical path waits for {percent:.0}% of the time: take fewer hops, \
-                 or overlap them with more `stages` than {stages}"
+                 or overlap them with `stages` above {stages}"
             )
         } else {
             format!(
                 "no link is overloaded, so links take turns or stay unused: send to several peers \
-                 at once, or overlap the phases with more `stages` than {stages}"
+                 at once, or overlap the phases with `stages` above {stages}"
             )
         });
     }
@@ -68,10 +68,9 @@ pub(super) fn for_gap(
     let call = format!("{collective} --topology {topology} --bytes {}", size::format(launch.bytes));
     let fills_machine = prediction.ranks == launch.group.topology.ranks();
     if !prediction.is_selected {
-        let ranks = prediction.ranks;
-        advice.push(format!(
-            "`msccl simulate {call} -D ranks={ranks}` shows what selection would run"
-        ));
+        let ranks =
+            if fills_machine { String::new() } else { format!(" -D ranks={}", prediction.ranks) };
+        advice.push(format!("`msccl simulate {call}{ranks}` shows what selection would run"));
     }
     if fills_machine && COLLECTIVES.contains(collective) {
         advice.push(format!("`msccl synth {call} -o OUT` searches for a faster schedule"));

@@ -1,7 +1,7 @@
 //! The runtime, the library and every command say the same of what would run.
 
 use crate::{builtin, json, printed};
-use msccl::{Call, Choice, CollectiveKind, Machine, Placement, Processors, Schedule, Source};
+use msccl::{Call, Choice, CollectiveKind, Machine, Placement, Processors, Source};
 use msccl_executor::{Backend, Communicator, Device, Options};
 use msccl_harness::{Rig, Trial};
 use serde_json::Value;
@@ -56,45 +56,51 @@ fn facts(page: &str) -> Vec<String> {
     data["facts"].as_array().unwrap().iter().map(|it| it[1].as_str().unwrap().to_owned()).collect()
 }
 
-fn assert_commands_agree(name: &str, schedule: &Schedule, machine: &Machine, in_place: bool) {
-    let selection = machine.select(&Call::of(schedule).in_place(in_place)).unwrap();
-    let Choice { form, protocol, .. } = selection.choice(16 << 20).unwrap();
-    let time_us = selection.simulate(16 << 20).unwrap().time_us;
-    let placement = if in_place { "--in-place" } else { "" };
-    let options = format!("--topology {} --bytes 16M {placement}", machine.name());
+/// `subject` is a built-in or a collective, and `call` the same for the library.
+fn assert_commands_agree(subject: &str, call: &Call, topology: &str, variables: &[(&str, &str)]) {
+    let lookup = |name: &str| variables.iter().find(|it| it.0 == name).map(|it| it.1.to_owned());
+    let machine = Machine::find(topology).unwrap().with_variables(lookup).unwrap();
+    for placement in ["", "--in-place"] {
+        let selection = machine.select(&call.clone().in_place(!placement.is_empty())).unwrap();
+        let Choice { algorithm, form, protocol, .. } = selection.choice(16 << 20).unwrap();
+        let time_us = selection.simulate(16 << 20).unwrap().time_us;
+        let arguments = format!("{subject} --topology {topology} --bytes 16M {placement}");
 
-    let mut reports = vec![json(&[], &format!("simulate {name} {options}"))];
-    let kind = schedule.collective();
-    if kind != CollectiveKind::Custom {
-        let only_it = [("MSCCL_ALGO", name)];
-        reports.push(json(&only_it, &format!("select {kind} {options}")));
-        reports.push(json(&only_it, &format!("simulate {kind} {options}")));
-    }
-    for report in reports {
-        let found = [&report["algorithm"], &report["form"], &report["protocol"]];
-        assert_eq!(found, [name, form.name(), protocol.name()], "{name} {options}: {report}");
-        if report["tiles"].is_number() {
-            assert!(
-                (report["time_us"].as_f64().unwrap() - time_us).abs() < 1e-6,
-                "{time_us}: {report}"
+        let simulated = json(variables, &format!("simulate {arguments}"));
+        let error_us = simulated["time_us"].as_f64().unwrap() - time_us;
+        assert!(error_us.abs() < 1e-6, "{variables:?} {arguments}: {time_us} and {simulated}");
+        let selected =
+            call.ranks().is_none().then(|| json(variables, &format!("select {arguments}")));
+        for report in selected.into_iter().chain([simulated]) {
+            let found = [&report["algorithm"], &report["form"], &report["protocol"]];
+            assert_eq!(
+                found,
+                [&algorithm, form.name(), protocol.name()],
+                "{variables:?} {arguments}"
             );
         }
-    }
-    let facts = facts(&printed(&[], &format!("view {name} {options}")));
-    for expected in [format!("{form}, {protocol}"), format!("{time_us:.2} µs")] {
-        assert!(facts.contains(&expected), "view {name} {options}: no `{expected}` in {facts:?}");
+        let facts = facts(&printed(variables, &format!("view {arguments}")));
+        for expected in [format!("{form}, {protocol}"), format!("{time_us:.2} µs")] {
+            assert!(
+                facts.contains(&expected),
+                "{variables:?} {arguments}: no `{expected}` in {facts:?}"
+            );
+        }
     }
 }
 
 #[test]
 fn select_simulate_and_view_say_what_the_library_says() {
-    for msccl::Builtin { name, parameters, .. } in msccl::builtins() {
+    for msccl::Builtin { name, collective, parameters, .. } in msccl::builtins() {
         // Selection leaves these out on one node.
         let is_for_nodes = parameters.iter().any(|it| it.name == "nodes");
-        let machine = Machine::find(if is_for_nodes { "dgx-h100:2" } else { "dgx-h100" }).unwrap();
-        let schedule = Source::open(name).unwrap().load_on(&machine).unwrap();
-        for in_place in [false, true] {
-            assert_commands_agree(name, &schedule, &machine, in_place);
+        let topology = if is_for_nodes { "dgx-h100:2" } else { "dgx-h100" };
+        let schedule =
+            Source::open(name).unwrap().load_on(&Machine::find(topology).unwrap()).unwrap();
+        assert_commands_agree(name, &Call::of(&schedule), topology, &[]);
+        if collective != CollectiveKind::Custom {
+            let call = Call::collective(collective, None);
+            assert_commands_agree(collective.name(), &call, topology, &[("MSCCL_ALGO", name)]);
         }
     }
 }
