@@ -218,9 +218,13 @@ fn is_program(text: &str) -> bool {
     text.trim_start().starts_with(['<', '{'])
 }
 
-/// The names among `sources` that are not built-ins'.
+/// The names among `sources` that are not those of built-ins or libraries.
 pub(crate) fn files_among(sources: &Sources) -> impl Iterator<Item = &str> {
-    sources.names().filter(|name| msccl_algorithms::Builtin::find(name).is_none())
+    let is_shipped = |name: &str| {
+        let name = name.strip_prefix("library ").unwrap_or(name);
+        msccl_algorithms::libraries().any(|it| it == name)
+    };
+    sources.names().filter(move |name| !is_shipped(name))
 }
 
 /// A `.msccl` source in the standard layout. `name` is its path for diagnostics.

@@ -1,28 +1,32 @@
 //! What a `.msccl` source needs from outside itself: its imports, and values for its parameters.
 
-use crate::LoadOptions;
 use crate::builtins::LIBRARIES;
 use crate::invocation::ORDER;
 use crate::reorder::Order;
+use crate::{Builtin, LoadOptions};
 use msccl_dsl::{Argument, Import, Imported, Signature, limits};
 use std::io::{self, Read};
 use std::path::Path;
 
 /// The names that `import name` takes.
 pub fn libraries() -> impl Iterator<Item = &'static str> {
-    LIBRARIES.into_iter().map(|(name, _)| name)
+    LIBRARIES.into_iter().map(|(name, _)| name).chain(Builtin::all().iter().map(|it| it.name))
 }
 
-/// Finds an import among the libraries or on the disk.
+/// Finds an import among the libraries and built-ins, or on the disk.
 pub fn import(request: Import<'_>) -> Result<Imported, String> {
     match request {
         Import::Library(wanted) => {
-            let (name, text) =
-                LIBRARIES.iter().find(|(name, _)| *name == wanted).ok_or_else(|| {
-                    let names = LIBRARIES.map(|(name, _)| name).join(", ");
-                    format!("`{wanted}` is not a library ({names}); a file's path goes in quotes")
-                })?;
-            Ok(Imported { name: format!("library {name}"), text: (*text).to_owned() })
+            let library = LIBRARIES.into_iter().find(|it| it.0 == wanted).map(|it| it.1);
+            let text = library.or(Builtin::find(wanted).map(|it| it.source)).ok_or_else(|| {
+                let names = LIBRARIES.map(|(name, _)| name).join(", ");
+                let advice = match Builtin::closest(wanted) {
+                    Some(name) => format!("did you mean `{name}`?"),
+                    None => "a file's path goes in quotes".to_owned(),
+                };
+                format!("`{wanted}` is not a library ({names}) or a built-in; {advice}")
+            })?;
+            Ok(Imported { name: format!("library {wanted}"), text: text.to_owned() })
         }
         Import::File { from, path } => {
             let path = Path::new(from).with_file_name("").join(path);

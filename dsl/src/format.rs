@@ -68,7 +68,7 @@ impl Printer<'_> {
                 children.into_iter().for_each(|child| self.walk(child, rule));
             }
             Rule::block => self.block(children, pair.as_str().contains(['\n', '\r'])),
-            Rule::range => {
+            Rule::range | Rule::members => {
                 let last = children.len() - 1;
                 for (index, child) in children.into_iter().enumerate() {
                     let is_dots = child.as_rule() == Rule::dots;

@@ -28,12 +28,13 @@ type Rows = &'static [[&'static str; 3]];
 const KEYWORDS: Rows = &[
     ["algorithm", "algorithm name(ranks = 8): allreduce { ... }", "The file's schedule: its parameters, the collective that it computes, and its statements."],
     ["and", "a and b", "1 if neither is 0. It skips `b` if `a` is 0."],
+    ["by", "0..n by 2", "Makes a list of every so many numbers of a range. A negative stride counts down."],
     ["else", "a if condition else b", "What holds, or runs, when the condition is 0."],
     ["ensure", "ensure output[r] == input[0] + input[1]", "States a result of a `custom` collective, which the verifier then proves."],
     ["for", "for a in 0..n, b in list if b != a { ... }", "Loops over every combination that the conditions let through."],
     ["if", "if condition { ... } else { ... }", "Chooses. Any number but 0 is true."],
-    ["import", "import \"path.msccl\"", "Brings in the top-level `let`s and procedures of a file, or, without quotes, of a library."],
-    ["in", "for a in 0..n", "Gives the range or list that a loop's variable goes through."],
+    ["import", "import \"path.msccl\"", "Brings in the top-level `let`s and procedures of a file, and its algorithm as a procedure `name(from, to)`. Without quotes, it names a library or a built-in."],
+    ["in", "for a in 0..n", "Gives the range or list that a loop's variable goes through. Elsewhere, `a in list` is 1 if the list or range holds `a`."],
     ["let", "let f(a, b) = value", "Names a value, or defines a function. A name never changes."],
     ["not", "not a", "1 if `a` is 0, and otherwise 0."],
     ["or", "a or b", "1 unless both are 0. It skips `b` if `a` is not 0."],
@@ -66,7 +67,7 @@ const FUNCTIONS: Rows = &[
     ["popcount", "popcount(n)", "The number of set bits."],
     ["print", "print(value, \"text with {name}\", ...)", "Writes a line while the source is compiled."],
     ["reverse", "reverse(x)", "A list or range, as a list from last to first."],
-    ["sum", "sum(input[r] for r in 0..ranks)", "Adds numbers, or reduces chunks from left to right. An empty sum is 0."],
+    ["sum", "sum(input[r] for r in 0..ranks)", "Adds numbers, joins lists, or reduces chunks from left to right. An empty sum is 0."],
 ];
 
 #[rustfmt::skip]
@@ -126,7 +127,9 @@ mod tests {
             assert!(glossary().any(|it| it.name == name), "{name}");
         }
         for word in glossary() {
-            assert_eq!(crate::is_name(word.name), word.kind != WordKind::Keyword, "{}", word.name);
+            // `by` can only follow the end of a range, so sources may use it as a name too.
+            let is_reserved = word.kind == WordKind::Keyword && word.name != "by";
+            assert_eq!(crate::is_name(word.name), !is_reserved, "{}", word.name);
         }
     }
 }

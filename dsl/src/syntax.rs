@@ -168,6 +168,7 @@ fn expectations(tried: &[Rule]) -> Vec<String> {
         use Rule::*;
         tried.contains(&operator)
             && matches!(rule, operator | open_round | open_square | dots | kw_if | kw_for | arrow)
+            || tried.contains(&operator) && matches!(rule, membership | negation | kw_in | kw_by)
             || tried.contains(&statement) && rule == kw_else
             || tried.contains(&plus_equals) && matches!(rule, line_end | plus_equals)
             || rule == EOI
@@ -201,6 +202,7 @@ fn describe(rule: Rule) -> String {
 fn fixed_text(rule: Rule) -> Option<&'static str> {
     Some(match rule {
         Rule::kw_algorithm => "algorithm",
+        Rule::kw_by => "by",
         Rule::kw_chunks => "chunks",
         Rule::kw_else => "else",
         Rule::kw_ensure => "ensure",
@@ -237,7 +239,6 @@ fn advice(before: &str, rest: &str, tried: &[Rule]) -> Option<String> {
     let habit = match token {
         "&" if doubled => "write `and`",
         "|" if doubled => "write `or`",
-        "*" if doubled => "write a power of two as `1 << n`",
         "/" if doubled => "a comment starts with `#`, and `/` already rounds down",
         "!" => "write `not`",
         "=" if tried.contains(&Rule::operator) || tried.contains(&Rule::same) => {
@@ -246,6 +247,7 @@ fn advice(before: &str, rest: &str, tried: &[Rule]) -> Option<String> {
         "," if tried.contains(&Rule::close_square) => {
             "each index has its brackets: `[rank][chunk]`"
         }
+        "step" if tried.contains(&Rule::kw_by) => "a stride is written `start..end by stride`",
         ":" if tried.contains(&Rule::close_square) => "a range is written `start..end`",
         ":" if tried.contains(&Rule::open_curly) => "a body goes between `{` and `}`",
         "\"" if !rest[1..].lines().next().unwrap_or_default().contains('"') => {

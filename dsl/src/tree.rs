@@ -5,6 +5,7 @@
 //! saves its own slots. Runs of operators, indices and branches are lists, so a tree is only as deep
 //! as its source is nested.
 
+use crate::Signature;
 use msccl_compiler::{Protocol, Span};
 use std::ops::Range;
 
@@ -12,13 +13,36 @@ use std::ops::Range;
 pub struct Tree {
     /// The top-level `let`s of every file, imports first.
     pub constants: Vec<Statement>,
-    pub parameters: Vec<Parameter>,
-    pub body: Vec<Statement>,
+    pub main: Definition,
+    /// The algorithms of imported files.
+    pub imported: Vec<(Signature, Definition)>,
     pub routines: Vec<Routine>,
     /// The name of each slot.
     pub variables: Vec<String>,
-    /// The algorithm's first line.
+}
+
+/// An algorithm.
+#[derive(Debug, Default)]
+pub struct Definition {
+    pub parameters: Vec<Parameter>,
+    pub body: Vec<Statement>,
+    /// Its first line.
     pub span: Span,
+}
+
+/// `algorithm(from, to, parameter = value, ...)`
+#[derive(Debug)]
+pub struct Composition {
+    /// Its index among the imported ones.
+    pub algorithm: usize,
+    pub from: Expression,
+    pub to: Expression,
+    pub values: Vec<(String, Expression)>,
+}
+
+impl Composition {
+    /// The parameters that follow from the number of ranks in the call, unless it sets them.
+    pub const SIZES: [&str; 3] = ["ranks", "nodes", "gpus"];
 }
 
 pub type Variable = usize;
@@ -59,6 +83,7 @@ pub enum StatementKind {
     /// Runs the body of the first condition that holds, or else the last body.
     If(Vec<(Expression, Vec<Statement>)>, Vec<Statement>),
     Call(usize, Vec<Expression>),
+    Compose(Box<Composition>),
     Assign {
         destination: Expression,
         accumulate: bool,
@@ -142,6 +167,14 @@ pub enum ExpressionKind {
         start: Option<Box<Expression>>,
         end: Option<Box<Expression>>,
         inclusive: bool,
+        /// With one, the value is a list.
+        stride: Option<Box<Expression>>,
+    },
+    /// `item in collection`
+    Membership {
+        item: Box<Expression>,
+        collection: Box<Expression>,
+        negated: bool,
     },
     Index(Box<Expression>, Vec<Expression>),
     List(Vec<Expression>),
@@ -177,6 +210,7 @@ pub enum Operator {
     Multiply,
     Divide,
     Remainder,
+    Power,
 }
 
 /// A function that the language provides. Each takes one value.

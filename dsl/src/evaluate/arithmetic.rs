@@ -93,6 +93,7 @@ pub fn apply(operator: Operator, left: i64, right: i64, span: Span) -> Result<i6
         Operator::Multiply => left.checked_mul(right),
         Operator::Divide => divide(left, right).map(|(quotient, _)| quotient),
         Operator::Remainder => divide(left, right).map(|(_, remainder)| remainder),
+        Operator::Power => power(left, right),
     };
     result.ok_or_else(|| undefined(operator, right, span))
 }
@@ -105,11 +106,18 @@ fn divide(left: i64, right: i64) -> Option<(i64, i64)> {
     Some(if rounded_up { (quotient - 1, remainder + right) } else { (quotient, remainder) })
 }
 
+fn power(base: i64, exponent: i64) -> Option<i64> {
+    // Past 64, only the powers of -1, 0 and 1 fit, and those depend on no more than the parity.
+    let exponent = if exponent > 64 { 64 + exponent % 2 } else { exponent };
+    base.checked_pow(exponent.try_into().ok()?)
+}
+
 #[cold]
 fn undefined(operator: Operator, right: i64, span: Span) -> Box<Fault> {
     let message = match operator {
         Operator::Divide | Operator::Remainder if right == 0 => "division by zero",
         Operator::ShiftLeft | Operator::ShiftRight if right < 0 => "a shift by a negative number",
+        Operator::Power if right < 0 => "a negative power is not a whole number",
         _ => "the result does not fit in 64 bits",
     };
     Diagnostic::error(Code::Arithmetic, message).label(span, format!("this is {right}")).into()

@@ -35,6 +35,21 @@ impl View {
     pub fn length(self) -> u32 {
         self.length
     }
+
+    pub fn rank(self) -> Rank {
+        self.rank
+    }
+
+    /// `count` of its chunks from `start` on, whatever its axes. The result cannot be indexed.
+    pub fn stretch(self, start: u32, count: u32) -> View {
+        View { axis: u16::MAX, offset: self.offset + start, length: count, stride: 1, ..self }
+    }
+
+    pub fn overlaps(self, other: View) -> bool {
+        (self.buffer, self.rank) == (other.buffer, other.rank)
+            && self.offset < other.offset + other.count()
+            && other.offset < self.offset + self.count()
+    }
 }
 
 struct Named {
@@ -69,6 +84,10 @@ pub fn out_of_bounds(index: &Value, name: &str, length: u64, noun: &str, span: S
     let text = match *index {
         Value::Range(start, end) => range_text(start, end),
         Value::Number(number) => number.to_string(),
+        Value::List(_) => {
+            let help = "a place is chunks in a row; to take several places, loop over the list";
+            return mismatch("a number or a range", index, span).help(help);
+        }
         _ => return mismatch("a number or a range", index, span),
     };
     let message = match *index {
@@ -256,6 +275,18 @@ impl Buffers {
     pub fn mark_written(&mut self, view: View) {
         let marks = self.marks(view);
         self.named[view.buffer.0 as usize].written[marks].fill(true);
+    }
+
+    /// A read of nothing is blamed on `reader`.
+    pub fn check_written(&self, view: View, reader: Span) -> Result<()> {
+        let Some(name) = self.first_unwritten(view) else { return Ok(()) };
+        let message = format!("`{name}` is read before anything is written to it");
+        Err(Diagnostic::error(Code::Uninitialized, message).label(reader, "read here").into())
+    }
+
+    /// In the outputs and scratch of all ranks.
+    pub fn total_chunks(&self) -> u64 {
+        self.named.iter().map(|named| named.written.len() as u64).sum()
     }
 
     /// The name of the first chunk of `view` that holds nothing yet.

@@ -53,12 +53,7 @@ impl Machine<'_> {
         self.accesses.spend((sources.len() as u64 + 1) * u64::from(place.count()), span)?;
         let hints = self.hints;
         let buffers = self.buffers(span)?;
-        if let Some(name) = sources.iter().find_map(|&source| buffers.first_unwritten(source)) {
-            let message = format!("`{name}` is read before anything is written to it");
-            return Err(Diagnostic::error(Code::Uninitialized, message)
-                .label(reader, "read here")
-                .into());
-        }
+        sources.iter().try_for_each(|&source| buffers.check_written(source, reader))?;
         if place.count() > 0 && sources != [place] {
             buffers.mark_written(place);
             let (destination, count) = (buffers.slot(place), place.count());

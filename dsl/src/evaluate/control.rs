@@ -40,13 +40,22 @@ impl Machine<'_> {
         arguments: &[Expression],
         span: Span,
     ) -> Result<()> {
+        self.called_from(span, |this| this.call(number, arguments, span, Self::number)).map(drop)
+    }
+
+    /// The assignments that `run` makes remember the call at `span`.
+    pub(super) fn called_from<T>(
+        &mut self,
+        span: Span,
+        run: impl FnOnce(&mut Self) -> Result<T>,
+    ) -> Result<T> {
         let outer = self.callers.len();
         if outer < CALLS_KEPT && !self.callers.contains(&span) {
             self.callers.push(span);
         }
-        self.call(number, arguments, span, Self::number)?;
+        let result = run(self)?;
         self.callers.truncate(outer);
-        Ok(())
+        Ok(result)
     }
 
     /// Records the calls under way for the assignment that comes next.
@@ -111,7 +120,7 @@ impl Machine<'_> {
     }
 
     #[cold]
-    fn note_call(
+    pub(super) fn note_call(
         &self,
         mut fault: Box<Fault>,
         parameters: Range<Variable>,

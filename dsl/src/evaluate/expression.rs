@@ -33,8 +33,14 @@ impl Machine<'_> {
                 let chosen = self.choose(branches)?;
                 self.value(chosen.unwrap_or(otherwise))
             }
-            ExpressionKind::Range { start, end, inclusive } => {
+            ExpressionKind::Range { start, end: Some(end), inclusive, stride: Some(stride) } => {
+                self.strided(start.as_deref(), end, *inclusive, stride, span)
+            }
+            ExpressionKind::Range { start, end, inclusive, .. } => {
                 self.range(start.as_deref(), end.as_deref(), *inclusive)
+            }
+            ExpressionKind::Membership { item, collection, negated } => {
+                Ok(Value::Number(i64::from(self.is_among(item, collection)? != *negated)))
             }
             ExpressionKind::Index(base, indices) => self.indexed(base, indices),
             ExpressionKind::List(items) => {
@@ -96,6 +102,10 @@ impl Machine<'_> {
                     let term = self.value(right)?;
                     self.add(left, first.span, term, right.span)?
                 }
+                (other @ (Value::List(_) | Value::Range(..)), _) => {
+                    let help = "lists can only be joined, by `+`, and searched, by `in`";
+                    return Err(mismatch("a number", &other, first.span).help(help).into());
+                }
                 (other, _) => {
                     let help = "chunks can only be added: `+` is the call's reduce op";
                     return Err(mismatch("a number", &other, first.span).help(help).into());
@@ -105,7 +115,7 @@ impl Machine<'_> {
         Ok(left)
     }
 
-    /// Adds numbers, or joins sums of chunks. 0 is the empty sum of both.
+    /// Adds numbers, or joins sums of chunks or lists. 0 is the empty sum of numbers and of chunks.
     pub(super) fn add(
         &mut self,
         left: Value,
@@ -120,6 +130,9 @@ impl Machine<'_> {
             (Value::Number(0), Value::Chunks(_) | Value::Sum(_)) => return Ok(right),
             (left @ (Value::Chunks(_) | Value::Sum(_)), Value::Number(0)) => return Ok(left),
             (Value::Number(_), _) => return Err(mismatch("a number", &right, span).into()),
+            (left @ (Value::List(_) | Value::Range(..)), _) => {
+                return self.join(left, &right, span);
+            }
             (Value::Sum(sum), _) if Rc::strong_count(&sum) == 1 => sum,
             (left, _) => {
                 let earlier = terms(&left, left_span)?;
@@ -156,7 +169,7 @@ impl Machine<'_> {
         Ok(value)
     }
 
-    /// An item or a stretch of a list or a range.
+    /// An item, a stretch or the listed items of a list or a range.
     fn pick(&mut self, from: &Value, from_span: Span, index: &Value, span: Span) -> Result<Value> {
         let length =
             from.length().ok_or_else(|| mismatch("a buffer or a list", from, from_span))?;
@@ -169,6 +182,12 @@ impl Machine<'_> {
                     self.items.spend(range.len() as u64, span)?;
                     return list(range.map(|at| from.item(at as u64)).collect(), span);
                 }
+            }
+            Value::List(ref indices) => {
+                self.items.spend(indices.items.len() as u64, span)?;
+                let items =
+                    indices.items.iter().map(|index| self.pick(from, from_span, index, span));
+                return list(items.collect::<Result<_>>()?, span);
             }
             _ => {}
         }
@@ -197,7 +216,9 @@ impl Machine<'_> {
                 list(items.rev().collect(), span)
             }
             Intrinsic::Sum => {
-                items.try_fold(Value::Number(0), |sum, it| self.add(sum, span, it, span))
+                let joins = length > 0 && value.item(0).length().is_some();
+                let empty = if joins { Value::Range(0, 0) } else { Value::Number(0) };
+                items.try_fold(empty, |sum, it| self.add(sum, span, it, span))
             }
             Intrinsic::Min => extreme(items, i64::min, span),
             _ => extreme(items, i64::max, span),

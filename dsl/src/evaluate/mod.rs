@@ -8,9 +8,11 @@
 mod arithmetic;
 mod buffers;
 mod chunks;
+mod composition;
 mod control;
 mod expression;
 mod header;
+mod lists;
 mod parameters;
 mod print;
 mod recorder;
@@ -38,8 +40,8 @@ pub fn evaluate(
     let mut machine = Machine::new(tree, signature.collective);
     let mut run = || {
         machine.block(&tree.constants)?;
-        machine.bind(signature, arguments)?;
-        machine.block(&tree.body)?;
+        machine.bind(signature, &tree.main, arguments)?;
+        machine.block(&tree.main.body)?;
         machine.finish(&signature.name)
     };
     let dataflow = run().map_err(|fault| vec![fault.finish()]);
@@ -49,7 +51,9 @@ pub fn evaluate(
 
 struct Machine<'t> {
     tree: &'t Tree,
+    /// Of the algorithm that is running, which may be an imported one, and its first line.
     collective: CollectiveKind,
+    heading: Span,
     variables: Vec<Value>,
     /// Arguments on their way to a call, and the variables that recursive calls saved.
     stack: Vec<Value>,
@@ -80,6 +84,7 @@ impl<'t> Machine<'t> {
         Machine {
             tree,
             collective,
+            heading: tree.main.span,
             variables,
             stack: Vec::new(),
             running: vec![false; tree.routines.len()],
@@ -100,7 +105,7 @@ impl<'t> Machine<'t> {
     }
 
     fn finish(&mut self, name: &str) -> Result<Dataflow> {
-        let span = self.tree.span;
+        let span = self.heading;
         let buffers = self.buffers(span)?;
         let (mut shape, scratch_chunks) = (buffers.shape.clone(), buffers.scratch_chunks);
         if let Collective::Custom(custom) = &mut shape.collective {
@@ -142,8 +147,8 @@ impl<'t> Machine<'t> {
 
     #[cold]
     fn fix_shape(&mut self, span: Span) -> Result<&mut Buffers> {
-        let shape = self.settings.shape(self.collective, self.tree.span)?;
-        Ok(&mut self.buffers.insert((Buffers::new(shape, self.tree.span)?, span)).0)
+        let shape = self.settings.shape(self.collective, self.heading)?;
+        Ok(&mut self.buffers.insert((Buffers::new(shape, self.heading)?, span)).0)
     }
 
     /// Hints end with the block that gives them.
@@ -166,6 +171,7 @@ impl<'t> Machine<'t> {
                 self.block(chosen.unwrap_or(otherwise))?;
             }
             StatementKind::Call(routine, arguments) => self.procedure(*routine, arguments, span)?,
+            StatementKind::Compose(call) => self.compose(call, span)?,
             StatementKind::Assign { destination, accumulate, source } => {
                 self.assign(destination, *accumulate, source, span)?;
             }

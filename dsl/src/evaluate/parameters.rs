@@ -4,7 +4,7 @@ use super::Machine;
 use super::expression::list;
 use super::value::{Result, Value, mismatch};
 use crate::suggest::{closest, series};
-use crate::tree::Dimension;
+use crate::tree::{Definition, Dimension};
 use crate::{Argument, Signature};
 use msccl_compiler::{Code, Diagnostic, Span};
 
@@ -12,13 +12,14 @@ impl Machine<'_> {
     pub(super) fn bind(
         &mut self,
         signature: &Signature,
+        definition: &Definition,
         arguments: &[(String, Argument)],
     ) -> Result<()> {
         let tree = self.tree;
         if let Some((name, _)) = arguments.iter().find(|(name, _)| !signature.declares(name)) {
-            return Err(unknown(signature, name).label(tree.span, "declared here").into());
+            return Err(unknown(signature, name).label(definition.span, "declared here").into());
         }
-        for parameter in &tree.parameters {
+        for parameter in &definition.parameters {
             let name = &tree.variables[parameter.variable];
             let given = arguments.iter().rfind(|(given, _)| given == name);
             let value = match (given, &parameter.default) {

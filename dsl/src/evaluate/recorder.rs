@@ -5,7 +5,7 @@ use super::Machine;
 use super::buffers::{BufferId, View};
 use super::header::within;
 use super::value::{self, OPEN_END, Value, mismatch};
-use crate::tree::{Dimension, Tree};
+use crate::tree::{Definition, Dimension, Tree};
 use msccl_compiler::{Code, CollectiveKind, Dataflow, Diagnostic, Hints, Span, limits};
 use std::sync::LazyLock;
 
@@ -13,11 +13,10 @@ type Result<T> = std::result::Result<T, Diagnostic>;
 
 static NO_STATEMENTS: LazyLock<Tree> = LazyLock::new(|| Tree {
     constants: Vec::new(),
-    parameters: Vec::new(),
-    body: Vec::new(),
+    main: Definition::default(),
+    imported: Vec::new(),
     routines: Vec::new(),
     variables: vec!["input".into(), "output".into()],
-    span: Span::NONE,
 });
 
 /// The settings that a source would state.

@@ -21,7 +21,7 @@ pub enum Value {
     Sum(Rc<Vec<View>>),
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct List {
     pub items: Vec<Value>,
     /// Lists within lists, this one included. It is bounded, since freeing a list recurs.

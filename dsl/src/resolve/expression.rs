@@ -13,6 +13,7 @@ use std::ops::Range;
 const PLACEHOLDER: ExpressionKind = ExpressionKind::Number(0);
 
 const COMPARISON: u8 = 3;
+/// A prefix takes a power as its operand, so `-2 ** 2` is -4.
 const TIGHTEST: u8 = 10;
 
 /// An operator, and how tightly it binds.
@@ -36,8 +37,19 @@ fn operator(text: &str) -> (Operator, u8) {
         "*" => (Operator::Multiply, 9),
         "/" => (Operator::Divide, 9),
         "%" => (Operator::Remainder, 9),
+        "**" => (Operator::Power, TIGHTEST),
         _ => unreachable!("the grammar has no operator `{text}`"),
     }
+}
+
+fn binding_of(token: &Pair<'_>) -> u8 {
+    if token.as_rule() == Rule::membership { COMPARISON } else { operator(token.as_str()).1 }
+}
+
+fn joined(first: Expression, rest: Vec<(Operator, Expression)>) -> Expression {
+    let Some((_, last)) = rest.last() else { return first };
+    let span = through(first.span, last.span);
+    Expression { kind: ExpressionKind::Operations(Box::new(first), rest), span }
 }
 
 fn through(first: Span, last: Span) -> Span {
@@ -70,9 +82,18 @@ impl Resolver<'_> {
                 _ => return self.named(pieces[0].as_str(), span),
             },
             Rule::list | Rule::arguments => self.list(pieces, extent(&pair)),
-            Rule::range if pieces.iter().any(|it| it.as_rule() == Rule::dots) => self.range(pieces),
+            Rule::named_value => self.refuse(
+                Diagnostic::error(Code::Syntax, "only an imported algorithm takes values by name")
+                    .label(span, "here")
+                    .help("a comparison is written `==`"),
+            ),
+            Rule::range | Rule::members if pieces.iter().any(|it| it.as_rule() == Rule::dots) => {
+                self.range(pieces)
+            }
             _ if pieces.len() == 1 => self.expression(pieces.remove(0)).kind,
-            Rule::operation => return self.operations(&mut pieces.into_iter().peekable(), 0),
+            Rule::operation | Rule::arithmetic => {
+                return self.operations(&mut pieces.into_iter().peekable(), 0);
+            }
             Rule::operand => {
                 let base = self.expression(pieces.remove(0));
                 let indices = pieces.into_iter().flat_map(parts).map(|it| self.expression(it));
@@ -103,8 +124,9 @@ impl Resolver<'_> {
         let mut pieces = pieces.into_iter().peekable();
         let start = pieces.next_if(|piece| piece.as_rule() != Rule::dots);
         let inclusive = next(&mut pieces).as_str() == "..=";
-        let [start, end] = [start, pieces.next()].map(|it| Some(Box::new(self.expression(it?))));
-        ExpressionKind::Range { start, end, inclusive }
+        let [start, end, stride] =
+            [start, pieces.next(), pieces.next()].map(|it| Some(Box::new(self.expression(it?))));
+        ExpressionKind::Range { start, end, inclusive, stride }
     }
 
     /// Reads operands for as long as the operators between them bind at least as `tightly`.
@@ -113,23 +135,41 @@ impl Resolver<'_> {
         tokens: &mut Peekable<impl Iterator<Item = Pair<'t>>>,
         tightly: u8,
     ) -> Expression {
-        let first = self.prefixed(tokens);
-        let (mut rest, mut span, mut previous) = (Vec::new(), first.span, 0);
-        while let Some(token) = tokens.next_if(|token| operator(token.as_str()).1 >= tightly) {
-            let (operator, binding) = operator(token.as_str());
-            if binding == COMPARISON && previous == COMPARISON {
-                let fault = Diagnostic::error(Code::Syntax, "comparisons do not chain");
-                let fault = fault.label(self.span(&token), "a second comparison");
-                self.report(fault.help("join them with `and`"));
+        let (mut first, mut rest, mut previous) = (self.prefixed(tokens), Vec::new(), 0);
+        while let Some(token) = tokens.next_if(|token| binding_of(token) >= tightly) {
+            let binding = binding_of(&token);
+            let chains = self.refuse_chain(&token, binding, previous);
+            previous = binding;
+            if token.as_rule() != Rule::membership {
+                rest.push((operator(token.as_str()).0, self.operations(tokens, binding + 1)));
+            } else if !chains {
+                first = self.membership(joined(first, std::mem::take(&mut rest)), token);
             }
-            let operand = self.operations(tokens, binding + 1);
-            (span, previous) = (through(span, operand.span), binding);
-            rest.push((operator, operand));
         }
-        if rest.is_empty() {
-            return first;
+        joined(first, rest)
+    }
+
+    /// Languages differ in what `a < b < c` and `a ** b ** c` mean, so neither means anything here.
+    fn refuse_chain(&mut self, token: &Pair<'_>, binding: u8, previous: u8) -> bool {
+        let (noun, help) = match (previous, binding) {
+            (COMPARISON, COMPARISON) => ("comparison", "join them with `and`"),
+            (TIGHTEST, TIGHTEST) => ("power", "say with brackets which comes first"),
+            _ => return false,
+        };
+        let fault = Diagnostic::error(Code::Syntax, format!("{noun}s do not chain"));
+        self.report(fault.label(self.span(token), format!("a second {noun}")).help(help));
+        true
+    }
+
+    fn membership(&mut self, item: Expression, membership: Pair<'_>) -> Expression {
+        let mut pieces = parts(membership).peekable();
+        let negated = pieces.next_if(|piece| piece.as_rule() == Rule::negation).is_some();
+        let collection = Box::new(self.expression(next(&mut pieces)));
+        let span = through(item.span, collection.span);
+        Expression {
+            kind: ExpressionKind::Membership { item: Box::new(item), collection, negated },
+            span,
         }
-        Expression { kind: ExpressionKind::Operations(Box::new(first), rest), span }
     }
 
     fn prefixed<'t>(
@@ -186,7 +226,7 @@ impl Resolver<'_> {
                 return ExpressionKind::Call(routine, self.arguments(name, list, arity));
             }
             Some(Meaning::Intrinsic(intrinsic)) => return self.intrinsic(intrinsic, name, list),
-            Some(Meaning::Procedure { .. } | Meaning::Print) => {
+            Some(Meaning::Procedure { .. } | Meaning::Algorithm(_) | Meaning::Print) => {
                 Some(("has no value", "call a procedure on its own line"))
             }
             Some(Meaning::Variable(_)) => {
@@ -203,10 +243,17 @@ impl Resolver<'_> {
     }
 
     /// Looks for faults in the arguments of a call that is itself at fault.
-    pub(super) fn check_names(&mut self, arguments: Pair<'_>) {
-        match parts(arguments.clone()).any(|it| it.as_rule() == Rule::clauses) {
-            true => _ = self.expression(arguments),
-            false => _ = self.printed(arguments),
+    pub(super) fn check_names<'t>(&mut self, arguments: Pair<'t>) {
+        let has = |rule| parts(arguments.clone()).any(|it| it.as_rule() == rule);
+        if has(Rule::named_value) {
+            let value = |it: Pair<'t>| {
+                if it.as_rule() == Rule::named_value { parts(it).last() } else { Some(it) }
+            };
+            parts(arguments).filter_map(value).for_each(|it| _ = self.expression(it));
+        } else if has(Rule::clauses) {
+            self.expression(arguments);
+        } else {
+            self.printed(arguments);
         }
     }
 

@@ -4,19 +4,20 @@
 //! placeholder in the tree and the walk goes on, so that one run reports every wrong name. The walk
 //! also leaves an [`Outline`] of the names.
 
+mod composition;
 mod expression;
 mod scope;
 mod statement;
 
 use crate::recover::{Recovery, recover, tokens};
 use crate::syntax::{self, Pair, Rule, extent, parts};
-use crate::tree::{self, Routine, Statement, Tree};
+use crate::tree::{self, Definition, Routine, Statement, Tree};
 use crate::{
     Import, Imported, Importer, Outline, Parameter, Signature, SymbolKind, limits, suggest,
 };
 use msccl_compiler::{Code, CollectiveKind, Diagnostic, FileId, Sources, Span};
 use rustc_hash::{FxHashMap, FxHashSet};
-use scope::{Binding, Scope};
+use scope::{Binding, Meaning, Scope};
 
 /// More faults than this are mostly echoes, and each wrong name costs a search for a suggestion.
 const REPORTED_FAULTS: usize = 20;
@@ -37,6 +38,7 @@ pub fn resolve(
         scope: Scope::default(),
         nesting: 0,
         constants: Vec::new(),
+        imported: Vec::new(),
         routines: Vec::new(),
         variables: vec!["input".to_owned(), "output".to_owned()],
         unread_words: FxHashSet::default(),
@@ -67,6 +69,7 @@ struct Resolver<'a> {
     scope: Scope,
     nesting: usize,
     constants: Vec<Statement>,
+    imported: Vec<(Signature, Definition)>,
     routines: Vec<Routine>,
     variables: Vec<String>,
     /// The words of statements that could not be read. Any of them may have been defined there.
@@ -157,9 +160,19 @@ impl Resolver<'_> {
                 }
                 Rule::block => _ = self.block(item),
                 Rule::algorithm => {
-                    let is_main = self.file == self.main;
-                    let tree = is_main
-                        .then(|| self.scoped(extent(&item), |this| this.algorithm(item, text)));
+                    let name = next(&mut parts(item.clone()));
+                    let (signature, definition) =
+                        self.scoped(extent(&item), |this| this.algorithm(item, text));
+                    let mut tree = None;
+                    if self.file == self.main {
+                        self.outline.signature = signature;
+                        tree = Some(self.take_tree(definition));
+                    } else if let Some(it) = signature.filter(|it| !self.scope.defines(&it.name)) {
+                        let meaning = Meaning::Algorithm(self.imported.len());
+                        self.define(&name, SymbolKind::Procedure, meaning, 0);
+                        self.imported.push((it, definition));
+                        exports.extend(self.scope.latest());
+                    }
                     if let Some(extra) = items.next() {
                         let keyword = self.span(&next(&mut extra.into_inner()));
                         self.report(
@@ -205,6 +218,10 @@ impl Resolver<'_> {
         };
         self.outline.imports.push((span, *file));
         for (name, binding) in exports {
+            // A file may be imported for its procedures alone, so its algorithm hides no name.
+            if matches!(binding.0, Meaning::Algorithm(_)) && self.scope.defines(name) {
+                continue;
+            }
             self.scope.define(name, *binding);
             if let Some(symbol) = binding.1.filter(|_| self.file == self.main) {
                 self.outline.symbols[symbol].sight = span.bytes().end..usize::MAX;
@@ -213,7 +230,7 @@ impl Resolver<'_> {
         Ok(())
     }
 
-    fn algorithm(&mut self, pair: Pair<'_>, text: &str) -> Tree {
+    fn algorithm(&mut self, pair: Pair<'_>, text: &str) -> (Option<Signature>, Definition) {
         let start = pair.as_span().start();
         let mut parts_of_pair = parts(pair).peekable();
         let name = next(&mut parts_of_pair).as_str().to_owned();
@@ -221,22 +238,24 @@ impl Resolver<'_> {
         let (declared, parameters) = self.parameters(list, text);
         let collective = next(&mut parts_of_pair);
         let span = Span::new(self.file, start..collective.as_span().end());
-        match self.collective(&collective) {
-            Ok(collective) => {
-                let description = description(&text[..start]);
-                self.outline.signature =
-                    Some(Signature { name, collective, parameters: declared, description });
-            }
-            Err(fault) => self.report(fault),
-        }
-        let body = self.block(next(&mut parts_of_pair));
+        let collective = self.collective(&collective).map_err(|fault| self.report(fault)).ok();
+        let description = description(&text[..start]);
+        let signature = collective.map(|collective| Signature {
+            name,
+            collective,
+            parameters: declared,
+            description,
+        });
+        (signature, Definition { parameters, body: self.block(next(&mut parts_of_pair)), span })
+    }
+
+    fn take_tree(&mut self, main: Definition) -> Tree {
         Tree {
             constants: std::mem::take(&mut self.constants),
-            parameters,
-            body,
+            main,
+            imported: std::mem::take(&mut self.imported),
             routines: std::mem::take(&mut self.routines),
             variables: std::mem::take(&mut self.variables),
-            span,
         }
     }
 

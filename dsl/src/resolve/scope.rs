@@ -12,8 +12,16 @@ use std::ops::Range;
 #[derive(Clone, Copy, Debug)]
 pub enum Meaning {
     Variable(Variable),
-    Function { routine: usize, arity: usize },
-    Procedure { routine: usize, arity: usize },
+    Function {
+        routine: usize,
+        arity: usize,
+    },
+    Procedure {
+        routine: usize,
+        arity: usize,
+    },
+    /// An imported one, by its index.
+    Algorithm(usize),
     Intrinsic(Intrinsic),
     Print,
 }

@@ -178,6 +178,11 @@ impl Resolver<'_> {
                 (Some(Meaning::Procedure { routine, arity }), Some(list)) => {
                     return Some(StatementKind::Call(routine, self.arguments(&name, list, arity)));
                 }
+                (Some(Meaning::Algorithm(index)), Some(list)) => {
+                    return self
+                        .composition(index, list)
+                        .map(|it| StatementKind::Compose(it.into()));
+                }
                 (Some(Meaning::Print), Some(list)) => {
                     return Some(StatementKind::Print(self.printed(list)));
                 }

@@ -3,6 +3,7 @@
 mod chunks;
 mod format;
 mod limits;
+mod lists;
 mod printing;
 mod recovery;
 mod values;

@@ -1,6 +1,8 @@
 if exists('b:current_syntax') | finish | endif
 
 syntax keyword mscclKeyword algorithm and else ensure for if import in let not or procedure require scratch
+" `by` is not reserved, so it counts only between the end of a range and a stride.
+syntax match mscclKeyword /\v%([])_[:alnum:]] )@<=by\ze +%(in>)@![-~(_[:alnum:]]/
 syntax keyword mscclBuffer input output
 syntax match mscclFunction /\v<\h\w*\ze\s*\(/
 " A setting's word is not reserved, so it counts only at the start of a statement.
