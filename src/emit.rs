@@ -1,6 +1,7 @@
 //! A schedule as a listing, a JSON plan or MSCCL XML.
 
 mod forms;
+mod short;
 
 use crate::{Diagnostic, Error, Result, Schedule};
 use msccl_compiler::xml::{self, Target};
@@ -12,6 +13,8 @@ use std::io::{self, Write};
 pub enum Format {
     /// To read and to diff.
     Listing,
+    /// For snapshots: a listing with one of each group of like ranks, and a digest of the others.
+    ShortListing,
     /// A plan that [`Source::open`](crate::Source::open) loads.
     Json,
     /// For this runtime.
@@ -56,7 +59,7 @@ enum Body {
     /// With the text that ends it.
     Listing(Vec<Verified>, String),
     Json(Vec<Verified>),
-    Xml(String),
+    Text(String),
 }
 
 impl Artifact {
@@ -64,7 +67,7 @@ impl Artifact {
         match &self.body {
             Body::Listing(proofs, end) => write!(out, "{}{end}", plan::listing(proofs)),
             Body::Json(proofs) => plan::write_json(out, proofs),
-            Body::Xml(text) => out.write_all(text.as_bytes()),
+            Body::Text(text) => out.write_all(text.as_bytes()),
         }
     }
 
@@ -80,10 +83,13 @@ impl Schedule {
         let body = match emit.format {
             Format::Xml(target) => return self.to_xml(target, emit),
             Format::Json => Body::Json(self.proofs_for(emit)?),
-            Format::Listing => {
+            Format::Listing | Format::ShortListing => {
                 let proofs = self.proofs_for(emit)?;
                 let end = if emit.form.is_none() { forms::summary(&proofs) } else { String::new() };
-                Body::Listing(proofs, end)
+                match emit.format {
+                    Format::ShortListing => Body::Text(short::listing(&proofs) + &end),
+                    _ => Body::Listing(proofs, end),
+                }
             }
         };
         Ok(Artifact { body, warnings: Vec::new() })
@@ -124,6 +130,6 @@ impl Schedule {
                 );
             warnings.push(warning);
         }
-        Ok(Artifact { body: Body::Xml(text), warnings: Diagnostic::all(&warnings, sources) })
+        Ok(Artifact { body: Body::Text(text), warnings: Diagnostic::all(&warnings, sources) })
     }
 }

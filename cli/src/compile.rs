@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   msccl compile allreduce_ring -D ranks=4 --form direct
-  msccl compile my_ring.msccl -o my_ring.plan --check
+  msccl compile my_ring.msccl -o my_ring.plan --emit short --check
   msccl compile my_ring.msccl --target rccl -o my_ring.xml")]
 pub struct Args {
     #[command(flatten)]
@@ -47,6 +47,8 @@ pub struct Args {
 enum FormatName {
     /// A listing, to read and to diff
     Plan,
+    /// A listing with like ranks once, for snapshots
+    Short,
     /// A plan that every command loads
     Json,
     /// MSCCL XML
@@ -78,7 +80,7 @@ impl Args {
     fn format(&self) -> Outcome<Format> {
         let extension = self.output.as_deref().and_then(Path::extension).unwrap_or_default();
         if extension.eq_ignore_ascii_case("msccl")
-            && self.emit.is_none_or(|it| it == FormatName::Plan)
+            && self.emit.is_none_or(|it| matches!(it, FormatName::Plan | FormatName::Short))
             && !self.json
             && self.target.is_none()
         {
@@ -100,6 +102,7 @@ impl Args {
         }
         Ok(match emit {
             FormatName::Plan => Format::Listing,
+            FormatName::Short => Format::ShortListing,
             FormatName::Json => Format::Json,
             FormatName::Xml => Format::Xml(self.target.unwrap_or_default()),
         })

@@ -16,7 +16,7 @@ from ._page import Page
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike, NDArray
 
-Format = Literal["plan", "json", "xml"]
+Format = Literal["plan", "short", "json", "xml"]
 Target = Literal["native", "rccl", "azure", "msccl"]
 
 _FORMATS: dict[str, Format] = {".plan": "plan", ".json": "json", ".xml": "xml"}
@@ -82,7 +82,7 @@ class Schedule:
         form: Form | None = None,
         in_place: bool | None = None,
     ) -> str:
-        """The schedule as MSCCL XML for the runtime `target`, as a JSON plan, or as a listing."""
+        """MSCCL XML for the runtime `target`, a JSON plan, or a listing or short listing."""
         text, warnings = checked(self._proved.emit, format, target, form, in_place)
         tell(read_diagnostics(warnings))
         return text

@@ -96,11 +96,14 @@ impl Proved {
         let format = match (format, named_if_given(target)?.unwrap_or_default()) {
             ("xml", target) => Format::Xml(target),
             ("plan", Target::Native) => Format::Listing,
+            ("short", Target::Native) => Format::ShortListing,
             ("json", Target::Native) => Format::Json,
-            ("plan" | "json", _) => return Err(PyValueError::new_err("only XML has a target")),
+            ("plan" | "short" | "json", _) => {
+                return Err(PyValueError::new_err("only XML has a target"));
+            }
             _ => {
                 let message =
-                    format!("`{format}` is no format; the formats are plan, json and xml");
+                    format!("`{format}` is no format; the formats are plan, short, json and xml");
                 return Err(PyValueError::new_err(message));
             }
         };

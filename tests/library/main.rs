@@ -5,6 +5,7 @@ mod counts;
 mod one_answer;
 mod predictions;
 mod schedules;
+mod short_listing;
 
 use std::process::Command;
 
