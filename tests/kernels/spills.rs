@@ -86,12 +86,27 @@ fn gfx1201() {
     assert_no_spills("gfx1201", "clang", &["u8 sum"]);
 }
 
+/// Sends, uneven calls and dispatch are only in the module that every communicator loads.
+fn assert_general_module_compiles(arch: &str) {
+    let report = Machine::new().json(&format!("kernel --arch {arch} --dtype u8"));
+    let routines = report["modules"][1]["routines"].as_array().unwrap();
+    let sends = routines.iter().find(|it| it["routine"] == "msccl_sends").unwrap();
+    assert!(sends["registers"].as_u64().unwrap() > 16, "{report:#}");
+}
+
+#[test]
+#[ignore = "needs clang and lld"]
+fn the_general_module_for_gfx942() {
+    assert_general_module_compiles("gfx942");
+}
+
 /// A kernel takes long to compile, so `.ci/kernels` leaves these out.
 #[test]
 #[ignore = "needs clang and lld, and some minutes"]
 fn the_other_amd_targets() {
     for arch in ["gfx906", "gfx908", "gfx1030", "gfx1101", "gfx1102", "gfx1151", "gfx1200"] {
         assert_no_spills(arch, "clang", &["f32 sum"]);
+        assert_general_module_compiles(arch);
     }
 }
 

@@ -100,6 +100,18 @@ fn a_failure_is_reported_with_its_cause() {
     machine.assert_fails("doctor --bytes 16K", 2, "--test");
 }
 
+/// The system ends a process that makes a file past the limit, as shared memory is.
+#[test]
+fn a_crash_of_the_ranks_still_ends_in_a_report() {
+    let machine = Machine::new().with("MSCCL_TIMEOUT", 20);
+    let mut shell = machine.program("sh".into());
+    let script = format!("ulimit -c 0; ulimit -f 1000; exec $0 {TEST} --backend cpu");
+    let ended = shell.args(["-c", &script, env!("CARGO_BIN_EXE_msccl")]).output().unwrap();
+    let printed = String::from_utf8(ended.stdout).unwrap();
+    assert!(printed.contains("FAILED: process 0 ended with signal"), "{printed}");
+    assert_eq!((ended.status.code(), &report_of(&machine)["ok"]), (Some(1), &false.into()));
+}
+
 #[test]
 #[ignore = "needs the stand-in CUDA driver"]
 fn it_passes_on_nvidias_stand_in() {

@@ -26,7 +26,7 @@ pub struct TestArgs {
     /// Check every path, protocol and form between the visible GPUs, or a launcher's ranks
     #[arg(long)]
     test: bool,
-    /// [default: a GPU if there is one, or else the CPU]
+    /// The back end [default: the GPUs', or the CPU on a machine without a GPU driver]
     #[arg(long, requires = "test", value_parser = ["cpu", "cuda", "hip"])]
     backend: Option<String>,
     /// The size of the largest call
@@ -49,6 +49,12 @@ pub struct TestArgs {
 fn parse_bytes(text: &str) -> Result<usize, String> {
     let bytes = Some(size::parse(text)?).filter(|it| (4 << 10..=1 << 30).contains(it));
     bytes.map(|it| it as usize).ok_or_else(|| "the size must be from 4K to 1G".into())
+}
+
+/// A GPU that cannot be used must fail the test with its cause, and not leave it to pass on the CPU.
+fn backend_of_this_machine() -> Backend {
+    let present = [Backend::Cuda, Backend::Hip].into_iter().find(|it| it.has_kernel_driver());
+    Some(Backend::detect()).filter(|&it| it != Backend::Cpu).or(present).unwrap_or(Backend::Cpu)
 }
 
 #[derive(Serialize)]
@@ -89,7 +95,7 @@ impl TestArgs {
         }
         let backends = [Backend::Cpu, Backend::Cuda, Backend::Hip];
         let named = backends.into_iter().find(|it| Some(it.to_string()) == self.backend);
-        let (backend, job) = (named.unwrap_or_else(Backend::detect), ranks::job()?);
+        let (backend, job) = (named.unwrap_or_else(backend_of_this_machine), ranks::job()?);
         // One GPU serves two ranks. Without any, the children's start-up says why.
         let ranks = backend.device_count().unwrap_or(0).max(2);
         let (team, leads) =

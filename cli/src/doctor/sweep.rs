@@ -130,8 +130,9 @@ fn experts(ranks: usize, bytes: usize) -> [ExpertTrial; 2] {
     })
 }
 
-fn describe(path: Path) -> &'static str {
+fn describe(path: Path, backend: Backend) -> &'static str {
     match path {
+        Path::Peer { .. } if backend == Backend::Cpu => "shared memory",
         Path::Peer { whole_lines: true, coherent: true } => {
             "peer access with LL128 and the direct form"
         }
@@ -205,7 +206,9 @@ impl Sweep<'_> {
     fn paths(&self) -> Ran {
         let to_later_ranks = |rig: &Rig| {
             let peers = rig.comm.rank() + 1..rig.comm.ranks();
-            Ok(peers.map(|it| describe(rig.comm.path_to(it)).to_owned()).collect::<Vec<_>>())
+            Ok(peers
+                .map(|it| describe(rig.comm.path_to(it), rig.comm.device().backend()).to_owned())
+                .collect::<Vec<_>>())
         };
         let mut pairs = BTreeMap::new();
         for path in self.ranks.gather(to_later_ranks)?.concat() {
