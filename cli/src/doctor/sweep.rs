@@ -54,7 +54,7 @@ pub fn run(
     for (pass, variables) in
         PASSES.into_iter().filter(|it| backend != Backend::Cpu || it.0 != HOST_MEMORY)
     {
-        let mut record = |call: &str, outcome: Outcome<(String, Findings)>| {
+        let mut record = |call: &str, outcome: Ran| {
             let (ran, checked, failure, goes_on) = match outcome {
                 Ok((ran, findings)) => (ran, findings.checked, findings.first, true),
                 Err(Failure::Failed(cause) | Failure::Usage(cause)) => {
@@ -144,6 +144,14 @@ fn describe(path: Path, backend: Backend) -> &'static str {
     }
 }
 
+/// A schedule that is pinned to one form and protocol.
+struct Way {
+    name: String,
+    form: Form,
+    algorithm: Algorithm,
+}
+
+/// What ran, and what its check found.
 type Ran = Outcome<(String, Findings)>;
 
 struct Sweep<'a> {
@@ -175,7 +183,7 @@ impl Sweep<'_> {
                 Ok((template, _)) => (template, Vec::new()),
                 Err(failure) => return record(&kind.to_string(), Err(failure)).map(drop),
             };
-            for (name, form, algorithm) in ways {
+            for Way { name, form, algorithm } in ways {
                 let trial = Trial { algorithm: Some(algorithm), ..template.clone() };
                 check!(format!("{kind}, {name}"), self.collective(&trial, Some(form)));
             }
@@ -222,17 +230,18 @@ impl Sweep<'_> {
 
     /// A call that leaves the choice to selection, and a candidate for each form and protocol that the
     /// paths allow.
-    fn ways(&self, kind: CollectiveKind) -> Outcome<(Trial, Vec<(String, Form, Algorithm)>)> {
+    fn ways(&self, kind: CollectiveKind) -> Outcome<(Trial, Vec<Way>)> {
         let selection = self.comm().selector().select_all(kind, Rank(0), Placement::OutOfPlace);
         let selection = selection.map_err(Error::usage)?;
-        let mut ways: Vec<(String, Form, Algorithm)> = Vec::new();
+        let mut ways: Vec<Way> = Vec::new();
         for (index, candidate) in selection.candidates().iter().enumerate() {
             let name = format!("{}, {}", candidate.form(), candidate.protocol);
-            if ways.iter().all(|it| it.0 != name) {
-                ways.push((name, candidate.form(), Algorithm::pinned(&selection, index)?));
+            if ways.iter().all(|it| it.name != name) {
+                let algorithm = Algorithm::pinned(&selection, index)?;
+                ways.push(Way { name, form: candidate.form(), algorithm });
             }
         }
-        Ok((Trial::new(ways[0].2.shape().clone(), SMALL_COUNT), ways))
+        Ok((Trial::new(ways[0].algorithm.shape().clone(), SMALL_COUNT), ways))
     }
 
     /// Runs the smallest and the largest call. A direct one fails the check if it fell back.
