@@ -2,7 +2,8 @@
 """Times msccl's libnccl.so beside NCCL and model servers' kernels, and plots the result.
 
 Ranks are threads with a stream each. A time is the median, over 7 rounds, of the slowest rank's
-time per call; a round is 200 calls up to 1 MiB and 20 above. A size is a rank's larger buffer.
+time per call; a round is 200 calls up to 1 MiB and a tenth of that above.
+A size is a rank's larger buffer.
 Every element of a call before the rounds, and of one after them, is checked.
 In the chained mode an empty kernel comes before each call of the graph, and counts for it.
 """
@@ -200,7 +201,7 @@ def run(args: argparse.Namespace) -> int:
         writer.writeheader()
         for ranks in args.ranks:
             for name, path, cases in contenders(args, Path(folder), ranks):
-                command = [f"{folder}/bench", str(path), str(ranks), str(args.gpus)]
+                command = [f"{folder}/bench", *map(str, (path, ranks, args.gpus, args.calls))]
                 print(f"timing {name} on {ranks} ranks: {len(cases)} cases", file=sys.stderr)
                 for row in measure(command, name, cases, args.timeout):
                     rows.append(row | {"ranks": str(ranks)})
@@ -307,6 +308,12 @@ def rank_count(text: str) -> int:
     return int(text)
 
 
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text} is less than 1")
+    return int(text)
+
+
 def file(text: str) -> Path:
     if not Path(text).is_file():
         raise argparse.ArgumentTypeError(f"{text} is not a file")
@@ -334,6 +341,7 @@ def arguments() -> argparse.Namespace:
     add("--modes", nargs="+", choices=modes, default=["graph"])
     add("--placements", nargs="+", choices=placements, default=["out"])
     add("--sizes", nargs="+", type=size, default=[1024 * 8**step for step in range(6)])
+    add("--calls", type=positive, default=200, help="in a round of a size up to 1 MiB")
     add("--timeout", type=float, default=30, help="seconds for one case")
     add("--cpu", action="store_true", help="on msccl's CPU back end, with --modes eager")
 

@@ -1,6 +1,6 @@
 // The half of compare.py that times one library at one rank count, with a thread for each rank.
 //
-//   bench LIBRARY RANKS MOST_GPUS < cases
+//   bench LIBRARY RANKS MOST_GPUS CALLS < cases
 //
 // A case is a line: COLLECTIVE f32|bf16 eager|graph|chained plain|windows out|in BYTES. Once the ranks have
 // met, it prints `= VERSION DEVICES NAME`, and then `= MICROSECONDS WRONG` for each case. The mark
@@ -125,6 +125,8 @@ constexpr int ROUNDS = 7;
 // What the ranks share.
 struct Run {
   int ranks;
+  // In each round of a size up to 1 MiB.
+  int calls;
   size_t buffer_bytes;
   ncclUniqueId id;
   std::barrier<> barrier{ranks};
@@ -213,7 +215,7 @@ class Rank {
     if (it.in_place && data.inputs != data.outputs) {
       (data.inputs < data.outputs ? in : out) += rank * data.share * data.width;
     }
-    const int calls = it.bytes <= 1 << 20 ? 200 : 20;
+    const int calls = it.bytes <= 1 << 20 ? run.calls : (run.calls + 9) / 10;
     const Work batch = [&] {
       for (int i = 0; i < calls; i++) {
         if (it.chained) device.launch_empty_kernel();
@@ -228,7 +230,7 @@ class Rank {
 };
 
 int main(int argc, char** argv) {
-  if (argc != 4) fail("usage", "bench LIBRARY RANKS MOST_GPUS < cases");
+  if (argc != 5) fail("usage", "bench LIBRARY RANKS MOST_GPUS CALLS < cases");
   setvbuf(stdout, nullptr, _IOLBF, 0);
   setenv("NCCL_SOCKET_IFNAME", "lo", 0);
   const std::vector<Case> cases = read_cases();
@@ -240,7 +242,7 @@ int main(int argc, char** argv) {
   size_t largest = 0;
   for (const Case& it : cases) largest = std::max(largest, it.bytes);
   constexpr size_t PAGE = 2 << 20;
-  Run run{ranks, (largest + PAGE - 1) / PAGE * PAGE, {}};
+  Run run{ranks, atoi(argv[4]), (largest + PAGE - 1) / PAGE * PAGE, {}};
   int version;
   NCCL(ncclGetVersion, &version);
   NCCL(ncclGetUniqueId, &run.id);

@@ -25,7 +25,8 @@ class Compare(unittest.TestCase):
 
     def measure(self, peer, options, status):
         fixed = ["run", "--cpu", "--modes", "eager", "--library", LIBRARY, "-o", self.table]
-        ended = compare(*fixed, "--peer", peer, *options.split())
+        # On a busy machine a call can take tens of milliseconds, and no time is judged here.
+        ended = compare(*fixed, "--calls", "1", "--peer", peer, *options.split())
         self.assertEqual(ended.returncode, status, ended.stdout + ended.stderr)
         return list(csv.DictReader(self.table.read_text().splitlines()))
 
