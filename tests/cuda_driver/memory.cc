@@ -259,6 +259,8 @@ CUresult cuIpcOpenMemHandle(CUdeviceptr* out, CUipcMemHandle handle, unsigned fl
   Export it;
   memcpy(&it, &handle, sizeof it);
   REQUIRE(it.process != getpid(), INVALID_CONTEXT);
+  // A real driver has given this error while two threads of a process were opening one handle.
+  REQUIRE(!getenv("STAND_IN_FAILS_TO_OPEN_HANDLES"), ALREADY_MAPPED);
   REQUIRE(it.gpu == current()->gpu || can_access(current()->gpu, it.gpu), PEER_ACCESS_UNSUPPORTED);
   const Lock lock(mutex);
   for (auto& [base, open] : allocations)

@@ -117,23 +117,26 @@ impl Communicator {
             .budget()
             .filter(|it| it.resident(MAX_THREADS) > 1)
             .zip(loaded.table.pair_rings);
-        let direct = match windows {
-            Some(_) if !self.world.may_withhold() => Some(Workspace::Needless),
-            Some(_) => self.lend_workspace(bytes)?,
-            None => None,
-        };
-        let eager = direct
-            .as_ref()
-            .and(windows)
-            .and_then(|(budget, rings)| Eager::of(budget, rings, &shape));
-        let relayed = || {
+        // Both kinds of workspace have this buffer. Freeing it when it cannot be lent would wait for the whole
+        // GPU, and so for the next call of a rank that shares the GPU, which in turn waits for this rank.
+        let relayed = |incoming| {
             let lists = device.allocate(3 * 8 * ranks)?;
             let starts: Vec<_> = (0..ranks).map(|rank| (rank * config.max_tokens) as u64).collect();
             lists.write(0, bytemuck::cast_slice(&starts))?;
             let outgoing = device.allocate(ranks * config.max_tokens * record_bytes)?;
-            Ok(Workspace::Relayed { outgoing, incoming: device.allocate(bytes)?, lists })
+            Ok::<_, Error>(Workspace::Relayed { outgoing, incoming, lists })
         };
-        let workspace = direct.map_or_else(relayed, Ok::<_, Error>)?;
+        let workspace = match windows {
+            Some(_) if !self.world.may_withhold() => Workspace::Needless,
+            Some(_) => match self.lend_workspace(bytes)? {
+                (buffer, Some(offsets)) => Workspace::Lent(buffer, offsets),
+                (buffer, None) => relayed(buffer)?,
+            },
+            None => relayed(device.allocate(bytes)?)?,
+        };
+        let eager = windows
+            .filter(|_| !matches!(workspace, Workspace::Relayed { .. }))
+            .and_then(|(budget, rings)| Eager::of(budget, rings, &shape));
         // Zeroed memory must not pass for a handle.
         static MADE: AtomicU32 = AtomicU32::new(1);
         let (owner, number) =
@@ -151,11 +154,11 @@ impl Communicator {
         })))
     }
 
-    /// `None` on all ranks, unless every one's is mapped by all its peers.
-    fn lend_workspace(&self, bytes: usize) -> Result<Option<Workspace>> {
+    /// Gives a buffer and its peer offsets. No rank has offsets unless every one's buffer is mapped by all its peers.
+    fn lend_workspace(&self, bytes: usize) -> Result<(Buffer, Option<Address>)> {
         let buffer = self.world.device.allocate_shared(bytes.max(1));
         if lock(&self.state).resources.windows.is_none() {
-            return Ok(Some(Workspace::Lent(buffer?, 0)));
+            return Ok((buffer?, Some(0)));
         }
         let offer = || {
             let buffer = buffer.as_ref().map_err(Error::clone)?;
@@ -169,8 +172,7 @@ impl Communicator {
             (offsets, mapped) =
                 msccl_transport::bootstrap::share_part(&mut *self.bootstrap()?, outcome)?;
         }
-        let offsets = offsets.filter(|_| !mapped.contains(&false));
-        Ok(buffer.ok().zip(offsets).map(|(buffer, offsets)| Workspace::Lent(buffer, offsets)))
+        Ok((buffer?, offsets.filter(|_| !mapped.contains(&false))))
     }
 }
 

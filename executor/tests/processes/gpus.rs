@@ -4,7 +4,9 @@
 use crate::*;
 use msccl_compiler::{Form, Protocol};
 use msccl_devices::{DeviceInternals, MemoryKind};
-use msccl_executor::Registration;
+use msccl_executor::internal::Mechanism;
+use msccl_executor::{Dispatcher, Registration};
+use msccl_harness::{ExpertTrial, Rig};
 use msccl_wiring::Path;
 
 const COUNT: usize = 5003;
@@ -134,5 +136,33 @@ fn deregistered_memory_may_be_freed_while_the_peer_makes_no_call() {
         drop(comm);
         free(second);
         me.post("freed", &[]);
+    });
+}
+
+/// Freeing memory waits for every kernel on the GPU. So a rank that freed the workspace which it could not lend
+/// would wait for its neighbour's first dispatch, which waits for it.
+#[test]
+#[ignore = "needs the stand-in CUDA driver"]
+fn stand_in_threads_of_one_gpu_dispatch_though_no_workspace_can_be_mapped() {
+    on_ranks_under(&["env", "STAND_IN_FAILS_TO_OPEN_HANDLES=1"], 2, |me| {
+        let (id, trial) = (me.id("id"), ExpertTrial::new(vec![3; 4], 8, 2, 4));
+        let run = |rank: usize| {
+            let mut options = options(&[("NCCL_DEBUG", "INFO"), ("NCCL_DEBUG_FILE", "log")]);
+            options.max_blocks = Some(1);
+            let device = Device::open(Backend::Cuda, 0)?;
+            let comm = Communicator::join(&id, rank, 4, &device, &options)?;
+            let (rig, mut dispatchers) = (Rig::new(comm, trial.bytes(), false)?, Vec::new());
+            for salt in 0..12 {
+                dispatchers.push(Dispatcher::new(&rig.comm, &trial.config())?);
+                let findings = trial.run_checked(&rig, &dispatchers[salt], salt as u64)?;
+                assert_eq!(findings.first, None);
+            }
+            assert!(rig.comm.take_mechanisms().contains(&Mechanism::PackedDispatch));
+            rig.comm.share(())
+        };
+        std::thread::scope(|scope| {
+            let threads = [0, 1].map(|thread| scope.spawn(move || run(2 * me.rank + thread)));
+            threads.into_iter().for_each(|it| _ = it.join().unwrap().unwrap());
+        });
     });
 }
