@@ -52,6 +52,7 @@ mechanisms! {
     SimpleShare: "shares through Simple rings",
     WindowShare = RAN_WINDOW: "a share that the receiver reads through a window",
     Relay: "shares that other ranks pass on",
+    FlowsInTurn: "flows that take turns, since a rank has more of them than warps",
     EagerDispatch: "an eager dispatch",
     DirectDispatch: "a dispatch that stores to the peers' arrays",
     PackedDispatch: "a dispatch of packed rows",

@@ -83,6 +83,7 @@ impl Context<'_> {
             .map(|it| [LlShare, Ll128Share, SimpleShare][it.protocol() as usize]);
         rings
             .chain((!flows.routes.is_one_hop()).then_some(Relay))
+            .chain(table.leg_order.is_some().then_some(FlowsInTurn))
             .for_each(|it| self.faults.note(it));
         self.note_paths(flows.links[self.world.rank].iter().map(|it| it.to));
     }

@@ -5,6 +5,7 @@ use fastrand::Rng;
 use msccl_executor::internal::Mechanism;
 use msccl_executor::{DataType, DeviceCounts, Group, Operation};
 use msccl_harness::{Counts, ShareTrial};
+use msccl_kernels::records::MAX_INLINE_SHARES;
 use msccl_wiring::flows::{LONGEST_STAGED, STAGED_CAPACITY};
 use std::fmt::Write;
 
@@ -216,14 +217,36 @@ mod beside_other_hosts {
 on_targets!(more_legs_than_warps_take_turns: lanes32, gpu);
 fn more_legs_than_warps_take_turns(target: Target) {
     // One block has 14 warps for first pieces, and a rank has about 30 legs.
-    let options = changed(target.options(None), |it| it.max_blocks = Some(1));
+    let (options, _log) = telling(target);
+    let options = changed(options, |it| it.max_blocks = Some(1));
     let mut random = Rng::with_seed(11);
     let algorithm = Some(random_schedule(&mut random, 6));
     let trial =
         |_| ShareTrial { algorithm: algorithm.clone(), ..random_trial(&mut random, 6, 1 << 18) };
     let trials: Vec<_> = (0..3).map(trial).collect();
     let bytes = trials.iter().map(ShareTrial::bytes).max().unwrap();
-    assert_shares(&target.rigs_with(6, bytes, &options), &trials);
+    let rigs = target.rigs_with(6, bytes, &options);
+    assert_shares(&rigs, &trials);
+    assert!(rigs[0].comm.take_mechanisms().contains(&Mechanism::FlowsInTurn));
+}
+
+#[test]
+fn shares_that_do_not_fit_the_arguments_go_in_a_table() {
+    let ranks = MAX_INLINE_SHARES as usize + 1;
+    let device = emulated::device(32, 8, 2 * ranks as u32, Ocp);
+    let options = changed(Target::Lanes32.options(None), |it| it.max_blocks = Some(1));
+    // The second call must not find the first one's shares.
+    let trials = [0, 1].map(|call| ShareTrial {
+        on_device: false,
+        ..ShareTrial::new(Counts::of(ranks, |from, to| (from + 2 * to + call) % 5))
+    });
+    let comms = Communicator::local(&vec![device; ranks], &options).unwrap();
+    let rigs = rigs(comms, trials[0].bytes().max(trials[1].bytes()), false).unwrap();
+    for (salt, trial) in (0..).zip(&trials) {
+        let findings = on_each(&rigs, |rig| trial.run_checked(rig, salt)).unwrap();
+        assert_eq!(findings.iter().find_map(|it| it.first.as_ref()), None);
+        assert_eq!(findings.iter().map(|it| it.checked).sum::<u64>(), trial.counts.total() as u64);
+    }
 }
 
 on_targets!(a_graph_replays_with_new_counts: lanes32, gpu);

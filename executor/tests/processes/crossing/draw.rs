@@ -55,6 +55,11 @@ fn pick<T: Clone>(random: &mut Rng, among: &[T]) -> T {
     among[random.usize(..among.len())].clone()
 }
 
+/// Whether the job with this number has so many ranks and so few blocks that flows can outnumber warps.
+fn takes_turns(number: u64) -> bool {
+    number.is_multiple_of(24)
+}
+
 impl Job {
     /// The way and the layout take turns, so that any 24 jobs in a row have every pair of them.
     pub fn draw(number: u64, batches: usize, target: Target, hosts: Hosts) -> Job {
@@ -75,6 +80,7 @@ impl Job {
             .map(|(form, protocol)| (form, if target == Target::Cpu { Simple } else { protocol }));
         // With several hosts, the first has two ranks, so that forms and protocols still matter.
         let ranks = random.usize(if hosts == Hosts::One { 2 } else { 3 }..=PROCESSES);
+        let ranks = if takes_turns(number) { PROCESSES } else { ranks };
         let mut hosts: Vec<_> = (0..ranks)
             .map(|rank| if hosts == Hosts::One || rank < 2 { 0 } else { random.usize(1..=2) })
             .collect();
@@ -100,7 +106,10 @@ impl Job {
             way,
             has_peer_access: needs_peer_access || target == Target::Cpu || number % 5 != 2,
             is_specialised: number % 7 != 3,
-            max_blocks: pick(random, &[None, None, Some(1), Some(3)]),
+            max_blocks: match takes_turns(number) {
+                true => Some(1),
+                false => pick(random, &[None, None, Some(1), Some(3)]),
+            },
             batches,
         }
     }
@@ -126,6 +135,12 @@ impl Drawer<'_> {
     /// A call that reaches a mechanism which random ones seldom do, if the job's way has one.
     fn opening(&mut self) -> Option<Batch> {
         let ranks = self.job.ranks();
+        let alone = |call| Some(Batch { calls: vec![call], manner: Manner::OneByOne });
+        let shares = ShareTrial::new(Counts::of(ranks, |from, to| 100 * from + to));
+        if takes_turns(self.job.number) {
+            let algorithm = Some(schedules::many_flows(&mut self.random, ranks));
+            return alone(Call::Shares(ShareTrial { algorithm, ..shares }));
+        }
         let ring = |random| schedules::ring_in_instances(random, ranks);
         let trial = match self.job.way? {
             // Its instances cannot share out an odd count as the author's chunks do, so it needs its substitute.
@@ -135,14 +150,11 @@ impl Drawer<'_> {
                 Trial::of(&ring(&mut self.random), MOST_BYTES / DataType::F32.size())
             }
             // Only a small capacity lets shares have LL rings.
-            (Form::Staged, Protocol::Ll) => {
-                let trial = ShareTrial::new(Counts::of(ranks, |from, to| 100 * from + to));
-                return Some(Batch { calls: vec![Call::Shares(trial)], manner: Manner::OneByOne });
-            }
+            (Form::Staged, Protocol::Ll) => return alone(Call::Shares(shares)),
             _ => return None,
         };
         let placements = vec![pick(&mut self.random, &Placement::ALL); ranks];
-        Some(Batch { calls: vec![Call::Even(trial, placements)], manner: Manner::OneByOne })
+        alone(Call::Even(trial, placements))
     }
 
     fn batch(&mut self) -> Batch {

@@ -73,7 +73,7 @@ impl Target {
             NewPeers | SimpleSend | SimpleShare | Relay | PackedDispatch | RelayedCombine => true,
             Network => !is_one_host,
             ZeroCopy => !is_one_host && !is_gpu,
-            Ll | Ll128 | GeneralKernel | HostMemory => is_gpu,
+            Ll | Ll128 | GeneralKernel | HostMemory | FlowsInTurn => is_gpu,
             LlSend | Ll128Send | WindowSend | LlShare | Ll128Share | WindowShare => is_gpu,
             ShortLl | ShortLl128 | ShortDirect => is_gpu && is_one_host,
             EagerDispatch | DirectDispatch | EagerCombine | DirectCombine | LentWorkspace => {

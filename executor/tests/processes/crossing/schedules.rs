@@ -42,6 +42,23 @@ pub fn ring_in_instances(random: &mut Rng, ranks: usize) -> Algorithm {
     Algorithm::of(msccl_algorithms::load("allreduce_ring", &options).unwrap().schedule.into())
 }
 
+/// An all-to-all in which each chunk of a share has another relay than the one before, and so is a flow of its own.
+pub fn many_flows(random: &mut Rng, ranks: usize) -> Algorithm {
+    let text = format!(
+        "algorithm scattered: alltoall {{
+            ranks {ranks}
+            chunks 4
+            scratch held[{ranks}][{ranks}][4]
+            for from in 0..{ranks}, to in 0..{ranks}, chunk in 0..4 {{
+                let relay = (from + chunk) % {ranks}
+                held[relay][from][to][chunk] = input[from][4 * to + chunk]
+                output[to][4 * from + chunk] = held[relay][from][to][chunk]
+            }}
+        }}"
+    );
+    compile(random, &text, LoadOptions::default())
+}
+
 fn stages(random: &mut Rng) -> usize {
     [1, 2, 3, 6][random.usize(..4)]
 }
