@@ -1,7 +1,7 @@
 //! The log, whose level NCCL_DEBUG sets and which NCCL_DEBUG_FILE redirects.
 
 use msccl_base::fork::PerProcess;
-use msccl_base::{host, lock};
+use msccl_base::{host, lock, variables};
 use std::collections::BTreeSet;
 use std::fmt::Display;
 use std::io::Write;
@@ -26,7 +26,7 @@ pub(crate) struct Log {
 }
 
 fn from_env() -> Log {
-    Log::from_vars(|name| std::env::var(name).ok().filter(|it| !it.trim().is_empty()))
+    Log::from_vars(variables::get)
 }
 
 /// Logs a warning that belongs to no rank, if the environment asks for warnings.

@@ -4,6 +4,7 @@ use crate::communicator::Specialise;
 use crate::log::Log;
 use crate::machine::Wishes;
 use crate::{Error, Result};
+use msccl_base::variables;
 use msccl_selection::Settings;
 use std::time::Duration;
 
@@ -17,6 +18,8 @@ const NCCL_VARIABLES: &[&str] = &[
     "ALGO",
     "COMM_BLOCKING",
     "COMM_ID",
+    "CONF_FILE",
+    "CROSS_NIC",
     "CUMEM_ENABLE",
     "DEBUG",
     "DEBUG_FILE",
@@ -32,10 +35,14 @@ const NCCL_VARIABLES: &[&str] = &[
     "P2P_DISABLE",
     "P2P_LEVEL",
     "PROTO",
+    "SOCKET_FAMILY",
     "SOCKET_IFNAME",
     "TOPO_FILE",
     "VERSION",
 ];
+
+/// Those of UCX's that a user may take to steer our data. Ours have the prefix `MSCCL_`.
+const OVERRIDDEN_UCX_VARIABLES: &[&str] = &["UCX_NET_DEVICES", "UCX_TLS"];
 
 /// The default ignores the environment; [`Options::from_env`] obeys it.
 #[derive(Clone, Debug)]
@@ -106,16 +113,15 @@ impl Default for Options {
 }
 
 impl Options {
+    /// Takes the variables from the environment, and then from `nccl.conf`.
     pub fn from_env() -> Result<Self> {
-        let options = Self::from_vars(|name| std::env::var(name).ok())?;
-        let names = std::env::vars_os()
-            .filter(|it| !it.1.is_empty())
-            .filter_map(|it| it.0.into_string().ok());
-        let is_unused = |name: &String| {
-            name.strip_prefix("NCCL_").is_some_and(|it| !NCCL_VARIABLES.contains(&it))
+        let options = Self::from_vars(variables::get)?;
+        variables::problems().iter().for_each(|it| options.log.unhonoured(it));
+        let is_unused = |name: &String| match name.strip_prefix("NCCL_") {
+            Some(rest) => !NCCL_VARIABLES.contains(&rest),
+            None => OVERRIDDEN_UCX_VARIABLES.contains(&name.as_str()),
         };
-        let mut unused: Vec<_> = names.filter(is_unused).collect();
-        unused.sort();
+        let unused: Vec<_> = variables::all().into_keys().filter(is_unused).collect();
         if !unused.is_empty() {
             options.log.unused(format_args!(
                 "these variables have no effect on msccl: {}",

@@ -4,7 +4,7 @@
 //! disk has damaged is compiled again. A lock makes the ranks of a host wait for one that compiles.
 
 use crate::cache_lock::EntryLock;
-use crate::{Error, Result};
+use crate::{Error, Result, variables};
 use sha2::{Digest, Sha256};
 use std::io::Write;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
@@ -13,7 +13,8 @@ use std::path::{Path, PathBuf};
 fn directory() -> Option<PathBuf> {
     let var = |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
     let user_cache = || var("XDG_CACHE_HOME").or_else(|| Some(var("HOME")?.join(".cache")));
-    var("MSCCL_CACHE_DIR").or_else(|| Some(user_cache()?.join("msccl")))
+    let named = var("MSCCL_CACHE_DIR").or_else(|| Some(variables::get("MSCCL_CACHE_DIR")?.into()));
+    named.or_else(|| Some(user_cache()?.join("msccl")))
 }
 
 /// The cache's directory, which may not exist yet.

@@ -1,5 +1,5 @@
-//! What all of the executor's crates need: one error type, who this host and process are, what
-//! ends a wait, and the cache on disk.
+//! What all of the executor's crates need: one error type, who this host and process are, their
+//! settings, what ends a wait, and the cache on disk.
 
 #![allow(unsafe_code)]
 #![deny(clippy::print_stdout, clippy::print_stderr, clippy::exit)]
@@ -10,6 +10,7 @@ mod error;
 pub mod fork;
 pub mod host;
 pub mod parts;
+pub mod variables;
 pub mod wait;
 
 pub use error::{Error, ErrorKind, Result, lock};

@@ -25,6 +25,8 @@ pub(crate) struct Wishes {
     pub described: Option<Arc<Described>>,
     pub peer_level: Option<PeerLevel>,
     for_detection: BTreeMap<String, String>,
+    /// NCCL_CROSS_NIC is 0: an RDMA port reaches only its like on other hosts.
+    has_separate_rails: bool,
     gid_index: Option<u8>,
     traffic_class: Option<u8>,
 }
@@ -54,6 +56,7 @@ impl Wishes {
                 .inspect_err(|it| log.unhonoured(it))
                 .unwrap_or(None),
             for_detection: for_detection.collect(),
+            has_separate_rails: byte("NCCL_CROSS_NIC") == Some(0),
             gid_index: byte("NCCL_IB_GID_INDEX"),
             traffic_class: byte("NCCL_IB_TC"),
         })

@@ -9,7 +9,7 @@ use msccl_detect::{Detector, RdmaPort};
 use msccl_devices::{DeviceInfo, DeviceInternals};
 use msccl_topology::inventory::{Gpu, Inventory, bus_id};
 use msccl_topology::{PartId, PathKind, PeerLevel, Topology};
-use msccl_transport::ucx::Rdma;
+use msccl_transport::ucx::Devices;
 use std::collections::BTreeMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::{Arc, Mutex};
@@ -27,6 +27,11 @@ pub(crate) struct ThisHost {
 /// It sees the GPUs that CUDA_VISIBLE_DEVICES and its like hide, since peers may have those.
 fn detector(wishes: &Wishes) -> Detector {
     Detector { variables: wishes.for_detection.clone(), ..Detector::of_this_process() }
+}
+
+/// As UCX has it.
+fn name_of(port: &RdmaPort) -> String {
+    format!("{}:{}", port.device, port.number)
 }
 
 impl ThisHost {
@@ -105,15 +110,17 @@ impl ThisHost {
     }
 
     /// The ports through which a rank on this device reaches other hosts.
-    pub fn rdma(&self, device: &Device, wishes: &Wishes, log: &Log) -> Rdma {
+    pub fn network_devices(&self, device: &Device, wishes: &Wishes, log: &Log) -> Devices {
         let usable = detector(wishes).rdma_ports();
         if let Some(wish) = wishes.for_detection.get("NCCL_IB_HCA").filter(|_| usable.is_empty()) {
             log.unhonoured(format_args!(
                 "NCCL_IB_HCA=`{wish}` leaves no active port, so TCP is used"
             ));
         }
-        let ports = self.nearest(device.driver().info(), usable);
-        Rdma { ports, gid_index: wishes.gid_index, traffic_class: wishes.traffic_class }
+        let Wishes { gid_index, traffic_class, .. } = *wishes;
+        let rdma_rails = usable.iter().filter(|_| wishes.has_separate_rails).map(name_of).collect();
+        let rdma_ports = self.nearest(device.driver().info(), usable);
+        Devices { rdma_ports, rdma_rails, gid_index, traffic_class, own_address: None }
     }
 
     /// All of `usable`, where none is known to be nearer than the others.
@@ -124,7 +131,7 @@ impl ThisHost {
         if usable.iter().any(|it| own.contains(&&it.nic)) {
             usable.retain(|it| own.contains(&&it.nic));
         }
-        usable.iter().map(|it| format!("{}:{}", it.device, it.number)).collect()
+        usable.iter().map(name_of).collect()
     }
 }
 

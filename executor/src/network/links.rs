@@ -4,10 +4,11 @@ use super::Mailbox;
 use super::messages::{Envelope, Item, Place, Region};
 use super::tags::{self, Verifier};
 use crate::cpu::{header_offset, list, list_mut, tagged, word};
-use crate::{Address, Error, ErrorKind, Result};
+use crate::log::Log;
+use crate::{Address, Error, ErrorKind, Options, Result};
 use msccl_kernels::records::{CallHeader, REFUSALS_BIT};
 use msccl_transport::Signer;
-use msccl_transport::ucx::{Bell, Channel, Event, LONGEST_HEADER_WITH_BODY, Rdma};
+use msccl_transport::ucx::{Bell, Channel, Devices, Event, LONGEST_HEADER_WITH_BODY};
 use rustc_hash::FxHashMap;
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -68,6 +69,8 @@ pub(super) struct Links {
     mailbox: Mailbox,
     pub rank: usize,
     signer: Signer,
+    log: Log,
+    rdma_ports: String,
     /// Each rank's host and address.
     directory: Vec<(String, Vec<u8>)>,
     links: Vec<Link>,
@@ -87,10 +90,10 @@ impl Links {
     /// The mailbox's memory outlives the result.
     pub unsafe fn open(
         mailbox: &Mailbox,
-        (device, rdma): (usize, &Rdma),
+        (device, devices): (usize, &Devices),
         rank: usize,
         signer: Signer,
-        timeout: Duration,
+        options: &Options,
     ) -> Result<Links> {
         let (memory, mut verifier) = (mailbox.clone(), Verifier::new(signer.clone(), rank));
         let landing = move |message: &[u8], bytes: u64| {
@@ -106,15 +109,17 @@ impl Links {
         };
         Ok(Links {
             // SAFETY: every landing place is in the mailbox, which the caller keeps, or is lent.
-            channel: unsafe { Channel::open(device, rdma, Box::new(landing)) }?,
+            channel: unsafe { Channel::open(device, devices, Box::new(landing)) }?,
             mailbox: mailbox.clone(),
             rank,
             signer,
+            log: options.log.clone(),
+            rdma_ports: devices.rdma_ports.join(", "),
             directory: Vec::new(),
             links: Vec::new(),
             by_rank: FxHashMap::default(),
             unflushed: Vec::new(),
-            beat: (timeout / BEATS_IN_TIMEOUT).max(SHORTEST_BEAT),
+            beat: (options.bounded_timeout() / BEATS_IN_TIMEOUT).max(SHORTEST_BEAT),
             next_beat: Instant::now(),
             left: None,
             trouble: None,
@@ -147,9 +152,22 @@ impl Links {
         // SAFETY: as the caller of `introduce` has promised.
         let connection = unsafe { self.channel.connect(&self.directory[peer].1, &self.name(peer)) };
         let connection = connection.map_err(|error| _ = self.trouble.get_or_insert(error)).ok();
+        connection.into_iter().for_each(|it| self.log_transport(it, peer));
         let gone = connection.is_none();
         self.links.push(Link { rank: peer, connection, gone, closed: gone, ..Link::default() });
         *self.by_rank.entry(peer).or_insert(self.links.len() - 1)
+    }
+
+    /// UCX falls back from RDMA to TCP without a word.
+    fn log_transport(&self, connection: usize, peer: usize) {
+        let (lanes, ports) = (self.channel.lanes(connection), &self.rdma_ports);
+        self.log.info(self.rank, format_args!("connected to {} by {lanes}", self.name(peer)));
+        if lanes.are_all_tcp() && !ports.is_empty() {
+            self.log.unhonoured(format_args!(
+                "TCP carries data between hosts, though RDMA ports are active ({ports}): UCX lacks its verbs \
+                 module (ucx-ib on Red Hat), or those ports do not reach every host; NCCL_IB_DISABLE=1 asks for TCP"
+            ));
+        }
     }
 
     /// Adds to the next message for `peer`.
@@ -278,17 +296,15 @@ impl Links {
     }
 
     fn handle(&mut self, event: Event) -> bool {
-        let on = |connection| {
-            self.links
-                .iter()
-                .position(|it| it.connection == Some(connection))
-                .expect("a link has made it")
-        };
+        // A connection that could not be made on every rail has no link.
+        let on = |connection| self.links.iter().position(|it| it.connection == Some(connection));
         match event {
             Event::Arrived(message) => return self.accept(message),
-            Event::Broken(connection, reason) => self.lose(on(connection), &reason),
+            Event::Broken(connection, reason) => {
+                on(connection).into_iter().for_each(|index| self.lose(index, &reason))
+            }
             Event::Unsent(connection, reason) => {
-                let index = on(connection);
+                let Some(index) = on(connection) else { return false };
                 self.links[index].has_gap = true;
                 self.fail_on(index, "send to", &reason);
             }
@@ -454,8 +470,8 @@ impl Links {
         Arc::clone(&self.channel.bell)
     }
 
-    /// A descriptor that tells of work, and how long it may be waited for. `None` if there is work.
-    pub fn arm(&mut self) -> Option<(RawFd, Duration)> {
+    /// Descriptors that tell of work, and how long they may be waited for. `None` if there is work.
+    pub fn arm(&mut self) -> Option<(Vec<RawFd>, Duration)> {
         Some((self.channel.arm()?, self.next_beat.saturating_duration_since(Instant::now())))
     }
 }

@@ -28,14 +28,14 @@ pub use tiles::LEAST_ZERO_COPY_BYTES;
 
 use crate::cpu::{Turn, fault};
 use crate::inbox::Inbox;
-use crate::{Address, Buffer, Device, Error, Result};
+use crate::{Address, Buffer, Device, Error, Options, Result};
 use calls::Tables;
 use links::Links;
 use msccl_base::lock;
 use msccl_devices::{BufferInternals, DeviceInternals, MemoryKind};
 use msccl_kernels::records::CAUSE_SEND_STALLED;
 use msccl_transport::Signer;
-use msccl_transport::ucx::Rdma;
+use msccl_transport::ucx::Devices;
 use msccl_wiring::ArenaLayout;
 use proxy::Proxy;
 use std::sync::{Arc, Mutex};
@@ -63,10 +63,9 @@ impl Port {
     pub fn open(
         device: &Device,
         (layout, inbox): (&ArenaLayout, &Arc<Inbox>),
-        rdma: &Rdma,
-        rank: usize,
-        signer: Signer,
-        timeout: Duration,
+        devices: &Devices,
+        (rank, signer): (usize, Signer),
+        options: &Options,
     ) -> Result<Port> {
         let memory = device.allocate_as(Mailbox::bytes(layout), MemoryKind::Host)?;
         let notices = layout.bytes..Mailbox::bytes(layout) as u64;
@@ -74,7 +73,7 @@ impl Port {
         let mailbox = Mailbox::new(inbox.on_host(), memory.address(), layout);
         // SAFETY: the memory is kept for longer than the links.
         let links =
-            unsafe { Links::open(&mailbox, (device.ordinal(), rdma), rank, signer, timeout) }?;
+            unsafe { Links::open(&mailbox, (device.ordinal(), devices), rank, signer, options) }?;
         Ok(Port { mailbox, device: device.clone(), links, memory: (memory, Arc::clone(inbox)) })
     }
 

@@ -135,7 +135,7 @@ impl Progress {
             drop(guard);
             if !self.leaving.load(SeqCst) && self.borrowed.load(SeqCst) == borrowed {
                 let nap = (idle / 1000).clamp(SHORTEST_NAP, LONGEST_NAP);
-                self.bell.sleep(network, if polls { nap } else { until_beat });
+                self.bell.sleep(&network, if polls { nap } else { until_beat });
             }
             if !self.asleep.swap(false, SeqCst) {
                 worked = Instant::now();

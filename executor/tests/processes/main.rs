@@ -18,6 +18,7 @@ mod meetings;
 mod ordering;
 mod registration;
 mod secrets;
+mod sites;
 mod start;
 #[allow(dead_code, reason = "the suite uses the rest")]
 #[path = "../suite/timeline.rs"]

@@ -22,7 +22,7 @@ fn hosts_are_told_why_an_operation_of_ucx_fails() {
     let folder = std::env::var("TEST_RANK").is_err().then(faulty_ucx);
     let path = folder.as_ref().map(|it| it.path().display().to_string()).unwrap_or_default();
     // Over RDMA a large body waits with its sender until it is received. This has TCP do the same.
-    let wrapper = ["env", &format!("LD_LIBRARY_PATH={path}"), "UCX_RNDV_THRESH=1024"];
+    let wrapper = ["env", &format!("LD_LIBRARY_PATH={path}"), "MSCCL_UCX_RNDV_THRESH=1024"];
     on_ranks_under(&wrapper, 2, |me| {
         let options = options(&[("NCCL_HOSTID", ["a", "b"][me.rank]), ("MSCCL_TIMEOUT", "60")]);
         for (fault, action) in [

@@ -10,4 +10,4 @@ pub mod ucx;
 
 pub use signer::Signer;
 
-use msccl_base::{Address, Error, ErrorKind, Result, host};
+use msccl_base::{Address, Error, ErrorKind, Result, host, variables};

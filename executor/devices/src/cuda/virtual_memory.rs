@@ -40,7 +40,7 @@ pub(super) fn is_usable(device: sys::CUdevice) -> bool {
         Attribute::CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED,
     ];
     needed.into_iter().all(|name| attribute(device, name).is_ok_and(|it| it != 0))
-        && !std::env::var("NCCL_CUMEM_ENABLE").is_ok_and(|it| it.trim() == "0")
+        && msccl_base::variables::get("NCCL_CUMEM_ENABLE").is_none_or(|it| it.trim() != "0")
 }
 
 impl Cuda {

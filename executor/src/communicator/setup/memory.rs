@@ -11,8 +11,8 @@ use crate::{Address, Backend, Error, Result};
 use msccl_compiler::{DIRECT_RANKS, Rank};
 use msccl_devices::{BufferInternals, DeviceInternals, Export, HostMemory, MemoryKind};
 use msccl_topology::Topology;
-use msccl_transport::Signer;
 use msccl_transport::bootstrap::{Bootstrap, share, share_part};
+use msccl_transport::ucx::Devices;
 use msccl_wiring::{Path, Paths};
 use serde::{Deserialize, Serialize};
 use std::sync::Arc;
@@ -70,7 +70,7 @@ impl Memory {
         arenas.retain(|peer| !path_to(peer).uses_inbox());
 
         let ((inbox, mut port), inboxes) = match paths.any(Path::uses_inbox) {
-            true => share_part(bootstrap, offer_inbox(job, &paths, bootstrap.signer()))?,
+            true => share_part(bootstrap, offer_inbox(job, &paths, bootstrap))?,
             false => Default::default(),
         };
         let connect = || {
@@ -194,7 +194,11 @@ fn import_arenas(
 
 type Receiving = (Option<Arc<Inbox>>, Option<Port>);
 
-fn offer_inbox(job: &Job<'_>, paths: &Paths, signer: Signer) -> Result<(Receiving, InboxOffer)> {
+fn offer_inbox(
+    job: &Job<'_>,
+    paths: &Paths,
+    bootstrap: &Bootstrap,
+) -> Result<(Receiving, InboxOffer)> {
     let Job { device, rank, hosts, layout, this_host, options, .. } = *job;
     let uses_it = |&peer: &usize| paths.between(Rank::new(rank), Rank::new(peer)).uses_inbox();
     let senders: Vec<_> = hosts.ranks_with(rank).filter(uses_it).collect();
@@ -210,11 +214,9 @@ fn offer_inbox(job: &Job<'_>, paths: &Paths, signer: Signer) -> Result<(Receivin
             .info(rank, format_args!("through host memory, without peer access: ranks {ranks}"));
     }
     let open = || {
-        let rdma = this_host.rdma(device, &options.machine, &options.log);
-        if !rdma.ports.is_empty() {
-            options.log.info(rank, format_args!("RDMA ports: {}", rdma.ports.join(", ")));
-        }
-        Port::open(device, (layout, &inbox), &rdma, rank, signer, options.bounded_timeout())
+        let devices = this_host.network_devices(device, &options.machine, &options.log);
+        let devices = Devices { own_address: bootstrap.own_address(), ..devices };
+        Port::open(device, (layout, &inbox), &devices, (rank, bootstrap.signer()), options)
     };
     let port = layout.networked.then(open).transpose()?;
     let offer = InboxOffer {

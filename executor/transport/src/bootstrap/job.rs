@@ -1,9 +1,9 @@
 //! A process's place in a job that torchrun, mpirun or srun started.
 
 use super::UniqueId;
-use crate::{Error, Result};
+use crate::interface::resolve;
+use crate::{Error, Result, variables};
 use sha2::{Digest, Sha256};
-use std::net::ToSocketAddrs;
 
 /// The variables of one launcher.
 struct Launcher {
@@ -59,14 +59,14 @@ pub struct Job {
 }
 
 fn own_launcher() -> Option<&'static Launcher> {
-    let is_set = |name| std::env::var(name).is_ok();
+    let is_set = |name| variables::get(name).is_some();
     LAUNCHERS.iter().find(|it| is_set(it.rank) && is_set(it.ranks))
 }
 
 impl Job {
     /// `None` if no launcher started this process.
     pub fn from_env() -> Result<Option<Job>> {
-        let var = |name: &str| std::env::var(name).ok();
+        let var = variables::get;
         let Some(launcher) = own_launcher() else { return Ok(None) };
         let number = |name: &str, default: usize| {
             var(name).map_or(Ok(default), |value| {
@@ -98,10 +98,9 @@ impl Job {
         let host = host.ok_or_else(|| {
             Error::usage("the job spans hosts, so MASTER_ADDR must name the host of rank 0")
         })?;
-        let found = (host.as_str(), port).to_socket_addrs();
-        let address =
-            (found.map_err(Error::system(format!("resolve MASTER_ADDR `{host}`")))?.min())
-                .ok_or_else(|| Error::usage(format!("MASTER_ADDR `{host}` has no address")))?;
+        let address = resolve((host.as_str(), port))
+            .map_err(Error::system(format!("resolve MASTER_ADDR `{host}`")))?
+            .ok_or_else(|| Error::usage(format!("MASTER_ADDR `{host}` has no address")))?;
 
         let (local_rank, id) =
             (number(launcher.local_rank, rank)?, UniqueId::agreed(address, secret, spans_hosts));

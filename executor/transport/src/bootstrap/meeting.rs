@@ -5,11 +5,14 @@
 use super::Interrupt;
 use super::mailbox::{Contact, Content, Health, Letter, Listeners, Mailbox, Purpose};
 use super::request::Kind;
+use super::socket::Endpoint;
 use super::waiting::{Party, Waiting};
 use crate::Signer;
+use crate::interface::source_towards;
 use msccl_base::{Error, Result, parts};
 use std::collections::HashMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
+use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
 /// How long a rank goes on telling others that a meeting has failed. The rest learn it by asking.
@@ -61,6 +64,14 @@ impl Bootstrap {
 
     pub fn rank(&self) -> usize {
         self.rank
+    }
+
+    /// The address from which this rank reaches other hosts. `None` if all ranks are in its network namespace.
+    pub fn own_address(&self) -> Option<IpAddr> {
+        self.contacts.iter().find_map(|it| match it.endpoint? {
+            Endpoint::Tcp(peer) => source_towards(peer).ok(),
+            Endpoint::Unix(_) => None,
+        })
     }
 
     pub fn interrupt(&self) -> &Interrupt {

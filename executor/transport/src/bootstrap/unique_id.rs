@@ -5,10 +5,10 @@ use super::mailbox::Contact;
 use super::rendezvous;
 use super::request::Key;
 use super::socket::Endpoint;
-use crate::interface::Interface;
-use crate::{Error, Result, host};
+use crate::interface::{Interface, resolve, source_towards, unspecified_like};
+use crate::{Error, Result, host, variables};
 use sha2::{Digest, Sha256};
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs, UdpSocket};
+use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 
 const MAGIC: &[u8; 8] = b"msccl\0\0\x03";
@@ -27,7 +27,7 @@ pub struct UniqueId {
 impl UniqueId {
     /// This process introduces the ranks to each other, and must live until all have joined.
     pub fn new() -> Result<UniqueId> {
-        let ip = Interface::chosen()?.address;
+        let ip = Interface::chosen(None)?[0].address;
         let (listener, port) = Listener::on_interface(ip)?;
         let id = UniqueId {
             address: (ip, port).into(),
@@ -78,18 +78,11 @@ impl UniqueId {
 
     /// Gives the listener for `rank`'s mailbox and its address, on the interface that reaches the rendezvous.
     pub(super) fn prepare(&self, rank: usize) -> Result<(Arc<Listener>, SocketAddr)> {
-        let any: IpAddr = if self.address.is_ipv4() {
-            Ipv4Addr::UNSPECIFIED.into()
-        } else {
-            Ipv6Addr::UNSPECIFIED.into()
+        let listening = |ip: IpAddr| {
+            if self.may_mislead && ip.is_loopback() { unspecified_like(ip) } else { ip }
         };
-        let listening = |ip: IpAddr| if self.may_mislead && ip.is_loopback() { any } else { ip };
-        // Connecting a datagram socket sends nothing, and only picks the route.
-        let route =
-            UdpSocket::bind((any, 0)).and_then(|it| it.connect(self.address).and(it.local_addr()));
-        let ip = route
-            .map_err(Error::system(format!("reach the other ranks at {}", self.address)))?
-            .ip();
+        let ip = source_towards(self.address)
+            .map_err(Error::system(format!("reach the other ranks at {}", self.address)))?;
         let (listener, port) = Listener::on_interface(listening(ip))?;
         if self.agreed && rank == 0 {
             let address = (listening(self.address.ip()), self.address.port()).into();
@@ -114,10 +107,9 @@ pub fn id_at(place: &str) -> Result<UniqueId> {
     let invalid = |cause: &dyn std::fmt::Display| {
         Error::argument(format!("NCCL_COMM_ID: `{place}` is not a host and a port: {cause}"))
     };
-    let found = place.to_socket_addrs().map_err(|cause| invalid(&cause))?.min();
+    let found = resolve(place).map_err(|cause| invalid(&cause))?;
     let address = found.ok_or_else(|| invalid(&"it has no address"))?;
-    let secret =
-        Sha256::digest(format!("{} {:?}", address.port(), std::env::var("MSCCL_SECRET").ok()));
+    let secret = Sha256::digest(format!("{} {:?}", address.port(), variables::get("MSCCL_SECRET")));
     let is_name = place.parse::<SocketAddr>().is_err() && !place.starts_with("localhost:");
     Ok(UniqueId::agreed(address, secret.into(), is_name))
 }

@@ -172,6 +172,7 @@ functions! {
     ucp_worker_get_efd(Handle, *mut c_int) -> Status;
     ucp_worker_arm(Handle) -> Status;
     ucp_ep_create(Handle, *const EndpointParams, *mut Handle) -> Status;
+    ucp_ep_print_info(Handle, *mut libc::FILE);
     ucp_ep_close_nbx(Handle, *const RequestParams) -> Handle;
     ucp_am_send_nbx(Handle, c_uint, *const u8, usize, *const u8, usize, *const RequestParams) -> Handle;
     ucp_am_recv_data_nbx(Handle, Handle, *mut u8, usize, *const RequestParams) -> Handle;
@@ -186,7 +187,7 @@ impl Api {
                 let (major, minor) = VERSION;
                 let message = format!(
                     "ranks on several hosts need UCX {major}.{minor} or newer; install it (libucx0 \
-                     on Debian and Ubuntu, ucx on Red Hat) or add its folder to LD_LIBRARY_PATH: {cause}"
+                     on Debian and Ubuntu, ucx and ucx-ib on Red Hat) or add its folder to LD_LIBRARY_PATH: {cause}"
                 );
                 Error::new(ErrorKind::System, message)
             };

@@ -23,13 +23,11 @@ impl Bell {
         let _ = (&self.0).write(&1u64.to_ne_bytes());
     }
 
-    /// Until `network` can be read or the bell has rung since the last sleep, at the longest for `limit`.
-    pub fn sleep(&self, network: RawFd, limit: Duration) {
-        let mut polled = [network, self.0.as_raw_fd()].map(|fd| libc::pollfd {
-            fd,
-            events: libc::POLLIN,
-            revents: 0,
-        });
+    /// Until any of `network` can be read or the bell has rung since the last sleep, at the longest for `limit`.
+    pub fn sleep(&self, network: &[RawFd], limit: Duration) {
+        let all = network.iter().copied().chain([self.0.as_raw_fd()]);
+        let mut polled: Vec<_> =
+            all.map(|fd| libc::pollfd { fd, events: libc::POLLIN, revents: 0 }).collect();
         let limit =
             libc::timespec { tv_sec: limit.as_secs() as _, tv_nsec: limit.subsec_nanos().into() };
         // SAFETY: the pointer and the length are those of `polled`.

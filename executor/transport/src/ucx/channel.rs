@@ -1,11 +1,16 @@
-//! One rank's use of a worker.
+//! One rank's use of the network: a worker for each of its rails.
 //!
-//! Over TCP a worker holds a socket for each worker that it talks to. So a device has only a few, and
+//! A *rail* is a network device that hosts have in common, such as each one's second Ethernet link. A message
+//! arrives on the rail on which it left, so rails need not be connected to each other.
+//!
+//! Over TCP a worker holds a socket for each worker that it talks to. So a device has only a few for a rail, and
 //! further communicators share them. Those that do not share never wait for each other's bytes.
 
+use super::api::Api;
 use super::demux::ChannelId;
+use super::settings::Settings;
 use super::worker::Worker;
-use super::{Bell, Event, Landing, Rdma};
+use super::{Bell, Devices, Event, Landing, Lanes};
 use crate::{Address, Error, Result};
 use msccl_base::fork::PerProcess;
 use msccl_base::lock;
@@ -14,32 +19,43 @@ use std::os::fd::RawFd;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
-const WORKERS_OF_A_DEVICE: usize = 4;
+const WORKERS_OF_A_RAIL: usize = 4;
 /// How long a channel that closes waits for its bytes, before it breaks connections that others use.
 const DRAINING: Duration = Duration::from_secs(10);
 
 /// Each with the ordinal of its device, and its settings.
-type Pool = Vec<((usize, Rdma), Weak<Mutex<Worker>>)>;
+type Pool = Vec<((usize, Settings), Weak<Mutex<Worker>>)>;
 
-fn least_used_worker(device: usize, rdma: &Rdma) -> Result<Arc<Mutex<Worker>>> {
+fn least_used_worker(key: (usize, Settings)) -> Result<Arc<Mutex<Worker>>> {
     static POOL: PerProcess<Mutex<Pool>> = PerProcess::new();
     let mut pool = lock(POOL.get());
     pool.retain(|it| it.1.strong_count() > 0);
-    let key = (device, rdma.clone());
     let own = pool.iter().filter(|it| it.0 == key).filter_map(|it| it.1.upgrade());
     let own: Vec<_> = own.filter(|it| lock(it).is_open()).collect();
-    let is_full = own.len() >= WORKERS_OF_A_DEVICE;
+    let is_full = own.len() >= WORKERS_OF_A_RAIL;
     if let Some(worker) = own.into_iter().min_by_key(Arc::strong_count).filter(|_| is_full) {
         return Ok(worker);
     }
-    let worker = Arc::new(Mutex::new(Worker::open(rdma)?));
+    let worker = Arc::new(Mutex::new(Worker::open(&key.1)?));
     pool.push((key, Arc::downgrade(&worker)));
     Ok(worker)
 }
 
-pub struct Channel {
+struct Rail {
     worker: Arc<Mutex<Worker>>,
     id: ChannelId,
+}
+
+/// How a channel is reached: for each rail, its id and its worker's address.
+type RailAddresses = Vec<(ChannelId, Vec<u8>)>;
+
+pub struct Channel {
+    /// It receives on all of them.
+    rails: Vec<Rail>,
+    /// The indexes of those on which it sends.
+    own: Vec<usize>,
+    /// For each connection, how many bodies it has sent. They take the rails in turn.
+    bodies: Vec<usize>,
     /// It rings when another channel's thread has done work for this one.
     pub bell: Arc<Bell>,
     /// A longer body is better sent as several.
@@ -49,58 +65,88 @@ pub struct Channel {
 impl Channel {
     /// # Safety
     /// What `landing` gives may be written, by any thread, until the channel is dropped.
-    pub unsafe fn open(device: usize, rdma: &Rdma, landing: Landing) -> Result<Channel> {
-        let (worker, bell) = (least_used_worker(device, rdma)?, Arc::new(Bell::new()?));
-        // SAFETY: as the caller promises, and dropping the channel removes it.
-        let id = unsafe { lock(&worker).add_channel(landing, Arc::clone(&bell)) };
-        let longest_body = lock(&worker).longest_body;
-        Ok(Channel { worker, id, bell, longest_body })
+    pub unsafe fn open(device: usize, devices: &Devices, landing: Landing) -> Result<Channel> {
+        let (settings, own) = Settings::of_rails(Api::get()?.version(), devices)?;
+        let (bell, landing) = (Arc::new(Bell::new()?), Arc::new(Mutex::new(landing)));
+        let longest_body = settings[0].longest_body;
+        let open = |settings| {
+            let (worker, landing) = (least_used_worker((device, settings))?, Arc::clone(&landing));
+            let landing = Box::new(move |header: &[u8], bytes| lock(&landing)(header, bytes));
+            // SAFETY: as the caller promises, and dropping the rail removes the channel.
+            let id = unsafe { lock(&worker).add_channel(landing, Arc::clone(&bell)) };
+            Ok(Rail { worker, id })
+        };
+        let rails = settings.into_iter().map(open).collect::<Result<_>>()?;
+        Ok(Channel { rails, own, bodies: Vec::new(), bell, longest_body })
+    }
+
+    fn own_rails(&self) -> impl Iterator<Item = &Rail> {
+        self.own.iter().map(|&index| &self.rails[index])
     }
 
     /// What another channel needs to connect to this one.
     pub fn address(&self) -> Result<Vec<u8>> {
-        Ok([&self.id.to_le_bytes()[..], &lock(&self.worker).address()?].concat())
+        let rails = self.rails.iter().map(|it| Ok((it.id, lock(&it.worker).address()?)));
+        postcard::to_allocvec(&rails.collect::<Result<RailAddresses>>()?).map_err(Error::usage)
     }
 
-    /// Gives the number of the connection.
+    /// Gives the number of the connection. One that fails uses up a number too, which events may then name.
     ///
     /// # Safety
     /// `address` is what another channel gave.
     pub unsafe fn connect(&mut self, address: &[u8], name: &str) -> Result<usize> {
-        let (id, worker) = (address.split_first_chunk())
-            .ok_or_else(|| Error::remote(format!("{name} has no address")))?;
-        // SAFETY: as the caller promises.
-        unsafe { lock(&self.worker).connect(self.id, worker, ChannelId::from_le_bytes(*id), name) }
+        let theirs =
+            postcard::from_bytes::<RailAddresses>(address).ok().filter(|it| !it.is_empty());
+        let theirs = theirs.ok_or_else(|| Error::remote(format!("{name} has no address")))?;
+        let mut outcome = Ok(self.bodies.len());
+        self.bodies.push(0);
+        for &index in &self.own {
+            let (rail, (remote, worker)) = (&self.rails[index], &theirs[index % theirs.len()]);
+            // SAFETY: as the caller promises.
+            let connected = unsafe { lock(&rail.worker).connect(rail.id, worker, *remote, name) };
+            outcome = outcome.and_then(|number| connected.map(|()| number));
+        }
+        outcome
+    }
+
+    pub fn lanes(&self, connection: usize) -> Lanes {
+        self.own_rails().map(|it| lock(&it.worker).lanes(it.id, connection)).collect()
     }
 
     /// # Safety
     /// `body` may be read until nothing is [`Channel::unsent`], or the channel is dropped.
     pub unsafe fn send(&mut self, connection: usize, header: &[&[u8]], body: Range<Address>) {
+        self.bodies[connection] += usize::from(!body.is_empty());
+        let rail = &self.rails[self.own[self.bodies[connection] % self.own.len()]];
         // SAFETY: as the caller promises.
-        unsafe { lock(&self.worker).send(self.id, connection, header, body) }
+        unsafe { lock(&rail.worker).send(rail.id, connection, header, body) }
     }
 
     /// A connection on which a message has yet to leave.
     pub fn unsent(&self) -> Option<usize> {
-        lock(&self.worker).unsent(self.id)
+        self.own_rails().find_map(|it| lock(&it.worker).unsent(it.id))
     }
 
     /// Moves bytes without blocking. Gives what has happened, and whether to call again at once.
     pub fn progress(&mut self) -> (Vec<Event>, bool) {
-        let mut worker = lock(&self.worker);
-        // Another channel's traffic may never pause.
-        let is_busy = worker.progress(self.id) && !worker.is_shared();
-        (worker.take_events(self.id), is_busy)
+        let (mut events, mut is_busy) = (Vec::new(), false);
+        for rail in &self.rails {
+            let mut worker = lock(&rail.worker);
+            // Another channel's traffic may never pause.
+            is_busy |= worker.progress(rail.id) && !worker.is_shared();
+            worker.take_events(rail.id, &mut events);
+        }
+        (events, is_busy)
     }
 
-    /// A descriptor that turns readable when there is work, or `None` if there is some already.
-    pub fn arm(&mut self) -> Option<RawFd> {
-        lock(&self.worker).arm(self.id)
+    /// Descriptors that turn readable when there is work, or `None` if there is some already.
+    pub fn arm(&mut self) -> Option<Vec<RawFd>> {
+        self.rails.iter().map(|it| lock(&it.worker).arm(it.id)).collect()
     }
 }
 
 /// A worker's last channel drops whatever is still on its way.
-impl Drop for Channel {
+impl Drop for Rail {
     fn drop(&mut self) {
         lock(&self.worker).refuse_messages(self.id);
         let deadline = Instant::now() + DRAINING;

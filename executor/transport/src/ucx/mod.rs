@@ -5,13 +5,16 @@ mod api;
 mod bell;
 mod channel;
 mod demux;
+mod descriptors;
+mod lanes;
 mod settings;
 mod signals;
 mod worker;
 
 pub use bell::Bell;
 pub use channel::Channel;
-pub use settings::Rdma;
+pub use lanes::Lanes;
+pub use settings::Devices;
 
 use crate::Address;
 

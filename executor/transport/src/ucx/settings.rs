@@ -1,63 +1,113 @@
-//! What UCX is told where its own variables say nothing.
+//! A rank's rails, and what UCX is told for each.
+//!
+//! UCX reads its `UCX_*` variables for every library in the process, and jobs set them for MPI. So each
+//! setting that decides where data goes is overridden here, and users change ours by `MSCCL_UCX_*`.
 
 use crate::Result;
 use crate::interface::Interface;
+use msccl_base::variables;
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+use std::slice::from_ref;
+
+const PREFIX: &str = "MSCCL_UCX_";
+/// UCX refuses these if it lacks its verbs module. TCP then carries the data, which has a warning of its own.
+pub(super) const VERBS_SETTINGS: [&str; 2] = ["IB_TRAFFIC_CLASS", "IB_GID_INDEX"];
 
 /// UCX takes a message of one TCP segment with one system call and one copy, so longer bodies are
 /// cut to this. RDMA does better with them whole.
-pub(super) const LONGEST_TCP_BODY: u64 = 256 << 10;
+const LONGEST_TCP_BODY: u64 = 256 << 10;
 const HEADER_ROOM: u64 = 4 << 10;
+/// The proxy polls each rail with a system call, and some clouds' hosts have 32 interfaces of one prefix.
+const MOST_TCP_RAILS: usize = 8;
 
-/// How a rank uses InfiniBand or RoCE.
+/// The network devices that a rank is to use.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Rdma {
-    /// Each as `DEVICE:PORT`. With none, TCP carries everything.
-    pub ports: Vec<String>,
+pub struct Devices {
+    /// The ports of InfiniBand or RoCE on which it sends, each as `DEVICE:PORT`. With none, TCP carries everything.
+    pub rdma_ports: Vec<String>,
+    /// If a port reaches only its like on other hosts: all of this host's ports, in the same order on every host.
+    pub rdma_rails: Vec<String>,
     pub gid_index: Option<u8>,
     pub traffic_class: Option<u8>,
+    /// The address from which start-up has reached other hosts.
+    pub own_address: Option<IpAddr>,
 }
 
+/// Names without `UCX_`, and values.
+type Values = BTreeMap<String, String>;
+
+/// Those of one rail's worker.
+#[derive(Debug, PartialEq, Eq)]
 pub(super) struct Settings {
-    /// Names without `UCX_`, and values.
-    pub values: Vec<(&'static str, String)>,
-    pub only_tcp: bool,
+    pub values: Values,
+    /// A longer body is better sent as several.
+    pub longest_body: u64,
 }
 
 impl Settings {
-    pub fn new(version: (u32, u32), rdma: &Rdma) -> Result<Settings> {
-        let given = |name: &str| std::env::var(format!("UCX_{name}")).ok();
-        Ok(Self::of(version, rdma, &Interface::chosen()?.name, given))
+    /// Also gives the indexes of the rails on which the rank sends. There is at least one.
+    pub fn of_rails(version: (u32, u32), devices: &Devices) -> Result<(Vec<Settings>, Vec<usize>)> {
+        let own = |(name, value): (String, _)| Some((name.strip_prefix(PREFIX)?.into(), value));
+        let given = variables::all().into_iter().filter_map(own).collect();
+        Ok(rails(version, devices, &Interface::chosen(devices.own_address)?, given))
+    }
+}
+
+fn rails(
+    version: (u32, u32),
+    devices: &Devices,
+    interfaces: &[Interface],
+    mut values: Values,
+) -> (Vec<Settings>, Vec<usize>) {
+    let Devices { rdma_ports, rdma_rails, .. } = devices;
+    let mut set = |name: &str, value: &dyn ToString| {
+        values.entry(name.into()).or_insert_with(|| value.to_string()).clone()
+    };
+    // Naming the transports keeps out those for GPU memory, which would call the driver.
+    let only_tcp = set("TLS", if rdma_ports.is_empty() { &"tcp" } else { &"tcp,ib" }) == "tcp";
+    // Every body has its place before it is sent, so over TCP a handshake would only cost time.
+    set("RNDV_THRESH", if only_tcp { &"inf" } else { &"auto" });
+    set("TCP_AF_PRIO", if interfaces[0].address.is_ipv4() { &"inet" } else { &"inet6" });
+    set("TCP_RX_SEG_SIZE", &(LONGEST_TCP_BODY + HEADER_ROOM));
+    for (name, value) in VERBS_SETTINGS.iter().zip([devices.traffic_class, devices.gid_index]) {
+        value.iter().filter(|_| !only_tcp).for_each(|it| _ = set(name, it));
     }
 
-    fn of(
-        version: (u32, u32),
-        rdma: &Rdma,
-        interface: &str,
-        given: impl Fn(&str) -> Option<String>,
-    ) -> Settings {
-        let mut devices = rdma.ports.clone();
-        // Naming the transports keeps out those for GPU memory, which would call the driver.
-        let transports =
-            given("TLS").unwrap_or(if devices.is_empty() { "tcp" } else { "tcp,ib" }.into());
-        let only_tcp = transports == "tcp";
-        devices.push(interface.into());
-        let mut values = vec![("TLS", transports), ("NET_DEVICES", devices.join(","))];
-        // Every body has its place before it is sent, so a handshake would only cost time.
-        values.extend(only_tcp.then(|| ("RNDV_THRESH", "inf".into())));
-        let for_rdma = |value: Option<u8>| value.filter(|_| !only_tcp).map(|it| it.to_string());
-        values.extend(for_rdma(rdma.traffic_class).map(|it| ("IB_TRAFFIC_CLASS", it)));
-        values.extend(for_rdma(rdma.gid_index).map(|it| ("IB_GID_INDEX", it)));
-        values.push(("TCP_RX_SEG_SIZE", (LONGEST_TCP_BODY + HEADER_ROOM).to_string()));
-        values.retain(|(name, _)| given(name).is_none());
-        // Older releases take a component's own settings without its prefix.
-        for (name, _) in values.iter_mut().filter(|_| version < (1, 17)) {
-            *name = match *name {
-                "TCP_RX_SEG_SIZE" => "RX_SEG_SIZE",
-                "IB_GID_INDEX" => "GID_INDEX",
-                other => other,
-            };
+    // For each rail, its devices and whether the rank sends on it.
+    let beside_tcp = |ports: &[String]| [ports, from_ref(&interfaces[0].name)].concat().join(",");
+    let rails: Vec<_> = match values.remove("NET_DEVICES") {
+        Some(given) => vec![(given, true)],
+        None if only_tcp => {
+            let mut named: Vec<_> = interfaces.iter().map(|it| (it.name.clone(), true)).collect();
+            named.truncate(MOST_TCP_RAILS);
+            // Hosts may list their interfaces in different orders.
+            named.sort();
+            named
         }
-        Settings { values, only_tcp }
+        None if rdma_rails.is_empty() => vec![(beside_tcp(rdma_ports), true)],
+        None => rdma_rails
+            .iter()
+            .map(|it| (beside_tcp(from_ref(it)), rdma_ports.contains(it)))
+            .collect(),
+    };
+    let settings = |(names, _): &(String, bool)| {
+        let values =
+            values.iter().map(|(name, value)| (spelt(version, name).into(), value.clone()));
+        Settings {
+            values: values.chain([("NET_DEVICES".into(), names.clone())]).collect(),
+            longest_body: if only_tcp { LONGEST_TCP_BODY } else { u64::MAX },
+        }
+    };
+    (rails.iter().map(settings).collect(), (0..rails.len()).filter(|&it| rails[it].1).collect())
+}
+
+/// Older releases take a component's own settings without its prefix.
+fn spelt(version: (u32, u32), name: &str) -> &str {
+    match name {
+        _ if version >= (1, 17) => name,
+        "IB_GID_INDEX" => "GID_INDEX",
+        _ => name.strip_prefix("TCP_").unwrap_or(name),
     }
 }
 
@@ -65,24 +115,56 @@ impl Settings {
 mod tests {
     use super::*;
 
-    fn values(version: (u32, u32), rdma: &Rdma, given: &[&str]) -> Vec<String> {
-        let given = |name: &str| given.contains(&name).then(|| "the user's".to_owned());
-        let values = Settings::of(version, rdma, "eth0", given).values.into_iter();
-        let values = values.filter(|it| !it.0.contains("SEG_SIZE"));
-        values.map(|(name, value)| format!("{name}={value}")).collect()
+    fn rails_of(
+        version: (u32, u32),
+        devices: &Devices,
+        given: &[(&str, &str)],
+    ) -> (Vec<Settings>, Vec<usize>) {
+        let interface =
+            |name: &str| Interface { name: name.into(), address: [192, 0, 2, 1].into() };
+        let given = given.iter().map(|it| (it.0.into(), it.1.into())).collect();
+        rails(version, devices, &["eth1", "eth0"].map(interface), given)
+    }
+
+    fn with_ports(own: &[&str], rails: &[&str]) -> Devices {
+        let [rdma_ports, rdma_rails] =
+            [own, rails].map(|it| it.iter().map(|&it| it.into()).collect());
+        let (gid_index, traffic_class) = (Some(3), Some(106));
+        Devices { rdma_ports, rdma_rails, gid_index, traffic_class, own_address: None }
     }
 
     #[test]
-    fn ucx_is_told_of_the_ports_unless_its_own_variables_say() {
-        let ports = vec!["mlx5_2:1".to_owned()];
-        let mut rdma = Rdma { ports, gid_index: Some(3), traffic_class: Some(106) };
+    fn our_variables_override_what_ucx_is_told() {
+        let values = |version, devices: &Devices, given: &[(&str, &str)]| {
+            let values = rails_of(version, devices, given).0.remove(0).values.into_iter();
+            let values = values.filter(|it| !it.0.contains("SEG_SIZE") && it.0 != "NET_DEVICES");
+            values.map(|(name, value)| format!("{name}={value}")).collect::<Vec<_>>().join(" ")
+        };
+        let devices = with_ports(&["mlx5_2:1"], &[]);
         assert_eq!(
-            values((1, 18), &rdma, &[]),
-            ["TLS=tcp,ib", "NET_DEVICES=mlx5_2:1,eth0", "IB_TRAFFIC_CLASS=106", "IB_GID_INDEX=3"]
+            values((1, 18), &devices, &[]),
+            "IB_GID_INDEX=3 IB_TRAFFIC_CLASS=106 RNDV_THRESH=auto TCP_AF_PRIO=inet TLS=tcp,ib"
         );
-        let given = ["NET_DEVICES", "IB_TRAFFIC_CLASS"];
-        assert_eq!(values((1, 13), &rdma, &given), ["TLS=tcp,ib", "GID_INDEX=3"]);
-        rdma.ports.clear();
-        assert_eq!(values((1, 18), &rdma, &[]), ["TLS=tcp", "NET_DEVICES=eth0", "RNDV_THRESH=inf"]);
+        assert_eq!(
+            values((1, 13), &devices, &[("IB_TRAFFIC_CLASS", "8"), ("TCP_KEEPCNT", "5")]),
+            "AF_PRIO=inet GID_INDEX=3 IB_TRAFFIC_CLASS=8 KEEPCNT=5 RNDV_THRESH=auto TLS=tcp,ib"
+        );
+        let over_tcp = "RNDV_THRESH=inf TCP_AF_PRIO=inet TLS=tcp";
+        assert_eq!(values((1, 18), &devices, &[("TLS", "tcp")]), over_tcp);
+        assert_eq!(values((1, 18), &with_ports(&[], &[]), &[]), over_tcp);
+    }
+
+    #[test]
+    fn a_rank_listens_on_every_rail_and_sends_on_its_own() {
+        let rails = |devices: Devices, given: &[(&str, &str)]| {
+            let (settings, own) = rails_of((1, 18), &devices, given);
+            let names: Vec<_> = settings.iter().map(|it| &*it.values["NET_DEVICES"]).collect();
+            format!("{} {own:?}", names.join(" "))
+        };
+        assert_eq!(rails(with_ports(&[], &[]), &[]), "eth0 eth1 [0, 1]");
+        assert_eq!(rails(with_ports(&["b:1", "c:1"], &[]), &[]), "b:1,c:1,eth1 [0]");
+        let apart = with_ports(&["b:1"], &["a:1", "b:1", "c:1"]);
+        assert_eq!(rails(apart.clone(), &[]), "a:1,eth1 b:1,eth1 c:1,eth1 [1]");
+        assert_eq!(rails(apart, &[("NET_DEVICES", "a:1,c:1")]), "a:1,c:1 [0]");
     }
 }

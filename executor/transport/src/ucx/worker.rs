@@ -2,8 +2,8 @@
 
 use super::api::*;
 use super::demux::{ChannelId, Connection, Demux, Inbox, Offer, on_error, on_message};
-use super::settings::{LONGEST_TCP_BODY, Settings};
-use super::{Bell, Event, LONGEST_HEADER_WITH_BODY, Landing, Rdma};
+use super::settings::{Settings, VERBS_SETTINGS};
+use super::{Bell, Event, LONGEST_HEADER_WITH_BODY, Landing, Lanes, descriptors};
 use crate::{Address, Error, Result};
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -35,7 +35,6 @@ pub(super) struct Worker {
     context: Handle,
     worker: Handle,
     descriptor: RawFd,
-    pub longest_body: u64,
     /// Boxed, since UCX has its address. No borrow of it lasts through a call to UCX.
     demux: Box<RefCell<Demux>>,
     /// By the other worker's address. One that works stays open, since that worker may count on it.
@@ -50,13 +49,12 @@ fn of_host_memory() -> RequestParams {
 }
 
 impl Worker {
-    pub fn open(rdma: &Rdma) -> Result<Worker> {
+    pub fn open(settings: &Settings) -> Result<Worker> {
         let api = Api::get()?;
-        let settings = Settings::new(api.version(), rdma)?;
+        descriptors::make_room()?;
         let mut it = Worker {
             api,
-            context: open_context(api, &settings)?,
-            longest_body: if settings.only_tcp { LONGEST_TCP_BODY } else { u64::MAX },
+            context: open_context(api, settings)?,
             worker: 0,
             descriptor: -1,
             demux: Box::default(),
@@ -130,6 +128,8 @@ impl Worker {
         self.next_channel
     }
 
+    /// Adds a connection to the channel's list even if it fails, so that all rails number them alike.
+    ///
     /// # Safety
     /// `address` is what another worker gave.
     pub unsafe fn connect(
@@ -138,28 +138,42 @@ impl Worker {
         address: &[u8],
         remote: ChannelId,
         name: &str,
-    ) -> Result<usize> {
+    ) -> Result<()> {
+        // SAFETY: as the caller promises.
+        let endpoint = unsafe { self.endpoint_to(address, name) };
+        let connection = Connection { endpoint: endpoint.as_ref().ok().copied(), remote };
+        self.demux.borrow_mut().inbox(channel).connections.push(connection);
+        endpoint.map(drop)
+    }
+
+    /// # Safety
+    /// As for [`Worker::connect`].
+    unsafe fn endpoint_to(&mut self, address: &[u8], name: &str) -> Result<Handle> {
         self.check_open()?;
-        if !self.endpoints.contains_key(address) {
-            let params = EndpointParams {
-                mask: EndpointParams::ADDRESS_AND_ERROR_HANDLING,
-                address: address.as_ptr(),
-                error_mode: EndpointParams::REPORT_PEER_FAILURE,
-                on_error,
-                argument: self.callback_argument(),
-                unused: [0; 8],
-            };
-            let mut endpoint = 0;
-            // SAFETY: as the caller promises, and the demux outlives the endpoint.
-            let status = unsafe { (self.api.ucp_ep_create)(self.worker, &params, &mut endpoint) };
-            self.api.check(status, format_args!("reach {name} (see NCCL_SOCKET_IFNAME)"))?;
-            self.endpoints.insert(address.into(), endpoint);
+        if let Some(&endpoint) = self.endpoints.get(address) {
+            return Ok(endpoint);
         }
-        let connection = Connection { endpoint: Some(self.endpoints[address]), remote };
-        let mut demux = self.demux.borrow_mut();
-        let connections = &mut demux.inbox(channel).connections;
-        connections.push(connection);
-        Ok(connections.len() - 1)
+        descriptors::make_room()?;
+        let params = EndpointParams {
+            mask: EndpointParams::ADDRESS_AND_ERROR_HANDLING,
+            address: address.as_ptr(),
+            error_mode: EndpointParams::REPORT_PEER_FAILURE,
+            on_error,
+            argument: self.callback_argument(),
+            unused: [0; 8],
+        };
+        let mut endpoint = 0;
+        // SAFETY: as the caller promises, and the demux outlives the endpoint.
+        let status = unsafe { (self.api.ucp_ep_create)(self.worker, &params, &mut endpoint) };
+        self.api.check(status, format_args!("reach {name} (see NCCL_SOCKET_IFNAME)"))?;
+        self.endpoints.insert(address.into(), endpoint);
+        Ok(endpoint)
+    }
+
+    pub fn lanes(&self, channel: ChannelId, connection: usize) -> Lanes {
+        let endpoint = self.demux.borrow_mut().inbox(channel).connections[connection].endpoint;
+        // SAFETY: a connection has its endpoint only while that is live.
+        endpoint.map(|it| unsafe { Lanes::of(self.api, it) }).unwrap_or_default()
     }
 
     /// Nothing is sent on a broken connection, of which the channel has been told.
@@ -314,8 +328,8 @@ impl Worker {
         }
     }
 
-    pub fn take_events(&mut self, channel: ChannelId) -> Vec<Event> {
-        std::mem::take(&mut self.demux.borrow_mut().inbox(channel).events)
+    pub fn take_events(&mut self, channel: ChannelId, into: &mut Vec<Event>) {
+        into.append(&mut self.demux.borrow_mut().inbox(channel).events);
     }
 
     /// A closed worker gives a descriptor that `poll` passes over.
@@ -394,11 +408,16 @@ fn open_context(api: &Api, settings: &Settings) -> Result<Handle> {
     // SAFETY: the strings are C strings, and the configuration is released after its last use.
     unsafe {
         api.check((api.ucp_config_read)(null(), null(), &mut config), "read its variables")?;
-        let set = |(name, value): &(&str, String)| {
+        let set = |(name, value): (&String, &String)| {
             let text = |text: &str| CString::new(text).map_err(Error::usage);
             let status =
                 (api.ucp_config_modify)(config, text(name)?.as_ptr(), text(value)?.as_ptr());
-            api.check(status, format_args!("take {name}={value}"))
+            let is_optional = VERBS_SETTINGS.contains(&name.as_str());
+            if is_optional {
+                Ok(())
+            } else {
+                api.check(status, format_args!("take {name}={value}"))
+            }
         };
         let opened = settings.values.iter().try_for_each(set).and_then(|()| {
             let status =
