@@ -47,6 +47,7 @@ mechanisms! {
     Ll128Send: "a send through an LL128 ring",
     SimpleSend: "a send through a Simple ring",
     WindowSend: "a send that the receiver reads through a window",
+    GroupAsAllToAll: "an uneven all-to-all in place of a group's sends and receives",
     LlShare: "shares through LL rings",
     Ll128Share: "shares through LL128 rings",
     SimpleShare: "shares through Simple rings",

@@ -83,6 +83,9 @@ pub struct Options {
     /// How long a call that has failed on a GPU waits for the program to ask, before the process is ended.
     #[doc(hidden)]
     pub fault_grace: Duration,
+    /// A group with one send to each rank and one receive from each is an uneven all-to-all that all ranks make.
+    #[doc(hidden)]
+    pub groups_are_all_to_alls: bool,
     /// Whether a captured call lets other processes map its buffers.
     pub(crate) graphs_register: bool,
     pub(crate) machine: Wishes,
@@ -105,6 +108,7 @@ impl Default for Options {
             specialise: Specialise::default(),
             slow_call: Duration::from_secs(60),
             fault_grace: Duration::from_secs(30),
+            groups_are_all_to_alls: false,
             graphs_register: true,
             machine: Wishes::default(),
             log: Log::default(),
@@ -156,6 +160,11 @@ impl Options {
             let seconds = value.trim().parse().ok().filter(|&seconds: &f64| seconds > 0.0);
             options.timeout = (seconds.and_then(|it| Duration::try_from_secs_f64(it).ok()))
                 .ok_or_else(|| invalid("MSCCL_TIMEOUT", value, "a positive number of seconds"))?;
+        }
+        if let Some(value) = set("MSCCL_GROUPS_ARE_ALLTOALLS") {
+            let is_on = ["0", "1"].contains(&value.trim()).then(|| value.trim() == "1");
+            options.groups_are_all_to_alls =
+                is_on.ok_or_else(|| invalid("MSCCL_GROUPS_ARE_ALLTOALLS", value, "0 or 1"))?;
         }
         if let Some(value) = set("MSCCL_MAX_BLOCKS") {
             let blocks = value.trim().parse().ok().filter(|&blocks| blocks > 0);

@@ -147,6 +147,11 @@ impl Selector {
         &self.files
     }
 
+    /// Whether the user has loaded a schedule of this kind, or has named a built-in one in MSCCL_ALGO.
+    pub fn has_user_schedule(&self, kind: CollectiveKind) -> bool {
+        self.files.iter().any(|it| it.kind() == kind) || self.named(kind, &[]) == Some(false)
+    }
+
     /// The winners for one kind of call, which are not compiled yet. `root` counts only where there is one.
     pub fn select(
         &self,

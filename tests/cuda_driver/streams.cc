@@ -371,6 +371,12 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, voi
   CUstream stream = config->hStream;
   LOCK_STREAM(stream);
   REQUIRE(function->context == stream->context, INVALID_HANDLE);
+  // A real stream's queue holds about a thousand launches, and the next one waits for room.
+  while (!stream->capture && stream->queue.size() >= 1024) {
+    lock.unlock();
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    lock.lock();
+  }
   // On an H100 such kernels may get different splits of a multiprocessor, and so keep each other out.
   const size_t shared_bytes = function->shared_bytes + config->sharedMemBytes;
   static const size_t first_shared_bytes = shared_bytes;

@@ -1,12 +1,16 @@
 //! Calls that start together.
 
 use super::launcher::Work;
+use super::world::World;
 use super::{Communicator, Refused, cpu_queue};
+use crate::mechanism::Mechanism;
 use crate::operation::{Action, PerCall, Transfer};
-use crate::{Error, Operation, Result, Stream};
+use crate::{DataType, Error, Operation, Result, Stream};
 use msccl_base::lock;
+use msccl_compiler::CollectiveKind;
 use msccl_devices::DeviceInternals;
 use msccl_kernels::records::SEND_RING_NETWORK;
+use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
 /// Calls on any communicators. Its sends and receives make progress together, whatever their order,
@@ -59,6 +63,10 @@ pub(super) type Comms<'a> = SmallVec<[&'a Communicator; 8]>;
 pub(super) unsafe fn submit(calls: &Calls<'_>) -> Result<()> {
     let (mut comms, mut items) = (Comms::new(), Items::new());
     prepare(calls, &mut comms, &mut items).map_err(|error| refuse_all(calls, error))?;
+    // A short group cannot fill a queue, and keeps off the heap.
+    if items.spilled() && comms.len() > 1 {
+        take_turns(&mut items);
+    }
     for (index, (comm, item, stream)) in items.iter().enumerate() {
         // SAFETY: as the caller promises.
         if let Err(error) = unsafe { launch(comm, item, *stream) } {
@@ -73,6 +81,20 @@ pub(super) unsafe fn submit(calls: &Calls<'_>) -> Result<()> {
     comms.retain(|comm| comm.world.budget().is_none());
     // SAFETY: as the caller promises.
     unsafe { cpu_queue::run(comms, &items) }
+}
+
+/// Puts each GPU's first item before any GPU's second, and so on. A launch blocks while the driver's queue is full, and
+/// one GPU's queue drains only once the others have their launches too.
+fn take_turns(items: &mut Items<'_>) {
+    let mut counts = FxHashMap::<usize, usize>::default();
+    let mut numbered: Vec<_> = items
+        .drain(..)
+        .map(|it| {
+            (*counts.entry(it.0.world.device.ordinal()).and_modify(|it| *it += 1).or_default(), it)
+        })
+        .collect();
+    numbered.sort_by_key(|it| it.0);
+    items.extend(numbered.into_iter().map(|it| it.1));
 }
 
 /// Gives `error` back.
@@ -147,7 +169,8 @@ fn prepare_collective(
         }
         Action::Shares(shares, _) => calls.uneven.prepare_host_counts(
             (cx, &mut calls.sends),
-            (shares, algorithm),
+            (&mut shares.transfers(comm.world.ranks), shares.dtype),
+            algorithm,
             stream,
             emit,
         ),
@@ -175,9 +198,43 @@ fn prepare_transfers<'a>(
     let Some(stream) = first else { return Ok(()) };
     let state = &mut *lock(&comm.state);
     let (mut cx, calls) = comm.begin(state, None)?;
-    calls.sends.prepare(&mut cx, &mut transfers, stream, |work| {
-        items.push((comm, Item::Work(work), stream))
-    })
+    let emit = |work| items.push((comm, Item::Work(work), stream));
+    if is_like_all_to_all(&transfers, comm.world.ranks) {
+        if comm.world.options.groups_are_all_to_alls {
+            comm.faults.note(Mechanism::GroupAsAllToAll);
+            let (parts, shares) = ((&mut cx, &mut calls.sends), (&mut transfers[..], DataType::U8));
+            return calls.uneven.prepare_host_counts(parts, shares, None, stream, emit);
+        }
+        if !std::mem::replace(&mut calls.sends.has_seen_all_to_all, true) {
+            warn_if_schedule_is_bypassed(&comm.world);
+        }
+    }
+    calls.sends.prepare(&mut cx, &mut transfers, stream, emit)
+}
+
+/// Whether there is exactly one send to each rank and one receive from each, which is how PyTorch makes an all-to-all
+/// with splits. A root that scatters and gathers in one group looks the same, so only the user can say which it is.
+fn is_like_all_to_all(transfers: &[Transfer], ranks: usize) -> bool {
+    if ranks == 1 || transfers.len() != 2 * ranks {
+        return false;
+    }
+    let mut seen = PerCall::from_elem([false; 2], ranks);
+    let is_first = |it: &Transfer| {
+        seen.get_mut(it.peer)
+            .is_some_and(|ways| !std::mem::replace(&mut ways[usize::from(it.sends)], true))
+    };
+    transfers.iter().all(is_first)
+}
+
+#[cold]
+fn warn_if_schedule_is_bypassed(world: &World) {
+    if world.selector.has_user_schedule(CollectiveKind::AllToAll) {
+        world.options.log.unhonoured(
+            "a group of sends and receives looks like an all-to-all, as from PyTorch's all_to_all_single with splits, \
+             and does not follow your all-to-all schedule; if all ranks make such groups together, set \
+             MSCCL_GROUPS_ARE_ALLTOALLS=1",
+        );
+    }
 }
 
 /// On the CPU, the item runs later.

@@ -42,8 +42,11 @@ impl Communicator {
     #[doc(hidden)]
     #[cold]
     pub fn refuse(&self, refused: Refused, stream: Stream, reason: &dyn Display) {
+        // A refused send or receive may have been part of a group that the peers run as a collective.
+        let is_both = refused != Refused::Collective && self.world.options.groups_are_all_to_alls;
+        let mut queues = [refused].into_iter().chain(is_both.then_some(Refused::Collective));
         if self.faults.check().is_ok()
-            && let Err(error) = self.count_refusal(refused, stream, reason)
+            && let Err(error) = queues.try_for_each(|it| self.count_refusal(it, stream, reason))
         {
             let message = format!("{reason}; and its peers cannot be told of that: {error}");
             self.faults.fail(Error::new(error.kind(), message));

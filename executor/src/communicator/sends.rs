@@ -32,6 +32,8 @@ pub(super) struct Sends {
     /// Those that have been used, by peer.
     pairs: FxHashMap<usize, Pair>,
     pub snapshots: Snapshots,
+    /// Whether a group has looked like an all-to-all.
+    pub has_seen_all_to_all: bool,
 }
 
 impl Sends {

@@ -5,9 +5,8 @@ use super::routes::{LoadedFlows, Uneven};
 use super::sends::{STREAMED_BYTES, Sends};
 use super::watch::{Signature, UnevenKind};
 use super::world::Context;
-use crate::operation::{MOST_BYTES, PerCall};
-use crate::uneven::Shares;
-use crate::{Algorithm, DeviceCounts, Result, Stream};
+use crate::operation::{MOST_BYTES, PerCall, Transfer};
+use crate::{Algorithm, DataType, DeviceCounts, Result, Stream};
 use msccl_compiler::Rank;
 use msccl_kernels::Routine;
 use msccl_kernels::records::*;
@@ -54,28 +53,25 @@ impl Uneven {
         cx.counted_on_device((&loaded, signature), shares, stream)
     }
 
+    /// `transfers` has a send and a receive for each rank.
     pub fn prepare_host_counts(
         &mut self,
         (cx, sends): (&mut Context<'_>, &mut Sends),
-        (shares, algorithm): (&Shares, Option<&Algorithm>),
+        (transfers, dtype): (&mut [Transfer], DataType),
+        algorithm: Option<&Algorithm>,
         stream: Stream,
         mut emit: impl FnMut(Work),
     ) -> Result<()> {
         let (routed, loaded) =
             self.choose(cx, algorithm, ("alltoallv", NOMINAL_BYTES), Lengths::Any)?;
         cx.faults.learn_name(routed.fingerprint, || routed.name.clone());
-        let signature = Signature::of_uneven(
-            UnevenKind::AllToAll,
-            MOST_BYTES,
-            shares.dtype,
-            routed.fingerprint,
-        );
-        let mut transfers = shares.transfers(cx.world.ranks);
-        sends.protect(cx, &mut transfers, stream, &mut emit)?;
+        let signature =
+            Signature::of_uneven(UnevenKind::AllToAll, MOST_BYTES, dtype, routed.fingerprint);
+        sends.protect(cx, transfers, stream, &mut emit)?;
 
         let (mut by_peer, mut reads) =
             (PerCall::from_elem(HostShare::default(), cx.world.ranks), false);
-        for it in &transfers {
+        for it in &*transfers {
             let link = || loaded.flows.link(Rank::new(cx.world.rank), Rank::new(it.peer));
             let is_long =
                 it.bytes > LONGEST_STAGED && link().is_some_and(|it| it.carrier.has_window());

@@ -149,7 +149,7 @@ fn stand_in_threads_of_one_gpu_dispatch_though_no_workspace_can_be_mapped() {
         let run = |rank: usize| {
             let mut options = options(&[("NCCL_DEBUG", "INFO"), ("NCCL_DEBUG_FILE", "log")]);
             options.max_blocks = Some(1);
-            let device = Device::open(Backend::Cuda, 0)?;
+            let device = Device::open(Backend::detect(), 0)?;
             let comm = Communicator::join(&id, rank, 4, &device, &options)?;
             let (rig, mut dispatchers) = (Rig::new(comm, trial.bytes(), false)?, Vec::new());
             for salt in 0..12 {

@@ -1,8 +1,8 @@
 //! Uneven calls between processes, whose buffers their peers may or may not reach, and their log.
 
 use crate::*;
-use msccl_executor::Dispatcher;
 use msccl_executor::internal::Specialise;
+use msccl_executor::{Dispatcher, Group};
 use msccl_harness::{Counts, ExpertTrial, Rig, ShareTrial};
 
 fn shares(ranks: usize, on_device: bool) -> ShareTrial {
@@ -93,5 +93,58 @@ fn a_loaded_file_carries_uneven_shares_and_the_log_says_so() {
             );
             assert_eq!(log.matches(&line).count(), 1, "{log}");
         }
+    });
+}
+
+/// A group as PyTorch makes it for an all-to-all with splits. `spoil` may change its operations.
+fn exchange_by_sends(rig: &Rig, salt: u64, spoil: impl Fn(&mut Vec<Operation>)) -> Result<()> {
+    let counts = Counts::of(rig.comm.ranks(), |from, to| (from + 2 * to) % 3 * 50);
+    let trial = ShareTrial { on_device: false, ..ShareTrial::new(counts) };
+    trial.fill(rig, salt)?;
+    let (mut operations, mut group) = (trial.transfers(rig)?.concat(), Group::new());
+    spoil(&mut operations);
+    operations.into_iter().for_each(|it| group.push(&rig.comm, it, Stream::DEFAULT));
+    // SAFETY: on the CPU the calls have ended when this returns.
+    unsafe { group.submit() }?;
+    trial.check(rig, salt).map(|findings| assert_eq!(findings.first, None))
+}
+
+fn rig_with(me: &Rank, name: &str, variables: &[(&str, &str)]) -> Rig {
+    Rig::new(me.join(name, &options(variables)).unwrap(), 1 << 16, false).unwrap()
+}
+
+#[test]
+fn a_group_of_sends_follows_the_users_schedule_or_the_log_says_how_it_could() {
+    on_ranks(4, |me| {
+        for (name, algorithm, setting, routes, warnings) in [
+            ("plain", "allreduce_ring", "", None, 0),
+            ("bypassed", "alltoall_bruck", "", None, 1),
+            ("followed", "alltoall_bruck", "1", Some("alltoall_bruck"), 0),
+        ] {
+            let log = format!("{name}{}.log", me.rank);
+            let variables = [
+                ("MSCCL_ALGO", algorithm),
+                ("MSCCL_GROUPS_ARE_ALLTOALLS", setting),
+                ("NCCL_DEBUG_FILE", &log),
+            ];
+            let rig = rig_with(&me, name, &variables);
+            (0..2).for_each(|salt| exchange_by_sends(&rig, salt, |_| ()).unwrap());
+            assert_eq!(rig.comm.last_routes().as_deref(), routes);
+            let log = std::fs::read_to_string(log).unwrap();
+            assert_eq!(log.matches("set MSCCL_GROUPS_ARE_ALLTOALLS=1").count(), warnings, "{log}");
+        }
+    });
+}
+
+#[test]
+fn a_refused_group_of_sends_is_not_answered_by_the_next() {
+    on_ranks(2, |me| {
+        let rig = rig_with(&me, "id", &[("MSCCL_GROUPS_ARE_ALLTOALLS", "1")]);
+        if me.rank == 1 {
+            let spoil = |all: &mut Vec<_>| all[0] = Operation::send(0, 1, DataType::U8, 0);
+            assert_says(exchange_by_sends(&rig, 0, spoil), &["no buffer for rank 0"]);
+        }
+        assert_says(exchange_by_sends(&rig, 1, |_| ()), &["rank 1 refused"]);
+        me.meet("failed");
     });
 }

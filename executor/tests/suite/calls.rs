@@ -187,3 +187,20 @@ fn split_orders_by_key(target: Target) {
         &[Trial::new(Shape { collective: Collective::AllGather, ranks: 2, segment_chunks: 1 }, 9)],
     );
 }
+
+on_targets!(a_long_group_takes_turns_over_the_gpus: stand_in);
+fn a_long_group_takes_turns_over_the_gpus(target: Target) {
+    // Each call is a launch and an event, so one GPU's calls are more than its queue holds.
+    const CALLS: i32 = 600;
+    let rigs = target.rigs(2, 0, None);
+    let data: Vec<_> = rigs.iter().map(|rig| words(rig, [0, rig.comm.rank() as i32 + 1])).collect();
+    let mut group = Group::new();
+    for (rig, at) in rigs.iter().zip(data.iter().map(Buffer::address)) {
+        let call = Operation::all_reduce(at + 4, at, 1, DataType::I32, ReduceOp::Sum);
+        (0..CALLS).for_each(|_| group.push(&rig.comm, call.clone(), rig.stream.stream()));
+    }
+    // SAFETY: the buffers outlive the waits.
+    unsafe { group.submit() }.unwrap();
+    rigs.iter().for_each(|rig| rig.wait().unwrap());
+    assert_eq!(data.iter().map(read).collect::<Vec<_>>(), [[3, 1], [3, 2]]);
+}

@@ -60,6 +60,7 @@ pub(super) fn introduce(
             "MSCCL_TOPOLOGY",
             if options.machine.described.is_some() { "set" } else { "unset" }.into(),
         ),
+        ("MSCCL_GROUPS_ARE_ALLTOALLS", u8::from(options.groups_are_all_to_alls).to_string()),
         ("the first round", options.first_round.to_string()),
     ];
     let card = Card {

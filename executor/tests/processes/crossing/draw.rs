@@ -21,6 +21,7 @@ pub struct Job {
     pub way: Option<(Form, Protocol)>,
     pub has_peer_access: bool,
     pub is_specialised: bool,
+    pub groups_are_all_to_alls: bool,
     pub max_blocks: Option<u32>,
     batches: usize,
 }
@@ -106,6 +107,7 @@ impl Job {
             way,
             has_peer_access: needs_peer_access || target == Target::Cpu || number % 5 != 2,
             is_specialised: number % 7 != 3,
+            groups_are_all_to_alls: number % 11 == 6,
             max_blocks: match takes_turns(number) {
                 true => Some(1),
                 false => pick(random, &[None, None, Some(1), Some(3)]),
@@ -140,6 +142,9 @@ impl Drawer<'_> {
         if takes_turns(self.job.number) {
             let algorithm = Some(schedules::many_flows(&mut self.random, ranks));
             return alone(Call::Shares(ShareTrial { algorithm, ..shares }));
+        }
+        if self.job.groups_are_all_to_alls {
+            return alone(Call::Transfers(ShareTrial { on_device: false, ..shares }));
         }
         let ring = |random| schedules::ring_in_instances(random, ranks);
         let trial = match self.job.way? {

@@ -71,6 +71,7 @@ impl Target {
         match mechanism {
             Simple | Direct | Fallback | Substitute | SeveralTiles => true,
             NewPeers | SimpleSend | SimpleShare | Relay | PackedDispatch | RelayedCombine => true,
+            GroupAsAllToAll => true,
             Network => !is_one_host,
             ZeroCopy => !is_one_host && !is_gpu,
             Ll | Ll128 | GeneralKernel | HostMemory | FlowsInTurn => is_gpu,
@@ -93,6 +94,7 @@ fn options_of(job: &Job, target: Target, rank: usize, log: &str) -> Options {
     ]);
     (options.settings.form, options.settings.protocol) = job.way.unzip();
     options.specialise = if job.is_specialised { Specialise::BeforeUse } else { Specialise::Never };
+    options.groups_are_all_to_alls = job.groups_are_all_to_alls;
     // The shim has delays of its own.
     options.jitter = target == Target::Gpu;
     options.max_blocks = match target {
