@@ -8,12 +8,11 @@ use crate::log::Log;
 use crate::{Address, Error, ErrorKind, Options, Result};
 use msccl_kernels::records::{CallHeader, REFUSALS_BIT};
 use msccl_transport::Signer;
-use msccl_transport::ucx::{Bell, Channel, Devices, Event, LONGEST_HEADER_WITH_BODY};
+use msccl_transport::ucx::{Channel, Devices, Event, LONGEST_HEADER_WITH_BODY};
 use rustc_hash::FxHashMap;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 use std::os::fd::RawFd;
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Release;
 use std::time::{Duration, Instant};
 
@@ -23,6 +22,8 @@ const SILENT_BEATS: u32 = 6;
 /// So that loss shows before any wait times out, and the error names the rank at fault.
 const BEATS_IN_TIMEOUT: u32 = 8;
 const SHORTEST_BEAT: Duration = Duration::from_millis(250);
+/// As long as UCX by itself would wait for an RDMA connection to be made.
+const LONGEST_CONNECTING: Duration = Duration::from_secs(30);
 /// Up to this length, copying and signing data costs less than another message would.
 const LONGEST_INLINE: u64 = 1024;
 /// The most bytes of items in a message with a body, and in one without.
@@ -65,7 +66,7 @@ struct Link {
 }
 
 pub(super) struct Links {
-    channel: Channel,
+    pub channel: Channel,
     mailbox: Mailbox,
     pub rank: usize,
     signer: Signer,
@@ -77,6 +78,9 @@ pub(super) struct Links {
     by_rank: FxHashMap<usize, usize>,
     /// The links whose next message has something in it.
     unflushed: Vec<usize>,
+    /// The links whose connections may not be complete yet, oldest first, each with the time by which it must be.
+    connecting: VecDeque<(usize, Instant)>,
+    connecting_limit: Duration,
     beat: Duration,
     next_beat: Instant,
     /// The fewest calls after which any rank is known to have left, and that rank.
@@ -119,15 +123,13 @@ impl Links {
             links: Vec::new(),
             by_rank: FxHashMap::default(),
             unflushed: Vec::new(),
+            connecting: VecDeque::new(),
+            connecting_limit: LONGEST_CONNECTING.min(options.bounded_timeout() / 2),
             beat: (options.bounded_timeout() / BEATS_IN_TIMEOUT).max(SHORTEST_BEAT),
             next_beat: Instant::now(),
             left: None,
             trouble: None,
         })
-    }
-
-    pub fn address(&self) -> Result<Vec<u8>> {
-        self.channel.address()
     }
 
     /// # Safety
@@ -153,6 +155,7 @@ impl Links {
         let connection = unsafe { self.channel.connect(&self.directory[peer].1, &self.name(peer)) };
         let connection = connection.map_err(|error| _ = self.trouble.get_or_insert(error)).ok();
         connection.into_iter().for_each(|it| self.log_transport(it, peer));
+        self.connecting.push_back((self.links.len(), Instant::now() + self.connecting_limit));
         let gone = connection.is_none();
         self.links.push(Link { rank: peer, connection, gone, closed: gone, ..Link::default() });
         *self.by_rank.entry(peer).or_insert(self.links.len() - 1)
@@ -280,8 +283,18 @@ impl Links {
 
     /// Does what can be done without waiting. True if more than a heartbeat has arrived.
     pub fn progress(&mut self) -> bool {
-        if Instant::now() >= self.next_beat {
+        let now = Instant::now();
+        if now >= self.next_beat {
             self.beat();
+        }
+        while let Some(&(index, _)) = self.connecting.front().filter(|it| now >= it.1) {
+            self.connecting.pop_front();
+            if self.links[index].connection.is_some_and(|it| self.channel.is_connecting(it)) {
+                let (limit, ports) = (self.connecting_limit, &self.rdma_ports);
+                self.lose(index, &format!(
+                    "{ports} did not reach it in {limit:?}; see NCCL_IB_HCA, NCCL_IB_GID_INDEX and NCCL_CROSS_NIC"
+                ));
+            }
         }
         self.flush();
         let mut arrived = false;
@@ -466,12 +479,9 @@ impl Links {
         }
     }
 
-    pub fn bell(&self) -> Arc<Bell> {
-        Arc::clone(&self.channel.bell)
-    }
-
     /// Descriptors that tell of work, and how long they may be waited for. `None` if there is work.
     pub fn arm(&mut self) -> Option<(Vec<RawFd>, Duration)> {
-        Some((self.channel.arm()?, self.next_beat.saturating_duration_since(Instant::now())))
+        let next = self.connecting.front().map_or(self.next_beat, |it| it.1.min(self.next_beat));
+        Some((self.channel.arm()?, next.saturating_duration_since(Instant::now())))
     }
 }

@@ -78,7 +78,7 @@ impl Port {
     }
 
     pub fn address(&self) -> Result<Vec<u8>> {
-        self.links.address()
+        self.links.channel.address()
     }
 
     /// Takes each rank's host and address in turn, and connects to none yet.

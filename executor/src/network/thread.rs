@@ -49,7 +49,7 @@ extern "C" fn leave_all() {
 impl Progress {
     pub fn start(proxy: Proxy, for_gpu: bool) -> Result<Arc<Progress>> {
         let progress = Arc::new(Progress {
-            bell: proxy.links.bell(),
+            bell: Arc::clone(&proxy.links.channel.bell),
             proxy: Mutex::new(Some(proxy)),
             thread: Mutex::default(),
             spin: if for_gpu { SPIN } else { Duration::ZERO },
@@ -108,6 +108,7 @@ impl Progress {
     }
 
     fn serve(&self) {
+        lock(&self.proxy).iter().for_each(|it| it.links.channel.move_this_thread_near());
         let (mut worked, mut borrowed) = (Instant::now(), 0);
         while !self.leaving.load(SeqCst) {
             if std::mem::replace(&mut borrowed, self.borrowed.load(SeqCst)) != borrowed {

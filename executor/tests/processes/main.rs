@@ -16,6 +16,7 @@ mod meetings;
 #[allow(dead_code, reason = "the suite uses the rest")]
 #[path = "../suite/ordering/mod.rs"]
 mod ordering;
+mod rdma;
 mod registration;
 mod secrets;
 mod sites;
@@ -38,12 +39,14 @@ use std::time::{Duration, Instant};
 const TIMEOUT: Duration = Duration::from_secs(120);
 /// Tells a rank that has come to its end from a process that found no test to run.
 const PASSED: i32 = 42;
-/// How the variables start that let a rank find its GPU and a compiler for it, and set a soak's length.
-const INHERITED: [&str; 8] = [
+/// How the variables start that let a rank find its GPU and a compiler for it, set up UCX, and set a soak's length.
+const INHERITED: [&str; 10] = [
     "PATH",
     "LD_LIBRARY_PATH",
     "MSCCL_CACHE_DIR",
     "MSCCL_SOAK_CALLS",
+    "MSCCL_UCX_",
+    "UCX_",
     "CUDA_",
     "ROCM_PATH",
     "STAND_IN_",

@@ -150,18 +150,43 @@ fn our_own_ucx_variables_steer_it() {
     });
 }
 
+/// Adds a port that is only in sysfs, so UCX has no transport for it, as without its verbs module. It is near the last
+/// of the rank's cores.
+const RDMA_PORT_WITHOUT_VERBS: &str = r"
+    mkdir net$TEST_RANK && mount --bind /sys/class/net net$TEST_RANK
+    mount -t tmpfs none /sys/class
+    mkdir -p /sys/class/{net,infiniband/mlx5_0/{ports/1,device}}
+    mount --move net$TEST_RANK /sys/class/net
+    echo '4: ACTIVE' >/sys/class/infiniband/mlx5_0/ports/1/state
+    grep Cpus_allowed_list /proc/self/status | grep -o '[0-9]*$' >/sys/class/infiniband/mlx5_0/device/local_cpulist
+    export NCCL_IB_GID_INDEX=3 NCCL_IB_TC=106";
+
+#[test]
+#[ignore = "needs UCX and network namespaces"]
+fn the_proxy_runs_near_its_port() {
+    on_site(&[ETHERNET], RDMA_PORT_WITHOUT_VERBS, |me| {
+        let _comm = join_at(&me, &me.id("id")).unwrap();
+        let read = |path: PathBuf| std::fs::read_to_string(path).unwrap_or_default();
+        let core = read("/sys/class/infiniband/mlx5_0/device/local_cpulist".into());
+        let has_moved = || {
+            let threads = std::fs::read_dir("/proc/self/task").unwrap().flatten();
+            threads.map(|it| read(it.path().join("status"))).any(|status| {
+                status.contains("msccl-network")
+                    && status.contains(&format!("Cpus_allowed_list:\t{core}"))
+            })
+        };
+        let start = Instant::now();
+        while !has_moved() {
+            assert!(start.elapsed() < TIMEOUT / 4, "the proxy is not on core {core}");
+            std::thread::sleep(Duration::from_millis(10));
+        }
+    });
+}
+
 #[test]
 #[ignore = "needs UCX and network namespaces"]
 fn a_fall_from_rdma_to_tcp_is_a_warning() {
-    // The port is only in sysfs, so UCX has no transport for it, as without its verbs module.
-    let settings = "
-        mkdir net$TEST_RANK && mount --bind /sys/class/net net$TEST_RANK
-        mount -t tmpfs none /sys/class
-        mkdir -p /sys/class/{net,infiniband/mlx5_0/ports/1}
-        mount --move net$TEST_RANK /sys/class/net
-        echo '4: ACTIVE' >/sys/class/infiniband/mlx5_0/ports/1/state
-        export NCCL_IB_GID_INDEX=3 NCCL_IB_TC=106";
-    let printed = on_site(&[ETHERNET], settings, sum_across);
+    let printed = on_site(&[ETHERNET], RDMA_PORT_WITHOUT_VERBS, sum_across);
     let warnings = printed.matches("WARN TCP carries data between hosts, though RDMA ports");
     assert_eq!(warnings.count(), 2, "{printed}");
 }

@@ -173,6 +173,7 @@ functions! {
     ucp_worker_arm(Handle) -> Status;
     ucp_ep_create(Handle, *const EndpointParams, *mut Handle) -> Status;
     ucp_ep_print_info(Handle, *mut libc::FILE);
+    ucp_ep_flush_nbx(Handle, *const RequestParams) -> Handle;
     ucp_ep_close_nbx(Handle, *const RequestParams) -> Handle;
     ucp_am_send_nbx(Handle, c_uint, *const u8, usize, *const u8, usize, *const RequestParams) -> Handle;
     ucp_am_recv_data_nbx(Handle, Handle, *mut u8, usize, *const RequestParams) -> Handle;

@@ -54,6 +54,8 @@ pub struct Channel {
     rails: Vec<Rail>,
     /// The indexes of those on which it sends.
     own: Vec<usize>,
+    /// The first of the devices on which it sends.
+    device: String,
     /// For each connection, how many bodies it has sent. They take the rails in turn.
     bodies: Vec<usize>,
     /// It rings when another channel's thread has done work for this one.
@@ -69,6 +71,7 @@ impl Channel {
         let (settings, own) = Settings::of_rails(Api::get()?.version(), devices)?;
         let (bell, landing) = (Arc::new(Bell::new()?), Arc::new(Mutex::new(landing)));
         let longest_body = settings[0].longest_body;
+        let first_device = settings[own[0]].first_device().to_owned();
         let open = |settings| {
             let (worker, landing) = (least_used_worker((device, settings))?, Arc::clone(&landing));
             let landing = Box::new(move |header: &[u8], bytes| lock(&landing)(header, bytes));
@@ -77,11 +80,16 @@ impl Channel {
             Ok(Rail { worker, id })
         };
         let rails = settings.into_iter().map(open).collect::<Result<_>>()?;
-        Ok(Channel { rails, own, bodies: Vec::new(), bell, longest_body })
+        Ok(Channel { rails, own, device: first_device, bodies: Vec::new(), bell, longest_body })
     }
 
     fn own_rails(&self) -> impl Iterator<Item = &Rail> {
         self.own.iter().map(|&index| &self.rails[index])
+    }
+
+    /// For a thread that does nothing but move this channel's bytes.
+    pub fn move_this_thread_near(&self) {
+        super::cores::move_near(&self.device);
     }
 
     /// What another channel needs to connect to this one.
@@ -107,6 +115,11 @@ impl Channel {
             outcome = outcome.and_then(|number| connected.map(|()| number));
         }
         outcome
+    }
+
+    /// Whether the ends of an RDMA connection have yet to reach each other, on any rail.
+    pub fn is_connecting(&self, connection: usize) -> bool {
+        self.own_rails().any(|it| lock(&it.worker).is_connecting(it.id, connection))
     }
 
     pub fn lanes(&self, connection: usize) -> Lanes {

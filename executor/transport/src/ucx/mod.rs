@@ -4,6 +4,7 @@
 mod api;
 mod bell;
 mod channel;
+mod cores;
 mod demux;
 mod descriptors;
 mod lanes;

@@ -12,7 +12,7 @@ use std::slice::from_ref;
 
 const PREFIX: &str = "MSCCL_UCX_";
 /// UCX refuses these if it lacks its verbs module. TCP then carries the data, which has a warning of its own.
-pub(super) const VERBS_SETTINGS: [&str; 2] = ["IB_TRAFFIC_CLASS", "IB_GID_INDEX"];
+pub(super) const VERBS_SETTINGS: [&str; 3] = ["IB_TRAFFIC_CLASS", "IB_GID_INDEX", "UD_TIMEOUT"];
 
 /// UCX takes a message of one TCP segment with one system call and one copy, so longer bodies are
 /// cut to this. RDMA does better with them whole.
@@ -52,6 +52,10 @@ impl Settings {
         let given = variables::all().into_iter().filter_map(own).collect();
         Ok(rails(version, devices, &Interface::chosen(devices.own_address)?, given))
     }
+
+    pub fn first_device(&self) -> &str {
+        self.values["NET_DEVICES"].split(',').next().unwrap_or_default()
+    }
 }
 
 fn rails(
@@ -70,8 +74,12 @@ fn rails(
     set("RNDV_THRESH", if only_tcp { &"inf" } else { &"auto" });
     set("TCP_AF_PRIO", if interfaces[0].address.is_ipv4() { &"inet" } else { &"inet6" });
     set("TCP_RX_SEG_SIZE", &(LONGEST_TCP_BODY + HEADER_ROOM));
-    for (name, value) in VERBS_SETTINGS.iter().zip([devices.traffic_class, devices.gid_index]) {
-        value.iter().filter(|_| !only_tcp).for_each(|it| _ = set(name, it));
+    if !only_tcp {
+        devices.traffic_class.iter().for_each(|it| _ = set("IB_TRAFFIC_CLASS", it));
+        devices.gid_index.iter().for_each(|it| _ = set("IB_GID_INDEX", it));
+        // UCX 1.13 must not give up by itself on a connection that it is making, since it aborts when it closes one.
+        // The proxy has a limit of its own.
+        set("UD_TIMEOUT", &"2600000s");
     }
 
     // For each rail, its devices and whether the rank sends on it.
@@ -137,7 +145,9 @@ mod tests {
     fn our_variables_override_what_ucx_is_told() {
         let values = |version, devices: &Devices, given: &[(&str, &str)]| {
             let values = rails_of(version, devices, given).0.remove(0).values.into_iter();
-            let values = values.filter(|it| !it.0.contains("SEG_SIZE") && it.0 != "NET_DEVICES");
+            let values = values.filter(|it| {
+                !it.0.contains("SEG_SIZE") && !["NET_DEVICES", "UD_TIMEOUT"].contains(&&*it.0)
+            });
             values.map(|(name, value)| format!("{name}={value}")).collect::<Vec<_>>().join(" ")
         };
         let devices = with_ports(&["mlx5_2:1"], &[]);

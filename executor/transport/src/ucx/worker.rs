@@ -17,6 +17,8 @@ use std::time::{Duration, Instant};
 const MESSAGE_ID: u32 = 0;
 /// Closing an endpoint at once needs no peer, so only a fault in UCX takes this long.
 const CLOSING: Duration = Duration::from_secs(10);
+/// How long a worker that closes waits for its RDMA connections to finish being made.
+const CONNECTING: Duration = Duration::from_secs(1);
 const STUCK: &str = "another communicator's bytes did not move, so their connection was closed";
 
 struct Request {
@@ -39,6 +41,9 @@ pub(super) struct Worker {
     demux: Box<RefCell<Demux>>,
     /// By the other worker's address. One that works stays open, since that worker may count on it.
     endpoints: BTreeMap<Vec<u8>, Handle>,
+    /// The RDMA endpoints that may still be exchanging addresses with their peers, each with a request that ends when
+    /// it has. UCX 1.13 aborts the process if such an endpoint is closed, or its worker is.
+    connecting: BTreeMap<Handle, Handle>,
     requests: Vec<Request>,
     next_channel: ChannelId,
 }
@@ -59,6 +64,7 @@ impl Worker {
             descriptor: -1,
             demux: Box::default(),
             endpoints: BTreeMap::new(),
+            connecting: BTreeMap::new(),
             requests: Vec::new(),
             next_channel: 0,
         };
@@ -167,7 +173,20 @@ impl Worker {
         let status = unsafe { (self.api.ucp_ep_create)(self.worker, &params, &mut endpoint) };
         self.api.check(status, format_args!("reach {name} (see NCCL_SOCKET_IFNAME)"))?;
         self.endpoints.insert(address.into(), endpoint);
+        // SAFETY: the endpoint is live.
+        if !unsafe { Lanes::of(self.api, endpoint) }.are_all_tcp() {
+            // SAFETY: as above.
+            let flush = unsafe { (self.api.ucp_ep_flush_nbx)(endpoint, &RequestParams::default()) };
+            let is_pending = Status::of_operation(flush) == Status::IN_PROGRESS;
+            self.connecting.extend(is_pending.then_some((endpoint, flush)));
+        }
         Ok(endpoint)
+    }
+
+    pub fn is_connecting(&mut self, channel: ChannelId, connection: usize) -> bool {
+        let endpoint = self.demux.borrow_mut().inbox(channel).connections[connection].endpoint;
+        endpoint
+            .is_some_and(|it| self.connecting.contains_key(&it) && !self.connected().contains(&it))
     }
 
     pub fn lanes(&self, channel: ChannelId, connection: usize) -> Lanes {
@@ -299,6 +318,14 @@ impl Worker {
         }
     }
 
+    /// The endpoints that can be closed.
+    fn connected(&mut self) -> Vec<Handle> {
+        let mut connecting = std::mem::take(&mut self.connecting);
+        connecting.retain(|_, &mut flush| self.finish(flush) == Status::IN_PROGRESS);
+        self.connecting = connecting;
+        self.endpoints.values().copied().filter(|it| !self.connecting.contains_key(it)).collect()
+    }
+
     /// Drops whatever is on its way through the endpoint, and tells its channels.
     fn disconnect(&mut self, endpoint: Handle, reason: &str) {
         let known = self.endpoints.len();
@@ -307,6 +334,10 @@ impl Worker {
             return;
         }
         self.demux.borrow_mut().report_loss(endpoint, reason);
+        if let Some(flush) = self.connecting.remove(&endpoint) {
+            // SAFETY: the request is live, and UCX frees it once it has ended.
+            unsafe { (self.api.ucp_request_free)(flush) };
+        }
         let at_once = RequestParams {
             mask: RequestParams::FLAGS,
             flags: RequestParams::CLOSE_AT_ONCE,
@@ -359,7 +390,9 @@ impl Worker {
             self.requests_of(channel).filter(|it| it.has_body).filter_map(|it| it.connection);
         for connection in sends.collect::<Vec<_>>() {
             let endpoint = self.demux.borrow_mut().inbox(channel).connections[connection].endpoint;
-            endpoint.into_iter().for_each(|it| self.disconnect(it, STUCK));
+            if let Some(endpoint) = endpoint.filter(|it| self.connected().contains(it)) {
+                self.disconnect(endpoint, STUCK);
+            }
         }
         self.progress(channel);
         if self.uses_memory_of(channel) {
@@ -372,18 +405,30 @@ impl Worker {
     }
 
     fn close(&mut self) {
-        for endpoint in self.endpoints.values().copied().collect::<Vec<_>>() {
+        let start = Instant::now();
+        while self.connected().len() < self.endpoints.len() && start.elapsed() < CONNECTING {
+            // SAFETY: a worker that has endpoints is live.
+            unsafe { (self.api.ucp_worker_progress)(self.worker) };
+        }
+        for endpoint in self.connected() {
             self.disconnect(endpoint, STUCK);
         }
-        // SAFETY: each handle is live, and is ended once, before the object that it belongs to.
-        unsafe {
-            self.requests.iter().for_each(|it| (self.api.ucp_request_free)(it.handle));
-            if self.worker != 0 {
-                (self.api.ucp_worker_destroy)(self.worker);
+        // With a connection that never completed, the worker is leaked. It is not polled again, so it does nothing more.
+        if self.endpoints.is_empty() {
+            // SAFETY: each handle is live, and is ended once, before the object that it belongs to.
+            unsafe {
+                self.requests.iter().for_each(|it| (self.api.ucp_request_free)(it.handle));
+                if self.worker != 0 {
+                    (self.api.ucp_worker_destroy)(self.worker);
+                }
+                if self.context != 0 {
+                    (self.api.ucp_cleanup)(self.context);
+                }
             }
-            if self.context != 0 {
-                (self.api.ucp_cleanup)(self.context);
-            }
+        }
+        self.connecting.clear();
+        for endpoint in std::mem::take(&mut self.endpoints).into_values() {
+            self.demux.borrow_mut().report_loss(endpoint, STUCK);
         }
         (self.worker, self.context, self.descriptor) = (0, 0, -1);
         self.requests.clear();
