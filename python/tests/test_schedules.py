@@ -74,6 +74,7 @@ def test_a_schedule_stays_what_was_proved_when_an_import_changes(tmp_path):
     ("arguments", "options"),
     [
         ("--emit plan", {"format": "plan"}),
+        ("--emit short", {"format": "short"}),
         (
             "--emit json --form direct --in-place",
             {"format": "json", "form": "direct", "in_place": True},

@@ -132,7 +132,8 @@ check("completion offers what is in sight, even in a broken line", async (t) => 
   assert.ok(labels(await editor.ask("completion", "ring.msccl", "[output[after(r, |k")).includes("k"));
   const first = labels(await editor.ask("completion", "ring.msccl", "|scratch"));
   assert.deepEqual(["channel", "r", "spare"].map((it) => first.includes(it)), [true, false, false]);
-  assert.deepEqual(labels(await editor.ask("completion", "ring.msccl", "import ch|ain")), ["chain", "hypercube"]);
+  const importable = labels(await editor.ask("completion", "ring.msccl", "import ch|ain"));
+  assert.deepEqual(["chain", "hypercube", "allgather_ring", "ranks"].map((it) => importable.includes(it)), [true, true, true, false]);
   assert.ok(labels(await editor.ask("completion", "ring.msccl", ": all|gather")).includes("reducescatter"));
   assert.deepEqual(await editor.ask("completion", "ring.msccl", "😀 Ea|ch"), []);
 });
@@ -169,6 +170,17 @@ check("a definition is found in the file, in an import and in a library", async 
   assert.deepEqual(await definition("af|ter"), ["order.msccl", "after(r, k"]);
   assert.deepEqual(await definition("pass_along|"), ["chain.msccl", "pass_along(sour"]);
   assert.equal((await definition("parts/|order"))[0], "order.msccl");
+});
+
+check("an imported algorithm has its description, its definition and its share of the time", async (t) => {
+  const text = "import allgather_ring\nalgorithm spread(ranks = 4): allgather {\n    allgather_ring(input, [output[r] for r in 0..ranks by 1])\n}\n";
+  const editor = await startEditor(t, { "spread.msccl": text });
+  await editor.open("spread.msccl");
+  assert.match((await editor.hints("spread.msccl"))[3], /%/);
+  const hover = async (marked) => (await editor.ask("hover", "spread.msccl", marked)).contents.value;
+  assert.match(await hover("allgather_|ring("), /algorithm allgather_ring\(ranks = 8\)[^]*once round a ring/);
+  assert.match(await hover("b|y 1"), /negative stride/);
+  assert.match((await editor.ask("definition", "spread.msccl", "allgather_|ring(")).uri, /allgather_ring\.msccl$/);
 });
 
 check("a rename reaches files that are not open, and is refused if it would change a meaning", async (t) => {
