@@ -155,7 +155,18 @@ pub fn optimize_within(
     placements: &[Placement],
     in_reach: &dyn Fn(Rank, Rank) -> bool,
 ) -> Result<Variant, Vec<Diagnostic>> {
-    let header = &proof.program().header;
+    optimize_in_stages(proof, form, placements, in_reach, proof.program().header.stages)
+}
+
+/// As [`optimize_within`], with `stages` in place of the schedule's own setting.
+pub fn optimize_in_stages(
+    proof: &Verified,
+    form: Form,
+    placements: &[Placement],
+    in_reach: &dyn Fn(Rank, Rank) -> bool,
+    stages: u8,
+) -> Result<Variant, Vec<Diagnostic>> {
+    let header = &crate::Header { stages, ..proof.program().header.clone() };
     if form == Form::Written {
         return Ok(Variant::written(proof));
     }
