@@ -102,7 +102,7 @@ fn tiles_pipeline_a_chain_as_far_as_its_credits_allow() {
 
 #[test]
 fn two_step_beats_direct_for_small_messages_on_many_nodes() {
-    let topology = Host::preset("dgx-a100", 0).unwrap().cluster(Some(8)).unwrap();
+    let topology = Host::preset("dgx-a100", 0).unwrap().cluster(Some(12)).unwrap();
     for form in [Form::Written, Form::Staged] {
         let [two_step, direct] = ["alltoall_two_step", "alltoall_direct"]
             .map(|name| play(&variant(name, &topology, form), &topology, 1 << 16, Protocol::Ll));
