@@ -3,7 +3,8 @@
 use crate::Topology;
 use crate::workload::buffer_chunks;
 use msccl_compiler::{Collective, Placement, Rank, Shape};
-use msccl_topology::{Cut, Cuts, us_per_byte};
+use msccl_topology::{Cut, Cuts, LinkId, us_per_byte};
+use std::collections::BTreeSet;
 
 /// The GPUs that the name of a cut lists.
 const NAMED_GPUS: usize = 8;
@@ -12,7 +13,7 @@ const NAMED_GPUS: usize = 8;
 pub struct Bounds {
     /// The launch, and one flag between the two ranks farthest apart that depend on each other.
     pub latency_us: f64,
-    /// The bytes that must cross the narrowest place, at its full rate.
+    /// The bytes that must cross the narrowest place, at the rate that data can reach.
     pub bandwidth_us: f64,
     /// That place.
     pub bottleneck: String,
@@ -64,11 +65,37 @@ fn link_limits(shape: &Shape, topology: &Topology) -> Vec<Limit> {
         (partition_us_per_byte(shape, topology, &cuts.around_hosts()), "a node's NICs".into()),
         (cut_us_per_byte(shape, topology, &tightest), name(shape, topology, &tightest)),
     ];
+    limits.extend(staging_limit(shape, topology, &cuts.around_hosts()));
     if shape.collective == Collective::AllToAll {
         let us_per_byte = us_per_byte(cuts.capacity_per_pair()) / shape.ranks as f64;
         limits.push((us_per_byte, "all links together".into()));
     }
     limits
+}
+
+/// A byte that crosses the network goes to host memory and comes back, on the sender's host and
+/// again on the receiver's. So a link to that memory carries what leaves and what enters, each way.
+fn staging_limit(shape: &Shape, topology: &Topology, hosts: &[Cut]) -> Option<Limit> {
+    let rate = |link: &LinkId| topology.reachable_gb_per_s(*link);
+    let narrowest = |&gpu: &usize| {
+        let loaded = topology.loaded_uplink(topology.gpus()[gpu]);
+        let both_ways = loaded.iter().filter(|&&it| loaded.contains(&topology.reverse(it)));
+        both_ways.copied().min_by(|a, b| rate(a).total_cmp(&rate(b)))
+    };
+    let links: BTreeSet<_> =
+        hosts.iter().flat_map(|it| &it.gpus).map(narrowest).collect::<Option<_>>()?;
+    let others = (hosts.len() - 1) as f64;
+    let crossings = match shape.collective {
+        Collective::AllReduce => 2.0 * others,
+        Collective::AllToAll => {
+            let leaving = |it: &Cut| (it.ranks * (shape.ranks - it.ranks)) as f64;
+            hosts.iter().map(leaving).sum::<f64>() / shape.ranks as f64
+        }
+        Collective::Gather { .. } | Collective::Scatter { .. } => return None,
+        _ => others,
+    };
+    let us_per_byte = 2.0 * crossings * us_per_byte(links.iter().map(rate).sum());
+    Some((us_per_byte, "the links to host memory".into()))
 }
 
 /// For cuts that share out the ranks among them.

@@ -28,6 +28,10 @@ pub struct Estimate {
     levels: Vec<(Level, f64)>,
     /// The levels of each kind of block that spans the most.
     longest_blocks: Vec<Vec<(Level, f64)>>,
+    /// Likewise for whole ranks, unless each has one block.
+    longest_ranks: Vec<Vec<(Level, f64)>>,
+    /// The latency of the longest route, if it crosses the network.
+    network_us: Option<f64>,
     /// All the steps at once.
     whole: Level,
     /// The links' latencies on the chain where they add up to most.
@@ -45,19 +49,24 @@ struct Level {
     fences: bool,
     block: Load,
     gpu: Chunks,
-    /// For each byte of a chunk, and for the messages themselves.
+    /// For each byte of a chunk.
     link_us_per_byte: f64,
-    link_us: f64,
+    /// Among the links that charge for each message: the same, and for the messages themselves.
+    port_us_per_byte: f64,
+    port_us: f64,
 }
 
 impl Level {
-    fn shared_us(&self, pace: &Pace) -> f64 {
-        pace.memory_us(self.gpu).max(self.link_us + self.link_us_per_byte * pace.plain_bytes)
+    /// On the busiest memory, link and port.
+    fn shared_us(&self, pace: &Pace) -> [f64; 3] {
+        let port_us = self.port_us + self.port_us_per_byte * pace.plain_bytes;
+        [pace.memory_us(self.gpu), self.link_us_per_byte * pace.plain_bytes, port_us]
     }
 
     fn time_us(&self, pace: &Pace) -> f64 {
+        let own_us = pace.beside_memory_us(pace.threads_us(self.block), self.gpu);
         pace.setup_us(self.width, self.moves)
-            + pace.beside_memory_us(pace.threads_us(self.block), self.gpu).max(self.shared_us(pace))
+            + self.shared_us(pace).into_iter().fold(own_us, f64::max)
             + f64::from(self.fences) * pace.fence_us
             + f64::from(self.signals) * pace.flag_us
     }
@@ -97,20 +106,18 @@ impl Estimate {
             (level_of[last - task.at.step as usize] as usize, level_of[last] as usize)
         };
         let spans = work.tasks.iter().enumerate().filter(|(_, task)| task.ends_block).map(span);
-        let spans: BTreeSet<_> = spans.collect();
-        let most = spans.iter().map(|(first, last)| last - first).max();
-        let longest = spans.into_iter().filter(|(first, last)| Some(last - first) == most);
-        let mut longest_blocks: Vec<_> =
-            longest.map(|(first, last)| tally(&levels[first..=last])).collect();
-        longest_blocks.dedup();
-        // The middle of a long chain is much like its ends, and would make the formula slow.
-        if longest_blocks.len() > 2 * BLOCKS_AT_EACH_END {
-            longest_blocks.drain(BLOCKS_AT_EACH_END..longest_blocks.len() - BLOCKS_AT_EACH_END);
-        }
+        let rank_spans = work.tasks_by_rank().filter_map(|tasks| {
+            let own = &level_of[tasks];
+            Some((*own.iter().min()? as usize, *own.iter().max()? as usize))
+        });
+        let rank_spans = rank_spans.filter(|_| work.outline.footprint.blocks > 1);
+        let farthest = || work.edges.iter().map(|edge| edge.latency_us.into()).fold(0.0, f64::max);
         Estimate {
             outline: work.outline,
             parameters: topology.parameters,
-            longest_blocks,
+            longest_blocks: longest(spans.collect(), &levels),
+            longest_ranks: longest(rank_spans.collect(), &levels),
+            network_us: work.outline.machine.is_networked().then(farthest),
             levels: tally(&levels),
             whole,
             latency_us,
@@ -164,23 +171,47 @@ impl Estimate {
         Parts {
             first_tile_us: self.latency_us + total(&self.levels),
             block_us: self.longest_blocks.iter().map(block_us).fold(0.0, f64::max),
+            rank_us: self.longest_ranks.iter().map(block_us).fold(0.0, f64::max),
+            credit_us: self.credit_us(pace),
             shared_us,
         }
     }
+
+    /// A sender may be two tiles ahead. So two tiles take at least its step, the way to the receiver,
+    /// the receiver's step and the way back. Within a host that hardly ever counts.
+    fn credit_us(&self, pace: &Pace) -> f64 {
+        let Some(network_us) = self.network_us else { return 0.0 };
+        let (mut before_us, mut most_us) = (0.0, 0f64);
+        for (level, times) in &self.levels {
+            let own_us = level.time_us(pace);
+            let twice_us = if *times > 1.0 { 2.0 * own_us } else { 0.0 };
+            (before_us, most_us) = (own_us, most_us.max(before_us + own_us).max(twice_us));
+        }
+        most_us / 2.0 + network_us
+    }
 }
 
-/// What one tile takes: from start to end, on the longest block, and on the busiest memory or link.
+/// What one tile takes.
 pub(super) struct Parts {
+    /// From start to end.
     pub first_tile_us: f64,
+    /// On the longest block, and on the longest rank if that has several.
     pub block_us: f64,
-    pub shared_us: f64,
+    pub rank_us: f64,
+    /// At the pace that credits allow.
+    pub credit_us: f64,
+    /// On the busiest memory, link and port. They grow differently with the machine.
+    pub shared_us: [f64; 3],
 }
 
 impl Parts {
     pub fn time_us(&self, outline: &Outline, parameters: &Parameters, pace: &Pace) -> f64 {
-        let tile_us = self.block_us.max(self.shared_us);
-        let alone = pace.start_us + self.first_tile_us + (pace.tiles - 1.0) * tile_us;
-        outline.in_a_row_us(parameters, alone, pace.start_us + pace.tiles * tile_us)
+        let tile_us = self.shared_us.into_iter().fold(self.block_us, f64::max);
+        let credits_us = (pace.tiles - 2.0).max(0.0) * (self.credit_us - tile_us).max(0.0);
+        let later_us = (pace.tiles - 1.0) * tile_us + credits_us;
+        let alone = pace.start_us + self.first_tile_us + later_us;
+        let busiest = pace.start_us + tile_us.max(self.rank_us) + later_us;
+        outline.in_a_row_us(parameters, alone, busiest)
     }
 }
 
@@ -199,6 +230,19 @@ fn find_levels(wired: &Wired, work: &Workload) -> (Vec<u32>, f64) {
         }
     }
     (levels, latencies.into_iter().fold(0.0, f64::max))
+}
+
+/// The levels of those `spans`, each a first and a last level, that are longest.
+fn longest(spans: BTreeSet<(usize, usize)>, levels: &[Level]) -> Vec<Vec<(Level, f64)>> {
+    let most = spans.iter().map(|(first, last)| last - first).max();
+    let longest = spans.into_iter().filter(|(first, last)| Some(last - first) == most);
+    let mut longest: Vec<_> = longest.map(|(first, last)| tally(&levels[first..=last])).collect();
+    longest.dedup();
+    // The middle of a long chain is much like its ends, and would make the formula slow.
+    if longest.len() > 2 * BLOCKS_AT_EACH_END {
+        longest.drain(BLOCKS_AT_EACH_END..longest.len() - BLOCKS_AT_EACH_END);
+    }
+    longest
 }
 
 fn tally(levels: &[Level]) -> Vec<(Level, f64)> {
@@ -259,10 +303,14 @@ impl<'a> Meter<'a> {
         }
         for link in used {
             let (chunks, messages) = std::mem::take(&mut self.links[link]);
-            let wire = self.topology.graph()[LinkId::new(link)];
-            level.link_us_per_byte =
-                level.link_us_per_byte.max(chunks * us_per_byte(wire.gb_per_s));
-            level.link_us = level.link_us.max(messages * wire.message_us);
+            let link = LinkId::new(link);
+            let own_us_per_byte = chunks * us_per_byte(self.topology.reachable_gb_per_s(link));
+            let message_us = self.topology.graph()[link].message_us;
+            level.link_us_per_byte = level.link_us_per_byte.max(own_us_per_byte);
+            if message_us > 0.0 {
+                level.port_us = level.port_us.max(messages * message_us);
+                level.port_us_per_byte = level.port_us_per_byte.max(own_us_per_byte);
+            }
         }
         for &index in tasks {
             self.gpus[self.topology.gpu_of(self.work.tasks[index as usize].at.rank)] =

@@ -78,7 +78,10 @@ impl Extrapolation {
         let parts = Parts {
             first_tile_us: grown(|it| it.first_tile_us),
             block_us: grown(|it| it.block_us),
-            shared_us: grown(|it| it.shared_us),
+            rank_us: grown(|it| it.rank_us),
+            credit_us: grown(|it| it.credit_us),
+            shared_us: [0, 1, 2]
+                .map(|part| self.growth.carry_on(parts.each_ref().map(|it| it.shared_us[part]))),
         };
         parts.time_us(&self.outline, parameters, &pace)
     }

@@ -21,7 +21,9 @@ pub fn paths_at_level(topology: &Topology, ranks: usize, level: PeerLevel) -> Pa
     let (graph, on_cpu) = (topology.graph(), topology.parameters.multiprocessors.is_none());
     let hosts = (0..ranks).map(|rank| host_of(topology, rank));
     let is_disabled = level == PeerLevel::Never && !on_cpu;
-    let within = if is_disabled { Path::HostMemory } else { Path::IDEAL };
+    let coherent = topology.parameters.direct_access;
+    let within =
+        if is_disabled { Path::HostMemory } else { Path::Peer { whole_lines: true, coherent } };
     let mut paths = Paths::new(hosts, within, Path::Network { zero_copy: on_cpu });
     // A description without a CPU tells only of the links between GPUs, which allow everything.
     if on_cpu || is_disabled || graph.node_weights().all(|part| part.kind != Kind::Cpu) {
@@ -31,16 +33,16 @@ pub fn paths_at_level(topology: &Topology, ranks: usize, level: PeerLevel) -> Pa
         let routes = topology.routes_from(topology.part_of(rank));
         for peer in paths.on_host_of(rank).filter(|&peer| peer > rank).collect::<Vec<_>>() {
             let kind = topology.path(&routes.to(topology.part_of(peer))).kind;
-            let near = Path::Peer { whole_lines: kind <= PathKind::Nvb, coherent: true };
+            let near = Path::Peer { whole_lines: kind <= PathKind::Nvb, coherent };
             paths.set(rank, peer, if level.admits(kind) { near } else { Path::HostMemory });
         }
     }
     paths
 }
 
-/// The links that traffic takes from the source of `routes` to `gpu`, if the two have this path.
+/// The links that traffic loads from the source of `routes` to `gpu`, if the two have this path.
 pub fn route_on(path: Path, routes: &RouteTree<'_>, gpu: PartId) -> Vec<LinkId> {
-    if path == Path::HostMemory { routes.through_host_memory(gpu) } else { routes.to(gpu) }
+    if path == Path::HostMemory { routes.through_host_memory(gpu) } else { routes.loaded_to(gpu) }
 }
 
 /// `variant` as the runtime would wire it on `topology`, which must hold its ranks.

@@ -54,15 +54,21 @@ pub(crate) fn play(
     simulator.play();
 
     let last = simulator.end_of_tile(tiles - 1);
+    let period_between = |first: usize, last: usize| {
+        (simulator.end_of_tile(last) - simulator.end_of_tile(first)) / (last - first).max(1) as f64
+    };
     // Credits let tiles through in pairs, so the pace is that of the last two.
-    let window = TILES_IN_FLIGHT.min(tiles - 1);
-    let period = (last - simulator.end_of_tile(tiles - 1 - window)) / window.max(1) as f64;
+    let mut period = period_between((tiles - 1).saturating_sub(TILES_IN_FLIGHT), tiles - 1);
+    if work.outline.machine.is_networked() {
+        // Across hosts it is often the credits that set the pace, and the last tiles need none.
+        period = period.max(period_between(tiles / 4, tiles / 4 + tiles / 4 * TILES_IN_FLIGHT));
+    }
     let rest_us = (pace.tiles - tiles as f64) * period;
     let links = simulator.link_uses(pace.tiles / tiles as f64);
     let busiest_link_us = links.first().map_or(0.0, |it| it.busy_us);
     // The last simulated tiles may be quicker than the rest, since a pipeline empties under them.
     let time_us = (last + rest_us).max(pace.start_us + busiest_link_us);
-    let busiest_us = busiest_link_us.max(simulator.longest_block_us() + rest_us);
+    let busiest_us = busiest_link_us.max(simulator.longest_rank_us() + rest_us);
     Simulation {
         time_us,
         in_a_row_us: work.outline.in_a_row_us(
@@ -192,8 +198,9 @@ impl<'a> Simulator<'a> {
         for flow in self.work.flows_of(task) {
             let bytes = f64::from(flow.chunks) * self.pace.link_bytes(flow.flagged);
             for &link in self.work.route(flow) {
-                let wire = self.topology.graph()[LinkId::new(link as usize)];
-                let duration_us = wire.message_us + bytes * us_per_byte(wire.gb_per_s);
+                let id = LinkId::new(link as usize);
+                let duration_us = self.topology.graph()[id].message_us
+                    + bytes * us_per_byte(self.topology.reachable_gb_per_s(id));
                 ended_us =
                     ended_us.max(self.links[link as usize].serve(now_us, duration_us, bytes));
             }
@@ -242,14 +249,17 @@ impl<'a> Simulator<'a> {
         turns.iter().map(|turn| turn.ended_us).fold(self.pace.start_us, f64::max)
     }
 
-    /// The most time from a block's first start until its last step has signalled.
-    fn longest_block_us(&self) -> f64 {
+    /// The most time from a rank's first start until its last step has signalled. A rank's next
+    /// call waits for all its blocks.
+    fn longest_rank_us(&self) -> f64 {
         let last_tile = self.turns.len() - self.work.tasks.len();
-        let lasts = self.work.tasks.iter().enumerate().filter(|(_, task)| task.ends_block);
-        let spans = lasts.map(|(last, task)| {
-            let signals = !self.work.edges_from(last).is_empty();
-            self.turns[last_tile + last].ended_us + f64::from(signals) * self.pace.flag_us
-                - self.turns[last - task.at.step as usize].started_us
+        let signalled_us = |task: usize| {
+            let signals = !self.work.edges_from(task).is_empty();
+            self.turns[last_tile + task].ended_us + f64::from(signals) * self.pace.flag_us
+        };
+        let spans = self.work.tasks_by_rank().map(|tasks| {
+            let starts = tasks.clone().map(|task| self.turns[task].started_us);
+            tasks.map(signalled_us).fold(0.0, f64::max) - starts.fold(f64::INFINITY, f64::min)
         });
         spans.fold(0.0, f64::max)
     }

@@ -132,8 +132,8 @@ pub fn simulate_uneven(
                 let (carried, busy_us) = &mut links[link.index()];
                 *carried += load.bytes;
                 // As in the even model, a pair's pieces count as one message.
-                *busy_us +=
-                    graph[link].message_us + load.wire_bytes * us_per_byte(graph[link].gb_per_s);
+                *busy_us += graph[link].message_us
+                    + load.wire_bytes * us_per_byte(topology.reachable_gb_per_s(link));
             }
         }
     }

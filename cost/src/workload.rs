@@ -94,7 +94,7 @@ pub(crate) struct Outline {
 }
 
 impl Outline {
-    /// The time of one call among many, from that of a lone call and of its busiest block or link.
+    /// The time of one call among many, from that of a lone call and of its busiest rank or link.
     pub fn in_a_row_us(&self, device: &Parameters, alone_us: f64, busiest_us: f64) -> f64 {
         // The direct form starts only when all ranks have ended the call before.
         if self.handshake_us.is_some() {
@@ -174,6 +174,12 @@ impl Workload {
 
     pub fn edges_from(&self, task: usize) -> Range<usize> {
         self.edge_starts[task] as usize..self.edge_starts[task + 1] as usize
+    }
+
+    /// The tasks of each rank that has any.
+    pub fn tasks_by_rank(&self) -> impl Iterator<Item = Range<usize>> {
+        let ranks = self.tasks.chunk_by(|one, other| one.at.rank == other.at.rank);
+        ranks.map(|tasks| self.index(tasks[0].at)..self.index(tasks[0].at) + tasks.len())
     }
 
     pub fn flows_of(&self, task: &Task) -> &[Flow] {

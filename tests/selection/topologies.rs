@@ -10,8 +10,9 @@ fn warnings(name: &str, topology: &Topology) -> Vec<String> {
     check_paths(schedule.proofs()[0].program(), topology).into_iter().map(|it| it.message).collect()
 }
 
-/// The rate of each link that a shift of all ranks by one place uses.
+/// The line rate of each link that a shift of all ranks by one place uses.
 fn rates(topology: &Topology) -> impl Fn(&str) -> f64 + use<> {
+    let topology = &topology.clone().at_line_rates();
     let options = LoadOptions { ranks: Some(topology.ranks()), ..LoadOptions::default() };
     let variant = Variant::written(&load("sendrecv_shift", &options).unwrap().schedule.proofs()[0]);
     let options = SimulateOptions { bytes: 1 << 30, ..Default::default() };
@@ -78,7 +79,7 @@ fn a_faulty_description_names_the_place_and_the_cause() {
     assert_eq!(topology.parameters.fence_us, 3.0);
     assert_near(rates(&topology)("s0 -> s1"), 5.0, 1e-9, "the link between the switches");
     for (from, to, complaint) in [
-        ("version = 1", "version = 2\nnew = 1", "version 2"),
+        ("version = 1", "version = 3\nnew = 1", "version 3"),
         ("gpus = 4", "gpu = 4", "line 2"),
         ("gpus = 4", "gpus = 0", "from 1 to 4096"),
         ("gpus = 4", "gpus = 3", "line 5: 3 parts do not divide among 2"),
@@ -93,6 +94,7 @@ fn a_faulty_description_names_the_place_and_the_cause() {
         ("gb_per_s = 5", "gb_per_s = 0", "positive"),
         ("latency_us = 2", "latency_us = nan", "from 0"),
         ("fence_us = 3", "fence_us = -3", "`fence_us` must be"),
+        ("fence_us = 3", "link_efficiency = 1.5", "up to 1"),
         ("fence_us = 3", "fense_us = 3", "unknown field `fense_us`"),
     ] {
         assert_mentions(&read(&text.replacen(from, to, 1)).unwrap_err(), &[complaint]);

@@ -76,6 +76,7 @@ pub(crate) fn join(hosts: &[&Host]) -> Result<Topology, String> {
         gpu_of_rank: None,
         nodes,
         uplinks: Uplinks::new(nodes),
+        gpu_direct: false,
         parameters,
     })
 }

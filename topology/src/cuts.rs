@@ -9,7 +9,7 @@ use petgraph::algo::dinics;
 use petgraph::graph::{DiGraph, EdgeIndex, NodeIndex};
 use petgraph::visit::EdgeRef;
 use std::cmp::Reverse;
-use std::collections::BinaryHeap;
+use std::collections::{BTreeMap, BinaryHeap};
 
 /// Flows are whole numbers, so that comparing them is exact. This many make a capacity of 1.
 const FLOW_UNITS: f64 = 1e6;
@@ -42,11 +42,11 @@ pub struct Cuts<'a> {
 }
 
 impl<'a> Cuts<'a> {
-    /// A link's capacity is its rate in GB/s. One that no route takes has none, as a single host's
-    /// NICs have not.
+    /// A link's capacity is its reachable rate in GB/s. One that no route takes has none, as a
+    /// single host's NICs have not.
     pub fn new(topology: &'a Topology, ranks: usize) -> Self {
         let mut cuts = Self::with_capacities(topology, ranks, Vec::new());
-        let rates = topology.graph().edge_weights().map(|link| link.gb_per_s);
+        let rates = topology.graph().edge_indices().map(|link| topology.reachable_gb_per_s(link));
         let routed = routed_links(topology, cuts.holds.len());
         cuts.capacities = rates.zip(routed).map(|(rate, on)| if on { rate } else { 0.0 }).collect();
         cuts
@@ -72,13 +72,14 @@ impl<'a> Cuts<'a> {
     pub fn around_hosts(&self) -> Vec<Cut> {
         let graph = self.topology.graph();
         let host = |gpu: usize| graph[self.topology.gpus()[gpu]].node;
-        let mut uplinks = vec![Vec::new(); self.topology.nodes()];
+        let mut uplinks = BTreeMap::<_, Vec<_>>::new();
         for link in graph.edge_references().filter(|it| graph[it.target()].node.is_none()) {
-            graph[link.source()].node.into_iter().for_each(|node| uplinks[node].push(link.id()));
+            uplinks.entry(graph[link.source()].node).or_default().push(link.id());
         }
         let gpus = Vec::from_iter(0..self.holds.len());
         let hosts = gpus.chunk_by(|&a, &b| host(a) == host(b));
-        hosts.zip(uplinks).map(|(gpus, links)| self.cut(gpus.to_vec(), links)).collect()
+        let mut links_of = |gpu| uplinks.remove(&host(gpu)).unwrap_or_default();
+        hosts.map(|gpus| self.cut(gpus.to_vec(), links_of(gpus[0]))).collect()
     }
 
     /// The cut with the least capacity for each rank inside, of those that leave a rank out. It

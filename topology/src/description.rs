@@ -7,7 +7,8 @@ use serde::Deserialize;
 use std::collections::BTreeSet;
 use toml::Spanned;
 
-pub(crate) const VERSION: u32 = 1;
+/// Version 2 added the parameters `link_efficiency`, `network_efficiency` and `direct_access`.
+pub(crate) const VERSION: u32 = 2;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -69,8 +70,10 @@ impl Description {
         }
         let describe = |cause: toml::de::Error| cause.to_string().trim_end().to_owned();
         match toml::from_str::<Label>(text).map_err(describe)?.version {
-            None | Some(VERSION) => toml::from_str(text).map_err(describe),
-            Some(other) => Err(format!("it has version {other}, and this msccl reads {VERSION}")),
+            None | Some(1..=VERSION) => toml::from_str(text).map_err(describe),
+            Some(other) => {
+                Err(format!("it has version {other}, and this msccl reads 1 to {VERSION}"))
+            }
         }
     }
 

@@ -26,10 +26,13 @@ pub fn foreign_json(text: &str) -> Option<&'static str> {
 
 /// What a text is that is neither our TOML nor XML, if that can be told.
 pub(crate) fn not_a_topology(text: &str) -> Option<&'static str> {
-    let heading = text.lines().next()?;
+    // What is pasted from a terminal may start with a prompt.
+    let is_heading = |line: &str| {
+        !line.starts_with('#') && line.contains("GPU0") && line.contains("CPU Affinity")
+    };
     if text.starts_with('{') {
         foreign_json(text).or(Some("JSON"))
-    } else if heading.contains("GPU0") && heading.contains("CPU Affinity") {
+    } else if text.lines().any(is_heading) {
         Some("the matrix of `nvidia-smi topo -m`, which has no rates")
     } else {
         None

@@ -50,7 +50,8 @@ impl Hardware {
 /// What a link gives each of its two directions.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Link {
-    /// Infinite for a link that never limits traffic.
+    /// The line rate, which is infinite for a link that never limits traffic. Data reaches only
+    /// [`Topology::reachable_gb_per_s`].
     pub gb_per_s: f64,
     pub latency_us: f64,
     /// How long a message holds the link, besides its bytes.
@@ -68,6 +69,8 @@ pub struct Topology {
     pub(crate) gpu_of_rank: Option<Vec<usize>>,
     pub(crate) nodes: usize,
     pub(crate) uplinks: Uplinks,
+    /// Whether NICs read and write the GPUs' memory, so that nothing is staged in the hosts'.
+    pub(crate) gpu_direct: bool,
     pub parameters: Parameters,
 }
 
@@ -95,6 +98,48 @@ impl Topology {
         Topology { ranks_per_gpu, gpu_of_rank: Some(places), ..self }
     }
 
+    /// The same machines with ranks on only some GPUs, which are given by their places in
+    /// [`Self::gpus`], in rising order.
+    pub fn group(self, places: &[usize]) -> Result<Topology, String> {
+        let last = self.gpus.len() - 1;
+        if places.is_empty() {
+            return Err("the group has no GPU".into());
+        } else if let Some(place) = places.iter().find(|&&it| it > last) {
+            return Err(format!("the group has GPU {place}, and the machine's are 0 to {last}"));
+        } else if let Some([one, other]) = places.windows(2).find(|it| it[0] >= it[1]) {
+            return Err(format!("the group's GPUs must rise, and {other} comes after {one}"));
+        }
+        let gpus: Vec<_> = places.iter().map(|&place| self.gpus[place]).collect();
+        let host = |gpu: &PartId| self.graph[*gpu].node;
+        let nodes = gpus.chunk_by(|one, other| host(one) == host(other)).count();
+        // As in a job, only the GPUs that have ranks take turns at the NICs.
+        let uplinks = Uplinks::new(gpus.last().and_then(host).map_or(0, |last| last + 1));
+        Ok(Topology { gpus, nodes, uplinks, gpu_of_rank: None, ..self })
+    }
+
+    /// The same machines for a library that has GPUDirect RDMA, as NCCL does. This runtime has not,
+    /// so the result is only for comparing the model with other libraries' figures.
+    #[must_use]
+    pub fn with_gpu_direct(self) -> Topology {
+        Topology { gpu_direct: true, ..self }
+    }
+
+    /// The same machines with links that lose nothing to their protocols.
+    #[must_use]
+    pub fn at_line_rates(mut self) -> Topology {
+        (self.parameters.link_efficiency, self.parameters.network_efficiency) = (1.0, 1.0);
+        self
+    }
+
+    /// The rate at which a link carries data.
+    pub fn reachable_gb_per_s(&self, link: LinkId) -> f64 {
+        let (from, to) = self.ends(link);
+        let is_network = [from, to].iter().any(|&end| self.graph[end].kind == Kind::Network);
+        let Parameters { link_efficiency, network_efficiency, .. } = self.parameters;
+        self.graph[link].gb_per_s * if is_network { network_efficiency } else { link_efficiency }
+    }
+
+    /// The hosts that have any of [`Self::gpus`].
     pub fn nodes(&self) -> usize {
         self.nodes
     }

@@ -55,6 +55,12 @@ pub struct Parameters {
     pub cache_gb_per_s: f64,
     pub cache_bytes: f64,
     pub memory_gb_per_s: f64,
+    /// The share of a link's line rate that data can reach, after packet headers and flow control:
+    /// within a host, and on the network.
+    pub link_efficiency: f64,
+    pub network_efficiency: f64,
+    /// Whether the runtime lets ranks on different GPUs of this kind touch each other's buffers.
+    pub direct_access: bool,
     /// A CPU has none.
     pub multiprocessors: Option<u32>,
     /// These two take the place of the executor's own sizes: a rank's memory for the messages in
@@ -85,6 +91,7 @@ impl Parameters {
 fn check(name: &str, value: &toml::Value) -> Result<(), String> {
     let number = match value {
         toml::Value::Array(values) => return values.iter().try_for_each(|it| check(name, it)),
+        toml::Value::Boolean(_) if name == "direct_access" => return Ok(()),
         toml::Value::Integer(number) => *number as f64,
         toml::Value::Float(number) => *number,
         _ => f64::NAN,
@@ -92,6 +99,9 @@ fn check(name: &str, value: &toml::Value) -> Result<(), String> {
     match name.ends_with("_us") {
         _ if name.ends_with("_weight") && !(0.0..=1e3).contains(&number) => {
             Err(format!("`{name}` must be a positive number up to 1000"))
+        }
+        _ if name.ends_with("_efficiency") && !(1e-6..=1.0).contains(&number) => {
+            Err(format!("`{name}` must be a positive number up to 1"))
         }
         _ if name == "multiprocessors" && !(1.0..=4096.0).contains(&number) => {
             Err(format!("`{name}` must be from 1 to 4096"))

@@ -3,6 +3,9 @@
 //! Within a host a route avoids other GPUs, then CPUs, and is otherwise the quickest. It takes the
 //! network only if no other way exists, and then each end uses its *uplink*: the way to its nearest
 //! port of the network. So no search leaves a host, and its cost does not grow with the cluster.
+//!
+//! The runtime stages what crosses the network in host memory, so that traffic *loads* more links
+//! than its route has: those to a CPU and back, at both ends.
 
 use crate::{Kind, Link, LinkId, PartId, Topology};
 use petgraph::algo::dijkstra;
@@ -44,7 +47,14 @@ impl Add for Arrival {
 
 /// For each node, the uplink of each of its GPUs that has one. They are found on first use.
 #[derive(Clone, Debug)]
-pub(crate) struct Uplinks(Vec<OnceLock<BTreeMap<PartId, Vec<LinkId>>>>);
+pub(crate) struct Uplinks(Vec<OnceLock<BTreeMap<PartId, Uplink>>>);
+
+#[derive(Clone, Debug)]
+struct Uplink {
+    direct: Vec<LinkId>,
+    /// To host memory, and from there to the same port.
+    staged: Vec<LinkId>,
+}
 
 impl Uplinks {
     pub fn new(nodes: usize) -> Self {
@@ -85,9 +95,19 @@ impl Topology {
     /// The links from a GPU to the first switch of the network, through the nearest NIC. GPUs that
     /// have several equally near take turns among them. It is empty if the GPU reaches none.
     pub fn uplink(&self, gpu: PartId) -> &[LinkId] {
-        let Some(node) = self.graph[gpu].node else { return &[] };
-        let uplinks = self.uplinks.0[node].get_or_init(|| self.find_uplinks(node));
-        uplinks.get(&gpu).map_or(&[], Vec::as_slice)
+        self.uplink_of(gpu).map_or(&[], |it| &it.direct)
+    }
+
+    /// The links that a GPU's data loads on its way to the first switch of the network.
+    pub fn loaded_uplink(&self, gpu: PartId) -> &[LinkId] {
+        // The buffers of the CPU back end are in host memory to begin with.
+        let is_staged = !self.gpu_direct && self.parameters.multiprocessors.is_some();
+        self.uplink_of(gpu).map_or(&[], |it| if is_staged { &it.staged } else { &it.direct })
+    }
+
+    fn uplink_of(&self, gpu: PartId) -> Option<&Uplink> {
+        let node = self.graph[gpu].node?;
+        self.uplinks.0.get(node)?.get_or_init(|| self.find_uplinks(node)).get(&gpu)
     }
 
     /// The NICs that are a GPU's own. Those that are nearest it are shared out among the GPUs to
@@ -106,16 +126,17 @@ impl Topology {
         self.gpus[first..].iter().copied().take_while(move |&gpu| self.graph[gpu].node == node)
     }
 
-    fn find_uplinks(&self, node: usize) -> BTreeMap<PartId, Vec<LinkId>> {
+    fn find_uplinks(&self, node: usize) -> BTreeMap<PartId, Uplink> {
         let mut users = BTreeMap::<LinkId, usize>::new();
         let choose = |gpu: PartId| {
             let routes = self.routes_from(gpu);
             let ports = routes.nearest_ports().into_iter();
             let (part, port) = ports.min_by_key(|it| users.get(&it.1).copied())?;
             *users.entry(port).or_default() += 1;
-            let mut links = routes.within_host(part)?;
-            links.push(port);
-            Some((gpu, links))
+            let (mut direct, mut staged) = (routes.within_host(part)?, routes.staged_to(part)?);
+            direct.push(port);
+            staged.push(port);
+            Some((gpu, Uplink { direct, staged }))
         };
         self.gpus_of_node(Some(node)).filter_map(choose).collect()
     }
@@ -135,9 +156,18 @@ impl RouteTree<'_> {
 
     /// The links from the source to a GPU, in the order of travel.
     pub fn to(&self, gpu: PartId) -> Vec<LinkId> {
+        self.by_uplinks(gpu, Topology::uplink)
+    }
+
+    /// The links that data from the source to a GPU loads. Within a host they are its route.
+    pub fn loaded_to(&self, gpu: PartId) -> Vec<LinkId> {
+        self.by_uplinks(gpu, Topology::loaded_uplink)
+    }
+
+    fn by_uplinks(&self, gpu: PartId, uplink: fn(&Topology, PartId) -> &[LinkId]) -> Vec<LinkId> {
         self.within_host(gpu).unwrap_or_else(|| {
             let topology = self.topology;
-            let (out, back) = (topology.uplink(self.source), topology.uplink(gpu));
+            let (out, back) = (uplink(topology, self.source), uplink(topology, gpu));
             let switch = |uplink: &[LinkId]| {
                 topology.ends(*uplink.last().expect("a topology is connected")).1
             };
@@ -151,12 +181,31 @@ impl RouteTree<'_> {
     /// that is nearest the receiver, who reads from there. A host without a CPU has no such detour.
     pub fn through_host_memory(&self, gpu: PartId) -> Vec<LinkId> {
         let (topology, back) = (self.topology, self.topology.routes_from(gpu));
-        let cpus = back.arrivals.iter().filter(|it| topology.graph[it.0].kind == Kind::Cpu);
-        let detour = cpus.min_by_key(|it| it.1.length).and_then(|&(cpu, _)| {
+        let detour = back.nearest_cpu().and_then(|cpu| {
             let down = back.within_host(cpu)?.into_iter().rev().map(|it| topology.reverse(it));
             Some(self.within_host(cpu)?.into_iter().chain(down).collect())
         });
         detour.unwrap_or_else(|| self.to(gpu))
+    }
+
+    fn nearest_cpu(&self) -> Option<PartId> {
+        let cpus = self.arrivals.iter().filter(|it| self.topology.graph[it.0].kind == Kind::Cpu);
+        cpus.min_by_key(|it| it.1.length).map(|it| it.0)
+    }
+
+    /// The links to the memory of the nearest CPU, and from there to a NIC.
+    ///
+    /// A host that names no CPU is taken to have a PCIe switch for each NIC, whose link to the CPU
+    /// is as fast as the NIC's own. That link would carry each byte up and down again, so the NIC's
+    /// link stands in for it, in both directions.
+    fn staged_to(&self, nic: PartId) -> Option<Vec<LinkId>> {
+        let topology = self.topology;
+        let Some(cpu) = self.nearest_cpu() else {
+            let mut links = self.within_host(nic)?;
+            links.extend(links.last().map(|&it| topology.reverse(it)));
+            return Some(links);
+        };
+        Some([self.within_host(cpu)?, topology.routes_from(cpu).within_host(nic)?].concat())
     }
 
     /// The links to the network that are nearest, each with the part that it leaves, in their order.
@@ -184,7 +233,7 @@ impl RouteTree<'_> {
     }
 
     pub fn latency_us(&self, gpu: PartId) -> f64 {
-        self.to(gpu).iter().rev().map(|&link| self.topology.graph[link].latency_us).sum()
+        self.loaded_to(gpu).iter().rev().map(|&link| self.topology.graph[link].latency_us).sum()
     }
 
     /// The first GPU or CPU that has to pass on what the source sends to a GPU.

@@ -98,12 +98,13 @@ impl Host {
     }
 }
 
-/// A parameter, which was checked to be a number or a list of them.
+/// A parameter, which was checked to be a boolean, a number or a list of numbers.
 fn numbers(value: &toml::Value) -> String {
     match value {
         toml::Value::Array(all) => {
             format!("[{}]", all.iter().map(numbers).collect::<Vec<_>>().join(", "))
         }
+        toml::Value::Boolean(switch) => switch.to_string(),
         toml::Value::Integer(number) => number.to_string(),
         other => format!("{:?}", other.as_float().unwrap_or(f64::NAN)),
     }

@@ -2,14 +2,20 @@
 
 use msccl_topology::{Host, Topology};
 
+/// The optima are known for the links as their makers state them.
+fn as_stated(topology: Topology) -> Topology {
+    topology.at_line_rates().with_gpu_direct()
+}
+
 pub fn described(text: &str) -> Topology {
     Host::from_toml(text)
         .and_then(|host| host.cluster(None))
+        .map(as_stated)
         .unwrap_or_else(|it| panic!("{it}\n{text}"))
 }
 
 pub fn preset(name: &str, nodes: usize) -> Topology {
-    Host::preset(name, 8).unwrap().cluster(Some(nodes)).unwrap()
+    as_stated(Host::preset(name, 8).unwrap().cluster(Some(nodes)).unwrap())
 }
 
 /// The DGX-1 without its PCIe.

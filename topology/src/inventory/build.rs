@@ -253,6 +253,14 @@ impl<'a> Builder<'a> {
                 self.host.connect(one, other, Link { gb_per_s, latency_us, message_us: 0.0 });
             }
         }
+        let has_gpu_links = |gpu: &Gpu| gpu.links.iter().any(|it| it.to != LinkEnd::Cpu);
+        for (part, gpu) in gpus() {
+            let is_named = stated.keys().any(|ends| ends[1] == part);
+            if !has_gpu_links(gpu) && !is_named && (nvswitch.is_some() || !stated.is_empty()) {
+                let remark = "found no NVLink or xGMI link on these GPUs, though others have some";
+                self.remark(remark, self.host.parts[part].name.clone());
+            }
+        }
         for (one, other) in without_access {
             let remark = "routes ignore that these GPUs have no peer access";
             self.remark(remark, format!("gpu{one} and gpu{other}"));

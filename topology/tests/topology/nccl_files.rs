@@ -156,3 +156,16 @@ fn a_faulty_file_names_the_place_and_the_cause() {
     let hosts = "<system><cpu host_hash='0x1'/><cpu host_hash='0x2'/></system>";
     assert_mentions(&Host::parse(hosts).unwrap_err(), &["the dump of one host"]);
 }
+
+#[test]
+fn a_gpu_that_has_lost_its_nvlinks_is_named() {
+    let notes = |links: [&str; 3]| {
+        let gpus = (0..).zip(links).map(|(rank, links)| pci(rank + 1, &gpu(rank, links)));
+        read(&[&gpus.collect::<String>()]).1
+    };
+    let to_switch = "<nvlink target='0000:ff:00.0' count='18' tclass='0x068000'/>";
+    assert_mentions(&notes([to_switch, "", to_switch]), &["though others have some: gpu1\n"]);
+    for alike in [to_switch, ""] {
+        assert!(!notes([alike; 3]).contains("others have some"));
+    }
+}
