@@ -23,21 +23,23 @@ macro_rules! embed {
     };
 }
 
-static BUILTINS: [Builtin; 26] = embed! {
+static BUILTINS: [Builtin; 33] = embed! {
     allreduce_ring allreduce_tree allreduce_allpairs allreduce_oneshot allreduce_halving_doubling
-    allreduce_hierarchical
-    allgather_ring allgather_direct allgather_doubling
-    reducescatter_ring reducescatter_direct reducescatter_doubling
+    allreduce_hierarchical allreduce_rails allreduce_rails_tree
+    allgather_ring allgather_direct allgather_doubling allgather_rails
+    reducescatter_ring reducescatter_direct reducescatter_doubling reducescatter_rails
     alltoall_direct alltoall_two_step alltoall_three_step alltoall_bruck alltoall_pivot
-    broadcast_ring broadcast_tree broadcast_direct
-    reduce_ring reduce_tree reduce_direct
+    alltoall_rails
+    broadcast_ring broadcast_tree broadcast_direct broadcast_rails
+    reduce_ring reduce_tree reduce_direct reduce_rails
     gather_direct scatter_direct sendrecv_shift
 };
 
 /// What `import name` finds.
-pub(crate) const LIBRARIES: [(&str, &str); 2] = [
+pub(crate) const LIBRARIES: [(&str, &str); 3] = [
     ("chain", include_str!("../library/chain.msccl")),
     ("hypercube", include_str!("../library/hypercube.msccl")),
+    ("trees", include_str!("../library/trees.msccl")),
 ];
 
 impl Builtin {

@@ -13,5 +13,6 @@ pub use load::{
     load_with_progress, read_schedule,
 };
 pub use msccl_dsl::Argument;
+pub use reorder::Order;
 pub use source::{import, libraries};
 pub use text::{read_text, read_text_within};

@@ -35,6 +35,9 @@ pub struct LoadOptions {
     pub ranks: Option<usize>,
     /// The nodes that share those ranks; one unless given.
     pub nodes: Option<usize>,
+    /// The nodes of the job that selection loads it for. A source gets it as `job_nodes`, so that it
+    /// can require a shape of jobs and still be checked and run anywhere.
+    pub job_nodes: Option<usize>,
     /// Compiles a source for this placement alone, which takes half the time.
     pub placement: Option<Placement>,
 }
@@ -60,8 +63,12 @@ impl LoadOptions {
             Err(failure) if !disproved(&failure) => failure,
             settled => return Ok((settled?, None)),
         };
-        match load(&LoadOptions { ranks: None, nodes: None, ..self.clone() }) {
-            Ok(loaded) if Some(loaded.schedule.header().shape.ranks) != self.ranks => {
+        let requires_other_shape = self.job_nodes.is_some()
+            && matches!(&failure, LoadError::Rejected(it)
+                if it.diagnostics.iter().any(|it| it.code == Code::Require));
+        let is_for_others = |it: &Loaded| Some(it.schedule.header().shape.ranks) != self.ranks;
+        match load(&LoadOptions { ranks: None, nodes: None, job_nodes: None, ..self.clone() }) {
+            Ok(loaded) if requires_other_shape || is_for_others(&loaded) => {
                 Ok((loaded, Some(failure)))
             }
             Err(fault) if disproved(&fault) => Err(fault),

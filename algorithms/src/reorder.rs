@@ -5,7 +5,7 @@ use msccl_compiler::{Assignment, Buffer, Collective, Dataflow, Rank, Slot};
 use msccl_dsl::Argument;
 
 /// For each place in the schedule, the rank that takes it.
-pub(crate) struct Order(Vec<Rank>);
+pub struct Order(Vec<Rank>);
 
 impl Order {
     pub fn new(argument: &Argument) -> Result<Order, String> {
@@ -23,11 +23,11 @@ impl Order {
         Ok(Order(ranks))
     }
 
-    pub fn len(&self) -> usize {
+    pub(crate) fn len(&self) -> usize {
         self.0.len()
     }
 
-    pub fn place_of(&self, rank: i64) -> Option<i64> {
+    pub(crate) fn place_of(&self, rank: i64) -> Option<i64> {
         (0..).zip(&self.0).find(|(_, it)| i64::from(it.0) == rank).map(|(place, _)| place)
     }
 

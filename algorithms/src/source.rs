@@ -62,7 +62,8 @@ pub(crate) fn arguments(signature: &Signature, options: &LoadOptions) -> Vec<(St
         .or(ranks.and(Some(1)));
     let root = options.root.map(|root| root.0.into());
     let known = [("ranks", ranks), ("nodes", nodes), ("gpus", per(nodes)), ("root", root)];
-    let declared = known.into_iter().filter(|(name, _)| signature.declares(name));
+    let of_job = ("job_nodes", options.job_nodes.map(|nodes| nodes as i64));
+    let declared = known.into_iter().chain([of_job]).filter(|(name, _)| signature.declares(name));
     let filled =
         declared.filter_map(|(name, value)| Some((name.to_owned(), Argument::Number(value?))));
     filled.chain(options.defines.iter().cloned()).collect()
