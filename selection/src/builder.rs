@@ -5,6 +5,8 @@ use super::candidate::{
 };
 use super::invariance::Class;
 use super::{Fabric, SelectError, Settings};
+use msccl_algorithms::Builtin;
+use msccl_algorithms::invocation::base_name;
 use msccl_compiler::{CollectiveKind, DIRECT_RANKS, Form, Placement, Protocol, Schedule};
 use msccl_cost::{Estimate, Topology, wire_along};
 use msccl_kernels::records::PAGE_ENTRIES;
@@ -22,6 +24,20 @@ pub(super) enum Written {
     Never,
     WhenBound,
     Competes,
+}
+
+impl Written {
+    /// For a schedule that selection has loaded, which a call does not name.
+    pub fn of_file(schedule: &Schedule, recipe: &Recipe) -> Written {
+        match schedule.proofs() {
+            _ if recipe.kind.is_rooted() => Written::Never,
+            // Ranks that differ in placement would run two programs that do not fit together.
+            [one, other] if recipe.placements.len() > 1 && one.program() != other.program() => {
+                Written::WhenBound
+            }
+            _ => Written::Competes,
+        }
+    }
 }
 
 pub(super) struct Builder<'a> {
@@ -53,9 +69,9 @@ impl Builder<'_> {
     pub fn recipe(&self, schedule: Arc<Schedule>) -> Result<Recipe, String> {
         let (kind, placements) =
             (schedule.header().shape.collective.kind(), self.placements_of(&schedule)?);
-        let (ranks, placement) = (self.fabric.ranks, self.placement);
+        let (fabric, placement) = (self.fabric, self.placement);
         let (origin, paths) = (Origin::Loaded(schedule), self.paths.clone());
-        Ok(Recipe { origin, kind, ranks, placement, placements, paths })
+        Ok(Recipe { origin, kind, fabric, placement, placements, paths })
     }
 
     /// As [`Self::predict`] for a user's schedule, which may be of any size, without what does not fit.
@@ -92,12 +108,20 @@ impl Builder<'_> {
         };
         let (mut candidates, mut obstacle) = (Vec::new(), None);
         for &form in forms {
-            if let Err(reason) = self.add(&mut candidates, recipe, schedule, form, &protocols) {
+            let added = self.add(&mut candidates, recipe, schedule, (form, false), &protocols);
+            if let Err(reason) = added {
                 obstacle = obstacle.or(Some(reason));
             }
         }
         if candidates.is_empty() && last_resort {
-            self.add(&mut candidates, recipe, schedule, Form::Written, &protocols)?;
+            self.add(&mut candidates, recipe, schedule, (Form::Written, false), &protocols)?;
+        }
+        if self.tries_stages(recipe, schedule) && protocols.contains(&Protocol::Simple) {
+            for &form in forms.iter().filter(|&&it| it != Form::Written) {
+                // What cannot run in stages still runs without them.
+                let simple = &[Protocol::Simple];
+                _ = self.add(&mut candidates, recipe, schedule, (form, true), simple);
+            }
         }
         match obstacle {
             Some(reason) if candidates.is_empty() || self.settings.form.is_some() => Err(reason),
@@ -106,6 +130,19 @@ impl Builder<'_> {
                 .map(|it| Prediction { class: class.clone(), ..it })
                 .collect()),
         }
+    }
+
+    /// Stages keep the network and the links within a host busy together, at the price of a GPU's
+    /// threads. An author's own number stands. The built-ins that know nothing of nodes are bound by
+    /// one NIC whatever their stages, and are not worth the time to compile.
+    fn tries_stages(&self, recipe: &Recipe, schedule: &Schedule) -> bool {
+        let Fabric { nodes, cpu, ranks_per_gpu, .. } = self.fabric;
+        let header = schedule.header();
+        let builtin = Builtin::find(base_name(&header.name))
+            .filter(|_| super::files::source_of(schedule) == super::BUILT_IN);
+        (nodes > 1 && !cpu && ranks_per_gpu == 1)
+            && (header.stages == 1 && recipe.most_stages() > 1)
+            && builtin.is_none_or(|it| it.signature().declares("nodes"))
     }
 
     /// The author's preference first.
@@ -130,14 +167,17 @@ impl Builder<'_> {
         candidates: &mut Vec<Prediction>,
         recipe: &Recipe,
         schedule: &Schedule,
-        form: Form,
+        (form, is_pipelined): (Form, bool),
         allowed: &[Protocol],
     ) -> Result<(), String> {
         let (header, source) = (schedule.header(), super::files::source_of(schedule));
         let (mut protocols, mut fallback) = (allowed, None);
         if form == Form::Direct {
             self.check_direct()?;
-            fallback = candidates.iter().position(|it| it.protocol == Protocol::Simple);
+            let is_twin = |it: &Prediction| {
+                it.protocol == Protocol::Simple && it.is_pipelined == is_pipelined
+            };
+            fallback = candidates.iter().position(is_twin);
             fallback.ok_or("the direct form needs the Simple protocol")?;
             protocols = &[Protocol::Simple];
         } else if form == Form::Written
@@ -146,9 +186,12 @@ impl Builder<'_> {
         {
             protocols = std::slice::from_ref(&header.protocol);
         }
-        let variant = Arc::new(recipe.variant(schedule, form)?);
+        let variant = Arc::new(recipe.variant(schedule, form, is_pipelined)?);
         let demands = Demands::of(variant.program());
         self.check_blocks(form, demands)?;
+        if is_pipelined && demands.blocks <= 1 + u64::from(form == Form::Direct) {
+            return Err("it has only one step".into());
+        }
         for &protocol in protocols {
             let wired = wire_along(&variant, protocol, self.topology, self.paths);
             let predict =
@@ -165,6 +208,7 @@ impl Builder<'_> {
                 candidates.push(Prediction {
                     form,
                     protocol,
+                    is_pipelined,
                     fallback,
                     demands,
                     time,

@@ -18,9 +18,43 @@ use std::sync::Arc;
 /// that may run is much smaller.
 const AFFORDABLE_ACCESSES: u64 = 1 << 25;
 
+/// With more ranks than this, each built-in that competes adds seconds to the first call. So the
+/// first of each pair gives way to the second, which loads the links about as much. The trees'
+/// program also stays small, where the other all-reduces grow with the square of the ranks.
+const MANY_RANKS: usize = 256;
+const SUCCESSORS: [(&str, &str); 3] = [
+    ("allreduce_hierarchical", "allreduce_rails_tree"),
+    ("allreduce_rails", "allreduce_rails_tree"),
+    ("alltoall_two_step", "alltoall_rails"),
+];
+
 pub(super) fn of_kind(kind: CollectiveKind) -> impl Iterator<Item = &'static Builtin> {
     // The name says as much as the signature, without parsing the other collectives' sources.
     Builtin::all().iter().filter(move |it| it.name.split('_').next() == Some(kind.name()))
+}
+
+/// Rules out the built-ins that others in `pool` make needless, unless MSCCL_ALGO names them. Each
+/// comes with the reason why it is ruled out already, if it is.
+pub(super) fn thin_out(
+    pool: &mut [(Invocation, Option<String>)],
+    fabric: Fabric,
+    is_named: impl Fn(&str) -> bool,
+) {
+    let lacks_nodes = |it: &Invocation| {
+        fabric.nodes == 1 && it.builtin.signature().declares("nodes") && !it.sets_groups()
+    };
+    let suitable = pool.iter().filter(|(it, ban)| ban.is_none() && !lacks_nodes(it));
+    let suitable: Vec<_> = suitable.map(|(it, _)| it.builtin.name).collect();
+    for (it, ban) in pool.iter_mut().filter(|it| it.1.is_none() && !is_named(it.0.builtin.name)) {
+        let successor = SUCCESSORS.iter().find(|(name, successor)| {
+            *name == it.builtin.name && fabric.ranks > MANY_RANKS && suitable.contains(successor)
+        });
+        if lacks_nodes(it) && !suitable.is_empty() {
+            *ban = Some("it is for several nodes".into());
+        } else if let Some((_, successor)) = successor {
+            *ban = Some(format!("above {MANY_RANKS} ranks, `{successor}` takes its place"));
+        }
+    }
 }
 
 /// What else competes for a built-in on uneven hosts: groups within a host, and other orders of ranks.
@@ -96,9 +130,6 @@ fn predictions(
     let written = written(invocation.builtin.signature().collective, builder);
     let knows_nodes = invocation.builtin.signature().declares("nodes");
     let compile_for = |fabric: Fabric| {
-        if knows_nodes && fabric.nodes == 1 && !invocation.sets_groups() {
-            return Err("it is for several nodes".into());
-        }
         // A probe runs on the first ranks of a given topology.
         let is_implied = builder.topology_digest.is_none();
         let small = (fabric != builder.fabric && is_implied).then(|| fabric.topology());
@@ -152,12 +183,5 @@ fn recipe(invocation: &Invocation, root: Rank, written: Written, builder: &Build
         ..LoadOptions::default()
     };
     let origin = Origin::BuiltIn(invocation.to_string(), options);
-    Recipe {
-        origin,
-        kind,
-        ranks: fabric.ranks,
-        placement,
-        placements,
-        paths: builder.paths.clone(),
-    }
+    Recipe { origin, kind, fabric, placement, placements, paths: builder.paths.clone() }
 }

@@ -1,11 +1,13 @@
 //! A schedule in one form and protocol: its predicted time, and how to compile it when it is chosen.
 
-use super::SelectError;
 use super::invariance::Class;
 use super::tuning::by_name;
+use super::uneven::UnevenTimes;
+use super::{Fabric, SelectError};
 use msccl_algorithms::{LoadOptions, load};
 use msccl_compiler::{
-    CollectiveKind, Form, Placement, Program, Protocol, Schedule, Variant, memory, optimize_within,
+    CollectiveKind, Form, Placement, Program, Protocol, Schedule, Variant, limits, memory,
+    optimize_in_stages,
 };
 use msccl_cost::{Estimate, Extrapolation};
 use msccl_wiring::Paths;
@@ -32,6 +34,8 @@ pub(super) struct Prediction {
     pub form: Form,
     #[serde(with = "by_name")]
     pub protocol: Protocol,
+    /// Whether selection has given each step a stage of its own, so that tiles pipeline.
+    pub is_pipelined: bool,
     /// Counted from the schedule's first prediction.
     pub fallback: Option<usize>,
     pub demands: Demands,
@@ -49,6 +53,7 @@ pub(super) type Predictions = Result<Vec<Prediction>, String>;
 pub(super) enum Time {
     Estimated(Arc<Estimate>),
     Extrapolated(Arc<Extrapolation>),
+    Uneven(Arc<UnevenTimes>),
 }
 
 /// What a program asks of the compiler and of a GPU.
@@ -66,7 +71,7 @@ pub(super) struct Demands {
 pub(super) struct Recipe {
     pub origin: Origin,
     pub kind: CollectiveKind,
-    pub ranks: usize,
+    pub fabric: Fabric,
     /// The call's placement, and all that the optimised forms serve.
     pub placement: Placement,
     pub placements: Vec<Placement>,
@@ -97,11 +102,20 @@ impl Candidate {
         self.prediction.form
     }
 
+    /// The stages that selection has shared a rank's steps among. `None` if it runs as its author
+    /// set it.
+    pub fn stages(&self) -> Option<u64> {
+        // The direct form has one more block, which only waits for the peers.
+        let waiting = u64::from(self.form() == Form::Direct);
+        self.prediction.is_pipelined.then(|| self.prediction.demands.blocks - waiting)
+    }
+
     /// What the cost model expects of a call whose larger buffer has `bytes`.
     pub fn predicted_us(&self, bytes: u64) -> f64 {
         match &self.prediction.time {
             Time::Estimated(estimate) => estimate.time_us(bytes),
             Time::Extrapolated(extrapolation) => extrapolation.time_us(bytes),
+            Time::Uneven(times) => times.time_us(bytes),
         }
     }
 
@@ -114,9 +128,17 @@ impl Candidate {
         &self.prediction.class
     }
 
-    /// The collective and the number of ranks.
-    pub(super) fn call(&self) -> (CollectiveKind, usize) {
-        (self.recipe.kind, self.recipe.ranks)
+    /// The collective, the number of ranks, and that of nodes.
+    pub(super) fn call(&self) -> (CollectiveKind, usize, usize) {
+        (self.recipe.kind, self.recipe.fabric.ranks, self.recipe.fabric.nodes)
+    }
+
+    pub(super) fn accesses(&self) -> u64 {
+        self.prediction.demands.accesses
+    }
+
+    pub(super) fn set_time(&mut self, time: Time) {
+        self.prediction.time = time;
     }
 
     /// Compiles a built-in, each time that it is asked.
@@ -134,7 +156,7 @@ impl Candidate {
         if self.prediction.class == Class::Presumed {
             Class::of(&schedule).map_err(|reason| self.cannot_compile(&reason))?;
         }
-        let variant = self.recipe.variant(&schedule, self.form());
+        let variant = self.recipe.variant(&schedule, self.form(), self.prediction.is_pipelined);
         variant.map(Arc::new).map_err(|reason| self.cannot_compile(&reason))
     }
 
@@ -151,11 +173,12 @@ impl Candidate {
     /// Equal for two candidates only if [`Self::variant`] is.
     pub(super) fn key(&self) -> String {
         let is_checked = self.prediction.class == Class::Presumed;
-        format!("{} {} {is_checked}", self.recipe.key(), self.form())
+        let stages = self.prediction.is_pipelined.then(|| self.recipe.most_stages());
+        format!("{} {} {is_checked} {stages:?}", self.recipe.key(), self.form())
     }
 
     fn cannot_compile(&self, reason: &str) -> SelectError {
-        let (name, ranks) = (&self.name, self.recipe.ranks);
+        let (name, ranks) = (&self.name, self.recipe.fabric.ranks);
         SelectError::Compile(format!("cannot compile `{name}` for {ranks} ranks: {reason}"))
     }
 }
@@ -186,7 +209,17 @@ impl Recipe {
         }
     }
 
-    pub fn variant(&self, schedule: &Schedule, form: Form) -> Result<Variant, String> {
+    /// One of a rank's blocks makes the handshake, and in the direct form one waits for the peers.
+    pub fn most_stages(&self) -> u8 {
+        self.fabric.blocks.saturating_sub(2).clamp(1, limits::STAGES.into()) as u8
+    }
+
+    pub fn variant(
+        &self,
+        schedule: &Schedule,
+        form: Form,
+        is_pipelined: bool,
+    ) -> Result<Variant, String> {
         if form == Form::Written {
             let proof = schedule.for_placement(self.placement);
             return Ok(Variant::written(proof.ok_or_else(|| serves_only(schedule))?));
@@ -194,7 +227,8 @@ impl Recipe {
         // The same proof whatever this rank's placement, since its peers' may differ.
         let proof = schedule.for_placement(self.placements[0]).unwrap_or(&schedule.proofs()[0]);
         let in_reach = |one, other| self.paths.between(one, other).is_direct();
-        optimize_within(proof, form, &self.placements, &in_reach)
+        let stages = if is_pipelined { self.most_stages() } else { schedule.header().stages };
+        optimize_in_stages(proof, form, &self.placements, &in_reach, stages)
             .map_err(|faults| format!("it has no {form} form: {}", faults[0]))
     }
 }

@@ -43,10 +43,17 @@ impl Fabric {
 
     /// The first `ranks` ranks of `topology`, for a prediction: any number of blocks fits.
     pub fn on(topology: &Topology, ranks: usize) -> Self {
-        let nodes = ranks.div_ceil(topology.ranks() / topology.nodes());
+        let host = |rank| topology.graph()[topology.part_of(rank)].node;
+        let borders = (1..ranks.min(topology.ranks())).filter(|&it| host(it) != host(it - 1));
+        let borders: Vec<_> = borders.chain([ranks]).collect();
+        // As in a job, hosts with unequal shares are cut into the fewest equal nodes.
+        let is_even = |size: &usize| borders.iter().all(|it| it.is_multiple_of(*size));
+        let nodes =
+            (1..=borders[0].min(limits::RANKS)).rfind(is_even).map_or(1, |size| ranks / size);
+        let direct = topology.parameters.direct_access;
         let ranks_per_gpu = topology.ranks_per_gpu();
         let cpu = topology.parameters.multiprocessors.is_none();
-        Fabric { nodes, cpu, ranks_per_gpu, blocks: limits::BLOCKS + 1, ..Self::new(ranks) }
+        Fabric { nodes, cpu, direct, ranks_per_gpu, blocks: limits::BLOCKS + 1, ..Self::new(ranks) }
     }
 
     /// The protocols that may be asked for. A connection whose path cannot carry one has Simple.

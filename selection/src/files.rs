@@ -180,7 +180,8 @@ pub(super) fn load_all(
     }
     let (ranks, nodes) = (Some(fabric.ranks), Some(fabric.nodes));
     let load_one = |(setting, path, protocol, sizes): (_, String, _, Option<SizeRange>)| {
-        let options = LoadOptions { protocol, ranks, nodes, ..LoadOptions::default() };
+        let options =
+            LoadOptions { protocol, ranks, nodes, job_nodes: nodes, ..LoadOptions::default() };
         let (Loaded { schedule, warnings }, failure) = (options
             .or_own_size_with_failure(|options| load(&path, options)))
         .map_err(|cause| SelectError::Load { setting, cause })?;

@@ -14,6 +14,9 @@ use std::sync::Arc;
 const SIZES: [u64; 8] =
     [4 << 10, 16 << 10, 64 << 10, 256 << 10, 1 << 20, 4 << 20, 16 << 20, 64 << 20];
 
+pub(super) const NOT_INVARIANT: &str =
+    "it is not batch-invariant: its elements are summed in different orders";
+
 /// How a candidate adds.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) enum Class {
@@ -29,9 +32,7 @@ impl Class {
     /// Fails with the reason why the schedule may not run.
     pub fn of(schedule: &Schedule) -> Result<Class, String> {
         let known = schedule.summation().map(|it| Class::Known(Arc::new(it)));
-        known.ok_or_else(|| {
-            "it is not batch-invariant: its elements are summed in different orders".into()
-        })
+        known.ok_or_else(|| NOT_INVARIANT.into())
     }
 }
 

@@ -6,7 +6,7 @@
 
 use super::Fabric;
 use super::candidate::{Demands, Prediction, Predictions, Time};
-use super::invariance::Class;
+use super::invariance::{Class, NOT_INVARIANT};
 use msccl_compiler::{Code, LowerOptions, limits};
 use msccl_cost::Extrapolation;
 use std::sync::Arc;
@@ -25,15 +25,22 @@ pub(super) fn predict(
     predict: impl Fn(Fabric) -> Predictions,
 ) -> Predictions {
     let mut probes: Vec<Vec<Prediction>> = Vec::new();
+    // One that knows of nodes is compiled in stages too, and has more steps for its size.
+    let quick_accesses = QUICK_ACCESSES / if knows_nodes { 4.0 } else { 1.0 };
     for probe in machines(fabric, knows_nodes) {
-        let Ok(predictions) = predict(probe) else { break };
+        let predictions = match predict(probe) {
+            Ok(predictions) => predictions,
+            // More ranks will not make it invariant, and are slow to compile for.
+            Err(reason) if reason == NOT_INVARIANT => return Err(reason),
+            Err(_) => break,
+        };
         probes.push(predictions);
         let [.., before, last] = &probes[..] else { continue };
         let scale = fabric.ranks as f64 / probe.ranks as f64;
         let accesses = |scale| grown(before[0].demands.accesses, last[0].demands.accesses, scale);
         if accesses(scale) > 2.0 * limits::CHUNK_ACCESSES as f64 {
             return Err(too_large(accesses(scale) as u64));
-        } else if accesses(scale) <= QUICK_ACCESSES {
+        } else if accesses(scale) <= quick_accesses {
             break;
         }
         if let Some(three) = probes.last_chunk().filter(|it| are_alike(it)) {
@@ -72,8 +79,9 @@ fn machines(fabric: Fabric, knows_nodes: bool) -> impl Iterator<Item = Fabric> {
 }
 
 fn are_alike([first, others @ ..]: &[Vec<Prediction>; 3]) -> bool {
-    let kinds =
-        |it: &Vec<Prediction>| it.iter().map(|it| (it.form, it.protocol)).collect::<Vec<_>>();
+    let kinds = |it: &Vec<Prediction>| {
+        it.iter().map(|it| (it.form, it.protocol, it.is_pipelined)).collect::<Vec<_>>()
+    };
     others.iter().all(|other| kinds(other) == kinds(first))
 }
 
@@ -89,14 +97,17 @@ fn grown(before: u64, last: u64, mut scale: f64) -> f64 {
 fn extrapolate(probes: &[Vec<Prediction>; 3], index: usize, scale: f64) -> Prediction {
     let small = probes.each_ref().map(|probe| match &probe[index].time {
         Time::Estimated(estimate) => estimate.as_ref().clone(),
-        Time::Extrapolated(_) => unreachable!("a probe is compiled"),
+        _ => unreachable!("a probe is compiled"),
     });
     let [_, before, last] = probes.each_ref().map(|probe| probe[index].demands);
     let wider = last.width.saturating_sub(before.width) as f64;
+    let most_blocks = match probes[2][index].is_pipelined {
+        true => limits::STAGES.into(),
+        false => LowerOptions::default().block_budget as u64,
+    };
     let demands = Demands {
         accesses: grown(before.accesses, last.accesses, scale) as u64,
-        blocks: (grown(before.blocks, last.blocks, scale) as u64)
-            .min(last.blocks.max(LowerOptions::default().block_budget as u64)),
+        blocks: (grown(before.blocks, last.blocks, scale) as u64).min(last.blocks.max(most_blocks)),
         width: last.width + (2.0 * wider * (scale - 1.0)).ceil() as u64,
     };
     let time = Time::Extrapolated(Arc::new(Extrapolation::new(small, scale)));

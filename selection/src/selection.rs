@@ -6,7 +6,6 @@ use super::comparison::{Comparison, Contender, Priority};
 use super::{Fabric, SelectError, Settings, builtins, files};
 use msccl_compiler::{Form, Placement, Schedule};
 use msccl_cost::{Topology, paths_on};
-use msccl_wiring::Paths;
 use std::sync::Arc;
 
 /// What the caller knows, alike on every rank, of whether the peers' buffers can be reached.
@@ -53,30 +52,24 @@ impl Selection {
         topology: &Topology,
     ) -> Result<Selection, SelectError> {
         let paths = paths_on(topology, fabric.ranks.min(topology.ranks()));
-        Self::along(schedule, placement, settings, fabric, (topology, &paths))
+        let (paths, topology_digest, is_uneven) = (&paths, None, false);
+        let builder =
+            Builder { settings, fabric, topology, paths, topology_digest, is_uneven, placement };
+        Self::built_by(schedule, &builder, false)
     }
 
-    pub(super) fn along(
+    pub(super) fn built_by(
         schedule: Arc<Schedule>,
-        placement: Placement,
-        settings: &Settings,
-        fabric: Fabric,
-        (topology, paths): (&Topology, &Paths),
+        builder: &Builder<'_>,
+        as_file: bool,
     ) -> Result<Selection, SelectError> {
+        let Builder { settings, fabric, .. } = *builder;
         let header = schedule.header();
         let is_direct =
             settings.form == Some(Form::Written) && schedule.proofs()[0].program().touches_peers();
         let form = is_direct.then_some(Form::Direct);
         let settings = &settings.clone().with_form(form).without_invariance();
-        let builder = Builder {
-            settings,
-            fabric,
-            topology,
-            paths,
-            topology_digest: None,
-            is_uneven: false,
-            placement,
-        };
+        let builder = Builder { settings, ..*builder };
         let (name, source) = (&header.name, files::source_of(&schedule));
         // As in selection, so that a prediction for a built-in is of what would run.
         let written = match builtins::written(header.shape.collective.kind(), &builder) {
@@ -86,6 +79,7 @@ impl Selection {
         let recipe = check_ranks(&schedule, fabric).and_then(|()| builder.recipe(schedule.clone()));
         let contender = match recipe {
             Ok(recipe) => {
+                let written = if as_file { Written::of_file(&schedule, &recipe) } else { written };
                 let predictions = builder.predict_loaded(&recipe, &schedule, written)?;
                 Contender::new(name, source, Priority::Pool, recipe, &predictions)
             }

@@ -8,7 +8,7 @@ use super::files::{self, Misfit, ScheduleFile};
 use super::selection::Selection;
 use super::settings::{Family, NAMES, TUNING_FILE};
 use super::{Explanation, Fabric, Reach, SelectError, Settings, TuningTable, builtins, invariance};
-use crate::cache;
+use crate::{cache, uneven};
 use msccl_algorithms::Builtin;
 use msccl_algorithms::invocation::{Invocation, ORDER, base_name};
 use msccl_compiler::{CollectiveKind, Placement, Rank, Schedule, SizeRange};
@@ -69,7 +69,9 @@ impl Selector {
         let links: Vec<_> =
             graph.edge_indices().map(|link| (topology.ends(link), graph[link])).collect();
         format!("{parts:?} {links:?} {parameters:?} {paths:?}").hash(&mut hasher);
-        (0..fabric.ranks).for_each(|rank| topology.gpu_of(rank).hash(&mut hasher));
+        for gpu in (0..fabric.ranks).map(|rank| topology.part_of(rank)) {
+            (gpu, topology.loaded_uplink(gpu)).hash(&mut hasher);
+        }
         Self::load(settings, fabric, (topology, paths), Some(hasher.finish()))
     }
 
@@ -169,7 +171,24 @@ impl Selector {
         root: Rank,
         placement: Placement,
     ) -> Result<Selection, SelectError> {
-        let comparison = self.comparison(kind, root, placement)?;
+        self.selection(&self.comparison(kind, root, placement)?, kind, placement)
+    }
+
+    /// The winners for all-to-alls whose shares are uneven, which keep only a schedule's routes. A
+    /// size is the bytes that a rank receives.
+    pub fn select_uneven(&self) -> Result<Selection, SelectError> {
+        let (kind, placement) = (CollectiveKind::AllToAll, Placement::OutOfPlace);
+        let mut comparison = self.comparison(kind, Rank(0), placement)?;
+        uneven::reprice(&mut comparison, &self.builder(placement));
+        self.selection(&comparison, kind, placement).map(Selection::pruned)
+    }
+
+    fn selection(
+        &self,
+        comparison: &Comparison<'_>,
+        kind: CollectiveKind,
+        placement: Placement,
+    ) -> Result<Selection, SelectError> {
         comparison.check_not_empty()?;
         let files = self.files.iter().zip(&comparison.entries);
         let files = files.filter(|(file, _)| file.kind() == kind && file.misfit().is_none());
@@ -181,7 +200,7 @@ impl Selector {
             };
             Some(format!("`{}` is passed over for {placement} calls{calls}: {reason}", file.path))
         });
-        Ok(Selection::new(&comparison).with_passed_over(passed_over.collect()))
+        Ok(Selection::new(comparison).with_passed_over(passed_over.collect()))
     }
 
     /// As [`Selection::of`], under this selector's settings and on its machine.
@@ -190,8 +209,16 @@ impl Selector {
         schedule: Arc<Schedule>,
         placement: Placement,
     ) -> Result<Selection, SelectError> {
-        let machine = (&self.topology, &self.paths);
-        Selection::along(schedule, placement, &self.settings, self.fabric, machine)
+        Selection::built_by(schedule, &self.builder(placement), false)
+    }
+
+    /// As [`Selector::select_for`], with only the forms that it would have as a loaded file.
+    pub fn select_as_file(
+        &self,
+        schedule: Arc<Schedule>,
+        placement: Placement,
+    ) -> Result<Selection, SelectError> {
+        Selection::built_by(schedule, &self.builder(placement), true)
     }
 
     /// The names, with arguments, of the built-ins that compete for such calls on this machine.
@@ -258,7 +285,7 @@ impl Selector {
         if settings.is_invariant(kind) {
             invariance::keep_one_class(&mut contenders);
         }
-        let tuned = self.table.as_ref().and_then(|table| table.of(kind, fabric.ranks));
+        let tuned = self.table.as_ref().and_then(|table| table.of(kind, *fabric));
         Ok(Comparison { tuned, warning, ..Comparison::new(call, contenders, settings.form) })
     }
 
@@ -288,9 +315,11 @@ impl Selector {
             };
             pool.extend(invocations.into_iter().map(|it| (it, ban.clone())));
         }
+        let is_named = |name: &str| self.named(kind, &[name]) == Some(true);
+        builtins::thin_out(&mut pool, self.fabric, is_named);
         let (builtins, affordable) = builtins::contenders(&pool, root, builder)?;
         contenders.extend(builtins);
-        let any_named = self.names_of(kind).any(|name| self.named(kind, &[name]) == Some(true));
+        let any_named = self.names_of(kind).any(is_named);
         Ok((contenders, affordable || any_named))
     }
 
@@ -341,14 +370,7 @@ impl Selector {
             Ok(found) => found,
             Err(reason) => return Ok(Contender::ruled_out(name, &file.path, priority, reason)),
         };
-        let written = match schedule.proofs() {
-            _ if kind.is_rooted() => Written::Never,
-            // Ranks that differ in placement would run two programs that do not fit together.
-            [one, other] if recipe.placements.len() > 1 && one.program() != other.program() => {
-                Written::WhenBound
-            }
-            _ => Written::Competes,
-        };
+        let written = Written::of_file(&schedule, &recipe);
         let key = format!(
             "{} {written:?} {}",
             builder.key(&recipe),
@@ -435,7 +457,7 @@ impl Selector {
         let (ranks, mut notes) = (self.fabric.ranks, Vec::new());
         let mut covered = Vec::new();
         for kind in CollectiveKind::ALL {
-            let Some(tuned) = table.of(kind, ranks) else { continue };
+            let Some(tuned) = table.of(kind, self.fabric) else { continue };
             covered.push(kind.name());
             for name in tuned
                 .algorithms()
@@ -446,7 +468,10 @@ impl Selector {
         }
         let covered = if covered.is_empty() { "nothing".to_owned() } else { covered.join(", ") };
         let device = table.device();
-        self.notes.push(format!("{TUNING_FILE}: from {device}, covers {covered} on {ranks} ranks"));
+        let nodes = self.fabric.nodes;
+        let spread = if nodes > 1 { format!(" of {nodes} nodes") } else { String::new() };
+        let scope = format!("{covered} on {ranks} ranks{spread}");
+        self.notes.push(format!("{TUNING_FILE}: from {device}, covers {scope}"));
         self.notes.extend(notes);
     }
 }

@@ -303,8 +303,8 @@ impl Family {
     pub fn of_builtin(name: &str) -> Family {
         match name.split_once('_') {
             Some((_, "ring")) => Family("Ring"),
-            Some((_, "tree")) => Family("Tree"),
-            Some((_, "doubling")) => Family("PAT"),
+            Some((_, "tree" | "rails_tree")) => Family("Tree"),
+            Some((_, "doubling") | ("allgather" | "reducescatter", "rails")) => Family("PAT"),
             _ => Family::MSCCL,
         }
     }

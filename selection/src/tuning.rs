@@ -1,13 +1,14 @@
 //! The table of measured winners that `msccl tune` writes and MSCCL_TUNING_FILE loads.
 
-use super::Candidate;
+use super::{Candidate, Fabric};
 use msccl_compiler::{CollectiveKind, Form, Protocol};
 use serde::{Deserialize, Serialize};
 use std::collections::{BTreeMap, BTreeSet};
 use std::hash::{DefaultHasher, Hash, Hasher};
 
 const FORMAT: &str = "msccl-tuning";
-const VERSION: u32 = 1;
+/// Version 2 added `nodes` and `stages`.
+const VERSION: u32 = 2;
 
 /// It is stored as the JSON that serde makes of it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -19,13 +20,16 @@ pub struct TuningTable {
     collectives: Vec<Tuned>,
 }
 
-/// The winners for one collective and rank count.
+/// The winners for one collective on one shape of communicator.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(super) struct Tuned {
     #[serde(with = "by_name")]
     collective: CollectiveKind,
     ranks: usize,
+    /// Without it, the entry serves the shapes that have none of their own.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    nodes: Option<usize>,
     ranges: Vec<TunedRange>,
 }
 
@@ -47,12 +51,14 @@ pub(super) struct Choice {
     form: Form,
     #[serde(with = "by_name")]
     protocol: Protocol,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    stages: Option<u64>,
 }
 
 impl Choice {
     pub fn names(&self, candidate: &Candidate) -> bool {
-        (&self.algorithm, self.form, self.protocol)
-            == (&candidate.name, candidate.form(), candidate.protocol)
+        (&self.algorithm, self.form, self.protocol, self.stages)
+            == (&candidate.name, candidate.form(), candidate.protocol, candidate.stages())
     }
 }
 
@@ -93,15 +99,15 @@ impl TuningTable {
         if label.format.as_deref() != Some(FORMAT) {
             return Err("this is not a tuning table; `msccl tune` writes one".into());
         }
-        if let Some(version) = label.version.filter(|&version| version != VERSION) {
+        if let Some(version) = label.version.filter(|it| !(1..=VERSION).contains(it)) {
             return Err(format!(
-                "the table has version {version}, and this msccl reads version {VERSION}"
+                "the table has version {version}, and this msccl reads 1 to {VERSION}"
             ));
         }
         let table: Self = serde_json::from_str(text).map_err(|cause| cause.to_string())?;
         let mut seen = BTreeSet::new();
-        for tuned @ Tuned { collective, ranks, .. } in &table.collectives {
-            if !seen.insert((collective, ranks)) || !tuned.is_ordered() {
+        for tuned @ Tuned { collective, ranks, nodes, .. } in &table.collectives {
+            if !seen.insert((collective, ranks, nodes)) || !tuned.is_ordered() {
                 return Err(format!(
                     "{collective} on {ranks} ranks needs one list of rising ranges that do not overlap"
                 ));
@@ -115,8 +121,12 @@ impl TuningTable {
         &self.device
     }
 
-    pub(super) fn of(&self, kind: CollectiveKind, ranks: usize) -> Option<&Tuned> {
-        self.collectives.iter().find(|it| (it.collective, it.ranks) == (kind, ranks))
+    pub(super) fn of(&self, kind: CollectiveKind, fabric: Fabric) -> Option<&Tuned> {
+        let with = |nodes| {
+            let wanted = (kind, fabric.ranks, nodes);
+            self.collectives.iter().find(|it| (it.collective, it.ranks, it.nodes) == wanted)
+        };
+        with(Some(fabric.nodes)).or_else(|| with(None))
     }
 
     pub(super) fn digest(&self) -> u64 {
@@ -133,7 +143,7 @@ type Timings = BTreeMap<u64, BTreeMap<Choice, f64>>;
 #[derive(Clone, Debug)]
 pub struct TuningBuilder {
     device: String,
-    timings: BTreeMap<(CollectiveKind, usize), Timings>,
+    timings: BTreeMap<(CollectiveKind, usize, usize), Timings>,
 }
 
 impl TuningBuilder {
@@ -145,7 +155,8 @@ impl TuningBuilder {
     pub fn record(&mut self, candidate: &Candidate, bytes: u64, time_us: f64) {
         let timings = self.timings.entry(candidate.call()).or_default();
         let (algorithm, form) = (candidate.name.clone(), candidate.form());
-        let choice = Choice { algorithm, form, protocol: candidate.protocol };
+        let choice =
+            Choice { algorithm, form, protocol: candidate.protocol, stages: candidate.stages() };
         let best = timings.entry(bytes).or_default().entry(choice).or_insert(time_us);
         *best = best.min(time_us);
     }
@@ -153,9 +164,10 @@ impl TuningBuilder {
     /// Each measured size stands for those nearer to it than to its neighbours, by ratio. Beyond
     /// half the smallest and twice the largest, the choice is left to the model.
     pub fn finish(self) -> TuningTable {
-        let tuned = |((collective, ranks), timings)| Tuned {
+        let tuned = |((collective, ranks, nodes), timings)| Tuned {
             collective,
             ranks,
+            nodes: Some(nodes),
             ranges: ranges_of_winners(&timings),
         };
         let collectives = self.timings.into_iter().map(tuned).collect();

@@ -2,11 +2,13 @@
 
 mod best_choice;
 mod cache;
+mod clusters;
 mod commands;
 mod files;
 mod invariance;
 mod machines;
 mod nccl_variables;
+mod published;
 mod scale;
 mod selections;
 mod simulator;

@@ -2,7 +2,8 @@
 
 use crate::{assert_mentions, assert_near, builtin, chosen, selector_on};
 use msccl_compiler::CollectiveKind::{AllGather, AllReduce, AllToAll, Reduce};
-use msccl_compiler::{Placement, Rank};
+use msccl_compiler::{Collective, Placement, Rank, Shape};
+use msccl_cost::lower_bounds;
 use msccl_selection::{Fabric, Reach, Selection, Settings};
 use std::sync::Arc;
 
@@ -15,6 +16,7 @@ fn an_extrapolated_time_is_near_that_of_the_real_program() {
     for (name, kind, fabric) in [
         ("allreduce_halving_doubling", AllReduce, cluster(50, 4)),
         ("allreduce_hierarchical", AllReduce, cluster(64, 4)),
+        ("allreduce_rails_tree", AllReduce, cluster(128, 8)),
         ("alltoall_three_step", AllToAll, cluster(48, 4)),
     ] {
         let selector = selector_on(&[("MSCCL_ALGO", name)], fabric).unwrap();
@@ -54,4 +56,23 @@ fn a_named_builtin_past_the_limit_is_refused_unbuilt() {
     let selector = selector_on(&[("MSCCL_ALGO", "alltoall_pivot")], cluster(128, 8)).unwrap();
     let refusal = selector.select(AllToAll, Rank(0), Placement::OutOfPlace).unwrap_err();
     assert_mentions(&refusal.to_string(), &["alltoall_pivot", "msccl::limit"]);
+}
+
+#[test]
+fn many_ranks_get_an_all_reduce_whose_program_stays_small() {
+    let selector = selector_on(&[], cluster(128, 8)).unwrap();
+    for bytes in [1 << 20, 1 << 30] {
+        assert_eq!(chosen(&selector, AllReduce, bytes).name, "allreduce_rails_tree");
+    }
+}
+
+/// On small machines a port's messages take longest, and on large ones the bytes do.
+#[test]
+fn an_extrapolated_time_keeps_to_the_bound() {
+    let (fabric, bytes) = (cluster(32, 8), 1 << 30);
+    let choice = chosen(&selector_on(&[], fabric).unwrap(), AllGather, bytes);
+    let shape = Shape { collective: Collective::AllGather, ranks: fabric.ranks, segment_chunks: 1 };
+    let bounds = lower_bounds(&shape, Placement::OutOfPlace, &fabric.topology().unwrap(), bytes);
+    assert!(choice.is_extrapolated());
+    assert_near(choice.predicted_us(bytes), bounds.unwrap().bandwidth_us, 0.05, &choice.name);
 }

@@ -143,7 +143,7 @@ fn a_mistyped_value_lists_the_valid_ones() {
 
 #[test]
 fn a_call_that_nothing_may_run_says_why() {
-    let all = "^allgather_ring,allgather_direct,allgather_doubling";
+    let all = "^allgather_ring,allgather_direct,allgather_doubling,allgather_rails";
     let selection = selector(&[("MSCCL_ALGO", all)]).select(AllGather, Rank(0), Placement::InPlace);
     assert_mentions(&selection.unwrap_err().to_string(), &["allgather_ring", "MSCCL_ALGO=^"]);
     for fabric in [

@@ -45,7 +45,7 @@ fn files_and_bindings_come_before_the_table() {
 }
 
 #[test]
-fn the_builder_writes_version_1() {
+fn the_builder_writes_version_2() {
     let selection = selector(&[]).select_all(AllReduce, Rank(0), Placement::InPlace).unwrap();
     let mut builder = TuningBuilder::new("Example GPU");
     for candidate in selection.candidates() {
@@ -60,7 +60,8 @@ fn the_builder_writes_version_1() {
             builder.record(candidate, bytes, 20.0);
         }
     }
-    let stored: serde_json::Value = serde_json::from_str(&stored()).unwrap();
+    let mut stored: serde_json::Value = serde_json::from_str(&stored()).unwrap();
+    (stored["version"], stored["collectives"][0]["nodes"]) = (2.into(), 1.into());
     assert_eq!(serde_json::to_value(builder.finish()).unwrap(), stored);
 }
 
@@ -68,7 +69,7 @@ fn the_builder_writes_version_1() {
 fn a_damaged_table_fails_start_up() {
     let folder = Folder::new();
     for (from, to, complaint) in [
-        ("\"version\": 1", "\"version\": 2, \"more\": 0", "version 2"),
+        ("\"version\": 1", "\"version\": 3, \"more\": 0", "version 3"),
         ("msccl-tuning", "plan", "not a tuning table"),
         ("LL128", "LL64", "LL, LL128, Simple"),
         ("2049", "2048", "do not overlap"),

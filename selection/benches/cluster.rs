@@ -1,0 +1,60 @@
+//! Prints the simulator's bus bandwidths for the default choices on hosts of 8 H100s: for the path
+//! that the runtime has, and for comparison, for one from GPU memory to GPU memory.
+
+use msccl_compiler::CollectiveKind::{self, *};
+use msccl_compiler::{Placement, Rank};
+use msccl_cost::{Host, SimulateOptions, Topology, lower_bounds, simulate, wire_on};
+use msccl_selection::{Fabric, Reach, Selector, Settings};
+use std::error::Error;
+
+const MIB: u64 = 1 << 20;
+const CALLS: [(CollectiveKind, u64); 8] = [
+    (AllReduce, 16 * MIB),
+    (AllReduce, 128 * MIB),
+    (AllReduce, 1024 * MIB),
+    (AllGather, 1024 * MIB),
+    (ReduceScatter, 1024 * MIB),
+    (Broadcast, 1024 * MIB),
+    (Reduce, 1024 * MIB),
+    (AllToAll, 1024 * MIB),
+];
+
+/// The bus bandwidth of each call, with its bound in brackets.
+fn cells(topology: &Topology) -> Result<Vec<String>, Box<dyn Error>> {
+    let (ranks, placement) = (topology.ranks(), Placement::OutOfPlace);
+    let fabric = Fabric { nodes: topology.nodes(), ..Fabric::new(ranks) };
+    let selector = Selector::on_topology(&Settings::default(), fabric, topology.clone())?;
+    let cell = |&(kind, bytes): &(CollectiveKind, u64)| {
+        let selection = selector.select(kind, Rank(0), placement)?;
+        let chosen = &selection.candidates()[selection.choose(bytes, Reach::Never)?];
+        let (variant, options) =
+            (chosen.variant()?, SimulateOptions { bytes, ..Default::default() });
+        let simulation = simulate(&wire_on(&variant, chosen.protocol, topology), topology, options);
+        let bounds = lower_bounds(variant.program().shape(), placement, topology, bytes);
+        let laps = if kind == AllReduce { 2.0 } else { 1.0 };
+        let share = if kind.is_rooted() { 1.0 } else { (ranks - 1) as f64 / ranks as f64 };
+        let [reached, bound] = [simulation.time_us, bounds.ok_or("no bound")?.bandwidth_us]
+            .map(|time_us| laps * share * bytes as f64 / time_us / 1e3);
+        Ok(format!("{reached:.0} ({bound:.0})"))
+    };
+    CALLS.iter().map(cell).collect()
+}
+
+fn main() -> Result<(), Box<dyn Error>> {
+    let heads = CALLS.map(|(kind, bytes)| format!("{kind}, {} MiB", bytes / MIB));
+    println!("| Path | Hosts | {} |\n|---|--:|{}", heads.join(" | "), "--:|".repeat(CALLS.len()));
+    let host = Host::preset("dgx-h100", 0).ok_or("no such preset")?;
+    for (path, is_direct, staging_bytes) in [
+        ("Host memory", false, None),
+        ("GPUDirect", true, None),
+        ("GPUDirect, 64 MiB", true, Some([4, 4, 64].map(|it| (it * MIB) as f64))),
+    ] {
+        for nodes in [2, 4, 8, 16] {
+            let mut topology = host.cluster(Some(nodes))?;
+            topology.parameters.staging_bytes = staging_bytes;
+            let topology = if is_direct { topology.with_gpu_direct() } else { topology };
+            println!("| {path} | {nodes} | {} |", cells(&topology)?.join(" | "));
+        }
+    }
+    Ok(())
+}
