@@ -84,6 +84,7 @@ impl Collectives {
             return Ok(None);
         }
         let key = Key {
+            is_uneven: false,
             kind: call.kind,
             root: call.root,
             placement,
@@ -210,6 +211,7 @@ impl Context<'_> {
                 let schedule = Arc::clone(&algorithm.schedule);
                 self.world.selector.select_for(schedule, key.placement).map(Arc::new)
             }),
+            None if key.is_uneven => self.world.selector.select_uneven().map(Arc::new),
             None => self
                 .world
                 .selector

@@ -19,6 +19,8 @@ pub(super) struct Key {
     pub root: usize,
     pub placement: Placement,
     pub algorithm: Option<u64>,
+    /// The shares are uneven, and no algorithm is named, so the routes' own costs decide.
+    pub is_uneven: bool,
 }
 
 pub(super) struct Programs {

@@ -98,7 +98,7 @@ impl Uneven {
         self.logged.retain(|it| stays(it.1.owner));
     }
 
-    /// The schedule that an all-to-all of `bytes` would run, and its flows for shares of such `lengths`. The log names
+    /// The schedule for uneven calls of `bytes`, and its flows for shares of such `lengths`. The log names
     /// `call` as the reason.
     pub fn choose(
         &mut self,
@@ -119,8 +119,9 @@ impl Uneven {
                 let placement = algorithm
                     .filter(|it| it.schedule.for_placement(placement).is_none())
                     .map_or(placement, |_| Placement::InPlace);
-                let selection =
-                    cx.selection(Key { kind, root: 0, placement, algorithm: number }, algorithm)?;
+                let is_uneven = algorithm.is_none();
+                let key = Key { kind, root: 0, placement, algorithm: number, is_uneven };
+                let selection = cx.selection(key, algorithm)?;
                 let known = vec![None; selection.candidates().len()];
                 entry.insert((selection, known))
             }
