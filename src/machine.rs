@@ -167,6 +167,16 @@ impl Machine {
         Ok(Machine { settings: Settings::from_vars(lookup)?, peer_level, warnings, ..self })
     }
 
+    /// Has ranks on only these GPUs, which are numbered host by host and listed in rising order.
+    pub fn only_gpus(mut self, gpus: &[usize]) -> Result<Machine> {
+        let Hardware::Described { fixed: Some(topology), .. } = &mut self.hardware else {
+            return Err(Error::Usage(format!("{} has no GPUs of its own to pick from", self.name)));
+        };
+        **topology = Topology::clone(topology).group(gpus).map_err(Error::Usage)?;
+        self.name = format!("{} GPUs of {}", gpus.len(), self.name);
+        Ok(self)
+    }
+
     /// The ranks cannot reach each other's buffers.
     #[must_use]
     pub fn without_direct(self) -> Machine {
@@ -208,7 +218,9 @@ impl Machine {
     /// Its ranks and nodes, unless it takes its size from the call.
     pub(crate) fn size(&self) -> Option<(usize, usize)> {
         match &self.hardware {
-            Hardware::Described { fixed: Some(it), .. } => Some((it.ranks(), it.nodes())),
+            Hardware::Described { fixed: Some(it), .. } => {
+                Some((it.ranks(), Fabric::on(it, it.ranks()).nodes))
+            }
             _ => None,
         }
     }
@@ -285,13 +297,9 @@ impl Machine {
 /// The first `ranks` ranks of `topology`, with the blocks that its GPUs keep resident.
 fn fabric_on(topology: &Topology, ranks: usize) -> Fabric {
     let fabric = Fabric::on(topology, ranks);
-    // As in the runtime, a last host that is not full cuts all hosts into nodes that are equal.
-    let on_host = topology.ranks() / topology.nodes();
-    let fits = |size: &usize| ranks.is_multiple_of(*size) && on_host.is_multiple_of(*size);
-    let nodes = if ranks <= on_host { 1 } else { ranks / (1..=on_host).rfind(fits).unwrap_or(1) };
     let blocks =
         if fabric.cpu { fabric.blocks } else { Fabric::shared_gpu(fabric.ranks_per_gpu).blocks };
-    Fabric { nodes, blocks, ..fabric }
+    Fabric { blocks, ..fabric }
 }
 
 impl Processors {

@@ -101,6 +101,8 @@ pub struct Choice {
     pub form: Form,
     #[serde(with = "by_name")]
     pub protocol: Protocol,
+    /// The stages that selection has given it, if it does not run as its author set it.
+    pub stages: Option<u64>,
     /// By the formula that selection goes by. [`Selection::simulate`] is slower and more exact.
     pub time_us: f64,
     /// Whether that time comes from the schedule's programs for smaller machines.
@@ -164,6 +166,15 @@ impl Selection {
         Ok(&self.winners.candidates()[self.winners.choose(bytes, Reach::Expected)?])
     }
 
+    /// As [`Self::candidate`], for an all-to-all with uneven shares.
+    pub(crate) fn uneven_candidate(&self, bytes: u64) -> Result<Candidate> {
+        if self.named().is_some() {
+            return self.candidate(bytes).cloned();
+        }
+        let winners = self.group.selector.select_uneven()?;
+        Ok(winners.candidates()[winners.choose(bytes, Reach::Expected)?].clone())
+    }
+
     pub(crate) fn launch(&self, bytes: u64) -> Result<Launch<'_>> {
         let candidate = self.candidate(bytes)?;
         Ok(Launch {
@@ -204,6 +215,7 @@ impl Choice {
             source: candidate.source.clone(),
             form: candidate.form(),
             protocol: candidate.protocol,
+            stages: candidate.stages(),
             time_us: candidate.predicted_us(bytes),
             extrapolated: candidate.is_extrapolated(),
         }

@@ -93,7 +93,7 @@ pub struct SynthesisResult {
     pub min_bytes: u64,
     pub max_bytes: Option<u64>,
     /// The built-in that it is, if the search found nothing faster.
-    pub builtin: Option<&'static str>,
+    pub builtin: Option<String>,
     pub chunks: usize,
     pub hops: usize,
     #[serde(with = "by_name")]
@@ -105,7 +105,7 @@ pub struct SynthesisResult {
     pub lower_bound_us: f64,
     pub bound_set_by: String,
     pub gap: Option<f64>,
-    pub best_builtin: Option<&'static str>,
+    pub best_builtin: Option<String>,
     pub best_builtin_us: Option<f64>,
 }
 
@@ -174,7 +174,7 @@ impl From<msccl_synthesis::Error> for Error {
 
 impl SynthesisResult {
     fn new(request: &Request<'_>, choice: &Choice, file: &str, call: &Call) -> Self {
-        let Call { bytes, prediction, best_builtin } = *call;
+        let Call { bytes, prediction, ref best_builtin } = *call;
         let (collective, ranks) = (request.collective.clone(), request.topology.ranks());
         let shape = Shape { collective, ranks, segment_chunks: 1 };
         let bounds = msccl_cost::lower_bounds(&shape, request.placement, request.topology, bytes)
@@ -185,7 +185,7 @@ impl SynthesisResult {
             file: file.to_owned(),
             min_bytes: choice.sizes.min,
             max_bytes: choice.sizes.max,
-            builtin: choice.builtin,
+            builtin: choice.builtin.clone(),
             chunks: choice.chunks,
             hops: choice.hops,
             form: prediction.form,
@@ -199,21 +199,21 @@ impl SynthesisResult {
                 bounds.bottleneck
             },
             gap: (lower_bound_us > 0.0).then(|| prediction.time_us / lower_bound_us),
-            best_builtin: best_builtin.map(|it| it.0),
-            best_builtin_us: best_builtin.map(|it| it.1),
+            best_builtin: best_builtin.as_ref().map(|it| it.0.clone()),
+            best_builtin_us: best_builtin.as_ref().map(|it| it.1),
         }
     }
 
     fn schedule(&self) -> String {
         let count = |number, noun| format!("{number} {noun}{}", if number == 1 { "" } else { "s" });
-        match self.builtin {
+        match &self.builtin {
             Some(name) => format!("the built-in {name}"),
             None => format!("{}, {}", count(self.chunks, "chunk"), count(self.hops, "hop")),
         }
     }
 
     fn best_builtin(&self) -> String {
-        let best = self.best_builtin_us.zip(self.best_builtin);
+        let best = self.best_builtin_us.zip(self.best_builtin.as_ref());
         best.map_or("none runs here".into(), |(time_us, name)| format!("{time_us:.2} us ({name})"))
     }
 

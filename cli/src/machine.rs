@@ -34,3 +34,31 @@ pub fn select(machine: &Machine, subject: &str, call: &Call) -> Outcome<Selectio
     output::remarks("warning", selection.warnings());
     Ok(selection)
 }
+
+/// The part of a machine that a communicator takes, which commands share by flattening.
+#[derive(clap::Args)]
+pub struct GroupArgs {
+    /// Only these GPUs, numbered host by host, such as 0,1,8-9; 0-127/8 is every eighth up to 127
+    #[arg(long, value_name = "GPUS", value_delimiter = ',', value_parser = parse_gpus)]
+    group: Vec<Gpus>,
+}
+
+type Gpus = std::iter::StepBy<std::ops::RangeInclusive<u16>>;
+
+fn parse_gpus(text: &str) -> Result<Gpus, String> {
+    let (range, step) = text.split_once('/').unwrap_or((text, "1"));
+    let (first, last) = range.split_once('-').unwrap_or((range, range));
+    match [first, last, step].map(|it| it.trim().parse::<u16>()) {
+        [Ok(first), Ok(last), Ok(step @ 1..)] if first <= last => {
+            Ok((first..=last).step_by(step.into()))
+        }
+        _ => Err("expected a GPU's number or a rising range, such as 3, 0-7 or 0-127/8".into()),
+    }
+}
+
+impl GroupArgs {
+    pub fn of(&self, machine: Machine) -> Outcome<Machine> {
+        let gpus: Vec<_> = self.group.iter().cloned().flatten().map(usize::from).collect();
+        Ok(if gpus.is_empty() { machine } else { machine.only_gpus(&gpus)? })
+    }
+}

@@ -41,6 +41,8 @@ struct MachineArgs {
     #[arg(long, value_name = "T", help = machine::HELP)]
     #[arg(conflicts_with_all = ["nodes", "shared_gpu", "cpu"])]
     topology: Option<String>,
+    #[command(flatten)]
+    group: machine::GroupArgs,
     /// Equal hosts that share the ranks
     #[arg(long, value_name = "N", default_value_t = 1)]
     nodes: usize,
@@ -75,6 +77,7 @@ impl MachineArgs {
         };
         let machine =
             named.map_or_else(|| Machine::assumed(processors, self.nodes), machine::announced);
+        let machine = self.group.of(machine)?;
         let machine = if self.no_direct { machine.without_direct() } else { machine };
         Ok(if self.no_ll128 { machine.without_ll128() } else { machine })
     }

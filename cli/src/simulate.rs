@@ -19,6 +19,8 @@ pub struct Args {
     files: Vec<String>,
     #[arg(long, value_name = "T", help = machine::HELP)]
     topology: String,
+    #[command(flatten)]
+    group: machine::GroupArgs,
     /// The size of a rank's larger buffer; or several, as 1K,1M; or a range to double through, as 1K..1G
     #[arg(long, value_name = "SIZES", value_parser = parse_sizes, required_unless_present = "counts")]
     bytes: Option<Sizes>,
@@ -68,7 +70,7 @@ pub fn parse_sizes(text: &str) -> Result<Sizes, String> {
 }
 
 pub fn run(args: &Args) -> Outcome {
-    let machine = machine::find(&args.topology)?;
+    let machine = args.group.of(machine::find(&args.topology)?)?;
     let traffic = args.counts.as_deref().map(counts::find).transpose()?;
     let rivals = args.files.iter().map(|file| args.select(file, &machine));
     let rivals = rivals.collect::<Outcome<Vec<_>>>()?;

@@ -17,6 +17,8 @@ pub struct Args {
     collective: CollectiveKind,
     #[arg(long, value_name = "T", help = format!("{} [default: this machine]", machine::HELP))]
     topology: Option<String>,
+    #[command(flatten)]
+    group: machine::GroupArgs,
     /// The size of a rank's larger buffer; or several, as 1K,1M; or a range to double through, as 1K..1G
     #[arg(long, value_name = "SIZES", value_parser = parse_sizes)]
     bytes: Sizes,
@@ -52,7 +54,7 @@ pub fn run(args: &Args) -> Outcome {
     let mut goal = Goal::new(args.collective, &args.bytes.0[..]);
     (goal.root, goal.in_place, goal.time_limit) = (args.root, args.in_place, args.time_limit);
     (goal.max_chunks, goal.max_hops) = (args.max_chunks.get(), args.max_hops);
-    let machine = machine::find_or_here(args.topology.as_deref())?;
+    let machine = args.group.of(machine::find_or_here(args.topology.as_deref())?)?;
     let to_folder = goal.sizes.len() > 1 || args.output.is_dir();
     if to_folder
         && (args.output.is_file() || args.output.extension().is_some_and(|it| it == "msccl"))

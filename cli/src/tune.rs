@@ -122,13 +122,12 @@ fn tune(
     let selection: Selection = (comm.selector().select_all(kind, Rank(0), Placement::OutOfPlace))
         .map_err(|it| Failure::Failed(it.to_string()))?;
     let candidates = selection.candidates();
+    let form = |it: &Candidate| {
+        it.stages().map_or(it.form().to_string(), |stages| format!("{}:{stages}", it.form()))
+    };
     let label = |index: usize| {
-        format!(
-            "{}/{}/{}",
-            candidates[index].name,
-            candidates[index].form(),
-            candidates[index].protocol
-        )
+        let it = &candidates[index];
+        format!("{}/{}/{}", it.name, form(it), it.protocol)
     };
     let algorithms = (0..candidates.len()).map(|index| Algorithm::pinned(&selection, index));
     let algorithms = algorithms.collect::<Result<Vec<_>, _>>()?;
@@ -158,7 +157,7 @@ fn tune(
             } else {
                 name.clone()
             };
-            let (ranks, form) = (comm.ranks(), candidates[index].form());
+            let (ranks, form) = (comm.ranks(), form(&candidates[index]));
             results.csv += &format!("{kind},{ranks},{name},{form},{protocol},{bytes},{time:.3}\n");
             times.push((index, time));
         }

@@ -73,7 +73,7 @@ impl UnevenComparison {
 
 impl UnevenPrediction {
     fn of(selection: &Selection, bytes: u64, share: impl Fn(usize, usize) -> u64) -> Result<Self> {
-        let candidate = selection.candidate(bytes)?;
+        let candidate = selection.uneven_candidate(bytes)?;
         let algorithm = candidate.name.clone();
         let simulation =
             msccl_cost::simulate_uneven(&candidate.routes()?, share, &selection.group.topology)

@@ -29,6 +29,7 @@ pub struct Alternative {
     pub form: Option<Form>,
     #[serde(serialize_with = "by_name::optional")]
     pub protocol: Option<Protocol>,
+    pub stages: Option<u64>,
     pub time_us: Option<f64>,
     pub extrapolated: Option<bool>,
     pub reason: String,
@@ -59,6 +60,7 @@ impl Alternative {
             source,
             form: choice.as_ref().map(|it| it.form),
             protocol: choice.as_ref().map(|it| it.protocol),
+            stages: choice.as_ref().and_then(|it| it.stages),
             time_us: choice.as_ref().map(|it| it.time_us),
             extrapolated: choice.map(|it| it.extrapolated),
             reason,
@@ -69,7 +71,7 @@ impl Alternative {
         let cells = [
             Some(self.algorithm.clone()),
             Some(self.source.clone()),
-            self.form.map(|it| it.to_string()),
+            self.form.map(|it| in_stages(it, self.stages)),
             self.protocol.map(|it| it.to_string()),
             self.time_us.map(|it| format!("{it:.1}")),
             Some(self.reason.clone()),
@@ -78,9 +80,14 @@ impl Alternative {
     }
 }
 
+fn in_stages(form: Form, stages: Option<u64>) -> String {
+    stages.map_or(form.to_string(), |stages| format!("{form} in {stages} stages"))
+}
+
 impl fmt::Display for Explanation {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Choice { algorithm, source, form, protocol, time_us, .. } = &self.choice;
+        let Choice { algorithm, source, form, protocol, stages, time_us, .. } = &self.choice;
+        let form = in_stages(*form, *stages);
         writeln!(f, "{algorithm} ({source}), {form}, {protocol}, predicted {time_us:.1} us")?;
         writeln!(f, "because {}\n", self.reason)?;
         let heading = ["ALGORITHM", "SOURCE", "FORM", "PROTOCOL", "TIME (us)", "WHY NOT"];

@@ -9,11 +9,14 @@ use machines::{preset, torus};
 use msccl_compiler::CollectiveKind::{self, *};
 use msccl_compiler::{Collective, Placement, Rank, Shape};
 use msccl_synthesis::{Choice, Request, synthesise};
-use msccl_topology::Topology;
+use msccl_topology::{Host, Topology, split_nodes};
 use std::time::Instant;
 
 const RUNS: usize = 3;
 const LARGE: u64 = 1 << 30;
+const DAMAGED_TORUS: &str = "gpus = 16
+link = [{ torus = [4, 4], gb_per_s = 25, latency_us = 0.7 }]
+dead = [{ between = ['gpu0', 'gpu1'] }]";
 /// What the kernel counts a process's time in.
 const TICKS_PER_SECOND: f64 = 100.0;
 
@@ -54,15 +57,15 @@ fn gains(name: &str, topology: &Topology) {
     let gains = |kind| {
         let calls =
             choose(topology, kind, &[16 << 10, 4 << 20, LARGE]).into_iter().flat_map(|it| it.calls);
-        let gains =
-            calls.map(|it| it.best_builtin.expect("a built-in runs").1 / it.prediction.time_us);
+        let gains = calls
+            .map(|it| it.best_builtin.as_ref().expect("a built-in runs").1 / it.prediction.time_us);
         gains.map(|gain| format!("{gain:.1}")).collect::<Vec<_>>().join(", ")
     };
     let cells = [AllGather, ReduceScatter, AllReduce, AllToAll, Broadcast, Reduce].map(gains);
     println!("| {name} | {} |", cells.join(" | "));
 }
 
-fn main() {
+fn main() -> Result<(), String> {
     let wanted =
         |table: &str| std::env::args().skip(1).all(|it| it.starts_with('-') || it == table);
     if wanted("times") {
@@ -77,11 +80,12 @@ fn main() {
             "\n| Machine | All-gather | Reduce-scatter | All-reduce | All-to-all | Broadcast | Reduce |"
         );
         println!("|---|---|---|---|---|---|---|");
-        gains("`dgx1`", &preset("dgx1", 1));
-        gains("`dgx-h100`", &preset("dgx-h100", 1));
-        gains("`dgx-a100:2`", &preset("dgx-a100", 2));
-        gains("`mi250`", &preset("mi250", 1));
-        gains("`mi250:2`", &preset("mi250", 2));
-        gains("4 x 4 torus, one dead link", &torus(&[4, 4], &[(0, 1)]));
+        // The tests' machines have ideal links, and gains are for those that the runtime gets.
+        for name in ["dgx1", "dgx-h100", "dgx-a100:2", "mi250", "mi250:2"] {
+            let (host, nodes) = split_nodes(name);
+            gains(&format!("`{name}`"), &Host::preset(host, 0).ok_or(host)?.cluster(nodes)?);
+        }
+        gains("4 x 4 torus, one dead link", &Host::from_toml(DAMAGED_TORUS)?.cluster(None)?);
     }
+    Ok(())
 }

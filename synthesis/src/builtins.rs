@@ -2,9 +2,11 @@
 
 use crate::Request;
 use crate::source::Source;
-use msccl_algorithms::Builtin;
+use msccl_algorithms::invocation::{Invocation, ORDER};
+use msccl_algorithms::{Builtin, Order};
 use msccl_compiler::{CollectiveKind, Dataflow, SizeRange, Sources};
 use msccl_dsl::Algorithm;
+use msccl_selection::Selector;
 use msccl_topology::{Topology, us_per_byte};
 use rustc_hash::FxHashMap;
 
@@ -13,7 +15,7 @@ const ALWAYS_COMPILED_RANKS: usize = 128;
 
 /// A built-in, set up for one machine.
 pub(crate) struct Rival {
-    pub name: &'static str,
+    pub name: String,
     pub source: Source,
     /// These mean what they do in a [`Draft`](crate::Draft).
     pub chunks: usize,
@@ -21,33 +23,36 @@ pub(crate) struct Rival {
     pub link_us_per_byte: f64,
 }
 
-/// Those that serve the request's collective on its machine.
-pub(crate) fn rivals(request: &Request<'_>) -> Vec<Rival> {
-    let kind = request.collective.kind();
-    let of_kind = Builtin::all().iter().filter(|it| it.name.starts_with(&format!("{kind}_")));
-    let fitting =
-        of_kind.filter(|it| request.topology.nodes() > 1 || !it.signature().declares("nodes"));
-    let rival = |builtin: &'static Builtin| {
-        let source = pinned(builtin, request, request.topology.ranks());
+/// Those that selection would compare on the request's machine, in its groups and orders of ranks too.
+pub(crate) fn rivals(request: &Request<'_>, selector: &Selector) -> Vec<Rival> {
+    let (kind, root) = (request.collective.kind(), request.collective.root().unwrap_or_default());
+    let names = selector.builtins(kind, root);
+    let fitting = names.iter().filter_map(|name| Invocation::parse(name)?.ok()).filter(|it| {
+        request.nodes() > 1 || it.sets_groups() || !it.builtin.signature().declares("nodes")
+    });
+    // The searches count links at their line rates, without the ways to host memory.
+    let searched = request.topology.clone().with_gpu_direct().at_line_rates();
+    let rival = |invocation: Invocation| {
         // A built-in refuses the machines that it is not for.
-        let dataflow = evaluate(&source)?;
+        let (source, dataflow) = set_up(&invocation, request)?;
         let shape = &dataflow.header.shape;
         let shares = if kind == CollectiveKind::AllReduce { shape.ranks } else { 1 };
         Some(Rival {
-            name: builtin.name,
+            name: invocation.to_string(),
             source,
             chunks: (shape.segment_chunks as usize).div_ceil(shares),
             hops: hops(&dataflow),
-            link_us_per_byte: link_us_per_byte(&dataflow, request.topology),
+            link_us_per_byte: link_us_per_byte(&dataflow, &searched),
         })
     };
-    fitting.filter(|it| !is_too_large(it, request)).filter_map(rival).collect()
+    fitting.filter(|it| !is_too_large(it.builtin, request)).filter_map(rival).collect()
 }
 
 /// Some built-ins grow with the cube of the ranks, and would take minutes and gigabytes to compile. Two
 /// small machines show the growth.
-fn is_too_large(builtin: &Builtin, request: &Request<'_>) -> bool {
-    let size = |ranks| Some(evaluate(&pinned(builtin, request, ranks))?.assignments.len());
+fn is_too_large(builtin: &'static Builtin, request: &Request<'_>) -> bool {
+    let plain = Invocation::plain(builtin);
+    let size = |ranks| Some(evaluate(&pinned(&plain, request, ranks, 0))?.assignments.len());
     let ranks = request.topology.ranks();
     if ranks <= ALWAYS_COMPILED_RANKS || builtin.signature().declares("nodes") {
         return false;
@@ -55,12 +60,29 @@ fn is_too_large(builtin: &Builtin, request: &Request<'_>) -> bool {
     size(16).zip(size(32)).is_some_and(|(small, large)| large > 6 * small)
 }
 
+/// A source without parameters that does what the invocation does.
+fn set_up(invocation: &Invocation, request: &Request<'_>) -> Option<(Source, Dataflow)> {
+    let ranks = request.topology.ranks();
+    let Some((_, order)) = invocation.arguments.iter().find(|it| it.0 == ORDER) else {
+        let root = request.collective.root().unwrap_or_default();
+        let source = pinned(invocation, request, ranks, root.index());
+        return evaluate(&source).map(|dataflow| (source, dataflow));
+    };
+    // Selection's orders start with the root. Only a built-in takes one, so a file spells it out.
+    let mut dataflow = evaluate(&pinned(invocation, request, ranks, 0))?;
+    Order::new(order).ok()?.apply(&mut dataflow).ok()?;
+    let preamble = format!("# This is the built-in {invocation}, written out.\n");
+    Some((Source::of(&dataflow, preamble), dataflow))
+}
+
 /// The built-in's source, with statements in place of its parameters.
-fn pinned(builtin: &Builtin, request: &Request<'_>, ranks: usize) -> Source {
-    let nodes = request.topology.nodes();
+fn pinned(invocation: &Invocation, request: &Request<'_>, ranks: usize, root: usize) -> Source {
+    let (builtin, groups) =
+        (invocation.builtin, invocation.arguments.iter().find(|it| it.0 == "nodes"));
+    let nodes = groups.and_then(|it| it.1.number()).map_or(request.nodes(), |it| it as usize);
     let statement = |parameter: &msccl_dsl::Parameter| match &*parameter.name {
         "ranks" => format!("ranks {ranks}"),
-        "root" => format!("root {}", request.collective.root().map_or(0, |it| it.index())),
+        "root" => format!("root {root}"),
         "nodes" => format!("let nodes = {nodes}"),
         "gpus" => format!("let gpus = {}", ranks / nodes),
         name => {
@@ -78,13 +100,14 @@ fn pinned(builtin: &Builtin, request: &Request<'_>, ranks: usize) -> Source {
     let (_, body) = rest.split_once('{').expect("an algorithm has a body");
     Source {
         kind: request.collective.kind(),
-        preamble: format!("# This is the built-in {}.\n\n{preamble}", builtin.name),
+        preamble: format!("# This is the built-in {invocation}.\n\n{preamble}"),
+        nodes: None,
         settings: builtin.signature().parameters.iter().map(statement).collect(),
         body: body.to_owned(),
     }
 }
 
-fn evaluate(source: &Source) -> Option<Dataflow> {
+pub(crate) fn evaluate(source: &Source) -> Option<Dataflow> {
     let mut sources = Sources::default();
     let file = sources.add("built-in", source.text("built_in", SizeRange::default()));
     Algorithm::parse(&mut sources, file, &msccl_algorithms::import).ok()?.evaluate(&[]).ok()
@@ -106,7 +129,7 @@ fn hops(dataflow: &Dataflow) -> usize {
     most
 }
 
-fn link_us_per_byte(dataflow: &Dataflow, topology: &Topology) -> f64 {
+pub(crate) fn link_us_per_byte(dataflow: &Dataflow, topology: &Topology) -> f64 {
     let mut sent = vec![FxHashMap::<_, u64>::default(); topology.gpus().len()];
     for it in &dataflow.assignments {
         for source in &it.sources {
@@ -118,10 +141,11 @@ fn link_us_per_byte(dataflow: &Dataflow, topology: &Topology) -> f64 {
     for (&gpu, sent) in topology.gpus().iter().zip(sent) {
         let routes = topology.routes_from(gpu);
         for (peer, chunks) in sent {
-            routes.to(peer).iter().for_each(|link| loads[link.index()] += chunks);
+            routes.loaded_to(peer).iter().for_each(|link| loads[link.index()] += chunks);
         }
     }
-    let links = topology.graph().edge_weights().zip(loads);
-    let times = links.map(|(link, chunks)| chunks as f64 * us_per_byte(link.gb_per_s));
+    let links = topology.graph().edge_indices().zip(loads);
+    let times =
+        links.map(|(link, chunks)| chunks as f64 * us_per_byte(topology.reachable_gb_per_s(link)));
     times.fold(0.0, f64::max) / f64::from(dataflow.header.shape.loop_chunks())
 }

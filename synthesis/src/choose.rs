@@ -1,9 +1,12 @@
 //! Chooses among the simulated drafts and built-ins, and joins the sizes that have one winner.
 
+use crate::builtins::{evaluate, link_us_per_byte};
 use crate::contenders::{Contender, time_builtins, time_drafts};
 use crate::effort::is_past;
+use crate::predict::selector;
 use crate::{Error, Prediction, Request, Source};
 use msccl_compiler::{Form, SizeRange};
+use msccl_selection::Selector;
 
 /// The simulator's error is larger than this, while the links' load is a fact. So a call that its
 /// links bound takes the best throughput that is predicted within this factor of the fastest.
@@ -20,7 +23,7 @@ pub struct Choice {
     /// Unbounded if only one size was asked for.
     pub sizes: SizeRange,
     /// The built-in that it is, if none of the drafts was faster.
-    pub builtin: Option<&'static str>,
+    pub builtin: Option<String>,
     /// These mean what they do in a [`Draft`](crate::Draft).
     pub chunks: usize,
     pub hops: usize,
@@ -34,23 +37,24 @@ pub struct Call {
     pub bytes: u64,
     pub prediction: Prediction,
     /// The name and time of the fastest built-in, whether or not it keeps to the request's limits.
-    pub best_builtin: Option<(&'static str, f64)>,
+    pub best_builtin: Option<(String, f64)>,
 }
 
 /// The fastest schedules for `sizes`, which are in bytes of a rank's larger buffer and ascend. Each
 /// has been proved for the request's placement.
 pub fn synthesise(request: &Request<'_>, sizes: &[u64]) -> Result<Vec<Choice>, Error> {
     request.check()?;
+    let selector = &selector(request.topology)?;
     // The built-ins do not depend on the search, so they are timed beside it.
     let (mut drafted, builtins) = std::thread::scope(|scope| {
-        let builtins = scope.spawn(|| time_builtins(request, sizes));
-        let drafted = time_drafts(request, sizes);
+        let builtins = scope.spawn(|| time_builtins(request, selector, sizes));
+        let drafted = time_drafts(request, selector, sizes);
         (request.progress)("simulating the built-ins");
         let builtins = builtins.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
         Ok::<_, Error>((drafted?, builtins?))
     })?;
     drafted.extend(builtins);
-    let mut standings = Standings { request, contenders: drafted };
+    let mut standings = Standings { request, selector, contenders: drafted };
 
     let mut choices: Vec<(usize, Choice)> = Vec::new();
     for &bytes in sizes {
@@ -75,7 +79,15 @@ pub fn synthesise(request: &Request<'_>, sizes: &[u64]) -> Result<Vec<Choice>, E
             Choice { sizes, calls: vec![call], ..standings.contenders[winner].choice.clone() },
         ));
     }
-    Ok(choices.into_iter().map(|(_, choice)| with_protocol(choice)).collect())
+    Ok(choices.into_iter().map(|(_, choice)| finished(with_protocol(choice), request)).collect())
+}
+
+/// Binds it to the shape that it was made for, and counts its busiest link as the simulator does.
+fn finished(mut choice: Choice, request: &Request<'_>) -> Choice {
+    let dataflow = evaluate(&choice.source).expect("it has been compiled");
+    choice.link_us_per_byte = link_us_per_byte(&dataflow, request.topology);
+    choice.source.nodes = Some(request.nodes());
+    choice
 }
 
 /// A built-in's written form may take any protocol, and a file's only the one that it states.
@@ -90,6 +102,7 @@ fn with_protocol(mut choice: Choice) -> Choice {
 /// All contenders of one request.
 struct Standings<'a> {
     request: &'a Request<'a>,
+    selector: &'a Selector,
     contenders: Vec<Contender>,
 }
 
@@ -130,7 +143,7 @@ impl Standings<'_> {
 
     fn call(&self, winner: usize, bytes: u64) -> Result<Call, Error> {
         let named = |(index, time_us): (usize, f64)| {
-            Some((self.contenders[index].choice.builtin?, time_us))
+            Some((self.contenders[index].choice.builtin.clone()?, time_us))
         };
         let best_builtin = self.ranking(bytes).into_iter().find_map(named);
         let prediction = self.contenders[winner].predicted(bytes).ok_or(Error::NoSchedule)?;
@@ -149,8 +162,8 @@ impl Standings<'_> {
             if middle == low || is_past(self.request.deadline) {
                 break;
             }
-            let one_us = self.contenders[one].time_us(self.request, middle)?;
-            let other_us = self.contenders[other].time_us(self.request, middle)?;
+            let one_us = self.contenders[one].time_us((self.request, self.selector), middle)?;
+            let other_us = self.contenders[other].time_us((self.request, self.selector), middle)?;
             *if other_us < one_us { &mut high } else { &mut low } = middle;
         }
         Ok(high)

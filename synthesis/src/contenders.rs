@@ -6,7 +6,8 @@
 use crate::builtins::{Rival, rivals};
 use crate::effort::is_past;
 use crate::predict::{Compiled, Prediction};
-use crate::{Choice, Draft, Error, Request, Source, drafts};
+use crate::{Choice, DEFAULT_CHUNKS, Draft, Error, Request, Source, drafts};
+use msccl_selection::Selector;
 
 /// The most stages that a schedule gets. Eight ranks with so many still fit on one GPU.
 const MOST_STAGES: usize = 16;
@@ -32,7 +33,7 @@ pub(crate) struct Contender {
 impl Contender {
     fn new(
         source: Source,
-        builtin: Option<&'static str>,
+        builtin: Option<String>,
         chunks: usize,
         hops: usize,
         link_us_per_byte: f64,
@@ -47,7 +48,9 @@ impl Contender {
     }
 
     pub fn keeps_limits(&self, request: &Request<'_>) -> bool {
-        self.choice.chunks <= request.most_chunks
+        // The default limit only keeps the search short, and must not hide what the library runs.
+        let is_exempt = self.choice.builtin.is_some() && request.most_chunks >= DEFAULT_CHUNKS;
+        (is_exempt || self.choice.chunks <= request.most_chunks)
             && request.most_hops.is_none_or(|it| self.choice.hops <= it)
     }
 
@@ -56,9 +59,14 @@ impl Contender {
     }
 
     /// Simulates it unless that is done. The time is infinite if it cannot run.
-    pub fn time_us(&mut self, request: &Request<'_>, bytes: u64) -> Result<f64, Error> {
+    pub fn time_us(
+        &mut self,
+        (request, selector): (&Request<'_>, &Selector),
+        bytes: u64,
+    ) -> Result<f64, Error> {
         if self.compiled.is_none() {
-            self.compiled = Some(Compiled::new(&self.choice.source, self.choice.builtin, request)?);
+            let Choice { source, builtin, .. } = &self.choice;
+            self.compiled = Some(Compiled::new(source, builtin.as_deref(), (request, selector))?);
         }
         if let (None, Some(Some(compiled))) = (self.predicted(bytes), &self.compiled) {
             self.predictions.push((bytes, compiled.predict(request.topology, bytes)?));
@@ -68,17 +76,21 @@ impl Contender {
 }
 
 /// For each size, simulates every built-in that might be the fastest of those within the limits.
-pub(crate) fn time_builtins(request: &Request<'_>, sizes: &[u64]) -> Result<Vec<Contender>, Error> {
+pub(crate) fn time_builtins(
+    request: &Request<'_>,
+    selector: &Selector,
+    sizes: &[u64],
+) -> Result<Vec<Contender>, Error> {
     let contender = |it: Rival| {
         Contender::new(it.source, Some(it.name), it.chunks, it.hops, it.link_us_per_byte)
     };
-    let mut contenders: Vec<_> = rivals(request).into_iter().map(contender).collect();
+    let mut contenders: Vec<_> = rivals(request, selector).into_iter().map(contender).collect();
     contenders.sort_by(|a, b| a.link_us(1).total_cmp(&b.link_us(1)));
     for &bytes in sizes {
         let mut best_us = f64::INFINITY;
         for contender in &mut contenders {
             if contender.link_us(bytes) < best_us {
-                let time_us = contender.time_us(request, bytes)?;
+                let time_us = contender.time_us((request, selector), bytes)?;
                 best_us =
                     if contender.keeps_limits(request) { best_us.min(time_us) } else { best_us };
             }
@@ -88,7 +100,11 @@ pub(crate) fn time_builtins(request: &Request<'_>, sizes: &[u64]) -> Result<Vec<
 }
 
 /// For each size, simulates the drafts that look best.
-pub(crate) fn time_drafts(request: &Request<'_>, sizes: &[u64]) -> Result<Vec<Contender>, Error> {
+pub(crate) fn time_drafts(
+    request: &Request<'_>,
+    selector: &Selector,
+    sizes: &[u64],
+) -> Result<Vec<Contender>, Error> {
     let drafts = drafts(request)?;
     let stagings = |draft: &Draft| {
         [1].into_iter().chain((draft.hops > 1).then(|| MOST_STAGES.min(draft.hops + 1)))
@@ -121,7 +137,7 @@ pub(crate) fn time_drafts(request: &Request<'_>, sizes: &[u64]) -> Result<Vec<Co
             if best_us.is_infinite()
                 || (!is_hopeless && is_affordable && !is_past(request.deadline))
             {
-                best_us = best_us.min(contenders[index].time_us(request, bytes)?);
+                best_us = best_us.min(contenders[index].time_us((request, selector), bytes)?);
                 (tried, sends) = (tried + 1, sends + more);
             }
         }

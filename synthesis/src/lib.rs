@@ -35,7 +35,7 @@ pub use source::Source;
 
 use msccl_algorithms::LoadError;
 use msccl_compiler::{Collective, CollectiveKind, Placement};
-use msccl_selection::SelectError;
+use msccl_selection::{Fabric, SelectError};
 use msccl_topology::Topology;
 use std::time::Instant;
 
@@ -76,6 +76,11 @@ impl<'a> Request<'a> {
             deadline: None,
             progress: &|_| (),
         }
+    }
+
+    /// As a job's schedules get it.
+    fn nodes(&self) -> usize {
+        Fabric::on(self.topology, self.topology.ranks()).nodes
     }
 
     fn check(&self) -> Result<(), Error> {

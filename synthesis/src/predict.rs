@@ -2,10 +2,11 @@
 
 use crate::source::Source;
 use crate::{Error, Request};
+use msccl_algorithms::invocation::base_name;
 use msccl_algorithms::{LoadError, LoadOptions};
 use msccl_compiler::{Code, Form, Protocol, SizeRange};
 use msccl_cost::SimulateOptions;
-use msccl_selection::{Fabric, Reach, Selection, Settings};
+use msccl_selection::{Fabric, Reach, Selection, Selector, Settings};
 use msccl_topology::Topology;
 use std::sync::Arc;
 
@@ -17,6 +18,14 @@ pub struct Prediction {
     pub protocol: Protocol,
 }
 
+/// What a job on the whole machine has, if it sets no variable.
+pub(crate) fn selector(topology: &Topology) -> Result<Selector, Error> {
+    let blocks = Fabric::shared_gpu(topology.ranks_per_gpu()).blocks;
+    let fabric = Fabric::on(topology, topology.ranks());
+    let fabric = if fabric.cpu { fabric } else { Fabric { blocks, ..fabric } };
+    Ok(Selector::on_topology(&Settings::default(), fabric, topology.clone())?)
+}
+
 /// The ways to run one proved schedule.
 pub(crate) struct Compiled(Selection);
 
@@ -26,11 +35,12 @@ impl Compiled {
     pub fn new(
         source: &Source,
         builtin: Option<&str>,
-        request: &Request<'_>,
+        (request, selector): (&Request<'_>, &Selector),
     ) -> Result<Option<Self>, Error> {
-        let Request { topology, placement, .. } = *request;
-        let text = source.text("synthesised", SizeRange::default()).into();
-        let options = LoadOptions { placement: Some(placement), ..LoadOptions::default() };
+        let builtin = builtin.map(base_name);
+        let text = source.text(builtin.unwrap_or("synthesised"), SizeRange::default()).into();
+        // A job loads a file for both placements, and so runs programs that serve both.
+        let options = LoadOptions::default();
         let importer = &msccl_algorithms::import;
         let schedule = match msccl_algorithms::load_text(
             builtin.unwrap_or("synthesised.msccl"),
@@ -47,10 +57,9 @@ impl Compiled {
             }
             Err(fault) => return Err(Error::Rejected(fault)),
         };
-        let fabric = Fabric::on(topology, topology.ranks());
-        Ok(Selection::on_topology(schedule, placement, &Settings::default(), fabric, topology)
-            .ok()
-            .map(Compiled))
+        let select =
+            if builtin.is_some() { Selector::select_for } else { Selector::select_as_file };
+        Ok(select(selector, schedule, request.placement).ok().map(Compiled))
     }
 
     pub fn predict(&self, topology: &Topology, bytes: u64) -> Result<Prediction, Error> {

@@ -1,7 +1,7 @@
 //! Writes a schedule in the schedule language: a table of routes, and the loops that follow it.
 
 use crate::draft::{Draft, Table, Tree};
-use msccl_compiler::{CollectiveKind, SizeRange};
+use msccl_compiler::{Buffer, CollectiveKind, Dataflow, SizeRange, Slot};
 
 const TREES: &str = "\
 # Each line is a tree that spans all ranks, and carries one chunk. It is a list of families: a rank and
@@ -80,23 +80,51 @@ pub struct Source {
     pub(crate) kind: CollectiveKind,
     /// All that stands before the algorithm, which ends with the comment that describes it.
     pub(crate) preamble: String,
+    /// The nodes of the only jobs that it is to be chosen for.
+    pub(crate) nodes: Option<usize>,
     /// The algorithm's first statements, and the rest of its body up to the end of the file.
     pub(crate) settings: Vec<String>,
     pub(crate) body: String,
 }
 
 impl Source {
+    /// With a statement for each assignment.
+    pub(crate) fn of(dataflow: &Dataflow, preamble: String) -> Source {
+        let shape = &dataflow.header.shape;
+        let mut settings =
+            vec![format!("ranks {}", shape.ranks), format!("chunks {}", shape.segment_chunks)];
+        settings.extend(shape.collective.root().map(|root| format!("root {root}")));
+        let scratch = Some(dataflow.scratch_chunks).filter(|&it| it > 0);
+        let mut body = scratch.map_or("\n".into(), |it| format!("\n    scratch held[{it}]\n"));
+        for it in &dataflow.assignments {
+            let terms: Vec<_> = it.sources.iter().map(|source| chunks(source, it.count)).collect();
+            body += &format!("    {} = {}\n", chunks(&it.destination, it.count), terms.join(" + "));
+        }
+        Source {
+            kind: shape.collective.kind(),
+            preamble,
+            nodes: None,
+            settings,
+            body: body + "}\n",
+        }
+    }
+
     /// The text, in the layout of `msccl fmt`. `name` must be a name of the language.
     pub fn text(&self, name: &str, sizes: SizeRange) -> String {
-        let Source { kind, preamble, settings, body } = self;
+        let Source { kind, preamble, nodes, settings, body } = self;
         let sizes = match sizes {
             SizeRange { min: 0, max: None } => None,
             SizeRange { min, max: None } => Some(format!("sizes {min}..")),
             SizeRange { min, max: Some(max) } => Some(format!("sizes {min}..={max}")),
         };
+        let parameters = nodes.map(|it| format!("(job_nodes = {it})")).unwrap_or_default();
+        let shape = nodes.map(|it| {
+            let plural = if it == 1 { "" } else { "s" };
+            format!("require job_nodes == {it}, \"it is for {it} node{plural}, not {{job_nodes}}\"")
+        });
         let settings: String =
-            settings.iter().chain(&sizes).map(|it| format!("\n    {it}")).collect();
-        format!("{preamble}algorithm {name}: {kind} {{{settings}{body}")
+            shape.iter().chain(settings).chain(&sizes).map(|it| format!("\n    {it}")).collect();
+        format!("{preamble}algorithm {name}{parameters}: {kind} {{{settings}{body}")
     }
 }
 
@@ -125,8 +153,18 @@ impl Draft {
         let preamble = format!(
             "{table}\n# Synthesised for one machine's links. No chunk makes more than {hops} hop{plural}.\n"
         );
-        Source { kind, preamble, settings, body: format!("{loops}}}\n") }
+        Source { kind, preamble, nodes: None, settings, body: format!("{loops}}}\n") }
     }
+}
+
+fn chunks(&Slot { rank, buffer, offset }: &Slot, count: u32) -> String {
+    let buffer = match buffer {
+        Buffer::Input => "input",
+        Buffer::Output => "output",
+        Buffer::Scratch => "held",
+    };
+    let end = if count == 1 { String::new() } else { format!("..{}", offset + count) };
+    format!("{buffer}[{rank}][{offset}{end}]")
 }
 
 /// Puts a blank line between each `group` of trees, if a group has several.

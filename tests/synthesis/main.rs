@@ -6,6 +6,15 @@ use std::process::{Command, Output};
 const DAMAGED_TORUS: &str = r#"gpus = 9
 link = [{ torus = [3, 3], gb_per_s = 25, latency_us = 0.7 }]
 dead = [{ between = ["gpu0", "gpu1"] }]"#;
+/// Two GPUs under one CPU, and four under the other.
+const UNEVEN_PAIRS: &str = r#"gpus = 6
+switches = ["s0", "s1", "s2"]
+cpus = ["c0", "c1"]
+link = [
+    { between = ["gpu*", "s*"], gb_per_s = 15.75, latency_us = 0.3 },
+    { between = ["s*", "c0 c1 c1"], gb_per_s = 15.75, latency_us = 0.3 },
+    { between = ["c0", "c1"], gb_per_s = 9, latency_us = 0.5 },
+]"#;
 const COLLECTIVES: [&str; 6] =
     ["allgather", "reducescatter", "allreduce", "alltoall", "broadcast", "reduce"];
 
@@ -99,15 +108,49 @@ fn the_report_is_the_simulators_and_the_source_converts() {
     assert_eq!((&report["time_us"], &report["gap"]), (&simulated["time_us"], &simulated["gap"]));
     assert_eq!(report["lower_bound_us"], simulated["bandwidth_bound_us"]);
 
-    let builtins = folder
-        .json(&format!("simulate allgather_ring allgather_direct allgather_doubling {call}"), &[]);
-    let times =
-        builtins["results"].as_array().unwrap().iter().map(|it| it["time_us"].as_f64().unwrap());
-    assert_eq!(report["best_builtin_us"], times.fold(f64::INFINITY, f64::min));
+    let own = folder.json(&format!("simulate allgather {call}"), &[]);
+    assert_eq!(report["best_builtin_us"], own["time_us"]);
 
     folder.succeed("check s.msccl --topology torus.toml --strict", &[]);
     folder.succeed("compile s.msccl --target rccl -o s.xml", &[]);
     folder.succeed("check s.xml --topology torus.toml --strict", &[]);
+}
+
+#[test]
+fn the_baseline_is_what_the_library_would_run_and_the_file_is_no_slower() {
+    let folder = Folder::new();
+    folder.write("pairs.toml", UNEVEN_PAIRS);
+    for call in
+        ["alltoall --topology dgx1 --bytes 1G", "allreduce --topology pairs.toml --bytes 4M"]
+    {
+        let time = |report: &Value, key: &str| report[key].as_f64().unwrap();
+        let own = folder.json(&format!("simulate {call}"), &[]);
+        let report = folder.json(&format!("synth {call} -o s.msccl"), &[]);
+        let with_file = folder.json(&format!("simulate {call}"), &[("MSCCL_XML_FILES", "s.msccl")]);
+        assert!(report["best_builtin"].as_str().unwrap().contains('('), "{report}");
+        assert!(time(&report, "best_builtin_us") <= 1.001 * time(&own, "time_us"), "{call}");
+        assert!(time(&with_file, "time_us") <= 1.001 * time(&own, "time_us"), "{call}");
+        folder.succeed("fmt --check s.msccl", &[]);
+    }
+}
+
+#[test]
+fn a_file_serves_only_groups_of_the_shape_that_it_was_made_for() {
+    let folder = Folder::new();
+    let call = |group| format!("allgather --topology dgx-h100:4 --group {group} --bytes 1M");
+    let (spread, packed) = (call("0-31/8"), call("0,1,8-9"));
+    let report = folder.json(&format!("synth {spread} -o s.msccl"), &[]);
+    let vars = [("MSCCL_XML_FILES", "s.msccl")];
+    assert_eq!(folder.json(&format!("select {spread}"), &vars)["source"], "s.msccl");
+    assert_eq!(folder.json(&format!("simulate {spread}"), &vars)["time_us"], report["time_us"]);
+    let refusal = folder.succeed(&format!("select {packed}"), &vars);
+    assert!(refusal.contains("it is for 4 nodes, not 2"), "{refusal}");
+    folder.succeed("run s.msccl --backend cpu", &[]);
+    for (group, cause) in [("0-32", "0 to 31"), ("3,1", "must rise"), ("0-8/0", "such as")] {
+        let run = folder.msccl(&format!("select {}", call(group)), &[]);
+        let message = String::from_utf8_lossy(&run.stderr);
+        assert!(run.status.code() == Some(2) && message.contains(cause), "{group}: {message}");
+    }
 }
 
 #[test]

@@ -5,7 +5,7 @@ use crate::request;
 use crate::traffic::{Traffic, prove};
 use msccl_compiler::CollectiveKind::*;
 use msccl_compiler::{Collective, Form, Placement, Rank, SizeRange, Sources, optimize};
-use msccl_synthesis::{COLLECTIVES, Request, drafts, synthesise};
+use msccl_synthesis::{COLLECTIVES, DEFAULT_CHUNKS, Request, drafts, synthesise};
 use std::time::Instant;
 
 const LARGE: u64 = 1 << 30;
@@ -43,13 +43,15 @@ fn nothing_is_predicted_slower_than_a_builtin() {
     let mut winners = [0, 0];
     for topology in [preset("dgx-h100", 1), torus(&[2, 3], &[(0, 1)]), random(5)] {
         for kind in COLLECTIVES {
-            let request = Request { most_chunks: 2, ..request(&topology, kind) };
+            // A lower limit would rule out the built-ins that cut a share for each rail.
+            let most_chunks = if topology.nodes() > 1 { DEFAULT_CHUNKS } else { 2 };
+            let request = Request { most_chunks, ..request(&topology, kind) };
             for choice in synthesise(&request, &[1 << 10, 1 << 20, 1 << 26]).unwrap() {
                 assert_eq!(prove(&choice.source).header().shape.ranks, topology.ranks());
                 winners[usize::from(choice.builtin.is_some())] += 1;
                 for call in choice.calls {
                     assert!(
-                        call.prediction.time_us <= call.best_builtin.unwrap().1,
+                        call.prediction.time_us <= call.best_builtin.as_ref().unwrap().1,
                         "{kind}: {call:?}"
                     );
                 }
