@@ -110,6 +110,22 @@ ncclResult_t ncclCommInitAll(ncclComm_t* comms, int ndev, const int* devlist);
 ncclResult_t ncclCommCount(ncclComm_t comm, int* count);
 ncclResult_t ncclCommUserRank(ncclComm_t comm, int* rank);
 ncclResult_t ncclCommCuDevice(ncclComm_t comm, int* device);
+
+/* The start of NCCL's record. There is no device API, so every feature is zero, and each rank is a
+ * team of its own. nvmlDev is -1. */
+typedef struct ncclCommProperties {
+  size_t size;
+  unsigned int magic, version;
+  int rank, nRanks, cudaDev, nvmlDev;
+  uint8_t deviceApiSupport, multimemSupport;
+  int ginType, nLsaTeams;
+  uint8_t hostRmaSupport;
+  int railedGinType;
+} ncclCommProperties_t;
+#define NCCL_COMM_PROPERTIES_INITIALIZER \
+  {sizeof(ncclCommProperties_t), 0xcafebeef, NCCL_VERSION_CODE, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0}
+ncclResult_t ncclCommQueryProperties(ncclComm_t comm, ncclCommProperties_t* props);
+
 /* A call that fails on the GPU holds its stream until the program has its error: from here, on the
  * thread that made the latest call, or from any later call. An abort frees the stream too. A program
  * that does none of this is ended, so poll this while you wait for a stream. */

@@ -12,13 +12,21 @@ const UNSET: c_int = c_int::MIN;
 
 #[repr(C)]
 #[derive(Clone, Copy)]
-struct Head {
+pub struct Head {
     size: usize,
     magic: c_uint,
     _version: c_uint,
 }
 
 const HEAD: Head = Head { size: 0, magic: MAGIC, _version: 0 };
+
+/// Gives the size of the record that starts with `head`.
+pub fn check_head(head: &Head, name: &str, initializer: &str) -> Result<usize> {
+    if head.size <= size_of::<Head>() || head.magic != MAGIC {
+        return Err(Failure::argument(format_args!("`{name}` is not from {initializer}")));
+    }
+    Ok(head.size)
+}
 
 /// Lays what the caller has over `unset`.
 ///
@@ -28,10 +36,8 @@ unsafe fn read_over<T>(given: *const T, mut unset: T, initializer: &str) -> Resu
     // SAFETY: as the caller promises.
     unsafe {
         if let Some(head) = given.cast::<Head>().as_ref() {
-            if head.size <= size_of::<Head>() || head.magic != MAGIC {
-                return Err(Failure::argument(format_args!("`config` is not from {initializer}")));
-            }
-            given.cast::<u8>().copy_to((&raw mut unset).cast(), head.size.min(size_of::<T>()));
+            let size = check_head(head, "config", initializer)?;
+            given.cast::<u8>().copy_to((&raw mut unset).cast(), size.min(size_of::<T>()));
         }
     }
     Ok(unset)

@@ -21,6 +21,7 @@ mod memory;
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 mod numbered;
 mod profiling;
+mod properties;
 mod reductions;
 mod regrouping;
 mod status;

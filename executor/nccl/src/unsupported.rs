@@ -36,7 +36,7 @@ macro_rules! refusing {
 
 refusing! {
     DEVICE_API => Status; {
-        ncclCommQueryProperties ncclDevCommCreate ncclDevCommDestroy
+        ncclDevCommCreate ncclDevCommDestroy
         ncclGetCftDeviceLeInfo ncclGetMultimemDeviceLeInfo ncclGetPeerDeviceLeInfo
         ncclGetLsaDevicePointer ncclGetLsaMultimemDevicePointer ncclGetMultimemDevicePointer ncclGetPeerDevicePointer
         ncclGinBarrierCreateRequirement ncclGinInboxA2ACreateRequirement ncclGinOutboxCreateRequirement

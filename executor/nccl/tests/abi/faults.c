@@ -51,9 +51,25 @@ CHECK(bad_arguments_are_errors) {
   FAILS(ncclCommDestroy(comm), BAD, "was destroyed");
 }
 
+CHECK(the_properties_show_no_device_api) {
+  ncclComm_t comm = join(rank, ranks);
+  ncclCommProperties_t all = NCCL_COMM_PROPERTIES_INITIALIZER, older = all, unset = {0};
+  all.deviceApiSupport = all.hostRmaSupport = all.railedGinType = 1;
+  OK(ncclCommQueryProperties(comm, &all));
+  EXPECT(all.rank == rank && all.nRanks == ranks && all.cudaDev == 0 && all.nLsaTeams == ranks);
+  EXPECT(!all.deviceApiSupport && !all.hostRmaSupport && !all.railedGinType);
+  older.size = offsetof(ncclCommProperties_t, nLsaTeams);
+  older.nLsaTeams = older.railedGinType = 77;
+  OK(ncclCommQueryProperties(comm, &older));
+  EXPECT(older.nRanks == ranks && older.nLsaTeams == 77 && older.railedGinType == 77);
+  FAILS(ncclCommQueryProperties(comm, &unset), ncclInvalidArgument, "PROPERTIES_INITIALIZER");
+  FAILS(ncclCommQueryProperties(comm, NULL), ncclInvalidArgument, "`props` is null");
+  OK(ncclCommDestroy(comm));
+}
+
 // The header leaves these out, and they read no argument.
 ncclResult_t ncclPutSignal(void), ncclParamBind(void), ncclGroupSimulateEnd(void), pncclSignal(void);
-ncclResult_t ncclDevCommCreate(void), ncclDevCommDestroy(void), ncclCommQueryProperties(void);
+ncclResult_t ncclDevCommCreate(void), ncclDevCommDestroy(void);
 ncclResult_t ncclSetEncryption(const void*), pncclGetVersion(int*);
 
 CHECK(unsupported_calls_say_so) {
@@ -62,7 +78,6 @@ CHECK(unsupported_calls_say_so) {
   REFUSES(ncclParamBind);
   REFUSES(ncclDevCommCreate);
   REFUSES(ncclDevCommDestroy);
-  REFUSES(ncclCommQueryProperties);
   FAILS(pncclSignal(), ncclInvalidUsage, "ncclSignal: msccl does not support");
   int version = 0, encryption[8] = {0};
   OK(pncclGetVersion(&version));

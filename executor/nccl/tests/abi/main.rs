@@ -72,6 +72,7 @@ checks! {
     registered_memory_is_right: 2 as threads, processes;
     one_thread_drives_all_ranks: 1 as threads;
     bad_arguments_are_errors: 1 as threads;
+    the_properties_show_no_device_api: 2 as threads;
     unsupported_calls_say_so: 1 as threads;
     groups_work_during_exit: 1 as threads;
     another_count_is_an_asynchronous_error: 2 as threads, processes;
