@@ -3,8 +3,22 @@
 use crate::raise;
 use msccl_devices::{DeviceInternals, Gpu};
 use msccl_executor::{self as executor, Backend, OwnedStream};
+use msccl_kernels::Fp8Flavour;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+static USES_HIP: AtomicBool = AtomicBool::new(false);
+
+/// PyTorch for ROCm calls its GPUs "cuda" too, so the package says which kind they are.
+#[pyfunction]
+pub fn use_hip() {
+    USES_HIP.store(true, Relaxed);
+}
+
+pub fn gpu_backend() -> Backend {
+    if USES_HIP.load(Relaxed) { Backend::Hip } else { Backend::Cuda }
+}
 
 pub fn stream(raw: usize) -> executor::Stream {
     // SAFETY: the package passes only live streams.
@@ -23,8 +37,13 @@ impl Device {
     /// The GPU with this number, or else the CPU.
     #[new]
     fn new(gpu: Option<usize>) -> PyResult<Self> {
-        let backend = if gpu.is_some() { Backend::Cuda } else { Backend::Cpu };
+        let backend = if gpu.is_some() { gpu_backend() } else { Backend::Cpu };
         executor::Device::open(backend, gpu.unwrap_or(0)).map(Device).map_err(raise)
+    }
+
+    /// Whether its fp8 elements have AMD's FNUZ formats, and not the Open Compute ones.
+    fn has_fnuz(&self) -> bool {
+        self.0.fp8() == Fp8Flavour::Fnuz
     }
 
     fn create_stream(&self) -> PyResult<Stream> {

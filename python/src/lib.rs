@@ -41,7 +41,7 @@ mod _native {
     use super::{
         Failure, Fault,
         communicator::{Communicator, unique_id},
-        device::{Device, Event, Stream},
+        device::{Device, Event, Stream, use_hip},
         dispatcher::Dispatcher,
         library::{Rejection, parse_sizes},
         machine::{Call, Machine, Selection, compare, compare_uneven},

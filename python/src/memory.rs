@@ -1,5 +1,6 @@
 //! Memory for tensors that ranks in other processes can reach directly.
 
+use crate::device::gpu_backend;
 use crate::raise;
 use msccl_base::fork::PerProcess;
 use msccl_base::lock;
@@ -30,7 +31,7 @@ fn free(address: Address) {
 /// For PyTorch's pluggable allocator, to which null means that memory has run out.
 #[unsafe(no_mangle)]
 extern "C" fn pymsccl_allocate(bytes: usize, gpu: c_int, _stream: *mut c_void) -> Address {
-    allocate((Backend::Cuda, gpu as usize), bytes).unwrap_or_else(|error| {
+    allocate((gpu_backend(), gpu as usize), bytes).unwrap_or_else(|error| {
         log_warning(format_args!("the memory pool cannot grow: {error}"));
         0
     })

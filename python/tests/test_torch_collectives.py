@@ -68,6 +68,19 @@ def test_types(rank, device):
     same(tensor, data(2, device, 5, dtype=torch.int16))
 
 
+@on_ranks()
+def test_fp8_is_summed_only_in_the_format_of_its_device(rank, device):
+    own, other = torch.float8_e4m3fn, torch.float8_e4m3fnuz
+    if device.type == "cuda" and "gfx942" in torch.cuda.get_device_properties(device).gcnArchName:
+        own, other = other, own
+    dist.all_reduce(tensor := data(rank, device, 5, dtype=own))
+    same(tensor.float(), everyones(device, 5).sum(0))
+    with pytest.raises(TypeError, match="fp8 differs"):
+        dist.all_reduce(tensor := data(rank, device, 5, dtype=other))
+    dist.broadcast(tensor, src=1)
+    same(tensor.float(), data(1, device, 5))
+
+
 @pytest.mark.parametrize("asynchronous", [False, True])
 @on_ranks()
 def test_collectives_on_whole_tensors(rank, device, asynchronous):

@@ -1,7 +1,9 @@
 """The back end "msccl" of torch.distributed, its shared memory, and dispatch and combine."""
 
 import pymsccl_plugin
+import torch
 
+from .. import _native
 from ._backend import Backend
 from ._experts import Dispatched, Dispatcher, Handle
 from ._groups import Choice, last_choice, register_memory
@@ -10,6 +12,8 @@ from ._options import Options
 
 # PyTorch's own search for it can be turned off.
 pymsccl_plugin.register()
+if torch.version.hip:
+    _native.use_hip()
 
 __all__ = [
     "Backend",

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.distributed import ReduceOp
 
-from .._native import Collective, DataType, Operation, Reduction
+from .._native import Collective, DataType, Device, Operation, Reduction
 
 DATA_TYPES = {
     torch.bool: DataType("u8"),
@@ -23,7 +23,12 @@ DATA_TYPES = {
     torch.float64: DataType("f64"),
     torch.float8_e4m3fn: DataType("f8e4m3"),
     torch.float8_e5m2: DataType("f8e5m2"),
+    torch.float8_e4m3fnuz: DataType("f8e4m3"),
+    torch.float8_e5m2fnuz: DataType("f8e5m2"),
 }
+# The executor reads fp8 in the format of its device.
+_FNUZ = {torch.float8_e4m3fnuz, torch.float8_e5m2fnuz}
+_FP8 = {torch.float8_e4m3fn, torch.float8_e5m2, *_FNUZ}
 BYTE = DataType("u8")
 
 
@@ -45,6 +50,10 @@ _BOOLEAN_REDUCTIONS = _by_hash(
     *((kind, Reduction.MIN) for kind in (ReduceOp.PRODUCT, ReduceOp.MIN, ReduceOp.BAND)),
 )
 PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
+
+
+def native_device(device: torch.device) -> Device:
+    return Device(device.index if device.type == "cuda" else None)
 
 
 class Call:
@@ -128,6 +137,8 @@ class Call:
             if hash(op) in _REDUCTIONS.keys() - _LINEAR_REDUCTIONS.keys():
                 raise ValueError(f"msccl has no {op.op.name} of {dtype}")  # type: ignore[attr-defined]
             dtype, count = dtype.to_real(), 2 * count
+        elif dtype in _FP8 and (dtype in _FNUZ) != native_device(self.device).has_fnuz():
+            raise TypeError(f"msccl cannot reduce {dtype} on {self.device}, whose fp8 differs")
         reduction = known.get(hash(op)) or self._scaled_sum(op, dtype)
         self.operations.append(
             Operation.collective(kind, input, output, count, DATA_TYPES[dtype], reduction, root)

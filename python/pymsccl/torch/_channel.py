@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from .. import _native
-from ._call import Call, copy
+from ._call import Call, copy, native_device
 from ._rendezvous import Membership, share_id
 from ._work import DONE, ENDED, CpuWork, StreamWork, ThreadWork, Work
 from ._worker import Worker
@@ -27,7 +27,7 @@ class Channel:
     def __init__(self, membership: Membership, device: torch.device) -> None:
         self.membership, self.device = membership, device
         self.communicator = _native.Communicator()
-        self.native_device = _native.Device(device.index if device.type == "cuda" else None)
+        self.native_device = native_device(device)
         # What a graph may still use lives as long as the communicator.
         self.dependants: list[object] = []
         self._worker = Worker()
