@@ -71,8 +71,11 @@ fn groups_of_like_ranks(program: &Program) -> Vec<Vec<usize>> {
 /// A buffer and whether it is the rank's own, or `None` for a message.
 type OperandKind = Option<(Buffer, bool)>;
 
-/// How many steps it waits for, and each transfer's chunks, sources and destinations.
-fn outline(rank: Rank, step: &Step) -> (usize, Vec<(u32, [Vec<OperandKind>; 2])>) {
+/// Its chunks, and the kinds of its sources and destinations.
+type TransferKind = (u32, [Vec<OperandKind>; 2]);
+
+/// How many steps it waits for, and its transfers.
+fn outline(rank: Rank, step: &Step) -> (usize, Vec<TransferKind>) {
     let kind = |operand: &Operand| match operand {
         Operand::Chunks(slot) => Some((slot.buffer, slot.rank == rank)),
         Operand::Link { .. } => None,
