@@ -49,7 +49,7 @@ struct Survey {
 
 pub fn run(args: &Args) -> Outcome {
     let tested = match args.test.run()? {
-        Tested::Elsewhere(outcome) => return outcome,
+        Tested::Elsewhere => return Ok(()),
         Tested::No => None,
         Tested::Yes(stages) => Some(stages),
     };

@@ -1,5 +1,5 @@
-// A program that was linked against RCCL. Each of two threads sums a byte on a GPU of its own, twice:
-// with an error of its own that it has yet to ask HIP for, and without.
+// A program that was linked against RCCL. Each of two threads sums a byte on a GPU of its own, with
+// and without an error of its own that it has yet to ask HIP for.
 
 #include <hip/hip_runtime_api.h>
 
@@ -22,7 +22,7 @@ int ncclCommDestroy(ncclComm_t);
 }
 int ncclCommDump(ncclComm_t, std::unordered_map<std::string, std::string>&);
 
-static void run(ncclUniqueId id, int rank, hipError_t own_error) {
+static void run(ncclUniqueId id, int rank, hipError_t own_error, hipError_t last_error) {
   ncclComm_t comm;
   void* buffer;
   hipStream_t stream;
@@ -38,16 +38,20 @@ static void run(ncclUniqueId id, int rank, hipError_t own_error) {
   assert(hipMemcpyAsync(&value, buffer, 1, hipMemcpyDeviceToHost, stream) == 0 && hipStreamSynchronize(stream) == 0);
   printf("GPU %d has %d\n", device, value);
   assert(ncclCommDump(comm, dump) == 0 && ncclCommDestroy(comm) == 0);
-  assert(hipGetLastError() == own_error);
+  assert(hipGetLastError() == last_error);
 }
 
 int main() {
-  // In the second round the library's own call fails, since peer access is enabled already.
-  for (const hipError_t own_error : {hipErrorInvalidDevice, hipSuccess}) {
+  // After the first round a call of the library's fails, since peer access is enabled already. That
+  // replaces the code of the program's own error, but must not leave the program thinking all is well.
+  const hipError_t rounds[][2] = {{hipErrorInvalidDevice, hipErrorInvalidDevice},
+                                  {hipSuccess, hipSuccess},
+                                  {hipErrorInvalidDevice, hipErrorPeerAccessAlreadyEnabled}};
+  for (const auto& [own_error, last_error] : rounds) {
     ncclUniqueId id;
     assert(ncclGetUniqueId(&id) == 0);
-    std::thread other(run, id, 1, own_error);
-    run(id, 0, own_error);
+    std::thread other(run, id, 1, own_error, last_error);
+    run(id, 0, own_error, last_error);
     other.join();
   }
 }

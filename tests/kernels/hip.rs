@@ -90,5 +90,5 @@ fn the_library_stands_in_for_rccl_and_spares_the_last_error() {
     let ended = machine.program(machine.path("user")).output().unwrap();
     let [printed, log] = [ended.stdout, ended.stderr].map(|it| String::from_utf8(it).unwrap());
     assert!(ended.status.success(), "{log}");
-    assert_eq!(["GPU 0 has 41", "GPU 1 has 41"].map(|it| printed.matches(it).count()), [2, 2]);
+    assert_eq!(["GPU 0 has 41", "GPU 1 has 41"].map(|it| printed.matches(it).count()), [3, 3]);
 }

@@ -1,7 +1,7 @@
 //! `msccl doctor --test`: starts the ranks of the [`sweep`], and reports what they found.
 //!
 //! Ranks run first as threads of one process and then as a process each, since peer access and IPC fail
-//! in different ways. Both are children of the command, so that a crash still ends in a report.
+//! in different ways. They are always children of the command, so that a crash still ends in a report.
 
 use super::sweep::{self, Check, Team};
 use crate::failure::{Failure, Outcome};
@@ -84,8 +84,8 @@ impl Stage {
 pub enum Tested {
     No,
     Yes(Vec<Stage>),
-    /// Another process writes the report, and this one ends so.
-    Elsewhere(Outcome),
+    /// Another process writes the report.
+    Elsewhere,
 }
 
 impl TestArgs {
@@ -102,33 +102,32 @@ impl TestArgs {
             (job.map_or(Team::Threads(ranks), Team::Job), job.is_none_or(|it| it.rank == 0));
         if self.child {
             let mut print = |check| if leads { output::line(json!(check)) } else { Ok(()) };
-            return Ok(Tested::Elsewhere(sweep::run(backend, team, self.bytes, &mut print)));
+            return sweep::run(backend, team, self.bytes, &mut print).map(|()| Tested::Elsewhere);
         }
         if leads {
             output::check_free(&self.output)?;
         }
-        if job.is_none() {
-            let stage = |(name, processes)| {
-                let outcome =
-                    progress::during(name, |_| self.in_children(name, backend, processes));
-                outcome.map_err(|error| Failure::Failed(format!("cannot start the ranks: {error}")))
-            };
-            let stages = [("threads", None), ("processes", Some(ranks))].into_iter().map(stage);
-            return stages.collect::<Outcome<_>>().map(Tested::Yes);
+        let names = match job {
+            Some(_) => vec![("the launcher's processes", None)],
+            None => vec![("threads", None), ("processes", Some(ranks))],
+        };
+        let stage = |(name, processes)| {
+            let outcome = progress::during(name, |_| self.in_children(name, backend, processes));
+            outcome.map_err(|error| Failure::Failed(format!("cannot start the ranks: {error}")))
+        };
+        let stages = names.into_iter().map(stage).collect::<Outcome<Vec<_>>>()?;
+        if leads {
+            return Ok(Tested::Yes(stages));
         }
-        let mut checks = Vec::new();
-        sweep::run(backend, team, self.bytes, &mut |check| {
-            checks.push(check);
-            Ok(())
-        })?;
-        let stage = Stage::new("the launcher's processes", checks, None, String::new());
-        Ok(match stage.checks.iter().find_map(|it| it.failure.clone()) {
-            _ if leads => Tested::Yes(vec![stage]),
-            failure => Tested::Elsewhere(failure.map(Failure::Failed).map_or(Ok(()), Err)),
-        })
+        // If this process failed, the launcher would end rank 0 before that has written the report.
+        for Stage { log, crash, .. } in &stages {
+            log.lines().chain(crash.as_deref()).for_each(output::note);
+        }
+        Ok(Tested::Elsewhere)
     }
 
-    /// One child has all ranks, unless there are to be so many `processes`.
+    /// Starts so many `processes` as a job. Otherwise one child has all ranks, or this process's rank
+    /// in the launcher's job.
     fn in_children(
         &self,
         name: &'static str,
