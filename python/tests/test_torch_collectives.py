@@ -250,7 +250,7 @@ def test_asynchronous_calls_keep_their_order_and_their_tensors(rank, device):
 @on_ranks()
 def test_a_call_keeps_the_memory_that_its_tensor_gives_up(rank, device, step):
     size = 1 << 18
-    sent = torch.ones(size * step, device=device)[::step]
+    sent = torch.empty_strided([size], [step], device=device).fill_(1)
     gathered = torch.zeros(RANKS * size, device=device)
     if rank:
         dist.recv(torch.empty(1), 0)
