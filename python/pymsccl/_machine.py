@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Iterable
 from typing import Any
 
 from . import _arguments, _native
@@ -15,6 +16,12 @@ def find_machine(topology: StrPath | None) -> _native.Machine:
     machine = _native.Machine.find(None if topology is None else os.fspath(topology))
     tell(machine.notes())
     return machine
+
+
+def narrowed(machine: _native.Machine, group: Iterable[int] | None) -> _native.Machine:
+    if group is None:
+        return machine
+    return machine.only_gpus([_arguments.within("group", gpu, 0) or 0 for gpu in group])
 
 
 def topology(topology: StrPath | None = None) -> dict[str, Any]:

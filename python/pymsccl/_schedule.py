@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -10,7 +10,7 @@ from . import _arguments, _native
 from ._arguments import Argument, Counts, Form, Protocol, Size, Sizes, within
 from ._diagnostics import Diagnostic, checked, read_diagnostics, tell
 from ._files import StrPath, write
-from ._machine import draw, find_machine, predict, selection
+from ._machine import draw, find_machine, narrowed, predict, selection
 from ._page import Page
 
 if TYPE_CHECKING:
@@ -111,12 +111,13 @@ class Schedule:
         timeline: bool = False,
         counts: Counts | None = None,
         dtype: str | None = None,
+        group: Iterable[int] | None = None,
     ) -> dict[str, Any]:
         """The prediction of `msccl simulate --json`, whose `time_us` is the time of one call.
 
         `counts` makes an all-to-all uneven: a skew's name, a file, or a row for each sender.
         """
-        machine = find_machine(topology)
+        machine = narrowed(find_machine(topology), group)
         call = _native.Call.of(self._filling(machine))
         return predict(machine, [call], size, form, None, in_place, timeline, counts, dtype)
 

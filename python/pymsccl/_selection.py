@@ -8,7 +8,7 @@ from . import _arguments, _native
 from ._arguments import Counts, Form, Protocol, Size, Sizes, within
 from ._diagnostics import checked, tell
 from ._files import StrPath
-from ._machine import draw, find_machine, predict, selection
+from ._machine import draw, find_machine, narrowed, predict, selection
 from ._page import Page
 from ._schedule import Schedule
 
@@ -32,6 +32,7 @@ def select(
     cpu: bool = False,
     direct: bool = True,
     ll128: bool = True,
+    group: Iterable[int] | None = None,
 ) -> dict[str, Any]:
     """What would run, and why nothing else would, as in `msccl select --json`.
 
@@ -46,7 +47,9 @@ def select(
         raise ValueError("give `ranks` or a topology")
     machine = machine or _native.Machine.assumed(within("nodes", nodes, 1) or 1, shared_gpu, cpu)
     call = _call(collective, ranks, root)
-    selected = selection(machine.limited(direct, ll128), call, in_place, form, protocol)
+    selected = selection(
+        narrowed(machine, group).limited(direct, ll128), call, in_place, form, protocol
+    )
     tell(selected.notes())
     return dict(json.loads(checked(selected.explain, _arguments.size(size))))
 
@@ -64,13 +67,14 @@ def simulate(
     timeline: bool = False,
     counts: Counts | None = None,
     dtype: str | None = None,
+    group: Iterable[int] | None = None,
 ) -> dict[str, Any]:
     """As `Schedule.simulate`, for whatever selection would run for a collective on that machine.
 
     A list compares schedules with each other, or with a collective's name. `ranks` and `root` are
     those of the collective.
     """
-    machine = find_machine(topology)
+    machine = narrowed(find_machine(topology), group)
 
     def call(subject: str | Schedule) -> _native.Call:
         if isinstance(subject, Schedule):

@@ -1,6 +1,7 @@
 """Schedules that are derived for a machine."""
 
 import json
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ from . import _arguments
 from ._arguments import Sizes, within
 from ._diagnostics import checked, tell
 from ._files import StrPath, write
-from ._machine import find_machine
+from ._machine import find_machine, narrowed
 from ._schedule import Schedule, loads
 
 
@@ -40,11 +41,12 @@ def synthesise(
     max_chunks: int | None = None,
     max_hops: int | None = None,
     time_limit: float | None = None,
+    group: Iterable[int] | None = None,
 ) -> Synthesis:
     """Derives the best schedules for `topology`, or for this machine if that is None."""
     limits = within("max_chunks", max_chunks, 1), within("max_hops", max_hops, 0), time_limit
     goal = collective, _arguments.sizes(size), within("root", root, 0), in_place, limits
-    predictions, files, notes = checked(find_machine(topology).synthesise, *goal)
+    predictions, files, notes = checked(narrowed(find_machine(topology), group).synthesise, *goal)
     tell(notes)
     return Synthesis(
         [loads(text, name) for name, text in files], dict(files), json.loads(predictions)

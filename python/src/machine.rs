@@ -44,6 +44,10 @@ impl Machine {
         Ok(Machine(msccl::Machine::assumed(processors, nodes)))
     }
 
+    fn only_gpus(&self, gpus: Vec<usize>) -> PyResult<Self> {
+        self.0.clone().only_gpus(&gpus).map(Machine).map_err(raise)
+    }
+
     fn limited(&self, direct: bool, ll128: bool) -> Self {
         let machine = if direct { self.0.clone() } else { self.0.clone().without_direct() };
         Machine(if ll128 { machine } else { machine.without_ll128() })

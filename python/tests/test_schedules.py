@@ -126,6 +126,17 @@ def test_select_is_the_commands_and_obeys_the_variables(monkeypatch):
     assert (found["algorithm"], found["form"]) == ("allreduce_tree", "staged")
 
 
+def test_a_group_is_some_of_a_machines_gpus():
+    options, rail = "--topology dgx-h100:2 --group 0,8 --bytes 1M --json", range(0, 16, 8)
+    for call, command in [(pymsccl.select, "select"), (pymsccl.simulate, "simulate")]:
+        found = call("allgather", "dgx-h100:2", "1M", group=rail)
+        assert found == json.loads(msccl(f"{command} allgather {options}"))
+    assert pymsccl.load("allgather_ring").simulate("dgx-h100:2", 1, group=rail)["ranks"] == 2
+    assert pymsccl.synthesise("allgather", "dgx-h100:2", 1024, group=rail).schedules[0].ranks == 2
+    with pytest.raises(ValueError):
+        pymsccl.select("allgather", "dgx-h100:2", 1, group=[])
+
+
 def test_counts_are_a_skew_an_array_or_what_numpy_saves(tmp_path):
     direct = pymsccl.load("alltoall_direct", ranks=3)
     line = "simulate alltoall_direct -D ranks=3 --topology dgx1 --json --counts hot --bytes 1M"

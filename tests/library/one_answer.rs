@@ -106,6 +106,18 @@ fn select_simulate_and_view_say_what_the_library_says() {
 }
 
 #[test]
+fn naming_a_built_in_gives_what_selecting_it_gives() {
+    let choice = |variables: &[_], subject: &str| {
+        let report =
+            json(variables, &format!("simulate {subject} --topology dgx-h100 --bytes 16M"));
+        ["form", "protocol", "time_us"].map(|key| report[key].clone())
+    };
+    for (name, collective) in [("allreduce_oneshot", "allreduce"), ("reduce_direct", "reduce")] {
+        assert_eq!(choice(&[], name), choice(&[("MSCCL_ALGO", name)], collective), "{name}");
+    }
+}
+
+#[test]
 fn a_named_schedule_obeys_the_variables_as_in_the_runtime() {
     let line = "simulate allreduce_allpairs --topology dgx-h100 --bytes 16M";
     assert_eq!(json(&[], line)["form"], "direct");
