@@ -25,6 +25,9 @@ pub struct Goal {
     pub max_hops: Option<usize>,
     /// After this long, the best so far is taken.
     pub time_limit: Option<Duration>,
+    /// Whether the file may share a folder with those of other sizes, and so is named after its size
+    /// even if it is the only one. True unless changed.
+    pub for_folder: bool,
 }
 
 impl Goal {
@@ -39,6 +42,7 @@ impl Goal {
             max_chunks: DEFAULT_CHUNKS,
             max_hops: None,
             time_limit: None,
+            for_folder: true,
         }
     }
 
@@ -148,7 +152,10 @@ impl Machine {
         };
         let (mut files, mut results) = (Vec::new(), Vec::new());
         for choice in &choices {
-            let algorithm = format!("{stem}_{}", size::format(choice.calls[0].bytes));
+            let algorithm = match goal.for_folder || choices.len() > 1 {
+                true => format!("{stem}_{}", size::format(choice.calls[0].bytes)),
+                false => stem.clone(),
+            };
             let name = format!("{algorithm}.msccl");
             results.extend(
                 choice.calls.iter().map(|it| SynthesisResult::new(&request, choice, &name, it)),

@@ -65,6 +65,7 @@ pub fn run(args: &Args) -> Outcome {
         )));
     }
     output::check_free(&args.output)?;
+    goal.for_folder = to_folder;
 
     let mut synthesis = progress::during(goal.collective.name(), |bar| {
         machine.synthesise_with_progress(&goal, &|stage| bar.set_message(stage.to_owned()))

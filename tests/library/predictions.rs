@@ -48,6 +48,14 @@ fn a_synthesised_file_loads_and_takes_the_predicted_time() {
 }
 
 #[test]
+fn a_synthesised_file_by_itself_has_no_size_in_its_name() {
+    let folder = tempfile::tempdir().unwrap();
+    let file = folder.path().join("mine.msccl").display().to_string();
+    crate::printed(&[], &format!("synth allgather --topology dgx1 --bytes 1K -o {file}"));
+    assert_eq!(Source::open(&file).unwrap().load().unwrap().summary().name, "allgather_synth");
+}
+
+#[test]
 fn requests_that_make_no_sense_are_errors() {
     let machine = Machine::find("dgx1").unwrap();
     assert_refused(machine.select(&Call::collective(AllReduce, Some(0))), "1 to 4096 ranks, not 0");
