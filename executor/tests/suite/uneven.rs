@@ -134,7 +134,7 @@ fn every_builtin_carries_uneven_shares(target: Target) {
             ..random_trial(&mut random, 4, 1 << 18)
         }));
     }
-    assert_eq!(trials.len(), 10);
+    assert_eq!(trials.len(), 12);
     run_trials(target, None, &trials);
 }
 

@@ -148,8 +148,10 @@ impl Drawer<'_> {
         }
         let ring = |random| schedules::ring_in_instances(random, ranks);
         let trial = match self.job.way? {
-            // Its instances cannot share out an odd count as the author's chunks do, so it needs its substitute.
-            (Form::Written, _) => Trial::of(&ring(&mut self.random), self.random.usize(..999) | 1),
+            // Its instances cannot share out chunks that neither 2 nor 3 divides, so it needs its substitute.
+            (Form::Written, _) => {
+                Trial::of(&ring(&mut self.random), ranks * (6 * self.random.usize(..20) + 1))
+            }
             // It takes several tiles, which is too slow to do in every such job.
             (Form::Staged, _) if self.job.number % 24 == 7 => {
                 Trial::of(&ring(&mut self.random), MOST_BYTES / DataType::F32.size())
