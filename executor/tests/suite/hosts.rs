@@ -227,7 +227,7 @@ fn thirty_two_hosts_of_eight_ranks_run_on_one_machine() {
 fn a_large_sum_goes_by_host() {
     let rigs = rigs_on(Target::Cpu, "aaaabbbb", 8 << 20);
     assert_right(&rigs, &[call_of(Collective::AllReduce, 8, 2 << 20)]);
-    assert_eq!(rigs[0].comm.last_choice().unwrap().algorithm, "allreduce_hierarchical");
+    assert_eq!(rigs[0].comm.last_choice().unwrap().algorithm, "allreduce_rails");
 }
 
 #[test]
