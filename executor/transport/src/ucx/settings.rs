@@ -3,16 +3,19 @@
 //! UCX reads its `UCX_*` variables for every library in the process, and jobs set them for MPI. So each
 //! setting that decides where data goes is overridden here, and users change ours by `MSCCL_UCX_*`.
 
-use crate::Result;
+use super::api::{Api, ContextParams, Handle, VERSION};
 use crate::interface::Interface;
+use crate::{Error, Result};
 use msccl_base::variables;
 use std::collections::BTreeMap;
+use std::ffi::CString;
 use std::net::IpAddr;
+use std::ptr::null;
 use std::slice::from_ref;
 
 const PREFIX: &str = "MSCCL_UCX_";
 /// UCX refuses these if it lacks its verbs module. TCP then carries the data, which has a warning of its own.
-pub(super) const VERBS_SETTINGS: [&str; 3] = ["IB_TRAFFIC_CLASS", "IB_GID_INDEX", "UD_TIMEOUT"];
+const VERBS_SETTINGS: [&str; 3] = ["IB_TRAFFIC_CLASS", "IB_GID_INDEX", "UD_TIMEOUT"];
 
 /// UCX takes a message of one TCP segment with one system call and one copy, so longer bodies are
 /// cut to this. RDMA does better with them whole.
@@ -55,6 +58,37 @@ impl Settings {
 
     pub fn first_device(&self) -> &str {
         self.values["NET_DEVICES"].split(',').next().unwrap_or_default()
+    }
+
+    pub fn open_context(&self, api: &Api) -> Result<Handle> {
+        let params = ContextParams {
+            mask: ContextParams::FEATURES,
+            features: ContextParams::FEATURE_MESSAGES | ContextParams::FEATURE_WAKEUP,
+            ..ContextParams::default()
+        };
+        let (mut config, mut context) = (0, 0);
+        // SAFETY: the strings are C strings, and the configuration is released after its last use.
+        unsafe {
+            api.check((api.ucp_config_read)(null(), null(), &mut config), "read its variables")?;
+            let set = |(name, value): (&String, &String)| {
+                let text = |text: &str| CString::new(text).map_err(Error::usage);
+                let status =
+                    (api.ucp_config_modify)(config, text(name)?.as_ptr(), text(value)?.as_ptr());
+                let is_optional = VERBS_SETTINGS.contains(&name.as_str());
+                if is_optional {
+                    Ok(())
+                } else {
+                    api.check(status, format_args!("take {name}={value}"))
+                }
+            };
+            let opened = self.values.iter().try_for_each(set).and_then(|()| {
+                let status =
+                    (api.ucp_init_version)(VERSION.0, VERSION.1, &params, config, &mut context);
+                api.check(status, "start (see NCCL_SOCKET_IFNAME)")
+            });
+            (api.ucp_config_release)(config);
+            opened.map(|()| context)
+        }
     }
 }
 

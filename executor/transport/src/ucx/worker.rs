@@ -2,15 +2,14 @@
 
 use super::api::*;
 use super::demux::{ChannelId, Connection, Demux, Inbox, Offer, on_error, on_message};
-use super::settings::{Settings, VERBS_SETTINGS};
+use super::settings::Settings;
 use super::{Bell, Event, LONGEST_HEADER_WITH_BODY, Landing, Lanes, descriptors};
 use crate::{Address, Error, Result};
 use std::cell::RefCell;
 use std::collections::BTreeMap;
-use std::ffi::{CString, c_void};
+use std::ffi::c_void;
 use std::ops::Range;
 use std::os::fd::RawFd;
-use std::ptr::null;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -59,7 +58,7 @@ impl Worker {
         descriptors::make_room()?;
         let mut it = Worker {
             api,
-            context: open_context(api, settings)?,
+            context: settings.open_context(api)?,
             worker: 0,
             descriptor: -1,
             demux: Box::default(),
@@ -440,36 +439,5 @@ impl Worker {
 impl Drop for Worker {
     fn drop(&mut self) {
         self.close();
-    }
-}
-
-fn open_context(api: &Api, settings: &Settings) -> Result<Handle> {
-    let params = ContextParams {
-        mask: ContextParams::FEATURES,
-        features: ContextParams::FEATURE_MESSAGES | ContextParams::FEATURE_WAKEUP,
-        ..ContextParams::default()
-    };
-    let (mut config, mut context) = (0, 0);
-    // SAFETY: the strings are C strings, and the configuration is released after its last use.
-    unsafe {
-        api.check((api.ucp_config_read)(null(), null(), &mut config), "read its variables")?;
-        let set = |(name, value): (&String, &String)| {
-            let text = |text: &str| CString::new(text).map_err(Error::usage);
-            let status =
-                (api.ucp_config_modify)(config, text(name)?.as_ptr(), text(value)?.as_ptr());
-            let is_optional = VERBS_SETTINGS.contains(&name.as_str());
-            if is_optional {
-                Ok(())
-            } else {
-                api.check(status, format_args!("take {name}={value}"))
-            }
-        };
-        let opened = settings.values.iter().try_for_each(set).and_then(|()| {
-            let status =
-                (api.ucp_init_version)(VERSION.0, VERSION.1, &params, config, &mut context);
-            api.check(status, "start (see NCCL_SOCKET_IFNAME)")
-        });
-        (api.ucp_config_release)(config);
-        opened.map(|()| context)
     }
 }
