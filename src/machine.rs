@@ -94,10 +94,9 @@ impl Machine {
 
     /// The machine that MSCCL_TOPOLOGY names, if it is set.
     pub fn named_by_environment() -> Result<Option<Machine>> {
-        let Some(name) = std::env::var_os(OVERRIDE).filter(|name| !name.is_empty()) else {
+        let Some(name) = msccl_base::variables::get(OVERRIDE) else {
             return Ok(None);
         };
-        let name = name.to_string_lossy();
         let invalid = |problem| Error::Usage(format!("{OVERRIDE} `{name}`: {problem}"));
         Self::named(&name).map(Some).map_err(invalid)
     }
@@ -155,7 +154,7 @@ impl Machine {
 
     /// Obeys this process's variables, such as MSCCL_ALGO_DIR and NCCL_PROTO, as the runtime would.
     pub fn with_environment(self) -> Result<Machine> {
-        self.with_variables(|name| Some(std::env::var_os(name)?.to_string_lossy().into_owned()))
+        self.with_variables(msccl_base::variables::get)
     }
 
     /// As [`Machine::with_environment`], with each variable's value from `lookup`.

@@ -47,7 +47,8 @@ pub fn run(args: &Args) -> Outcome {
 /// The two files differ only in their sonames. It goes by the kernel's drivers, since asking a GPU's
 /// runtime would delay the program, and would load the system's copy where the program has its own.
 fn library_name() -> &'static str {
-    let backend = std::env::var("MSCCL_BACKEND").unwrap_or_default().trim().to_ascii_lowercase();
+    let backend =
+        msccl_base::variables::get("MSCCL_BACKEND").unwrap_or_default().trim().to_ascii_lowercase();
     let is_amd = match backend.as_str() {
         "hip" => true,
         "cuda" => false,

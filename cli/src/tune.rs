@@ -83,7 +83,7 @@ pub fn run(args: &Args) -> Outcome {
         .collect();
     let default_ranks = [ranks::job()?.map_or(8, |job| job.ranks)];
     let options = args.rank_args.options(None)?;
-    std::env::var_os("MSCCL_CONFIG").iter().for_each(output::protect);
+    msccl_base::variables::get("MSCCL_CONFIG").iter().for_each(output::protect);
     if args.measurements.as_ref() == Some(&args.output) {
         return Err(Failure::Usage("cannot write -o and --measurements to one file".into()));
     }

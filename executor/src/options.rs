@@ -125,7 +125,8 @@ impl Options {
             Some(rest) => !NCCL_VARIABLES.contains(&rest),
             None => OVERRIDDEN_UCX_VARIABLES.contains(&name.as_str()),
         };
-        let unused: Vec<_> = variables::all().into_keys().filter(is_unused).collect();
+        let names = variables::all().into_keys().filter(|name| variables::get(name).is_some());
+        let unused: Vec<_> = names.filter(is_unused).collect();
         if !unused.is_empty() {
             options.log.unused(format_args!(
                 "these variables have no effect on msccl: {}",

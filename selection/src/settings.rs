@@ -46,7 +46,7 @@ pub struct Settings {
 
 impl Settings {
     pub fn from_env() -> Result<Self, SelectError> {
-        Self::from_vars(|name| Some(std::env::var_os(name)?.to_string_lossy().into_owned()))
+        Self::from_vars(msccl_base::variables::get)
     }
 
     /// An empty value counts as none.

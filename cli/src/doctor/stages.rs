@@ -10,7 +10,6 @@ use msccl::size;
 use msccl_executor::Backend;
 use serde::Serialize;
 use serde_json::{Value, json};
-use std::collections::BTreeMap;
 use std::hash::{BuildHasher, RandomState};
 use std::io::{self, Read, Seek};
 use std::path::PathBuf;
@@ -190,10 +189,8 @@ impl TestArgs {
             REPORTED_VARIABLES.iter().any(|start| name.starts_with(start))
                 && ["SECRET", "TOKEN", "KEY"].iter().all(|word| !name.contains(word))
         };
-        let variables: BTreeMap<_, _> = std::env::vars_os()
-            .map(|(name, value)| [name, value].map(|it| it.to_string_lossy().into_owned()).into())
-            .filter(|(name, _): &(String, String)| is_reported(name))
-            .collect();
+        let mut variables = msccl_base::variables::all();
+        variables.retain(|name, _| is_reported(name));
         report["version"] = json!(1);
         report["msccl"] = json!(env!("CARGO_PKG_VERSION"));
         report["kernel"] = json!(

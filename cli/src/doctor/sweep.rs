@@ -86,7 +86,7 @@ fn start(
     let mut options = Options::from_vars(|name| {
         let forced = variables.iter().find(|it| it.0 == name).map(|it| it.1.to_owned());
         let default = (name == "MSCCL_TIMEOUT").then(|| TIMEOUT_SECONDS.to_owned());
-        forced.or(std::env::var(name).ok()).or(default)
+        forced.or(msccl_base::variables::get(name)).or(default)
     })?;
     options.specialise = Specialise::BeforeUse;
     let devices = backend.device_count()?.max(1);

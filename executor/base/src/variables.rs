@@ -58,10 +58,10 @@ pub fn get(name: &str) -> Option<String> {
     value.filter(|it| !it.trim().is_empty())
 }
 
-/// All for which [`get`] has a value.
+/// Empty values are among them, since one such as that of CUDA_VISIBLE_DEVICES has a meaning.
 pub fn all() -> BTreeMap<String, String> {
-    let names = std::env::vars_os().map(|it| text(it.0)).chain(FILES.values.keys().cloned());
-    names.filter_map(|name| get(&name).map(|value| (name, value))).collect()
+    let environment = std::env::vars_os().map(|(name, value)| (text(name), text(value)));
+    FILES.values.clone().into_iter().chain(environment).collect()
 }
 
 /// What is wrong with the files. As in NCCL, none of it stops a job.

@@ -150,8 +150,8 @@ impl Wishes {
 
     /// As in NCCL, the environment has the last word, here and in `options`.
     pub fn non_blocking(&self, otherwise: bool) -> bool {
-        let blocking =
-            std::env::var("NCCL_COMM_BLOCKING").ok().and_then(|it| it.trim().parse::<u8>().ok());
+        let blocking = msccl_base::variables::get("NCCL_COMM_BLOCKING")
+            .and_then(|it| it.trim().parse::<u8>().ok());
         blocking.filter(|&it| it <= 1).map(|it| it == 0).or(self.non_blocking).unwrap_or(otherwise)
     }
 
@@ -159,7 +159,7 @@ impl Wishes {
     pub fn options(&self, inherited: &Options) -> Options {
         let mut options = inherited.clone();
         options.wished_blocks = self.max_blocks.or(options.wished_blocks);
-        if std::env::var_os("NCCL_GRAPH_MIXING_SUPPORT").is_none_or(|it| it.is_empty()) {
+        if msccl_base::variables::get("NCCL_GRAPH_MIXING_SUPPORT").is_none() {
             options.mixes_graphs = self.mixes_graphs.or(options.mixes_graphs);
         }
         options.name.clone_from(&self.name);

@@ -20,7 +20,7 @@ pub struct RawId(pub [u8; 128]);
 extern "C" fn ncclGetUniqueId(id: Out<RawId>) -> Status {
     entry("ncclGetUniqueId", || {
         let out = required(id, "uniqueId")?;
-        let place = std::env::var("NCCL_COMM_ID").ok().filter(|it| !it.trim().is_empty());
+        let place = msccl_base::variables::get("NCCL_COMM_ID");
         out.write(RawId(place.map_or_else(UniqueId::new, |it| id_at(it.trim()))?.to_bytes()));
         Ok(())
     })

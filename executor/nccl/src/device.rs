@@ -4,8 +4,8 @@ use crate::status::{Failure, Result, Status};
 use msccl_executor::{Backend, Device};
 
 pub fn backend() -> Result<Backend> {
-    let name = std::env::var_os("MSCCL_BACKEND").unwrap_or_default();
-    match name.to_string_lossy().trim().to_ascii_lowercase().as_str() {
+    let name = msccl_base::variables::get("MSCCL_BACKEND").unwrap_or_default();
+    match name.trim().to_ascii_lowercase().as_str() {
         "" | "auto" => detected(),
         "cpu" => Ok(Backend::Cpu),
         "cuda" => Ok(Backend::Cuda),

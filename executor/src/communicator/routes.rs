@@ -156,7 +156,7 @@ impl Uneven {
                 .iter()
                 .map(|(it, peers)| format!("; {it} to {peers} of its peers"))
                 .collect();
-            log.info(cx.world.rank, format_args!("{call}, chosen as for an alltoall of {bytes} bytes: {name} ({source}), {how}{carriers}"));
+            log.info(cx.world.rank, format_args!("{call}, chosen as for a call of {bytes} bytes: {name} ({source}), {how}{carriers}"));
         }
         self.latest = Some(Arc::clone(&routed));
         Ok((routed, loaded))

@@ -89,7 +89,7 @@ fn a_loaded_file_carries_uneven_shares_and_the_log_says_so() {
             }
             let log = std::fs::read_to_string(&file).unwrap();
             let line = format!(
-                "INFO alltoallv, chosen as for an alltoall of 4194304 bytes: {expected}; Simple rings to "
+                "INFO alltoallv, chosen as for a call of 4194304 bytes: {expected}; Simple rings to "
             );
             assert_eq!(log.matches(&line).count(), 1, "{log}");
         }

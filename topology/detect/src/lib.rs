@@ -37,8 +37,7 @@ pub struct Detector {
 
 impl Detector {
     pub fn of_this_process() -> Self {
-        let lossy = |text: std::ffi::OsString| text.to_string_lossy().into_owned();
-        let variables = std::env::vars_os().map(|(name, it)| (lossy(name), lossy(it))).collect();
+        let variables = msccl_base::variables::all();
         Detector { root: "/".into(), nvml: "libnvidia-ml.so.1".into(), variables }
     }
 

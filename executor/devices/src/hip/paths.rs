@@ -35,7 +35,7 @@ fn path_over(link: Link, family: Family) -> Option<Path> {
 }
 
 fn allows_direct_form() -> Result<bool> {
-    match std::env::var_os(DIRECT_SWITCH).unwrap_or_default().to_string_lossy().trim() {
+    match msccl_base::variables::get(DIRECT_SWITCH).unwrap_or_default().trim() {
         "" | "1" => Ok(true),
         "0" => Ok(false),
         other => Err(Error::usage(format!("{DIRECT_SWITCH}: `{other}` is not 0 or 1"))),

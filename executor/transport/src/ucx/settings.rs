@@ -51,8 +51,8 @@ pub(super) struct Settings {
 impl Settings {
     /// Also gives the indexes of the rails on which the rank sends. There is at least one.
     pub fn of_rails(version: (u32, u32), devices: &Devices) -> Result<(Vec<Settings>, Vec<usize>)> {
-        let own = |(name, value): (String, _)| Some((name.strip_prefix(PREFIX)?.into(), value));
-        let given = variables::all().into_iter().filter_map(own).collect();
+        let own = |name: String| Some((name.strip_prefix(PREFIX)?.into(), variables::get(&name)?));
+        let given = variables::all().into_keys().filter_map(own).collect();
         Ok(rails(version, devices, &Interface::chosen(devices.own_address)?, given))
     }
 
