@@ -41,6 +41,8 @@ pub struct Choice {
     pub source: String,
     pub form: Form,
     pub protocol: Protocol,
+    /// `None` unless selection has set them.
+    pub stages: Option<u64>,
     /// How this rank reaches each peer. A path that cannot carry `protocol` has Simple.
     pub connections: Vec<(Rank, Connection)>,
 }
@@ -60,6 +62,7 @@ impl Prepared {
             source: candidate.source.clone(),
             form: executable.form,
             protocol: executable.footprint.protocol,
+            stages: candidate.stages(),
             connections: executable.connections.clone(),
         }
     }
@@ -222,7 +225,8 @@ impl Context<'_> {
     }
 
     fn log_choice(&self, choice: &Choice, key: Key, call: &Call, remark: &str) {
-        let Choice { algorithm, source, form, protocol, connections } = choice;
+        let Choice { algorithm, source, form, protocol, stages, connections } = choice;
+        let stages = stages.map(|it| format!(" in {it} stages")).unwrap_or_default();
         let simple = |it: &(_, _)| it.1 == Connection::Messages(Protocol::Simple);
         let mixed = match connections.iter().filter(|it| simple(it)).count() {
             peers @ 1.. if *protocol != Protocol::Simple => {
@@ -233,7 +237,7 @@ impl Context<'_> {
         let (Key { kind, placement, .. }, bytes) = (key, call.bytes(self.world.ranks));
         self.world.options.log.info(
             self.world.rank,
-            format_args!("{kind} of {bytes} bytes, {placement}: {algorithm} ({source}), {form}, {protocol}{mixed}{remark}"),
+            format_args!("{kind} of {bytes} bytes, {placement}: {algorithm} ({source}), {form}{stages}, {protocol}{mixed}{remark}"),
         );
     }
 }

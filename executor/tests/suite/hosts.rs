@@ -2,7 +2,8 @@
 
 use super::*;
 use msccl_algorithms::{Builtin, LoadOptions};
-use msccl_compiler::{Collective, Placement, Rank, Shape};
+use msccl_compiler::{Collective, CollectiveKind, Placement, Rank, Shape};
+use msccl_executor::internal::Mechanism;
 use msccl_executor::{DataType, ErrorKind, Operation, UniqueId};
 use msccl_harness::{Counts, ShareTrial};
 use msccl_wiring::Connection;
@@ -20,18 +21,24 @@ pub(super) fn join(
     hosts: &str,
     options: &Options,
 ) -> msccl_executor::Result<Vec<Communicator>> {
-    let (id, devices) = (UniqueId::new()?, target.devices(hosts.len()));
     // Each host takes the GPU for its own, so together they would ask for more than it holds.
     let max_blocks = options.max_blocks.or((target == Target::Gpu).then_some(12));
+    let options = changed(options.clone(), |it| it.max_blocks = max_blocks);
+    join_on(&target.devices(hosts.len()), hosts, &options)
+}
+
+fn join_on(
+    devices: &[Device],
+    hosts: &str,
+    options: &Options,
+) -> msccl_executor::Result<Vec<Communicator>> {
+    let id = UniqueId::new()?;
     std::thread::scope(|scope| {
         let start = |((rank, host), device): ((_, char), _)| {
-            let options = changed(options.clone(), |it| {
-                it.host = Some(host.into());
-                it.max_blocks = max_blocks;
-            });
+            let options = changed(options.clone(), |it| it.host = Some(host.into()));
             scope.spawn(move || Communicator::join(&id, rank, hosts.len(), device, &options))
         };
-        let threads: Vec<_> = hosts.char_indices().zip(&devices).map(start).collect();
+        let threads: Vec<_> = hosts.char_indices().zip(devices).map(start).collect();
         threads.into_iter().map(|it| it.join().unwrap()).collect()
     })
 }
@@ -276,4 +283,39 @@ fn a_graph_replays_on_a_device() {
     let _alone = gpu::alone();
     POSING.set(true);
     gpu::a_graph_replays_on_new_data(Target::Gpu);
+}
+
+/// Selection sets stages only where each rank has a GPU of its own, which no other test between hosts poses.
+#[test]
+#[ignore = "needs UCX"]
+fn the_stages_that_selection_sets_are_right_directly_and_by_the_fallback() {
+    use CollectiveKind::*;
+    for (unreachable, expected) in [(None, Mechanism::Direct), (Some(3), Mechanism::Fallback)] {
+        let gpu = |rank: usize| {
+            let mut gpu = emulated::Emulated::new(32, 8, 16, Ocp);
+            (gpu.info.identity, gpu.is_reachable) =
+                (format!("GPU {rank}"), unreachable != Some(rank));
+            Device::over(std::sync::Arc::new(gpu))
+        };
+        let (options, log) = uneven::telling(Target::Lanes32);
+        let comms = join_on(&[0, 1, 2, 3].map(gpu), "aabb", &options).unwrap();
+        let rigs = rigs(comms, 1 << 18, false).unwrap();
+        for kind in [AllReduce, AllGather, ReduceScatter, AllToAll, Broadcast, Reduce] {
+            let mut trials = Vec::new();
+            for placement in Placement::ALL {
+                let selection =
+                    rigs[0].comm.selector().select_all(kind, Rank(1), placement).unwrap();
+                for (index, candidate) in selection.candidates().iter().enumerate() {
+                    if candidate.stages().is_some() {
+                        let algorithm = Algorithm::pinned(&selection, index).unwrap();
+                        trials.push(Trial { placement, ..Trial::of(&algorithm, 5003) });
+                    }
+                }
+            }
+            assert!(!trials.is_empty(), "{kind}");
+            assert_right(&rigs, &trials);
+        }
+        assert!(rigs[0].comm.take_mechanisms().contains(&expected));
+        assert!(std::fs::read_to_string(&log).unwrap().contains(" stages, Simple"));
+    }
 }

@@ -178,7 +178,7 @@ fn mechanisms_of(comms: Vec<Communicator>, trial: &ShareTrial) -> Vec<Vec<Mechan
 }
 
 /// Gives the log's file too.
-fn telling(target: Target) -> (Options, tempfile::NamedTempFile) {
+pub(super) fn telling(target: Target) -> (Options, tempfile::NamedTempFile) {
     let file = tempfile::NamedTempFile::new().unwrap();
     let variables = [("NCCL_DEBUG", "INFO"), ("NCCL_DEBUG_FILE", file.path().to_str().unwrap())];
     (
