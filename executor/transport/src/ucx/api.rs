@@ -169,6 +169,7 @@ functions! {
     ucp_worker_release_address(Handle, usize);
     ucp_worker_set_am_recv_handler(Handle, *const HandlerParams) -> Status;
     ucp_worker_progress(Handle) -> c_uint;
+    ucp_worker_flush_nbx(Handle, *const RequestParams) -> Handle;
     ucp_worker_get_efd(Handle, *mut c_int) -> Status;
     ucp_worker_arm(Handle) -> Status;
     ucp_ep_create(Handle, *const EndpointParams, *mut Handle) -> Status;

@@ -16,7 +16,7 @@ use std::time::{Duration, Instant};
 const MESSAGE_ID: u32 = 0;
 /// Closing an endpoint at once needs no peer, so only a fault in UCX takes this long.
 const CLOSING: Duration = Duration::from_secs(10);
-/// How long a worker that closes waits for its RDMA connections to finish being made.
+/// How long a worker that closes waits for connections to finish being made.
 const CONNECTING: Duration = Duration::from_secs(1);
 const STUCK: &str = "another communicator's bytes did not move, so their connection was closed";
 
@@ -403,6 +403,31 @@ impl Worker {
         demux.inboxes.values_mut().for_each(Inbox::wake);
     }
 
+    /// A peer may have begun to connect just now, and UCX answers it through an endpoint of its own. As with ours, it
+    /// aborts if that is closed before the answer has left. True once nothing is left to send.
+    fn finish_answering(&self) -> bool {
+        let start = Instant::now();
+        // Polling may bring another peer, so only a flush that ends at once settles it.
+        loop {
+            // SAFETY: the worker is live.
+            let flush =
+                unsafe { (self.api.ucp_worker_flush_nbx)(self.worker, &RequestParams::default()) };
+            if Status::of_operation(flush) != Status::IN_PROGRESS {
+                return true;
+            }
+            loop {
+                if start.elapsed() > CONNECTING {
+                    return false;
+                }
+                // SAFETY: as above.
+                unsafe { (self.api.ucp_worker_progress)(self.worker) };
+                if self.finish(flush) != Status::IN_PROGRESS {
+                    break;
+                }
+            }
+        }
+    }
+
     fn close(&mut self) {
         let start = Instant::now();
         while self.connected().len() < self.endpoints.len() && start.elapsed() < CONNECTING {
@@ -413,7 +438,7 @@ impl Worker {
             self.disconnect(endpoint, STUCK);
         }
         // With a connection that never completed, the worker is leaked. It is not polled again, so it does nothing more.
-        if self.endpoints.is_empty() {
+        if self.endpoints.is_empty() && (!self.is_open() || self.finish_answering()) {
             // SAFETY: each handle is live, and is ended once, before the object that it belongs to.
             unsafe {
                 self.requests.iter().for_each(|it| (self.api.ucp_request_free)(it.handle));
