@@ -275,7 +275,7 @@ impl Machine {
         let topology = self.holding(ranks)?;
         let paths = msccl_cost::paths_at_level(&topology, ranks, self.peer_level);
         let fabric = match self.hardware {
-            Hardware::Described { .. } => fabric_on(&topology, ranks),
+            Hardware::Described { .. } => Fabric::on(&topology, ranks),
             Hardware::Assumed { processors, nodes } => processors.fabric(ranks, nodes),
         };
         let has_whole_lines = |path| matches!(path, Path::Peer { whole_lines: true, .. });
@@ -291,14 +291,6 @@ impl Machine {
         }?;
         Ok(Group { machine: self.name.clone(), ranks, topology, paths, selector })
     }
-}
-
-/// The first `ranks` ranks of `topology`, with the blocks that its GPUs keep resident.
-fn fabric_on(topology: &Topology, ranks: usize) -> Fabric {
-    let fabric = Fabric::on(topology, ranks);
-    let blocks =
-        if fabric.cpu { fabric.blocks } else { Fabric::shared_gpu(fabric.ranks_per_gpu).blocks };
-    Fabric { blocks, ..fabric }
 }
 
 impl Processors {

@@ -47,6 +47,7 @@ impl Extrapolation {
                 steps: reserved(|it| it.steps),
                 width: reserved(|it| it.width),
                 operands: reserved(|it| it.operands),
+                buffer_chunks: reserved(|it| it.buffer_chunks),
                 block_entries: reserved(|it| it.block_entries),
                 ..outlines[2].footprint
             },

@@ -88,11 +88,9 @@ impl Machine {
     }
 
     pub fn layout(self, device: &Parameters) -> ArenaLayout {
-        let budget = device.multiprocessors.map(|multiprocessors| Budget {
-            resident: Budget::promised(multiprocessors).map(|it| it / self.ranks_per_gpu as u32),
-            threads: Budget::default_threads(self.ranks, self.ranks.div_ceil(self.ranks_per_gpu)),
-            warp_lanes: WARP_LANES,
-            line_lanes: LINE_LANES,
+        let budget = device.multiprocessors.map(|multiprocessors| {
+            let gpu = Budget::of_gpu(multiprocessors, WARP_LANES, LINE_LANES);
+            gpu.shared(self.ranks_per_gpu as u32, device.job_blocks.unwrap_or(gpu.blocks))
         });
         ArenaLayout::new(self.ranks, self.host_ranks, budget.map_or(Processor::Cpu, Processor::Gpu))
     }

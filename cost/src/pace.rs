@@ -5,10 +5,13 @@ use crate::Parameters;
 use crate::workload::{Chunks, Load, Outline};
 use msccl_compiler::Protocol;
 use msccl_topology::us_per_byte;
-use msccl_wiring::{Capacity, Footprint};
+use msccl_wiring::{Capacity, Footprint, Grid};
 
 /// Chunks up to this size are cut as the executor cuts them. Larger ones get more of the same tiles.
 const LARGEST_CUT_BYTES: f64 = (1u64 << 40) as f64;
+
+/// What one more launch adds to a graph on an H100.
+const GATE_US: f64 = 1.1;
 
 pub(crate) struct Pace {
     pub tiles: f64,
@@ -42,7 +45,8 @@ impl Pace {
         let ranks_per_gpu = outline.machine.ranks_per_gpu as f64;
         let sharers = ranks_per_gpu * f64::from(footprint.blocks);
         let stated_tile = device.tile_bytes.map(|it| it / sharers);
-        let (cut, short) = count_tiles(&footprint, capacity, chunk_bytes, stated_tile);
+        let grid = grid_of(&footprint, &capacity, chunk_bytes);
+        let (cut, short) = count_tiles(&footprint, (grid, capacity), chunk_bytes, stated_tile);
         let tiles = tiles.map_or(cut, |it| it.max(1) as f64);
         let weight = |weights: [f64; 3]| if short && tiles == 1.0 { weights[index] } else { 1.0 };
         let launch_us = device.launch_us * weight(device.short_launch_weight);
@@ -57,14 +61,18 @@ impl Pace {
         let fence_us = device.fence_us + crowding * device.crowded_fence_us;
         let handshake_us = outline.handshake_us.map_or(0.0, |route| route + device.greeting_us);
         let neighbours_us = (ranks_per_gpu - 1.0) * device.neighbour_us;
+        let gate_us = if grid.is_gated { GATE_US } else { 0.0 };
+        // A block of the program has a multiprocessor in each slice, and no more than the call may take.
+        let slices = f64::from(grid.workers / footprint.blocks);
+        let shares = device.multiprocessors.map_or(sharers, |it| sharers.max(f64::from(it) / slices));
         let block_us_per_byte = us_per_byte(device.threads_gb_per_s[index])
-            * sharers
+            * shares
             * weight(device.short_threads_weight);
         let mut pace = Pace {
             tiles,
             plain_bytes,
             wire_bytes,
-            start_us: launch_us + neighbours_us + handshake_us,
+            start_us: launch_us + gate_us + neighbours_us + handshake_us,
             flag_us: device.flag_us[index] * weight(device.short_flag_weight) + miss_us,
             fence_us,
             step_us: decoding * (device.step_us[index] + crowding * device.crowded_step_us[index]),
@@ -136,19 +144,24 @@ impl Pace {
     }
 }
 
+/// A program that does not fit is timed all the same, in one slice.
+fn grid_of(footprint: &Footprint, capacity: &Capacity, chunk_bytes: f64) -> Grid {
+    let grid = footprint.grid(chunk_bytes.min(LARGEST_CUT_BYTES).ceil() as u64, capacity);
+    grid.unwrap_or(Grid { workers: footprint.blocks, ..Grid::CPU })
+}
+
 /// `stated_tile` is the most of a chunk that all slices take at once, if the parameters say.
 /// Also gives whether a short routine runs them.
 fn count_tiles(
     footprint: &Footprint,
-    mut capacity: Capacity,
+    (grid, mut capacity): (Grid, Capacity),
     chunk_bytes: f64,
     stated_tile: Option<f64>,
 ) -> (f64, bool) {
     let cut_bytes = chunk_bytes.min(LARGEST_CUT_BYTES).ceil() as u64;
-    // A program that does not fit is timed all the same, in one slice.
-    let grid = footprint.grid(cut_bytes, &capacity).ok().filter(|_| stated_tile.is_none());
+    let grid = stated_tile.map_or(grid, |_| Grid { workers: footprint.blocks, ..Grid::CPU });
     capacity.tile_bytes = stated_tile.map(|it| it as u64).or(capacity.tile_bytes);
-    let tiles = footprint.tiles(cut_bytes, grid.unwrap_or((1, 1)), &capacity);
+    let tiles = footprint.tiles(cut_bytes, grid, &capacity);
     ((tiles.count as f64 * (chunk_bytes / LARGEST_CUT_BYTES).max(1.0)).ceil(), tiles.short)
 }
 

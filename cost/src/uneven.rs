@@ -67,7 +67,7 @@ pub fn simulate_uneven(
     let flows = check_flows(flows).map_err(|it| it.to_string())?;
     let table = flows.encode(Rank(0), &vec![0; ranks + 1])?;
     let first_pieces =
-        layout.processor.gpu().map_or(u32::MAX, |it| table.grid(&it, capacity, false).first_pieces);
+        layout.processor.gpu().map_or(u32::MAX, |it| table.grid(&it, capacity, false).1);
 
     let loads_of = |(from, links): (usize, &Vec<Link>)| {
         let ways = topology.routes_from(topology.part_of(from));

@@ -31,6 +31,10 @@ const NCCL_VARIABLES: &[&str] = &[
     "IB_GID_INDEX",
     "IB_HCA",
     "IB_TC",
+    "LAUNCH_ORDER_IMPLICIT",
+    "MAX_CTAS",
+    "MAX_NCHANNELS",
+    "MAX_NRINGS",
     "MSCCL_ENABLE",
     "P2P_DISABLE",
     "P2P_LEVEL",
@@ -41,6 +45,9 @@ const NCCL_VARIABLES: &[&str] = &[
     "VERSION",
 ];
 
+/// Each of NCCL's channels is a block.
+const BLOCK_LIMITS: [&str; 3] = ["NCCL_MAX_CTAS", "NCCL_MAX_NCHANNELS", "NCCL_MAX_NRINGS"];
+
 /// Those of UCX's that a user may take to steer our data. Ours have the prefix `MSCCL_`.
 const OVERRIDDEN_UCX_VARIABLES: &[&str] = &["UCX_NET_DEVICES", "UCX_TLS"];
 
@@ -50,7 +57,7 @@ const OVERRIDDEN_UCX_VARIABLES: &[&str] = &["UCX_NET_DEVICES", "UCX_TLS"];
 pub struct Options {
     /// How long any wait for a peer may last.
     pub timeout: Duration,
-    /// The most GPU blocks that one call may use for data.
+    /// The most blocks that a launch may have, each of which takes a multiprocessor. It may be above the default.
     pub max_blocks: Option<u32>,
     #[doc(hidden)]
     pub settings: Settings,
@@ -66,12 +73,24 @@ pub struct Options {
     /// NCCL_HOSTID: names this rank's host, in place of what the system says.
     #[doc(hidden)]
     pub host: Option<String>,
-    /// As `max_blocks`, but ranks may differ in it, and the least counts.
+    /// NCCL's limits on blocks, from its variables and from a communicator's configuration. They only lower the
+    /// default, and ranks may differ in them: the least counts.
     #[doc(hidden)]
-    pub wished_blocks: Option<u32>,
+    pub block_limit: Option<u32>,
+    #[doc(hidden)]
+    pub max_ctas: Option<u32>,
+    /// Takes the place of the default, which a program that has more blocks of its own may pass.
+    #[doc(hidden)]
+    pub usual_blocks: Option<u32>,
+    /// From which size a call has a gate, so that a test can reach it with little data.
+    #[doc(hidden)]
+    pub gated_bytes: Option<u64>,
     /// Whether replays of graphs keep their order with other calls. `None` means that they do.
     #[doc(hidden)]
     pub mixes_graphs: Option<bool>,
+    /// NCCL_LAUNCH_ORDER_IMPLICIT: the calls of all communicators on a GPU start in the order in which they are made.
+    #[doc(hidden)]
+    pub orders_launches: bool,
     /// What the application calls the communicator.
     #[doc(hidden)]
     pub name: Option<String>,
@@ -102,8 +121,12 @@ impl Default for Options {
             jitter: false,
             first_round: 0,
             host: None,
-            wished_blocks: None,
+            block_limit: None,
+            max_ctas: None,
+            usual_blocks: None,
+            gated_bytes: None,
             mixes_graphs: None,
+            orders_launches: false,
             name: None,
             specialise: Specialise::default(),
             slow_call: Duration::from_secs(60),
@@ -145,6 +168,7 @@ impl Options {
             settings: Settings::from_vars(&var).map_err(Error::usage)?,
             host: set("NCCL_HOSTID"),
             graphs_register: set("NCCL_GRAPH_REGISTER").is_none_or(|it| it.trim() != "0"),
+            orders_launches: set("NCCL_LAUNCH_ORDER_IMPLICIT").is_some_and(|it| it.trim() != "0"),
             log: Log::from_vars(set),
             ..Options::default()
         };
@@ -173,6 +197,14 @@ impl Options {
                 blocks.ok_or_else(|| invalid("MSCCL_MAX_BLOCKS", value, "a positive number"))?,
             );
         }
+        options.block_limit = BLOCK_LIMITS.into_iter().filter_map(|name| {
+            let (value, log) = (set(name)?, &options.log);
+            let blocks = value.trim().parse().ok().filter(|&blocks: &u32| blocks > 0);
+            if blocks.is_none() {
+                log.unhonoured(format_args!("{name}: `{value}` is not a positive number; it is ignored"));
+            }
+            blocks
+        }).min();
         Ok(options)
     }
 

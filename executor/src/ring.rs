@@ -50,7 +50,7 @@ pub(crate) unsafe fn is_done(words: Address, round: u64) -> bool {
     // SAFETY: as the caller promises.
     let said = |block: u64| unsafe { word(words + 8 * block) }.load(Acquire);
     let first = said(0);
-    let blocks = (first % (1 << STEP_BITS)).min(MAX_QUEUE_BLOCKS.into());
+    let blocks = (first % (1 << STEP_BITS)).min(MAX_QUEUE_TEAMS.into());
     first >> STEP_BITS >= round && (1..blocks).all(|block| said(block) >> STEP_BITS >= round)
 }
 

@@ -45,12 +45,12 @@ DEVICE void combine_tokens(const CombineLaunch& call) {
   BLOCK_SHARED(CombineMemory, memory);
   const Launch& launch = call.launch;
   const u32 is_direct = call.is_direct;
-  if (is_direct && block_index() == 0) return shake_hands<true>(launch);
+  if (shakes_hands(launch)) return shake_hands<true>(launch);
   const Pairs pairs = Pairs::open(launch, call.rings);
   bool failed = load_relaxed(launch.watch.counters), is_skewed = (launch.input | launch.output | call.row_bytes) % sizeof(Line) != 0;
   const u32 own = thread_index();
   u32 end;
-  TermBatch batch = first_batch(call, block_index() - is_direct, end);
+  TermBatch batch = first_batch(call, Workers::of(launch).index, end);
   const Term term = start_batch(call, batch, end, failed);
   // The last threads listen, while the first find their terms.
   if (const u32 peer = block_threads() - 1 - own; is_direct && peer < launch.ranks) {
@@ -68,7 +68,7 @@ DEVICE void combine_tokens(const CombineLaunch& call) {
   if (!each_batch(call, memory, batch, end, term, results, sum) || !is_direct) return;
   // A rank's next work may overwrite its results, so its launch lasts until all have read them.
   const Pairs last = {launch, call.rings, 0, 0, {memory.epoch}};
-  if (own < launch.ranks) say_done<false>(memory.done_words[own], block_index() - 1, grid_blocks() - 1, last.epoch.round());
+  if (own < launch.ranks) say_done<false>(memory.done_words[own], Workers::of(launch).index, Workers::of(launch).count, last.epoch.round());
   last.epoch.advance(launch);
   last.close_windows<false>();
 }

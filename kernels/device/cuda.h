@@ -5,7 +5,7 @@
 #define DEVICE_COLD __device__ __noinline__
 #define DEVICE_CALLED __device__ __noinline__
 #define KERNEL(name, Arguments) \
-  extern "C" __global__ __launch_bounds__(MAX_THREADS, 2) void name(const __grid_constant__ Arguments arguments)
+  extern "C" __global__ __launch_bounds__(MAX_THREADS, 1) void name(const __grid_constant__ Arguments arguments)
 #define BLOCK_SHARED(Type, name) __shared__ Type name
 
 constexpr u32 WARP_LANES = 32;

@@ -270,9 +270,9 @@ DEVICE void dispatch(const DispatchLaunch& call) {
   BLOCK_SHARED(DispatchMemory, memory);
   const Launch& launch = call.launch;
   const bool is_direct = call.mode == DISPATCH_DIRECT;
-  if (is_direct && block_index() == 0) return shake_hands(launch);
+  if (shakes_hands(launch)) return shake_hands(launch);
   const u32 own = thread_index();
-  const Workers workers = {block_index() - is_direct, grid_blocks() - is_direct};
+  const Workers workers = Workers::of(launch);
   const Pairs pairs = Pairs::open(launch, call.rings);
   if (call.mode == DISPATCH_COPY) return copy_rows(call, workers, memory.totals[0]);
 

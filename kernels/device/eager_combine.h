@@ -4,7 +4,7 @@
 // For all warps but each block's first, which finds the terms meanwhile. False if this rank has failed.
 DEVICE bool send_results(const CombineLaunch& call, const Pairs& pairs) {
   const Launch& launch = call.launch;
-  const Workers workers = Workers::after_first();
+  const Workers workers = Workers::of(launch);
   const Credits credits = Credits::load(launch);
   const u64 count = lane_index() < launch.ranks ? load_plain<u64>(handle_word(call.handle, handle_received(launch.ranks, lane_index()))) : 0;
   const u32 rows = warp_sum(u32(count));
@@ -79,11 +79,11 @@ template <class Type> DEVICE void sum_frames(const CombineLaunch& call, const Co
 
 DEVICE void combine_eagerly(const CombineLaunch& call) {
   BLOCK_SHARED(CombineMemory, memory);
-  if (block_index() == 0) return shake_hands<true>(call.launch);
+  if (shakes_hands(call.launch)) return shake_hands<true>(call.launch);
   const Pairs pairs = Pairs::open(call.launch, call.rings, lane_index());
   bool failed = warp_index() != 0 && !send_results(call, pairs);
   u32 end;
-  TermBatch batch = first_batch(call, block_index() - 1, end);
+  TermBatch batch = first_batch(call, Workers::of(call.launch).index, end);
   const Term term = start_batch(call, batch, end, failed);
   if (thread_index() == 0) memory.epoch = pairs.epoch.word;
   if (barrier_any(failed)) return;

@@ -1,7 +1,7 @@
 // A dispatch of a few tokens, in one hop and with no fence. Each pair's rows are a flow that fits its LL128
 // ring, so it needs no credits, and each rank copies the rows that are for it into its own arrays.
 //
-// Block 1 sees to the metadata: it tells all ranks which tokens go to each, sends the ids and weights in the
+// The first worker sees to the metadata: it tells all ranks which tokens go to each, sends the ids and weights in the
 // rings' headers, and writes the handle. The blocks after it move the rows. Each token has slots of its own.
 
 struct EagerDispatchMemory {
@@ -124,7 +124,7 @@ DEVICE bool send_rows(const DispatchLaunch& call, const Pairs& pairs, Workers wo
     u32 holders = 0;
 #pragma unroll 1
     for (u32 choice = lane_index(); choice < call.top_k; choice += WARP_LANES) {
-      // The low half of a good id has it all, and block 1 posts nothing for a call with a bad one.
+      // The low half of a good id has it all, and the first worker posts nothing for a call with a bad one.
       const u32 id = load_plain<u32>(call.from.ids + call.id_bytes * (it.token * call.top_k + choice));
       if (id < call.experts) holders |= 1u << divide(id, call.by_rank_experts);
     }
@@ -160,10 +160,10 @@ DEVICE void receive_rows(const DispatchLaunch& call, const Pairs& pairs, Workers
 DEVICE void dispatch_eagerly(const DispatchLaunch& call) {
   BLOCK_SHARED(EagerDispatchMemory, memory);
   const Launch& launch = call.launch;
-  if (block_index() == 0) return shake_hands(launch);
+  if (shakes_hands(launch)) return shake_hands(launch);
   const Pairs pairs = Pairs::open(launch, call.rings, lane_index());
-  if (block_index() == 1) return swap_metadata(call, pairs, memory);
-  const Workers workers = {block_index() - 2, grid_blocks() - 2};
+  const Workers all = Workers::of(launch), workers = {all.index - 1, all.count - 1};
+  if (all.index == 0) return swap_metadata(call, pairs, memory);
   bool failed = !send_rows(call, pairs, workers);
   if (!failed && warp_index() == block_warps() - 1) {
     u64 word = 0;

@@ -196,7 +196,7 @@ DEVICE u64 measure_rest(const FlowArguments& arguments, Epoch epoch, const LegOu
 
 // Gives this lane's warp of the block its duty. All blocks find the same team for each leg.
 DEVICE Duty deal_warps(const FlowLaunch& call, u32 weight, u32 busy_legs, FlowMemory& memory) {
-  const Workers workers = Workers::after_first();
+  const Workers workers = Workers::of(call.launch);
   // Rounding up gives each leg less than one warp too many.
   const u32 weight_each = weight / (workers.warps() - busy_legs) + 1;
 #pragma unroll 1
@@ -242,7 +242,7 @@ DEVICE void fetch_leg(const FlowLaunch& call, FlowMemory& memory, u32 index) {
 // All that comes after the block's first pieces.
 DEVICE void serve_rest(const FlowArguments& arguments, FlowMemory& memory) {
   const FlowLaunch& call = arguments.call;
-  const Workers workers = Workers::after_first();
+  const Workers workers = Workers::of(call.launch);
   // Where the warps take the legs in turn, they first take the first pieces for which no warp was left.
   u32 first = workers.whole_warp() + workers.warps() - DUTYLESS_WARPS * workers.count, turn = workers.whole_warp();
 #pragma unroll 1
@@ -261,8 +261,8 @@ DEVICE void move_flows(const FlowArguments& arguments) {
   BLOCK_SHARED(FlowMemory, memory);
   const FlowLaunch& call = arguments.call;
   const Launch& launch = call.launch;
-  if (block_index() == 0) return shake_hands<true>(launch);
-  const Workers workers = Workers::after_first();
+  if (shakes_hands(launch)) return shake_hands<true>(launch);
+  const Workers workers = Workers::of(call.launch);
   const u32 from_last = block_warps() - 1 - warp_index(), piece = divide(workers.whole_warp(), call.by_leg_count);
   const bool has_piece = from_last >= DUTYLESS_WARPS && piece < call.first_pieces;
   // The tables never change, so they are read while the previous launch ends.

@@ -12,6 +12,9 @@
 // A call whose peers are not those of the call before has no such credits, and its blocks wait until
 // the handshake is over. That handshake includes the former peers: one that is in a different call may
 // have written to this rank on its old credit, and must be found out.
+//
+// A large call launches block 0 by itself, as a *gate*, and the other blocks after it. While a peer is late,
+// the call then keeps one multiprocessor from the application, and not all that it needs for its data.
 
 // A block's count of what the communicator has run. It lives on the device, so a graph can replay.
 struct Epoch {
@@ -244,6 +247,9 @@ DEVICE bool post_notice(const Launch& launch, Epoch epoch, OwnCall own, u64 earl
 
 // The handshake is as long a chain as a call of one hop. So all that it needs is loaded at once, and no
 // barrier comes before the headers leave.
+//
+// It admits the stream's next launch only by ending. That launch may fill the GPU and wait for this one, and so
+// keep out a call on another stream which some peer must finish before it can start this one.
 template <bool MAY_BE_STAMPED = false> DEVICE void shake_hands(const Launch& launch) {
   const u32 own_index = thread_index(), count = launch.peer_count;
   const auto recipient = [&](u32 index) { return Recipient::load(launch, launch.peers, index, count == launch.ranks); };
@@ -252,7 +258,6 @@ template <bool MAY_BE_STAMPED = false> DEVICE void shake_hands(const Launch& lau
   const Line wiped = load_plain<Line>(launch.wiped), failed_and_calls = load_line(launch.watch.counters);
   const Recipient first = recipient(own_index < count ? own_index : 0);
   const OwnCall own = OwnCall::load<MAY_BE_STAMPED>(launch, epoch);
-  if (launch.flags & LAUNCH_ADMITS_NEXT) admit_next_launch();
   const bool failed = failed_and_calls.low, has_new_peers = first.peer.lag == NOT_CURRENT;
   const bool wipes = epoch.round() - (epoch.parity() ? wiped.low : wiped.high) >= WIPE_ROUNDS;
   if (__builtin_expect(wipes | (launch.notices != 0), 0)) {
@@ -269,10 +274,10 @@ template <bool MAY_BE_STAMPED = false> DEVICE void shake_hands(const Launch& lau
   for (u32 index = own_index + block_threads(); index < count && sends; index += block_threads()) send_header(launch, epoch, own, recipient(index));
   if (own_index == 0 && !failed) store_relaxed(u64(&counters_of(launch)->calls), failed_and_calls.high + 1);
   if (barrier_any(failed)) return;
-  // The blocks that this launch lacks must keep count too, for later launches. The first warp has the peers to hear.
+  // The blocks that this call lacks must keep count too, for later launches. The first warp has the peers to hear.
   const u32 spared = block_threads() > WARP_LANES ? WARP_LANES : 0;
   for (u32 block = own_index - spared; block < MAX_BLOCKS; block += block_threads() - spared) {
-    if (block == 0 || block >= grid_blocks()) store_plain(launch.epochs + block * 8, epoch.next(launch));
+    if (block == 0 || block > launch.workers) store_plain(launch.epochs + block * 8, epoch.next(launch));
   }
   if (__builtin_expect(has_new_peers, 0)) return change_peers(launch, epoch, own);
   Peer peer = first.peer;

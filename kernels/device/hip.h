@@ -26,12 +26,12 @@ constexpr u32 WARP_LANES = 64, CLOCK_TICK_NS = 10;
 #if defined(RDNA)
 constexpr u32 WARP_LANES = 32, CLOCK_TICK_NS = 10;
 #endif
-// The full blocks that a multiprocessor must hold. These two GPUs have half the vector registers of
-// later ones, and with two blocks the interpreter would spill.
+// The threads that a multiprocessor must hold. These two GPUs have half the vector registers of
+// later ones, and with more threads the interpreter would spill.
 #if defined(__gfx906__) || defined(__gfx908__)
-#define RESIDENT_BLOCKS 1
+#define RESIDENT_THREADS 512
 #else
-#define RESIDENT_BLOCKS 2
+#define RESIDENT_THREADS MAX_THREADS
 #endif
 // Memory requests are 64 bytes wide, which is half of NVIDIA's line.
 constexpr u32 LINE_LANES = 4;
@@ -48,8 +48,8 @@ constexpr u32 LINE_LANES = 4;
 // a copy, which would be held in registers or in memory.
 #define KERNEL(name, Arguments)                                                          \
   DEVICE void name##_body(const Arguments& arguments);                                   \
-  extern "C" __attribute__((global, amdgpu_flat_work_group_size(1, MAX_THREADS),         \
-                            amdgpu_waves_per_eu(RESIDENT_BLOCKS * MAX_THREADS / WARP_LANES / 4))) \
+  extern "C" __attribute__((global, amdgpu_flat_work_group_size(1, RESIDENT_THREADS),    \
+                            amdgpu_waves_per_eu(RESIDENT_THREADS / WARP_LANES / 4))) \
   void name(const Arguments) {                                                           \
     name##_body(*(const Arguments*)(CONSTANT(Arguments))__builtin_amdgcn_kernarg_segment_ptr()); \
   }                                                                                      \

@@ -2,7 +2,6 @@
 
 struct Simple;
 
-static_assert(MAX_THREADS <= PAGE_ENTRIES);
 struct BlockMemory {
   Line page[PAGE_ENTRIES + OVERREAD_ENTRIES];
   // Each rank's input and output, in the direct form.
@@ -140,7 +139,7 @@ DEVICE Arithmetic load_arithmetic(const Launch& launch) {
 }
 
 template <class Wire> DEVICE void run_block(const Launch& launch, BlockMemory& memory) {
-  const u32 worker = block_index() - 1;
+  const u32 worker = Workers::of(launch).index;
   u32 slice, block;
   const auto take_part_in = [&](const Tiling& tiling) {
     slice = tiling.blocks == 1 ? worker : worker / tiling.blocks;
@@ -187,7 +186,7 @@ template <class Wire> DEVICE void run_block(const Launch& launch, BlockMemory& m
   };
 
   const Line located = locate<Wire>(early, epoch.half(launch), memory);
-  memory.page[thread_index()] = located;
+  if (thread_index() < PAGE_ENTRIES) memory.page[thread_index()] = located;
   memory.epoch = epoch;
   const bool misaligned = link_page(0, 0, block_threads()) | (SAME<Wire, Simple> && thread_index() < tiling.page_entries && is_misaligned(located));
   const bool lacks_credits = !credits.await(launch);
@@ -243,6 +242,6 @@ template <class Wire> DEVICE void run_block(const Launch& launch, BlockMemory& m
 
 template <class Wire> DEVICE void interpret(const Launch& launch) {
   BLOCK_SHARED(BlockMemory, memory);
-  if (block_index() == 0) shake_hands(launch);
+  if (shakes_hands(launch)) shake_hands(launch);
   else run_block<Wire>(launch, memory);
 }

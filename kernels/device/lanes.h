@@ -11,12 +11,15 @@ DEVICE u64 warp_sum(u64 value) { return warp_sum(u32(value) & ((1 << 26) - 1)) +
 
 DEVICE u32 divide(u32 number, Divisor by) { return u64(number) * by.factor >> by.shift; }
 
+DEVICE u32 handshake_blocks(const Launch& launch) { return !(launch.flags & LAUNCH_WORKERS_ONLY); }
+DEVICE bool shakes_hands(const Launch& launch) { return block_index() < handshake_blocks(launch); }
+
 // The blocks that share a launch's work. Items go to one warp or thread of each block, and then to the next.
 struct Workers {
   u32 index, count;
 
-  // All blocks but the first, which makes the handshake.
-  static DEVICE Workers after_first() { return {block_index() - 1, grid_blocks() - 1}; }
+  // All blocks but the one that makes the handshake, if the launch has it.
+  static DEVICE Workers of(const Launch& launch) { return {block_index() - handshake_blocks(launch), launch.workers}; }
 
   DEVICE u32 warp() const { return thread_index() / WARP_LANES * count + index; }
   // The same, for code in which the lanes work together.

@@ -5,7 +5,7 @@
 
 // A header starts with single words. The ids and weights of an eager dispatch follow from this line on.
 constexpr u32 HEADER_CHOICES = 128;
-static_assert((HEADER_CHOICES + MAX_THREADS) * sizeof(Line) <= PAIR_HEADER_BYTES && MAX_EAGER_RANKS <= WARP_LANES);
+static_assert((HEADER_CHOICES + MAX_EAGER_CHOICES) * sizeof(Line) <= PAIR_HEADER_BYTES && MAX_EAGER_RANKS <= WARP_LANES);
 
 struct Pairs {
   const Launch& launch;
@@ -19,7 +19,7 @@ struct Pairs {
 
   // Waits for the earlier launches.
   static DEVICE Pairs open(const Launch& launch, const PairRings& rings, u32 threads_peer = thread_index()) {
-    const u64 workers_arena = arena_of(launch, block_index() - 1), threads_arena = arena_of(launch, threads_peer);
+    const u64 workers_arena = arena_of(launch, Workers::of(launch).index), threads_arena = arena_of(launch, threads_peer);
     await_earlier_launches();
     const Epoch epoch = Epoch::load(launch);
     if (launch.flags & LAUNCH_ADMITS_NEXT) admit_next_launch();
@@ -28,7 +28,7 @@ struct Pairs {
 
   // The peers are dealt to the workers. Calls `each(peer, arena)` for this one's.
   template <class Each> DEVICE void each_own_peer(Each each) const {
-    const Workers workers = Workers::after_first();
+    const Workers workers = Workers::of(launch);
 #pragma unroll 1
     for (u32 peer = workers.index; peer < launch.ranks; peer += workers.count) each(peer, peer == workers.index ? workers_arena : arena_of(launch, peer));
   }
@@ -45,7 +45,7 @@ struct Pairs {
 
   // Keeps the launch from ending before all peers are done with this rank's arrays.
   template <bool WAS_WRITTEN> DEVICE void close_windows() const {
-    const Workers workers = Workers::after_first();
+    const Workers workers = Workers::of(launch);
 #pragma unroll 1
     for (u32 peer = workers.index; peer < launch.ranks; peer += workers.count) {
       await_done<WAS_WRITTEN>(launch.watch, done_words(launch.arena, peer), workers.count, epoch.round(), peer, whole_block());

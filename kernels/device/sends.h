@@ -1,9 +1,10 @@
 // Sends and receives, whose pattern no plan knows in advance. executor/src/cpu/sends.rs is its twin.
 //
 // A message is a flow of one hop, through a ring that the pair has to itself or through a window. Only its
-// two ranks take part, so its round is its number among the pair's messages. The receiver's blocks say that
+// two ranks take part, so its round is its number among the pair's messages. The receiver's teams say that
 // they are done with every message. That is also the credit for its half of the pair's memory, which the
-// message after next uses. Each queue of a group has blocks of its own, so all make progress together.
+// message after next uses. Each queue of a group has teams of its own, so all make progress together. A team is
+// a block, or a single warp if the queues are too many for the launch's blocks.
 
 struct SendArguments {
   SendLaunch call;
@@ -15,16 +16,35 @@ static_assert(sizeof(SendArguments) <= 4096, "no driver takes more");
 // A pair's LL slots are wiped this often, long before their 31-bit flags repeat.
 constexpr u32 WIPE_MESSAGES = 1 << 24;
 
+// This thread's team, of all in the launch.
+struct SendTeam {
+  bool is_warp;
+  u32 index;
+
+  // Teams that follow each other are in different blocks, so that each queue has a part of every multiprocessor.
+  static DEVICE SendTeam of(const SendLaunch& call) {
+    const bool is_warp = call.flags & SENDS_BY_WARPS;
+    return {is_warp, block_index() + (is_warp ? warp_index() * grid_blocks() : 0)};
+  }
+  DEVICE Team threads() const { return is_warp ? own_warp() : whole_block(); }
+  DEVICE bool meet(bool vote) const {
+    if (!is_warp) return barrier_any(vote);
+    warp_converge();
+    return warp_any(vote);
+  }
+};
+
 // One message, as one warp of its queue sees it.
 struct Transfer {
   const SendLaunch& call;
   const Message& message;
   u64 round, label;
+  // This warp's number among the queue's.
+  u32 number;
 
   DEVICE const SendRing& shape() const { return call.rings[message.ring]; }
-  DEVICE u32 block() const { return block_index() - message.first_block; }
-  DEVICE u32 warp() const { return warp_index() * message.blocks + block(); }
-  DEVICE u32 warps() const { return block_warps() * message.blocks; }
+  DEVICE u32 warp() const { return number; }
+  DEVICE u32 warps() const { return (call.flags & SENDS_BY_WARPS ? 1 : block_warps()) * message.teams; }
   // The last warp is the least likely to have a piece, so it sees to the header.
   DEVICE bool leads() const { return warp() == warps() - 1; }
   DEVICE bool streams() const { return call.flags & LAUNCH_STREAMS; }
@@ -52,7 +72,7 @@ struct Transfer {
     const bool preloads = !message.offer && shape().offsets.protocol != RING_SIMPLE && warp() < shape().offsets.slot_count && u64(warp()) * piece_bytes < message.bytes;
     Packet packet = {preloads ? u32(lesser<u64>(message.bytes - warp() * piece_bytes, piece_bytes)) : 0};
     packet.load(message.buffer + warp() * piece_bytes, cache_policy(streams()));
-    const bool has_room = await_done<false>(call.watch, message.local, MAX_QUEUE_BLOCKS, greater<u64>(round, 2) - 2, message.peer, own_warp());
+    const bool has_room = await_done<false>(call.watch, message.local, MAX_QUEUE_TEAMS, greater<u64>(round, 2) - 2, message.peer, own_warp());
     if (warp_any(!has_room | has_failed)) return false;
     jitter();
     const RingEnd outgoing = ring(message.remote, message.local);
@@ -62,7 +82,7 @@ struct Transfer {
     if (leads() && lane_index() == 0) post_word(header, label, round);
     if (leads() && lane_index() == 1) post_offer(header + sizeof(Line), message.offer, round);
     if (!message.offer) return move_pieces<false, true>(call.watch, outgoing, outgoing, shape().pieces, flow(), warp() + (preloads ? warps() : 0), warps(), streams());
-    if (!leads() || !warp_any(!await_done<false>(call.watch, message.local, MAX_QUEUE_BLOCKS, round, message.peer, own_warp()))) return true;
+    if (!leads() || !warp_any(!await_done<false>(call.watch, message.local, MAX_QUEUE_TEAMS, round, message.peer, own_warp()))) return true;
     // The buffer goes back to the program, so a receiver that comes late must not find it on offer.
     if (lane_index() == 0) store_line(header, {0, 0});
     return false;
@@ -72,6 +92,7 @@ struct Transfer {
   DEVICE bool receive() const {
     const RingEnd incoming = ring(message.local, message.remote);
     const u64 header = incoming.header + flow().half;
+    if (leads() && lane_index() == 0) store_relaxed(message.remote + STARTED_RECEIVES, round);
     // A short message is never offered, so its data is polled while one warp checks the label.
     const bool may_be_offered = message.bytes > call.longest_staged;
     u64 word = 0;
@@ -89,43 +110,72 @@ struct Transfer {
   }
 };
 
-DEVICE u32 first_of_own_queue(const SendArguments& arguments) {
+// The gate of a large group: it ends once any queue's partner has come. To wait for all of them could deadlock,
+// since one may come only after it has heard from another that this group serves.
+DEVICE void await_any_partner(const SendArguments& arguments) {
+  static_assert(MAX_MESSAGES <= 128, "the gate has a thread for each");
+  BLOCK_SHARED(volatile u32, is_open);
+  const SendLaunch& call = arguments.call;
+  const u32 own = thread_index();
+  await_earlier_launches();
+  if (own == 0) is_open = false;
+  if (barrier_any(load_relaxed(call.watch.counters)) || own >= call.messages) return;
+  const Message& message = arguments.messages[own];
+  if (!message.queue || (own != 0 && arguments.messages[own - 1].first_team == message.first_team)) return;
+  const bool receives = message.kind == MESSAGE_RECEIVE;
+  const u64 round = load_plain<u64>(message.queue + sizeof(u64)) + 1;
+  const SendRing& shape = call.rings[message.ring];
+  const u64 header = message.local + shape.offsets.header + round % 2 * shape.half_bytes;
+  if (receives) store_relaxed(message.remote + STARTED_RECEIVES, round);
+  for (Timeout timeout; !is_open;) {
+    if (receives ? !Ll::lateness(load_line(header), round) : load_relaxed(message.local + STARTED_RECEIVES) >= round) is_open = true;
+    else if (timeout.exhausted(call.watch, receives ? CAUSE_RECEIVE_STALLED : CAUSE_SEND_STALLED, 0, message.peer)) return;
+  }
+}
+
+DEVICE u32 first_of_queue(const SendArguments& arguments, u32 team) {
   u32 low = 0, high = arguments.call.messages - 1;
   while (low < high) {
     const u32 middle = (low + high) / 2;
-    if (arguments.messages[middle].first_block + arguments.messages[middle].blocks <= block_index()) low = middle + 1;
+    if (arguments.messages[middle].first_team + arguments.messages[middle].teams <= team) low = middle + 1;
     else high = middle;
   }
   return low;
 }
 
+// It never admits the stream's next launch early, for the reason that `shake_hands` gives.
 DEVICE void move_messages(const SendArguments& arguments) {
   const SendLaunch& call = arguments.call;
-  u32 index = first_of_own_queue(arguments);
+  if (call.flags & SENDS_GATE) return await_any_partner(arguments);
+  const SendTeam team = SendTeam::of(call);
+  u32 index = first_of_queue(arguments, team.index);
   const Message& head = arguments.messages[index];
-  const u32 block = block_index() - head.first_block;
-  // Each block has a copy of the count, since one could otherwise advance it before another has read it.
+  const u32 member = team.index - head.first_team, warp = member + (team.is_warp ? 0 : warp_index() * head.teams);
+  // Each team has a copy of the count, since one could otherwise advance it before another has read it.
   const u64 counts = head.queue + sizeof(u64);
   await_earlier_launches();
-  u64 round = head.queue ? load_plain<u64>(counts + block * 8) : 0;
+  if (member >= head.teams) return;
+  u64 round = head.queue ? load_plain<u64>(counts + member * 8) : 0;
   const u16 refusals = head.queue ? load_plain<u16>(head.queue) : 0;
   // A rank that has failed stays silent. A branch on that here would delay the first loads of data.
   const bool has_failed = load_relaxed(call.watch.counters);
-  if (call.flags & LAUNCH_ADMITS_NEXT) admit_next_launch();
 #pragma unroll 1
-  for (; index < call.messages && arguments.messages[index].first_block == head.first_block; index++) {
+  for (; index < call.messages && arguments.messages[index].first_team == head.first_team; index++) {
     const Message& message = arguments.messages[index];
-    const Transfer transfer = {call, message, ++round, u64(refusals) << MESSAGE_SIZE_BITS | message.bytes};
+    const Transfer transfer = {call, message, ++round, u64(refusals) << MESSAGE_SIZE_BITS | message.bytes, warp};
     bool is_well = true;
     if (message.kind == MESSAGE_SEND) is_well = transfer.send(has_failed);
     else if (message.kind == MESSAGE_RECEIVE) is_well = !warp_any(has_failed) && transfer.receive();
     else if (message.kind == MESSAGE_COPY) copy_pieces(message.buffer, message.remote, message.bytes, transfer.warp(), transfer.warps(), transfer.streams());
-    else if (thread_index() == 0) store_plain(message.buffer, Line{message.bytes, message.remote});
-    if (barrier_any(!is_well)) return;
+    else if (team.threads().lane == 0) store_plain(message.buffer, Line{message.bytes, message.remote});
+    if (team.meet(!is_well)) return;
     jitter();
-    if (message.kind == MESSAGE_RECEIVE && thread_index() == 0) say_done<false>(message.remote, block, message.blocks, round);
+    if (message.kind == MESSAGE_RECEIVE && team.threads().lane == 0) say_done<false>(message.remote, member, message.teams, round);
   }
-  // The first block also keeps count for those that this launch lacks.
-  const bool keeps_count = thread_index() == block || (block == 0 && thread_index() >= head.blocks);
-  if (head.queue && thread_index() < MAX_QUEUE_BLOCKS && keeps_count) store_plain(counts + thread_index() * 8, round);
+  // The first team also keeps count for those that this launch lacks.
+#pragma unroll
+  for (u32 turn = 0; turn < MAX_QUEUE_TEAMS / WARP_LANES; turn++) {
+    const u32 other = turn * WARP_LANES + lane_index();
+    if (head.queue && warp == member && (other == member || (member == 0 && other >= head.teams))) store_plain(counts + other * 8, round);
+  }
 }

@@ -109,7 +109,7 @@ template <class Wire, class Thread> DEVICE bool move_short(const ShortPlan& plan
 }
 
 template <class Wire, class Piece, bool WHOLE> DEVICE void run_short_in(const Launch& launch, const ShortPlan& plan) {
-  const u32 slice = block_index() - 1, lines = Wire::lines(plan.chunk_bytes);
+  const u32 slice = Workers::of(launch).index, lines = Wire::lines(plan.chunk_bytes);
   Thread<Wire, Piece, WHOLE> thread = {launch, plan.chunk_bytes, slice * plan.tile_lines + thread_index()};
   // A spare thread loads a line past the chunk's end, and not one that the next block may store in place.
   const Thread<Wire, Piece, WHOLE> loader = {launch, plan.chunk_bytes, thread_index() < plan.tile_lines ? thread.line : lines};
@@ -151,7 +151,7 @@ template <class Wire, class Piece, bool WHOLE> DEVICE void run_short_in(const La
 
 template <class Wire> DEVICE void run_short(const ShortLaunch& arguments) {
   const Launch& launch = arguments.launch;
-  if (block_index() == 0) return shake_hands(launch);
+  if (shakes_hands(launch)) return shake_hands(launch);
   if (arguments.plan.whole && (launch.input | launch.output) % 8 == 0) return run_short_in<Wire, u64, true>(launch, arguments.plan);
   const u32 address_bits = launch.input | launch.output | launch.segment_bytes | launch.chunk_bytes;
   in_widest_pieces(address_bits | 4, [&](auto piece) { run_short_in<Wire, decltype(piece), false>(launch, arguments.plan); });

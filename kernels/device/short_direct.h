@@ -37,13 +37,14 @@ DEVICE bool run_direct(const Launch& launch, const DirectPlan& plan, BlockMemory
   // A thread finds each visit's address. All ranks must decide alike, so the next hear every offer.
   const Visit visit = plan.visits[thread_index() % VISITS];
   const u32 peer = thread_index() < VISITS ? visit.peer : thread_index() - VISITS;
-  const u32 slice = block_index() - 1, column = slice * plan.tile_bytes, word_shift = slice * plan.word_bytes;
+  const u32 slice = Workers::of(launch).index, column = slice * plan.tile_bytes, word_shift = slice * plan.word_bytes;
   const Entry signal = plan.signals[thread_index() % BATCH_SOURCES], wait = plan.waits[thread_index() % BATCH_SOURCES];
   const Arithmetic arithmetic = load_arithmetic(launch);
-  bool failed = false, declines = false;
+  // After a gate that has given up, a peer's header may have come all the same.
+  bool failed = launch.flags & LAUNCH_WORKERS_ONLY && load_relaxed(launch.watch.counters), declines = false;
   if (peer < launch.peer_count) {
     CallHeader heard = {};
-    failed = !hear(launch, epoch, peer, heard);
+    failed |= !hear(launch, epoch, peer, heard);
     const Line buffers = choose(peer == launch.rank, {launch.input, launch.output}, {heard.input, heard.output});
     memory.page[thread_index()].low = (visit.is_output ? buffers.high : buffers.low) + visit.offset;
     declines = !(heard.program & LAUNCH_OFFERS_BUFFERS) | ((buffers.low | buffers.high) % sizeof(Line) != 0);
@@ -68,6 +69,6 @@ DEVICE bool run_direct(const Launch& launch, const DirectPlan& plan, BlockMemory
 
 DEVICE void run_short_direct(const DirectLaunch& arguments) {
   BLOCK_SHARED(BlockMemory, memory);
-  if (block_index() == 0) shake_hands(arguments.launch);
+  if (shakes_hands(arguments.launch)) shake_hands(arguments.launch);
   else if (__builtin_expect(!run_direct(arguments.launch, arguments.plan, memory), 0)) run_block<Simple>(arguments.launch, memory);
 }

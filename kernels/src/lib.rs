@@ -14,4 +14,4 @@ pub use element::{DataType, Fp8Flavour, Reduction};
 pub use source::{KernelSpec, Routine};
 
 /// The sizes that a block may have.
-pub const THREAD_COUNTS: [u32; 5] = [32, 64, 128, 256, 512];
+pub const THREAD_COUNTS: [u32; 6] = [32, 64, 128, 256, 512, 1024];

@@ -77,7 +77,8 @@ records! {
         TILES_IN_FLIGHT: u32 = 2;
         /// Entries in the largest page that a GPU block can hold.
         PAGE_ENTRIES: u32 = 512;
-        MAX_THREADS: u32 = 512;
+        /// A block of this many threads has all of a multiprocessor's registers.
+        MAX_THREADS: u32 = 1024;
         /// The most sources that are polled together.
         BATCH_SOURCES: u32 = 8;
         /// Blocks in one launch, the handshake's included.
@@ -120,13 +121,15 @@ records! {
         /// In its first tile, the step waits until all peers are known to be in the same call.
         STEP_AWAITS_HEADERS: u8 = 32;
 
-        /// The first program touches peers' buffers; if any rank withholds its own, the second runs.
-        LAUNCH_DIRECT: u32 = 1;
+        /// No block makes a handshake: the launch needs none, or follows a *gate* of one block that has made it.
+        LAUNCH_WORKERS_ONLY: u32 = 1;
         LAUNCH_OFFERS_BUFFERS: u32 = 2;
-        /// The stream's next launch may become resident while this one runs.
+        /// The stream's next launch may become resident once block 0 has heard the peers.
         LAUNCH_ADMITS_NEXT: u32 = 4;
         /// Each byte is touched once, and they would not all fit in the cache.
         LAUNCH_STREAMS: u32 = 8;
+        /// The first program touches peers' buffers; if any rank withholds its own, the second runs.
+        LAUNCH_DIRECT: u32 = 16;
         /// Where the kernel chooses how the call runs, it tells the host, for the log.
         LAUNCH_TELLS: u32 = 32;
         /// On the CPU: the network reads and writes the call's own buffers.
@@ -319,21 +322,23 @@ records! {
         output_peer_offsets: u64,
         /// Odd calls use the arena from this offset on.
         half_bytes: u32,
-        ranks: u32,
+        /// The call's blocks that move data. A gate's are in the launch after it.
+        workers: u32,
         /// Zero on one host. Two [`Notice`]s, for even and odd calls, and the word at `NOTICES_READ`.
         notices: u64,
         arena: u64,
         /// Zero if the rank has none.
         inbox: u64,
         rank: u32,
-        trace_records: u32,
+        ranks: u32,
         segment_bytes: u64,
         chunk_bytes: u64,
         first: Tiling,
         second: Tiling,
         /// The numbers of the type and the op, for the general module.
-        element: u32,
-        reduction: u32,
+        element: u16,
+        reduction: u16,
+        trace_records: u32,
         scalar: u64,
         /// Where to read the scalar instead, or zero.
         scalar_address: u64,

@@ -188,7 +188,9 @@ impl Builder<'_> {
         }
         let variant = Arc::new(recipe.variant(schedule, form, is_pipelined)?);
         let demands = Demands::of(variant.program());
-        self.check_blocks(form, demands)?;
+        // An author's own blocks may pass the default limit only where nothing else can run.
+        let is_only_form = form == Form::Written && candidates.is_empty();
+        self.check_blocks(form, demands, is_only_form)?;
         if is_pipelined && demands.blocks <= 1 + u64::from(form == Form::Direct) {
             return Err("it has only one step".into());
         }
@@ -237,22 +239,21 @@ impl Builder<'_> {
         }
     }
 
-    fn check_blocks(&self, form: Form, demands: Demands) -> Result<(), String> {
-        // One more block makes the handshake.
-        let (blocks, resident) = (1 + demands.blocks, self.fabric.blocks as u64);
-        if blocks > resident {
-            return Err(format!(
-                "its {form} form needs {blocks} resident blocks on a rank, and {resident} fit"
-            ));
+    fn check_blocks(&self, form: Form, demands: Demands, may_pass: bool) -> Result<(), String> {
+        let room = if may_pass { self.fabric.resident_blocks } else { self.fabric.blocks };
+        match demands.blocks {
+            blocks if blocks > room as u64 => {
+                Err(format!("its {form} form needs {blocks} resident blocks on a rank, and {room} fit"))
+            }
+            _ => Ok(()),
         }
-        Ok(())
     }
 
     /// Leaves out what a GPU cannot hold. That takes hundreds of ranks, so it never leaves out a
     /// direct form's fallback.
     pub fn without_misfits(&self, predictions: Vec<Prediction>) -> Predictions {
         let fits = |it: &Prediction| {
-            self.check_blocks(it.form, it.demands)?;
+            self.check_blocks(it.form, it.demands, it.form == Form::Written)?;
             if matches!(&it.time, Time::Extrapolated(it) if !it.fits()) {
                 return Err(format!("it {}", Unfit::Messages(it.protocol)));
             }

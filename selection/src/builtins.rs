@@ -133,7 +133,8 @@ fn predictions(
         // A probe runs on the first ranks of a given topology.
         let is_implied = builder.topology_digest.is_none();
         let small = (fabric != builder.fabric && is_implied).then(|| fabric.topology());
-        let small = small.transpose().map_err(|error| error.to_string())?;
+        let mut small = small.transpose().map_err(|error| error.to_string())?;
+        small.iter_mut().for_each(|it| it.parameters = builder.topology.parameters);
         let topology = small.as_ref().unwrap_or(builder.topology);
         let paths = &match &small {
             Some(small) => paths_on(small, fabric.ranks),

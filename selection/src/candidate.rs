@@ -209,9 +209,9 @@ impl Recipe {
         }
     }
 
-    /// One of a rank's blocks makes the handshake, and in the direct form one waits for the peers.
+    /// Each stage is a block, and the direct form has one more, which waits for the peers.
     pub fn most_stages(&self) -> u8 {
-        self.fabric.blocks.saturating_sub(2).clamp(1, limits::STAGES.into()) as u8
+        self.fabric.blocks.saturating_sub(1).clamp(1, limits::STAGES.into()) as u8
     }
 
     pub fn variant(
@@ -227,7 +227,7 @@ impl Recipe {
         // The same proof whatever this rank's placement, since its peers' may differ.
         let proof = schedule.for_placement(self.placements[0]).unwrap_or(&schedule.proofs()[0]);
         let in_reach = |one, other| self.paths.between(one, other).is_direct();
-        let stages = if is_pipelined { self.most_stages() } else { schedule.header().stages };
+        let stages = if is_pipelined { u8::MAX } else { schedule.header().stages }.min(self.most_stages());
         optimize_in_stages(proof, form, &self.placements, &in_reach, stages)
             .map_err(|faults| format!("it has no {form} form: {}", faults[0]))
     }

@@ -3,9 +3,9 @@
 use super::SelectError;
 use msccl_compiler::{Protocol, limits};
 use msccl_cost::{Host, Topology};
+use msccl_wiring::Budget;
 
-/// Blocks that one H100 keeps resident.
-const GPU_BLOCKS: usize = 264;
+const H100_MULTIPROCESSORS: u32 = 132;
 
 /// All ranks of a communicator must state the same fabric.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -20,28 +20,36 @@ pub struct Fabric {
     pub ll128: bool,
     /// Some ranks of a host can reach each other's buffers in at least some calls.
     pub direct: bool,
-    /// The most blocks that a rank can have resident, the one for the handshake included.
+    /// The most blocks that a call takes, and that a program may have if it has no smaller form.
     pub blocks: usize,
+    pub resident_blocks: usize,
 }
 
 impl Fabric {
     /// One host with a GPU for each rank, all within each other's reach.
     pub fn new(ranks: usize) -> Self {
-        let blocks = GPU_BLOCKS;
-        Fabric { ranks, nodes: 1, cpu: false, ranks_per_gpu: 1, ll128: true, direct: true, blocks }
+        Self::of_gpus(ranks, H100_MULTIPROCESSORS, 1)
     }
 
     /// Threads that share one GPU.
     pub fn shared_gpu(ranks: usize) -> Self {
-        Fabric { ranks_per_gpu: ranks, blocks: GPU_BLOCKS / ranks.max(1), ..Self::new(ranks) }
+        Self::of_gpus(ranks, H100_MULTIPROCESSORS, ranks)
+    }
+
+    fn of_gpus(ranks: usize, multiprocessors: u32, ranks_per_gpu: usize) -> Self {
+        let gpu = Budget::of_gpu(multiprocessors, 32, 8);
+        let budget = gpu.shared(ranks_per_gpu.max(1) as u32, gpu.blocks);
+        let (blocks, resident_blocks) = (budget.blocks as usize, budget.room(budget.warp_lanes) as usize);
+        Fabric { ranks, nodes: 1, cpu: false, ranks_per_gpu, ll128: true, direct: true, blocks, resident_blocks }
     }
 
     /// Threads on the CPU back end.
     pub fn cpu(ranks: usize) -> Self {
-        Fabric { cpu: true, ll128: false, blocks: limits::BLOCKS + 1, ..Self::new(ranks) }
+        let blocks = limits::BLOCKS + 1;
+        Fabric { cpu: true, ll128: false, blocks, resident_blocks: blocks, ..Self::new(ranks) }
     }
 
-    /// The first `ranks` ranks of `topology`, for a prediction: any number of blocks fits.
+    /// The first `ranks` ranks of `topology`, in a job that sets no limit on blocks.
     pub fn on(topology: &Topology, ranks: usize) -> Self {
         let host = |rank| topology.graph()[topology.part_of(rank)].node;
         let borders = (1..ranks.min(topology.ranks())).filter(|&it| host(it) != host(it - 1));
@@ -52,8 +60,11 @@ impl Fabric {
             (1..=borders[0].min(limits::RANKS)).rfind(is_even).map_or(1, |size| ranks / size);
         let direct = topology.parameters.direct_access;
         let ranks_per_gpu = topology.ranks_per_gpu();
-        let cpu = topology.parameters.multiprocessors.is_none();
-        Fabric { nodes, cpu, direct, ranks_per_gpu, blocks: limits::BLOCKS + 1, ..Self::new(ranks) }
+        let host = match topology.parameters.multiprocessors {
+            Some(multiprocessors) => Self::of_gpus(ranks, multiprocessors, ranks_per_gpu),
+            None => Fabric { ll128: true, ranks_per_gpu, ..Self::cpu(ranks) },
+        };
+        Fabric { nodes, direct, ..host }
     }
 
     /// The protocols that may be asked for. A connection whose path cannot carry one has Simple.

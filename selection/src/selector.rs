@@ -78,9 +78,10 @@ impl Selector {
     fn load(
         settings: &Settings,
         fabric: Fabric,
-        (topology, paths): (Topology, Paths),
+        (mut topology, paths): (Topology, Paths),
         topology_digest: Option<u64>,
     ) -> Result<Selector, SelectError> {
+        topology.parameters.job_blocks = (!fabric.cpu).then_some(fabric.blocks as u32);
         let links = topology_digest.and_then(|_| Links::of_uneven(&topology, &paths, fabric.ranks));
         let mut notes = Vec::new();
         let files = files::load_all(settings, fabric, &mut notes)?;

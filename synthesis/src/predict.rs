@@ -20,9 +20,7 @@ pub struct Prediction {
 
 /// What a job on the whole machine has, if it sets no variable.
 pub(crate) fn selector(topology: &Topology) -> Result<Selector, Error> {
-    let blocks = Fabric::shared_gpu(topology.ranks_per_gpu()).blocks;
     let fabric = Fabric::on(topology, topology.ranks());
-    let fabric = if fabric.cpu { fabric } else { Fabric { blocks, ..fabric } };
     Ok(Selector::on_topology(&Settings::default(), fabric, topology.clone())?)
 }
 

@@ -105,7 +105,7 @@ CUresult cuDeviceGetByPCIBusId(CUdevice* out, const char* bus_id) {
   REQUIRE(device_of(bus - FIRST_BUS) >= 0, INVALID_DEVICE);
   return give(out, device_of(bus - FIRST_BUS));
 }
-// It poses as a Hopper GPU with few multiprocessors, which keeps the shim's fibres few.
+// It poses as an H100.
 CUresult cuDeviceGetAttribute(int* out, CUdevice_attribute attribute, CUdevice device) {
   REQUIRE_DEVICE(device);
   switch (attribute) {
@@ -113,7 +113,7 @@ CUresult cuDeviceGetAttribute(int* out, CUdevice_attribute attribute, CUdevice d
     case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: return give(out, 0);
     case CU_DEVICE_ATTRIBUTE_VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED:
     case CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED: return give(out, 1);
-    case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT: return give(out, 16);
+    case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT: return give(out, 132);
     case CU_DEVICE_ATTRIBUTE_RESERVED_SHARED_MEMORY_PER_BLOCK: return give(out, 1024);
     case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR: return give(out, 228 << 10);
     default: fail("it does not know the device attribute %d", attribute);

@@ -8,6 +8,7 @@
 #include <future>
 #include <list>
 #include <memory>
+#include <span>
 #include <string>
 #include <thread>
 #include <vector>
@@ -365,9 +366,30 @@ CUresult cuMemsetD8Async(CUdeviceptr to, unsigned char value, size_t bytes, CUst
   });
 }
 
+// NCCL never takes more than 32 multiprocessors unless it is told to, and keeps within its limits.
+static unsigned most_blocks() {
+  const char* const raised = getenv("STAND_IN_MOST_BLOCKS");
+  unsigned most = raised ? atoi(raised) : 32;
+  for (const char* name : {"MSCCL_MAX_BLOCKS", "NCCL_MAX_CTAS", "NCCL_MAX_NCHANNELS"}) {
+    if (const char* limit = getenv(name)) most = std::min<unsigned>(most, atoi(limit));
+  }
+  return most;
+}
+
 CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, void** parameters, void** extra) {
   const unsigned blocks = config->gridDimX, threads = config->blockDimX;
   REQUIRE(blocks > 0 && threads > 0 && threads <= 1024 && !extra, INVALID_VALUE);
+  if (blocks > most_blocks()) fail("a launch has %u blocks, and the limit is %u", blocks, most_blocks());
+  CUevent started = nullptr;
+  for (const CUlaunchAttribute& it : std::span(config->attrs, config->numAttrs)) {
+    if (it.id == CU_LAUNCH_ATTRIBUTE_LAUNCH_COMPLETION_EVENT) started = it.value.launchCompletionEvent.event;
+    if (it.id != CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION) continue;
+    const auto [x, y, z] = it.value.clusterDim;
+    // A larger cluster needs an attribute of the function.
+    REQUIRE(x > 0 && x <= 8 && blocks % x == 0 && y == 1 && z == 1, INVALID_CLUSTER_SIZE);
+  }
+  // The stream comes to the event just before it runs the kernel.
+  if (started) REQUIRE(!started->timed && cuEventRecord(started, config->hStream) == CUDA_SUCCESS, INVALID_VALUE);
   CUstream stream = config->hStream;
   LOCK_STREAM(stream);
   REQUIRE(function->context == stream->context, INVALID_HANDLE);

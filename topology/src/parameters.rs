@@ -63,6 +63,8 @@ pub struct Parameters {
     pub direct_access: bool,
     /// A CPU has none.
     pub multiprocessors: Option<u32>,
+    /// The most blocks of a call, where a job has another number than the executor's default. No file sets it.
+    pub job_blocks: Option<u32>,
     /// These two take the place of the executor's own sizes: a rank's memory for the messages in
     /// flight, and how much of a chunk all the blocks of a GPU take in one tile.
     pub staging_bytes: Option<[f64; 3]>,
@@ -103,6 +105,7 @@ fn check(name: &str, value: &toml::Value) -> Result<(), String> {
         _ if name.ends_with("_efficiency") && !(1e-6..=1.0).contains(&number) => {
             Err(format!("`{name}` must be a positive number up to 1"))
         }
+        _ if name == "job_blocks" => Err(format!("`{name}` is a job's own; set MSCCL_MAX_BLOCKS")),
         _ if name == "multiprocessors" && !(1.0..=4096.0).contains(&number) => {
             Err(format!("`{name}` must be from 1 to 4096"))
         }

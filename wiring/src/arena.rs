@@ -10,10 +10,10 @@ const KIB: u64 = 1 << 10;
 const MIB: u64 = 1 << 20;
 const PAGE: u64 = 4096;
 
-const GPU_TILE_BYTES: u64 = 128 << 10;
+const GPU_TILE_BYTES: u64 = 256 << 10;
 /// Across hosts a tile pays for system calls and a credit. A GPU has many slices in flight, and the
 /// CPU only one.
-const GPU_NETWORK_TILE_BYTES: u64 = 256 << 10;
+const GPU_NETWORK_TILE_BYTES: u64 = 512 << 10;
 const CPU_NETWORK_TILE_BYTES: u64 = 2 << 20;
 
 /// Two halves, for even and odd calls, and then the memory for sends from each rank of the same host.
@@ -112,7 +112,7 @@ impl ArenaLayout {
             slot_bytes: Protocol::ALL.map(|protocol| length(self.slots(protocol))),
             progress_bytes: length(self.progress.clone()),
             tile_bytes: match (self.processor, self.networked) {
-                (Processor::Gpu(_), false) => Some(GPU_TILE_BYTES),
+                (Processor::Gpu(_), false) => Some(GPU_TILE_BYTES >> (crate::xv() >> 3 & 1)),
                 (Processor::Gpu(_), true) => Some(GPU_NETWORK_TILE_BYTES),
                 (Processor::Cpu, false) => None,
                 (Processor::Cpu, true) => Some(CPU_NETWORK_TILE_BYTES),

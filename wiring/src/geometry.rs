@@ -1,14 +1,14 @@
 //! Cuts a call into chunks, slices and tiles. Every rank must come to the same cut, so this depends
 //! on nothing but the program, the size and what the ranks agreed at start-up.
 
+use crate::{Budget, Grid, OVERLAPPING_THREADS};
 use msccl_compiler::Protocol;
 use msccl_kernels::THREAD_COUNTS;
 use msccl_kernels::records::*;
 use serde::{Deserialize, Serialize};
 
-/// Bytes for each full block to read and write, from which a call takes all the blocks that it may.
-/// A smaller call takes half, so that the next can start beside it.
-const LARGE_BLOCK_TRAFFIC: u64 = 192 << 10;
+/// Bytes that a call reads and writes for each multiprocessor of its rank's share, from which they pass the cache.
+const CACHED_TRAFFIC: u64 = 384 << 10;
 
 /// Up to this many steps, a call's time is mostly that of its launch.
 const FEW_STEPS: u32 = 4;
@@ -16,30 +16,13 @@ const FEW_STEPS: u32 = 4;
 const CPU_TILE_STAGING: u64 = 128 << 10;
 /// A launch states a tile's length in 32 bits.
 const LONGEST_TILE: u64 = 1 << 30;
-/// Enough to fill a GPU's links; the rest of it is left to the application.
-const BLOCKS_FOR_LINKS: u32 = 64;
-
-/// The largest block of a launch that overlaps its neighbours in the stream.
-const OVERLAPPING_THREADS: u32 = 256;
+/// A small call is spread over so many blocks, before it makes them larger.
+const SPREAD_BLOCKS: u64 = 8;
+/// A block grows past [`OVERLAPPING_THREADS`] only for so many lines in a step.
+const FULL_BLOCK_LINES: u64 = 4096;
 
 /// A warp for each of a multiprocessor's schedulers. Smaller blocks are slower, because of the handshake's block.
 const SHORT_THREADS: u32 = 128;
-
-/// The most blocks with which a launch may overlap the one before it and the one after, if a rank has
-/// room for `resident` of that size.
-///
-/// A launch that starts early waits in its place, so two must fit. Where ranks share a GPU, the early
-/// blocks of some must also leave gaps that are wide enough for a late rank's blocks of the call
-/// before, or all would wait for ever. Small blocks can waste up to a large one's room on every
-/// multiprocessor, so fewer of them are allowed.
-pub fn overlapping_blocks(threads: u32, resident: u32) -> u32 {
-    match threads {
-        OVERLAPPING_THREADS => resident / 2,
-        128 => resident / 3,
-        ..128 => resident / 4,
-        _ => 0,
-    }
-}
 
 /// The length of a segment and of its chunks. The last chunks may be short, or empty.
 #[derive(Clone, Copy, Debug)]
@@ -71,35 +54,6 @@ impl Chunking {
             _ => 128,
         };
         Chunking::new(segment_bytes, chunk_bytes.next_multiple_of(unit), chunks)
-    }
-}
-
-/// What every rank's GPU can give one call.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Budget {
-    /// Blocks that can be resident, for each of [`THREAD_COUNTS`].
-    pub resident: [u32; 5],
-    /// Threads that a call should use for data, if its program allows.
-    pub threads: u32,
-    pub warp_lanes: u32,
-    pub line_lanes: u32,
-}
-
-impl Budget {
-    /// What the kernel's launch bounds promise, whatever the type and op: two full blocks on each
-    /// multiprocessor.
-    pub fn promised(multiprocessors: u32) -> [u32; 5] {
-        THREAD_COUNTS.map(|threads| multiprocessors * (2 * MAX_THREADS / threads).min(16))
-    }
-
-    /// The threads for a call's data, if no limit is set. With no link to fill, memory is the limit,
-    /// and that takes the whole GPU.
-    pub fn default_threads(ranks: usize, gpus: usize) -> u32 {
-        if gpus == 1 && ranks > 1 { u32::MAX } else { BLOCKS_FOR_LINKS * MAX_THREADS }
-    }
-
-    pub fn resident(&self, threads: u32) -> u32 {
-        self.resident[(threads / THREAD_COUNTS[0]).ilog2() as usize].min(MAX_BLOCKS)
     }
 }
 
@@ -141,6 +95,10 @@ pub struct Footprint {
     pub width: u32,
     /// Chunks that a rank reads and writes.
     pub operands: u32,
+    /// The chunks of a rank's larger buffer.
+    pub buffer_chunks: u32,
+    /// The most blocks that a rank's links let it keep busy.
+    pub busy_blocks: u32,
     pub block_entries: u32,
     pub move_operands: u32,
     /// Whether any step releases its writes to another rank.
@@ -173,7 +131,7 @@ pub enum Unfit {
     Operands,
     #[error(
         "needs {needed} blocks resident on each rank, but there is room for {room}; leave the \
-         optimiser on, or put fewer ranks on each GPU"
+         optimiser on, raise any limit on blocks, or put fewer ranks on each GPU"
     )]
     Blocks { needed: u32, room: u32 },
     #[error("has too many messages in flight for the {0} staging memory")]
@@ -213,71 +171,70 @@ impl Footprint {
         granule.wire_bytes as f64 / granule.bytes as f64
     }
 
-    fn is_large(&self, chunk_bytes: u64, budget: &Budget) -> bool {
-        let traffic = chunk_bytes.saturating_mul(self.operands.into());
-        traffic > u64::from(budget.resident(MAX_THREADS)) * LARGE_BLOCK_TRAFFIC
+    fn passes_cache(&self, chunk_bytes: u64, budget: &Budget) -> bool {
+        let multiprocessors = budget.resident[THREAD_COUNTS.len() - 2] / 2;
+        chunk_bytes.saturating_mul(self.operands.into()) > u64::from(multiprocessors) * CACHED_TRAFFIC
     }
 
     /// Whether the cache should drop what the call has touched before anything else.
     pub fn streams(&self, chunk_bytes: u64, budget: &Budget) -> bool {
-        !self.pipelines && self.is_large(chunk_bytes, budget)
+        !self.pipelines && self.passes_cache(chunk_bytes, budget)
     }
 
-    /// Threads in a block, and slices. The CPU has one of each.
-    pub fn grid(&self, chunk_bytes: u64, capacity: &Capacity) -> Result<(u32, u32), Unfit> {
-        let (threads, slices) =
-            capacity.processor.gpu().map_or(Ok((1, 1)), |it| self.gpu_grid(chunk_bytes, &it))?;
-        Ok((threads, slices.min(self.most_slices(capacity)?)))
+    /// Its workers are whole slices. The CPU has one, of one thread.
+    pub fn grid(&self, chunk_bytes: u64, capacity: &Capacity) -> Result<Grid, Unfit> {
+        let grid = match capacity.processor {
+            Processor::Cpu => Grid { workers: self.blocks, ..Grid::CPU },
+            Processor::Gpu(budget) => self.gpu_grid(chunk_bytes, &budget)?,
+        };
+        Ok(Grid { workers: grid.workers.min(self.most_slices(capacity)? * self.blocks), ..grid })
     }
 
     /// A thread for each line that a step moves, as far as the budget goes.
-    fn gpu_grid(&self, chunk_bytes: u64, budget: &Budget) -> Result<(u32, u32), Unfit> {
+    fn gpu_grid(&self, chunk_bytes: u64, budget: &Budget) -> Result<Grid, Unfit> {
         if self.move_operands + 2 > PAGE_ENTRIES {
             return Err(Unfit::Operands);
         }
+        let bytes = chunk_bytes.saturating_mul(self.buffer_chunks.into());
+        let largest = budget.largest_grid(bytes, self.blocks);
+        let most_slices = u64::from((largest.workers.min(self.busy_blocks) / self.blocks).max(1));
+        let fits = |threads: u32| threads >= budget.warp_lanes && budget.room(threads) >= largest.blocks();
+        let of = |slices: u64, threads| Grid { workers: slices as u32 * self.blocks, threads, ..largest };
+
         let granule = Granule::new(self.protocol, Processor::Gpu(*budget));
         let granules = chunk_bytes.div_ceil(granule.bytes).max(1);
-        if self.short_loads.is_some()
-            && self.protocol != Protocol::Simple
-            && let Some(grid) = short_grid(granules * granule.lanes, budget)
-        {
-            return Ok(grid);
+        if self.short_loads.is_some() && self.protocol != Protocol::Simple {
+            // A short routine needs a thread for each line of a chunk.
+            let lines = granules * granule.lanes;
+            let threads = lines.div_ceil(most_slices).next_power_of_two().max(SHORT_THREADS.into());
+            if threads <= (if crate::xv() & 2 != 0 { OVERLAPPING_THREADS } else { MAX_THREADS }).into() && fits(threads as u32) {
+                return Ok(of(lines.div_ceil(threads), threads as u32));
+            }
         }
         let side_by_side = granule.lanes * u64::from(self.width.next_power_of_two());
         let lanes = granules * side_by_side;
-        let large = self.is_large(chunk_bytes, budget);
-        // System fences queue up across the GPU, so a few blocks with two lines a thread beat many.
-        let few = u64::from(budget.resident(MAX_THREADS) / 4).max(1);
-        let most_fenced = few.max(lanes.div_ceil(2 * u64::from(OVERLAPPING_THREADS)));
-        let widest = match self.protocol {
-            _ if large => MAX_THREADS,
+        let preferred = match self.protocol {
             // A hop takes as long as the block's warps need to issue it, a launch as its blocks need.
             Protocol::Ll | Protocol::Ll128 if self.steps > FEW_STEPS && side_by_side <= 128 => 128,
-            _ => OVERLAPPING_THREADS,
+            _ => 256,
         };
+        // System fences queue up across the GPU, so a few blocks with two lines a thread beat many.
+        let lines_each = 1 + u64::from(self.fences);
         // Small blocks spread a small call over more multiprocessors, but linking wants a thread
         // for each entry.
-        let spread = lanes * u64::from(self.blocks) / if self.fences { few.min(4) } else { 8 };
-        let wanted = spread.max(self.block_entries.into()).max(side_by_side).max(64);
-        let wanted = wanted.next_power_of_two().min(widest.into()) as u32;
-
-        // The handshake takes one block.
-        let room = |resident: u32| resident.saturating_sub(1) / self.blocks;
-        let usable = |&threads: &u32| {
-            (budget.warp_lanes..=wanted).contains(&threads) && room(budget.resident(threads)) > 0
+        let spread = lanes * u64::from(self.blocks) * lines_each / SPREAD_BLOCKS;
+        let small = spread.max(self.block_entries.into()).max(side_by_side).clamp(64, preferred);
+        let wanted = match lanes.div_ceil(most_slices) {
+            FULL_BLOCK_LINES.. => MAX_THREADS.into(),
+            1024.. if crate::xv() & 4 != 0 => MAX_THREADS.into(),
+            lines => small.max(lines / lines_each).min(OVERLAPPING_THREADS.into()).next_power_of_two(),
         };
-        let Some(threads) = THREAD_COUNTS.into_iter().rev().find(usable) else {
-            return Err(Unfit::Blocks {
-                needed: self.blocks + 1,
-                room: budget.resident(budget.warp_lanes),
-            });
+        let usable = |&threads: &u32| u64::from(threads) <= wanted && fits(threads);
+        let Some(threads) = THREAD_COUNTS.into_iter().rfind(usable) else {
+            return Err(Unfit::Blocks { needed: self.blocks, room: budget.room(budget.warp_lanes) });
         };
-        let resident = budget.resident(threads);
-        let most = room(if large { resident } else { overlapping_blocks(threads, resident) })
-            .min(budget.threads / threads / self.blocks);
-        let slices = lanes.div_ceil(threads.into()).min(granules).min(most.max(1).into());
-        let slices = if self.fences && !large { slices.min(most_fenced) } else { slices };
-        Ok((threads, slices as u32))
+        let most_fenced = if self.fences { SPREAD_BLOCKS.max(lanes.div_ceil(2 * preferred)) } else { u64::MAX };
+        Ok(of(lanes.div_ceil(threads.into()).min(granules).min(most_slices).min(most_fenced), threads))
     }
 
     /// The most slices that the arena has slots and progress words for.
@@ -303,9 +260,10 @@ impl Footprint {
     pub fn tiles(
         &self,
         chunk_bytes: u64,
-        (threads, slices): (u32, u32),
+        Grid { workers, threads, .. }: Grid,
         capacity: &Capacity,
     ) -> Tiles {
+        let slices = workers / self.blocks;
         let granule = Granule::new(self.protocol, capacity.processor);
         let share = chunk_bytes.div_ceil(granule.bytes).div_ceil(slices.into()).max(1);
         let slots = u64::from(self.slots).max(1);
@@ -332,7 +290,7 @@ impl Footprint {
         let short = match self.short_loads.zip(capacity.processor.gpu()).filter(|_| tiles == 1) {
             // The interpreter keeps four loads of a thread in flight, however few the sources.
             Some((loads, budget)) if self.protocol == Protocol::Simple => {
-                !self.is_large(chunk_bytes, &budget) && (trips <= 2 || loads >= 4)
+                !self.passes_cache(chunk_bytes, &budget) && (trips <= 2 || loads >= 4)
             }
             Some(_) => trips == 1,
             None => false,
@@ -348,40 +306,3 @@ impl Footprint {
     }
 }
 
-/// A thread for each of a chunk's `lines`, if the launch can still overlap its neighbours.
-fn short_grid(lines: u64, budget: &Budget) -> Option<(u32, u32)> {
-    [SHORT_THREADS, OVERLAPPING_THREADS].into_iter().find_map(|threads| {
-        // The handshake takes one block.
-        let room = overlapping_blocks(threads, budget.resident(threads)).saturating_sub(1);
-        let slices = lines.div_ceil(threads.into());
-        (slices <= room.min(budget.threads / threads).into()).then_some((threads, slices as u32))
-    })
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    /// Early blocks are dealt evenly to the multiprocessors, which leaves the narrowest gaps.
-    #[test]
-    fn early_blocks_leave_room_for_a_late_rank() {
-        const MULTIPROCESSORS: usize = 132;
-        let pairs = THREAD_COUNTS.iter().flat_map(|&a| THREAD_COUNTS.map(|b| (a, b)));
-        for (ranks, (running, early)) in (2..=16).flat_map(|n| pairs.clone().map(move |it| (n, it)))
-        {
-            let blocks = |threads: u32| {
-                let size = THREAD_COUNTS.iter().position(|&it| it == threads).unwrap();
-                let resident = Budget::promised(MULTIPROCESSORS as u32)[size];
-                overlapping_blocks(threads, resident / ranks)
-            };
-            let mut free = [2 * MAX_THREADS; MULTIPROCESSORS];
-            for (threads, launches) in [(running, ranks - 1), (early, ranks - 1), (running, 1)] {
-                for _ in 0..launches * blocks(threads) {
-                    let widest_gap = free.iter_mut().max().unwrap();
-                    assert!(*widest_gap >= threads, "{ranks} ranks, {running} then {early}");
-                    *widest_gap -= threads;
-                }
-            }
-        }
-    }
-}

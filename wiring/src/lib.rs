@@ -19,6 +19,7 @@
 #![deny(clippy::print_stdout, clippy::print_stderr, clippy::exit)]
 
 mod arena;
+mod budget;
 mod check;
 mod encode;
 pub mod flows;
@@ -30,11 +31,10 @@ mod wire;
 pub mod wired;
 
 pub use arena::ArenaLayout;
+pub use budget::{Budget, GATED_BYTES, Grid, OVERLAPPING_THREADS, xv};
 pub use check::{Checked, Fault, Rule, check};
 pub use encode::{Connection, Executable, Linked};
-pub use geometry::{
-    Budget, Capacity, Chunking, Footprint, Processor, Tiles, Unfit, overlapping_blocks,
-};
+pub use geometry::{Capacity, Chunking, Footprint, Processor, Tiles, Unfit};
 pub use path::{Path, Paths};
 pub use tile::{Tile, progress};
 pub use wire::{peers::tree_peers, wire};

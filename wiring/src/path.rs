@@ -46,6 +46,11 @@ impl Path {
         matches!(self, Path::Network { .. })
     }
 
+    /// Whether it crosses a NIC or a PCIe link, which a few multiprocessors fill.
+    pub fn is_slow(self) -> bool {
+        !matches!(self, Path::Peer { whole_lines: true, .. })
+    }
+
     /// Whether messages and flags arrive in the receiver's inbox, and not in its arena.
     pub fn uses_inbox(self) -> bool {
         !matches!(self, Path::Peer { .. })

@@ -264,11 +264,26 @@ pub trait Driver: Send + Sync {
 pub type Handle = usize;
 
 #[derive(Clone, Copy, Debug)]
-pub struct Grid {
+pub struct LaunchShape {
     pub blocks: u32,
     pub threads: u32,
+    /// So many blocks at a time go on neighbouring multiprocessors. It divides `blocks`.
+    pub cluster: u32,
     /// See [`GpuInfo::overlaps_launches`].
     pub starts_early: bool,
+    /// It runs in the memory synchronisation domain for remote writes, so that the fences of the application's
+    /// kernels do not wait for its traffic.
+    pub is_remote: bool,
+    pub is_urgent: bool,
+    /// An event to record once all blocks have started, or where the driver cannot tell that, once they have ended.
+    pub started: Option<Handle>,
+}
+
+impl LaunchShape {
+    /// It asks for nothing that only some GPUs have.
+    pub fn plain(blocks: u32, threads: u32) -> Self {
+        LaunchShape { blocks, threads, cluster: 1, starts_early: false, is_remote: false, is_urgent: false, started: None }
+    }
 }
 
 /// A [`Stream`] or [`Handle`] given to these must be a live one of this device.
@@ -285,7 +300,7 @@ pub trait Gpu {
     unsafe fn launch(
         &self,
         function: Handle,
-        grid: Grid,
+        shape: LaunchShape,
         arguments: &[u8],
         stream: Stream,
     ) -> Result<()>;

@@ -158,7 +158,7 @@ impl Wishes {
     /// What these wishes make of `inherited`, which is the environment's or a parent's.
     pub fn options(&self, inherited: &Options) -> Options {
         let mut options = inherited.clone();
-        options.wished_blocks = self.max_blocks.or(options.wished_blocks);
+        options.max_ctas = self.max_blocks.or(options.max_ctas);
         if msccl_base::variables::get("NCCL_GRAPH_MIXING_SUPPORT").is_none() {
             options.mixes_graphs = self.mixes_graphs.or(options.mixes_graphs);
         }

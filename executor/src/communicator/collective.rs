@@ -1,7 +1,7 @@
 //! From a call to the arguments of its launch, and what the log says of that.
 
 use super::cut::{Cuts, Request};
-use super::launcher::{LaunchConfig, Work};
+use super::launcher::{Handshake, LaunchConfig, Work};
 use super::programs::{Key, Programs};
 use super::trace::Tracer;
 use super::world::Context;
@@ -14,7 +14,7 @@ use msccl_kernels::Routine;
 use msccl_kernels::arithmetic::nearest;
 use msccl_kernels::records::*;
 use msccl_selection::{Reach, Selection};
-use msccl_wiring::Connection;
+use msccl_wiring::{Budget, Connection, Grid};
 use rustc_hash::FxHashMap;
 use std::sync::Arc;
 
@@ -103,7 +103,7 @@ impl Collectives {
         let reach = match &cx.resources.windows {
             // A peer that read our input would need our scalar too.
             _ if matches!(call.op, ReduceOp::PreMulSum(_)) => Reach::Never,
-            Some(windows) if !windows.expected => Reach::Unknown,
+            Some(windows) if !windows.expected && !cx.registers_in_graph(stream)? => Reach::Unknown,
             _ => Reach::Expected,
         };
         let reduction = call.reduction(world.ranks);
@@ -164,8 +164,13 @@ impl Context<'_> {
         let Some(source) = call.bias else { return Ok(None) };
         let launcher = &self.resources.launcher;
         let spec = launcher.spec(call.dtype, call.op.reduction(call.dtype));
-        let grid = LaunchConfig::spread(call.count as u64, self.world.budget().as_ref());
-        let config = launcher.configure(self.world, spec, Routine::Accumulate, grid)?;
+        let on_gpu = |budget: Budget| {
+            let threads = budget.widest();
+            let workers = call.count.div_ceil(threads as usize).min(budget.blocks as usize) as u32;
+            Grid { workers, threads, is_gated: false }
+        };
+        let grid = self.world.budget().map_or(Grid::CPU, on_gpu);
+        let config = launcher.configure(self.world, (spec, Routine::Accumulate), grid, Handshake::None)?;
         let bytes = call.bytes(self.world.ranks);
         Ok(Some(Work::Accumulate(
             config,

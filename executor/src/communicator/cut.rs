@@ -1,6 +1,6 @@
 //! What a call's size, type and op decide: its program, its geometry and the ranks' signature.
 
-use super::launcher::LaunchConfig;
+use super::launcher::{Handshake, LaunchConfig};
 use super::programs::{Program, Programs};
 use super::watch::Signature;
 use super::world::Context;
@@ -93,11 +93,9 @@ impl Context<'_> {
         let spec = launcher.spec(call.element(), reduction);
         let blank = self.blank_launch(Signature::of(call, placement, fingerprint));
         let launch = self.checked_launch(blank, chosen, (call, placement), spec)?;
-        let grid = (launch.blocks, launch.threads);
-        let config = LaunchConfig {
-            short: launch.short,
-            ..launcher.configure(self.world, spec, launch.routine, grid)?
-        };
+        let handshake = Handshake::with(peers.0.len(), self.world);
+        let mut config = launcher.configure(self.world, (spec, launch.routine), launch.grid, handshake)?;
+        config.short = launch.short;
         Ok(Cut { candidate, program, fallback, config, launch })
     }
 

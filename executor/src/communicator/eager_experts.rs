@@ -6,7 +6,7 @@
 use super::experts::handle_list;
 use crate::experts::ExpertShape;
 use msccl_kernels::records::*;
-use msccl_wiring::{Budget, overlapping_blocks};
+use msccl_wiring::{Budget, Grid, OVERLAPPING_THREADS};
 
 /// The most bytes of rows on a rank, if all its rows are used, with which a dispatch is eager, and a combine.
 const DISPATCHED_BYTES: u64 = 2 << 20;
@@ -34,11 +34,12 @@ impl Eager {
             * u64::from(packet_room(budget.warp_lanes));
         let fits = ranks <= MAX_EAGER_RANKS
             && max_tokens <= MAX_EAGER_TOKENS
-            && max_tokens * top_k <= MAX_THREADS
+            && max_tokens * top_k <= MAX_EAGER_CHOICES.min(budget.widest())
             && rings.slots_stride != 0
             && u64::from(max_tokens) * token_room <= rings.slots_stride.into()
             && u64::from(ranks * max_tokens) * widest.tokens <= DISPATCHED_BYTES
-            && budget.resident(MAX_THREADS) > 2;
+            && budget.widest() >= OVERLAPPING_THREADS / 2
+            && budget.blocks > 2;
         fits.then_some(eager)
     }
 
@@ -46,29 +47,27 @@ impl Eager {
         bytes.div_ceil(packet_payload(self.budget.warp_lanes, self.budget.line_lanes).into()) as u32
     }
 
-    /// A warp for each packet of all rows, as far as the budget goes, beside some `other_blocks`
-    /// and each worker's `other_warps`.
-    fn grid(&self, row_packets: u32, other_blocks: u32, other_warps: u32) -> (u32, u32) {
-        let (budget, small) = (&self.budget, MAX_THREADS / 2);
+    /// A warp for each packet of all rows, as far as the budget goes, beside some `other_workers`
+    /// and each worker's `other_warps`. No block has fewer than `least_threads`.
+    fn grid(&self, row_packets: u32, (other_workers, other_warps): (u32, u32), least_threads: u32) -> Grid {
+        let (budget, largest) = (&self.budget, self.budget.largest_grid(0, 1));
         let lanes = (self.ranks * self.max_tokens * row_packets).max(1) * budget.warp_lanes;
-        let workers = |threads: u32, resident: u32| {
-            let most = resident.saturating_sub(other_blocks).min(budget.threads / threads);
-            lanes.div_ceil(threads - other_warps * budget.warp_lanes).min(most)
+        let most = largest.workers - other_workers;
+        let threads = match lanes.div_ceil(most) {
+            each if each > (if msccl_wiring::xv() & 4 != 0 { 1 } else { SMALL_BLOCK_TURNS }) * OVERLAPPING_THREADS => MAX_THREADS,
+            each if each > OVERLAPPING_THREADS / 2 => OVERLAPPING_THREADS,
+            _ => OVERLAPPING_THREADS / 2,
         };
-        let overlapping = workers(small, overlapping_blocks(small, budget.resident(small)));
-        match overlapping * small * SMALL_BLOCK_TURNS >= lanes {
-            true => (overlapping + other_blocks, small),
-            false => {
-                (workers(MAX_THREADS, budget.resident(MAX_THREADS)) + other_blocks, MAX_THREADS)
-            }
-        }
+        let threads = threads.max(least_threads.next_power_of_two()).min(largest.threads);
+        let workers = lanes.div_ceil(threads - other_warps * budget.warp_lanes).min(most);
+        Grid { workers: workers + other_workers, threads, ..largest }
     }
 
     /// The eager form of a direct call, and its grid.
-    pub fn dispatch(&self, call: DispatchLaunch) -> (DispatchLaunch, (u32, u32)) {
+    pub fn dispatch(&self, call: DispatchLaunch) -> (DispatchLaunch, Grid) {
         let row_segments = self.packets(call.widths.tokens);
         let segments = row_segments + self.packets(call.widths.scales);
-        let (blocks, threads) = self.grid(segments, 2, 0);
+        let grid = self.grid(segments, (1, 0), self.max_tokens * self.top_k);
         let call = DispatchLaunch {
             mode: DISPATCH_EAGER,
             row_segments,
@@ -77,10 +76,7 @@ impl Eager {
             by_max_tokens: Divisor::of(self.max_tokens),
             ..call
         };
-        match call.max_tokens * call.top_k <= threads {
-            true => (call, (blocks, threads)),
-            false => (call, (blocks.min(self.budget.resident(MAX_THREADS)), MAX_THREADS)),
-        }
+        (call, grid)
     }
 
     pub fn suits_combine(&self, row_bytes: u64) -> bool {
@@ -88,8 +84,8 @@ impl Eager {
             && u64::from(self.ranks * self.max_tokens) * row_bytes <= COMBINED_BYTES
     }
 
-    pub fn combine_grid(&self, row_bytes: u64) -> (u32, u32) {
-        self.grid(self.packets(row_bytes), 1, 1)
+    pub fn combine_grid(&self, row_bytes: u64) -> Grid {
+        self.grid(self.packets(row_bytes), (0, 1), 0)
     }
 
     /// The eager form of a direct call.

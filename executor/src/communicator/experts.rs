@@ -7,7 +7,7 @@
 
 use super::Communicator;
 use super::eager_experts::Eager;
-use super::launcher::{LaunchConfig, Work};
+use super::launcher::{Handshake, LaunchConfig, Work};
 use super::routes::{LoadedFlows, Routed};
 use super::uneven::fxhash;
 use super::watch::{Signature, UnevenKind};
@@ -21,7 +21,8 @@ use crate::{Error, Result, Stream};
 use msccl_base::lock;
 use msccl_kernels::Routine;
 use msccl_kernels::records::*;
-use msccl_wiring::flows::{Lengths, SHORT_BYTES};
+use msccl_wiring::flows::Lengths;
+use msccl_wiring::{Budget, Grid, OVERLAPPING_THREADS};
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Weak};
 
@@ -112,11 +113,7 @@ impl Communicator {
                 Lengths::Any,
             )?
         };
-        let windows = self
-            .world
-            .budget()
-            .filter(|it| it.resident(MAX_THREADS) > 1)
-            .zip(loaded.table.pair_rings);
+        let windows = self.world.budget().zip(loaded.table.pair_rings);
         // Both kinds of workspace have this buffer. Freeing it when it cannot be lent would wait for the whole
         // GPU, and so for the next call of a rank that shares the GPU, which in turn waits for this rank.
         let relayed = |incoming| {
@@ -206,15 +203,30 @@ impl DispatcherState {
         &self,
         cx: &Context<'_>,
         signature: Signature,
-        routine: Routine,
-        grid: (u32, u32),
+        (routine, is_direct): (Routine, bool),
+        grid: Grid,
     ) -> Result<(LaunchConfig, Launch)> {
-        let config = cx.general_config(routine, grid)?;
-        Ok((config, cx.uneven_launch((&self.loaded, signature), &config)))
+        let handshake = if is_direct { Handshake::with(self.loaded.peers.0.len(), cx.world) } else { Handshake::None };
+        Ok((cx.general_config(routine, grid, handshake)?, cx.uneven_launch((&self.loaded, signature))))
     }
 
-    /// A launch of `routine` that moves rows of `row_bytes`, and that has a block for the handshake if it `is_direct`.
-    /// Its grid is the same on all ranks.
+    /// The grid for `bytes` of rows, which is the same on all ranks. Only a direct call has a handshake.
+    fn grid_for_rows(&self, budget: &Budget, bytes: u64, is_direct: bool) -> Grid {
+        let largest = match is_direct {
+            true => budget.largest_grid(bytes, 1),
+            false => Grid { workers: budget.blocks, threads: budget.widest(), is_gated: false },
+        };
+        let most = largest.workers.min(self.loaded.table.ring_words);
+        // Every worker has done words of its own to store, so each is given two turns' worth.
+        let lanes = bytes.div_ceil(2 * THREAD_BYTES);
+        let threads = lanes.div_ceil(most.into()).next_power_of_two();
+        let threads = threads.clamp((OVERLAPPING_THREADS / 2).into(), MAX_THREADS.into()) as u32;
+        let threads = threads.min(largest.threads).max((self.shape.config.top_k as u32).next_power_of_two());
+        let workers = lanes.div_ceil(threads.into()).max(self.shape.ranks as u64).min(most.into());
+        Grid { workers: workers as u32, threads, ..largest }
+    }
+
+    /// A launch of `routine` that moves rows of `row_bytes`.
     fn launch_for_rows(
         &self,
         cx: &Context<'_>,
@@ -223,17 +235,9 @@ impl DispatcherState {
         row_bytes: u64,
     ) -> Result<(LaunchConfig, Launch)> {
         let bytes = self.traffic(row_bytes);
-        let threads = if bytes <= SHORT_BYTES { MAX_THREADS / 2 } else { MAX_THREADS };
-        let most = cx.world.budget().map_or(1, |it| {
-            (it.resident(MAX_THREADS) - u32::from(is_direct)).min(it.threads / MAX_THREADS)
-        });
-        // Every worker has done words of its own to store, so each is given two turns' worth.
-        let wanted =
-            bytes.div_ceil(u64::from(threads) * 2 * THREAD_BYTES).max(self.shape.ranks as u64);
-        let workers = wanted.min(most.min(self.loaded.table.ring_words).into()).max(1) as u32;
-        let threads = threads.max((self.shape.config.top_k as u32).next_power_of_two());
-        let (config, mut launch) =
-            self.launch(cx, signature, routine, (workers + u32::from(is_direct), threads))?;
+        let on_cpu = Grid { threads: MAX_THREADS, ..Grid::CPU };
+        let grid = cx.world.budget().map_or(on_cpu, |it| self.grid_for_rows(&it, bytes, is_direct));
+        let (config, mut launch) = self.launch(cx, signature, (routine, is_direct), grid)?;
         if bytes <= PARTLY_CACHED_BYTES {
             launch.flags |= LAUNCH_STREAMS;
         }
@@ -261,7 +265,7 @@ impl DispatcherState {
         };
         if let Some(eager) = &self.eager {
             let (call, grid) = eager.dispatch(whole);
-            let (config, launch) = self.launch(cx, signature, Routine::EagerDispatch, grid)?;
+            let (config, launch) = self.launch(cx, signature, (Routine::EagerDispatch, true), grid)?;
             emit(Work::Dispatch(config, DispatchLaunch { launch, ..call }));
             return Ok(());
         }
@@ -366,8 +370,8 @@ impl DispatcherState {
         let stamp = handle_list(call.handle, HANDLE_STAMP);
         if row_bytes == 0 {
             // A peer whose rows are not empty must learn that ours are, so the handshake runs alone.
-            let (config, launch) =
-                self.launch(cx, signature, Routine::Flows, (1, MAX_THREADS / 2))?;
+            let alone = Grid { workers: 0, threads: MAX_DIRECT_RANKS, is_gated: false };
+            let (config, launch) = self.launch(cx, signature, (Routine::Flows, true), alone)?;
             let call = FlowLaunch { launch: Launch { stamp, ..launch }, ..FlowLaunch::default() };
             emit(Work::Flows(config, call, Default::default()));
             return Ok(());
@@ -420,7 +424,7 @@ impl DispatcherState {
         }
         let (config, launch) = match eager {
             Some(eager) => {
-                self.launch(cx, signature, Routine::EagerCombine, eager.combine_grid(row_bytes))?
+                self.launch(cx, signature, (Routine::EagerCombine, true), eager.combine_grid(row_bytes))?
             }
             None => {
                 self.launch_for_rows(cx, signature, (Routine::Combine, is_direct), row_bytes)?
@@ -430,7 +434,7 @@ impl DispatcherState {
         // A worker's stretches of many tokens even out how many ranks each has. It takes as many
         // tokens as one batch of its threads holds.
         let (top_k, tokens) = (shape.config.top_k as u32, call.tokens as u32);
-        let (workers, threads) = (config.grid.blocks - u32::from(is_direct), config.grid.threads);
+        let Grid { workers, threads, .. } = config.grid;
         let terms = top_k.next_multiple_of(TERMS_AT_ONCE);
         let parts = (workers / tokens.div_ceil(threads / terms).max(1)).max(1);
         let sum = CombineLaunch {

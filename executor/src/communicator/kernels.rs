@@ -37,6 +37,8 @@ enum Special {
 pub(super) struct Kernels {
     pub general: Module,
     special: FxHashMap<KernelSpec, Special>,
+    /// How many of those are not loaded yet.
+    wanted: usize,
 }
 
 impl Kernels {
@@ -45,7 +47,7 @@ impl Kernels {
         loop {
             wait.check_abort()?;
             match modules.try_load(general)? {
-                Ok(general) => return Ok(Kernels { general, special: FxHashMap::default() }),
+                Ok(general) => return Ok(Kernels { general, special: FxHashMap::default(), wanted: 0 }),
                 Err(Obstacle::Compiling) => deadline = Instant::now() + options.bounded_timeout(),
                 Err(Obstacle::PendingCalls) if Instant::now() < deadline => {}
                 Err(Obstacle::PendingCalls) => {
@@ -71,6 +73,24 @@ impl Kernels {
         }
     }
 
+    #[inline]
+    pub fn wants_any(&self) -> bool {
+        self.wanted != 0
+    }
+
+    /// Loads the modules that earlier calls went without, if that can be done now. Their own calls may never find the GPU
+    /// idle, as when each reduce-scatter of a training step is made while an all-gather is pending.
+    #[cold]
+    pub fn load_wanted(&mut self, modules: &Modules, world: &World) -> Result<()> {
+        for (&spec, special) in self.special.iter_mut().filter(|it| matches!(it.1, Special::Wanted { .. })) {
+            // If it cannot be compiled, a call that needs it gets the error.
+            if let Ok(Ok(module)) = world.bounded(|| modules.try_load(spec)) {
+                (*special, self.wanted) = (Special::Loaded(Box::new(module)), self.wanted - 1);
+            }
+        }
+        Ok(())
+    }
+
     /// Tries to load the module. A graph keeps the one that it is `captured` with, so it waits longer.
     #[cold]
     pub fn seek(
@@ -85,16 +105,16 @@ impl Kernels {
         }
         let awaits_compiler = captured || world.options.specialise == Specialise::BeforeUse;
         let mut start = Instant::now();
-        let special = self
-            .special
-            .entry(spec)
-            .or_insert(Special::Wanted { next_wait: start, interval: 4 * TIMEOUT });
+        let special = self.special.entry(spec).or_insert_with(|| {
+            self.wanted += 1;
+            Special::Wanted { next_wait: start, interval: 4 * TIMEOUT }
+        });
         let Special::Wanted { next_wait, interval } = special else { return Ok(()) };
         let timeout = if captured || start >= *next_wait { TIMEOUT } else { Duration::ZERO };
         let obstacle = loop {
             match world.bounded(|| modules.try_load(spec))? {
                 Ok(module) => {
-                    *special = Special::Loaded(Box::new(module));
+                    (*special, self.wanted) = (Special::Loaded(Box::new(module)), self.wanted - 1);
                     return Ok(());
                 }
                 Err(Obstacle::Compiling) if awaits_compiler => start = Instant::now(),

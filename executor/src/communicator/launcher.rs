@@ -7,11 +7,30 @@ use super::world::World;
 use crate::operation::PerCall;
 use crate::{DataType, Device, Error, Options, Result, Stream};
 use bytemuck::{Pod, bytes_of};
+use msccl_base::lock;
 use msccl_devices::DeviceInternals;
-use msccl_devices::{Gpu, Grid, Module};
+use msccl_devices::{Gpu, LaunchShape, Module};
 use msccl_kernels::records::*;
-use msccl_kernels::{KernelSpec, Reduction, Routine, THREAD_COUNTS};
-use msccl_wiring::{Budget, Linked, overlapping_blocks};
+use msccl_kernels::{KernelSpec, Reduction, Routine};
+use msccl_wiring::{Grid, Linked};
+use std::sync::{Arc, Mutex};
+
+/// It has a thread for each message of a group, and gets through a handshake's loops quickly.
+const GATE_THREADS: u32 = 256;
+
+/// With whom a call swaps headers.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Handshake {
+    None,
+    SomeRanks,
+    AllRanks,
+}
+
+impl Handshake {
+    pub fn with(peers: usize, world: &World) -> Handshake {
+        if peers == world.ranks { Handshake::AllRanks } else { Handshake::SomeRanks }
+    }
+}
 
 /// Where work goes. The CPU needs only `spec`.
 #[derive(Clone, Copy)]
@@ -19,16 +38,12 @@ pub(super) struct LaunchConfig {
     pub spec: KernelSpec,
     pub routine: Routine,
     pub grid: Grid,
+    handshake: Handshake,
     /// What runs in place of `routine` once the module for the type and op is loaded.
     pub short: Option<Linked>,
 }
 
 impl LaunchConfig {
-    /// The flags that its launch must have.
-    pub fn flags(&self) -> u32 {
-        if self.grid.starts_early { LAUNCH_ADMITS_NEXT } else { 0 }
-    }
-
     /// The routine that runs, given whether the module for the type and op is loaded.
     pub fn routine_in(&self, is_specialised: bool) -> Routine {
         match self.short.as_ref().filter(|_| is_specialised) {
@@ -38,10 +53,37 @@ impl LaunchConfig {
         }
     }
 
-    /// Blocks and threads for `elements` that need no peer.
-    pub fn spread(elements: u64, budget: Option<&Budget>) -> (u32, u32) {
-        let most = budget.map_or(1, |it| it.resident(MAX_THREADS).max(1));
-        (elements.div_ceil(MAX_THREADS.into()).min(most.into()) as u32, MAX_THREADS)
+    fn parts(&self) -> &'static [Part] {
+        match self.handshake {
+            _ if self.grid.is_gated => &[Part::Gate, Part::AfterGate],
+            Handshake::None => &[Part::Workers],
+            _ => &[Part::Whole],
+        }
+    }
+}
+
+/// Which of a call's blocks one launch has.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Part {
+    /// That of the handshake, and the workers.
+    Whole,
+    /// The workers of a call that has no handshake.
+    Workers,
+    Gate,
+    AfterGate,
+}
+
+impl Part {
+    fn of(self, call: &Launch, config: &LaunchConfig, is_early: bool) -> Launch {
+        let flags = match self {
+            // Once all ranks have started the call, it needs nothing that the next launch could keep from it.
+            Part::Whole if is_early && config.handshake == Handshake::AllRanks && msccl_wiring::xv() & 16 == 0 => LAUNCH_ADMITS_NEXT,
+            Part::Whole | Part::Gate => 0,
+            Part::Workers | Part::AfterGate => LAUNCH_WORKERS_ONLY,
+        };
+        // The first epoch is the gate's.
+        let epochs = call.epochs + if self == Part::AfterGate { 8 } else { 0 };
+        Launch { flags: call.flags | flags, epochs, workers: config.grid.workers, ..*call }
     }
 }
 
@@ -57,7 +99,7 @@ pub(super) enum Work {
 }
 
 impl Work {
-    fn config(&self) -> &LaunchConfig {
+    pub fn config(&self) -> &LaunchConfig {
         let (Work::Collective(to, _)
         | Work::Accumulate(to, _)
         | Work::Sends(to, ..)
@@ -86,6 +128,8 @@ pub(super) struct Launcher {
     pub general: KernelSpec,
     /// `None` on the CPU.
     on_gpu: Option<(Kernels, Order)>,
+    /// See [`Order::of_starts`].
+    starts: Option<Arc<Mutex<Order>>>,
 }
 
 impl Launcher {
@@ -98,7 +142,14 @@ impl Launcher {
             modules.defer_to(&order.latest);
             on_gpu = Some((Kernels::new(&modules, general, options)?, order));
         }
-        Ok(Launcher { device: device.clone(), general, on_gpu })
+        Ok(Launcher { device: device.clone(), general, on_gpu, starts: None })
+    }
+
+    /// From now on its launches start in one order with those of the GPU's other communicators that have done this.
+    pub fn order_starts(&mut self) -> Result<()> {
+        let gpu = self.device.driver().gpu();
+        self.starts = gpu.map(|gpu| Order::of_starts(&self.device, gpu)).transpose()?;
+        Ok(())
     }
 
     pub fn general_module(&self) -> Option<&Module> {
@@ -109,32 +160,38 @@ impl Launcher {
         KernelSpec { dtype, reduction, general: false, ..self.general }
     }
 
-    /// Refuses a grid that would not be resident, whichever module runs it.
+    /// Refuses a grid that would not be resident, or that passes the user's limit.
     pub fn configure(
         &self,
         world: &World,
-        spec: KernelSpec,
-        routine: Routine,
-        (blocks, threads): (u32, u32),
+        (spec, routine): (KernelSpec, Routine),
+        grid: Grid,
+        handshake: Handshake,
     ) -> Result<LaunchConfig> {
-        let mut grid = Grid { blocks, threads, starts_early: false };
-        let Some((gpu, general)) = self.device.driver().gpu().zip(self.general_module()) else {
-            return Ok(LaunchConfig { spec, routine, grid, short: None });
-        };
-        let size = THREAD_COUNTS.iter().take_while(|&&it| it < threads).count();
-        // Modules differ only in registers, which their launch bounds limit.
-        let by_registers = gpu.gpu_info().multiprocessors * (2 * MAX_THREADS / threads);
-        let room = general[routine as usize].resident[size].min(by_registers)
-            / world.fabric.ranks_per_gpu as u32;
-        if blocks > room && routine != Routine::Accumulate {
-            return Err(Error::usage(format!(
+        let blocks = if handshake == Handshake::None { grid.workers } else { grid.blocks() };
+        match world.budget().map(|it| it.room(grid.threads)) {
+            Some(room) if blocks > room => Err(Error::usage(format!(
                 "the call needs {blocks} resident blocks on each rank, and there is room for {room}; put fewer ranks on each GPU"
-            )));
+            ))),
+            _ => Ok(LaunchConfig { spec, routine, grid, handshake, short: None }),
         }
-        grid.starts_early = routine != Routine::Accumulate
-            && gpu.gpu_info().overlaps_launches
-            && blocks <= overlapping_blocks(threads, room);
-        Ok(LaunchConfig { spec, routine, grid, short: None })
+    }
+
+    fn shape(gpu: &dyn Gpu, world: &World, config: &LaunchConfig, part: Part) -> LaunchShape {
+        let Grid { workers, threads, .. } = config.grid;
+        let (blocks, threads) = match part {
+            Part::Whole => (workers + 1, threads),
+            Part::Workers | Part::AfterGate => (workers, threads),
+            Part::Gate => (1, threads.min(GATE_THREADS)),
+        };
+        let Some(budget) = world.budget().filter(|_| gpu.gpu_info().overlaps_launches) else {
+            return LaunchShape::plain(blocks, threads);
+        };
+        let starts_early = config.routine != Routine::Accumulate
+            && (part == Part::AfterGate || budget.overlaps(blocks, threads));
+        let xv = msccl_wiring::xv();
+        let cluster = budget.cluster(blocks, [2, 1, 4, 8, 16][(xv >> 8 & 7) as usize]);
+        LaunchShape { blocks, threads, cluster, starts_early, is_remote: xv & 32 == 0, is_urgent: xv & 64 != 0, started: None }
     }
 
     /// False if the general module stands in for the one for the work's type and op.
@@ -155,53 +212,69 @@ impl Launcher {
             (Some((kernels, _)), Some((gpu, modules))) if !kernels.is_loaded(&spec) => {
                 kernels.seek(&modules, comm, spec, gpu.capture_id(stream)?.is_some())
             }
+            (Some((kernels, _)), Some((_, modules))) if kernels.wants_any() => kernels.load_wanted(&modules, comm.0),
             _ => Ok(()),
         }
     }
 
     /// # Safety
     /// The memory that the work names outlives it.
-    pub unsafe fn launch(&mut self, gpu: &dyn Gpu, work: &Work, stream: Stream) -> Result<()> {
+    pub unsafe fn launch(&mut self, (gpu, world): (&dyn Gpu, &World), work: &Work, stream: Stream) -> Result<()> {
         let Some((kernels, order)) = &mut self.on_gpu else { return Ok(()) };
-        let LaunchConfig { spec, grid, ref short, .. } = *work.config();
+        let config @ &LaunchConfig { spec, ref short, .. } = work.config();
         let is_specialised = kernels.is_loaded(&spec);
         let short = short.as_ref().filter(|_| is_specialised);
-        let routine = work.config().routine_in(is_specialised);
-        let function = kernels.module(&spec)[routine as usize].handle;
-        let (element, reduction) = (spec.dtype as u32, spec.reduction as u32);
-        // SAFETY: each routine takes the record that it is given below; the rest is the caller's.
-        let launch = |arguments: &[u8]| unsafe { gpu.launch(function, grid, arguments, stream) };
-        let _no_loads = self.device.modules().map(|it| it.hold_off_loads());
-        order.then(gpu, stream, || match work {
-            Work::Collective(_, it) => {
-                let call =
-                    Launch { flags: it.flags | work.config().flags(), element, reduction, ..*it };
-                match short {
-                    Some(&Linked::Messages(_, plan)) => {
-                        launch(bytes_of(&ShortLaunch { launch: call, plan }))
+        let function = kernels.module(&spec)[config.routine_in(is_specialised) as usize].handle;
+        let (element, reduction) = (spec.dtype as u16, spec.reduction as u16);
+        let launch_part = |part: Part, started| {
+            let shape = LaunchShape { started, ..Self::shape(gpu, world, config, part) };
+            // SAFETY: each routine takes the record that it is given below; the rest is the caller's.
+            let launch = |arguments: &[u8]| unsafe { gpu.launch(function, shape, arguments, stream) };
+            let own = |call: &Launch| part.of(call, config, shape.starts_early);
+            match work {
+                Work::Collective(_, it) => {
+                    let call = Launch { element, reduction, ..own(it) };
+                    match short {
+                        Some(&Linked::Messages(_, plan)) => {
+                            launch(bytes_of(&ShortLaunch { launch: call, plan }))
+                        }
+                        Some(&Linked::Direct(plan)) => {
+                            launch(bytes_of(&DirectLaunch { launch: call, plan }))
+                        }
+                        None => launch(bytes_of(&call)),
                     }
-                    Some(&Linked::Direct(plan)) => {
-                        launch(bytes_of(&DirectLaunch { launch: call, plan }))
-                    }
-                    None => launch(bytes_of(&call)),
+                }
+                Work::Accumulate(_, it) => launch(bytes_of(&Accumulate { element: element.into(), reduction: reduction.into(), ..*it })),
+                Work::Dispatch(_, it) => launch(bytes_of(&DispatchLaunch { launch: own(&it.launch), ..*it })),
+                Work::Combine(_, it) => launch(bytes_of(&CombineLaunch { launch: own(&it.launch), ..*it })),
+                Work::Sends(_, it, list) => {
+                    let flags = it.flags | if part == Part::Gate { SENDS_GATE } else { 0 };
+                    launch(&with_list::<SENDS_BYTES>(&SendLaunch { flags, ..*it }, list))
+                }
+                Work::Flows(_, it, list) => {
+                    launch(&with_list::<FLOWS_BYTES>(&FlowLaunch { launch: own(&it.launch), ..*it }, list))
                 }
             }
-            Work::Accumulate(_, it) => launch(bytes_of(&Accumulate { element, reduction, ..*it })),
-            Work::Dispatch(_, it) => launch(bytes_of(it)),
-            Work::Combine(_, it) => launch(bytes_of(it)),
-            Work::Sends(_, it, list) => launch(&with_list::<SENDS_BYTES>(it, list)),
-            Work::Flows(_, it, list) => launch(&with_list::<FLOWS_BYTES>(it, list)),
-        })
+        };
+        let _no_loads = self.device.modules().map(|it| it.hold_off_loads());
+        let launch_in_order = |&part: &Part| match &self.starts {
+            // Workers start only once their peers have come, which no other communicator may wait for.
+            Some(starts) if part != Part::AfterGate => {
+                lock(starts).after_event(gpu, stream, |event| launch_part(part, Some(event)))
+            }
+            _ => launch_part(part, None),
+        };
+        order.then(gpu, stream, || config.parts().iter().try_for_each(launch_in_order))
     }
 
     /// Launches a kernel that does nothing, and that no launch overlaps.
     pub fn launch_empty(&self, gpu: &dyn Gpu, stream: Stream) -> Result<()> {
         let Some(general) = self.general_module() else { return Ok(()) };
-        let grid = Grid { blocks: 1, threads: gpu.gpu_info().warp_lanes, starts_early: false };
+        let shape = LaunchShape::plain(1, gpu.gpu_info().warp_lanes);
         let (function, nothing) =
             (general[Routine::Accumulate as usize].handle, Accumulate::default());
         // SAFETY: with no bytes, it touches no memory.
-        unsafe { gpu.launch(function, grid, bytes_of(&nothing), stream) }
+        unsafe { gpu.launch(function, shape, bytes_of(&nothing), stream) }
     }
 
     /// Makes `stream` wait for this communicator's latest launch, and the next for `stream`.

@@ -32,6 +32,7 @@ impl Communicator {
         let note = |mechanism| self.faults.note(mechanism);
         let note_if = |holds: bool, mechanism| _ = holds.then(|| note(mechanism));
         note_if(!is_specialised, GeneralKernel);
+        note_if(work.config().grid.is_gated, if matches!(work, Work::Sends(..)) { SendGate } else { Gate });
         match work {
             Work::Collective(config, launch) => {
                 note_if(launch.first.tiles > TILES_IN_FLIGHT, SeveralTiles);
@@ -46,7 +47,8 @@ impl Communicator {
                     _ => note(Simple),
                 }
             }
-            Work::Sends(_, _, messages) => {
+            Work::Sends(_, call, messages) => {
+                note_if(call.flags & SENDS_BY_WARPS != 0, SendsByWarps);
                 for it in messages.iter().filter(|it| it.kind == MESSAGE_SEND) {
                     let by_ring = [LlSend, Ll128Send, SimpleSend, SimpleSend][usize::from(it.ring)];
                     note(if it.offer == 0 { by_ring } else { WindowSend });

@@ -2,11 +2,15 @@
 //!
 //! One event follows the latest launch. A graph waits for it before its first call, and records it
 //! after its last, so replays take their place among eager calls and other graphs' replays.
+//!
+//! With NCCL_LAUNCH_ORDER_IMPLICIT, all communicators on a GPU share one more order. Its event follows the start of
+//! the latest launch, so calls get their multiprocessors in the order in which they were made, and still overlap.
 
 use crate::{Device, Result, Stream};
-use msccl_devices::{Event, Gpu, RecordNode};
+use msccl_base::{fork::PerProcess, lock};
+use msccl_devices::{DeviceInternals, Event, Gpu, Handle, RecordNode};
 use std::collections::VecDeque;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, Weak};
 
 /// Captures that can be under way at once on one communicator.
 const OPEN_CAPTURES: usize = 16;
@@ -41,13 +45,32 @@ impl Order {
         })
     }
 
-    /// Puts what `enqueue` launches on `stream` after all earlier launches. The event is recorded at
+    /// The order in which the launches of all communicators on `device` start. It does not see replays.
+    pub fn of_starts(device: &Device, gpu: &dyn Gpu) -> Result<Arc<Mutex<Order>>> {
+        static SHARED: PerProcess<Mutex<Vec<(Device, Weak<Mutex<Order>>)>>> = PerProcess::new();
+        let mut all = lock(SHARED.get());
+        all.retain(|it| it.1.strong_count() > 0);
+        let is_same = |it: &Device| std::ptr::addr_eq(it.driver(), device.driver());
+        if let Some(order) = all.iter().filter(|it| is_same(&it.0)).find_map(|it| it.1.upgrade()) {
+            return Ok(order);
+        }
+        let order = Arc::new(Mutex::new(Order::new(device, gpu, false)?));
+        all.push((device.clone(), Arc::downgrade(&order)));
+        Ok(order)
+    }
+
+    /// Puts what `enqueue` launches on `stream` after the end of all earlier launches. The event is recorded at
     /// once, since the stream may be gone when the next call comes.
-    pub fn then(
+    pub fn then(&mut self, gpu: &dyn Gpu, stream: Stream, enqueue: impl FnOnce() -> Result<()>) -> Result<()> {
+        self.after_event(gpu, stream, |event| enqueue().and_then(|()| gpu.record(event, stream)))
+    }
+
+    /// Makes `stream` wait for the latest event, and gives `enqueue` the next to record.
+    pub fn after_event(
         &mut self,
         gpu: &dyn Gpu,
         stream: Stream,
-        enqueue: impl FnOnce() -> Result<()>,
+        enqueue: impl FnOnce(Handle) -> Result<()>,
     ) -> Result<()> {
         if let Some(id) = gpu.capture_id(stream)? {
             return self.captured(gpu, (id, stream), enqueue);
@@ -57,16 +80,16 @@ impl Order {
         if may_have_replayed || self.stream.is_some_and(|last| !is_same(last, stream)) {
             gpu.wait_for(self.latest.handle, stream)?;
         }
-        enqueue()?;
+        enqueue(self.latest.handle)?;
         self.stream = Some(stream);
-        gpu.record(self.latest.handle, stream)
+        Ok(())
     }
 
     fn captured(
         &mut self,
         gpu: &dyn Gpu,
         (id, stream): (u64, Stream),
-        enqueue: impl FnOnce() -> Result<()>,
+        enqueue: impl FnOnce(Handle) -> Result<()>,
     ) -> Result<()> {
         let known =
             self.captures.iter().position(|it| it.id == id).and_then(|at| self.captures.remove(at));
@@ -85,8 +108,7 @@ impl Order {
         };
         self.captures.push_front(capture);
         let capture = &mut self.captures[0];
-        enqueue()?;
-        gpu.record(capture.event.handle, stream)?;
+        enqueue(capture.event.handle)?;
         if self.mixes_graphs {
             capture.record =
                 Some(gpu.record_in_graph(self.latest.handle, stream, capture.record.take())?);

@@ -6,12 +6,13 @@
 //! peer with another count fails.
 
 use super::Communicator;
-use super::launcher::Work;
+use super::launcher::{Handshake, Work};
 use crate::operation::Action;
 use crate::{DataType, Error, Operation, Result, Stream, cpu};
 use msccl_base::lock;
 use msccl_devices::DeviceInternals;
-use msccl_kernels::records::{Accumulate, Counters, MAX_THREADS};
+use msccl_kernels::records::{Accumulate, Counters};
+use msccl_wiring::Grid;
 use msccl_kernels::{Reduction, Routine};
 use std::fmt::Display;
 
@@ -77,12 +78,12 @@ impl Communicator {
         let spec = state.resources.launcher.spec(dtype, Reduction::Sum);
         let config = state.resources.launcher.configure(
             &self.world,
-            spec,
-            Routine::Accumulate,
-            (1, MAX_THREADS / 2),
+            (spec, Routine::Accumulate),
+            Grid { threads: gpu.gpu_info().warp_lanes, ..Grid::CPU },
+            Handshake::None,
         )?;
         let add = Accumulate { target, source, bytes: 8, ..Accumulate::default() };
         // SAFETY: the communicator keeps both words until its launches have ended.
-        unsafe { state.resources.launcher.launch(gpu, &Work::Accumulate(config, add), stream) }
+        unsafe { state.resources.launcher.launch((gpu, &self.world), &Work::Accumulate(config, add), stream) }
     }
 }

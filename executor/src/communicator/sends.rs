@@ -1,6 +1,6 @@
 //! From a group's sends and receives to their launches.
 
-use super::launcher::Work;
+use super::launcher::{Handshake, Work};
 use super::overlap::Snapshots;
 use super::watch::Signature;
 use super::world::{Context, World};
@@ -10,7 +10,7 @@ use msccl_compiler::Rank;
 use msccl_devices::DeviceInternals;
 use msccl_kernels::Routine;
 use msccl_kernels::records::*;
-use msccl_wiring::flows::{Carrier, LONGEST_STAGED, Lengths, Windows, plan_messages};
+use msccl_wiring::flows::{Carrier, LONGEST_STAGED, Lengths, SendGrid, Windows, plan_messages};
 use rustc_hash::FxHashMap;
 use std::cell::RefCell;
 
@@ -73,7 +73,7 @@ impl Sends {
                 paths.on_host_of(Rank::new(of)).take_while(|it| it.index() != of).count(),
             )
         };
-        let mut queue = || cx.resources.control.store(&[0u64; 1 + MAX_QUEUE_BLOCKS as usize]);
+        let mut queue = || cx.resources.control.store(&[0u64; 1 + MAX_QUEUE_TEAMS as usize]);
         let (send_queue, receive_queue) = (queue()?, queue()?);
         let [local, remote] = match cx.network.filter(|_| cx.world.path_to(peer).is_network()) {
             Some(network) => network.open_pair(peer)?,
@@ -87,8 +87,8 @@ impl Sends {
     pub fn restart_counts(&self, world: &World) -> Result<()> {
         let in_arena = self.pairs.iter().filter(|it| !world.path_to(*it.0).uses_inbox());
         in_arena.flat_map(|(_, it)| [it.send_queue, it.receive_queue]).try_for_each(|queue| {
-            // SAFETY: a queue has a count for each block after its first word, and nothing uses them now.
-            unsafe { world.device.driver().write(queue + 8, &[0; 8 * MAX_QUEUE_BLOCKS as usize]) }
+            // SAFETY: a queue has a count for each team after its first word, and nothing uses them now.
+            unsafe { world.device.driver().write(queue + 8, &[0; 8 * MAX_QUEUE_TEAMS as usize]) }
         })
     }
 
@@ -199,8 +199,8 @@ impl Context<'_> {
             (*rank, *ranks),
             (layout.processor, &rings),
             offer,
-            |batch, grid| {
-                let config = cx.borrow().general_config(Routine::Sends, grid)?;
+            |batch, SendGrid { grid, by_warps }| {
+                let config = cx.borrow().general_config(Routine::Sends, grid, Handshake::None)?;
                 let bytes =
                     batch.iter().filter(|it| it.kind != MESSAGE_STORE).map(|it| it.bytes).sum();
                 let launch = SendLaunch {
@@ -212,7 +212,7 @@ impl Context<'_> {
                         u64::MAX
                     },
                     messages: batch.len() as u32,
-                    flags: config.flags()
+                    flags: if by_warps { SENDS_BY_WARPS } else { 0 }
                         | if bytes >= STREAMED_BYTES { LAUNCH_STREAMS } else { 0 },
                 };
                 emit(Work::Sends(config, launch, batch));

@@ -1,6 +1,6 @@
 //! From an uneven all-to-all to its launch.
 
-use super::launcher::{LaunchConfig, Work};
+use super::launcher::{Handshake, LaunchConfig, Work};
 use super::routes::{LoadedFlows, Uneven};
 use super::sends::{STREAMED_BYTES, Sends};
 use super::watch::{Signature, UnevenKind};
@@ -10,7 +10,8 @@ use crate::{Algorithm, DataType, DeviceCounts, Result, Stream};
 use msccl_compiler::Rank;
 use msccl_kernels::Routine;
 use msccl_kernels::records::*;
-use msccl_wiring::flows::{FlowGrid, LONGEST_STAGED, Lengths, STAGED_CAPACITY};
+use msccl_wiring::Grid;
+use msccl_wiring::flows::{LONGEST_STAGED, Lengths, STAGED_CAPACITY};
 
 /// With counts on the host, no size is known to all ranks, and yet all must choose alike.
 const NOMINAL_BYTES: u64 = 4 << 20;
@@ -116,7 +117,6 @@ impl Context<'_> {
     pub(super) fn uneven_launch(
         &self,
         (loaded, signature): (&LoadedFlows, Signature),
-        config: &LaunchConfig,
     ) -> Launch {
         let (blank, (peers, address)) = (self.blank_launch(signature), &loaded.peers);
         let first = Tiling { tiles: 1, ..Tiling::default() };
@@ -124,7 +124,6 @@ impl Context<'_> {
             first,
             peers: *address,
             peer_count: peers.len() as u32,
-            flags: blank.flags | config.flags(),
             ..blank
         }
     }
@@ -157,10 +156,10 @@ impl Context<'_> {
         call: FlowLaunch,
         (bytes, reads): (u64, bool),
     ) -> Result<(LaunchConfig, FlowLaunch)> {
-        let on_cpu = FlowGrid { workers: 1, threads: MAX_THREADS, first_pieces: 0 };
-        let FlowGrid { workers, threads, first_pieces } =
-            self.world.budget().map_or(on_cpu, |it| loaded.table.grid(&it, bytes, reads));
-        let config = self.general_config(Routine::Flows, (1 + workers, threads))?;
+        let (grid, first_pieces) =
+            self.world.budget().map_or((Grid::CPU, 0), |it| loaded.table.grid(&it, bytes, reads));
+        let handshake = Handshake::with(loaded.peers.0.len(), self.world);
+        let config = self.general_config(Routine::Flows, grid, handshake)?;
         let Launch { input, output, chunk_bytes, stamp, input_peer_offsets, flags, .. } =
             call.launch;
         let mut launch = Launch {
@@ -169,7 +168,7 @@ impl Context<'_> {
             chunk_bytes,
             stamp,
             input_peer_offsets,
-            ..self.uneven_launch(route, &config)
+            ..self.uneven_launch(route)
         };
         launch.flags |= flags | if bytes >= STREAMED_BYTES { LAUNCH_STREAMS } else { 0 };
         // The proxy finds its rings by this.

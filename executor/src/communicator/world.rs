@@ -1,7 +1,7 @@
 //! What a rank knows of its communicator from the start, and what the parts that prepare calls share.
 
 use super::control::Control;
-use super::launcher::{LaunchConfig, Launcher};
+use super::launcher::{Handshake, LaunchConfig, Launcher};
 use super::registration::Windows;
 use super::team::Team;
 use super::watch::{Faults, Signature};
@@ -12,10 +12,10 @@ use msccl_base::wait;
 use msccl_compiler::{Protocol, Rank};
 use msccl_kernels::Routine;
 use msccl_kernels::records::{LAUNCH_TELLS, Launch, NOT_CURRENT};
-use msccl_selection::{Fabric, Selector};
+use msccl_selection::Selector;
 use msccl_transport::bootstrap::Interrupt;
 use msccl_wiring::flows::CarrierRules;
-use msccl_wiring::{ArenaLayout, Budget, Path, Paths};
+use msccl_wiring::{ArenaLayout, Budget, Grid, Path, Paths};
 use std::sync::Arc;
 
 /// Which buffers of a call the peers on a direct path can reach.
@@ -36,7 +36,6 @@ pub(super) struct World {
     pub device: Device,
     pub options: Options,
     pub interrupt: Interrupt,
-    pub fabric: Fabric,
     pub selector: Selector,
     pub layout: ArenaLayout,
     pub paths: Paths,
@@ -124,8 +123,8 @@ impl Context<'_> {
     }
 
     /// For the routines that know no op, which all run in the general module.
-    pub fn general_config(&self, routine: Routine, grid: (u32, u32)) -> Result<LaunchConfig> {
+    pub fn general_config(&self, routine: Routine, grid: Grid, handshake: Handshake) -> Result<LaunchConfig> {
         let launcher = &self.resources.launcher;
-        launcher.configure(self.world, launcher.general, routine, grid)
+        launcher.configure(self.world, (launcher.general, routine), grid, handshake)
     }
 }

@@ -35,7 +35,7 @@ pub(super) fn join_with(me: &Rank, name: &str, mut options: Options) -> Communic
     let backend = Backend::detect();
     assert_ne!(backend, Backend::Cpu, "there is no GPU");
     let device = Device::open(backend, me.rank % backend.device_count().unwrap()).unwrap();
-    options.max_blocks = Some(2);
+    options.usual_blocks = Some(3);
     Communicator::join(&me.id(name), me.rank, me.ranks, &device, &options).unwrap()
 }
 

@@ -138,7 +138,7 @@ fn a_fallback_of_more_blocks_than_its_direct_form_runs_whole() {
     on_ranks(2, |me| {
         me.post("star.msccl", STAR.as_bytes());
         let mut options = options(&[("MSCCL_XML_FILES", "star.msccl"), ("MSCCL_ALGO", "star")]);
-        (options.settings.form, options.max_blocks) = (Some(Form::Direct), Some(2));
+        (options.settings.form, options.max_blocks) = (Some(Form::Direct), Some(4));
         options.specialise = msccl_executor::internal::Specialise::Never;
         let gpu = emulated::device(32, 8, 16, msccl_kernels::Fp8Flavour::Ocp);
         for (name, device) in [("cpu", cpu()), ("gpu", gpu)] {

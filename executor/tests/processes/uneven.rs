@@ -44,7 +44,7 @@ fn emulated_gpus_reach_what_is_registered_and_lend_their_workspace_otherwise() {
     on_ranks(3, |me| {
         let (device, mut options) =
             (emulated::device(32, 8, 16, msccl_kernels::Fp8Flavour::Ocp), options(&[]));
-        (options.max_blocks, options.specialise) = (Some(2), Specialise::Never);
+        (options.max_blocks, options.specialise) = (Some(3), Specialise::Never);
         for (name, registered) in [("none", false), ("all", true)] {
             let comm =
                 Communicator::join(&me.id(name), me.rank, me.ranks, &device, &options).unwrap();

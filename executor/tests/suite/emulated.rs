@@ -183,7 +183,7 @@ impl Gpu for Emulated {
     unsafe fn launch(
         &self,
         function: Handle,
-        Grid { blocks, threads, .. }: Grid,
+        LaunchShape { blocks, threads, started, .. }: LaunchShape,
         arguments: &[u8],
         stream: Stream,
     ) -> Result<()> {
@@ -193,7 +193,7 @@ impl Gpu for Emulated {
             .enqueue(Step::Launch { function, blocks, threads, arguments }, stream);
         // SAFETY: as the caller promises.
         now.into_iter().for_each(|it| unsafe { self.run(it) });
-        Ok(())
+        started.map_or(Ok(()), |event| self.record(event, stream))
     }
 
     fn create_stream(&self) -> Result<Stream> {

@@ -95,7 +95,7 @@ fn a_slow_call_is_logged_once_and_goes_on(target: Target) {
     let mut options =
         Options::from_vars(|name| variables.iter().find(|it| it.0 == name).map(|it| it.1.into()))
             .unwrap();
-    (options.slow_call, options.max_blocks) = (Duration::from_millis(300), Some(2));
+    (options.slow_call, options.usual_blocks) = (Duration::from_millis(300), Some(3));
     options.specialise = msccl_executor::internal::Specialise::Never;
     let rigs = target.rigs_with(4, 1 << 16, &options);
     let trial = Trial::of(&builtin("allreduce_oneshot", 4), 5);

@@ -21,10 +21,7 @@ pub(super) fn join(
     hosts: &str,
     options: &Options,
 ) -> msccl_executor::Result<Vec<Communicator>> {
-    // Each host takes the GPU for its own, so together they would ask for more than it holds.
-    let max_blocks = options.max_blocks.or((target == Target::Gpu).then_some(12));
-    let options = changed(options.clone(), |it| it.max_blocks = max_blocks);
-    join_on(&target.devices(hosts.len()), hosts, &options)
+    join_on(&target.devices(hosts.len()), hosts, options)
 }
 
 fn join_on(

@@ -154,7 +154,8 @@ impl Target {
         options.timeout = Duration::from_secs(if self == Target::Gpu { 10 } else { 120 });
         (options.settings.form, options.settings.protocol) = way.unzip();
         options.specialise = msccl_executor::internal::Specialise::BeforeUse;
-        options.max_blocks = self.is_emulated().then_some(2);
+        // Few blocks keep the fibres few.
+        options.usual_blocks = self.is_emulated().then_some(3);
         options
     }
 

@@ -88,12 +88,12 @@ fn long_moves_at_every_skew(target: Target) {
 
 on_targets!(many_tiles_reuse_their_slots: cpu, lanes32, gpu, hosts);
 fn many_tiles_reuse_their_slots(target: Target) {
-    let (ranks, count) = if target == Target::Gpu { (4, 12_000_001) } else { (3, 600_001) };
+    let (ranks, count) = if target == Target::Gpu { (4, 12_000_001) } else { (3, 900_001) };
     let names = ["allreduce_allpairs", "broadcast_ring"];
     let trials = names.map(|name| Trial::of(&builtin(name, ranks), count));
     for way in target.ways() {
-        let blocks = if target == Target::Gpu { 8 } else { 1 };
-        let options = changed(target.options(Some(way)), |it| it.max_blocks = Some(blocks));
+        let blocks = if target == Target::Gpu { 4 } else { 1 };
+        let options = changed(target.options(Some(way)), |it| it.usual_blocks = Some(blocks));
         assert_right(&target.rigs_with(ranks, 4 * count, &options), &trials);
     }
 }

@@ -216,16 +216,16 @@ mod beside_other_hosts {
 
 on_targets!(more_legs_than_warps_take_turns: lanes32, gpu);
 fn more_legs_than_warps_take_turns(target: Target) {
-    // One block has 14 warps for first pieces, and a rank has about 30 legs.
+    // One block has 30 warps for first pieces, and a rank has about 45 legs.
     let (options, _log) = telling(target);
     let options = changed(options, |it| it.max_blocks = Some(1));
     let mut random = Rng::with_seed(11);
-    let algorithm = Some(random_schedule(&mut random, 6));
+    let algorithm = Some(random_schedule(&mut random, 8));
     let trial =
-        |_| ShareTrial { algorithm: algorithm.clone(), ..random_trial(&mut random, 6, 1 << 18) };
+        |_| ShareTrial { algorithm: algorithm.clone(), ..random_trial(&mut random, 8, 1 << 18) };
     let trials: Vec<_> = (0..3).map(trial).collect();
     let bytes = trials.iter().map(ShareTrial::bytes).max().unwrap();
-    let rigs = target.rigs_with(6, bytes, &options);
+    let rigs = target.rigs_with(8, bytes, &options);
     assert_shares(&rigs, &trials);
     assert!(rigs[0].comm.take_mechanisms().contains(&Mechanism::FlowsInTurn));
 }

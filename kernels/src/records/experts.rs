@@ -24,6 +24,8 @@ records! {
         /// Eager calls give each rank a lane, and each dispatched token a bit of a word.
         MAX_EAGER_RANKS: u32 = 32;
         MAX_EAGER_TOKENS: u32 = 32;
+        /// The ids of all of a rank's tokens, which travel in the header.
+        MAX_EAGER_CHOICES: u32 = 512;
         /// In a [`ChoiceRow`]: the choice names no expert.
         NO_RANK: u32 = u32::MAX;
         MAX_TOP_K: u32 = 512;

@@ -44,8 +44,13 @@ records! {
 
         /// Messages in one launch.
         MAX_MESSAGES: u32 = 66;
-        /// The most blocks that share a message.
-        MAX_QUEUE_BLOCKS: u32 = 128;
+        /// The most *teams* that share a message. All teams of a launch are whole blocks, or all are single warps.
+        MAX_QUEUE_TEAMS: u32 = 128;
+        /// Where in the sender's memory for a pair the receiver counts the receives that it has started.
+        STARTED_RECEIVES: u32 = 8 * MAX_QUEUE_TEAMS + RING_HEADER_BYTES;
+        /// Flags of a launch of sends, beside those of any launch.
+        SENDS_BY_WARPS: u32 = 1 << 8;
+        SENDS_GATE: u32 = 1 << 9;
         /// A message's *label* has its size in these bits. Above them it counts the sends to that peer,
         /// or the receives from it, that the rank has refused. Both ends must have the same label.
         MESSAGE_SIZE_BITS: u32 = 44;
@@ -171,12 +176,12 @@ records! {
         /// starts with the done words of the messages that its owner sends.
         local: u64,
         remote: u64,
-        /// The queue's counts on the device: a word for its refused calls, and then one for each block,
+        /// The queue's counts on the device: a word for its refused calls, and then one for each team,
         /// with the messages so far. Zero for a copy.
         queue: u64,
-        /// Messages of one queue go in order, through the same blocks.
-        first_block: u16,
-        blocks: u16,
+        /// Messages of one queue go in order, through the same teams.
+        first_team: u16,
+        teams: u16,
         peer: u16,
         kind: u8,
         /// An index into the launch's rings.

@@ -25,6 +25,6 @@ pub use check::{CheckedFlows, check_flows};
 pub use pair_memory::PairMemory;
 pub use rings::{RingShape, ring_protocol};
 pub use routes::{Flow, Routes};
-pub use sends::{SHORT_BYTES, plan_messages};
-pub use table::{FlowGrid, FlowTable, NetworkRing};
+pub use sends::{SendGrid, plan_messages};
+pub use table::{FlowTable, NetworkRing};
 pub use wire::{Area, Flows, Link, wire_flows};

@@ -1,7 +1,8 @@
 //! The memory that a rank has for the sends between it and one peer.
 //!
 //! It starts with the done words of the rank's own sends. Then come two halves, for even and odd messages.
-//! Each has the header, the flags and the slots of the peer's sends, and the credits of the rank's own.
+//! Each has the header, the flags and the slots of the peer's sends, and the credits of the rank's own. The first
+//! also has the word at [`STARTED_RECEIVES`].
 
 use super::check::check_ring;
 use super::{LONGEST_STAGED, RingShape, ring_protocol, rings};
@@ -10,7 +11,7 @@ use crate::{Fault, Processor};
 use msccl_compiler::Protocol;
 use msccl_kernels::records::*;
 
-const DONE_BYTES: u32 = 8 * MAX_QUEUE_BLOCKS;
+const DONE_BYTES: u32 = 8 * MAX_QUEUE_TEAMS;
 /// A header has a cache line to itself.
 const HEADER_BYTES: u32 = 128;
 
@@ -89,8 +90,9 @@ impl PairMemory {
             ll.slots + u64::from(ll.slot_count * ll.slot_bytes)
         };
         // A receiver that expects another size must find the header all the same.
-        let is_apart = it.header == u64::from(8 * MAX_QUEUE_BLOCKS)
-            && it.header + u64::from(RING_HEADER_BYTES) <= it.flags
+        let is_apart = it.header == u64::from(8 * MAX_QUEUE_TEAMS)
+            && it.header + u64::from(RING_HEADER_BYTES) <= STARTED_RECEIVES.into()
+            && u64::from(STARTED_RECEIVES + 8) <= it.flags
             && it.flags + words <= it.credits
             && (it.credits + words).max(ll_end) <= it.slots
             && it.slots + slots <= it.header + u64::from(half_bytes)

@@ -1,17 +1,26 @@
-//! Cuts a group's sends and receives into launches, and shares each launch's blocks among its queues.
+//! Cuts a group's sends and receives into launches, and shares each launch's blocks or warps among its queues.
 //!
 //! A *queue* is the sends to one peer, or the receives from it. A send and a receive are of one *phase* if they
 //! go equally far round the ring of ranks, and have equally many messages before them in their queues. Their
 //! partners are then in the same phase on the peers. So ranks that take phases in order cannot deadlock,
 //! however they cut them into launches.
 
-use crate::{Budget, Processor, overlapping_blocks};
+use crate::budget::blocks_for_links;
+use crate::{Budget, Grid, Processor};
 use msccl_kernels::records::*;
 use smallvec::SmallVec;
 
-/// Up to this many bytes on a rank, a call is short enough to gain from starting beside the one before.
-pub const SHORT_BYTES: u64 = 1 << 20;
-const THREADS: u32 = MAX_THREADS / 2;
+/// Teams are blocks if the queues have so many each. One queue of single warps can fill no more.
+const BLOCKS_FOR_QUEUE: u32 = 4;
+/// The gate has a thread for each message.
+const FEWEST_THREADS: u32 = MAX_MESSAGES.next_power_of_two();
+
+#[derive(Clone, Copy, Debug)]
+pub struct SendGrid {
+    pub grid: Grid,
+    /// Whether each team is one warp, and not one block.
+    pub by_warps: bool,
+}
 
 type Messages = SmallVec<[Message; 16]>;
 
@@ -19,21 +28,21 @@ fn queue_of(message: &Message) -> (u8, u16) {
     (message.kind, message.peer)
 }
 
-/// Calls `launch` for each launch in order, with its messages in the order of their queues, and its blocks and
-/// threads. `offer` may first set the offers of those messages. `rank` is one of `ranks`.
+/// Calls `launch` for each launch in order, with its messages in the order of their queues, and its
+/// grid. `offer` may first set the offers of those messages. `rank` is one of `ranks`.
 pub fn plan_messages<E>(
     messages: &[Message],
     (rank, ranks): (usize, usize),
     (processor, rings): (Processor, &[SendRing]),
     mut offer: impl FnMut(&mut [Message]) -> Result<(), E>,
-    mut launch: impl FnMut(Messages, (u32, u32)) -> Result<(), E>,
+    mut launch: impl FnMut(Messages, SendGrid) -> Result<(), E>,
 ) -> Result<(), E> {
     // Each has its place in the group, and then in its queue.
     let mut numbered: SmallVec<[(usize, Message); 16]> =
         messages.iter().copied().enumerate().collect();
     numbered.sort_unstable_by_key(|(number, it)| (queue_of(it), *number));
     let Processor::Gpu(budget) = processor else {
-        return launch(numbered.iter().map(|it| it.1).collect(), (1, THREADS));
+        return launch(numbered.iter().map(|it| it.1).collect(), SendGrid { grid: Grid::CPU, by_warps: false });
     };
     for queue in numbered.chunk_by_mut(|a, b| queue_of(&a.1) == queue_of(&b.1)) {
         queue.iter_mut().enumerate().for_each(|(number, it)| it.0 = number);
@@ -53,7 +62,7 @@ pub fn plan_messages<E>(
             };
             queues += more.iter().filter(is_new).count() as u32;
             if taken > 0
-                && (taken + more.len() > MAX_MESSAGES as usize || queues > budget.resident(THREADS))
+                && (taken + more.len() > MAX_MESSAGES as usize || queues > budget.blocks * budget.widest() / budget.warp_lanes)
             {
                 break;
             }
@@ -64,40 +73,76 @@ pub fn plan_messages<E>(
         batch.sort_unstable_by_key(|(number, it)| (queue_of(it), *number));
         let mut batch: Messages = batch.iter().map(|it| it.1).collect();
         offer(&mut batch)?;
-        let blocks = deal_blocks(&mut batch, &budget, rings);
-        launch(batch, (blocks, THREADS))?;
+        let grid = deal_teams(&mut batch, &budget, rings);
+        launch(batch, grid)?;
     }
     Ok(())
 }
 
-/// Each queue has a block, and a part of the others by its bytes, so that one huge message is not left to the
-/// few of an even share. Gives the number of blocks.
-fn deal_blocks(messages: &mut [Message], budget: &Budget, rings: &[SendRing]) -> u32 {
-    let same_queue = |one: &Message, other: &Message| queue_of(one) == queue_of(other);
-    // A send that is read in place only waits, and a store has no bytes to move.
-    let moved = |it: &Message| if it.offer == 0 && it.kind != MESSAGE_STORE { it.bytes } else { 0 };
-    let bytes_of = |queue: &[Message]| queue.iter().map(moved).sum::<u64>();
-    let (all_bytes, queues) = (bytes_of(messages), messages.chunk_by(same_queue).count() as u32);
-    let waiting = messages.chunk_by(same_queue).filter(|it| bytes_of(it) == 0).count() as u32;
-    let resident = budget.resident(THREADS);
-    let room =
-        if all_bytes <= SHORT_BYTES { overlapping_blocks(THREADS, resident) } else { resident };
-    let spare = room.min((budget.threads / THREADS).saturating_add(waiting)).saturating_sub(queues);
+fn same_queue(one: &Message, other: &Message) -> bool {
+    queue_of(one) == queue_of(other)
+}
 
-    let mut first_block = 0;
+/// A send that is read in place only waits, and a store has no bytes to move.
+fn moved(it: &Message) -> u64 {
+    if it.offer == 0 && it.kind != MESSAGE_STORE { it.bytes } else { 0 }
+}
+
+fn moved_by(messages: &[Message]) -> u64 {
+    messages.iter().map(moved).sum()
+}
+
+/// Each queue has a team, and a part of the others by its bytes, so that one huge message is not left to the
+/// few of an even share.
+fn deal_teams(messages: &mut [Message], budget: &Budget, rings: &[SendRing]) -> SendGrid {
+    // A warp for each piece, and one for the header.
+    let useful_warps = |queue: &[Message]| {
+        let pieces = |it: &Message| moved(it).div_ceil(rings[usize::from(it.ring)].pieces.bytes.into());
+        1 + queue.iter().map(pieces).max().unwrap_or(0)
+    };
+    let (all_bytes, queues) = (moved_by(messages), messages.chunk_by(same_queue).count() as u32);
+    let on_network = messages.iter().filter(|it| it.ring == SEND_RING_NETWORK).map(moved).sum();
+    let widest_warps = budget.widest() / budget.warp_lanes;
+    let busy = blocks_for_links(all_bytes, on_network).max(queues.div_ceil(widest_warps));
+    let most_blocks = budget.blocks.min(busy);
+    let by_warps = queues > 1 && queues * BLOCKS_FOR_QUEUE > most_blocks;
+
+    let most_each = if by_warps { MAX_QUEUE_TEAMS.into() } else { u64::MAX };
+    let wanted = || messages.chunk_by(same_queue).map(|it| useful_warps(it).min(most_each));
+    let block_warps = match by_warps {
+        true => wanted().sum::<u64>().div_ceil(most_blocks.into()),
+        false => wanted().max().unwrap_or(1).div_ceil((most_blocks / queues).into()),
+    };
+    let block_warps = block_warps.min(widest_warps.into()).next_power_of_two() as u32;
+    let threads = (block_warps * budget.warp_lanes).max(FEWEST_THREADS);
+    let block_warps = threads / budget.warp_lanes;
+    let (team_warps, teams_in_block) = if by_warps { (1, block_warps) } else { (block_warps, 1) };
+
+    let (spare, mut first_team) = (most_blocks * teams_in_block - queues, 0);
+    let are_all_met = by_warps && wanted().sum::<u64>() <= u64::from(spare + queues);
     for queue in messages.chunk_by_mut(same_queue) {
-        let pieces =
-            |it: &Message| moved(it).div_ceil(rings[usize::from(it.ring)].pieces.bytes.into());
-        let useful = queue
-            .iter()
-            .map(pieces)
-            .max()
-            .unwrap_or(0)
-            .div_ceil((THREADS / budget.warp_lanes).into());
-        let share = 1 + u64::from(spare) * bytes_of(queue) / all_bytes.max(1);
-        let blocks = share.min(useful).clamp(1, MAX_QUEUE_BLOCKS.into()) as u16;
-        queue.iter_mut().for_each(|it| (it.first_block, it.blocks) = (first_block, blocks));
-        first_block += blocks;
+        let useful = useful_warps(queue).div_ceil(team_warps.into());
+        let share = 1 + u64::from(spare) * moved_by(queue) / all_bytes.max(1);
+        let teams = if are_all_met { useful } else { share.min(useful) }.min(MAX_QUEUE_TEAMS.into()) as u16;
+        queue.iter_mut().for_each(|it| (it.first_team, it.teams) = (first_team, teams));
+        first_team += teams;
     }
-    first_block.into()
+    let workers = u32::from(first_team).div_ceil(teams_in_block);
+    let is_gated = workers > 1 && is_worth_a_gate(messages, budget, rings);
+    SendGrid { grid: Grid { workers, threads, is_gated }, by_warps }
+}
+
+/// A gate waits for some queue's partner, so the launch must be one that cannot end without any. The start of a
+/// receive is not told across the network.
+fn is_worth_a_gate(messages: &[Message], budget: &Budget, rings: &[SendRing]) -> bool {
+    let bytes = |kind| messages.iter().filter(|it| it.kind == kind).map(|it| it.bytes).sum::<u64>();
+    let needs_partner = |it: &Message| {
+        let SendRing { offsets, pieces, .. } = rings[usize::from(it.ring)];
+        let buffered = u64::from(offsets.slot_count) * u64::from(pieces.bytes);
+        it.kind == MESSAGE_RECEIVE || (it.kind == MESSAGE_SEND && (it.offer != 0 || it.bytes > buffered))
+    };
+    let is_untold = |it: &Message| (it.kind, it.ring) == (MESSAGE_SEND, SEND_RING_NETWORK);
+    bytes(MESSAGE_SEND).max(bytes(MESSAGE_RECEIVE)) + bytes(MESSAGE_COPY) >= budget.gated_bytes
+        && messages.chunk_by(same_queue).any(|queue| needs_partner(&queue[0]))
+        && !messages.iter().any(is_untold)
 }

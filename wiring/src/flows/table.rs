@@ -11,7 +11,8 @@
 //!   in turn, in one order of the flows. All legs of the lowest unfinished flow then have a warp.
 
 use super::{Area, Carrier, CheckedFlows, Flow, Link, ring_protocol};
-use crate::{Budget, Processor, overlapping_blocks};
+use crate::budget::blocks_for_links;
+use crate::{Budget, Grid, OVERLAPPING_THREADS, Processor};
 use msccl_compiler::{Protocol, Rank};
 use msccl_kernels::records::*;
 use rustc_hash::FxHashMap;
@@ -37,6 +38,8 @@ pub struct FlowTable {
     pub carriers: BTreeMap<Carrier, usize>,
     /// `None` unless all ranks have windows to each other.
     pub pair_rings: Option<PairRings>,
+    /// The fewest workers that have a warp for each leg, and the most that the rank's links keep busy.
+    workers: (u32, u32),
     most_first_pieces: u32,
     /// What a rank sends in equal shares whose longest flows are one byte.
     bytes_per_flow_byte: u64,
@@ -52,14 +55,6 @@ pub struct NetworkRing {
     /// In this rank's outbox and inbox, and in the peer's.
     pub local: RingEnd,
     pub remote: RingEnd,
-}
-
-/// The blocks that serve a call's legs, besides the one for the handshake.
-#[derive(Clone, Copy, Debug)]
-pub struct FlowGrid {
-    pub workers: u32,
-    pub threads: u32,
-    pub first_pieces: u32,
 }
 
 /// Encodes the flows in their order, which numbers each link's rings.
@@ -180,13 +175,17 @@ impl CheckedFlows {
         network_rings.sort_by_key(|it| (it.is_outgoing, it.local.peer, it.hop));
         let legs: Vec<_> = legs.into_iter().map(|it| it.0).collect();
 
-        let mut leg_order = None;
+        let (mut leg_order, mut fewest_workers) = (None, 1);
         if let Processor::Gpu(budget) = self.layout.processor {
-            let (workers, warps) =
-                (most_workers(&budget, MAX_THREADS), MAX_THREADS / budget.warp_lanes);
-            if visits.iter().any(|&it| it > MAX_DEALT_LEGS.min(workers * (warps - DUTYLESS_WARPS)))
-            {
-                leg_order = Some(in_turn(&legs, ranks, workers * warps)?);
+            let warps = budget.widest() / budget.warp_lanes;
+            if warps <= DUTYLESS_WARPS {
+                return Err("too many ranks share a GPU".into());
+            }
+            let dealt = budget.blocks * (warps - DUTYLESS_WARPS);
+            fewest_workers = (legs.len() as u32).div_ceil(warps - DUTYLESS_WARPS).max(1);
+            if visits.iter().any(|&it| it > MAX_DEALT_LEGS.min(dealt)) {
+                leg_order = Some(in_turn(&legs, ranks, budget.blocks * warps)?);
+                fewest_workers = budget.blocks;
             }
         }
         let mut count_headers = vec![[0; 2]; ranks];
@@ -202,7 +201,10 @@ impl CheckedFlows {
         };
         let rings = || ends().filter(|it| it.0.header != 0);
         let fewest_slots = rings().map(|(end, pieces)| end.slot_count >> pieces.most_growth);
+        let is_slow = |end: RingEnd| self.paths.between(rank, Rank::new(end.peer as usize)).is_slow();
+        let slow_ends = rings().filter(|it| is_slow(it.0)).count() as u64;
         Ok(FlowTable {
+            workers: (fewest_workers, blocks_for_links(ends().count() as u64, slow_ends)),
             most_first_pieces: if leg_order.is_some() {
                 1
             } else {
@@ -264,41 +266,35 @@ fn in_turn(legs: &[Leg], ranks: usize, warps: u32) -> Result<Vec<u32>, String> {
     }
 }
 
-fn most_workers(budget: &Budget, threads: u32) -> u32 {
-    budget.resident(threads).saturating_sub(1).min(budget.threads / threads).max(1)
-}
-
 impl FlowTable {
     pub fn has_windows(&self) -> bool {
         self.carriers.keys().any(|it| it.has_window())
     }
 
-    /// For a call in which a rank sends about `bytes`. `reads` says that most will go through windows.
-    pub fn grid(&self, budget: &Budget, bytes: u64, reads: bool) -> FlowGrid {
+    /// For a call in which a rank sends about `bytes`. `reads` says that most will go through windows. Also gives
+    /// [`FlowLaunch::first_pieces`].
+    pub fn grid(&self, budget: &Budget, bytes: u64, reads: bool) -> (Grid, u32) {
+        let (fewest, busy) = self.workers;
+        let largest = budget.largest_grid(bytes, fewest);
+        if self.leg_order.is_some() {
+            return (largest, 1);
+        }
         let (legs, flow_bytes) =
             (self.legs.len() as u32, bytes.div_ceil(self.bytes_per_flow_byte).max(1));
         let piece_bytes = if reads { WINDOW_PIECE_BYTES.into() } else { self.piece_bytes };
         let even = flow_bytes.div_ceil(piece_bytes);
         let pieces = even.max(bytes.div_ceil(piece_bytes).min(SPARE_PIECES));
-        let with = |threads: u32, most: u32| {
+        let with = |threads: u32| {
             let movers = threads / budget.warp_lanes - DUTYLESS_WARPS;
             let wanted = (pieces * u64::from(legs)).div_ceil(movers.into());
-            let workers = wanted.min(most.into()) as u32;
+            let workers = wanted.min(largest.workers.min(busy.max(fewest)).into()) as u32;
             let first_pieces = (workers * movers / legs).min(self.most_first_pieces);
-            FlowGrid { workers, threads, first_pieces: pieces.min(first_pieces.into()) as u32 }
+            (Grid { workers, threads, ..largest }, pieces.min(first_pieces.into()) as u32)
         };
-        // Only small blocks can start beside the call before.
-        let small = MAX_THREADS / 2;
-        let overlapping = overlapping_blocks(small, budget.resident(small)).saturating_sub(1);
-        let grid = with(small, overlapping.min(most_workers(budget, small)));
+        // Small blocks spread a small call, and can start beside the call before.
         let needed = if reads { flow_bytes.div_ceil(READ_AT_ONCE_BYTES.into()) } else { even };
-        if u64::from(grid.first_pieces) >= needed && self.leg_order.is_none() {
-            return grid;
-        }
-        let most = most_workers(budget, MAX_THREADS);
-        match self.leg_order {
-            Some(_) => FlowGrid { workers: most, threads: MAX_THREADS, first_pieces: 1 },
-            None => with(MAX_THREADS, most),
-        }
+        let smaller = [OVERLAPPING_THREADS / 2, OVERLAPPING_THREADS].into_iter();
+        let mut grids = smaller.filter(|&it| it < largest.threads).map(with);
+        grids.find(|it| u64::from(it.1) >= needed).unwrap_or_else(|| with(largest.threads))
     }
 }

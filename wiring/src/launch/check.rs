@@ -34,11 +34,13 @@ pub fn check_launch(
 ) -> Verdict<CheckedLaunch> {
     check_fallback(&plan.launch, programs, site)?;
     if let Processor::Gpu(budget) = site.layout.processor {
-        let LaunchPlan { blocks, threads, .. } = plan;
+        let (blocks, threads) = (plan.grid.blocks(), plan.grid.threads);
         let is_resident = THREAD_COUNTS.contains(&threads)
             && threads >= budget.warp_lanes
-            && blocks <= budget.resident(threads);
+            && blocks <= budget.room(threads);
         require!(is_resident, Grid, "{blocks} blocks of {threads} threads are not resident");
+        let is_one_slice = plan.grid.workers == plan.launch.first.blocks.max(plan.launch.second.blocks);
+        require!(blocks <= budget.blocks || is_one_slice, Grid, "{blocks} blocks pass the budget");
     }
     let fallback = programs.fallback.map(|it| (it, &plan.launch.second));
     for (program, tiling) in [(programs.first, &plan.launch.first)].into_iter().chain(fallback) {
@@ -121,8 +123,8 @@ fn check_blocks(
         == (program.pages, pages.blocks, pages.page_entries)
         && (tiling.blocks * tiling.block_entries) as usize == pages.entries.len();
     require!(is_whole, Grid, "the launch misstates the pages of the {form} form");
-    let needed = 1 + tiling.blocks * tiling.slices;
-    require!(needed <= plan.blocks, Grid, "the {form} form needs {needed} blocks");
+    let needed = tiling.blocks * tiling.slices;
+    require!(needed <= plan.grid.workers, Grid, "the {form} form needs {needed} blocks");
     let interprets = matches!(
         (plan.routine, footprint.protocol),
         (Routine::Ll, Protocol::Ll)
@@ -137,7 +139,7 @@ fn check_blocks(
     };
     // An LL128 line arrives whole only if one warp stores it.
     let least_team = if footprint.protocol == Protocol::Ll128 { budget.warp_lanes } else { 1 };
-    let fits = (least_team.ilog2()..=plan.threads.ilog2()).contains(&tiling.team_log2)
+    let fits = (least_team.ilog2()..=plan.grid.threads.ilog2()).contains(&tiling.team_log2)
         && tiling.page_entries <= PAGE_ENTRIES;
     require!(fits, Grid, "a block cannot hold a page or a team of the {form} form");
     Ok(())

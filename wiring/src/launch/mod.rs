@@ -15,7 +15,7 @@ mod short;
 pub use check::{CheckedLaunch, check_launch};
 pub use plan::plan_launch;
 
-use crate::{ArenaLayout, Executable, Linked};
+use crate::{ArenaLayout, Executable, Grid, Linked};
 use msccl_compiler::Rank;
 use msccl_kernels::Routine;
 use msccl_kernels::records::Launch;
@@ -64,9 +64,7 @@ pub struct LaunchPlan {
     /// Without the call's buffers and scalar.
     pub launch: Launch,
     pub routine: Routine,
-    /// Block 0, which makes the handshake, is one of them.
-    pub blocks: u32,
-    pub threads: u32,
+    pub grid: Grid,
     /// A short routine and its arguments, which may run in place of `routine`.
     pub short: Option<Linked>,
 }

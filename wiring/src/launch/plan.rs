@@ -1,7 +1,7 @@
 //! Chooses the grid and the tiles of a launch.
 
 use super::{Elements, LaunchPlan, LaunchPrograms, Site};
-use crate::{Capacity, Footprint, Unfit};
+use crate::{Capacity, Footprint, Grid, Unfit};
 use msccl_compiler::{Form, Protocol};
 use msccl_kernels::Routine;
 use msccl_kernels::records::*;
@@ -32,20 +32,19 @@ pub fn plan_launch(
         launch.flags |= LAUNCH_STREAMS;
     }
 
-    let (mut threads, mut slices) = footprint.grid(chunk_bytes, &capacity)?;
+    let mut grid = footprint.grid(chunk_bytes, &capacity)?;
     if let Some(fallback) = fallback {
         let staged = fallback.executable.footprint;
-        staged.grid(chunk_bytes, &capacity)?;
-        if budget.is_some_and(|it| staged.blocks >= it.resident(threads)) {
-            // Only smaller blocks leave room for all of the fallback's.
-            let widened = Footprint { blocks: staged.blocks, ..footprint };
-            (threads, slices) = widened.grid(chunk_bytes, &capacity)?;
+        let own = staged.grid(chunk_bytes, &capacity)?;
+        if staged.blocks > grid.workers {
+            // The fallback's one slice may need the handshake's block, or smaller blocks.
+            (grid.threads, grid.is_gated) = (grid.threads.min(own.threads), grid.is_gated || own.is_gated);
         }
-        let staged_slices = slices_within(&staged, footprint.blocks * slices, &capacity)?;
-        let tiles = staged.tiles(chunk_bytes, (threads, staged_slices), &capacity);
+        let workers = workers_within(&staged, grid.workers, &capacity)?;
+        let tiles = staged.tiles(chunk_bytes, Grid { workers, ..grid }, &capacity);
         launch.second = fallback.executable.tiling(fallback.pages, tiles);
     }
-    let tiles = footprint.tiles(chunk_bytes, (threads, slices), &capacity);
+    let tiles = footprint.tiles(chunk_bytes, grid, &capacity);
     launch.first = executable.tiling(first.pages, tiles);
 
     let routine = match footprint.protocol {
@@ -53,15 +52,14 @@ pub fn plan_launch(
         Protocol::Ll128 => Routine::Ll128,
         Protocol::Simple => Routine::Simple,
     };
-    let workers = |it: Tiling| it.blocks * it.slices;
-    let blocks = 1 + workers(launch.first).max(workers(launch.second));
-    let link = || executable.link_short(site.layout, site.arenas, &launch, threads);
-    Ok(LaunchPlan { launch, routine, blocks, threads, short: tiles.short.then(link).flatten() })
+    grid.workers = grid.workers.max(launch.second.blocks * launch.second.slices);
+    let link = || executable.link_short(site.layout, site.arenas, &launch, grid.threads);
+    Ok(LaunchPlan { launch, routine, grid, short: tiles.short.then(link).flatten() })
 }
 
 /// The fallback takes as many slices as fit in the direct form's `workers`, so that a call which does
 /// run directly launches no more blocks than it must.
-fn slices_within(staged: &Footprint, workers: u32, capacity: &Capacity) -> Result<u32, Unfit> {
+fn workers_within(staged: &Footprint, workers: u32, capacity: &Capacity) -> Result<u32, Unfit> {
     let most = staged.most_slices(capacity)?;
-    Ok(capacity.processor.gpu().map_or(1, |_| (workers / staged.blocks).clamp(1, most)))
+    Ok(staged.blocks * capacity.processor.gpu().map_or(1, |_| (workers / staged.blocks).clamp(1, most)))
 }

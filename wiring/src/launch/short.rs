@@ -205,9 +205,9 @@ fn check_messages(short: &ShortPlan, plan: &LaunchPlan, page: &[Entry]) -> Verdi
     let (launch, tiling) = (&plan.launch, &plan.launch.first);
     let has_lines = u64::from(short.chunk_bytes) == launch.chunk_bytes
         && short.tile_lines * LINE_BYTES == tiling.slot_bytes
-        && short.tile_lines <= plan.threads
+        && short.tile_lines <= plan.grid.threads
         && short.slice_bytes == tiling.slots * tiling.slot_bytes
-        && plan.blocks == 1 + tiling.slices
+        && plan.grid.workers == tiling.slices
         && short.send_count <= SHORT_MESSAGES
         && (short.whole == 0 || (launch.segment_bytes | launch.chunk_bytes).is_multiple_of(8));
     require!(has_lines, Short, "the short routine's threads do not have a line each of every tile");
@@ -240,7 +240,7 @@ fn check_visits(short: &DirectPlan, plan: &LaunchPlan, page: &[Entry]) -> Verdic
     let has_lines = short.tile_bytes == tiling.tile_bytes
         && short.bytes.is_multiple_of(LINE_BYTES)
         && short.word_bytes as usize == tiling.progress_words as usize * size_of::<u64>()
-        && VISITS + launch.ranks <= plan.threads;
+        && VISITS + launch.ranks <= plan.grid.threads;
     require!(has_lines, Short, "the short routine's tiles are not the launch's");
 
     let (sources, destinations) = short.visits.split_at(BATCH_SOURCES as usize);

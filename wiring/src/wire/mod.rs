@@ -18,9 +18,9 @@ mod proxy;
 mod values;
 mod zero_copy;
 
-use crate::wired::{Scope, Step, Wired, WiredRank};
+use crate::wired::{Operand, Place, Scope, Step, Wired, WiredRank};
 use crate::{Footprint, Paths};
-use msccl_compiler::{Protocol, Variant};
+use msccl_compiler::{Protocol, Rank, Variant};
 use std::sync::Arc;
 
 /// The progress words of a slice start on a cache line.
@@ -70,6 +70,8 @@ fn measure(wired: &Wired) -> Footprint {
         steps: blocks().map(|block| block.steps.len() as u32).max().unwrap_or(0),
         width: steps().map(|step| step.moves.len() as u32).max().unwrap_or(0).max(1),
         operands: most(&|rank| rank.operands.len()),
+        buffer_chunks: wired.variant.program().shape().loop_chunks() as u32,
+        busy_blocks: busy_blocks(wired),
         block_entries: most(&crate::encode::longest_block),
         move_operands: most(&|rank| {
             rank.moves.iter().map(|it| it.operand_range().len()).max().unwrap_or(0)
@@ -78,4 +80,24 @@ fn measure(wired: &Wired) -> Footprint {
         pipelines: slots > 0 || steps().any(waits_to_move),
         short_loads: crate::encode::short_loads(wired),
     }
+}
+
+/// The ranks go at the pace of the busiest slow link, and the one with the most to do needs the most blocks.
+fn busy_blocks(wired: &Wired) -> u32 {
+    let slow_operands = |(rank, body): (usize, &WiredRank)| {
+        let rank = Rank::new(rank);
+        let is_slow = |it: &&Operand| {
+            let (one, other) = match it.place {
+                Place::Chunk(slot) => (rank, slot.rank),
+                Place::Message { index, .. } => {
+                    let message = &wired.messages[index as usize];
+                    (message.from.at.rank, message.to.at.rank)
+                }
+            };
+            one != other && wired.paths.between(one, other).is_slow()
+        };
+        body.operands.iter().filter(is_slow).count() as u64
+    };
+    let all = wired.ranks.iter().map(|it| it.operands.len() as u64).max().unwrap_or(0);
+    crate::budget::blocks_for_links(all, wired.ranks.iter().enumerate().map(slow_operands).max().unwrap_or(0))
 }

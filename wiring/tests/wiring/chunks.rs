@@ -28,12 +28,7 @@ fn instances_keep_the_borders_of_the_authors_chunks() {
 
 #[test]
 fn tiles_cover_each_chunk_once_and_their_slots_stay_in_their_half() {
-    let gpu = Budget {
-        resident: Budget::promised(132),
-        threads: u32::MAX,
-        warp_lanes: 32,
-        line_lanes: 8,
-    };
+    let gpu = Budget::of_gpu(132, 32, 8);
     let mut random = fastrand::Rng::with_seed(1);
     let ways =
         Protocol::ALL.map(|it| (Some(gpu), it)).into_iter().chain([(None, Protocol::Simple)]);

@@ -9,8 +9,7 @@ use msccl_wiring::{ArenaLayout, Budget, Linked, Processor};
 const ARENAS: [u64; RANKS + 1] = [1 << 40, 2 << 40, 3 << 40, 4 << 40, 5 << 40];
 
 pub fn gpu(multiprocessors: u32, warp_lanes: u32, line_lanes: u32) -> Option<Budget> {
-    let resident = Budget::promised(multiprocessors);
-    Some(Budget { resident, threads: u32::MAX, warp_lanes, line_lanes })
+    Some(Budget::of_gpu(multiprocessors, warp_lanes, line_lanes).shared(1, 16))
 }
 
 /// One rank's programs for a call on one host.
@@ -104,11 +103,12 @@ fn the_grid_holds_a_fallback_of_more_blocks() {
     for (rank, budget) in (0..RANKS).flat_map(|it| [(it, gpu(132, 32, 8)), (it, None)]) {
         let case = Case::new(star, DIRECT, rank);
         for count in [1, 1000, 1 << 24] {
-            let LaunchPlan { launch, blocks, .. } = *case.launch(budget, count, |_| {}).unwrap();
-            assert!(blocks > launch.second.blocks * launch.second.slices);
-            if blocks > 1 + launch.first.blocks * launch.first.slices {
+            let LaunchPlan { launch, grid, .. } = *case.launch(budget, count, |_| {}).unwrap();
+            assert!(grid.workers >= launch.second.blocks * launch.second.slices);
+            if grid.workers > launch.first.blocks * launch.first.slices {
                 has_more = true;
-                assert_eq!(case.launch(budget, count, |it| it.blocks -= 1).err(), Some(Rule::Grid));
+                let fewer = case.launch(budget, count, |it| it.grid.workers -= 1);
+                assert_eq!(fewer.err(), Some(Rule::Grid));
             }
         }
     }
@@ -128,13 +128,14 @@ fn assert_refused(case: &Case, count: u64, mutants: &[Mutant]) {
 #[test]
 fn mutants_of_the_grid_the_tiles_and_the_fallback_are_refused() {
     let mutants: &[Mutant] = &[
-        (Rule::Grid, |it| it.blocks = 1),
-        (Rule::Grid, |it| it.blocks = MAX_BLOCKS + 1),
-        (Rule::Grid, |it| it.threads = 96),
+        (Rule::Grid, |it| it.grid.workers = 0),
+        (Rule::Grid, |it| it.grid.workers = MAX_BLOCKS + 1),
+        (Rule::Grid, |it| it.grid.workers = 17),
+        (Rule::Grid, |it| it.grid.threads = 96),
         (Rule::Grid, |it| it.routine = Routine::Ll),
         (Rule::Grid, |it| it.launch.second.blocks += 1),
         (Rule::Grid, |it| it.launch.second.pages = it.launch.first.pages),
-        (Rule::Grid, |it| it.launch.first.team_log2 = 10),
+        (Rule::Grid, |it| it.launch.first.team_log2 = 11),
         (Rule::Tiles, |it| it.launch.chunk_bytes -= 128),
         (Rule::Tiles, |it| it.launch.segment_bytes -= 4),
         (Rule::Tiles, |it| it.launch.first.slices /= 2),

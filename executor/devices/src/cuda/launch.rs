@@ -3,7 +3,7 @@
 use super::{Cuda, attribute};
 use crate::toolchain::Compiler;
 use crate::{Error, Result};
-use crate::{Gpu, GpuInfo, Grid, Handle, RecordNode, Stream};
+use crate::{Gpu, GpuInfo, Handle, LaunchShape, RecordNode, Stream};
 use cudarc::driver::sys;
 use msccl_kernels::{KernelSpec, Routine};
 use std::ffi::{CString, c_void};
@@ -29,6 +29,27 @@ fn padded(routine: Handle) -> Padded {
 
 fn raw(stream: Stream) -> sys::CUstream {
     stream.as_raw().cast()
+}
+
+/// Those that the launch needs come first, and are counted.
+fn attributes(shape: LaunchShape) -> ([sys::CUlaunchAttribute; 5], u32) {
+    use sys::{CUlaunchAttributeID::*, CUlaunchAttributeValue as Value};
+    let mut cluster = Value { pad: [0; 64] };
+    (cluster.clusterDim.x, cluster.clusterDim.y, cluster.clusterDim.z) = (shape.cluster, 1, 1);
+    let early = Value { programmaticStreamSerializationAllowed: 1 };
+    let remote = Value { memSyncDomain: sys::CUlaunchMemSyncDomain::CU_LAUNCH_MEM_SYNC_DOMAIN_REMOTE };
+    let mut started = Value { pad: [0; 64] };
+    started.launchCompletionEvent.event = shape.started.unwrap_or(0) as _;
+    let mut all = [
+        (shape.started.is_some(), CU_LAUNCH_ATTRIBUTE_LAUNCH_COMPLETION_EVENT, started),
+        (shape.starts_early, CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, early),
+        (shape.is_remote, CU_LAUNCH_ATTRIBUTE_MEM_SYNC_DOMAIN, remote),
+        (shape.cluster > 1, CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, cluster),
+        (shape.is_urgent, CU_LAUNCH_ATTRIBUTE_PRIORITY, Value { priority: -5 }),
+    ];
+    all.sort_by_key(|it| !it.0);
+    let count = all.iter().filter(|it| it.0).count() as u32;
+    (all.map(|(_, id, value)| sys::CUlaunchAttribute { id, pad: [0; 4], value }), count)
 }
 
 impl Cuda {
@@ -99,27 +120,23 @@ impl Gpu for Cuda {
     unsafe fn launch(
         &self,
         function: Handle,
-        grid: Grid,
+        shape: LaunchShape,
         arguments: &[u8],
         stream: Stream,
     ) -> Result<()> {
         let Padded { function, unused_bytes } = padded(function);
-        let mut early = sys::CUlaunchAttribute {
-            id: sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
-            pad: [0; 4],
-            value: sys::CUlaunchAttributeValue { programmaticStreamSerializationAllowed: 1 },
-        };
+        let (mut attributes, count) = attributes(shape);
         let config = sys::CUlaunchConfig {
-            gridDimX: grid.blocks,
+            gridDimX: shape.blocks,
             gridDimY: 1,
             gridDimZ: 1,
-            blockDimX: grid.threads,
+            blockDimX: shape.threads,
             blockDimY: 1,
             blockDimZ: 1,
             sharedMemBytes: unused_bytes,
             hStream: raw(stream),
-            attrs: &mut early,
-            numAttrs: grid.starts_early.into(),
+            attrs: attributes.as_mut_ptr(),
+            numAttrs: count,
         };
         let mut parameters = [arguments.as_ptr().cast_mut().cast()];
         self.within(|| {

@@ -2,8 +2,10 @@
 
 use super::{Hip, library, sys};
 use crate::toolchain::{Arch, Compiler};
+use crate::toolchain::Family;
 use crate::{Error, Result};
-use crate::{Gpu, GpuInfo, Grid, Handle, RecordNode, Stream};
+use crate::{Gpu, GpuInfo, Handle, LaunchShape, RecordNode, Stream};
+use msccl_kernels::records::MAX_THREADS;
 use msccl_kernels::{KernelSpec, Routine};
 use std::ffi::{CString, c_int, c_void};
 use std::ptr::{null, null_mut};
@@ -73,6 +75,10 @@ impl Gpu for Hip {
     }
 
     fn occupancy(&self, function: Handle, threads: u32) -> Result<u32> {
+        // The kernel's launch bounds are lower on these, which HIP's answer leaves out.
+        if threads > MAX_THREADS / 2 && matches!(self.gpu_info.arch, Some(Arch::Amd(it)) if it.family == Family::Vega) {
+            return Ok(0);
+        }
         let (mut blocks, of, size) = (0, function as _, threads as c_int);
         self.within(|| {
             hip!(hipModuleOccupancyMaxActiveBlocksPerMultiprocessor(&mut blocks, of, size, 0))
@@ -83,7 +89,7 @@ impl Gpu for Hip {
     unsafe fn launch(
         &self,
         function: Handle,
-        Grid { blocks, threads, .. }: Grid,
+        LaunchShape { blocks, threads, started, .. }: LaunchShape,
         arguments: &[u8],
         stream: Stream,
     ) -> Result<()> {
@@ -94,7 +100,8 @@ impl Gpu for Hip {
             hip!(hipModuleLaunchKernel(
                 function, blocks, 1, 1, threads, 1, 1, 0, on, parameters, extra
             ))
-        })
+        })?;
+        started.map_or(Ok(()), |event| self.record(event, stream))
     }
 
     fn create_stream(&self) -> Result<Stream> {

@@ -233,6 +233,14 @@ struct Capture<'a> {
 }
 
 impl Context<'_> {
+    /// Whether a call on `stream` is captured, and so lets its peers map its buffers. As in NCCL, all ranks capture a
+    /// call or none does.
+    pub(super) fn registers_in_graph(&self, stream: Stream) -> Result<bool> {
+        let device = &self.world.device;
+        let gpu = device.driver().gpu().filter(|_| self.world.options.graphs_register && device.backend() == crate::Backend::Cuda);
+        Ok(gpu.map(|it| it.capture_id(stream)).transpose()?.flatten().is_some())
+    }
+
     /// For each of `buffers`, the table of what each peer adds to its addresses, or zero if nothing.
     /// `None` if a peer with a direct path cannot reach them all in a call on `stream`.
     pub(super) fn offer<const N: usize>(

@@ -6,8 +6,7 @@ use crate::network::Hosts;
 use crate::{Device, Error, Options, Result};
 use msccl_base::host;
 use msccl_devices::{DeviceInfo, DeviceInternals};
-use msccl_kernels::records::MAX_THREADS;
-use msccl_kernels::{Fp8Flavour, Routine};
+use msccl_kernels::Fp8Flavour;
 use msccl_wiring::Budget;
 use serde::{Deserialize, Serialize};
 use std::collections::{BTreeMap, BTreeSet};
@@ -19,13 +18,15 @@ pub(super) struct Card {
     pub host: String,
     /// What messages call the host.
     pub host_name: String,
+    /// What the system says, whichever host the rank poses as.
+    pub machine: String,
     pub container: u64,
     pub socket_domain: (u64, u32),
     pub process: u64,
     /// Rank 0's tell the communicator from others: the first within a process, and the second in logs.
     pub nonce: u64,
     pub name: u32,
-    pub wished_blocks: Option<u32>,
+    pub block_limit: Option<u32>,
     /// The cores on which the rank may run.
     pub cores: String,
     pub device: DeviceInfo,
@@ -42,13 +43,13 @@ pub(super) fn introduce(
     let launcher = Launcher::new(device, options)?;
     let gpu = device.driver().gpu().map(|gpu| gpu.gpu_info());
     let budget = gpu.zip(launcher.general_module()).map(|(gpu, module)| {
-        let promised = Budget::promised(gpu.multiprocessors);
+        let promised = Budget::of_gpu(gpu.multiprocessors, gpu.warp_lanes, gpu.line_lanes);
         let resident = std::array::from_fn(|at| {
-            let measured = [Routine::Ll, Routine::Ll128, Routine::Simple]
-                .map(|it| module[it as usize].resident[at]);
-            measured.into_iter().fold(promised[at], u32::min)
+            module.iter().map(|it| it.resident[at]).fold(promised.resident[at], u32::min)
         });
-        Budget { resident, threads: 0, warp_lanes: gpu.warp_lanes, line_lanes: gpu.line_lanes }
+        // Calls that are to get their multiprocessors in order must take them all at once.
+        let gated_bytes = if options.orders_launches { u64::MAX } else { options.gated_bytes.unwrap_or(promised.gated_bytes) };
+        Budget { resident, gated_bytes, ..promised }
     });
     let layout = gpu.map(|it| (it.warp_lanes, it.line_lanes, it.fp8 == Fp8Flavour::Fnuz));
     let terms = [
@@ -61,18 +62,20 @@ pub(super) fn introduce(
             if options.machine.described.is_some() { "set" } else { "unset" }.into(),
         ),
         ("MSCCL_GROUPS_ARE_ALLTOALLS", u8::from(options.groups_are_all_to_alls).to_string()),
+        ("NCCL_GRAPH_REGISTER", u8::from(options.graphs_register).to_string()),
         ("the first round", options.first_round.to_string()),
     ];
     let card = Card {
         terms: terms.map(|(name, value)| (name.to_owned(), value)).into(),
         host: options.host.clone().unwrap_or_else(host::identity),
         host_name: options.host.clone().unwrap_or_else(host::name),
+        machine: host::identity(),
         container: host::container(),
         socket_domain: host::socket_domain(),
         process: host::process_token()?,
         nonce: u64::from_le_bytes(host::random()?),
         name: u32::from_le_bytes(host::random()?),
-        wished_blocks: options.wished_blocks,
+        block_limit: options.block_limit.into_iter().chain(options.max_ctas).min(),
         cores: host::allowed_cores(),
         device: device.driver().info().clone(),
         whereabouts: this_host.whereabouts(device.driver().info()),
@@ -104,26 +107,34 @@ pub(super) fn check_alike<'a>(
     }))
 }
 
-/// The least that any rank's share of its GPU allows, and the most ranks on one GPU.
-pub(super) fn agree_on_budget(cards: &[Card], options: &Options) -> (Option<Budget>, usize) {
-    let mut sharing = BTreeMap::new();
-    cards
-        .iter()
-        .for_each(|card| *sharing.entry((&card.host, &card.device.identity)).or_insert(0) += 1);
+/// The least that any rank's share of its GPU allows. Ranks that pose as different hosts may share one too.
+pub(super) fn agree_on_budget(cards: &[Card], options: &Options) -> Option<Budget> {
+    let sharing = count_on_gpus(cards, |card| &card.machine);
+    let limits = cards.iter().filter_map(|card| card.block_limit).chain(options.max_blocks);
+    let limit = limits.min().unwrap_or(u32::MAX);
     let shares = cards.iter().filter_map(|card| {
-        let (budget, ranks) = (card.budget?, sharing[&(&card.host, &card.device.identity)]);
-        Some(Budget { resident: budget.resident.map(|blocks| blocks / ranks), ..budget })
+        let gpu = card.budget.map(|it| Budget { limit: it.limit.min(limit), ..it })?;
+        let blocks = options.max_blocks.or(options.usual_blocks).unwrap_or(gpu.blocks);
+        Some(gpu.shared(sharing[&(&card.machine, &card.device.identity)], blocks))
     });
-    let least = shares.reduce(|a, b| Budget {
+    shares.reduce(|a, b| Budget {
         resident: std::array::from_fn(|at| a.resident[at].min(b.resident[at])),
+        blocks: a.blocks.min(b.blocks),
+        gated_bytes: a.gated_bytes.max(b.gated_bytes),
         ..a
-    });
-    let default = Budget::default_threads(cards.len(), sharing.len());
-    let wished = cards.iter().filter_map(|card| card.wished_blocks).min();
-    let threads =
-        options.max_blocks.or(wished).map_or(default, |blocks| blocks.saturating_mul(MAX_THREADS));
-    let ranks_per_gpu = least.and(sharing.into_values().max()).unwrap_or(1);
-    (least.map(|budget| Budget { threads, ..budget }), ranks_per_gpu as usize)
+    })
+}
+
+/// The most ranks of one host that share a GPU.
+pub(super) fn ranks_per_gpu(cards: &[Card]) -> usize {
+    let most = count_on_gpus(cards, |card| &card.host).into_values().max();
+    cards[0].budget.and(most).unwrap_or(1) as usize
+}
+
+fn count_on_gpus(cards: &[Card], host: fn(&Card) -> &String) -> BTreeMap<(&String, &String), u32> {
+    let mut counts = BTreeMap::new();
+    cards.iter().for_each(|it| *counts.entry((host(it), &it.device.identity)).or_insert(0) += 1);
+    counts
 }
 
 /// The ranks that can share memory. Containers of one machine can, if they reach each other's

@@ -130,7 +130,7 @@ pub(super) fn set_up(
 fn build(mut bootstrap: Bootstrap, device: &Device, options: &Options) -> Result<Communicator> {
     let (rank, interrupt) = (bootstrap.rank(), bootstrap.interrupt().clone());
     let this_host = &*ThisHost::detect(device, &options.machine, &options.log);
-    let (launcher, cards) = share_part(&mut bootstrap, introduce(device, this_host, options))?;
+    let (mut launcher, cards) = share_part(&mut bootstrap, introduce(device, this_host, options))?;
     let mut options = options.clone();
     let given_name = options.name.as_ref().map(|name| format!(" ({})", name.escape_debug()));
     options.log.communicator =
@@ -141,7 +141,7 @@ fn build(mut bootstrap: Bootstrap, device: &Device, options: &Options) -> Result
     let whereabouts: Vec<_> = cards.iter().map(|card| &card.whereabouts).collect();
     let wishes = (&options.machine, &options.log);
     let topology = machine::topology(&mut bootstrap, (hosts, &whereabouts), this_host, wishes)?;
-    let (budget, ranks_per_gpu) = agree_on_budget(&cards, options);
+    let (budget, ranks_per_gpu) = (agree_on_budget(&cards, options), cards::ranks_per_gpu(&cards));
     let layout =
         ArenaLayout::new(ranks, hosts.most_ranks(), budget.map_or(Processor::Cpu, Processor::Gpu));
     for memory in [layout.host_pair, layout.network_pair] {
@@ -175,18 +175,23 @@ fn build(mut bootstrap: Bootstrap, device: &Device, options: &Options) -> Result
         ranks_per_gpu,
         ll128: budget.is_some() && job.allows(&paths, has_whole_lines),
         direct: job.allows(&paths, Path::is_direct),
-        blocks: budget.map_or(Fabric::cpu(ranks).blocks, |it| it.resident(it.warp_lanes) as usize),
+        blocks: budget.map_or(Fabric::cpu(ranks).blocks, |it| it.blocks as usize),
+        resident_blocks: budget.map_or(Fabric::cpu(ranks).blocks, |it| it.room(it.warp_lanes) as usize),
         ..Fabric::new(ranks)
     };
 
     let equip = || {
+        // Threads that share a GPU make their calls in no order, and one's call may have to start before another's next.
+        let shares_gpu = |peer| peer != rank && job.is_local(peer) && cards[peer].device == own.device;
+        if options.orders_launches && !(0..ranks).any(shares_gpu) {
+            launcher.order_starts()?;
+        }
         let world = World {
             rank,
             ranks,
             device: device.clone(),
             options: options.clone(),
             interrupt: interrupt.clone(),
-            fabric,
             selector: selector(options, fabric, topology, &paths).map_err(Error::usage)?,
             layout: layout.clone(),
             arenas,
@@ -221,6 +226,9 @@ fn build(mut bootstrap: Bootstrap, device: &Device, options: &Options) -> Result
         rank,
         format_args!("msccl {}: rank {rank} of {ranks} on {device:?}", env!("CARGO_PKG_VERSION")),
     );
+    if let Some(budget) = budget {
+        options.log.info(rank, format_args!("a call takes at most {} multiprocessors", budget.blocks));
+    }
     if hosts.are_several() {
         let (host, nodes) = (&own.host_name, fabric.nodes);
         let shape = format_args!("nodes = {nodes}, gpus = {}", ranks / nodes);

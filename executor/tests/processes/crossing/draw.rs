@@ -22,7 +22,10 @@ pub struct Job {
     pub has_peer_access: bool,
     pub is_specialised: bool,
     pub groups_are_all_to_alls: bool,
-    pub max_blocks: Option<u32>,
+    pub blocks: Option<u32>,
+    /// Small calls wait in a gate too, as large ones do.
+    pub gates_all: bool,
+    pub orders_launches: bool,
     batches: usize,
 }
 
@@ -108,9 +111,11 @@ impl Job {
             has_peer_access: needs_peer_access || target == Target::Cpu || number % 5 != 2,
             is_specialised: number % 7 != 3,
             groups_are_all_to_alls: number % 11 == 6,
-            max_blocks: match takes_turns(number) {
+            gates_all: number % 5 == 1,
+            orders_launches: number % 6 == 3,
+            blocks: match takes_turns(number) {
                 true => Some(1),
-                false => pick(random, &[None, None, Some(1), Some(3)]),
+                false => pick(random, &[None, None, Some(1), Some(8)]),
             },
             batches,
         }

@@ -75,6 +75,7 @@ impl Target {
             Network => !is_one_host,
             ZeroCopy => !is_one_host && !is_gpu,
             Ll | Ll128 | GeneralKernel | HostMemory | FlowsInTurn => is_gpu,
+            Gate | SendGate | SendsByWarps => is_gpu,
             LlSend | Ll128Send | WindowSend | LlShare | Ll128Share | WindowShare => is_gpu,
             ShortLl | ShortLl128 | ShortDirect => is_gpu && is_one_host,
             EagerDispatch | DirectDispatch | EagerCombine | DirectCombine | LentWorkspace => {
@@ -97,12 +98,9 @@ fn options_of(job: &Job, target: Target, rank: usize, log: &str) -> Options {
     options.groups_are_all_to_alls = job.groups_are_all_to_alls;
     // The shim has delays of its own.
     options.jitter = target == Target::Gpu;
-    options.max_blocks = match target {
-        Target::Gpu if job.hosts.iter().all(|&it| it == 0) => job.max_blocks,
-        // Each posed host takes the GPU for its own.
-        Target::Gpu => Some(job.max_blocks.unwrap_or(8)),
-        _ => Some(job.max_blocks.unwrap_or(2)),
-    };
+    options.usual_blocks = job.blocks.or((target != Target::Gpu).then_some(3));
+    options.gated_bytes = job.gates_all.then_some(1);
+    options.orders_launches = job.orders_launches;
     if target == Target::Gpu {
         options.timeout = Duration::from_secs(60);
     }

@@ -47,12 +47,12 @@ pub fn many_flows(random: &mut Rng, ranks: usize) -> Algorithm {
     let text = format!(
         "algorithm scattered: alltoall {{
             ranks {ranks}
-            chunks 4
-            scratch held[{ranks}][{ranks}][4]
-            for from in 0..{ranks}, to in 0..{ranks}, chunk in 0..4 {{
+            chunks 8
+            scratch held[{ranks}][{ranks}][8]
+            for from in 0..{ranks}, to in 0..{ranks}, chunk in 0..8 {{
                 let relay = (from + chunk) % {ranks}
-                held[relay][from][to][chunk] = input[from][4 * to + chunk]
-                output[to][4 * from + chunk] = held[relay][from][to][chunk]
+                held[relay][from][to][chunk] = input[from][8 * to + chunk]
+                output[to][8 * from + chunk] = held[relay][from][to][chunk]
             }}
         }}"
     );

@@ -183,7 +183,7 @@ const RIG_BYTES: usize = 4 << 20;
 
 /// With blocks enough that several share a message.
 fn options(way: Option<Way>) -> Options {
-    changed(Target::Lanes32.options(way), |it| it.max_blocks = Some(3))
+    changed(Target::Lanes32.options(way), |it| it.usual_blocks = Some(4))
 }
 
 fn rigs_with(gpus: &[Device], options: &Options) -> Vec<Rig> {
@@ -230,7 +230,7 @@ fn fallback(machine: &Machine) {
 /// Three tiles, of which the last takes over the slots of the first.
 fn tiles(machine: &Machine, protocol: Protocol) {
     let options = changed(options(Some((Form::Staged, protocol))), |it| it.max_blocks = Some(1));
-    let trial = Trial::of(&builtin("broadcast_ring", 2), 140_000);
+    let trial = Trial::of(&builtin("broadcast_ring", 2), 280_000);
     assert_right(&rigs_with(&machine.gpus(2), &options), &[trial]);
 }
 
@@ -250,7 +250,7 @@ fn wipe(machine: &Machine) {
 fn host_memory(machine: &Machine) {
     let mut options = Target::Lanes32
         .options_under(|it| (it == "NCCL_P2P_DISABLE").then(|| "1".into()), Some(STAGED));
-    options.max_blocks = Some(3);
+    options.usual_blocks = Some(4);
     let rigs = rigs_with(&machine.gpus(4), &options);
     assert_eq!(rigs[0].comm.path_to(1), Path::HostMemory);
     collectives(&rigs, &["allreduce_ring"], 1001);
@@ -259,7 +259,7 @@ fn host_memory(machine: &Machine) {
 }
 
 fn sends(machine: &Machine, pose: Pose, way: Option<Way>, bytes: usize) {
-    let options = changed(options(way), |it| it.max_blocks = Some(6));
+    let options = changed(options(way), |it| it.usual_blocks = Some(8));
     pass_round(&rigs_with(&[machine.gpu(pose), machine.gpu(pose)], &options), bytes);
 }
 
