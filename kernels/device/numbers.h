@@ -87,18 +87,19 @@ struct Brain16 {
   }
 };
 
-// Rounds to nearest even, and saturates as NCCL and RCCL do.
-template <u32 MANTISSA> struct Binary8 {
+// Rounds to nearest even, and saturates as NCCL and RCCL do. Against the OCP formats, FNUZ has a bias
+// greater by one, no infinity, and its one NaN in the place of negative zero.
+template <u32 MANTISSA, bool FNUZ> struct Binary8 {
   typedef u8 Bits;
-  static constexpr u32 BIAS = (1 << (6 - MANTISSA)) - 1 + FP8_FNUZ;
-  static constexpr u32 LARGEST = FP8_FNUZ ? 0x7f : MANTISSA == 3 ? 0x7e : 0x7b;
+  static constexpr u32 BIAS = (1 << (6 - MANTISSA)) - 1 + FNUZ;
+  static constexpr u32 LARGEST = FNUZ ? 0x7f : MANTISSA == 3 ? 0x7e : 0x7b;
   static constexpr u32 DROPPED = 23 - MANTISSA;
 
   static DEVICE float power_of_two(i32 exponent) { return bit_cast<float>(u32(127 + exponent) << 23); }
 
   static DEVICE float decode(u8 bits) {
     const u32 magnitude = bits & 0x7f, sign = u32(bits & 0x80) << 24;
-    if (FP8_FNUZ ? bits == 0x80 : magnitude > LARGEST) {
+    if (FNUZ ? bits == 0x80 : magnitude > LARGEST) {
       return bit_cast<float>(MANTISSA == 2 && magnitude == 0x7c ? sign | 0x7f800000 : 0x7fffffff);
     }
     const u32 normal = (magnitude << DROPPED) + ((127 - BIAS) << 23);
@@ -107,7 +108,7 @@ template <u32 MANTISSA> struct Binary8 {
   }
 
   static DEVICE u8 encode(float value) {
-    if (value != value) return FP8_FNUZ ? 0x80 : 0x7f;
+    if (value != value) return FNUZ ? 0x80 : 0x7f;
     const u32 bits = bit_cast<u32>(value) & 0x7fffffff, sign = bit_cast<u32>(value) >> 24 & 0x80;
     const u32 rounded = (bits + (1 << (DROPPED - 1)) - 1 + (bits >> DROPPED & 1)) >> DROPPED;
     // Adding a number whose last place is one subnormal step makes the adder do the rounding.
@@ -115,7 +116,7 @@ template <u32 MANTISSA> struct Binary8 {
     const u32 subnormal = bit_cast<u32>(bit_cast<float>(bits) + ruler) - bit_cast<u32>(ruler);
     const u32 normal = lesser(rounded - ((127 - BIAS) << MANTISSA), LARGEST);
     const u32 magnitude = bits < (128 - BIAS) << 23 ? subnormal : normal;
-    return FP8_FNUZ && magnitude == 0 ? 0 : sign | magnitude;
+    return FNUZ && magnitude == 0 ? 0 : sign | magnitude;
   }
 };
 
@@ -129,14 +130,17 @@ typedef Float<Binary16> F16;
 typedef Float<Binary32> F32;
 typedef Float<Binary64> F64;
 typedef Float<Brain16> Bf16;
-typedef Float<Binary8<3>> F8E4M3;
-typedef Float<Binary8<2>> F8E5M2;
+typedef Float<Binary8<3, false>> F8E4M3Ocp;
+typedef Float<Binary8<2, false>> F8E5M2Ocp;
+typedef Float<Binary8<3, true>> F8E4M3Fnuz;
+typedef Float<Binary8<2, true>> F8E5M2Fnuz;
 
 enum Reduction { Sum, Prod, Max, Min, ScaledSum, DividedSum, SaturatedSum };
 constexpr Reduction REDUCTION = MSCCL_REDUCTION;
 constexpr bool ADDS = REDUCTION == Sum || REDUCTION >= ScaledSum;
 typedef MSCCL_ELEMENT Element;
 typedef Element::Bits Bits;
+constexpr bool OCP_FP8 = SAME<Element, F8E4M3Ocp> || SAME<Element, F8E5M2Ocp>;
 
 // Applies `op` to each pair of elements in two words of any width.
 template <class Word, class Op> DEVICE Word zip(Word a, Word b, Op op) {
@@ -148,7 +152,7 @@ template <class Word, class Op> DEVICE Word zip(Word a, Word b, Op op) {
     return zip(u32(a), u32(b), op) | u64(zip(u32(a >> 32), u32(b >> 32), op)) << 32;
   } else {
     // Unrolled, portable fp8 arithmetic takes a minute to compile.
-    constexpr u32 UNROLLED = SAME<Element, F8E4M3> || SAME<Element, F8E5M2> ? 1 : 4;
+    constexpr u32 UNROLLED = Element::NARROW && sizeof(Bits) == 1 ? 1 : 4;
     Word result = 0;
 #pragma unroll UNROLLED
     for (u32 shift = 0; shift < 8 * sizeof(Word); shift += 8 * sizeof(Bits)) {
@@ -160,8 +164,7 @@ template <class Word, class Op> DEVICE Word zip(Word a, Word b, Op op) {
 
 #if __CUDA_ARCH__ >= 900
 // Hopper's own adders give the same bits as the portable code, several elements at a time.
-constexpr bool PACKED_ADD = SAME<Element, F32> || SAME<Element, F16> || SAME<Element, Bf16> ||
-                            SAME<Element, F8E4M3> || SAME<Element, F8E5M2>;
+constexpr bool PACKED_ADD = SAME<Element, F32> || SAME<Element, F16> || SAME<Element, Bf16> || OCP_FP8;
 
 #define ADD_FP8_PAIR(format)                                                         \
   asm("{ .reg .b32 x, y; cvt.rn.f16x2." format " x, %1; cvt.rn.f16x2." format " y, %2;" \
@@ -170,7 +173,7 @@ constexpr bool PACKED_ADD = SAME<Element, F32> || SAME<Element, F16> || SAME<Ele
 
 DEVICE u16 add_fp8_pair(u16 a, u16 b) {
   u16 sum;
-  if constexpr (SAME<Element, F8E4M3>) ADD_FP8_PAIR("e4m3x2");
+  if constexpr (SAME<Element, F8E4M3Ocp>) ADD_FP8_PAIR("e4m3x2");
   else ADD_FP8_PAIR("e5m2x2");
   return sum;
 }

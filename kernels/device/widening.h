@@ -45,15 +45,17 @@ DEVICE_CALLED u32 narrow_called(u32 element, Floats floats) {
 }
 
 #if __CUDA_ARCH__ >= 900
-// Hopper's own conversions give the same bits as the portable code, two elements at a time.
+// Hopper's own conversions give the same bits as the portable code, two elements at a time. It has none for FNUZ.
+constexpr bool CONVERTS_BY_CALL = GENERAL || (sizeof(Bits) == 1 && !OCP_FP8);
+
 DEVICE Floats widen(u32 element, u32 word) {
-  if constexpr (GENERAL) return widen_called(element, word);
+  if constexpr (CONVERTS_BY_CALL) return widen_called(element, word);
   else if constexpr (sizeof(Bits) != 1) return widen_as<Element>(word);
   else {
     u32 low, high;
 #define WIDEN_FP8(format) \
   asm("cvt.rn.f16x2." format " %0, %2; cvt.rn.f16x2." format " %1, %3;" : "=&r"(low), "=r"(high) : "h"(u16(word)), "h"(u16(word >> 16)))
-    if constexpr (SAME<Element, F8E4M3>) WIDEN_FP8("e4m3x2");
+    if constexpr (SAME<Element, F8E4M3Ocp>) WIDEN_FP8("e4m3x2");
     else WIDEN_FP8("e5m2x2");
     return {half_to_float(low), half_to_float(low >> 16), half_to_float(high), half_to_float(high >> 16)};
   }
@@ -71,9 +73,9 @@ template <class Type> DEVICE u32 narrow_halves(Floats floats) {
 DEVICE u32 narrow(u32 element, Floats floats) {
   u32 word;
   u16 low, high;
-  if constexpr (GENERAL) return narrow_called(element, floats);
+  if constexpr (CONVERTS_BY_CALL) return narrow_called(element, floats);
   else if constexpr (sizeof(Bits) == 2) return narrow_halves<Element>(floats);
-  else if constexpr (SAME<Element, F8E4M3>) {
+  else if constexpr (SAME<Element, F8E4M3Ocp>) {
     NARROW_PAIR("satfinite.e4m3x2", "=h"(low), 0);
     NARROW_PAIR("satfinite.e4m3x2", "=h"(high), 2);
     word = low | u32(high) << 16;

@@ -111,9 +111,8 @@ floats! {
     F32: u32 as f32, f32::from_bits, f32::to_bits;
     F16: u16 as f32, decode_half, encode_half;
     Bf16: u16 as f32, decode_brain, encode_brain;
-    F8E4M3: u8 as f32, decode_byte::<3, false>, encode_byte::<3, false>;
-    F8E5M2: u8 as f32, decode_byte::<2, false>, encode_byte::<2, false>;
-    // These two give the scalars and the expected results of a GPU that has them.
+    F8E4M3Ocp: u8 as f32, decode_byte::<3, false>, encode_byte::<3, false>;
+    F8E5M2Ocp: u8 as f32, decode_byte::<2, false>, encode_byte::<2, false>;
     F8E4M3Fnuz: u8 as f32, decode_byte::<3, true>, encode_byte::<3, true>, NaN 0x80;
     F8E5M2Fnuz: u8 as f32, decode_byte::<2, true>, encode_byte::<2, true>, NaN 0x80;
 }
@@ -172,24 +171,12 @@ fn encode_byte<const MANTISSA: i32, const FNUZ: bool>(value: f32) -> u8 {
     bits | u8::from(value.is_sign_negative() && !(FNUZ && bits == 0)) << 7
 }
 
-/// Evaluates `$body` with `$number` as the [`Number`] of a [`DataType`].
+/// Evaluates `$body` with `$number` as the [`Number`] of a type from [`DataType::in_flavour`].
 #[macro_export]
 macro_rules! with_number {
-    ($dtype:expr, in $fp8:expr, $number:ident => $body:expr) => {
-        match ($dtype, $fp8) {
-            ($crate::DataType::F8E4M3, $crate::Fp8Flavour::Fnuz) => {
-                type $number = $crate::arithmetic::F8E4M3Fnuz;
-                $body
-            }
-            ($crate::DataType::F8E5M2, $crate::Fp8Flavour::Fnuz) => {
-                type $number = $crate::arithmetic::F8E5M2Fnuz;
-                $body
-            }
-            (dtype, _) => with_number!(dtype, $number => $body),
-        }
-    };
     ($dtype:expr, $number:ident => $body:expr) => {
-        with_number!($dtype, $number => $body, I8 U8 I32 U32 I64 U64 F16 F32 F64 Bf16 F8E4M3 F8E5M2)
+        with_number!($dtype, $number => $body,
+            I8 U8 I32 U32 I64 U64 F16 F32 F64 Bf16 F8E4M3Ocp F8E5M2Ocp F8E4M3Fnuz F8E5M2Fnuz)
     };
     ($dtype:expr, $number:ident => $body:expr, $($name:ident)*) => {
         match $dtype {
@@ -197,7 +184,6 @@ macro_rules! with_number {
                 type $number = $crate::arithmetic::$name;
                 $body
             })*
-            #[allow(unreachable_patterns, reason = "only other crates must allow for more types")]
             other => unreachable!("{other} has no arithmetic"),
         }
     };
@@ -206,7 +192,7 @@ macro_rules! with_number {
 /// The bits of the element that is nearest to `value`.
 #[allow(clippy::useless_conversion, reason = "only some types' bits are 64 wide")]
 pub fn nearest(dtype: DataType, fp8: Fp8Flavour, value: f64) -> u64 {
-    with_number!(dtype, in fp8, N => N::nearest(value).into())
+    with_number!(dtype.in_flavour(fp8), N => N::nearest(value).into())
 }
 
 #[inline(always)]
@@ -229,18 +215,18 @@ mod tests {
         for (bits, value) in
             [(0x01, 2f64.powi(-9)), (0x08, 2f64.powi(-6)), (0x38, 1.0), (0x7e, 448.0), (0xc4, -3.0)]
         {
-            assert_eq!((F8E4M3::value(bits), F8E4M3::nearest(value)), (value, bits));
+            assert_eq!((F8E4M3Ocp::value(bits), F8E4M3Ocp::nearest(value)), (value, bits));
         }
         for (bits, value) in [(0x01, 2f64.powi(-16)), (0x3c, 1.0), (0x7b, 57344.0), (0xc2, -3.0)] {
-            assert_eq!((F8E5M2::value(bits), F8E5M2::nearest(value)), (value, bits));
+            assert_eq!((F8E5M2Ocp::value(bits), F8E5M2Ocp::nearest(value)), (value, bits));
         }
-        assert!(F8E4M3::value(0x7f).is_nan() && F8E5M2::value(0x7d).is_nan());
-        assert_eq!(F8E5M2::value(0xfc), f64::NEG_INFINITY);
+        assert!(F8E4M3Ocp::value(0x7f).is_nan() && F8E5M2Ocp::value(0x7d).is_nan());
+        assert_eq!(F8E5M2Ocp::value(0xfc), f64::NEG_INFINITY);
     }
 
     #[test]
     fn fp8_rounds_to_even_and_saturates() {
-        let rounded = [17.0, 19.0, 1000.0, -1e9].map(|it| F8E4M3::value(F8E4M3::nearest(it)));
+        let rounded = [17.0, 19.0, 1000.0, -1e9].map(|it| F8E4M3Ocp::value(F8E4M3Ocp::nearest(it)));
         assert_eq!(rounded, [16.0, 20.0, 448.0, -448.0]);
     }
 

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-/// In the order of `ncclDataType_t`.
+/// The first twelve are those of `ncclDataType_t`, in its order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[non_exhaustive]
 pub enum DataType {
@@ -16,21 +16,30 @@ pub enum DataType {
     F32,
     F64,
     Bf16,
+    /// As in NCCL and RCCL, these two have the device's own format: FNUZ on gfx942, and OCP elsewhere.
     F8E4M3,
     F8E5M2,
+    /// These four mean the same numbers on every device.
+    F8E4M3Ocp,
+    F8E5M2Ocp,
+    F8E4M3Fnuz,
+    F8E5M2Fnuz,
 }
 
 impl DataType {
     pub const ALL: &[DataType] = {
         use DataType::*;
-        &[I8, U8, I32, U32, I64, U64, F16, F32, F64, Bf16, F8E4M3, F8E5M2]
+        &[
+            I8, U8, I32, U32, I64, U64, F16, F32, F64, Bf16, F8E4M3, F8E5M2, F8E4M3Ocp, F8E5M2Ocp,
+            F8E4M3Fnuz, F8E5M2Fnuz,
+        ]
     };
 
     /// Bytes in one element.
     pub fn size(self) -> usize {
         use DataType::*;
         match self {
-            I8 | U8 | F8E4M3 | F8E5M2 => 1,
+            I8 | U8 | F8E4M3 | F8E5M2 | F8E4M3Ocp | F8E5M2Ocp | F8E4M3Fnuz | F8E5M2Fnuz => 1,
             F16 | Bf16 => 2,
             I32 | U32 | F32 => 4,
             I64 | U64 | F64 => 8,
@@ -45,6 +54,24 @@ impl DataType {
     #[doc(hidden)]
     pub fn is_narrow_float(self) -> bool {
         self.is_float() && self.size() < size_of::<f32>()
+    }
+
+    /// What this type stands for on a device whose own fp8 is `fp8`. The kernel knows only such types.
+    #[doc(hidden)]
+    pub fn in_flavour(self, fp8: Fp8Flavour) -> DataType {
+        match (self, fp8) {
+            (DataType::F8E4M3, Fp8Flavour::Ocp) => DataType::F8E4M3Ocp,
+            (DataType::F8E5M2, Fp8Flavour::Ocp) => DataType::F8E5M2Ocp,
+            (DataType::F8E4M3, Fp8Flavour::Fnuz) => DataType::F8E4M3Fnuz,
+            (DataType::F8E5M2, Fp8Flavour::Fnuz) => DataType::F8E5M2Fnuz,
+            _ => self,
+        }
+    }
+
+    /// Whether it means the same numbers on every device.
+    #[doc(hidden)]
+    pub fn is_fixed(self) -> bool {
+        !matches!(self, DataType::F8E4M3 | DataType::F8E5M2)
     }
 
     pub fn name(self) -> &'static str {
@@ -66,6 +93,10 @@ impl DataType {
             DataType::Bf16 => &["bf16", "bfloat16"],
             DataType::F8E4M3 => &["f8e4m3", "fp8_e4m3"],
             DataType::F8E5M2 => &["f8e5m2", "fp8_e5m2"],
+            DataType::F8E4M3Ocp => &["f8e4m3ocp"],
+            DataType::F8E5M2Ocp => &["f8e5m2ocp"],
+            DataType::F8E4M3Fnuz => &["f8e4m3fnuz"],
+            DataType::F8E5M2Fnuz => &["f8e5m2fnuz"],
         }
     }
 }
@@ -117,7 +148,7 @@ impl Reduction {
     }
 }
 
-/// What the bits of an fp8 element mean.
+/// A device's own formats of fp8.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub enum Fp8Flavour {
     /// The Open Compute formats: NVIDIA, gfx950 and the CPU.

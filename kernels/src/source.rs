@@ -106,11 +106,11 @@ impl Routine {
 /// All that a module is specialised for, but the target.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct KernelSpec {
+    /// It must be [fixed](DataType::is_fixed).
     pub dtype: DataType,
     pub reduction: Reduction,
     /// It serves every type and op, slowly, and moves its data as bytes.
     pub general: bool,
-    pub fp8: Fp8Flavour,
     /// Records when each step ran.
     pub trace: bool,
     /// Delays blocks at random, to shake out ordering faults.
@@ -119,14 +119,7 @@ pub struct KernelSpec {
 
 impl KernelSpec {
     pub fn new(dtype: DataType, reduction: Reduction) -> Self {
-        KernelSpec {
-            dtype,
-            reduction,
-            general: false,
-            fp8: Fp8Flavour::Ocp,
-            trace: false,
-            jitter: false,
-        }
+        KernelSpec { dtype, reduction, general: false, trace: false, jitter: false }
     }
 
     /// The module that every communicator loads at start-up.
@@ -134,10 +127,9 @@ impl KernelSpec {
         KernelSpec { general: true, ..KernelSpec::new(DataType::U8, Reduction::Sum) }
     }
 
-    /// For a GPU with this fp8. Other types have one module, whatever the flavour.
+    /// For a GPU whose own fp8 is `fp8`.
     pub fn in_flavour(self, fp8: Fp8Flavour) -> Self {
-        let matters = self.general || matches!(self.dtype, DataType::F8E4M3 | DataType::F8E5M2);
-        KernelSpec { fp8: if matters { fp8 } else { Fp8Flavour::Ocp }, ..self }
+        KernelSpec { dtype: self.dtype.in_flavour(fp8), ..self }
     }
 
     /// For NVRTC, hipRTC or clang.
@@ -155,11 +147,10 @@ impl KernelSpec {
     }
 
     fn source_on(&self, platform: &str) -> String {
-        let KernelSpec { dtype, reduction, general, fp8, trace, jitter } = *self;
-        let elements: String =
-            DataType::ALL.iter().map(|&it| format!(" EACH({}, {it:?})", it as u32)).collect();
+        let KernelSpec { dtype, reduction, general, trace, jitter } = *self;
+        let fixed = DataType::ALL.iter().filter(|it| it.is_fixed());
+        let elements: String = fixed.map(|&it| format!(" EACH({}, {it:?})", it as u32)).collect();
         let [f16, bf16] = [DataType::F16, DataType::Bf16].map(|it| it as u32);
-        let fnuz = fp8 == Fp8Flavour::Fnuz;
         let declarations = records::declarations()
             + &records::short::declarations()
             + &records::rings::declarations()
@@ -170,7 +161,7 @@ impl KernelSpec {
              #define MSCCL_REDUCTION {reduction:?}\n\
              #define MSCCL_ELEMENTS(EACH){elements}\n\
              constexpr u32 ELEMENT_F16 = {f16}, ELEMENT_BF16 = {bf16};\n\
-             constexpr bool GENERAL = {general}, FP8_FNUZ = {fnuz}, TRACE = {trace}, JITTER = {jitter};\n\
+             constexpr bool GENERAL = {general}, TRACE = {trace}, JITTER = {jitter};\n\
              {BODY}"
         )
     }

@@ -3,7 +3,6 @@
 use crate::raise;
 use msccl_devices::{DeviceInternals, Gpu};
 use msccl_executor::{self as executor, Backend, OwnedStream};
-use msccl_kernels::Fp8Flavour;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -39,11 +38,6 @@ impl Device {
     fn new(gpu: Option<usize>) -> PyResult<Self> {
         let backend = if gpu.is_some() { gpu_backend() } else { Backend::Cpu };
         executor::Device::open(backend, gpu.unwrap_or(0)).map(Device).map_err(raise)
-    }
-
-    /// Whether its fp8 elements have AMD's FNUZ formats, and not the Open Compute ones.
-    fn has_fnuz(&self) -> bool {
-        self.0.fp8() == Fp8Flavour::Fnuz
     }
 
     fn create_stream(&self) -> PyResult<Stream> {

@@ -69,16 +69,16 @@ def test_types(rank, device):
 
 
 @on_ranks()
-def test_fp8_is_summed_only_in_the_format_of_its_device(rank, device):
-    own, other = torch.float8_e4m3fn, torch.float8_e4m3fnuz
-    if device.type == "cuda" and "gfx942" in torch.cuda.get_device_properties(device).gcnArchName:
-        own, other = other, own
-    dist.all_reduce(tensor := data(rank, device, 5, dtype=own))
-    same(tensor.float(), everyones(device, 5).sum(0))
-    with pytest.raises(TypeError, match="fp8 differs"):
-        dist.all_reduce(tensor := data(rank, device, 5, dtype=other))
-    dist.broadcast(tensor, src=1)
-    same(tensor.float(), data(1, device, 5))
+def test_fp8_is_summed_in_its_own_format(rank, device):
+    formats = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
+    for dtype in formats:
+        # Doubling is the same in both formats of a width, but for the bytes at their upper ends.
+        bits = torch.arange(256, dtype=torch.uint8).view(dtype)
+        terms = bits.float()[bits.float().isfinite()]
+        tensor = (terms if rank < 2 else torch.zeros_like(terms)).to(dtype).to(device)
+        dist.all_reduce(tensor)
+        largest = torch.finfo(dtype).max
+        same(tensor.cpu().float(), (2 * terms).clamp(-largest, largest))
 
 
 @pytest.mark.parametrize("asynchronous", [False, True])

@@ -45,7 +45,7 @@ impl<'a> Data<'a> {
     }
 
     pub fn input(&self, rank: usize) -> Vec<u8> {
-        with_number!(self.trial.dtype, in self.fp8, N => {
+        with_number!(self.trial.dtype.in_flavour(self.fp8), N => {
             let elements: Vec<_> = (0..self.trial.lengths(rank).0).map(|index| self.element::<N>(rank, index)).collect();
             bytemuck::cast_slice(&elements).to_vec()
         })
@@ -53,7 +53,7 @@ impl<'a> Data<'a> {
 
     /// A custom collective without a postcondition has nothing checked.
     pub fn check(&self, rank: usize, output: &[u8]) -> Findings {
-        with_number!(self.trial.dtype, in self.fp8, N => self.check_as::<N>(rank, output))
+        with_number!(self.trial.dtype.in_flavour(self.fp8), N => self.check_as::<N>(rank, output))
     }
 
     fn element<N: Number>(&self, rank: usize, index: usize) -> N::Bits {

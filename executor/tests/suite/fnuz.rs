@@ -1,15 +1,13 @@
-//! gfx942's fp8, against the definition of its two formats.
+//! FNUZ fp8, against the definition of its two formats.
 
 use super::*;
 use msccl_executor::{DataType, ReduceOp};
-use msccl_kernels::arithmetic::Number;
-use msccl_kernels::with_number;
 
 const NAN: u8 = 0x80;
 
 /// The bias is half the exponent's range; no exponent is reserved; negative zero is the NaN.
 fn value(dtype: DataType, bits: u8) -> f64 {
-    let mantissa_bits = if dtype == DataType::F8E4M3 { 3 } else { 2 };
+    let mantissa_bits = if dtype == DataType::F8E4M3Fnuz { 3 } else { 2 };
     let (bias, steps) = (1 << (6 - mantissa_bits), 1 << mantissa_bits);
     let (exponent, mantissa) = (i32::from(bits & 0x7f) / steps, i32::from(bits) % steps);
     let significand = f64::from(mantissa) / f64::from(steps) + f64::from(exponent.min(1));
@@ -35,41 +33,49 @@ fn nearest(values: &[f64], wanted: f64) -> u8 {
 #[test]
 fn the_formats_have_their_published_ranges() {
     let range = |dtype| [0x01, 0x40, 0x7f].map(|bits| value(dtype, bits));
-    assert_eq!(range(DataType::F8E4M3), [2f64.powi(-10), 1.0, 240.0]);
-    assert_eq!(range(DataType::F8E5M2), [2f64.powi(-17), 1.0, 57344.0]);
+    assert_eq!(range(DataType::F8E4M3Fnuz), [2f64.powi(-10), 1.0, 240.0]);
+    assert_eq!(range(DataType::F8E5M2Fnuz), [2f64.powi(-17), 1.0, 57344.0]);
 }
 
-fn rigs() -> Vec<Rig> {
-    Target::Lanes64.rigs(2, 1 << 16, Some((Form::Staged, Protocol::Simple)))
-}
-
-#[test]
-fn every_pair_of_bytes_gives_the_nearest_value() {
-    let rigs = rigs();
+on_targets!(every_pair_of_bytes_gives_the_nearest_value: cpu, lanes32, lanes64, gpu);
+fn every_pair_of_bytes_gives_the_nearest_value(target: Target) {
+    let mut options = target.options(Some((Form::Staged, Protocol::Simple)));
+    // Each type and op is a kernel to compile, so one emulated GPU does that for all.
+    if matches!(target, Target::Lanes32 | Target::StandIn) {
+        options.specialise = msccl_executor::internal::Specialise::Never;
+    }
+    let rigs = target.rigs_with(2, 1 << 16, &options);
     let pairs = || (0..=u16::MAX).map(u16::to_le_bytes);
-    for (dtype, op) in [(DataType::F8E4M3, ReduceOp::Avg), (DataType::F8E5M2, ReduceOp::Prod)] {
+    let cases = [
+        (DataType::F8E4M3Fnuz, DataType::F8E4M3, ReduceOp::Avg),
+        (DataType::F8E5M2Fnuz, DataType::F8E5M2, ReduceOp::Prod),
+    ];
+    for (dtype, own, op) in cases {
         let values: Vec<_> = (0..=u8::MAX).map(|bits| value(dtype, bits)).collect();
         let of = |bits: u8| values[usize::from(bits)];
-        let trial = Trial { dtype, op, ..Trial::of(&builtin("allreduce_oneshot", 2), 1 << 16) };
-        let outputs = outputs_of(&rigs, &trial, |rank, input| {
-            input.iter_mut().zip(pairs()).for_each(|(element, pair)| *element = pair[rank])
-        });
-        for ([a, b], &found) in pairs().zip(&outputs[0]) {
+        let results_as = |dtype| {
+            let trial = Trial { dtype, op, ..Trial::of(&builtin("allreduce_oneshot", 2), 1 << 16) };
+            outputs_of(&rigs, &trial, |rank, input| {
+                input.iter_mut().zip(pairs()).for_each(|(element, pair)| *element = pair[rank])
+            })
+        };
+        let results = results_as(dtype);
+        for ([a, b], &found) in pairs().zip(&results[0]) {
             let exact = match op {
                 ReduceOp::Avg => (of(a) + of(b)) / 2.0,
                 _ => of(a) * of(b),
             };
-            let expected = nearest(&values, exact);
-            assert_eq!(found, expected, "the kernel's {dtype} {op:?} of {a:#x} and {b:#x}");
-            let host = with_number!(dtype, in Fnuz, N => bytemuck::bytes_of(&N::nearest(exact))[0]);
-            assert_eq!(host, expected, "the host's {dtype} for {exact}");
+            assert_eq!(found, nearest(&values, exact), "the {dtype} {op:?} of {a:#x} and {b:#x}");
         }
+        let is_native = rigs[0].comm.device().fp8() == Fnuz;
+        assert_eq!(results_as(own) == results, is_native, "{own} is the device's own format");
     }
 }
 
 /// The host encodes the factor, and the checker the data, so both must follow the device's flavour.
 #[test]
 fn a_checked_average_is_right() {
+    let rigs = Target::Lanes64.rigs(2, 1 << 16, Some((Form::Staged, Protocol::Simple)));
     let trial = Trial::of(&builtin("allreduce_oneshot", 2), 1009);
-    assert_right(&rigs(), &[Trial { dtype: DataType::F8E4M3, op: ReduceOp::Avg, ..trial }]);
+    assert_right(&rigs, &[Trial { dtype: DataType::F8E4M3, op: ReduceOp::Avg, ..trial }]);
 }

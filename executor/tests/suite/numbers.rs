@@ -19,7 +19,7 @@ fn pairs(target: Target) -> Vec<(DataType, ReduceOp)> {
     if target.is_emulated() {
         return vec![
             (F8E4M3, OPS[0]),
-            (F8E5M2, OPS[1]),
+            (F8E5M2Fnuz, OPS[1]),
             (F16, OPS[2]),
             (F64, OPS[3]),
             (I8, OPS[4]),
@@ -29,9 +29,15 @@ fn pairs(target: Target) -> Vec<(DataType, ReduceOp)> {
     DataType::ALL.iter().flat_map(|&dtype| OPS.map(|op| (dtype, op))).collect()
 }
 
+/// The CPU's outputs for the numbers that `trial` means on the device of `rigs`.
+fn outputs_on_cpu(cpu: &[Rig], rigs: &[Rig], trial: &Trial) -> Vec<Vec<u8>> {
+    let dtype = trial.dtype.in_flavour(rigs[0].comm.device().fp8());
+    outputs_of_noise(cpu, &Trial { dtype, ..trial.clone() })
+}
+
 fn compile_side_by_side(device: &Device) {
     std::thread::scope(|scope| {
-        for &dtype in DataType::ALL {
+        for &dtype in DataType::ALL.iter().filter(|it| it.is_fixed()) {
             let divided =
                 Some(ReduceOp::Avg.reduction(dtype)).filter(|&it| it == Reduction::DividedSum);
             let combines = [
@@ -45,8 +51,7 @@ fn compile_side_by_side(device: &Device) {
             .chain(divided.or(Some(Reduction::SaturatedSum)));
             scope.spawn(move || {
                 let gpu = device.driver().gpu().unwrap();
-                let spec = |it| KernelSpec::new(dtype, it).in_flavour(device.fp8());
-                combines.for_each(|it| _ = gpu.compile(&spec(it)).unwrap())
+                combines.for_each(|it| _ = gpu.compile(&KernelSpec::new(dtype, it)).unwrap())
             });
         }
     });
@@ -83,17 +88,11 @@ fn random_bits_give_the_bits_of_the_cpu(target: Target) {
     for protocol in [Protocol::Simple, Protocol::Ll] {
         let rigs = target.rigs(3, 4 << 20, Some((Form::Staged, protocol)));
         for (dtype, op) in pairs(target) {
-            // The CPU has the other fp8; `every_type_and_op` checks this one.
-            if KernelSpec::new(dtype, Reduction::Sum).in_flavour(rigs[0].comm.device().fp8()).fp8
-                == Fnuz
-            {
-                continue;
-            }
             let count =
                 if target == Target::Gpu || protocol == Protocol::Simple { 300_007 } else { 1009 };
             let trial = Trial { dtype, op, ..Trial::of(&algorithm, count) };
             assert!(
-                outputs_of_noise(&rigs, &trial) == outputs_of_noise(&cpu, &trial),
+                outputs_of_noise(&rigs, &trial) == outputs_on_cpu(&cpu, &rigs, &trial),
                 "{dtype} {op:?} {protocol}"
             );
         }
@@ -108,15 +107,12 @@ fn the_general_module_gives_the_bits_of_the_cpu(target: Target) {
             it.specialise = msccl_executor::internal::Specialise::Never
         });
         let rigs = target.rigs_with(3, 1 << 16, &options);
-        let fp8 = rigs[0].comm.device().fp8();
         for (turn, (dtype, op)) in pairs(Target::Cpu).into_iter().enumerate() {
-            if KernelSpec::new(dtype, Reduction::Sum).in_flavour(fp8).fp8 != Fnuz {
-                let trial = Trial { dtype, op, offset: turn % 4, ..Trial::of(&algorithm, 601) };
-                assert!(
-                    outputs_of_noise(&rigs, &trial) == outputs_of_noise(&cpu, &trial),
-                    "{dtype} {op:?} {way:?}"
-                );
-            }
+            let trial = Trial { dtype, op, offset: turn % 4, ..Trial::of(&algorithm, 601) };
+            assert!(
+                outputs_of_noise(&rigs, &trial) == outputs_on_cpu(&cpu, &rigs, &trial),
+                "{dtype} {op:?} {way:?}"
+            );
         }
     }
 }

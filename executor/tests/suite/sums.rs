@@ -20,7 +20,7 @@ fn assert_follows(
     trial: &Trial,
     reference: impl Fn(&[f32], &dyn Fn(f32) -> f32) -> f32,
 ) {
-    with_number!(trial.dtype, in rigs[0].comm.device().fp8(), N => {
+    with_number!(trial.dtype.in_flavour(rigs[0].comm.device().fp8()), N => {
         let inputs: Vec<_> = (0..rigs.len()).map(|rank| elements::<N>(rank, trial.count)).collect();
         let rounded = |value: f32| N::value(N::nearest(value.into())) as f32;
         let result = |index: usize| {
@@ -42,7 +42,7 @@ fn pairs(target: Target) -> Vec<(DataType, ReduceOp)> {
     if target.is_emulated() {
         return vec![(F8E4M3, Sum), (Bf16, Avg)];
     }
-    [F16, Bf16, F8E4M3, F8E5M2].into_iter().flat_map(|it| [(it, Sum), (it, Avg)]).collect()
+    floats().filter(|it| it.is_narrow_float()).flat_map(|it| [(it, Sum), (it, Avg)]).collect()
 }
 
 on_targets!(a_sum_on_one_rank_rounds_once: cpu, lanes32, gpu);
@@ -123,18 +123,19 @@ fn largest_and_sign(dtype: DataType) -> (u64, u64) {
         DataType::F32 => f32::MAX.to_bits().into(),
         DataType::F16 => 0x7bff,
         DataType::Bf16 => 0x7f7f,
-        DataType::F8E4M3 => 0x7e,
-        _ => 0x7b,
+        DataType::F8E4M3Ocp => 0x7e,
+        DataType::F8E5M2Ocp => 0x7b,
+        _ => 0x7f,
     };
     (largest, 1 << (8 * dtype.size() - 1))
 }
 
 fn floats() -> impl Iterator<Item = DataType> {
-    DataType::ALL.iter().copied().filter(|it| it.is_float())
+    DataType::ALL.iter().copied().filter(|it| it.is_float() && it.is_fixed())
 }
 
 /// Rank 0's averages, at every position, of four inputs: the largest value, its negative, the largest
-/// with an infinity on rank 1 (a NaN in e4m3, which has none), and the least positive value.
+/// with an infinity on rank 1 (a NaN in the formats that have none), and the least positive value.
 fn extreme_averages(rigs: &[Rig], algorithm: &Algorithm, dtype: DataType) -> [Vec<u64>; 4] {
     let ((largest, sign), size) = (largest_and_sign(dtype), dtype.size());
     let trial = Trial { dtype, op: ReduceOp::Avg, ..Trial::of(algorithm, 8 * rigs.len()) };
@@ -202,9 +203,8 @@ fn extreme_averages_have_the_bits_of_the_cpu(target: Target) {
             let options = changed(target.options(Some(way)), |it| it.specialise = specialise);
             let rigs = target.rigs_with(10, 1 << 14, &options);
             let is_general = specialise == Specialise::Never;
-            let is_ocp = |it: &DataType| it.size() > 1 || rigs[0].comm.device().fp8() == Ocp;
             let count = if is_general || !target.is_emulated() { 3 } else { 2 };
-            for dtype in floats().filter(is_ocp).filter(|it| is_general || compiled(it)) {
+            for dtype in floats().filter(|it| is_general || compiled(it)) {
                 for algorithm in &algorithms[..count] {
                     let [found, expected] =
                         [&rigs, &cpu].map(|it| extreme_averages(it, algorithm, dtype));

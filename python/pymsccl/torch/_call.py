@@ -21,14 +21,11 @@ DATA_TYPES = {
     torch.bfloat16: DataType("bf16"),
     torch.float32: DataType("f32"),
     torch.float64: DataType("f64"),
-    torch.float8_e4m3fn: DataType("f8e4m3"),
-    torch.float8_e5m2: DataType("f8e5m2"),
-    torch.float8_e4m3fnuz: DataType("f8e4m3"),
-    torch.float8_e5m2fnuz: DataType("f8e5m2"),
+    torch.float8_e4m3fn: DataType("f8e4m3ocp"),
+    torch.float8_e5m2: DataType("f8e5m2ocp"),
+    torch.float8_e4m3fnuz: DataType("f8e4m3fnuz"),
+    torch.float8_e5m2fnuz: DataType("f8e5m2fnuz"),
 }
-# The executor reads fp8 in the format of its device.
-_FNUZ = {torch.float8_e4m3fnuz, torch.float8_e5m2fnuz}
-_FP8 = {torch.float8_e4m3fn, torch.float8_e5m2, *_FNUZ}
 BYTE = DataType("u8")
 
 
@@ -137,8 +134,6 @@ class Call:
             if hash(op) in _REDUCTIONS.keys() - _LINEAR_REDUCTIONS.keys():
                 raise ValueError(f"msccl has no {op.op.name} of {dtype}")  # type: ignore[attr-defined]
             dtype, count = dtype.to_real(), 2 * count
-        elif dtype in _FP8 and (dtype in _FNUZ) != native_device(self.device).has_fnuz():
-            raise TypeError(f"msccl cannot reduce {dtype} on {self.device}, whose fp8 differs")
         reduction = known.get(hash(op)) or self._scaled_sum(op, dtype)
         self.operations.append(
             Operation.collective(kind, input, output, count, DATA_TYPES[dtype], reduction, root)
