@@ -24,7 +24,7 @@ pub struct Args {
     /// sm_70 and later, or an AMD target from gfx906 to gfx1201
     #[arg(long)]
     arch: Arch,
-    /// i8, u8, i32, u32, i64, u64, f16, bf16, f32, f64, f8e4m3, f8e5m2 or all
+    /// i8, u8, i32, u32, i64, u64, f16, bf16, f32, f64, f8e4m3[ocp|fnuz], f8e5m2[ocp|fnuz] or all
     #[arg(long, value_name = "TYPE", default_value = "f32")]
     dtype: String,
     /// sum, prod, max, min, avg, mulsum or all

@@ -38,7 +38,7 @@ fn parse(path: &Path, wanted: Option<DataType>) -> Result<Rows, String> {
     };
     let stored = stored.to_string();
     let (order, kind) = stored.split_at(1);
-    let bits_only = |dtype| matches!(dtype, DataType::Bf16 | DataType::F8E4M3 | DataType::F8E5M2);
+    let bits_only = |dtype: DataType| dtype.is_float() && code(dtype).starts_with('u');
     let dtype = match wanted {
         Some(dtype) if code(dtype) == kind.replace('V', "u") => dtype,
         Some(dtype) => return Err(format!("it holds `{stored}`, which is not {dtype}")),

@@ -33,7 +33,7 @@ pub struct Args {
     /// Give the counts on the host, as ncclAllToAllv does, and not in device memory
     #[arg(long, requires = "counts")]
     host_counts: bool,
-    /// i8, u8, i32, u32, i64, u64, f16, bf16, f32, f64, f8e4m3 or f8e5m2 [default: f32, or that of --input]
+    /// i8, u8, i32, u32, i64, u64, f16, bf16, f32, f64, f8e4m3[ocp|fnuz] or f8e5m2[ocp|fnuz] [default: f32, or that of --input]
     #[arg(long, value_name = "TYPE")]
     dtype: Option<DataType>,
     /// sum, prod, max, min, avg or mulsum, in which rank r multiplies by r % 3 + 1

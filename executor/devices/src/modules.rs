@@ -57,7 +57,7 @@ impl<'a> Modules<'a> {
 
     /// Starts to compile the module if nobody has, and loads it if that can be done now.
     pub fn try_load(&self, spec: KernelSpec) -> Result<std::result::Result<Module, Obstacle>> {
-        let (table, spec) = (&self.device.modules, spec.in_flavour(self.gpu.gpu_info().fp8));
+        let table = &self.device.modules;
         let loaded = || lock(&table.loaded).get(&spec).copied();
         if let Some(module) = loaded() {
             return Ok(Ok(module));

@@ -107,6 +107,7 @@ impl Launcher {
 
     pub fn spec(&self, dtype: DataType, reduction: Reduction) -> KernelSpec {
         KernelSpec { dtype, reduction, general: false, ..self.general }
+            .in_flavour(self.device.fp8())
     }
 
     /// Refuses a grid that would not be resident, whichever module runs it.
