@@ -1,6 +1,7 @@
 // The device vocabulary on a host, so that tests run the kernel's own logic without a GPU.
-//
-// SHIM_CHECK_ACCESS may name a function that is told the address and the size of each access.
+
+// Whoever loads the module may name a function here, which is told the address and the size of each access.
+void (*shim_check_access)(u64 address, u64 bytes);
 
 #define DEVICE inline
 #define DEVICE_COLD inline
@@ -52,9 +53,7 @@ void announce(Operation operation, Site site = {}) { notify(*grid, lane, {operat
 template <class T> T* access(Operation operation, u64 address, Site site, const T* stored = nullptr) {
   // A GPU faults on a misaligned access, and so must its stand-in.
   if (address % sizeof(T) != 0) __builtin_trap();
-#ifdef SHIM_CHECK_ACCESS
-  SHIM_CHECK_ACCESS(address, sizeof(T));
-#endif
+  if (shim_check_access) shim_check_access(address, sizeof(T));
   if (grid->conditions.observe) {
     const bool changes_nothing = stored && __builtin_memcmp(stored, (T*)address, sizeof(T)) == 0;
     notify(*grid, lane, {operation, 0, address, sizeof(T), changes_nothing, site});

@@ -9,6 +9,7 @@
 #include <cuda.h>
 
 #include <cstddef>
+#include <functional>
 #include <mutex>
 #include <set>
 
@@ -20,9 +21,14 @@ struct CUctx_st {
   CUstream default_stream;
 };
 
+struct CUmod_st {
+  CUcontext context;
+  void* library;
+};
+
 struct CUfunc_st {
   CUcontext context;
-  void (*run)(const void* arguments, unsigned blocks, unsigned threads);
+  std::function<void(const void* arguments, unsigned blocks, unsigned threads)> run;
   size_t argument_bytes, shared_bytes;
 };
 

@@ -12,11 +12,6 @@
 
 using namespace stand_in;
 
-struct CUmod_st {
-  CUcontext context;
-  void* library;
-};
-
 // An image is what the stand-in for NVRTC makes: a length, and then a shared library of that length.
 CUresult cuModuleLoadData(CUmodule* out, const void* image) {
   static auto& libraries = *new std::map<std::string, void*>;
@@ -33,12 +28,13 @@ CUresult cuModuleLoadData(CUmodule* out, const void* image) {
     REQUIRE(write(file, start, bytes) == ssize_t(bytes), OUT_OF_MEMORY);
     library = dlopen(("/proc/self/fd/" + std::to_string(file)).c_str(), RTLD_NOW);
     if (!library) fail("%s", dlerror());
+    *(void**)dlsym(library, "shim_check_access") = (void*)stand_in_check_access;
   }
   return give(out, new CUmod_st{current(), library});
 }
 CUresult cuModuleGetFunction(CUfunction* out, CUmodule module, const char* name) {
   REQUIRE_CONTEXT();
-  const auto run = (decltype(CUfunc_st::run))dlsym(module->library, name);
+  const auto run = (void (*)(const void*, unsigned, unsigned))dlsym(module->library, name);
   const auto bytes = (const size_t*)dlsym(module->library, (std::string(name) + "_argument_bytes").c_str());
   REQUIRE(run && bytes, NOT_FOUND);
   // Kernels differ in their shared memory.

@@ -1,5 +1,5 @@
 // A stand-in for NVRTC. It puts the host shim in the place of the kernel's GPU headers, and builds
-// that with the host's compiler. KERNELS is the folder of the kernel's crate, and DRIVER the stand-in driver.
+// that with the host's compiler. KERNELS is the folder of the kernel's crate.
 
 #include <nvrtc.h>
 #include <unistd.h>
@@ -17,8 +17,8 @@ struct _nvrtcProgram {
   std::string source, log, image;
 };
 
-// The stand-in for hipRTC sets others.
-const char* shim_lanes = "-DSHIM_WARP_LANES=32 -DSHIM_LINE_LANES=8";
+// Those of a warp and of a line. The stand-in for hipRTC sets others.
+const char* shim_lanes = "32 8";
 
 namespace {
 
@@ -31,17 +31,13 @@ nvrtcResult give(char* out, const std::string& bytes) { return bytes.copy(out, b
 _nvrtcProgram build(const std::string& body) {
   std::string folder = std::filesystem::temp_directory_path() / "nvrtc-XXXXXX";
   if (!mkdtemp(folder.data())) abort();
-  std::ofstream(folder + "/kernel.cc") << "extern \"C\" void stand_in_check_access(unsigned long long, unsigned long long);\n"
-                                          "#include \"" KERNELS "/device/integers.h\"\n"
-                                          "#include \"" KERNELS "/host/fibres.h\"\n"
-                                          "#include \"" KERNELS "/host/observer.h\"\n"
-                                          "#include \"" KERNELS "/host/scheduler.h\"\n"
-                                          "#include \"" KERNELS "/host/shim.h\"\n"
-                                       << body;
-  const std::string command = "cd '" + folder +
-                              "' && c++ -std=c++17 -O1 -shared -fPIC -fno-strict-aliasing -ffp-contract=off -w " +
-                              shim_lanes + " -DSHIM_CHECK_ACCESS=stand_in_check_access"
-                              " kernel.cc '" DRIVER "' -o kernel.so 2>log";
+  // This is the very text of `KernelSpec::host_source`, so the suite's emulated GPUs share the library.
+  std::string source;
+  for (const std::string name : {"integers.h", "../host/fibres.h", "../host/observer.h", "../host/scheduler.h", "../host/shim.h"}) {
+    source += "#line 1 \"" + name + "\"\n" + contents(KERNELS "/device/" + name);
+  }
+  std::ofstream(folder + "/kernel.cc") << source << '\n' << body;
+  const std::string command = "cd '" + folder + "' && '" KERNELS "/host/build' " + shim_lanes + " <kernel.cc >kernel.so 2>log";
   const bool built = system(command.c_str()) == 0;
   const std::string library = contents(folder + "/kernel.so"), log = contents(folder + "/log") + '\0';
   const size_t bytes = library.size();

@@ -24,7 +24,7 @@ nvrtcResult hiprtcCompileProgram(nvrtcProgram program, int count, const char** o
     if (!option.starts_with("--offload-arch=")) continue;
     std::call_once(once, [&] {
       const bool is_wide = option.starts_with("--offload-arch=gfx9");
-      shim_lanes = is_wide ? "-DSHIM_WARP_LANES=64 -DSHIM_LINE_LANES=4" : "-DSHIM_WARP_LANES=32 -DSHIM_LINE_LANES=4";
+      shim_lanes = is_wide ? "64 4" : "32 4";
     });
     return nvrtcCompileProgram(program, count, options);
   }

@@ -5,8 +5,10 @@
 // It poses as the machine of ../cuda_driver/machine.h, with xGMI for NVLink, and CUDA_VISIBLE_DEVICES hides
 // GPUs, as it does from HIP. STAND_IN_ARCH names the GPUs. With STAND_IN_NO_IPC, exports fail.
 
+#include <dlfcn.h>
 #include <hip/hip_runtime_api.h>
 
+#include <atomic>
 #include <bit>
 #include <cstdio>
 #include <cstring>
@@ -15,6 +17,7 @@
 
 #include "../cuda_driver/driver.h"
 #include "../cuda_driver/machine.h"
+#include "observer.h"
 
 using namespace stand_in;
 
@@ -23,6 +26,7 @@ namespace {
 // These have changed since the headers of HIP 5.2, or are missing there.
 constexpr unsigned UNCACHED = 3, LAZY_ENABLE_PEER_ACCESS = 1, LINK_PCIE = 2, LINK_XGMI = 4;
 
+std::atomic<const Observer*> observer;
 thread_local int current_device;
 thread_local hipError_t last_error;
 
@@ -49,6 +53,33 @@ template <class Call> hipError_t on_device(Call call) {
 
 template <class T> CUresult answer(T* out, T value) { return *out = value, CUDA_SUCCESS; }
 
+// Takes the outcome of a call that has made such memory.
+CUresult note_uncached(CUresult result, void** memory, size_t bytes) {
+  if (const Observer* it = observer; it && !result) it->allocated_uncached(current_device, *memory, bytes);
+  return result;
+}
+
+// The observer must forget an allocation after its last use, and before another thread can be given its addresses.
+CUresult release(CUresult (*free)(void*), void* memory) {
+  CUdeviceptr base;
+  size_t bytes;
+  if (const Observer* it = observer; it && !capture_forbids() && !cuMemGetAddressRange(&base, &bytes, CUdeviceptr(memory))) {
+    synchronize(current());
+    it->freed(current_device, (void*)base, bytes);
+  }
+  return free(memory);
+}
+
+// Hands the function's launches to the observer, whenever there is one.
+CUresult observe_launches(CUfunction function, CUmodule module, const std::string& name) {
+  void* const routine = dlsym(module->library, (name + "_under").c_str());
+  function->run = [=, unobserved = function->run, device = current_device](const void* arguments, unsigned blocks, unsigned threads) {
+    const Observer* it = observer;
+    it ? it->run(device, name.c_str(), routine, arguments, function->argument_bytes, blocks, threads) : unobserved(arguments, blocks, threads);
+  };
+  return CUDA_SUCCESS;
+}
+
 // A node that waits for an event. The driver adds it only when a stream's capture goes on from it.
 struct WaitNode {
   CUevent event;
@@ -59,6 +90,8 @@ struct WaitNode {
 
 #define DRIVER(call) return on_device([&] { return call; })
 #define DRIVER_DO(...) return on_device([&]() -> CUresult __VA_ARGS__)
+
+void stand_in_observe(const Observer* it) { observer = it; }
 
 hipError_t hipGetLastError() { return std::exchange(last_error, hipSuccess); }
 hipError_t hipPeekAtLastError() { return last_error; }
@@ -102,14 +135,14 @@ hipError_t hipDeviceEnablePeerAccess(int peer, unsigned flags) {
 hipError_t hipMalloc(void** out, size_t bytes) { DRIVER(cuMemAlloc((CUdeviceptr*)out, bytes)); }
 hipError_t hipExtMallocWithFlags(void** out, size_t bytes, unsigned flags) {
   if (flags != UNCACHED) fail("memory with the flags %u is cached, so a kernel may never see a peer's flag", flags);
-  return hipMalloc(out, bytes);
+  DRIVER(note_uncached(cuMemAlloc((CUdeviceptr*)out, bytes), out, bytes));
 }
 hipError_t hipHostMalloc(void** out, size_t bytes, unsigned flags) {
   if (!(flags & hipHostMallocCoherent)) fail("a running kernel may never see the host's writes to incoherent memory");
-  DRIVER(cuMemHostAlloc(out, bytes, flags & hipHostMallocPortable ? CU_MEMHOSTALLOC_PORTABLE : 0));
+  DRIVER(note_uncached(cuMemHostAlloc(out, bytes, flags & hipHostMallocPortable ? CU_MEMHOSTALLOC_PORTABLE : 0), out, bytes));
 }
-hipError_t hipFree(void* memory) { DRIVER(cuMemFree(CUdeviceptr(memory))); }
-hipError_t hipHostFree(void* memory) { DRIVER(cuMemFreeHost(memory)); }
+hipError_t hipFree(void* memory) { DRIVER(release([](void* it) { return cuMemFree(CUdeviceptr(it)); }, memory)); }
+hipError_t hipHostFree(void* memory) { DRIVER(release(cuMemFreeHost, memory)); }
 hipError_t hipHostRegister(void* host, size_t bytes, unsigned flags) { DRIVER(cuMemHostRegister(host, bytes, flags)); }
 hipError_t hipHostUnregister(void* host) { DRIVER(cuMemHostUnregister(host)); }
 hipError_t hipHostGetDevicePointer(void** out, void* host, unsigned flags) {
@@ -119,7 +152,9 @@ hipError_t hipMemGetAddressRange(hipDeviceptr_t* base, size_t* bytes, hipDevicep
   DRIVER(cuMemGetAddressRange((CUdeviceptr*)base, bytes, CUdeviceptr(address)));
 }
 hipError_t hipMemcpyAsync(void* to, const void* from, size_t bytes, hipMemcpyKind kind, hipStream_t stream) {
-  if (kind == hipMemcpyHostToDevice) DRIVER(cuMemcpyHtoDAsync(CUdeviceptr(to), from, bytes, CUstream(stream)));
+  const bool to_gpu = kind == hipMemcpyHostToDevice;
+  if (const Observer* it = observer) it->copies(current_device, to_gpu ? to : from, bytes, to_gpu);
+  if (to_gpu) DRIVER(cuMemcpyHtoDAsync(CUdeviceptr(to), from, bytes, CUstream(stream)));
   if (kind == hipMemcpyDeviceToHost) DRIVER(cuMemcpyDtoHAsync(to, CUdeviceptr(from), bytes, CUstream(stream)));
   fail("it copies only between the host and a GPU");
 }
@@ -209,7 +244,8 @@ extern "C" hipError_t hipGraphRetainUserObject(hipGraph_t graph, CUuserObject ob
 hipError_t hipModuleLoadData(hipModule_t* out, const void* image) { DRIVER(cuModuleLoadData((CUmodule*)out, image)); }
 hipError_t hipModuleGetFunction(hipFunction_t* out, hipModule_t module, const char* name) {
   // AMD's GPUs have no split between cache and shared memory on which launches would have to agree.
-  DRIVER(cuModuleGetFunction((CUfunction*)out, CUmodule(module), name) ?: answer(&CUfunction(*out)->shared_bytes, size_t(0)));
+  DRIVER(cuModuleGetFunction((CUfunction*)out, CUmodule(module), name) ?: answer(&CUfunction(*out)->shared_bytes, size_t(0))
+         ?: observe_launches(CUfunction(*out), CUmodule(module), name));
 }
 hipError_t hipModuleOccupancyMaxActiveBlocksPerMultiprocessor(int* out, hipFunction_t function, int threads, size_t bytes) {
   DRIVER(cuOccupancyMaxActiveBlocksPerMultiprocessor(out, CUfunction(function), threads, bytes));

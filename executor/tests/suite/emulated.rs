@@ -166,7 +166,7 @@ impl Gpu for Emulated {
     }
 
     fn compile(&self, spec: &KernelSpec) -> Result<Vec<Vec<u8>>> {
-        Ok(vec![shim::compile(spec, &self.gpu_info)?])
+        Ok(vec![shim::compile(spec, &self.gpu_info)])
     }
 
     fn load(&self, images: &[Vec<u8>]) -> Result<[Handle; Routine::ALL.len()]> {

@@ -40,7 +40,7 @@ enum Target {
     Cpu,
     Lanes32,
     Lanes64,
-    /// The CUDA back end, over the stand-in driver of `tests/cuda_driver` and its several GPUs.
+    /// A real back end, over the several GPUs of `tests/cuda_driver` or of `tests/hip_runtime`.
     StandIn,
     Gpu,
 }
@@ -80,10 +80,10 @@ macro_rules! on_targets {
     (@ $check:ident cpu) => { crate::on_targets!(@ $check cpu Cpu); };
     (@ $check:ident stand_in) => {
         #[test]
-        #[ignore = "needs the stand-in CUDA driver"]
+        #[ignore = "needs the stand-in for CUDA or for HIP"]
         fn stand_in() {
             let _alone = crate::gpu::alone();
-            super::$check(crate::Target::StandIn);
+            crate::ordering::stand_in::checked(|| super::$check(crate::Target::StandIn));
         }
     };
     (@ $check:ident lanes32) => {

@@ -1,10 +1,11 @@
 //! Builds the kernel's source behind the host shim, loads it and runs its routines.
 
-use msccl_base::{Address, Result, cache, lock};
+use msccl_base::{Address, lock};
 use msccl_devices::{GpuInfo, Handle};
 use msccl_kernels::{KernelSpec, Routine};
 use std::collections::BTreeMap;
 use std::ffi::{CStr, c_char, c_void};
+use std::io::Write;
 use std::process::Command;
 use std::sync::Mutex;
 
@@ -53,7 +54,7 @@ pub struct Event {
 }
 
 #[repr(C)]
-struct Conditions {
+pub struct Conditions {
     delay_seed: u64,
     observe: Option<unsafe extern "C" fn(*mut c_void, &Event)>,
     context: *mut c_void,
@@ -71,30 +72,24 @@ impl Site {
     }
 }
 
+pub type Run = unsafe extern "C" fn(*const u64, u32, u32, &Conditions);
+
 /// What a routine's handle points to.
-struct Entry {
-    routine: Routine,
-    run: unsafe extern "C" fn(*const u64, u32, u32, &Conditions),
+#[derive(Clone, Copy)]
+pub struct Entry {
+    pub routine: Routine,
+    pub run: Run,
 }
 
 /// Gives a shared library.
-pub fn compile(spec: &KernelSpec, gpu: &GpuInfo) -> Result<Vec<u8>> {
-    let GpuInfo { warp_lanes, line_lanes, .. } = gpu;
-    let options = format!(
-        "-std=c++17 -O1 -shared -fPIC -fno-strict-aliasing -ffp-contract=off -w \
-         -DSHIM_WARP_LANES={warp_lanes} -DSHIM_LINE_LANES={line_lanes}"
-    );
-    let source = spec.host_source();
-    cache::cached(&["c++", &options, &source], || {
-        let folder = tempfile::tempdir().unwrap();
-        let (input, output) = (folder.path().join("kernel.cc"), folder.path().join("kernel.so"));
-        std::fs::write(&input, &source).unwrap();
-        let built =
-            Command::new("c++").args(options.split(' ')).arg(input).arg("-o").arg(&output).output();
-        let built = built.expect("these tests need a C++ compiler");
-        assert!(built.status.success(), "{}", String::from_utf8_lossy(&built.stderr));
-        Ok(std::fs::read(output).unwrap())
-    })
+pub fn compile(spec: &KernelSpec, gpu: &GpuInfo) -> Vec<u8> {
+    let mut source = tempfile::NamedTempFile::new().unwrap();
+    source.write_all(spec.host_source().as_bytes()).unwrap();
+    let mut build = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/../kernels/host/build"));
+    build.args([gpu.warp_lanes, gpu.line_lanes].map(|it| it.to_string()));
+    let built = build.stdin(source.reopen().unwrap()).output().unwrap();
+    assert!(built.status.success(), "{}", String::from_utf8_lossy(&built.stderr));
+    built.stdout
 }
 
 /// Takes what `compile` gave. A library is loaded once, and stays until the process ends.
@@ -116,7 +111,7 @@ pub fn load(image: &[u8]) -> [Handle; Routine::ALL.len()] {
 }
 
 pub struct Launch {
-    entry: &'static Entry,
+    entry: Entry,
     pub blocks: u32,
     pub threads: u32,
     pub arguments: Vec<u64>,
@@ -125,7 +120,7 @@ pub struct Launch {
 
 impl Launch {
     /// # Safety
-    /// `function` is from [`load`] and takes these arguments, whose memory outlives the launch.
+    /// `function` points to an [`Entry`] that takes these arguments, whose memory outlives the launch.
     pub unsafe fn new(
         function: Handle,
         (blocks, threads): (u32, u32),
@@ -133,7 +128,7 @@ impl Launch {
         delay_seed: u64,
     ) -> Launch {
         // SAFETY: as the caller promises.
-        let entry = unsafe { &*(function as *const Entry) };
+        let entry = unsafe { *(function as *const Entry) };
         Launch { entry, blocks, threads, arguments, delay_seed }
     }
 

@@ -3,4 +3,5 @@
 
 mod litmus;
 mod mutants;
+mod under_hip;
 mod workloads;

@@ -14,6 +14,7 @@
 mod clock;
 mod history;
 pub(crate) mod model;
+pub(crate) mod stand_in;
 
 use crate::emulated::shim::{self, Event, Operation, Site};
 use crate::emulated::{Emulated, Monitor};
@@ -120,15 +121,19 @@ impl Machine {
             _ => panic!("no GPU has warps of {warp_lanes} lanes"),
         };
         let mut device = Emulated::new(warp_lanes, line_lanes, 16, fp8);
-        let gpu = lock(&self.state).model.add_gpu();
+        let checked = self.add_gpu();
         if pose != Pose::Shared {
-            device.info.identity = format!("GPU {gpu}");
+            device.info.identity = format!("GPU {}", checked.gpu);
         }
         device.is_reachable = pose != Pose::Unreachable;
         device.delays = Mutex::new(lock(&self.seeds).fork());
-        device.monitor =
-            Some(Box::new(Checked { gpu, warp_lanes, state: Arc::clone(&self.state) }));
+        device.monitor = Some(Box::new(checked));
         Device::over(Arc::new(device))
+    }
+
+    fn add_gpu(&self) -> Checked {
+        let gpu = lock(&self.state).model.add_gpu();
+        Checked { gpu, warp_lanes: self.warp_lanes, state: Arc::clone(&self.state) }
     }
 
     /// The first two accesses that lacked an order. A call that fails gives up its waits, so after one
