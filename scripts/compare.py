@@ -6,6 +6,7 @@ time per call; a round is 200 calls up to 1 MiB and a tenth of that above.
 A size is a rank's larger buffer.
 Every element of a call before the rounds, and of one after them, is checked.
 In the chained mode an empty kernel comes before each call of the graph, and counts for it.
+In the mode `beside`, each eager call runs beside a matrix product, and its time is what it adds.
 """
 
 import argparse
@@ -116,7 +117,8 @@ def build(args: argparse.Namespace, folder: Path) -> None:
     """Compiles the benchmark program, and a library for each of the servers' kernels."""
     common = ["-std=c++20", "-O3", f"-I{ROOT}/executor/nccl/include"]
     compiler = ["c++", "-DON_CPU"] if args.cpu else ["nvcc", "-x", "cu", f"-arch={args.arch}"]
-    commands = {"bench": [*compiler, f"{ROOT}/scripts/compare/bench.cc", "-ldl", "-lpthread"]}
+    libraries = ["-ldl", "-lpthread", *([] if args.cpu else ["-lcublas"])]
+    commands = {"bench": [*compiler, f"{ROOT}/scripts/compare/bench.cc", *libraries]}
     for kernel in args.kernels:
         data = flashinfer_data()
         commands[kernel] = [
@@ -139,7 +141,7 @@ def flashinfer_data() -> Path:
 
 def plan(args: argparse.Namespace, buffers: Sequence[str]) -> list[Case]:
     # Eager calls come first, because NCCL's are slower once a graph holds its communicator.
-    modes = sorted(args.modes, key=lambda mode: mode != "eager")
+    modes = sorted(args.modes, key=lambda mode: mode not in ("eager", "beside"))
     axes = (modes, buffers, args.dtypes, args.collectives, args.placements)
     return [
         Case(collective, dtype, mode, kind, placement, size)
@@ -323,7 +325,7 @@ def file(text: str) -> Path:
 def arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     commands = parser.add_subparsers(required=True)
-    dtypes, modes, placements = ("f32", "bf16"), ("graph", "chained", "eager"), ("out", "in")
+    dtypes, modes, placements = ("f32", "bf16"), ("graph", "chained", "eager", "beside"), ("out", "in")
 
     timing = commands.add_parser("run", help="time every combination, and write a CSV table")
     timing.set_defaults(command=run)

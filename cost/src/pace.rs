@@ -64,7 +64,8 @@ impl Pace {
         let gate_us = if grid.is_gated { GATE_US } else { 0.0 };
         // A block of the program has a multiprocessor in each slice, and no more than the call may take.
         let slices = f64::from(grid.workers / footprint.blocks);
-        let shares = device.multiprocessors.map_or(sharers, |it| sharers.max(f64::from(it) / slices));
+        let shares =
+            device.multiprocessors.map_or(sharers, |it| sharers.max(f64::from(it) / slices));
         let block_us_per_byte = us_per_byte(device.threads_gb_per_s[index])
             * shares
             * weight(device.short_threads_weight);

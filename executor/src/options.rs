@@ -197,14 +197,19 @@ impl Options {
                 blocks.ok_or_else(|| invalid("MSCCL_MAX_BLOCKS", value, "a positive number"))?,
             );
         }
-        options.block_limit = BLOCK_LIMITS.into_iter().filter_map(|name| {
-            let (value, log) = (set(name)?, &options.log);
-            let blocks = value.trim().parse().ok().filter(|&blocks: &u32| blocks > 0);
-            if blocks.is_none() {
-                log.unhonoured(format_args!("{name}: `{value}` is not a positive number; it is ignored"));
-            }
-            blocks
-        }).min();
+        options.block_limit = BLOCK_LIMITS
+            .into_iter()
+            .filter_map(|name| {
+                let (value, log) = (set(name)?, &options.log);
+                let blocks = value.trim().parse().ok().filter(|&blocks: &u32| blocks > 0);
+                if blocks.is_none() {
+                    log.unhonoured(format_args!(
+                        "{name}: `{value}` is not a positive number; it is ignored"
+                    ));
+                }
+                blocks
+            })
+            .min();
         Ok(options)
     }
 

@@ -2,12 +2,20 @@
 
 struct Simple;
 
+// Where a block is in its program and in the data.
+struct Position {
+  u32 slice, block, tile, page_start;
+};
+
 struct BlockMemory {
   Line page[PAGE_ENTRIES + OVERREAD_ENTRIES];
   // Each rank's input and output, in the direct form.
   Line buffers[MAX_DIRECT_RANKS];
   // The steps have no registers to spare for it.
   Epoch epoch;
+  // Nor have Simple's for this. A spilled register would be worse: a long move pushes it out of the cache, and
+  // loading it back behind that move's traffic takes microseconds.
+  alignas(16) Position position;
 };
 
 struct Tile {
@@ -140,18 +148,18 @@ DEVICE Arithmetic load_arithmetic(const Launch& launch) {
 
 template <class Wire> DEVICE void run_block(const Launch& launch, BlockMemory& memory) {
   const u32 worker = Workers::of(launch).index;
-  u32 slice, block;
+  Position now = {};
   const auto take_part_in = [&](const Tiling& tiling) {
-    slice = tiling.blocks == 1 ? worker : worker / tiling.blocks;
-    block = worker - slice * tiling.blocks;
+    now.slice = tiling.blocks == 1 ? worker : worker / tiling.blocks;
+    now.block = worker - now.slice * tiling.blocks;
   };
   take_part_in(launch.first);
-  const auto linked = [&](const Tiling& tiling, u32 tile, u32 entry) {
-    const Line raw = load_plain<Line>(tiling.pages + (u64(block) * tiling.block_entries + entry) * sizeof(Line));
-    return link(raw, launch, tiling, cut_tile(launch, tiling, slice, tile));
+  const auto linked = [&](const Tiling& tiling, u32 entry) {
+    const Line raw = load_plain<Line>(tiling.pages + (u64(now.block) * tiling.block_entries + now.page_start + entry) * sizeof(Line));
+    return link(raw, launch, tiling, cut_tile(launch, tiling, now.slice, now.tile));
   };
   // The pages never change, so their first entries are linked while the previous launch ends.
-  Entry early = thread_index() < launch.first.page_entries ? linked(launch.first, 0, thread_index()) : Entry{};
+  Entry early = thread_index() < launch.first.page_entries ? linked(launch.first, thread_index()) : Entry{};
   await_earlier_launches();
   const Epoch epoch = Epoch::load(launch);
   const Credits credits = Credits::load(launch);
@@ -167,18 +175,18 @@ template <class Wire> DEVICE void run_block(const Launch& launch, BlockMemory& m
     if (!is_first) {
       // The fallback has its own number of blocks.
       take_part_in(launch.second);
-      if (thread_index() < launch.second.page_entries) early = linked(launch.second, 0, thread_index());
+      if (thread_index() < launch.second.page_entries) early = linked(launch.second, thread_index());
     }
   }
   const Tiling& tiling = is_first ? launch.first : launch.second;
 
   // Links a page from entry `first` on, and must be followed by a barrier. True if this thread has found
   // an operand that does not start on a line; only Simple asks.
-  const auto link_page = [&](u32 tile, u32 page_start, u32 first) {
+  const auto link_page = [&](u32 first, Epoch epoch) {
     bool misaligned = false;
 #pragma unroll 1
     for (u32 k = first + thread_index(); k < tiling.page_entries; k += block_threads()) {
-      const Line located = locate<Wire>(linked(tiling, tile, page_start + k), epoch.half(launch), memory);
+      const Line located = locate<Wire>(linked(tiling, k), epoch.half(launch), memory);
       memory.page[k] = located;
       misaligned |= is_misaligned(located);
     }
@@ -188,54 +196,62 @@ template <class Wire> DEVICE void run_block(const Launch& launch, BlockMemory& m
   const Line located = locate<Wire>(early, epoch.half(launch), memory);
   if (thread_index() < PAGE_ENTRIES) memory.page[thread_index()] = located;
   memory.epoch = epoch;
-  const bool misaligned = link_page(0, 0, block_threads()) | (SAME<Wire, Simple> && thread_index() < tiling.page_entries && is_misaligned(located));
+  if (SAME<Wire, Simple>) memory.position = now;
+  const bool misaligned = link_page(block_threads(), epoch) | (SAME<Wire, Simple> && thread_index() < tiling.page_entries && is_misaligned(located));
   const bool lacks_credits = !credits.await(launch);
   bool aligned = !barrier_any(misaligned | lacks_credits);
   if (!aligned && (!SAME<Wire, Simple> || barrier_any(lacks_credits))) return;
   const u32 address_bits = launch.input | launch.output | launch.segment_bytes | launch.chunk_bytes;
-  Pass pass = {launch.watch, epoch.round(), cut_tile(launch, tiling, slice, 0).bytes, block << STEP_BITS, address_bits};
+  Pass pass = {launch.watch, epoch.round(), cut_tile(launch, tiling, now.slice, 0).bytes, now.block << STEP_BITS, address_bits};
   epoch.advance(launch);
   // The grid is that of the larger of the two programs, so the other leaves some blocks idle.
-  if (SAME<Wire, Simple> && slice >= tiling.slices) return;
-  u32 tile = 0, page_start = 0, at = 0, traced = 0;
+  if (SAME<Wire, Simple> && now.slice >= tiling.slices) return;
+  // After a barrier, this lets the compiler drop what it held across the moves.
+  const auto recall = [&] {
+    if (SAME<Wire, Simple>) now = memory.position, pass.round = memory.epoch.round() + now.tile;
+  };
+  u32 at = 0, traced = 0;
   while (pass.tile_bytes != 0) {
     const StepEntry step = bit_cast<StepEntry>(memory.page[at]);
     const u64 began = TRACE ? clock_ns() : 0;
     // A peer in another call could have written a credit as well as a message.
-    const bool awaits_headers = tile == 0 ? step.flags & STEP_AWAITS_HEADERS : tile == TILES_IN_FLIGHT && step.credit_waits != 0;
+    const bool awaits_headers = now.tile == 0 ? step.flags & STEP_AWAITS_HEADERS : now.tile == TILES_IN_FLIGHT && step.credit_waits != 0;
     if (awaits_headers && barrier_any(!hear_all(launch, memory.epoch, whole_block()))) return;
-    const u32 waits = step.waits + (tile >= TILES_IN_FLIGHT ? step.credit_waits : 0);
+    const u32 waits = step.waits + (now.tile >= TILES_IN_FLIGHT ? step.credit_waits : 0);
     if (waits != 0 && !await_step(memory.page + at + 1, waits, step.waits, pass)) return;
     const u64 started = TRACE ? clock_ns() : 0;
 
     jitter();
     const u32 first_move = at + 1 + step.waits + step.credit_waits;
     const bool moved = run_moves<Wire>(memory.page, first_move, step, launch, tiling, pass, arithmetic, aligned);
-    const u32 signals = step.signals + (tile + TILES_IN_FLIGHT < tiling.tiles ? step.credit_signals : 0);
-    const bool last = step.flags & STEP_ENDS_BLOCK && tile + 1 == tiling.tiles;
+    if (SAME<Wire, Simple>) barrier();
+    recall();
+    const u32 signals = step.signals + (now.tile + TILES_IN_FLIGHT < tiling.tiles ? step.credit_signals : 0);
+    const bool last = step.flags & STEP_ENDS_BLOCK && now.tile + 1 == tiling.tiles;
     if (!TRACE && last && signals == 0) return;
-    if (barrier_any(!moved)) return;
+    if (!SAME<Wire, Simple> && barrier_any(!moved)) return;
     jitter();
     if (signals != 0) signal_step(memory.page + step.first_signal, signals, step.flags, pass.round);
 
     if (TRACE && thread_index() == 0 && traced < launch.trace_records) {
-      ((TraceRecord*)launch.trace)[u64(worker) * launch.trace_records + traced++] = {began, started, clock_ns(), pass.place - (block << STEP_BITS), tile};
+      ((TraceRecord*)launch.trace)[u64(worker) * launch.trace_records + traced++] = {began, started, clock_ns(), pass.place - (now.block << STEP_BITS), now.tile};
     }
     if (last) return;
     if (!(step.flags & STEP_GOES_ON)) pass.place++;
     at = step.first_signal + step.signals + step.credit_signals;
     if (step.flags & STEP_ENDS_PAGE) {
       at = 0;
-      page_start += tiling.page_entries;
+      now.page_start += tiling.page_entries;
       if (step.flags & STEP_ENDS_BLOCK) {
-        page_start = 0;
-        pass.place = block << STEP_BITS;
+        now.page_start = 0;
+        pass.place = now.block << STEP_BITS;
         pass.round++;
-        tile++;
+        now.tile++;
       }
       barrier();
-      aligned = !barrier_any(link_page(tile, page_start, 0));
-      pass.tile_bytes = cut_tile(launch, tiling, slice, tile).bytes;
+      if (SAME<Wire, Simple>) memory.position = now;
+      aligned = !barrier_any(link_page(0, SAME<Wire, Simple> ? memory.epoch : epoch));
+      pass.tile_bytes = cut_tile(launch, tiling, now.slice, now.tile).bytes;
     }
   }
 }

@@ -2,7 +2,7 @@
 //
 //   bench LIBRARY RANKS MOST_GPUS CALLS < cases
 //
-// A case is a line: COLLECTIVE f32|bf16 eager|graph|chained plain|windows out|in BYTES. Once the ranks have
+// A case is a line: COLLECTIVE f32|bf16 eager|graph|chained|beside plain|windows out|in BYTES. Once the ranks have
 // met, it prints `= VERSION DEVICES NAME`, and then `= MICROSECONDS WRONG` for each case. The mark
 // sets these lines apart from what the library prints.
 #include <dlfcn.h>
@@ -17,6 +17,7 @@
 #include <cstring>
 #include <functional>
 #include <iostream>
+#include <optional>
 #include <string>
 #include <thread>
 #include <vector>
@@ -59,7 +60,7 @@ enum class Collective { AllReduce, AllGather, ReduceScatter, AllToAll };
 
 struct Case {
   Collective collective;
-  bool bf16, graph, chained, windows, in_place;
+  bool bf16, graph, chained, beside, windows, in_place;
   // Of a rank's larger buffer, before it is rounded down to whole elements or shares.
   size_t bytes;
 };
@@ -71,8 +72,8 @@ static std::vector<Case> read_cases() {
   for (size_t bytes; std::cin >> name >> type >> mode >> buffers >> placement >> bytes;) {
     const auto found = std::find(names.begin(), names.end(), name);
     if (found == names.end()) fail(name.c_str(), "no such collective");
-    cases.push_back({Collective(found - names.begin()), type == "bf16", mode != "eager", mode == "chained",
-                     buffers == "windows", placement == "in", bytes});
+    cases.push_back({Collective(found - names.begin()), type == "bf16", mode == "graph" || mode == "chained", mode == "chained",
+                     mode == "beside", buffers == "windows", placement == "in", bytes});
   }
   return cases;
 }
@@ -140,6 +141,7 @@ class Rank {
   Device device;
   ncclComm_t comm;
   char *host, *plain[2], *windows[2] = {};
+  std::optional<Products> products;
 
   // Afterwards the device is idle, so a call that waits for all its work cannot deadlock.
   void settle() {
@@ -199,6 +201,24 @@ class Rank {
     return rounds[1 + ROUNDS / 2];
   }
 
+  // What `batch` adds to as many of rank 0's products as it has calls. The two kinds of round take turns, since the
+  // GPU's clock follows its temperature.
+  double added_time(const Work& batch, int calls) {
+    if (rank == 0 && !products) products.emplace(device);
+    const auto round = [&](const Work& work) {
+      settle();
+      return device.microseconds([&] { rank == 0 ? products->beside(device, calls, work) : work(); });
+    };
+    std::vector<double> added;
+    for (int turn = 0; turn <= 3 * ROUNDS; turn++) {
+      const double alone = round([] {});
+      added.push_back(round(batch) - alone);
+    }
+    settle();
+    std::sort(added.begin() + 1, added.end());
+    return added[1 + 3 * ROUNDS / 2];
+  }
+
  public:
   Rank(Run& run, int rank, int ordinal) : run(run), rank(rank), device(ordinal) {
     host = device.allocate_on_host(run.buffer_bytes);
@@ -223,7 +243,7 @@ class Rank {
       }
     };
     checked_call(data, in, out, 2 * number);
-    const double microseconds = time(it.graph ? device.capture(batch) : batch) / calls;
+    const double microseconds = (it.beside ? added_time(batch, calls) : time(it.graph ? device.capture(batch) : batch)) / calls;
     checked_call(data, in, out, 2 * number + 1);
     if (rank == 0) printf("= %.3f %zu\n", microseconds, run.wrong.exchange(0));
   }

@@ -29,3 +29,8 @@ struct Device {
     return std::chrono::duration<double, std::micro>(std::chrono::steady_clock::now() - began).count();
   }
 };
+
+struct Products {
+  explicit Products(Device&) { fail("beside", "it needs a GPU"); }
+  void beside(Device&, int, const Work&) {}
+};

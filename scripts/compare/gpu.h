@@ -1,4 +1,6 @@
 // What bench.cc needs of a device, on NVIDIA GPUs.
+#include <cublas_v2.h>
+#include <cuda_bf16.h>
 #include <cuda_runtime.h>
 
 #define CUDA(call) \
@@ -39,7 +41,8 @@ class Device {
 
   explicit Device(int ordinal) {
     CUDA(cudaSetDevice(ordinal));
-    CUDA(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
+    // As a trainer's communication stream, it goes before those that compute.
+    CUDA(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, -1));
     CUDA(cudaEventCreate(&began));
     CUDA(cudaEventCreate(&ended));
     // The driver may queue the first kernels of two new streams one behind the other.
@@ -88,5 +91,44 @@ class Device {
     CUDA(cudaEventSynchronize(ended));
     CUDA(cudaEventElapsedTime(&milliseconds, began, ended));
     return milliseconds * 1e3;
+  }
+};
+
+// A GPU draws more power for varied numbers than for zeros, and slows down for it.
+__global__ void fill_with_noise(__nv_bfloat16* numbers) {
+  const unsigned at = blockIdx.x * blockDim.x + threadIdx.x;
+  numbers[at] = float(int(at * 0x9e3779b1u >> 26) - 32);
+}
+
+// Matrix products of 8192 cubed in bf16, on a stream of their own.
+class Products {
+  static constexpr int SIDE = 8192, ELEMENTS = SIDE * SIDE;
+  __nv_bfloat16* matrices;
+  cublasHandle_t blas;
+  cudaStream_t stream;
+  cudaEvent_t mark;
+
+ public:
+  explicit Products(Device& device) : matrices((__nv_bfloat16*)device.allocate(3ul * ELEMENTS * sizeof *matrices)) {
+    CUDA(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
+    CUDA(cudaEventCreate(&mark));
+    if (cublasCreate(&blas) || cublasSetStream(blas, stream)) fail("cuBLAS", "it cannot start");
+    fill_with_noise<<<2 * ELEMENTS / 256, 256, 0, stream>>>(matrices);
+    beside(device, 1, [] {});
+    device.wait();
+  }
+
+  // They run while the device's own stream does `work`, and that stream then waits for them.
+  void beside(Device& device, int count, const Work& work) {
+    const float one = 1, zero = 0;
+    CUDA(cudaEventRecord(mark, device.stream));
+    CUDA(cudaStreamWaitEvent(stream, mark));
+    while (count--) {
+      if (cublasGemmEx(blas, CUBLAS_OP_T, CUBLAS_OP_N, SIDE, SIDE, SIDE, &one, matrices, CUDA_R_16BF, SIDE, matrices + ELEMENTS, CUDA_R_16BF, SIDE,
+                       &zero, matrices + 2 * ELEMENTS, CUDA_R_16BF, SIDE, CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DEFAULT)) fail("cuBLAS", "a product failed");
+    }
+    work();
+    CUDA(cudaEventRecord(mark, stream));
+    CUDA(cudaStreamWaitEvent(device.stream, mark));
   }
 };

@@ -112,9 +112,10 @@ ncclResult_t ncclCommInitRank(ncclComm_t* made, int ranks, ncclUniqueId, int ran
     // Another rank of this GPU may have enabled it, and a missing path shows as a fault of the kernel.
     else if (cudaDeviceEnablePeerAccess(comms[peer].device, 0)) cudaGetLastError();
   }
-  // Ranks that share a GPU wait for each other, so all their blocks must be resident.
+  // Ranks that share a GPU wait for each other, so all their blocks must be resident. Both libraries get the
+  // multiprocessors that msccl takes on an H100.
   CUDA(cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, comm.device));
-  comm.most_blocks = std::min<int>(MOST_BLOCKS, std::bit_floor<unsigned>(multiprocessors / sharing));
+  comm.most_blocks = std::min<int>({MOST_BLOCKS, 16, int(std::bit_floor<unsigned>(multiprocessors / sharing))});
   return ncclSuccess;
 }
 

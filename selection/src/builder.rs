@@ -242,9 +242,9 @@ impl Builder<'_> {
     fn check_blocks(&self, form: Form, demands: Demands, may_pass: bool) -> Result<(), String> {
         let room = if may_pass { self.fabric.resident_blocks } else { self.fabric.blocks };
         match demands.blocks {
-            blocks if blocks > room as u64 => {
-                Err(format!("its {form} form needs {blocks} resident blocks on a rank, and {room} fit"))
-            }
+            blocks if blocks > room as u64 => Err(format!(
+                "its {form} form needs {blocks} resident blocks on a rank, and {room} fit"
+            )),
             _ => Ok(()),
         }
     }

@@ -227,7 +227,8 @@ impl Recipe {
         // The same proof whatever this rank's placement, since its peers' may differ.
         let proof = schedule.for_placement(self.placements[0]).unwrap_or(&schedule.proofs()[0]);
         let in_reach = |one, other| self.paths.between(one, other).is_direct();
-        let stages = if is_pipelined { u8::MAX } else { schedule.header().stages }.min(self.most_stages());
+        let stages =
+            if is_pipelined { u8::MAX } else { schedule.header().stages }.min(self.most_stages());
         optimize_in_stages(proof, form, &self.placements, &in_reach, stages)
             .map_err(|faults| format!("it has no {form} form: {}", faults[0]))
     }

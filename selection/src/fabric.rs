@@ -39,8 +39,18 @@ impl Fabric {
     fn of_gpus(ranks: usize, multiprocessors: u32, ranks_per_gpu: usize) -> Self {
         let gpu = Budget::of_gpu(multiprocessors, 32, 8);
         let budget = gpu.shared(ranks_per_gpu.max(1) as u32, gpu.blocks);
-        let (blocks, resident_blocks) = (budget.blocks as usize, budget.room(budget.warp_lanes) as usize);
-        Fabric { ranks, nodes: 1, cpu: false, ranks_per_gpu, ll128: true, direct: true, blocks, resident_blocks }
+        let (blocks, resident_blocks) =
+            (budget.blocks as usize, budget.room(budget.warp_lanes) as usize);
+        Fabric {
+            ranks,
+            nodes: 1,
+            cpu: false,
+            ranks_per_gpu,
+            ll128: true,
+            direct: true,
+            blocks,
+            resident_blocks,
+        }
     }
 
     /// Threads on the CPU back end.

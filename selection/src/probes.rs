@@ -44,7 +44,9 @@ pub(super) fn predict(
             break;
         }
         if let Some(three) = probes.last_chunk().filter(|it| are_alike(it)) {
-            return Ok((0..last.len()).map(|index| extrapolate(three, index, (fabric, scale))).collect());
+            return Ok((0..last.len())
+                .map(|index| extrapolate(three, index, (fabric, scale)))
+                .collect());
         }
     }
     predict(fabric)
@@ -94,7 +96,11 @@ fn grown(before: u64, last: u64, mut scale: f64) -> f64 {
     count * (1.0 + (factor - 1.0) * (scale - 1.0))
 }
 
-fn extrapolate(probes: &[Vec<Prediction>; 3], index: usize, (fabric, scale): (Fabric, f64)) -> Prediction {
+fn extrapolate(
+    probes: &[Vec<Prediction>; 3],
+    index: usize,
+    (fabric, scale): (Fabric, f64),
+) -> Prediction {
     let small = probes.each_ref().map(|probe| match &probe[index].time {
         Time::Estimated(estimate) => estimate.as_ref().clone(),
         _ => unreachable!("a probe is compiled"),

@@ -112,7 +112,7 @@ impl ArenaLayout {
             slot_bytes: Protocol::ALL.map(|protocol| length(self.slots(protocol))),
             progress_bytes: length(self.progress.clone()),
             tile_bytes: match (self.processor, self.networked) {
-                (Processor::Gpu(_), false) => Some(GPU_TILE_BYTES >> (crate::xv() >> 3 & 1)),
+                (Processor::Gpu(_), false) => Some(GPU_TILE_BYTES),
                 (Processor::Gpu(_), true) => Some(GPU_NETWORK_TILE_BYTES),
                 (Processor::Cpu, false) => None,
                 (Processor::Cpu, true) => Some(CPU_NETWORK_TILE_BYTES),

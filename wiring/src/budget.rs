@@ -59,7 +59,14 @@ impl Budget {
         let resident = THREAD_COUNTS.map(|it| multiprocessors * (MAX_THREADS / it).min(16));
         // The GPUs with more multiprocessors than an H100 also have faster links.
         let blocks = H100_BLOCKS << u32::from(multiprocessors > H100_MULTIPROCESSORS);
-        Budget { resident, blocks, limit: MAX_BLOCKS, gated_bytes: if xv() & 1 != 0 { 64 << 20 } else { GATED_BYTES }, warp_lanes, line_lanes }
+        Budget {
+            resident,
+            blocks,
+            limit: MAX_BLOCKS,
+            gated_bytes: GATED_BYTES,
+            warp_lanes,
+            line_lanes,
+        }
     }
 
     /// The share of each of so many ranks, which take `blocks` if they can.
@@ -91,25 +98,18 @@ impl Budget {
         Grid { workers, threads: self.widest(), is_gated }
     }
 
-    /// How many of a launch's blocks go on neighbouring multiprocessors.
-    pub fn cluster(&self, blocks: u32, most: u32) -> u32 {
-        let share = self.resident[THREAD_COUNTS.len() - 1];
-        let mut cluster = most;
-        while cluster > 1 && (!blocks.is_multiple_of(cluster) || blocks * cluster.min(4) > share) {
-            cluster /= 2;
-        }
-        cluster
+    /// How many of a launch's blocks go on neighbouring multiprocessors. Hopper's matrix products take them in pairs,
+    /// so 16 blocks cost one 22% in pairs and 29% singly. Ranks that share a GPU must leave each other whole pairs.
+    pub fn cluster(&self, blocks: u32) -> u32 {
+        1 + u32::from(
+            blocks.is_multiple_of(2) && 2 * blocks <= self.resident[THREAD_COUNTS.len() - 1],
+        )
     }
 
     /// Whether such a launch and the next can be resident together.
     pub fn overlaps(&self, blocks: u32, threads: u32) -> bool {
         threads <= OVERLAPPING_THREADS && blocks <= self.resident[THREAD_COUNTS.len() - 1]
     }
-}
-
-pub fn xv() -> u32 {
-    static XV: std::sync::OnceLock<u32> = std::sync::OnceLock::new();
-    *XV.get_or_init(|| std::env::var("XV").map_or(0, |it| it.parse().unwrap()))
 }
 
 /// The most blocks that a rank can keep busy, if `slow` of `all` its reads and writes cross a NIC or a PCIe link.

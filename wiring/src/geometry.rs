@@ -173,7 +173,8 @@ impl Footprint {
 
     fn passes_cache(&self, chunk_bytes: u64, budget: &Budget) -> bool {
         let multiprocessors = budget.resident[THREAD_COUNTS.len() - 2] / 2;
-        chunk_bytes.saturating_mul(self.operands.into()) > u64::from(multiprocessors) * CACHED_TRAFFIC
+        chunk_bytes.saturating_mul(self.operands.into())
+            > u64::from(multiprocessors) * CACHED_TRAFFIC
     }
 
     /// Whether the cache should drop what the call has touched before anything else.
@@ -198,8 +199,13 @@ impl Footprint {
         let bytes = chunk_bytes.saturating_mul(self.buffer_chunks.into());
         let largest = budget.largest_grid(bytes, self.blocks);
         let most_slices = u64::from((largest.workers.min(self.busy_blocks) / self.blocks).max(1));
-        let fits = |threads: u32| threads >= budget.warp_lanes && budget.room(threads) >= largest.blocks();
-        let of = |slices: u64, threads| Grid { workers: slices as u32 * self.blocks, threads, ..largest };
+        let fits =
+            |threads: u32| threads >= budget.warp_lanes && budget.room(threads) >= largest.blocks();
+        let of = |slices: u64, threads| Grid {
+            workers: slices as u32 * self.blocks,
+            threads,
+            ..largest
+        };
 
         let granule = Granule::new(self.protocol, Processor::Gpu(*budget));
         let granules = chunk_bytes.div_ceil(granule.bytes).max(1);
@@ -207,7 +213,7 @@ impl Footprint {
             // A short routine needs a thread for each line of a chunk.
             let lines = granules * granule.lanes;
             let threads = lines.div_ceil(most_slices).next_power_of_two().max(SHORT_THREADS.into());
-            if threads <= (if crate::xv() & 2 != 0 { OVERLAPPING_THREADS } else { MAX_THREADS }).into() && fits(threads as u32) {
+            if threads <= MAX_THREADS.into() && fits(threads as u32) {
                 return Ok(of(lines.div_ceil(threads), threads as u32));
             }
         }
@@ -226,15 +232,23 @@ impl Footprint {
         let small = spread.max(self.block_entries.into()).max(side_by_side).clamp(64, preferred);
         let wanted = match lanes.div_ceil(most_slices) {
             FULL_BLOCK_LINES.. => MAX_THREADS.into(),
-            1024.. if crate::xv() & 4 != 0 => MAX_THREADS.into(),
-            lines => small.max(lines / lines_each).min(OVERLAPPING_THREADS.into()).next_power_of_two(),
+            lines => {
+                small.max(lines / lines_each).min(OVERLAPPING_THREADS.into()).next_power_of_two()
+            }
         };
         let usable = |&threads: &u32| u64::from(threads) <= wanted && fits(threads);
         let Some(threads) = THREAD_COUNTS.into_iter().rfind(usable) else {
-            return Err(Unfit::Blocks { needed: self.blocks, room: budget.room(budget.warp_lanes) });
+            return Err(Unfit::Blocks {
+                needed: self.blocks,
+                room: budget.room(budget.warp_lanes),
+            });
         };
-        let most_fenced = if self.fences { SPREAD_BLOCKS.max(lanes.div_ceil(2 * preferred)) } else { u64::MAX };
-        Ok(of(lanes.div_ceil(threads.into()).min(granules).min(most_slices).min(most_fenced), threads))
+        let most_fenced =
+            if self.fences { SPREAD_BLOCKS.max(lanes.div_ceil(2 * preferred)) } else { u64::MAX };
+        Ok(of(
+            lanes.div_ceil(threads.into()).min(granules).min(most_slices).min(most_fenced),
+            threads,
+        ))
     }
 
     /// The most slices that the arena has slots and progress words for.
@@ -305,4 +319,3 @@ impl Footprint {
         }
     }
 }
-

@@ -31,7 +31,7 @@ mod wire;
 pub mod wired;
 
 pub use arena::ArenaLayout;
-pub use budget::{Budget, GATED_BYTES, Grid, OVERLAPPING_THREADS, xv};
+pub use budget::{Budget, GATED_BYTES, Grid, OVERLAPPING_THREADS};
 pub use check::{Checked, Fault, Rule, check};
 pub use encode::{Connection, Executable, Linked};
 pub use geometry::{Capacity, Chunking, Footprint, Processor, Tiles, Unfit};

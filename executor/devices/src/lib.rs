@@ -161,7 +161,7 @@ pub struct GpuInfo {
     /// See `LINE_LANES` in the kernel.
     pub line_lanes: u32,
     pub fp8: Fp8Flavour,
-    /// Whether a launch can start before the stream's previous one has ended.
+    /// Whether a launch can start before the stream's previous one has ended. Such a GPU has the rest of [`LaunchShape`] too.
     pub overlaps_launches: bool,
     /// `None` for a stand-in.
     pub arch: Option<Arch>,
@@ -274,7 +274,6 @@ pub struct LaunchShape {
     /// It runs in the memory synchronisation domain for remote writes, so that the fences of the application's
     /// kernels do not wait for its traffic.
     pub is_remote: bool,
-    pub is_urgent: bool,
     /// An event to record once all blocks have started, or where the driver cannot tell that, once they have ended.
     pub started: Option<Handle>,
 }
@@ -282,7 +281,14 @@ pub struct LaunchShape {
 impl LaunchShape {
     /// It asks for nothing that only some GPUs have.
     pub fn plain(blocks: u32, threads: u32) -> Self {
-        LaunchShape { blocks, threads, cluster: 1, starts_early: false, is_remote: false, is_urgent: false, started: None }
+        LaunchShape {
+            blocks,
+            threads,
+            cluster: 1,
+            starts_early: false,
+            is_remote: false,
+            started: None,
+        }
     }
 }
 

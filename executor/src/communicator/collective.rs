@@ -170,7 +170,8 @@ impl Context<'_> {
             Grid { workers, threads, is_gated: false }
         };
         let grid = self.world.budget().map_or(Grid::CPU, on_gpu);
-        let config = launcher.configure(self.world, (spec, Routine::Accumulate), grid, Handshake::None)?;
+        let config =
+            launcher.configure(self.world, (spec, Routine::Accumulate), grid, Handshake::None)?;
         let bytes = call.bytes(self.world.ranks);
         Ok(Some(Work::Accumulate(
             config,

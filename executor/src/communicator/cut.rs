@@ -94,7 +94,8 @@ impl Context<'_> {
         let blank = self.blank_launch(Signature::of(call, placement, fingerprint));
         let launch = self.checked_launch(blank, chosen, (call, placement), spec)?;
         let handshake = Handshake::with(peers.0.len(), self.world);
-        let mut config = launcher.configure(self.world, (spec, launch.routine), launch.grid, handshake)?;
+        let mut config =
+            launcher.configure(self.world, (spec, launch.routine), launch.grid, handshake)?;
         config.short = launch.short;
         Ok(Cut { candidate, program, fallback, config, launch })
     }

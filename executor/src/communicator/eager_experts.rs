@@ -49,12 +49,17 @@ impl Eager {
 
     /// A warp for each packet of all rows, as far as the budget goes, beside some `other_workers`
     /// and each worker's `other_warps`. No block has fewer than `least_threads`.
-    fn grid(&self, row_packets: u32, (other_workers, other_warps): (u32, u32), least_threads: u32) -> Grid {
+    fn grid(
+        &self,
+        row_packets: u32,
+        (other_workers, other_warps): (u32, u32),
+        least_threads: u32,
+    ) -> Grid {
         let (budget, largest) = (&self.budget, self.budget.largest_grid(0, 1));
         let lanes = (self.ranks * self.max_tokens * row_packets).max(1) * budget.warp_lanes;
         let most = largest.workers - other_workers;
         let threads = match lanes.div_ceil(most) {
-            each if each > (if msccl_wiring::xv() & 4 != 0 { 1 } else { SMALL_BLOCK_TURNS }) * OVERLAPPING_THREADS => MAX_THREADS,
+            each if each > SMALL_BLOCK_TURNS * OVERLAPPING_THREADS => MAX_THREADS,
             each if each > OVERLAPPING_THREADS / 2 => OVERLAPPING_THREADS,
             _ => OVERLAPPING_THREADS / 2,
         };

@@ -31,6 +31,9 @@ use std::sync::{Arc, Weak};
 const PARTLY_CACHED_BYTES: u64 = 32 << 20;
 /// What a thread has under way at once. A call takes no more threads than have that much to move.
 const THREAD_BYTES: u64 = 64;
+/// A direct call has a gate only if it is so many times larger than others need be. It would otherwise swap its counts
+/// during the handshake, so a gate costs it nearly 3 µs.
+const GATE_DISCOUNT: u64 = 4;
 
 pub(crate) struct DispatcherState {
     pub shape: ExpertShape,
@@ -206,14 +209,21 @@ impl DispatcherState {
         (routine, is_direct): (Routine, bool),
         grid: Grid,
     ) -> Result<(LaunchConfig, Launch)> {
-        let handshake = if is_direct { Handshake::with(self.loaded.peers.0.len(), cx.world) } else { Handshake::None };
-        Ok((cx.general_config(routine, grid, handshake)?, cx.uneven_launch((&self.loaded, signature))))
+        let handshake = if is_direct {
+            Handshake::with(self.loaded.peers.0.len(), cx.world)
+        } else {
+            Handshake::None
+        };
+        Ok((
+            cx.general_config(routine, grid, handshake)?,
+            cx.uneven_launch((&self.loaded, signature)),
+        ))
     }
 
     /// The grid for `bytes` of rows, which is the same on all ranks. Only a direct call has a handshake.
     fn grid_for_rows(&self, budget: &Budget, bytes: u64, is_direct: bool) -> Grid {
         let largest = match is_direct {
-            true => budget.largest_grid(bytes, 1),
+            true => budget.largest_grid(bytes / GATE_DISCOUNT, 1),
             false => Grid { workers: budget.blocks, threads: budget.widest(), is_gated: false },
         };
         let most = largest.workers.min(self.loaded.table.ring_words);
@@ -221,7 +231,8 @@ impl DispatcherState {
         let lanes = bytes.div_ceil(2 * THREAD_BYTES);
         let threads = lanes.div_ceil(most.into()).next_power_of_two();
         let threads = threads.clamp((OVERLAPPING_THREADS / 2).into(), MAX_THREADS.into()) as u32;
-        let threads = threads.min(largest.threads).max((self.shape.config.top_k as u32).next_power_of_two());
+        let threads =
+            threads.min(largest.threads).max((self.shape.config.top_k as u32).next_power_of_two());
         let workers = lanes.div_ceil(threads.into()).max(self.shape.ranks as u64).min(most.into());
         Grid { workers: workers as u32, threads, ..largest }
     }
@@ -265,7 +276,8 @@ impl DispatcherState {
         };
         if let Some(eager) = &self.eager {
             let (call, grid) = eager.dispatch(whole);
-            let (config, launch) = self.launch(cx, signature, (Routine::EagerDispatch, true), grid)?;
+            let (config, launch) =
+                self.launch(cx, signature, (Routine::EagerDispatch, true), grid)?;
             emit(Work::Dispatch(config, DispatchLaunch { launch, ..call }));
             return Ok(());
         }
@@ -423,9 +435,12 @@ impl DispatcherState {
             }
         }
         let (config, launch) = match eager {
-            Some(eager) => {
-                self.launch(cx, signature, (Routine::EagerCombine, true), eager.combine_grid(row_bytes))?
-            }
+            Some(eager) => self.launch(
+                cx,
+                signature,
+                (Routine::EagerCombine, true),
+                eager.combine_grid(row_bytes),
+            )?,
             None => {
                 self.launch_for_rows(cx, signature, (Routine::Combine, is_direct), row_bytes)?
             }

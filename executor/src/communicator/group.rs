@@ -264,5 +264,7 @@ unsafe fn launch(comm: &Communicator, item: &Item, stream: Stream) -> Result<()>
         }
     }
     // SAFETY: as the caller promises.
-    comm.faults.asking(|| unsafe { lock(&comm.state).resources.launcher.launch((gpu, &comm.world), work, stream) })
+    comm.faults.asking(|| unsafe {
+        lock(&comm.state).resources.launcher.launch((gpu, &comm.world), work, stream)
+    })
 }

@@ -47,7 +47,9 @@ impl Kernels {
         loop {
             wait.check_abort()?;
             match modules.try_load(general)? {
-                Ok(general) => return Ok(Kernels { general, special: FxHashMap::default(), wanted: 0 }),
+                Ok(general) => {
+                    return Ok(Kernels { general, special: FxHashMap::default(), wanted: 0 });
+                }
                 Err(Obstacle::Compiling) => deadline = Instant::now() + options.bounded_timeout(),
                 Err(Obstacle::PendingCalls) if Instant::now() < deadline => {}
                 Err(Obstacle::PendingCalls) => {
@@ -82,7 +84,9 @@ impl Kernels {
     /// idle, as when each reduce-scatter of a training step is made while an all-gather is pending.
     #[cold]
     pub fn load_wanted(&mut self, modules: &Modules, world: &World) -> Result<()> {
-        for (&spec, special) in self.special.iter_mut().filter(|it| matches!(it.1, Special::Wanted { .. })) {
+        for (&spec, special) in
+            self.special.iter_mut().filter(|it| matches!(it.1, Special::Wanted { .. }))
+        {
             // If it cannot be compiled, a call that needs it gets the error.
             if let Ok(Ok(module)) = world.bounded(|| modules.try_load(spec)) {
                 (*special, self.wanted) = (Special::Loaded(Box::new(module)), self.wanted - 1);

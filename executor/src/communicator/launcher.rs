@@ -77,7 +77,9 @@ impl Part {
     fn of(self, call: &Launch, config: &LaunchConfig, is_early: bool) -> Launch {
         let flags = match self {
             // Once all ranks have started the call, it needs nothing that the next launch could keep from it.
-            Part::Whole if is_early && config.handshake == Handshake::AllRanks && msccl_wiring::xv() & 16 == 0 => LAUNCH_ADMITS_NEXT,
+            Part::Whole if is_early && config.handshake == Handshake::AllRanks => {
+                LAUNCH_ADMITS_NEXT
+            }
             Part::Whole | Part::Gate => 0,
             Part::Workers | Part::AfterGate => LAUNCH_WORKERS_ONLY,
         };
@@ -190,9 +192,14 @@ impl Launcher {
         };
         let starts_early = config.routine != Routine::Accumulate
             && (part == Part::AfterGate || budget.overlaps(blocks, threads));
-        let xv = msccl_wiring::xv();
-        let cluster = budget.cluster(blocks, [2, 1, 4, 8, 16][(xv >> 8 & 7) as usize]);
-        LaunchShape { blocks, threads, cluster, starts_early, is_remote: xv & 32 == 0, is_urgent: xv & 64 != 0, started: None }
+        LaunchShape {
+            blocks,
+            threads,
+            cluster: budget.cluster(blocks),
+            starts_early,
+            is_remote: true,
+            started: None,
+        }
     }
 
     /// False if the general module stands in for the one for the work's type and op.
@@ -213,14 +220,21 @@ impl Launcher {
             (Some((kernels, _)), Some((gpu, modules))) if !kernels.is_loaded(&spec) => {
                 kernels.seek(&modules, comm, spec, gpu.capture_id(stream)?.is_some())
             }
-            (Some((kernels, _)), Some((_, modules))) if kernels.wants_any() => kernels.load_wanted(&modules, comm.0),
+            (Some((kernels, _)), Some((_, modules))) if kernels.wants_any() => {
+                kernels.load_wanted(&modules, comm.0)
+            }
             _ => Ok(()),
         }
     }
 
     /// # Safety
     /// The memory that the work names outlives it.
-    pub unsafe fn launch(&mut self, (gpu, world): (&dyn Gpu, &World), work: &Work, stream: Stream) -> Result<()> {
+    pub unsafe fn launch(
+        &mut self,
+        (gpu, world): (&dyn Gpu, &World),
+        work: &Work,
+        stream: Stream,
+    ) -> Result<()> {
         let Some((kernels, order)) = &mut self.on_gpu else { return Ok(()) };
         let config @ &LaunchConfig { spec, ref short, .. } = work.config();
         let is_specialised = kernels.is_loaded(&spec);
@@ -230,7 +244,8 @@ impl Launcher {
         let launch_part = |part: Part, started| {
             let shape = LaunchShape { started, ..Self::shape(gpu, world, config, part) };
             // SAFETY: each routine takes the record that it is given below; the rest is the caller's.
-            let launch = |arguments: &[u8]| unsafe { gpu.launch(function, shape, arguments, stream) };
+            let launch =
+                |arguments: &[u8]| unsafe { gpu.launch(function, shape, arguments, stream) };
             let own = |call: &Launch| part.of(call, config, shape.starts_early);
             match work {
                 Work::Collective(_, it) => {
@@ -245,16 +260,25 @@ impl Launcher {
                         None => launch(bytes_of(&call)),
                     }
                 }
-                Work::Accumulate(_, it) => launch(bytes_of(&Accumulate { element: element.into(), reduction: reduction.into(), ..*it })),
-                Work::Dispatch(_, it) => launch(bytes_of(&DispatchLaunch { launch: own(&it.launch), ..*it })),
-                Work::Combine(_, it) => launch(bytes_of(&CombineLaunch { launch: own(&it.launch), ..*it })),
+                Work::Accumulate(_, it) => launch(bytes_of(&Accumulate {
+                    element: element.into(),
+                    reduction: reduction.into(),
+                    ..*it
+                })),
+                Work::Dispatch(_, it) => {
+                    launch(bytes_of(&DispatchLaunch { launch: own(&it.launch), ..*it }))
+                }
+                Work::Combine(_, it) => {
+                    launch(bytes_of(&CombineLaunch { launch: own(&it.launch), ..*it }))
+                }
                 Work::Sends(_, it, list) => {
                     let flags = it.flags | if part == Part::Gate { SENDS_GATE } else { 0 };
                     launch(&with_list::<SENDS_BYTES>(&SendLaunch { flags, ..*it }, list))
                 }
-                Work::Flows(_, it, list) => {
-                    launch(&with_list::<FLOWS_BYTES>(&FlowLaunch { launch: own(&it.launch), ..*it }, list))
-                }
+                Work::Flows(_, it, list) => launch(&with_list::<FLOWS_BYTES>(
+                    &FlowLaunch { launch: own(&it.launch), ..*it },
+                    list,
+                )),
             }
         };
         let _no_loads = self.device.modules().map(|it| it.hold_off_loads());

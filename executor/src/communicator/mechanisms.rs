@@ -32,7 +32,10 @@ impl Communicator {
         let note = |mechanism| self.faults.note(mechanism);
         let note_if = |holds: bool, mechanism| _ = holds.then(|| note(mechanism));
         note_if(!is_specialised, GeneralKernel);
-        note_if(work.config().grid.is_gated, if matches!(work, Work::Sends(..)) { SendGate } else { Gate });
+        note_if(
+            work.config().grid.is_gated,
+            if matches!(work, Work::Sends(..)) { SendGate } else { Gate },
+        );
         match work {
             Work::Collective(config, launch) => {
                 note_if(launch.first.tiles > TILES_IN_FLIGHT, SeveralTiles);

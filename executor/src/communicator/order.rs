@@ -61,7 +61,12 @@ impl Order {
 
     /// Puts what `enqueue` launches on `stream` after the end of all earlier launches. The event is recorded at
     /// once, since the stream may be gone when the next call comes.
-    pub fn then(&mut self, gpu: &dyn Gpu, stream: Stream, enqueue: impl FnOnce() -> Result<()>) -> Result<()> {
+    pub fn then(
+        &mut self,
+        gpu: &dyn Gpu,
+        stream: Stream,
+        enqueue: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
         self.after_event(gpu, stream, |event| enqueue().and_then(|()| gpu.record(event, stream)))
     }
 

@@ -12,8 +12,8 @@ use crate::{DataType, Error, Operation, Result, Stream, cpu};
 use msccl_base::lock;
 use msccl_devices::DeviceInternals;
 use msccl_kernels::records::{Accumulate, Counters};
-use msccl_wiring::Grid;
 use msccl_kernels::{Reduction, Routine};
+use msccl_wiring::Grid;
 use std::fmt::Display;
 
 /// The queue in which a refused call would have had its place.
@@ -84,6 +84,12 @@ impl Communicator {
         )?;
         let add = Accumulate { target, source, bytes: 8, ..Accumulate::default() };
         // SAFETY: the communicator keeps both words until its launches have ended.
-        unsafe { state.resources.launcher.launch((gpu, &self.world), &Work::Accumulate(config, add), stream) }
+        unsafe {
+            state.resources.launcher.launch(
+                (gpu, &self.world),
+                &Work::Accumulate(config, add),
+                stream,
+            )
+        }
     }
 }

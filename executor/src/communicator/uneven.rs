@@ -114,18 +114,10 @@ impl Uneven {
 
 impl Context<'_> {
     /// What every launch of an uneven call has. It takes one round.
-    pub(super) fn uneven_launch(
-        &self,
-        (loaded, signature): (&LoadedFlows, Signature),
-    ) -> Launch {
+    pub(super) fn uneven_launch(&self, (loaded, signature): (&LoadedFlows, Signature)) -> Launch {
         let (blank, (peers, address)) = (self.blank_launch(signature), &loaded.peers);
         let first = Tiling { tiles: 1, ..Tiling::default() };
-        Launch {
-            first,
-            peers: *address,
-            peer_count: peers.len() as u32,
-            ..blank
-        }
+        Launch { first, peers: *address, peer_count: peers.len() as u32, ..blank }
     }
 
     /// Of the launch in `call`, only the buffers, the bytes of a row and the stamp count.

@@ -123,7 +123,12 @@ impl Context<'_> {
     }
 
     /// For the routines that know no op, which all run in the general module.
-    pub fn general_config(&self, routine: Routine, grid: Grid, handshake: Handshake) -> Result<LaunchConfig> {
+    pub fn general_config(
+        &self,
+        routine: Routine,
+        grid: Grid,
+        handshake: Handshake,
+    ) -> Result<LaunchConfig> {
         let launcher = &self.resources.launcher;
         launcher.configure(self.world, (launcher.general, routine), grid, handshake)
     }

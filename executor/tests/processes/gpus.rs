@@ -5,8 +5,8 @@ use crate::*;
 use msccl_compiler::{Form, Protocol};
 use msccl_devices::{DeviceInternals, MemoryKind};
 use msccl_executor::internal::Mechanism;
-use msccl_executor::{Dispatcher, Registration};
-use msccl_harness::{ExpertTrial, Rig};
+use msccl_executor::{Algorithm, Dispatcher, Registration};
+use msccl_harness::{ExpertTrial, Rig, Trial};
 use msccl_wiring::Path;
 
 const COUNT: usize = 5003;
@@ -164,5 +164,51 @@ fn stand_in_threads_of_one_gpu_dispatch_though_no_workspace_can_be_mapped() {
             let threads = [0, 1].map(|thread| scope.spawn(move || run(2 * me.rank + thread)));
             threads.into_iter().for_each(|it| _ = it.join().unwrap().unwrap());
         });
+    });
+}
+
+on_gpus!(a_captured_call_gets_the_schedule_of_registered_buffers);
+fn a_captured_call_gets_the_schedule_of_registered_buffers() {
+    const BYTES: usize = 2 << 20;
+    on_ranks(4, |me| {
+        let (plain, registered) =
+            (join_with(&me, "plain", options(&[])), join_with(&me, "registered", options(&[])));
+        let trial = Trial::new(
+            Algorithm::load("allreduce_ring", Some(4)).unwrap().shape().clone(),
+            BYTES / 4,
+        );
+        let [plain, registered] =
+            [(plain, false), (registered, true)].map(|it| Rig::new(it.0, BYTES, it.1).unwrap());
+        assert_eq!(registered.run_checked(&trial, 0).unwrap().first, None);
+        assert_eq!(plain.run_checked(&trial, 0).unwrap().first, None);
+        let replay = plain.capture(&trial, 1).unwrap();
+        assert_eq!(plain.run_checked_by(&trial, 1, &replay).unwrap().first, None);
+        assert_eq!(plain.comm.last_choice(), registered.comm.last_choice());
+        me.meet("end");
+    });
+}
+
+on_gpus!(calls_in_an_implicit_order_still_overlap);
+/// A receive on one communicator is pending across a sum on another, which its sender makes first.
+fn calls_in_an_implicit_order_still_overlap() {
+    on_ranks(2, |me| {
+        let ordered = |name| join_with(&me, name, options(&[("NCCL_LAUNCH_ORDER_IMPLICIT", "1")]));
+        let (first, second) = (ordered("first"), ordered("second"));
+        let device = first.device();
+        let (message, summed) = (device.allocate(8).unwrap(), device.allocate(4 * COUNT).unwrap());
+        let stream = device.create_stream().unwrap();
+        message.write(0, &[me.rank as u8; 8]).unwrap();
+        sum(&second, &summed, COUNT).unwrap();
+        let make = [Operation::receive, Operation::send][me.rank];
+        // SAFETY: the buffer outlives the wait.
+        let transfer = || unsafe {
+            first.enqueue(&make(message.address(), 8, DataType::U8, 1 - me.rank), stream.stream())
+        };
+        (me.rank == 0).then(transfer).transpose().unwrap();
+        sum(&second, &summed, COUNT).unwrap();
+        (me.rank == 1).then(transfer).transpose().unwrap();
+        let mut received = [0; 8];
+        stream.synchronize().and_then(|()| message.read(0, &mut received)).unwrap();
+        assert_eq!(received, [1; 8]);
     });
 }

@@ -3,6 +3,7 @@
 
 #![allow(unsafe_code)]
 
+mod blocks;
 mod calls;
 mod corpus;
 mod disagreements;

@@ -42,7 +42,10 @@ pub fn plan_messages<E>(
         messages.iter().copied().enumerate().collect();
     numbered.sort_unstable_by_key(|(number, it)| (queue_of(it), *number));
     let Processor::Gpu(budget) = processor else {
-        return launch(numbered.iter().map(|it| it.1).collect(), SendGrid { grid: Grid::CPU, by_warps: false });
+        return launch(
+            numbered.iter().map(|it| it.1).collect(),
+            SendGrid { grid: Grid::CPU, by_warps: false },
+        );
     };
     for queue in numbered.chunk_by_mut(|a, b| queue_of(&a.1) == queue_of(&b.1)) {
         queue.iter_mut().enumerate().for_each(|(number, it)| it.0 = number);
@@ -62,7 +65,8 @@ pub fn plan_messages<E>(
             };
             queues += more.iter().filter(is_new).count() as u32;
             if taken > 0
-                && (taken + more.len() > MAX_MESSAGES as usize || queues > budget.blocks * budget.widest() / budget.warp_lanes)
+                && (taken + more.len() > MAX_MESSAGES as usize
+                    || queues > budget.blocks * budget.widest() / budget.warp_lanes)
             {
                 break;
             }
@@ -97,7 +101,8 @@ fn moved_by(messages: &[Message]) -> u64 {
 fn deal_teams(messages: &mut [Message], budget: &Budget, rings: &[SendRing]) -> SendGrid {
     // A warp for each piece, and one for the header.
     let useful_warps = |queue: &[Message]| {
-        let pieces = |it: &Message| moved(it).div_ceil(rings[usize::from(it.ring)].pieces.bytes.into());
+        let pieces =
+            |it: &Message| moved(it).div_ceil(rings[usize::from(it.ring)].pieces.bytes.into());
         1 + queue.iter().map(pieces).max().unwrap_or(0)
     };
     let (all_bytes, queues) = (moved_by(messages), messages.chunk_by(same_queue).count() as u32);
@@ -123,7 +128,8 @@ fn deal_teams(messages: &mut [Message], budget: &Budget, rings: &[SendRing]) -> 
     for queue in messages.chunk_by_mut(same_queue) {
         let useful = useful_warps(queue).div_ceil(team_warps.into());
         let share = 1 + u64::from(spare) * moved_by(queue) / all_bytes.max(1);
-        let teams = if are_all_met { useful } else { share.min(useful) }.min(MAX_QUEUE_TEAMS.into()) as u16;
+        let teams =
+            if are_all_met { useful } else { share.min(useful) }.min(MAX_QUEUE_TEAMS.into()) as u16;
         queue.iter_mut().for_each(|it| (it.first_team, it.teams) = (first_team, teams));
         first_team += teams;
     }
@@ -139,7 +145,8 @@ fn is_worth_a_gate(messages: &[Message], budget: &Budget, rings: &[SendRing]) ->
     let needs_partner = |it: &Message| {
         let SendRing { offsets, pieces, .. } = rings[usize::from(it.ring)];
         let buffered = u64::from(offsets.slot_count) * u64::from(pieces.bytes);
-        it.kind == MESSAGE_RECEIVE || (it.kind == MESSAGE_SEND && (it.offer != 0 || it.bytes > buffered))
+        it.kind == MESSAGE_RECEIVE
+            || (it.kind == MESSAGE_SEND && (it.offer != 0 || it.bytes > buffered))
     };
     let is_untold = |it: &Message| (it.kind, it.ring) == (MESSAGE_SEND, SEND_RING_NETWORK);
     bytes(MESSAGE_SEND).max(bytes(MESSAGE_RECEIVE)) + bytes(MESSAGE_COPY) >= budget.gated_bytes

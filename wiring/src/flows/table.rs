@@ -201,7 +201,8 @@ impl CheckedFlows {
         };
         let rings = || ends().filter(|it| it.0.header != 0);
         let fewest_slots = rings().map(|(end, pieces)| end.slot_count >> pieces.most_growth);
-        let is_slow = |end: RingEnd| self.paths.between(rank, Rank::new(end.peer as usize)).is_slow();
+        let is_slow =
+            |end: RingEnd| self.paths.between(rank, Rank::new(end.peer as usize)).is_slow();
         let slow_ends = rings().filter(|it| is_slow(it.0)).count() as u64;
         Ok(FlowTable {
             workers: (fewest_workers, blocks_for_links(ends().count() as u64, slow_ends)),

@@ -39,7 +39,8 @@ pub fn check_launch(
             && threads >= budget.warp_lanes
             && blocks <= budget.room(threads);
         require!(is_resident, Grid, "{blocks} blocks of {threads} threads are not resident");
-        let is_one_slice = plan.grid.workers == plan.launch.first.blocks.max(plan.launch.second.blocks);
+        let is_one_slice =
+            plan.grid.workers == plan.launch.first.blocks.max(plan.launch.second.blocks);
         require!(blocks <= budget.blocks || is_one_slice, Grid, "{blocks} blocks pass the budget");
     }
     let fallback = programs.fallback.map(|it| (it, &plan.launch.second));

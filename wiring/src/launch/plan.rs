@@ -38,7 +38,8 @@ pub fn plan_launch(
         let own = staged.grid(chunk_bytes, &capacity)?;
         if staged.blocks > grid.workers {
             // The fallback's one slice may need the handshake's block, or smaller blocks.
-            (grid.threads, grid.is_gated) = (grid.threads.min(own.threads), grid.is_gated || own.is_gated);
+            (grid.threads, grid.is_gated) =
+                (grid.threads.min(own.threads), grid.is_gated || own.is_gated);
         }
         let workers = workers_within(&staged, grid.workers, &capacity)?;
         let tiles = staged.tiles(chunk_bytes, Grid { workers, ..grid }, &capacity);
@@ -61,5 +62,6 @@ pub fn plan_launch(
 /// run directly launches no more blocks than it must.
 fn workers_within(staged: &Footprint, workers: u32, capacity: &Capacity) -> Result<u32, Unfit> {
     let most = staged.most_slices(capacity)?;
-    Ok(staged.blocks * capacity.processor.gpu().map_or(1, |_| (workers / staged.blocks).clamp(1, most)))
+    Ok(staged.blocks
+        * capacity.processor.gpu().map_or(1, |_| (workers / staged.blocks).clamp(1, most)))
 }

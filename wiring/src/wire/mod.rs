@@ -99,5 +99,8 @@ fn busy_blocks(wired: &Wired) -> u32 {
         body.operands.iter().filter(is_slow).count() as u64
     };
     let all = wired.ranks.iter().map(|it| it.operands.len() as u64).max().unwrap_or(0);
-    crate::budget::blocks_for_links(all, wired.ranks.iter().enumerate().map(slow_operands).max().unwrap_or(0))
+    crate::budget::blocks_for_links(
+        all,
+        wired.ranks.iter().enumerate().map(slow_operands).max().unwrap_or(0),
+    )
 }

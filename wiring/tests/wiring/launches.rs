@@ -241,3 +241,23 @@ fn a_short_program_must_keep_the_order_of_its_steps() {
         &[(Rule::Short, swap)],
     );
 }
+
+#[test]
+fn a_launch_keeps_within_its_budget_and_a_large_one_has_a_gate() {
+    let ways = [DIRECT, LL, (Form::Staged, Protocol::Simple)];
+    let budgets =
+        [(132, None, 16), (108, None, 16), (304, None, 32), (132, Some(1), 1), (132, Some(4), 4)];
+    for (way, (multiprocessors, limit, most)) in
+        ways.into_iter().flat_map(|way| budgets.map(|it| (way, it)))
+    {
+        let gpu = Budget::of_gpu(multiprocessors, 32, 8);
+        let budget = Budget { limit: limit.unwrap_or(gpu.limit), ..gpu }.shared(1, gpu.blocks);
+        let case = Case::new(|form| variant("allreduce_allpairs", form, None), way, 0);
+        for count in (4..28).map(|it| 1 << it) {
+            let grid = case.launch(Some(budget), count, |_| {}).unwrap().grid;
+            let is_large = 4 * count >= msccl_wiring::GATED_BYTES;
+            assert_eq!(grid.is_gated, is_large || most == 1, "{count}");
+            assert!(grid.blocks() <= most && (grid.blocks() == most || !is_large), "{grid:?}");
+        }
+    }
+}

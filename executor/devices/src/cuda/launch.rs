@@ -32,12 +32,13 @@ fn raw(stream: Stream) -> sys::CUstream {
 }
 
 /// Those that the launch needs come first, and are counted.
-fn attributes(shape: LaunchShape) -> ([sys::CUlaunchAttribute; 5], u32) {
+fn attributes(shape: LaunchShape) -> ([sys::CUlaunchAttribute; 4], u32) {
     use sys::{CUlaunchAttributeID::*, CUlaunchAttributeValue as Value};
     let mut cluster = Value { pad: [0; 64] };
     (cluster.clusterDim.x, cluster.clusterDim.y, cluster.clusterDim.z) = (shape.cluster, 1, 1);
     let early = Value { programmaticStreamSerializationAllowed: 1 };
-    let remote = Value { memSyncDomain: sys::CUlaunchMemSyncDomain::CU_LAUNCH_MEM_SYNC_DOMAIN_REMOTE };
+    let remote =
+        Value { memSyncDomain: sys::CUlaunchMemSyncDomain::CU_LAUNCH_MEM_SYNC_DOMAIN_REMOTE };
     let mut started = Value { pad: [0; 64] };
     started.launchCompletionEvent.event = shape.started.unwrap_or(0) as _;
     let mut all = [
@@ -45,7 +46,6 @@ fn attributes(shape: LaunchShape) -> ([sys::CUlaunchAttribute; 5], u32) {
         (shape.starts_early, CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, early),
         (shape.is_remote, CU_LAUNCH_ATTRIBUTE_MEM_SYNC_DOMAIN, remote),
         (shape.cluster > 1, CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, cluster),
-        (shape.is_urgent, CU_LAUNCH_ATTRIBUTE_PRIORITY, Value { priority: -5 }),
     ];
     all.sort_by_key(|it| !it.0);
     let count = all.iter().filter(|it| it.0).count() as u32;

@@ -1,8 +1,8 @@
 //! Modules, launches, streams, events and graphs on AMD GPUs.
 
 use super::{Hip, library, sys};
-use crate::toolchain::{Arch, Compiler};
 use crate::toolchain::Family;
+use crate::toolchain::{Arch, Compiler};
 use crate::{Error, Result};
 use crate::{Gpu, GpuInfo, Handle, LaunchShape, RecordNode, Stream};
 use msccl_kernels::records::MAX_THREADS;
@@ -76,7 +76,9 @@ impl Gpu for Hip {
 
     fn occupancy(&self, function: Handle, threads: u32) -> Result<u32> {
         // The kernel's launch bounds are lower on these, which HIP's answer leaves out.
-        if threads > MAX_THREADS / 2 && matches!(self.gpu_info.arch, Some(Arch::Amd(it)) if it.family == Family::Vega) {
+        if threads > MAX_THREADS / 2
+            && matches!(self.gpu_info.arch, Some(Arch::Amd(it)) if it.family == Family::Vega)
+        {
             return Ok(0);
         }
         let (mut blocks, of, size) = (0, function as _, threads as c_int);

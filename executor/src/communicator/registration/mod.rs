@@ -237,7 +237,9 @@ impl Context<'_> {
     /// call or none does.
     pub(super) fn registers_in_graph(&self, stream: Stream) -> Result<bool> {
         let device = &self.world.device;
-        let gpu = device.driver().gpu().filter(|_| self.world.options.graphs_register && device.backend() == crate::Backend::Cuda);
+        let gpu = device.driver().gpu().filter(|_| {
+            self.world.options.graphs_register && device.backend() == crate::Backend::Cuda
+        });
         Ok(gpu.map(|it| it.capture_id(stream)).transpose()?.flatten().is_some())
     }
 

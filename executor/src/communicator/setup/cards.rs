@@ -48,7 +48,11 @@ pub(super) fn introduce(
             module.iter().map(|it| it.resident[at]).fold(promised.resident[at], u32::min)
         });
         // Calls that are to get their multiprocessors in order must take them all at once.
-        let gated_bytes = if options.orders_launches { u64::MAX } else { options.gated_bytes.unwrap_or(promised.gated_bytes) };
+        let gated_bytes = if options.orders_launches {
+            u64::MAX
+        } else {
+            options.gated_bytes.unwrap_or(promised.gated_bytes)
+        };
         Budget { resident, gated_bytes, ..promised }
     });
     let layout = gpu.map(|it| (it.warp_lanes, it.line_lanes, it.fp8 == Fp8Flavour::Fnuz));

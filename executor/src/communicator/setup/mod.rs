@@ -176,13 +176,15 @@ fn build(mut bootstrap: Bootstrap, device: &Device, options: &Options) -> Result
         ll128: budget.is_some() && job.allows(&paths, has_whole_lines),
         direct: job.allows(&paths, Path::is_direct),
         blocks: budget.map_or(Fabric::cpu(ranks).blocks, |it| it.blocks as usize),
-        resident_blocks: budget.map_or(Fabric::cpu(ranks).blocks, |it| it.room(it.warp_lanes) as usize),
+        resident_blocks: budget
+            .map_or(Fabric::cpu(ranks).blocks, |it| it.room(it.warp_lanes) as usize),
         ..Fabric::new(ranks)
     };
 
     let equip = || {
         // Threads that share a GPU make their calls in no order, and one's call may have to start before another's next.
-        let shares_gpu = |peer| peer != rank && job.is_local(peer) && cards[peer].device == own.device;
+        let shares_gpu =
+            |peer| peer != rank && job.is_local(peer) && cards[peer].device == own.device;
         if options.orders_launches && !(0..ranks).any(shares_gpu) {
             launcher.order_starts()?;
         }
@@ -227,7 +229,9 @@ fn build(mut bootstrap: Bootstrap, device: &Device, options: &Options) -> Result
         format_args!("msccl {}: rank {rank} of {ranks} on {device:?}", env!("CARGO_PKG_VERSION")),
     );
     if let Some(budget) = budget {
-        options.log.info(rank, format_args!("a call takes at most {} multiprocessors", budget.blocks));
+        options
+            .log
+            .info(rank, format_args!("a call takes at most {} multiprocessors", budget.blocks));
     }
     if hosts.are_several() {
         let (host, nodes) = (&own.host_name, fabric.nodes);

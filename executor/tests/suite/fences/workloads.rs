@@ -164,6 +164,12 @@ pub const ALL: &[Workload] = {
             &[("interpreter.h", StoreRelease), ("ring.h", StoreRelease)],
             host_memory,
         ),
+        workload(
+            "gates",
+            Routine::Sends,
+            &[("sends.h", LoadLine), ("sends.h", LoadRelaxed)],
+            gates,
+        ),
         workload("report of a fault", Routine::Flows, &[("wait.h", Claim)], report),
         workload("notice to the proxy", Routine::Simple, &[("handshake.h", StoreRelease)], notice),
         workload("Simple credits", Routine::Simple, &[("interpreter.h", StoreRelaxed)], |it| {
@@ -256,6 +262,16 @@ fn host_memory(machine: &Machine) {
     collectives(&rigs, &["allreduce_ring"], 1001);
     pass_round(&rigs, 1000);
     shares(&rigs, &relayed());
+}
+
+/// Each kind of call waits for its peers in a launch of its own.
+fn gates(machine: &Machine) {
+    let options =
+        changed(options(Some(DIRECT)), |it| (it.gated_bytes, it.usual_blocks) = (Some(1), Some(8)));
+    let rigs = rigs_with(&machine.gpus(2), &options);
+    collectives(&rigs, &["allreduce_allpairs", "allreduce_ring"], 1000);
+    shares(&rigs, &ShareTrial::new(Counts::of(2, |from, to| 300 + from + to)));
+    pass_round(&rigs, 70_001);
 }
 
 fn sends(machine: &Machine, pose: Pose, way: Option<Way>, bytes: usize) {
