@@ -2,6 +2,7 @@
 
 use super::rules::{Rule, Rules};
 use super::{SelectError, builtins};
+use msccl_base::variables;
 use msccl_compiler::{CollectiveKind, Form, Protocol, Schedule};
 use std::fmt;
 use std::str::FromStr;
@@ -46,7 +47,7 @@ pub struct Settings {
 
 impl Settings {
     pub fn from_env() -> Result<Self, SelectError> {
-        Self::from_vars(msccl_base::variables::get)
+        Self::from_vars(variables::get)
     }
 
     /// An empty value counts as none.
@@ -62,8 +63,11 @@ impl Settings {
             });
             disabled_by = disabled_by.or((!enabled).then_some(name));
         }
-        let (Switch(optimize), Switch(invariant)) =
-            (parse(OPTIMIZE, value)?, parse(INVARIANT, value)?);
+        let switch = |name| {
+            variables::switch(&value(name).unwrap_or_default())
+                .map_err(|problem| SelectError::Setting { name, problem })
+        };
+        let (optimize, invariant) = (switch(OPTIMIZE)?, switch(INVARIANT)?);
         let families = parse_nccl_list(FAMILIES, value, &mut ignored)?;
         let files = value(XML_FILES).unwrap_or_default();
         let files = files.split(':').map(str::trim).filter(|path| !path.is_empty());
@@ -262,22 +266,6 @@ fn nccl_number(text: &str) -> Option<i64> {
     let digits = text.chars().map_while(|it| it.to_digit(radix)).map(i64::from);
     let append = |number: i64, digit| number.saturating_mul(radix.into()).saturating_add(digit);
     digits.reduce(append).map(|number| sign * number)
-}
-
-/// `None` if it is not set.
-struct Switch(Option<bool>);
-
-impl FromStr for Switch {
-    type Err = String;
-
-    fn from_str(word: &str) -> Result<Self, String> {
-        match word.trim() {
-            "" => Ok(Switch(None)),
-            "1" => Ok(Switch(Some(true))),
-            "0" => Ok(Switch(Some(false))),
-            other => Err(format!("`{other}` is not valid; the values are 0, 1")),
-        }
-    }
 }
 
 /// A word of NCCL_ALGO.

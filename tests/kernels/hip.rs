@@ -50,7 +50,7 @@ fn the_direct_form_runs_only_between_the_newest_gpus_over_xgmi_and_has_a_switch(
     for machine in [mi300x().with("MSCCL_XGMI_DIRECT", 0), posing_as("mi250", "gfx90a"), on_pcie] {
         machine.assert_fails(&direct, 1, NEEDS_DIRECT);
     }
-    mi300x().with("MSCCL_XGMI_DIRECT", "off").assert_fails(SUM, 1, "`off` is not 0 or 1");
+    mi300x().with("MSCCL_XGMI_DIRECT", "off").assert_fails(SUM, 1, "`off` is not valid");
 }
 
 #[test]

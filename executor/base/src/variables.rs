@@ -58,6 +58,16 @@ pub fn get(name: &str) -> Option<String> {
     value.filter(|it| !it.trim().is_empty())
 }
 
+/// Reads the value of a variable that is 0 or 1. An empty one gives `None`.
+pub fn switch(value: &str) -> Result<Option<bool>, String> {
+    match value.trim() {
+        "" => Ok(None),
+        "0" => Ok(Some(false)),
+        "1" => Ok(Some(true)),
+        other => Err(format!("`{other}` is not valid; the values are 0, 1")),
+    }
+}
+
 /// Empty values are among them, since one such as that of CUDA_VISIBLE_DEVICES has a meaning.
 pub fn all() -> BTreeMap<String, String> {
     let environment = std::env::vars_os().map(|(name, value)| (text(name), text(value)));

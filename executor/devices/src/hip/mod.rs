@@ -30,6 +30,8 @@ mod library;
 mod paths;
 mod sys;
 
+pub use paths::{Link as AmdLink, xgmi_direct};
+
 use crate::toolchain::{AmdGpu, Arch, Family, rocm};
 use crate::{Address, Backend, DeviceInfo, Driver, Export, Gpu, GpuInfo, MemoryKind, Stream};
 use crate::{Error, PeerAccess, Result};

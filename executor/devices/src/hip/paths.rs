@@ -1,14 +1,16 @@
 //! What an AMD GPU may do with another's memory.
 
 use super::{Hip, bus_id, device_count, library, sys};
-use crate::toolchain::Family;
+use crate::toolchain::{AmdGpu, Family};
 use crate::{DeviceInfo, Error, Path, PeerAccess, Result};
+use msccl_base::variables;
 use std::ffi::c_int;
 
 const DIRECT_SWITCH: &str = "MSCCL_XGMI_DIRECT";
 
+/// What joins two ranks' GPUs.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Link {
+pub enum Link {
     SameGpu,
     Xgmi { hops: u32 },
     Pcie,
@@ -34,23 +36,30 @@ fn path_over(link: Link, family: Family) -> Option<Path> {
     }
 }
 
-fn allows_direct_form() -> Result<bool> {
-    match msccl_base::variables::get(DIRECT_SWITCH).unwrap_or_default().trim() {
-        "" | "1" => Ok(true),
-        "0" => Ok(false),
-        other => Err(Error::usage(format!("{DIRECT_SWITCH}: `{other}` is not 0 or 1"))),
+/// Whether the variables let ranks on different GPUs touch each other's buffers.
+pub fn xgmi_direct(lookup: impl Fn(&str) -> Option<String>) -> Result<bool> {
+    let is_on = variables::switch(&lookup(DIRECT_SWITCH).unwrap_or_default());
+    Ok(is_on.map_err(|it| Error::usage(format!("{DIRECT_SWITCH}: {it}")))?.unwrap_or(true))
+}
+
+impl AmdGpu {
+    /// `None` where messages must go through host memory. Predictions ask this too.
+    pub fn path_over(&self, link: Link, xgmi_direct: bool) -> Option<Path> {
+        let may_be_direct = xgmi_direct || link == Link::SameGpu;
+        path_over(link, self.family).map(|it| Path { coherent: it.coherent && may_be_direct, ..it })
     }
 }
 
 impl Hip {
     pub(super) fn access_to(&self, peer: &DeviceInfo) -> Result<PeerAccess> {
-        let (family, is_direct_on) = (self.gpu.family, allows_direct_form()?);
+        let xgmi_direct = xgmi_direct(variables::get)?;
+        let over = |link| self.gpu.path_over(link, xgmi_direct);
         if peer.identity == self.info.identity {
-            return Ok(path_over(Link::SameGpu, family).map_or(PeerAccess::No, PeerAccess::Yes));
+            return Ok(over(Link::SameGpu).map_or(PeerAccess::No, PeerAccess::Yes));
         }
         let Some(other) = ordinal_of(peer)? else {
             // The link to a hidden GPU is unknown, so it counts as the poorest.
-            return Ok(path_over(Link::Pcie, family).map_or(PeerAccess::No, PeerAccess::Unknown));
+            return Ok(over(Link::Pcie).map_or(PeerAccess::No, PeerAccess::Unknown));
         };
         let (mut reaches, mut kind, mut hops) = (0, 0, 0);
         hip!(hipDeviceCanAccessPeer(&mut reaches, self.device, other))?;
@@ -59,9 +68,8 @@ impl Hip {
         }
         hip!(hipExtGetLinkTypeAndHopCount(self.device, other, &mut kind, &mut hops))?;
         let is_xgmi = kind == sys::HSA_AMD_LINK_INFO_TYPE_XGMI;
-        let path = path_over(if is_xgmi { Link::Xgmi { hops } } else { Link::Pcie }, family);
-        let switched = |it: Path| Path { coherent: it.coherent && is_direct_on, ..it };
-        Ok(path.map(switched).map_or(PeerAccess::No, PeerAccess::Yes))
+        let path = over(if is_xgmi { Link::Xgmi { hops } } else { Link::Pcie });
+        Ok(path.map_or(PeerAccess::No, PeerAccess::Yes))
     }
 }
 
