@@ -1,12 +1,13 @@
 //! The machine that a job runs on, and the variables that it is started with.
 
+mod amd;
 mod description;
 
 pub use description::Description;
 
 use crate::{Error, Result};
 use msccl_algorithms::read_text;
-use msccl_compiler::{Form, Protocol, limits};
+use msccl_compiler::{Form, Protocol, Rank, limits};
 use msccl_detect::Detector;
 use msccl_selection::{Fabric, Selector, Settings};
 use msccl_topology::inventory::Inventory;
@@ -31,6 +32,7 @@ pub struct Machine {
     ll128: bool,
     settings: Settings,
     peer_level: PeerLevel,
+    xgmi_direct: bool,
     /// Variables whose values cannot be honoured.
     warnings: Vec<String>,
 }
@@ -148,6 +150,7 @@ impl Machine {
             ll128: true,
             settings: Settings::default(),
             peer_level: PeerLevel::default(),
+            xgmi_direct: true,
             warnings: Vec::new(),
         }
     }
@@ -163,7 +166,10 @@ impl Machine {
             Ok(level) => (level.unwrap_or_default(), Vec::new()),
             Err(problem) => (PeerLevel::default(), vec![problem]),
         };
-        Ok(Machine { settings: Settings::from_vars(lookup)?, peer_level, warnings, ..self })
+        let xgmi_direct =
+            msccl_devices::xgmi_direct(&lookup).map_err(|it| Error::Usage(it.to_string()))?;
+        let settings = Settings::from_vars(lookup)?;
+        Ok(Machine { settings, peer_level, xgmi_direct, warnings, ..self })
     }
 
     /// Has ranks on only these GPUs, which are numbered host by host and listed in rising order.
@@ -273,15 +279,18 @@ impl Machine {
         }
         let settings = self.settings.clone().with_form(form).with_protocol(protocol);
         let topology = self.holding(ranks)?;
-        let paths = msccl_cost::paths_at_level(&topology, ranks, self.peer_level);
+        let mut paths = msccl_cost::paths_at_level(&topology, ranks, self.peer_level);
+        if let Hardware::Described { host_name, .. } = &self.hardware {
+            amd::narrow(&mut paths, (host_name, &topology), ranks, self.xgmi_direct);
+        }
         let fabric = match self.hardware {
             Hardware::Described { .. } => fabric_on(&topology, ranks),
             Hardware::Assumed { processors, nodes } => processors.fabric(ranks, nodes),
         };
         let has_whole_lines = |path| matches!(path, Path::Peer { whole_lines: true, .. });
         let fabric = Fabric {
-            direct: self.direct && paths.any(Path::is_direct),
-            ll128: self.ll128 && !fabric.cpu && paths.any(has_whole_lines),
+            direct: self.direct && allows(&paths, ranks, Path::is_direct),
+            ll128: self.ll128 && !fabric.cpu && allows(&paths, ranks, has_whole_lines),
             ..fabric
         };
         let is_poor = |path: Path| path != Path::IDEAL && !path.is_network();
@@ -291,6 +300,15 @@ impl Machine {
         }?;
         Ok(Group { machine: self.name.clone(), ranks, topology, paths, selector })
     }
+}
+
+/// Whether `holds` is true of some path within a host. [`Paths::any`] also counts the hosts' usual path
+/// where every pair has another.
+fn allows(paths: &Paths, ranks: usize, holds: impl Fn(Path) -> bool) -> bool {
+    let peers = |rank| paths.on_host_of(rank).filter(move |&peer| peer != rank);
+    let from = |rank| peers(rank).map(move |peer| paths.between(rank, peer));
+    let mut all = (0..ranks).map(Rank::new).flat_map(from).peekable();
+    if all.peek().is_some() { all.any(holds) } else { paths.any(holds) }
 }
 
 /// The first `ranks` ranks of `topology`, with the blocks that its GPUs keep resident.

@@ -163,9 +163,9 @@ impl Options {
                 .ok_or_else(|| invalid("MSCCL_TIMEOUT", value, "a positive number of seconds"))?;
         }
         if let Some(value) = set("MSCCL_GROUPS_ARE_ALLTOALLS") {
-            let is_on = ["0", "1"].contains(&value.trim()).then(|| value.trim() == "1");
-            options.groups_are_all_to_alls =
-                is_on.ok_or_else(|| invalid("MSCCL_GROUPS_ARE_ALLTOALLS", value, "0 or 1"))?;
+            let is_on = variables::switch(&value)
+                .map_err(|it| Error::usage(format!("MSCCL_GROUPS_ARE_ALLTOALLS: {it}")))?;
+            options.groups_are_all_to_alls = is_on == Some(true);
         }
         if let Some(value) = set("MSCCL_MAX_BLOCKS") {
             let blocks = value.trim().parse().ok().filter(|&blocks| blocks > 0);

@@ -132,3 +132,49 @@ fn a_schedule_that_the_gpu_cannot_hold_gets_no_prediction() {
     let call = Call::of(&wide).form(msccl::Form::Written);
     crate::assert_refused(Machine::find("shared-h100").unwrap().select(&call), "resident blocks");
 }
+
+#[test]
+fn amd_gpus_get_only_what_the_hip_back_end_would_run() {
+    let folder = tempfile::tempdir().unwrap();
+    // Two GPUs under one PCIe switch, with or without xGMI between them.
+    let pair_of = |target: &str, has_xgmi: bool| {
+        let gpu = |(rank, own, other)| {
+            let link = format!("<xgmi target='0000:{other}:00.0' count='1'/>");
+            let link = if has_xgmi { &link } else { "" };
+            format!(
+                "<pci busid='0000:{own}:00.0'><gpu rank='{rank}' gcn='{target}'>{link}</gpu></pci>"
+            )
+        };
+        let gpus = [(0, "02", "03"), (1, "03", "02")].map(gpu).concat();
+        let file = folder.path().join(format!("{target}-{has_xgmi}.xml"));
+        let switch = format!("<pci busid='0000:01:00.0' class='0x060400'>{gpus}</pci>");
+        std::fs::write(&file, format!("<system><cpu numaid='0'>{switch}</cpu></system>")).unwrap();
+        file.to_str().unwrap().to_owned()
+    };
+    let allows = |name: &str, switch: &str| {
+        let lookup = |it: &str| (it == "MSCCL_XGMI_DIRECT").then(|| switch.to_owned());
+        let machine = Machine::find(name).unwrap().with_variables(lookup).unwrap();
+        let call = Call::of(&builtin("allreduce_allpairs", 2));
+        [call.clone().protocol(msccl::Protocol::Ll128), call.form(msccl::Form::Direct)]
+            .map(|it| machine.select(&it).and_then(|it| it.choice(1 << 20)).is_ok())
+    };
+    for (name, switch, ll128_and_direct) in [
+        ("mi300x".into(), "", [true, true]),
+        ("mi300x".into(), "0", [true, false]),
+        ("dgx-h100".into(), "0", [true, true]),
+        (pair_of("gfx950", true), "1", [true, true]),
+        (pair_of("gfx950", true), "0", [true, false]),
+        (pair_of("gfx942", false), "", [false, false]),
+        (pair_of("gfx908", true), "", [false, false]),
+        (pair_of("gfx1100", false), "", [false, false]),
+    ] {
+        assert_eq!(allows(&name, switch), ll128_and_direct, "{name} with `{switch}`");
+    }
+    let line = "simulate allreduce_allpairs --topology mi300x --bytes 16M";
+    assert_eq!(json(&[("MSCCL_XGMI_DIRECT", "0")], line)["form"], "staged");
+    let off = |it: &str| (it == "MSCCL_XGMI_DIRECT").then(|| "off".into());
+    crate::assert_refused(
+        Machine::find("mi300x").unwrap().with_variables(off),
+        "`off` is not valid",
+    );
+}

@@ -17,6 +17,7 @@ mod stream;
 pub mod toolchain;
 
 pub use buffer::{Buffer, Import};
+pub use hip::{AmdLink, xgmi_direct};
 pub use holds::Holder;
 pub use host_memory::HostMemory;
 pub use internals::{BufferInternals, DeviceInternals};
