@@ -61,8 +61,15 @@ template <class T> T* access(Operation operation, u64 address, Site site, const 
   return (T*)address;
 }
 
+u64 polled(const u64* word) {
+  const u64 value = __atomic_load_n(word, __ATOMIC_ACQUIRE);
+  lane->polls->note_word(u64(word), value);
+  return value;
+}
+
 // A store that others poll for may be late.
 template <class T> T* polled_store(Operation operation, u64 address, Site site) {
+  lane->polls->has_acted = true;
   if (is_delayed(*grid, *lane)) wait_for_next_round();
   return access<T>(operation, address, site);
 }
@@ -82,8 +89,8 @@ inline void store_under(CachePolicy, u64 address, Line line, SITE) { store_plain
 // accesses acquire and release here too, and only the observer tells them from those that have to.
 PRIMITIVE Line load_line(u64 address, SITE) {
   Line* const line = shim::access<Line>(shim::LOAD_LINE, address, site);
-  const u64 high = __atomic_load_n(&line->high, __ATOMIC_ACQUIRE);
-  return {__atomic_load_n(&line->low, __ATOMIC_RELAXED), high};
+  const u64 high = shim::polled(&line->high);
+  return {shim::polled(&line->low), high};
 }
 PRIMITIVE void store_line(u64 address, Line value, SITE) {
   Line* const line = shim::polled_store<Line>(shim::STORE_LINE, address, site);
@@ -91,7 +98,7 @@ PRIMITIVE void store_line(u64 address, Line value, SITE) {
   __atomic_store_n(&line->high, value.high, __ATOMIC_RELEASE);
 }
 PRIMITIVE u64 load_word(shim::Operation operation, u64 address, shim::Site site) {
-  return __atomic_load_n(shim::access<u64>(operation, address, site), __ATOMIC_ACQUIRE);
+  return shim::polled(shim::access<u64>(operation, address, site));
 }
 PRIMITIVE void store_word(shim::Operation operation, u64 address, u64 value, shim::Site site) {
   __atomic_store_n(shim::polled_store<u64>(operation, address, site), value, __ATOMIC_RELEASE);
@@ -111,10 +118,13 @@ PRIMITIVE bool claim(u64 address, SITE) { return __atomic_exchange_n(shim::acces
 // A wait looks at the clock only when its polls have failed.
 PRIMITIVE u64 clock_ns() {
   shim::announce(shim::POLL_FAILED);
+  // Time passes by itself, so a lane that waits for it must not be parked.
+  shim::lane->polls->has_acted = true;
   return shim::now_ns();
 }
 PRIMITIVE void poll_again() {
   shim::announce(shim::POLL_FAILED);
+  shim::lane->polls->note_place(__builtin_return_address(0));
   shim::wait_for_next_round();
 }
 

@@ -9,13 +9,6 @@ macro_rules! device_files {
 }
 
 const GPU_PLATFORMS: &str = device_files!("integers.h", "cuda.h", "hip.h");
-const HOST_PLATFORM: &str = device_files!(
-    "integers.h",
-    "../host/fibres.h",
-    "../host/observer.h",
-    "../host/scheduler.h",
-    "../host/shim.h"
-);
 const BODY: &str = device_files!(
     "numbers.h",
     "widening.h",
@@ -132,21 +125,10 @@ impl KernelSpec {
         KernelSpec { dtype: self.dtype.in_flavour(fp8), ..self }
     }
 
-    /// For NVRTC, hipRTC or clang.
+    /// For NVRTC, hipRTC or clang. `host/build` replaces all that comes before the records.
     pub fn source(&self, routines: &[Routine]) -> String {
         let omitted = Routine::ALL.into_iter().filter(|it| !routines.contains(it));
-        omitted.map(|it| format!("#define OMIT_{}\n", it.symbol())).collect::<String>()
-            + &self.source_on(GPU_PLATFORMS)
-    }
-
-    /// For a host C++ compiler, to which it exports each routine as a C function that takes the
-    /// arguments' address, the blocks and the threads. A second one, whose name ends in `_under`,
-    /// also takes the `Conditions` of `host/observer.h`.
-    pub fn host_source(&self) -> String {
-        self.source_on(HOST_PLATFORM)
-    }
-
-    fn source_on(&self, platform: &str) -> String {
+        let omitted: String = omitted.map(|it| format!("#define OMIT_{}\n", it.symbol())).collect();
         let KernelSpec { dtype, reduction, general, trace, jitter } = *self;
         let fixed = DataType::ALL.iter().filter(|it| it.is_fixed());
         let elements: String = fixed.map(|&it| format!(" EACH({}, {it:?})", it as u32)).collect();
@@ -156,7 +138,7 @@ impl KernelSpec {
             + &records::rings::declarations()
             + &records::experts::declarations();
         format!(
-            "{platform}\n#line 1 \"records\"\n{declarations}\
+            "{omitted}{GPU_PLATFORMS}\n#line 1 \"records\"\n{declarations}\
              #define MSCCL_ELEMENT {dtype:?}\n\
              #define MSCCL_REDUCTION {reduction:?}\n\
              #define MSCCL_ELEMENTS(EACH){elements}\n\

@@ -1,5 +1,4 @@
-// A stand-in for NVRTC. It puts the host shim in the place of the kernel's GPU headers, and builds
-// that with the host's compiler. KERNELS is the folder of the kernel's crate.
+// A stand-in for NVRTC. It builds the kernel behind the host shim. KERNELS is the folder of the kernel's crate.
 
 #include <nvrtc.h>
 #include <unistd.h>
@@ -31,12 +30,7 @@ nvrtcResult give(char* out, const std::string& bytes) { return bytes.copy(out, b
 _nvrtcProgram build(const std::string& body) {
   std::string folder = std::filesystem::temp_directory_path() / "nvrtc-XXXXXX";
   if (!mkdtemp(folder.data())) abort();
-  // This is the very text of `KernelSpec::host_source`, so the suite's emulated GPUs share the library.
-  std::string source;
-  for (const std::string name : {"integers.h", "../host/fibres.h", "../host/observer.h", "../host/scheduler.h", "../host/shim.h"}) {
-    source += "#line 1 \"" + name + "\"\n" + contents(KERNELS "/device/" + name);
-  }
-  std::ofstream(folder + "/kernel.cc") << source << '\n' << body;
+  std::ofstream(folder + "/kernel.cc") << body;
   const std::string command = "cd '" + folder + "' && '" KERNELS "/host/build' " + shim_lanes + " <kernel.cc >kernel.so 2>log";
   const bool built = system(command.c_str()) == 0;
   const std::string library = contents(folder + "/kernel.so"), log = contents(folder + "/log") + '\0';

@@ -84,7 +84,7 @@ pub struct Entry {
 /// Gives a shared library.
 pub fn compile(spec: &KernelSpec, gpu: &GpuInfo) -> Vec<u8> {
     let mut source = tempfile::NamedTempFile::new().unwrap();
-    source.write_all(spec.host_source().as_bytes()).unwrap();
+    source.write_all(spec.source(&Routine::ALL).as_bytes()).unwrap();
     let mut build = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/../kernels/host/build"));
     build.args([gpu.warp_lanes, gpu.line_lanes].map(|it| it.to_string()));
     let built = build.stdin(source.reopen().unwrap()).output().unwrap();

@@ -4,8 +4,10 @@ use super::workloads;
 use crate::emulated::shim::Operation;
 use crate::ordering::model::{Scope, scope_of};
 use crate::ordering::{Call, Machine, Mutant};
-use msccl_kernels::KernelSpec;
+use msccl_kernels::{KernelSpec, Routine};
 
+/// These define the primitives.
+const PLATFORMS: [&str; 2] = ["cuda.h", "hip.h"];
 const PRIMITIVES: [(&str, Operation); 6] = [
     ("load_acquire", Operation::LoadAcquire),
     ("store_release", Operation::StoreRelease),
@@ -36,7 +38,7 @@ const EXCUSES: &[Excuse] = &[Excuse {
 fn orderings(source: &str) -> Vec<(Call, &str)> {
     let mut found = Vec::new();
     let files = source.split("#line 1 \"").filter_map(|it| it.split_once("\"\n"));
-    for (file, text) in files.filter(|(file, _)| !file.starts_with("../host/")) {
+    for (file, text) in files.filter(|(file, _)| !PLATFORMS.contains(file)) {
         for (line, code) in (1..).zip(text.lines()) {
             let code = code.split_once("//").map_or(code, |it| it.0);
             for word in code.split(|it: char| !it.is_alphanumeric() && it != '_') {
@@ -106,7 +108,7 @@ fn every_ordering_is_needed_and_none_is_missing() {
     };
     let reached: Vec<_> = (0..).zip(workloads::ALL).map(run).collect();
 
-    let (source, mut seeds) = (KernelSpec::general().host_source(), 1000..);
+    let (source, mut seeds) = (KernelSpec::general().source(&Routine::ALL), 1000..);
     // An ordering that the scan has missed would have no mutants.
     let listed = orderings(&source);
     for call in reached.iter().flatten().filter(|it| scope_of(it.operation).is_some()) {
@@ -137,7 +139,7 @@ fn every_ordering_is_needed_and_none_is_missing() {
 
 #[test]
 fn survivors_unreached_orderings_and_stale_excuses_are_named() {
-    let source = "#line 1 \"../host/shim.h\"\nvoid fence_system() {}\n\
+    let source = "#line 1 \"cuda.h\"\nvoid fence_system() {}\n\
                   #line 1 \"a.h\"\nstore_release(needed); // fence_system()\nstore_release(too_wide);\n\
                   load_acquire(needless);\nfence_system();\nstore_release_device(for_host);\n";
     let excuse = |code| Excuse { file: "a.h", code, reason: "unseen" };
