@@ -33,7 +33,7 @@ pub(crate) fn not_a_topology(text: &str) -> Option<&'static str> {
     if text.starts_with('{') {
         foreign_json(text).or(Some("JSON"))
     } else if text.lines().any(is_heading) {
-        Some("the matrix of `nvidia-smi topo -m`, which has no rates")
+        Some("the heading of a matrix without its row for GPU0")
     } else {
         None
     }

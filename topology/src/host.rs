@@ -1,7 +1,7 @@
 //! One machine, before it is joined with others.
 
 use crate::description::Description;
-use crate::inventory::Inventory;
+use crate::inventory::{Inventory, smi};
 use crate::network::Network;
 use crate::{Hardware, Kind, Link, Parameters, Topology, cluster, foreign};
 use std::collections::BTreeSet;
@@ -66,14 +66,18 @@ impl Host {
         }
     }
 
-    /// Reads a TOML description or NCCL's XML, whichever the text is.
+    /// Reads a TOML description, NCCL's XML or the matrix of `nvidia-smi topo -m`, whichever the text is.
     pub fn parse(text: &str) -> Result<Self, String> {
         if text.trim().is_empty() {
             Err("the file is empty".into())
         } else if text.trim_start().starts_with('<') {
             Self::from_nccl_xml(text)
+        } else if smi::is_matrix(text) {
+            Self::from_smi_matrix(text)
         } else if let Some(format) = foreign::not_a_topology(text.trim_start()) {
-            Err(format!("this is {format}; a topology is msccl's TOML or NCCL's XML"))
+            Err(format!(
+                "this is {format}; a topology is msccl's TOML, NCCL's XML or the output of `nvidia-smi topo -m`"
+            ))
         } else {
             Self::from_toml(text)
         }

@@ -1,12 +1,13 @@
 //! What is known of one host's hardware, before it becomes a graph.
 //!
-//! Detection and NCCL's XML both give an [`Inventory`]. It holds only what its source stated, so one
+//! Detection, NCCL's XML and `nvidia-smi`'s matrix all give an [`Inventory`]. It holds only what its source stated, so one
 //! can correct or complete another. Whatever is still missing is assumed last, in
 //! [`Inventory::host`], which says so in the host's notes.
 
 mod build;
 mod combine;
 mod rates;
+pub(crate) mod smi;
 mod xml;
 
 pub use combine::{Member, pool};

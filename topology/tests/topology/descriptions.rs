@@ -129,11 +129,7 @@ fn a_refusal_names_the_format_of_another_tool() {
         ("<algo name='a'/>", "an MSCCL schedule"),
         ("<graphs version='1'/>", "NCCL_GRAPH_DUMP_FILE"),
         ("<?xml version='1.0'?><topology version='2.0'/>", "hwloc"),
-        (
-            "me@box:~$ nvidia-smi topo -m\n\tGPU0\tCPU Affinity\nGPU0\t X \t0-15\n",
-            "nvidia-smi topo",
-        ),
-        ("\tGPU0\tGPU1\tCPU Affinity\nGPU0\t X \tNV12\t0-63\n", "nvidia-smi topo -m"),
+        ("\tGPU0\tGPU1\tCPU Affinity\n", "without its row for GPU0"),
     ] {
         assert_mentions(&Host::parse(text).unwrap_err(), &[format]);
     }

@@ -3,6 +3,7 @@
 mod descriptions;
 mod nccl_files;
 mod real_machines;
+mod smi_matrices;
 
 use msccl_topology::{Host, Topology};
 
