@@ -15,8 +15,14 @@ const MESH: &str = "link = [{ among = ['gpu*'], gb_per_s = 10, latency_us = 5 }]
 const SWITCH: &str = "switches = ['s']
 link = [{ between = ['gpu*', 's'], gb_per_s = 10, latency_us = 2.5 }]";
 
+/// As in the textbooks, a call is one tile.
 fn ideal(ranks: usize, links: &str) -> Topology {
-    let text = format!("device = 'ideal'\ngpus = {ranks}\n{links}");
+    ideal_in_tiles(ranks, links, f64::INFINITY)
+}
+
+fn ideal_in_tiles(ranks: usize, links: &str, tile_bytes: f64) -> Topology {
+    let room = format!("staging_bytes = [inf, inf, inf], tile_bytes = {tile_bytes:?}");
+    let text = format!("device = 'ideal'\ngpus = {ranks}\nparameters = {{ {room} }}\n{links}");
     Host::from_toml(&text).unwrap().cluster(None).unwrap()
 }
 
@@ -86,7 +92,7 @@ fn flags_take_their_share_of_a_link() {
 #[test]
 fn tiles_pipeline_a_chain_as_far_as_its_credits_allow() {
     let time = |tile_bytes: u64, tiles: u64| {
-        let topology = ideal(8, &format!("{MESH}\nparameters = {{ tile_bytes = {tile_bytes} }}"));
+        let topology = ideal_in_tiles(8, MESH, tile_bytes as f64);
         let chain = variant("broadcast_ring", &topology, Form::Staged);
         let simulation = play(&chain, &topology, tile_bytes * tiles, Protocol::Simple);
         assert_eq!(simulation.tiles, tiles);
@@ -97,6 +103,25 @@ fn tiles_pipeline_a_chain_as_far_as_its_credits_allow() {
         let tile_us = 1e7 / BYTES_PER_US;
         assert_near(time(10_000_000, tiles), (tiles + 6) as f64 * tile_us, 0.02, "long tiles");
         assert_near(time(128, tiles), (tiles + 5) as f64 * ALPHA_US, 0.02, "short tiles");
+    }
+}
+
+#[test]
+fn an_ideal_device_is_no_slower_than_a_real_one() {
+    let on = |device: &str| {
+        Host::from_toml(&format!("device = '{device}'\ngpus = 8\n{MESH}"))
+            .unwrap()
+            .cluster(None)
+            .unwrap()
+    };
+    let machines = [on("ideal"), on("h100")];
+    for name in ["broadcast_ring", "allreduce_tree", "allgather_ring"] {
+        for bytes in [1 << 10, 1 << 22, 1 << 30] {
+            let [ideal, real] = machines.each_ref().map(|it| {
+                play(&variant(name, it, Form::Staged), it, bytes, Protocol::Simple).time_us
+            });
+            assert!(ideal <= real, "{name} of {bytes} bytes: {ideal} and {real} us");
+        }
     }
 }
 
