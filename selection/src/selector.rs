@@ -178,10 +178,16 @@ impl Selector {
     /// The winners for all-to-alls whose shares are uneven, which keep only a schedule's routes. A
     /// size is the bytes that a rank receives.
     pub fn select_uneven(&self) -> Result<Selection, SelectError> {
+        self.select_all_uneven().map(Selection::pruned)
+    }
+
+    /// As [`Selector::select_uneven`], with the candidates that never win kept.
+    pub fn select_all_uneven(&self) -> Result<Selection, SelectError> {
         let (kind, placement) = (CollectiveKind::AllToAll, Placement::OutOfPlace);
-        let mut comparison = self.comparison(kind, Rank(0), placement)?;
+        let unfit = uneven::unfit_builtins(self.fabric);
+        let mut comparison = self.comparison_without(unfit, kind, Rank(0), placement)?;
         uneven::reprice(&mut comparison, &self.builder(placement));
-        self.selection(&comparison, kind, placement).map(Selection::pruned)
+        self.selection(&comparison, kind, placement)
     }
 
     fn selection(
@@ -262,6 +268,17 @@ impl Selector {
         root: Rank,
         placement: Placement,
     ) -> Result<Comparison<'_>, SelectError> {
+        self.comparison_without(&[], kind, root, placement)
+    }
+
+    /// `unfit` has built-ins that stay out unless MSCCL_ALGO names them, each with the reason.
+    fn comparison_without(
+        &self,
+        unfit: &[(&str, &str)],
+        kind: CollectiveKind,
+        root: Rank,
+        placement: Placement,
+    ) -> Result<Comparison<'_>, SelectError> {
         let Selector { settings, fabric, .. } = self;
         if kind.is_rooted() && root.index() >= fabric.ranks {
             let problem = format!("{root} is not one of {} ranks", fabric.ranks);
@@ -270,7 +287,7 @@ impl Selector {
         let mut of_kind = self.files.iter().filter(|file| file.kind() == kind);
         of_kind.try_for_each(|file| file.check_unchanged(root))?;
         let builder = self.builder(placement);
-        let (mut contenders, affordable) = self.contenders(kind, root, &builder)?;
+        let (mut contenders, affordable) = self.contenders(unfit, kind, root, &builder)?;
         let call = format!("{kind} on {} ranks", fabric.ranks);
         let mut warning = None;
         let banned =
@@ -281,7 +298,7 @@ impl Selector {
             warning =
                 Some(format!("NCCL_ALGO leaves nothing that {wanted} {call}, so msccl chooses"));
             let settings = &settings.without_families();
-            contenders = self.contenders(kind, root, &Builder { settings, ..builder })?.0;
+            contenders = self.contenders(unfit, kind, root, &Builder { settings, ..builder })?.0;
         }
         if settings.is_invariant(kind) {
             invariance::keep_one_class(&mut contenders);
@@ -294,6 +311,7 @@ impl Selector {
     /// MSCCL_ALGO names or that is quick enough to compile.
     fn contenders(
         &self,
+        unfit: &[(&str, &str)],
         kind: CollectiveKind,
         root: Rank,
         builder: &Builder<'_>,
@@ -310,6 +328,9 @@ impl Selector {
         for builtin in builtins::of_kind(kind) {
             let ban =
                 self.ban(builder.settings, kind, &[builtin.name], Family::of_builtin(builtin.name));
+            let is_unfit =
+                |it: &&(&str, &str)| it.0 == builtin.name && self.named(kind, &[it.0]).is_none();
+            let ban = ban.or_else(|| Some(unfit.iter().find(is_unfit)?.1.to_owned()));
             let invocations = match ban {
                 Some(_) => vec![Invocation::plain(builtin)],
                 None => self.invocations(builtin, root, builder),

@@ -3,9 +3,10 @@
 use super::builder::Builder;
 use super::candidate::Time;
 use super::comparison::{Comparison, Entry, Priority};
-use super::{Candidate, SelectError, Settings};
+use super::probes::FEW_RANKS;
+use super::{Candidate, Fabric, SelectError, Settings};
 use crate::cache;
-use msccl_compiler::{CollectiveKind, Form, Placement, Protocol};
+use msccl_compiler::{CollectiveKind, Form, Placement, Protocol, parallel};
 use msccl_cost::simulate_uneven;
 use msccl_wiring::flows::{CarrierRules, Routes, Windows};
 use serde::{Deserialize, Serialize};
@@ -16,6 +17,7 @@ use std::sync::Arc;
 const PRICED_RANKS: usize = 256;
 /// A schedule whose even program is larger than this relays each chunk many times.
 const PRICED_ACCESSES: u64 = 1 << 20;
+const TOO_MANY_HOPS: &str = "it has too many hops for uneven shares";
 const PRICED_SIZES: [u64; 4] = [16 << 10, 4 << 20, 64 << 20, 1 << 30];
 
 /// The times of an uneven call at each of [`PRICED_SIZES`]. Ranks do not know each other's counts, so
@@ -32,6 +34,12 @@ impl UnevenTimes {
     }
 }
 
+/// The pivot's program grows with the cube of the ranks. Merely finding that it is past
+/// [`PRICED_ACCESSES`] would take several times as long as pricing all the others.
+pub(super) fn unfit_builtins(fabric: Fabric) -> &'static [(&'static str, &'static str)] {
+    if fabric.ranks > FEW_RANKS { &[("alltoall_pivot", TOO_MANY_HOPS)] } else { &[] }
+}
+
 /// Gives the competing all-to-alls the times of their routes as flows. Those have no tiles or stages,
 /// and may all lead to one rank, so the best schedule for even calls can be the worst.
 pub(super) fn reprice(comparison: &mut Comparison<'_>, builder: &Builder<'_>) {
@@ -44,7 +52,7 @@ pub(super) fn reprice(comparison: &mut Comparison<'_>, builder: &Builder<'_>) {
     }
     let price = |candidate: &Candidate| {
         if candidate.accesses() > PRICED_ACCESSES {
-            return Err("it has too many hops for uneven shares".to_owned());
+            return Err(TOO_MANY_HOPS.to_owned());
         }
         let key = format!("uneven {} {fabric:?} {topology_digest:?}", candidate.key());
         cache::shared(&key, fabric.ranks, || {
@@ -62,7 +70,11 @@ pub(super) fn reprice(comparison: &mut Comparison<'_>, builder: &Builder<'_>) {
     let Comparison { entries, candidates, .. } = comparison;
     let own = |entry: &Entry| entry.candidates.clone().unwrap_or_default();
     let pool: Vec<_> = entries.iter_mut().filter(|it| competes(it)).collect();
-    let prices: Vec<_> = pool.iter().map(|it| price(&candidates[own(it).start])).collect();
+    let firsts: Vec<_> = pool.iter().map(|it| &candidates[own(it).start]).collect();
+    let prices: Vec<_> = match fabric.ranks > FEW_RANKS {
+        true => parallel::map(&firsts, |it| price(it)),
+        false => firsts.into_iter().map(price).collect(),
+    };
     if prices.iter().all(Result::is_err) {
         return;
     }
