@@ -3,7 +3,7 @@
 mod array;
 mod text;
 
-use crate::{DataType, Error, Result};
+use crate::{DataType, Error, Job, Result};
 use msccl_compiler::{CollectiveKind, limits};
 use msccl_harness::Counts;
 use std::io::{self, Read};
@@ -36,15 +36,20 @@ pub struct Traffic {
 enum Pattern {
     Skew(Skew),
     Counts(Counts),
+    /// From a job's files, which give no type.
+    Bytes(Counts),
 }
 
 impl Traffic {
     /// `uniform`, `zipf`, `hot`, `sparse` or `pair`, or a .npy, .npz or CSV file with a row for each
-    /// sender and a column for each receiver. A file of a skew's name wins.
+    /// sender and a column for each receiver. A file of a skew's name wins. A folder is opened as a
+    /// [`Job`], and gives what [`Job::traffic`] does.
     pub fn find(name: &str) -> Result<Traffic> {
         let path = Path::new(name);
         if let Some(&(_, skew)) = SKEWS.iter().find(|it| it.0 == name && !path.is_file()) {
             return Ok(Traffic { name: name.to_owned(), pattern: Pattern::Skew(skew) });
+        } else if path.is_dir() {
+            return Job::open([path])?.traffic(name);
         } else if path.extension().is_none() && !path.exists() {
             let skews = SKEWS.map(|it| it.0).join(", ");
             return Err(Error::Usage(format!(
@@ -79,7 +84,7 @@ impl Traffic {
     pub fn ranks(&self) -> Option<usize> {
         match &self.pattern {
             Pattern::Skew(_) => None,
-            Pattern::Counts(counts) => Some(counts.0.len()),
+            Pattern::Counts(counts) | Pattern::Bytes(counts) => Some(counts.0.len()),
         }
     }
 
@@ -94,16 +99,19 @@ impl Traffic {
     ) -> Result<Counts> {
         let weight = |from: usize, to: usize| match &self.pattern {
             Pattern::Skew(skew) => skew(from, to, ranks),
-            Pattern::Counts(counts) => counts.0[from][to] as f64,
+            Pattern::Counts(counts) | Pattern::Bytes(counts) => counts.0[from][to] as f64,
         };
         match &self.pattern {
-            Pattern::Counts(counts) if counts.0.len() != ranks => {
+            Pattern::Counts(counts) | Pattern::Bytes(counts) if counts.0.len() != ranks => {
                 let (name, own) = (&self.name, counts.0.len());
                 return Err(Error::Usage(format!(
                     "`{name}` has counts for {own} ranks, and the call has {ranks}"
                 )));
             }
             Pattern::Counts(counts) if bytes.is_none() => return Ok(counts.clone()),
+            Pattern::Bytes(shares) if bytes.is_none() => {
+                return Ok(Counts::of(ranks, |from, to| shares.0[from][to].div_ceil(dtype.size())));
+            }
             _ => {}
         }
         let elements = bytes.unwrap_or(default_bytes) / dtype.size() as u64;
@@ -123,11 +131,34 @@ impl Traffic {
     }
 }
 
+impl Job {
+    /// The shares of a sampled call, of the uneven calls that have moved the most. Its samples are ordered by their
+    /// bytes, and this is the middle one, since a mean would smooth away the skew. `name` is for reports.
+    pub fn traffic(&self, name: &str) -> Result<Traffic> {
+        let total =
+            |shares: &Vec<Vec<u64>>| shares.iter().flatten().map(|&it| it as f64).sum::<f64>();
+        let classes =
+            self.communicators.values().flat_map(|it| it.classes().map(move |class| (it, class)));
+        let typical = classes.filter_map(|(communicator, class)| {
+            let mut samples = communicator.shares(class);
+            samples.sort_by(|one, other| total(one).total_cmp(&total(other)));
+            let middle = samples.get(samples.len() / 2)?.clone();
+            Some((total(&middle) * communicator.calls(class) as f64, middle))
+        });
+        let (_, shares) =
+            typical.max_by(|one, other| one.0.total_cmp(&other.0)).ok_or_else(|| {
+                no_counts(name, "it has no uneven call whose shares all ranks have sampled".into())
+            })?;
+        let shares = Counts::of(shares.len(), |from, to| shares[from][to] as usize);
+        Ok(Traffic { name: name.to_owned(), pattern: Pattern::Bytes(shares) })
+    }
+}
+
 fn no_counts(name: &str, problem: String) -> Error {
     Error::Usage(format!("`{name}` holds no counts: {problem}"))
 }
 
-fn read_within_limit(source: impl Read) -> io::Result<Vec<u8>> {
+pub(crate) fn read_within_limit(source: impl Read) -> io::Result<Vec<u8>> {
     let (mut bytes, limit) = (Vec::new(), limits::FILE_BYTES);
     if source.take(limit + 1).read_to_end(&mut bytes)? as u64 > limit {
         return Err(io::Error::other(format!("it is past the limit of {limit} bytes")));

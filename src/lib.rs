@@ -24,11 +24,13 @@
 #![forbid(unsafe_code)]
 #![deny(clippy::print_stdout, clippy::print_stderr, clippy::exit)]
 
+mod advice;
 mod by_name;
 mod counts;
 mod diagnostic;
 mod emit;
 mod error;
+mod job;
 mod machine;
 mod prediction;
 mod schedule;
@@ -40,15 +42,18 @@ mod table;
 mod trace;
 mod view;
 
+pub use advice::{Advice, AdviceEntry, AdviceOptions, BestSchedule};
 pub use counts::Traffic;
 pub use diagnostic::{Diagnostic, Label, Step};
 pub use emit::{Artifact, Emit, Format};
 pub use error::{Error, Rejection, Result};
+pub use job::{Job, LateRank};
 pub use machine::{Description, Machine, Processors};
 pub use msccl_algorithms::{Argument, Stage};
 pub use msccl_compiler::xml::Target;
 pub use msccl_compiler::{Code, CollectiveKind, Form, Placement, Protocol, Severity};
 pub use msccl_executor::DataType;
+pub use msccl_record::{CallKind, Choice as RecordedChoice};
 pub use prediction::{
     Comparison, CriticalLine, Crossover, LinkLoad, MessageTime, PairTraffic, Prediction, StepTime,
     Timeline, UnevenComparison, UnevenPrediction,

@@ -1,6 +1,7 @@
 //! The machine that a job runs on, and the variables that it is started with.
 
 mod description;
+mod placed;
 
 pub use description::Description;
 
@@ -77,7 +78,8 @@ fn notes_of(name: &str, notes: &[String]) -> Vec<String> {
 }
 
 impl Machine {
-    /// A preset such as `dgx-h100`, a TOML description or NCCL's topology XML. `:N` makes N nodes of it.
+    /// A preset such as `dgx-h100`, or a file: a TOML description, NCCL's topology XML or the output of
+    /// `nvidia-smi topo -m`. `:N` makes N nodes of it.
     pub fn find(name: &str) -> Result<Machine> {
         Self::named(name).map_err(|problem| Error::Usage(format!("topology `{name}`: {problem}")))
     }

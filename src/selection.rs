@@ -27,6 +27,7 @@ pub struct Call {
 enum Subject {
     Schedule(Box<Schedule>),
     Collective { kind: CollectiveKind, ranks: Option<usize>, root: Rank },
+    Uneven { ranks: Option<usize> },
 }
 
 impl Call {
@@ -44,6 +45,12 @@ impl Call {
     /// As [`Call::collective`], for a broadcast, reduce, gather or scatter with this root.
     pub fn rooted(kind: CollectiveKind, ranks: Option<usize>, root: u16) -> Call {
         Call::new(Subject::Collective { kind, ranks, root: Rank(root) })
+    }
+
+    /// An all-to-all with uneven shares that leaves its schedule to selection, for an
+    /// [`UnevenComparison`](crate::UnevenComparison). A choice's time is then that of its routes.
+    pub fn uneven(ranks: Option<usize>) -> Call {
+        Call::new(Subject::Uneven { ranks })
     }
 
     fn new(subject: Subject) -> Call {
@@ -75,7 +82,7 @@ impl Call {
     pub fn ranks(&self) -> Option<usize> {
         match &self.subject {
             Subject::Schedule(schedule) => Some(schedule.ranks()),
-            Subject::Collective { ranks, .. } => *ranks,
+            Subject::Collective { ranks, .. } | Subject::Uneven { ranks } => *ranks,
         }
     }
 }
@@ -134,10 +141,23 @@ impl Machine {
             &Subject::Collective { kind, root, .. } => {
                 (call.placement, group.selector.select(kind, root, call.placement)?)
             }
+            Subject::Uneven { .. } => (Placement::OutOfPlace, group.selector.select_uneven()?),
         };
         let mut warnings = [self.warnings(), group.selector.warnings()].concat();
         warnings.extend(winners.warning().map(str::to_owned));
         Ok(Selection { group, placement, subject: call.subject.clone(), winners, warnings })
+    }
+
+    /// What a job would run if it had loaded `schedule` as a file, at the sizes that pick that file.
+    pub(crate) fn select_as_file(
+        &self,
+        schedule: &Schedule,
+        placement: Placement,
+    ) -> Result<Selection> {
+        let group = self.group(schedule.ranks(), None, None)?;
+        let winners = group.selector.select_as_file(Arc::clone(schedule.proved()), placement)?;
+        let subject = Subject::Schedule(Box::new(schedule.clone()));
+        Ok(Selection { group, placement, subject, winners, warnings: Vec::new() })
     }
 }
 
@@ -168,7 +188,7 @@ impl Selection {
 
     /// As [`Self::candidate`], for an all-to-all with uneven shares.
     pub(crate) fn uneven_candidate(&self, bytes: u64) -> Result<Candidate> {
-        if self.named().is_some() {
+        if !matches!(self.subject, Subject::Collective { .. }) {
             return self.candidate(bytes).cloned();
         }
         let winners = self.group.selector.select_uneven()?;
@@ -191,7 +211,7 @@ impl Selection {
     pub(crate) fn named(&self) -> Option<&Schedule> {
         match &self.subject {
             Subject::Schedule(schedule) => Some(schedule),
-            Subject::Collective { .. } => None,
+            Subject::Collective { .. } | Subject::Uneven { .. } => None,
         }
     }
 
@@ -199,6 +219,7 @@ impl Selection {
         match &self.subject {
             Subject::Schedule(schedule) => schedule.collective(),
             Subject::Collective { kind, .. } => *kind,
+            Subject::Uneven { .. } => CollectiveKind::AllToAll,
         }
     }
 

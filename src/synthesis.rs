@@ -77,7 +77,7 @@ pub struct Synthesis {
     heading: String,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct SynthesisedFile {
     /// After the first size that it was chosen for, such as `allgather_synth_64M.msccl`.

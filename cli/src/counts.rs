@@ -10,7 +10,7 @@ use msccl_executor::Algorithm;
 use std::path::Path;
 
 pub const HELP: &str = "Make an all-to-all uneven: a .npy, .npz or CSV file of ranks by ranks with \
-    the elements that each row's rank sends, or uniform, zipf, hot, sparse or pair";
+    the elements that each row's rank sends; a folder from MSCCL_RECORD; or uniform, zipf, hot, sparse or pair";
 
 pub fn find(name: &str) -> Outcome<Traffic> {
     output::protect(name);

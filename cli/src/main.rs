@@ -2,6 +2,7 @@
 //!
 //! The commands for authors only read arguments, call the library `msccl` and print its reports.
 
+mod advise;
 mod bench;
 mod check;
 mod compile;
@@ -68,6 +69,8 @@ enum Command {
     Simulate(simulate::Args),
     /// Derive the best schedule for a machine, and write it as a source
     Synth(synth::Args),
+    /// Say where a job's communication time goes, and write schedules that shorten it
+    Advise(advise::Args),
     /// Write a page that shows what a schedule does, or why it was rejected
     View(view::Args),
     /// Lay out .msccl sources in the standard way
@@ -110,6 +113,7 @@ fn run(command: Command) -> u8 {
         Command::Topology(args) => topology::run(&args),
         Command::Simulate(args) => simulate::run(&args),
         Command::Synth(args) => synth::run(&args),
+        Command::Advise(args) => advise::run(&args),
         Command::View(args) => view::run(&args),
         Command::Fmt(args) => fmt::run(&args),
         Command::Lsp(args) => lsp::run(&args),

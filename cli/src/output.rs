@@ -2,9 +2,11 @@
 
 mod diff;
 mod file;
+mod folder;
 
 pub use diff::diff;
 pub use file::{check_free, protect, to_file};
+pub use folder::to_folder;
 
 use crate::failure::{Failure, Outcome};
 use msccl::Diagnostic;

@@ -99,6 +99,7 @@ impl Args {
         let is_uneven = self.counts.is_some() && counts::names_all_to_all(file);
         let kind = is_uneven.then_some(CollectiveKind::AllToAll).or(input::collective_named(file));
         let call = match kind {
+            Some(kind) if is_uneven => Call::uneven(self.options.collective_call(kind)?.ranks()),
             Some(kind) => self.options.collective_call(kind)?,
             None => Call::of(&self.options.load(file, |source| source.load_on(machine))?),
         };

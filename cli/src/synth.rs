@@ -3,9 +3,9 @@
 use crate::failure::{Failure, Outcome};
 use crate::simulate::{Sizes, parse_sizes};
 use crate::{machine, output, progress};
-use msccl::{CollectiveKind, Goal, Synthesis};
+use msccl::{CollectiveKind, Goal};
 use std::num::NonZero;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Duration;
 
 #[derive(clap::Args)]
@@ -45,7 +45,7 @@ pub struct Args {
     json: bool,
 }
 
-fn parse_seconds(text: &str) -> Result<Duration, String> {
+pub fn parse_seconds(text: &str) -> Result<Duration, String> {
     let seconds = text.parse().ok().and_then(|it| Duration::try_from_secs_f64(it).ok());
     seconds.ok_or_else(|| format!("`{text}` is not a number of seconds"))
 }
@@ -72,7 +72,7 @@ pub fn run(args: &Args) -> Outcome {
     })?;
     output::remarks("note", &synthesis.notes);
     if to_folder {
-        write_folder(&args.output, &synthesis)?;
+        output::to_folder(&args.output, &synthesis.files, &synthesis.stem)?;
     } else {
         output::to_file(&args.output, |out| out.write_all(synthesis.files[0].text.as_bytes()))?;
     }
@@ -81,26 +81,4 @@ pub fn run(args: &Args) -> Outcome {
         result.file = path.display().to_string();
     }
     output::report(&synthesis, args.json)
-}
-
-fn write_folder(folder: &Path, Synthesis { files, stem, .. }: &Synthesis) -> Outcome {
-    let unusable = |cause| Failure::Usage(format!("cannot write `{}`: {cause}", folder.display()));
-    std::fs::create_dir_all(folder).map_err(unusable)?;
-    for file in files {
-        output::to_file(&folder.join(&file.name), |out| out.write_all(file.text.as_bytes()))?;
-    }
-    // A person may have edited what an earlier run left, so it is not deleted.
-    for entry in folder.read_dir().map_err(unusable)?.flatten() {
-        let (name, path) = (entry.file_name().to_string_lossy().into_owned(), entry.path());
-        if name.starts_with(stem)
-            && name.ends_with(".msccl")
-            && files.iter().all(|it| it.name != name)
-        {
-            let path = path.display();
-            output::note(format_args!(
-                "warning: `{path}` is from an earlier run, and may take calls from the new files"
-            ));
-        }
-    }
-    Ok(())
 }

@@ -15,7 +15,7 @@ pub struct Explanation {
     pub choice: Choice,
     pub reason: String,
     /// The chosen schedule's other forms and protocols, and then each other schedule at its best.
-    /// There are none for a call that names its schedule.
+    /// There are none for a call that names its schedule, or is uneven.
     pub others: Vec<Alternative>,
 }
 
@@ -39,11 +39,10 @@ impl Selection {
     pub fn explain(&self, bytes: u64) -> Result<Explanation> {
         let choice = self.choice(bytes)?;
         let Subject::Collective { kind, root, .. } = self.subject else {
-            return Ok(Explanation {
-                choice,
-                reason: "the call names it".into(),
-                others: Vec::new(),
-            });
+            let reason = self
+                .named()
+                .map_or("selection picks it for uneven shares", |_| "the call names it");
+            return Ok(Explanation { choice, reason: reason.into(), others: Vec::new() });
         };
         let found =
             self.group.selector.explain(kind, root, self.placement, bytes, Reach::Expected)?;

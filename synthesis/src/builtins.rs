@@ -48,6 +48,12 @@ pub(crate) fn rivals(request: &Request<'_>, selector: &Selector) -> Vec<Rival> {
     fitting.filter(|it| !is_too_large(it.builtin, request)).filter_map(rival).collect()
 }
 
+/// A built-in, named as selection names it, as a file for jobs on the request's machine.
+pub fn builtin_source(request: &Request<'_>, name: &str) -> Option<Source> {
+    let (source, _) = set_up(&Invocation::parse(name)?.ok()?, request)?;
+    Some(Source { nodes: Some(request.nodes()), ..source })
+}
+
 /// Some built-ins grow with the cube of the ranks, and would take minutes and gigabytes to compile. Two
 /// small machines show the growth.
 fn is_too_large(builtin: &'static Builtin, request: &Request<'_>) -> bool {

@@ -27,6 +27,7 @@ mod search;
 mod source;
 mod trees;
 
+pub use builtins::builtin_source;
 pub use choose::{Call, Choice, synthesise};
 pub use draft::Draft;
 pub use predict::Prediction;

@@ -1,5 +1,6 @@
 //! The crate `msccl` as authors use it, and its agreement with the command and the runtime.
 
+mod advice;
 mod composition;
 mod counts;
 mod one_answer;

@@ -7,6 +7,7 @@ use crate::{
 };
 use petgraph::unionfind::UnionFind;
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 pub(crate) fn check_gpus(gpus: usize) -> Result<(), String> {
     match gpus {
@@ -69,6 +70,7 @@ pub(crate) fn join(hosts: &[&Host]) -> Result<Topology, String> {
     let gpus: Vec<_> = graph.node_indices().filter(|&it| graph[it].kind == Kind::Gpu).collect();
     check_connected(&graph, &gpus)?;
     let (ranks_per_gpu, parameters) = (hosts[0].ranks_per_gpu, hosts[0].device.parameters);
+    let largest = hosts.iter().rev().max_by_key(|it| it.count(Kind::Gpu)).unwrap_or(&hosts[0]);
     Ok(Topology {
         graph,
         gpus,
@@ -76,6 +78,7 @@ pub(crate) fn join(hosts: &[&Host]) -> Result<Topology, String> {
         gpu_of_rank: None,
         nodes,
         uplinks: Uplinks::new(nodes),
+        largest_host: Arc::new(Host::clone(largest)),
         gpu_direct: false,
         parameters,
     })

@@ -1,9 +1,10 @@
 //! The graph of a whole job's machines.
 
-use crate::Parameters;
 use crate::routes::Uplinks;
+use crate::{Host, Parameters};
 use petgraph::graph::{DiGraph, EdgeIndex, NodeIndex};
 use serde::Serialize;
+use std::sync::Arc;
 
 /// Every link is two edges with the same weight, one for each direction. No edges are parallel.
 pub type Graph = DiGraph<Part, Link>;
@@ -69,6 +70,8 @@ pub struct Topology {
     pub(crate) gpu_of_rank: Option<Vec<usize>>,
     pub(crate) nodes: usize,
     pub(crate) uplinks: Uplinks,
+    /// The first of those with the most GPUs.
+    pub(crate) largest_host: Arc<Host>,
     /// Whether NICs read and write the GPUs' memory, so that nothing is staged in the hosts'.
     pub(crate) gpu_direct: bool,
     pub parameters: Parameters,
@@ -157,6 +160,22 @@ impl Topology {
 
     pub fn part_of(&self, rank: impl Into<usize>) -> PartId {
         self.gpus[self.gpu_of(rank)]
+    }
+
+    /// A description, and each rank's GPU in it. Where hosts differ, all are described as the largest.
+    pub fn to_toml_with_places(&self) -> (String, Vec<usize>) {
+        let all = self.graph.node_indices().filter(|&it| self.graph[it].kind == Kind::Gpu);
+        let all: Vec<_> = all.map(|it| (self.graph[it].node.unwrap_or(0), it)).collect();
+        let on_host = self.largest_host.count(Kind::Gpu);
+        let place = |rank: usize| {
+            let gpu = self.part_of(rank);
+            let node = self.graph[gpu].node.unwrap_or(0);
+            let first = all.partition_point(|it| it.0 < node);
+            node * on_host + all.partition_point(|it| it.1 < gpu) - first
+        };
+        let (mut text, nodes) = (Vec::new(), all.last().map(|it| it.0 + 1));
+        self.largest_host.write_toml(nodes, &mut text).expect("a vector takes any bytes");
+        (String::from_utf8_lossy(&text).into_owned(), (0..self.ranks()).map(place).collect())
     }
 
     /// The other direction of the same link.
