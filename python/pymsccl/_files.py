@@ -1,6 +1,7 @@
 """The programs in the package, and the writing of files."""
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
 
 StrPath = str | os.PathLike[str]
@@ -12,6 +13,13 @@ COMMAND = _PACKAGE / "msccl"
 def library_path() -> str:
     """The file of the library that stands in for NCCL, which `msccl exec` preloads."""
     return str(_PACKAGE / "libnccl.so")
+
+
+def write_all(folder: StrPath, texts: Mapping[str, str]) -> None:
+    """Makes the folder if need be, and writes each text to the file of its name."""
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    for name, text in texts.items():
+        write(Path(folder, name), text)
 
 
 def write(path: StrPath, text: str) -> None:

@@ -79,8 +79,9 @@ def simulate(
     def call(subject: str | Schedule) -> _native.Call:
         if isinstance(subject, Schedule):
             return _native.Call.of(subject._filling(machine))
-        is_uneven = counts is not None and subject.lower() == "alltoallv"
-        return _call("alltoall" if is_uneven else subject, ranks, root)
+        if counts is not None and subject.lower() in ("alltoall", "alltoallv"):
+            return _native.Call.uneven(within("ranks", ranks, 1))
+        return _call(subject, ranks, root)
 
     subjects = [collective] if isinstance(collective, str | Schedule) else collective
     calls = [call(subject) for subject in subjects]

@@ -3,13 +3,12 @@
 import json
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from . import _arguments
 from ._arguments import Sizes, within
 from ._diagnostics import checked, tell
-from ._files import StrPath, write
+from ._files import StrPath, write_all
 from ._machine import find_machine, narrowed
 from ._schedule import Schedule, loads
 
@@ -26,9 +25,7 @@ class Synthesis:
 
     def save(self, folder: StrPath) -> None:
         """Writes the sources to a folder, ready for MSCCL_ALGO_DIR."""
-        Path(folder).mkdir(parents=True, exist_ok=True)
-        for name, text in self.sources.items():
-            write(Path(folder, name), text)
+        write_all(folder, self.sources)
 
 
 def synthesise(

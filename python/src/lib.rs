@@ -6,6 +6,7 @@
 #![cfg(feature = "extension")]
 #![allow(unsafe_code)]
 
+mod advice;
 mod communicator;
 mod device;
 mod dispatcher;
@@ -40,6 +41,7 @@ mod _native {
     #[pymodule_export]
     use super::{
         Failure, Fault,
+        advice::advise,
         communicator::{Communicator, unique_id},
         device::{Device, Event, Stream, use_hip},
         dispatcher::Dispatcher,

@@ -67,6 +67,11 @@ pub fn named_if_given<T: FromStr<Err = String>>(name: Option<&str>) -> PyResult<
     name.map(named).transpose()
 }
 
+pub fn time_limit(seconds: Option<f64>) -> PyResult<Option<Duration>> {
+    let limit = seconds.map(Duration::try_from_secs_f64).transpose();
+    limit.map_err(|it| PyValueError::new_err(format!("time_limit: {it}")))
+}
+
 /// Reports reach Python as JSON, so that their dicts have the keys of the command's `--json`.
 pub fn to_json(report: &impl Serialize) -> String {
     serde_json::to_string(report).expect("a report's keys are strings")

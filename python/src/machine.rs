@@ -1,12 +1,11 @@
 //! Machines, what would run on them, and how long it would take.
 
-use crate::library::{interruptible, named, named_if_given, raise, to_json};
+use crate::library::{interruptible, named, named_if_given, raise, time_limit, to_json};
 use crate::schedule::Proved;
 use msccl::{Comparison, DEFAULT_VIEW_BYTES, Description, Goal, Processors, UnevenComparison};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use std::sync::Arc;
-use std::time::Duration;
 
 #[pyclass(frozen)]
 pub struct Machine(pub msccl::Machine);
@@ -92,10 +91,8 @@ impl Machine {
         limits: (Option<usize>, Option<usize>, Option<f64>),
     ) -> PyResult<Synthesis> {
         let (max_chunks, max_hops, seconds) = limits;
-        let time_limit = seconds.map(Duration::try_from_secs_f64).transpose();
         let mut goal = Goal::new(named(collective)?, sizes);
-        goal.time_limit =
-            time_limit.map_err(|it| PyValueError::new_err(format!("time_limit: {it}")))?;
+        goal.time_limit = time_limit(seconds)?;
         goal.max_chunks = max_chunks.unwrap_or(goal.max_chunks);
         (goal.root, goal.in_place, goal.max_hops) = (root, in_place, max_hops);
         let machine = self.0.clone();
@@ -113,6 +110,11 @@ impl Call {
     #[staticmethod]
     fn of(schedule: &Proved) -> Self {
         Call(msccl::Call::of(&schedule.0))
+    }
+
+    #[staticmethod]
+    fn uneven(ranks: Option<usize>) -> Self {
+        Call(msccl::Call::uneven(ranks))
     }
 
     #[staticmethod]
