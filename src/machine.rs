@@ -2,6 +2,7 @@
 
 mod amd;
 mod description;
+mod placed;
 
 pub use description::Description;
 
@@ -79,7 +80,8 @@ fn notes_of(name: &str, notes: &[String]) -> Vec<String> {
 }
 
 impl Machine {
-    /// A preset such as `dgx-h100`, a TOML description or NCCL's topology XML. `:N` makes N nodes of it.
+    /// A preset such as `dgx-h100`, or a file: a TOML description, NCCL's topology XML or the output of
+    /// `nvidia-smi topo -m`. `:N` makes N nodes of it.
     pub fn find(name: &str) -> Result<Machine> {
         Self::named(name).map_err(|problem| Error::Usage(format!("topology `{name}`: {problem}")))
     }
