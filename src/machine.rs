@@ -10,7 +10,7 @@ use crate::{Error, Result};
 use msccl_algorithms::read_text;
 use msccl_compiler::{Form, Protocol, Rank, limits};
 use msccl_detect::Detector;
-use msccl_selection::{Fabric, Selector, Settings};
+use msccl_selection::{BlockLimits, Fabric, Selector, Settings};
 use msccl_topology::inventory::Inventory;
 use msccl_topology::{Host, PRESETS, PeerLevel, Topology, split_nodes};
 use msccl_wiring::{Path, Paths};
@@ -34,6 +34,7 @@ pub struct Machine {
     settings: Settings,
     peer_level: PeerLevel,
     xgmi_direct: bool,
+    block_limits: BlockLimits,
     /// Variables whose values cannot be honoured.
     warnings: Vec<String>,
 }
@@ -153,6 +154,7 @@ impl Machine {
             settings: Settings::default(),
             peer_level: PeerLevel::default(),
             xgmi_direct: true,
+            block_limits: BlockLimits::default(),
             warnings: Vec::new(),
         }
     }
@@ -164,14 +166,15 @@ impl Machine {
 
     /// As [`Machine::with_environment`], with each variable's value from `lookup`.
     pub fn with_variables(self, lookup: impl Fn(&str) -> Option<String>) -> Result<Machine> {
-        let (peer_level, warnings) = match PeerLevel::from_vars(&lookup) {
+        let (peer_level, mut warnings) = match PeerLevel::from_vars(&lookup) {
             Ok(level) => (level.unwrap_or_default(), Vec::new()),
             Err(problem) => (PeerLevel::default(), vec![problem]),
         };
         let xgmi_direct =
             msccl_devices::xgmi_direct(&lookup).map_err(|it| Error::Usage(it.to_string()))?;
+        let block_limits = BlockLimits::from_vars(&lookup, &mut warnings)?;
         let settings = Settings::from_vars(lookup)?;
-        Ok(Machine { settings, peer_level, xgmi_direct, warnings, ..self })
+        Ok(Machine { settings, peer_level, xgmi_direct, block_limits, warnings, ..self })
     }
 
     /// Has ranks on only these GPUs, which are numbered host by host and listed in rising order.
@@ -289,6 +292,8 @@ impl Machine {
             Hardware::Described { .. } => Fabric::on(&topology, ranks),
             Hardware::Assumed { processors, nodes } => processors.fabric(ranks, nodes),
         };
+        let multiprocessors = topology.parameters.multiprocessors;
+        let fabric = multiprocessors.map_or(fabric, |it| fabric.limited(it, self.block_limits));
         let has_whole_lines = |path| matches!(path, Path::Peer { whole_lines: true, .. });
         let fabric = Fabric {
             direct: self.direct && allows(&paths, ranks, Path::is_direct),

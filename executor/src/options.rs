@@ -5,7 +5,7 @@ use crate::log::Log;
 use crate::machine::Wishes;
 use crate::{Error, Result};
 use msccl_base::variables;
-use msccl_selection::Settings;
+use msccl_selection::{BlockLimits, Settings};
 use std::time::Duration;
 
 /// Long enough for one rank to write a slow checkpoint while the others wait.
@@ -44,9 +44,6 @@ const NCCL_VARIABLES: &[&str] = &[
     "TOPO_FILE",
     "VERSION",
 ];
-
-/// Each of NCCL's channels is a block.
-const BLOCK_LIMITS: [&str; 3] = ["NCCL_MAX_CTAS", "NCCL_MAX_NCHANNELS", "NCCL_MAX_NRINGS"];
 
 /// Those of UCX's that a user may take to steer our data. Ours have the prefix `MSCCL_`.
 const OVERRIDDEN_UCX_VARIABLES: &[&str] = &["UCX_NET_DEVICES", "UCX_TLS"];
@@ -191,25 +188,10 @@ impl Options {
                 .map_err(|it| Error::usage(format!("MSCCL_GROUPS_ARE_ALLTOALLS: {it}")))?;
             options.groups_are_all_to_alls = is_on == Some(true);
         }
-        if let Some(value) = set("MSCCL_MAX_BLOCKS") {
-            let blocks = value.trim().parse().ok().filter(|&blocks| blocks > 0);
-            options.max_blocks = Some(
-                blocks.ok_or_else(|| invalid("MSCCL_MAX_BLOCKS", value, "a positive number"))?,
-            );
-        }
-        options.block_limit = BLOCK_LIMITS
-            .into_iter()
-            .filter_map(|name| {
-                let (value, log) = (set(name)?, &options.log);
-                let blocks = value.trim().parse().ok().filter(|&blocks: &u32| blocks > 0);
-                if blocks.is_none() {
-                    log.unhonoured(format_args!(
-                        "{name}: `{value}` is not a positive number; it is ignored"
-                    ));
-                }
-                blocks
-            })
-            .min();
+        let mut problems = Vec::new();
+        BlockLimits { own: options.max_blocks, nccl: options.block_limit } =
+            BlockLimits::from_vars(set, &mut problems).map_err(Error::usage)?;
+        problems.iter().for_each(|it| options.log.unhonoured(it));
         Ok(options)
     }
 

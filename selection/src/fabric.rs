@@ -1,6 +1,6 @@
 //! What selection knows of the machines that the ranks run on.
 
-use super::SelectError;
+use super::{BlockLimits, SelectError};
 use msccl_compiler::{Protocol, limits};
 use msccl_cost::{Host, Topology};
 use msccl_wiring::Budget;
@@ -37,19 +37,34 @@ impl Fabric {
     }
 
     fn of_gpus(ranks: usize, multiprocessors: u32, ranks_per_gpu: usize) -> Self {
-        let gpu = Budget::of_gpu(multiprocessors, 32, 8);
-        let budget = gpu.shared(ranks_per_gpu.max(1) as u32, gpu.blocks);
-        let (blocks, resident_blocks) =
-            (budget.blocks as usize, budget.room(budget.warp_lanes) as usize);
-        Fabric {
+        let fabric = Fabric {
             ranks,
             nodes: 1,
             cpu: false,
             ranks_per_gpu,
             ll128: true,
             direct: true,
-            blocks,
-            resident_blocks,
+            blocks: 0,
+            resident_blocks: 0,
+        };
+        fabric.limited(multiprocessors, BlockLimits::default())
+    }
+
+    /// With the blocks that a job with these limits has, on GPUs of that size.
+    #[must_use]
+    pub fn limited(self, multiprocessors: u32, limits: BlockLimits) -> Self {
+        self.with_budget(
+            limits
+                .share_of(Budget::of_gpu(multiprocessors, 32, 8), self.ranks_per_gpu.max(1) as u32),
+        )
+    }
+
+    #[must_use]
+    pub fn with_budget(self, budget: Budget) -> Self {
+        Fabric {
+            blocks: budget.blocks as usize,
+            resident_blocks: budget.room(budget.warp_lanes) as usize,
+            ..self
         }
     }
 

@@ -9,6 +9,7 @@
 //! the [`Fabric`] and the call. [`Selector::fingerprint`] lets them check the first two.
 
 mod arrange;
+mod block_limits;
 mod builder;
 mod builtins;
 mod cache;
@@ -28,6 +29,7 @@ mod settings;
 mod tuning;
 mod uneven;
 
+pub use block_limits::BlockLimits;
 pub use candidate::Candidate;
 pub use encoded::Encoded;
 pub use explain::{Explanation, Verdict};

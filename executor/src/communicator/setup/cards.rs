@@ -7,6 +7,7 @@ use crate::{Device, Error, Options, Result};
 use msccl_base::host;
 use msccl_devices::{DeviceInfo, DeviceInternals};
 use msccl_kernels::Fp8Flavour;
+use msccl_selection::BlockLimits;
 use msccl_wiring::Budget;
 use serde::{Deserialize, Serialize};
 use std::collections::{BTreeMap, BTreeSet};
@@ -114,12 +115,13 @@ pub(super) fn check_alike<'a>(
 /// The least that any rank's share of its GPU allows. Ranks that pose as different hosts may share one too.
 pub(super) fn agree_on_budget(cards: &[Card], options: &Options) -> Option<Budget> {
     let sharing = count_on_gpus(cards, |card| &card.machine);
-    let limits = cards.iter().filter_map(|card| card.block_limit).chain(options.max_blocks);
-    let limit = limits.min().unwrap_or(u32::MAX);
+    let nccl = cards.iter().filter_map(|card| card.block_limit).min();
+    let limits = BlockLimits { own: options.max_blocks, nccl };
     let shares = cards.iter().filter_map(|card| {
-        let gpu = card.budget.map(|it| Budget { limit: it.limit.min(limit), ..it })?;
-        let blocks = options.max_blocks.or(options.usual_blocks).unwrap_or(gpu.blocks);
-        Some(gpu.shared(sharing[&(&card.machine, &card.device.identity)], blocks))
+        let gpu = card
+            .budget
+            .map(|it| Budget { blocks: options.usual_blocks.unwrap_or(it.blocks), ..it })?;
+        Some(limits.share_of(gpu, sharing[&(&card.machine, &card.device.identity)]))
     });
     shares.reduce(|a, b| Budget {
         resident: std::array::from_fn(|at| a.resident[at].min(b.resident[at])),

@@ -175,11 +175,9 @@ fn build(mut bootstrap: Bootstrap, device: &Device, options: &Options) -> Result
         ranks_per_gpu,
         ll128: budget.is_some() && job.allows(&paths, has_whole_lines),
         direct: job.allows(&paths, Path::is_direct),
-        blocks: budget.map_or(Fabric::cpu(ranks).blocks, |it| it.blocks as usize),
-        resident_blocks: budget
-            .map_or(Fabric::cpu(ranks).blocks, |it| it.room(it.warp_lanes) as usize),
-        ..Fabric::new(ranks)
+        ..Fabric::cpu(ranks)
     };
+    let fabric = budget.map_or(fabric, |it| fabric.with_budget(it));
 
     let equip = || {
         // Threads that share a GPU make their calls in no order, and one's call may have to start before another's next.
