@@ -39,8 +39,7 @@ pub fn check_launch(
             && threads >= budget.warp_lanes
             && blocks <= budget.room(threads);
         require!(is_resident, Grid, "{blocks} blocks of {threads} threads are not resident");
-        let is_one_slice =
-            plan.grid.workers == plan.launch.first.blocks.max(plan.launch.second.blocks);
+        let is_one_slice = plan.launch.first.slices.max(plan.launch.second.slices) == 1;
         require!(blocks <= budget.blocks || is_one_slice, Grid, "{blocks} blocks pass the budget");
     }
     let fallback = programs.fallback.map(|it| (it, &plan.launch.second));
@@ -125,7 +124,13 @@ fn check_blocks(
         && (tiling.blocks * tiling.block_entries) as usize == pages.entries.len();
     require!(is_whole, Grid, "the launch misstates the pages of the {form} form");
     let needed = tiling.blocks * tiling.slices;
-    require!(needed <= plan.grid.workers, Grid, "the {form} form needs {needed} blocks");
+    // Only Simple's interpreter leaves spare blocks idle. Elsewhere they would take another slice's tiles.
+    let has_spare = needed < plan.grid.workers && plan.routine == Routine::Simple;
+    require!(
+        needed == plan.grid.workers || has_spare,
+        Grid,
+        "the {form} form needs {needed} blocks"
+    );
     let interprets = matches!(
         (plan.routine, footprint.protocol),
         (Routine::Ll, Protocol::Ll)

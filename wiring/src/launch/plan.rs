@@ -53,7 +53,9 @@ pub fn plan_launch(
         Protocol::Ll128 => Routine::Ll128,
         Protocol::Simple => Routine::Simple,
     };
-    grid.workers = grid.workers.max(launch.second.blocks * launch.second.slices);
+    // This rank's programs may have fewer blocks than the footprint, which has the most of any rank.
+    let workers = |it: Tiling| it.blocks * it.slices;
+    grid.workers = workers(launch.first).max(workers(launch.second));
     let link = || executable.link_short(site.layout, site.arenas, &launch, grid.threads);
     Ok(LaunchPlan { launch, routine, grid, short: tiles.short.then(link).flatten() })
 }

@@ -261,3 +261,9 @@ fn a_launch_keeps_within_its_budget_and_a_large_one_has_a_gate() {
         }
     }
 }
+
+#[test]
+fn a_spare_block_is_refused_where_it_would_not_stay_idle() {
+    let case = Case::new(|form| variant("allreduce_ring", form, None), LL, 0);
+    assert_refused(&case, 1000, &[(Rule::Grid, |it| it.grid.workers += 1)]);
+}
