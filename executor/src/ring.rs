@@ -42,16 +42,19 @@ pub(crate) fn mark(round: u64, number: u64) -> u64 {
     (round << STEP_BITS) | (number % (1 << STEP_BITS))
 }
 
-/// Whether all of a receiver's blocks have said that they are done with `round`, as in `kernels/device/window.h`.
+/// Whether all of a receiver's teams have said that they are done with `round`, as in `kernels/device/window.h`.
 ///
 /// # Safety
 /// `words` are a pair's live done words.
 pub(crate) unsafe fn is_done(words: Address, round: u64) -> bool {
     // SAFETY: as the caller promises.
-    let said = |block: u64| unsafe { word(words + 8 * block) }.load(Acquire);
+    let said = |team: u64| unsafe { word(words + 8 * team) }.load(Acquire);
     let first = said(0);
-    let blocks = (first % (1 << STEP_BITS)).min(MAX_QUEUE_TEAMS.into());
-    first >> STEP_BITS >= round && (1..blocks).all(|block| said(block) >> STEP_BITS >= round)
+    let (latest, earlier_rounds) =
+        (first >> STEP_BITS, (first % (1 << STEP_BITS)) >> ACCESSOR_BITS);
+    let teams = (first % (1 << ACCESSOR_BITS)).min(MAX_QUEUE_TEAMS.into());
+    latest > round + earlier_rounds
+        || (latest >= round && (1..teams).all(|team| said(team) >> STEP_BITS >= round))
 }
 
 /// Where a piece comes from, or where it goes.
@@ -143,4 +146,15 @@ impl Flow {
         }
         Ok(true)
     }
+}
+
+#[test]
+fn a_round_is_done_once_a_later_launch_has_started_on_more_teams() {
+    let done = |round, earlier: u64, teams: u64| mark(round, earlier << ACCESSOR_BITS | teams);
+    // SAFETY: the words outlive the call, and cover the teams that the first names.
+    let is_second_done = |words: [u64; 2]| unsafe { is_done(words.as_ptr() as Address, 2) };
+    assert!(is_second_done([done(3, 0, 2), 0]));
+    assert!(is_second_done([done(3, 1, 2), done(2, 0, 2)]));
+    assert!(!is_second_done([done(3, 1, 2), done(1, 0, 2)]));
+    assert!(!is_second_done([done(1, 0, 1), 0]));
 }

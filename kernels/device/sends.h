@@ -170,7 +170,7 @@ DEVICE void move_messages(const SendArguments& arguments) {
     else if (team.threads().lane == 0) store_plain(message.buffer, Line{message.bytes, message.remote});
     if (team.meet(!is_well)) return;
     jitter();
-    if (message.kind == MESSAGE_RECEIVE && team.threads().lane == 0) say_done<false>(message.remote, member, message.teams, round);
+    if (message.kind == MESSAGE_RECEIVE && team.threads().lane == 0) say_done<false>(message.remote, member, message.teams, round, &message - &head);
   }
   // The first team also keeps count for those that this launch lacks.
 #pragma unroll

@@ -232,3 +232,15 @@ fn communicators_that_call_in_opposite_orders_all_end(target: Target) {
         }
     }
 }
+
+on_targets!(a_message_may_have_more_teams_than_those_before: lanes32, gpu, hosts);
+/// Its sender awaits a credit that only the earlier teams give, while the first of the new ones may already be done.
+fn a_message_may_have_more_teams_than_those_before(target: Target) {
+    let options = changed(target.options(Some((Form::Staged, Protocol::Simple))), |it| {
+        it.usual_blocks = Some(4)
+    });
+    let rigs = target.rigs_with(3, 1 << 20, &options);
+    for (salt, bytes) in (0..).zip([8, 8, 8].into_iter().chain((1..=12).map(|it| it * 4096))) {
+        assert_found_right(&rigs, |rig| rig.exchange_checked(bytes, salt));
+    }
+}

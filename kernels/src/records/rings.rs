@@ -20,6 +20,8 @@ records! {
         RING_HEADER_BYTES: u32 = 2 * LINE_BYTES;
         /// The most slots of a ring, and the most warps that read one window.
         MAX_RING_WORDS: u32 = 1024;
+        /// A done word counts the accessors in these bits, and above them the earlier rounds of their launch.
+        ACCESSOR_BITS: u32 = 11;
         /// Pieces grow for as long as a flow still has this many.
         GROWN_PIECES: u32 = 64;
 
