@@ -39,7 +39,7 @@ impl Eager {
             && u64::from(max_tokens) * token_room <= rings.slots_stride.into()
             && u64::from(ranks * max_tokens) * widest.tokens <= DISPATCHED_BYTES
             && budget.widest() >= OVERLAPPING_THREADS / 2
-            && budget.blocks > 2;
+            && budget.blocks > 1;
         fits.then_some(eager)
     }
 
@@ -55,7 +55,7 @@ impl Eager {
         (other_workers, other_warps): (u32, u32),
         least_threads: u32,
     ) -> Grid {
-        let (budget, largest) = (&self.budget, self.budget.largest_grid(0, 1));
+        let (budget, largest) = (&self.budget, self.budget.largest_grid(0, other_workers + 1));
         let lanes = (self.ranks * self.max_tokens * row_packets).max(1) * budget.warp_lanes;
         let most = largest.workers - other_workers;
         let threads = match lanes.div_ceil(most) {

@@ -151,6 +151,10 @@ impl Drawer<'_> {
         if self.job.groups_are_all_to_alls {
             return alone(Call::Transfers(ShareTrial { on_device: false, ..shares }));
         }
+        // Eager calls need LL128, which selection may use where no way is bound.
+        if self.job.way.is_none() && self.job.has_peer_access {
+            return alone(Call::Experts(ExpertTrial::new(vec![3; ranks], 64, 2, 2 * ranks), None));
+        }
         let ring = |random| schedules::ring_in_instances(random, ranks);
         let trial = match self.job.way? {
             // Its instances cannot share out chunks that neither 2 nor 3 divides, so it needs its substitute.

@@ -38,7 +38,7 @@ enum Hosts {
 impl Target {
     fn device(self, rank: usize) -> Device {
         static EMULATED: std::sync::LazyLock<Device> = std::sync::LazyLock::new(|| {
-            emulated::device(32, 8, 16, msccl_kernels::Fp8Flavour::Ocp)
+            emulated::device(32, 8, 132, msccl_kernels::Fp8Flavour::Ocp)
         });
         match self {
             Target::Cpu => cpu(),
