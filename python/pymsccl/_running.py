@@ -22,6 +22,8 @@ def _report(
     word, plan = ("-", subject.emit("json")) if isinstance(subject, Schedule) else (subject, None)
     protocol = subject._bound_protocol if isinstance(subject, Schedule) else None
     named = None if counts is None else _arguments.counts(counts)
+    if isinstance(named, list) and isinstance(subject, Schedule) and len(named) != subject.ranks:
+        raise ValueError(f"`counts` has {len(named)} rows, and the schedule {subject.ranks} ranks")
     with tempfile.TemporaryDirectory(prefix="msccl-") as folder:
         if isinstance(named, list):
             table = Path(folder, "counts.csv")

@@ -14,7 +14,7 @@ def test_an_uneven_call_takes_an_array_or_a_skew():
     assert (report["checked"], report["wrong"]) == (36000, 0)
     report = pymsccl.run_uneven("alltoallv", "pair", "4K", dtype="u8", host_counts=True)
     assert (report["checked"], report["host_counts"]) == (4096, True)
-    with pytest.raises(ValueError, match=r"`counts` has counts for 2 ranks|2 ranks"):
+    with pytest.raises(ValueError, match="`counts` has 2 rows, and the schedule 3 ranks"):
         pymsccl.run_uneven(bruck, [[1, 2], [3, 4]])
 
 
@@ -33,5 +33,6 @@ def test_a_tuned_table_decides_what_runs(tmp_path, monkeypatch):
     (row,) = pymsccl.tune(table, "broadcast", "1K", "1K", ranks=[2], backend="cpu")
     assert json.loads(table.read_text())["format"] == "msccl-tuning"
     monkeypatch.setenv("MSCCL_TUNING_FILE", str(table))
-    chosen = pymsccl.select("broadcast", None, "1K", ranks=2, cpu=True)
+    with pytest.warns(pymsccl.ScheduleWarning, match="covers broadcast on 2 ranks"):
+        chosen = pymsccl.select("broadcast", None, "1K", ranks=2, cpu=True)
     assert row["best"] == "{algorithm}/{form}/{protocol}".format(**chosen)
