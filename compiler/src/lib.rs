@@ -35,8 +35,8 @@ pub use fuse::fuse;
 pub use ids::{BlockId, Channel, Rank, StepRef};
 pub use lower::{LowerOptions, lower, lower_each, replicate};
 pub use optimize::{
-    DIRECT_RANKS, Form, Hop, Origin, Provenance, Summation, Variant, optimize, optimize_in_stages,
-    optimize_within,
+    DIRECT_RANKS, Form, Hop, Origin, Provenance, Stages, Summation, Variant, optimize,
+    optimize_in_stages, optimize_within,
 };
 pub use program::{
     Block, Buffer, Header, Operand, Program, Protocol, RankProgram, SizeRange, Slot, Step, Transfer,

@@ -42,7 +42,6 @@ impl Extrapolation {
         };
         let outline = Outline {
             footprint: Footprint {
-                blocks: reserved(|it| it.blocks),
                 slots: reserved(|it| it.slots),
                 steps: reserved(|it| it.steps),
                 width: reserved(|it| it.width),
@@ -74,7 +73,13 @@ impl Extrapolation {
     pub fn time_us(&self, bytes: u64) -> f64 {
         let parameters = &self.small[2].parameters;
         let pace = Pace::new(&self.outline, parameters, bytes, None);
-        let parts = self.small.each_ref().map(|it| it.parts(&pace));
+        // A call has the same multiprocessors on every machine, whichever blocks its work is cut in.
+        let parts = self.small.each_ref().map(|small| {
+            let blocks = small.outline.footprint.blocks;
+            let footprint = Footprint { blocks, ..self.outline.footprint };
+            let outline = Outline { footprint, ..self.outline };
+            small.parts(&Pace::new(&outline, parameters, bytes, Some(pace.tiles as u64)))
+        });
         let grown = |part: fn(&Parts) -> f64| self.growth.carry_on(parts.each_ref().map(part));
         let parts = Parts {
             first_tile_us: grown(|it| it.first_tile_us),

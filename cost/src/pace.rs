@@ -10,8 +10,8 @@ use msccl_wiring::{Capacity, Footprint, Grid};
 /// Chunks up to this size are cut as the executor cuts them. Larger ones get more of the same tiles.
 const LARGEST_CUT_BYTES: f64 = (1u64 << 40) as f64;
 
-/// What one more launch adds to a graph on an H100.
-const GATE_US: f64 = 1.1;
+/// What a gate adds to a call, beside a launch that no other overlaps. On an H100 that is 1.1 µs.
+const GATE_LAUNCHES: f64 = 0.5;
 
 pub(crate) struct Pace {
     pub tiles: f64,
@@ -61,7 +61,7 @@ impl Pace {
         let fence_us = device.fence_us + crowding * device.crowded_fence_us;
         let handshake_us = outline.handshake_us.map_or(0.0, |route| route + device.greeting_us);
         let neighbours_us = (ranks_per_gpu - 1.0) * device.neighbour_us;
-        let gate_us = if grid.is_gated { GATE_US } else { 0.0 };
+        let gate_us = if grid.is_gated { GATE_LAUNCHES * device.launch_us } else { 0.0 };
         // A block of the program has a multiprocessor in each slice, and no more than the call may take.
         let slices = f64::from(grid.workers / footprint.blocks);
         let shares =

@@ -6,7 +6,7 @@ use super::uneven::UnevenTimes;
 use super::{Fabric, SelectError};
 use msccl_algorithms::{LoadOptions, load};
 use msccl_compiler::{
-    CollectiveKind, Form, Placement, Program, Protocol, Schedule, Variant, limits, memory,
+    CollectiveKind, Form, Placement, Program, Protocol, Schedule, Stages, Variant, limits, memory,
     optimize_in_stages,
 };
 use msccl_cost::{Estimate, Extrapolation};
@@ -173,7 +173,8 @@ impl Candidate {
     /// Equal for two candidates only if [`Self::variant`] is.
     pub(super) fn key(&self) -> String {
         let is_checked = self.prediction.class == Class::Presumed;
-        let stages = self.prediction.is_pipelined.then(|| self.recipe.most_stages());
+        let stages =
+            (self.prediction.is_pipelined, self.recipe.most_stages(), self.recipe.budget());
         format!("{} {} {is_checked} {stages:?}", self.recipe.key(), self.form())
     }
 
@@ -214,6 +215,11 @@ impl Recipe {
         self.fabric.blocks.saturating_sub(1).clamp(1, limits::STAGES.into()) as u8
     }
 
+    /// One thread of the CPU takes all blocks in turn, so it gains nothing by more.
+    fn budget(&self) -> u32 {
+        if self.fabric.cpu { 0 } else { self.fabric.blocks.min(limits::STAGES.into()) as u32 }
+    }
+
     pub fn variant(
         &self,
         schedule: &Schedule,
@@ -227,8 +233,11 @@ impl Recipe {
         // The same proof whatever this rank's placement, since its peers' may differ.
         let proof = schedule.for_placement(self.placements[0]).unwrap_or(&schedule.proofs()[0]);
         let in_reach = |one, other| self.paths.between(one, other).is_direct();
-        let stages =
-            if is_pipelined { u8::MAX } else { schedule.header().stages }.min(self.most_stages());
+        let stages = Stages {
+            most: if is_pipelined { u8::MAX } else { schedule.header().stages }
+                .min(self.most_stages()),
+            budget: self.budget(),
+        };
         optimize_in_stages(proof, form, &self.placements, &in_reach, stages)
             .map_err(|faults| format!("it has no {form} form: {}", faults[0]))
     }

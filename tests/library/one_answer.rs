@@ -128,7 +128,7 @@ fn a_named_schedule_obeys_the_variables_as_in_the_runtime() {
 
 #[test]
 fn a_schedule_that_the_gpu_cannot_hold_gets_no_prediction() {
-    let wide = Source::open("allgather_direct").unwrap().instances(16).load().unwrap();
+    let wide = Source::open("allgather_direct").unwrap().instances(64).load().unwrap();
     let call = Call::of(&wide).form(msccl::Form::Written);
     crate::assert_refused(Machine::find("shared-h100").unwrap().select(&call), "resident blocks");
 }

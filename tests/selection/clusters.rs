@@ -2,7 +2,7 @@
 
 use crate::{Folder, Vars, assert_mentions, assert_near, builtin, chosen, selector_on};
 use msccl_compiler::CollectiveKind::*;
-use msccl_compiler::{Form, Placement, Protocol, Rank, Variant, optimize_in_stages};
+use msccl_compiler::{Form, Placement, Protocol, Rank, Stages, Variant, optimize_in_stages};
 use msccl_cost::{
     Estimate, Host, SimulateOptions, Simulation, Topology, lower_bounds, simulate, simulate_uneven,
     wire_on,
@@ -29,6 +29,7 @@ fn play(variant: &Arc<Variant>, protocol: Protocol, topology: &Topology, bytes: 
 fn staged(name: &str, topology: &Topology, stages: u8) -> Arc<Variant> {
     let schedule = builtin(name, topology.ranks(), topology.nodes());
     let proof = &schedule.proofs()[0];
+    let stages = Stages { most: stages, budget: 0 };
     optimize_in_stages(proof, Form::Staged, &[OUT_OF_PLACE], &|_, _| true, stages).unwrap().into()
 }
 
@@ -100,11 +101,25 @@ fn a_users_file_gets_stages_unless_it_sets_its_own() {
     };
     let fabric = Fabric { direct: false, ..cluster(3, 4) };
     let (found, stated) = (choice("", fabric, GIB), choice("stages 2", fabric, GIB));
-    assert_eq!((&*found.name, found.stages(), stated.stages()), ("mine", Some(11), None));
-    assert_eq!(found.variant().unwrap().program().ranks[0].blocks.len(), 11);
+    assert_eq!((&*found.name, found.stages(), stated.stages()), ("mine", Some(16), None));
+    assert_eq!(found.variant().unwrap().program().ranks[0].blocks.len(), 16);
     assert!(found.predicted_us(GIB) < 0.8 * stated.predicted_us(GIB));
     assert_eq!(choice("", fabric, 1024).stages(), None);
-    assert_eq!(choice("", Fabric { blocks: 6, ..fabric }, GIB).stages(), Some(4));
+    let held = choice("", Fabric { blocks: 6, ..fabric }, GIB);
+    assert!(held.stages().is_some_and(|it| (5..=6).contains(&it)), "{:?}", held.stages());
+}
+
+#[test]
+fn a_stage_with_most_of_the_work_gets_more_blocks() {
+    let topology = h100s(2);
+    let schedule = builtin("allgather_rails", 16, 2);
+    let [even, by_load] = [0, 16].map(|budget| {
+        let (proof, stages) = (&schedule.proofs()[0], Stages { most: 15, budget });
+        let variant =
+            optimize_in_stages(proof, Form::Staged, &[OUT_OF_PLACE], &|_, _| true, stages);
+        play(&variant.unwrap().into(), Protocol::Simple, &topology, GIB).time_us
+    });
+    assert!(by_load < 0.95 * even, "{by_load} and {even}");
 }
 
 #[test]

@@ -176,7 +176,7 @@ fn one_schedule_runs_in_the_form_that_is_bound() {
             Fabric { ll128: false, ..Fabric::new(4) },
             "not safe",
         ),
-        (written, Fabric { blocks: 2, ..Fabric::new(4) }, "resident blocks"),
+        (written, Fabric { blocks: 2, resident_blocks: 2, ..Fabric::new(4) }, "resident blocks"),
         (Settings::default(), Fabric::new(5), "for 4 ranks"),
     ] {
         assert_mentions(&selection(settings, fabric).unwrap_err().to_string(), &[complaint]);

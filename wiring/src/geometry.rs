@@ -198,7 +198,8 @@ impl Footprint {
         }
         let bytes = chunk_bytes.saturating_mul(self.buffer_chunks.into());
         let largest = budget.largest_grid(bytes, self.blocks);
-        let most_slices = u64::from((largest.workers.min(self.busy_blocks) / self.blocks).max(1));
+        let busy_slices = self.busy_blocks.div_ceil(self.blocks);
+        let most_slices = u64::from((largest.workers / self.blocks).min(busy_slices).max(1));
         let fits =
             |threads: u32| threads >= budget.warp_lanes && budget.room(threads) >= largest.blocks();
         let of = |slices: u64, threads| Grid {

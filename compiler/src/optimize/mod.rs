@@ -8,7 +8,7 @@
 //!    scratch. Chunks that always travel together become one.
 //! 2. [`operations`] makes each sum or received value one transfer with all its sources and
 //!    destinations. [`rounding`] says where one sum ends and the next starts.
-//! 3. [`schedule`] gives each rank one step for each hop, in one block or in the schedule's stages.
+//! 3. [`schedule`] gives each rank one step for each hop, in one block or in [`stages`].
 //!
 //! None of it is trusted: the verifier judges the result, and its expressions are compared with the
 //! original's. The cost is linear in the chunks moved, times the ranks for the direct form.
@@ -19,9 +19,11 @@ mod operations;
 mod provenance;
 mod rounding;
 mod schedule;
+mod stages;
 mod summation;
 
 pub use provenance::{Hop, Origin, Provenance};
+pub use stages::Stages;
 pub use summation::Summation;
 
 use crate::{Code, Diagnostic, Placement, Program, Rank, Shape, Verified, parallel, verify};
@@ -155,7 +157,8 @@ pub fn optimize_within(
     placements: &[Placement],
     in_reach: &dyn Fn(Rank, Rank) -> bool,
 ) -> Result<Variant, Vec<Diagnostic>> {
-    optimize_in_stages(proof, form, placements, in_reach, proof.program().header.stages)
+    let stages = Stages { most: proof.program().header.stages, budget: 0 };
+    optimize_in_stages(proof, form, placements, in_reach, stages)
 }
 
 /// As [`optimize_within`], with `stages` in place of the schedule's own setting.
@@ -164,9 +167,9 @@ pub fn optimize_in_stages(
     form: Form,
     placements: &[Placement],
     in_reach: &dyn Fn(Rank, Rank) -> bool,
-    stages: u8,
+    stages: Stages,
 ) -> Result<Variant, Vec<Diagnostic>> {
-    let header = &crate::Header { stages, ..proof.program().header.clone() };
+    let header = &crate::Header { stages: stages.most, ..proof.program().header.clone() };
     if form == Form::Written {
         return Ok(Variant::written(proof));
     }
@@ -187,7 +190,7 @@ pub fn optimize_in_stages(
         operations::form(&graph, (&outputs, &fates), grain, &direct, shape.ranks, &mut authors);
     let recorder = authors.into_recorder();
     let in_place = placements.contains(&Placement::InPlace);
-    let ranks = schedule::schedule(operations, &shape, header.stages.into(), in_place, &recorder);
+    let ranks = schedule::schedule(operations, &shape, stages, in_place, &recorder);
     let attributions = recorder.finish();
     let header = header.rechunked(shape);
     let program =

@@ -2,12 +2,10 @@
 //!
 //! An operation's *level* is one more than its producers'. A rank's operations of one level are one
 //! step, and every wait is for a lower level, so there is no deadlock.
-//!
-//! A block takes all its steps on one tile before it starts the next tile, so a rank that has both an
-//! early and a late step holds up a pipeline. A schedule can ask for *stages* to avoid that: the
-//! rank's steps are then shared out in order among several blocks.
+//! [`Stages`] decide which block takes a step, and may cut it in several.
 
 use super::operations::{Operation, Operations};
+use super::stages::{Loads, Stages};
 use crate::attribution::Recorder;
 use crate::{
     Block, BlockId, Buffer, Operand, Placement, Rank, RankProgram, Shape, Slot, Span, Step,
@@ -19,7 +17,7 @@ use smallvec::smallvec;
 pub(super) fn schedule(
     mut operations: Operations,
     shape: &Shape,
-    stages: usize,
+    stages: Stages,
     in_place: bool,
     recorder: &Recorder,
 ) -> Vec<RankProgram> {
@@ -27,7 +25,8 @@ pub(super) fn schedule(
     for operation in &operations.list {
         levels.push(1 + operation.producers.iter().map(|&p| levels[p]).max().unwrap_or(0));
     }
-    if stages > 1 {
+    let is_pipelined = stages.most > 1;
+    if is_pipelined {
         postpone(&operations.list, &mut levels);
     }
     if in_place {
@@ -42,20 +41,28 @@ pub(super) fn schedule(
     let mut blocks = vec![vec![Block::default()]; shape.ranks];
     let mut step_of = vec![None; levels.len()];
     let visits = touches_peers(&operations.list);
-    let mut knowledge = (visits && stages == 1).then(|| Knowledge::new(shape.ranks));
+    let mut knowledge = (visits && !is_pipelined).then(|| Knowledge::new(shape.ranks));
     let same_step = |&a: &usize, &b: &usize| {
         (levels[a], operations.list[a].rank) == (levels[b], operations.list[b].rank)
     };
-    let (mut counts, mut placed) = (vec![0; shape.ranks], vec![0; shape.ranks]);
-    order.chunk_by(same_step).for_each(|it| counts[operations.list[it[0]].rank.index()] += 1);
+    let mut loads = vec![Loads::new(); shape.ranks];
     for group in order.chunk_by(same_step) {
+        let load = |&index: &usize| operands(&operations.list[index].transfer).count() as u32;
+        loads[operations.list[group[0]].rank.index()].push(group.iter().map(load).collect());
+    }
+    let dealt = stages.deal(&loads, visits.into());
+    let mut dealt: Vec<_> = dealt.iter().map(|steps| steps.iter().flatten()).collect();
+    let mut block_of = vec![0; levels.len()];
+    for &index in &order {
+        let own = &mut dealt[operations.list[index].rank.index()];
+        block_of[index] = *own.next().expect("each transfer has a load");
+    }
+    for group in order.chunk_by(|a, b| same_step(a, b) && block_of[*a] == block_of[*b]) {
         let members = || group.iter().map(|&index| &operations.list[index]);
-        let rank = operations.list[group[0]].rank;
-        let (own, count) = (&mut blocks[rank.index()], counts[rank.index()]);
-        let stage = placed[rank.index()] * stages.min(count) / count;
-        placed[rank.index()] += 1;
-        own.resize(stage + 1, Block::default());
-        let at = StepRef { rank, block: BlockId::new(stage), step: own[stage].steps.len() as u32 };
+        let (rank, block) = (operations.list[group[0]].rank, block_of[group[0]]);
+        let own = &mut blocks[rank.index()];
+        own.resize(own.len().max(block + 1), Block::default());
+        let at = StepRef { rank, block: BlockId::new(block), step: own[block].steps.len() as u32 };
         let mut step = Step {
             waits: smallvec![],
             transfers: members().map(|operation| operation.transfer.clone()).collect(),
@@ -63,7 +70,7 @@ pub(super) fn schedule(
                 .find_map(|it| recorder.first_span(it.transfer.attribution))
                 .unwrap_or_default(),
         };
-        if visits || stages > 1 {
+        if visits || is_pipelined {
             let (mut senders, mut needed) = (Vec::new(), Vec::new());
             for operation in members() {
                 for &producer in &operation.producers {
@@ -78,7 +85,7 @@ pub(super) fn schedule(
             .into();
         }
         group.iter().for_each(|&index| step_of[index] = Some(at));
-        own[stage].steps.push(step);
+        own[block].steps.push(step);
     }
     if visits {
         await_visitors(&mut blocks, knowledge.as_mut());

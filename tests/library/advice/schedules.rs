@@ -87,7 +87,8 @@ fn a_recorded_machine_has_the_ranks_on_their_gpus() {
         let group = format!("{},{}", gpus[0].min(gpus[1]), gpus[0].max(gpus[1]));
         let simulated =
             json(&[], &format!("simulate allgather --topology dgx1 --group {group} --bytes 64M"));
-        assert_eq!(json!(time_us(gpus)), simulated["time_us"], "{gpus:?}");
+        let simulated_us = simulated["time_us"].as_f64().unwrap();
+        assert!((time_us(gpus) / simulated_us - 1.0).abs() < 1e-12, "{gpus:?}");
     }
 }
 
