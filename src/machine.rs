@@ -283,7 +283,7 @@ impl Machine {
             return Err(Error::Usage(format!("there can be 1 to {most} ranks, not {ranks}")));
         }
         let settings = self.settings.clone().with_form(form).with_protocol(protocol);
-        let topology = self.holding(ranks)?;
+        let topology = self.with_block_limits(self.holding(ranks)?);
         let mut paths = msccl_cost::paths_at_level(&topology, ranks, self.peer_level);
         if let Hardware::Described { host_name, .. } = &self.hardware {
             amd::narrow(&mut paths, (host_name, &topology), ranks, self.xgmi_direct);
@@ -306,6 +306,15 @@ impl Machine {
             _ => Selector::along(&settings, fabric, topology.clone(), paths.clone()),
         }?;
         Ok(Group { machine: self.name.clone(), ranks, topology, paths, selector })
+    }
+
+    /// Tells the simulator how many blocks a call has under this machine's variables.
+    pub(crate) fn with_block_limits(&self, mut topology: Topology) -> Topology {
+        let fabric = Fabric::on(&topology, topology.ranks());
+        let blocks =
+            |multiprocessors| fabric.limited(multiprocessors, self.block_limits).blocks as u32;
+        topology.parameters.job_blocks = topology.parameters.multiprocessors.map(blocks);
+        topology
     }
 }
 

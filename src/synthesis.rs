@@ -126,7 +126,7 @@ impl Machine {
         progress: &(dyn Fn(&str) + Sync),
     ) -> Result<Synthesis> {
         let deadline = goal.time_limit.and_then(|limit| Instant::now().checked_add(limit));
-        let (kind, topology) = (goal.collective, self.whole()?);
+        let (kind, topology) = (goal.collective, self.with_block_limits(self.whole()?));
         let request = Request {
             placement: if goal.in_place { Placement::InPlace } else { Placement::OutOfPlace },
             most_chunks: goal.max_chunks,

@@ -55,6 +55,7 @@ pub fn run(args: &Args) -> Outcome {
     (goal.root, goal.in_place, goal.time_limit) = (args.root, args.in_place, args.time_limit);
     (goal.max_chunks, goal.max_hops) = (args.max_chunks.get(), args.max_hops);
     let machine = args.group.of(machine::find_or_here(args.topology.as_deref())?)?;
+    let machine = machine.with_environment()?;
     let to_folder = goal.sizes.len() > 1 || args.output.is_dir();
     if to_folder
         && (args.output.is_file() || args.output.extension().is_some_and(|it| it == "msccl"))

@@ -92,7 +92,7 @@ impl Estimate {
     }
 
     fn of(work: &Workload, wired: &Wired, topology: &Topology) -> Self {
-        let (level_of, latency_us) = find_levels(wired, work);
+        let (level_of, latency_us) = work.levels(wired);
         let mut order: Vec<u32> = (0..work.tasks.len() as u32).collect();
         let mut meter = Meter::new(work, topology);
         let whole = meter.measure(&order);
@@ -149,7 +149,7 @@ impl Estimate {
     /// With other parameters than the topology's, for fitting them.
     pub fn time_with(&self, parameters: &Parameters, bytes: u64) -> f64 {
         let pace = Pace::new(&self.outline, parameters, bytes, None);
-        self.parts(&pace).time_us(&self.outline, parameters, &pace)
+        self.parts(&pace).time_us(&pace)
     }
 
     pub(super) fn parts(&self, pace: &Pace) -> Parts {
@@ -205,31 +205,14 @@ pub(super) struct Parts {
 }
 
 impl Parts {
-    pub fn time_us(&self, outline: &Outline, parameters: &Parameters, pace: &Pace) -> f64 {
+    pub fn time_us(&self, pace: &Pace) -> f64 {
         let tile_us = self.shared_us.into_iter().fold(self.block_us, f64::max);
         let credits_us = (pace.tiles - 2.0).max(0.0) * (self.credit_us - tile_us).max(0.0);
         let later_us = (pace.tiles - 1.0) * tile_us + credits_us;
         let alone = pace.start_us + self.first_tile_us + later_us;
         let busiest = pace.start_us + tile_us.max(self.rank_us) + later_us;
-        outline.in_a_row_us(parameters, alone, busiest)
+        pace.in_a_row_us(alone, busiest)
     }
-}
-
-/// Each step's level, and the most latency on any chain.
-fn find_levels(wired: &Wired, work: &Workload) -> (Vec<u32>, f64) {
-    let (mut levels, mut latencies) = (vec![0; work.tasks.len()], vec![0f64; work.tasks.len()]);
-    for &at in wired.variant.proofs()[0].order() {
-        let index = work.index(at);
-        let task = &work.tasks[index];
-        latencies[index] += f64::from(task.pull_us);
-        let edges = work.edges[work.edges_from(index)].iter();
-        let edges = edges.map(|edge| (edge.to as usize, edge.latency_us.into()));
-        for (next, latency_us) in edges.chain((!task.ends_block).then_some((index + 1, 0.0))) {
-            levels[next] = levels[next].max(levels[index] + 1);
-            latencies[next] = latencies[next].max(latencies[index] + latency_us);
-        }
-    }
-    (levels, latencies.into_iter().fold(0.0, f64::max))
 }
 
 /// The levels of those `spans`, each a first and a last level, that are longest.

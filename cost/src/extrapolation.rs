@@ -52,6 +52,7 @@ impl Extrapolation {
             },
             loop_chunks: grown(|it| it.loop_chunks),
             steps: grown(|it| it.steps),
+            hops: grown(|it| it.hops),
             fences: grown(|it| it.fences),
             buffers: grown(|it| it.buffers),
             ends: grown(|it| it.ends),
@@ -89,7 +90,7 @@ impl Extrapolation {
             shared_us: [0, 1, 2]
                 .map(|part| self.growth.carry_on(parts.each_ref().map(|it| it.shared_us[part]))),
         };
-        parts.time_us(&self.outline, parameters, &pace)
+        parts.time_us(&pace)
     }
 }
 

@@ -4,14 +4,12 @@
 use crate::Parameters;
 use crate::workload::{Chunks, Load, Outline};
 use msccl_compiler::Protocol;
+
 use msccl_topology::us_per_byte;
-use msccl_wiring::{Capacity, Footprint, Grid};
+use msccl_wiring::{Capacity, Footprint, Grid, OVERLAPPING_THREADS};
 
 /// Chunks up to this size are cut as the executor cuts them. Larger ones get more of the same tiles.
 const LARGEST_CUT_BYTES: f64 = (1u64 << 40) as f64;
-
-/// What a gate adds to a call, beside a launch that no other overlaps. On an H100 that is 1.1 µs.
-const GATE_LAUNCHES: f64 = 0.5;
 
 pub(crate) struct Pace {
     pub tiles: f64,
@@ -33,6 +31,7 @@ pub(crate) struct Pace {
     plain_us: f64,
     message_us: f64,
     contention_weight: f64,
+    overlap_weight: f64,
 }
 
 impl Pace {
@@ -61,7 +60,18 @@ impl Pace {
         let fence_us = device.fence_us + crowding * device.crowded_fence_us;
         let handshake_us = outline.handshake_us.map_or(0.0, |route| route + device.greeting_us);
         let neighbours_us = (ranks_per_gpu - 1.0) * device.neighbour_us;
-        let gate_us = if grid.is_gated { GATE_LAUNCHES * device.launch_us } else { 0.0 };
+        let late_start_us = match grid {
+            Grid { is_gated: true, .. } => device.gate_us,
+            Grid { threads, .. } if threads > OVERLAPPING_THREADS => device.full_blocks_us,
+            _ => 0.0,
+        };
+        let overlap_weight = match outline.handshake_us {
+            // The direct form starts only when all ranks have ended the call before.
+            Some(_) => 1.0,
+            // A gate waits for that too, but only of the ranks one hop on.
+            None if grid.is_gated => device.overlap_weight.max(1.0 / outline.hops.max(1.0)),
+            None => device.overlap_weight,
+        };
         // A block of the program has a multiprocessor in each slice, and no more than the call may take.
         let slices = f64::from(grid.workers / footprint.blocks);
         let shares =
@@ -73,7 +83,7 @@ impl Pace {
             tiles,
             plain_bytes,
             wire_bytes,
-            start_us: launch_us + gate_us + neighbours_us + handshake_us,
+            start_us: launch_us + late_start_us + neighbours_us + handshake_us,
             flag_us: device.flag_us[index] * weight(device.short_flag_weight) + miss_us,
             fence_us,
             step_us: decoding * (device.step_us[index] + crowding * device.crowded_step_us[index]),
@@ -85,6 +95,7 @@ impl Pace {
             plain_us: memory_us_per_byte * plain_bytes,
             message_us: memory_us_per_byte * wire_bytes * device.message_weight[index],
             contention_weight: device.contention_weight,
+            overlap_weight,
         };
         pace.hide_delays(outline, device.drift_steps[index]);
         pace
@@ -104,6 +115,13 @@ impl Pace {
                 .into_iter()
                 .for_each(|it| *it *= shown);
         }
+    }
+
+    /// The time of one call among many, from that of a lone call and of its busiest rank or link.
+    pub fn in_a_row_us(&self, alone_us: f64, busiest_us: f64) -> f64 {
+        let busiest_us = busiest_us.min(alone_us);
+        // A long chain can hold more than two calls, but a job seldom makes so many without waiting for one.
+        (busiest_us + (alone_us - busiest_us) * self.overlap_weight).max(alone_us / 2.0)
     }
 
     /// What a step takes before its bytes flow. One that only waits has no width.

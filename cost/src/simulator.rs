@@ -71,11 +71,7 @@ pub(crate) fn play(
     let busiest_us = busiest_link_us.max(simulator.longest_rank_us() + rest_us);
     Simulation {
         time_us,
-        in_a_row_us: work.outline.in_a_row_us(
-            &topology.parameters,
-            time_us,
-            pace.start_us + busiest_us,
-        ),
+        in_a_row_us: pace.in_a_row_us(time_us, pace.start_us + busiest_us),
         start_us: pace.start_us,
         tiles: pace.tiles as u64,
         simulated_tiles: tiles as u32,

@@ -84,6 +84,8 @@ pub(crate) struct Outline {
     /// The most steps, and the most fences, in a block.
     pub steps: f64,
     pub fences: f64,
+    /// The steps of the longest chain, but for its first.
+    pub hops: f64,
     /// If it starts by swapping pointers, the latency of that.
     pub handshake_us: Option<f64>,
     /// For the mean GPU: the chunks of its ranks' buffers, and all that they read and write.
@@ -94,17 +96,6 @@ pub(crate) struct Outline {
 }
 
 impl Outline {
-    /// The time of one call among many, from that of a lone call and of its busiest rank or link.
-    pub fn in_a_row_us(&self, device: &Parameters, alone_us: f64, busiest_us: f64) -> f64 {
-        // The direct form starts only when all ranks have ended the call before.
-        if self.handshake_us.is_some() {
-            return alone_us;
-        }
-        let busiest_us = busiest_us.min(alone_us);
-        // No rank ends a call that a peer has not begun, so two at most are under way.
-        (busiest_us + (alone_us - busiest_us) * device.overlap_weight).max(alone_us / 2.0)
-    }
-
     pub fn fits(&self, device: &Parameters) -> bool {
         self.footprint.most_slices(&self.machine.capacity(device)).is_ok()
     }
@@ -170,6 +161,23 @@ impl Workload {
         }
         credits.sort_unstable_by_key(|edge| (edge.from, edge.to));
         credits
+    }
+
+    /// Each step's level, which is the length of the longest chain of steps before it, and the most latency on any chain.
+    pub fn levels(&self, wired: &Wired) -> (Vec<u32>, f64) {
+        let (mut levels, mut latencies) = (vec![0; self.tasks.len()], vec![0f64; self.tasks.len()]);
+        for &at in wired.variant.proofs()[0].order() {
+            let index = self.index(at);
+            let task = &self.tasks[index];
+            latencies[index] += f64::from(task.pull_us);
+            let edges = self.edges[self.edges_from(index)].iter();
+            let edges = edges.map(|edge| (edge.to as usize, edge.latency_us.into()));
+            for (next, latency_us) in edges.chain((!task.ends_block).then_some((index + 1, 0.0))) {
+                levels[next] = levels[next].max(levels[index] + 1);
+                latencies[next] = latencies[next].max(latencies[index] + latency_us);
+            }
+        }
+        (levels, latencies.into_iter().fold(0.0, f64::max))
     }
 
     pub fn edges_from(&self, task: usize) -> Range<usize> {
@@ -283,6 +291,7 @@ impl Workload {
             steps: most_in_block(|task| task.width > 0),
             fences: most_in_block(|task| task.fences),
             loop_chunks: shape.loop_chunks().max(1).into(),
+            hops: self.levels(wired).0.into_iter().max().unwrap_or(0).into(),
             handshake_us: (variant.form() == Form::Direct)
                 .then_some(f64::from(hops) * f64::from(farthest)),
             buffers: buffers(variant.proofs()[0].placement()),

@@ -74,7 +74,7 @@ impl Fabric {
         Fabric { cpu: true, ll128: false, blocks, resident_blocks: blocks, ..Self::new(ranks) }
     }
 
-    /// The first `ranks` ranks of `topology`, in a job that sets no limit on blocks.
+    /// The first `ranks` ranks of `topology`, with the blocks that its parameters give a job.
     pub fn on(topology: &Topology, ranks: usize) -> Self {
         let host = |rank| topology.graph()[topology.part_of(rank)].node;
         let borders = (1..ranks.min(topology.ranks())).filter(|&it| host(it) != host(it - 1));
@@ -86,7 +86,11 @@ impl Fabric {
         let direct = topology.parameters.direct_access;
         let ranks_per_gpu = topology.ranks_per_gpu();
         let host = match topology.parameters.multiprocessors {
-            Some(multiprocessors) => Self::of_gpus(ranks, multiprocessors, ranks_per_gpu),
+            Some(multiprocessors) => {
+                let limits = BlockLimits { own: topology.parameters.job_blocks, nccl: None };
+                Self::of_gpus(ranks, multiprocessors, ranks_per_gpu)
+                    .limited(multiprocessors, limits)
+            }
             None => Fabric { ll128: true, ranks_per_gpu, ..Self::cpu(ranks) },
         };
         Fabric { nodes, direct, ..host }

@@ -127,10 +127,23 @@ fn a_named_schedule_obeys_the_variables_as_in_the_runtime() {
 }
 
 #[test]
+fn every_prediction_obeys_a_limit_on_blocks() {
+    let folder = tempfile::tempdir().unwrap();
+    let synth = format!("synth allgather -o {}", folder.path().join("s.msccl").display());
+    for command in ["select allgather", "simulate allgather", &synth] {
+        let line = format!("{command} --topology dgx-h100 --bytes 64M");
+        let time_us = |variables| json(variables, &line)["time_us"].as_f64().unwrap();
+        assert!(time_us(&[("NCCL_MAX_CTAS", "2")]) > 2.0 * time_us(&[]), "{command}");
+    }
+}
+
+#[test]
 fn a_schedule_that_the_gpu_cannot_hold_gets_no_prediction() {
-    let wide = Source::open("allgather_direct").unwrap().instances(64).load().unwrap();
+    let wide = Source::open("allgather_direct").unwrap().instances(16).load().unwrap();
     let call = Call::of(&wide).form(msccl::Form::Written);
-    crate::assert_refused(Machine::find("shared-h100").unwrap().select(&call), "resident blocks");
+    let limit = |name: &str| (name == "NCCL_MAX_CTAS").then(|| "32".to_owned());
+    let machine = Machine::find("shared-h100").unwrap().with_variables(limit).unwrap();
+    crate::assert_refused(machine.select(&call), "resident blocks");
 }
 
 #[test]

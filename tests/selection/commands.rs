@@ -31,7 +31,7 @@ fn select_and_simulate_agree_on_what_runs_and_on_its_time() {
         .flat_map(|it| [(1, "1K"), (1, "32M"), (2, "32K"), (2, "32M")].map(|call| (it, call)))
         .chain([("alltoall", (4, "32M"))])
     {
-        let call = format!("{kind} --ranks {} --nodes {nodes} --bytes {bytes}", 8 * nodes);
+        let call = format!("{kind} --topology dgx-h100:{nodes} --bytes {bytes}");
         let selected = report(&[], &format!("select {call}"));
         let winner = selected["algorithm"].as_str().unwrap();
         let simulated =

@@ -12,6 +12,8 @@ fn with_nccl(nodes: usize, channels: u32) -> Topology {
     let mut topology = Host::preset("dgx-h100", 0).unwrap().cluster(Some(nodes)).unwrap();
     topology.parameters.staging_bytes = Some([f64::INFINITY; 3]);
     topology.parameters.tile_bytes = Some(f64::from(channels << 20));
+    // NCCL's kernel overlaps its loads and stores, and ours needs more blocks to fill the same links.
+    topology.parameters.job_blocks = Some(2 * channels);
     topology.with_gpu_direct()
 }
 

@@ -27,7 +27,8 @@ fn an_extrapolated_time_is_near_that_of_the_real_program() {
             let found = chosen(&selector, kind, bytes);
             let exact = &real.candidates()[real.choose(bytes, Reach::Expected).unwrap()];
             assert!(found.is_extrapolated() && !exact.is_extrapolated());
-            assert_near(found.predicted_us(bytes), exact.predicted_us(bytes), 0.15, name);
+            let what = format!("{name} of {bytes} bytes, in {:?} stages", exact.stages());
+            assert_near(found.predicted_us(bytes), exact.predicted_us(bytes), 0.15, &what);
         }
     }
 }

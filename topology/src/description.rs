@@ -7,7 +7,7 @@ use serde::Deserialize;
 use std::collections::BTreeSet;
 use toml::Spanned;
 
-/// Version 2 added the parameters `link_efficiency`, `network_efficiency` and `direct_access`.
+/// Version 2 added the parameters `link_efficiency`, `network_efficiency`, `direct_access`, `gate_us` and `full_blocks_us`.
 pub(crate) const VERSION: u32 = 2;
 
 #[derive(Deserialize)]

@@ -14,6 +14,9 @@ const DEVICES: [(&str, &str); 3] = [
 pub struct Parameters {
     /// A call that does nothing.
     pub launch_us: f64,
+    /// More for a call that has a gate, and for any other whose blocks are too large to start early.
+    pub gate_us: f64,
+    pub full_blocks_us: f64,
     /// More for each other rank on the GPU.
     pub neighbour_us: f64,
     /// For the formula: what a call's time counts once a rank has gone on to the next call, and what

@@ -5,7 +5,7 @@
 //! [`Stages`] decide which block takes a step, and may cut it in several.
 
 use super::operations::{Operation, Operations};
-use super::stages::{Loads, Stages};
+use super::stages::{Loads, Stages, load_of};
 use crate::attribution::Recorder;
 use crate::{
     Block, BlockId, Buffer, Operand, Placement, Rank, RankProgram, Shape, Slot, Span, Step,
@@ -47,7 +47,7 @@ pub(super) fn schedule(
     };
     let mut loads = vec![Loads::new(); shape.ranks];
     for group in order.chunk_by(same_step) {
-        let load = |&index: &usize| operands(&operations.list[index].transfer).count() as u32;
+        let load = |&index: &usize| load_of(&operations.list[index].transfer);
         loads[operations.list[group[0]].rank.index()].push(group.iter().map(load).collect());
     }
     let dealt = stages.deal(&loads, visits.into());

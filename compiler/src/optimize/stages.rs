@@ -5,6 +5,7 @@
 //! order among several blocks. Each block takes a multiprocessor in every slice, and a call has few of
 //! those. So a stage with most of the work gets several blocks, each with a part of its transfers.
 
+use crate::Transfer;
 use std::ops::Range;
 
 /// More blocks mean more waits and smaller messages, so they must gain this much.
@@ -19,7 +20,12 @@ pub struct Stages {
     pub budget: u32,
 }
 
-/// For each step of a rank, the operands of each of its transfers.
+/// A multiprocessor stores at half the rate at which it loads.
+pub(super) fn load_of(transfer: &Transfer) -> u32 {
+    (transfer.sources.len() + 2 * transfer.destinations.len()) as u32
+}
+
+/// For each step of a rank, the load of each of its transfers.
 pub(super) type Loads = Vec<Vec<u32>>;
 
 /// For each step of a rank, the block of each of its transfers, in rising order.
@@ -55,7 +61,7 @@ impl Stages {
 #[derive(Clone, Copy)]
 struct Stage<'a> {
     steps: &'a [Vec<u32>],
-    operands: u32,
+    total: u32,
     /// The most transfers in one step.
     width: usize,
     blocks: usize,
@@ -64,12 +70,12 @@ struct Stage<'a> {
 impl<'a> Stage<'a> {
     fn new(steps: &'a [Vec<u32>]) -> Self {
         let width = steps.iter().map(Vec::len).max().unwrap_or(1);
-        Stage { steps, operands: steps.iter().flatten().sum(), width, blocks: 1 }
+        Stage { steps, total: steps.iter().flatten().sum(), width, blocks: 1 }
     }
 
-    /// About the operands of its busiest block.
+    /// About the load of its busiest block.
     fn load(&self) -> f64 {
-        f64::from(self.operands) * self.width.div_ceil(self.blocks) as f64 / self.width as f64
+        f64::from(self.total) * self.width.div_ceil(self.blocks) as f64 / self.width as f64
     }
 }
 

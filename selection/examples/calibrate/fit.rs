@@ -8,17 +8,18 @@ use msccl_compiler::{CollectiveKind, Form};
 use msccl_cost::Parameters;
 use std::collections::BTreeSet;
 
-const STARTS: usize = 24;
+const STARTS: usize = 6;
 const ROUNDS: usize = 40;
 /// Errors in the logarithm beyond this count linearly, so that a stray timing has little pull.
 const KNEE: f64 = 0.05;
 /// How much more an error counts if it is not shared by the timings that compete with it.
 const RIVALRY: f64 = 3.0;
 /// How much more a wrong choice counts, and the gap in predictions within which either may win.
-const REGRET: f64 = 20.0;
+const REGRET: f64 = 25.0;
 const BLUR: f64 = 0.02;
-/// A model makes more calls of all-reduce than of all the others.
-const ALLREDUCE_REGRET: f64 = 100.0;
+/// A model makes more calls of all-reduce than of all the others, and few that have a root.
+const ALLREDUCE_REGRET: f64 = 50.0;
+const ROOTED_REGRET: f64 = 10.0;
 /// The pull to the middle of each range, which settles what the timings leave open.
 const PRIOR: f64 = 0.05;
 
@@ -27,29 +28,34 @@ const PRIOR: f64 = 0.05;
 fn knobs(it: &mut Parameters) -> Vec<(&mut f64, f64, f64)> {
     let mut knobs = vec![
         (&mut it.launch_us, 0.3, 6.0),
+        (&mut it.gate_us, 0.5, 4.0),
+        (&mut it.full_blocks_us, 0.1, 2.0),
         (&mut it.neighbour_us, 0.005, 1.0),
         (&mut it.greeting_us, 0.1, 5.0),
         (&mut it.overlap_weight, 0.02, 1.0),
         (&mut it.contention_weight, 0.05, 0.6),
         (&mut it.miss_us, 0.2, 1.5),
         (&mut it.fence_us, 0.2, 8.0),
-        (&mut it.crowded_fence_us, 0.05, 8.0),
+        (&mut it.crowded_fence_us, 0.05, 1.5),
         (&mut it.cache_gb_per_s, 2500.0, 12_000.0),
         (&mut it.cache_bytes, 5e6, 5.3e7),
-        (&mut it.memory_gb_per_s, 2000.0, 3350.0),
+        (&mut it.memory_gb_per_s, 2000.0, 3050.0),
     ];
+    // LL's moves run side by side. Eight ranks make too few to show that, and a cluster makes hundreds.
+    knobs.extend(
+        it.move_us.iter_mut().zip([0.02, 0.5, 0.5]).map(|(value, high)| (value, 0.001, high)),
+    );
     for (values, low, high) in [
         (&mut it.flag_us, 0.15, 2.0),
         (&mut it.step_us, 0.15, 3.0),
         (&mut it.operand_us, 0.002, 0.5),
-        (&mut it.move_us, 0.001, 0.5),
         (&mut it.short_launch_weight, 0.5, 1.3),
         (&mut it.short_flag_weight, 0.3, 2.0),
         (&mut it.short_threads_weight, 0.2, 2.0),
         (&mut it.short_step_weight, 0.1, 1.2),
         (&mut it.crowded_step_us, 0.02, 5.0),
         (&mut it.crowd_bytes, 1e4, 3e7),
-        (&mut it.drift_steps, 0.1, 100.0),
+        (&mut it.drift_steps, 0.1, 10.0),
         (&mut it.message_weight, 1.0, 2.5),
         (&mut it.store_weight, 0.05, 2.0),
         (&mut it.threads_gb_per_s, 1000.0, 30_000.0),
@@ -69,13 +75,19 @@ fn placed(mut parameters: Parameters, places: &[f64]) -> Parameters {
 /// `fixed` gives the values that are not fitted.
 pub fn fit(mut fixed: Parameters, timings: &[&Timing]) -> Parameters {
     let (calls, unknowns) = (by_call(timings), knobs(&mut fixed).len());
-    let residuals = |places: &[f64]| {
+    let residuals = |places: &[f64], care: f64| {
         let parameters = placed(fixed, places);
-        let errors = calls.iter().flat_map(|rivals| errors(rivals, &parameters));
+        let errors = calls.iter().flat_map(|rivals| errors(rivals, &parameters, care));
         errors.chain(places.iter().map(|place| PRIOR * place)).collect()
     };
     let start = |seed: usize| (0..unknowns).map(move |it| ((seed * (it + 1)) as f64).sin());
-    let results = (0..STARTS).map(|seed| descend(start(seed).collect(), &residuals));
+    let results = (0..STARTS).map(|seed| {
+        // Wrong choices make cliffs, at which a search from afar would end. So they count only bit by bit.
+        let from = (0.0, start(seed).collect());
+        [0.0, 0.25, 1.0]
+            .into_iter()
+            .fold(from, |from, care| descend(from.1, &|it| residuals(it, care)))
+    });
     let (_, places) = results.min_by(|a, b| a.0.total_cmp(&b.0)).expect("there are starts");
     let mut best = placed(fixed, &places);
     for (value, ..) in knobs(&mut best) {
@@ -85,7 +97,7 @@ pub fn fit(mut fixed: Parameters, timings: &[&Timing]) -> Parameters {
 }
 
 /// A choice depends on the candidates near the best, and on how their errors differ.
-fn errors(rivals: &[&Timing], parameters: &Parameters) -> Vec<f64> {
+fn errors(rivals: &[&Timing], parameters: &Parameters, care: f64) -> Vec<f64> {
     let best_us = rivals.iter().map(|it| it.time_us).fold(f64::INFINITY, f64::min);
     let judge = |it: &&Timing| {
         ((it.estimated_us(parameters) / it.time_us).ln(), (best_us / it.time_us).powi(3))
@@ -100,12 +112,15 @@ fn errors(rivals: &[&Timing], parameters: &Parameters) -> Vec<f64> {
             soften(error - shared) * RIVALRY * nearness.sqrt(),
         ]
     };
-    let is_allreduce = rivals[0].call().0 == CollectiveKind::AllReduce;
-    let regret_weight = if is_allreduce { ALLREDUCE_REGRET } else { REGRET };
+    let regret_weight = match rivals[0].call().0 {
+        CollectiveKind::AllReduce => ALLREDUCE_REGRET,
+        kind if kind.is_rooted() => ROOTED_REGRET,
+        _ => REGRET,
+    };
     let regret = |competes: &dyn Fn(&Timing) -> bool| {
         let field = rivals.iter().zip(&judged).filter(|(it, _)| competes(it));
         let field: Vec<_> = field.map(|(it, &(error, _))| (it.time_us.ln(), error)).collect();
-        regret_weight * expected_loss(&field)
+        care * regret_weight * soften(expected_loss(&field))
     };
     let mut regrets =
         vec![regret(&|_| true), regret(&|it| it.subject.variant.form() == Form::Staged) / 2.0];

@@ -69,8 +69,7 @@ fn choices<'a>(
     let choose = |rivals: &Vec<&'a Timing>| {
         let (kind, ranks, bytes) = rivals[0].call();
         let smallest = calls.iter().find(|it| (it[0].call().0, it[0].call().1) == (kind, ranks))?;
-        let estimate =
-            |it: &Timing| it.subject.estimates[it.protocol as usize].time_with(parameters, bytes);
+        let estimate = |it: &Timing| it.estimated_at(parameters, bytes);
         let candidates = rivals.iter().chain(smallest);
         Some(Choice {
             chosen: candidates.min_by(|a, b| estimate(a).total_cmp(&estimate(b)))?,
@@ -86,11 +85,9 @@ pub fn summary(timings: &[Timing], parameters: &Parameters) -> String {
     let mut text = format!("The timings cover {}.\n\n", Vec::from_iter(kinds).join(", "));
     text += "| Error: median (90th percentile) | Timings | Simulator | Formula |\n";
     text += "|---|---|---|---|\n";
-    for (name, member) in [
-        ("Fitted", Timing::trains as fn(&Timing) -> bool),
-        ("Not fitted", |it| !it.trains()),
-        ("Neither the built-in nor the size fitted", Timing::is_unseen),
-    ] {
+    for (name, member) in
+        [("Fitted", Timing::trains as fn(&Timing) -> bool), ("Not fitted", |it| !it.trains())]
+    {
         let group: Vec<_> = timings.iter().filter(|it| member(it)).collect();
         let [simulator, formula] = [Timing::simulated_us, Timing::estimated_us].map(|predict| {
             let [median, ninetieth] = errors(&group, |it| predict(it, parameters));

@@ -44,7 +44,8 @@ fn nothing_is_predicted_slower_than_a_builtin() {
     for topology in [preset("dgx-h100", 1), torus(&[2, 3], &[(0, 1)]), random(5)] {
         for kind in COLLECTIVES {
             // A lower limit would rule out the built-ins that cut a share for each rail.
-            let most_chunks = if topology.nodes() > 1 { DEFAULT_CHUNKS } else { 2 };
+            let most_chunks =
+                if topology.ranks() == 8 && topology.nodes() == 1 { 2 } else { DEFAULT_CHUNKS };
             let request = Request { most_chunks, ..request(&topology, kind) };
             for choice in synthesise(&request, &[1 << 10, 1 << 20, 1 << 26]).unwrap() {
                 assert_eq!(prove(&choice.source).header().shape.ranks, topology.ranks());

@@ -2,8 +2,9 @@
 
 use msccl_topology::{Host, Topology};
 
-/// The optima are known for the links as their makers state them.
-fn as_stated(topology: Topology) -> Topology {
+/// The optima are known for the links as their makers state them, and for GPUs whose threads are no limit.
+fn as_stated(mut topology: Topology) -> Topology {
+    topology.parameters.job_blocks = Some(64);
     topology.at_line_rates().with_gpu_direct()
 }
 
