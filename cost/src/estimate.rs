@@ -184,10 +184,11 @@ impl Estimate {
         let (mut before_us, mut most_us) = (0.0, 0f64);
         for (level, times) in &self.levels {
             let own_us = level.time_us(pace);
-            let twice_us = if *times > 1.0 { 2.0 * own_us } else { 0.0 };
-            (before_us, most_us) = (own_us, most_us.max(before_us + own_us).max(twice_us));
+            let sent_us = own_us + if level.port_us > 0.0 { 2.0 * network_us } else { 0.0 };
+            let twice_us = if *times > 1.0 { sent_us + own_us } else { 0.0 };
+            (before_us, most_us) = (sent_us, most_us.max(before_us + own_us).max(twice_us));
         }
-        most_us / 2.0 + network_us
+        most_us / 2.0
     }
 }
 

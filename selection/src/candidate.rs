@@ -215,9 +215,12 @@ impl Recipe {
         self.fabric.blocks.saturating_sub(1).clamp(1, limits::STAGES.into()) as u8
     }
 
-    /// One thread of the CPU takes all blocks in turn, so it gains nothing by more.
+    /// One thread of the CPU takes all blocks in turn, and an all-to-all across hosts waits for the network.
+    /// So neither gains by more blocks than stages.
     fn budget(&self) -> u32 {
-        if self.fabric.cpu { 0 } else { self.fabric.blocks.min(limits::STAGES.into()) as u32 }
+        let Fabric { cpu, nodes, blocks, .. } = self.fabric;
+        let is_idle = cpu || (nodes > 1 && self.kind == CollectiveKind::AllToAll);
+        if is_idle { 0 } else { blocks.min(limits::STAGES.into()) as u32 }
     }
 
     pub fn variant(

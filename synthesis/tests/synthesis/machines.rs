@@ -4,7 +4,7 @@ use msccl_topology::{Host, Topology};
 
 /// The optima are known for the links as their makers state them, and for GPUs whose threads are no limit.
 fn as_stated(mut topology: Topology) -> Topology {
-    topology.parameters.job_blocks = Some(64);
+    topology.parameters.job_blocks = Some(128);
     topology.at_line_rates().with_gpu_direct()
 }
 
