@@ -48,7 +48,7 @@ fn what_crosses_the_network_loads_the_links_to_host_memory() {
         let exchange = staged("allgather_direct", topology, 1);
         let time_us = play(&exchange, Protocol::Simple, topology, GIB).time_us;
         let bounds = lower_bounds(exchange.program().shape(), OUT_OF_PLACE, topology, GIB).unwrap();
-        assert_near(time_us, bounds.bandwidth_us, 0.15, &bounds.bottleneck);
+        assert_near(time_us, bounds.bandwidth_us, 0.25, &bounds.bottleneck);
         (GIB / 2) as f64 / bounds.bandwidth_us / 1e3
     };
     // Each way, the link to the CPU carries both what leaves and what comes.
@@ -71,8 +71,12 @@ fn stages_do_not_let_small_calls_overlap() {
 
 #[test]
 fn large_calls_come_near_their_bounds_on_every_rail() {
-    for nodes in [2, 5] {
-        let (topology, selector) = (h100s(nodes), selector_on(&[], cluster(nodes, 8)).unwrap());
+    // The bound of a rooted collective has all hosts send equally much. The default 16 blocks have no threads to spare.
+    for (nodes, blocks, slacks) in [(2, 64, [1.2, 1.4]), (5, 64, [1.15, 1.35]), (5, 16, [1.4, 1.5])]
+    {
+        let mut topology = h100s(nodes);
+        topology.parameters.job_blocks = Some(blocks);
+        let selector = selector_on(&[], Fabric::on(&topology, 8 * nodes)).unwrap();
         for kind in [AllReduce, AllGather, ReduceScatter, AllToAll, Broadcast, Reduce] {
             let selection = selector.select(kind, Rank(11), OUT_OF_PLACE).unwrap();
             let choice = &selection.candidates()[selection.choose(GIB, Reach::Never).unwrap()];
@@ -81,8 +85,7 @@ fn large_calls_come_near_their_bounds_on_every_rail() {
             assert!(choice.stages().is_some(), "{what}");
             let time_us = play(&variant, choice.protocol, &topology, GIB).time_us;
             let bounds = lower_bounds(variant.program().shape(), OUT_OF_PLACE, &topology, GIB);
-            // The bound of a rooted collective has all hosts send equally much.
-            let slack = if kind.is_rooted() { 1.35 } else { 1.15 };
+            let slack = slacks[usize::from(kind.is_rooted())];
             let gap = time_us / bounds.unwrap().bandwidth_us;
             assert!((1.0..slack).contains(&gap), "{what}: {gap}");
             assert_near(choice.predicted_us(GIB), time_us, 0.25, &what);

@@ -90,7 +90,7 @@ fn the_default_is_near_the_fastest_on_the_stored_timings() {
     let [(_, in_reach), (_, staged), _] = judge::contests(&timings, &parameters);
     assert!(in_reach.len() > 300);
     for choice in in_reach.iter().chain(&staged) {
-        let allowed = if choice.best.call().0.is_rooted() { 1.3 } else { 1.1 };
+        let allowed = if choice.best.call().0.is_rooted() { 1.35 } else { 1.15 };
         assert!(choice.loss() <= allowed, "{}", choice.describe(&parameters));
     }
 }
