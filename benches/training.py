@@ -5,6 +5,7 @@
 
 For NCCL's figures, preload that in place of `msccl exec`. Processes that share a GPU run at once
 only under NVIDIA's MPS, and NCCL then needs 2.30.3 or later and NCCL_MULTI_RANK_GPU_ENABLE=1.
+Time the second run: the first ends before all of msccl's kernels are compiled and cached.
 
 step   A transformer's forward and backward pass: alone, under DDP and under FSDP2.
 late   A matrix product beside a call that waits for a late peer, over its time beside none.
@@ -110,7 +111,9 @@ def late() -> None:
 
     for name, call in calls.items():
         for size in (64 << 10, 4 << 20, 64 << 20):
-            report(f"product beside a waiting {name} of {size >> 10} KiB: {slowdown(call, size):.2f}")
+            report(
+                f"product beside a waiting {name} of {size >> 10} KiB: {slowdown(call, size):.2f}"
+            )
 
 
 def graph_microseconds(size: int, calls: int) -> float:

@@ -325,7 +325,11 @@ def file(text: str) -> Path:
 def arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     commands = parser.add_subparsers(required=True)
-    dtypes, modes, placements = ("f32", "bf16"), ("graph", "chained", "eager", "beside"), ("out", "in")
+    dtypes, modes, placements = (
+        ("f32", "bf16"),
+        ("graph", "chained", "eager", "beside"),
+        ("out", "in"),
+    )
 
     timing = commands.add_parser("run", help="time every combination, and write a CSV table")
     timing.set_defaults(command=run)
