@@ -68,7 +68,9 @@ void dirty(void* memory, size_t bytes);
 void fill(CUdeviceptr start, unsigned char value, size_t bytes);
 
 // A range that the virtual memory calls have mapped. Peer access does not cover it: only the GPUs
-// that it was opened to may touch it. The caller holds the lock.
+// that it was opened to may touch it. The caller holds the lock. Pages of another host are on
+// `FABRIC_GPU`, which every GPU reaches through the switches.
+constexpr int FABRIC_GPU = -1;
 void add_mapping(CUdeviceptr, size_t bytes, int gpu);
 CUresult open_mapping(CUdeviceptr, size_t bytes, int gpu);
 CUresult remove_mapping(CUdeviceptr, size_t bytes);

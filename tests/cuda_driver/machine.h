@@ -3,9 +3,14 @@
 // STAND_IN_MACHINE names a file with the matrix that `msccl topology` prints. GPUs have peer access
 // over NVLink, and over PCIe too if STAND_IN_PCIE_PEERS is set. With STAND_IN_PCIE_ATOMICS, PCIe has
 // native atomics as NVLink does. With STAND_IN_NO_PEER_READS, NVML says that peers can only be written.
+//
+// Processes with different STAND_IN_HOST are on different hosts. STAND_IN_NVLINK_DOMAIN is `CLUSTER.CLIQUE`, two
+// numbers, for a host whose NVLinks reach others, and STAND_IN_IMEX_CHANNEL is the channel that the process may
+// open, if any. With STAND_IN_FABRIC_STARTING, NVML says that the GPUs have yet to register with the fabric.
 
 #pragma once
 
+#include <cstdio>
 #include <cstdlib>
 #include <fstream>
 #include <sstream>
@@ -32,6 +37,25 @@ inline Nvlinks read_nvlinks() {
   }
   for (auto& row : rows) row.resize(rows.size());
   return rows;
+}
+
+inline int number_in(const char* variable, int otherwise) {
+  const char* text = getenv(variable);
+  return text ? atoi(text) : otherwise;
+}
+
+inline int this_host() { return number_in("STAND_IN_HOST", 0); }
+
+// The cluster is zero where NVLink stays within the host.
+struct NvlinkDomain {
+  int cluster, clique;
+  bool operator==(const NvlinkDomain&) const = default;
+};
+
+inline NvlinkDomain nvlink_domain() {
+  NvlinkDomain domain = {};
+  if (const char* text = getenv("STAND_IN_NVLINK_DOMAIN")) sscanf(text, "%d.%d", &domain.cluster, &domain.clique);
+  return domain;
 }
 
 inline bool has_peer_access(const Nvlinks& nvlinks, int gpu, int peer) {

@@ -152,7 +152,7 @@ void stand_in::add_mapping(CUdeviceptr base, size_t bytes, int gpu) {
 CUresult stand_in::open_mapping(CUdeviceptr base, size_t bytes, int gpu) {
   Allocation* it = mapping(base, bytes);
   REQUIRE(it, INVALID_VALUE);
-  REQUIRE(gpu == it->where.gpu || can_access(gpu, it->where.gpu), INVALID_DEVICE);
+  REQUIRE(gpu == it->where.gpu || it->where.gpu == FABRIC_GPU || can_access(gpu, it->where.gpu), INVALID_DEVICE);
   it->readers.insert(gpu);
   return CUDA_SUCCESS;
 }

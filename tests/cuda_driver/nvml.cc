@@ -11,7 +11,8 @@ using namespace stand_in;
 
 namespace {
 
-enum { SUCCESS, UNINITIALIZED, INVALID_ARGUMENT };
+enum { SUCCESS, UNINITIALIZED, INVALID_ARGUMENT, NOT_SUPPORTED, VERSION_MISMATCH = 25 };
+enum { FABRIC_IN_PROGRESS = 2, FABRIC_COMPLETED };
 enum { TO_GPU, TO_SWITCH = 2 };
 enum { PEER_READS };
 constexpr int MAX_LINKS = 18, LINK_GB_PER_S = 25, SWITCH = -1;
@@ -20,6 +21,16 @@ struct PciInfo {
   char legacy[16];
   unsigned domain, bus, device, id, subsystem;
   char bus_id[32];
+};
+
+// The second version of the record.
+struct FabricInfo {
+  unsigned version;
+  unsigned char cluster[16];
+  int status;
+  unsigned clique;
+  unsigned char state;
+  unsigned health;
 };
 
 struct Gpu {
@@ -86,6 +97,14 @@ int nvmlDeviceGetP2PStatus(const Gpu* one, const Gpu* other, int capability, int
   REQUIRE(one && other);
   if (capability == PEER_READS && getenv("STAND_IN_NO_PEER_READS")) return give(out, 1);
   return give(out, !has_peer_access(nvlinks, one->number, other->number));
+}
+int nvmlDeviceGetGpuFabricInfoV(const Gpu* gpu, FabricInfo* out) {
+  REQUIRE(gpu && out);
+  if (out->version != (2 << 24 | sizeof *out)) return VERSION_MISMATCH;
+  if (gpu->links.empty() || gpu->links[0] != SWITCH) return NOT_SUPPORTED;
+  *out = {.version = out->version, .clique = unsigned(nvlink_domain().clique)};
+  out->cluster[15] = nvlink_domain().cluster;
+  return give(&out->state, getenv("STAND_IN_FABRIC_STARTING") ? FABRIC_IN_PROGRESS : FABRIC_COMPLETED);
 }
 int nvmlDeviceGetNvLinkState(const Gpu* gpu, unsigned link, int* out) {
   REQUIRE(link < gpu->links.size());

@@ -92,6 +92,35 @@ static void free_an_export(int gpu, CUresult opening, bool closes) {
   OK(cuMemFree(memory));
 }
 
+// The process poses as one host after another, since the stand-in reads these variables at each call.
+static void share_by_fabric_handles() {
+  const auto pose = [](const char* host, const char* domain, const char* channel) {
+    setenv("STAND_IN_HOST", host, 1), setenv("STAND_IN_NVLINK_DOMAIN", domain, 1), setenv("STAND_IN_IMEX_CHANNEL", channel, 1);
+  };
+  const auto fabric = CU_MEM_HANDLE_TYPE_FABRIC, descriptor = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+  const auto create = [](CUmemGenericAllocationHandle* pages, CUmemAllocationHandleType type) {
+    const CUmemAllocationProp properties = {CU_MEM_ALLOCATION_TYPE_PINNED, type, {CU_MEM_LOCATION_TYPE_DEVICE, 0}};
+    return cuMemCreate(pages, 2 << 20, &properties, 0);
+  };
+  CUmemGenericAllocationHandle pages, local, imported;
+  CUmemFabricHandle handle;
+  int file;
+  EXPECT(create(&pages, fabric), CUDA_ERROR_NOT_PERMITTED);
+  pose("0", "1.1", "0");
+  OK(create(&pages, fabric) || create(&local, descriptor));
+  EXPECT(cuMemExportToShareableHandle(&handle, local, fabric, 0), CUDA_ERROR_INVALID_VALUE);
+  EXPECT(cuMemExportToShareableHandle(&file, pages, descriptor, 0), CUDA_ERROR_INVALID_VALUE);
+  OK(cuMemExportToShareableHandle(&handle, pages, fabric, 0) || cuMemExportToShareableHandle(&file, local, descriptor, 0));
+  pose("1", "1.1", "7");
+  EXPECT(cuMemImportFromShareableHandle(&imported, &handle, fabric), CUDA_ERROR_NOT_PERMITTED);
+  pose("1", "1.2", "0");
+  EXPECT(cuMemImportFromShareableHandle(&imported, &handle, fabric), CUDA_ERROR_NOT_SUPPORTED);
+  pose("1", "1.1", "0");
+  EXPECT(cuMemImportFromShareableHandle(&imported, (void*)intptr_t(file), descriptor), CUDA_ERROR_INVALID_VALUE);
+  OK(cuMemImportFromShareableHandle(&imported, &handle, fabric) || cuMemRelease(imported) || cuMemRelease(pages));
+  EXPECT(cuMemImportFromShareableHandle(&imported, &handle, fabric), CUDA_ERROR_INVALID_HANDLE);
+}
+
 static void compile() {
   const char* source = "#line 1 \"records\"\nKERNEL(touch, u64) { store_relaxed(arguments, 1); }";
   nvrtcProgram program;
@@ -138,6 +167,7 @@ int main() {
     EXPECT(cuMemSetAccess(memory, bytes, access + 1, 1), CUDA_ERROR_INVALID_DEVICE);
     enable(0, 1), touch(0, memory);
   });
+  scene(nullptr, share_by_fabric_handles);
   scene("an export was freed", [] { free_an_export(1, CUDA_SUCCESS, false); });
   scene(nullptr, [] { free_an_export(1, CUDA_SUCCESS, true); });
   scene(nullptr, [] { free_an_export(2, CUDA_ERROR_PEER_ACCESS_UNSUPPORTED, false); });

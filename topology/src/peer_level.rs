@@ -45,6 +45,21 @@ impl PeerLevel {
         Ok(Some(PeerLevel::UpTo(kind)))
     }
 
+    /// Whether hosts that share an NVLink domain may use it. As in NCCL, they may unless this level or
+    /// NCCL_MNNVL_ENABLE forbids it. The error is for a warning, and they then may.
+    pub fn admits_nvlink_domains(
+        self,
+        var: impl Fn(&str) -> Option<String>,
+    ) -> Result<bool, String> {
+        let word = var("NCCL_MNNVL_ENABLE").unwrap_or_default();
+        match word.trim() {
+            _ if self == PeerLevel::Never => Ok(false),
+            "0" => Ok(false),
+            "" | "1" | "2" => Ok(true),
+            _ => Err(format!("NCCL_MNNVL_ENABLE: `{word}` is not 0, 1 or 2; it is passed over")),
+        }
+    }
+
     /// For two ranks of one host. Those that share a GPU count as joined by NVLink.
     pub fn admits(self, kind: PathKind) -> bool {
         PeerLevel::UpTo(kind.min(Sys)) <= self

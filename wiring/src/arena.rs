@@ -17,12 +17,13 @@ const GPU_NETWORK_TILE_BYTES: u64 = 512 << 10;
 const CPU_NETWORK_TILE_BYTES: u64 = 2 << 20;
 
 /// Two halves, for even and odd calls, and then the memory for sends from each rank of the same host.
+/// Hosts that share an NVLink domain count as one here, since they map each other's arenas.
 /// A half starts with the call headers. Each protocol has its own slots, so that no data is ever taken for
 /// a flag.
 #[derive(Clone, Debug)]
 pub struct ArenaLayout {
     pub processor: Processor,
-    /// The ranks are on several hosts.
+    /// Some ranks reach each other only through the network.
     pub networked: bool,
     pub progress: Range<u64>,
     /// On the CPU it has only the headers of rings.

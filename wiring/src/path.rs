@@ -7,7 +7,7 @@ use std::sync::Arc;
 /// Where the slots and flags between two ranks lie, and what that allows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Path {
-    /// The sender stores to the receiver's arena: on one GPU, by peer access or in shared memory.
+    /// The sender stores to the receiver's arena: on one GPU, by peer access, by a fabric handle or in shared memory.
     Peer {
         /// The lines that a warp stores together arrive together, as LL128 needs.
         whole_lines: bool,
@@ -26,6 +26,9 @@ pub enum Path {
 impl Path {
     /// A path that allows everything.
     pub const IDEAL: Path = Path::Peer { whole_lines: true, coherent: true };
+
+    /// Between hosts of one NVLink domain. They map each other's arenas, but not users' buffers.
+    pub const ACROSS_NVLINK_DOMAIN: Path = Path::Peer { whole_lines: true, coherent: false };
 
     /// The protocol of a connection on this path, in a call that asks for `wanted`. A kernel knows
     /// one protocol with flags in the data, and Simple, which every path carries.
@@ -61,6 +64,8 @@ impl Path {
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Paths {
     hosts: Arc<[usize]>,
+    /// Each rank's NVLink domain, if any domain has several hosts.
+    domains: Option<Arc<[usize]>>,
     within: Path,
     between: Path,
     /// The pairs that differ from the rest, lower rank first.
@@ -70,7 +75,24 @@ pub struct Paths {
 impl Paths {
     /// `hosts` has a number for each rank, which is equal for the ranks of one host.
     pub fn new(hosts: impl IntoIterator<Item = usize>, within: Path, between: Path) -> Paths {
-        Paths { hosts: hosts.into_iter().collect(), within, between, exceptions: BTreeMap::new() }
+        let hosts = hosts.into_iter().collect();
+        Paths { hosts, domains: None, within, between, exceptions: BTreeMap::new() }
+    }
+
+    /// `domains` has a number for each rank, which is equal for the ranks of one host, and for those of
+    /// hosts that share an NVLink domain.
+    #[must_use]
+    pub fn with_domains(self, domains: impl IntoIterator<Item = usize>) -> Paths {
+        let (domains, mut first_hosts) = (Arc::from_iter(domains), BTreeMap::new());
+        let mut members = domains.iter().zip(self.hosts.iter());
+        let spans =
+            members.any(|(&domain, &host)| *first_hosts.entry(domain).or_insert(host) != host);
+        Paths { domains: spans.then_some(domains), ..self }
+    }
+
+    /// A host that shares no NVLink domain is a domain by itself.
+    fn domains(&self) -> &[usize] {
+        self.domains.as_ref().unwrap_or(&self.hosts)
     }
 
     pub fn one_host(ranks: usize) -> Paths {
@@ -82,7 +104,8 @@ impl Paths {
     pub fn among_first(&self, ranks: usize) -> Paths {
         let exceptions = self.exceptions.iter().filter(|it| it.0.1.index() < ranks);
         let exceptions = exceptions.map(|(&pair, &path)| (pair, path)).collect();
-        Paths { hosts: self.hosts[..ranks].into(), exceptions, ..*self }
+        let paths = Paths { hosts: self.hosts[..ranks].into(), domains: None, exceptions, ..*self };
+        paths.with_domains(self.domains()[..ranks].iter().copied())
     }
 
     /// Gives one pair a path of its own.
@@ -97,6 +120,9 @@ impl Paths {
         match self.exceptions.get(&(one.min(other), one.max(other))) {
             Some(&path) => path,
             None if self.hosts[one.index()] == self.hosts[other.index()] => self.within,
+            None if self.domains()[one.index()] == self.domains()[other.index()] => {
+                Path::ACROSS_NVLINK_DOMAIN
+            }
             None => self.between,
         }
     }
@@ -107,10 +133,18 @@ impl Paths {
         (0..self.hosts.len()).filter(move |&it| self.hosts[it] == host).map(Rank::new)
     }
 
+    /// The number of `rank` among the ranks of its host, or of its NVLink domain if it is in one.
+    pub fn number_in_domain(&self, rank: Rank) -> usize {
+        let domains = self.domains();
+        domains[..rank.index()].iter().filter(|&&it| it == domains[rank.index()]).count()
+    }
+
     /// Whether some two ranks have a path of which `holds` is true.
     pub fn any(&self, holds: impl Fn(Path) -> bool) -> bool {
-        let several = self.hosts.iter().any(|&host| host != self.hosts[0]);
+        let domains = self.domains();
+        let several = domains.iter().any(|&domain| domain != domains[0]);
         let usual = [self.within].into_iter().chain(several.then_some(self.between));
+        let usual = usual.chain(self.domains.is_some().then_some(Path::ACROSS_NVLINK_DOMAIN));
         usual.chain(self.exceptions.values().copied()).any(holds)
     }
 }

@@ -92,6 +92,9 @@ impl Driver for HostMemory {
     }
 
     fn allocate(&self, bytes: usize, kind: MemoryKind) -> Result<Address> {
+        if kind == MemoryKind::Fabric {
+            return Err(Error::device("the CPU has no fabric handles"));
+        }
         let shared = matches!(kind, MemoryKind::Shared | MemoryKind::Polled);
         let allocate = || {
             let file = shared.then(|| nameless_file(bytes)).transpose()?;

@@ -175,6 +175,8 @@ pub enum MemoryKind {
     Shared,
     /// Shared, and written by peers while a kernel polls it.
     Polled,
+    /// Polled, and exported by a fabric handle, which the other hosts of an NVLink domain can import too.
+    Fabric,
     /// The host and the device both use it, at one address.
     Host,
 }
@@ -182,7 +184,7 @@ pub enum MemoryKind {
 /// What another process needs to map an allocation.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Export {
-    /// At most 64 bytes.
+    /// At most 64 bytes, but for memory of [`MemoryKind::Fabric`].
     pub handle: Vec<u8>,
     /// Where the allocation starts for its owner.
     pub base: Address,

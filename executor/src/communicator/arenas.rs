@@ -1,4 +1,4 @@
-//! A rank's arena, and its mappings of those of its host's other processes.
+//! A rank's arena, and its mappings of those of other processes, on its host or in its NVLink domain.
 
 use super::watch::Presence;
 use crate::{Address, Buffer, Device, Result};

@@ -130,7 +130,7 @@ impl Context<'_> {
             plan.launch.flags |= LAUNCH_ZERO_COPY;
         }
         // Only the interpreter records a trace, and tells a proxy what it runs.
-        plan.short.take_if(|_| trace || self.network.is_some());
+        plan.short.take_if(|_| trace || self.world.layout.networked);
         check_launch(plan, programs, &site, elements).map_err(|fault| {
             Error::usage(format!("`{name}` cannot run, by a fault in msccl itself: {fault}"))
         })

@@ -252,7 +252,7 @@ unsafe fn launch(comm: &Communicator, item: &Item, stream: Stream) -> Result<()>
     let Item::Work(work) = item else {
         return comm.faults.asking(|| lock(&comm.state).resources.launcher.join(gpu, stream));
     };
-    if let Some(network) = &comm.network {
+    if let Some(network) = comm.network.as_ref().filter(|_| comm.world.layout.networked) {
         let captured = gpu.capture_id(stream)?.is_some();
         match work {
             Work::Collective(..) | Work::Flows(..) => network.expect(1, captured),

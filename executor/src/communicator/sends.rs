@@ -68,11 +68,7 @@ impl Sends {
             return Ok(pair);
         }
         let World { rank, paths, layout, arenas, .. } = cx.world;
-        let offset = |of: usize| {
-            layout.pair_offset(
-                paths.on_host_of(Rank::new(of)).take_while(|it| it.index() != of).count(),
-            )
-        };
+        let offset = |of: usize| layout.pair_offset(paths.number_in_domain(Rank::new(of)));
         let mut queue = || cx.resources.control.store(&[0u64; 1 + MAX_QUEUE_TEAMS as usize]);
         let (send_queue, receive_queue) = (queue()?, queue()?);
         let [local, remote] = match cx.network.filter(|_| cx.world.path_to(peer).is_network()) {

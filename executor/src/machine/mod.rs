@@ -24,6 +24,8 @@ const DETECTION_VARIABLES: [&str; 3] = ["NCCL_TOPO_FILE", "NCCL_IB_HCA", "NCCL_I
 pub(crate) struct Wishes {
     pub described: Option<Arc<Described>>,
     pub peer_level: Option<PeerLevel>,
+    /// Hosts are to use the network even if they share an NVLink domain.
+    shuns_nvlink_domains: bool,
     for_detection: BTreeMap<String, String>,
     /// NCCL_CROSS_NIC is 0: an RDMA port reaches only its like on other hosts.
     has_separate_rails: bool,
@@ -50,11 +52,13 @@ impl Wishes {
         };
         let for_detection =
             DETECTION_VARIABLES.iter().filter_map(|&it| Some((it.into(), set(it)?)));
+        let peer_level =
+            PeerLevel::from_vars(&set).inspect_err(|it| log.unhonoured(it)).unwrap_or(None);
+        let admits_domains = peer_level.unwrap_or_default().admits_nvlink_domains(&set);
         Ok(Wishes {
             described: described.transpose()?,
-            peer_level: PeerLevel::from_vars(&set)
-                .inspect_err(|it| log.unhonoured(it))
-                .unwrap_or(None),
+            peer_level,
+            shuns_nvlink_domains: admits_domains.inspect_err(|it| log.unhonoured(it)) == Ok(false),
             for_detection: for_detection.collect(),
             has_separate_rails: byte("NCCL_CROSS_NIC") == Some(0),
             gid_index: byte("NCCL_IB_GID_INDEX"),

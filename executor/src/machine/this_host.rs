@@ -45,10 +45,11 @@ impl ThisHost {
         let mut found = lock(FOUND.get());
         let host = found.entry(wishes.for_detection.clone());
         let host = host.or_insert_with(|| Arc::new(Self::of(&detector(wishes))));
-        let notes = host.inventory.notes.iter();
-        notes
-            .filter(|it| it.starts_with("ignored NCCL_TOPO_FILE"))
-            .for_each(|it| log.unhonoured(it));
+        let is_warning = |note: &&String| {
+            note.starts_with("ignored NCCL_TOPO_FILE")
+                || (note.starts_with("found no NVLink domain") && !wishes.shuns_nvlink_domains)
+        };
+        host.inventory.notes.iter().filter(is_warning).for_each(|it| log.unhonoured(it));
         Arc::clone(host)
     }
 
@@ -79,6 +80,13 @@ impl ThisHost {
             place: self.number_of(device).map(|it| (it, self.inventory.gpus.len())),
             inventory: self.digest,
         }
+    }
+
+    /// The NVLink domain that the device is in, unless the variables rule its use out.
+    pub fn nvlink_domain(&self, device: &DeviceInfo, wishes: &Wishes) -> Option<String> {
+        let gpu = &self.inventory.gpus[self.number_of(device)?];
+        let is_usable = device.backend == Backend::Cuda && !wishes.shuns_nvlink_domains;
+        gpu.nvlink_domain.clone().filter(|_| is_usable)
     }
 
     pub fn has_detected(&self, device: &DeviceInfo) -> bool {

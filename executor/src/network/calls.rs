@@ -41,7 +41,8 @@ pub(super) struct Calls {
     /// The kernel's epoch at the latest call.
     epoch: u64,
     tables: Tables,
-    hosts: Hosts,
+    /// Headers for the ranks of its own go straight to their arenas.
+    domains: Hosts,
     neighbours: Vec<usize>,
     /// Those of the latest call.
     peers: Arc<[Rank]>,
@@ -55,7 +56,7 @@ pub(super) struct Calls {
 
 impl Calls {
     /// Connects to the rank's neighbours in the tree.
-    pub fn new(links: &mut Links, hosts: &Hosts, tables: Tables) -> Calls {
+    pub fn new(links: &mut Links, domains: &Hosts, tables: Tables) -> Calls {
         let tree = || tree_peers(links.rank, links.ranks());
         let (peers, neighbours) = (
             tree().map(Rank::new).collect(),
@@ -67,7 +68,7 @@ impl Calls {
             started: 0,
             epoch: 0,
             tables,
-            hosts: hosts.clone(),
+            domains: domains.clone(),
             neighbours,
             peers,
             vote,
@@ -155,7 +156,7 @@ impl Calls {
             .peers
             .iter()
             .chain(former)
-            .filter(|it| self.hosts.apart(links.rank, it.index()))
+            .filter(|it| self.domains.apart(links.rank, it.index()))
             .collect::<smallvec::SmallVec<[_; 16]>>()
         {
             links.send_header(peer.index(), header, last_target.is_some());

@@ -1,15 +1,28 @@
-//! Which ranks share a host.
+//! Which ranks share a host, or an NVLink domain.
 
 use msccl_wiring::{Path, Paths};
 
 /// For each rank, the first rank on its host.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Hosts(Vec<usize>);
 
 impl Hosts {
     pub fn new<T: PartialEq>(identities: &[T]) -> Hosts {
         let first = |identity| identities.iter().take_while(|&it| it != identity).count();
         Hosts(identities.iter().map(first).collect())
+    }
+
+    /// The same, but hosts count as one if all their ranks name the same domain.
+    pub fn joined<T: PartialEq>(&self, domains: &[Option<T>]) -> Hosts {
+        let mut of_host: Vec<_> = domains.iter().map(Option::as_ref).collect();
+        for (domain, &first) in domains.iter().zip(&self.0) {
+            of_host[first] = of_host[first].filter(|&it| Some(it) == domain.as_ref());
+        }
+        let first_in_domain = |&first: &usize| {
+            let is_fellow = |&it: &usize| self.0[it] == it && of_host[it] == of_host[first];
+            of_host[first].and_then(|_| (0..first).find(is_fellow)).unwrap_or(first)
+        };
+        Hosts(self.0.iter().map(first_in_domain).collect())
     }
 
     pub fn are_several(&self) -> bool {
@@ -38,8 +51,9 @@ impl Hosts {
     }
 
     /// The paths if every two ranks of a host had an ideal one.
-    pub fn ideal_paths(&self, cpu: bool) -> Paths {
+    pub fn ideal_paths(&self, domains: &Hosts, cpu: bool) -> Paths {
         Paths::new(self.0.iter().copied(), Path::IDEAL, Path::Network { zero_copy: cpu })
+            .with_domains(domains.0.iter().copied())
     }
 
     /// Schedules take a node to be a run of consecutive ranks, and all nodes to be of one size. This
@@ -57,6 +71,14 @@ impl Hosts {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_host_joins_a_domain_only_if_all_its_ranks_name_it() {
+        let hosts = Hosts::new(b"aabbccddee");
+        let domains = b"xxyyxxx-yx".map(|it| (it != b'-').then_some(it));
+        assert_eq!(hosts.joined(&domains), Hosts::new(b"aabbaaddee"));
+        assert_eq!(hosts.joined(&[None::<u8>; 10]), hosts);
+    }
 
     #[test]
     fn no_node_spans_hosts() {

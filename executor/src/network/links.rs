@@ -462,6 +462,11 @@ impl Links {
         self.links.iter().all(|link| link.delivered > 0)
     }
 
+    /// Whether `peer` has said goodbye, or is lost.
+    pub fn is_gone(&self, peer: usize) -> bool {
+        self.by_rank.get(&peer).is_some_and(|&index| self.links[index].gone)
+    }
+
     pub fn all_gone(&self) -> bool {
         self.links.iter().all(|link| link.gone)
     }

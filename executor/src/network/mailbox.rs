@@ -29,9 +29,14 @@ pub(crate) struct Mailbox {
 }
 
 impl Mailbox {
+    /// Those of the inbox, and of the outbox. Within one NVLink domain both are empty.
+    pub(super) fn box_bytes(layout: &ArenaLayout) -> u64 {
+        if layout.networked { layout.bytes } else { 0 }
+    }
+
     /// Those of the outbox and the notices.
     pub(super) fn bytes(layout: &ArenaLayout) -> usize {
-        layout.bytes as usize + NOTICES_READ as usize + size_of::<u64>()
+        Self::box_bytes(layout) as usize + NOTICES_READ as usize + size_of::<u64>()
     }
 
     pub(super) fn new(inbox: Address, outbox: Address, layout: &ArenaLayout) -> Mailbox {
@@ -39,7 +44,7 @@ impl Mailbox {
         Mailbox {
             inbox,
             outbox,
-            notices: outbox + layout.bytes,
+            notices: outbox + Self::box_bytes(layout),
             layout: layout.clone(),
             pairs,
             loan,
@@ -66,7 +71,7 @@ impl Mailbox {
         bytes: u64,
     ) -> Option<Address> {
         let (start, length) = match region {
-            Region::Inbox => (self.inbox, self.layout.bytes),
+            Region::Inbox => (self.inbox, Self::box_bytes(&self.layout)),
             Region::Pair => (self.pair(sender).ok()?, self.layout.network_pair.bytes),
             Region::Output { call } => {
                 let (_, output) = lock(&self.loan).clone().filter(|it| it.0 == call)?;

@@ -7,6 +7,10 @@
 //!
 //! A rank connects to a peer when the two first have something to say to each other. From the start it is also
 //! connected to its neighbours in a binary tree of all ranks, along which a failure reaches every host.
+//!
+//! Ranks of different hosts in one NVLink domain, which are *fabric peers*, store to each other's arenas. Their
+//! connections carry no data, and only tell of a failure or a departure. If all ranks are in one domain, there
+//! is no inbox or outbox, and the proxy hears nothing of calls.
 
 mod calls;
 mod hosts;
@@ -47,6 +51,8 @@ pub(crate) trait Alarm: Send + Sync {
     fn check(&self) -> Result<()>;
     /// Fails the communicator, and frees every call that waits.
     fn raise(&self, error: Error);
+    /// A fabric peer has left, so a call that waits for it must fail.
+    fn note_departure(&self, peer: usize);
 }
 
 /// A rank's end of the network, before any message moves.
@@ -55,26 +61,29 @@ pub(crate) struct Port {
     device: Device,
     // Dropped before the memory that it uses.
     links: Links,
-    memory: (Buffer, Arc<Inbox>),
+    memory: (Buffer, Option<Arc<Inbox>>),
 }
 
 impl Port {
-    /// `signer` has the same key on all ranks, which is a secret of theirs.
+    /// `signer` has the same key on all ranks, which is a secret of theirs. There is an inbox if the layout is
+    /// networked.
     pub fn open(
         device: &Device,
-        (layout, inbox): (&ArenaLayout, &Arc<Inbox>),
+        (layout, inbox): (&ArenaLayout, Option<Arc<Inbox>>),
         devices: &Devices,
         (rank, signer): (usize, Signer),
         options: &Options,
     ) -> Result<Port> {
         let memory = device.allocate_as(Mailbox::bytes(layout), MemoryKind::Host)?;
-        let notices = layout.bytes..Mailbox::bytes(layout) as u64;
-        layout.flags().into_iter().chain([notices]).try_for_each(|it| memory.zero_fresh(it))?;
-        let mailbox = Mailbox::new(inbox.on_host(), memory.address(), layout);
+        let notices = Mailbox::box_bytes(layout)..Mailbox::bytes(layout) as u64;
+        let flags = layout.flags().into_iter().filter(|_| layout.networked);
+        flags.chain([notices]).try_for_each(|it| memory.zero_fresh(it))?;
+        let on_host = inbox.as_ref().map_or(memory.address(), |it| it.on_host());
+        let mailbox = Mailbox::new(on_host, memory.address(), layout);
         // SAFETY: the memory is kept for longer than the links.
         let links =
             unsafe { Links::open(&mailbox, (device.ordinal(), devices), rank, signer, options) }?;
-        Ok(Port { mailbox, device: device.clone(), links, memory: (memory, Arc::clone(inbox)) })
+        Ok(Port { mailbox, device: device.clone(), links, memory: (memory, inbox) })
     }
 
     pub fn address(&self) -> Result<Vec<u8>> {
@@ -90,12 +99,21 @@ impl Port {
         unsafe { self.links.introduce(host, address) }
     }
 
-    /// Called by all ranks. It returns when the rank's neighbours in the tree have been heard.
-    pub fn start(self, hosts: &Hosts, alarm: Arc<dyn Alarm>) -> Result<Network> {
+    /// Called by all ranks. It returns when the rank's neighbours in the tree and its fabric peers have been heard.
+    pub fn start(
+        self,
+        (domains, fabric_peers): (&Hosts, &[usize]),
+        alarm: Arc<dyn Alarm>,
+    ) -> Result<Network> {
         let Port { mailbox, device, links, memory } = self;
         let tables = Tables::default();
-        let proxy =
-            Proxy::new(links, (mailbox.clone(), hosts), Arc::clone(&tables), Arc::clone(&alarm));
+        let proxy = Proxy::new(
+            links,
+            mailbox.clone(),
+            (domains, fabric_peers),
+            Arc::clone(&tables),
+            Arc::clone(&alarm),
+        );
         let progress = Progress::start(proxy, device.driver().gpu().is_some())?;
         let network = Network {
             mailbox,
@@ -124,7 +142,7 @@ pub(crate) struct Network {
     progress: Arc<Progress>,
     /// The host's addresses of the pairs' memory that the device may use.
     pinned: Mutex<Vec<Address>>,
-    _memory: (Buffer, Arc<Inbox>),
+    _memory: (Buffer, Option<Arc<Inbox>>),
 }
 
 impl Network {

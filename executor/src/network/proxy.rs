@@ -12,6 +12,8 @@ use std::time::{Duration, Instant};
 /// How long a rank that leaves waits for its peers to confirm what it sent, and one that has failed.
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(10);
 const CLOSE_TIMEOUT_AFTER_FAULT: Duration = Duration::from_millis(200);
+/// Nothing wakes the proxy for a call that stays off the network, yet the fabric peers must hear if one fails.
+const FAULT_POLL: Duration = Duration::from_millis(100);
 
 pub(super) struct Proxy {
     pub links: Links,
@@ -20,6 +22,8 @@ pub(super) struct Proxy {
     calls: Calls,
     /// Those with which this rank has had a send or a receive.
     pairs: Vec<Pair>,
+    /// Those that have not left.
+    fabric_peers: Vec<usize>,
     /// The peers have been told, and nothing more is forwarded.
     failed: bool,
 }
@@ -27,12 +31,16 @@ pub(super) struct Proxy {
 impl Proxy {
     pub fn new(
         mut links: Links,
-        (mailbox, hosts): (Mailbox, &Hosts),
+        mailbox: Mailbox,
+        (domains, fabric_peers): (&Hosts, &[usize]),
         tables: Tables,
         alarm: Arc<dyn Alarm>,
     ) -> Proxy {
-        let calls = Calls::new(&mut links, hosts, tables);
-        Proxy { links, mailbox, alarm, calls, pairs: Vec::new(), failed: false }
+        let calls = Calls::new(&mut links, domains, tables);
+        // No data will make these connections, and only they can tell that such a peer has left.
+        fabric_peers.iter().for_each(|&it| _ = links.link_to(it));
+        let fabric_peers = fabric_peers.into();
+        Proxy { links, mailbox, alarm, calls, pairs: Vec::new(), fabric_peers, failed: false }
     }
 
     /// A receiver connects too, so that it learns of a sender that dies before its first message.
@@ -59,7 +67,14 @@ impl Proxy {
             self.links.flush();
             self.alarm.raise(error);
         }
+        let departed = self.fabric_peers.extract_if(.., |it| self.links.is_gone(*it));
+        departed.for_each(|peer| self.alarm.note_departure(peer));
         moved
+    }
+
+    /// How long it may go without a step while no launch needs it.
+    pub fn longest_sleep(&self) -> Duration {
+        if self.fabric_peers.is_empty() || self.failed { Duration::MAX } else { FAULT_POLL }
     }
 
     /// A peer that still needs something that a call has written. That may be in the call's own buffers.

@@ -132,11 +132,11 @@ impl Progress {
             self.asleep.store(true, SeqCst);
             let launched =
                 if self.captured.load(SeqCst) { u64::MAX } else { self.launched.load(SeqCst) };
-            let polls = proxy.awaits_kernel(launched);
+            let (polls, longest) = (proxy.awaits_kernel(launched), proxy.longest_sleep());
             drop(guard);
             if !self.leaving.load(SeqCst) && self.borrowed.load(SeqCst) == borrowed {
                 let nap = (idle / 1000).clamp(SHORTEST_NAP, LONGEST_NAP);
-                self.bell.sleep(&network, if polls { nap } else { until_beat });
+                self.bell.sleep(&network, if polls { nap } else { until_beat.min(longest) });
             }
             if !self.asleep.swap(false, SeqCst) {
                 worked = Instant::now();

@@ -13,6 +13,7 @@ mod gpus;
 mod holds;
 mod logs;
 mod meetings;
+mod nvlink_domains;
 #[allow(dead_code, reason = "the suite uses the rest")]
 #[path = "../suite/ordering/mod.rs"]
 mod ordering;

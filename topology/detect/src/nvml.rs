@@ -126,6 +126,13 @@ impl<'a> Device<'a> {
                 None => links.push(GpuLink { to, count: 1.0, gb_per_s: None }),
             }
         }
+        let nvlink_domain = self.nvlink_domain().unwrap_or_else(|problem| {
+            notes.push(format!("found no NVLink domain for {}: {problem}", self.bus_id));
+            None
+        });
+        // A GPU that has lost its links may still be registered with the fabric.
+        let nvlink_domain =
+            nvlink_domain.filter(|_| links.iter().any(|it| it.to == LinkEnd::NvSwitch));
         links.extend(self.links_to_cpu());
         let unreachable =
             all.iter().filter(|peer| peer.handle != handle && self.lacks_access_to(peer));
@@ -134,10 +141,32 @@ impl<'a> Device<'a> {
             model: named.ok().map(|()| text(&name)),
             arch: known.ok().map(|()| format!("sm_{}", 10 * major + minor)),
             links,
+            nvlink_domain,
             without_peer_access: unreachable.map(|peer| peer.bus_id.clone()).collect(),
             ..Gpu::default()
         };
         Identified { uuid: text(&uuid), gpu }
+    }
+
+    /// `None` for a GPU whose NVLinks stay within its host. Those on an HGX board's switches are
+    /// registered with a fabric too, but have a cluster UUID of zeros.
+    fn nvlink_domain(&self) -> Result<Option<String>, String> {
+        // Later versions of the record only add to the second, which all drivers for CUDA 12.8 know.
+        let version = 2 << 24 | size_of::<sys::nvmlGpuFabricInfo_v2_t>() as u32;
+        // SAFETY: the record has only integers, for which zero is valid.
+        let mut info = sys::nvmlGpuFabricInfoV_t { version, ..unsafe { std::mem::zeroed() } };
+        if nvml!(self.library, nvmlDeviceGetGpuFabricInfoV(self.handle, &mut info)).is_err() {
+            return Ok(None);
+        }
+        match u32::from(info.state) {
+            sys::NVML_GPU_FABRIC_STATE_NOT_SUPPORTED => return Ok(None),
+            sys::NVML_GPU_FABRIC_STATE_COMPLETED => status(info.status).map_err(|code| {
+                format!("its registration with the fabric has failed: {}", reason(code))
+            })?,
+            _ => return Err("its registration with the fabric is not complete".into()),
+        }
+        let cluster = u128::from_be_bytes(info.clusterUuid);
+        Ok((cluster != 0).then(|| format!("{cluster:032x}.{}", info.cliqueId)))
     }
 
     /// A field whose value is an unsigned integer. `scope` is the number of a link.

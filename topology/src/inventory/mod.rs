@@ -74,6 +74,8 @@ pub struct Gpu {
     pub links: Vec<GpuLink>,
     /// The bus ids of the GPUs whose memory it is known not to reach.
     pub without_peer_access: Vec<String>,
+    /// NVML's cluster UUID and clique. It is the same for GPUs of different hosts that NVLink joins.
+    pub nvlink_domain: Option<String>,
 }
 
 /// NVLink, xGMI or chip-to-chip links, as the GPU at one end tells of them.

@@ -43,6 +43,7 @@ use msccl_kernels::Fp8Flavour;
 use std::ffi::CString;
 use std::ptr::null_mut;
 use std::sync::{Mutex, OnceLock};
+use virtual_memory::Sharing;
 
 fn checked(call: &str, code: CUresult) -> Result<()> {
     match code {
@@ -210,7 +211,10 @@ impl Driver for Cuda {
                 let flags = sys::CU_MEMHOSTALLOC_PORTABLE | sys::CU_MEMHOSTALLOC_DEVICEMAP;
                 cu!(cuMemHostAlloc(&mut host, bytes, flags)).map(|()| host as Address)
             } else if kind == MemoryKind::Polled && self.has_virtual_memory {
-                self.reserve_and_map(bytes, None)
+                self.reserve_and_map(bytes, Sharing::Descriptor, None)
+            } else if kind == MemoryKind::Fabric {
+                self.check_fabric_handles()?;
+                self.reserve_and_map(bytes, Sharing::Fabric, None)
             } else {
                 cu!(cuMemAlloc_v2(&mut device, bytes)).map(|()| device)
             }
@@ -262,10 +266,10 @@ impl Driver for Cuda {
     }
 
     fn import(&self, export: &Export) -> Result<Address> {
-        // What is not an IPC handle names an offer of virtual memory.
+        // What is not an IPC handle is of virtual memory.
         let Ok(reserved) = bytemuck::try_pod_read_unaligned(&export.handle) else {
-            return self
-                .beside_capture(|| self.reserve_and_map(export.bytes as usize, Some(export)));
+            let (bytes, sharing) = (export.bytes as usize, Sharing::of(export));
+            return self.beside_capture(|| self.reserve_and_map(bytes, sharing, Some(export)));
         };
         let flags = sys::CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS as u32;
         self.beside_capture(|| {

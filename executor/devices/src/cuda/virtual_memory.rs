@@ -2,18 +2,54 @@
 //!
 //! An arena is of this kind for two reasons. Its pages can be given back while captured graphs keep
 //! its addresses. And the driver counts every mapping of the pages, so their owner may free them, or
-//! die, while a peer still stores to them.
+//! die, while a peer still stores to them. It is also the only kind that another host can map.
 
 use super::{Attribute, Cuda, attribute};
 use crate::descriptors::{self, Offer};
 use crate::{Address, Export};
 use cudarc::driver::sys;
-use msccl_base::{Result, lock};
+use msccl_base::{Error, Result, lock};
 use std::collections::{BTreeMap, BTreeSet};
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 
 const DESCRIPTOR: sys::CUmemAllocationHandleType =
     sys::CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+const FABRIC: sys::CUmemAllocationHandleType =
+    sys::CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_FABRIC;
+/// Precedes a fabric handle in an export, since an IPC handle has the same length.
+const FABRIC_TAG: &[u8] = b"fabric";
+
+/// How other processes get the pages.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Sharing {
+    /// By a file descriptor, which only reaches those of this host.
+    Descriptor,
+    /// By a fabric handle, which is plain bytes and serves on all hosts of the NVLink domain.
+    Fabric,
+}
+
+impl Sharing {
+    pub fn of(export: &Export) -> Sharing {
+        fabric_handle(export).map_or(Sharing::Descriptor, |_| Sharing::Fabric)
+    }
+}
+
+fn fabric_handle(export: &Export) -> Option<sys::CUmemFabricHandle> {
+    let data = export.handle.strip_prefix(FABRIC_TAG)?.try_into().ok()?;
+    Some(sys::CUmemFabricHandle { data })
+}
+
+fn import_pages(export: &Export) -> Result<sys::CUmemGenericAllocationHandle> {
+    let mut pages = 0;
+    if let Some(mut handle) = fabric_handle(export) {
+        cu!(cuMemImportFromShareableHandle(&mut pages, (&raw mut handle).cast(), FABRIC))?;
+    } else {
+        let descriptor = descriptors::take(&export.handle)?;
+        let number = descriptor.as_raw_fd() as usize;
+        cu!(cuMemImportFromShareableHandle(&mut pages, number as *mut _, DESCRIPTOR))?;
+    }
+    Ok(pages)
+}
 
 #[derive(Default)]
 pub(super) struct Reservations {
@@ -24,6 +60,7 @@ pub(super) struct Reservations {
 
 struct Reservation {
     bytes: usize,
+    sharing: Sharing,
     /// `None` while nothing is mapped there.
     pages: Option<sys::CUmemGenericAllocationHandle>,
     offer: Option<Offer>,
@@ -44,10 +81,23 @@ pub(super) fn is_usable(device: sys::CUdevice) -> bool {
 }
 
 impl Cuda {
-    fn properties(&self) -> sys::CUmemAllocationProp {
+    pub(super) fn check_fabric_handles(&self) -> Result<()> {
+        let supported = Attribute::CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_FABRIC_SUPPORTED;
+        if !self.has_virtual_memory {
+            Err(Error::device(
+                "fabric handles need virtual memory, which is off (NCCL_CUMEM_ENABLE)",
+            ))
+        } else if attribute(self.device, supported)? == 0 {
+            Err(Error::device("the driver has no fabric handles for this GPU"))
+        } else {
+            Ok(())
+        }
+    }
+
+    fn properties(&self, sharing: Sharing) -> sys::CUmemAllocationProp {
         sys::CUmemAllocationProp {
             type_: sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED,
-            requestedHandleTypes: DESCRIPTOR,
+            requestedHandleTypes: if sharing == Sharing::Fabric { FABRIC } else { DESCRIPTOR },
             location: location(self.device),
             win32HandleMetaData: std::ptr::null_mut(),
             allocFlags: sys::CUmemAllocationProp_st__bindgen_ty_1 {
@@ -64,34 +114,35 @@ impl Cuda {
     }
 
     /// Reserves addresses, and maps a peer's pages there, or else new ones.
-    pub(super) fn reserve_and_map(&self, bytes: usize, export: Option<&Export>) -> Result<Address> {
+    pub(super) fn reserve_and_map(
+        &self,
+        bytes: usize,
+        sharing: Sharing,
+        export: Option<&Export>,
+    ) -> Result<Address> {
         let (mut page, mut address) = (0, 0);
         let recommended =
             sys::CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_RECOMMENDED;
-        cu!(cuMemGetAllocationGranularity(&mut page, &self.properties(), recommended))?;
+        cu!(cuMemGetAllocationGranularity(&mut page, &self.properties(sharing), recommended))?;
         let bytes = bytes.next_multiple_of(page);
         cu!(cuMemAddressReserve(&mut address, bytes, page, 0, 0))?;
         lock(&self.reservations)
             .by_address
-            .insert(address, Reservation { bytes, pages: None, offer: None });
+            .insert(address, Reservation { bytes, sharing, pages: None, offer: None });
         self.map(address, export).map(|()| address).inspect_err(|_| self.unreserve(address))
     }
 
     pub(super) fn map(&self, address: Address, export: Option<&Export>) -> Result<()> {
-        let imported = export.map(|it| descriptors::take(&it.handle)).transpose()?;
+        // This may wait for the exporter, so it must not happen under the lock.
+        let imported = export.map(import_pages).transpose()?;
         let Reservations { by_address, readers } = &mut *lock(&self.reservations);
         let Some(reservation) = by_address.get_mut(&address).filter(|it| it.pages.is_none()) else {
-            return Ok(());
+            return imported.map_or(Ok(()), |pages| cu!(cuMemRelease(pages)));
         };
-        let (mut pages, bytes) = (0, reservation.bytes);
-        match &imported {
-            Some(descriptor) => cu!(cuMemImportFromShareableHandle(
-                &mut pages,
-                descriptor.as_raw_fd() as usize as *mut _,
-                DESCRIPTOR
-            )),
-            None => cu!(cuMemCreate(&mut pages, bytes, &self.properties(), 0)),
-        }?;
+        let (mut pages, bytes) = (imported.unwrap_or(0), reservation.bytes);
+        if imported.is_none() {
+            cu!(cuMemCreate(&mut pages, bytes, &self.properties(reservation.sharing), 0))?;
+        }
         cu!(cuMemMap(address, bytes, 0, pages, 0)).inspect_err(|_| _ = cu!(cuMemRelease(pages)))?;
         reservation.pages = Some(pages);
         // Each rank maps a peer's pages for itself.
@@ -121,16 +172,22 @@ impl Cuda {
     /// `None` for other memory.
     pub(super) fn export_reserved(&self, address: Address) -> Result<Option<Export>> {
         let mut reservations = lock(&self.reservations);
-        let Some(Reservation { bytes, pages: Some(pages), offer }) =
+        let Some(Reservation { bytes, sharing, pages: Some(pages), offer }) =
             reservations.by_address.get_mut(&address)
         else {
             return Ok(None);
         };
+        let export = |handle| Some(Export { handle, base: address, bytes: *bytes as u64 });
+        if *sharing == Sharing::Fabric {
+            let mut handle = sys::CUmemFabricHandle { data: [0; 64] };
+            cu!(cuMemExportToShareableHandle((&raw mut handle).cast(), *pages, FABRIC, 0))?;
+            return Ok(export([FABRIC_TAG, &handle.data].concat()));
+        }
         let mut descriptor = -1;
         cu!(cuMemExportToShareableHandle((&raw mut descriptor).cast(), *pages, DESCRIPTOR, 0))?;
         // SAFETY: the driver has made the descriptor for us.
         let offer = offer.insert(Offer::new(unsafe { OwnedFd::from_raw_fd(descriptor) })?);
-        Ok(Some(Export { handle: offer.name.to_vec(), base: address, bytes: *bytes as u64 }))
+        Ok(export(offer.name.to_vec()))
     }
 
     pub(super) fn withdraw_offer(&self, address: Address) {

@@ -200,6 +200,7 @@ impl Driver for Hip {
         self.beside_capture(|| match kind {
             MemoryKind::Private | MemoryKind::Shared => hip!(hipMalloc(&mut memory, bytes)),
             MemoryKind::Polled => hip!(hipExtMallocWithFlags(&mut memory, bytes, polled)),
+            MemoryKind::Fabric => Err(Error::device("HIP has no fabric handles")),
             MemoryKind::Host => hip!(hipHostMalloc(&mut memory, bytes, HOST)),
         })?;
         if memory.is_null() {

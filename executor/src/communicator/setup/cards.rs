@@ -32,6 +32,7 @@ pub(super) struct Card {
     pub cores: String,
     pub device: DeviceInfo,
     pub whereabouts: Whereabouts,
+    pub nvlink_domain: Option<String>,
     /// Of the whole GPU.
     pub budget: Option<Budget>,
 }
@@ -84,6 +85,7 @@ pub(super) fn introduce(
         cores: host::allowed_cores(),
         device: device.driver().info().clone(),
         whereabouts: this_host.whereabouts(device.driver().info()),
+        nvlink_domain: this_host.nvlink_domain(device.driver().info(), &options.machine),
         budget,
     };
     Ok((launcher, card))

@@ -21,9 +21,11 @@ use std::sync::Arc;
 #[derive(Serialize, Deserialize)]
 struct ArenaOffer {
     address: Address,
-    /// The arena and the presence, if any rank of its host is in another process. The arena's may
-    /// have failed, and those ranks then reach this one through host memory.
-    exports: Option<(std::result::Result<Export, String>, Export)>,
+    /// If another process of its host or of its NVLink domain is to map it. It may have failed, and the
+    /// ranks of its host then reach this one through host memory.
+    arena: Option<std::result::Result<Export, String>>,
+    /// If any rank of its host is in another process.
+    presence: Option<Export>,
     /// If any host has several processes.
     directory: Option<Export>,
     report: Report,
@@ -57,11 +59,11 @@ impl Memory {
         topology: Option<&Topology>,
     ) -> Result<Memory> {
         let ((mut arenas, directory), offers) = share_part(bootstrap, offer_arena(job, topology))?;
-        let mut paths = job.hosts.ideal_paths(job.device.driver().gpu().is_none());
+        let mut paths = job.hosts.ideal_paths(job.domains, job.device.driver().gpu().is_none());
         paths::narrow(&mut paths, offers.iter().map(|it| &it.report));
 
         let imported = import_arenas(job, &paths, &offers, &mut arenas);
-        let (peers, failures) = match (job.has_processes, imported) {
+        let (peers, failures) = match (job.has_processes || job.domains != job.hosts, imported) {
             (false, imported) => (imported?.0, Vec::new()),
             (true, imported) => share_part(bootstrap, imported)?,
         };
@@ -69,10 +71,11 @@ impl Memory {
         let path_to = |peer| paths.between(Rank::new(job.rank), Rank::new(peer));
         arenas.retain(|peer| !path_to(peer).uses_inbox());
 
-        let ((inbox, mut port), inboxes) = match paths.any(Path::uses_inbox) {
-            true => share_part(bootstrap, offer_inbox(job, &paths, bootstrap))?,
-            false => Default::default(),
-        };
+        let ((inbox, mut port), inboxes) =
+            match paths.any(Path::uses_inbox) || job.hosts.are_several() {
+                true => share_part(bootstrap, offer_inbox(job, &paths, bootstrap))?,
+                false => Default::default(),
+            };
         let connect = || {
             let mut addresses = Vec::new();
             for (peer, offer) in offers.iter().enumerate() {
@@ -133,23 +136,29 @@ fn offer_arena(
     let one_process = hosts.ranks_with(rank).all(|peer| job.is_local(peer));
     // On the CPU, shared memory takes a descriptor, of which a thousand threads would have too few.
     let private = one_process && device.driver().gpu().is_none();
-    let kind = if private { MemoryKind::Private } else { MemoryKind::Polled };
+    let has_fabric_peers = job.fabric_peers().next().is_some();
+    let kind = match (private, has_fabric_peers) {
+        (true, _) => MemoryKind::Private,
+        (false, false) => MemoryKind::Polled,
+        (false, true) => MemoryKind::Fabric,
+    };
     let arena = Arc::new(Arena::new(device, layout, kind)?);
     let presence = Arc::new(Presence::new(!one_process)?);
     // All ranks must agree on whether buffers may be withheld, so all have a directory or none has.
     let directory =
         job.has_processes.then(|| Directory::new(device, rank, &options.log)).transpose()?;
-    let exports = match one_process {
+    let export = match one_process && !has_fabric_peers {
         true => None,
         // ROCm's IPC fails on many hosts whose kernel driver is of another release.
         false if device.backend() == Backend::Hip => {
-            Some(arena.buffer().export().map_err(|it| it.to_string())).zip(presence.export()?)
+            Some(arena.buffer().export().map_err(|it| it.to_string()))
         }
-        false => Some(Ok(arena.buffer().export()?)).zip(presence.export()?),
+        false => Some(Ok(arena.buffer().export()?)),
     };
     let offer = ArenaOffer {
         address: arena.buffer().address(),
-        exports,
+        arena: export,
+        presence: if one_process { None } else { presence.export()? },
         directory: directory.as_ref().map(Directory::export).transpose()?,
         report,
     };
@@ -170,9 +179,20 @@ fn import_arenas(
         let previous = peers.last().filter(|it| *it.host == *name);
         let host = previous.map_or_else(|| name.into(), |it| Arc::clone(&it.host));
         let path = paths.between(Rank::new(job.rank), Rank::new(peer));
-        let presence = match &offer.exports {
+        let presence = match (&offer.arena, &offer.presence) {
             _ if path.is_network() => None,
-            Some((arena, page)) if !job.is_local(peer) => {
+            (Some(Ok(arena)), _) if job.hosts.apart(job.rank, peer) => {
+                // No page of its host can be mapped here, so the proxy fills in one that stands for it.
+                let presence = Arc::new(Presence::new(false)?);
+                arenas.import(peer, arena, &presence).map_err(|error| {
+                    Error::device(format!(
+                        "cannot map the arena of rank {peer} on {name} over NVLink: {error}; check \
+                         IMEX, or set NCCL_MNNVL_ENABLE=0 to use the network"
+                    ))
+                })?;
+                Some(presence)
+            }
+            (Some(arena), Some(page)) if !job.is_local(peer) => {
                 let presence = Arc::new(Presence::import(page)?);
                 let import =
                     || arenas.import(peer, arena.as_ref().map_err(Error::device)?, &presence);
@@ -202,11 +222,9 @@ fn offer_inbox(
     let Job { device, rank, hosts, layout, this_host, options, .. } = *job;
     let uses_it = |&peer: &usize| paths.between(Rank::new(rank), Rank::new(peer)).uses_inbox();
     let senders: Vec<_> = hosts.ranks_with(rank).filter(uses_it).collect();
-    if senders.is_empty() && !layout.networked {
-        return Ok(Default::default());
-    }
-    let inbox = Arc::new(Inbox::new(device, layout, senders.iter().any(|&it| !job.is_local(it)))?);
-    job.team.keep(Arc::clone(&inbox));
+    let make = || Inbox::new(device, layout, senders.iter().any(|&it| !job.is_local(it)));
+    let inbox = (!senders.is_empty() || layout.networked).then(make).transpose()?.map(Arc::new);
+    inbox.iter().for_each(|it| job.team.keep(Arc::clone(it)));
     if !senders.is_empty() {
         let ranks = msccl_topology::abridge(senders.iter().map(usize::to_string), ", ");
         options
@@ -216,15 +234,16 @@ fn offer_inbox(
     let open = || {
         let devices = this_host.network_devices(device, &options.machine, &options.log);
         let devices = Devices { own_address: bootstrap.own_address(), ..devices };
-        Port::open(device, (layout, &inbox), &devices, (rank, bootstrap.signer()), options)
+        let inbox = inbox.clone().filter(|_| layout.networked);
+        Port::open(device, (layout, inbox), &devices, (rank, bootstrap.signer()), options)
     };
-    let port = layout.networked.then(open).transpose()?;
+    let port = hosts.are_several().then(open).transpose()?;
     let offer = InboxOffer {
-        address: inbox.on_device,
-        export: inbox.export()?,
+        address: inbox.as_ref().map_or(0, |it| it.on_device),
+        export: inbox.as_ref().map(|it| it.export()).transpose()?.flatten(),
         port: port.as_ref().map(Port::address).transpose()?,
     };
-    Ok(((Some(inbox), port), offer))
+    Ok(((inbox, port), offer))
 }
 
 /// Gives the place to which this rank stores for a `peer` of its host.

@@ -2,6 +2,7 @@
 //! is, and what they have loaded. After the last, no call needs a meeting.
 
 mod cards;
+mod domains;
 mod memory;
 mod paths;
 
@@ -12,7 +13,7 @@ use super::world::{BufferAccess, Resources, World};
 use super::{Communicator, State};
 use crate::cpu::Polling;
 use crate::machine::{self, ThisHost};
-use crate::network::{Alarm, Hosts};
+use crate::network::{Alarm, Hosts, Port};
 use crate::{Device, Error, Options, Result};
 use cards::{Card, agree_on_budget, check_alike, introduce};
 use memory::Memory;
@@ -33,6 +34,8 @@ struct Job<'a> {
     options: &'a Options,
     cards: &'a [Card],
     hosts: &'a Hosts,
+    /// As `hosts`, but those that share an NVLink domain count as one.
+    domains: &'a Hosts,
     /// Whether the ranks of any host are in several processes.
     has_processes: bool,
     this_host: &'a ThisHost,
@@ -44,6 +47,11 @@ impl Job<'_> {
     /// Whether `peer` is in this process.
     fn is_local(&self, peer: usize) -> bool {
         self.cards[peer].process == self.cards[self.rank].process
+    }
+
+    /// The ranks of other hosts in this rank's NVLink domain.
+    fn fabric_peers(&self) -> impl Iterator<Item = usize> {
+        self.domains.ranks_with(self.rank).filter(|&peer| self.hosts.apart(self.rank, peer))
     }
 
     fn warn_of_detour(&self, peer: usize, error: &Error) {
@@ -138,12 +146,16 @@ fn build(mut bootstrap: Bootstrap, device: &Device, options: &Options) -> Result
     let options = &options;
     check_alike(cards.iter().map(|card| &card.terms))?;
     let (hosts, ranks, own) = (&cards::hosts(&cards), cards.len(), &cards[rank]);
+    let domains = &domains::find(&mut bootstrap, device, (&cards, hosts), &options.log)?;
     let whereabouts: Vec<_> = cards.iter().map(|card| &card.whereabouts).collect();
     let wishes = (&options.machine, &options.log);
     let topology = machine::topology(&mut bootstrap, (hosts, &whereabouts), this_host, wishes)?;
     let (budget, ranks_per_gpu) = (agree_on_budget(&cards, options), cards::ranks_per_gpu(&cards));
-    let layout =
-        ArenaLayout::new(ranks, hosts.most_ranks(), budget.map_or(Processor::Cpu, Processor::Gpu));
+    let layout = ArenaLayout::new(
+        ranks,
+        domains.most_ranks(),
+        budget.map_or(Processor::Cpu, Processor::Gpu),
+    );
     for memory in [layout.host_pair, layout.network_pair] {
         memory.check(layout.processor).map_err(|it| {
             Error::usage(format!("sends cannot run, by a fault in msccl itself: {it}"))
@@ -158,6 +170,7 @@ fn build(mut bootstrap: Bootstrap, device: &Device, options: &Options) -> Result
         options,
         cards: &cards,
         hosts,
+        domains,
         has_processes,
         this_host,
         layout: &layout,
@@ -170,7 +183,7 @@ fn build(mut bootstrap: Bootstrap, device: &Device, options: &Options) -> Result
     let presences: Vec<_> = peers.iter().map(|it| it.presence.clone()).collect();
     let has_whole_lines = |path| matches!(path, Path::Peer { whole_lines: true, .. });
     let fabric = Fabric {
-        nodes: hosts.nodes(),
+        nodes: domains.nodes(),
         cpu: budget.is_none(),
         ranks_per_gpu,
         ll128: budget.is_some() && job.allows(&paths, has_whole_lines),
@@ -213,7 +226,9 @@ fn build(mut bootstrap: Bootstrap, device: &Device, options: &Options) -> Result
     };
     let ((world, control, faults), fingerprints) = share_part(&mut bootstrap, equip())?;
     check_alike(fingerprints.iter())?;
-    let network = port.map(|port| port.start(hosts, Arc::clone(&*faults) as _)).transpose();
+    let fabric_peers: Vec<_> = job.fabric_peers().collect();
+    let start = |port: Port| port.start((domains, &fabric_peers), Arc::clone(&*faults) as _);
+    let network = port.map(start).transpose();
     // Nobody leaves, and frees what the others map, before all have agreed.
     let (network, _) = share_part(&mut bootstrap, network.map(|it| (it, ())))?;
     let alarm = Arc::clone(&*faults) as Arc<dyn Alarm>;
@@ -234,7 +249,12 @@ fn build(mut bootstrap: Bootstrap, device: &Device, options: &Options) -> Result
     if hosts.are_several() {
         let (host, nodes) = (&own.host_name, fabric.nodes);
         let shape = format_args!("nodes = {nodes}, gpus = {}", ranks / nodes);
-        options.log.info(rank, format_args!("on {host}, over UCX; schedules get {shape}"));
+        let way = if domains.are_several() { "over UCX" } else { "in one NVLink domain" };
+        options.log.info(rank, format_args!("on {host}, {way}; schedules get {shape}"));
+    }
+    if !fabric_peers.is_empty() {
+        let peers = msccl_topology::abridge(fabric_peers.iter().map(usize::to_string), ", ");
+        options.log.info(rank, format_args!("over NVLink to other hosts: ranks {peers}"));
     }
     world.selector.warnings().iter().for_each(|line| options.log.unhonoured(line));
     world.selector.notes().iter().for_each(|note| options.log.info(rank, note));

@@ -24,7 +24,7 @@ const NOTES_AFTER_DEPARTURE: u32 = 3;
 
 pub(in crate::communicator) struct Peer {
     pub host: Arc<str>,
-    /// `None` for a rank of another host, whose loss the network finds.
+    /// `None` for a rank across the network, whose loss the proxy finds.
     pub presence: Option<Arc<Presence>>,
 }
 
@@ -223,6 +223,7 @@ impl Faults {
         let (name, reason) = (self.name_ranks([peer].into_iter()), presence.reason());
         let fate = match how {
             Departure::Ended => format!("whose process {} has ended", presence.process().number),
+            Departure::Left => "which has left".into(),
             Departure::Destroyed => "which has destroyed its communicator".into(),
             Departure::Aborted => "which has aborted or revoked its communicator".into(),
             Departure::Failed => format!("which has failed: {reason}"),
@@ -269,5 +270,9 @@ impl Alarm for Faults {
 
     fn raise(&self, error: Error) {
         self.fail(error);
+    }
+
+    fn note_departure(&self, peer: usize) {
+        self.peers[peer].presence.iter().for_each(|it| it.depart(Departure::Left, ""));
     }
 }

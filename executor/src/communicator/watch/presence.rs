@@ -9,6 +9,8 @@ use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicU64, Ordering::Se
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Departure {
     Ended = 1,
+    /// A rank of another host has closed its connection, which does not say why.
+    Left,
     Destroyed,
     Aborted,
     Failed,
@@ -29,7 +31,7 @@ struct Page {
 }
 
 pub(in crate::communicator) enum Presence {
-    /// Of a rank of this process.
+    /// Of a rank of this process, or one that stands for a rank of another host in its NVLink domain.
     Own(Buffer),
     Imported(Import),
 }
@@ -84,7 +86,7 @@ impl Presence {
     /// What the rank itself has said.
     pub(super) fn announced(&self) -> Option<Departure> {
         let said = self.page().departure.load(SeqCst);
-        [Departure::Destroyed, Departure::Aborted, Departure::Failed]
+        [Departure::Left, Departure::Destroyed, Departure::Aborted, Departure::Failed]
             .into_iter()
             .find(|&it| it as u8 == said)
     }
