@@ -165,16 +165,36 @@ impl Machine {
     }
 
     /// As [`Machine::with_environment`], with each variable's value from `lookup`.
-    pub fn with_variables(self, lookup: impl Fn(&str) -> Option<String>) -> Result<Machine> {
+    pub fn with_variables(mut self, lookup: impl Fn(&str) -> Option<String>) -> Result<Machine> {
         let (peer_level, mut warnings) = match PeerLevel::from_vars(&lookup) {
             Ok(level) => (level.unwrap_or_default(), Vec::new()),
             Err(problem) => (PeerLevel::default(), vec![problem]),
         };
+        match peer_level.admits_nvlink_domains(&lookup) {
+            Ok(true) => {}
+            Ok(false) => self.part_nvlink_domains()?,
+            Err(problem) => warnings.push(problem),
+        }
         let xgmi_direct =
             msccl_devices::xgmi_direct(&lookup).map_err(|it| Error::Usage(it.to_string()))?;
         let block_limits = BlockLimits::from_vars(&lookup, &mut warnings)?;
         let settings = Settings::from_vars(lookup)?;
         Ok(Machine { settings, peer_level, xgmi_direct, block_limits, warnings, ..self })
+    }
+
+    /// Leaves the hosts only the network to reach each other.
+    fn part_nvlink_domains(&mut self) -> Result<()> {
+        if let Hardware::Described { host, fixed: Some(topology), .. } = &mut self.hardware {
+            let parted = Topology::clone(topology).with_found_domains(|_| None);
+            let name = &self.name;
+            **topology = parted.map_err(|problem| {
+                Error::Usage(format!(
+                    "topology `{name}`, with its NVLink domains turned off: {problem}"
+                ))
+            })?;
+            **host = Host::clone(host).without_nvlink_domains();
+        }
+        Ok(())
     }
 
     /// Has ranks on only these GPUs, which are numbered host by host and listed in rising order.

@@ -4,8 +4,8 @@ use crate::failure::Outcome;
 use crate::{output, progress};
 use msccl::{Call, Machine, Selection};
 
-pub const HELP: &str = "dgx1, dgx-a100, dgx-h100, dgx-b200, mi250, mi300x, pcie, shared-h100, cpu, \
-    a TOML file, NCCL's topology XML or the output of nvidia-smi topo -m; add :N for N nodes";
+pub const HELP: &str = "dgx1, dgx-a100, dgx-h100, dgx-b200, nvl72, mi250, mi300x, pcie, shared-h100, \
+    cpu, a TOML file, NCCL's topology XML or the output of nvidia-smi topo -m; add :N for N nodes";
 
 pub fn find(name: &str) -> Outcome<Machine> {
     Ok(announced(Machine::find(name)?))

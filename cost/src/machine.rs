@@ -25,6 +25,9 @@ pub fn paths_at_level(topology: &Topology, ranks: usize, level: PeerLevel) -> Pa
     let within =
         if is_disabled { Path::HostMemory } else { Path::Peer { whole_lines: true, coherent } };
     let mut paths = Paths::new(hosts, within, Path::Network { zero_copy: on_cpu });
+    if !is_disabled {
+        paths = paths.with_domains((0..ranks).map(|rank| domain_of(topology, rank)));
+    }
     // A description without a CPU tells only of the links between GPUs, which allow everything.
     if on_cpu || is_disabled || graph.node_weights().all(|part| part.kind != Kind::Cpu) {
         return paths;
@@ -66,18 +69,22 @@ fn host_of(topology: &Topology, rank: usize) -> usize {
     topology.graph()[topology.part_of(rank)].node.unwrap_or(0)
 }
 
+fn domain_of(topology: &Topology, rank: usize) -> usize {
+    topology.domain_of(topology.part_of(rank)).unwrap_or(0)
+}
+
 /// How a program's ranks lie on a topology.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Machine {
     ranks: usize,
     pub ranks_per_gpu: usize,
-    /// The most ranks on one host.
+    /// The most ranks on one host, or in one NVLink domain.
     host_ranks: usize,
 }
 
 impl Machine {
     pub fn of(topology: &Topology, ranks: usize) -> Machine {
-        let mut hosts: Vec<_> = (0..ranks).map(|rank| host_of(topology, rank)).collect();
+        let mut hosts: Vec<_> = (0..ranks).map(|rank| domain_of(topology, rank)).collect();
         hosts.sort_unstable();
         let host_ranks = hosts.chunk_by(|a, b| a == b).map(<[_]>::len).max().unwrap_or(1);
         Machine { ranks, ranks_per_gpu: topology.ranks_per_gpu(), host_ranks }

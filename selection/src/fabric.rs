@@ -11,7 +11,7 @@ const H100_MULTIPROCESSORS: u32 = 132;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Fabric {
     pub ranks: usize,
-    /// Equal runs of consecutive ranks, each on one host.
+    /// Equal runs of consecutive ranks, each on one host or in one NVLink domain.
     pub nodes: usize,
     /// The ranks run on the CPU back end.
     pub cpu: bool,
@@ -76,7 +76,7 @@ impl Fabric {
 
     /// The first `ranks` ranks of `topology`, with the blocks that its parameters give a job.
     pub fn on(topology: &Topology, ranks: usize) -> Self {
-        let host = |rank| topology.graph()[topology.part_of(rank)].node;
+        let host = |rank| topology.domain_of(topology.part_of(rank));
         let borders = (1..ranks.min(topology.ranks())).filter(|&it| host(it) != host(it - 1));
         let borders: Vec<_> = borders.chain([ranks]).collect();
         // As in a job, hosts with unequal shares are cut into the fewest equal nodes.

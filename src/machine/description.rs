@@ -188,6 +188,14 @@ fn print(name: &str, topology: &Topology, out: &mut fmt::Formatter<'_>) -> fmt::
             format!("{leaves} leaf switches, the first with {rate} GB/s to the spine"),
         ]);
     }
+    let domains = topology.nvlink_domain_sizes();
+    if !domains.is_empty() {
+        let sizes = msccl_topology::abridge(domains.iter().map(usize::to_string), ", ");
+        facts.push([
+            "NVLink".into(),
+            format!("{} of {sizes} nodes", counted(domains.len(), "domain")),
+        ]);
+    }
     if !facts.is_empty() {
         writeln!(out)?;
     }
@@ -223,6 +231,7 @@ fn to_json(machine_name: &str, topology: &Topology, notes: &[String]) -> Value {
     json!({
         "name": machine_name,
         "nodes": topology.nodes(),
+        "nvlink_domains": topology.nvlink_domain_sizes(),
         "gpus": topology.gpus().len(),
         "nics": parts(topology, Kind::Nic).count(),
         "ranks": topology.ranks(),

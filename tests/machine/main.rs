@@ -142,3 +142,17 @@ fn a_description_of_version_1_reads_as_it_did() {
         warnings.contains("ranks 0 and 7 have no direct path") && warnings.contains("node0/cpu")
     );
 }
+
+#[test]
+fn predictions_take_nvlink_between_trays_unless_a_variable_forbids_it() {
+    assert_eq!(report(&[], "topology nvl72:20")["nvlink_domains"], json!([18, 2]));
+    let time_us = |variables: &[(&str, &str)], machine: &str| {
+        let line =
+            format!("simulate allreduce_allpairs -Dranks=8 --bytes 64M --topology {machine}");
+        report(variables, &format!("{line} --form staged"))["time_us"].as_f64().unwrap()
+    };
+    // Two trays have the GPUs and the NVLinks of one DGX B200.
+    let (trays, one_host) = (time_us(&[], "nvl72:2"), time_us(&[], "dgx-b200"));
+    assert!((trays / one_host - 1.0).abs() < 0.01, "{trays} against {one_host}");
+    assert!(time_us(&[("NCCL_MNNVL_ENABLE", "0")], "nvl72:2") > 3.0 * trays);
+}

@@ -8,7 +8,8 @@ const TOLERANCE: f64 = 1.1;
 
 /// A line for each call, from 1 KiB to 1 GiB, whose choice is slower than the tolerance allows.
 fn poor_choices(name: &str, host: &Host) -> Vec<String> {
-    let topology = host.cluster(None).unwrap();
+    // Two trays of a rack are enough to cross its NVLink domain, and quick to simulate.
+    let topology = host.cluster((name == "nvl72").then_some(2)).unwrap();
     let fabric = Fabric::on(&topology, topology.ranks());
     let selector = Selector::on_topology(&Settings::default(), fabric, topology.clone()).unwrap();
     let mut poor = Vec::new();

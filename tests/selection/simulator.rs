@@ -139,7 +139,8 @@ fn two_step_beats_direct_for_small_messages_on_many_nodes() {
 #[test]
 fn every_simulation_is_coherent_and_above_its_bounds() {
     let mut gaps = Vec::new();
-    for (preset, nodes) in PRESETS.into_iter().map(|it| (it, 1)).chain([("dgx1", 2)]) {
+    for (preset, nodes) in PRESETS.into_iter().map(|it| (it, 1)).chain([("dgx1", 2), ("nvl72", 2)])
+    {
         let topology = Host::preset(preset, 4).unwrap().cluster(Some(nodes)).unwrap();
         let forms = &Form::ALL;
         for (name, &form) in

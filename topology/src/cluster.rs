@@ -16,7 +16,7 @@ pub(crate) fn check_gpus(gpus: usize) -> Result<(), String> {
     }
 }
 
-/// The first host gives the network, the parameters and the ranks of a GPU.
+/// The first host gives the network, the size of NVLink domains, the parameters and the ranks of a GPU.
 pub(crate) fn join(hosts: &[&Host]) -> Result<Topology, String> {
     check_gpus(hosts.iter().map(|host| host.count(Kind::Gpu)).sum())?;
     if hosts.iter().map(|it| it.links.len().max(it.parts.len())).sum::<usize>() > LINK_LIMIT {
@@ -68,20 +68,22 @@ pub(crate) fn join(hosts: &[&Host]) -> Result<Topology, String> {
         connect(&mut graph, leaf, spine, network.spine_link(gb_per_s, nodes));
     }
     let gpus: Vec<_> = graph.node_indices().filter(|&it| graph[it].kind == Kind::Gpu).collect();
-    check_connected(&graph, &gpus)?;
     let (ranks_per_gpu, parameters) = (hosts[0].ranks_per_gpu, hosts[0].device.parameters);
     let largest = hosts.iter().rev().max_by_key(|it| it.count(Kind::Gpu)).unwrap_or(&hosts[0]);
-    Ok(Topology {
+    let topology = Topology {
         graph,
         gpus,
         ranks_per_gpu,
         gpu_of_rank: None,
         nodes,
         uplinks: Uplinks::new(nodes),
+        memberships: BTreeMap::new(),
         largest_host: Arc::new(Host::clone(largest)),
         gpu_direct: false,
         parameters,
-    })
+    };
+    let size = hosts[0].nodes_per_domain;
+    topology.with_nvlink_domains(|node| (size > 1).then_some(node / size))
 }
 
 fn add_network_switch(graph: &mut Graph, name: &str) -> PartId {
@@ -93,12 +95,12 @@ fn add_network_switch(graph: &mut Graph, name: &str) -> PartId {
     })
 }
 
-fn connect(graph: &mut Graph, one: PartId, other: PartId, link: Link) {
+pub(crate) fn connect(graph: &mut Graph, one: PartId, other: PartId, link: Link) {
     graph.add_edge(one, other, link);
     graph.add_edge(other, one, link);
 }
 
-fn check_connected(graph: &Graph, gpus: &[PartId]) -> Result<(), String> {
+pub(crate) fn check_connected(graph: &Graph, gpus: &[PartId]) -> Result<(), String> {
     let mut joined = UnionFind::new(graph.node_count());
     for edge in graph.raw_edges() {
         joined.union(edge.source(), edge.target());

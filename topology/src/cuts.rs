@@ -68,18 +68,19 @@ impl<'a> Cuts<'a> {
         (0..self.holds.len()).map(around).collect()
     }
 
-    /// The cut around each host.
+    /// The cut around each host, where those of one NVLink domain count as one.
     pub fn around_hosts(&self) -> Vec<Cut> {
-        let graph = self.topology.graph();
-        let host = |gpu: usize| graph[self.topology.gpus()[gpu]].node;
+        let (topology, graph) = (self.topology, self.topology.graph());
         let mut uplinks = BTreeMap::<_, Vec<_>>::new();
-        for link in graph.edge_references().filter(|it| graph[it.target()].node.is_none()) {
-            uplinks.entry(graph[link.source()].node).or_default().push(link.id());
+        for link in graph.edge_references().filter(|it| graph[it.target()].kind == Kind::Network) {
+            uplinks.entry(topology.domain_of(link.source())).or_default().push(link.id());
         }
-        let gpus = Vec::from_iter(0..self.holds.len());
-        let hosts = gpus.chunk_by(|&a, &b| host(a) == host(b));
-        let mut links_of = |gpu| uplinks.remove(&host(gpu)).unwrap_or_default();
-        hosts.map(|gpus| self.cut(gpus.to_vec(), links_of(gpus[0]))).collect()
+        let mut hosts = BTreeMap::<_, Vec<_>>::new();
+        for (place, &gpu) in topology.gpus()[..self.holds.len()].iter().enumerate() {
+            hosts.entry(topology.domain_of(gpu)).or_default().push(place);
+        }
+        let cut = |(host, gpus)| self.cut(gpus, uplinks.remove(&host).unwrap_or_default());
+        hosts.into_iter().map(cut).collect()
     }
 
     /// The cut with the least capacity for each rank inside, of those that leave a rank out. It
@@ -223,12 +224,17 @@ fn routed_links(topology: &Topology, gpus: usize) -> Vec<bool> {
         routed[link.index()] = true;
         routed[topology.reverse(link).index()] = true;
     };
-    let several_hosts = graph[gpus[0]].node != graph[gpus[gpus.len() - 1]].node;
+    // A domain's first and last GPUs are on different hosts, if it has several.
+    let mut domains = BTreeMap::new();
+    for &gpu in gpus {
+        domains.entry(topology.domain_of(gpu)).or_insert([gpu; 2])[1] = gpu;
+    }
     for host in gpus.chunk_by(|&a, &b| graph[a].node == graph[b].node) {
         for &gpu in host {
             let routes = topology.routes_from(gpu);
-            host.iter().flat_map(|&peer| routes.to(peer)).for_each(&mut mark);
-            if several_hosts {
+            let peers = host.iter().chain(&domains[&topology.domain_of(gpu)]);
+            peers.flat_map(|&peer| routes.to(peer)).for_each(&mut mark);
+            if domains.len() > 1 {
                 topology.uplink(gpu).iter().copied().for_each(&mut mark);
             }
         }

@@ -1,5 +1,6 @@
 //! The TOML description of a host.
 
+use crate::domains::NVSWITCH;
 use crate::host::{Device, NETWORK, NETWORK_NAME};
 use crate::network::Network;
 use crate::{GPU_LIMIT, Host, Kind, LINK_LIMIT, Link, Parameters};
@@ -7,7 +8,7 @@ use serde::Deserialize;
 use std::collections::BTreeSet;
 use toml::Spanned;
 
-/// Version 2 added the parameters `link_efficiency`, `network_efficiency`, `direct_access`, `gate_us` and `full_blocks_us`.
+/// Version 2 added `nodes_per_domain`, and the parameters `link_efficiency`, `network_efficiency`, `direct_access`, `gate_us` and `full_blocks_us`.
 pub(crate) const VERSION: u32 = 2;
 
 #[derive(Deserialize)]
@@ -21,6 +22,8 @@ pub(crate) struct Description {
     pub ranks_per_gpu: usize,
     #[serde(default = "one")]
     nodes: usize,
+    #[serde(default = "one")]
+    nodes_per_domain: usize,
     #[serde(default)]
     pub nics: usize,
     #[serde(default)]
@@ -84,8 +87,9 @@ impl Description {
         }
         let (name, changes) = (self.device.unwrap_or("h100".into()), self.parameters);
         let device = Device { parameters: Parameters::of(&name, changes.clone())?, name, changes };
-        let Description { ranks_per_gpu, nodes, network, .. } = self;
-        let mut host = Host { ranks_per_gpu, nodes, network, ..Host::new(device) };
+        let Description { ranks_per_gpu, nodes, nodes_per_domain, network, .. } = self;
+        let mut host =
+            Host { ranks_per_gpu, nodes, nodes_per_domain, network, ..Host::new(device) };
         let numbered = |stem, count, kind| (0..count).map(move |it| (format!("{stem}{it}"), kind));
         let parts = numbered("gpu", self.gpus, Kind::Gpu)
             .chain(numbered("nic", self.nics, Kind::Nic))
@@ -107,6 +111,7 @@ impl Description {
             added.map_err(|problem| placed("link", links.span().start, problem))?;
         }
         host.links = host.merged_links();
+        check_domain(&host)?;
         let ports = host.links.iter().filter(|it| it.ends[0] == NETWORK).count();
         network.check(ports).map_err(|problem| format!("in [network]: {problem}"))?;
         for dead in &self.dead {
@@ -114,6 +119,22 @@ impl Description {
             added.map_err(|problem| placed("dead link", dead.span().start, problem))?;
         }
         Ok(host)
+    }
+}
+
+fn check_domain(host: &Host) -> Result<(), String> {
+    match host.nodes_per_domain {
+        1 => Ok(()),
+        size if !(1..=GPU_LIMIT).contains(&size) => {
+            Err(format!("`nodes_per_domain` goes from 1 to {GPU_LIMIT}"))
+        }
+        _ if host.device.parameters.multiprocessors.is_none() => {
+            Err("`nodes_per_domain` needs GPUs, since only they have NVLink".into())
+        }
+        _ if host.nvswitch().is_none() => Err(format!(
+            "`nodes_per_domain` needs a switch called `{NVSWITCH}`, through which the GPUs reach the domain"
+        )),
+        _ => Ok(()),
     }
 }
 

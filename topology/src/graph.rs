@@ -1,9 +1,11 @@
 //! The graph of a whole job's machines.
 
+use crate::domains::Membership;
 use crate::routes::Uplinks;
 use crate::{Host, Parameters};
 use petgraph::graph::{DiGraph, EdgeIndex, NodeIndex};
 use serde::Serialize;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 /// Every link is two edges with the same weight, one for each direction. No edges are parallel.
@@ -15,7 +17,7 @@ pub type LinkId = EdgeIndex;
 #[serde(rename_all = "lowercase")]
 pub enum Kind {
     Gpu,
-    /// A switch within a host: PCIe or NVSwitch.
+    /// A PCIe switch or an NVSwitch.
     Switch,
     Cpu,
     Nic,
@@ -27,7 +29,7 @@ pub enum Kind {
 pub struct Part {
     pub name: String,
     pub kind: Kind,
-    /// The host that holds the part. The network's switches have none.
+    /// The host that holds the part. The switches of the network and of NVLink domains have none.
     pub node: Option<usize>,
     pub hardware: Hardware,
 }
@@ -70,6 +72,8 @@ pub struct Topology {
     pub(crate) gpu_of_rank: Option<Vec<usize>>,
     pub(crate) nodes: usize,
     pub(crate) uplinks: Uplinks,
+    /// By node, for the hosts that share an NVLink domain.
+    pub(crate) memberships: BTreeMap<usize, Membership>,
     /// The first of those with the most GPUs.
     pub(crate) largest_host: Arc<Host>,
     /// Whether NICs read and write the GPUs' memory, so that nothing is staged in the hosts'.

@@ -1,7 +1,8 @@
 //! One machine, before it is joined with others.
 
 use crate::description::Description;
-use crate::inventory::{Inventory, smi};
+use crate::domains::NVSWITCH;
+use crate::inventory::{Inventory, smi, trays};
 use crate::network::Network;
 use crate::{Hardware, Kind, Link, Parameters, Topology, cluster, foreign};
 use std::collections::BTreeSet;
@@ -44,6 +45,8 @@ pub struct Host {
     pub(crate) ranks_per_gpu: usize,
     pub(crate) device: Device,
     pub(crate) nodes: usize,
+    /// So many hosts in a row share an NVLink domain.
+    pub(crate) nodes_per_domain: usize,
     pub(crate) network: Network,
     pub(crate) notes: Vec<String>,
 }
@@ -61,6 +64,7 @@ impl Host {
             ranks_per_gpu: 1,
             device,
             nodes: 1,
+            nodes_per_domain: 1,
             network: Network::default(),
             notes: Vec::new(),
         }
@@ -89,9 +93,22 @@ impl Host {
 
     /// Reads what NCCL or RCCL write to NCCL_TOPO_DUMP_FILE, or a cloud's NCCL_TOPO_FILE.
     pub fn from_nccl_xml(text: &str) -> Result<Self, String> {
-        let mut inventory = Inventory::from_nccl_xml(text)?;
-        inventory.complete_by_class()?;
-        inventory.host()
+        let mut inventories = Inventory::hosts_from_nccl_xml(text)?;
+        inventories.iter_mut().try_for_each(Inventory::complete_by_class)?;
+        match &inventories[..] {
+            [only] => only.host(),
+            several => trays::host_of(several),
+        }
+    }
+
+    /// The same host, whose copies reach each other only through the network.
+    #[must_use]
+    pub fn without_nvlink_domains(self) -> Self {
+        Host { nodes_per_domain: 1, ..self }
+    }
+
+    pub(crate) fn nvswitch(&self) -> Option<usize> {
+        self.parts.iter().position(|it| it.kind == Kind::Switch && it.name == NVSWITCH)
     }
 
     /// What had to be assumed or ignored to make this host, each as a sentence for the user.

@@ -10,6 +10,7 @@
 mod cluster;
 mod cuts;
 mod description;
+mod domains;
 mod foreign;
 mod graph;
 mod host;

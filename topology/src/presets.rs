@@ -4,8 +4,18 @@ use crate::description::Description;
 use crate::{GPU_LIMIT, Host};
 
 /// The hosts that [`Host::preset`] knows. The last two have as many ranks as are asked for.
-pub const PRESETS: [&str; 9] =
-    ["dgx1", "dgx-a100", "dgx-h100", "dgx-b200", "mi250", "mi300x", "pcie", "shared-h100", "cpu"];
+pub const PRESETS: [&str; 10] = [
+    "dgx1",
+    "dgx-a100",
+    "dgx-h100",
+    "dgx-b200",
+    "nvl72",
+    "mi250",
+    "mi300x",
+    "pcie",
+    "shared-h100",
+    "cpu",
+];
 const DGX_H100: &str = include_str!("presets/dgx-h100.toml");
 const CPU: &str = include_str!("presets/cpu.toml");
 
@@ -22,6 +32,7 @@ impl Host {
             "dgx-a100" => include_str!("presets/dgx-a100.toml"),
             "dgx-h100" => DGX_H100,
             "dgx-b200" => include_str!("presets/dgx-b200.toml"),
+            "nvl72" => include_str!("presets/nvl72.toml"),
             "mi250" => include_str!("presets/mi250.toml"),
             "mi300x" => include_str!("presets/mi300x.toml"),
             "pcie" => include_str!("presets/pcie.toml"),

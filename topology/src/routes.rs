@@ -1,8 +1,9 @@
 //! The one way that traffic takes from a GPU to each other GPU.
 //!
-//! Within a host a route avoids other GPUs, then CPUs, and is otherwise the quickest. It takes the
-//! network only if no other way exists, and then each end uses its *uplink*: the way to its nearest
-//! port of the network. So no search leaves a host, and its cost does not grow with the cluster.
+//! Within a host a route avoids other GPUs, then CPUs, and is otherwise the quickest. Between the hosts of
+//! an NVLink domain it passes their switches. It takes the network only if no other way exists, and then each
+//! end uses its *uplink*: the way to its nearest port of the network. So no search leaves a host, and its
+//! cost does not grow with the cluster.
 //!
 //! The runtime stages what crosses the network in host memory, so that traffic *loads* more links
 //! than its route has: those to a CPU and back, at both ends.
@@ -165,8 +166,9 @@ impl RouteTree<'_> {
     }
 
     fn by_uplinks(&self, gpu: PartId, uplink: fn(&Topology, PartId) -> &[LinkId]) -> Vec<LinkId> {
-        self.within_host(gpu).unwrap_or_else(|| {
-            let topology = self.topology;
+        let topology = self.topology;
+        let near = self.within_host(gpu).or_else(|| topology.across_domain(self.source, gpu));
+        near.unwrap_or_else(|| {
             let (out, back) = (uplink(topology, self.source), uplink(topology, gpu));
             let switch = |uplink: &[LinkId]| {
                 topology.ends(*uplink.last().expect("a topology is connected")).1
@@ -212,7 +214,7 @@ impl RouteTree<'_> {
     fn nearest_ports(&self) -> Vec<(PartId, LinkId)> {
         let graph = &self.topology.graph;
         let ports = self.arrivals.iter().flat_map(|&(part, arrival)| {
-            let ports = graph.edges(part).filter(|it| graph[it.target()].node.is_none());
+            let ports = graph.edges(part).filter(|it| graph[it.target()].kind == Kind::Network);
             ports.map(move |it| (arrival.length + length(graph[part].kind, it.weight()), it))
         });
         let ports: Vec<_> = ports.collect();

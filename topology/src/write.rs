@@ -22,8 +22,11 @@ impl Host {
         }
         writeln!(out, "version = {VERSION}\ndevice = \"{}\"", self.device.name)?;
         writeln!(out, "gpus = {}\nnics = {}", self.count(Kind::Gpu), self.count(Kind::Nic))?;
-        let counts =
-            [("nodes", nodes.unwrap_or(self.nodes)), ("ranks_per_gpu", self.ranks_per_gpu)];
+        let counts = [
+            ("nodes", nodes.unwrap_or(self.nodes)),
+            ("nodes_per_domain", self.nodes_per_domain),
+            ("ranks_per_gpu", self.ranks_per_gpu),
+        ];
         for (key, count) in counts.into_iter().filter(|it| it.1 != 1) {
             writeln!(out, "{key} = {count}")?;
         }

@@ -78,10 +78,10 @@ pub(crate) struct Whereabouts {
 }
 
 /// Called by all ranks, which all get the same. It is `None` where there is nothing to detect, as on
-/// the CPU, and nothing is described.
+/// the CPU, and nothing is described. Its NVLink domains are the job's, whatever a description says.
 pub(crate) fn topology(
     bootstrap: &mut Bootstrap,
-    (hosts, ranks): (&Hosts, &[&Whereabouts]),
+    (hosts, domains, ranks): (&Hosts, &Hosts, &[&Whereabouts]),
     this_host: &ThisHost,
     (wishes, log): (&Wishes, &Log),
 ) -> Result<Option<Topology>> {
@@ -91,7 +91,8 @@ pub(crate) fn topology(
         notes.for_each(|note| log.info(rank, format_args!("{source}: {note}")));
     };
     if let Some(described) = &wishes.described {
-        let placed = described.place(hosts, ranks).map_err(|it| described.fault(it));
+        let placed = described.place(hosts, ranks).and_then(|it| with_domains(it, hosts, domains));
+        let placed = placed.map_err(|it| described.fault(it));
         // The ranks may have read different files, so one may fail alone.
         share(bootstrap, placed.as_ref().map(drop).map_err(Error::clone))?;
         tell("MSCCL_TOPOLOGY", described.notes());
@@ -112,7 +113,8 @@ pub(crate) fn topology(
         Some(Member { host: &names[rank], gpu: &ranks[rank].bus_id, inventory })
     };
     let members = (0..ranks.len()).map(member).collect::<Option<Vec<_>>>();
-    match pool(&members.ok_or_else(|| Error::remote("a rank has sent no inventory"))?) {
+    let pooled = pool(&members.ok_or_else(|| Error::remote("a rank has sent no inventory"))?);
+    match pooled.and_then(|(it, notes)| Ok((with_domains(it, hosts, domains)?, notes))) {
         Ok((topology, notes)) => {
             let node = topology.graph()[topology.part_of(rank)].node.unwrap_or(0);
             tell("the topology", &notes[node]);
@@ -125,4 +127,18 @@ pub(crate) fn topology(
             Ok(None)
         }
     }
+}
+
+/// A job on a single host may pose as several described ones, which then stay as they are described.
+fn with_domains(
+    topology: Topology,
+    hosts: &Hosts,
+    domains: &Hosts,
+) -> std::result::Result<Topology, String> {
+    if !hosts.are_several() {
+        return Ok(topology);
+    }
+    let of_rank = |rank| (topology.graph()[topology.part_of(rank)].node, domains.first_with(rank));
+    let of_node: BTreeMap<_, _> = (0..topology.ranks()).map(of_rank).collect();
+    topology.with_found_domains(|node| of_node.get(&Some(node)).copied())
 }

@@ -156,6 +156,30 @@ fn the_network_serves_where_imex_fails_or_a_variable_asks_for_it() {
 
 #[test]
 #[ignore = "needs the stand-in CUDA driver and UCX"]
+fn selection_prices_the_paths_that_the_job_has_found() {
+    on_ranks(2, |me| {
+        pose(me.rank, "1.1");
+        for (name, machine, enable, path) in [
+            ("detected", "", "", NVLINK),
+            ("undescribed", "dgx-b200", "", NVLINK),
+            ("described", "nvl72", "", NVLINK),
+            ("disabled", "nvl72", "0", NETWORK),
+        ] {
+            let comm =
+                join(&me, name, &[("MSCCL_TOPOLOGY", machine), ("NCCL_MNNVL_ENABLE", enable)]);
+            let priced = msccl_cost::paths_on(comm.selector().topology(), 2);
+            let [one, other] = [0, 1].map(msccl_compiler::Rank);
+            assert_eq!(
+                [comm.path_to(1 - me.rank), priced.between(one, other)],
+                [path; 2],
+                "{name}"
+            );
+        }
+    });
+}
+
+#[test]
+#[ignore = "needs the stand-in CUDA driver and UCX"]
 fn only_gpus_that_have_registered_with_one_cluster_share_a_domain() {
     on_ranks(5, |me| {
         // An HGX board has the cluster UUID zero.

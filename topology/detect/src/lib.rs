@@ -15,7 +15,7 @@ pub use nics::RdmaPort;
 
 use msccl_topology::abridge;
 use msccl_topology::inventory::Inventory;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::Read;
 use std::path::{Path, PathBuf};
 use sysfs::Sysfs;
@@ -66,6 +66,12 @@ impl Detector {
             notes.retain(|note| !note.starts_with("found no NVIDIA GPU"));
             visible::to_hip(amd, &self.variables, notes)
         };
+        let domains: BTreeSet<_> = inventory.gpus.iter().flat_map(|it| &it.nvlink_domain).collect();
+        notes.extend(domains.into_iter().map(|domain| {
+            format!(
+                "GPUs here are in the NVLink domain {domain}, whose other hosts only a job finds"
+            )
+        }));
         inventory.nics = nics::find(&sysfs, &self.variables, notes);
         // A GPU that only the driver of another rank shows still gets its place in the tree.
         let gpus =

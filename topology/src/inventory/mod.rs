@@ -8,6 +8,7 @@ mod build;
 mod combine;
 mod rates;
 pub(crate) mod smi;
+pub(crate) mod trays;
 mod xml;
 
 pub use combine::{Member, pool};

@@ -1,7 +1,8 @@
 //! Reads NCCL's and RCCL's XML: a PCI tree under each CPU, with GPUs and NICs as leaves.
 //!
 //! A dump, from NCCL_TOPO_DUMP_FILE, has a `<gpu>` for each rank and a `<net>` for each port. A
-//! cloud's file, for NCCL_TOPO_FILE, may have the PCI tree alone.
+//! cloud's file, for NCCL_TOPO_FILE, may have the PCI tree alone. In an NVLink domain a dump has the CPUs of
+//! all its hosts, each with a `host_hash`, and the hosts' bus ids may be the same.
 
 use super::{Gpu, GpuLink, Inventory, LinkEnd, Nic, PCI_IDS, Parent, PciDevice, rates};
 use super::{bus_id, hexadecimal, leading_number};
@@ -74,12 +75,20 @@ struct ListedPort {
 
 #[derive(Default)]
 struct Reader {
+    open: Vec<Scope>,
+    elements: usize,
+    /// That of the latest `<cpu>`.
+    host: ListedHost,
+    host_hash: Option<String>,
+    other_hosts: BTreeMap<String, ListedHost>,
+}
+
+/// All that is under the `<cpu>`s with one `host_hash`.
+#[derive(Default)]
+struct ListedHost {
     inventory: Inventory,
     gpus: Vec<ListedGpu>,
     ports: Vec<ListedPort>,
-    open: Vec<Scope>,
-    elements: usize,
-    host_hash: Option<String>,
     /// For each reason to leave something out, the names of what was.
     left_out: BTreeMap<&'static str, BTreeSet<String>>,
 }
@@ -87,6 +96,16 @@ struct Reader {
 impl Inventory {
     /// Only what the file states, as it is used to correct detection.
     pub fn from_nccl_xml(text: &str) -> Result<Self, String> {
+        match <[_; 1]>::try_from(Self::hosts_from_nccl_xml(text)?) {
+            Ok([only]) => Ok(only),
+            Err(all) => {
+                Err(format!("it has {} hosts, by `host_hash`, and can correct only one", all.len()))
+            }
+        }
+    }
+
+    /// There is one at least.
+    pub(crate) fn hosts_from_nccl_xml(text: &str) -> Result<Vec<Self>, String> {
         let mut reader = Reader::default();
         let mut events = quick_xml::Reader::from_str(text);
         events.config_mut().expand_empty_elements = true;
@@ -100,7 +119,7 @@ impl Inventory {
                 Event::Start(tag) => reader.enter(&tag).map_err(placed)?,
                 Event::End(_) => drop(reader.open.pop()),
                 Event::Eof if reader.elements == 0 => return Err("it has no <system>".into()),
-                Event::Eof if reader.open.is_empty() => return reader.finish(),
+                Event::Eof if reader.open.is_empty() => return Ok(reader.finish()),
                 Event::Eof => return Err(placed("the file ends inside an element".into())),
                 _ => {}
             }
@@ -185,33 +204,29 @@ impl Reader {
             ("nic", Some(scope @ Scope::Under(_))) => scope,
             ("net", Some(Scope::Under(adapter))) => self.port(adapter, &attributes),
             ("nvlink" | "xgmi" | "c2c", Some(Scope::Gpu(gpu))) => {
-                self.gpus[gpu].gpu.links.extend(gpu_link(&name, &attributes)?);
+                self.host.gpus[gpu].gpu.links.extend(gpu_link(&name, &attributes)?);
                 Scope::Skipped
             }
-            _ => self.leave_out("unknown or misplaced elements", format!("<{name}>")),
+            _ => self.host.leave_out("unknown or misplaced elements", format!("<{name}>")),
         };
         self.open.push(scope);
         Ok(())
     }
 
-    fn leave_out(&mut self, reason: &'static str, name: String) -> Scope {
-        self.left_out.entry(reason).or_default().insert(name);
-        Scope::Skipped
-    }
-
     /// A device that has a `<gpu>` or a `<net>` is not to be judged by its class, even if that is
     /// left out.
     fn forget_class(&mut self, bus_id: &str) {
-        if let Some(device) = self.inventory.pci.get_mut(bus_id) {
+        if let Some(device) = self.host.inventory.pci.get_mut(bus_id) {
             device.class = None;
         }
     }
 
     fn cpu(&mut self, attributes: &Attributes) -> Result<Scope, String> {
         if let Some(hash) = attributes.0.get("host_hash")
-            && self.host_hash.get_or_insert_with(|| hash.clone()) != hash
+            && let Some(former) = self.host_hash.replace(hash.clone()).filter(|it| it != hash)
         {
-            return Err(format!("this CPU has another `host_hash`; {ONE_HOST}"));
+            let next = self.other_hosts.remove(hash).unwrap_or_default();
+            self.other_hosts.insert(former, std::mem::replace(&mut self.host, next));
         }
         let node = attributes.integer("numaid")?.and_then(|it| it.try_into().ok());
         Ok(Scope::Under(Parent::Cpu(node.unwrap_or(-1))))
@@ -225,11 +240,11 @@ impl Reader {
         let (gt_per_s, lanes) = (attributes.number("link_speed"), attributes.number("link_width"));
         let mut bus_id = attributes.bus_id("busid");
         // The switches that a cloud makes up need not have ids of their own.
-        if self.inventory.pci.contains_key(&bus_id) {
+        if self.host.inventory.pci.contains_key(&bus_id) {
             bus_id = format!("{bus_id}#{}", self.elements);
         }
         let device = PciDevice { parent, gt_per_s, lanes, class, ids: PCI_IDS.map(hex) };
-        self.inventory.pci.insert(bus_id.clone(), device);
+        self.host.inventory.pci.insert(bus_id.clone(), device);
         Scope::Under(Parent::Pci(bus_id))
     }
 
@@ -241,35 +256,54 @@ impl Reader {
         let (rank, dev) = (attributes.integer("rank")?, attributes.integer("dev")?);
         let ranks = Vec::from_iter(rank.and_then(|rank| u64::try_from(rank).ok()));
         // Ranks that share a device each tell of all its links, which count only once.
-        if let Some(shared) = self.gpus.last_mut().filter(|it| it.gpu.bus_id == bus_id) {
+        if let Some(shared) = self.host.gpus.last_mut().filter(|it| it.gpu.bus_id == bus_id) {
             shared.gpu.ranks.extend(ranks);
             return Ok(Scope::Skipped);
         }
         let gpu = Gpu { bus_id, arch: arch(attributes)?, ranks, ..Gpu::default() };
-        self.gpus.push(ListedGpu { gpu, dev });
-        Ok(Scope::Gpu(self.gpus.len() - 1))
+        self.host.gpus.push(ListedGpu { gpu, dev });
+        Ok(Scope::Gpu(self.host.gpus.len() - 1))
     }
 
     fn port(&mut self, adapter: Parent, attributes: &Attributes) -> Scope {
         let name = attributes.0.get("name").cloned();
-        let name = name.unwrap_or_else(|| format!("nic{}", self.ports.len()));
+        let name = name.unwrap_or_else(|| format!("nic{}", self.host.ports.len()));
         if let Parent::Pci(bus_id) = &adapter {
             self.forget_class(bus_id);
         }
         if attributes.text("net") == "0" {
-            return self.leave_out("NICs with net=\"0\", as NCCL does", name);
+            return self.host.leave_out("NICs with net=\"0\", as NCCL does", name);
         }
         let [guid, port] = ["guid", "port"].map(|it| attributes.text(it).to_ascii_lowercase());
         let identity = (!matches!(&*guid, "" | "0x0")).then_some((guid, port));
         let gbit_per_s = attributes.number("speed").map(|mbit_per_s| mbit_per_s / 1e3);
         let nic = Nic { name, adapter: Some(adapter), gbit_per_s };
-        self.ports.push(ListedPort { nic, has_dev: attributes.0.contains_key("dev"), identity });
+        self.host.ports.push(ListedPort {
+            nic,
+            has_dev: attributes.0.contains_key("dev"),
+            identity,
+        });
+        Scope::Skipped
+    }
+
+    /// The hosts are in the order of their ranks.
+    fn finish(self) -> Vec<Inventory> {
+        let hosts = self.other_hosts.into_values().chain([self.host]);
+        let mut hosts: Vec<_> = hosts.map(ListedHost::finish).collect();
+        hosts.sort_by_key(|it| it.gpus.first().and_then(|gpu| gpu.ranks.first().copied()));
+        hosts
+    }
+}
+
+impl ListedHost {
+    fn leave_out(&mut self, reason: &'static str, name: String) -> Scope {
+        self.left_out.entry(reason).or_default().insert(name);
         Scope::Skipped
     }
 
     /// NCCL uses only the GPUs with a `rank` and the ports with a `dev`. A file in which none has
     /// one was written by hand, and all of them count.
-    fn finish(mut self) -> Result<Inventory, String> {
+    fn finish(mut self) -> Inventory {
         let mut gpus = std::mem::take(&mut self.gpus);
         gpus.iter_mut().for_each(|it| it.gpu.ranks.sort_unstable());
         gpus.sort_by_key(|it| (it.gpu.ranks.first().copied(), it.dev));
@@ -296,7 +330,7 @@ impl Reader {
         }
         let note = |(reason, names)| format!("ignored {reason}: {}", abridge(names, ", "));
         self.inventory.notes.extend(self.left_out.into_iter().map(note));
-        Ok(self.inventory)
+        self.inventory
     }
 }
 

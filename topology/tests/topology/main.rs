@@ -2,6 +2,7 @@
 
 mod descriptions;
 mod nccl_files;
+mod nvlink_domains;
 mod real_machines;
 mod smi_matrices;
 

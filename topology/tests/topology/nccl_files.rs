@@ -153,8 +153,9 @@ fn a_faulty_file_names_the_place_and_the_cause() {
     ] {
         assert_mentions(&system(&cpus).unwrap_err(), &[complaint]);
     }
-    let hosts = "<system><cpu host_hash='0x1'/><cpu host_hash='0x2'/></system>";
-    assert_mentions(&Host::parse(hosts).unwrap_err(), &["the dump of one host"]);
+    let cpu = |rank| format!("<cpu host_hash='0x{rank}'>{}</cpu>", pci(1, &gpu(rank, "")));
+    let hosts = format!("<system>{}{}</system>", cpu(0), cpu(1));
+    assert_mentions(&Host::parse(&hosts).unwrap_err(), &["the dump of one host"]);
 }
 
 #[test]

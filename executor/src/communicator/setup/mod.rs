@@ -149,7 +149,8 @@ fn build(mut bootstrap: Bootstrap, device: &Device, options: &Options) -> Result
     let domains = &domains::find(&mut bootstrap, device, (&cards, hosts), &options.log)?;
     let whereabouts: Vec<_> = cards.iter().map(|card| &card.whereabouts).collect();
     let wishes = (&options.machine, &options.log);
-    let topology = machine::topology(&mut bootstrap, (hosts, &whereabouts), this_host, wishes)?;
+    let topology =
+        machine::topology(&mut bootstrap, (hosts, domains, &whereabouts), this_host, wishes)?;
     let (budget, ranks_per_gpu) = (agree_on_budget(&cards, options), cards::ranks_per_gpu(&cards));
     let layout = ArenaLayout::new(
         ranks,
