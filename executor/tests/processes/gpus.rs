@@ -204,9 +204,11 @@ fn calls_in_an_implicit_order_still_overlap() {
         let transfer = || unsafe {
             first.enqueue(&make(message.address(), 8, DataType::U8, 1 - me.rank), stream.stream())
         };
-        (me.rank == 0).then(transfer).transpose().unwrap();
+        // HIP cannot tell when a launch has started, so there each waits for the end of the one before, as in RCCL.
+        let transfers_first = me.rank == 0 || device.backend() == Backend::Hip;
+        transfers_first.then(transfer).transpose().unwrap();
         sum(&second, &summed, COUNT).unwrap();
-        (me.rank == 1).then(transfer).transpose().unwrap();
+        (!transfers_first).then(transfer).transpose().unwrap();
         let mut received = [0; 8];
         stream.synchronize().and_then(|()| message.read(0, &mut received)).unwrap();
         assert_eq!(received, [1; 8]);
