@@ -73,7 +73,7 @@ impl NcclLog {
         let (mut bytes, mut has_calls) = (Vec::new(), false);
         while text.by_ref().take(LINE_BYTES).read_until(b'\n', &mut bytes)? > 0 {
             // Processes that share a terminal write into the middle of each other's lines.
-            let line = String::from_utf8_lossy(&bytes);
+            let line = msccl_topology::without_styling(&String::from_utf8_lossy(&bytes));
             let parts: Vec<_> = line.split(MARK).collect();
             for part in parts.windows(2) {
                 let fields = Fields(part[1].split_whitespace().collect());

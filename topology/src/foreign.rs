@@ -1,4 +1,4 @@
-//! Names the files of other tools, so that a refusal can say what it was given.
+//! Names the files of other tools, so that a refusal can say what it was given, and cleans what they print.
 
 use serde::de::IgnoredAny;
 use std::collections::BTreeMap;
@@ -22,6 +22,14 @@ pub fn foreign_json(text: &str) -> Option<&'static str> {
     } else {
         return None;
     })
+}
+
+/// Text from a terminal or a web page, without colour codes and with plain spaces.
+pub fn without_styling(text: &str) -> String {
+    let mut pieces = text.split('\x1b');
+    let first = pieces.next().into_iter();
+    let after_codes = pieces.map(|it| it.split_once(char::is_alphabetic).map_or("", |it| it.1));
+    first.chain(after_codes).collect::<String>().replace('\u{a0}', " ")
 }
 
 /// What a text is that is neither our TOML nor XML, if that can be told.

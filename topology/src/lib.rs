@@ -23,7 +23,7 @@ mod routes;
 mod write;
 
 pub use cuts::{Cut, Cuts};
-pub use foreign::foreign_json;
+pub use foreign::{foreign_json, without_styling};
 pub use graph::{Graph, Hardware, Kind, Link, LinkId, Part, PartId, Topology};
 pub use host::Host;
 pub use parameters::{Parameters, us_per_byte};

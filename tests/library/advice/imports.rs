@@ -95,6 +95,7 @@ fn a_log_gives_the_same_however_it_was_captured() {
     for captured in [
         text.replace("node", "[rank3]: [2026-01-02 03:04:05] node").into_bytes(),
         text.replace('\n', "\r\nstep 1: loss 0.5 \u{fffd}\r\n").into_bytes(),
+        text.replacen("node", "\x1b[36m(worker)\x1b[0m \x1b[1mnode", 5).into_bytes(),
         text.replace("0x56\n", "0x56 ").into_bytes(),
         [b"\xef\xbb\xbf", text.as_bytes(), b"\xff\n"].concat(),
         [0xfeff].into_iter().chain(text.encode_utf16()).flat_map(u16::to_le_bytes).collect(),

@@ -4,7 +4,7 @@
 //! no model and no rate, so those are guessed from the number of NVLinks that a GPU has.
 
 use super::{Gpu, GpuLink, Inventory, LinkEnd, Nic, Parent, PciDevice, rates};
-use crate::{GPU_LIMIT, Host};
+use crate::{GPU_LIMIT, Host, without_styling};
 use std::collections::BTreeSet;
 
 /// No GPU has more NVLinks, and of three GPUs without a switch no two share more than the second number.
@@ -56,7 +56,7 @@ impl Cell {
 
 /// The heading is underlined even in a file, and a copy from a terminal may have lost only the escape character.
 fn words(line: &str) -> impl Iterator<Item = &str> {
-    let words = line.split(|it: char| it.is_whitespace() || it == '\x1b');
+    let words = line.split_whitespace();
     words
         .map(|it| it.trim_start_matches("[4m").trim_start_matches("[0m").trim_end_matches("[0m"))
         .filter(|it| !it.is_empty())
@@ -75,12 +75,13 @@ fn is_gpu(name: &str) -> bool {
 }
 
 pub(crate) fn is_matrix(text: &str) -> bool {
-    lines(text).any(is_first_row)
+    lines(&without_styling(text)).any(is_first_row)
 }
 
 impl Host {
     /// Reads the first matrix of `nvidia-smi topo -m` in the text.
     pub fn from_smi_matrix(text: &str) -> Result<Host, String> {
+        let text = &without_styling(text);
         let matrix = Matrix::parse(text)
             .map_err(|it| format!("in the matrix of `nvidia-smi topo -m`: {it}"))?;
         let mut host = matrix.inventory(text)?.host()?;

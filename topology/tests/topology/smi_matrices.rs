@@ -78,6 +78,7 @@ fn a_pasted_matrix_gives_the_same() {
         SWITCHED.replace('\n', "\n\n"),
         SWITCHED.replace('\t', "\u{a0}"),
         SWITCHED.replace('\x1b', ""),
+        SWITCHED.replace("NV12", "\x1b[1;32mNV12\x1b[m"),
     ] {
         assert_eq!(toml(&pasted), toml(SWITCHED), "{pasted}");
     }
