@@ -93,12 +93,14 @@ fn wanted(args: &Args) -> Outcome<Vec<Wanted>> {
 
 fn build(args: &Args, compiler: Compiler, wanted: Wanted) -> Outcome<Module> {
     let special = |(dtype, op): (_, ReduceOp)| KernelSpec::new(dtype, op.reduction(dtype));
-    let spec = wanted.map_or(KernelSpec::general(), special);
+    // A job that is recorded loads other modules.
+    let record = msccl_base::variables::get("MSCCL_RECORD").is_some_and(|it| !it.trim().is_empty());
+    let spec = KernelSpec { record, ..wanted.map_or(KernelSpec::general(), special) };
     if let (Some((dtype, ReduceOp::Avg)), None) = (wanted, &args.output)
         && dtype.is_float()
     {
         // Some rank counts, and custom collectives, average with this module.
-        compiler.precompile(&KernelSpec::new(dtype, Reduction::SaturatedSum))?;
+        compiler.precompile(&KernelSpec { reduction: Reduction::SaturatedSum, ..spec })?;
     }
     let (Kernel { images, routines }, file) = match &args.output {
         None => compiler.precompile(&spec)?,

@@ -6,6 +6,7 @@ use crate::machine::Wishes;
 use crate::{Error, Result};
 use msccl_base::variables;
 use msccl_selection::{BlockLimits, Settings};
+use std::path::PathBuf;
 use std::time::Duration;
 
 /// Long enough for one rank to write a slow checkpoint while the others wait.
@@ -56,6 +57,8 @@ pub struct Options {
     pub timeout: Duration,
     /// The most blocks that a launch may have, each of which takes a multiprocessor. It may be above the default.
     pub max_blocks: Option<u32>,
+    /// MSCCL_RECORD: the folder in which each rank keeps a record of its calls, for `msccl advise`.
+    pub record: Option<PathBuf>,
     #[doc(hidden)]
     pub settings: Settings,
     /// Records when each step ran, for [`crate::Communicator::take_trace`].
@@ -113,6 +116,7 @@ impl Default for Options {
         Options {
             timeout: DEFAULT_TIMEOUT,
             max_blocks: None,
+            record: None,
             settings: Settings::default(),
             trace: false,
             jitter: false,
@@ -163,6 +167,7 @@ impl Options {
             |name, value, wanted| Error::usage(format!("{name}: `{value}` is not {wanted}"));
         let mut options = Options {
             settings: Settings::from_vars(&var).map_err(Error::usage)?,
+            record: set("MSCCL_RECORD").map(PathBuf::from),
             host: set("NCCL_HOSTID"),
             graphs_register: set("NCCL_GRAPH_REGISTER").is_none_or(|it| it.trim() != "0"),
             orders_launches: set("NCCL_LAUNCH_ORDER_IMPLICIT").is_some_and(|it| it.trim() != "0"),

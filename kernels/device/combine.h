@@ -47,6 +47,7 @@ DEVICE void combine_tokens(const CombineLaunch& call) {
   const u32 is_direct = call.is_direct;
   if (shakes_hands(launch)) return shake_hands<true>(launch);
   const Pairs pairs = Pairs::open(launch, call.rings);
+  const auto tallied = TalliedCall::of_worker(launch);
   bool failed = load_relaxed(launch.watch.counters), is_skewed = (launch.input | launch.output | call.row_bytes) % sizeof(Line) != 0;
   const u32 own = thread_index();
   u32 end;
@@ -71,4 +72,5 @@ DEVICE void combine_tokens(const CombineLaunch& call) {
   if (own < launch.ranks) say_done<false>(memory.done_words[own], Workers::of(launch).index, Workers::of(launch).count, last.epoch.round());
   last.epoch.advance(launch);
   last.close_windows<false>();
+  tallied.count_and_end();
 }

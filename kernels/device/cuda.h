@@ -135,6 +135,8 @@ DEVICE void release_earlier_launches() {}
 
 // True for the first caller only.
 DEVICE bool claim(u64 address) { return atomicExch((u64*)address, 1ull) == 0; }
+// To a word that only this GPU writes. Nothing waits for it.
+DEVICE void add_relaxed(u64 address, u64 value) { asm volatile("red.relaxed.gpu.global.add.u64 [%0], %1;" ::"l"(address), "l"(value) : "memory"); }
 
 DEVICE u64 clock_ns() {
   u64 now;

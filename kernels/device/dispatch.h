@@ -274,6 +274,7 @@ DEVICE void dispatch(const DispatchLaunch& call) {
   const u32 own = thread_index();
   const Workers workers = Workers::of(launch);
   const Pairs pairs = Pairs::open(launch, call.rings);
+  const auto tallied = TalliedCall::of_worker(launch);
   if (call.mode == DISPATCH_COPY) return copy_rows(call, workers, memory.totals[0]);
 
 #pragma unroll 1
@@ -340,4 +341,5 @@ DEVICE void dispatch(const DispatchLaunch& call) {
   if (!is_direct) return;
   mark_unused_rows(call, memory.totals[launch.rank], workers);
   pairs.close_windows<true>();
+  tallied.count_and_end();
 }

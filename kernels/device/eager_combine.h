@@ -81,6 +81,7 @@ DEVICE void combine_eagerly(const CombineLaunch& call) {
   BLOCK_SHARED(CombineMemory, memory);
   if (shakes_hands(call.launch)) return shake_hands<true>(call.launch);
   const Pairs pairs = Pairs::open(call.launch, call.rings, lane_index());
+  const auto tallied = TalliedCall::of_worker(call.launch);
   bool failed = warp_index() != 0 && !send_results(call, pairs);
   u32 end;
   TermBatch batch = first_batch(call, Workers::of(call.launch).index, end);
@@ -88,6 +89,8 @@ DEVICE void combine_eagerly(const CombineLaunch& call) {
   if (thread_index() == 0) memory.epoch = pairs.epoch.word;
   if (barrier_any(failed)) return;
   pairs.epoch.advance(call.launch);
+  tallied.count();
   const auto results = [&](u32 rank) { return result_slots(call, {memory.epoch}) + rank * call.rings.slots_stride; };
   each_batch(call, memory, batch, end, term, results, [&](TermBatch batch) { with_result_type(call, [&](auto type) { sum_frames<decltype(type)>(call, memory, batch); }); });
+  tallied.end();
 }

@@ -162,8 +162,9 @@ DEVICE void dispatch_eagerly(const DispatchLaunch& call) {
   const Launch& launch = call.launch;
   if (shakes_hands(launch)) return shake_hands(launch);
   const Pairs pairs = Pairs::open(launch, call.rings, lane_index());
+  const auto tallied = TalliedCall::of_worker(launch);
   const Workers all = Workers::of(launch), workers = {all.index - 1, all.count - 1};
-  if (all.index == 0) return swap_metadata(call, pairs, memory);
+  if (all.index == 0) return swap_metadata(call, pairs, memory), tallied.count_and_end();
   bool failed = !send_rows(call, pairs, workers);
   if (!failed && warp_index() == block_warps() - 1) {
     u64 word = 0;
@@ -172,5 +173,7 @@ DEVICE void dispatch_eagerly(const DispatchLaunch& call) {
   }
   if (barrier_any(failed)) return;
   pairs.epoch.advance(call.launch);
+  tallied.count();
   receive_rows(call, pairs, workers, memory.received[lane_index()]);
+  tallied.end();
 }

@@ -276,6 +276,7 @@ DEVICE void move_flows(const FlowArguments& arguments) {
   const Epoch epoch = Epoch::load(launch);
   const LaneCounts counts = LaneCounts::load(call, 0);
   const Credits credits = Credits::load(launch);
+  const auto tallied = TalliedCall::of_worker(launch);
   if (launch.flags & LAUNCH_ADMITS_NEXT) admit_next_launch();
   bool is_well = credits.await(launch), has_rest = false;
   memory.epoch = epoch;
@@ -284,11 +285,14 @@ DEVICE void move_flows(const FlowArguments& arguments) {
   else if (from_last == 1) memory.agreement = is_well && !warp_any(!hear_all<true>(launch, epoch, own_warp())) ? AGREED : FAILED;
   has_rest = barrier_any(has_rest);
   memory.epoch.advance(launch);
-  if (!has_rest) return;
+  tallied.count();
+  if (RECORD && workers.index == 0) tallied.keep_shares(launch.ranks, [&](u32 peer) { return sent_bytes(arguments, peer); });
+  if (!has_rest) return tallied.end();
 
   if (is_well) serve_rest(arguments, memory);
 #pragma unroll 1
   for (u32 peer = workers.index; peer < lesser(launch.ranks, MAX_DIRECT_RANKS); peer += workers.count) {
     if (memory.done_words[peer]) await_done<false>(launch.watch, memory.done_words[peer] + memory.epoch.half(launch), call.ring_words, memory.epoch.round(), peer, whole_block());
   }
+  tallied.end();
 }

@@ -258,6 +258,7 @@ template <bool MAY_BE_STAMPED = false> DEVICE void shake_hands(const Launch& lau
   const Line wiped = load_plain<Line>(launch.wiped), failed_and_calls = load_line(launch.watch.counters);
   const Recipient first = recipient(own_index < count ? own_index : 0);
   const OwnCall own = OwnCall::load<MAY_BE_STAMPED>(launch, epoch);
+  const auto tallied = TalliedCall::of_handshake(launch);
   const bool failed = failed_and_calls.low, has_new_peers = first.peer.lag == NOT_CURRENT;
   const bool wipes = epoch.round() - (epoch.parity() ? wiped.low : wiped.high) >= WIPE_ROUNDS;
   if (__builtin_expect(wipes | (launch.notices != 0), 0)) {
@@ -274,16 +275,18 @@ template <bool MAY_BE_STAMPED = false> DEVICE void shake_hands(const Launch& lau
   for (u32 index = own_index + block_threads(); index < count && sends; index += block_threads()) send_header(launch, epoch, own, recipient(index));
   if (own_index == 0 && !failed) store_relaxed(u64(&counters_of(launch)->calls), failed_and_calls.high + 1);
   if (barrier_any(failed)) return;
+  tallied.count();
   // The blocks that this call lacks must keep count too, for later launches. The first warp has the peers to hear.
   const u32 spared = block_threads() > WARP_LANES ? WARP_LANES : 0;
   for (u32 block = own_index - spared; block < MAX_BLOCKS; block += block_threads() - spared) {
     if (block == 0 || block > launch.workers) store_plain(launch.epochs + block * 8, epoch.next(launch));
   }
-  if (__builtin_expect(has_new_peers, 0)) return change_peers(launch, epoch, own);
+  if (__builtin_expect(has_new_peers, 0)) return change_peers(launch, epoch, own), tallied.end();
   Peer peer = first.peer;
 #pragma unroll 1
   for (u32 index = own_index; index < count;) {
     check_header(launch, epoch, own, peer);
     if ((index += block_threads()) < count) peer = load_peer(launch.peers, index);
   }
+  tallied.end();
 }

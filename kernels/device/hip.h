@@ -184,6 +184,7 @@ DEVICE void fence_system() {
 
 // The word is in the GPU's own memory, so this needs no atomics over PCIe.
 DEVICE bool claim(u64 address) { return __atomic_exchange_n((GLOBAL(u64))address, 1ull, __ATOMIC_RELAXED) == 0; }
+DEVICE void add_relaxed(u64 address, u64 value) { __atomic_fetch_add((GLOBAL(u64))address, value, __ATOMIC_RELAXED); }
 
 DEVICE u64 clock_ns() {
 #if RDNA >= 3

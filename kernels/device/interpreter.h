@@ -163,6 +163,7 @@ template <class Wire> DEVICE void run_block(const Launch& launch, BlockMemory& m
   await_earlier_launches();
   const Epoch epoch = Epoch::load(launch);
   const Credits credits = Credits::load(launch);
+  const auto tallied = TalliedCall::of_worker(launch);
   if (launch.flags & LAUNCH_ADMITS_NEXT) admit_next_launch();
   const Arithmetic arithmetic = load_arithmetic(launch);
 
@@ -204,6 +205,7 @@ template <class Wire> DEVICE void run_block(const Launch& launch, BlockMemory& m
   const u32 address_bits = launch.input | launch.output | launch.segment_bytes | launch.chunk_bytes;
   Pass pass = {launch.watch, epoch.round(), cut_tile(launch, tiling, now.slice, 0).bytes, now.block << STEP_BITS, address_bits};
   epoch.advance(launch);
+  tallied.count();
   // The grid is that of the larger of the two programs, so the other leaves some blocks idle.
   if (SAME<Wire, Simple> && now.slice >= tiling.slices) return;
   // After a barrier, this lets the compiler drop what it held across the moves.
@@ -228,7 +230,7 @@ template <class Wire> DEVICE void run_block(const Launch& launch, BlockMemory& m
     recall();
     const u32 signals = step.signals + (now.tile + TILES_IN_FLIGHT < tiling.tiles ? step.credit_signals : 0);
     const bool last = step.flags & STEP_ENDS_BLOCK && now.tile + 1 == tiling.tiles;
-    if (!TRACE && last && signals == 0) return;
+    if (!TRACE && last && signals == 0) return tallied.end();
     if (!SAME<Wire, Simple> && barrier_any(!moved)) return;
     jitter();
     if (signals != 0) signal_step(memory.page + step.first_signal, signals, step.flags, pass.round);
@@ -236,7 +238,7 @@ template <class Wire> DEVICE void run_block(const Launch& launch, BlockMemory& m
     if (TRACE && thread_index() == 0 && traced < launch.trace_records) {
       ((TraceRecord*)launch.trace)[u64(worker) * launch.trace_records + traced++] = {began, started, clock_ns(), pass.place - (now.block << STEP_BITS), now.tile};
     }
-    if (last) return;
+    if (last) return tallied.end();
     if (!(step.flags & STEP_GOES_ON)) pass.place++;
     at = step.first_signal + step.signals + step.credit_signals;
     if (step.flags & STEP_ENDS_PAGE) {
@@ -254,6 +256,7 @@ template <class Wire> DEVICE void run_block(const Launch& launch, BlockMemory& m
       pass.tile_bytes = cut_tile(launch, tiling, now.slice, now.tile).bytes;
     }
   }
+  tallied.end();
 }
 
 template <class Wire> DEVICE void interpret(const Launch& launch) {

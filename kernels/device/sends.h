@@ -118,7 +118,10 @@ DEVICE void await_any_partner(const SendArguments& arguments) {
   const SendLaunch& call = arguments.call;
   const u32 own = thread_index();
   await_earlier_launches();
+  const auto tallied = TalliedCall::of_gate(call);
   if (own == 0) is_open = false;
+  // It adds nothing, and so needs no barrier.
+  tallied.count();
   if (barrier_any(load_relaxed(call.watch.counters)) || own >= call.messages) return;
   const Message& message = arguments.messages[own];
   if (!message.queue || (own != 0 && arguments.messages[own - 1].first_team == message.first_team)) return;
@@ -131,6 +134,7 @@ DEVICE void await_any_partner(const SendArguments& arguments) {
     if (receives ? !Ll::lateness(load_line(header), round) : load_relaxed(message.local + STARTED_RECEIVES) >= round) is_open = true;
     else if (timeout.exhausted(call.watch, receives ? CAUSE_RECEIVE_STALLED : CAUSE_SEND_STALLED, 0, message.peer)) return;
   }
+  tallied.end();
 }
 
 DEVICE u32 first_of_queue(const SendArguments& arguments, u32 team) {
@@ -154,7 +158,8 @@ DEVICE void move_messages(const SendArguments& arguments) {
   // Each team has a copy of the count, since one could otherwise advance it before another has read it.
   const u64 counts = head.queue + sizeof(u64);
   await_earlier_launches();
-  if (member >= head.teams) return;
+  const auto tallied = TalliedCall::of_sends(call);
+  if (member >= head.teams) return tallied.count();
   u64 round = head.queue ? load_plain<u64>(counts + member * 8) : 0;
   const u16 refusals = head.queue ? load_plain<u16>(head.queue) : 0;
   // A rank that has failed stays silent. A branch on that here would delay the first loads of data.
@@ -178,4 +183,6 @@ DEVICE void move_messages(const SendArguments& arguments) {
     const u32 other = turn * WARP_LANES + lane_index();
     if (head.queue && warp == member && (other == member || (member == 0 && other >= head.teams))) store_plain(counts + other * 8, round);
   }
+  // Teams of one warp have met no barrier. If one starts after all blocks have counted, only its time is missed.
+  tallied.count_and_end();
 }

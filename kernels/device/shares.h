@@ -16,6 +16,12 @@ DEVICE u64 host_share(const FlowArguments& arguments, u32 peer, u64 HostShare::*
   return table ? load_plain<u64>(u64(&(table[peer].*field))) : arguments.shares[peer].*field;
 }
 
+// It does not check the count.
+DEVICE u64 sent_bytes(const FlowArguments& arguments, u32 peer) {
+  const FlowLaunch& call = arguments.call;
+  return has_host_counts(call) ? host_share(arguments, peer, &HostShare::sent_bytes) : load_plain<u64>(call.sent_counts + peer * 8) * call.launch.chunk_bytes;
+}
+
 // The count for the rank with this lane's number, and its offset if the caller gives those.
 struct LaneCounts {
   u64 count, offset;

@@ -118,6 +118,7 @@ template <class Wire, class Piece, bool WHOLE> DEVICE void run_short_in(const La
   const Epoch epoch = Epoch::load(launch);
   const Line own = loader.load(plan.own, plan.own.bytes != 0);
   const Credits credits = Credits::load(launch);
+  const auto tallied = TalliedCall::of_worker(launch);
   const Arithmetic arithmetic = load_arithmetic(launch);
   if (launch.flags & LAUNCH_ADMITS_NEXT) admit_next_launch();
   const auto send = [&](auto words) {
@@ -140,13 +141,16 @@ template <class Wire, class Piece, bool WHOLE> DEVICE void run_short_in(const La
   // The messages are under way, so this costs no time.
   barrier();
   epoch.advance(launch);
-  if (!works || !move_short<Wire>(plan, thread, arithmetic, own) || plan.receives.present == 0) return;
+  tallied.count();
+  if (!works || !move_short<Wire>(plan, thread, arithmetic, own)) return;
+  if (plan.receives.present == 0) return tallied.end();
   jitter();
 
   Line received[SHORT_MESSAGES];
   if (!thread.receive(received, plan.receives, [] { return Line{}; })) return;
 #pragma unroll
   for (u32 k = 0; k < SHORT_MESSAGES; k++) thread.store(plan.received[k], Wire::unpack(received[k]));
+  tallied.end();
 }
 
 template <class Wire> DEVICE void run_short(const ShortLaunch& arguments) {

@@ -32,6 +32,7 @@ DEVICE void move_direct(const DirectPlan& plan, const Line* addresses, u32 begin
 DEVICE bool run_direct(const Launch& launch, const DirectPlan& plan, BlockMemory& memory) {
   await_earlier_launches();
   const Epoch epoch = Epoch::load(launch);
+  const auto tallied = TalliedCall::of_worker(launch);
   if (launch.flags & LAUNCH_ADMITS_NEXT) admit_next_launch();
 
   // A thread finds each visit's address. All ranks must decide alike, so the next hear every offer.
@@ -51,6 +52,7 @@ DEVICE bool run_direct(const Launch& launch, const DirectPlan& plan, BlockMemory
   }
   if (barrier_any(failed | declines)) return barrier_any(failed);
   epoch.advance(launch);
+  tallied.count();
   if (slice == 0 && thread_index() == 0) tell_mechanism(launch, RAN_SHORT_DIRECT);
   // Blocks that only the fallback needs start past the chunk's end, perhaps by more than 32 bits hold.
   if (u64(slice) * plan.tile_bytes >= launch.chunk_bytes) return true;
@@ -64,6 +66,7 @@ DEVICE bool run_direct(const Launch& launch, const DirectPlan& plan, BlockMemory
   if (thread_index() < plan.wait_count) {
     await_progress(launch.watch, wait.address + shift, progress(epoch.round(), wait.index), CAUSE_STALLED, plan.wait_step, wait.peer);
   }
+  tallied.end();
   return true;
 }
 

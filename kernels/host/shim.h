@@ -114,6 +114,7 @@ PRIMITIVE void fence_system(SITE) {
 }
 PRIMITIVE void release_earlier_launches(SITE) { shim::announce(shim::RELEASE_EARLIER_LAUNCHES, site); }
 PRIMITIVE bool claim(u64 address, SITE) { return __atomic_exchange_n(shim::access<u64>(shim::CLAIM, address, site), 1, __ATOMIC_RELAXED) == 0; }
+PRIMITIVE void add_relaxed(u64 address, u64 value, SITE) { __atomic_fetch_add(shim::polled_store<u64>(shim::STORE_RELAXED, address, site), value, __ATOMIC_RELEASE); }
 
 // A wait looks at the clock only when its polls have failed.
 PRIMITIVE u64 clock_ns() {

@@ -50,9 +50,11 @@ macro_rules! records {
 pub(crate) mod experts;
 pub(crate) mod rings;
 pub(crate) mod short;
+pub(crate) mod tally;
 pub use experts::*;
 pub use rings::*;
 pub use short::*;
+pub use tally::*;
 
 /// `Pod` rules out padding on the host, so equal field and total sizes mean equal offsets.
 fn declare(text: &mut String, name: &str, size: usize, fields: &[(&str, &str, usize)]) {

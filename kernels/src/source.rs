@@ -15,6 +15,7 @@ const BODY: &str = device_files!(
     "arithmetic.h",
     "lanes.h",
     "wait.h",
+    "tally.h",
     "plain.h",
     "flagged.h",
     "handshake.h",
@@ -108,11 +109,13 @@ pub struct KernelSpec {
     pub trace: bool,
     /// Delays blocks at random, to shake out ordering faults.
     pub jitter: bool,
+    /// Counts and times its calls, for MSCCL_RECORD.
+    pub record: bool,
 }
 
 impl KernelSpec {
     pub fn new(dtype: DataType, reduction: Reduction) -> Self {
-        KernelSpec { dtype, reduction, general: false, trace: false, jitter: false }
+        KernelSpec { dtype, reduction, general: false, trace: false, jitter: false, record: false }
     }
 
     /// The module that every communicator loads at start-up.
@@ -129,21 +132,22 @@ impl KernelSpec {
     pub fn source(&self, routines: &[Routine]) -> String {
         let omitted = Routine::ALL.into_iter().filter(|it| !routines.contains(it));
         let omitted: String = omitted.map(|it| format!("#define OMIT_{}\n", it.symbol())).collect();
-        let KernelSpec { dtype, reduction, general, trace, jitter } = *self;
+        let KernelSpec { dtype, reduction, general, trace, jitter, record } = *self;
         let fixed = DataType::ALL.iter().filter(|it| it.is_fixed());
         let elements: String = fixed.map(|&it| format!(" EACH({}, {it:?})", it as u32)).collect();
         let [f16, bf16] = [DataType::F16, DataType::Bf16].map(|it| it as u32);
         let declarations = records::declarations()
             + &records::short::declarations()
             + &records::rings::declarations()
-            + &records::experts::declarations();
+            + &records::experts::declarations()
+            + &records::tally::declarations();
         format!(
             "{omitted}{GPU_PLATFORMS}\n#line 1 \"records\"\n{declarations}\
              #define MSCCL_ELEMENT {dtype:?}\n\
              #define MSCCL_REDUCTION {reduction:?}\n\
              #define MSCCL_ELEMENTS(EACH){elements}\n\
              constexpr u32 ELEMENT_F16 = {f16}, ELEMENT_BF16 = {bf16};\n\
-             constexpr bool GENERAL = {general}, TRACE = {trace}, JITTER = {jitter};\n\
+             constexpr bool GENERAL = {general}, TRACE = {trace}, JITTER = {jitter}, RECORD = {record};\n\
              {BODY}"
         )
     }

@@ -154,6 +154,9 @@ impl Collectives {
         if !std::mem::replace(&mut prepared.programs[chosen].logged, true) {
             cx.log_choice(&prepared.choice(chosen), key, call, remark);
         }
+        if let Some(recorder) = &mut cx.resources.recorder {
+            launch.flags |= recorder.collective(key, call, || prepared.choice(chosen));
+        }
         Ok(Some((cut.config, launch)))
     }
 }

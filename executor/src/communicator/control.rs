@@ -1,5 +1,6 @@
 //! A rank's private device memory: its epochs, its tables and its pages.
 
+use super::recorder::TALLY_BYTES;
 use super::world::{PeerList, World};
 use crate::{Address, Buffer, Device, Result};
 use msccl_compiler::Rank;
@@ -52,8 +53,10 @@ impl Control {
         let tree: Vec<_> = tree_peers(world.rank, world.ranks).map(Rank::new).collect();
         let counters =
             Counters { peers: control.peer_list(world, &tree, 0)?.1, ..Counters::default() };
-        control.counters =
-            control.store(&[bytemuck::bytes_of(&counters), &vec![0; 8 * world.ranks]].concat())?;
+        // A launch finds its tally by its distance from the counters, so those share an allocation.
+        let tallies = if world.options.record.is_some() { TALLY_BYTES } else { 0 };
+        let after = vec![0; 8 * world.ranks + tallies];
+        control.counters = control.store(&[bytemuck::bytes_of(&counters), &after].concat())?;
         control.one = control.store(&[1u64])?;
         Ok(control)
     }

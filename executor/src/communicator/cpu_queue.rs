@@ -3,7 +3,7 @@
 use super::Communicator;
 use super::group::{Comms, Item, Items};
 use super::launcher::Work;
-use crate::cpu::{self, Flows, Interpreter, Local, Polling, Sends, Task, Turn};
+use crate::cpu::{self, Flows, Interpreter, Local, Polling, Sends, Tally, Task, Turn};
 use crate::network::Network;
 use crate::{Result, Stream};
 use msccl_base::lock;
@@ -14,7 +14,7 @@ use smallvec::SmallVec;
 /// The memory that the items of `comms` name is live.
 pub(super) unsafe fn run(mut comms: Comms<'_>, items: &Items<'_>) -> Result<()> {
     let mut queues: SmallVec<[_; 1]> =
-        comms.iter().map(|&comm| Queue { comm, items, current: None }).collect();
+        comms.iter().map(|&comm| Queue { comm, items, current: None, tally: None }).collect();
     // Holding the locks keeps another thread's call out of the arena. One order avoids deadlock.
     comms.sort_by_key(|&comm| std::ptr::from_ref(comm));
     let _held: SmallVec<[_; 8]> = comms.iter().map(|comm| lock(&comm.state)).collect();
@@ -31,6 +31,23 @@ pub(super) unsafe fn run(mut comms: Comms<'_>, items: &Items<'_>) -> Result<()> 
     comms.iter().try_for_each(|comm| comm.check())
 }
 
+/// # Safety
+/// The memory that the work names is live.
+unsafe fn open_tally(work: &Work) -> Option<Tally> {
+    // SAFETY: as the caller promises.
+    unsafe {
+        match work {
+            Work::Collective(_, it) => Tally::of(&it.watch, it.flags),
+            Work::Sends(_, it, _) => Tally::of(&it.watch, it.flags),
+            Work::Flows(_, it, shares) => Tally::of(&it.launch.watch, it.launch.flags)
+                .inspect(|tally| tally.keep_shares(it, shares)),
+            // These only pack and sum. Their rows travel as flows.
+            Work::Dispatch(..) | Work::Combine(..) | Work::Accumulate(..) => None,
+        }
+        .inspect(|it| it.open())
+    }
+}
+
 #[allow(clippy::large_enum_variant, reason = "boxing would allocate in every call")]
 enum Running<'a> {
     Collective(Interpreter<'a>),
@@ -45,6 +62,8 @@ struct Queue<'a> {
     /// Those of all ranks that are still to start.
     items: &'a [(&'a Communicator, Item, Stream)],
     current: Option<Running<'a>>,
+    /// That of the current work, if it is recorded.
+    tally: Option<Tally>,
 }
 
 impl Queue<'_> {
@@ -82,6 +101,9 @@ impl Task for Queue<'_> {
             };
             let network = self.comm.network.as_ref().filter(|_| self.current.is_some());
             let turn = network.map_or(turn, |network| network.after(turn));
+            if let Some(tally) = self.tally.take_if(|_| matches!(turn, Turn::Ended)) {
+                tally.close();
+            }
             let (Turn::Ended, Some(((comm, item, _), rest))) = (turn, self.items.split_first())
             else {
                 return turn;
@@ -112,6 +134,10 @@ impl Task for Queue<'_> {
                 },
                 _ => None,
             };
+            if let (Item::Work(work), Some(_)) = (item, &self.current) {
+                // SAFETY: as the caller promises.
+                self.tally = unsafe { open_tally(work) };
+            }
         }
     }
 }

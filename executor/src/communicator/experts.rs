@@ -21,6 +21,7 @@ use crate::{Error, Result, Stream};
 use msccl_base::lock;
 use msccl_kernels::Routine;
 use msccl_kernels::records::*;
+use msccl_record::CallKind;
 use msccl_wiring::flows::Lengths;
 use msccl_wiring::{Budget, Grid, OVERLAPPING_THREADS};
 use std::sync::atomic::{AtomicU32, Ordering};
@@ -41,6 +42,8 @@ pub(crate) struct DispatcherState {
     owner: (Weak<super::team::Team>, usize),
     /// No other dispatcher of this process has it. Its handles are labelled with it.
     number: u32,
+    /// The size of call that selection chose the routes for.
+    selected_bytes: u64,
     routed: Arc<Routed>,
     loaded: Arc<LoadedFlows>,
     /// Keeps the tables of those routes on the device.
@@ -147,6 +150,7 @@ impl Communicator {
             shape,
             owner,
             number,
+            selected_bytes: bytes as u64,
             routed,
             loaded,
             workspace,
@@ -214,10 +218,12 @@ impl DispatcherState {
         } else {
             Handshake::None
         };
-        Ok((
-            cx.general_config(routine, grid, handshake)?,
-            cx.uneven_launch((&self.loaded, signature)),
-        ))
+        let mut launch = cx.uneven_launch((&self.loaded, signature));
+        if !is_direct {
+            // Of a call's launches, only the one with the handshake is recorded.
+            launch.flags &= !cx.tally;
+        }
+        Ok((cx.general_config(routine, grid, handshake)?, launch))
     }
 
     /// The grid for `bytes` of rows, which is the same on all ranks. Only a direct call has a handshake.
@@ -266,6 +272,7 @@ impl DispatcherState {
         let widths = shape.check_dispatch(call)?;
         let terms = (UnevenKind::Dispatch, widths.tokens, DataType::U8);
         let signature = self.sign(cx, terms, (call.scale_bytes, call.has_weights))?;
+        cx.record_uneven(CallKind::Dispatch, self.selected_bytes, &self.routed);
         let (parts, record_bytes) = packed(widths);
         let whole = DispatchLaunch {
             from: call.sent.fields(),
@@ -388,6 +395,7 @@ impl DispatcherState {
             emit(Work::Flows(config, call, Default::default()));
             return Ok(());
         }
+        cx.record_uneven(CallKind::Combine, self.selected_bytes, &self.routed);
         let (mut results, mut offsets, mut rows) = (call.results, 0, shape.capacity as u64);
         let (mut starts, mut is_direct) = (0, true);
         let eager = self.eager.as_ref().filter(|it| it.suits_combine(row_bytes));

@@ -136,8 +136,8 @@ pub(super) struct Launcher {
 
 impl Launcher {
     pub fn new(device: &Device, options: &Options) -> Result<Self> {
-        let general =
-            KernelSpec { trace: options.trace, jitter: options.jitter, ..KernelSpec::general() };
+        let (&Options { trace, jitter, .. }, record) = (options, options.record.is_some());
+        let general = KernelSpec { trace, jitter, record, ..KernelSpec::general() };
         let mut on_gpu = None;
         if let Some((gpu, modules)) = device.driver().gpu().zip(device.modules()) {
             let order = Order::new(device, gpu, options.mixes_graphs.unwrap_or(true))?;

@@ -15,6 +15,7 @@ mod mechanisms;
 mod order;
 mod overlap;
 mod programs;
+mod recorder;
 mod refusals;
 mod registration;
 mod routes;
@@ -136,7 +137,7 @@ impl Communicator {
     fn parts<'a>(&'a self, state: &'a mut State) -> (Context<'a>, &'a mut Calls) {
         let (Communicator { world, faults, network, team, .. }, State { resources, calls, .. }) =
             (self, state);
-        (Context { world, faults, network: network.as_ref(), team, resources }, calls)
+        (Context { world, faults, network: network.as_ref(), team, resources, tally: 0 }, calls)
     }
 
     /// The parts for a new call, which may name an algorithm.
@@ -206,8 +207,12 @@ impl Communicator {
         if self.faults.notes_mechanisms() {
             self.note_mechanisms(&launcher::Work::Collective(config, launch), true);
         }
-        // SAFETY: as the caller promises.
-        unsafe { cpu::drive(&mut [Interpreter::new(&launch, config.spec)], self.world.polling) };
+        // SAFETY: as the caller promises, and the tally is the communicator's own.
+        unsafe {
+            let tally = cpu::Tally::of(&launch.watch, launch.flags).inspect(|it| it.open());
+            cpu::drive(&mut [Interpreter::new(&launch, config.spec)], self.world.polling);
+            tally.filter(|_| self.peek().is_ok()).inspect(|it| it.close());
+        }
         self.check()
     }
 

@@ -15,10 +15,10 @@ use std::sync::{Arc, OnceLock};
 /// One schedule, ready for calls.
 pub(super) struct Routed {
     pub name: String,
-    source: String,
+    pub source: String,
     pub fingerprint: u64,
     /// The number of the algorithm that the calls name, if any.
-    owner: Option<u64>,
+    pub owner: Option<u64>,
     routes: Arc<Routes>,
     /// By the lengths that they are for.
     loaded: [OnceLock<Arc<LoadedFlows>>; 2],

@@ -203,6 +203,8 @@ impl Context<'_> {
                 let config = cx.borrow().general_config(Routine::Sends, grid, Handshake::None)?;
                 let bytes =
                     batch.iter().filter(|it| it.kind != MESSAGE_STORE).map(|it| it.bytes).sum();
+                let tally =
+                    cx.borrow_mut().resources.recorder.as_mut().map_or(0, |it| it.sends(&batch));
                 let launch = SendLaunch {
                     rings,
                     watch: Signature::of_transfers(bytes).sign(cx.borrow().faults.watch),
@@ -213,7 +215,8 @@ impl Context<'_> {
                     },
                     messages: batch.len() as u32,
                     flags: if by_warps { SENDS_BY_WARPS } else { 0 }
-                        | if bytes >= STREAMED_BYTES { LAUNCH_STREAMS } else { 0 },
+                        | if bytes >= STREAMED_BYTES { LAUNCH_STREAMS } else { 0 }
+                        | tally,
                 };
                 emit(Work::Sends(config, launch, batch));
                 Ok(())

@@ -10,6 +10,7 @@ use crate::{Algorithm, DataType, DeviceCounts, Result, Stream};
 use msccl_compiler::Rank;
 use msccl_kernels::Routine;
 use msccl_kernels::records::*;
+use msccl_record::CallKind;
 use msccl_wiring::Grid;
 use msccl_wiring::flows::{LONGEST_STAGED, Lengths, STAGED_CAPACITY};
 
@@ -30,6 +31,7 @@ impl Uneven {
         let lengths = Lengths::of(capacity * row_bytes, Lengths::SHORT_SHARE);
         let (routed, loaded) =
             self.choose(cx, algorithm, ("alltoallv", capacity * row_bytes), lengths)?;
+        cx.record_uneven(CallKind::AllToAllV, capacity * row_bytes, &routed);
         let fingerprint = routed.fingerprint ^ fxhash(&call.row_elements);
         cx.faults.learn_name(fingerprint, || {
             format!("{}, in rows of {}", routed.name, call.row_elements)
@@ -65,6 +67,7 @@ impl Uneven {
     ) -> Result<()> {
         let (routed, loaded) =
             self.choose(cx, algorithm, ("alltoallv", NOMINAL_BYTES), Lengths::Any)?;
+        cx.record_uneven(CallKind::AllToAllV, NOMINAL_BYTES, &routed);
         cx.faults.learn_name(routed.fingerprint, || routed.name.clone());
         let signature =
             Signature::of_uneven(UnevenKind::AllToAll, MOST_BYTES, dtype, routed.fingerprint);
@@ -117,7 +120,8 @@ impl Context<'_> {
     pub(super) fn uneven_launch(&self, (loaded, signature): (&LoadedFlows, Signature)) -> Launch {
         let (blank, (peers, address)) = (self.blank_launch(signature), &loaded.peers);
         let first = Tiling { tiles: 1, ..Tiling::default() };
-        Launch { first, peers: *address, peer_count: peers.len() as u32, ..blank }
+        let flags = blank.flags | self.tally;
+        Launch { flags, first, peers: *address, peer_count: peers.len() as u32, ..blank }
     }
 
     /// Of the launch in `call`, only the buffers, the bytes of a row and the stamp count.

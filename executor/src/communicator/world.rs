@@ -2,6 +2,7 @@
 
 use super::control::Control;
 use super::launcher::{Handshake, LaunchConfig, Launcher};
+use super::recorder::Recorder;
 use super::registration::Windows;
 use super::team::Team;
 use super::watch::{Faults, Signature};
@@ -76,6 +77,8 @@ impl World {
 pub(super) struct Resources {
     /// It is dropped first, and waits for the launches that use the rest.
     pub launcher: Launcher,
+    /// `None` without MSCCL_RECORD. When it is dropped it reads `control`'s memory a last time.
+    pub recorder: Option<Recorder>,
     pub control: Control,
     /// `None` if the ranks of each host are in one process.
     pub windows: Option<Windows>,
@@ -91,6 +94,8 @@ pub(super) struct Context<'a> {
     pub network: Option<&'a Network>,
     pub team: &'a Team,
     pub resources: &'a mut Resources,
+    /// The flags that name the tally of the uneven call that is being prepared, if it is recorded.
+    pub tally: u32,
 }
 
 impl Context<'_> {

@@ -4,7 +4,7 @@
 //! One thread makes all of a rank's calls here, so it simply counts the headers that it has swapped with each
 //! peer, and the lags in the lists of peers are not used.
 
-use super::{Turn, fault, list, list_mut, word};
+use super::{Tally, Turn, fault, list, list_mut, word};
 use crate::Address;
 use msccl_kernels::records::*;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -201,6 +201,12 @@ impl<'a> Handshake<'a> {
                     None => {}
                 },
             }
+        }
+        if absent.is_some() {
+            // SAFETY: as the caller promises.
+            unsafe {
+                Tally::of(&self.launch.watch, self.launch.flags).inspect(|it| it.note_wait())
+            };
         }
         absent
     }

@@ -3,16 +3,14 @@
 
 use super::handshake::Handshake;
 use super::moves::{Arithmetic, Move};
-use super::{Task, Turn, fault, half, tell_mechanism, word};
+use super::{Task, Turn, fault, half, now_ns, tell_mechanism, word};
 use crate::Address;
 use bytemuck::cast;
 use msccl_kernels::KernelSpec;
 use msccl_kernels::records::*;
 use msccl_wiring::{Tile, progress};
 use smallvec::SmallVec;
-use std::sync::OnceLock;
 use std::sync::atomic::Ordering::{Acquire, Release};
-use std::time::Instant;
 
 /// Where a block has got to.
 #[derive(Clone, Copy, Default)]
@@ -36,11 +34,6 @@ pub(crate) struct Interpreter<'a> {
     /// By rank, the peers' inputs and outputs in a direct run.
     buffers: SmallVec<[[Address; 2]; 8]>,
     cursors: SmallVec<[Cursor; 1]>,
-}
-
-fn now_ns() -> u64 {
-    static START: OnceLock<Instant> = OnceLock::new();
-    START.get_or_init(Instant::now).elapsed().as_nanos() as u64 + 1
 }
 
 impl Task for Interpreter<'_> {

@@ -7,6 +7,7 @@ mod handshake;
 mod interpreter;
 mod moves;
 mod sends;
+mod tally;
 
 pub(crate) use experts::Local;
 pub(crate) use flows::{Flows, scratch_bytes};
@@ -14,10 +15,12 @@ pub(crate) use handshake::{header_offset, tagged};
 pub(crate) use interpreter::Interpreter;
 pub(crate) use moves::accumulate;
 pub(crate) use sends::Sends;
+pub(crate) use tally::Tally;
 
 use crate::Address;
 use msccl_kernels::records::*;
 use std::mem::offset_of;
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
@@ -53,6 +56,11 @@ pub(crate) unsafe fn list_mut<'a, T>(address: Address, count: usize) -> &'a mut 
 pub(crate) unsafe fn copy(from: Address, to: Address, bytes: u64) {
     // SAFETY: as the caller promises.
     unsafe { list_mut::<u8>(to, bytes as usize).copy_from_slice(list(from, bytes as usize)) }
+}
+
+fn now_ns() -> u64 {
+    static START: OnceLock<Instant> = OnceLock::new();
+    START.get_or_init(Instant::now).elapsed().as_nanos() as u64 + 1
 }
 
 /// What to add to the addresses of an arena's first half, in the call of this epoch.

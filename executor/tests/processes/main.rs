@@ -17,6 +17,7 @@ mod meetings;
 #[path = "../suite/ordering/mod.rs"]
 mod ordering;
 mod rdma;
+mod recording;
 mod registration;
 mod secrets;
 mod sites;

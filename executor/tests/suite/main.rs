@@ -19,6 +19,7 @@ mod numbers;
 mod order;
 mod ordering;
 mod paths;
+mod recording;
 mod schedules;
 mod short;
 mod sums;

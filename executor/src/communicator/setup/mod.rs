@@ -6,6 +6,7 @@ mod memory;
 mod paths;
 
 use super::control::Control;
+use super::recorder::{self, Recorder};
 use super::team::Team;
 use super::watch::{Faults, Watched};
 use super::world::{BufferAccess, Resources, World};
@@ -186,6 +187,11 @@ fn build(mut bootstrap: Bootstrap, device: &Device, options: &Options) -> Result
         if options.orders_launches && !(0..ranks).any(shares_gpu) {
             launcher.order_starts()?;
         }
+        let is_first_on_host = hosts.first_with(rank) == rank;
+        let described = topology.as_ref().filter(|_| is_first_on_host);
+        let record = options.record.as_deref().map(|folder| {
+            (folder, recorder::blank((cards[0].name, rank), device, options, fabric, described))
+        });
         let world = World {
             rank,
             ranks,
@@ -208,10 +214,12 @@ fn build(mut bootstrap: Bootstrap, device: &Device, options: &Options) -> Result
             options,
             interrupt,
         )?)?;
+        let recorder = record.map(|it| Recorder::start(it, &world, &control)).transpose()?;
+        let resources = Resources { launcher, recorder, control, windows };
         let fingerprint = world.selector.fingerprint();
-        Ok(((world, control, faults), fingerprint))
+        Ok(((world, resources, faults), fingerprint))
     };
-    let ((world, control, faults), fingerprints) = share_part(&mut bootstrap, equip())?;
+    let ((world, resources, faults), fingerprints) = share_part(&mut bootstrap, equip())?;
     check_alike(fingerprints.iter())?;
     let network = port.map(|port| port.start(hosts, Arc::clone(&*faults) as _)).transpose();
     // Nobody leaves, and frees what the others map, before all have agreed.
@@ -238,11 +246,7 @@ fn build(mut bootstrap: Bootstrap, device: &Device, options: &Options) -> Result
     }
     world.selector.warnings().iter().for_each(|line| options.log.unhonoured(line));
     world.selector.notes().iter().for_each(|note| options.log.info(rank, note));
-    let state = State {
-        resources: Resources { launcher, control, windows },
-        calls: Default::default(),
-        is_suspended: false,
-    };
+    let state = State { resources, calls: Default::default(), is_suspended: false };
     Ok(Communicator {
         world,
         bootstrap: Mutex::new(bootstrap),
