@@ -31,10 +31,11 @@ pub(super) fn fill(entry: &mut Entry, tally: &[u64], ranks: usize) {
         let call =
             timing.started_calls.checked_sub(1).map(|it| it as u32).filter(|&it| it < calls)?;
         let is_own = |word: u64| with_call_tag(word >> CALL_TAG_BITS, call) == word;
-        // The clock has lost its high bits to the tag, and may have wrapped.
+        // The clock has lost its high bits to the tag, and may have wrapped. A block may also end before the
+        // one that starts the call has begun.
         let since_start = |word: u64| {
             let difference = word.wrapping_sub(timing.began) as i64 >> CALL_TAG_BITS;
-            u64::try_from(difference).ok().filter(|_| is_own(word))
+            is_own(word).then_some(difference.max(0) as u64)
         };
         let (heard, ended) = (since_start(timing.heard), since_start(timing.ended));
         let has_shares = kind.is_uneven() && slot < CALLS_WITH_SHARES;
