@@ -37,6 +37,8 @@ extern "C" fn freed(ordinal: u32, start: Address, bytes: u64) {
 extern "C" fn copies(ordinal: u32, start: Address, bytes: u64, to_gpu: bool) {
     match to_gpu {
         true => gpu(ordinal).host_writes(start..start + bytes),
+        // The recorder's thread reads tallies while calls write them, and tells by their tags which words are whole.
+        false if std::thread::current().name() == Some("msccl-record") => {}
         false => gpu(ordinal).host_reads(start..start + bytes),
     }
 }
