@@ -175,5 +175,6 @@ DEVICE void dispatch_eagerly(const DispatchLaunch& call) {
   pairs.epoch.advance(call.launch);
   tallied.count();
   receive_rows(call, pairs, workers, memory.received[lane_index()]);
-  tallied.end();
+  // Even an empty call here changes how the assembler joins the waits above.
+  if constexpr (RECORD) tallied.end();
 }
