@@ -1,7 +1,8 @@
 """The package under a PyTorch for ROCm, over the stand-in HIP runtime that ROCM_PATH names.
 
-No such PyTorch runs without a GPU, so an ordinary one poses as it, and the test plays the part of its
-streams, pools and graphs. The stand-in's memory is the host's, so tensors of the CPU can lie in it.
+No such PyTorch runs without a GPU, so an ordinary one poses as it, and the test plays the part of
+its streams, pools and graphs. The stand-in's memory is the host's, so tensors of the CPU can lie
+in it.
 """
 
 import ctypes

@@ -18,12 +18,15 @@ fn amd_code_uses_stack(machine: &Machine) -> bool {
 
 /// MSCCL_ALL_KERNELS widens the check from `pairs` to every type and op.
 fn assert_no_spills(arch: &str, compiler: &str, pairs: &[&str]) {
+    assert_no_spills_on(&Machine::new(), arch, compiler, pairs);
+}
+
+fn assert_no_spills_on(machine: &Machine, arch: &str, compiler: &str, pairs: &[&str]) {
     let ops = ["sum", "prod", "max", "min", "avg", "mulsum"];
     let pairs: Vec<_> = match std::env::var_os("MSCCL_ALL_KERNELS") {
         Some(_) => DataType::ALL.iter().flat_map(|it| ops.map(|op| format!("{it} {op}"))).collect(),
         None => pairs.iter().map(|it| it.to_string()).collect(),
     };
-    let machine = Machine::new();
     for pair in pairs {
         let options = pair.replace(' ', " --op ");
         let report = machine.json(&format!("kernel --arch {arch} --dtype {options} -o out"));
@@ -46,7 +49,7 @@ fn assert_no_spills(arch: &str, compiler: &str, pairs: &[&str]) {
                 assert!(usage["stack_bytes"].as_u64().unwrap() <= allowed, "{pair}: {usage}");
             }
         }
-        assert!(!(arch.starts_with("gfx") && amd_code_uses_stack(&machine)), "{report:#}");
+        assert!(!(arch.starts_with("gfx") && amd_code_uses_stack(machine)), "{report:#}");
     }
 }
 
@@ -54,6 +57,14 @@ fn assert_no_spills(arch: &str, compiler: &str, pairs: &[&str]) {
 #[ignore = "needs NVRTC"]
 fn sm_90() {
     assert_no_spills("sm_90", "NVRTC", &["u8 sum", "f32 sum", "bf16 sum", "bf16 avg"]);
+}
+
+#[test]
+#[ignore = "needs NVRTC, clang and lld"]
+fn a_job_that_is_recorded() {
+    let machine = Machine::new().with("MSCCL_RECORD", "record");
+    assert_no_spills_on(&machine, "gfx942", "clang", &["f32 sum"]);
+    assert_no_spills_on(&machine, "sm_90", "NVRTC", &["f32 sum"]);
 }
 
 #[test]
