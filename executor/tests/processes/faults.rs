@@ -167,8 +167,10 @@ fn another_count_fails_on_every_rank() {
         // The second pair of counts also gives the ranks different plans.
         for (usual, odd) in [(1000, 1001), (10, 2_000_000)] {
             let comm = me.join(&odd.to_string(), &options(&[])).unwrap();
-            let (own, other, count) = if me.rank == 1 { (odd, 0, usual) } else { (usual, 1, odd) };
-            let found = format!("found rank {other} in a different call, with count {count};");
+            // Rank 1 names whichever of the others it hears first.
+            let (own, other, count) =
+                if me.rank == 1 { (odd, "", usual) } else { (usual, "found rank 1", odd) };
+            let found = format!("{other} in a different call, with count {count};");
             assert_says(small_sum(&comm, own), &["at step 0", &found]);
         }
     });
