@@ -18,6 +18,7 @@ mod nvlink_domains;
 #[path = "../suite/ordering/mod.rs"]
 mod ordering;
 mod rdma;
+mod recording;
 mod registration;
 mod secrets;
 mod sites;
