@@ -187,7 +187,8 @@ CUresult cuMemHostAlloc(void** out, size_t bytes, unsigned flags) {
 CUresult cuMemFree(CUdeviceptr base) { return release(base, false); }
 CUresult cuMemFreeHost(void* base) { return release(CUdeviceptr(base), true); }
 
-// The manual lets GPUs have registered memory at another address than the host's, so here they do.
+// The manual lets GPUs have registered memory at another address than the host's, so here they do. Only a
+// private mapping keeps its address, since it cannot be mapped twice.
 CUresult cuMemHostRegister(void* host, size_t bytes, unsigned flags) {
   REQUIRE_CONTEXT();
   REQUIRE_NO_CAPTURE();
@@ -195,7 +196,7 @@ CUresult cuMemHostRegister(void* host, size_t bytes, unsigned flags) {
   const Lock lock(mutex);
   REQUIRE(!pinned.count(host), HOST_MEMORY_ALREADY_REGISTERED);
   void* alias = mremap(host, 0, bytes, MREMAP_MAYMOVE);
-  if (alias == MAP_FAILED) fail("it registers only shared mappings");
+  if (alias == MAP_FAILED) alias = host;
   allocations[pinned[host] = CUdeviceptr(alias)] = {Kind::Pinned, current(), {.bytes = bytes}};
   return CUDA_SUCCESS;
 }
@@ -213,7 +214,8 @@ CUresult cuMemHostUnregister(void* host) {
   REQUIRE(pinned.count(host), HOST_MEMORY_NOT_REGISTERED);
   const CUdeviceptr alias = pinned.extract(host).mapped();
   releases++;
-  munmap((void*)alias, allocations.extract(alias).mapped().where.bytes);
+  const size_t bytes = allocations.extract(alias).mapped().where.bytes;
+  if (alias != CUdeviceptr(host)) munmap((void*)alias, bytes);
   return CUDA_SUCCESS;
 }
 
