@@ -134,6 +134,11 @@ impl Selector {
         settings.map(|(name, value)| (name.to_owned(), value)).chain(files).collect()
     }
 
+    /// The machine that it chooses for.
+    pub fn topology(&self) -> &Topology {
+        &self.topology
+    }
+
     /// What is worth a line in the log: skipped files, warnings, the tuning table in use.
     pub fn notes(&self) -> &[String] {
         &self.notes

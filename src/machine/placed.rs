@@ -50,14 +50,18 @@ impl Machine {
         let host = Host::preset(host_name, on_host).unwrap_or_else(|| Host::clone(host));
         let stated = host.cluster(stated).map_err(invalid)?;
         let room = stated.ranks() / stated.nodes();
+        // To a job, a node is a whole NVLink domain, which may have more ranks than one host.
+        let domain_hosts =
+            stated.nvlink_domain_sizes().into_iter().max().filter(|_| on_host > room);
+        let node_room = room * domain_hosts.unwrap_or(1);
         let slots: Vec<_> = match (site, nodes) {
             (Site::GlobalRanks(global), _) => global.clone(),
-            (_, Some(_)) if on_host > room => {
+            (_, Some(_)) if on_host > node_room => {
                 return Err(invalid(format!(
-                    "a host has room for {room} ranks, and the job had {on_host} on each"
+                    "a host has room for {node_room} ranks, and the job had {on_host} on each"
                 )));
             }
-            (_, Some(_)) => (0..ranks).map(|it| it / on_host * room + it % on_host).collect(),
+            (_, Some(_)) => (0..ranks).map(|it| it / on_host * node_room + it % on_host).collect(),
             (_, None) => (0..ranks).collect(),
         };
         let needed = slots.iter().max().map_or(1, |last| (last / room).saturating_add(1));

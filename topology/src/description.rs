@@ -8,7 +8,8 @@ use serde::Deserialize;
 use std::collections::BTreeSet;
 use toml::Spanned;
 
-/// Version 2 added `nodes_per_domain`, and the parameters `link_efficiency`, `network_efficiency`, `direct_access`, `gate_us` and `full_blocks_us`.
+/// Version 2 added `nodes_per_domain`, and the parameters `link_efficiency`, `network_efficiency`, `direct_access`,
+/// `gate_us` and `full_blocks_us`.
 pub(crate) const VERSION: u32 = 2;
 
 #[derive(Deserialize)]

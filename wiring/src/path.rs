@@ -148,3 +148,20 @@ impl Paths {
         usual.chain(self.exceptions.values().copied()).any(holds)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_ranks_of_different_domains_need_the_network() {
+        let network = Path::Network { zero_copy: false };
+        let plain = Paths::new([0, 0, 1, 2, 3], Path::IDEAL, network);
+        let paths = plain.clone().with_domains([0, 0, 0, 1, 0]);
+        let from_first = [1, 2, 3].map(|peer| paths.between(Rank(0), Rank(peer)));
+        assert_eq!(from_first, [Path::IDEAL, Path::ACROSS_NVLINK_DOMAIN, network]);
+        assert_eq!([2, 3, 4].map(|it| paths.number_in_domain(Rank(it))), [2, 0, 3]);
+        assert_eq!([3, 4].map(|it| paths.among_first(it).any(Path::is_network)), [false, true]);
+        assert_eq!(paths.among_first(2), plain.among_first(2));
+    }
+}

@@ -142,6 +142,18 @@ fn uneven(scales: &[u64], sent_bytes: impl Iterator<Item = u64> + Clone) -> Valu
 }
 
 #[test]
+fn a_jobs_node_may_be_an_nvlink_domain_of_several_hosts() {
+    let folder = job_of((8, 1), |_| vec![entry("allreduce", 4096, 10, [(20, 1)])]);
+    let advise = |machine: &str| {
+        let mut options = AdviceOptions::default();
+        (options.top, options.machine) = (0, Some(msccl::Machine::find(machine).unwrap()));
+        Job::open([&folder]).unwrap().advise(&options)
+    };
+    assert_eq!(calls_of(&advise("nvl72").unwrap()), [("allreduce", 4096, 10)]);
+    assert_refused(advise("nvl72:1"), "room for 4 ranks");
+}
+
+#[test]
 fn counts_come_from_a_records_middle_sample() {
     let folder =
         job_of((2, 1), |rank| vec![uneven(&[900, 1, 30], [[0, 4000], [400, 8]][rank].into_iter())]);

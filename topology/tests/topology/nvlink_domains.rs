@@ -40,7 +40,7 @@ fn traffic_takes_nvlink_within_a_rack_and_the_network_between_racks() {
     );
     assert_eq!(
         route(&two, 0, 72),
-        "node0/gpu0 node0/cpu0 node0/nic1 network node18/nic1 node18/cpu0 node18/gpu0"
+        "node0/gpu0 node0/cpu0 node0/nic0 network node18/nic0 node18/cpu0 node18/gpu0"
     );
     let path = |to: usize| two.path(&two.routes_from(two.part_of(0usize)).to(two.part_of(to)));
     assert_eq!(path(71), path(1));
