@@ -22,7 +22,7 @@ const CALLS: [(CollectiveKind, u64); 8] = [
 /// The bus bandwidth of each call, with its bound in brackets.
 fn cells(topology: &Topology) -> Result<Vec<String>, Box<dyn Error>> {
     let (ranks, placement) = (topology.ranks(), Placement::OutOfPlace);
-    let fabric = Fabric { nodes: topology.nodes(), ..Fabric::new(ranks) };
+    let fabric = Fabric::on(topology, ranks);
     let selector = Selector::on_topology(&Settings::default(), fabric, topology.clone())?;
     let cell = |&(kind, bytes): &(CollectiveKind, u64)| {
         let selection = selector.select(kind, Rank(0), placement)?;
@@ -44,14 +44,15 @@ fn main() -> Result<(), Box<dyn Error>> {
     let heads = CALLS.map(|(kind, bytes)| format!("{kind}, {} MiB", bytes / MIB));
     println!("| Path | Hosts | {} |\n|---|--:|{}", heads.join(" | "), "--:|".repeat(CALLS.len()));
     let host = Host::preset("dgx-h100", 0).ok_or("no such preset")?;
-    for (path, is_direct, staging_bytes) in [
-        ("Host memory", false, None),
-        ("GPUDirect", true, None),
-        ("GPUDirect, 64 MiB", true, Some([4, 4, 64].map(|it| (it * MIB) as f64))),
+    for (path, is_direct, blocks, staging_bytes) in [
+        ("Host memory", false, 16, None),
+        ("Host memory, 32 blocks", false, 32, None),
+        ("GPUDirect, 32 blocks, 64 MiB", true, 32, Some([4, 4, 64].map(|it| (it * MIB) as f64))),
     ] {
         for nodes in [2, 4, 8, 16] {
             let mut topology = host.cluster(Some(nodes))?;
             topology.parameters.staging_bytes = staging_bytes;
+            topology.parameters.job_blocks = Some(blocks);
             let topology = if is_direct { topology.with_gpu_direct() } else { topology };
             println!("| {path} | {nodes} | {} |", cells(&topology)?.join(" | "));
         }
