@@ -47,7 +47,8 @@ impl Order {
 
     /// The order in which the launches of all communicators on `device` start. It does not see replays.
     pub fn of_starts(device: &Device, gpu: &dyn Gpu) -> Result<Arc<Mutex<Order>>> {
-        static SHARED: PerProcess<Mutex<Vec<(Device, Weak<Mutex<Order>>)>>> = PerProcess::new();
+        type OrderOnGpu = (Device, Weak<Mutex<Order>>);
+        static SHARED: PerProcess<Mutex<Vec<OrderOnGpu>>> = PerProcess::new();
         let mut all = lock(SHARED.get());
         all.retain(|it| it.1.strong_count() > 0);
         let is_same = |it: &Device| std::ptr::addr_eq(it.driver(), device.driver());

@@ -121,7 +121,8 @@ fn a_large_call_holds_one_block_until_its_peer_comes() {
     let sum = selected(CollectiveKind::AllReduce, 2, BYTES / 4);
     let shares = ShareTrial::new(Counts::of(2, |_, _| BYTES / 8));
     let right = |findings: Findings| assert_eq!(findings.first, None);
-    let calls: [&(dyn Fn(&Rig) -> Result<()> + Sync); 4] = [
+    type Call<'a> = &'a (dyn Fn(&Rig) -> Result<()> + Sync);
+    let calls: [Call<'_>; 4] = [
         &|rig| rig.run_checked(&sum, 0).map(right),
         &|rig| shares.run_checked(rig, 0).map(right),
         &|rig| transfer(rig, &buffers[rig.comm.rank()], 0),

@@ -70,7 +70,7 @@ fn measure(wired: &Wired) -> Footprint {
         steps: blocks().map(|block| block.steps.len() as u32).max().unwrap_or(0),
         width: steps().map(|step| step.moves.len() as u32).max().unwrap_or(0).max(1),
         operands: most(&|rank| rank.operands.len()),
-        buffer_chunks: wired.variant.program().shape().loop_chunks() as u32,
+        buffer_chunks: wired.variant.program().shape().loop_chunks(),
         busy_blocks: busy_blocks(wired),
         block_entries: most(&crate::encode::longest_block),
         move_operands: most(&|rank| {
