@@ -25,6 +25,7 @@ __all__ = [
     "Selection",
     "Source",
     "Stream",
+    "advise",
     "builtin_source",
     "builtins",
     "compare",
