@@ -12,7 +12,7 @@ use msccl_compiler::{Form, Protocol, Rank, limits};
 use msccl_detect::Detector;
 use msccl_selection::{BlockLimits, Fabric, Selector, Settings};
 use msccl_topology::inventory::Inventory;
-use msccl_topology::{Host, PRESETS, PeerLevel, Topology, split_nodes};
+use msccl_topology::{GpuDirectRules, Host, PRESETS, PeerLevel, Topology, split_nodes};
 use msccl_wiring::{Path, Paths};
 
 const OVERRIDE: &str = "MSCCL_TOPOLOGY";
@@ -33,6 +33,7 @@ pub struct Machine {
     ll128: bool,
     settings: Settings,
     peer_level: PeerLevel,
+    gpu_direct: GpuDirectRules,
     xgmi_direct: bool,
     block_limits: BlockLimits,
     /// Variables whose values cannot be honoured.
@@ -153,6 +154,7 @@ impl Machine {
             ll128: true,
             settings: Settings::default(),
             peer_level: PeerLevel::default(),
+            gpu_direct: GpuDirectRules::default(),
             xgmi_direct: true,
             block_limits: BlockLimits::default(),
             warnings: Vec::new(),
@@ -178,8 +180,17 @@ impl Machine {
         let xgmi_direct =
             msccl_devices::xgmi_direct(&lookup).map_err(|it| Error::Usage(it.to_string()))?;
         let block_limits = BlockLimits::from_vars(&lookup, &mut warnings)?;
+        let gpu_direct = GpuDirectRules::from_vars(&lookup, &mut warnings);
         let settings = Settings::from_vars(lookup)?;
-        Ok(Machine { settings, peer_level, xgmi_direct, block_limits, warnings, ..self })
+        Ok(Machine {
+            settings,
+            peer_level,
+            gpu_direct,
+            xgmi_direct,
+            block_limits,
+            warnings,
+            ..self
+        })
     }
 
     /// Leaves the hosts only the network to reach each other.
@@ -271,7 +282,7 @@ impl Machine {
     pub(crate) fn holding(&self, ranks: usize) -> Result<Topology> {
         match &self.hardware {
             Hardware::Described { fixed: Some(topology), .. } if ranks <= topology.ranks() => {
-                Ok(Topology::clone(topology))
+                Ok(Topology::clone(topology).with_gpu_direct_under(self.gpu_direct))
             }
             Hardware::Described { fixed: Some(topology), host_name, .. } => {
                 let (name, room) = (&self.name, topology.ranks());
@@ -282,7 +293,8 @@ impl Machine {
             }
             Hardware::Described { host_name, nodes, .. } => {
                 let host = Host::preset(host_name, ranks.div_ceil(nodes.unwrap_or(1)));
-                host.expect("only a preset has no size").cluster(*nodes).map_err(Error::Usage)
+                let topology = host.expect("only a preset has no size").cluster(*nodes);
+                Ok(topology.map_err(Error::Usage)?.with_gpu_direct_under(self.gpu_direct))
             }
             &Hardware::Assumed { processors, nodes } => {
                 Ok(processors.fabric(ranks, nodes).topology()?)

@@ -21,7 +21,7 @@ vpath %.cc tests/cuda_driver tests/hip_runtime
 $(OBJECTS)/%.o: %.cc $(wildcard tests/cuda_driver/*.h tests/hip_runtime/*.h) tests/stand_ins.mk
 	mkdir -p $(@D) && $(CXX) $(CXXFLAGS) -c -o $@ $<
 
-$(CUDA)/libcuda.so.1: $(DRIVER) $(call objects,virtual_memory)
+$(CUDA)/libcuda.so.1: $(DRIVER) $(call objects,virtual_memory for_ucx)
 	$(LINK) && ln -sf $(@F) $(basename $@)
 $(CUDA)/libnvidia-ml.so.1: $(call objects,nvml)
 	$(LINK)

@@ -3,7 +3,7 @@
 use crate::{Parameters, Topology};
 use msccl_compiler::{Protocol, Rank, Variant};
 use msccl_topology::{Kind, LinkId, PartId, PathKind, PeerLevel, RouteTree};
-use msccl_wiring::{ArenaLayout, Budget, Capacity, Path, Paths, Processor, Wired, wire};
+use msccl_wiring::{ArenaLayout, Budget, Capacity, Crossing, Path, Paths, Processor, Wired, wire};
 use serde::{Deserialize, Serialize};
 use std::sync::Arc;
 
@@ -24,7 +24,12 @@ pub fn paths_at_level(topology: &Topology, ranks: usize, level: PeerLevel) -> Pa
     let coherent = topology.parameters.direct_access;
     let within =
         if is_disabled { Path::HostMemory } else { Path::Peer { whole_lines: true, coherent } };
-    let mut paths = Paths::new(hosts, within, Path::Network { zero_copy: on_cpu });
+    let crossing = match (on_cpu, topology.has_gpu_direct()) {
+        (true, _) => Crossing::ZeroCopy,
+        (false, true) => Crossing::GpuDirect,
+        (false, false) => Crossing::Staged,
+    };
+    let mut paths = Paths::new(hosts, within, Path::Network(crossing));
     if !is_disabled {
         paths = paths.with_domains((0..ranks).map(|rank| domain_of(topology, rank)));
     }

@@ -65,7 +65,7 @@ pub fn simulate_uneven(
         Lengths::of(capacity, Lengths::SHORT_SHARE),
     )?;
     let flows = check_flows(flows).map_err(|it| it.to_string())?;
-    let table = flows.encode(Rank(0), &vec![0; ranks + 1])?;
+    let table = flows.encode(Rank(0), &vec![0; ranks + msccl_wiring::OWN_BOXES])?;
     let first_pieces =
         layout.processor.gpu().map_or(u32::MAX, |it| table.grid(&it, capacity, false).1);
 

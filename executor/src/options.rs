@@ -37,6 +37,9 @@ const NCCL_VARIABLES: &[&str] = &[
     "MAX_NCHANNELS",
     "MAX_NRINGS",
     "MSCCL_ENABLE",
+    "NET_FORCE_FLUSH",
+    "NET_GDR_LEVEL",
+    "NET_GDR_READ",
     "P2P_DISABLE",
     "P2P_LEVEL",
     "PROTO",
@@ -105,6 +108,9 @@ pub struct Options {
     /// A group with one send to each rank and one receive from each is an uneven all-to-all that all ranks make.
     #[doc(hidden)]
     pub groups_are_all_to_alls: bool,
+    /// Treats a device whose memory is the host's as a GPU with GPUDirect, so that a test can reach the puts.
+    #[doc(hidden)]
+    pub puts_to_host_memory: bool,
     /// Whether a captured call lets other processes map its buffers.
     pub(crate) graphs_register: bool,
     pub(crate) machine: Wishes,
@@ -133,6 +139,7 @@ impl Default for Options {
             slow_call: Duration::from_secs(60),
             fault_grace: Duration::from_secs(30),
             groups_are_all_to_alls: false,
+            puts_to_host_memory: false,
             graphs_register: true,
             machine: Wishes::default(),
             log: Log::default(),

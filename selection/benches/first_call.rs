@@ -3,7 +3,7 @@
 
 use msccl_compiler::{CollectiveKind, Placement, Rank};
 use msccl_selection::{Fabric, Reach, Selector, Settings};
-use msccl_wiring::{Path, Paths};
+use msccl_wiring::{Crossing, Path, Paths};
 use std::error::Error;
 use std::process::Command;
 use std::time::Instant;
@@ -26,7 +26,7 @@ fn work(
     let chosen = &selection.candidates()[selection.choose(bytes, Reach::Expected)?];
     if let Some(rank) = rank {
         let hosts = (0..ranks).map(|rank| rank / GPUS);
-        let paths = Paths::new(hosts, Path::IDEAL, Path::Network { zero_copy: false });
+        let paths = Paths::new(hosts, Path::IDEAL, Path::Network(Crossing::Staged));
         chosen.encode(rank, chosen.protocol, &paths)?;
     }
     let wall = start.elapsed().as_secs_f64();

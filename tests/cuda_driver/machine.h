@@ -7,6 +7,9 @@
 // Processes with different STAND_IN_HOST are on different hosts. STAND_IN_NVLINK_DOMAIN is `CLUSTER.CLIQUE`, two
 // numbers, for a host whose NVLinks reach others, and STAND_IN_IMEX_CHANNEL is the channel that the process may
 // open, if any. With STAND_IN_FABRIC_STARTING, NVML says that the GPUs have yet to register with the fabric.
+//
+// With STAND_IN_NEEDS_FLUSH a kernel is not promised to see a NIC's writes in order, as before Hopper. With
+// STAND_IN_COHERENT_CPU_LINK the GPUs are joined to their CPU as to Grace.
 
 #pragma once
 

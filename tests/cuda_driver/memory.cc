@@ -230,6 +230,13 @@ CUresult cuPointerGetAttributes(unsigned count, CUpointer_attribute* names, void
       case CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE: give((void**)places[k], it.kind == Kind::Pool ? it.context : nullptr); break;
       case CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL: give((int*)places[k], device_of(it.where.gpu)); break;
       case CU_POINTER_ATTRIBUTE_BUFFER_ID: give((unsigned long long*)places[k], it.where.inode); break;
+      case CU_POINTER_ATTRIBUTE_MEMORY_TYPE:
+        give((unsigned*)places[k], !found ? 0 : it.kind == Kind::Host || it.kind == Kind::Pinned ? CU_MEMORYTYPE_HOST : CU_MEMORYTYPE_DEVICE);
+        break;
+      case CU_POINTER_ATTRIBUTE_CONTEXT: give((CUcontext*)places[k], it.context); break;
+      case CU_POINTER_ATTRIBUTE_IS_MANAGED: give((unsigned*)places[k], 0); break;
+      case CU_POINTER_ATTRIBUTE_ALLOWED_HANDLE_TYPES: give((unsigned long long*)places[k], 0); break;
+      case CU_POINTER_ATTRIBUTE_IS_GPU_DIRECT_RDMA_CAPABLE: give((int*)places[k], it.kind == Kind::Device); break;
       default: fail("it does not know the pointer attribute %d", names[k]);
     }
   }
@@ -241,8 +248,8 @@ CUresult cuMemGetAddressRange(CUdeviceptr* base, size_t* bytes, CUdeviceptr addr
   const Lock lock(mutex);
   const auto* found = holding(address, 1);
   REQUIRE(found, NOT_FOUND);
-  *base = found->first;
-  return give(bytes, found->second.where.bytes);
+  if (base) *base = found->first;
+  return bytes ? give(bytes, found->second.where.bytes) : CUDA_SUCCESS;
 }
 
 CUresult cuIpcGetMemHandle(CUipcMemHandle* out, CUdeviceptr base) {

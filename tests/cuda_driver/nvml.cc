@@ -73,6 +73,7 @@ int nvmlShutdown() {
   REQUIRE(true);
   return users--, SUCCESS;
 }
+const char* nvmlErrorString(int) { return "an error of the stand-in"; }
 int nvmlDeviceGetCount_v2(unsigned* out) {
   REQUIRE(out);
   return give(out, gpus.size());
@@ -106,6 +107,9 @@ int nvmlDeviceGetGpuFabricInfoV(const Gpu* gpu, FabricInfo* out) {
   out->cluster[15] = nvlink_domain().cluster;
   return give(&out->state, getenv("STAND_IN_FABRIC_STARTING") ? FABRIC_IN_PROGRESS : FABRIC_COMPLETED);
 }
+// UCX does without these two.
+int nvmlDeviceGetGpuFabricInfo(const Gpu*, void*) { return NOT_SUPPORTED; }
+int nvmlDeviceGetFieldValues(const Gpu*, int, void*) { return NOT_SUPPORTED; }
 int nvmlDeviceGetNvLinkState(const Gpu* gpu, unsigned link, int* out) {
   REQUIRE(link < gpu->links.size());
   return give(out, 1);

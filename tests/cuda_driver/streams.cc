@@ -298,6 +298,11 @@ CUresult cuGraphAddEventRecordNode(CUgraphNode* out, CUgraph graph, const CUgrap
   };
   return give(out, &graph->added.emplace_back(CUgraphNode_st{record, 0}));
 }
+CUresult cuGraphAddHostNode(CUgraphNode* out, CUgraph graph, const CUgraphNode*, size_t count, const CUDA_HOST_NODE_PARAMS* params) {
+  if (count > 0) fail("it gives a new node its dependencies only through cuGraphAddDependencies");
+  const Step call = [params = *params](CUstream it) { enqueue(it, [params] { params.fn(params.userData); }); };
+  return give(out, &graph->added.emplace_back(CUgraphNode_st{call, 0}));
+}
 CUresult cuGraphAddDependencies(CUgraph, const CUgraphNode* from, const CUgraphNode* to, const CUgraphEdgeData*, size_t count) {
   for (size_t k = 0; k < count; k++) to[k]->after = std::max(to[k]->after, size_t(from[k]));
   return CUDA_SUCCESS;
@@ -355,6 +360,20 @@ CUresult cuMemcpyDtoHAsync(void* to, CUdeviceptr from, size_t bytes, CUstream st
   LOCK_STREAM(stream);
   submit(stream, [=] { memcpy(to, (void*)from, bytes); });
   return await(lock, stream->capture ? Mark() : mark(stream));
+}
+CUresult cuMemcpyDtoDAsync(CUdeviceptr to, CUdeviceptr from, size_t bytes, CUstream stream) {
+  REQUIRE(is_allocated(to, bytes) && is_allocated(from, bytes), INVALID_VALUE);
+  LOCK_STREAM(stream);
+  return submit(stream, [=] {
+    for (const CUdeviceptr address : {to, from}) stand_in_check_access(address, bytes);
+    // A copy that is late shows a flag that does not wait for it.
+    std::this_thread::sleep_for(std::chrono::microseconds(200));
+    memcpy((void*)to, (void*)from, bytes);
+  });
+}
+CUresult cuStreamAddCallback(CUstream stream, CUstreamCallback callback, void* value, unsigned) {
+  LOCK_STREAM(stream);
+  return submit(stream, [=] { callback(stream, CUDA_SUCCESS, value); });
 }
 CUresult cuMemsetD8Async(CUdeviceptr to, unsigned char value, size_t bytes, CUstream stream) {
   if (bytes == 0) return CUDA_SUCCESS;

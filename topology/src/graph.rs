@@ -124,11 +124,15 @@ impl Topology {
         Ok(Topology { gpus, nodes, uplinks, gpu_of_rank: None, ..self })
     }
 
-    /// The same machines for a library that has GPUDirect RDMA, as NCCL does. This runtime has not,
-    /// so the result is only for comparing the model with other libraries' figures.
+    /// The same machines in a job that has GPUDirect RDMA. Without this, all that crosses the network is
+    /// staged in host memory.
     #[must_use]
     pub fn with_gpu_direct(self) -> Topology {
         Topology { gpu_direct: true, ..self }
+    }
+
+    pub fn has_gpu_direct(&self) -> bool {
+        self.gpu_direct
     }
 
     /// The same machines with links that lose nothing to their protocols.
@@ -178,7 +182,12 @@ impl Topology {
             node * on_host + all.partition_point(|it| it.1 < gpu) - first
         };
         let (mut text, nodes) = (Vec::new(), all.last().map(|it| it.0 + 1));
-        self.largest_host.write_toml(nodes, &mut text).expect("a vector takes any bytes");
+        let mut host = Host::clone(&self.largest_host);
+        // A job on several hosts has found out whether its GPUs really get GPUDirect.
+        if self.nodes > 1 {
+            host.device.set_gpu_direct(self.gpu_direct);
+        }
+        host.write_toml(nodes, &mut text).expect("a vector takes any bytes");
         (String::from_utf8_lossy(&text).into_owned(), (0..self.ranks()).map(place).collect())
     }
 

@@ -26,6 +26,14 @@ pub(crate) struct Device {
     pub parameters: Parameters,
 }
 
+impl Device {
+    pub fn set_gpu_direct(&mut self, has_it: bool) {
+        self.parameters.gpu_direct = has_it;
+        self.changes.remove("gpu_direct");
+        self.changes.extend(has_it.then(|| ("gpu_direct".to_owned(), true.into())));
+    }
+}
+
 /// Both directions of a link between two of a host's parts.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct HostLink {

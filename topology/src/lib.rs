@@ -12,6 +12,7 @@ mod cuts;
 mod description;
 mod domains;
 mod foreign;
+mod gpu_direct;
 mod graph;
 mod host;
 pub mod inventory;
@@ -25,6 +26,7 @@ mod write;
 
 pub use cuts::{Cut, Cuts};
 pub use foreign::{foreign_json, without_styling};
+pub use gpu_direct::GpuDirectRules;
 pub use graph::{Graph, Hardware, Kind, Link, LinkId, Part, PartId, Topology};
 pub use host::Host;
 pub use parameters::{Parameters, us_per_byte};

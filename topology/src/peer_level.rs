@@ -24,7 +24,15 @@ impl PeerLevel {
         if var("NCCL_P2P_DISABLE").is_some_and(|it| it.trim().parse() == Ok(1)) {
             return Ok(Some(PeerLevel::Never));
         }
-        let word = var("NCCL_P2P_LEVEL").unwrap_or_default();
+        Self::named_by("NCCL_P2P_LEVEL", var)
+    }
+
+    /// The level in the variable `name`, if that is set.
+    pub(crate) fn named_by(
+        name: &str,
+        var: impl Fn(&str) -> Option<String>,
+    ) -> Result<Option<Self>, String> {
+        let word = var(name).unwrap_or_default();
         let kind = match word.trim().to_ascii_uppercase().as_str() {
             "" => return Ok(None),
             "LOC" | "0" => return Ok(Some(PeerLevel::Never)),
@@ -37,7 +45,7 @@ impl PeerLevel {
             other if other == "SYS" || other.parse::<u32>().is_ok() => Sys,
             _ => {
                 return Err(format!(
-                    "NCCL_P2P_LEVEL: `{word}` is not LOC, NVL, NVB, PIX, PXB, PHB, SYS or a number; \
+                    "{name}: `{word}` is not LOC, NVL, NVB, PIX, PXB, PHB, SYS or a number; \
                      it is passed over"
                 ));
             }

@@ -17,13 +17,23 @@ pub enum Path {
     /// The sender stores to the receiver's inbox, in host memory. It serves GPUs without peer access.
     HostMemory,
     /// The sender stores to its outbox, and its proxy forwards that to the receiver's inbox.
-    Network {
-        /// The proxies can send from users' buffers and receive into them.
-        zero_copy: bool,
-    },
+    Network(Crossing),
+}
+
+/// Where data lies at the two ends of the network. Flags and credits are always in host memory, for the proxies.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Crossing {
+    /// In host memory, beside the flags.
+    Staged,
+    /// The same, but the proxies can also send from users' buffers and receive into them.
+    ZeroCopy,
+    /// The Simple slots of the outbox and the inbox are in the GPUs' own memory, which the NICs read and write.
+    GpuDirect,
 }
 
 impl Path {
+    pub const GPU_DIRECT: Path = Path::Network(Crossing::GpuDirect);
+
     /// A path that allows everything.
     pub const IDEAL: Path = Path::Peer { whole_lines: true, coherent: true };
 
@@ -46,7 +56,7 @@ impl Path {
     }
 
     pub fn is_network(self) -> bool {
-        matches!(self, Path::Network { .. })
+        matches!(self, Path::Network(_))
     }
 
     /// Whether it crosses a NIC or a PCIe link, which a few multiprocessors fill.
@@ -108,6 +118,12 @@ impl Paths {
         paths.with_domains(self.domains()[..ranks].iter().copied())
     }
 
+    /// The same, with another path between the ranks that have only the network.
+    #[must_use]
+    pub fn with_crossing(self, crossing: Crossing) -> Paths {
+        Paths { between: Path::Network(crossing), ..self }
+    }
+
     /// Gives one pair a path of its own.
     pub fn set(&mut self, one: Rank, other: Rank, path: Path) {
         if path != self.between(one, other) {
@@ -155,7 +171,7 @@ mod tests {
 
     #[test]
     fn only_ranks_of_different_domains_need_the_network() {
-        let network = Path::Network { zero_copy: false };
+        let network = Path::Network(Crossing::Staged);
         let plain = Paths::new([0, 0, 1, 2, 3], Path::IDEAL, network);
         let paths = plain.clone().with_domains([0, 0, 0, 1, 0]);
         let from_first = [1, 2, 3].map(|peer| paths.between(Rank(0), Rank(peer)));

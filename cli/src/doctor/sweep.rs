@@ -140,7 +140,7 @@ fn describe(path: Path, backend: Backend) -> &'static str {
         Path::Peer { coherent: true, .. } => "peer access with the direct form",
         Path::Peer { .. } => "peer access",
         Path::HostMemory => "host memory",
-        Path::Network { .. } => "the network",
+        Path::Network(_) => "the network",
     }
 }
 

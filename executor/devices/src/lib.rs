@@ -258,6 +258,15 @@ pub trait Driver: Send + Sync {
     fn plain_allocation(&self, _address: Address) -> Option<u64> {
         None
     }
+    /// Fails, with the reason, unless a NIC can write this device's [`MemoryKind::Shared`] memory so that a running
+    /// kernel sees the bytes once it sees a later flag in host memory.
+    fn check_gpu_direct(&self) -> Result<()> {
+        Err(Error::device("msccl has GPUDirect only for NVIDIA's GPUs"))
+    }
+    /// Runs `work` with this device as the thread's own, for a library that calls the driver by itself.
+    fn as_current(&self, work: &mut dyn FnMut() -> Result<()>) -> Result<()> {
+        work()
+    }
     fn check_path(&self, peer: &DeviceInfo) -> Result<PeerAccess>;
     /// Lets this device reach the memory of another one that this process has opened.
     fn enable_peer(&self, peer: &DeviceInfo) -> Result<()>;
@@ -342,6 +351,11 @@ pub trait Gpu {
     /// on a thread of the driver's, and must then neither wait nor call the driver.
     fn keep_with_graph(&self, _stream: Stream, _value: Box<dyn Send>) -> Result<()> {
         Err(Error::device("this driver's graphs can own nothing"))
+    }
+    /// During a capture: `work` runs at the start of each replay, and no launch waits for it. It runs on a thread of
+    /// the driver's, and must neither wait nor call the driver.
+    fn run_with_replays(&self, _stream: Stream, _work: Box<dyn Fn() + Send + Sync>) -> Result<()> {
+        Err(Error::device("this driver's graphs can call nothing"))
     }
     fn begin_capture(&self, stream: Stream) -> Result<()>;
     /// Gives the graph, ready to launch.

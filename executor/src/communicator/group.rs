@@ -253,13 +253,13 @@ unsafe fn launch(comm: &Communicator, item: &Item, stream: Stream) -> Result<()>
         return comm.faults.asking(|| lock(&comm.state).resources.launcher.join(gpu, stream));
     };
     if let Some(network) = comm.network.as_ref().filter(|_| comm.world.layout.networked) {
-        let captured = gpu.capture_id(stream)?.is_some();
         match work {
-            Work::Collective(..) | Work::Flows(..) => network.expect(1, captured),
+            Work::Collective(..) | Work::Flows(..) => network.expect(1, gpu, stream)?,
             Work::Sends(_, _, messages) => network.expect(
                 messages.iter().filter(|it| it.ring == SEND_RING_NETWORK).count(),
-                captured,
-            ),
+                gpu,
+                stream,
+            )?,
             Work::Accumulate(..) | Work::Dispatch(..) | Work::Combine(..) => {}
         }
     }

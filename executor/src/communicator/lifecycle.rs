@@ -189,6 +189,7 @@ impl Lifecycle for Communicator {
             if self.world.device.driver().releases_pages() { self.world.layout.bytes } else { 0 };
         let persistent = self.world.layout.bytes - suspendable
             + state.resources.control.bytes()
+            + self.network.as_ref().map_or(0, |it| it.gpu_bytes())
             + state.calls.sends.snapshots.bytes();
         MemoryUse { suspendable, persistent, is_suspended: state.is_suspended }
     }

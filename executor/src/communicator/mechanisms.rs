@@ -15,7 +15,7 @@ fn note_path(world: &World, faults: &Faults, peer: usize) {
     match world.path_to(peer) {
         Path::Peer { .. } => {}
         Path::HostMemory => faults.note(HostMemory),
-        Path::Network { .. } => faults.note(Network),
+        Path::Network(_) => faults.note(Network),
     }
 }
 
@@ -77,7 +77,13 @@ impl Communicator {
 impl Context<'_> {
     #[cold]
     pub(super) fn note_paths(&self, peers: impl Iterator<Item = Rank>) {
-        peers.for_each(|peer| note_path(self.world, self.faults, peer.index()));
+        for peer in peers.map(Rank::index) {
+            note_path(self.world, self.faults, peer);
+            // Sends have memory of their own, which is the host's on every path across the network.
+            if self.world.path_to(peer) == Path::GPU_DIRECT {
+                self.faults.note(GpuDirect);
+            }
+        }
     }
 
     #[cold]

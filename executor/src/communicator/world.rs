@@ -40,7 +40,7 @@ pub(super) struct World {
     pub selector: Selector,
     pub layout: ArenaLayout,
     pub paths: Paths,
-    /// Where this rank stores for each, and then its own inbox if it has one; see [`msccl_wiring::Executable::place`].
+    /// Where this rank stores for each, and then its own boxes if it has any; see [`msccl_wiring::Executable::place`].
     pub arenas: Vec<Address>,
     pub access: BufferAccess,
     pub carriers: CarrierRules,

@@ -10,7 +10,7 @@ use crate::log::Log;
 use crate::network::Hosts;
 use crate::{Error, Result};
 use msccl_topology::inventory::{Inventory, Member, pool};
-use msccl_topology::{PeerLevel, Topology};
+use msccl_topology::{GpuDirectRules, PeerLevel, Topology};
 use msccl_transport::bootstrap::{Bootstrap, share};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
@@ -24,6 +24,7 @@ const DETECTION_VARIABLES: [&str; 3] = ["NCCL_TOPO_FILE", "NCCL_IB_HCA", "NCCL_I
 pub(crate) struct Wishes {
     pub described: Option<Arc<Described>>,
     pub peer_level: Option<PeerLevel>,
+    pub gpu_direct: GpuDirectRules,
     /// Hosts are to use the network even if they share an NVLink domain.
     shuns_nvlink_domains: bool,
     for_detection: BTreeMap<String, String>,
@@ -55,7 +56,11 @@ impl Wishes {
         let peer_level =
             PeerLevel::from_vars(&set).inspect_err(|it| log.unhonoured(it)).unwrap_or(None);
         let admits_domains = peer_level.unwrap_or_default().admits_nvlink_domains(&set);
+        let mut problems = Vec::new();
+        let gpu_direct = GpuDirectRules::from_vars(&set, &mut problems);
+        problems.iter().for_each(|it| log.unhonoured(it));
         Ok(Wishes {
+            gpu_direct,
             described: described.transpose()?,
             peer_level,
             shuns_nvlink_domains: admits_domains.inspect_err(|it| log.unhonoured(it)) == Ok(false),

@@ -131,6 +131,23 @@ impl ThisHost {
         Devices { rdma_ports, rdma_rails, gid_index, traffic_class, own_address: None }
     }
 
+    /// The way from the device to the farthest port by which its data leaves or comes, if that is known.
+    pub fn distance_to(
+        &self,
+        device: &DeviceInfo,
+        devices: &Devices,
+        wishes: &Wishes,
+    ) -> Option<PathKind> {
+        let (topology, gpu) = self.part_of(device)?;
+        let is_used = |port: &RdmaPort| {
+            devices.rdma_ports.iter().chain(&devices.rdma_rails).any(|it| *it == name_of(port))
+        };
+        let graph = topology.graph();
+        let nic_of = |port: RdmaPort| graph.node_indices().find(|&it| graph[it].name == port.nic);
+        let nics = detector(wishes).rdma_ports().into_iter().filter(is_used).map(nic_of);
+        topology.distance_to_nics(gpu, nics.collect::<Option<Vec<_>>>()?)
+    }
+
     /// All of `usable`, where none is known to be nearer than the others.
     fn nearest(&self, device: &DeviceInfo, mut usable: Vec<RdmaPort>) -> Vec<String> {
         let own = self.part_of(device).map_or(Vec::new(), |(topology, gpu)| {

@@ -171,6 +171,7 @@ impl Calls {
     fn open_rings(&mut self, table: &FlowTable, launch: &Launch, mailbox: &Mailbox) {
         let half = half(launch, self.epoch);
         let (inbox, outbox) = (mailbox.inbox + half, mailbox.outbox + half);
+        let (slots, region) = mailbox.simple_boxes();
         for ring in &table.network_rings {
             let (theirs, part) = (
                 (Region::Inbox, ring.remote.placed(half, half)),
@@ -178,7 +179,11 @@ impl Calls {
             );
             let cursor = |ours| RingCursor::new(ours, theirs, self.epoch >> 8, part);
             match ring.is_outgoing {
-                true => self.outgoing.push((ring.hop, cursor(ring.local.placed(outbox, inbox)))),
+                true => {
+                    let cursor = cursor(ring.local.placed(outbox, inbox));
+                    let slots = slots + half + ring.local.slots;
+                    self.outgoing.push((ring.hop, cursor.with_slots(slots, region)));
+                }
                 false => self.incoming.push(cursor(ring.local.placed(inbox, outbox))),
             }
         }

@@ -1,6 +1,6 @@
 //! Which ranks share a host, or an NVLink domain.
 
-use msccl_wiring::{Path, Paths};
+use msccl_wiring::{Crossing, Path, Paths};
 
 /// For each rank, the first rank on its host.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -52,7 +52,8 @@ impl Hosts {
 
     /// The paths if every two ranks of a host had an ideal one.
     pub fn ideal_paths(&self, domains: &Hosts, cpu: bool) -> Paths {
-        Paths::new(self.0.iter().copied(), Path::IDEAL, Path::Network { zero_copy: cpu })
+        let crossing = if cpu { Crossing::ZeroCopy } else { Crossing::Staged };
+        Paths::new(self.0.iter().copied(), Path::IDEAL, Path::Network(crossing))
             .with_domains(domains.0.iter().copied())
     }
 

@@ -1,14 +1,14 @@
 //! This rank's connections to other ranks. Each is made when it is first needed, by either end.
 
-use super::Mailbox;
 use super::messages::{Envelope, Item, Place, Region};
 use super::tags::{self, Verifier};
+use super::{GpuSlots, Mailbox};
 use crate::cpu::{header_offset, list, list_mut, tagged, word};
 use crate::log::Log;
 use crate::{Address, Error, ErrorKind, Options, Result};
 use msccl_kernels::records::{CallHeader, REFUSALS_BIT};
 use msccl_transport::Signer;
-use msccl_transport::ucx::{Channel, Devices, Event, LONGEST_HEADER_WITH_BODY};
+use msccl_transport::ucx::{Channel, Devices, Event, LONGEST_HEADER_WITH_BODY, MemoryType};
 use rustc_hash::FxHashMap;
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
@@ -35,7 +35,11 @@ const ITEMS_ALONE: usize = 32 << 10;
 pub struct Traffic {
     /// All that it has sent, with flags, credits and heartbeats.
     pub messages: u64,
+    /// The data among that which has left as one-sided puts.
+    pub put_bytes: u64,
     pub connections: Vec<usize>,
+    /// The calls, sends and receives on a GPU for which the proxy has been woken, those of replays included.
+    pub announced: u64,
 }
 
 #[derive(Default)]
@@ -59,6 +63,8 @@ struct Link {
     silent_beats: u32,
     /// A message could not be sent, so the turn of those after it never comes.
     has_gap: bool,
+    /// Its puts of the trial at start-up have landed, or it has told of a failure.
+    has_ended_trial: bool,
     /// We have said goodbye, and send nothing more.
     closed: bool,
     /// It has said goodbye, or is lost.
@@ -80,13 +86,14 @@ pub(super) struct Links {
     unflushed: Vec<usize>,
     /// The links whose connections may not be complete yet, oldest first, each with the time by which it must be.
     connecting: VecDeque<(usize, Instant)>,
-    connecting_limit: Duration,
+    pub connecting_limit: Duration,
     beat: Duration,
     next_beat: Instant,
     /// The fewest calls after which any rank is known to have left, and that rank.
     left: Option<(u64, usize)>,
     /// The first loss of a peer, failure of UCX, or failure that a peer has told of.
     trouble: Option<Error>,
+    put_bytes: u64,
 }
 
 impl Links {
@@ -95,8 +102,8 @@ impl Links {
     pub unsafe fn open(
         mailbox: &Mailbox,
         (device, devices): (usize, &Devices),
-        rank: usize,
-        signer: Signer,
+        puts: Option<MemoryType>,
+        (rank, signer): (usize, Signer),
         options: &Options,
     ) -> Result<Links> {
         let (memory, mut verifier) = (mailbox.clone(), Verifier::new(signer.clone(), rank));
@@ -113,7 +120,7 @@ impl Links {
         };
         Ok(Links {
             // SAFETY: every landing place is in the mailbox, which the caller keeps, or is lent.
-            channel: unsafe { Channel::open(device, devices, Box::new(landing)) }?,
+            channel: unsafe { Channel::open((device, devices), puts, Box::new(landing)) }?,
             mailbox: mailbox.clone(),
             rank,
             signer,
@@ -129,7 +136,23 @@ impl Links {
             next_beat: Instant::now(),
             left: None,
             trouble: None,
+            put_bytes: 0,
         })
+    }
+
+    /// From here on, bodies for a peer's [`Region::GpuInbox`] leave as puts.
+    ///
+    /// # Safety
+    /// The links were opened for this type of memory, and the slots' `allocation` outlives them.
+    pub unsafe fn register(
+        &mut self,
+        slots: GpuSlots,
+        allocation: Range<Address>,
+        kind: MemoryType,
+    ) -> Result<()> {
+        self.mailbox.gpu_slots = Some(slots);
+        // SAFETY: as the caller promises.
+        unsafe { self.channel.register(allocation, kind) }
     }
 
     /// # Safety
@@ -197,10 +220,13 @@ impl Links {
     }
 
     /// # Safety
-    /// The bytes may be read until nothing is [`Links::unsent`], or the links are dropped.
+    /// The bytes may be read until nothing is [`Links::unsent`], or the links are dropped. If they go to the peer's
+    /// [`Region::GpuInbox`], they and their place lie in the two ranks' [`GpuSlots`].
     pub unsafe fn send(&mut self, peer: usize, bytes: Range<Address>, place: Place) {
-        let (index, longest) = (self.link_to(peer), self.channel.longest_body);
-        if bytes.end - bytes.start <= LONGEST_INLINE {
+        // The host cannot read a GPU's memory, so even a few bytes of it need a put.
+        let (index, is_put) = (self.link_to(peer), matches!(place.region, Region::GpuInbox));
+        let longest = if is_put { u64::MAX } else { self.channel.longest_body };
+        if !is_put && bytes.end - bytes.start <= LONGEST_INLINE {
             // SAFETY: as the caller promises.
             return self.tell(
                 peer,
@@ -257,6 +283,7 @@ impl Links {
         else {
             return;
         };
+        let put = link.body.take_if(|it| matches!(it.0.region, Region::GpuInbox));
         let (place, body) = link.body.take().unzip();
         let (body, mut room) = (body.unwrap_or_default(), [0; 64]);
         let envelope = Envelope {
@@ -269,8 +296,18 @@ impl Links {
             postcard::to_slice(&envelope, &mut room).expect("an envelope is a few numbers");
         let tag =
             tags::tag(&self.signer, link.rank, [envelope, &link.items], body.end - body.start);
-        // SAFETY: the body is empty, or the caller of `send` vouches for it.
-        unsafe { self.channel.send(connection, &[&tag, envelope, &link.items], body) };
+        let header = [&tag[..], envelope, &link.items];
+        match put.zip(self.mailbox.gpu_slots) {
+            Some(((place, bytes), slots)) => {
+                self.put_bytes += bytes.end - bytes.start;
+                // SAFETY: the caller of `send` vouches for both ranges.
+                unsafe {
+                    self.channel.put(connection, &header, bytes, slots.offset_of(place.offset))
+                }
+            }
+            // SAFETY: the body is empty, or the caller of `send` vouches for it.
+            None => unsafe { self.channel.send(connection, &header, body) },
+        }
         link.items.clear();
         link.sent += 1;
     }
@@ -431,11 +468,15 @@ impl Links {
             }
             Item::Vote { call, is_direct } => _ = link.votes.insert(call, is_direct),
             Item::Left { rank, calls } => self.spread_departure(rank as usize, calls),
-            Item::Failure(reason) => _ = self.trouble.get_or_insert(Error::remote(reason)),
+            Item::Failure(reason) => {
+                link.has_ended_trial = true;
+                self.trouble.get_or_insert(Error::remote(reason));
+            }
             Item::Goodbye => {
                 link.gone = true;
                 self.tell(peer, Item::Goodbye);
             }
+            Item::EndOfTrial => link.has_ended_trial = true,
             Item::Heartbeat => {}
         }
         Some(())
@@ -462,6 +503,16 @@ impl Links {
         self.links.iter().all(|link| link.delivered > 0)
     }
 
+    /// Whether every peer's trial of puts has ended, well or not.
+    pub fn have_ended_trial(&self) -> bool {
+        self.links.iter().all(|link| link.gone || link.has_ended_trial)
+    }
+
+    /// The peers that wait in vain for a message which could not be sent.
+    pub fn with_gaps(&self) -> impl Iterator<Item = usize> {
+        self.links.iter().filter(|link| link.has_gap).map(|link| link.rank)
+    }
+
     /// Whether `peer` has said goodbye, or is lost.
     pub fn is_gone(&self, peer: usize) -> bool {
         self.by_rank.get(&peer).is_some_and(|&index| self.links[index].gone)
@@ -480,6 +531,8 @@ impl Links {
     pub fn traffic(&self) -> Traffic {
         Traffic {
             messages: self.links.iter().map(|it| it.sent).sum(),
+            put_bytes: self.put_bytes,
+            announced: 0,
             connections: self.links.iter().map(|it| it.rank).collect(),
         }
     }

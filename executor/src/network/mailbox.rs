@@ -1,5 +1,6 @@
 //! The host memory through which a rank's kernel reaches other hosts.
 
+use super::GpuSlots;
 use super::messages::{Place, Region};
 use crate::{Address, Backend, Buffer, Device, Result};
 use msccl_base::lock;
@@ -21,6 +22,8 @@ pub(crate) struct Mailbox {
     pub inbox: Address,
     /// Stands for the arenas of all those ranks.
     pub outbox: Address,
+    /// With GPUDirect, these take the place of the two boxes' Simple slots.
+    pub gpu_slots: Option<GpuSlots>,
     pub notices: Address,
     pub(super) layout: ArenaLayout,
     /// For each peer that has had a send or a receive: an inbox, and after it an outbox.
@@ -44,11 +47,17 @@ impl Mailbox {
         Mailbox {
             inbox,
             outbox,
+            gpu_slots: None,
             notices: outbox + Self::box_bytes(layout),
             layout: layout.clone(),
             pairs,
             loan,
         }
+    }
+
+    /// The outbox that has the Simple slots, and the region of a peer to which they go.
+    pub(super) fn simple_boxes(&self) -> (Address, Region) {
+        self.gpu_slots.map_or((self.outbox, Region::Inbox), |it| (it.outbox(), Region::GpuInbox))
     }
 
     /// The memory for sends to and from `peer`. Its first message may come before this rank's first receive, so this
@@ -72,6 +81,7 @@ impl Mailbox {
     ) -> Option<Address> {
         let (start, length) = match region {
             Region::Inbox => (self.inbox, Self::box_bytes(&self.layout)),
+            Region::GpuInbox => return None,
             Region::Pair => (self.pair(sender).ok()?, self.layout.network_pair.bytes),
             Region::Output { call } => {
                 let (_, output) = lock(&self.loan).clone().filter(|it| it.0 == call)?;

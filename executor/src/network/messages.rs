@@ -2,7 +2,8 @@
 //!
 //! A message is a tag, an [`Envelope`] and a list of [`Item`]s, and may have a body of data. The items take effect in
 //! order, once the body has landed and all of the sender's earlier messages have taken effect. So a flag never
-//! overtakes its data, and all that a proxy has for one peer at one time travels together.
+//! overtakes its data, and all that a proxy has for one peer at one time travels together. A body in the GPU's memory
+//! goes ahead as a put, and its message leaves when that has landed.
 
 use super::tags::Tag;
 use serde::{Deserialize, Serialize};
@@ -11,6 +12,8 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(super) enum Region {
     Inbox,
+    /// The inbox's Simple slots, where those are in the GPU's memory. Only puts can write them.
+    GpuInbox,
     /// What it has for the sends between the two.
     Pair,
     /// The output that it lends in the call with this number.
@@ -59,6 +62,8 @@ pub(super) enum Item<'a> {
         call: u64,
         is_direct: bool,
     },
+    /// Follows the puts with which start-up tries GPUDirect.
+    EndOfTrial,
     Heartbeat,
     /// A rank has left after so many calls, so no later one can end.
     Left {

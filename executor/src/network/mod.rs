@@ -3,7 +3,8 @@
 //! Kernels know nothing of the network. What they would write to the arena of a rank on another host
 //! goes to an *outbox*, and what that rank would write to theirs they read from an *inbox*, both in
 //! host memory. A *proxy* watches the outbox's flags and sends each finished tile or piece, with its flag,
-//! to the peer's inbox, while the kernel works on the next.
+//! to the peer's inbox, while the kernel works on the next. With GPUDirect the boxes' Simple slots are in the
+//! GPU's memory instead. The proxy then has the NIC put each tile into the peer's slots, and sends the flag behind it.
 //!
 //! A rank connects to a peer when the two first have something to say to each other. From the start it is also
 //! connected to its neighbours in a binary tree of all ranks, along which a failure reaches every host.
@@ -13,37 +14,37 @@
 //! is no inbox or outbox, and the proxy hears nothing of calls.
 
 mod calls;
+mod gpu_slots;
 mod hosts;
 mod links;
 mod mailbox;
 mod messages;
+mod port;
 mod proxy;
 mod rings;
 mod sends;
 mod tags;
 mod thread;
 mod tiles;
+mod trial;
 
 pub(crate) use calls::Table;
+pub(crate) use gpu_slots::GpuSlots;
 pub(crate) use hosts::Hosts;
 pub use links::Traffic;
 pub(crate) use mailbox::Mailbox;
+pub(crate) use port::{Port, PortSettings};
 pub use tiles::LEAST_ZERO_COPY_BYTES;
 
 use crate::cpu::{Turn, fault};
-use crate::inbox::Inbox;
-use crate::{Address, Buffer, Device, Error, Options, Result};
+use crate::{Address, Device, Error, Result, Stream};
 use calls::Tables;
-use links::Links;
 use msccl_base::lock;
-use msccl_devices::{BufferInternals, DeviceInternals, MemoryKind};
+use msccl_devices::{DeviceInternals, Gpu};
 use msccl_kernels::records::CAUSE_SEND_STALLED;
-use msccl_transport::Signer;
-use msccl_transport::ucx::Devices;
-use msccl_wiring::ArenaLayout;
+use port::PortMemory;
 use proxy::Proxy;
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
 use thread::Progress;
 
 /// A communicator's first fault.
@@ -55,86 +56,6 @@ pub(crate) trait Alarm: Send + Sync {
     fn note_departure(&self, peer: usize);
 }
 
-/// A rank's end of the network, before any message moves.
-pub(crate) struct Port {
-    pub mailbox: Mailbox,
-    device: Device,
-    // Dropped before the memory that it uses.
-    links: Links,
-    memory: (Buffer, Option<Arc<Inbox>>),
-}
-
-impl Port {
-    /// `signer` has the same key on all ranks, which is a secret of theirs. There is an inbox if the layout is
-    /// networked.
-    pub fn open(
-        device: &Device,
-        (layout, inbox): (&ArenaLayout, Option<Arc<Inbox>>),
-        devices: &Devices,
-        (rank, signer): (usize, Signer),
-        options: &Options,
-    ) -> Result<Port> {
-        let memory = device.allocate_as(Mailbox::bytes(layout), MemoryKind::Host)?;
-        let notices = Mailbox::box_bytes(layout)..Mailbox::bytes(layout) as u64;
-        let flags = layout.flags().into_iter().filter(|_| layout.networked);
-        flags.chain([notices]).try_for_each(|it| memory.zero_fresh(it))?;
-        let on_host = inbox.as_ref().map_or(memory.address(), |it| it.on_host());
-        let mailbox = Mailbox::new(on_host, memory.address(), layout);
-        // SAFETY: the memory is kept for longer than the links.
-        let links =
-            unsafe { Links::open(&mailbox, (device.ordinal(), devices), rank, signer, options) }?;
-        Ok(Port { mailbox, device: device.clone(), links, memory: (memory, inbox) })
-    }
-
-    pub fn address(&self) -> Result<Vec<u8>> {
-        self.links.channel.address()
-    }
-
-    /// Takes each rank's host and address in turn, and connects to none yet.
-    ///
-    /// # Safety
-    /// `address` is what that rank's port gave.
-    pub unsafe fn introduce(&mut self, host: &str, address: &[u8]) {
-        // SAFETY: as the caller promises.
-        unsafe { self.links.introduce(host, address) }
-    }
-
-    /// Called by all ranks. It returns when the rank's neighbours in the tree and its fabric peers have been heard.
-    pub fn start(
-        self,
-        (domains, fabric_peers): (&Hosts, &[usize]),
-        alarm: Arc<dyn Alarm>,
-    ) -> Result<Network> {
-        let Port { mailbox, device, links, memory } = self;
-        let tables = Tables::default();
-        let proxy = Proxy::new(
-            links,
-            mailbox.clone(),
-            (domains, fabric_peers),
-            Arc::clone(&tables),
-            Arc::clone(&alarm),
-        );
-        let progress = Progress::start(proxy, device.driver().gpu().is_some())?;
-        let network = Network {
-            mailbox,
-            device,
-            tables,
-            progress,
-            pinned: Mutex::default(),
-            _memory: memory,
-        };
-        let all_heard = |proxy: &mut Proxy| {
-            proxy.step();
-            proxy.links.all_heard()
-        };
-        while network.progress.with_proxy(all_heard) == Some(false) {
-            alarm.check()?;
-            std::thread::sleep(Duration::from_micros(200));
-        }
-        Ok(network)
-    }
-}
-
 pub(crate) struct Network {
     pub mailbox: Mailbox,
     device: Device,
@@ -142,7 +63,7 @@ pub(crate) struct Network {
     progress: Arc<Progress>,
     /// The host's addresses of the pairs' memory that the device may use.
     pinned: Mutex<Vec<Address>>,
-    _memory: (Buffer, Option<Arc<Inbox>>),
+    memory: PortMemory,
 }
 
 impl Network {
@@ -170,8 +91,14 @@ impl Network {
     }
 
     /// Comes before a GPU's launch of so many collectives, or sends and receives across the network.
-    pub fn expect(&self, count: usize, captured: bool) {
-        self.progress.expect(count as u64, captured);
+    pub fn expect(&self, count: usize, gpu: &dyn Gpu, stream: Stream) -> Result<()> {
+        match gpu.capture_id(stream)? {
+            Some(capture) => self.progress.expect_in_replays(count as u64, capture, |work| {
+                gpu.run_with_replays(stream, work)
+            }),
+            None => self.progress.expect(count as u64),
+        }
+        Ok(())
     }
 
     /// Does the network's part after a turn of the CPU back end, whose calls thus need no second
@@ -185,8 +112,14 @@ impl Network {
         }
     }
 
+    /// What it has allocated of the GPU's own memory.
+    pub fn gpu_bytes(&self) -> u64 {
+        self.memory.on_gpu.as_ref().map_or(0, |it| it.len() as u64)
+    }
+
     pub fn traffic(&self) -> Option<Traffic> {
-        self.progress.with_proxy(|it| it.links.traffic())
+        self.progress
+            .with_proxy(|it| Traffic { announced: self.progress.launched(), ..it.links.traffic() })
     }
 
     /// Says goodbye to the peers. When it returns, the network touches no memory any more.

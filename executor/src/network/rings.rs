@@ -2,6 +2,7 @@
 
 use super::links::Links;
 use super::messages::{Item, Place, Region};
+use crate::Address;
 use crate::cpu::word;
 use crate::ring::{Flow, header_line, mark, posted_word};
 use msccl_kernels::records::*;
@@ -14,6 +15,8 @@ pub(super) struct RingCursor {
     ours: RingEnd,
     /// Offsets in the peer's region.
     theirs: (Region, RingEnd),
+    /// The peer's region that has the slots.
+    slots_region: Region,
     round: u64,
     /// With the bytes of a row and the chunks of a share, this gives the flow that a header stands for.
     part: (FlowPart, u64, u32),
@@ -30,7 +33,12 @@ impl RingCursor {
         round: u64,
         part: (FlowPart, u64, u32),
     ) -> Self {
-        RingCursor { ours, theirs, round, part, flow: None, next: 0 }
+        RingCursor { ours, theirs, slots_region: theirs.0, round, part, flow: None, next: 0 }
+    }
+
+    /// The same outgoing ring, with its slots at this address and the peer's in this region.
+    pub fn with_slots(self, slots: Address, slots_region: Region) -> Self {
+        RingCursor { ours: RingEnd { slots, ..self.ours }, slots_region, ..self }
     }
 
     fn header(&self) -> Option<(u64, Flow)> {
@@ -96,7 +104,7 @@ impl RingCursor {
                 links.send(
                     self.peer(),
                     start..start + (piece.end - piece.start),
-                    Place { region: self.theirs.0, offset },
+                    Place { region: self.slots_region, offset },
                 )
             };
             self.store(links, flow.flag(&theirs, self.next), mark(self.round, self.next));

@@ -1,8 +1,13 @@
 //! The progress thread. It never calls a GPU's driver, so it cannot wait behind a kernel.
 //!
-//! A kernel cannot wake it, so it polls while a launch has yet to write to the outbox, and for good
-//! once a call has been captured in a graph. Otherwise it sleeps until a launch, a message or the
-//! next heartbeat. On the CPU the calling thread does the work, and this one fills the gaps.
+//! A kernel cannot wake it, so it polls while a launch has yet to write to the outbox. Otherwise it sleeps
+//! until a launch, a message or the next heartbeat. On the CPU the calling thread does the work, and this one
+//! fills the gaps.
+//!
+//! The host does not see a graph being replayed, so each graph gets a node that announces its calls, and the thread
+//! then stays awake until it has seen them. That node may be late, since the driver runs it in turn with the
+//! application's host functions, and not every driver has it. So once a call has been captured, the thread also
+//! polls for good.
 
 use super::proxy::Proxy;
 use crate::{Error, Result};
@@ -16,6 +21,8 @@ use std::time::{Duration, Instant};
 
 /// How long it stays awake after the latest work for a GPU.
 const SPIN: Duration = Duration::from_millis(2);
+/// The same while a replay has calls to come, between which it may compute for long.
+const SPIN_IN_REPLAY: Duration = Duration::from_secs(1);
 /// Between polls it naps for a thousandth of the time that it has been idle, within these bounds.
 const SHORTEST_NAP: Duration = Duration::from_micros(50);
 const LONGEST_NAP: Duration = Duration::from_millis(1);
@@ -32,6 +39,8 @@ pub(super) struct Progress {
     /// See [`Proxy::awaits_kernel`].
     launched: AtomicU64,
     captured: AtomicBool,
+    /// The latest capture, and what each replay of its graph adds to `launched`.
+    capture: Mutex<Option<(u64, Arc<AtomicU64>)>>,
     /// Counts the times that another thread has had the proxy.
     borrowed: AtomicU64,
     leaving: AtomicBool,
@@ -55,6 +64,7 @@ impl Progress {
             spin: if for_gpu { SPIN } else { Duration::ZERO },
             launched: AtomicU64::default(),
             captured: AtomicBool::default(),
+            capture: Mutex::default(),
             borrowed: AtomicU64::default(),
             leaving: AtomicBool::default(),
             asleep: AtomicBool::default(),
@@ -75,10 +85,40 @@ impl Progress {
         Ok(progress)
     }
 
-    pub fn expect(&self, launched: u64, captured: bool) {
-        self.captured.fetch_or(captured, SeqCst);
+    pub fn expect(&self, launched: u64) {
         self.launched.fetch_add(launched, SeqCst);
         self.wake();
+    }
+
+    /// As [`Progress::expect`], during a capture. `add_node` has its work run at each replay.
+    pub fn expect_in_replays(
+        self: &Arc<Self>,
+        launched: u64,
+        capture: u64,
+        add_node: impl FnOnce(Box<dyn Fn() + Send + Sync>) -> Result<()>,
+    ) {
+        if launched == 0 {
+            return;
+        }
+        let mut latest = lock(&self.capture);
+        latest.take_if(|it| it.0 != capture);
+        let (_, in_graph) = latest.get_or_insert_with(|| {
+            let in_graph = Arc::<AtomicU64>::default();
+            // A graph may outlive its communicator.
+            let (progress, count) = (Arc::downgrade(self), Arc::clone(&in_graph));
+            let announce =
+                move || progress.upgrade().iter().for_each(|it| it.expect(count.load(SeqCst)));
+            // Without the node, polling still finds the calls.
+            let _ = add_node(Box::new(announce));
+            (capture, in_graph)
+        });
+        in_graph.fetch_add(launched, SeqCst);
+        self.captured.store(true, SeqCst);
+        self.wake();
+    }
+
+    pub fn launched(&self) -> u64 {
+        self.launched.load(SeqCst)
     }
 
     /// `None` once the rank has left.
@@ -109,7 +149,7 @@ impl Progress {
 
     fn serve(&self) {
         lock(&self.proxy).iter().for_each(|it| it.links.channel.move_this_thread_near());
-        let (mut worked, mut borrowed) = (Instant::now(), 0);
+        let (mut worked, mut borrowed, mut launched) = (Instant::now(), 0, 0);
         while !self.leaving.load(SeqCst) {
             if std::mem::replace(&mut borrowed, self.borrowed.load(SeqCst)) != borrowed {
                 std::thread::sleep(DEFERENCE);
@@ -117,12 +157,15 @@ impl Progress {
             }
             let mut guard = lock(&self.proxy);
             let Some(proxy) = &mut *guard else { return };
-            if proxy.step() {
+            let is_announced = std::mem::replace(&mut launched, self.launched()) != launched;
+            if proxy.step() || is_announced {
                 worked = Instant::now();
                 continue;
             }
             let idle = worked.elapsed();
-            let armed = (idle >= self.spin).then(|| proxy.links.arm()).flatten();
+            let is_in_replay = self.captured.load(SeqCst) && proxy.awaits_kernel(launched);
+            let spin = if is_in_replay { SPIN_IN_REPLAY } else { self.spin };
+            let armed = (idle >= spin).then(|| proxy.links.arm()).flatten();
             let Some((network, until_beat)) = armed else {
                 drop(guard);
                 std::thread::yield_now();
@@ -130,11 +173,12 @@ impl Progress {
             };
             // From here on, whoever changes what is read below rings the bell.
             self.asleep.store(true, SeqCst);
-            let launched =
-                if self.captured.load(SeqCst) { u64::MAX } else { self.launched.load(SeqCst) };
-            let (polls, longest) = (proxy.awaits_kernel(launched), proxy.longest_sleep());
+            let awaited = if self.captured.load(SeqCst) { u64::MAX } else { launched };
+            let (polls, longest) = (proxy.awaits_kernel(awaited), proxy.longest_sleep());
             drop(guard);
-            if !self.leaving.load(SeqCst) && self.borrowed.load(SeqCst) == borrowed {
+            let is_unchanged =
+                (self.borrowed.load(SeqCst), self.launched()) == (borrowed, launched);
+            if !self.leaving.load(SeqCst) && is_unchanged {
                 let nap = (idle / 1000).clamp(SHORTEST_NAP, LONGEST_NAP);
                 self.bell.sleep(&network, if polls { nap } else { until_beat.min(longest) });
             }

@@ -116,22 +116,20 @@ impl Tiles {
         let launch = &self.launch;
         let tile = Tile::cut(launch, &launch.first, cursor.slice, cursor.tile);
         let slots = half(launch, self.epoch) + mailbox.layout.slots(Protocol::Simple).start;
+        let (outbox, region) = mailbox.simple_boxes();
         let in_buffer = move |it: UserChunk| tile.buffer_offset(it.segment.into(), it.position);
         batch.chunks.iter().filter_map(move |chunk| {
             let start = match chunk.source.filter(|_| launch.flags & LAUNCH_ZERO_COPY != 0) {
                 Some(source) if source.is_output => launch.output + in_buffer(source),
                 Some(source) => launch.input + in_buffer(source),
-                None => mailbox.outbox + slots + tile.slot_offset(chunk.outbox_slot),
+                None => outbox + slots + tile.slot_offset(chunk.outbox_slot),
             };
             let place = match chunk.target.filter(|_| lands) {
                 Some(target) => Place {
                     region: Region::Output { call: self.call.0 },
                     offset: in_buffer(target),
                 },
-                None => Place {
-                    region: Region::Inbox,
-                    offset: slots + tile.slot_offset(chunk.inbox_slot),
-                },
+                None => Place { region, offset: slots + tile.slot_offset(chunk.inbox_slot) },
             };
             let bytes = tile.extent(chunk.position);
             (bytes > 0).then_some((start..start + bytes, place))

@@ -32,6 +32,9 @@ long ucp_request_free(PARAMETERS) { return a == (long)&doomed ? 0 : REAL(ucp_req
 // `f` is the length of the body.
 long ucp_am_send_nbx(PARAMETERS) { return f > 0 && has_fault("send") ? NO_MEMORY : REAL(ucp_am_send_nbx); }
 long ucp_worker_arm(PARAMETERS) { return has_fault("arm") ? NO_MEMORY : REAL(ucp_worker_arm); }
+long ucp_mem_map(PARAMETERS) { return has_fault("register") ? NO_MEMORY : REAL(ucp_mem_map); }
+// A put that is lost reports success, as one does that an IOMMU blocks.
+long ucp_put_nbx(PARAMETERS) { return has_fault("put") ? NO_MEMORY : has_fault("lose") ? 0 : REAL(ucp_put_nbx); }
 
 FORWARD(ucp_get_version)
 FORWARD(ucs_status_string)
@@ -40,6 +43,12 @@ FORWARD(ucp_config_modify)
 FORWARD(ucp_config_release)
 FORWARD(ucp_init_version)
 FORWARD(ucp_cleanup)
+FORWARD(ucp_context_query)
+FORWARD(ucp_mem_unmap)
+FORWARD(ucp_rkey_pack)
+FORWARD(ucp_rkey_buffer_release)
+FORWARD(ucp_ep_rkey_unpack)
+FORWARD(ucp_rkey_destroy)
 FORWARD(ucp_worker_create)
 FORWARD(ucp_worker_destroy)
 FORWARD(ucp_worker_query)

@@ -9,6 +9,7 @@ mod crossing;
 #[path = "../suite/emulated.rs"]
 mod emulated;
 mod faults;
+mod gpu_direct;
 mod gpus;
 mod holds;
 mod logs;

@@ -6,11 +6,11 @@ use msccl_compiler::{Form, Protocol};
 use msccl_executor::internal::{Lifecycle, Mechanism};
 use msccl_executor::{Algorithm, Dispatcher};
 use msccl_harness::{Counts, ExpertTrial, Rig, ShareTrial, Trial};
-use msccl_wiring::Path;
+use msccl_wiring::{Crossing, Path};
 
 const COUNT: usize = 5003;
 const NVLINK: Path = Path::ACROSS_NVLINK_DOMAIN;
-const NETWORK: Path = Path::Network { zero_copy: false };
+const NETWORK: Path = Path::Network(Crossing::Staged);
 const WARNING: &str = "the network carries data between hosts that share an NVLink domain";
 
 fn set(name: &str, value: Option<&str>) {

@@ -1,6 +1,7 @@
 //! Two posed hosts over Soft-RoCE, in the emulated machine of `scripts/cluster/guest`, one test at a time.
 
 use crate::*;
+use msccl_wiring::Path;
 
 const COUNT: usize = 1 << 18;
 
@@ -68,4 +69,68 @@ fn a_killed_rank_is_named() {
         }
         assert_says(small_sum(&comm, COUNT), &["rank 0 lost rank 1 on b"]);
     });
+}
+
+#[test]
+#[ignore = "needs Soft-RoCE"]
+fn puts_take_each_port_in_turn() {
+    let (printed, are_used) = traffic_of(|me| {
+        let mut options = options(&[("NCCL_HOSTID", ["a", "b"][me.rank])]);
+        options.puts_to_host_memory = true;
+        let comm = me.join("id", &options).unwrap();
+        assert_eq!(comm.path_to(1 - me.rank), Path::GPU_DIRECT);
+        [1, COUNT, COUNT].into_iter().for_each(|count| small_sum(&comm, count).unwrap());
+        assert!(comm.network_traffic().unwrap().put_bytes >= 8 * COUNT as u64);
+    });
+    assert_eq!(are_used, [true, true], "{printed}");
+}
+
+/// The stand-in driver's memory is the host's, so Soft-RoCE can register it once UCX believes that it may.
+mod gpus {
+    use crate::gpu_direct::*;
+    use crate::*;
+
+    const ONE_PORT: [(&str, &str); 1] = [("NCCL_IB_HCA", "rxe0")];
+    /// UCX takes this file to mean that NICs can register a GPU's memory.
+    const WITH_PEER_MEMORY: [&str; 6] = [
+        "unshare",
+        "--mount",
+        "sh",
+        "-ec",
+        "mount -t tmpfs none /sys/kernel/mm; install -D /dev/null /sys/kernel/mm/memory_peers/nv_mem/version; exec \"$@\"",
+        "sh",
+    ];
+
+    #[test]
+    #[ignore = "needs Soft-RoCE, the stand-in CUDA driver, and UCX with its CUDA module"]
+    fn a_nic_writes_their_memory() {
+        on_ranks_under(&WITH_PEER_MEMORY, 2, |me| {
+            let comm = join(&me, "id", &ONE_PORT);
+            assert!(log(&me, "id").contains("rc_verbs/rxe0:1"));
+            check_puts(&me, comm, &[5003, 1]);
+        });
+    }
+
+    #[test]
+    #[ignore = "needs Soft-RoCE, the stand-in CUDA driver, and UCX with its CUDA module"]
+    fn a_killed_rank_is_named() {
+        on_ranks_under(&WITH_PEER_MEMORY, 2, |me| {
+            check_a_killed_rank(&me, &join(&me, "id", &ONE_PORT))
+        });
+    }
+
+    /// The stand-in would end the process if UCX emulated a put.
+    #[test]
+    #[ignore = "needs Soft-RoCE, the stand-in CUDA driver, and UCX with its CUDA module"]
+    fn data_is_staged_with_a_warning_if_no_nic_can_register_their_memory() {
+        on_ranks(2, |me| {
+            let comm = join(&me, "id", &ONE_PORT);
+            assert_eq!(comm.path_to(1 - me.rank), STAGED);
+            gpu_sum(&comm, 5003).unwrap();
+            let log = log(&me, "id");
+            let says =
+                ["WARN data for other hosts is staged", "no transport can write its GPU's memory"];
+            assert!(says.iter().all(|it| log.contains(it)), "{log}");
+        });
+    }
 }

@@ -2,6 +2,7 @@
 //! with UCX's reason.
 
 use crate::*;
+use msccl_wiring::Path;
 
 /// Builds `faulty_ucx.c` into a folder, under the name of the library that it stands in front of.
 fn faulty_ucx() -> tempfile::TempDir {
@@ -50,5 +51,47 @@ fn hosts_are_told_why_an_operation_of_ucx_fails() {
                 std::fs::remove_file(file).unwrap();
             }
         }
+    });
+}
+
+/// Ranks 0 and 2 share a host, and rank 2 is no neighbour of rank 1 in the tree.
+fn options_for_puts(me: &Rank, name: &str) -> Options {
+    let log = format!("{name}{}.log", me.rank);
+    let host = ["a", "b", "a"][me.rank];
+    let mut options = options(&[("NCCL_HOSTID", host), ("NCCL_DEBUG_FILE", &log)]);
+    options.puts_to_host_memory = true;
+    options
+}
+
+#[test]
+#[ignore = "needs UCX"]
+fn hosts_all_stage_their_data_if_puts_fail_at_the_start_and_all_fail_if_they_do_later() {
+    let folder = std::env::var("TEST_RANK").is_err().then(faulty_ucx);
+    let path = folder.as_ref().map(|it| it.path().display().to_string()).unwrap_or_default();
+    on_ranks_under(&["env", &format!("LD_LIBRARY_PATH={path}")], 3, |me| {
+        for (fault, reason) in [
+            ("register", "rank 1 on b: UCX cannot register the GPU's memory: Out of memory"),
+            ("put", "UCX on rank 1 cannot send to rank 0 on a: Out of memory"),
+            ("lose", "rank 0 on a: what rank 1 wrote has not reached its GPU"),
+        ] {
+            let file = format!("{fault}.1-fails");
+            (me.rank == 1).then(|| me.post(&file, &[]));
+            let comm = me.join(fault, &options_for_puts(&me, fault)).unwrap();
+            (me.rank == 1).then(|| std::fs::remove_file(file).unwrap());
+            small_sum(&comm, 10_000).unwrap();
+            assert!((0..3).all(|peer| comm.path_to(peer) != Path::GPU_DIRECT));
+            assert_eq!(comm.network_traffic().unwrap().put_bytes, 0);
+            let log =
+                std::fs::read_to_string(format!("{fault}{}.log", me.rank)).unwrap_or_default();
+            let warns = log.contains("WARN data for other hosts is staged") && log.contains(reason);
+            assert_eq!(warns, me.rank < 2, "{log}");
+        }
+        let comm = me.join("later", &options_for_puts(&me, "later")).unwrap();
+        small_sum(&comm, 10_000).unwrap();
+        me.meet("works");
+        (me.rank == 1).then(|| me.post("put.1-fails", &[]));
+        let outcome = small_sum(&comm, 10_000).and_then(|()| small_sum(&comm, 10_000));
+        assert_says(outcome, &["UCX on rank 1 cannot send to rank", "Out of memory"]);
+        me.meet("failed");
     });
 }

@@ -35,6 +35,7 @@ impl Inventory {
         let note = |(remark, names)| format!("{remark}: {}", abridge(names, ", "));
         host.notes.extend(remarks.into_iter().map(note));
         if preset.is_none() {
+            host.device.set_gpu_direct(false);
             let arch = arch.unwrap_or("GPUs of an unknown kind");
             host.notes.push(format!("assumed an H100's memory and costs for {arch}"));
         } else if self.gpus.iter().any(|gpu| gpu.arch.as_deref() != arch) {

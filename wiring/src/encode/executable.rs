@@ -10,6 +10,9 @@ use serde::{Deserialize, Serialize};
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
+/// The most addresses that follow those of the ranks' arenas in what [`Executable::place`] takes.
+pub const OWN_BOXES: usize = 3;
+
 /// One rank's part of a checked program. It holds no address yet, and nothing of other ranks, so it
 /// can be stored. A stored one is as trustworthy as its store, and fits only the build that made it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -117,7 +120,8 @@ impl Executable {
 
     /// The pages, for a rank that has each rank's arena mapped at these addresses. The outbox stands
     /// for each arena across the network, and a peer's inbox for that of a peer that is reached through
-    /// host memory. The rank's own inbox, if it has one, comes last.
+    /// host memory. The rank's own inbox, if it has one, comes next. With GPUDirect the last two are an inbox
+    /// and an outbox in the GPU's memory, of which only the Simple slots need exist.
     pub fn place(&self, layout: &ArenaLayout, arenas: &[u64]) -> Vec<Entry> {
         self.pages.entries.iter().map(|it| self.place_entry(it, layout, arenas)).collect()
     }

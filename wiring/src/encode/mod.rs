@@ -4,7 +4,7 @@ mod executable;
 mod pages;
 mod short;
 
-pub use executable::{Connection, Executable};
+pub use executable::{Connection, Executable, OWN_BOXES};
 pub use short::Linked;
 pub(crate) use short::short_loads;
 
@@ -46,6 +46,9 @@ enum Memory {
     /// As the encoded rank maps it. For a rank across the network, the outbox stands in.
     Arena(Rank),
     Inbox,
+    /// The slots that stand for those of the inbox and the outbox on a GPUDirect path.
+    GpuInbox,
+    GpuOutbox,
 }
 
 struct Encoder<'a> {
@@ -87,7 +90,7 @@ impl Encoder<'_> {
     fn arrivals(&self, sender: Rank) -> Memory {
         match self.wired.paths.between(sender, self.rank) {
             Path::Peer { .. } => Memory::Arena(self.rank),
-            Path::HostMemory | Path::Network { .. } => Memory::Inbox,
+            Path::HostMemory | Path::Network(_) => Memory::Inbox,
         }
     }
 
@@ -96,6 +99,8 @@ impl Encoder<'_> {
         let index = match memory {
             Memory::Arena(rank) => rank.index(),
             Memory::Inbox => self.wired.ranks.len(),
+            Memory::GpuInbox => self.wired.ranks.len() + 1,
+            Memory::GpuOutbox => self.wired.ranks.len() + 2,
         };
         (index as u64) << 32 | u64::from(offset)
     }
@@ -154,6 +159,10 @@ impl Encoder<'_> {
                     ),
                     false => (it.from.at.rank, self.arrivals(it.from.at.rank), it.slot),
                 };
+                let is_put = it.protocol == Protocol::Simple
+                    && self.wired.paths.between(self.rank, peer) == Path::GPU_DIRECT;
+                let on_gpu = if written { Memory::GpuOutbox } else { Memory::GpuInbox };
+                let memory = if is_put { on_gpu } else { memory };
                 let kind =
                     if it.protocol == Protocol::Simple { KIND_STAGING } else { KIND_FLAGGED };
                 Entry {

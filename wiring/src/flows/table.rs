@@ -12,7 +12,7 @@
 
 use super::{Area, Carrier, CheckedFlows, Flow, Link, ring_protocol};
 use crate::budget::blocks_for_links;
-use crate::{Budget, Grid, OVERLAPPING_THREADS, Processor};
+use crate::{Budget, Grid, OVERLAPPING_THREADS, Path, Processor};
 use msccl_compiler::{Protocol, Rank};
 use msccl_kernels::records::*;
 use rustc_hash::FxHashMap;
@@ -147,11 +147,15 @@ impl Encoder<'_> {
         let arrivals =
             self.arenas[if path.uses_inbox() { flows.links.len() } else { self.rank.index() }];
         let departures = self.arenas[peer.index()];
-        if is_outgoing {
-            local.placed(departures, arrivals)
-        } else {
-            local.placed(arrivals, departures)
+        let placed = match is_outgoing {
+            true => local.placed(departures, arrivals),
+            false => local.placed(arrivals, departures),
+        };
+        if path != Path::GPU_DIRECT {
+            return placed;
         }
+        let on_gpu = self.arenas[flows.links.len() + if is_outgoing { 2 } else { 1 }];
+        RingEnd { slots: on_gpu + local.slots, ..placed }
     }
 }
 

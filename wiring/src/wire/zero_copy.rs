@@ -4,8 +4,8 @@
 //! *settled*: no step gives it a second value. So the proxy can send from it until the call ends, or
 //! receive into it as soon as the call starts.
 
-use crate::Path;
 use crate::wired::{Operand, Place, UserChunk, Wired};
+use crate::{Crossing, Path};
 use msccl_compiler::Rank;
 use rustc_hash::FxHashMap;
 
@@ -20,7 +20,7 @@ pub(super) struct Shortcuts {
 
 /// Marks the operands that the shortcuts stand for.
 pub(super) fn mark(wired: &mut Wired) -> Shortcuts {
-    const ZERO_COPY: Path = Path::Network { zero_copy: true };
+    const ZERO_COPY: Path = Path::Network(Crossing::ZeroCopy);
     let Wired { variant, paths, ranks, messages, .. } = wired;
     let mut shortcuts = Shortcuts::default();
     if !paths.any(|path| path == ZERO_COPY) {

@@ -11,7 +11,7 @@ const SCHEDULES: [&str; 4] =
 
 /// Two hosts of three ranks. On the first, one pair has no peer access and one has no whole lines.
 fn mixed_paths() -> Paths {
-    let mut paths = Paths::new([0, 0, 0, 1, 1, 1], Path::IDEAL, Path::Network { zero_copy: false });
+    let mut paths = Paths::new([0, 0, 0, 1, 1, 1], Path::IDEAL, Path::Network(Crossing::Staged));
     paths.set(Rank(0), Rank(1), Path::HostMemory);
     paths.set(Rank(1), Rank(2), Path::Peer { whole_lines: false, coherent: true });
     paths
@@ -116,6 +116,29 @@ fn both_ends_of_each_hop_name_the_same_ring() {
         ends.iter_mut().for_each(|it| it.sort_unstable());
         assert!(!ends[0].is_empty() && ends[0] == ends[1]);
     }
+}
+
+#[test]
+fn gpu_direct_moves_only_the_slots_of_rings_across_the_network() {
+    let arenas: Vec<_> = (1..=FLOW_RANKS as u64 + 3).map(|it| it << 40).collect();
+    let ends = |paths: Paths| {
+        let flows = wired("alltoall_three_step", &paths, gpu(32, 8), Lengths::Any);
+        let legs = check_flows(flows).unwrap().encode(Rank(1), &arenas).unwrap().legs;
+        legs.into_iter().flat_map(|it| [(it.incoming, 1), (it.outgoing, 2)])
+    };
+    let mut moved = 0;
+    for ((staged, side), (direct, _)) in
+        ends(mixed_paths()).zip(ends(mixed_paths().with_crossing(Crossing::GpuDirect)))
+    {
+        let on_gpu = arenas[FLOW_RANKS + side] + u64::from(staged.slots as u32);
+        let slots = if staged.peer >= 3 { on_gpu } else { staged.slots };
+        assert_eq!(
+            [direct.header, direct.slots, direct.flags, direct.credits],
+            [staged.header, slots, staged.flags, staged.credits]
+        );
+        moved += usize::from(slots != staged.slots);
+    }
+    assert!(moved >= 2, "only {moved} rings cross the network");
 }
 
 #[test]

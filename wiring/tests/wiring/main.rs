@@ -9,7 +9,7 @@ mod routes;
 
 use msccl_algorithms::{Builtin, LoadOptions, load};
 use msccl_compiler::{Form, Placement, Protocol, Rank, Variant, optimize};
-use msccl_wiring::{Connection, Executable, Path, Paths, Rule, Wired, check, wire};
+use msccl_wiring::{Connection, Crossing, Executable, Path, Paths, Rule, Wired, check, wire};
 use std::sync::Arc;
 
 const RANKS: usize = 4;
@@ -22,7 +22,7 @@ fn variant(name: &str, form: Form, instances: Option<u16>) -> Arc<Variant> {
 }
 
 fn two_hosts() -> Paths {
-    Paths::new([0, 0, 1, 1], Path::IDEAL, Path::Network { zero_copy: true })
+    Paths::new([0, 0, 1, 1], Path::IDEAL, Path::Network(Crossing::ZeroCopy))
 }
 
 /// A built-in in every form, with and without flags in the data, on one host and on two.
@@ -54,7 +54,7 @@ fn every_builtin_passes_the_check_and_is_safe_in_the_model() {
 
 #[test]
 fn each_connection_has_the_best_protocol_that_its_path_allows() {
-    let mut paths = Paths::new([0, 0, 0, 1], Path::IDEAL, Path::Network { zero_copy: false });
+    let mut paths = Paths::new([0, 0, 0, 1], Path::IDEAL, Path::Network(Crossing::Staged));
     paths.set(Rank(2), Rank(0), Path::Peer { whole_lines: false, coherent: true });
     let variant = variant("allreduce_allpairs", Form::Staged, None);
     for (wanted, expected) in [
@@ -92,6 +92,32 @@ fn a_peer_out_of_reach_cannot_be_touched() {
     {
         assert_eq!(check(wire(&variant, protocol, &paths)).unwrap_err().rule, Rule::Path);
     }
+}
+
+#[test]
+fn gpu_direct_has_the_same_routes_and_moves_only_their_slots() {
+    let variant = variant("allreduce_allpairs", Form::Staged, None);
+    let layout = msccl_wiring::ArenaLayout::new(RANKS, 2, msccl_wiring::Processor::Cpu);
+    let arenas: Vec<_> = (0..RANKS as u64 + 3).map(|it| it << 40).collect();
+    let [staged, direct] = [Crossing::Staged, Crossing::GpuDirect].map(|it| {
+        let wired = wire(&variant, Protocol::Simple, &two_hosts().with_crossing(it));
+        assert_eq!(model::hazard(&wired), None);
+        check(wired).unwrap().encode(Rank(0))
+    });
+    assert_eq!(staged.routes, direct.routes);
+    let mut moved = std::collections::BTreeSet::new();
+    for (one, other) in
+        staged.place(&layout, &arenas).into_iter().zip(direct.place(&layout, &arenas))
+    {
+        let crosses = one.kind == msccl_kernels::records::KIND_STAGING && one.peer >= 2;
+        assert_eq!(
+            (one.address != other.address, one.address as u32),
+            (crosses, other.address as u32)
+        );
+        moved.extend(crosses.then_some((one.address >> 40, other.address >> 40)));
+    }
+    // Two peers' places in the outbox, and the inbox.
+    assert_eq!(Vec::from_iter(moved), [(2, 6), (3, 6), (4, 5)]);
 }
 
 #[test]

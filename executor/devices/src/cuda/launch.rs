@@ -82,6 +82,22 @@ impl Cuda {
     }
 }
 
+/// The graph into which `stream` is being captured. The device's context must be current.
+fn captured_graph(stream: Stream) -> Result<sys::CUgraph> {
+    let (mut status, mut graph) =
+        (sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE, null_mut());
+    cu!(cuStreamGetCaptureInfo_v3(
+        raw(stream),
+        &mut status,
+        null_mut(),
+        &mut graph,
+        null_mut(),
+        null_mut(),
+        null_mut()
+    ))
+    .map(|()| graph)
+}
+
 impl Gpu for Cuda {
     fn gpu_info(&self) -> &GpuInfo {
         &self.gpu_info
@@ -251,23 +267,30 @@ impl Gpu for Cuda {
             drop(unsafe { Box::from_raw(value.cast::<Box<dyn Send>>()) });
         }
         let _entered = self.enter()?;
-        let mut status = sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
-        let (mut graph, mut object) = (null_mut(), null_mut());
-        cu!(cuStreamGetCaptureInfo_v3(
-            raw(stream),
-            &mut status,
-            null_mut(),
-            &mut graph,
-            null_mut(),
-            null_mut(),
-            null_mut()
-        ))?;
+        let (graph, mut object) = (captured_graph(stream)?, null_mut());
         let value = Box::into_raw(Box::new(value)).cast();
         let unwaited = sys::CUuserObject_flags::CU_USER_OBJECT_NO_DESTRUCTOR_SYNC as u32;
         cu!(cuUserObjectCreate(&mut object, value, Some(release), 1, unwaited))?;
         let moved = sys::CUuserObjectRetain_flags::CU_GRAPH_USER_OBJECT_MOVE as u32;
         cu!(cuGraphRetainUserObject(graph, object, 1, moved))
             .inspect_err(|_| _ = cu!(cuUserObjectRelease(object, 1)))
+    }
+
+    fn run_with_replays(&self, stream: Stream, work: Box<dyn Fn() + Send + Sync>) -> Result<()> {
+        unsafe extern "C" fn run(work: *mut c_void) {
+            // SAFETY: the graph keeps the work below alive.
+            unsafe { (*work.cast::<Box<dyn Fn() + Send + Sync>>())() }
+        }
+        let work = std::sync::Arc::new(work);
+        let params = sys::CUDA_HOST_NODE_PARAMS {
+            fn_: Some(run),
+            userData: std::sync::Arc::as_ptr(&work).cast_mut().cast(),
+        };
+        self.keep_with_graph(stream, Box::new(work))?;
+        // A node that is added to the graph itself, and not through a stream, need not be joined before the capture ends.
+        self.within(|| {
+            cu!(cuGraphAddHostNode(&mut null_mut(), captured_graph(stream)?, null(), 0, &params))
+        })
     }
 
     fn begin_capture(&self, stream: Stream) -> Result<()> {

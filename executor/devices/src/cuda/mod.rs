@@ -337,6 +337,30 @@ impl Driver for Cuda {
         (exportable != 0 && pool == 0 && device == self.device as u64).then_some(id)
     }
 
+    fn check_gpu_direct(&self) -> Result<()> {
+        use Attribute::*;
+        let has = |name| attribute(self.device, name);
+        let ordered = sys::CUGPUDirectRDMAWritesOrdering::CU_GPU_DIRECT_RDMA_WRITES_ORDERING_OWNER;
+        let obstacle = if has(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_SUPPORTED)? == 0 {
+            "the driver has no GPUDirect RDMA for the GPU"
+        } else if has(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)? < 9
+            || has(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING)? < ordered as u32
+        {
+            // NCCL flushes before Hopper, whatever the driver says of the ordering.
+            "the GPU sees a NIC's writes only after a flush, which msccl does not make"
+        } else if has(CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS_USES_HOST_PAGE_TABLES)? != 0 {
+            // Only a GPU that has a coherent link to its CPU, as beside Grace, shares the host's page tables.
+            "the GPU reads flags over its link to the CPU, where they can overtake data on PCIe"
+        } else {
+            return Ok(());
+        };
+        Err(Error::device(obstacle))
+    }
+
+    fn as_current(&self, work: &mut dyn FnMut() -> Result<()>) -> Result<()> {
+        self.beside_capture(work)
+    }
+
     fn check_path(&self, peer: &DeviceInfo) -> Result<PeerAccess> {
         if peer.identity == self.info.identity {
             return Ok(PeerAccess::Yes(Path::IDEAL));

@@ -1,6 +1,7 @@
 //! The memory that ranks make for each other, and the meetings in which they map it.
 
 use super::Job;
+use super::gpu_direct::{self, PortOffer};
 use super::paths::{self, Report};
 use crate::communicator::arenas::{Arena, Arenas};
 use crate::communicator::registration::{Directory, Neighbour, Windows};
@@ -12,8 +13,7 @@ use msccl_compiler::{DIRECT_RANKS, Rank};
 use msccl_devices::{BufferInternals, DeviceInternals, Export, HostMemory, MemoryKind};
 use msccl_topology::Topology;
 use msccl_transport::bootstrap::{Bootstrap, share, share_part};
-use msccl_transport::ucx::Devices;
-use msccl_wiring::{Path, Paths};
+use msccl_wiring::{Crossing, Path, Paths};
 use serde::{Deserialize, Serialize};
 use std::sync::Arc;
 
@@ -36,15 +36,15 @@ struct ArenaOffer {
 struct InboxOffer {
     address: Address,
     export: Option<Export>,
-    /// Its address on the network, if there are several hosts.
-    port: Option<Vec<u8>>,
+    /// If there are several hosts.
+    port: Option<PortOffer>,
 }
 
 /// All that a rank has made and mapped.
 pub(super) struct Memory {
     pub paths: Paths,
     pub peers: Vec<Peer>,
-    /// As the communicator's, with the inbox last if there is one.
+    /// As [`msccl_wiring::Executable::place`] takes them.
     pub addresses: Vec<Address>,
     pub port: Option<Port>,
     pub windows: Option<Windows>,
@@ -68,33 +68,33 @@ impl Memory {
             (true, imported) => share_part(bootstrap, imported)?,
         };
         paths::narrow(&mut paths, failures.iter());
-        let path_to = |peer| paths.between(Rank::new(job.rank), Rank::new(peer));
-        arenas.retain(|peer| !path_to(peer).uses_inbox());
+        arenas.retain(|peer| !paths.between(Rank::new(job.rank), Rank::new(peer)).uses_inbox());
 
-        let ((inbox, mut port), inboxes) =
+        let ((inbox, mut port), mut inboxes) =
             match paths.any(Path::uses_inbox) || job.hosts.are_several() {
                 true => share_part(bootstrap, offer_inbox(job, &paths, bootstrap))?,
                 false => Default::default(),
             };
+        if let Some(port) = &mut port {
+            let offers = inboxes.iter_mut().filter_map(|it| it.port.take()).collect();
+            gpu_direct::agree(bootstrap, job, port, offers)?;
+        }
+        let gpu_slots = port.as_ref().and_then(|it| it.mailbox.gpu_slots);
+        if gpu_slots.is_some() {
+            paths = paths.with_crossing(Crossing::GpuDirect);
+        }
+        let path_to = |peer| paths.between(Rank::new(job.rank), Rank::new(peer));
         let connect = || {
             let mut addresses = Vec::new();
             for (peer, offer) in offers.iter().enumerate() {
-                if let Some(port) = &mut port {
-                    // SAFETY: the address is that of the peer's port.
-                    unsafe {
-                        port.introduce(
-                            &job.cards[peer].host_name,
-                            inboxes[peer].port.as_deref().unwrap_or_default(),
-                        )
-                    };
-                }
                 addresses.push(match (path_to(peer), &port) {
                     (Path::Peer { .. }, _) => arenas.imported(peer).unwrap_or(offer.address),
-                    (Path::Network { .. }, Some(port)) => port.mailbox.outbox,
+                    (Path::Network(_), Some(port)) => port.mailbox.outbox,
                     _ => reach_inbox(job, peer, &inboxes[peer])?,
                 });
             }
             addresses.extend(inbox.as_ref().map(|it| it.on_device));
+            addresses.extend(gpu_slots.iter().flat_map(|it| [it.inbox(), it.outbox()]));
             let open = |mut directory: Directory| {
                 for (peer, (offer, it)) in offers.iter().zip(&peers).enumerate() {
                     if let Some((export, presence)) =
@@ -219,7 +219,7 @@ fn offer_inbox(
     paths: &Paths,
     bootstrap: &Bootstrap,
 ) -> Result<(Receiving, InboxOffer)> {
-    let Job { device, rank, hosts, layout, this_host, options, .. } = *job;
+    let Job { device, rank, hosts, layout, options, .. } = *job;
     let uses_it = |&peer: &usize| paths.between(Rank::new(rank), Rank::new(peer)).uses_inbox();
     let senders: Vec<_> = hosts.ranks_with(rank).filter(uses_it).collect();
     let make = || Inbox::new(device, layout, senders.iter().any(|&it| !job.is_local(it)));
@@ -231,17 +231,12 @@ fn offer_inbox(
             .log
             .info(rank, format_args!("through host memory, without peer access: ranks {ranks}"));
     }
-    let open = || {
-        let devices = this_host.network_devices(device, &options.machine, &options.log);
-        let devices = Devices { own_address: bootstrap.own_address(), ..devices };
-        let inbox = inbox.clone().filter(|_| layout.networked);
-        Port::open(device, (layout, inbox), &devices, (rank, bootstrap.signer()), options)
-    };
-    let port = hosts.are_several().then(open).transpose()?;
+    let open = || gpu_direct::open_port(job, bootstrap, inbox.clone().filter(|_| layout.networked));
+    let (port, port_offer) = hosts.are_several().then(open).transpose()?.unzip();
     let offer = InboxOffer {
         address: inbox.as_ref().map_or(0, |it| it.on_device),
         export: inbox.as_ref().map(|it| it.export()).transpose()?.flatten(),
-        port: port.as_ref().map(Port::address).transpose()?,
+        port: port_offer,
     };
     Ok(((inbox, port), offer))
 }

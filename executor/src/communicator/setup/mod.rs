@@ -3,6 +3,7 @@
 
 mod cards;
 mod domains;
+mod gpu_direct;
 mod memory;
 mod paths;
 
@@ -182,6 +183,8 @@ fn build(mut bootstrap: Bootstrap, device: &Device, options: &Options) -> Result
     // What uses the arenas is bound after them, and so is dropped before them on a failure.
     let Memory { arenas: mapped, paths, peers, addresses: arenas, port, windows } =
         Memory::share(&mut bootstrap, &job, topology.as_ref())?;
+    let has_gpu_direct = paths.any(|it| it == Path::GPU_DIRECT);
+    let topology = topology.map(|it| if has_gpu_direct { it.with_gpu_direct() } else { it });
     let presences: Vec<_> = peers.iter().map(|it| it.presence.clone()).collect();
     let has_whole_lines = |path| matches!(path, Path::Peer { whole_lines: true, .. });
     let fabric = Fabric {
@@ -289,6 +292,10 @@ fn selector(
     let is_poor = |path: Path| path != Path::IDEAL && !path.is_network();
     match topology {
         Some(topology) => Selector::along(&options.settings, fabric, topology, paths.clone()),
+        None if paths.any(|it| it == Path::GPU_DIRECT) => {
+            let topology = fabric.topology()?.with_gpu_direct();
+            Selector::along(&options.settings, fabric, topology, paths.clone())
+        }
         None if paths.any(is_poor) => {
             Selector::along(&options.settings, fabric, fabric.topology()?, paths.clone())
         }

@@ -21,6 +21,7 @@ pub struct Job {
     pub way: Option<(Form, Protocol)>,
     pub has_peer_access: bool,
     pub is_specialised: bool,
+    pub puts: bool,
     pub groups_are_all_to_alls: bool,
     pub blocks: Option<u32>,
     /// Small calls wait in a gate too, as large ones do.
@@ -110,6 +111,7 @@ impl Job {
             way,
             has_peer_access: needs_peer_access || target == Target::Cpu || number % 5 != 2,
             is_specialised: number % 7 != 3,
+            puts: [2, 3, 5].contains(&(number % 8)),
             groups_are_all_to_alls: number % 11 == 6,
             gates_all: number % 5 == 1,
             orders_launches: number % 6 == 3,

@@ -73,6 +73,8 @@ impl Target {
             NewPeers | SimpleSend | SimpleShare | Relay | PackedDispatch | RelayedCombine => true,
             GroupAsAllToAll => true,
             Network => !is_one_host,
+            // A real GPU has it only with an RDMA port, and `gpu_direct` has the tests for that.
+            GpuDirect => !is_one_host && self != Target::Gpu,
             ZeroCopy => !is_one_host && !is_gpu,
             Ll | Ll128 | GeneralKernel | HostMemory | FlowsInTurn => is_gpu,
             Gate | SendGate | SendsByWarps => is_gpu,
@@ -101,6 +103,7 @@ fn options_of(job: &Job, target: Target, rank: usize, log: &str) -> Options {
     options.usual_blocks = job.blocks.or((target != Target::Gpu).then_some(3));
     options.gated_bytes = job.gates_all.then_some(1);
     options.orders_launches = job.orders_launches;
+    options.puts_to_host_memory = job.puts;
     if target == Target::Gpu {
         options.timeout = Duration::from_secs(60);
     }

@@ -18,11 +18,12 @@ impl Status {
     pub const OK: Status = Status(0);
     pub const IN_PROGRESS: Status = Status(1);
     pub const BUSY: Status = Status(-15);
+    pub const CANCELLED: Status = Status(-16);
 
     /// Whether an operation has failed because its connection has, and not for a cause on this host.
     pub fn is_loss_of_connection(self) -> bool {
         const UNREACHABLE: i8 = -6;
-        const CANCELLED: i8 = -16;
+        const CANCELLED: i8 = Status::CANCELLED.0;
         const NOT_CONNECTED: i8 = -24;
         const RESET: i8 = -25;
         // The range is that of the failures of links and endpoints.
@@ -48,8 +49,38 @@ pub struct ContextParams {
 
 impl ContextParams {
     pub const FEATURES: u64 = 1;
+    pub const FEATURE_PUTS: u64 = 1 << 1;
     pub const FEATURE_WAKEUP: u64 = 1 << 4;
     pub const FEATURE_MESSAGES: u64 = 1 << 6;
+}
+
+#[repr(C)]
+#[derive(Default)]
+pub struct ContextAttributes {
+    pub mask: u64,
+    pub unused: [u64; 2],
+    /// A bit for each type of memory that its transports know.
+    pub memory_types: u64,
+    pub unused_too: [u64; 5],
+}
+
+impl ContextAttributes {
+    pub const MEMORY_TYPES: u64 = 1 << 2;
+}
+
+#[repr(C)]
+#[derive(Default)]
+pub struct MapParams {
+    pub mask: u64,
+    pub address: u64,
+    pub bytes: u64,
+    pub unused: u64,
+    pub memory_type: c_uint,
+    pub unused_too: u64,
+}
+
+impl MapParams {
+    pub const RANGE_AND_MEMORY_TYPE: u64 = 0b1_0011;
 }
 
 #[repr(C)]
@@ -109,12 +140,14 @@ pub struct RequestParams {
     pub unused: [u64; 5],
     /// Zero is the host's memory.
     pub memory_type: c_uint,
-    pub unused_too: [u64; 2],
+    pub unused_too: u64,
+    pub registration: Handle,
 }
 
 impl RequestParams {
     pub const FLAGS: u32 = 1 << 4;
     pub const MEMORY_TYPE: u32 = 1 << 6;
+    pub const REGISTRATION: u32 = 1 << 8;
     pub const CLOSE_AT_ONCE: u32 = 1;
     pub const SEND_EAGERLY: u32 = 1 << 1;
 }
@@ -163,6 +196,14 @@ functions! {
     ucp_config_release(Handle);
     ucp_init_version(c_uint, c_uint, *const ContextParams, Handle, *mut Handle) -> Status;
     ucp_cleanup(Handle);
+    ucp_context_query(Handle, *mut ContextAttributes) -> Status;
+    ucp_mem_map(Handle, *const MapParams, *mut Handle) -> Status;
+    ucp_mem_unmap(Handle, Handle) -> Status;
+    ucp_rkey_pack(Handle, Handle, *mut *mut u8, *mut usize) -> Status;
+    ucp_rkey_buffer_release(*mut u8);
+    ucp_ep_rkey_unpack(Handle, *const u8, *mut Handle) -> Status;
+    ucp_rkey_destroy(Handle);
+    ucp_put_nbx(Handle, *const u8, usize, u64, Handle, *const RequestParams) -> Handle;
     ucp_worker_create(Handle, *const WorkerParams, *mut Handle) -> Status;
     ucp_worker_destroy(Handle);
     ucp_worker_query(Handle, *mut WorkerAttributes) -> Status;
@@ -210,6 +251,21 @@ impl Api {
         // SAFETY: the pointers are to live numbers.
         unsafe { (self.ucp_get_version)(&mut major, &mut minor, &mut 0) };
         (major, minor)
+    }
+
+    /// Frees a request that has ended.
+    ///
+    /// # Safety
+    /// The request is live, and is not used again unless it is still in progress.
+    pub unsafe fn finish(&self, request: Handle) -> Status {
+        // SAFETY: as the caller promises.
+        unsafe {
+            let status = (self.ucp_request_check_status)(request);
+            if status != Status::IN_PROGRESS {
+                (self.ucp_request_free)(request);
+            }
+            status
+        }
     }
 
     pub fn describe(&self, status: Status) -> String {

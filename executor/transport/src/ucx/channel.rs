@@ -4,13 +4,15 @@
 //! arrives on the rail on which it left, so rails need not be connected to each other.
 //!
 //! Over TCP a worker holds a socket for each worker that it talks to. So a device has only a few for a rail, and
-//! further communicators share them. Those that do not share never wait for each other's bytes.
+//! further communicators share them. Those that do not share never wait for each other's bytes. Nor does a channel
+//! with registered memory share, since only closing its connections stops a peer's puts.
 
 use super::api::Api;
 use super::demux::ChannelId;
+use super::puts::RemoteMemory;
 use super::settings::Settings;
 use super::worker::Worker;
-use super::{Bell, Devices, Event, Landing, Lanes};
+use super::{Bell, Devices, Event, Landing, Lanes, MemoryType};
 use crate::{Address, Error, Result};
 use msccl_base::fork::PerProcess;
 use msccl_base::lock;
@@ -28,6 +30,9 @@ type Pool = Vec<((usize, Settings), Weak<Mutex<Worker>>)>;
 
 fn least_used_worker(key: (usize, Settings)) -> Result<Arc<Mutex<Worker>>> {
     static POOL: PerProcess<Mutex<Pool>> = PerProcess::new();
+    if key.1.puts.is_some() {
+        return Ok(Arc::new(Mutex::new(Worker::open(&key.1)?)));
+    }
     let mut pool = lock(POOL.get());
     pool.retain(|it| it.1.strong_count() > 0);
     let own = pool.iter().filter(|it| it.0 == key).filter_map(|it| it.1.upgrade());
@@ -46,8 +51,8 @@ struct Rail {
     id: ChannelId,
 }
 
-/// How a channel is reached: for each rail, its id and its worker's address.
-type RailAddresses = Vec<(ChannelId, Vec<u8>)>;
+/// How a channel is reached: for each rail, its id, its worker's address and its registered memory.
+type RailAddresses = Vec<(ChannelId, Vec<u8>, Option<RemoteMemory>)>;
 
 pub struct Channel {
     /// It receives on all of them.
@@ -65,10 +70,16 @@ pub struct Channel {
 }
 
 impl Channel {
+    /// `puts` is the type of the memory that it is to register, if any.
+    ///
     /// # Safety
     /// What `landing` gives may be written, by any thread, until the channel is dropped.
-    pub unsafe fn open(device: usize, devices: &Devices, landing: Landing) -> Result<Channel> {
-        let (settings, own) = Settings::of_rails(Api::get()?.version(), devices)?;
+    pub unsafe fn open(
+        (device, devices): (usize, &Devices),
+        puts: Option<MemoryType>,
+        landing: Landing,
+    ) -> Result<Channel> {
+        let (settings, own) = Settings::of_rails(Api::get()?.version(), devices, puts)?;
         let (bell, landing) = (Arc::new(Bell::new()?), Arc::new(Mutex::new(landing)));
         let longest_body = settings[0].longest_body;
         let first_device = settings[own[0]].first_device().to_owned();
@@ -83,6 +94,22 @@ impl Channel {
         Ok(Channel { rails, own, device: first_device, bodies: Vec::new(), bell, longest_body })
     }
 
+    /// Comes before the channel's address is taken.
+    ///
+    /// # Safety
+    /// The channel was opened for this type of memory, which peers may write until it is dropped.
+    pub unsafe fn register(&mut self, memory: Range<Address>, kind: MemoryType) -> Result<()> {
+        // SAFETY: as the caller promises, and such a channel has its workers to itself.
+        let register =
+            |it: &Rail| unsafe { lock(&it.worker).register(it.id, (memory.clone(), kind)) };
+        self.rails.iter().try_for_each(register)
+    }
+
+    /// How many rails it sends on. Bodies take them in turn.
+    pub fn sending_rails(&self) -> usize {
+        self.own.len()
+    }
+
     fn own_rails(&self) -> impl Iterator<Item = &Rail> {
         self.own.iter().map(|&index| &self.rails[index])
     }
@@ -94,7 +121,10 @@ impl Channel {
 
     /// What another channel needs to connect to this one.
     pub fn address(&self) -> Result<Vec<u8>> {
-        let rails = self.rails.iter().map(|it| Ok((it.id, lock(&it.worker).address()?)));
+        let rails = self.rails.iter().map(|it| {
+            let worker = lock(&it.worker);
+            Ok((it.id, worker.address()?, worker.registered_memory()))
+        });
         postcard::to_allocvec(&rails.collect::<Result<RailAddresses>>()?).map_err(Error::usage)
     }
 
@@ -109,7 +139,9 @@ impl Channel {
         let mut outcome = Ok(self.bodies.len());
         self.bodies.push(0);
         for &index in &self.own {
-            let (rail, (remote, worker)) = (&self.rails[index], &theirs[index % theirs.len()]);
+            let (rail, (remote, worker, memory)) =
+                (&self.rails[index], &theirs[index % theirs.len()]);
+            let worker = (&worker[..], memory.as_ref());
             // SAFETY: as the caller promises.
             let connected = unsafe { lock(&rail.worker).connect(rail.id, worker, *remote, name) };
             outcome = outcome.and_then(|number| connected.map(|()| number));
@@ -129,10 +161,32 @@ impl Channel {
     /// # Safety
     /// `body` may be read until nothing is [`Channel::unsent`], or the channel is dropped.
     pub unsafe fn send(&mut self, connection: usize, header: &[&[u8]], body: Range<Address>) {
-        self.bodies[connection] += usize::from(!body.is_empty());
-        let rail = &self.rails[self.own[self.bodies[connection] % self.own.len()]];
+        let rail = self.next_rail(connection, !body.is_empty());
         // SAFETY: as the caller promises.
         unsafe { lock(&rail.worker).send(rail.id, connection, header, body) }
+    }
+
+    /// Writes `body` to this `offset` of the peer's registered memory. Once it has landed, the header is sent as a
+    /// message without a body.
+    ///
+    /// # Safety
+    /// Both ranges lie in registered memory.
+    pub unsafe fn put(
+        &mut self,
+        connection: usize,
+        header: &[&[u8]],
+        body: Range<Address>,
+        offset: u64,
+    ) {
+        // SAFETY: as the caller promises.
+        unsafe {
+            lock(&self.next_rail(connection, true).worker).put(connection, header, (body, offset))
+        }
+    }
+
+    fn next_rail(&mut self, connection: usize, has_body: bool) -> &Rail {
+        self.bodies[connection] += usize::from(has_body);
+        &self.rails[self.own[self.bodies[connection] % self.own.len()]]
     }
 
     /// A connection on which a message has yet to leave.

@@ -1,5 +1,5 @@
 //! Messages over UCX, each a small header and a body that lands where its header says. They may
-//! arrive in any order.
+//! arrive in any order. A body in registered memory travels as a one-sided put, and its header follows.
 
 mod api;
 mod bell;
@@ -8,6 +8,7 @@ mod cores;
 mod demux;
 mod descriptors;
 mod lanes;
+mod puts;
 mod settings;
 mod signals;
 mod worker;
@@ -15,6 +16,7 @@ mod worker;
 pub use bell::Bell;
 pub use channel::Channel;
 pub use lanes::Lanes;
+pub use puts::MemoryType;
 pub use settings::Devices;
 
 use crate::Address;

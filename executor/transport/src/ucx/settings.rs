@@ -3,9 +3,10 @@
 //! UCX reads its `UCX_*` variables for every library in the process, and jobs set them for MPI. So each
 //! setting that decides where data goes is overridden here, and users change ours by `MSCCL_UCX_*`.
 
+use super::MemoryType;
 use super::api::{Api, ContextParams, Handle, VERSION};
 use crate::interface::Interface;
-use crate::{Error, Result};
+use crate::{Error, ErrorKind, Result};
 use msccl_base::variables;
 use std::collections::BTreeMap;
 use std::ffi::CString;
@@ -23,6 +24,15 @@ const LONGEST_TCP_BODY: u64 = 256 << 10;
 const HEADER_ROOM: u64 = 4 << 10;
 /// The proxy polls each rail with a system call, and some clouds' hosts have 32 interfaces of one prefix.
 const MOST_TCP_RAILS: usize = 8;
+/// The first release that can be told not to emulate puts.
+const GPU_PUTS_VERSION: (u32, u32) = (1, 21);
+/// Where UCX has no direct way, it would copy to and from the GPU on the proxy's thread. Such a copy may wait for the
+/// very kernel that waits for its bytes. So these are off whatever the variables say, and the put then fails. Each
+/// comes with the first release that has it.
+const EMULATIONS: [(&str, (u32, u32)); 2] =
+    [("PROTO_EMULATION_ENABLE", GPU_PUTS_VERSION), ("RMA_PPLN_ENABLE", (1, 22))];
+/// It writes the GPU memory of another process on the same machine, which lets posed hosts try puts without a NIC.
+const LOCAL_TRANSPORT: &str = "cuda_ipc";
 
 /// The network devices that a rank is to use.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -37,6 +47,29 @@ pub struct Devices {
     pub own_address: Option<IpAddr>,
 }
 
+impl Devices {
+    /// Whether any of the rank's transports might write a GPU's memory.
+    pub fn may_reach_gpus(&self) -> bool {
+        let has_rdma =
+            !self.rdma_ports.is_empty() && given_transports().is_none_or(|it| it != "tcp");
+        has_rdma || self.lets_peers_map_memory()
+    }
+
+    /// Whether other processes of this machine may map the memory that the rank registers. UCX never unmaps it.
+    pub fn lets_peers_map_memory(&self) -> bool {
+        given_transports().is_some_and(|it| has_local_transport(&it))
+    }
+}
+
+fn given_transports() -> Option<String> {
+    variables::get(&format!("{PREFIX}TLS"))
+}
+
+/// A list that starts with `^` rules its transports out.
+fn has_local_transport(transports: &str) -> bool {
+    !transports.starts_with('^') && transports.contains(LOCAL_TRANSPORT)
+}
+
 /// Names without `UCX_`, and values.
 type Values = BTreeMap<String, String>;
 
@@ -46,14 +79,31 @@ pub(super) struct Settings {
     pub values: Values,
     /// A longer body is better sent as several.
     pub longest_body: u64,
+    /// The type of the memory that it registers, if any.
+    pub puts: Option<MemoryType>,
 }
 
 impl Settings {
     /// Also gives the indexes of the rails on which the rank sends. There is at least one.
-    pub fn of_rails(version: (u32, u32), devices: &Devices) -> Result<(Vec<Settings>, Vec<usize>)> {
+    pub fn of_rails(
+        version: (u32, u32),
+        devices: &Devices,
+        puts: Option<MemoryType>,
+    ) -> Result<(Vec<Settings>, Vec<usize>)> {
+        if puts == Some(MemoryType::Cuda) && version < GPU_PUTS_VERSION {
+            let ((major, minor), (least_major, least_minor)) = (version, GPU_PUTS_VERSION);
+            let message = format!(
+                "UCX is of version {major}.{minor}, and GPUDirect needs {least_major}.{least_minor}"
+            );
+            return Err(Error::new(ErrorKind::System, message));
+        }
         let own = |name: String| Some((name.strip_prefix(PREFIX)?.into(), variables::get(&name)?));
         let given = variables::all().into_keys().filter_map(own).collect();
-        Ok(rails(version, devices, &Interface::chosen(devices.own_address)?, given))
+        Ok(rails(version, (devices, puts), &Interface::chosen(devices.own_address)?, given))
+    }
+
+    pub fn has_local_transport(&self) -> bool {
+        self.puts.is_some() && has_local_transport(&self.values["TLS"])
     }
 
     pub fn first_device(&self) -> &str {
@@ -61,9 +111,10 @@ impl Settings {
     }
 
     pub fn open_context(&self, api: &Api) -> Result<Handle> {
+        let puts = self.puts.map_or(0, |_| ContextParams::FEATURE_PUTS);
         let params = ContextParams {
             mask: ContextParams::FEATURES,
-            features: ContextParams::FEATURE_MESSAGES | ContextParams::FEATURE_WAKEUP,
+            features: ContextParams::FEATURE_MESSAGES | ContextParams::FEATURE_WAKEUP | puts,
             ..ContextParams::default()
         };
         let (mut config, mut context) = (0, 0);
@@ -94,7 +145,7 @@ impl Settings {
 
 fn rails(
     version: (u32, u32),
-    devices: &Devices,
+    (devices, puts): (&Devices, Option<MemoryType>),
     interfaces: &[Interface],
     mut values: Values,
 ) -> (Vec<Settings>, Vec<usize>) {
@@ -115,6 +166,20 @@ fn rails(
         // The proxy has a limit of its own.
         set("UD_TIMEOUT", &"2600000s");
     }
+    if puts == Some(MemoryType::Cuda) {
+        // UCX's record of which addresses are a GPU's is wrong where it cannot load its hooks into the CUDA runtime.
+        set("MEMTYPE_CACHE", &"n");
+        if has_local_transport(&set("TLS", &"")) {
+            // Without NVLink, UCX would pass this transport over.
+            set("CUDA_IPC_ENABLE_GET_ZCOPY", &"on");
+        }
+        let emulations = EMULATIONS.iter().filter(|it| version >= it.1);
+        values.extend(emulations.map(|it| (it.0.into(), "n".into())));
+        // UCX recognises and registers a GPU's memory through this one.
+        values
+            .entry("TLS".into())
+            .and_modify(|it| it.extend((!it.starts_with('^')).then_some(",cuda_copy")));
+    }
 
     // For each rail, its devices and whether the rank sends on it.
     let beside_tcp = |ports: &[String]| [ports, from_ref(&interfaces[0].name)].concat().join(",");
@@ -126,6 +191,10 @@ fn rails(
             // Hosts may list their interfaces in different orders.
             named.sort();
             named
+        }
+        // UCX would give all puts to one port, and might send a flag through another NIC than its data.
+        None if rdma_rails.is_empty() && puts.is_some() && !rdma_ports.is_empty() => {
+            rdma_ports.iter().map(|it| (beside_tcp(from_ref(it)), true)).collect()
         }
         None if rdma_rails.is_empty() => vec![(beside_tcp(rdma_ports), true)],
         None => rdma_rails
@@ -139,6 +208,7 @@ fn rails(
         Settings {
             values: values.chain([("NET_DEVICES".into(), names.clone())]).collect(),
             longest_body: if only_tcp { LONGEST_TCP_BODY } else { u64::MAX },
+            puts,
         }
     };
     (rails.iter().map(settings).collect(), (0..rails.len()).filter(|&it| rails[it].1).collect())
@@ -165,7 +235,7 @@ mod tests {
         let interface =
             |name: &str| Interface { name: name.into(), address: [192, 0, 2, 1].into() };
         let given = given.iter().map(|it| (it.0.into(), it.1.into())).collect();
-        rails(version, devices, &["eth1", "eth0"].map(interface), given)
+        rails(version, (devices, None), &["eth1", "eth0"].map(interface), given)
     }
 
     fn with_ports(own: &[&str], rails: &[&str]) -> Devices {
@@ -196,6 +266,22 @@ mod tests {
         let over_tcp = "RNDV_THRESH=inf TCP_AF_PRIO=inet TLS=tcp";
         assert_eq!(values((1, 18), &devices, &[("TLS", "tcp")]), over_tcp);
         assert_eq!(values((1, 18), &with_ports(&[], &[]), &[]), over_tcp);
+    }
+
+    #[test]
+    fn puts_have_a_worker_for_each_port_and_no_variable_lets_ucx_emulate_them() {
+        let interfaces = [Interface { name: "eth0".into(), address: [192, 0, 2, 1].into() }];
+        let devices = (&with_ports(&["a:1", "b:1"], &[]), Some(MemoryType::Cuda));
+        let given = EMULATIONS.map(|it| (it.0.into(), "y".into())).into();
+        let (settings, own) = rails((1, 22), devices, &interfaces, given);
+        let names = ["NET_DEVICES", "TLS", "PROTO_EMULATION_ENABLE", "RMA_PPLN_ENABLE"];
+        assert_eq!(own, [0, 1]);
+        assert_eq!(
+            names.map(|it| &*settings[1].values[it]),
+            ["b:1,eth0", "tcp,ib,cuda_copy", "n", "n"]
+        );
+        let refusal = Settings::of_rails((1, 20), devices.0, devices.1).unwrap_err().to_string();
+        assert!(refusal.contains("needs 1.21"), "{refusal}");
     }
 
     #[test]

@@ -2,8 +2,9 @@
 
 use super::api::*;
 use super::demux::{ChannelId, Connection, Demux, Inbox, Offer, on_error, on_message};
+use super::puts::{self, Put, Puts, RemoteMemory};
 use super::settings::Settings;
-use super::{Bell, Event, LONGEST_HEADER_WITH_BODY, Landing, Lanes, descriptors};
+use super::{Bell, Event, LONGEST_HEADER_WITH_BODY, Landing, Lanes, MemoryType, descriptors};
 use crate::{Address, Error, Result};
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -19,6 +20,7 @@ const CLOSING: Duration = Duration::from_secs(10);
 /// How long a worker that closes waits for connections to finish being made.
 const CONNECTING: Duration = Duration::from_secs(1);
 const STUCK: &str = "another communicator's bytes did not move, so their connection was closed";
+const NO_NATIVE_PUT: &str = "no transport can write its GPU's memory directly";
 
 struct Request {
     handle: Handle,
@@ -45,6 +47,10 @@ pub(super) struct Worker {
     connecting: BTreeMap<Handle, Handle>,
     requests: Vec<Request>,
     next_channel: ChannelId,
+    /// A worker that has registered memory has only the one channel that is named here.
+    puts: Option<(ChannelId, Puts)>,
+    /// Whether other workers of this machine may reach it without the network.
+    has_local_transport: bool,
 }
 
 /// Naming the memory's type keeps UCX from asking the GPU's driver for it.
@@ -66,7 +72,13 @@ impl Worker {
             connecting: BTreeMap::new(),
             requests: Vec::new(),
             next_channel: 0,
+            puts: None,
+            has_local_transport: settings.has_local_transport(),
         };
+        // SAFETY: the context is live.
+        settings
+            .puts
+            .map_or(Ok(()), |memory| unsafe { puts::check_support(api, it.context, memory) })?;
         let params = WorkerParams {
             mask: WorkerParams::THREAD_MODE | WorkerParams::FLAGS,
             thread_mode: WorkerParams::ONE_THREAD_AT_A_TIME,
@@ -98,7 +110,11 @@ impl Worker {
         self.check_open()?;
         let mut found = WorkerAttributes {
             mask: WorkerAttributes::ADDRESS | WorkerAttributes::ADDRESS_FLAGS,
-            address_flags: WorkerAttributes::NETWORK_ONLY,
+            address_flags: if self.has_local_transport {
+                0
+            } else {
+                WorkerAttributes::NETWORK_ONLY
+            },
             ..WorkerAttributes::default()
         };
         // SAFETY: the address is copied before it is released.
@@ -133,22 +149,44 @@ impl Worker {
         self.next_channel
     }
 
+    /// # Safety
+    /// `channel` is the worker's only one. Peers may write the memory until that is removed.
+    pub unsafe fn register(
+        &mut self,
+        channel: ChannelId,
+        memory: (Range<Address>, MemoryType),
+    ) -> Result<()> {
+        self.check_open()?;
+        // SAFETY: removing the channel closes the worker, which drops the puts before the context.
+        self.puts = Some((channel, unsafe { Puts::register(self.api, self.context, memory) }?));
+        Ok(())
+    }
+
+    pub fn registered_memory(&self) -> Option<RemoteMemory> {
+        self.puts.as_ref().map(|it| it.1.own.clone())
+    }
+
     /// Adds a connection to the channel's list even if it fails, so that all rails number them alike.
     ///
     /// # Safety
-    /// `address` is what another worker gave.
+    /// `address` and `memory` are what another worker gave.
     pub unsafe fn connect(
         &mut self,
         channel: ChannelId,
-        address: &[u8],
+        (address, memory): (&[u8], Option<&RemoteMemory>),
         remote: ChannelId,
         name: &str,
     ) -> Result<()> {
         // SAFETY: as the caller promises.
         let endpoint = unsafe { self.endpoint_to(address, name) };
         let connection = Connection { endpoint: endpoint.as_ref().ok().copied(), remote };
+        let number = self.demux.borrow_mut().inbox(channel).connections.len();
         self.demux.borrow_mut().inbox(channel).connections.push(connection);
-        endpoint.map(drop)
+        let endpoint = endpoint?;
+        let Some(((_, puts), memory)) = self.puts.as_mut().zip(memory) else { return Ok(()) };
+        // SAFETY: as the caller promises.
+        let status = unsafe { puts.aim((number, endpoint), memory) };
+        self.api.check(status, format_args!("use the key to the GPU's memory of {name}"))
     }
 
     /// # Safety
@@ -237,6 +275,42 @@ impl Worker {
         self.settle(request, Status::of_operation(handle));
     }
 
+    /// Writes `body` to this offset of the peer's registered memory, and sends the header once it has landed.
+    ///
+    /// # Safety
+    /// Both ranges lie in registered memory.
+    pub unsafe fn put(&mut self, connection: usize, parts: &[&[u8]], body: (Range<Address>, u64)) {
+        let Some((channel, puts)) = &mut self.puts else { return };
+        let endpoint = self.demux.borrow_mut().inbox(*channel).connections[connection].endpoint;
+        if let Some(endpoint) = endpoint {
+            // SAFETY: as the caller promises, and a connection has its endpoint only while that is live.
+            unsafe { puts.start((connection, endpoint), parts.concat(), body) };
+        }
+    }
+
+    /// Sends the headers of the puts that have landed, and tells of those that have failed.
+    fn announce_puts(&mut self) {
+        let Some((channel, ended)) = self.puts.as_mut().map(|it| (it.0, it.1.take_ended())) else {
+            return;
+        };
+        for Put { connection, header, status, .. } in ended {
+            let event = match status {
+                Status::OK => {
+                    // SAFETY: there is no body.
+                    unsafe { self.send(channel, connection, &[&header], 0..0) };
+                    continue;
+                }
+                // A connection that is lost cancels its puts too, but its channel has heard of the loss by now.
+                Status::CANCELLED => Event::Unsent(connection, NO_NATIVE_PUT.into()),
+                _ if status.is_loss_of_connection() => {
+                    Event::Broken(connection, self.api.describe(status))
+                }
+                _ => Event::Unsent(connection, self.api.describe(status)),
+            };
+            self.demux.borrow_mut().deliver(channel, event);
+        }
+    }
+
     /// Keeps a request that goes on, and tells its channel of one that has ended.
     fn settle(&mut self, request: Request, status: Status) {
         let event = match (status, request.connection) {
@@ -261,11 +335,13 @@ impl Worker {
     }
 
     pub fn unsent(&self, channel: ChannelId) -> Option<usize> {
-        self.requests_of(channel).find_map(|it| it.connection)
+        let put = || Some(self.puts.as_ref()?.1.pending.first()?.connection);
+        self.requests_of(channel).find_map(|it| it.connection).or_else(put)
     }
 
+    /// Nothing tells when a peer's put comes, so registered memory is in use until the worker is closed.
     pub fn uses_memory_of(&self, channel: ChannelId) -> bool {
-        self.requests_of(channel).any(|it| it.has_body)
+        self.puts.is_some() || self.requests_of(channel).any(|it| it.has_body)
     }
 
     /// Moves every channel's bytes, on the thread of one. True if there may be more to move at once.
@@ -278,6 +354,7 @@ impl Worker {
         // SAFETY: the worker is live.
         let busy = unsafe { (api.ucp_worker_progress)(self.worker) } != 0;
         self.follow_up();
+        self.announce_puts();
         busy
     }
 
@@ -308,13 +385,7 @@ impl Worker {
     /// Frees a request that has ended.
     fn finish(&self, request: Handle) -> Status {
         // SAFETY: our lists hold only live requests, and forget those that end.
-        unsafe {
-            let status = (self.api.ucp_request_check_status)(request);
-            if status != Status::IN_PROGRESS {
-                (self.api.ucp_request_free)(request);
-            }
-            status
-        }
+        unsafe { self.api.finish(request) }
     }
 
     /// The endpoints that can be closed.
@@ -331,6 +402,13 @@ impl Worker {
         self.endpoints.retain(|_, it| *it != endpoint);
         if self.endpoints.len() == known {
             return;
+        }
+        if let Some((channel, puts)) = &mut self.puts {
+            let mut demux = self.demux.borrow_mut();
+            let connections = demux.inbox(*channel).connections.iter().enumerate();
+            connections
+                .filter(|it| it.1.endpoint == Some(endpoint))
+                .for_each(|it| puts.forget(it.0));
         }
         self.demux.borrow_mut().report_loss(endpoint, reason);
         if let Some(flush) = self.connecting.remove(&endpoint) {
@@ -364,6 +442,10 @@ impl Worker {
 
     /// A closed worker gives a descriptor that `poll` passes over.
     pub fn arm(&mut self, channel: ChannelId) -> Option<RawFd> {
+        // A put may end with no event that would wake a sleeper, and its header must then leave.
+        if self.puts.as_ref().is_some_and(|it| !it.1.pending.is_empty()) {
+            return None;
+        }
         let status = match self.is_open() {
             // SAFETY: the worker is live.
             true => unsafe { (self.api.ucp_worker_arm)(self.worker) },
@@ -438,7 +520,9 @@ impl Worker {
             self.disconnect(endpoint, STUCK);
         }
         // With a connection that never completed, the worker is leaked. It is not polled again, so it does nothing more.
-        if self.endpoints.is_empty() && (!self.is_open() || self.finish_answering()) {
+        let can_end = self.endpoints.is_empty() && (!self.is_open() || self.finish_answering());
+        self.puts = None;
+        if can_end {
             // SAFETY: each handle is live, and is ended once, before the object that it belongs to.
             unsafe {
                 self.requests.iter().for_each(|it| (self.api.ucp_request_free)(it.handle));
