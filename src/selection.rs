@@ -10,7 +10,7 @@ use crate::{Machine, Result, Schedule, by_name};
 use msccl_compiler::{CollectiveKind, Form, Placement, Protocol, Rank, Variant};
 use msccl_cost::{SimulateOptions, Simulation};
 use msccl_selection::{Candidate, Reach};
-use msccl_wiring::Wired;
+use msccl_wiring::{Path, Wired};
 use serde::Serialize;
 use std::sync::Arc;
 
@@ -174,6 +174,12 @@ impl Selection {
     /// What the runtime would log at start-up: files that it passes over, and the tuning table in use.
     pub fn notes(&self) -> &[String] {
         self.group.selector.notes()
+    }
+
+    /// Whether the prediction takes data to cross the network by GPUDirect. A job whose UCX cannot do that stages
+    /// its data in host memory instead.
+    pub fn uses_gpu_direct(&self) -> bool {
+        self.group.paths.any(|it| it == Path::GPU_DIRECT)
     }
 
     /// The paths of the schedules that the variables load.

@@ -32,6 +32,10 @@ pub fn select(machine: &Machine, subject: &str, call: &Call) -> Outcome<Selectio
     })?;
     selection.files().for_each(output::protect);
     output::remarks("warning", selection.warnings());
+    if selection.uses_gpu_direct() {
+        static SAID: std::sync::Once = std::sync::Once::new();
+        SAID.call_once(|| output::note("hosts are taken to have GPUDirect; NCCL_NET_GDR_LEVEL=LOC predicts for hosts that stage their data"));
+    }
     Ok(selection)
 }
 

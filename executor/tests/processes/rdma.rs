@@ -115,7 +115,8 @@ mod gpus {
     #[ignore = "needs Soft-RoCE, the stand-in CUDA driver, and UCX with its CUDA module"]
     fn a_killed_rank_is_named() {
         on_ranks_under(&WITH_PEER_MEMORY, 2, |me| {
-            check_a_killed_rank(&me, &join(&me, "id", &ONE_PORT))
+            // Soft-RoCE reports no error for a peer on its own machine, so only the silence tells.
+            check_a_killed_rank(&me, &join(&me, "id", &[ONE_PORT[0], ("MSCCL_TIMEOUT", "20")]))
         });
     }
 
