@@ -34,7 +34,9 @@ pub fn select(machine: &Machine, subject: &str, call: &Call) -> Outcome<Selectio
     output::remarks("warning", selection.warnings());
     if selection.uses_gpu_direct() {
         static SAID: std::sync::Once = std::sync::Once::new();
-        SAID.call_once(|| output::note("hosts are taken to have GPUDirect; NCCL_NET_GDR_LEVEL=LOC predicts for hosts that stage their data"));
+        SAID.call_once(|| {
+            output::note("note: GPUDirect is assumed; NCCL_NET_GDR_LEVEL=LOC predicts without it")
+        });
     }
     Ok(selection)
 }

@@ -30,7 +30,7 @@ pub struct Estimate {
     longest_blocks: Vec<Vec<(Level, f64)>>,
     /// Likewise for whole ranks, unless each has one block.
     longest_ranks: Vec<Vec<(Level, f64)>>,
-    /// The latency of the longest route, if it crosses the network.
+    /// Half of the longest way of a message and its credit, if that crosses the network.
     network_us: Option<f64>,
     /// All the steps at once.
     whole: Level,
@@ -111,7 +111,8 @@ impl Estimate {
             Some((*own.iter().min()? as usize, *own.iter().max()? as usize))
         });
         let rank_spans = rank_spans.filter(|_| work.outline.footprint.blocks > 1);
-        let farthest = || work.edges.iter().map(|edge| edge.latency_us.into()).fold(0.0, f64::max);
+        let one_way = work.edges.iter().map(|edge| f64::from(edge.latency_us + edge.put_us / 2.0));
+        let farthest = || one_way.fold(0.0, f64::max);
         Estimate {
             outline: work.outline,
             parameters: topology.parameters,

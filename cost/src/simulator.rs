@@ -225,7 +225,7 @@ impl<'a> Simulator<'a> {
     }
 
     fn delay_us(&self, edge: &Edge) -> f64 {
-        self.pace.flag_us + f64::from(edge.latency_us)
+        self.pace.flag_us + f64::from(edge.latency_us + edge.put_us)
     }
 
     fn release(&mut self, cause: usize, turn: usize, delay_us: f64) {

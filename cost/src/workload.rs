@@ -5,7 +5,7 @@ use crate::{Parameters, Topology};
 use msccl_compiler::{Form, Placement, Protocol, Rank, Shape, StepRef};
 use msccl_topology::RouteTree;
 use msccl_wiring::wired::{Operand, Place, Scope};
-use msccl_wiring::{Footprint, Wired};
+use msccl_wiring::{Footprint, Path, Wired};
 use serde::{Deserialize, Serialize};
 use std::ops::Range;
 
@@ -73,6 +73,8 @@ pub(crate) struct Edge {
     pub chunks: u32,
     pub protocol: Option<Protocol>,
     pub latency_us: f32,
+    /// More for a message that goes by a put, whose flag leaves only once the receiver's NIC has answered.
+    pub put_us: f32,
 }
 
 /// What decides a program's tiles and rates.
@@ -155,7 +157,7 @@ impl Workload {
                     let first = StepRef { rank: word.rank, block: word.block, step: 0 };
                     let from = self.numbering.of(first) + wired.block(first).steps.len() as u32 - 1;
                     let latency_us = routes.latency_us(topology.part_of(word.rank)) as f32;
-                    Edge { from, to, chunks: 0, protocol: None, latency_us }
+                    Edge { from, to, chunks: 0, protocol: None, latency_us, put_us: 0.0 }
                 }));
             }
         }
@@ -171,7 +173,8 @@ impl Workload {
             let task = &self.tasks[index];
             latencies[index] += f64::from(task.pull_us);
             let edges = self.edges[self.edges_from(index)].iter();
-            let edges = edges.map(|edge| (edge.to as usize, edge.latency_us.into()));
+            let edges =
+                edges.map(|edge| (edge.to as usize, (edge.latency_us + edge.put_us).into()));
             for (next, latency_us) in edges.chain((!task.ends_block).then_some((index + 1, 0.0))) {
                 levels[next] = levels[next].max(levels[index] + 1);
                 latencies[next] = latencies[next].max(latencies[index] + latency_us);
@@ -253,8 +256,12 @@ impl Workload {
             self.flows.push(Flow { task: index as u32, peer, pulled, chunks, flagged, route });
         }
         for edge in self.edges_from(index) {
-            let receiver = ranks[self.edges[edge].to as usize];
-            self.edges[edge].latency_us = routes.latency_us(topology.part_of(receiver)) as f32;
+            let edge = &mut self.edges[edge];
+            let receiver = ranks[edge.to as usize];
+            edge.latency_us = routes.latency_us(topology.part_of(receiver)) as f32;
+            let is_put = edge.protocol == Some(Protocol::Simple)
+                && wired.paths.between(at.rank, receiver) == Path::GPU_DIRECT;
+            edge.put_us = if is_put { 2.0 * edge.latency_us } else { 0.0 };
         }
         self.tasks.push(Task {
             at,
@@ -348,6 +355,7 @@ fn edges(wired: &Wired, numbering: &Numbering) -> Vec<Edge> {
         chunks,
         protocol,
         latency_us: 0.0,
+        put_us: 0.0,
     };
     let messages = wired.messages.iter();
     let mut edges: Vec<_> =

@@ -1,5 +1,5 @@
-//! Prints the simulator's bus bandwidths for the default choices on hosts of 8 H100s: for the path
-//! that the runtime has, and for comparison, for one from GPU memory to GPU memory.
+//! Prints the simulator's bus bandwidths for the default choices on hosts of 8 H100s, with GPUDirect and
+//! through host memory.
 
 use msccl_compiler::CollectiveKind::{self, *};
 use msccl_compiler::{Placement, Rank};
@@ -44,14 +44,11 @@ fn main() -> Result<(), Box<dyn Error>> {
     let heads = CALLS.map(|(kind, bytes)| format!("{kind}, {} MiB", bytes / MIB));
     println!("| Path | Hosts | {} |\n|---|--:|{}", heads.join(" | "), "--:|".repeat(CALLS.len()));
     let host = Host::preset("dgx-h100", 0).ok_or("no such preset")?;
-    for (path, is_direct, blocks, staging_bytes) in [
-        ("Host memory", false, 16, None),
-        ("Host memory, 32 blocks", false, 32, None),
-        ("GPUDirect, 32 blocks, 64 MiB", true, 32, Some([4, 4, 64].map(|it| (it * MIB) as f64))),
-    ] {
+    for (path, is_direct, blocks) in
+        [("GPUDirect", true, 16), ("GPUDirect, 32 blocks", true, 32), ("Host memory", false, 16)]
+    {
         for nodes in [2, 4, 8, 16] {
             let mut topology = host.cluster(Some(nodes))?;
-            topology.parameters.staging_bytes = staging_bytes;
             topology.parameters.job_blocks = Some(blocks);
             let topology = if is_direct { topology.with_gpu_direct() } else { topology };
             println!("| {path} | {nodes} | {} |", cells(&topology)?.join(" | "));

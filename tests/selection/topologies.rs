@@ -79,7 +79,7 @@ fn a_faulty_description_names_the_place_and_the_cause() {
     assert_eq!(topology.parameters.fence_us, 3.0);
     assert_near(rates(&topology)("s0 -> s1"), 5.0, 1e-9, "the link between the switches");
     for (from, to, complaint) in [
-        ("version = 1", "version = 3\nnew = 1", "version 3"),
+        ("version = 1", "version = 4\nnew = 1", "version 4"),
         ("gpus = 4", "gpu = 4", "line 2"),
         ("gpus = 4", "gpus = 0", "from 1 to 4096"),
         ("gpus = 4", "gpus = 3", "line 5: 3 parts do not divide among 2"),

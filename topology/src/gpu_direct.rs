@@ -1,6 +1,6 @@
 //! When NICs may read and write a GPU's memory, as NCCL's variables set it.
 
-use crate::{Kind, PartId, PathKind, PeerLevel, Topology};
+use crate::{Kind, LinkId, PartId, PathKind, PeerLevel, Topology};
 
 /// What the variables allow of GPUDirect RDMA. The default is NCCL's: the NIC and the GPU must be
 /// behind one CPU port, since a CPU that passes their traffic on is slow at it.
@@ -58,8 +58,16 @@ impl Topology {
         nics: impl IntoIterator<Item = PartId>,
     ) -> Option<PathKind> {
         let routes = self.routes_from(gpu);
-        let kinds = nics.into_iter().map(|nic| Some(self.path(&routes.within_host(nic)?).kind));
+        let kinds =
+            nics.into_iter().map(|nic| Some(self.kind_of_way_to_nic(&routes.within_host(nic)?)));
         kinds.collect::<Option<Vec<_>>>()?.into_iter().max()
+    }
+
+    /// No GPU passes a NIC's accesses on to another, so they take a longer way than such a route shows.
+    fn kind_of_way_to_nic(&self, route: &[LinkId]) -> PathKind {
+        let passes_gpu =
+            route.iter().skip(1).any(|&it| self.graph[self.ends(it).0].kind == Kind::Gpu);
+        if passes_gpu { PathKind::Sys } else { self.path(route).kind }
     }
 
     /// The same machines with GPUDirect if a job under these `rules` would get it, given a UCX that can.
@@ -73,7 +81,7 @@ impl Topology {
                 let is_on_host = |it: &PartId| self.graph[*it].node == self.graph[gpu].node;
                 self.distance_to_nics(gpu, nics.iter().copied().filter(is_on_host))
             } else {
-                self.uplink(gpu).split_last().map(|(_, to_nic)| self.path(to_nic).kind)
+                self.uplink(gpu).split_last().map(|(_, to_nic)| self.kind_of_way_to_nic(to_nic))
             };
             rules.obstacle(distance).is_none()
         };

@@ -99,11 +99,14 @@ fn uneven_calls_get_the_routes_that_suit_their_samples() {
         (0..16).map(move |to| u64::from([1, 8].contains(&((to + 16 - rank) % 16))) << 21)
     };
     let job = job_of((16, 2), |rank| vec![uneven(&[1], shares(rank))]);
-    let (advice, folder) = advised(&job, "dgx-h100");
-    let line =
-        format!("simulate alltoallv --topology dgx-h100:2 --counts {}", job.path().display());
-    let [before, after] =
-        ["", &folder].map(|it| json(&[("MSCCL_ALGO_DIR", it)], &line)["results"][0].clone());
+    // They cost much only where all data passes through host memory.
+    let staged = ("NCCL_NET_GDR_LEVEL", "LOC");
+    let (record, folder) =
+        (job.path().display(), job.path().join("schedules").display().to_string());
+    let advice = json(&[staged], &format!("advise {record} --topology dgx-h100 -o {folder}"));
+    let line = format!("simulate alltoallv --topology dgx-h100:2 --counts {record}");
+    let [before, after] = ["", &folder]
+        .map(|it| json(&[staged, ("MSCCL_ALGO_DIR", it)], &line)["results"][0].clone());
     let entry = &advice["entries"][0];
     assert_eq!(
         (&entry["predicted_us"], &entry["best"]["time_us"]),
@@ -120,7 +123,7 @@ fn uneven_calls_get_the_routes_that_suit_their_samples() {
         vec![uneven(&[1], shares(rank)), super::entry("alltoall", 4 << 20, 1, [(1, 1)])]
     });
     let line = format!("advise {} --topology dgx-h100 --top 1", beside_even.path().display());
-    let advice = json(&[], &line);
+    let advice = json(&[staged], &line);
     assert!(
         advice["entries"][0]["best"]["file"].is_null()
             && advice["notes"][0].as_str().unwrap().contains("gets no file"),
