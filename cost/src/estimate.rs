@@ -10,7 +10,7 @@ use crate::pace::Pace;
 use crate::simulator::{SimulateOptions, play};
 use crate::workload::{Chunks, Load, Outline, Task, Workload, starts};
 use crate::{Parameters, Topology};
-use msccl_topology::{LinkId, us_per_byte};
+use msccl_topology::LinkId;
 use msccl_wiring::Wired;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeSet;
@@ -240,7 +240,7 @@ struct Meter<'a> {
     topology: &'a Topology,
     widening: f64,
     gpus: Vec<Chunks>,
-    /// Chunks and messages.
+    /// The time for each byte of a chunk, and the messages.
     links: Vec<(f64, f64)>,
 }
 
@@ -278,18 +278,18 @@ impl<'a> Meter<'a> {
             level.signals |= !self.work.edges_from(index as usize).is_empty();
             for flow in self.work.flows_of(task) {
                 for &link in self.work.route(flow) {
-                    let (chunks, messages) = &mut self.links[link as usize];
+                    let (us_per_byte, messages) = &mut self.links[link as usize];
                     used.extend((*messages == 0.0).then_some(link as usize));
-                    *chunks +=
-                        f64::from(flow.chunks) * if flow.flagged { self.widening } else { 1.0 };
+                    let (_, each) =
+                        flow.cost_on(LinkId::new(link as usize), self.topology, self.widening);
+                    *us_per_byte += f64::from(flow.chunks) * each;
                     *messages += 1.0;
                 }
             }
         }
         for link in used {
-            let (chunks, messages) = std::mem::take(&mut self.links[link]);
+            let (own_us_per_byte, messages) = std::mem::take(&mut self.links[link]);
             let link = LinkId::new(link);
-            let own_us_per_byte = chunks * us_per_byte(self.topology.reachable_gb_per_s(link));
             let message_us = self.topology.graph()[link].message_us;
             level.link_us_per_byte = level.link_us_per_byte.max(own_us_per_byte);
             if message_us > 0.0 {

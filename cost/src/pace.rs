@@ -153,9 +153,9 @@ impl Pace {
         longer + self.contention_weight * shorter * shorter / longer.max(f64::MIN_POSITIVE)
     }
 
-    /// One chunk's share of a tile on a link.
-    pub fn link_bytes(&self, flagged: bool) -> f64 {
-        if flagged { self.wire_bytes } else { self.plain_bytes }
+    /// The bytes of a message with flags, for each of its data.
+    pub fn widening(&self) -> f64 {
+        if self.plain_bytes > 0.0 { self.wire_bytes / self.plain_bytes } else { 1.0 }
     }
 
     pub fn bytes(&self, it: Chunks) -> f64 {

@@ -15,7 +15,7 @@ use crate::Topology;
 use crate::pace::Pace;
 use crate::simulation::{CriticalStep, LinkUse, Message, Simulation, StepTime, Timeline};
 use crate::workload::{Edge, Workload, starts};
-use msccl_topology::{LinkId, us_per_byte};
+use msccl_topology::LinkId;
 use msccl_wiring::Wired;
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BinaryHeap};
@@ -192,11 +192,12 @@ impl<'a> Simulator<'a> {
             ));
         }
         for flow in self.work.flows_of(task) {
-            let bytes = f64::from(flow.chunks) * self.pace.link_bytes(flow.flagged);
+            let data_bytes = f64::from(flow.chunks) * self.pace.plain_bytes;
             for &link in self.work.route(flow) {
                 let id = LinkId::new(link as usize);
-                let duration_us = self.topology.graph()[id].message_us
-                    + bytes * us_per_byte(self.topology.reachable_gb_per_s(id));
+                let (widening, us_per_byte) = flow.cost_on(id, self.topology, self.pace.widening());
+                let duration_us = self.topology.graph()[id].message_us + data_bytes * us_per_byte;
+                let bytes = data_bytes * widening;
                 ended_us =
                     ended_us.max(self.links[link as usize].serve(now_us, duration_us, bytes));
             }

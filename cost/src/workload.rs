@@ -3,7 +3,7 @@
 use crate::machine::{Machine, route_on};
 use crate::{Parameters, Topology};
 use msccl_compiler::{Form, Placement, Protocol, Rank, Shape, StepRef};
-use msccl_topology::RouteTree;
+use msccl_topology::{Kind, LinkId, RouteTree, us_per_byte};
 use msccl_wiring::wired::{Operand, Place, Scope};
 use msccl_wiring::{Footprint, Path, Wired};
 use serde::{Deserialize, Serialize};
@@ -61,7 +61,30 @@ pub(crate) struct Flow {
     pub chunks: u32,
     /// Whether they carry flags, and so are wider on the links.
     pub flagged: bool,
+    /// Whether they are LL messages across the network, whose lines the proxies pack and unpack.
+    pub packed: bool,
     pub route: Range<u32>,
+}
+
+/// The data of LL messages that the sender's and the receiver's proxies get through, one after the other. It is an
+/// estimate, and is what makes selection leave LL early across hosts.
+const PACKING_GB_PER_S: f64 = 2.0;
+
+impl Flow {
+    /// The bytes that a link carries for each byte of data, and its time for that byte. `widening` is the protocol's.
+    pub fn cost_on(&self, link: LinkId, topology: &Topology, widening: f64) -> (f64, f64) {
+        let (from, to) = topology.ends(link);
+        let is_switch = [from, to].map(|it| topology.graph()[it].kind == Kind::Network);
+        let is_packed = self.packed && is_switch != [false; 2];
+        let bytes = if self.flagged && !is_packed { widening } else { 1.0 };
+        let gb_per_s = topology.reachable_gb_per_s(link);
+        // A NIC's link stands in for the proxy beside it.
+        let is_port = is_packed && is_switch != [true; 2];
+        (
+            bytes,
+            bytes * us_per_byte(if is_port { gb_per_s.min(PACKING_GB_PER_S) } else { gb_per_s }),
+        )
+    }
 }
 
 /// A step that must end before one of another block starts.
@@ -253,7 +276,16 @@ impl Workload {
                 self.hops.extend(route.map(|link| link.index() as u32));
             }
             let (chunks, route) = (same.len() as u32, first_hop as u32..self.hops.len() as u32);
-            self.flows.push(Flow { task: index as u32, peer, pulled, chunks, flagged, route });
+            let packed = flagged && wired.paths.between(at.rank, peer).is_network();
+            self.flows.push(Flow {
+                task: index as u32,
+                peer,
+                pulled,
+                chunks,
+                flagged,
+                packed,
+                route,
+            });
         }
         for edge in self.edges_from(index) {
             let edge = &mut self.edges[edge];

@@ -41,6 +41,7 @@ mechanisms! {
     SeveralTiles: "several tiles, which use their slots again after a credit",
     HostMemory: "messages through host memory",
     Network: "messages across the network",
+    NetworkLl: "LL messages across the network",
     GpuDirect: "puts across the network, from GPU memory to GPU memory",
     ZeroCopy: "the network, straight from and to the call's buffers",
     NewPeers = RAN_NEW_PEERS: "a handshake before the data, since the call before had other peers",

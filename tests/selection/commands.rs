@@ -56,16 +56,20 @@ fn select_and_simulate_find_the_same_winner_across_hosts() {
 }
 
 #[test]
-fn a_simulation_across_hosts_has_ll_only_within_each() {
-    let report =
-        report(&[], "simulate allreduce_hierarchical --topology dgx-h100:4 --bytes 32K --timeline");
-    let messages = report["timeline"]["messages"].as_array().unwrap();
-    let way = |it: &Value| {
-        let [from, to] = ["from", "to"].map(|end| it[end]["rank"].as_u64().unwrap() / 8);
-        Some((from == to, it["protocol"].as_str()?.to_owned()))
-    };
-    let ways: std::collections::BTreeSet<_> = messages.iter().filter_map(way).collect();
-    assert_eq!(Vec::from_iter(ways), [(false, "Simple".to_owned()), (true, "LL".to_owned())]);
+fn a_simulation_across_hosts_has_ll_everywhere_and_ll128_only_within_each() {
+    for (bytes, across, within) in [("4K", "LL", "LL"), ("1M", "Simple", "LL128")] {
+        let line = format!(
+            "simulate allreduce_hierarchical --topology dgx-h100:4 --bytes {bytes} --timeline"
+        );
+        let report = report(&[], &line);
+        let messages = report["timeline"]["messages"].as_array().unwrap();
+        let way = |it: &Value| {
+            let [from, to] = ["from", "to"].map(|end| it[end]["rank"].as_u64().unwrap() / 8);
+            Some((from == to, it["protocol"].as_str()?.to_owned()))
+        };
+        let ways: std::collections::BTreeSet<_> = messages.iter().filter_map(way).collect();
+        assert_eq!(Vec::from_iter(ways), [(false, across.to_owned()), (true, within.to_owned())]);
+    }
 }
 
 #[test]

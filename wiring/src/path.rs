@@ -44,7 +44,9 @@ impl Path {
     /// one protocol with flags in the data, and Simple, which every path carries.
     pub fn protocol(self, wanted: Protocol) -> Protocol {
         match (self, wanted) {
-            (Path::Peer { .. } | Path::HostMemory, Protocol::Ll) => wanted,
+            // Only the CPU has zero copy, and it has no protocol but Simple.
+            (Path::Network(Crossing::ZeroCopy), _) => Protocol::Simple,
+            (_, Protocol::Ll) => wanted,
             (Path::Peer { whole_lines: true, .. }, Protocol::Ll128) => wanted,
             _ => Protocol::Simple,
         }

@@ -5,7 +5,7 @@
 //! addresses what the kernel has written at its own.
 
 use crate::wired::UserChunk;
-use msccl_kernels::records::{Launch, STEP_BITS, TILES_IN_FLIGHT, Tiling};
+use msccl_kernels::records::{LL_LINE_PAYLOAD, Launch, STEP_BITS, TILES_IN_FLIGHT, Tiling};
 
 /// The value of a progress word once `step` has ended in `round`, which counts a communicator's
 /// tiles. It only ever grows, so no word needs clearing.
@@ -58,6 +58,11 @@ impl Tile {
     #[inline]
     pub fn slot_offset(&self, slot: u32) -> u64 {
         (self.first_slot + u64::from(slot)) * self.slot_bytes
+    }
+
+    /// The lines of one chunk of an LL message. They span the whole tile, even where the chunk is cut short.
+    pub fn ll_lines(&self) -> u64 {
+        self.bytes.div_ceil(LL_LINE_PAYLOAD.into())
     }
 
     /// Where its part of a chunk starts in the chunk's buffer.

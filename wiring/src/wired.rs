@@ -8,7 +8,7 @@
 //! - Slots and scratch are used again `TILES_IN_FLIGHT` tiles later. Before a block starts that
 //!   tile, it awaits a *credit* from each block that used what it is going to overwrite.
 //! - Across a network, each signal has a *route*, along which the proxy first sends the slots that
-//!   the signal announces.
+//!   the signal announces. An LL message has no signal, so its route has the proxy watch its lines.
 //! - A rank swaps call headers with its *peers*. A header is the credit for the sender's arena, and shows
 //!   whether the two are in the same call.
 //!
@@ -65,6 +65,7 @@ pub struct WiredRank {
     pub words: Vec<Word>,
     /// One for each progress word of this rank's outbox.
     pub routes: Vec<ProxyRoute>,
+    pub line_routes: Vec<LineRoute>,
     /// In order, and with this rank among them.
     pub peers: Vec<Rank>,
 }
@@ -206,7 +207,17 @@ pub struct ProxyRoute {
     pub batches: Vec<Batch>,
 }
 
-/// Chunks that the proxy sends once `step` has signalled, and the signal after them.
+/// What the proxy does for the LL messages of one block to one peer. It awaits each batch's lines in turn.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct LineRoute {
+    pub peer: Rank,
+    pub block: BlockId,
+    /// One for each step that sends any.
+    pub batches: Vec<Batch>,
+}
+
+/// Chunks that the proxy sends once `step` has signalled, and the signal after them. On a [`LineRoute`] it sends
+/// them once `step` has written all their lines.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Batch {
     pub step: u32,

@@ -146,7 +146,7 @@ impl Collectives {
         };
         self.latest = Some((key, chosen));
         if cx.faults.notes_mechanisms() {
-            cx.note_paths(prepared.programs[chosen].executable.connections.iter().map(|it| it.0));
+            cx.note_paths(prepared.programs[chosen].executable.connections.iter().copied());
             if cut.program != cut.candidate {
                 cx.faults.note(Mechanism::Substitute);
             }

@@ -6,10 +6,10 @@ use super::routes::LoadedFlows;
 use super::watch::Faults;
 use super::world::{Context, World};
 use crate::mechanism::Mechanism::{self, *};
-use msccl_compiler::Rank;
+use msccl_compiler::{Protocol, Rank};
 use msccl_kernels::Routine;
 use msccl_kernels::records::*;
-use msccl_wiring::Path;
+use msccl_wiring::{Connection, Path};
 
 fn note_path(world: &World, faults: &Faults, peer: usize) {
     match world.path_to(peer) {
@@ -76,12 +76,16 @@ impl Communicator {
 
 impl Context<'_> {
     #[cold]
-    pub(super) fn note_paths(&self, peers: impl Iterator<Item = Rank>) {
-        for peer in peers.map(Rank::index) {
-            note_path(self.world, self.faults, peer);
-            // Sends have memory of their own, which is the host's on every path across the network.
-            if self.world.path_to(peer) == Path::GPU_DIRECT {
-                self.faults.note(GpuDirect);
+    pub(super) fn note_paths(&self, connections: impl Iterator<Item = (Rank, Connection)>) {
+        for (peer, connection) in connections {
+            note_path(self.world, self.faults, peer.index());
+            // Sends do not come here. Their memory is the host's on every path across the network.
+            match (self.world.path_to(peer.index()), connection) {
+                (Path::Network(_), Connection::Messages(Protocol::Ll)) => {
+                    self.faults.note(NetworkLl)
+                }
+                (Path::GPU_DIRECT, _) => self.faults.note(GpuDirect),
+                _ => {}
             }
         }
     }
@@ -96,6 +100,7 @@ impl Context<'_> {
             .chain((!flows.routes.is_one_hop()).then_some(Relay))
             .chain(table.leg_order.is_some().then_some(FlowsInTurn))
             .for_each(|it| self.faults.note(it));
-        self.note_paths(flows.links[self.world.rank].iter().map(|it| it.to));
+        let links = flows.links[self.world.rank].iter();
+        self.note_paths(links.map(|it| (it.to, Connection::Messages(it.carrier.protocol()))));
     }
 }

@@ -449,6 +449,7 @@ impl Links {
                     .copy_from_slice(bytes);
             }
             Item::Word(place, value) => store(place, value)?,
+            Item::Lines(lines) => lines.unpack(mailbox, peer)?,
             Item::CallHeader { call, program, stamp, lends_output } => {
                 let start = header_offset(
                     mailbox.layout.half_bytes as u32,

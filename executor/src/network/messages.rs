@@ -44,12 +44,22 @@ impl Envelope {
     }
 }
 
+/// LL lines that are to be made of data which has come. Both offsets are in the inbox.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(super) struct Lines {
+    pub packed: u64,
+    pub to: u64,
+    pub count: u64,
+    pub round: u64,
+}
+
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub(super) enum Item<'a> {
     /// Data that is too short to be worth a message of its own.
     Bytes(Place, &'a [u8]),
     /// A flag or a credit.
     Word(Place, u64),
+    Lines(Lines),
     /// No addresses cross the network, so a call's header has only these.
     CallHeader {
         call: u64,

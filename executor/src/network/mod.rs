@@ -16,6 +16,7 @@
 mod calls;
 mod gpu_slots;
 mod hosts;
+mod lines;
 mod links;
 mod mailbox;
 mod messages;

@@ -1,5 +1,6 @@
 //! Carries a ring across the network: its header and its pieces one way, and its credits the other.
 
+use super::lines::take_line;
 use super::links::Links;
 use super::messages::{Item, Place, Region};
 use crate::Address;
@@ -7,7 +8,7 @@ use crate::cpu::word;
 use crate::ring::{Flow, header_line, mark, posted_word};
 use msccl_kernels::records::*;
 use msccl_wiring::flows::Routes;
-use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::sync::atomic::Ordering::Acquire;
 
 /// One end of a ring, in one round.
 pub(super) struct RingCursor {
@@ -83,9 +84,8 @@ impl RingCursor {
         if self.flow.is_none()
             && let Some((header, flow)) = self.header()
         {
-            // Nobody wipes an outbox, so a header that stayed there could be taken for that of a much later round.
             // SAFETY: as in `header`. The kernel writes it again only once the peer has had this one.
-            unsafe { word(self.ours.header) }.store(0, Relaxed);
+            unsafe { take_line(self.ours.header, self.round) };
             // The second line says that no window is on offer.
             let words = [header, 0].into_iter().flat_map(|it| header_line(it, self.round));
             (theirs.header..)

@@ -26,11 +26,23 @@ type Parcel = (Range<Address>, Place);
 
 /// Where one slice has got to on one route.
 pub(super) struct Cursor {
-    route: usize,
-    slice: u32,
-    tile: u32,
+    /// Whether the route is one of those for LL messages.
+    has_lines: bool,
+    pub route: usize,
+    pub slice: u32,
+    pub tile: u32,
     tiles: u32,
-    batch: usize,
+    pub batch: usize,
+    /// Of the batch, over all its chunks.
+    pub packed_lines: u64,
+}
+
+impl Cursor {
+    /// The route has so many `batches` in a tile.
+    pub fn end_batch(&mut self, batches: usize) {
+        self.batch = (self.batch + 1) % batches;
+        self.tile += u32::from(self.batch == 0);
+    }
 }
 
 /// The program that runs in one call.
@@ -47,11 +59,26 @@ impl Tiles {
     pub fn cursors(&self) -> impl Iterator<Item = Cursor> {
         (0..self.launch.first.slices).flat_map(move |slice| {
             let tiles = Tile::count(&self.launch, &self.launch.first, slice);
-            self.executable.routes.iter().enumerate().map(move |(route, it)| {
+            let cursor = move |has_lines, route, tiles| Cursor {
+                has_lines,
+                route,
+                slice,
+                tile: 0,
+                tiles,
+                batch: 0,
+                packed_lines: 0,
+            };
+            let by_signal = self.executable.routes.iter().enumerate().map(move |(route, it)| {
                 // The last tiles' slots are not used again, so they need no credit.
-                let tiles = if it.credit { tiles.saturating_sub(TILES_IN_FLIGHT) } else { tiles };
-                Cursor { route, slice, tile: 0, tiles, batch: 0 }
-            })
+                cursor(
+                    false,
+                    route,
+                    if it.credit { tiles.saturating_sub(TILES_IN_FLIGHT) } else { tiles },
+                )
+            });
+            (0..self.executable.line_routes.len())
+                .map(move |it| cursor(true, it, tiles))
+                .chain(by_signal)
         })
     }
 
@@ -59,7 +86,8 @@ impl Tiles {
     pub fn forward(&self, cursors: &mut Vec<Cursor>, mailbox: &Mailbox, links: &mut Links) -> bool {
         let mut sent = false;
         cursors.retain_mut(|cursor| {
-            while cursor.tile < cursor.tiles && self.forward_batch(cursor, mailbox, links) {
+            let forward = if cursor.has_lines { Self::forward_lines } else { Self::forward_batch };
+            while cursor.tile < cursor.tiles && forward(self, cursor, mailbox, links) {
                 sent = true;
             }
             cursor.tile < cursor.tiles
@@ -99,8 +127,7 @@ impl Tiles {
             peer,
             Item::Word(Place { region: Region::Inbox, offset: offset(route.word) }, value),
         );
-        cursor.batch = (cursor.batch + 1) % route.batches.len();
-        cursor.tile += u32::from(cursor.batch == 0);
+        cursor.end_batch(route.batches.len());
         true
     }
 

@@ -59,7 +59,7 @@ fn hosts_may_be_uneven_and_interleaved(target: Target) {
 }
 
 /// Runs a hierarchical all-reduce on two hosts of two ranks. Gives how each rank reached its
-/// neighbour, having checked that it sent Simple messages to the other host.
+/// neighbour, having checked that it sent LL or Simple messages to the other host, as the call's protocol has it.
 fn reach_within_hosts(target: Target, way: Option<Way>, count: usize) -> Vec<Connection> {
     let options = LoadOptions { ranks: Some(4), nodes: Some(2), ..LoadOptions::default() };
     let schedule = msccl_algorithms::load("allreduce_hierarchical", &options).unwrap().schedule;
@@ -69,10 +69,12 @@ fn reach_within_hosts(target: Target, way: Option<Way>, count: usize) -> Vec<Con
     // The third call uses the first one's half of the arena again.
     assert_right(&rigs, &[trial.clone(), trial.clone(), trial]);
     let within = |rig: &Rig| {
-        let (rank, connections) = (rig.comm.rank(), rig.comm.last_choice().unwrap().connections);
+        let (rank, choice) = (rig.comm.rank(), rig.comm.last_choice().unwrap());
+        let is_ll = choice.protocol == Protocol::Ll && target != Target::Cpu;
+        let across = if is_ll { Protocol::Ll } else { Protocol::Simple };
         let (near, far): (Vec<_>, Vec<_>) =
-            connections.into_iter().partition(|it| it.0.index() / 2 == rank / 2);
-        assert_eq!(far, [(Rank::new(rank ^ 2), Connection::Messages(Protocol::Simple))]);
+            choice.connections.into_iter().partition(|it| it.0.index() / 2 == rank / 2);
+        assert_eq!(far, [(Rank::new(rank ^ 2), Connection::Messages(across))]);
         near.into_iter().map(|it| it.1)
     };
     rigs.iter().flat_map(within).collect()
@@ -98,6 +100,27 @@ fn every_form_and_protocol_holds_within_each_host(target: Target) {
             "{form} {protocol}: {found:?}"
         );
     }
+}
+
+on_targets!(ll_crosses_in_many_tiles_and_past_the_wrap_of_its_flags: hosts);
+fn ll_crosses_in_many_tiles_and_past_the_wrap_of_its_flags(target: Target) {
+    let mut options = target.options_under(
+        |name| (name == "NCCL_DEBUG").then(|| "INFO".into()),
+        Some((Form::Staged, Protocol::Ll)),
+    );
+    (options.first_round, options.puts_to_host_memory) = ((1 << 31) - 4, true);
+    let trials = [1, 5003, 1_000_001, 3, 5003].map(|it| call_of(Collective::AllGather, 2, it));
+    let rigs = rigs(join(target, "ab", &options).unwrap(), trials[2].bytes(), false).unwrap();
+    let put_bytes = || rigs[0].comm.network_traffic().unwrap().put_bytes;
+    let at_start = put_bytes();
+    assert_right(&rigs, &trials);
+    let (ran, is_gpu) = (rigs[0].comm.take_mechanisms(), target != Target::Cpu);
+    assert_eq!(ran.contains(&Mechanism::NetworkLl), is_gpu, "{ran:?}");
+    // Lines stay in host memory, where the proxy can read them.
+    assert!(
+        !is_gpu || (ran.contains(&Mechanism::SeveralTiles) && put_bytes() == at_start),
+        "{ran:?}"
+    );
 }
 
 on_targets!(what_a_rank_sent_outlives_it: hosts);

@@ -1,9 +1,9 @@
 //! The proxy forwards every signal that crosses the network, and each chunk once, ahead of a signal
-//! that its sender gives after writing it.
+//! that its sender gives after writing it. An LL chunk needs no signal, and leaves at the step that writes it.
 
 use super::{Verdict, each_rank, refuse, require, steps_of};
-use crate::wired::{Batch, Forwarded, Place, ProxyRoute, Scope, Signal, Wired, WiredRank, Word};
-use msccl_compiler::Rank;
+use crate::wired::{Batch, Forwarded, Place, Scope, Signal, Wired, WiredRank, Word};
+use msccl_compiler::{BlockId, Protocol, Rank};
 
 /// Gives for each message the step of its sender whose signal says that all of it has arrived.
 pub(super) fn check(wired: &Wired) -> Verdict<Vec<u32>> {
@@ -56,10 +56,29 @@ fn check_signals(wired: &Wired, rank: Rank, body: &WiredRank) -> Verdict {
     Ok(())
 }
 
+/// What tells the proxy that a batch is due.
+#[derive(Clone, Copy)]
+enum Trigger {
+    /// The signal for this word of the peer.
+    Signal(u32),
+    /// The flags in the lines that this block writes.
+    Lines(BlockId),
+}
+
 fn check_chunks(wired: &Wired, rank: Rank, body: &WiredRank, announced: &mut [u32]) -> Verdict {
-    let mut carried: Vec<Option<(&ProxyRoute, &Batch, &Forwarded)>> = Vec::new();
-    for route in &body.routes {
-        for batch in &route.batches {
+    for route in &body.line_routes {
+        // Waiting for a later step's lines first could hold up the very message that leads to them.
+        let is_in_order = route.batches.is_sorted_by(|a, b| a.step < b.step);
+        let has_lines =
+            !route.batches.is_empty() && route.batches.iter().all(|it| !it.chunks.is_empty());
+        require!(is_in_order && has_lines, Route, "rank {rank} awaits lines out of order, or none");
+    }
+    let by_signal = body.routes.iter().map(|it| (it.peer, Trigger::Signal(it.word), &it.batches));
+    let by_lines =
+        body.line_routes.iter().map(|it| (it.peer, Trigger::Lines(it.block), &it.batches));
+    let mut carried: Vec<Option<(Rank, Trigger, &Batch, &Forwarded)>> = Vec::new();
+    for (peer, trigger, batches) in by_signal.chain(by_lines) {
+        for batch in batches {
             // The proxy joins neighbours into one send, with whatever lies between them.
             let ascends = batch.chunks.windows(2).all(|it| {
                 it[0].outbox_slot.checked_add(1) == Some(it[1].outbox_slot)
@@ -74,7 +93,7 @@ fn check_chunks(wired: &Wired, rank: Rank, body: &WiredRank, announced: &mut [u3
                     "rank {rank} forwards no slot"
                 );
                 carried.resize(carried.len().max(slot + 1), None);
-                let once = carried[slot].replace((route, batch, chunk)).is_none();
+                let once = carried[slot].replace((peer, trigger, batch, chunk)).is_none();
                 require!(once, Route, "rank {rank} forwards slot {slot} twice");
             }
         }
@@ -87,15 +106,23 @@ fn check_chunks(wired: &Wired, rank: Rank, body: &WiredRank, announced: &mut [u3
                 let message = &wired.messages[index as usize];
                 let Some(first) = message.outbox_slot else { continue };
                 let found = carried.get_mut((first + chunk) as usize).and_then(Option::take);
-                let found = found.filter(|(route, batch, forwarded)| {
-                    route.peer == message.to.at.rank
-                        && wired.ranks[route.peer.index()].words.get(route.word as usize)
-                            == Some(&own_word)
-                        && batch.step >= at.step
+                let is_simple = message.protocol == Protocol::Simple;
+                let found = found.filter(|&(peer, trigger, batch, forwarded)| {
+                    let is_due = || match trigger {
+                        Trigger::Signal(word) => {
+                            let word = wired.ranks[peer.index()].words.get(word as usize);
+                            is_simple && word == Some(&own_word) && batch.step >= at.step
+                        }
+                        Trigger::Lines(block) => {
+                            !is_simple && (block, batch.step) == (at.block, at.step)
+                        }
+                    };
+                    peer == message.to.at.rank
+                        && is_due()
                         && (forwarded.inbox_slot, forwarded.position)
                             == (message.slot + chunk, it.position)
                 });
-                let Some((_, batch, _)) = found else {
+                let Some((_, _, batch, _)) = found else {
                     refuse!(Route, "what {at} sends does not reach {}", message.to.at)
                 };
                 announced[index as usize] = announced[index as usize].max(batch.step);

@@ -43,7 +43,7 @@ fn check_path(wired: &Wired, message: &Message) -> Verdict {
             message.outbox_slot.is_none() && (whole_lines || protocol != Protocol::Ll128)
         }
         Path::HostMemory => message.outbox_slot.is_none() && protocol != Protocol::Ll128,
-        Path::Network(_) => message.outbox_slot.is_some() && protocol == Protocol::Simple,
+        Path::Network(_) => message.outbox_slot.is_some() && protocol != Protocol::Ll128,
     };
     let in_kernel = [Protocol::Simple, wired.footprint.protocol].contains(&protocol);
     require!(allowed && in_kernel, Path, "{} cannot send in {protocol} on {path:?}", from.at);

@@ -2,7 +2,7 @@
 
 use super::pages::Assembled;
 use super::short::{Linked, Short};
-use crate::wired::{Place, ProxyRoute, UserChunk, Values};
+use crate::wired::{LineRoute, Place, ProxyRoute, UserChunk, Values};
 use crate::{ArenaLayout, Checked, Chunking, Footprint, Tiles};
 use msccl_compiler::{CollectiveKind, Form, Protocol, Rank};
 use msccl_kernels::records::*;
@@ -27,6 +27,7 @@ pub struct Executable {
     pub fingerprint: u64,
     /// What the proxy forwards, by the word of the outbox.
     pub routes: Arc<[ProxyRoute]>,
+    pub line_routes: Arc<[LineRoute]>,
     /// The last chunk of the output that the proxy may receive into.
     pub last_target: Option<UserChunk>,
     /// How this rank hands data to each peer, or takes it from the peer's buffers.
@@ -80,6 +81,7 @@ impl Executable {
             rounds_early: wired.variant.rounds_early(),
             fingerprint: checked.fingerprint(),
             routes: body.routes.as_slice().into(),
+            line_routes: body.line_routes.as_slice().into(),
             last_target: landings.max(),
             connections: connections.into_iter().collect(),
             peers: body.peers.clone(),

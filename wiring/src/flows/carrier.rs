@@ -59,6 +59,8 @@ impl CarrierRules {
     pub fn carrier(self, path: Path, lengths: Lengths) -> Carrier {
         let allows = |protocol| path.protocol(protocol) == protocol;
         let protocol = match self.best_protocol {
+            // The proxy forwards only Simple rings.
+            _ if path.is_network() => Protocol::Simple,
             Protocol::Ll128 if allows(Protocol::Ll128) => Protocol::Ll128,
             Protocol::Ll128 | Protocol::Ll if lengths == Lengths::Short => {
                 path.protocol(Protocol::Ll)

@@ -30,9 +30,12 @@ fn wirings(name: &str) -> Vec<(String, Wired)> {
     let mut all = Vec::new();
     for form in Form::ALL {
         let variant = variant(name, form, None);
-        for (hosts, paths) in [(1, Paths::one_host(RANKS)), (2, two_hosts())] {
+        let of_gpus = two_hosts().with_crossing(Crossing::GpuDirect);
+        for (hosts, paths) in [(1, Paths::one_host(RANKS)), (2, two_hosts()), (2, of_gpus)] {
             for protocol in [Protocol::Ll, Protocol::Simple] {
-                if form != Form::Direct || (hosts, protocol) == (1, Protocol::Simple) {
+                // GPUDirect wires Simple as any other crossing does.
+                let is_new = protocol == Protocol::Ll || !paths.any(|it| it == Path::GPU_DIRECT);
+                if is_new && (form != Form::Direct || (hosts, protocol) == (1, Protocol::Simple)) {
                     all.push((
                         format!("{name}, {form}, {protocol}, {hosts} hosts"),
                         wire(&variant, protocol, &paths),
@@ -58,7 +61,7 @@ fn each_connection_has_the_best_protocol_that_its_path_allows() {
     paths.set(Rank(2), Rank(0), Path::Peer { whole_lines: false, coherent: true });
     let variant = variant("allreduce_allpairs", Form::Staged, None);
     for (wanted, expected) in [
-        (Protocol::Ll, [Protocol::Ll, Protocol::Ll, Protocol::Simple]),
+        (Protocol::Ll, [Protocol::Ll; 3]),
         (Protocol::Ll128, [Protocol::Ll128, Protocol::Simple, Protocol::Simple]),
     ] {
         let executable = check(wire(&variant, wanted, &paths)).unwrap().encode(Rank(0));

@@ -38,6 +38,8 @@ enum Memory {
     Arena(Protocol),
     Inbox,
     Outbox,
+    InboxLines,
+    OutboxLines,
 }
 
 /// A place in the program, and the round.
@@ -215,6 +217,18 @@ impl Model<'_> {
                 self.write(id, &it.clock, cell, (destination.place, it.round))?;
             }
         }
+        for route in body.line_routes.iter().filter(|route| route.block.index() == it.block) {
+            let due = route.batches.iter().filter(|batch| batch.step as usize == it.step);
+            for chunk in due.flat_map(|batch| &batch.chunks) {
+                let from = slot(it.rank, Memory::OutboxLines, it.round, chunk.outbox_slot);
+                let content = self.read(id, &it.clock, from)?;
+                if content.1 != it.round {
+                    return Err("the proxy awaits lines that are not written".into());
+                }
+                let to = slot(route.peer, Memory::InboxLines, it.round, chunk.inbox_slot);
+                self.write(id, &it.clock, to, content)?;
+            }
+        }
         for &signal in &step.signals {
             self.signal(id, it, signal, it.step as u32, step.release)?;
         }
@@ -279,11 +293,13 @@ impl Model<'_> {
             }
             Place::Message { index, chunk } => {
                 let it = self.wired.messages[index as usize];
+                let (outbox, inbox) = match it.protocol {
+                    Protocol::Simple => (Memory::Outbox, Memory::Inbox),
+                    _ => (Memory::OutboxLines, Memory::InboxLines),
+                };
                 match it.outbox_slot {
-                    Some(first) if written => {
-                        slot(it.from.at.rank, Memory::Outbox, round, first + chunk)
-                    }
-                    Some(_) => slot(it.to.at.rank, Memory::Inbox, round, it.slot + chunk),
+                    Some(first) if written => slot(it.from.at.rank, outbox, round, first + chunk),
+                    Some(_) => slot(it.to.at.rank, inbox, round, it.slot + chunk),
                     None => slot(it.to.at.rank, Memory::Arena(it.protocol), round, it.slot + chunk),
                 }
             }
@@ -323,5 +339,9 @@ fn slot(rank: Rank, memory: Memory, round: u32, slot: u32) -> Cell {
 }
 
 fn is_flagged(cell: Cell) -> bool {
-    matches!(cell, Cell::Slot { memory: Memory::Arena(Protocol::Ll | Protocol::Ll128), .. })
+    use Memory::*;
+    matches!(
+        cell,
+        Cell::Slot { memory: Arena(Protocol::Ll | Protocol::Ll128) | InboxLines | OutboxLines, .. }
+    )
 }

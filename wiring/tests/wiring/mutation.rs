@@ -1,7 +1,7 @@
 //! Each test breaks the wiring in one way, at each of several places in each of many programs.
 
 use super::*;
-use msccl_wiring::wired::{Block, Forwarded, Move, Operand, Place, Scope, Step, Word};
+use msccl_wiring::wired::{Batch, Block, Forwarded, Move, Operand, Place, Scope, Step, Word};
 use std::sync::LazyLock;
 
 const PLACES: usize = 6;
@@ -270,6 +270,26 @@ fn the_proxy_loses_or_misplaces_a_chunk() {
     });
     refused(&[Rule::Route], |wired, place| {
         forwarded(wired).nth(place).map(|it| it[0].position += 1)
+    });
+}
+
+#[test]
+fn the_proxy_loses_misplaces_or_awaits_the_wrong_lines() {
+    fn batches(wired: &mut Wired) -> impl Iterator<Item = &mut Batch> {
+        wired.ranks.iter_mut().flat_map(|it| &mut it.line_routes).flat_map(|it| &mut it.batches)
+    }
+    refused_and_harmful(&[Rule::Route], |wired, place| {
+        batches(wired).nth(place)?.chunks.pop().map(drop)
+    });
+    refused_and_harmful(&[Rule::Route], |wired, place| {
+        batches(wired).nth(place).map(|it| it.chunks[0].inbox_slot += 1)
+    });
+    refused_and_harmful(&[Rule::Route], |wired, place| {
+        batches(wired).nth(place).map(|it| it.step += 1)
+    });
+    refused(&[Rule::Route], |wired, place| {
+        let routes = wired.ranks.iter_mut().flat_map(|it| &mut it.line_routes);
+        routes.filter(|it| it.batches.len() > 1).nth(place).map(|it| it.batches.swap(0, 1))
     });
 }
 

@@ -75,6 +75,7 @@ impl Target {
             Network => !is_one_host,
             // A real GPU has it only with an RDMA port, and `gpu_direct` has the tests for that.
             GpuDirect => !is_one_host && self != Target::Gpu,
+            NetworkLl => !is_one_host && is_gpu,
             ZeroCopy => !is_one_host && !is_gpu,
             Ll | Ll128 | GeneralKernel | HostMemory | FlowsInTurn => is_gpu,
             Gate | SendGate | SendsByWarps => is_gpu,
@@ -202,7 +203,11 @@ fn gpu_across_a_network() {
 
 #[test]
 fn some_test_without_a_gpu_has_each_mechanism() {
-    let targets = [(Target::Cpu, Hosts::Several), (Target::Emulated, Hosts::One)];
+    let targets = [
+        (Target::Cpu, Hosts::Several),
+        (Target::Emulated, Hosts::One),
+        (Target::Emulated, Hosts::Several),
+    ];
     for &mechanism in Mechanism::ALL {
         assert!(targets.iter().any(|it| it.0.has(mechanism, it.1)), "{mechanism:?}");
     }
