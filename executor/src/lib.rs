@@ -24,7 +24,7 @@ mod uneven;
 
 pub use algorithm::Algorithm;
 pub use communicator::{Choice, Communicator, Group, Trace, TraceEvent};
-pub use experts::{Combine, Dispatch, Dispatcher, DispatcherConfig, Tokens};
+pub use experts::{Combine, Crossing, Dispatch, Dispatcher, DispatcherConfig, RowLayout, Tokens};
 pub use msccl_base::{Address, Error, ErrorKind, Result};
 pub use msccl_devices::{Backend, Buffer, Device, Graph, OwnedStream, Registration, Stream};
 pub use msccl_kernels::DataType;

@@ -64,6 +64,10 @@ mechanisms! {
     DirectCombine: "a combine that reads the peers' results in place",
     RelayedCombine: "a combine of relayed results",
     LentWorkspace: "the dispatcher's workspace, since this rank's arrays were out of reach",
+    RowsByExpert: "a sort of the received rows by expert",
+    ForwardedTokens: "tokens that cross the network once for each host, and are passed on there",
+    SumsPerHost: "results that are summed on their host before they cross the network",
+    TwoHalves: "a stream of the dispatcher's own, beside the caller's",
 }
 
 const _: () = assert!(Mechanism::ALL.len() <= u64::BITS as usize);

@@ -63,6 +63,8 @@ pub(crate) enum Action {
     DeviceCounts(DeviceCounts, Option<Algorithm>),
     Dispatch(Dispatcher, Dispatch),
     Combine(Dispatcher, crate::Combine),
+    /// The second half of the call that has this handle.
+    Wait(Dispatcher, Address),
 }
 
 #[derive(Clone, Debug)]
@@ -262,7 +264,18 @@ impl Operation {
             Action::Collective(Call { algorithm, .. })
             | Action::Shares(_, algorithm)
             | Action::DeviceCounts(_, algorithm) => algorithm.as_ref(),
-            Action::Transfer(_) | Action::Dispatch(..) | Action::Combine(..) => None,
+            Action::Transfer(_) | Action::Dispatch(..) | Action::Combine(..) | Action::Wait(..) => {
+                None
+            }
+        }
+    }
+
+    /// The dispatcher and the handle of a call that is only the first of two halves.
+    pub(crate) fn first_half(&self) -> Option<(&Dispatcher, Address)> {
+        match &self.0 {
+            Action::Dispatch(by, call) if call.send_only => Some((by, call.handle)),
+            Action::Combine(by, call) if call.send_only => Some((by, call.handle)),
+            _ => None,
         }
     }
 

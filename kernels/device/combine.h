@@ -1,4 +1,4 @@
-// Adds up each token's results in f32, reading them where they are. executor/src/cpu/experts.rs is its twin.
+// Adds up each token's results in f32, reading them where they are. executor/src/cpu/sums.rs is its twin.
 
 // Each lane sums one word of a token's row, from several ranks at once.
 template <class Type, bool WEIGHTED, class Word, class Part = Word> DEVICE void sum_rows(const CombineLaunch& call, const CombineMemory& memory, TermBatch batch) {
@@ -37,7 +37,7 @@ template <class Type, bool WEIGHTED, class Word, class Part = Word> DEVICE void 
 
 template <class Type> DEVICE void sum_batch(const CombineLaunch& call, const CombineMemory& memory, TermBatch batch, bool aligned) {
   if (!aligned) sum_rows<Type, true, typename Type::Bits>(call, memory, batch);
-  else if (call.weights) sum_rows<Type, true, Line, u32>(call, memory, batch);
+  else if (is_weighted(call)) sum_rows<Type, true, Line, u32>(call, memory, batch);
   else sum_rows<Type, false, Line, u32>(call, memory, batch);
 }
 
@@ -50,8 +50,12 @@ DEVICE void combine_tokens(const CombineLaunch& call) {
   const auto tallied = TalliedCall::of_worker(launch);
   bool failed = load_relaxed(launch.watch.counters), is_skewed = (launch.input | launch.output | call.row_bytes) % sizeof(Line) != 0;
   const u32 own = thread_index();
-  u32 end;
-  TermBatch batch = first_batch(call, Workers::of(launch).index, end);
+  u32 tokens = call.tokens, group_tokens = call.group_tokens, end;
+  if (call.token_count) {
+    const u32 groups = divide(launch.workers, call.by_parts);
+    tokens = lesser<u64>(load_plain<u64>(call.token_count), tokens), group_tokens = (tokens + groups - 1) / groups;
+  }
+  TermBatch batch = first_batch(call, tokens, group_tokens, end);
   const Term term = start_batch(call, batch, end, failed);
   // The last threads listen, while the first find their terms.
   if (const u32 peer = block_threads() - 1 - own; is_direct && peer < launch.ranks) {

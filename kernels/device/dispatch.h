@@ -1,25 +1,13 @@
-// Sends each token once to every rank that holds one of its experts. executor/src/cpu/experts.rs is
-// its twin.
+// Sends each token once to every rank that holds one of its experts, by storing to that rank's arrays.
 //
 // A token's row at a rank follows from the tokens before it, so the order depends on the ids alone.
 // Each worker tallies all ids for itself, in a bit for each token and rank: that is a small part of the
-// traffic, and spares a barrier across the grid. The tally holds a *batch*: so many tokens, for up to
-// MAX_DIRECT_RANKS of the ranks.
+// traffic, and spares a barrier across the grid. The tally holds a *batch* of the tokens.
 
 constexpr u32 TALLY_WORDS = 1024;
-enum Field { TOKENS, SCALES, IDS, WEIGHTS, FIELDS };
-
-DEVICE u64 field_of(const Fields& fields, u32 field) { return (&fields.tokens)[field]; }
-DEVICE u64 handle_word(u64 handle, u32 index) { return handle + 8 * u64(index); }
-
-// Lets a combine tell whether the handle is from its own dispatcher, and from the same dispatch on all ranks.
-DEVICE void sign_handle(const DispatchLaunch& call, Epoch epoch) {
-  store_plain(handle_word(call.handle, HANDLE_LABEL), call.label);
-  store_plain(handle_word(call.handle, HANDLE_STAMP), epoch.round());
-}
 
 struct TokenBatch {
-  u32 first_rank, first_token, tokens;
+  u32 first_token, tokens;
 };
 
 struct DispatchMemory {
@@ -50,16 +38,11 @@ struct DispatchMemory {
   }
 };
 
-DEVICE TokenBatch batch_from(const DispatchLaunch& call, u32 first_rank, u32 first_token) {
-  return {first_rank, first_token, lesser(call.tokens - first_token, 32 * TALLY_WORDS >> call.rank_bits)};
+DEVICE TokenBatch batch_from(const DispatchLaunch& call, u32 first_token) {
+  return {first_token, lesser(call.tokens - first_token, 32 * TALLY_WORDS >> call.rank_bits)};
 }
 
-DEVICE void store_id(const DispatchLaunch& call, u64 ids, u64 index, i32 id) {
-  if (call.id_bytes == 8) store_plain(ids + 8 * index, u64(i64(id)));
-  else store_plain(ids + 4 * index, u32(id));
-}
-
-// False if an id is no expert's.
+// False if an id has no slot.
 template <class Id> DEVICE bool set_bits(const DispatchLaunch& call, DispatchMemory& memory, TokenBatch batch) {
   constexpr u32 DEPTH = 8;
   const u32 choices = batch.tokens * call.top_k;
@@ -71,11 +54,11 @@ template <class Id> DEVICE bool set_bits(const DispatchLaunch& call, DispatchMem
     for (u32 d = 0, k = first; d < DEPTH && k < choices; d++, k += block_threads()) loaded[d] = load_plain<Id>(ids + k * sizeof(Id));
 #pragma unroll
     for (u32 d = 0, k = first; d < DEPTH && k < choices; d++, k += block_threads()) {
-      const u32 token = divide(k, call.by_top_k), rank = divide(loaded[d], call.by_rank_experts) - batch.first_rank;
-      if (u64(loaded[d]) < call.experts) {
-        if (rank < MAX_DIRECT_RANKS) or_shared(memory.bits[(token / 32 << call.rank_bits) + rank], 1u << token % 32);
+      const u32 token = divide(k, call.by_top_k), slot = slot_of(call.slots, loaded[d]);
+      if (slot != NO_SLOT) {
+        or_shared(memory.bits[(token / 32 << call.rank_bits) + divide(slot, call.by_rank_slots)], 1u << token % 32);
       } else if (loaded[d] != -1) {
-        report(call.launch.watch, CAUSE_EXPERT, 0, 0, batch.first_token + token, loaded[d]);
+        report_id(call.launch.watch, call.slots, batch.first_token + token, loaded[d]);
         return false;
       }
     }
@@ -92,9 +75,7 @@ DEVICE bool tally(const DispatchLaunch& call, DispatchMemory& memory, TokenBatch
   for (u32 word = thread_index(); word < words; word += block_threads()) memory.bits[word] = 0;
   barrier();
   const bool is_set = call.id_bytes == 8 ? set_bits<i64>(call, memory, batch) : set_bits<i32>(call, memory, batch);
-  // A pack touches no peer, and so needs no credits.
-  const bool may_go_on = call.mode == DISPATCH_DIRECT ? credits.await(call.launch) : !credits.failed;
-  if (barrier_any(!may_go_on || !is_set)) return false;
+  if (barrier_any(!credits.await(call.launch) || !is_set)) return false;
   rows = 0;
 #pragma unroll 1
   for (u32 word = thread_index(); thread_index() >> call.rank_bits == 0 && word < words; word += 1u << call.rank_bits) {
@@ -105,12 +86,12 @@ DEVICE bool tally(const DispatchLaunch& call, DispatchMemory& memory, TokenBatch
 }
 
 // A word of a header has the count of a peer's rows or, in an eager call, a bit for each.
-DEVICE_COLD void report_capacity(const DispatchLaunch& call, u64 first_count, u32 receiver) {
+DEVICE_COLD void report_capacity(const DispatchLaunch& call, u64 first_count, u32 receiver, bool is_eager) {
   u64 rows = 0;
 #pragma unroll 1
   for (u32 peer = 0; rows <= call.capacity; peer++) {
     const u64 word = Ll::unpack(load_line(first_count + peer * PAIR_HEADER_BYTES + receiver * sizeof(Line))).low;
-    const u64 count = call.mode == DISPATCH_DIRECT ? word : count_ones(word);
+    const u64 count = is_eager ? count_ones(word) : word;
     if (rows + count > call.capacity) report(call.launch.watch, CAUSE_CAPACITY, receiver, peer, count, rows);
     rows += count;
   }
@@ -157,7 +138,7 @@ DEVICE bool hear_counts(const DispatchLaunch& call, DispatchMemory& memory, cons
   if (!aligned && barrier_any(failed)) return false;
   if (call.capacity >= launch.ranks * call.max_tokens) return true;
   failed = own < launch.ranks && memory.totals[own] > call.capacity;
-  if (failed) report_capacity(call, pairs.header(launch.arena, 0, FIELDS), own);
+  if (failed) report_capacity(call, pairs.header(launch.arena, 0, FIELDS), own, false);
   return !barrier_any(failed);
 }
 
@@ -176,15 +157,15 @@ struct Choice {
   // Writes the id and the weight to all of the token's ranks, and its row to the handle.
   DEVICE void send(const DispatchLaunch& call, const DispatchMemory& memory, TokenBatch batch, u32 item) const {
     const u32 token = divide(item, call.by_top_k), choice = item - token * call.top_k;
-    const u32 holder = id < 0 ? NO_RANK : divide(id, call.by_rank_experts), local = holder - batch.first_rank;
+    const u32 slot = slot_of(call.slots, id), holder = slot == NO_SLOT ? NO_RANK : divide(slot, call.by_rank_slots);
     ChoiceRow chosen = {holder, 0};
     memory.each_row(token, call.rank_bits, [&](u32 rank, u32 row) {
-      store_id(call, memory.targets[IDS][rank] + u64(row) * u32(call.strides.ids), choice, rank == local ? id - holder * call.rank_experts : -1);
-      if (call.widths.weights) store_plain(memory.targets[WEIGHTS][rank] + u64(row) * u32(call.strides.weights) + 4 * choice, rank == local ? weight : 0);
-      if (rank == local) chosen.row = row;
+      store_id(call, memory.targets[IDS][rank] + u64(row) * u32(call.widths.ids), choice, rank == holder ? slot - holder * call.rank_slots : -1);
+      if (call.widths.weights) store_plain(memory.targets[WEIGHTS][rank] + u64(row) * u32(call.widths.weights) + 4 * choice, rank == holder ? weight : 0);
+      if (rank == holder) chosen.row = row;
     });
     const u64 rows = handle_word(call.handle, handle_choices(call.launch.ranks)), index = u64(batch.first_token) * call.top_k + item;
-    if (id < 0 || local < MAX_DIRECT_RANKS) store_plain(rows + sizeof(ChoiceRow) * index, bit_cast<u64>(chosen));
+    store_plain(rows + sizeof(ChoiceRow) * index, bit_cast<u64>(chosen));
   }
 };
 
@@ -221,10 +202,9 @@ struct Segment {
 
   DEVICE void send(const DispatchLaunch& call, const DispatchMemory& memory, TokenBatch batch, u32 item, bool aligned) const {
     const Extent it = extent(call, batch, item);
-    const u32 stride = field_of(call.strides, it.field);
     if (aligned && it.is_in_lines()) {
       return memory.each_row(it.token, call.rank_bits, [&](u32 rank, u32 row) {
-        const u64 to = memory.targets[it.field][rank] + u64(row) * stride + it.lanes_start();
+        const u64 to = memory.targets[it.field][rank] + u64(row) * it.width + it.lanes_start();
 #pragma unroll
         for (u32 d = 0; d < DEPTH; d++) {
           if (it.lanes_start() + d * STRIDE < it.width) store_plain(to + d * STRIDE, lines[d]);
@@ -235,111 +215,70 @@ struct Segment {
 #pragma unroll 1
     for (u32 rank = 0; rank < 1u << call.rank_bits; rank++) {
       if (!(memory.bits[word + rank] & bit)) continue;
-      const u64 to = memory.targets[it.field][rank] + u64(memory.row(word, rank, bit)) * stride;
+      const u64 to = memory.targets[it.field][rank] + u64(memory.row(word, rank, bit)) * it.width;
       copy_bytes(it.row + it.start, to + it.start, lesser(it.width - it.start, SEGMENT_BYTES), own_warp(), cache_policy(false));
     }
   }
 };
 
-// Code that runs on all rows, as in a graph, can then tell which ones are there.
-DEVICE void mark_unused_rows(const DispatchLaunch& call, u32 rows, Workers workers) {
-#pragma unroll 1
-  for (u64 k = u64(rows) * call.top_k + workers.thread(); k < u64(call.capacity) * call.top_k; k += workers.threads()) store_id(call, call.to.ids, k, -1);
-}
-
-DEVICE void copy_rows(const DispatchLaunch& call, Workers workers, u32& rows) {
-  if (thread_index() == 0) rows = 0;
-  if (barrier_any(load_relaxed(call.launch.watch.counters))) return;
-  for (u32 peer = thread_index(); peer < call.launch.ranks; peer += block_threads()) {
-    const u64 count = load_plain<u64>(handle_word(call.handle, handle_received(call.launch.ranks, peer)));
-    add_shared(rows, count);
-    if (call.counts && block_index() == 0) store_plain(call.counts + peer * 8, count);
-  }
-  barrier();
-  const u32 end = lesser(rows, call.capacity);
-#pragma unroll 1
-  for (u64 item = workers.warp(); item < u64(end) * FIELDS; item += workers.warps()) {
-    const u32 field = item / end, row = item - u64(field) * end;
-    const u64 width = field_of(call.widths, field);
-    copy_bytes(field_of(call.from, field) + row * field_of(call.strides, field), field_of(call.to, field) + row * width, width, own_warp(), cache_policy(false));
-  }
-  if (call.widths.ids) mark_unused_rows(call, end, workers);
-}
-
 DEVICE void dispatch(const DispatchLaunch& call) {
   BLOCK_SHARED(DispatchMemory, memory);
   const Launch& launch = call.launch;
-  const bool is_direct = call.mode == DISPATCH_DIRECT;
   if (shakes_hands(launch)) return shake_hands(launch);
   const u32 own = thread_index();
   const Workers workers = Workers::of(launch);
   const Pairs pairs = Pairs::open(launch, call.rings);
   const auto tallied = TalliedCall::of_worker(launch);
-  if (call.mode == DISPATCH_COPY) return copy_rows(call, workers, memory.totals[0]);
+
+  const bool has_peer = own < launch.ranks;
+  const auto next = [&](TokenBatch batch) { return batch_from(call, batch.first_token + batch.tokens); };
+  const TokenBatch first = batch_from(call, 0);
+  if (own < MAX_DIRECT_RANKS) memory.starts[own] = memory.totals[own] = 0;
+  u32 sent = 0, rows;
+  TokenBatch batch = first;
+#pragma unroll 1
+  do {
+    if (batch.first_token != 0) barrier();
+    if (!tally(call, memory, batch, rows)) return;
+    sent += rows;
+  } while ((batch = next(batch)).tokens != 0);
+  post_counts(call, pairs, sent);
+  // These loads are under way while the counts travel.
+  Segment segment = Segment::load(call, first, workers.warp());
+  Choice choice = Choice::load(call, first, workers.thread());
+  bool aligned;
+  if (!hear_counts(call, memory, pairs, aligned)) return;
 
 #pragma unroll 1
-  for (u32 first_rank = 0; first_rank < launch.ranks; first_rank += MAX_DIRECT_RANKS) {
-    const u32 peer = first_rank + own;
-    const bool has_peer = own < MAX_DIRECT_RANKS && peer < launch.ranks;
-    const auto next = [&](TokenBatch batch) { return batch_from(call, first_rank, batch.first_token + batch.tokens); };
-    const TokenBatch first = batch_from(call, first_rank, 0);
-    if (own < MAX_DIRECT_RANKS) memory.starts[own] = memory.totals[own] = 0;
-    u32 sent = 0, rows;
-    bool aligned = true;
-    if (is_direct) {
-      TokenBatch batch = first;
-#pragma unroll 1
-      do {
-        if (batch.first_token != 0) barrier();
-        if (!tally(call, memory, batch, rows)) return;
-        sent += rows;
-      } while ((batch = next(batch)).tokens != 0);
-      post_counts(call, pairs, sent);
-    } else if (has_peer) {
-#pragma unroll
-      for (u32 field = 0; field < FIELDS; field++) {
-        memory.targets[field][own] = field_of(call.to, field) + u64(peer) * call.max_tokens * field_of(call.strides, field);
-      }
-    }
-    // These loads are under way while the counts travel.
-    Segment segment = Segment::load(call, first, workers.warp());
-    Choice choice = Choice::load(call, first, workers.thread());
-    if (is_direct && !hear_counts(call, memory, pairs, aligned)) return;
-
-#pragma unroll 1
-    for (TokenBatch batch = first;;) {
-      if (!is_direct || first.tokens != call.tokens) {
-        if (!tally(call, memory, batch, rows)) return;
-        if (!is_direct) sent += rows;
-        barrier();
-      }
-      jitter();
-#pragma unroll 1
-      for (u32 item = workers.warp(); item < batch.tokens * call.segments; segment = Segment::load(call, batch, item += workers.warps())) {
-        segment.send(call, memory, batch, item, aligned);
-      }
-#pragma unroll 1
-      for (u32 item = workers.thread(); item < batch.tokens * call.top_k; choice = Choice::load(call, batch, item += workers.threads())) {
-        choice.send(call, memory, batch, item);
-      }
+  for (batch = first;;) {
+    if (first.tokens != call.tokens) {
+      if (!tally(call, memory, batch, rows)) return;
       barrier();
-      if ((batch = next(batch)).tokens == 0) break;
-      if (has_peer) memory.starts[own] += rows;
-      segment = Segment::load(call, batch, workers.warp());
-      choice = Choice::load(call, batch, workers.thread());
     }
-
     jitter();
-    if (is_direct && has_peer) say_done<true>(pairs.done_words(pairs.threads_arena, launch.rank), workers.index, workers.count, pairs.epoch.round());
-    if (workers.index == workers.count - 1 && has_peer) {
-      if (peer == 0) sign_handle(call, pairs.epoch);
-      store_plain(handle_word(call.handle, handle_sent(peer)), u64(sent));
-      if (is_direct) store_plain(handle_word(call.handle, handle_received(launch.ranks, peer)), u64(memory.received[own]));
-      if (is_direct) store_plain(call.counts + peer * 8, u64(memory.received[own]));
+#pragma unroll 1
+    for (u32 item = workers.warp(); item < batch.tokens * call.segments; segment = Segment::load(call, batch, item += workers.warps())) {
+      segment.send(call, memory, batch, item, aligned);
     }
+#pragma unroll 1
+    for (u32 item = workers.thread(); item < batch.tokens * call.top_k; choice = Choice::load(call, batch, item += workers.threads())) {
+      choice.send(call, memory, batch, item);
+    }
+    barrier();
+    if ((batch = next(batch)).tokens == 0) break;
+    if (has_peer) memory.starts[own] += rows;
+    segment = Segment::load(call, batch, workers.warp());
+    choice = Choice::load(call, batch, workers.thread());
   }
-  if (!is_direct) return;
-  mark_unused_rows(call, memory.totals[launch.rank], workers);
+
+  jitter();
+  if (has_peer) say_done<true>(pairs.done_words(pairs.threads_arena, launch.rank), workers.index, workers.count, pairs.epoch.round());
+  if (workers.index == workers.count - 1 && has_peer) {
+    if (own == 0) sign_handle(call, pairs.epoch);
+    store_plain(handle_word(call.handle, handle_received(own)), u64(memory.received[own]));
+    if (call.counts) store_plain(call.counts + own * 8, u64(memory.received[own]));
+  }
+  mark_unused_rows(call, memory.totals[launch.rank], call.capacity, workers);
   pairs.close_windows<true>();
   tallied.count_and_end();
 }

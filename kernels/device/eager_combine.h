@@ -6,7 +6,7 @@ DEVICE bool send_results(const CombineLaunch& call, const Pairs& pairs) {
   const Launch& launch = call.launch;
   const Workers workers = Workers::of(launch);
   const Credits credits = Credits::load(launch);
-  const u64 count = lane_index() < launch.ranks ? load_plain<u64>(handle_word(call.handle, handle_received(launch.ranks, lane_index()))) : 0;
+  const u64 count = lane_index() < launch.ranks ? load_plain<u64>(handle_word(call.handle, handle_received(lane_index()))) : 0;
   const u32 rows = warp_sum(u32(count));
   const bool is_bad = count > call.max_tokens || rows > call.capacity;
   if (is_bad) report(launch.watch, CAUSE_HANDLE, 0, 0, 0, call.tokens);
@@ -84,7 +84,7 @@ DEVICE void combine_eagerly(const CombineLaunch& call) {
   const auto tallied = TalliedCall::of_worker(call.launch);
   bool failed = warp_index() != 0 && !send_results(call, pairs);
   u32 end;
-  TermBatch batch = first_batch(call, Workers::of(call.launch).index, end);
+  TermBatch batch = first_batch(call, call.tokens, call.group_tokens, end);
   const Term term = start_batch(call, batch, end, failed);
   if (thread_index() == 0) memory.epoch = pairs.epoch.word;
   if (barrier_any(failed)) return;

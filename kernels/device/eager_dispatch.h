@@ -2,7 +2,7 @@
 // ring, so it needs no credits, and each rank copies the rows that are for it into its own arrays.
 //
 // The first worker sees to the metadata: it tells all ranks which tokens go to each, sends the ids and weights in the
-// rings' headers, and writes the handle. The blocks after it move the rows. Each token has slots of its own.
+// rings' headers, and writes the handle. The blocks after it move the rows. Each token has its own part of a ring.
 
 struct EagerDispatchMemory {
   // For each rank: a bit for each token that goes to it, and for each that comes from it.
@@ -18,14 +18,15 @@ DEVICE bool post_choices(const DispatchLaunch& call, const Pairs& pairs, EagerDi
   const u32 own = thread_index(), token = divide(own, call.by_top_k);
   const Credits credits = Credits::load(launch);
   const bool exists = token < call.tokens;
-  const i64 id = !exists ? -1 : call.id_bytes == 8 ? load_plain<i64>(call.from.ids + 8 * own) : load_plain<i32>(call.from.ids + 4 * own);
+  const i64 id = exists ? load_id(call, call.from.ids, own) : -1;
   const u32 weight = exists && call.widths.weights ? load_plain<u32>(call.from.weights + 4 * own) : 0;
   if (own < WARP_LANES) memory.sent[own] = memory.totals[own] = memory.starts[own] = memory.firsts[own] = 0;
   barrier();
-  holder = u64(id) < call.experts ? divide(id, call.by_rank_experts) : NO_RANK;
+  const u32 slot = slot_of(call.slots, id);
+  holder = slot == NO_SLOT ? NO_RANK : divide(slot, call.by_rank_slots);
   if (holder != NO_RANK) or_shared(memory.sent[holder], 1u << token);
   const bool is_bad = holder == NO_RANK && id != -1;
-  if (is_bad) report(launch.watch, CAUSE_EXPERT, 0, 0, token, id);
+  if (is_bad) report_id(launch.watch, call.slots, token, id);
   if (barrier_any(!credits.await(launch) || is_bad)) return false;
   jitter();
 #pragma unroll 1
@@ -34,7 +35,7 @@ DEVICE bool post_choices(const DispatchLaunch& call, const Pairs& pairs, EagerDi
     if (lane_index() < launch.ranks) pairs.post(arena, FIELDS + lane_index(), memory.sent[lane_index()]);
   }
   pairs.epoch.advance(call.launch);
-  const u64 held = u32(id) - holder * call.rank_experts | u64(weight) << 32;
+  const u64 held = slot - holder * call.rank_slots | u64(weight) << 32;
 #pragma unroll 1
   for (u32 peer = 0; peer < launch.ranks && own - lane_index() < call.tokens * call.top_k; peer++) {
     const u64 arena = read_lane(pairs.threads_arena, peer);
@@ -62,7 +63,7 @@ DEVICE bool hear_tokens(const DispatchLaunch& call, const Pairs& pairs, EagerDis
   const bool lacks_room = memory.totals[lane] > call.capacity;
   if (!warp_any(lacks_room)) return true;
   // Counts from a peer in another call are no fault of the capacity.
-  if (!warp_any(!hear_all(launch, pairs.epoch, own_warp())) && lacks_room) report_capacity(call, pairs.header(launch.arena, 0, FIELDS), lane);
+  if (!warp_any(!hear_all(launch, pairs.epoch, own_warp())) && lacks_room) report_capacity(call, pairs.header(launch.arena, 0, FIELDS), lane, true);
   return false;
 }
 
@@ -77,10 +78,9 @@ DEVICE void swap_metadata(const DispatchLaunch& call, const Pairs& pairs, EagerD
   if (const u32 peer = own - WARP_LANES; peer < ranks) {
     const u64 received = count_ones(memory.received[peer]);
     if (peer == 0) sign_handle(call, pairs.epoch);
-    store_plain(handle_word(call.handle, handle_sent(peer)), u64(count_ones(memory.sent[peer])));
-    store_plain(handle_word(call.handle, handle_received(ranks, peer)), received);
+    store_plain(handle_word(call.handle, handle_received(peer)), received);
     store_plain(handle_word(call.handle, handle_row_offset(ranks, peer)), -u64(memory.starts[peer]));
-    store_plain(call.counts + peer * 8, received);
+    if (call.counts) store_plain(call.counts + peer * 8, received);
   }
 #pragma unroll 1
   for (u32 item = block_threads() - 1 - own; item < ranks * call.max_tokens * call.top_k; item += block_threads()) {
@@ -93,7 +93,7 @@ DEVICE void swap_metadata(const DispatchLaunch& call, const Pairs& pairs, EagerD
     store_id(call, call.to.ids, index, i32(word));
     if (call.widths.weights) store_plain(call.to.weights + 4 * index, u32(word >> 32));
   }
-  mark_unused_rows(call, memory.totals[call.launch.rank], Workers{0, 1});
+  mark_unused_rows(call, memory.totals[call.launch.rank], call.capacity, Workers{0, 1});
 }
 
 // One packet of a token's row or of its scales.
@@ -125,8 +125,8 @@ DEVICE bool send_rows(const DispatchLaunch& call, const Pairs& pairs, Workers wo
 #pragma unroll 1
     for (u32 choice = lane_index(); choice < call.top_k; choice += WARP_LANES) {
       // The low half of a good id has it all, and the first worker posts nothing for a call with a bad one.
-      const u32 id = load_plain<u32>(call.from.ids + call.id_bytes * (it.token * call.top_k + choice));
-      if (id < call.experts) holders |= 1u << divide(id, call.by_rank_experts);
+      const u32 slot = slot_of(call.slots, load_plain<i32>(call.from.ids + call.id_bytes * (it.token * call.top_k + choice)));
+      if (slot != NO_SLOT) holders |= 1u << divide(slot, call.by_rank_slots);
     }
     if (!credits.await(launch)) return false;
     jitter();

@@ -81,3 +81,9 @@ KERNEL(msccl_eager_combine, CombineLaunch) {
   if constexpr (GENERAL) combine_eagerly(arguments);
 }
 #endif
+
+#ifndef OMIT_msccl_sort
+KERNEL(msccl_sort, SortLaunch) {
+  if constexpr (GENERAL) sort_rows(arguments);
+}
+#endif

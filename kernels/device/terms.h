@@ -1,4 +1,5 @@
 // The terms of a combine: a token's results, in the order in which its choices first name their ranks.
+// A sum within one rank has other keys in the place of ranks, such as its experts.
 
 // One rank's result for a token.
 struct Term {
@@ -22,7 +23,7 @@ struct CombineMemory {
 
 // `failed` is set if the handle leads outside the results.
 DEVICE Term find_term(const CombineLaunch& call, u64 first_choice, u32 choice, bool& failed) {
-  const u64 rows = handle_word(call.handle, handle_choices(call.launch.ranks)) + sizeof(ChoiceRow) * first_choice;
+  const u64 rows = call.choices + sizeof(ChoiceRow) * first_choice;
   const ChoiceRow chosen = bit_cast<ChoiceRow>(load_plain<u64>(rows + sizeof(ChoiceRow) * choice));
   Term term = {0, 0, chosen.rank};
 #pragma unroll 1
@@ -39,9 +40,10 @@ DEVICE Term find_term(const CombineLaunch& call, u64 first_choice, u32 choice, b
       if (ranks[k] == chosen.rank) term.weight += bit_cast<float>(weights[k]);
     }
   }
-  const bool is_rank = chosen.rank < call.launch.ranks;
+  const bool is_rank = chosen.rank < call.keys;
   const u64 row = chosen.row + (is_rank && call.starts ? load_plain<u64>(call.starts + chosen.rank * 8) : 0);
   failed |= chosen.rank != NO_RANK && !(is_rank && row < call.rows);
+  if (call.row_weights && row < call.rows) term.weight = bit_cast<float>(load_plain<u32>(call.row_weights + 4 * row));
   term.offset = row * call.row_stride;
   return term;
 }
@@ -64,7 +66,7 @@ DEVICE Term start_batch(const CombineLaunch& call, TermBatch& batch, u32 end, bo
   bool is_bad = false;
   if (token < batch.tokens && choice < call.top_k) term = find_term(call, u64(batch.first_token + token) * call.top_k, choice, is_bad);
   is_bad |= own == 0 && label != call.label;
-  if (is_bad) report(call.launch.watch, CAUSE_HANDLE, 0, 0, 0, call.tokens);
+  if (is_bad) report(call.launch.watch, CAUSE_HANDLE, 0, 0, 0, u32(call.label));
   failed |= is_bad;
   return term;
 }
@@ -104,12 +106,14 @@ template <class With> DEVICE void with_result_type(const CombineLaunch& call, Wi
   else with(F32());
 }
 
-// The tokens of this worker, which it may share with others, up to `end`.
-DEVICE TermBatch first_batch(const CombineLaunch& call, u32 worker, u32& end) {
-  const u32 group = divide(worker, call.by_parts), start = lesser(group * call.group_tokens, call.tokens);
-  end = lesser(start + call.group_tokens, call.tokens);
+// This worker's share of so many `tokens`, up to `end`. It may have them in common with other workers.
+DEVICE TermBatch first_batch(const CombineLaunch& call, u32 tokens, u32 group_tokens, u32& end) {
+  const u32 worker = Workers::of(call.launch).index, group = divide(worker, call.by_parts), start = lesser(group * group_tokens, tokens);
+  end = lesser(start + group_tokens, tokens);
   return {start, 0, thread_index() / WARP_LANES * call.parts + worker - group * call.parts};
 }
+
+DEVICE bool is_weighted(const CombineLaunch& call) { return (call.weights | call.row_weights) != 0; }
 
 // Calls `sum(batch)` for each batch, from the one that `term` is of. False if the handle is bad.
 template <class Results, class Sum> DEVICE bool each_batch(const CombineLaunch& call, CombineMemory& memory, TermBatch batch, u32 end, Term term, Results results, Sum sum) {
@@ -117,7 +121,7 @@ template <class Results, class Sum> DEVICE bool each_batch(const CombineLaunch& 
 #pragma unroll 1
   for (;;) {
     memory.addresses[thread_index()] = term.rank == NO_RANK ? 0 : results(term.rank) + term.offset;
-    memory.weights[thread_index()] = call.weights ? term.weight : 1;
+    memory.weights[thread_index()] = is_weighted(call) ? term.weight : 1;
     if (thread_index() == 0) memory.first_token = batch.first_token, memory.tokens = batch.tokens, memory.end = end;
     barrier();
     jitter();

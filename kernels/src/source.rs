@@ -30,6 +30,8 @@ const BODY: &str = device_files!(
     "shares.h",
     "flows.h",
     "pairs.h",
+    "experts.h",
+    "sort.h",
     "dispatch.h",
     "eager_dispatch.h",
     "terms.h",
@@ -56,10 +58,12 @@ pub enum Routine {
     /// These two do the same as those before them, through rings.
     EagerDispatch,
     EagerCombine,
+    /// Packs, groups or copies the rows of a dispatch within one rank.
+    Sort,
 }
 
 impl Routine {
-    pub const ALL: [Routine; 13] = {
+    pub const ALL: [Routine; 14] = {
         use Routine::*;
         [
             Ll,
@@ -75,6 +79,7 @@ impl Routine {
             Combine,
             EagerDispatch,
             EagerCombine,
+            Sort,
         ]
     };
 
@@ -93,6 +98,7 @@ impl Routine {
             Routine::Combine => "msccl_combine",
             Routine::EagerDispatch => "msccl_eager_dispatch",
             Routine::EagerCombine => "msccl_eager_combine",
+            Routine::Sort => "msccl_sort",
         }
     }
 }

@@ -2,7 +2,8 @@
 
 use crate::communicator::Communicator;
 use crate::operation::{DataType, Operation};
-use msccl_executor::{self as executor, Address, Combine, Dispatch, DispatcherConfig, Tokens};
+use msccl_executor::{self as executor, Address, Crossing, DispatcherConfig, RowLayout, Tokens};
+use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
 #[derive(FromPyObject)]
@@ -14,6 +15,25 @@ pub struct Config<'py> {
     experts: usize,
     top_k: usize,
     id_type: Bound<'py, DataType>,
+    slots_per_rank: Option<usize>,
+    /// `None` for rows by sender.
+    alignment: Option<usize>,
+    crossing: String,
+}
+
+#[derive(FromPyObject)]
+pub struct Dispatch {
+    sent: Arrays,
+    tokens: usize,
+    row_bytes: usize,
+    scale_bytes: usize,
+    has_weights: bool,
+    slots: Option<Address>,
+    received: Arrays,
+    grouped_rows: Option<usize>,
+    counts: Address,
+    offsets: Option<Address>,
+    handle: Address,
 }
 
 /// The addresses of rows, scales, ids and weights.
@@ -30,16 +50,28 @@ pub struct Dispatcher(executor::Dispatcher);
 impl Dispatcher {
     #[new]
     fn new(py: Python<'_>, communicator: &Communicator, config: Config<'_>) -> PyResult<Self> {
-        let config = DispatcherConfig {
-            max_tokens: config.max_tokens,
-            capacity: config.capacity,
-            max_row_bytes: config.max_row_bytes,
-            max_scale_bytes: config.max_scale_bytes,
-            experts: config.experts,
-            top_k: config.top_k,
-            id_type: config.id_type.get().0,
+        let mut made = DispatcherConfig::new(
+            config.experts,
+            config.top_k,
+            config.max_tokens,
+            config.max_row_bytes,
+        );
+        (made.capacity, made.slots_per_rank) = (config.capacity, config.slots_per_rank);
+        (made.max_scale_bytes, made.id_type) = (config.max_scale_bytes, config.id_type.get().0);
+        made.layout = config
+            .alignment
+            .map_or(RowLayout::BySender, |alignment| RowLayout::ByExpert { alignment });
+        made.crossing = match config.crossing.as_str() {
+            "once_per_host" => Crossing::OncePerHost,
+            "summed_per_host" => Crossing::SummedPerHost,
+            "once_per_rank" => Crossing::OncePerRank,
+            other => {
+                return Err(PyValueError::new_err(format!(
+                    "crossing is once_per_host, summed_per_host or once_per_rank, not {other:?}"
+                )));
+            }
         };
-        communicator.with(py, |comm| executor::Dispatcher::new(comm, &config)).map(Dispatcher)
+        communicator.with(py, |comm| executor::Dispatcher::new(comm, &made)).map(Dispatcher)
     }
 
     #[getter]
@@ -52,41 +84,39 @@ impl Dispatcher {
         self.0.handle_bytes()
     }
 
-    /// `widths` has the bytes of a row and of its scales, and whether there are weights.
-    fn dispatch(
-        &self,
-        sent: Arrays,
-        count: usize,
-        widths: (usize, usize, bool),
-        received: Arrays,
-        received_counts: Address,
-        handle: Address,
-    ) -> Operation {
-        let (row_bytes, scale_bytes, has_weights) = widths;
-        Operation(self.0.dispatch(&Dispatch {
-            sent: tokens(sent),
-            tokens: count,
-            row_bytes,
-            scale_bytes,
-            has_weights,
-            received: tokens(received),
-            received_counts,
-            handle,
-        }))
+    #[getter]
+    fn slots_per_rank(&self) -> usize {
+        self.0.slots_per_rank()
     }
 
-    /// `shape` is the output's.
+    #[getter]
+    fn most_grouped_rows(&self) -> usize {
+        self.0.most_grouped_rows()
+    }
+
+    fn dispatch(&self, given: Dispatch) -> Operation {
+        let mut call = executor::Dispatch::default();
+        (call.sent, call.received) = (tokens(given.sent), tokens(given.received));
+        (call.tokens, call.grouped_rows) = (given.tokens, given.grouped_rows);
+        (call.row_bytes, call.scale_bytes) = (given.row_bytes, given.scale_bytes);
+        (call.has_weights, call.slots, call.handle) =
+            (given.has_weights, given.slots, given.handle);
+        (call.received_counts, call.received_offsets) = (given.counts, given.offsets);
+        Operation(self.0.dispatch(&call))
+    }
+
+    /// `results` has their address and, if they are grouped, their rows. `shape` is the output's.
     fn combine(
         &self,
-        results: Address,
+        results: (Address, Option<usize>),
         weights: Option<Address>,
         output: Address,
         shape: (usize, usize),
         dtype: &DataType,
         handle: Address,
     ) -> Operation {
-        let ((tokens, row_elements), dtype) = (shape, dtype.0);
-        let call = Combine { results, weights, output, tokens, row_elements, dtype, handle };
+        let mut call = executor::Combine::new(handle, results.0, output, shape, dtype.0);
+        (call.weights, call.grouped_rows) = (weights, results.1);
         Operation(self.0.combine(&call))
     }
 }

@@ -5,7 +5,7 @@ use crate::counts;
 use crate::failure::{Failure, Outcome};
 use crate::ranks::Ranks;
 use crate::simulate::{Sizes, parse_sizes};
-use msccl_executor::{Algorithm, DataType, Dispatcher};
+use msccl_executor::{Algorithm, DataType, Dispatcher, RowLayout};
 use msccl_harness::{ExpertTrial, Rig, Turn};
 use serde::Serialize;
 
@@ -33,12 +33,15 @@ pub struct ExpertArgs {
     /// Dispatch a byte for each element, with a scale for each 128; the results keep their type
     #[arg(long)]
     fp8: bool,
+    /// Group the received rows by expert, each group from a multiple of this power of two
+    #[arg(long, value_name = "ALIGNMENT", value_parser = clap::value_parser!(u32).range(1..=1024))]
+    by_expert: Option<u32>,
 }
 
 impl ExpertArgs {
     pub fn are_given(&self) -> bool {
         self.tokens.is_some()
-            || self.hidden.or(self.experts).is_some()
+            || self.hidden.or(self.experts).or(self.by_expert).is_some()
             || self.top_k.is_some()
             || self.fp8
     }
@@ -56,6 +59,9 @@ impl ExpertArgs {
             row_bytes,
             scale_bytes,
             dtype,
+            layout: self
+                .by_expert
+                .map_or(RowLayout::BySender, |it| RowLayout::ByExpert { alignment: it as usize }),
             ..ExpertTrial::new(tokens, hidden, top_k, experts)
         }
     }

@@ -327,10 +327,10 @@ typedef int mscclDispatcher_t;
 typedef struct {
   size_t size;          /* sizeof(mscclDispatcherConfig_t) */
   size_t maxTokens;     /* that a rank dispatches at once */
-  size_t capacity;      /* rows that a rank can receive, or 0 for ranks * maxTokens */
+  size_t capacity;      /* tokens that a rank can receive, or 0 for ranks * maxTokens */
   size_t maxRowBytes;   /* of any dispatch or combine */
   size_t maxScaleBytes;
-  int experts;          /* expert e lives on rank e / ceil(experts / ranks) */
+  int experts;          /* by default, expert e lives on rank e / ceil(experts / ranks) */
   int topK;
   ncclDataType_t idType; /* ncclInt32 or ncclInt64 */
 } mscclDispatcherConfig_t;
@@ -356,6 +356,52 @@ ncclResult_t mscclDispatch(const void* tokens, const void* scales, const void* i
 ncclResult_t mscclCombine(const void* results, const float* weights, void* output, size_t tokenCount,
                           size_t hidden, ncclDataType_t type, const void* handle,
                           mscclDispatcher_t dispatcher, ncclComm_t comm, mscclStream_t stream);
+
+/* How tokens and results cross the network, where a host has several ranks. */
+typedef enum {
+  mscclOncePerHost = 0,   /* tokens cross once to each host; the sums are those of one host */
+  mscclSummedPerHost = 1, /* results are also summed and rounded on their host, and cross once */
+  mscclOncePerRank = 2    /* one exchange in place of two, which suits a few tokens */
+} mscclCrossing_t;
+
+/* Zero them, and then set what you need. Slot s is local expert s % slotsPerRank of rank
+ * s / slotsPerRank. Expert e has slot e, unless a dispatch has a table. */
+typedef struct {
+  size_t size;         /* sizeof(mscclDispatcherOptions_t) */
+  size_t slotsPerRank; /* or 0 for ceil(experts / ranks) */
+  size_t alignment;    /* 0 for rows by sender; else by expert, each from a multiple of this power of two */
+  mscclCrossing_t crossing;
+} mscclDispatcherOptions_t;
+
+ncclResult_t mscclDispatcherCreateWith(const mscclDispatcherConfig_t* config,
+                                       const mscclDispatcherOptions_t* options, ncclComm_t comm,
+                                       mscclDispatcher_t* dispatcher, size_t* handleBytes);
+
+/* With rows by expert, a dispatch gives a row for each token and local expert, with zeros between the
+ * groups. A row has one weight, and `topK` ids of which those for other experts are -1; `recvIds` may
+ * be NULL. `recvCounts` has each local expert's rows. A combine takes a result and perhaps a weight
+ * for each such row. Zero the options, and then set what you need. */
+typedef struct {
+  size_t size;          /* sizeof(mscclExpertOptions_t) */
+  const int32_t* slots; /* dispatch: each expert's slot, on the device; it may change between calls */
+  size_t groupedRows;   /* by expert: the rows of the received arrays, or of the results */
+  int64_t* recvOffsets; /* dispatch by expert: each local expert's first row, and the padded end */
+  int sendOnly;         /* the stream goes on without the outputs, until mscclDispatcherWait */
+} mscclExpertOptions_t;
+
+ncclResult_t mscclDispatchWith(const void* tokens, const void* scales, const void* ids,
+                               const float* weights, size_t tokenCount, size_t rowBytes,
+                               size_t scaleBytes, void* recvTokens, void* recvScales, void* recvIds,
+                               float* recvWeights, int64_t* recvCounts, void* handle,
+                               const mscclExpertOptions_t* options, mscclDispatcher_t dispatcher,
+                               ncclComm_t comm, mscclStream_t stream);
+ncclResult_t mscclCombineWith(const void* results, const float* weights, void* output, size_t tokenCount,
+                              size_t hidden, ncclDataType_t type, const void* handle,
+                              const mscclExpertOptions_t* options, mscclDispatcher_t dispatcher,
+                              ncclComm_t comm, mscclStream_t stream);
+/* The stream's later work follows the end of the send-only call that has this handle. */
+ncclResult_t mscclDispatcherWait(const void* handle, mscclDispatcher_t dispatcher, ncclComm_t comm,
+                                 mscclStream_t stream);
 
 #ifdef __cplusplus
 }

@@ -4,10 +4,10 @@
 //! another thread frees nothing under it. Each slot has its own lock: ranks share none.
 
 use crate::background::Pending;
+use crate::experts::Dispatchers;
 use crate::memory::Registrations;
 use crate::reductions::Scalars;
 use crate::status::{Failure, Result};
-use crate::uneven::Dispatchers;
 use msccl_base::fork::PerProcess;
 use msccl_base::lock;
 use msccl_executor::internal::{Interrupt, Refused};

@@ -15,6 +15,7 @@ mod config;
 mod configured_calls;
 mod creation;
 mod device;
+mod experts;
 mod group;
 mod lifetime;
 mod memory;

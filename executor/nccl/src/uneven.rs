@@ -1,24 +1,16 @@
-//! The all-to-alls whose shares differ in length, and dispatch and combine.
+//! The all-to-alls whose shares differ in length.
 
-use crate::calls::{RawStream, call, or_refuse};
+use crate::calls::{RawStream, call};
 use crate::comm::{Comm, Handle};
-use crate::group;
-use crate::numbered::Numbered;
 use crate::reductions::RawType;
-use crate::status::{Failure, Out, Result, Status, entry, required, unsigned};
-use msccl_base::lock;
+use crate::status::{Failure, Result, Status, required};
 use msccl_executor::internal::Refused;
-use msccl_executor::{Address, Combine, DataType, DeviceCounts, Dispatch, Dispatcher};
-use msccl_executor::{DispatcherConfig, Operation, Tokens};
+use msccl_executor::{Address, DataType, DeviceCounts, Operation};
 use smallvec::SmallVec;
-use std::ffi::c_int;
 use std::ptr::NonNull;
-use std::sync::Mutex;
 
 /// A number for each rank.
 pub type PerRank = Option<NonNull<usize>>;
-/// A communicator's own.
-pub type Dispatchers = Mutex<Numbered<Dispatcher>>;
 
 /// One side of an uneven all-to-all: its buffer, its counts and its offsets.
 pub type Side = (Address, PerRank, PerRank);
@@ -70,7 +62,7 @@ macro_rules! all_to_all_v {
 
 all_to_all_v!(ncclAllToAllv ncclAlltoAllv);
 
-fn optional(address: Address) -> Option<Address> {
+pub fn optional(address: Address) -> Option<Address> {
     (address != 0).then_some(address)
 }
 
@@ -102,133 +94,5 @@ extern "C" fn mscclAllToAllvDevice(
             row_elements,
             dtype,
         }))
-    })
-}
-
-/// `mscclDispatcherConfig_t`.
-#[repr(C)]
-struct RawConfig {
-    size: usize,
-    max_tokens: usize,
-    capacity: usize,
-    max_row_bytes: usize,
-    max_scale_bytes: usize,
-    experts: c_int,
-    top_k: c_int,
-    id_type: RawType,
-}
-
-#[unsafe(no_mangle)]
-unsafe extern "C" fn mscclDispatcherCreate(
-    config: Option<NonNull<RawConfig>>,
-    comm: Handle,
-    out: Out<c_int>,
-    handle_bytes: Out<usize>,
-) -> Status {
-    entry("mscclDispatcherCreate", || {
-        let (config, comm) = (required(config, "config")?, comm.find()?);
-        let (out, handle_bytes) =
-            (required(out, "dispatcher")?, required(handle_bytes, "handleBytes")?);
-        // SAFETY: every version of the structure starts with its size.
-        let (size, expected) = (unsafe { config.cast::<usize>().read() }, size_of::<RawConfig>());
-        if size != expected {
-            return Err(Failure::argument(format_args!(
-                "`config.size` is {size}, and sizeof(mscclDispatcherConfig_t) is {expected}"
-            )));
-        }
-        // SAFETY: it has the size that it says.
-        let raw = unsafe { config.read() };
-        let config = DispatcherConfig {
-            max_tokens: raw.max_tokens,
-            capacity: Some(raw.capacity).filter(|&it| it != 0),
-            max_row_bytes: raw.max_row_bytes,
-            max_scale_bytes: raw.max_scale_bytes,
-            experts: unsigned(raw.experts, "config.experts")?,
-            top_k: unsigned(raw.top_k, "config.topK")?,
-            id_type: raw.id_type.get()?,
-        };
-        let dispatcher = Dispatcher::new(comm.get()?, &config)?;
-        handle_bytes.write(dispatcher.handle_bytes());
-        out.write(lock(&comm.dispatchers).insert(dispatcher)?);
-        Ok(())
-    })
-}
-
-fn unknown(handle: c_int) -> Failure {
-    Failure::argument(format_args!("{handle} is not a dispatcher that this communicator made"))
-}
-
-fn own(comm: &Comm, handle: c_int) -> Result<Dispatcher> {
-    lock(&comm.dispatchers).get(handle).cloned().ok_or_else(|| unknown(handle))
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn mscclDispatcherDestroy(dispatcher: c_int, comm: Handle) -> Status {
-    entry("mscclDispatcherDestroy", || {
-        let removed = lock(&comm.find()?.dispatchers).remove(dispatcher);
-        removed.map(drop).ok_or_else(|| unknown(dispatcher))
-    })
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn mscclDispatch(
-    rows: Address,
-    scales: Address,
-    ids: Address,
-    weights: Address,
-    tokens: usize,
-    row_bytes: usize,
-    scale_bytes: usize,
-    received_rows: Address,
-    received_scales: Address,
-    received_ids: Address,
-    received_weights: Address,
-    received_counts: Address,
-    handle: Address,
-    dispatcher: c_int,
-    comm: Handle,
-    stream: RawStream,
-) -> Status {
-    entry("mscclDispatch", || {
-        let comm = comm.find()?;
-        let place = (&*comm, Some(Refused::Collective), &stream);
-        let dispatcher = or_refuse(place, || own(&comm, dispatcher))?;
-        let operation = dispatcher.dispatch(&Dispatch {
-            sent: Tokens { rows, scales, ids, weights },
-            tokens,
-            row_bytes,
-            scale_bytes,
-            has_weights: received_weights != 0,
-            received: Tokens {
-                rows: received_rows,
-                scales: received_scales,
-                ids: received_ids,
-                weights: received_weights,
-            },
-            received_counts,
-            handle,
-        });
-        // SAFETY: see `RawStream`.
-        unsafe { group::enqueue(comm, operation, stream.get()) }
-    })
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn mscclCombine(
-    results: Address,
-    weights: Address,
-    output: Address,
-    tokens: usize,
-    row_elements: usize,
-    dtype: RawType,
-    handle: Address,
-    dispatcher: c_int,
-    comm: Handle,
-    stream: RawStream,
-) -> Status {
-    call(("mscclCombine", Some(Refused::Collective)), (dtype, comm, stream), |comm, dtype| {
-        let weights = optional(weights);
-        let call = Combine { results, weights, output, tokens, row_elements, dtype, handle };
-        Ok(own(comm, dispatcher)?.combine(&call))
     })
 }

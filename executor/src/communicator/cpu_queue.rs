@@ -3,7 +3,7 @@
 use super::Communicator;
 use super::group::{Comms, Item, Items};
 use super::launcher::Work;
-use crate::cpu::{self, Flows, Interpreter, Local, Polling, Sends, Tally, Task, Turn};
+use crate::cpu::{self, Flows, Interpreter, Polling, Sends, Sort, Sums, Tally, Task, Turn};
 use crate::network::Network;
 use crate::{Result, Stream};
 use msccl_base::lock;
@@ -42,7 +42,7 @@ unsafe fn open_tally(work: &Work) -> Option<Tally> {
             Work::Flows(_, it, shares) => Tally::of(&it.launch.watch, it.launch.flags)
                 .inspect(|tally| tally.keep_shares(it, shares)),
             // These only pack and sum. Their rows travel as flows.
-            Work::Dispatch(..) | Work::Combine(..) | Work::Accumulate(..) => None,
+            Work::Sort(..) | Work::Dispatch(..) | Work::Combine(..) | Work::Accumulate(..) => None,
         }
         .inspect(|it| it.open())
     }
@@ -53,7 +53,8 @@ enum Running<'a> {
     Collective(Interpreter<'a>),
     Sends(Sends<'a>),
     Flows(Flows<'a>),
-    Experts(Local<'a>),
+    Sort(Sort<'a>),
+    Sums(Sums<'a>),
 }
 
 /// One CPU rank's work, in order.
@@ -72,7 +73,8 @@ impl Queue<'_> {
             Running::Collective(task) => task,
             Running::Sends(task) => task,
             Running::Flows(task) => task,
-            Running::Experts(task) => task,
+            Running::Sort(task) => task,
+            Running::Sums(task) => task,
         })
     }
 }
@@ -95,7 +97,8 @@ impl Task for Queue<'_> {
                     Some(Running::Collective(task)) => task.advance(),
                     Some(Running::Sends(task)) => task.advance(),
                     Some(Running::Flows(task)) => task.advance(),
-                    Some(Running::Experts(task)) => task.advance(),
+                    Some(Running::Sort(task)) => task.advance(),
+                    Some(Running::Sums(task)) => task.advance(),
                     None => Turn::Ended,
                 }
             };
@@ -116,8 +119,11 @@ impl Task for Queue<'_> {
                     }
                     Work::Sends(_, it, messages) => Some(Running::Sends(Sends::new(it, messages))),
                     Work::Flows(_, it, shares) => Some(Running::Flows(Flows::new(it, shares))),
-                    Work::Dispatch(_, it) => Some(Running::Experts(Local::Dispatch(it))),
-                    Work::Combine(_, it) => Some(Running::Experts(Local::Combine(it))),
+                    Work::Sort(_, it) => Some(Running::Sort(Sort(it))),
+                    Work::Combine(_, it) => Some(Running::Sums(Sums(it))),
+                    Work::Dispatch(..) => {
+                        unreachable!("CPU ranks have no windows, and so pack their tokens")
+                    }
                     Work::Accumulate(to, it) => {
                         // SAFETY: as the caller promises.
                         unsafe {

@@ -8,10 +8,11 @@ use crate::operation::{Action, PerCall, Transfer};
 use crate::{DataType, Error, Operation, Result, Stream};
 use msccl_base::lock;
 use msccl_compiler::CollectiveKind;
-use msccl_devices::DeviceInternals;
+use msccl_devices::{DeviceInternals, Event};
 use msccl_kernels::records::SEND_RING_NETWORK;
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
+use std::sync::Arc;
 
 /// Calls on any communicators. Its sends and receives make progress together, whatever their order,
 /// and one thread can drive several ranks through it.
@@ -50,6 +51,9 @@ impl<'a> Group<'a> {
 pub(super) enum Item {
     /// Orders a stream with the communicator's launches.
     Join,
+    /// These two order one stream after another.
+    Record(Arc<Event>),
+    Await(Arc<Event>),
     Work(Work),
 }
 
@@ -126,8 +130,17 @@ fn prepare<'a>(calls: &Calls<'a>, comms: &mut Comms<'a>, items: &mut Items<'a>) 
     let joins = || streams.iter().filter(has_others).map(|it| (it.0, Item::Join, it.1));
     items.extend(joins());
     for &(comm, operation, stream) in calls {
-        let emit = |work| items.push((comm, Item::Work(work), stream));
-        prepare_collective(comm, operation, stream, emit)?;
+        let mut emit = |item, stream| items.push((comm, item, stream));
+        if let Action::Wait(by, handle) = &operation.0 {
+            by.0.halves.wait(*handle)?.into_iter().for_each(|item| emit(item, stream));
+        } else if let Some((by, handle)) = operation.first_half() {
+            let mut works = Vec::new();
+            prepare_collective(comm, operation, stream, |work| works.push(work))?;
+            comm.faults.note(Mechanism::TwoHalves);
+            by.0.halves.start(&comm.world.device, (handle, stream), works, emit)?;
+        } else {
+            prepare_collective(comm, operation, stream, |work| emit(Item::Work(work), stream))?;
+        }
     }
     for &comm in comms.iter() {
         prepare_transfers(comm, calls, items)?;
@@ -159,7 +172,7 @@ fn prepare_collective(
     let cx = &mut cx;
     algorithm.map_or(Ok(()), |it| calls.keep_if_captured(cx, it, stream))?;
     match &operation.0 {
-        Action::Transfer(_) => Ok(()),
+        Action::Transfer(_) | Action::Wait(..) => Ok(()),
         Action::Collective(call) => {
             if let Some((config, launch)) = calls.collectives.prepare(cx, call, stream)? {
                 emit(Work::Collective(config, launch));
@@ -177,8 +190,8 @@ fn prepare_collective(
         Action::DeviceCounts(call, _) => {
             calls.uneven.prepare_device_counts(cx, (call, algorithm), stream).map(emit)
         }
-        Action::Dispatch(by, call) => by.0.prepare_dispatch(cx, call, stream, emit),
-        Action::Combine(by, call) => by.0.prepare_combine(cx, call, stream, emit),
+        Action::Dispatch(by, call) => by.0.prepare_dispatch(cx, call, stream, &mut emit),
+        Action::Combine(by, call) => by.0.prepare_combine(cx, call, stream, &mut emit),
     }
 }
 
@@ -249,8 +262,13 @@ unsafe fn launch(comm: &Communicator, item: &Item, stream: Stream) -> Result<()>
     let Some(gpu) = comm.world.device.driver().gpu() else { return Ok(()) };
     comm.faults.note_launch(stream);
     // A launch blocks while the driver's queue is full, as it may be behind a failed call.
-    let Item::Work(work) = item else {
-        return comm.faults.asking(|| lock(&comm.state).resources.launcher.join(gpu, stream));
+    let work = match item {
+        Item::Work(work) => work,
+        Item::Join => {
+            return comm.faults.asking(|| lock(&comm.state).resources.launcher.join(gpu, stream));
+        }
+        Item::Record(event) => return comm.faults.asking(|| gpu.record(event.handle, stream)),
+        Item::Await(event) => return comm.faults.asking(|| gpu.wait_for(event.handle, stream)),
     };
     if let Some(network) = comm.network.as_ref().filter(|_| comm.world.layout.networked) {
         let captured = gpu.capture_id(stream)?.is_some();
@@ -260,7 +278,7 @@ unsafe fn launch(comm: &Communicator, item: &Item, stream: Stream) -> Result<()>
                 messages.iter().filter(|it| it.ring == SEND_RING_NETWORK).count(),
                 captured,
             ),
-            Work::Accumulate(..) | Work::Dispatch(..) | Work::Combine(..) => {}
+            Work::Accumulate(..) | Work::Dispatch(..) | Work::Combine(..) | Work::Sort(..) => {}
         }
     }
     // SAFETY: as the caller promises.

@@ -98,6 +98,7 @@ pub(super) enum Work {
     Flows(LaunchConfig, FlowLaunch, PerCall<HostShare>),
     Dispatch(LaunchConfig, DispatchLaunch),
     Combine(LaunchConfig, CombineLaunch),
+    Sort(LaunchConfig, SortLaunch),
 }
 
 impl Work {
@@ -107,7 +108,8 @@ impl Work {
         | Work::Sends(to, ..)
         | Work::Flows(to, ..)
         | Work::Dispatch(to, _)
-        | Work::Combine(to, _)) = self;
+        | Work::Combine(to, _)
+        | Work::Sort(to, _)) = self;
         to
     }
 }
@@ -270,6 +272,9 @@ impl Launcher {
                 }
                 Work::Combine(_, it) => {
                     launch(bytes_of(&CombineLaunch { launch: own(&it.launch), ..*it }))
+                }
+                Work::Sort(_, it) => {
+                    launch(bytes_of(&SortLaunch { launch: own(&it.launch), ..*it }))
                 }
                 Work::Sends(_, it, list) => {
                     let flags = it.flags | if part == Part::Gate { SENDS_GATE } else { 0 };

@@ -58,18 +58,15 @@ impl Communicator {
                     note_path(&self.world, &self.faults, it.peer.into());
                 }
             }
-            Work::Dispatch(_, it) => match it.mode {
-                DISPATCH_DIRECT => note(DirectDispatch),
-                DISPATCH_PACK => note(PackedDispatch),
-                DISPATCH_EAGER => note(EagerDispatch),
-                _ => {}
-            },
-            Work::Combine(config, it) => note(match config.routine {
-                Routine::EagerCombine => EagerCombine,
-                _ if it.is_direct != 0 => DirectCombine,
-                _ => RelayedCombine,
+            Work::Dispatch(config, _) => note(match config.routine {
+                Routine::EagerDispatch => EagerDispatch,
+                _ => DirectDispatch,
             }),
-            Work::Flows(..) | Work::Accumulate(..) => {}
+            Work::Combine(config, it) => match config.routine {
+                Routine::EagerCombine => note(EagerCombine),
+                _ => note_if(it.is_direct != 0, DirectCombine),
+            },
+            Work::Flows(..) | Work::Accumulate(..) | Work::Sort(..) => {}
         }
     }
 }

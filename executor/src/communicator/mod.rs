@@ -5,7 +5,6 @@ mod collective;
 mod control;
 mod cpu_queue;
 mod cut;
-mod eager_experts;
 mod experts;
 mod group;
 mod kernels;

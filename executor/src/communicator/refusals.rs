@@ -26,10 +26,11 @@ pub enum Refused {
 }
 
 impl Refused {
-    /// `None` for a collective of no elements, which the peers need not make.
+    /// `None` for a collective of no elements and for a wait, which the peers need not make.
     pub fn of(operation: &Operation) -> Option<Refused> {
         match &operation.0 {
             Action::Collective(call) if call.count == 0 => None,
+            Action::Wait(..) => None,
             Action::Transfer(it) if it.sends => Some(Refused::Send(it.peer)),
             Action::Transfer(it) => Some(Refused::Receive(it.peer)),
             _ => Some(Refused::Collective),

@@ -34,6 +34,8 @@ pub(super) enum BufferAccess {
 pub(super) struct World {
     pub rank: usize,
     pub ranks: usize,
+    /// Runs of equally many consecutive ranks, within which nothing crosses the network.
+    pub nodes: usize,
     pub device: Device,
     pub options: Options,
     pub interrupt: Interrupt,

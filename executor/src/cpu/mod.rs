@@ -1,20 +1,22 @@
 //! The CPU back end. The calling thread interprets the same pages and launch records as the kernel,
 //! and gives the same bits. Every message travels as in the Simple protocol.
 
-mod experts;
 mod flows;
 mod handshake;
 mod interpreter;
 mod moves;
 mod sends;
+mod sort;
+mod sums;
 mod tally;
 
-pub(crate) use experts::Local;
 pub(crate) use flows::{Flows, scratch_bytes};
 pub(crate) use handshake::{header_offset, tagged};
 pub(crate) use interpreter::Interpreter;
 pub(crate) use moves::accumulate;
 pub(crate) use sends::Sends;
+pub(crate) use sort::Sort;
+pub(crate) use sums::Sums;
 pub(crate) use tally::Tally;
 
 use crate::Address;

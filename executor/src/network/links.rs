@@ -35,6 +35,8 @@ const ITEMS_ALONE: usize = 32 << 10;
 pub struct Traffic {
     /// All that it has sent, with flags, credits and heartbeats.
     pub messages: u64,
+    /// Those of the messages, without their envelopes.
+    pub bytes: u64,
     pub connections: Vec<usize>,
 }
 
@@ -45,6 +47,7 @@ struct Link {
     connection: Option<usize>,
     /// The next message.
     items: Vec<u8>,
+    sent_bytes: u64,
     body: Option<(Place, Range<Address>)>,
     sent: u64,
     delivered: u64,
@@ -269,6 +272,7 @@ impl Links {
             postcard::to_slice(&envelope, &mut room).expect("an envelope is a few numbers");
         let tag =
             tags::tag(&self.signer, link.rank, [envelope, &link.items], body.end - body.start);
+        link.sent_bytes += link.items.len() as u64 + (body.end - body.start);
         // SAFETY: the body is empty, or the caller of `send` vouches for it.
         unsafe { self.channel.send(connection, &[&tag, envelope, &link.items], body) };
         link.items.clear();
@@ -480,6 +484,7 @@ impl Links {
     pub fn traffic(&self) -> Traffic {
         Traffic {
             messages: self.links.iter().map(|it| it.sent).sum(),
+            bytes: self.links.iter().map(|it| it.sent_bytes).sum(),
             connections: self.links.iter().map(|it| it.rank).collect(),
         }
     }

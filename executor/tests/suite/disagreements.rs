@@ -2,7 +2,7 @@
 
 use super::*;
 use msccl_executor::{
-    Combine, DataType, Dispatch, Dispatcher, Operation, ReduceOp, Result as Outcome,
+    Combine, Crossing, DataType, Dispatcher, Operation, ReduceOp, Result as Outcome, RowLayout,
 };
 use msccl_harness::{Counts, ExpertTrial, ShareTrial};
 use uneven::{errors, every_carrier};
@@ -220,13 +220,19 @@ struct Experts {
 }
 
 impl Experts {
-    /// The first is eager on a GPU, the second reads in place, and the others are relayed.
+    /// The first is eager on a GPU, the second reads in place, and the others are relayed. Every second groups its rows.
     fn each_kind(target: Target) -> impl Iterator<Item = Experts> {
         let (bruck, staged) =
             (Some(builtin("alltoall_bruck", 4)), Some((Form::Staged, Protocol::Ll)));
         let kinds = [(7, None, None), (70, None, None), (7, bruck, None), (7, None, staged)];
-        kinds.into_iter().map(move |(tokens, algorithm, way)| {
-            let trial = ExpertTrial::new(vec![tokens; 4], 8, 2, 8);
+        let layouts =
+            [RowLayout::BySender, RowLayout::ByExpert { alignment: 2 }].into_iter().cycle();
+        kinds.into_iter().zip(layouts).map(move |((tokens, algorithm, way), layout)| {
+            // Across hosts, the last kind brings its results back in two exchanges.
+            let crossing =
+                if way.is_some() { Crossing::SummedPerHost } else { Crossing::OncePerHost };
+            let trial =
+                ExpertTrial { layout, crossing, ..ExpertTrial::new(vec![tokens; 4], 8, 2, 8) };
             let rigs = target.rigs(4, trial.bytes(), way);
             let make = |()| experts::dispatchers(&rigs, &trial.config(), algorithm.as_ref());
             let dispatchers = [(); 2].map(make);
@@ -240,10 +246,11 @@ impl Experts {
     fn errors(&self, combine: impl Fn(usize, [Combine; 2]) -> Operation + Sync) -> Vec<String> {
         errors_of(&self.rigs, |rig| {
             let (rank, (dispatch, first)) = (rig.comm.rank(), self.trial.arguments(rig)?);
-            let second = Combine { handle: self.handles[rank].address(), ..first };
+            let second = changed(first, |it| it.handle = self.handles[rank].address());
             self.trial.fill(rig, 0)?;
             for handle in [first.handle, second.handle] {
-                let call = self.dispatchers[0][rank].dispatch(&Dispatch { handle, ..dispatch });
+                let call =
+                    self.dispatchers[0][rank].dispatch(&changed(dispatch, |it| it.handle = handle));
                 run(rig, &call).unwrap();
             }
             rig.comm.share(())?;
@@ -279,7 +286,7 @@ on_targets!(a_combine_of_empty_rows_is_still_a_call: cpu, lanes32, gpu);
 fn a_combine_of_empty_rows_is_still_a_call(target: Target) {
     let it = Experts::each_kind(target).next().unwrap();
     let of_width = |rank: usize, row_elements, call| {
-        it.dispatchers[0][rank].combine(&Combine { row_elements, ..call })
+        it.dispatchers[0][rank].combine(&changed(call, |it| it.row_elements = row_elements))
     };
     assert_eq!(it.errors(|rank, calls| of_width(rank, 0, calls[0])), [""; 4]);
     let found = it.errors(|rank, calls| of_width(rank, if rank == 2 { 0 } else { 8 }, calls[0]));
@@ -293,8 +300,8 @@ fn a_dispatch_of_too_many_tokens_is_not_answered_by_the_next(target: Target) {
         let found = errors_of(rigs, |rig| {
             let (dispatcher, (call, _)) = (&dispatchers[0][rig.comm.rank()], trial.arguments(rig)?);
             if rig.comm.rank() == 1 {
-                let tokens = call.tokens + 1;
-                enqueue(rig, &dispatcher.dispatch(&Dispatch { tokens, ..call })).unwrap_err();
+                enqueue(rig, &dispatcher.dispatch(&changed(call, |it| it.tokens += 1)))
+                    .unwrap_err();
             }
             trial.fill(rig, 0).and_then(|()| run(rig, &dispatcher.dispatch(&call)))
         });

@@ -2,10 +2,13 @@
 
 use super::*;
 use fastrand::Rng;
-use msccl_executor::{Combine, DataType, Dispatch, Dispatcher, DispatcherConfig, Error};
+use msccl_executor::Crossing;
+use msccl_executor::{Combine, DataType, Dispatch, Dispatcher, DispatcherConfig, Error, RowLayout};
 use msccl_harness::{Counts, ExpertTrial, ShareTrial, Turn};
 
-fn random_trial(
+pub(super) const BY_EXPERT: RowLayout = RowLayout::ByExpert { alignment: 1 };
+
+pub(super) fn random_trial(
     random: &mut Rng,
     ranks: usize,
     most_tokens: usize,
@@ -26,6 +29,12 @@ fn random_trial(
         applies_weights: random.bool(),
         is_irregular: random.bool(),
         offset: random.usize(..4) / 3,
+        layout: match random.bool() {
+            true => RowLayout::ByExpert { alignment: 1 << random.u32(..5) },
+            false => RowLayout::BySender,
+        },
+        moves_experts: random.bool(),
+        has_halves: random.bool(),
         ..ExpertTrial::new(tokens, hidden, top_k, experts)
     }
 }
@@ -43,7 +52,11 @@ pub(super) fn dispatchers(
 }
 
 /// Gives the elements that it checked.
-fn assert_experts(rigs: &[Rig], trial: &ExpertTrial, algorithm: Option<&Algorithm>) -> u64 {
+pub(super) fn assert_experts(
+    rigs: &[Rig],
+    trial: &ExpertTrial,
+    algorithm: Option<&Algorithm>,
+) -> u64 {
     let (dispatchers, mut all) =
         (dispatchers(rigs, &trial.config(), algorithm), Findings::default());
     let run = |rig: &Rig| {
@@ -108,7 +121,7 @@ fn a_late_rank_can_start_beside_its_waiting_peers(target: Target) {
 
 on_targets!(the_smallest_and_the_widest_shapes: cpu, lanes32, gpu);
 fn the_smallest_and_the_widest_shapes(target: Target) {
-    let rigs = target.rigs(2, 2 << 20, None);
+    let rigs = target.rigs(2, 8 << 20, None);
     for (tokens, hidden, top_k) in [
         ([0, 0], 8, 2),
         ([0, 1], 0, 1),
@@ -122,6 +135,8 @@ fn the_smallest_and_the_widest_shapes(target: Target) {
             ..ExpertTrial::new(tokens.into(), hidden, top_k, 600)
         };
         assert_experts(&rigs, &trial, None);
+        // A rank has more experts than the sort takes at once.
+        assert_experts(&rigs, &ExpertTrial { layout: BY_EXPERT, ..trial }, None);
     }
 }
 
@@ -175,7 +190,7 @@ fn replay(target: Target, options: &Options, trial: &ExpertTrial, replays: u64) 
             let mut findings = Findings::default();
             for salt in 0..replays {
                 trial.fill(rig, salt).and_then(|()| launch(0))?;
-                findings.add(trial.check(rig, salt)?);
+                findings.add(trial.check(rig, &dispatchers[rig.comm.rank()], salt)?);
                 shares.counts = uneven::random_counts(&mut random, ranks, MOST);
                 shares.fill(rig, salt).and_then(|()| launch(1))?;
                 findings.add(shares.check(rig, salt)?);
@@ -191,21 +206,19 @@ fn replay(target: Target, options: &Options, trial: &ExpertTrial, replays: u64) 
     }
 }
 
-fn replayed_trial(tokens: usize) -> ExpertTrial {
+/// The first groups its rows, moves its experts in each replay, and makes its calls in halves.
+fn replayed_trials(tokens: usize) -> [ExpertTrial; 2] {
     let trial = ExpertTrial::new(vec![tokens, 0, tokens / 2, 1], 136, 4, 10);
-    ExpertTrial { scale_bytes: 8, applies_weights: true, is_irregular: true, ..trial }
+    let trial = ExpertTrial { scale_bytes: 8, applies_weights: true, is_irregular: true, ..trial };
+    let layout = RowLayout::ByExpert { alignment: 4 };
+    [ExpertTrial { layout, moves_experts: true, has_halves: true, ..trial.clone() }, trial]
 }
 
 on_targets!(a_graph_replays_with_new_routing: lanes32, gpu);
 fn a_graph_replays_with_new_routing(target: Target) {
     let options = changed(target.options(None), |it| it.first_round = (1 << 32) - 10);
-    for tokens in [20, 40] {
-        replay(
-            target,
-            &options,
-            &replayed_trial(tokens),
-            if target.is_emulated() { 2 } else { 20 },
-        );
+    for trial in [20, 40].into_iter().flat_map(replayed_trials) {
+        replay(target, &options, &trial, if target.is_emulated() { 2 } else { 20 });
     }
 }
 
@@ -221,8 +234,8 @@ on_targets!(soak: gpu);
 /// calls on each of two schedules, with tokens few enough to go eagerly or with more.
 fn soak(target: Target) {
     let options = changed(target.options(None), |it| it.jitter = true);
-    for tokens in [20, 150] {
-        replay(target, &options, &replayed_trial(tokens), gpu::soak_calls() as u64 / 40);
+    for trial in [20, 150].into_iter().flat_map(replayed_trials) {
+        replay(target, &options, &trial, gpu::soak_calls() as u64 / 40);
     }
 }
 
@@ -279,6 +292,36 @@ fn assert_faults_are_named(target: Target, tokens: usize) {
             "{found:?}"
         );
     }
+    let moved = ExpertTrial { moves_experts: true, ..trial.clone() };
+    for slot in [4, -1] {
+        let found = errors(target, &moved, |rig, dispatch, _| {
+            let (driver, second_expert) = (rig.comm.device().driver(), dispatch.slots.unwrap() + 4);
+            // SAFETY: the table is in the rig's buffer.
+            (rig.comm.rank() == 1)
+                .then(|| unsafe { driver.write(second_expert, &i32::to_ne_bytes(slot)) }.unwrap());
+        });
+        assert!(
+            found[1].contains("of rank 1 names expert 1, whose entry in the table is no slot"),
+            "{found:?}"
+        );
+    }
+    let grouped = ExpertTrial { layout: RowLayout::ByExpert { alignment: 16 }, ..trial.clone() };
+    let needed = (5 + tokens).next_multiple_of(16);
+    let with_room = |rows| {
+        move |_: &Rig, dispatch: &mut Dispatch, combine: &mut Combine| {
+            (dispatch.grouped_rows, combine.grouped_rows) = (Some(rows), Some(rows));
+        }
+    };
+    assert_eq!(errors(target, &grouped, with_room(needed)), ["", ""]);
+    let found = errors(target, &grouped, with_room(needed - 1));
+    let lacks = format!(
+        "get at least {needed} rows with their padding, and it has room for {}",
+        needed - 1
+    );
+    assert!(found.iter().all(|it| it.contains(&lacks)), "{found:?}");
+    let found = errors(target, &grouped, |_, _, combine| combine.grouped_rows = Some(3));
+    assert!(found.iter().all(|it| it.contains("is not that of a dispatch of its")), "{found:?}");
+
     let found = errors(target, &trial, |_, _, combine| combine.tokens = 4);
     assert!(
         found[0].starts_with("the handle of rank 0 is not that of a dispatch of its 4 tokens"),
@@ -295,7 +338,19 @@ fn assert_faults_are_named(target: Target, tokens: usize) {
 fn bad_arguments_are_refused() {
     let trial = ExpertTrial::new(vec![5], 8, 2, 2);
     type Spoil = fn(&Rig, &mut Dispatch, &mut Combine);
-    let cases: [(Spoil, &str); 6] = [
+    let cases: [(Spoil, &str); 9] = [
+        (
+            |_, it, _| it.slots = Some(0),
+            "dispatch: the slots cannot be at 0x0, which is no address",
+        ),
+        (
+            |_, it, _| it.received_offsets = Some(8),
+            "dispatch: it has offsets, and its dispatcher does not group by expert",
+        ),
+        (
+            |_, _, it| it.grouped_rows = Some(5),
+            "combine: it has grouped rows, and its dispatcher does not group by expert",
+        ),
         (|_, it, _| it.tokens = 6, "dispatch: the tokens must be 0 to 5, not 6"),
         (|_, it, _| it.row_bytes = 17, "dispatch: the bytes of a row must be 0 to 16, not 17"),
         (|_, it, _| it.handle = 0, "dispatch: the handle cannot be at 0x0, which is no address"),
@@ -312,11 +367,16 @@ fn bad_arguments_are_refused() {
     let ([one, other], config) =
         ([(); 2].map(|()| Target::Cpu.rigs(1, trial.bytes(), None).remove(0)), trial.config());
     for (config, expected) in [
-        (DispatcherConfig { top_k: 0, ..config }, "top-k must be 1 to 512, not 0"),
-        (DispatcherConfig { id_type: DataType::F32, ..config }, "ids are i32 or i64, not f32"),
+        (changed(config, |it| it.top_k = 0), "top-k must be 1 to 512, not 0"),
+        (changed(config, |it| it.id_type = DataType::F32), "ids are i32 or i64, not f32"),
         (
-            DispatcherConfig { max_tokens: 1 << 30, max_row_bytes: 1 << 22, ..config },
+            changed(config, |it| (it.max_tokens, it.max_row_bytes) = (1 << 30, 1 << 22)),
             "past the limit",
+        ),
+        (changed(config, |it| it.slots_per_rank = Some(1)), "the slots of a rank must be 2 to"),
+        (
+            changed(config, |it| it.layout = RowLayout::ByExpert { alignment: 24 }),
+            "a power of two up to 65536, not 24",
         ),
     ] {
         let error = Dispatcher::new(&one.comm, &config).unwrap_err().to_string();
@@ -325,4 +385,67 @@ fn bad_arguments_are_refused() {
     let error =
         trial.run_checked(&other, &Dispatcher::new(&one.comm, &config).unwrap(), 0).unwrap_err();
     assert_eq!(error.to_string(), "the dispatcher was made for another communicator");
+}
+
+#[test]
+fn sums_per_host_cannot_take_the_weights_of_the_tokens() {
+    let trial = ExpertTrial::new(vec![5], 8, 2, 2);
+    let trial = ExpertTrial { crossing: Crossing::SummedPerHost, applies_weights: true, ..trial };
+    let found = errors(Target::Cpu, &trial, |_, _, _| {});
+    assert!(found[0].contains("weight them before, or group them by expert"), "{found:?}");
+}
+
+on_targets!(the_most_grouped_rows_suffice_and_can_be_needed: cpu, lanes32, gpu);
+/// Every token names both experts of rank 0, and each group then has one row in its last 4.
+fn the_most_grouped_rows_suffice_and_can_be_needed(target: Target) {
+    let layout = RowLayout::ByExpert { alignment: 4 };
+    let trial = ExpertTrial { layout, ..ExpertTrial::new(vec![3; 3], 8, 2, 6) };
+    let with_room = |less: usize| {
+        errors(target, &trial, |rig, dispatch, combine| {
+            let ids = [0i32, 1].repeat(3);
+            // SAFETY: the ids are in the rig's buffer.
+            unsafe {
+                rig.comm.device().driver().write(dispatch.sent.ids, bytemuck::cast_slice(&ids))
+            }
+            .unwrap();
+            dispatch.grouped_rows = (less != 0).then_some(24 - less);
+            combine.grouped_rows = dispatch.grouped_rows;
+        })
+    };
+    assert_eq!(
+        dispatchers(&target.rigs(3, 0, None), &trial.config(), None)[0].most_grouped_rows(),
+        24
+    );
+    assert_eq!(with_room(0), [""; 3]);
+    assert!(with_room(1)[0].starts_with("the experts of rank 0 get at least 24 rows"));
+}
+
+on_targets!(a_stream_goes_on_between_the_halves_of_a_call: stand_in, gpu);
+/// Rank 1 comes only when rank 0's stream has drained, which it could not if the first half held it.
+fn a_stream_goes_on_between_the_halves_of_a_call(target: Target) {
+    let trial = ExpertTrial { has_halves: true, ..ExpertTrial::new(vec![40; 2], 64, 2, 4) };
+    let rigs = target.rigs(2, trial.bytes(), None);
+    let (dispatchers, drained) =
+        (dispatchers(&rigs, &trial.config(), None), std::sync::Barrier::new(2));
+    let run = |rig: &Rig| {
+        let (dispatcher, (dispatch, _)) = (&dispatchers[rig.comm.rank()], trial.arguments(rig)?);
+        // SAFETY: the operations are on the rig's buffers.
+        let enqueue = |call| unsafe { rig.comm.enqueue(&call, rig.stream.stream()) };
+        trial.fill(rig, 0)?;
+        rig.comm.share(())?;
+        (rig.comm.rank() == 1).then(|| drained.wait());
+        enqueue(dispatcher.dispatch(&dispatch)).and_then(|()| rig.stream.synchronize())?;
+        (rig.comm.rank() == 0).then(|| drained.wait());
+        enqueue(dispatcher.wait(dispatch.handle))?;
+        let again = enqueue(dispatcher.wait(dispatch.handle)).unwrap_err().to_string();
+        assert!(
+            again.starts_with("wait: this dispatcher has no send-only call under way"),
+            "{again}"
+        );
+        trial.calls(rig, dispatcher, Turn::Combine)?.run()?;
+        trial.check(rig, dispatcher, 0)
+    };
+    for findings in on_each(&rigs, run).unwrap() {
+        assert_eq!((findings.first, findings.checked > 0), (None, true));
+    }
 }

@@ -9,6 +9,7 @@ mod corpus;
 mod disagreements;
 mod emulated;
 mod experts;
+mod experts_across_hosts;
 mod faults;
 mod fences;
 mod fnuz;
@@ -175,9 +176,9 @@ impl Target {
     }
 }
 
-fn changed(mut options: Options, change: impl FnOnce(&mut Options)) -> Options {
-    change(&mut options);
-    options
+fn changed<T>(mut value: T, change: impl FnOnce(&mut T)) -> T {
+    change(&mut value);
+    value
 }
 
 fn builtin(name: &str, ranks: usize) -> Algorithm {

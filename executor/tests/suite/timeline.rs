@@ -2,7 +2,7 @@
 //! CUDA's manual would let it overlap.
 
 use msccl_devices::{Handle, RecordNode, Stream};
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 
 /// How many of the device's first launches are sure to have ended.
 type Seen = usize;
@@ -30,6 +30,8 @@ enum Position {
 pub struct Timeline {
     /// By stream or event.
     positions: HashMap<usize, Position>,
+    /// Those that have been in a capture.
+    streams: BTreeSet<usize>,
     graphs: Vec<Vec<Node>>,
     pub launches: usize,
     /// Launches that were not sure to follow the one before.
@@ -100,6 +102,11 @@ impl Timeline {
             (Position::Captured(graph, one), Position::Captured(same, other)) if graph == same => {
                 Position::Captured(graph, [one, other].concat())
             }
+            // The stream joins the capture.
+            (captured @ Position::Captured(..), Position::Live(_)) => {
+                self.streams.insert(name(stream));
+                captured
+            }
             _ => panic!("a wait crosses the border of a capture"),
         };
         self.positions.insert(name(stream), joined);
@@ -125,12 +132,32 @@ impl Timeline {
 
     pub fn begin_capture(&mut self, stream: Stream) {
         self.positions.insert(name(stream), Position::Captured(self.graphs.len(), Vec::new()));
+        self.streams.insert(name(stream));
         self.graphs.push(Vec::new());
     }
 
     pub fn end_capture(&mut self, stream: Stream) -> Handle {
         let graph = self.capture_id(stream).expect("no capture");
-        self.positions.insert(name(stream), Position::Live(0));
+        let Position::Captured(_, mut awaited) = self.position(name(stream)) else {
+            unreachable!()
+        };
+        let mut unjoined: BTreeSet<_> = (0..self.graphs[graph].len()).collect();
+        while let Some(node) = awaited.pop() {
+            if unjoined.remove(&node) {
+                awaited.extend(&self.graphs[graph][node].after);
+            }
+        }
+        let is_launch =
+            |&node: &usize| matches!(self.graphs[graph][node].step, Step::Launch { .. });
+        assert!(
+            !unjoined.iter().any(is_launch),
+            "a stream was forked in a capture, and not joined"
+        );
+        for stream in &self.streams {
+            if matches!(self.positions[stream], Position::Captured(it, _) if it == graph) {
+                self.positions.insert(*stream, Position::Live(0));
+            }
+        }
         graph
     }
 

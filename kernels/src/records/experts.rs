@@ -6,13 +6,11 @@ use std::fmt::Write;
 
 records! {
     formulas {
-        /// The words of a dispatch's handle: its label, its stamp, the rows sent to each rank, the rows
-        /// received from each, what an eager combine adds to the rows at each, and then a [`ChoiceRow`]
-        /// for each choice.
-        handle_sent(rank) = 2 + rank;
-        handle_received(ranks, rank) = 2 + ranks + rank;
-        handle_row_offset(ranks, rank) = 2 + 2 * ranks + rank;
-        handle_choices(ranks) = 2 + 3 * ranks;
+        /// The words of a dispatch's handle: its label, its stamp, the rows received from each rank, what an
+        /// eager combine adds to the rows at each, and then a [`ChoiceRow`] for each choice.
+        handle_received(rank) = 2 + rank;
+        handle_row_offset(ranks, rank) = 2 + ranks + rank;
+        handle_choices(ranks) = 2 + 2 * ranks;
     }
     constants {
         /// A handle's label has the number of its dispatcher above its count of tokens.
@@ -34,14 +32,15 @@ records! {
         /// The part of a row that a warp dispatches at once.
         SEGMENT_BYTES: u32 = 2048;
 
-        /// Rows go straight to their experts' ranks.
-        DISPATCH_DIRECT: u32 = 0;
-        /// They go to this rank's workspace, in a stretch for each rank.
-        DISPATCH_PACK: u32 = 1;
-        /// The rows that a handle counts are copied within this rank.
-        DISPATCH_COPY: u32 = 2;
-        /// Rows go through the rings to their experts' ranks.
-        DISPATCH_EAGER: u32 = 3;
+        /// An id that names no expert has none.
+        NO_SLOT: u32 = u32::MAX;
+
+        /// Each key gets a stretch with room for all rows.
+        SORT_PACK: u32 = 0;
+        /// Each key's rows follow those of the key before, at the next multiple of the alignment.
+        SORT_GROUP: u32 = 1;
+        /// The rows keep their order, and their ids and weights are copied as they are.
+        SORT_COPY: u32 = 2;
 
         /// A token names no expert.
         CAUSE_EXPERT: u32 = 18;
@@ -49,6 +48,10 @@ records! {
         CAUSE_HANDLE: u32 = 19;
         /// The peer combines with the handle of another dispatch. The details are the two stamps.
         CAUSE_OTHER_DISPATCH: u32 = 20;
+        /// The table gives a token's expert no slot.
+        CAUSE_SLOT: u32 = 21;
+        /// Rows that are grouped by expert do not fit. The details are the rows needed so far, and the room.
+        CAUSE_GROUPED_ROWS: u32 = 22;
     }
 
     /// Where the rings of a one-hop call lie in a half, on every rank. Each kind of part follows by rank.
@@ -72,9 +75,64 @@ records! {
     }
 
     /// Where one of a token's choices went. After a pack, the row counts from this rank's first there.
+    /// After rows are grouped, `rank` is the local expert.
     ChoiceRow {
         rank: u32,
         row: u32,
+    }
+
+    /// A *slot* is a place for an expert. Slots are numbered through all ranks, and each rank has equally many.
+    ExpertSlots {
+        /// A slot for each expert. If it is zero, an expert's slot is its id.
+        table: u64,
+        experts: u32,
+        count: u32,
+    }
+
+    /// A row's keys are its slots, divided by `key_slots`. Every address but those of the arrays may be zero.
+    SortLaunch {
+        launch: Launch,
+        from: Fields,
+        from_strides: Fields,
+        to: Fields,
+        to_strides: Fields,
+        /// Of `to`, and zero for a part that is not written.
+        widths: Fields,
+        slots: ExpertSlots,
+        /// A count for each rank, which add up to the rows. Without it there are `tokens`.
+        row_counts: u64,
+        /// The rows of `from`, in the order in which they are taken.
+        order: u64,
+        /// The rank whose token each row is, at the stride of the ids. Without `from_senders` it is this one.
+        from_senders: u64,
+        to_senders: u64,
+        /// These get each key's rows and its first row, and the offsets also the end.
+        counts: u64,
+        offsets: u64,
+        /// These get a [`ChoiceRow`] for each choice, how many rows there were, and the row that went to each place.
+        choices: u64,
+        sorted_rows: u64,
+        sources: u64,
+        /// It gets the label and the stamp.
+        handle: u64,
+        label: u64,
+        mode: u32,
+        tokens: u32,
+        /// The most rows of `from`, and those of `to`. A pack has room for each key's.
+        rows: u32,
+        room: u32,
+        top_k: u32,
+        id_bytes: u32,
+        keys: u32,
+        key_slots: u32,
+        by_key_slots: Divisor,
+        by_top_k: Divisor,
+        /// Counts and choices call key `k` by the number `first_index + k * index_stride`, which for a pack is a rank.
+        first_index: u32,
+        index_stride: u32,
+        /// A power of two.
+        alignment: u32,
+        unused: u32,
     }
 
     DispatchLaunch {
@@ -83,10 +141,9 @@ records! {
         to: Fields,
         /// Zero for a part that the call lacks.
         widths: Fields,
-        /// From row to row: of `from` in a copy, and otherwise of `to`. The other has no gaps.
-        strides: Fields,
         /// For each part of `to`, as the peer offsets of a `Launch`.
         peer_offsets: Fields,
+        slots: ExpertSlots,
         /// May be zero.
         counts: u64,
         handle: u64,
@@ -96,17 +153,15 @@ records! {
         max_tokens: u32,
         capacity: u32,
         top_k: u32,
-        experts: u32,
-        rank_experts: u32,
+        rank_slots: u32,
         id_bytes: u32,
-        mode: u32,
         /// The segments or the packets of a row, and those of a row and its scales together.
         row_segments: u32,
         segments: u32,
         by_segments: Divisor,
         by_top_k: Divisor,
-        by_rank_experts: Divisor,
-        /// A power of two with so many bits is room for the ranks that are taken at once, and for 8.
+        by_rank_slots: Divisor,
+        /// A power of two with so many bits is room for all ranks, and for 8.
         rank_bits: u32,
         unused: u32,
         by_max_tokens: Divisor,
@@ -121,8 +176,13 @@ records! {
         label: u64,
         /// For each rank, what to add to the rows of its choices. Zero if it is direct.
         starts: u64,
-        /// May be zero.
+        /// A weight for each choice, or else one for each row of the results. Both may be zero.
         weights: u64,
+        row_weights: u64,
+        /// A [`ChoiceRow`] for each choice, whose ranks are below `keys`.
+        choices: u64,
+        /// If it is not zero, it has the count of tokens, and `tokens` is the most.
+        token_count: u64,
         row_bytes: u64,
         /// The rows that the terms are read from, and the bytes from one to the next.
         rows: u32,
@@ -138,7 +198,7 @@ records! {
         parts: u32,
         group_tokens: u32,
         rings: PairRings,
-        unused: u32,
+        keys: u32,
         /// The rest is for an eager one, as in a [`DispatchLaunch`].
         row_packets: u32,
         max_tokens: u32,

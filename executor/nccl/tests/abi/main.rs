@@ -65,6 +65,7 @@ checks! {
     counts_on_the_device_are_right: 3 as threads, processes;
     a_loaded_all_to_all_carries_uneven_shares: 4 as threads, processes;
     tokens_go_to_their_experts_and_back: 3 as threads, processes;
+    rows_by_expert_follow_a_table_in_two_halves: 3 as threads, processes;
     passing_the_capacity_is_an_error: 1 as threads;
     ops_and_types_have_their_numbers: 2 as processes;
     a_loaded_schedule_runs: 3 as threads, processes;

@@ -87,6 +87,43 @@ CHECK(tokens_go_to_their_experts_and_back) {
   OK(ncclCommDestroy(comm));
 }
 
+// Each rank has two slots. The table puts expert 0 in rank 2's second and expert 1 in its first.
+CHECK(rows_by_expert_follow_a_table_in_two_halves) {
+  enum { TOKENS = 2, ROWS = 12 };
+  const ncclComm_t comm = join(rank, ranks);
+  const mscclDispatcherConfig_t config = {sizeof config, TOKENS, 0, 4, 0, 2, 2, ncclInt32};
+  mscclDispatcherOptions_t layout = {.size = sizeof layout, .slotsPerRank = 2, .alignment = 4, .crossing = mscclSummedPerHost};
+  mscclDispatcher_t dispatcher;
+  size_t handle_bytes;
+  OK(mscclDispatcherCreateWith(&config, &layout, comm, &dispatcher, &handle_bytes));
+  void* handle = malloc(handle_bytes);
+
+  const int32_t slots[2] = {5, 4}, ids[TOKENS][2] = {{0, 1}, {-1, 0}};
+  const float tokens[TOKENS] = {10 + rank, 20 + rank}, weights[TOKENS][2] = {{2, 4}, {8, 0.5}};
+  float rows[ROWS], row_weights[ROWS], sums[TOKENS];
+  int64_t counts[2], offsets[3];
+  mscclExpertOptions_t options = {sizeof options, slots, rank == 2 ? ROWS : 0, offsets, 1};
+  OK(mscclDispatchWith(tokens, NULL, ids, *weights, TOKENS, 4, 0, rows, NULL, NULL, row_weights, counts, handle, &options, dispatcher, comm, NULL));
+  OK(mscclDispatcherWait(handle, dispatcher, comm, NULL));
+  if (rank == 2) {
+    const float expected[ROWS] = {10, 11, 12, 0, 10, 20, 11, 21, 12, 22, 0, 0}, weighted[ROWS] = {4, 4, 4, 0, 2, 0.5, 2, 0.5, 2, 0.5, 0, 0};
+    EACH(row, ROWS) EXPECT(rows[row] == expected[row] && row_weights[row] == weighted[row]);
+    EXPECT(counts[0] == 3 && counts[1] == 6 && offsets[0] == 0 && offsets[1] == 4 && offsets[2] == ROWS);
+  } else {
+    EXPECT(counts[0] == 0 && counts[1] == 0 && offsets[2] == 0);
+  }
+  OK(mscclCombineWith(rows, row_weights, sums, TOKENS, 1, ncclFloat, handle, &options, dispatcher, comm, NULL));
+  OK(mscclDispatcherWait(handle, dispatcher, comm, NULL));
+  EXPECT(sums[0] == 6 * tokens[0] && sums[1] == tokens[1] / 2);
+
+  FAILS(mscclDispatcherWait(handle, dispatcher, comm, NULL), ncclInvalidArgument, "no send-only call under way");
+  options.size--;
+  FAILS(mscclCombineWith(rows, NULL, sums, TOKENS, 1, ncclFloat, handle, &options, dispatcher, comm, NULL), ncclInvalidArgument, "`options.size` is");
+  layout.crossing = 3;
+  FAILS(mscclDispatcherCreateWith(&config, &layout, comm, &dispatcher, &handle_bytes), ncclInvalidArgument, "which is no mscclCrossing_t");
+  OK(ncclCommDestroy(comm));
+}
+
 CHECK(passing_the_capacity_is_an_error) {
   const ncclComm_t comm = join(rank, ranks);
   int in[5] = {1, 2, 3, 4, 5}, out[5] = {0};

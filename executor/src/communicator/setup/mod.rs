@@ -209,6 +209,7 @@ fn build(mut bootstrap: Bootstrap, device: &Device, options: &Options) -> Result
         let world = World {
             rank,
             ranks,
+            nodes: fabric.nodes,
             device: device.clone(),
             options: options.clone(),
             interrupt: interrupt.clone(),

@@ -94,7 +94,7 @@ impl Faults {
                     ),
                 });
             }
-            CAUSE_CAPACITY..=CAUSE_OTHER_DISPATCH => {
+            CAUSE_CAPACITY..=CAUSE_GROUPED_ROWS => {
                 let (call, [one, other]) = (self.noted_call(), [detail as i64, more_detail as i64]);
                 let problem = match cause {
                     CAUSE_CAPACITY => format!(
@@ -107,6 +107,12 @@ impl Faults {
                     CAUSE_EXPERT => {
                         format!("token {one} of rank {rank} names {other}, which is no expert")
                     }
+                    CAUSE_SLOT => format!(
+                        "token {one} of rank {rank} names expert {other}, whose entry in the table is no slot"
+                    ),
+                    CAUSE_GROUPED_ROWS => format!(
+                        "the experts of rank {rank} get at least {one} rows with their padding, and it has room for {other}"
+                    ),
                     CAUSE_OTHER_DISPATCH => format!(
                         "the handle of rank {peer} is from {} dispatch than that of rank {rank}",
                         if one < other { "an earlier" } else { "a later" }

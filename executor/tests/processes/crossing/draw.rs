@@ -4,6 +4,7 @@ use super::{Hosts, PROCESSES, Target, schedules};
 use fastrand::Rng;
 use msccl_compiler::{Collective, CollectiveKind, Form, Placement, Protocol, Rank, Shape};
 use msccl_executor::{Algorithm, DataType, ReduceOp, Scalar};
+use msccl_executor::{Crossing, RowLayout};
 use msccl_harness::{Counts, ExpertTrial, Memory, ShareTrial, Trial};
 
 /// The most calls in a batch.
@@ -84,11 +85,16 @@ impl Job {
             .map(|(form, protocol)| (form, if target == Target::Cpu { Simple } else { protocol }));
         // With several hosts, the first has two ranks, so that forms and protocols still matter.
         let ranks = random.usize(if hosts == Hosts::One { 2 } else { 3 }..=PROCESSES);
-        let ranks = if takes_turns(number) { PROCESSES } else { ranks };
+        let forwards = hosts == Hosts::Several && number.is_multiple_of(4);
+        let ranks = if takes_turns(number) || forwards { PROCESSES } else { ranks };
         let mut hosts: Vec<_> = (0..ranks)
             .map(|rank| if hosts == Hosts::One || rank < 2 { 0 } else { random.usize(1..=2) })
             .collect();
         random.shuffle(&mut hosts);
+        // Only nodes of several ranks pass tokens on.
+        if forwards {
+            hosts = vec![0, 0, 1, 1];
+        }
         let ranks_in_process = [PROCESSES, 1, 2][number as usize % 3];
         // Of each eight jobs, the first in the direct form must fall back, and the second must not.
         let reach = match number % 8 {
@@ -123,6 +129,12 @@ impl Job {
 
     fn ranks(&self) -> usize {
         self.processes.len()
+    }
+
+    /// The ranks of a node: a run of them on one host, as long as all the others.
+    fn node_ranks(&self) -> usize {
+        let fits = |&size: &usize| self.hosts.chunks(size).all(|it| it == vec![it[0]; size]);
+        (1..=self.ranks()).rfind(fits).unwrap_or(1)
     }
 
     pub fn batches(&self, target: Target) -> Vec<Batch> {
@@ -167,6 +179,14 @@ impl Drawer<'_> {
             }
             // Only a small capacity lets shares have LL rings.
             (Form::Staged, Protocol::Ll) => return alone(Call::Shares(shares)),
+            (Form::Staged, _) if self.job.number % 8 == 4 => {
+                let (layout, crossing) =
+                    (RowLayout::ByExpert { alignment: 4 }, Crossing::SummedPerHost);
+                return alone(Call::Experts(
+                    ExpertTrial { layout, crossing, has_halves: true, ..self.experts() },
+                    None,
+                ));
+            }
             _ => return None,
         };
         let placements = vec![pick(&mut self.random, &Placement::ALL); ranks];
@@ -284,10 +304,19 @@ impl Drawer<'_> {
         let mut tokens = vec![pick(random, &[5, 32, 70]); ranks];
         tokens[1..].iter_mut().for_each(|it| *it = random.usize(..=*it));
         let (hidden, top_k) = (pick(random, &[8, 33, 256]), pick(random, &[1, 2, 8]));
+        let layout = pick(random, &[RowLayout::BySender, RowLayout::ByExpert { alignment: 8 }]);
+        let crossing =
+            pick(random, &[Crossing::OncePerHost, Crossing::SummedPerHost, Crossing::OncePerRank]);
         ExpertTrial {
+            layout,
+            crossing,
+            node_ranks: self.job.node_ranks(),
+            moves_experts: random.bool(),
+            has_halves: random.bool(),
             scale_bytes: pick(random, &[0, 8]),
             dtype: pick(random, &[DataType::Bf16, DataType::F32]),
-            applies_weights: random.bool(),
+            applies_weights: random.bool()
+                && (crossing != Crossing::SummedPerHost || layout != RowLayout::BySender),
             is_irregular: random.bool(),
             ..ExpertTrial::new(tokens, hidden, top_k, random.usize(1..=4 * ranks))
         }

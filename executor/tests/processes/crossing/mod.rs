@@ -71,8 +71,8 @@ impl Target {
         match mechanism {
             Simple | Direct | Fallback | Substitute | SeveralTiles => true,
             NewPeers | SimpleSend | SimpleShare | Relay | PackedDispatch | RelayedCombine => true,
-            GroupAsAllToAll => true,
-            Network => !is_one_host,
+            GroupAsAllToAll | RowsByExpert | TwoHalves => true,
+            Network | ForwardedTokens | SumsPerHost => !is_one_host,
             ZeroCopy => !is_one_host && !is_gpu,
             Ll | Ll128 | GeneralKernel | HostMemory | FlowsInTurn => is_gpu,
             Gate | SendGate | SendsByWarps => is_gpu,

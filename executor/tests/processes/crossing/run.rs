@@ -49,7 +49,9 @@ impl<'a> Banked<'a> {
     fn check(&self, salt: u64) -> Result<Findings> {
         match self.call {
             Call::Even(trial, by_rank) => self.rig().check(&self.own(trial, by_rank), salt),
-            Call::Experts(trial, _) => trial.check(self.rig(), salt),
+            Call::Experts(trial, _) => {
+                trial.check(self.rig(), self.dispatcher.as_ref().unwrap(), salt)
+            }
             Call::Shares(it) | Call::Transfers(it) | Call::PendingSends(it) => {
                 it.check(self.rig(), salt)
             }

@@ -361,12 +361,13 @@ fn experts(gpus: &[Device], tokens: usize) {
     let (rigs, trial) = (rigs_of(gpus, None), ExpertTrial::new(vec![tokens; gpus.len()], 64, 2, 6));
     let dispatchers = on_each(&rigs, |rig| Dispatcher::new(&rig.comm, &trial.config())).unwrap();
     twice(&rigs, |rig, salt| {
-        let call = |turn| trial.calls(rig, &dispatchers[rig.comm.rank()], turn)?.run();
+        let dispatcher = &dispatchers[rig.comm.rank()];
+        let call = |turn| trial.calls(rig, dispatcher, turn)?.run();
         trial.fill(rig, salt).and_then(|()| call(Turn::Dispatch))?;
         // This reads the rows as the experts would, before the combine's handshake can order anything.
         // Its findings mean nothing yet.
-        trial.check(rig, salt)?;
-        call(Turn::Combine).and_then(|()| trial.check(rig, salt))
+        trial.check(rig, dispatcher, salt)?;
+        call(Turn::Combine).and_then(|()| trial.check(rig, dispatcher, salt))
     });
 }
 

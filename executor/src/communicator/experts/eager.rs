@@ -3,7 +3,7 @@
 //! That spares the fence, and the hops in which ranks tell each other that their arrays are ready and
 //! have been read. It costs a copy, so it pays only while the rows are few.
 
-use super::experts::handle_list;
+use super::handle_list;
 use crate::experts::ExpertShape;
 use msccl_kernels::records::*;
 use msccl_wiring::{Budget, Grid, OVERLAPPING_THREADS};
@@ -74,7 +74,6 @@ impl Eager {
         let segments = row_segments + self.packets(call.widths.scales);
         let grid = self.grid(segments, (1, 0), self.max_tokens * self.top_k);
         let call = DispatchLaunch {
-            mode: DISPATCH_EAGER,
             row_segments,
             segments,
             by_segments: Divisor::of(segments),
