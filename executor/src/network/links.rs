@@ -35,6 +35,8 @@ const ITEMS_ALONE: usize = 32 << 10;
 pub struct Traffic {
     /// All that it has sent, with flags, credits and heartbeats.
     pub messages: u64,
+    /// Those of the messages, without their envelopes.
+    pub bytes: u64,
     /// The data among that which has left as one-sided puts.
     pub put_bytes: u64,
     pub connections: Vec<usize>,
@@ -49,6 +51,7 @@ struct Link {
     connection: Option<usize>,
     /// The next message.
     items: Vec<u8>,
+    sent_bytes: u64,
     body: Option<(Place, Range<Address>)>,
     sent: u64,
     delivered: u64,
@@ -296,9 +299,11 @@ impl Links {
             postcard::to_slice(&envelope, &mut room).expect("an envelope is a few numbers");
         let tag =
             tags::tag(&self.signer, link.rank, [envelope, &link.items], body.end - body.start);
+        link.sent_bytes += link.items.len() as u64 + (body.end - body.start);
         let header = [&tag[..], envelope, &link.items];
         match put.zip(self.mailbox.gpu_slots) {
             Some(((place, bytes), slots)) => {
+                link.sent_bytes += bytes.end - bytes.start;
                 self.put_bytes += bytes.end - bytes.start;
                 // SAFETY: the caller of `send` vouches for both ranges.
                 unsafe {
@@ -532,6 +537,7 @@ impl Links {
     pub fn traffic(&self) -> Traffic {
         Traffic {
             messages: self.links.iter().map(|it| it.sent).sum(),
+            bytes: self.links.iter().map(|it| it.sent_bytes).sum(),
             put_bytes: self.put_bytes,
             announced: 0,
             connections: self.links.iter().map(|it| it.rank).collect(),

@@ -71,8 +71,8 @@ impl Target {
         match mechanism {
             Simple | Direct | Fallback | Substitute | SeveralTiles => true,
             NewPeers | SimpleSend | SimpleShare | Relay | PackedDispatch | RelayedCombine => true,
-            GroupAsAllToAll => true,
-            Network => !is_one_host,
+            GroupAsAllToAll | RowsByExpert | TwoHalves => true,
+            Network | ForwardedTokens | SumsPerHost => !is_one_host,
             // A real GPU has it only with an RDMA port, and `gpu_direct` has the tests for that.
             GpuDirect => !is_one_host && self != Target::Gpu,
             NetworkLl => !is_one_host && is_gpu,
