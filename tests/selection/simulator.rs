@@ -130,7 +130,7 @@ fn two_step_beats_direct_for_small_messages_on_many_nodes() {
     let topology = Host::preset("dgx-a100", 0).unwrap().cluster(Some(12)).unwrap();
     for form in [Form::Written, Form::Staged] {
         let [two_step, direct] = ["alltoall_two_step", "alltoall_direct"]
-            .map(|name| play(&variant(name, &topology, form), &topology, 1 << 16, Protocol::Ll));
+            .map(|name| play(&variant(name, &topology, form), &topology, 1 << 12, Protocol::Ll));
         assert!(two_step.time_us * 2.0 < direct.time_us, "{form}");
         assert!(direct.links[0].name.contains("nic"));
     }

@@ -100,13 +100,15 @@ fn uneven_calls_get_the_routes_that_suit_their_samples() {
     };
     let job = job_of((16, 2), |rank| vec![uneven(&[1], shares(rank))]);
     // They cost much only where all data passes through host memory.
-    let staged = ("NCCL_NET_GDR_LEVEL", "LOC");
-    let (record, folder) =
-        (job.path().display(), job.path().join("schedules").display().to_string());
-    let advice = json(&[staged], &format!("advise {record} --topology dgx-h100 -o {folder}"));
-    let line = format!("simulate alltoallv --topology dgx-h100:2 --counts {record}");
-    let [before, after] = ["", &folder]
-        .map(|it| json(&[staged, ("MSCCL_ALGO_DIR", it)], &line)["results"][0].clone());
+    let machines = tempfile::tempdir().unwrap();
+    let staged = machines.path().join("staged.toml").display().to_string();
+    let preset = include_str!("../../../topology/src/presets/dgx-h100.toml");
+    std::fs::write(&staged, preset.replace("gpu_direct = true", "")).unwrap();
+    let (advice, folder) = advised(&job, &staged);
+    let line =
+        format!("simulate alltoallv --topology {staged}:2 --counts {}", job.path().display());
+    let [before, after] =
+        ["", &folder].map(|it| json(&[("MSCCL_ALGO_DIR", it)], &line)["results"][0].clone());
     let entry = &advice["entries"][0];
     assert_eq!(
         (&entry["predicted_us"], &entry["best"]["time_us"]),
@@ -122,8 +124,8 @@ fn uneven_calls_get_the_routes_that_suit_their_samples() {
     let beside_even = job_of((16, 2), |rank| {
         vec![uneven(&[1], shares(rank)), super::entry("alltoall", 4 << 20, 1, [(1, 1)])]
     });
-    let line = format!("advise {} --topology dgx-h100 --top 1", beside_even.path().display());
-    let advice = json(&[staged], &line);
+    let line = format!("advise {} --topology {staged} --top 1", beside_even.path().display());
+    let advice = json(&[], &line);
     assert!(
         advice["entries"][0]["best"]["file"].is_null()
             && advice["notes"][0].as_str().unwrap().contains("gets no file"),
