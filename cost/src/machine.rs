@@ -85,6 +85,7 @@ pub(crate) struct Machine {
     pub ranks_per_gpu: usize,
     /// The most ranks on one host, or in one NVLink domain.
     host_ranks: usize,
+    has_gpu_direct: bool,
 }
 
 impl Machine {
@@ -92,7 +93,12 @@ impl Machine {
         let mut hosts: Vec<_> = (0..ranks).map(|rank| domain_of(topology, rank)).collect();
         hosts.sort_unstable();
         let host_ranks = hosts.chunk_by(|a, b| a == b).map(<[_]>::len).max().unwrap_or(1);
-        Machine { ranks, ranks_per_gpu: topology.ranks_per_gpu(), host_ranks }
+        Machine {
+            ranks,
+            ranks_per_gpu: topology.ranks_per_gpu(),
+            host_ranks,
+            has_gpu_direct: topology.has_gpu_direct(),
+        }
     }
 
     pub fn is_networked(self) -> bool {
@@ -104,7 +110,8 @@ impl Machine {
             let gpu = Budget::of_gpu(multiprocessors, WARP_LANES, LINE_LANES);
             gpu.shared(self.ranks_per_gpu as u32, device.job_blocks.unwrap_or(gpu.blocks))
         });
-        ArenaLayout::new(self.ranks, self.host_ranks, budget.map_or(Processor::Cpu, Processor::Gpu))
+        let processor = budget.map_or(Processor::Cpu, Processor::Gpu);
+        ArenaLayout::of(self.ranks, self.host_ranks, processor, self.has_gpu_direct)
     }
 
     /// The executor's own, but for the room that the parameters may state.

@@ -40,9 +40,17 @@ pub struct ArenaLayout {
 impl ArenaLayout {
     /// `host_ranks` is the most ranks that any host has.
     pub fn new(ranks: usize, host_ranks: usize, processor: Processor) -> Self {
+        Self::of(ranks, host_ranks, processor, false)
+    }
+
+    /// As [`ArenaLayout::new`], for ranks that may have GPUDirect.
+    pub fn of(ranks: usize, host_ranks: usize, processor: Processor, has_gpu_direct: bool) -> Self {
         let (networked, ranks, host_ranks) = (host_ranks < ranks, ranks as u64, host_ranks as u64);
         let (ll, ll128, plain) = match (processor, networked) {
             (Processor::Gpu(_), false) => (8 * MIB, 8 * MIB, 32 * MIB),
+            // A slot stays taken through a put, its confirmation, its flag and its credit, so it takes more
+            // slots to keep a NIC busy.
+            (Processor::Gpu(_), true) if has_gpu_direct => (4 * MIB, 4 * MIB, 32 * MIB),
             // Each rank pins two more arenas in host memory, as its inbox and its outbox.
             (Processor::Gpu(_), true) => (4 * MIB, 4 * MIB, 16 * MIB),
             (Processor::Cpu, _) => (MIB, 0, 16 * MIB),

@@ -137,6 +137,19 @@ fn posed_gpus_all_stage_their_data_if_one_cannot_take_puts() {
 }
 
 #[test]
+#[ignore = "needs the stand-in CUDA driver, and a UCX before 1.21"]
+fn an_old_ucx_stages_data_with_a_warning() {
+    on_ranks_under(&BY_IPC, 2, |me| {
+        let comm = join(&me, "id", &[]);
+        assert_eq!(comm.path_to(1 - me.rank), STAGED);
+        gpu_sum(&comm, 5003).unwrap();
+        let (log, says) =
+            (log(&me, "id"), ["WARN data for other hosts is staged", "UCX is of version 1."]);
+        assert!(says.iter().all(|it| log.contains(it)), "{log}");
+    });
+}
+
+#[test]
 #[ignore = "needs the stand-in CUDA driver, and UCX with its CUDA module"]
 fn posed_gpus_announce_each_replay_to_their_proxies() {
     on_ranks(2, |me| {

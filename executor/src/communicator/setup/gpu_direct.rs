@@ -1,26 +1,33 @@
 //! Decides whether data crosses the network from GPU memory to GPU memory, or is staged in the hosts'.
 //!
 //! A put needs both ends, and a schedule goes at the pace of its slowest pair. So all ranks have GPUDirect or none
-//! has. Each says what stands in its own way, and if nothing does anywhere, they try it.
+//! has. Each first says what it knows to stand in its way, since the arenas' layout depends on that. If nothing does
+//! anywhere, they register their slots and try it.
 
 use super::Job;
+use super::cards::Card;
 use crate::inbox::Inbox;
-use crate::network::{Port, PortSettings};
-use crate::{Backend, Result};
+use crate::machine::ThisHost;
+use crate::network::{Hosts, Port, PortSettings};
+use crate::{Backend, Device, Options, Result};
 use msccl_devices::DeviceInternals;
 use msccl_transport::bootstrap::{Bootstrap, share};
 use msccl_transport::ucx::{Devices, MemoryType};
 use serde::{Deserialize, Serialize};
 use std::sync::Arc;
 
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Serialize, Deserialize)]
 enum Obstacle {
-    /// The job has no GPU, or no data crosses the network.
-    NoUse,
     /// The hardware or a variable rules it out.
     RuledOut(String),
     /// It should have worked, so the user is warned.
     Failed(String),
+}
+
+impl Obstacle {
+    fn of(outcome: Result<()>) -> Option<Obstacle> {
+        outcome.err().map(|it| Obstacle::Failed(it.to_string()))
+    }
 }
 
 /// What a rank tells the others of its port.
@@ -30,41 +37,43 @@ pub(super) struct PortOffer {
     obstacle: Option<Obstacle>,
 }
 
-fn memory_to_register(
-    job: &Job<'_>,
-    devices: &Devices,
-) -> std::result::Result<MemoryType, Obstacle> {
-    let Job { device, layout, this_host, options, .. } = *job;
-    match device.backend() {
-        _ if !layout.networked => return Err(Obstacle::NoUse),
-        Backend::Cpu if options.puts_to_host_memory => return Ok(MemoryType::Host),
-        Backend::Cpu => return Err(Obstacle::NoUse),
-        _ => {}
+/// Called by all ranks if any data crosses the network. It gives the type of the memory that they are to register, if
+/// none knows of an obstacle.
+pub(super) fn survey(
+    bootstrap: &mut Bootstrap,
+    (device, this_host): (&Device, &ThisHost),
+    (cards, hosts): (&[Card], &Hosts),
+    options: &Options,
+) -> Result<Option<MemoryType>> {
+    if device.backend() == Backend::Cpu {
+        return Ok(options.puts_to_host_memory.then_some(MemoryType::Host));
     }
-    let distance = this_host.distance_to(device.driver().info(), devices, &options.machine);
-    let obstacle = (!devices.may_reach_gpus())
+    let devices = this_host.network_devices(device, &options.machine, &options.log);
+    let distance = || this_host.distance_to(device.driver().info(), &devices, &options.machine);
+    let own = (!devices.may_reach_gpus())
         .then(|| "it uses no RDMA port".into())
         .or_else(|| device.driver().check_gpu_direct().err().map(|it| it.to_string()))
-        .or_else(|| options.machine.gpu_direct.obstacle(distance));
-    obstacle.map(Obstacle::RuledOut).map_or(Ok(MemoryType::Cuda), Err)
+        .or_else(|| options.machine.gpu_direct.obstacle(distance()))
+        .map(Obstacle::RuledOut)
+        .or_else(|| Obstacle::of(MemoryType::Cuda.check_ucx()));
+    let obstacles = share(bootstrap, Ok(own))?;
+    let is_staged = tell_of_first(&obstacles, bootstrap.rank(), (cards, hosts), options);
+    Ok((!is_staged).then_some(MemoryType::Cuda))
 }
 
-/// Opens the rank's port, with GPUDirect if nothing on this rank stands in its way.
 pub(super) fn open_port(
     job: &Job<'_>,
     bootstrap: &Bootstrap,
     inbox: Option<Arc<Inbox>>,
 ) -> Result<(Port, PortOffer)> {
-    let Job { device, rank, layout, this_host, options, .. } = *job;
+    let Job { device, rank, layout, this_host, options, puts, .. } = *job;
     let devices = this_host.network_devices(device, &options.machine, &options.log);
     let devices = Devices { own_address: bootstrap.own_address(), ..devices };
-    let memory = memory_to_register(job, &devices);
     let (device, signer, options) = (device.clone(), bootstrap.signer(), options.clone());
     let settings = PortSettings { device, devices, rank, signer, options };
-    let (port, registered) = Port::open(settings, (layout, inbox), memory.clone().ok())?;
-    let obstacle = memory.err().or(registered.err().map(|it| Obstacle::Failed(it.to_string())));
+    let (port, registered) = Port::open(settings, (layout, inbox), puts)?;
     let address = port.address()?;
-    Ok((port, PortOffer { address, obstacle }))
+    Ok((port, PortOffer { address, obstacle: Obstacle::of(registered) }))
 }
 
 /// Called by all ranks, with each one's offer. It introduces them to the port, which keeps its slots in the GPU's
@@ -75,54 +84,56 @@ pub(super) fn agree(
     port: &mut Port,
     offers: Vec<PortOffer>,
 ) -> Result<()> {
+    let Job { rank, cards, hosts, options, .. } = *job;
     let introduce = |port: &mut Port, addresses: &[Vec<u8>]| {
-        for (card, address) in job.cards.iter().zip(addresses) {
+        for (card, address) in cards.iter().zip(addresses) {
             // SAFETY: the address is that of the rank's port.
             unsafe { port.introduce(&card.host_name, address) };
         }
     };
-    let (mut addresses, mut obstacles): (Vec<_>, Vec<_>) =
+    let (addresses, mut obstacles): (Vec<_>, Vec<_>) =
         offers.into_iter().map(|it| (it.address, it.obstacle)).unzip();
-    let has_any_registered = obstacles.iter().any(Option::is_none);
     if obstacles.iter().all(Option::is_none) {
         introduce(port, &addresses);
-        let failure = port.try_puts(job.cards[0].nonce).err();
-        obstacles = share(bootstrap, Ok(failure.map(|it| Obstacle::Failed(it.to_string()))))?;
-    }
-    tell(job, &obstacles);
-    if obstacles.iter().any(Option::is_some) {
-        if has_any_registered {
-            addresses = share(bootstrap, port.give_up_puts().and_then(|()| port.address()))?;
+        if job.puts.is_none() {
+            return Ok(());
         }
+        obstacles = share(bootstrap, Ok(Obstacle::of(port.try_puts(cards[0].nonce))))?;
+    }
+    if tell_of_first(&obstacles, rank, (cards, hosts), options) {
+        let addresses = share(bootstrap, port.give_up_puts().and_then(|()| port.address()))?;
         introduce(port, &addresses);
+    } else {
+        options
+            .log
+            .info(rank, "data for other hosts goes from GPU memory to GPU memory, by GPUDirect");
     }
     Ok(())
 }
 
-fn tell(job: &Job<'_>, obstacles: &[Option<Obstacle>]) {
+/// Takes each rank's obstacle. True if there is any.
+fn tell_of_first(
+    obstacles: &[Option<Obstacle>],
+    rank: usize,
+    (cards, hosts): (&[Card], &Hosts),
+    Options { log, .. }: &Options,
+) -> bool {
     const STAGED: &str = "data for other hosts is staged in host memory";
-    let (log, rank) = (&job.options.log, job.rank);
     let found = obstacles.iter().enumerate().filter_map(|(peer, it)| Some((peer, it.as_ref()?)));
     // A failure is worth mending only if it is all that stands in the way.
-    let first = found.min_by_key(|it| matches!(it.1, Obstacle::Failed(_)));
-    let name = |peer: usize| format!("rank {peer} on {}", job.cards[peer].host_name);
-    match first {
-        None => {
-            log.info(rank, "data for other hosts goes from GPU memory to GPU memory, by GPUDirect")
+    let Some((peer, obstacle)) = found.min_by_key(|it| matches!(it.1, Obstacle::Failed(_))) else {
+        return false;
+    };
+    let name = format!("rank {peer} on {}", cards[peer].host_name);
+    match obstacle {
+        Obstacle::RuledOut(reason) => {
+            log.info(rank, format_args!("{STAGED}, since {name} has no GPUDirect: {reason}"));
         }
-        Some((peer, Obstacle::RuledOut(reason))) => {
-            log.info(
-                rank,
-                format_args!("{STAGED}, since {} has no GPUDirect: {reason}", name(peer)),
-            );
-        }
-        Some((peer, Obstacle::Failed(reason))) if job.hosts.first_with(rank) == rank => {
-            log.unhonoured(format_args!(
-                "{STAGED}, since GPUDirect fails for {}: {reason}; it needs UCX 1.21 with its CUDA and verbs \
-                 modules, and dma-buf or nvidia-peermem; NCCL_NET_GDR_LEVEL=LOC asks for staging",
-                name(peer)
-            ));
-        }
-        Some(_) => {}
+        Obstacle::Failed(reason) if hosts.first_with(rank) == rank => log.unhonoured(format_args!(
+            "{STAGED}, since GPUDirect fails for {name}: {reason}; it needs UCX 1.21 with its CUDA and verbs \
+             modules, and dma-buf or nvidia-peermem; NCCL_NET_GDR_LEVEL=LOC asks for staging"
+        )),
+        Obstacle::Failed(_) => {}
     }
+    true
 }

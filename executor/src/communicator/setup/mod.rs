@@ -24,6 +24,7 @@ use msccl_compiler::{DIRECT_RANKS, Rank, limits};
 use msccl_selection::{Fabric, SelectError, Selector};
 use msccl_topology::Topology;
 use msccl_transport::bootstrap::{Bootstrap, share_part};
+use msccl_transport::ucx::MemoryType;
 use msccl_wiring::flows::{CarrierRules, Windows};
 use msccl_wiring::{ArenaLayout, Path, Paths, Processor};
 use std::sync::{Arc, Mutex};
@@ -41,6 +42,8 @@ struct Job<'a> {
     /// Whether the ranks of any host are in several processes.
     has_processes: bool,
     this_host: &'a ThisHost,
+    /// The type of the memory that all ranks are to register for GPUDirect, if they are to try that.
+    puts: Option<MemoryType>,
     layout: &'a ArenaLayout,
     team: &'a Team,
 }
@@ -154,11 +157,11 @@ fn build(mut bootstrap: Bootstrap, device: &Device, options: &Options) -> Result
     let topology =
         machine::topology(&mut bootstrap, (hosts, domains, &whereabouts), this_host, wishes)?;
     let (budget, ranks_per_gpu) = (agree_on_budget(&cards, options), cards::ranks_per_gpu(&cards));
-    let layout = ArenaLayout::new(
-        ranks,
-        domains.most_ranks(),
-        budget.map_or(Processor::Cpu, Processor::Gpu),
-    );
+    let survey =
+        || gpu_direct::survey(&mut bootstrap, (device, this_host), (&cards, hosts), options);
+    let puts = domains.are_several().then(survey).transpose()?.flatten();
+    let processor = budget.map_or(Processor::Cpu, Processor::Gpu);
+    let layout = ArenaLayout::of(ranks, domains.most_ranks(), processor, puts.is_some());
     for memory in [layout.host_pair, layout.network_pair] {
         memory.check(layout.processor).map_err(|it| {
             Error::usage(format!("sends cannot run, by a fault in msccl itself: {it}"))
@@ -176,6 +179,7 @@ fn build(mut bootstrap: Bootstrap, device: &Device, options: &Options) -> Result
         domains,
         has_processes,
         this_host,
+        puts,
         layout: &layout,
         team: &team,
     };

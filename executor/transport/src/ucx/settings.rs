@@ -61,6 +61,21 @@ impl Devices {
     }
 }
 
+impl MemoryType {
+    /// Fails if the installed UCX is too old to put to such memory safely.
+    pub fn check_ucx(self) -> Result<()> {
+        self.check_version(Api::get()?.version())
+    }
+
+    fn check_version(self, version: (u32, u32)) -> Result<()> {
+        if self == MemoryType::Host || version >= GPU_PUTS_VERSION {
+            return Ok(());
+        }
+        let (major, minor) = version;
+        Err(Error::new(ErrorKind::System, format!("UCX is of version {major}.{minor}")))
+    }
+}
+
 fn given_transports() -> Option<String> {
     variables::get(&format!("{PREFIX}TLS"))
 }
@@ -90,13 +105,7 @@ impl Settings {
         devices: &Devices,
         puts: Option<MemoryType>,
     ) -> Result<(Vec<Settings>, Vec<usize>)> {
-        if puts == Some(MemoryType::Cuda) && version < GPU_PUTS_VERSION {
-            let ((major, minor), (least_major, least_minor)) = (version, GPU_PUTS_VERSION);
-            let message = format!(
-                "UCX is of version {major}.{minor}, and GPUDirect needs {least_major}.{least_minor}"
-            );
-            return Err(Error::new(ErrorKind::System, message));
-        }
+        puts.map_or(Ok(()), |it| it.check_version(version))?;
         let own = |name: String| Some((name.strip_prefix(PREFIX)?.into(), variables::get(&name)?));
         let given = variables::all().into_keys().filter_map(own).collect();
         Ok(rails(version, (devices, puts), &Interface::chosen(devices.own_address)?, given))
@@ -281,7 +290,7 @@ mod tests {
             ["b:1,eth0", "tcp,ib,cuda_copy", "n", "n"]
         );
         let refusal = Settings::of_rails((1, 20), devices.0, devices.1).unwrap_err().to_string();
-        assert!(refusal.contains("needs 1.21"), "{refusal}");
+        assert!(refusal.contains("version 1.20"), "{refusal}");
     }
 
     #[test]
