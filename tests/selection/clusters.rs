@@ -48,7 +48,9 @@ fn what_crosses_the_network_loads_the_links_to_host_memory() {
         let exchange = staged("allgather_direct", topology, 1);
         let time_us = play(&exchange, Protocol::Simple, topology, GIB).time_us;
         let bounds = lower_bounds(exchange.program().shape(), OUT_OF_PLACE, topology, GIB).unwrap();
-        assert_near(time_us, bounds.bandwidth_us, 0.25, &bounds.bottleneck);
+        // A put's flag waits for a round trip, which the few blocks of such a call do not hide.
+        let tolerance = if topology.has_gpu_direct() { 0.35 } else { 0.25 };
+        assert_near(time_us, bounds.bandwidth_us, tolerance, &bounds.bottleneck);
         (GIB / 2) as f64 / bounds.bandwidth_us / 1e3
     };
     // Each way, the link to the CPU carries both what leaves and what comes.
