@@ -69,7 +69,10 @@ impl<'a> Banked<'a> {
             Call::Experts(trial, _) => {
                 let (by, (dispatch, combine)) =
                     (self.dispatcher.as_ref().unwrap(), trial.arguments(rig)?);
-                within.extend([vec![by.dispatch(&dispatch)], vec![by.combine(&combine)]]);
+                for call in [by.dispatch(&dispatch), by.combine(&combine)] {
+                    within.push(vec![call]);
+                    within.extend(trial.has_halves.then(|| vec![by.wait(dispatch.handle)]));
+                }
             }
             Call::Transfers(trial) => within.push(trial.transfers(rig)?.concat()),
             Call::PendingSends(trial) => {
