@@ -269,18 +269,14 @@ class Dispatcher:
     def capacity(self) -> int: ...
     @property
     def handle_bytes(self) -> int: ...
-    def dispatch(
-        self,
-        sent: Sequence[int],
-        count: int,
-        widths: tuple[int, int, bool],
-        received: Sequence[int],
-        received_counts: int,
-        handle: int,
-    ) -> Operation: ...
+    @property
+    def slots_per_rank(self) -> int: ...
+    @property
+    def most_grouped_rows(self) -> int: ...
+    def dispatch(self, given: object) -> Operation: ...
     def combine(
         self,
-        results: int,
+        results: tuple[int, int | None],
         weights: int | None,
         output: int,
         shape: tuple[int, int],

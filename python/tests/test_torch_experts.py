@@ -7,6 +7,7 @@ import pymsccl.torch
 import pytest
 import torch
 import torch.distributed as dist
+from pymsccl.torch import GroupedDispatcher
 from ranks import RANKS, on_ranks
 
 EXPERTS, TOP_K, HIDDEN = 8, 3, 12
@@ -16,11 +17,9 @@ TOKENS = [7, 0, 16, 3]
 assert_close = functools.partial(torch.testing.assert_close, rtol=1e-4, atol=1e-4)
 
 
-def dispatcher_on(device, group=None, **changes):
+def dispatcher_on(device, group=None, kind=pymsccl.torch.Dispatcher, **changes):
     shape = {"experts": EXPERTS, "top_k": TOP_K, "hidden": HIDDEN, "max_tokens": max(TOKENS)}
-    return pymsccl.torch.Dispatcher(
-        group, **{**shape, "dtype": torch.float32, "device": device, **changes}
-    )
+    return kind(group, **{**shape, "dtype": torch.float32, "device": device, **changes})
 
 
 def route(tokens, gate, experts=EXPERTS):
@@ -87,6 +86,85 @@ def test_a_layer_matches_a_dense_one(rank, device):
         check(rank, device, with_gradients(lambda *it: parallel(dispatcher, *it)), seed)
 
 
+def by_expert(dispatcher, tokens, gate, matrices, slots=None, in_halves=False):
+    """Reads no count on the host, so that a compiler can take it whole."""
+    weights, ids = route(tokens, gate)
+    if in_halves:
+        arrived = dispatcher.start_dispatch(tokens, ids, weights, slots=slots).wait()
+    else:
+        arrived = dispatcher.dispatch(tokens, ids, weights, slots=slots)
+    rows = torch.arange(len(arrived.tokens), device=tokens.device).unsqueeze(1)
+    is_own = (arrived.offsets[:-1] <= rows) & (rows < arrived.offsets[1:])
+    results = sum(
+        is_own[:, [expert]] * (arrived.tokens @ matrix).tanh()
+        for expert, matrix in enumerate(matrices)
+    )
+    if in_halves:
+        return dispatcher.start_combine(results, arrived.handle, arrived.weights).wait()
+    return dispatcher.combine(results, arrived.handle, arrived.weights)
+
+
+@on_ranks()
+def test_a_layer_of_grouped_rows_matches_a_dense_one(rank, device):
+    for seed, (rows, alignment) in enumerate([("exact", 1), ("exact", 8), ("most", 4), (80, 1)]):
+        dispatcher = dispatcher_on(device, kind=GroupedDispatcher, rows=rows, alignment=alignment)
+        layer = functools.partial(by_expert, dispatcher, in_halves=seed % 2 == 1)
+        check(rank, device, with_gradients(layer), seed)
+
+
+@on_ranks()
+def test_grouped_rows_come_by_expert_sender_and_token(rank, device):
+    dispatcher = dispatcher_on(device, kind=GroupedDispatcher, alignment=4, scale_bytes=4)
+    tokens = torch.tensor([[10.0 + rank], [20.0 + rank]], device=device)
+    ids = torch.tensor([[1, -1, 1], [1 if rank else 0, -1, -1]], device=device)
+    weights = torch.tensor([[1.0, 2, 4], [8, 16, 32]], device=device)
+    arrived = dispatcher.dispatch(tokens, ids, weights, -tokens)
+    expected = [20, 0, 0, 0, 10, 11, 21, 12, 22, 13, 23, 0] if rank == 0 else []
+    assert arrived.tokens.flatten().tolist() == (-arrived.scales).flatten().tolist() == expected
+    assert arrived.weights.tolist() == [{0: 0, 1: 5, 2: 8}[it // 10] for it in expected]
+    assert arrived.counts.tolist() == arrived.host_counts == ([1, 7] if rank == 0 else [0, 0])
+    assert arrived.offsets.tolist() == ([0, 4, 12] if rank == 0 else [0, 0, 0])
+    output = dispatcher.combine(arrived.tokens, arrived.handle, arrived.weights)
+    assert output.flatten().tolist() == [5 * (10 + rank), 8 * (20 + rank)]
+
+
+@on_ranks()
+def test_the_table_may_change_before_the_backward_pass(rank, device):
+    dispatcher = dispatcher_on(device, kind=GroupedDispatcher)
+    slots = torch.empty(EXPERTS, dtype=torch.int32, device=device)
+    for shift in 3, 5:
+
+        def layer(*inputs, shift=shift):
+            slots.copy_((torch.arange(EXPERTS) + shift) % EXPERTS)
+            output = by_expert(dispatcher, *inputs, slots)
+            slots.zero_()
+            return output
+
+        def reference(tokens, gate, matrices, shift=shift):
+            return dense(tokens, gate, matrices.roll(-shift, 0))
+
+        check(rank, device, with_gradients(layer), shift, reference)
+
+
+@on_ranks()
+def test_the_first_half_does_not_wait_for_a_late_rank(rank, device):
+    group = dist.new_group(backend="gloo")
+    dispatcher = dispatcher_on(device)
+    tokens = torch.full((1, HIDDEN), rank + 1.0, device=device)
+    ids = torch.tensor([[0, 2, 7]], device=device)
+
+    def late(start):
+        if rank == 0:
+            dist.barrier(group)
+        pending = start()
+        if rank != 0:
+            dist.barrier(group)
+        return pending.wait()
+
+    arrived = late(lambda: dispatcher.start_dispatch(tokens, ids))
+    assert late(lambda: dispatcher.start_combine(arrived.tokens, arrived.handle)).equal(3 * tokens)
+
+
 @on_ranks()
 def test_a_group_of_another_back_end_serves_too(rank, device):
     group = dist.new_group(backend="gloo")
@@ -124,6 +202,11 @@ def test_torch_compile_takes_the_whole_layer(rank, device):
     layer = torch.compile(lambda *it: parallel(dispatcher, *it), fullgraph=True, backend=backend)
     for seed in range(2):
         check(rank, device, with_gradients(layer), seed)
+    grouped = dispatcher_on(device, kind=GroupedDispatcher, rows="most", alignment=2)
+    layer = torch.compile(
+        lambda *it: by_expert(grouped, *it, in_halves=True), fullgraph=True, backend=backend
+    )
+    check(rank, device, with_gradients(layer))
 
 
 @on_ranks("cuda")
@@ -155,11 +238,11 @@ def test_the_operators_keep_pytorchs_rules(rank, device):
     weights = torch.rand(5, TOP_K, device=device, requires_grad=True)
     ids = torch.rand(5, EXPERTS, device=device).topk(TOP_K).indices
     checks = "test_schema", "test_autograd_registration", "test_faketensor"
-    torch.library.opcheck(
-        torch.ops.msccl.dispatch, (tokens, None, ids, weights, dispatcher._name), test_utils=checks
-    )
+    arguments = tokens, None, ids, weights, None, dispatcher.capacity, dispatcher._name
+    torch.library.opcheck(torch.ops.msccl.dispatch, arguments, test_utils=checks)
     arrived = dispatcher.dispatch(tokens.detach(), ids)
-    arguments = arrived.tokens.requires_grad_(), weights, *arrived.handle, dispatcher._name
+    handle = ids, None, arrived.handle.routes, arrived.handle.link
+    arguments = arrived.tokens.requires_grad_(), weights, *handle, dispatcher._name
     torch.library.opcheck(torch.ops.msccl.combine, arguments, test_utils=checks)
 
 
@@ -194,6 +277,16 @@ def test_what_does_not_fit_is_an_error(rank, device):
     ]:
         with pytest.raises(ValueError, match=cause):
             dispatcher.dispatch(*arguments)
+    with pytest.raises(ValueError, match=r"slots must have the shape \[8\]"):
+        dispatcher.dispatch(tokens, ids, slots=ids[0])
+    for changes, error, cause in [
+        ({"capacty": 4}, TypeError, "unknown or missing: capacty"),
+        ({"crossing": "twice"}, ValueError, "crossing is once_per_host"),
+        ({"kind": GroupedDispatcher, "rows": "all"}, ValueError, "rows is a number"),
+        ({"kind": GroupedDispatcher, "alignment": 3}, ValueError, "a power of two"),
+    ]:
+        with pytest.raises(error, match=cause):
+            dispatcher_on(device, group, **changes)
     with pytest.raises(dist.DistBackendError, match="capacity"):
         dispatcher.dispatch(tokens, ids)
         dist.barrier(group)

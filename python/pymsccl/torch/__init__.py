@@ -5,7 +5,7 @@ import torch
 
 from .. import _native
 from ._backend import Backend
-from ._experts import Dispatched, Dispatcher, Handle
+from ._experts import Dispatched, Dispatcher, Grouped, GroupedDispatcher, Handle, Pending, Shape
 from ._groups import Choice, last_choice, register_memory
 from ._memory import empty, memory_pool
 from ._options import Options
@@ -20,8 +20,12 @@ __all__ = [
     "Choice",
     "Dispatched",
     "Dispatcher",
+    "Grouped",
+    "GroupedDispatcher",
     "Handle",
     "Options",
+    "Pending",
+    "Shape",
     "empty",
     "last_choice",
     "memory_pool",

@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Protocol
 
 import torch
@@ -16,6 +17,7 @@ from torch._library.effects import EffectType
 from .. import _native
 from ._call import DATA_TYPES, Call
 from ._channel import Channel
+from ._work import DONE, Work
 
 
 @dataclass(eq=False)
@@ -25,16 +27,21 @@ class Exchange:
     native: _native.Dispatcher
     channel: Channel
     ranks: int
+    experts: int
     top_k: int
     id_dtype: torch.dtype
-    zeroes_unused_rows: bool
+    # `None` where every row is in use.
+    zeroes_unused_rows: bool | None
+    is_grouped: bool
+    # That of the latest operator that only started its call. An operator can return only tensors.
+    started: Work = DONE
 
 
 RESULTS = torch.float32, torch.float16, torch.bfloat16
 EXCHANGES: weakref.WeakValueDictionary[str, Exchange] = weakref.WeakValueDictionary()
 
-# The tokens, scales, ids and weights that arrived, their counts, the routes, and the link.
-Received = tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]
+# The tokens, scales, ids and weights that arrived, their counts and offsets, the routes, the link.
+Received = tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]
 
 
 def _find(name: str) -> Exchange:
@@ -44,21 +51,17 @@ def _find(name: str) -> Exchange:
 
 
 def _check(
-    name: str,
-    tensor: Tensor | None,
-    rows: int,
-    width: int | None = None,
-    dtype: torch.dtype | None = None,
+    name: str, tensor: Tensor | None, shape: list[int | None], dtype: torch.dtype | None = None
 ) -> None:
+    """A size of `None` in `shape` may be any."""
     if tensor is None:
         return
-    if (
-        tensor.dim() != 2
-        or tensor.shape[0] != rows
-        or (width is not None and tensor.shape[1] != width)
+    if tensor.dim() != len(shape) or any(
+        wanted is not None and size != wanted
+        for size, wanted in zip(tensor.shape, shape, strict=True)
     ):
-        wanted = f"[{rows}, {'any' if width is None else width}]"
-        raise ValueError(f"the {name} must have the shape {wanted}, not {list(tensor.shape)}")
+        wanted = ", ".join("any" if it is None else str(it) for it in shape)
+        raise ValueError(f"the {name} must have the shape [{wanted}], not {list(tensor.shape)}")
     if dtype is not None and tensor.dtype != dtype:
         raise TypeError(f"the {name} must be {dtype}, not {tensor.dtype}")
 
@@ -77,60 +80,143 @@ def _address(call: Call, tensor: Tensor | None) -> int:
     return 0 if tensor is None else call.address(tensor, True, False)
 
 
+def _submit(exchange: Exchange, call: Call, outputs: list[Tensor], only_starts: bool) -> None:
+    call.tensors += outputs
+    work = exchange.channel.submit(call, only_starts)
+    if only_starts:
+        exchange.started = work
+    else:
+        work.wait()
+
+
+def _check_routing(exchange: Exchange, ids: Tensor, slots: Tensor | None) -> None:
+    _check("ids", ids, [ids.shape[0], exchange.top_k], exchange.id_dtype)
+    _check("slots", slots, [exchange.experts], torch.int32)
+
+
+def _new_routes(exchange: Exchange, like: Tensor) -> Tensor:
+    return like.new_zeros(-(-exchange.native.handle_bytes // 8), dtype=torch.int64)
+
+
 def _allocate_received(
-    tokens: Tensor, scales: Tensor | None, ids: Tensor, weights: Tensor | None, dispatcher: str
+    tokens: Tensor,
+    scales: Tensor | None,
+    ids: Tensor,
+    weights: Tensor | None,
+    slots: Tensor | None,
+    rows: int,
+    dispatcher: str,
+    only_starts: bool = False,
 ) -> Received:
     exchange = _find(dispatcher)
-    _check("ids", ids, ids.shape[0], exchange.top_k, exchange.id_dtype)
-    _check("tokens", tokens, ids.shape[0])
-    _check("scales", scales, ids.shape[0])
-    _check("weights", weights, ids.shape[0], exchange.top_k, torch.float32)
-    capacity = exchange.native.capacity
+    _check_routing(exchange, ids, slots)
+    _check("tokens", tokens, [ids.shape[0], None])
+    _check("scales", scales, [ids.shape[0], None])
+    _check("weights", weights, [ids.shape[0], exchange.top_k], torch.float32)
+    if not exchange.is_grouped and rows != exchange.native.capacity:
+        raise ValueError(f"{exchange.native.capacity} rows arrive, not {rows}")
 
-    def rows(like: Tensor | None) -> Tensor:
+    def array(like: Tensor | None, is_one_number: bool = False) -> Tensor:
         if like is None:
-            return tokens.new_empty(capacity, 0, dtype=torch.float32)
+            return tokens.new_empty(rows, 0, dtype=torch.float32)
         make = like.new_zeros if exchange.zeroes_unused_rows else like.new_empty
-        return make((capacity, like.shape[1]))
+        return make((rows,) if is_one_number else (rows, like.shape[1]))
 
+    groups = exchange.native.slots_per_rank if exchange.is_grouped else exchange.ranks
     return (
-        rows(tokens),
-        rows(scales),
-        ids.new_empty(capacity, exchange.top_k),
-        rows(weights),
-        ids.new_empty(exchange.ranks, dtype=torch.int64),
-        ids.new_zeros(-(-exchange.native.handle_bytes // 8), dtype=torch.int64),
+        array(tokens),
+        array(scales),
+        ids.new_empty(rows, exchange.top_k),
+        array(weights, exchange.is_grouped),
+        ids.new_empty(groups, dtype=torch.int64),
+        ids.new_empty(groups + 1 if exchange.is_grouped else 0, dtype=torch.int64),
+        _new_routes(exchange, ids),
         tokens.new_empty(0, dtype=torch.float32),
     )
 
 
 @torch.library.custom_op("msccl::dispatch", mutates_args=())
 def dispatch(
-    tokens: Tensor, scales: Tensor | None, ids: Tensor, weights: Tensor | None, dispatcher: str
+    tokens: Tensor,
+    scales: Tensor | None,
+    ids: Tensor,
+    weights: Tensor | None,
+    slots: Tensor | None,
+    rows: int,
+    dispatcher: str,
+    only_starts: bool = False,
 ) -> Received:
     exchange = _find(dispatcher)
     with _refusable(exchange.channel) as call:
-        received = _allocate_received(tokens, scales, ids, weights, dispatcher)
-        sent = [_address(call, it) for it in (tokens, scales, ids, weights)]
-    row_bytes, scale_bytes = (it.shape[1] * it.element_size() for it in received[:2])
-    *arrays, counts, routes, _ = (it.data_ptr() for it in received)
-    widths = row_bytes, scale_bytes, weights is not None
-    call.operations.append(exchange.native.dispatch(sent, len(ids), widths, arrays, counts, routes))
-    exchange.channel.submit(call, False).wait()
+        received = _allocate_received(tokens, scales, ids, weights, slots, rows, dispatcher)
+        *arrays, counts, offsets, routes, _ = (it.data_ptr() for it in received)
+        described = SimpleNamespace(
+            sent=[_address(call, it) for it in (tokens, scales, ids, weights)],
+            tokens=len(ids),
+            row_bytes=tokens.shape[1] * tokens.element_size(),
+            scale_bytes=received[1].shape[1] * received[1].element_size(),
+            has_weights=weights is not None,
+            slots=None if slots is None else _address(call, slots),
+            received=arrays,
+            grouped_rows=rows if exchange.is_grouped else None,
+            counts=counts,
+            offsets=offsets if exchange.is_grouped else None,
+            handle=routes,
+        )
+    call.operations.append(exchange.native.dispatch(described))
+    _submit(exchange, call, list(received), only_starts)
     return received
+
+
+@torch.library.custom_op("msccl::count_rows", mutates_args=())
+def count_rows(ids: Tensor, slots: Tensor | None, dispatcher: str) -> Tensor:
+    """The rows that each local expert would get. It is a dispatch of tokens that have no bytes."""
+    exchange = _find(dispatcher)
+    with _refusable(exchange.channel) as call:
+        counts, routes = _allocate_counts(ids, slots, dispatcher), _new_routes(exchange, ids)
+        described = SimpleNamespace(
+            sent=[0, 0, _address(call, ids), 0],
+            tokens=len(ids),
+            row_bytes=0,
+            scale_bytes=0,
+            has_weights=False,
+            slots=None if slots is None else _address(call, slots),
+            received=[0, 0, 0, 0],
+            grouped_rows=None,
+            counts=counts.data_ptr(),
+            offsets=None,
+            handle=routes.data_ptr(),
+        )
+    call.operations.append(exchange.native.dispatch(described))
+    _submit(exchange, call, [counts, routes], False)
+    return counts
+
+
+def _allocate_counts(ids: Tensor, slots: Tensor | None, dispatcher: str) -> Tensor:
+    exchange = _find(dispatcher)
+    _check_routing(exchange, ids, slots)
+    if not exchange.is_grouped:
+        raise ValueError("only a dispatcher that groups by expert counts its experts' rows")
+    return ids.new_empty(exchange.native.slots_per_rank, dtype=torch.int64)
 
 
 def _allocate_combined(
     results: Tensor,
     weights: Tensor | None,
     ids: Tensor,
+    slots: Tensor | None,
     routes: Tensor,
     link: Tensor | None,
     dispatcher: str,
+    only_starts: bool = False,
 ) -> Tensor:
     exchange = _find(dispatcher)
-    _check("results", results, exchange.native.capacity)
-    _check("weights", weights, ids.shape[0], exchange.top_k, torch.float32)
+    if exchange.is_grouped:
+        _check("results", results, [None, None])
+        _check("weights", weights, [results.shape[0]], torch.float32)
+    else:
+        _check("results", results, [exchange.native.capacity, None])
+        _check("weights", weights, [ids.shape[0], exchange.top_k], torch.float32)
     if results.dtype not in RESULTS:
         raise TypeError(f"the results must be float32, float16 or bfloat16, not {results.dtype}")
     if routes.numel() * routes.element_size() < exchange.native.handle_bytes:
@@ -143,18 +229,20 @@ def combine(
     results: Tensor,
     weights: Tensor | None,
     ids: Tensor,
+    slots: Tensor | None,
     routes: Tensor,
     link: Tensor | None,
     dispatcher: str,
+    only_starts: bool = False,
 ) -> Tensor:
     """The link holds nothing. It makes autograd run the backward pass of the dispatch on every
     rank, even on one whose experts got no token and so did not read what arrived.
     """
     exchange = _find(dispatcher)
     with _refusable(exchange.channel) as call:
-        output = _allocate_combined(results, weights, ids, routes, link, dispatcher)
+        output = _allocate_combined(results, weights, ids, slots, routes, link, dispatcher)
         operation = exchange.native.combine(
-            _address(call, results),
+            (_address(call, results), len(results) if exchange.is_grouped else None),
             None if weights is None else _address(call, weights),
             output.data_ptr(),
             (len(ids), results.shape[1]),
@@ -162,12 +250,13 @@ def combine(
             _address(call, routes),
         )
     call.operations.append(operation)
-    exchange.channel.submit(call, False).wait()
+    _submit(exchange, call, [output], only_starts)
     return output
 
 
 class _Context(Protocol):
     dispatcher: str
+    rows: int
     saved_tensors: tuple[Tensor, ...]
     needs_input_grad: tuple[bool, ...]
 
@@ -176,59 +265,70 @@ class _Context(Protocol):
 
 
 def _save_dispatch(
-    ctx: _Context, inputs: tuple[Tensor, Tensor, Tensor, Tensor, str], output: Received
+    ctx: _Context,
+    inputs: tuple[Tensor, Tensor, Tensor, Tensor, Tensor, int, str, bool],
+    output: Received,
 ) -> None:
-    _, _, ids, _, ctx.dispatcher = inputs
-    _, scales, local_ids, _, _, routes, _ = output
+    _, _, ids, _, slots, _, ctx.dispatcher, _ = inputs
+    _, scales, local_ids, _, _, _, routes, _ = output
     ctx.mark_non_differentiable(scales)
-    ctx.save_for_backward(ids, local_ids, routes)
+    ctx.save_for_backward(ids, slots, local_ids, routes)
 
 
 def _dispatch_backward(ctx: _Context, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-    ids, local_ids, routes = ctx.saved_tensors
+    ids, slots, local_ids, routes = ctx.saved_tensors
     of_tokens = of_weights = None
     if ctx.needs_input_grad[0]:
-        of_tokens = combine(gradients[0], None, ids, routes, None, ctx.dispatcher)
+        of_tokens = combine(gradients[0], None, ids, slots, routes, None, ctx.dispatcher)
     if ctx.needs_input_grad[3]:
-        own = gradients[3].where(local_ids >= 0, 0)
-        of_weights = combine(own, None, ids, routes, None, ctx.dispatcher)
-    return of_tokens, None, None, of_weights, None
+        # A grouped row has one weight, whose gradient belongs to each choice that the row is for.
+        by_choice = gradients[3] if gradients[3].dim() == 2 else gradients[3].unsqueeze(1)
+        own = by_choice.where(local_ids >= 0, 0)
+        of_weights = combine(own, None, ids, slots, routes, None, ctx.dispatcher)
+    return of_tokens, None, None, of_weights, None, None, None, None
 
 
 def _save_combine(
-    ctx: _Context, inputs: tuple[Tensor, Tensor, Tensor, Tensor, Tensor, str], output: Tensor
+    ctx: _Context,
+    inputs: tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, str, bool],
+    output: Tensor,
 ) -> None:
-    results, weights, ids, routes, link, ctx.dispatcher = inputs
-    ctx.save_for_backward(results if ctx.needs_input_grad[1] else None, weights, ids, routes, link)
+    results, weights, ids, slots, routes, link, ctx.dispatcher, _ = inputs
+    ctx.rows = results.shape[0]
+    saved_results = results if ctx.needs_input_grad[1] else None
+    ctx.save_for_backward(saved_results, weights, ids, slots, routes, link)
 
 
 def _combine_backward(ctx: _Context, gradient: Tensor) -> tuple[Tensor | None, ...]:
-    results, weights, ids, routes, link = ctx.saved_tensors
+    results, weights, ids, slots, routes, link = ctx.saved_tensors
+    exchange = _find(ctx.dispatcher)
+    sent_weights = None if exchange.is_grouped else weights
     of_results, _, local_ids, local_weights, *_ = dispatch(
-        gradient, None, ids, weights, ctx.dispatcher
+        gradient, None, ids, sent_weights, slots, ctx.rows, ctx.dispatcher
     )
     is_local, of_weights = local_ids >= 0, None
+    is_used = is_local.any(1, keepdim=True)
     if ctx.needs_input_grad[1]:
-        products = (of_results.float() * results.float()).sum(1, keepdim=True)
-        of_weights = combine(products.where(is_local, 0), None, ids, routes, None, ctx.dispatcher)
+        products = (of_results.float() * results).sum(1, keepdim=True)
+        if exchange.is_grouped:
+            of_weights = products.where(is_used, 0).squeeze(1)
+        else:
+            own = products.where(is_local, 0)
+            of_weights = combine(own, None, ids, slots, routes, None, ctx.dispatcher)
     if weights is not None:
-        of_results = (of_results * local_weights.sum(1, keepdim=True)).to(gradient.dtype)
-    if not _find(ctx.dispatcher).zeroes_unused_rows:
-        of_results = of_results.where(is_local.any(1, keepdim=True), 0)
-    return (
-        of_results,
-        of_weights,
-        None,
-        None,
-        link if link is None else torch.zeros_like(link),
-        None,
-    )
+        factors = weights if exchange.is_grouped else local_weights.sum(1)
+        of_results = (of_results * factors.unsqueeze(1)).to(gradient.dtype)
+    if exchange.zeroes_unused_rows is False:
+        of_results = of_results.where(is_used, 0)
+    of_link = link if link is None else torch.zeros_like(link)
+    return of_results, of_weights, None, None, None, of_link, None, None
 
 
 dispatch.register_fake(_allocate_received)
 dispatch.register_autograd(_dispatch_backward, setup_context=_save_dispatch)
+count_rows.register_fake(_allocate_counts)
 combine.register_fake(_allocate_combined)
 combine.register_autograd(_combine_backward, setup_context=_save_combine)
 # All ranks must make the same calls, so a compiler may neither drop, repeat nor reorder them.
-dispatch.register_effect(EffectType.ORDERED)
-combine.register_effect(EffectType.ORDERED)
+for _operator in dispatch, count_rows, combine:
+    _operator.register_effect(EffectType.ORDERED)
