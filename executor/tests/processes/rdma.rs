@@ -4,6 +4,8 @@ use crate::*;
 use msccl_wiring::Path;
 
 const COUNT: usize = 1 << 18;
+/// Over Soft-RoCE UCX reports no error for a peer that was killed, so only its silence tells.
+const SHORT_TIMEOUT: (&str, &str) = ("MSCCL_TIMEOUT", "20");
 
 /// Its log goes to standard error.
 fn join(me: &Rank, name: &str, variables: &[(&str, &str)]) -> Result<Communicator> {
@@ -61,7 +63,7 @@ fn ports_that_do_not_reach_each_other_are_an_error() {
 #[ignore = "needs Soft-RoCE"]
 fn a_killed_rank_is_named() {
     on_ranks(2, |me| {
-        let comm = join(&me, "id", &[("NCCL_IB_HCA", "rxe0")]).unwrap();
+        let comm = join(&me, "id", &[("NCCL_IB_HCA", "rxe0"), SHORT_TIMEOUT]).unwrap();
         small_sum(&comm, 1000).unwrap();
         me.meet("summed");
         if me.rank == 1 {
@@ -115,8 +117,7 @@ mod gpus {
     #[ignore = "needs Soft-RoCE, the stand-in CUDA driver, and UCX with its CUDA module"]
     fn a_killed_rank_is_named() {
         on_ranks_under(&WITH_PEER_MEMORY, 2, |me| {
-            // Soft-RoCE reports no error for a peer on its own machine, so only the silence tells.
-            check_a_killed_rank(&me, &join(&me, "id", &[ONE_PORT[0], ("MSCCL_TIMEOUT", "20")]))
+            check_a_killed_rank(&me, &join(&me, "id", &[ONE_PORT[0], super::SHORT_TIMEOUT]))
         });
     }
 

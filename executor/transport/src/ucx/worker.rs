@@ -75,10 +75,10 @@ impl Worker {
             puts: None,
             has_local_transport: settings.has_local_transport(),
         };
-        // SAFETY: the context is live.
-        settings
-            .puts
-            .map_or(Ok(()), |memory| unsafe { puts::check_support(api, it.context, memory) })?;
+        if let Some(memory) = settings.puts {
+            // SAFETY: the context is live.
+            unsafe { puts::check_support(api, it.context, memory) }?;
+        }
         let params = WorkerParams {
             mask: WorkerParams::THREAD_MODE | WorkerParams::FLAGS,
             thread_mode: WorkerParams::ONE_THREAD_AT_A_TIME,
