@@ -88,7 +88,7 @@ fn puts_take_each_port_in_turn() {
 }
 
 /// The stand-in driver's memory is the host's, so Soft-RoCE can register it once UCX believes that it may.
-mod gpus {
+mod with_cuda {
     use crate::gpu_direct::*;
     use crate::*;
 
