@@ -100,9 +100,11 @@ fn the_traffic_decides_which_schedule_is_faster() {
 #[test]
 fn bench_times_and_checks_dispatch_and_combine() {
     let folder = Folder::new();
-    for (subject, algorithm) in
-        [("dispatch --fp8", "alltoall_direct"), ("alltoall_bruck -d f32", "alltoall_bruck")]
-    {
+    for (subject, algorithm) in [
+        ("dispatch --fp8", "alltoall_direct"),
+        ("dispatch --by-expert 8", "alltoall_direct"),
+        ("alltoall_bruck -d f32", "alltoall_bruck"),
+    ] {
         let report = folder.json(&format!(
             "bench {subject} -g 4 -n 1 --tokens 0,5 --hidden 200 --top-k 4 --experts 4"
         ));

@@ -6,7 +6,7 @@ use crate::ranks::Ranks;
 use msccl_compiler::{CollectiveKind, Form, Placement, Rank};
 use msccl_executor::internal::Specialise;
 use msccl_executor::{Algorithm, Backend, Communicator, DataType, Device, Dispatcher, Error, Job};
-use msccl_executor::{Options, UniqueId};
+use msccl_executor::{Options, RowLayout, UniqueId};
 use msccl_harness::{Counts, ExpertTrial, Findings, Rig, ShareTrial, Trial};
 use msccl_wiring::Path;
 use serde::{Deserialize, Serialize};
@@ -119,13 +119,16 @@ fn shares(ranks: usize, bytes: usize) -> [ShareTrial; 2] {
         .map(|most| ShareTrial::new(Counts::of(ranks, |from, to| most * ((from + 2 * to) % 4) / 3)))
 }
 
-/// Few enough tokens for an eager dispatch, and too many.
-fn experts(ranks: usize, bytes: usize) -> [ExpertTrial; 2] {
+/// Few enough tokens for an eager dispatch, too many, and as many again that are grouped by expert.
+fn experts(ranks: usize, bytes: usize) -> [ExpertTrial; 3] {
     const MANY: usize = 40;
     let hidden = (bytes / (4 * MANY * ranks)).clamp(8, 7168) / 8 * 8;
-    [2, MANY].map(|tokens| ExpertTrial {
+    let (by_sender, by_expert) = (RowLayout::BySender, RowLayout::ByExpert { alignment: 4 });
+    [(2, by_sender), (MANY, by_sender), (MANY, by_expert)].map(|(tokens, layout)| ExpertTrial {
         // Its kernel is the collectives' own, which saves a compilation.
         dtype: DataType::F32,
+        layout,
+        moves_experts: layout == by_expert,
         ..ExpertTrial::new(vec![tokens; ranks], hidden, 2, 2 * ranks)
     })
 }
@@ -203,8 +206,9 @@ impl Sweep<'_> {
             check!(name, findings.map(|it| (self.ranks.routes(), it)));
         }
         for trial in experts(count, self.bytes) {
+            let order = if trial.layout == RowLayout::BySender { "sender" } else { "expert" };
             check!(
-                format!("dispatch and combine of {} tokens", trial.tokens[0]),
+                format!("dispatch and combine of {} tokens, by {order}", trial.tokens[0]),
                 self.dispatch(&trial)
             );
         }

@@ -124,9 +124,14 @@ impl ExpertShape {
         self.forwarding_nodes.is_some() && self.config.crossing == Crossing::SummedPerHost
     }
 
+    /// The capacity, or fewer if no more tokens can come.
+    pub fn most_received(&self) -> usize {
+        self.capacity.min(self.ranks * self.config.max_tokens)
+    }
+
     pub fn most_grouped_rows(&self) -> usize {
         let alignment = self.alignment().unwrap_or(1);
-        let rows = self.capacity * self.config.top_k.min(self.rank_slots);
+        let rows = self.most_received() * self.config.top_k.min(self.rank_slots);
         let padding = self.rank_slots.min(rows) * (alignment - 1);
         (rows + padding).min(MOST_ROWS) / alignment * alignment
     }

@@ -48,7 +48,7 @@ impl DispatcherState {
             choices: handle_list(handle, handle_choices(ranks)),
             keys: ranks,
             row_bytes,
-            rows: shape.capacity as u32,
+            rows: shape.most_received() as u32,
             row_stride: row_bytes as u32,
             tokens: combine.tokens as u32,
             top_k: shape.config.top_k as u32,
@@ -106,7 +106,7 @@ impl Call<'_, '_> {
             token_count: self.handle + shape.handle.by_expert,
             choices: self.handle + shape.handle.by_expert + 8,
             keys: shape.rank_slots as u32,
-            tokens: shape.capacity as u32,
+            tokens: shape.most_received() as u32,
             rows: shape.rows(combine.grouped_rows) as u32,
             ..*last
         };

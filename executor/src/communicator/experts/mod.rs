@@ -191,7 +191,9 @@ impl DispatcherState {
             let DispatcherConfig { top_k, experts, max_tokens, .. } = shape.config;
             let (name, capacity) = (&routed.name, shape.capacity);
             let weights = if has_weights { ", weights" } else { "" };
-            format!("{name}, {top_k} of {experts} experts, {max_tokens} tokens, capacity {capacity}, {scale_bytes} bytes of scales{weights}")
+            let DispatcherConfig { layout, crossing, .. } = shape.config;
+            let slots = shape.rank_slots;
+            format!("{name}, {top_k} of {experts} experts in {slots} slots a rank, {max_tokens} tokens, capacity {capacity}, {layout:?}, {crossing:?}, {scale_bytes} bytes of scales{weights}")
         });
         Ok(Signature::of_uneven(kind, count, dtype, fingerprint))
     }

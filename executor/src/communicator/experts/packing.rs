@@ -198,11 +198,11 @@ impl Packing {
     /// `last` sums this rank's tokens, from results that are on the ranks of their experts.
     pub fn combine(&self, call: &mut Call<'_, '_>, last: CombineLaunch) -> Result<()> {
         let (shape, handle) = (call.shape(), call.handle);
-        let (results, capacity) = (last.launch.input, shape.capacity as u32);
+        let (results, rows) = (last.launch.input, last.rows);
         call.cx.faults.note(Mechanism::RelayedCombine);
         let Some(forwarding) = self.forwarding.as_ref().filter(|_| shape.sums_per_node()) else {
             let received = handle_list(handle, handle_received(0));
-            return self.bring_back(call, &self.among_all, (results, capacity, received), last);
+            return self.bring_back(call, &self.among_all, (results, rows, received), last);
         };
 
         call.cx.faults.note(Mechanism::SumsPerHost);
@@ -218,10 +218,10 @@ impl Packing {
         // A sum of one term each puts the results in the order in which their tokens arrived.
         call.sum(CombineLaunch {
             top_k: 1,
-            ..undoing(shape.handle.by_sender, capacity, &self.incoming)
+            ..undoing(shape.handle.by_sender, rows, &self.incoming)
         })?;
         let of_node = undoing(shape.handle.within_node, within_node.tokens, passed_on);
-        self.bring_back(call, within_node, (self.incoming.address(), capacity, to_rank), of_node)?;
+        self.bring_back(call, within_node, (self.incoming.address(), rows, to_rank), of_node)?;
         let of_all = CombineLaunch { choices: handle + shape.handle.by_node + 8, ..last };
         self.bring_back(
             call,
