@@ -23,6 +23,7 @@ pub struct Job {
     pub has_peer_access: bool,
     pub is_specialised: bool,
     pub puts: bool,
+    pub is_recorded: bool,
     pub groups_are_all_to_alls: bool,
     pub blocks: Option<u32>,
     /// Small calls wait in a gate too, as large ones do.
@@ -55,6 +56,13 @@ pub enum Manner {
 pub struct Batch {
     pub calls: Vec<Call>,
     pub manner: Manner,
+}
+
+impl Batch {
+    /// How often its calls run.
+    pub fn turns(&self) -> u64 {
+        if self.manner == Manner::Graph { 2 } else { 1 }
+    }
 }
 
 fn pick<T: Clone>(random: &mut Rng, among: &[T]) -> T {
@@ -108,6 +116,13 @@ impl Job {
             let sharing: Vec<_> = (0..ranks).filter(|&rank| hosts[rank] == 0).collect();
             memory[pick(random, &sharing)] = Memory::Withheld;
         }
+        // A recording kernel is compiled apart, so only jobs that keep to the general module have it. The check of
+        // memory ordering watches threads on one host, and would take the recorder's reads during calls for races.
+        let is_unwatched = ranks_in_process == 1 || hosts.iter().any(|&it| it != 0);
+        let is_recorded = match target {
+            Target::Cpu => number.is_multiple_of(2),
+            _ => number % 7 == 3 && is_unwatched,
+        };
         let needs_peer_access = way.is_some_and(|it| it.0 == Direct || it.1 == Ll128);
         Job {
             number,
@@ -118,6 +133,7 @@ impl Job {
             has_peer_access: needs_peer_access || target == Target::Cpu || number % 5 != 2,
             is_specialised: number % 7 != 3,
             puts: [2, 3, 5].contains(&(number % 8)),
+            is_recorded,
             groups_are_all_to_alls: number % 11 == 6,
             gates_all: number % 5 == 1,
             orders_launches: number % 6 == 3,

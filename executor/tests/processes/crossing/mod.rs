@@ -1,7 +1,7 @@
 //! One test that crosses the runtime's features, since a fault may lie between two that each pass alone.
 //!
 //! It draws *jobs* from a seed. A job is a communicator: how its ranks are dealt to threads, processes
-//! and hosts, its forms, protocols and paths, and whose buffers are registered. Its calls come in
+//! and hosts, its forms, protocols and paths, whose buffers are registered, and whether it is recorded. Its calls come in
 //! batches with no wait inside: even ones on random, built-in and synthesised schedules, uneven ones,
 //! experts and sends. Every output is compared with the harness's plain reference.
 //!
@@ -13,10 +13,12 @@ mod schedules;
 
 use crate::ordering::{Machine, Pose};
 use crate::*;
-use draw::Job;
+use draw::{Batch, Call, Job};
 use msccl_executor::internal::Mechanism::{self, *};
 use msccl_executor::internal::Specialise;
+use msccl_record::{CallKind, Record};
 use std::collections::BTreeSet;
+use std::path::PathBuf;
 
 const PROCESSES: usize = 4;
 
@@ -88,6 +90,26 @@ impl Target {
     }
 }
 
+fn record_folder(job: &Job, rank: usize) -> PathBuf {
+    format!("record-{}-{rank}", job.number).into()
+}
+
+/// The rank's record has counted something, and each dispatch and combine once, however many launches it took.
+fn check_record(job: &Job, rank: usize, batches: &[Batch]) {
+    let file = std::fs::read_dir(record_folder(job, rank)).unwrap().next().unwrap().unwrap();
+    let record = Record::parse(&std::fs::read_to_string(file.path()).unwrap()).unwrap();
+    assert!(record.entries.iter().any(|it| it.calls > 0), "in {job:?}");
+    let made_in = |batch: &Batch| {
+        batch.turns()
+            * batch.calls.iter().filter(|it| matches!(it, Call::Experts(..))).count() as u64
+    };
+    for kind in [CallKind::Dispatch, CallKind::Combine] {
+        let counted: u64 =
+            record.entries.iter().filter(|it| it.class.kind == kind).map(|it| it.calls).sum();
+        assert_eq!(counted, batches.iter().map(made_in).sum::<u64>(), "{kind} in {job:?}");
+    }
+}
+
 fn options_of(job: &Job, target: Target, rank: usize, log: &str) -> Options {
     let host = job.hosts[rank].to_string();
     let mut options = options(&[
@@ -105,6 +127,7 @@ fn options_of(job: &Job, target: Target, rank: usize, log: &str) -> Options {
     options.gated_bytes = job.gates_all.then_some(1);
     options.orders_launches = job.orders_launches;
     options.puts_to_host_memory = job.puts;
+    options.record = job.is_recorded.then(|| record_folder(job, rank));
     if target == Target::Gpu {
         options.timeout = Duration::from_secs(60);
     }
@@ -127,10 +150,14 @@ fn run_ranks(me: &Rank, target: Target, job: &Job, id: UniqueId) -> BTreeSet<Mec
         let comm = Communicator::join(&id, rank, ranks, &device, &options);
         let outcome = comm.and_then(|comm| run::run_batches(comm, job.memory[rank], &batches));
         // The peers learn of a process that has ended, and not of a thread that has panicked.
-        outcome.unwrap_or_else(|error| {
+        let reached = outcome.unwrap_or_else(|error| {
             eprintln!("rank {rank} of {job:?}: {error}");
             std::process::exit(1)
-        })
+        });
+        if job.is_recorded {
+            check_record(job, rank, &batches);
+        }
+        reached
     };
     let reached = std::thread::scope(|scope| {
         let own = (0..ranks).filter(|&rank| job.processes[rank] == me.rank);

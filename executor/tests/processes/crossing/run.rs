@@ -112,7 +112,7 @@ fn run_batch(rig: &Rig, batch: &Batch, first_salt: u64) -> Result<u64> {
     let graph = (batch.manner == Manner::Graph).then(|| rig.stream.capture(enqueue)).transpose()?;
 
     let mut checked = 0;
-    for turn in 0..if graph.is_some() { 2 } else { 1 } {
+    for turn in 0..batch.turns() {
         let salts = || calls.iter().zip(first_salt + turn * BANKS as u64..);
         salts().try_for_each(|(call, salt)| call.fill(salt))?;
         // SAFETY: as in `submit`.
