@@ -307,11 +307,10 @@ def _combine_backward(ctx: _Context, gradient: Tensor) -> tuple[Tensor | None, .
         gradient, None, ids, sent_weights, slots, ctx.rows, ctx.dispatcher
     )
     is_local, of_weights = local_ids >= 0, None
-    is_used = is_local.any(1, keepdim=True)
     if ctx.needs_input_grad[1]:
         products = (of_results.float() * results).sum(1, keepdim=True)
         if exchange.is_grouped:
-            of_weights = products.where(is_used, 0).squeeze(1)
+            of_weights = products.where(is_local.any(1, keepdim=True), 0).squeeze(1)
         else:
             own = products.where(is_local, 0)
             of_weights = combine(own, None, ids, slots, routes, None, ctx.dispatcher)
@@ -319,7 +318,7 @@ def _combine_backward(ctx: _Context, gradient: Tensor) -> tuple[Tensor | None, .
         factors = weights if exchange.is_grouped else local_weights.sum(1)
         of_results = (of_results * factors.unsqueeze(1)).to(gradient.dtype)
     if exchange.zeroes_unused_rows is False:
-        of_results = of_results.where(is_used, 0)
+        of_results = of_results.where(is_local.any(1, keepdim=True), 0)
     of_link = link if link is None else torch.zeros_like(link)
     return of_results, of_weights, None, None, None, of_link, None, None
 

@@ -87,8 +87,8 @@ impl DispatcherState {
 }
 
 impl Call<'_, '_> {
-    /// If the results are grouped by expert, this makes one of them for each received token at `to`, which `last`
-    /// then reads. So a token's results cross from a rank once, as the token did.
+    /// If the results are grouped by expert, this adds up those of each received token into one row at `to`, and
+    /// points `last` at those rows. So one row goes back for each that came, however many experts the token had here.
     fn sum_own_experts(
         &mut self,
         combine: &Combine,

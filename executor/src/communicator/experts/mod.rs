@@ -36,8 +36,8 @@ use std::sync::{Arc, Weak};
 const PARTLY_CACHED_BYTES: u64 = 32 << 20;
 /// What a thread has under way at once. A call takes no more threads than have that much to move.
 const THREAD_BYTES: u64 = 64;
-/// A direct call has a gate only if it is so many times larger than others need be. It would otherwise swap its counts
-/// during the handshake, so a gate costs it nearly 3 µs.
+/// A direct dispatch or combine gets a gate, the launch of one block that waits for late peers, only at this multiple
+/// of the usual size. Without a gate it swaps its counts during the handshake, so a gate costs it nearly 3 µs.
 const GATE_DISCOUNT: u64 = 4;
 
 pub(crate) struct DispatcherState {
@@ -61,8 +61,10 @@ pub(crate) struct DispatcherState {
 enum Workspace {
     /// Every rank reaches any memory of every other, and the rows stay as they arrive.
     Needless,
-    /// Room for the capacity, and the peer offsets with which the peers reach it.
+    /// Room for the capacity, which the peers use in place of the caller's arrays, and the table of what each peer
+    /// adds to its address to reach it.
     Lent(Buffer, Address),
+    /// Ranks cannot all reach each other, so rows travel as uneven all-to-alls.
     Packed(Box<Packing>),
 }
 
@@ -188,11 +190,9 @@ impl DispatcherState {
         }
         let fingerprint = routed.fingerprint ^ fxhash(&(shape, scale_bytes, has_weights));
         cx.faults.learn_name(fingerprint, || {
-            let DispatcherConfig { top_k, experts, max_tokens, .. } = shape.config;
-            let (name, capacity) = (&routed.name, shape.capacity);
+            let DispatcherConfig { top_k, experts, max_tokens, layout, crossing, .. } = shape.config;
+            let (name, capacity, slots) = (&routed.name, shape.capacity, shape.rank_slots);
             let weights = if has_weights { ", weights" } else { "" };
-            let DispatcherConfig { layout, crossing, .. } = shape.config;
-            let slots = shape.rank_slots;
             format!("{name}, {top_k} of {experts} experts in {slots} slots a rank, {max_tokens} tokens, capacity {capacity}, {layout:?}, {crossing:?}, {scale_bytes} bytes of scales{weights}")
         });
         Ok(Signature::of_uneven(kind, count, dtype, fingerprint))
