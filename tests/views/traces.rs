@@ -69,7 +69,9 @@ fn a_trace_counts_a_librarys_work_for_its_call_and_no_events_of_a_thread_overlap
 #[test]
 fn the_ranks_of_a_job_share_one_file() {
     let folder = tempfile::tempdir().unwrap();
-    let port = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
+    let free = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
+    // Rank 0 listens on the port after MASTER_PORT.
+    let port = free - 1;
     for (flags, form) in [("", "direct"), (" --unregistered", "staged")] {
         let line =
             format!("run allreduce_ring --backend cpu --form direct --trace trace.json{flags}");
