@@ -311,7 +311,7 @@ ncclResult_t mscclRunAlgo(const void* input, const size_t sendcounts[], const si
                           mscclAlgoHandle_t handle, ncclComm_t comm, mscclStream_t stream);
 ncclResult_t mscclUnloadAlgo(mscclAlgoHandle_t handle);
 
-/* ---- Counts on the device. docs/uneven.md is the manual. ---- */
+/* ---- Counts on the device. docs/experts.md is the manual. ---- */
 
 /* Counts and offsets are lists in device memory, with an entry for each rank, in rows of `rowElements`.
  * Without `sendOffsets`, the shares follow each other. The received ones always do, and `recvOffsets`

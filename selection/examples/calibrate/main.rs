@@ -14,7 +14,7 @@ use std::path::Path;
 use timings::Card;
 
 const PARAMETERS: &str = "topology/src/devices/h100.toml";
-const MANUAL: &str = "docs/simulation.md";
+const MANUAL: &str = "docs/internals/simulation.md";
 /// On a line before and after the manual's figures.
 const MARK: &str = "<!-- calibrate -->\n";
 

@@ -1,5 +1,5 @@
-//! A check that the kernel orders its memory accesses as separate GPUs need. docs/verifier.md says what
-//! it sees.
+//! A check that the kernel orders its memory accesses as separate GPUs need.
+//! docs/internals/verifier.md says what it sees.
 //!
 //! The host keeps more order than a GPU, so a missing fence gives no wrong data here. Instead the shim
 //! reports each operation, and [`model`] works out which accesses a GPU would be free to reorder.
