@@ -49,7 +49,7 @@ def meet() -> None:
 
 def step_seconds(parallelism: str) -> float:
     layers = [
-        nn.TransformerEncoderLayer(WIDTH, HEADS, 4 * WIDTH, dropout=0, batch_first=True)
+        nn.TransformerEncoderLayer(WIDTH, HEADS, 4 * WIDTH, 0, batch_first=True, device="cuda")
         for _ in range(LAYERS)
     ]
     model: nn.Module = nn.Sequential(*layers).to(torch.bfloat16)
@@ -58,7 +58,7 @@ def step_seconds(parallelism: str) -> float:
     elif parallelism == "FSDP2":
         for part in [*layers, model]:
             fully_shard(part)
-    activations = torch.randn(BATCH, SEQUENCE, WIDTH, dtype=torch.bfloat16)
+    activations = torch.randn(BATCH, SEQUENCE, WIDTH, dtype=torch.bfloat16, device="cuda")
 
     def step() -> None:
         loss: Any = model(activations).float().square().mean()
@@ -75,8 +75,7 @@ def step_seconds(parallelism: str) -> float:
 
 def step() -> None:
     for parallelism in ("no collectives", "DDP", "FSDP2"):
-        with torch.device("cuda"):
-            report(f"step, {parallelism}: {step_seconds(parallelism) * 1e3:.1f} ms")
+        report(f"step, {parallelism}: {step_seconds(parallelism) * 1e3:.1f} ms")
 
 
 def product_seconds(matrix: torch.Tensor, call: Callable[[], Any] | None) -> float:
