@@ -51,11 +51,13 @@ __device__ float value(int rank, size_t at) { return (at * 2654435761u >> 13 ^ r
 __global__ void nothing() {}
 
 __global__ void fill(Number* to, size_t count, int rank) {
-  for (size_t at = blockIdx.x * blockDim.x + threadIdx.x; at < count; at += gridDim.x * blockDim.x) to[at] = value(rank, at);
+  for (size_t at = blockIdx.x * blockDim.x + threadIdx.x; at < count; at += gridDim.x * blockDim.x)
+    to[at] = value(rank, at);
 }
 
 // With `copies`, element `at` is a sum of that many of the rank's own. Without, it is part of a share.
-__global__ void count_wrong(const Number* found, size_t count, int rank, size_t share, const int* copies, unsigned* wrong) {
+__global__ void count_wrong(const Number* found, size_t count, int rank, size_t share, const int* copies,
+                            unsigned* wrong) {
   for (size_t at = blockIdx.x * blockDim.x + threadIdx.x; at < count; at += gridDim.x * blockDim.x) {
     const size_t start = share == count ? 0 : rank * share;
     const float expected = copies ? copies[at / HIDDEN] * value(rank, at) : value(at / share, start + at % share);
@@ -101,7 +103,8 @@ class Rank {
       if (it.kind == "alltoall") {
         CHECK(ncclAlltoAll(input, output, share, ncclBfloat16, comm, stream));
       } else if (it.kind == "alltoallv") {
-        CHECK(ncclAllToAllv(input, counts.data(), offsets.data(), output, counts.data(), offsets.data(), ncclBfloat16, comm, stream));
+        CHECK(ncclAllToAllv(input, counts.data(), offsets.data(), output, counts.data(), offsets.data(), ncclBfloat16,
+                            comm, stream));
       } else if (it.kind == "sendrecv") {
         CHECK(ncclGroupStart());
         for (int peer = 0; peer < RANKS; peer++) {
@@ -110,7 +113,8 @@ class Rank {
         }
         CHECK(ncclGroupEnd());
       } else {
-        CHECK(mscclAllToAllvDevice(input, whole, sent, nullptr, output, whole, received, received + RANKS, 1, ncclBfloat16, comm, stream));
+        CHECK(mscclAllToAllvDevice(input, whole, sent, nullptr, output, whole, received, received + RANKS, 1,
+                                   ncclBfloat16, comm, stream));
       }
     };
   }
@@ -135,7 +139,8 @@ class Rank {
     CHECK(cudaMalloc(&handle, handle_bytes));
     return [=, this] {
       nothing<<<1, 32, 0, stream>>>();
-      CHECK(mscclDispatch(input, nullptr, ids, weights, it.size, row_bytes, 0, rows, nullptr, row_ids, row_weights, received, handle, dispatcher, comm, stream));
+      CHECK(mscclDispatch(input, nullptr, ids, weights, it.size, row_bytes, 0, rows, nullptr, row_ids, row_weights,
+                          received, handle, dispatcher, comm, stream));
       if (it.kind == "dispatch") return;
       nothing<<<1, 32, 0, stream>>>();
       CHECK(mscclCombine(rows, nullptr, output, it.size, HIDDEN, ncclBfloat16, handle, dispatcher, comm, stream));
@@ -202,7 +207,8 @@ class Rank {
     CHECK(ncclCommGetAsyncError(comm, &late));
     CHECK(late);
     meeting.arrive_and_wait();
-    if (rank == 0) printf("%-10s %9zu %9.2f us  wrong %u\n", it.kind.c_str(), it.size, microseconds, all_wrong.exchange(0));
+    if (rank == 0)
+      printf("%-10s %9zu %9.2f us  wrong %u\n", it.kind.c_str(), it.size, microseconds, all_wrong.exchange(0));
   }
 };
 
@@ -216,7 +222,8 @@ int main() {
   std::vector<Case> cases;
   size_t bytes = 16, tokens = 1;
   for (Case it; std::cin >> it.kind >> it.size; cases.push_back(it)) {
-    if (!std::count(kinds.begin(), kinds.end(), it.kind)) return fprintf(stderr, "`%s` is no kind of case\n", it.kind.c_str()), 2;
+    if (!std::count(kinds.begin(), kinds.end(), it.kind))
+      return fprintf(stderr, "`%s` is no kind of case\n", it.kind.c_str()), 2;
     bytes = std::max(bytes, it.bytes());
     tokens = std::max(tokens, it.has_tokens() ? it.size : 0);
   }

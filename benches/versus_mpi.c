@@ -24,7 +24,8 @@ static void require(ncclResult_t result) {
 
 static void call(enum Library library, enum Collective collective, size_t count) {
   const size_t share = count / ranks;
-  if (library == MSCCL && collective == ALL_REDUCE) require(ncclAllReduce(input, output, count, ncclFloat32, ncclSum, comm, NULL));
+  if (library == MSCCL && collective == ALL_REDUCE)
+    require(ncclAllReduce(input, output, count, ncclFloat32, ncclSum, comm, NULL));
   else if (library == MSCCL) require(ncclAllToAll(input, output, share, ncclFloat32, comm, NULL));
   else if (collective == ALL_REDUCE) MPI_Allreduce(input, output, count, MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD);
   else MPI_Alltoall(input, share, MPI_FLOAT, output, share, MPI_FLOAT, MPI_COMM_WORLD);

@@ -50,7 +50,8 @@ struct Arithmetic {
 
   // Calls `with` on an unsigned value of an element's width.
   template <class With> DEVICE auto with_bits(With with) const {
-    if constexpr (GENERAL) return with_element(element, [&](auto type) { return with(typename decltype(type)::Bits()); });
+    if constexpr (GENERAL)
+      return with_element(element, [&](auto type) { return with(typename decltype(type)::Bits()); });
     else return with(Bits());
   }
 
@@ -70,7 +71,9 @@ struct Arithmetic {
   template <u32 SOURCES> DEVICE bool widens() const {
     if constexpr (SOURCES == 1) return false;
     else if constexpr (!GENERAL) return ADDS && Element::NARROW && (SOURCES > 2 || REDUCTION == DividedSum);
-    else return (reduction == Sum || reduction >= ScaledSum) && with_element(element, [](auto type) { return decltype(type)::NARROW; });
+    else
+      return (reduction == Sum || reduction >= ScaledSum) &&
+             with_element(element, [](auto type) { return decltype(type)::NARROW; });
   }
 
   // Takes a source into `total`. One that is not `present` is masked out, which needs no branch.
@@ -131,12 +134,14 @@ struct Arithmetic {
   }
 
   // What a move writes whose sources are the first `count` of one batch.
-  template <class Flags> DEVICE Line combined(const Line (&sources)[BATCH_SOURCES], u32 count, Flags flags, u8 move_flags) const {
+  template <class Flags>
+  DEVICE Line combined(const Line (&sources)[BATCH_SOURCES], u32 count, Flags flags, u8 move_flags) const {
     // A copy keeps its bits, even those of a NaN.
     if (count < 2) return contribution(sources[0], flags(0));
     Total<Line> total = {};
 #pragma unroll
-    for (u32 k = 0; k < BATCH_SOURCES; k++) take<BATCH_SOURCES>(total, sources[k], flags(k), k == 0, k < 2 || k < count);
+    for (u32 k = 0; k < BATCH_SOURCES; k++)
+      take<BATCH_SOURCES>(total, sources[k], flags(k), k == 0, k < 2 || k < count);
     return finished<BATCH_SOURCES>(total, move_flags);
   }
 

@@ -1,14 +1,16 @@
 // Adds up each token's results in f32, reading them where they are. executor/src/cpu/sums.rs is its twin.
 
 // Each lane sums one word of a token's row, from several ranks at once.
-template <class Type, bool WEIGHTED, class Word, class Part = Word> DEVICE void sum_rows(const CombineLaunch& call, const CombineMemory& memory, TermBatch batch) {
+template <class Type, bool WEIGHTED, class Word, class Part = Word>
+DEVICE void sum_rows(const CombineLaunch& call, const CombineMemory& memory, TermBatch batch) {
   constexpr u32 SEGMENT = WARP_LANES * sizeof(Word);
   const CachePolicy policy = cache_policy(call.launch.flags & LAUNCH_STREAMS);
   // Pinned, or the divisions of all the variants would be prepared at once, and spill.
   const u32 segments = (pinned(u32(call.row_bytes)) + SEGMENT - 1) / SEGMENT;
 #pragma unroll 1
   for (u32 item = batch.warp; item < memory.tokens * segments; item += memory.warps) {
-    const u32 token = item / segments, at = item % segments * SEGMENT + pinned(thread_index()) % WARP_LANES * sizeof(Word);
+    const u32 token = item / segments,
+              at = item % segments * SEGMENT + pinned(thread_index()) % WARP_LANES * sizeof(Word);
     if (at >= u32(call.row_bytes)) continue;
     Sums<Type, Word, Part> sums = {};
     u32 group = token * (terms_of_token(call) / TERMS_AT_ONCE);
@@ -35,7 +37,8 @@ template <class Type, bool WEIGHTED, class Word, class Part = Word> DEVICE void 
   }
 }
 
-template <class Type> DEVICE void sum_batch(const CombineLaunch& call, const CombineMemory& memory, TermBatch batch, bool aligned) {
+template <class Type>
+DEVICE void sum_batch(const CombineLaunch& call, const CombineMemory& memory, TermBatch batch, bool aligned) {
   if (!aligned) sum_rows<Type, true, typename Type::Bits>(call, memory, batch);
   else if (is_weighted(call)) sum_rows<Type, true, Line, u32>(call, memory, batch);
   else sum_rows<Type, false, Line, u32>(call, memory, batch);
@@ -48,7 +51,8 @@ DEVICE void combine_tokens(const CombineLaunch& call) {
   if (shakes_hands(launch)) return shake_hands<true>(launch);
   const Pairs pairs = Pairs::open(launch, call.rings);
   const auto tallied = TalliedCall::of_worker(launch);
-  bool failed = load_relaxed(launch.watch.counters), is_skewed = (launch.input | launch.output | call.row_bytes) % sizeof(Line) != 0;
+  bool failed = load_relaxed(launch.watch.counters),
+       is_skewed = (launch.input | launch.output | call.row_bytes) % sizeof(Line) != 0;
   const u32 own = thread_index();
   u32 tokens = call.tokens, group_tokens = call.group_tokens, end;
   if (call.token_count) {
@@ -69,11 +73,14 @@ DEVICE void combine_tokens(const CombineLaunch& call) {
   const bool aligned = !barrier_any(failed || is_skewed);
   if (!aligned && barrier_any(failed)) return;
   const auto results = [&](u32 rank) { return is_direct ? memory.results[rank] : launch.input; };
-  const auto sum = [&](TermBatch batch) { with_result_type(call, [&](auto type) { sum_batch<decltype(type)>(call, memory, batch, aligned); }); };
+  const auto sum = [&](TermBatch batch) {
+    with_result_type(call, [&](auto type) { sum_batch<decltype(type)>(call, memory, batch, aligned); });
+  };
   if (!each_batch(call, memory, batch, end, term, results, sum) || !is_direct) return;
   // A rank's next work may overwrite its results, so its launch lasts until all have read them.
   const Pairs last = {launch, call.rings, 0, 0, {memory.epoch}};
-  if (own < launch.ranks) say_done<false>(memory.done_words[own], Workers::of(launch).index, Workers::of(launch).count, last.epoch.round());
+  if (own < launch.ranks)
+    say_done<false>(memory.done_words[own], Workers::of(launch).index, Workers::of(launch).count, last.epoch.round());
   last.epoch.advance(launch);
   last.close_windows<false>();
   tallied.count_and_end();

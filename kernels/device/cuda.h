@@ -59,7 +59,8 @@ DEVICE u32 warp_sum(u32 value) {
 template <class T> DEVICE T load_plain(u64 address) {
   T value;
   u32 narrow;
-  if constexpr (sizeof(T) == 16) asm volatile("ld.global.v2.u64 {%0, %1}, [%2];" : "=l"(value.low), "=l"(value.high) : "l"(address));
+  if constexpr (sizeof(T) == 16)
+    asm volatile("ld.global.v2.u64 {%0, %1}, [%2];" : "=l"(value.low), "=l"(value.high) : "l"(address));
   else if constexpr (sizeof(T) == 8) asm volatile("ld.global.u64 %0, [%1];" : "=l"(value) : "l"(address));
   else {
     asm volatile("ld.global.u%2 %0, [%1];" : "=r"(narrow) : "l"(address), "n"(8 * sizeof(T)));
@@ -68,7 +69,8 @@ template <class T> DEVICE T load_plain(u64 address) {
   return value;
 }
 template <class T> DEVICE void store_plain(u64 address, T value) {
-  if constexpr (sizeof(T) == 16) asm volatile("st.global.v2.u64 [%0], {%1, %2};" ::"l"(address), "l"(value.low), "l"(value.high));
+  if constexpr (sizeof(T) == 16)
+    asm volatile("st.global.v2.u64 [%0], {%1, %2};" ::"l"(address), "l"(value.low), "l"(value.high));
   else if constexpr (sizeof(T) == 8) asm volatile("st.global.u64 [%0], %1;" ::"l"(address), "l"(value));
   else asm volatile("st.global.u%2 [%0], %1;" ::"l"(address), "r"(u32(value)), "n"(8 * sizeof(T)));
 }
@@ -86,11 +88,14 @@ DEVICE CachePolicy cache_policy(bool streams) {
 }
 DEVICE Line load_under(CachePolicy policy, u64 address) {
   Line line;
-  asm volatile("ld.global.L2::cache_hint.v2.u64 {%0, %1}, [%2], %3;" : "=l"(line.low), "=l"(line.high) : "l"(address), "l"(policy.word));
+  asm volatile("ld.global.L2::cache_hint.v2.u64 {%0, %1}, [%2], %3;"
+               : "=l"(line.low), "=l"(line.high)
+               : "l"(address), "l"(policy.word));
   return line;
 }
 DEVICE void store_under(CachePolicy policy, u64 address, Line line) {
-  asm volatile("st.global.L2::cache_hint.v2.u64 [%0], {%1, %2}, %3;" ::"l"(address), "l"(line.low), "l"(line.high), "l"(policy.word));
+  asm volatile("st.global.L2::cache_hint.v2.u64 [%0], {%1, %2}, %3;" ::"l"(address), "l"(line.low), "l"(line.high),
+               "l"(policy.word));
 }
 #else
 DEVICE CachePolicy cache_policy(bool) { return {}; }
@@ -136,7 +141,9 @@ DEVICE void release_earlier_launches() {}
 // True for the first caller only.
 DEVICE bool claim(u64 address) { return atomicExch((u64*)address, 1ull) == 0; }
 // To a word that only this GPU writes. Nothing waits for it.
-DEVICE void add_relaxed(u64 address, u64 value) { asm volatile("red.relaxed.gpu.global.add.u64 [%0], %1;" ::"l"(address), "l"(value) : "memory"); }
+DEVICE void add_relaxed(u64 address, u64 value) {
+  asm volatile("red.relaxed.gpu.global.add.u64 [%0], %1;" ::"l"(address), "l"(value) : "memory");
+}
 
 DEVICE u64 clock_ns() {
   u64 now;

@@ -20,7 +20,9 @@ struct DispatchMemory {
   // For each rank: its rows from all, and this rank's rows from it.
   u32 totals[MAX_DIRECT_RANKS], received[MAX_DIRECT_RANKS];
 
-  DEVICE u32 row(u32 word, u32 rank, u32 bit) const { return starts[rank] + before[word + rank] + count_ones(bits[word + rank] & (bit - 1)); }
+  DEVICE u32 row(u32 word, u32 rank, u32 bit) const {
+    return starts[rank] + before[word + rank] + count_ones(bits[word + rank] & (bit - 1));
+  }
 
   // Calls `each(rank, row)` for every rank that the token goes to.
   template <class Each> DEVICE void each_row(u32 token, u32 rank_bits, Each each) const {
@@ -51,7 +53,8 @@ template <class Id> DEVICE bool set_bits(const DispatchLaunch& call, DispatchMem
   for (u32 first = thread_index(); first < choices; first += DEPTH * block_threads()) {
     Id loaded[DEPTH] = {};
 #pragma unroll
-    for (u32 d = 0, k = first; d < DEPTH && k < choices; d++, k += block_threads()) loaded[d] = load_plain<Id>(ids + k * sizeof(Id));
+    for (u32 d = 0, k = first; d < DEPTH && k < choices; d++, k += block_threads())
+      loaded[d] = load_plain<Id>(ids + k * sizeof(Id));
 #pragma unroll
     for (u32 d = 0, k = first; d < DEPTH && k < choices; d++, k += block_threads()) {
       const u32 token = divide(k, call.by_top_k), slot = slot_of(call.slots, loaded[d]);
@@ -106,7 +109,9 @@ DEVICE void post_counts(const DispatchLaunch& call, const Pairs& pairs, u32 sent
     if (own < launch.ranks) pairs.post(arena, FIELDS + own, sent);
     if (from_last >= FIELDS) return;
     const u64 peer_offsets = field_of(call.peer_offsets, from_last);
-    post_offer(pairs.header(arena, launch.rank, from_last), field_of(call.to, from_last) + (peer_offsets ? load_plain<u64>(peer_offsets + peer * 8) : 0), pairs.epoch.round());
+    post_offer(pairs.header(arena, launch.rank, from_last),
+               field_of(call.to, from_last) + (peer_offsets ? load_plain<u64>(peer_offsets + peer * 8) : 0),
+               pairs.epoch.round());
   });
   pairs.epoch.advance(launch);
 }
@@ -151,7 +156,8 @@ struct Choice {
     if (item >= batch.tokens * call.top_k) return {};
     const u64 index = u64(batch.first_token) * call.top_k + item;
     // The low half of an id has it all.
-    return {load_plain<i32>(call.from.ids + call.id_bytes * index), call.widths.weights ? load_plain<u32>(call.from.weights + 4 * index) : 0};
+    return {load_plain<i32>(call.from.ids + call.id_bytes * index),
+            call.widths.weights ? load_plain<u32>(call.from.weights + 4 * index) : 0};
   }
 
   // Writes the id and the weight to all of the token's ranks, and its row to the handle.
@@ -160,11 +166,15 @@ struct Choice {
     const u32 slot = slot_of(call.slots, id), holder = slot == NO_SLOT ? NO_RANK : divide(slot, call.by_rank_slots);
     ChoiceRow chosen = {holder, 0};
     memory.each_row(token, call.rank_bits, [&](u32 rank, u32 row) {
-      store_id(call, memory.targets[IDS][rank] + u64(row) * u32(call.widths.ids), choice, rank == holder ? slot - holder * call.rank_slots : -1);
-      if (call.widths.weights) store_plain(memory.targets[WEIGHTS][rank] + u64(row) * u32(call.widths.weights) + 4 * choice, rank == holder ? weight : 0);
+      store_id(call, memory.targets[IDS][rank] + u64(row) * u32(call.widths.ids), choice,
+               rank == holder ? slot - holder * call.rank_slots : -1);
+      if (call.widths.weights)
+        store_plain(memory.targets[WEIGHTS][rank] + u64(row) * u32(call.widths.weights) + 4 * choice,
+                    rank == holder ? weight : 0);
       if (rank == holder) chosen.row = row;
     });
-    const u64 rows = handle_word(call.handle, handle_choices(call.launch.ranks)), index = u64(batch.first_token) * call.top_k + item;
+    const u64 rows = handle_word(call.handle, handle_choices(call.launch.ranks)),
+              index = u64(batch.first_token) * call.top_k + item;
     store_plain(rows + sizeof(ChoiceRow) * index, bit_cast<u64>(chosen));
   }
 };
@@ -200,7 +210,8 @@ struct Segment {
     return segment;
   }
 
-  DEVICE void send(const DispatchLaunch& call, const DispatchMemory& memory, TokenBatch batch, u32 item, bool aligned) const {
+  DEVICE void send(const DispatchLaunch& call, const DispatchMemory& memory, TokenBatch batch, u32 item,
+                   bool aligned) const {
     const Extent it = extent(call, batch, item);
     if (aligned && it.is_in_lines()) {
       return memory.each_row(it.token, call.rank_bits, [&](u32 rank, u32 row) {
@@ -216,7 +227,8 @@ struct Segment {
     for (u32 rank = 0; rank < 1u << call.rank_bits; rank++) {
       if (!(memory.bits[word + rank] & bit)) continue;
       const u64 to = memory.targets[it.field][rank] + u64(memory.row(word, rank, bit)) * it.width;
-      copy_bytes(it.row + it.start, to + it.start, lesser(it.width - it.start, SEGMENT_BYTES), own_warp(), cache_policy(false));
+      copy_bytes(it.row + it.start, to + it.start, lesser(it.width - it.start, SEGMENT_BYTES), own_warp(),
+                 cache_policy(false));
     }
   }
 };
@@ -257,11 +269,13 @@ DEVICE void dispatch(const DispatchLaunch& call) {
     }
     jitter();
 #pragma unroll 1
-    for (u32 item = workers.warp(); item < batch.tokens * call.segments; segment = Segment::load(call, batch, item += workers.warps())) {
+    for (u32 item = workers.warp(); item < batch.tokens * call.segments;
+         segment = Segment::load(call, batch, item += workers.warps())) {
       segment.send(call, memory, batch, item, aligned);
     }
 #pragma unroll 1
-    for (u32 item = workers.thread(); item < batch.tokens * call.top_k; choice = Choice::load(call, batch, item += workers.threads())) {
+    for (u32 item = workers.thread(); item < batch.tokens * call.top_k;
+         choice = Choice::load(call, batch, item += workers.threads())) {
       choice.send(call, memory, batch, item);
     }
     barrier();
@@ -272,7 +286,9 @@ DEVICE void dispatch(const DispatchLaunch& call) {
   }
 
   jitter();
-  if (has_peer) say_done<true>(pairs.done_words(pairs.threads_arena, launch.rank), workers.index, workers.count, pairs.epoch.round());
+  if (has_peer)
+    say_done<true>(pairs.done_words(pairs.threads_arena, launch.rank), workers.index, workers.count,
+                   pairs.epoch.round());
   if (workers.index == workers.count - 1 && has_peer) {
     if (own == 0) sign_handle(call, pairs.epoch);
     store_plain(handle_word(call.handle, handle_received(own)), u64(memory.received[own]));

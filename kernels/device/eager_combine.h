@@ -6,13 +6,15 @@ DEVICE bool send_results(const CombineLaunch& call, const Pairs& pairs) {
   const Launch& launch = call.launch;
   const Workers workers = Workers::of(launch);
   const Credits credits = Credits::load(launch);
-  const u64 count = lane_index() < launch.ranks ? load_plain<u64>(handle_word(call.handle, handle_received(lane_index()))) : 0;
+  const u64 count =
+      lane_index() < launch.ranks ? load_plain<u64>(handle_word(call.handle, handle_received(lane_index()))) : 0;
   const u32 rows = warp_sum(u32(count));
   const bool is_bad = count > call.max_tokens || rows > call.capacity;
   if (is_bad) report(launch.watch, CAUSE_HANDLE, 0, 0, 0, call.tokens);
   if (warp_any(is_bad) || !credits.await(launch)) return false;
 #pragma unroll 1
-  for (u32 item = workers.whole_warp() - workers.count; item < launch.ranks * call.max_tokens * call.row_packets; item += workers.warps() - workers.count) {
+  for (u32 item = workers.whole_warp() - workers.count; item < launch.ranks * call.max_tokens * call.row_packets;
+       item += workers.warps() - workers.count) {
     const u32 slot = divide(item, call.by_row_packets), index = item - slot * call.row_packets;
     const u32 peer = divide(slot, call.by_max_tokens), row = slot - peer * call.max_tokens;
     if (row >= read_lane(u32(count), peer)) continue;
@@ -21,27 +23,34 @@ DEVICE bool send_results(const CombineLaunch& call, const Pairs& pairs) {
     packet.load(launch.input + ((first_row + row) * u32(call.row_bytes) + index * PACKET_BYTES), cache_policy(true));
     const u32 number = row * call.row_packets + index;
     jitter();
-    packet.send_ll128(pairs.slots(read_lane(pairs.threads_arena, peer), launch.rank) + number * PACKET_ROOM, {number, pairs.epoch.round()});
+    packet.send_ll128(pairs.slots(read_lane(pairs.threads_arena, peer), launch.rank) + number * PACKET_ROOM,
+                      {number, pairs.epoch.round()});
   }
   return true;
 }
 
-DEVICE u64 result_slots(const CombineLaunch& call, Epoch epoch) { return call.launch.arena + epoch.half(call.launch) + call.rings.slots; }
+DEVICE u64 result_slots(const CombineLaunch& call, Epoch epoch) {
+  return call.launch.arena + epoch.half(call.launch) + call.rings.slots;
+}
 
 // Polls this lane's line of a token's terms, and then only the late ones, since polls compete with the
 // stores. False if it gave up.
-DEVICE bool await_terms(const CombineLaunch& call, const CombineMemory& memory, u32 first, u32 frame, Line (&lines)[TERMS_AT_ONCE]) {
+DEVICE bool await_terms(const CombineLaunch& call, const CombineMemory& memory, u32 first, u32 frame,
+                        Line (&lines)[TERMS_AT_ONCE]) {
   const Epoch epoch = {memory.epoch};
   for (Timeout timeout;;) {
     // Set anew after each look, so that they need no registers during it.
     bool late[TERMS_AT_ONCE];
 #pragma unroll
-    for (u32 k = 0; k < TERMS_AT_ONCE; k++) lines[k] = {0, epoch.round()}, late[k] = memory.addresses[pinned(first) + k] != 0;
+    for (u32 k = 0; k < TERMS_AT_ONCE; k++)
+      lines[k] = {0, epoch.round()}, late[k] = memory.addresses[pinned(first) + k] != 0;
     do {
       warp_converge();
 #pragma unroll
       for (u32 k = 0; k < TERMS_AT_ONCE; k++) {
-        if (late[k]) lines[k] = load_line(memory.addresses[pinned(first) + k] + (frame * FRAME_ROOM + lane_index() * u32(sizeof(Line))));
+        if (late[k])
+          lines[k] =
+              load_line(memory.addresses[pinned(first) + k] + (frame * FRAME_ROOM + lane_index() * u32(sizeof(Line))));
       }
       bool any = false;
 #pragma unroll
@@ -60,7 +69,8 @@ DEVICE bool await_terms(const CombineLaunch& call, const CombineMemory& memory, 
 template <class Type> DEVICE void sum_frames(const CombineLaunch& call, const CombineMemory& memory, TermBatch batch) {
 #pragma unroll 1
   for (u32 item = batch.warp; item < memory.tokens * call.row_packets * PACKET_FRAMES; item += memory.warps) {
-    const u32 token = divide(item / PACKET_FRAMES, call.by_row_packets), frame = item - token * call.row_packets * PACKET_FRAMES;
+    const u32 token = divide(item / PACKET_FRAMES, call.by_row_packets),
+              frame = item - token * call.row_packets * PACKET_FRAMES;
     if (frame * FRAME_BYTES >= u32(call.row_bytes)) continue;
     const u32 first = token * TERMS_AT_ONCE;
     Line lines[TERMS_AT_ONCE];
@@ -72,7 +82,8 @@ template <class Type> DEVICE void sum_frames(const CombineLaunch& call, const Co
     }
     const u64 row = call.launch.output + (memory.first_token + token) * u32(call.row_bytes);
     in_lines_or_pieces(row | call.row_bytes, [&](auto piece) {
-      store_part<decltype(piece)>(row, frame * FRAME_BYTES + place_in_frame(), call.row_bytes, sums.rounded(), cache_policy(false));
+      store_part<decltype(piece)>(row, frame * FRAME_BYTES + place_in_frame(), call.row_bytes, sums.rounded(),
+                                  cache_policy(false));
     });
   }
 }
@@ -91,6 +102,8 @@ DEVICE void combine_eagerly(const CombineLaunch& call) {
   pairs.epoch.advance(call.launch);
   tallied.count();
   const auto results = [&](u32 rank) { return result_slots(call, {memory.epoch}) + rank * call.rings.slots_stride; };
-  each_batch(call, memory, batch, end, term, results, [&](TermBatch batch) { with_result_type(call, [&](auto type) { sum_frames<decltype(type)>(call, memory, batch); }); });
+  each_batch(call, memory, batch, end, term, results, [&](TermBatch batch) {
+    with_result_type(call, [&](auto type) { sum_frames<decltype(type)>(call, memory, batch); });
+  });
   tallied.end();
 }

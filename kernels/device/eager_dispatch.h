@@ -63,7 +63,8 @@ DEVICE bool hear_tokens(const DispatchLaunch& call, const Pairs& pairs, EagerDis
   const bool lacks_room = memory.totals[lane] > call.capacity;
   if (!warp_any(lacks_room)) return true;
   // Counts from a peer in another call are no fault of the capacity.
-  if (!warp_any(!hear_all(launch, pairs.epoch, own_warp())) && lacks_room) report_capacity(call, pairs.header(launch.arena, 0, FIELDS), lane, true);
+  if (!warp_any(!hear_all(launch, pairs.epoch, own_warp())) && lacks_room)
+    report_capacity(call, pairs.header(launch.arena, 0, FIELDS), lane, true);
   return false;
 }
 
@@ -72,7 +73,8 @@ DEVICE void swap_metadata(const DispatchLaunch& call, const Pairs& pairs, EagerD
   u32 holder;
   if (!post_choices(call, pairs, memory, holder) || !hear_tokens(call, pairs, memory)) return;
   if (const u32 token = divide(own, call.by_top_k); token < call.tokens) {
-    const ChoiceRow chosen = {holder, holder == NO_RANK ? 0 : memory.starts[holder] + count_ones(memory.sent[holder] & ((1u << token) - 1))};
+    const ChoiceRow chosen = {
+        holder, holder == NO_RANK ? 0 : memory.starts[holder] + count_ones(memory.sent[holder] & ((1u << token) - 1))};
     store_plain(handle_word(call.handle, handle_choices(ranks)) + sizeof(ChoiceRow) * own, bit_cast<u64>(chosen));
   }
   if (const u32 peer = own - WARP_LANES; peer < ranks) {
@@ -87,7 +89,8 @@ DEVICE void swap_metadata(const DispatchLaunch& call, const Pairs& pairs, EagerD
     const u32 slot = divide(item, call.by_top_k), peer = divide(slot, call.by_max_tokens);
     const u32 token = slot - peer * call.max_tokens, choice = item - slot * call.top_k;
     if (!(memory.received[peer] >> token & 1)) continue;
-    const u32 index = (memory.firsts[peer] + count_ones(memory.received[peer] & ((1u << token) - 1))) * call.top_k + choice;
+    const u32 index =
+        (memory.firsts[peer] + count_ones(memory.received[peer] & ((1u << token) - 1))) * call.top_k + choice;
     u64 word;
     if (!pairs.await<false>(peer, HEADER_CHOICES + token * call.top_k + choice, word)) return;
     store_id(call, call.to.ids, index, i32(word));
@@ -106,10 +109,13 @@ struct RowPacket {
   static DEVICE RowPacket of(const DispatchLaunch& call, u32 item) {
     const u32 token = divide(item, call.by_segments), index = item - token * call.segments;
     const bool is_scales = index >= call.row_segments;
-    return {token, is_scales, (is_scales ? index - call.row_segments : index) * PACKET_BYTES, u32(is_scales ? call.widths.scales : call.widths.tokens)};
+    return {token, is_scales, (is_scales ? index - call.row_segments : index) * PACKET_BYTES,
+            u32(is_scales ? call.widths.scales : call.widths.tokens)};
   }
   DEVICE u32 bytes() const { return lesser(width - start, PACKET_BYTES); }
-  DEVICE u64 in(const Fields& arrays, u32 row) const { return (is_scales ? arrays.scales : arrays.tokens) + u64(row) * width + start; }
+  DEVICE u64 in(const Fields& arrays, u32 row) const {
+    return (is_scales ? arrays.scales : arrays.tokens) + u64(row) * width + start;
+  }
 };
 
 // False if this rank has failed.
@@ -125,7 +131,8 @@ DEVICE bool send_rows(const DispatchLaunch& call, const Pairs& pairs, Workers wo
 #pragma unroll 1
     for (u32 choice = lane_index(); choice < call.top_k; choice += WARP_LANES) {
       // The low half of a good id has it all, and the first worker posts nothing for a call with a bad one.
-      const u32 slot = slot_of(call.slots, load_plain<i32>(call.from.ids + call.id_bytes * (it.token * call.top_k + choice)));
+      const u32 slot =
+          slot_of(call.slots, load_plain<i32>(call.from.ids + call.id_bytes * (it.token * call.top_k + choice)));
       if (slot != NO_SLOT) holders |= 1u << divide(slot, call.by_rank_slots);
     }
     if (!credits.await(launch)) return false;
@@ -133,7 +140,8 @@ DEVICE bool send_rows(const DispatchLaunch& call, const Pairs& pairs, Workers wo
     const u64 slot = pairs.slots(item * PACKET_ROOM, launch.rank);
 #pragma unroll 1
     for (u32 peer = 0; peer < launch.ranks; peer++) {
-      if (warp_any(holders >> peer & 1)) packet.send_ll128(read_lane(pairs.threads_arena, peer) + slot, {item, pairs.epoch.round()});
+      if (warp_any(holders >> peer & 1))
+        packet.send_ll128(read_lane(pairs.threads_arena, peer) + slot, {item, pairs.epoch.round()});
     }
   }
   return true;
@@ -144,7 +152,8 @@ DEVICE void receive_rows(const DispatchLaunch& call, const Pairs& pairs, Workers
   const Launch& launch = call.launch;
   if (warp_sum(count_ones(tokens)) > call.capacity) return;
 #pragma unroll 1
-  for (u32 item = workers.whole_warp(); item < launch.ranks * call.max_tokens * call.segments; item += workers.warps()) {
+  for (u32 item = workers.whole_warp(); item < launch.ranks * call.max_tokens * call.segments;
+       item += workers.warps()) {
     const RowPacket it = RowPacket::of(call, item);
     const u32 peer = divide(it.token, call.by_max_tokens), bit = 1u << (it.token - peer * call.max_tokens);
     if (!warp_any(lane_index() == peer && tokens & bit)) continue;
@@ -152,7 +161,9 @@ DEVICE void receive_rows(const DispatchLaunch& call, const Pairs& pairs, Workers
     const u64 to = it.in(call.to, row);
     Packet packet = {it.bytes()};
     const u32 number = item - peer * call.max_tokens * call.segments;
-    if (!packet.receive_ll128(launch.watch, peer, pairs.slots(launch.arena, peer) + number * PACKET_ROOM, {number, pairs.epoch.round()}, true)) return;
+    if (!packet.receive_ll128(launch.watch, peer, pairs.slots(launch.arena, peer) + number * PACKET_ROOM,
+                              {number, pairs.epoch.round()}, true))
+      return;
     packet.store(to, cache_policy(false));
   }
 }

@@ -44,8 +44,10 @@ KERNEL(msccl_accumulate, Accumulate) {
   arithmetic.with_bits([&](auto bits) {
     typedef decltype(bits) Word;
     const u64 stride = u64(grid_blocks()) * block_threads() * sizeof(Word);
-    for (u64 at = (u64(block_index()) * block_threads() + thread_index()) * sizeof(Word); at < arguments.bytes; at += stride) {
-      store_plain(arguments.target + at, arithmetic.reduce(load_plain<Word>(arguments.target + at), load_plain<Word>(arguments.source + at)));
+    for (u64 at = (u64(block_index()) * block_threads() + thread_index()) * sizeof(Word); at < arguments.bytes;
+         at += stride) {
+      store_plain(arguments.target + at,
+                  arithmetic.reduce(load_plain<Word>(arguments.target + at), load_plain<Word>(arguments.source + at)));
     }
   });
 }

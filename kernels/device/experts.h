@@ -33,8 +33,10 @@ DEVICE void report_id(const Watch& watch, const ExpertSlots& slots, u32 token, i
   report(watch, u64(id) < slots.experts ? CAUSE_SLOT : CAUSE_EXPERT, 0, 0, token, id);
 }
 
-// Gives the rows from `first` to `end` ids of -1. Code that runs on all rows, as in a graph, can then tell which are there.
+// Gives the rows from `first` to `end` ids of -1. Code that runs on all rows, as in a graph, can then tell which are
+// there.
 template <class Call> DEVICE void mark_unused_rows(const Call& call, u32 first, u32 end, Workers workers) {
 #pragma unroll 1
-  for (u64 k = u64(first) * call.top_k + workers.thread(); k < u64(end) * call.top_k; k += workers.threads()) store_id(call, call.to.ids, k, -1);
+  for (u64 k = u64(first) * call.top_k + workers.thread(); k < u64(end) * call.top_k; k += workers.threads())
+    store_id(call, call.to.ids, k, -1);
 }

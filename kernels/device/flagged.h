@@ -143,7 +143,8 @@ struct Batch {
 // A hop costs as much as the instructions that one warp runs here, and a branch as much as several.
 // So absent sources are masked out, not jumped over, and a late one has the whole batch read again.
 template <class Wire, u32 WIDTH, u32 DEPTH>
-DEVICE bool reduce_batch(const Move& move, Batch batch, LaneLines<Wire, DEPTH> lane_lines, const Pass& pass, Total<Line> (&totals)[DEPTH]) {
+DEVICE bool reduce_batch(const Move& move, Batch batch, LaneLines<Wire, DEPTH> lane_lines, const Pass& pass,
+                         Total<Line> (&totals)[DEPTH]) {
   const u32 plain = ~batch.messages & ((1 << batch.count) - 1);
   Line own[DEPTH] = {}, loaded[WIDTH][DEPTH] = {};
   const u32 own_index = batch.first + (WIDTH == 1 ? 0 : floor_log2(plain | 1));
@@ -170,7 +171,8 @@ DEVICE bool reduce_batch(const Move& move, Batch batch, LaneLines<Wire, DEPTH> l
 #pragma unroll
     for (u32 d = 0; d < DEPTH; d++) {
       const Line words = choose(batch.messages >> s & 1, Wire::unpack(loaded[s][d]), own[d]);
-      move.arithmetic.take<WIDTH>(totals[d], words, move.operand(batch.first + s).flags, s == 0 && batch.first == 0, s == 0 || s < batch.count);
+      move.arithmetic.take<WIDTH>(totals[d], words, move.operand(batch.first + s).flags, s == 0 && batch.first == 0,
+                                  s == 0 || s < batch.count);
     }
   }
   return true;
@@ -178,16 +180,19 @@ DEVICE bool reduce_batch(const Move& move, Batch batch, LaneLines<Wire, DEPTH> l
 
 // Messages go first, since a peer waits for them.
 template <class Wire, u32 DEPTH>
-DEVICE void deliver(const Move& move, u32 messages, LaneLines<Wire, DEPTH> lane_lines, const Pass& pass, const Line (&result)[DEPTH]) {
+DEVICE void deliver(const Move& move, u32 messages, LaneLines<Wire, DEPTH> lane_lines, const Pass& pass,
+                    const Line (&result)[DEPTH]) {
   move.each_destination<DEPTH == 1 ? 6 : 1>(messages, [&](u64 message, bool present) {
     Wire::gather_to_store();
 #pragma unroll
     for (u32 d = 0; d < DEPTH; d++) {
-      if (present & lane_lines.exists(d)) store_line(lane_lines.in_message(message, d), Wire::pack(result[d], pass.round));
+      if (present & lane_lines.exists(d))
+        store_line(lane_lines.in_message(message, d), Wire::pack(result[d], pass.round));
     }
   });
 #pragma unroll 1
-  for (u32 k = messages; k < move.destinations; k++) lane_lines.store(result, move.address(move.sources + k), move.valid_bytes, pass);
+  for (u32 k = messages; k < move.destinations; k++)
+    lane_lines.store(result, move.address(move.sources + k), move.valid_bytes, pass);
 }
 
 DEVICE Batch next_batch(const Move& move, u32 first) {
@@ -223,10 +228,12 @@ DEVICE bool move_lines(const Move& move, MoveEntry entry, Team team, const Pass&
 
 template <class Wire> DEVICE bool move_flagged(const Move& move, MoveEntry entry, Team team, const Pass& pass) {
   const bool shallow = Wire::lines(pass.tile_bytes) <= team.lanes;
-  if (move.sources == 1) return shallow ? move_lines<Wire, 1, 1>(move, entry, team, pass) : move_lines<Wire, 1, 4>(move, entry, team, pass);
+  if (move.sources == 1)
+    return shallow ? move_lines<Wire, 1, 1>(move, entry, team, pass) : move_lines<Wire, 1, 4>(move, entry, team, pass);
   if (GENERAL || move.sources != 2 || entry.batch_sources != 2) {
     const bool wide = !GENERAL && move.sources == entry.batch_sources && move.sources > REPEATED_WIDTH;
-    return wide ? move_lines<Wire, BATCH_SOURCES, 1>(move, entry, team, pass) : move_lines<Wire, REPEATED_WIDTH, 1>(move, entry, team, pass);
+    return wide ? move_lines<Wire, BATCH_SOURCES, 1>(move, entry, team, pass)
+                : move_lines<Wire, REPEATED_WIDTH, 1>(move, entry, team, pass);
   }
   return shallow ? move_lines<Wire, 2, 1>(move, entry, team, pass) : move_lines<Wire, 2, 2>(move, entry, team, pass);
 }

@@ -55,14 +55,19 @@ struct ByteRange {
 };
 
 // Whether an offer, which may be zero, follows the count in the header.
-DEVICE bool has_offer(const FlowLaunch& call, const FlowPart& part, u64 bytes) { return part.flags & LEG_HAS_WINDOW && bytes > call.longest_staged; }
-DEVICE bool is_read_at_once(const FlowLaunch& call, u64 bytes) { return bytes <= call.first_pieces * READ_AT_ONCE_BYTES; }
+DEVICE bool has_offer(const FlowLaunch& call, const FlowPart& part, u64 bytes) {
+  return part.flags & LEG_HAS_WINDOW && bytes > call.longest_staged;
+}
+DEVICE bool is_read_at_once(const FlowLaunch& call, u64 bytes) {
+  return bytes <= call.first_pieces * READ_AT_ONCE_BYTES;
+}
 
 // The base-2 logarithm of the most slots that a share uses. It has as much of PACKETS_IN_FLIGHT as it has of
 // all that its source sends.
 DEVICE u64 choose_slots(const FlowLaunch& call, const FlowPart& part, const SentShare& share) {
   u32 log2 = floor_log2(MAX_RING_WORDS);
-  if (!(part.flags & LEG_IS_ALL_LL128) || share.rows * call.launch.chunk_bytes <= MAX_FIRST_PIECES * PACKET_BYTES) return log2;
+  if (!(part.flags & LEG_IS_ALL_LL128) || share.rows * call.launch.chunk_bytes <= MAX_FIRST_PIECES * PACKET_BYTES)
+    return log2;
   const u64 all = warp_sum(share.lanes_rows);
 #pragma unroll 1
   while (1u << log2 > MAX_FIRST_PIECES && share.rows * PACKETS_IN_FLIGHT <= all << (log2 - 1)) log2--;
@@ -71,7 +76,8 @@ DEVICE u64 choose_slots(const FlowLaunch& call, const FlowPart& part, const Sent
 
 // Gives the share's `header` and its address in the output. If it `tells`, the caller learns the count and
 // the offset. False if it gave up, or the share has no place.
-DEVICE bool place_share(const FlowArguments& arguments, const FlowMemory& memory, const Leg& leg, Epoch epoch, bool tells, u64& header, u64& address) {
+DEVICE bool place_share(const FlowArguments& arguments, const FlowMemory& memory, const Leg& leg, Epoch epoch,
+                        bool tells, u64& header, u64& address) {
   const FlowLaunch& call = arguments.call;
   const u32 source = leg.part.source;
   u64 offset;
@@ -80,7 +86,8 @@ DEVICE bool place_share(const FlowArguments& arguments, const FlowMemory& memory
   if (has_host_counts(call)) {
     address = host_share(arguments, source, &HostShare::received_address);
     const u64 expected = host_share(arguments, source, &HostShare::received_bytes);
-    if (rows != expected && await_agreement(memory)) report(call.launch.watch, CAUSE_MESSAGE_SIZE, 0, source, rows, expected);
+    if (rows != expected && await_agreement(memory))
+      report(call.launch.watch, CAUSE_MESSAGE_SIZE, 0, source, rows, expected);
     return rows == expected;
   }
   address = call.launch.output + offset * call.launch.chunk_bytes;
@@ -89,7 +96,8 @@ DEVICE bool place_share(const FlowArguments& arguments, const FlowMemory& memory
     if (call.received_offsets) store_plain(call.received_offsets + source * 8, offset);
   }
   if (__builtin_expect(offset + rows <= call.capacity, 1)) return true;
-  if (offset <= call.capacity && await_agreement(memory)) report(call.launch.watch, CAUSE_CAPACITY, call.launch.rank, source, rows, offset);
+  if (offset <= call.capacity && await_agreement(memory))
+    report(call.launch.watch, CAUSE_CAPACITY, call.launch.rank, source, rows, offset);
   return false;
 }
 
@@ -109,7 +117,8 @@ DEVICE void read_window(const FlowLaunch& call, const Leg& leg, Epoch epoch, Dut
 
 // False if it gave up.
 template <bool IS_SOURCE, bool IS_LAST>
-DEVICE bool serve_leg(const FlowArguments& arguments, const FlowMemory& memory, const Leg& leg, Epoch epoch, LaneCounts counts, Duty duty) {
+DEVICE bool serve_leg(const FlowArguments& arguments, const FlowMemory& memory, const Leg& leg, Epoch epoch,
+                      LaneCounts counts, Duty duty) {
   const FlowLaunch& call = arguments.call;
   const Launch& launch = call.launch;
   const bool leads = duty.team == 0 && duty.member == 0;
@@ -120,39 +129,53 @@ DEVICE bool serve_leg(const FlowArguments& arguments, const FlowMemory& memory, 
     header = share.rows | (IS_LAST ? 0 : choose_slots(call, leg.part, share) << HEADER_ROW_BITS);
     from = share.address;
   }
-  if (IS_LAST && !place_share(arguments, memory, leg, epoch, leads && leg.part.first_chunk == 0, header, to)) return false;
+  if (IS_LAST && !place_share(arguments, memory, leg, epoch, leads && leg.part.first_chunk == 0, header, to))
+    return false;
   if (!IS_SOURCE && !IS_LAST) {
-    const bool has_header = await_word<false>(launch.watch, leg.incoming.header + epoch.half(launch), epoch.round(), leg.incoming.peer, header);
+    const bool has_header = await_word<false>(launch.watch, leg.incoming.header + epoch.half(launch), epoch.round(),
+                                              leg.incoming.peer, header);
     if (warp_any(!has_header || !await_agreement(memory))) return false;
   }
-  if (!IS_LAST && leads && lane_index() == 0) post_word(leg.outgoing.header + epoch.half(launch), header, epoch.round());
+  if (!IS_LAST && leads && lane_index() == 0)
+    post_word(leg.outgoing.header + epoch.half(launch), header, epoch.round());
 
   const ByteRange range = ByteRange::of(call, leg.part, header_rows(header));
   if (IS_SOURCE && !IS_LAST && has_offer(call, leg.part, range.bytes)) {
     const u64 offer = offer_of(arguments, leg.part.destination, from);
-    if (leads && lane_index() == 0) post_offer(leg.outgoing.header + epoch.half(launch) + sizeof(Line), offer, epoch.round());
+    if (leads && lane_index() == 0)
+      post_offer(leg.outgoing.header + epoch.half(launch) + sizeof(Line), offer, epoch.round());
     if (offer) return true;
   }
   if (IS_LAST && !IS_SOURCE && has_offer(call, leg.part, range.bytes)) {
-    const bool has_word = await_word<true>(launch.watch, leg.incoming.header + epoch.half(launch) + sizeof(Line), epoch.round(), leg.incoming.peer, from);
+    const bool has_word = await_word<true>(launch.watch, leg.incoming.header + epoch.half(launch) + sizeof(Line),
+                                           epoch.round(), leg.incoming.peer, from);
     if (warp_any(!has_word || !await_agreement(memory))) return false;
   }
   if (IS_LAST && (IS_SOURCE || from)) {
     read_window(call, leg, epoch, duty, from + range.begin, to + range.begin, range.bytes);
     return true;
   }
-  const Flow flow = {(IS_SOURCE ? from : to) + range.begin, range.bytes, epoch.round(), u32(epoch.half(launch)),
-                     Flow::growth_of(leg.part.pieces, range.bytes), 1u << (u32(header >> HEADER_ROW_BITS) & 15)};
+  const Flow flow = {(IS_SOURCE ? from : to) + range.begin,
+                     range.bytes,
+                     epoch.round(),
+                     u32(epoch.half(launch)),
+                     Flow::growth_of(leg.part.pieces, range.bytes),
+                     1u << (u32(header >> HEADER_ROW_BITS) & 15)};
   const u32 number = duty.member + (duty.team ? call.first_pieces : 0);
-  return move_pieces<!IS_SOURCE, !IS_LAST>(launch.watch, leg.incoming, leg.outgoing, leg.part.pieces, flow, number, duty.team, launch.flags & LAUNCH_STREAMS);
+  return move_pieces<!IS_SOURCE, !IS_LAST>(launch.watch, leg.incoming, leg.outgoing, leg.part.pieces, flow, number,
+                                           duty.team, launch.flags & LAUNCH_STREAMS);
 }
 
 // Each kind of leg has its own code, since one loop for all would need more registers than there are.
-DEVICE bool serve_duty(const FlowArguments& arguments, const FlowMemory& memory, Epoch epoch, LaneCounts counts, Duty duty) {
+DEVICE bool serve_duty(const FlowArguments& arguments, const FlowMemory& memory, Epoch epoch, LaneCounts counts,
+                       Duty duty) {
   const Leg& leg = memory.legs[warp_index()];
   const bool is_last = !leg.outgoing.header;
-  if (!leg.incoming.header) return is_last ? serve_leg<true, true>(arguments, memory, leg, epoch, counts, duty) : serve_leg<true, false>(arguments, memory, leg, epoch, counts, duty);
-  return is_last ? serve_leg<false, true>(arguments, memory, leg, epoch, counts, duty) : serve_leg<false, false>(arguments, memory, leg, epoch, counts, duty);
+  if (!leg.incoming.header)
+    return is_last ? serve_leg<true, true>(arguments, memory, leg, epoch, counts, duty)
+                   : serve_leg<true, false>(arguments, memory, leg, epoch, counts, duty);
+  return is_last ? serve_leg<false, true>(arguments, memory, leg, epoch, counts, duty)
+                 : serve_leg<false, false>(arguments, memory, leg, epoch, counts, duty);
 }
 
 DEVICE const Leg* leg_at(const FlowLaunch& call, u32 index) { return (const Leg*)call.legs + index; }
@@ -163,34 +186,41 @@ struct LegOutline {
   u64 header;
 
   static DEVICE LegOutline load(const FlowLaunch& call, u32 index) {
-    struct { u64 of[sizeof(LegOutline) / 8]; } words;
+    struct {
+      u64 of[sizeof(LegOutline) / 8];
+    } words;
 #pragma unroll
-    for (u32 k = 0; k < sizeof(LegOutline) / 8; k++) words.of[k] = load_plain<u64>(u64(leg_at(call, lesser(index, call.leg_count - 1))) + 8 * k);
+    for (u32 k = 0; k < sizeof(LegOutline) / 8; k++)
+      words.of[k] = load_plain<u64>(u64(leg_at(call, lesser(index, call.leg_count - 1))) + 8 * k);
     return bit_cast<LegOutline>(words);
   }
 };
 
 // The bytes of a leg that its first pieces leave. `reads_ours` is set if a peer will read the leg's share from
 // this rank's input, and `failed` if it gave up.
-DEVICE u64 measure_rest(const FlowArguments& arguments, Epoch epoch, const LegOutline& leg, bool& reads_ours, bool& failed) {
+DEVICE u64 measure_rest(const FlowArguments& arguments, Epoch epoch, const LegOutline& leg, bool& reads_ours,
+                        bool& failed) {
   const FlowLaunch& call = arguments.call;
   const Launch& launch = call.launch;
   const FlowPart& part = leg.part;
   const auto header_word = [&](u32 index) {
     u64 word = 0;
-    failed |= !await_word<false>(launch.watch, leg.header + epoch.half(launch) + index * sizeof(Line), epoch.round(), part.previous, word);
+    failed |= !await_word<false>(launch.watch, leg.header + epoch.half(launch) + index * sizeof(Line), epoch.round(),
+                                 part.previous, word);
     return word;
   };
   // Where the warps take the legs in turn, no length decides anything.
   if (leg.header && call.leg_order) return 0;
-  const u64 rows = leg.header              ? header_rows(header_word(0))
-                   : has_host_counts(call) ? host_share(arguments, part.destination, &HostShare::sent_bytes)
-                                           : lesser(load_plain<u64>(call.sent_counts + part.destination * 8), call.input_rows);
+  const u64 rows = leg.header ? header_rows(header_word(0))
+                   : has_host_counts(call)
+                       ? host_share(arguments, part.destination, &HostShare::sent_bytes)
+                       : lesser(load_plain<u64>(call.sent_counts + part.destination * 8), call.input_rows);
   const u64 bytes = ByteRange::of(call, part, rows).bytes;
   const bool may_be_offered = !failed && has_offer(call, part, bytes);
   reads_ours = may_be_offered && !leg.header && offer_of(arguments, part.destination, launch.input);
   if (reads_ours) return 0;
-  if (part.flags & LEG_IS_COPY || (may_be_offered && leg.header && header_word(1))) return is_read_at_once(call, bytes) ? 0 : bytes;
+  if (part.flags & LEG_IS_COPY || (may_be_offered && leg.header && header_word(1)))
+    return is_read_at_once(call, bytes) ? 0 : bytes;
   return bytes - lesser(bytes, u64(call.first_pieces) * (part.pieces.bytes << Flow::growth_of(part.pieces, bytes)));
 }
 
@@ -221,7 +251,8 @@ DEVICE bool schedule(const FlowArguments& arguments, Epoch epoch, LegOutline leg
     bool reads_ours = false;
     // The limit keeps the sum within 32 bits.
     const u32 kibibytes = lesser<u64>((measure_rest(arguments, epoch, leg, reads_ours, failed) + 1023) >> 10, 1 << 22);
-    if (reads_ours) memory.done_words[leg.part.destination] = load_plain<u64>(u64(&leg_at(call, index)->outgoing.credits));
+    if (reads_ours)
+      memory.done_words[leg.part.destination] = load_plain<u64>(u64(&leg_at(call, index)->outgoing.credits));
     if (!call.leg_order) memory.weights[index] = kibibytes;
     weight += kibibytes, busy_legs += kibibytes != 0, is_read |= reads_ours;
   }
@@ -235,7 +266,8 @@ DEVICE bool schedule(const FlowArguments& arguments, Epoch epoch, LegOutline leg
 DEVICE void fetch_leg(const FlowLaunch& call, FlowMemory& memory, u32 index) {
   Line* const lines = (Line*)&memory.legs[warp_index()];
   warp_converge();
-  if (lane_index() < sizeof(Leg) / sizeof(Line)) lines[lane_index()] = load_plain<Line>(u64(leg_at(call, index)) + lane_index() * sizeof(Line));
+  if (lane_index() < sizeof(Leg) / sizeof(Line))
+    lines[lane_index()] = load_plain<Line>(u64(leg_at(call, index)) + lane_index() * sizeof(Line));
   warp_converge();
 }
 
@@ -250,7 +282,8 @@ DEVICE void serve_rest(const FlowArguments& arguments, FlowMemory& memory) {
     Duty duty = memory.duties[warp_index()];
     u32 index = duty.leg;
     if (call.leg_order && first < call.leg_count) index = first, first += workers.warps();
-    else if (call.leg_order && turn < call.leg_count) index = load_plain<u32>(call.leg_order + 4 * turn), duty.team = 1, turn += workers.warps();
+    else if (call.leg_order && turn < call.leg_count)
+      index = load_plain<u32>(call.leg_order + 4 * turn), duty.team = 1, turn += workers.warps();
     else if (duty.team == 0) return;
     fetch_leg(call, memory, index);
     if (!serve_duty(arguments, memory, memory.epoch, LaneCounts::load(call, 0), duty) || !call.leg_order) return;
@@ -282,17 +315,21 @@ DEVICE void move_flows(const FlowArguments& arguments) {
   memory.epoch = epoch;
   if (has_piece) is_well = is_well && serve_duty(arguments, memory, epoch, counts, {0, u16(piece), 0});
   else if (from_last == 0) has_rest = is_well && schedule(arguments, epoch, outline, memory);
-  else if (from_last == 1) memory.agreement = is_well && !warp_any(!hear_all<true>(launch, epoch, own_warp())) ? AGREED : FAILED;
+  else if (from_last == 1)
+    memory.agreement = is_well && !warp_any(!hear_all<true>(launch, epoch, own_warp())) ? AGREED : FAILED;
   has_rest = barrier_any(has_rest);
   memory.epoch.advance(launch);
   tallied.count();
-  if (RECORD && workers.index == 0) tallied.keep_shares(launch.ranks, [&](u32 peer) { return sent_bytes(arguments, peer); });
+  if (RECORD && workers.index == 0)
+    tallied.keep_shares(launch.ranks, [&](u32 peer) { return sent_bytes(arguments, peer); });
   if (!has_rest) return tallied.end();
 
   if (is_well) serve_rest(arguments, memory);
 #pragma unroll 1
   for (u32 peer = workers.index; peer < lesser(launch.ranks, MAX_DIRECT_RANKS); peer += workers.count) {
-    if (memory.done_words[peer]) await_done<false>(launch.watch, memory.done_words[peer] + memory.epoch.half(launch), call.ring_words, memory.epoch.round(), peer, whole_block());
+    if (memory.done_words[peer])
+      await_done<false>(launch.watch, memory.done_words[peer] + memory.epoch.half(launch), call.ring_words,
+                        memory.epoch.round(), peer, whole_block());
   }
   tallied.end();
 }

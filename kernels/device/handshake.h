@@ -49,12 +49,15 @@ DEVICE Peer load_peer(u64 peers, u32 index) {
 struct Credits {
   u32 lag, failed;
 
-  static DEVICE Credits load(const Launch& launch) { return {u32(load_relaxed(lag_address(launch.peers, 0))), u32(load_relaxed(launch.watch.counters))}; }
+  static DEVICE Credits load(const Launch& launch) {
+    return {u32(load_relaxed(lag_address(launch.peers, 0))), u32(load_relaxed(launch.watch.counters))};
+  }
 
   // For a whole warp. False if the rank has failed, and so must write nothing. It needs no timeout, since
   // block 0 has one, and either gives the credits or fails.
   DEVICE bool await(const Launch& launch) const {
-    for (Credits now = *this; __builtin_expect(warp_any((now.lag == NOT_CURRENT) | now.failed), 0); now = load(launch)) {
+    for (Credits now = *this; __builtin_expect(warp_any((now.lag == NOT_CURRENT) | now.failed), 0);
+         now = load(launch)) {
       if (warp_any(now.failed)) return false;
       poll_again();
     }
@@ -71,8 +74,10 @@ struct OwnCall {
   // differ in either are in different calls. Only routines that may carry a combine look for a stamp.
   template <bool MAY_BE_STAMPED> static DEVICE OwnCall load(const Launch& launch, Epoch epoch) {
     const bool is_stamped = MAY_BE_STAMPED && launch.stamp;
-    const u64 refused = load_plain<u64>(u64(&counters_of(launch)->refused)), stamp = is_stamped ? load_plain<u64>(launch.stamp) : 0;
-    const u64 program = launch.watch.program | (launch.flags & LAUNCH_OFFERS_BUFFERS) | u32(u8(refused)) << REFUSALS_BIT;
+    const u64 refused = load_plain<u64>(u64(&counters_of(launch)->refused)),
+              stamp = is_stamped ? load_plain<u64>(launch.stamp) : 0;
+    const u64 program =
+        launch.watch.program | (launch.flags & LAUNCH_OFFERS_BUFFERS) | u32(u8(refused)) << REFUSALS_BIT;
     return {(program ^ (epoch.word + (refused >> 8)) << FINGERPRINT_BIT) << 8 >> 8, stamp << 8 >> 8, is_stamped};
   }
 
@@ -87,11 +92,14 @@ struct OwnCall {
 // Two ranks count the headers that they have swapped. The count tags each word of the next, and picks
 // which of two places it goes to.
 DEVICE u8 header_tag(Epoch epoch, const Peer& peer) { return (epoch.word - peer.lag) | 0x80; }
-DEVICE u64 header_offset(const Launch& launch, u8 tag, u32 sender) { return (tag & 1 ? launch.half_bytes : 0) + sender * sizeof(CallHeader); }
+DEVICE u64 header_offset(const Launch& launch, u8 tag, u32 sender) {
+  return (tag & 1 ? launch.half_bytes : 0) + sender * sizeof(CallHeader);
+}
 
 // Waits for the peer's header and strips its tags. False if it gave up. A thread that will use the addresses in it
 // `ACQUIRES`, which empties the multiprocessor's cache.
-template <bool ACQUIRES = true> DEVICE bool await_header(const Launch& launch, Epoch epoch, const Peer& peer, CallHeader& heard) {
+template <bool ACQUIRES = true>
+DEVICE bool await_header(const Launch& launch, Epoch epoch, const Peer& peer, CallHeader& heard) {
   const u8 tag = header_tag(epoch, peer);
   const u64 at = peer.arrivals + header_offset(launch, tag, peer.rank);
   for (Timeout timeout;;) {
@@ -106,7 +114,8 @@ template <bool ACQUIRES = true> DEVICE bool await_header(const Launch& launch, E
 // For the blocks that move data. Gives the header and the rank of the call's peer number `index`. False if
 // the wait gave up or the calls differ. Block 0 sees the same mismatch and reports it, because it alone has
 // updated the call counter that the report quotes.
-template <bool MAY_BE_STAMPED = false, bool ACQUIRES = true> DEVICE bool hear(const Launch& launch, Epoch epoch, u32 index, CallHeader& heard, u32& rank) {
+template <bool MAY_BE_STAMPED = false, bool ACQUIRES = true>
+DEVICE bool hear(const Launch& launch, Epoch epoch, u32 index, CallHeader& heard, u32& rank) {
   Peer peer = load_peer(launch.peers, index);
   const OwnCall own = OwnCall::load<MAY_BE_STAMPED>(launch, epoch);
   for (; __builtin_expect(peer.lag == NOT_CURRENT, 0); peer.lag = load_relaxed(lag_address(launch.peers, index))) {
@@ -117,7 +126,8 @@ template <bool MAY_BE_STAMPED = false, bool ACQUIRES = true> DEVICE bool hear(co
   return await_header<ACQUIRES>(launch, epoch, peer, heard) && own.agrees_with(launch, heard);
 }
 // Where all ranks are peers, a peer's number is its rank.
-template <bool MAY_BE_STAMPED = false> DEVICE bool hear(const Launch& launch, Epoch epoch, u32 rank, CallHeader& heard) {
+template <bool MAY_BE_STAMPED = false>
+DEVICE bool hear(const Launch& launch, Epoch epoch, u32 rank, CallHeader& heard) {
   return hear<MAY_BE_STAMPED>(launch, epoch, rank, heard, rank);
 }
 
@@ -142,7 +152,9 @@ struct Recipient {
   static DEVICE Recipient load(const Launch& launch, u64 peers, u32 index, bool is_complete) {
     const Peer peer = load_peer(peers, index);
     // Where the list has all ranks, these loads need not wait for the entry.
-    const auto offset = [&](u64 table) { return table == 0 ? 0 : is_complete ? load_plain<u64>(table + index * 8) : load_plain<u64>(table + peer.rank * 8); };
+    const auto offset = [&](u64 table) {
+      return table == 0 ? 0 : is_complete ? load_plain<u64>(table + index * 8) : load_plain<u64>(table + peer.rank * 8);
+    };
     return {peer, launch.input + offset(launch.input_peer_offsets), launch.output + offset(launch.output_peer_offsets)};
   }
 };
@@ -167,8 +179,10 @@ DEVICE bool check_header(const Launch& launch, Epoch epoch, OwnCall own, const P
   // A refusal comes first, since it explains any other difference.
   const u8 theirs = heard.program >> REFUSALS_BIT, ours = own.program >> REFUSALS_BIT;
   if (theirs != ours) report(launch.watch, CAUSE_REFUSED, 0, peer.rank, theirs, ours);
-  else if (own.has_signature_of(launch, heard)) report(launch.watch, CAUSE_OTHER_DISPATCH, 0, peer.rank, heard.output, own.stamp);
-  else report(launch.watch, CAUSE_MISMATCH, 0, peer.rank, heard.call, heard.program ^ own.program ^ launch.watch.program);
+  else if (own.has_signature_of(launch, heard))
+    report(launch.watch, CAUSE_OTHER_DISPATCH, 0, peer.rank, heard.output, own.stamp);
+  else
+    report(launch.watch, CAUSE_MISMATCH, 0, peer.rank, heard.call, heard.program ^ own.program ^ launch.watch.program);
   return false;
 }
 
@@ -234,9 +248,12 @@ DEVICE_COLD void wipe_other_half(const Launch& launch, Epoch epoch) {
 DEVICE bool post_notice(const Launch& launch, Epoch epoch, OwnCall own, u64 earlier_calls) {
   const Notice* const notice = (const Notice*)launch.notices + epoch.parity();
   const bool awaits = thread_index() == 0 && earlier_calls >= 2;
-  if (barrier_any(awaits && !await_progress(launch.watch, launch.notices + NOTICES_READ, earlier_calls - 1, CAUSE_STALLED, 0, launch.rank))) return false;
+  if (barrier_any(awaits && !await_progress(launch.watch, launch.notices + NOTICES_READ, earlier_calls - 1,
+                                            CAUSE_STALLED, 0, launch.rank)))
+    return false;
 #pragma unroll 1
-  for (u32 k = thread_index(); k < sizeof(Launch) / 8; k += block_threads()) store_plain(u64(&notice->launch) + k * 8, ((const u64*)&launch)[k]);
+  for (u32 k = thread_index(); k < sizeof(Launch) / 8; k += block_threads())
+    store_plain(u64(&notice->launch) + k * 8, ((const u64*)&launch)[k]);
   barrier();
   if (thread_index() != 0) return true;
   store_plain(u64(&notice->program), own.program);
@@ -272,7 +289,8 @@ template <bool MAY_BE_STAMPED = false> DEVICE void shake_hands(const Launch& lau
   const bool sends = !failed & !has_new_peers;
   if ((own_index < count) & sends) send_header(launch, epoch, own, first);
 #pragma unroll 1
-  for (u32 index = own_index + block_threads(); index < count && sends; index += block_threads()) send_header(launch, epoch, own, recipient(index));
+  for (u32 index = own_index + block_threads(); index < count && sends; index += block_threads())
+    send_header(launch, epoch, own, recipient(index));
   if (own_index == 0 && !failed) store_relaxed(u64(&counters_of(launch)->calls), failed_and_calls.high + 1);
   if (barrier_any(failed)) return;
   tallied.count();

@@ -46,13 +46,13 @@ constexpr u32 LINE_LANES = 4;
 
 // A multiprocessor has four SIMDs. The arguments are read where the runtime put them: a parameter is
 // a copy, which would be held in registers or in memory.
-#define KERNEL(name, Arguments)                                                          \
-  DEVICE void name##_body(const Arguments& arguments);                                   \
-  extern "C" __attribute__((global, amdgpu_flat_work_group_size(1, RESIDENT_THREADS),    \
-                            amdgpu_waves_per_eu(RESIDENT_THREADS / WARP_LANES / 4))) \
-  void name(const Arguments) {                                                           \
+#define KERNEL(name, Arguments)                                                                  \
+  DEVICE void name##_body(const Arguments& arguments);                                           \
+  extern "C" __attribute__((global, amdgpu_flat_work_group_size(1, RESIDENT_THREADS),            \
+                            amdgpu_waves_per_eu(RESIDENT_THREADS / WARP_LANES / 4))) void        \
+  name(const Arguments) {                                                                        \
     name##_body(*(const Arguments*)(CONSTANT(Arguments))__builtin_amdgcn_kernarg_segment_ptr()); \
-  }                                                                                      \
+  }                                                                                              \
   DEVICE void name##_body(const Arguments& arguments)
 
 // Sizes come from the HSA dispatch packet, whose layout is fixed. The builtins for them read hidden
@@ -150,7 +150,9 @@ DEVICE Line load_line(u64 address) {
 #if RDNA == 4
 // Each access has a scope here, by default the compute unit. A volatile store gets the system's, and
 // the waits that must come before such a store (llvm-project pull request 82996).
-DEVICE void store_line(u64 address, Line line) { *(GLOBAL(volatile LineVector))address = LineVector{line.low, line.high}; }
+DEVICE void store_line(u64 address, Line line) {
+  *(GLOBAL(volatile LineVector))address = LineVector{line.low, line.high};
+}
 #else
 // A volatile store would wait for the peer's answer each time. The data's registers must not be
 // written for two cycles after so wide a store, which the compiler cannot see in assembly.

@@ -107,7 +107,8 @@ DEVICE bool run_moves(const Line* page, u32 first, StepEntry step, const Launch&
     const u32 lanes = 1u << pinned(team_log2);
     const Team team = {thread_index() & (lanes - 1), lanes};
     const MoveEntry entry = bit_cast<MoveEntry>(page[first + k]);
-    const Move move = {page + entry.first, entry.sources, entry.destinations, entry.extent, entry.flags, arithmetic, policy};
+    const Move move = {page + entry.first, entry.sources, entry.destinations, entry.extent, entry.flags,
+                       arithmetic,         policy};
     if constexpr (SAME<Wire, Simple>) {
       const bool in_place = move.sources + move.destinations == 2 && move.address(0) == move.address(1);
       if (arithmetic.scales() || !in_place) move_plain(move, team, aligned);
@@ -155,7 +156,8 @@ template <class Wire> DEVICE void run_block(const Launch& launch, BlockMemory& m
   };
   take_part_in(launch.first);
   const auto linked = [&](const Tiling& tiling, u32 entry) {
-    const Line raw = load_plain<Line>(tiling.pages + (u64(now.block) * tiling.block_entries + now.page_start + entry) * sizeof(Line));
+    const Line raw = load_plain<Line>(tiling.pages +
+                                      (u64(now.block) * tiling.block_entries + now.page_start + entry) * sizeof(Line));
     return link(raw, launch, tiling, cut_tile(launch, tiling, now.slice, now.tile));
   };
   // The pages never change, so their first entries are linked while the previous launch ends.
@@ -198,12 +200,14 @@ template <class Wire> DEVICE void run_block(const Launch& launch, BlockMemory& m
   if (thread_index() < PAGE_ENTRIES) memory.page[thread_index()] = located;
   memory.epoch = epoch;
   if (SAME<Wire, Simple>) memory.position = now;
-  const bool misaligned = link_page(block_threads(), epoch) | (SAME<Wire, Simple> && thread_index() < tiling.page_entries && is_misaligned(located));
+  const bool misaligned = link_page(block_threads(), epoch) |
+                          (SAME<Wire, Simple> && thread_index() < tiling.page_entries && is_misaligned(located));
   const bool lacks_credits = !credits.await(launch);
   bool aligned = !barrier_any(misaligned | lacks_credits);
   if (!aligned && (!SAME<Wire, Simple> || barrier_any(lacks_credits))) return;
   const u32 address_bits = launch.input | launch.output | launch.segment_bytes | launch.chunk_bytes;
-  Pass pass = {launch.watch, epoch.round(), cut_tile(launch, tiling, now.slice, 0).bytes, now.block << STEP_BITS, address_bits};
+  Pass pass = {launch.watch, epoch.round(), cut_tile(launch, tiling, now.slice, 0).bytes, now.block << STEP_BITS,
+               address_bits};
   epoch.advance(launch);
   tallied.count();
   // The grid is that of the larger of the two programs, so the other leaves some blocks idle.
@@ -217,7 +221,8 @@ template <class Wire> DEVICE void run_block(const Launch& launch, BlockMemory& m
     const StepEntry step = bit_cast<StepEntry>(memory.page[at]);
     const u64 began = TRACE ? clock_ns() : 0;
     // A peer in another call could have written a credit as well as a message.
-    const bool awaits_headers = now.tile == 0 ? step.flags & STEP_AWAITS_HEADERS : now.tile == TILES_IN_FLIGHT && step.credit_waits != 0;
+    const bool awaits_headers =
+        now.tile == 0 ? step.flags & STEP_AWAITS_HEADERS : now.tile == TILES_IN_FLIGHT && step.credit_waits != 0;
     if (awaits_headers && barrier_any(!hear_all(launch, memory.epoch, whole_block()))) return;
     const u32 waits = step.waits + (now.tile >= TILES_IN_FLIGHT ? step.credit_waits : 0);
     if (waits != 0 && !await_step(memory.page + at + 1, waits, step.waits, pass)) return;
@@ -236,7 +241,8 @@ template <class Wire> DEVICE void run_block(const Launch& launch, BlockMemory& m
     if (signals != 0) signal_step(memory.page + step.first_signal, signals, step.flags, pass.round);
 
     if (TRACE && thread_index() == 0 && traced < launch.trace_records) {
-      ((TraceRecord*)launch.trace)[u64(worker) * launch.trace_records + traced++] = {began, started, clock_ns(), pass.place - (now.block << STEP_BITS), now.tile};
+      ((TraceRecord*)launch.trace)[u64(worker) * launch.trace_records + traced++] = {
+          began, started, clock_ns(), pass.place - (now.block << STEP_BITS), now.tile};
     }
     if (last) return tallied.end();
     if (!(step.flags & STEP_GOES_ON)) pass.place++;

@@ -5,9 +5,13 @@ DEVICE u32 lane_index() { return thread_index() % WARP_LANES; }
 DEVICE u32 warp_index() { return read_lane(thread_index() / WARP_LANES, 0); }
 DEVICE u32 block_warps() { return block_threads() / WARP_LANES; }
 
-DEVICE u64 read_lane(u64 value, u32 lane) { return read_lane(u32(value), lane) | u64(read_lane(u32(value >> 32), lane)) << 32; }
+DEVICE u64 read_lane(u64 value, u32 lane) {
+  return read_lane(u32(value), lane) | u64(read_lane(u32(value >> 32), lane)) << 32;
+}
 // Exact for sums below 2^57.
-DEVICE u64 warp_sum(u64 value) { return warp_sum(u32(value) & ((1 << 26) - 1)) + (u64(warp_sum(u32(value >> 26))) << 26); }
+DEVICE u64 warp_sum(u64 value) {
+  return warp_sum(u32(value) & ((1 << 26) - 1)) + (u64(warp_sum(u32(value >> 26))) << 26);
+}
 
 DEVICE u32 divide(u32 number, Divisor by) { return u64(number) * by.factor >> by.shift; }
 

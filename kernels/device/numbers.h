@@ -5,7 +5,10 @@
 
 template <class To, class From> DEVICE To bit_cast(From from) {
   static_assert(sizeof(To) == sizeof(From));
-  union { From from; To to; } both = {from};
+  union {
+    From from;
+    To to;
+  } both = {from};
   return both.to;
 }
 template <class T> DEVICE T lesser(T a, T b) { return a < b ? a : b; }
@@ -166,10 +169,12 @@ template <class Word, class Op> DEVICE Word zip(Word a, Word b, Op op) {
 // Hopper's own adders give the same bits as the portable code, several elements at a time.
 constexpr bool PACKED_ADD = SAME<Element, F32> || SAME<Element, F16> || SAME<Element, Bf16> || OCP_FP8;
 
-#define ADD_FP8_PAIR(format)                                                         \
-  asm("{ .reg .b32 x, y; cvt.rn.f16x2." format " x, %1; cvt.rn.f16x2." format " y, %2;" \
-      "add.rn.f16x2 x, x, y; cvt.rn.satfinite." format ".f16x2 %0, x; }"                \
-      : "=h"(sum) : "h"(a), "h"(b))
+#define ADD_FP8_PAIR(format)                                                  \
+  asm("{ .reg .b32 x, y; cvt.rn.f16x2." format " x, %1; cvt.rn.f16x2." format \
+      " y, %2;"                                                               \
+      "add.rn.f16x2 x, x, y; cvt.rn.satfinite." format ".f16x2 %0, x; }"      \
+      : "=h"(sum)                                                             \
+      : "h"(a), "h"(b))
 
 DEVICE u16 add_fp8_pair(u16 a, u16 b) {
   u16 sum;
@@ -202,10 +207,10 @@ template <class Word> DEVICE Word combine_words(Word a, Word b) {
     return add_packed(a, b);
   } else {
     return zip(a, b, [](Bits x, Bits y) {
-      return ADDS              ? Element::add(x, y)
+      return ADDS                ? Element::add(x, y)
              : REDUCTION == Prod ? Element::multiply(x, y)
              : REDUCTION == Max  ? Element::most(x, y)
-                               : Element::least(x, y);
+                                 : Element::least(x, y);
     });
   }
 }

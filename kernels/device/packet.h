@@ -24,7 +24,9 @@ template <class With> DEVICE void in_lines_or_pieces(u32 address_bits, With with
 // The line at `at`, as far as it lies in the first `bytes` from `start`.
 template <class Piece> DEVICE Line load_part(u64 start, u32 at, u32 bytes, CachePolicy policy) {
   if constexpr (SAME<Piece, Line>) return at < bytes ? load_under(policy, start + at) : Line{};
-  else return {load_pieces<Piece>(start + at, bytes - lesser(at, bytes)), load_pieces<Piece>(start + at + 8, bytes - lesser(at + 8, bytes))};
+  else
+    return {load_pieces<Piece>(start + at, bytes - lesser(at, bytes)),
+            load_pieces<Piece>(start + at + 8, bytes - lesser(at + 8, bytes))};
 }
 template <class Piece> DEVICE void store_part(u64 start, u32 at, u32 bytes, Line line, CachePolicy policy) {
   if constexpr (SAME<Piece, Line>) {
@@ -47,7 +49,8 @@ struct Packet {
     const u32 at = place_in_frame();
     in_lines_or_pieces(from | bytes, [&](auto piece) {
 #pragma unroll
-      for (u32 d = 0; d < PACKET_FRAMES; d++) lines[d] = load_part<decltype(piece)>(from, at + d * FRAME_BYTES, bytes, policy);
+      for (u32 d = 0; d < PACKET_FRAMES; d++)
+        lines[d] = load_part<decltype(piece)>(from, at + d * FRAME_BYTES, bytes, policy);
     });
   }
 
@@ -55,7 +58,8 @@ struct Packet {
     const u32 at = place_in_frame();
     in_lines_or_pieces(to | bytes, [&](auto piece) {
 #pragma unroll
-      for (u32 d = 0; d < PACKET_FRAMES; d++) store_part<decltype(piece)>(to, at + d * FRAME_BYTES, bytes, lines[d], policy);
+      for (u32 d = 0; d < PACKET_FRAMES; d++)
+        store_part<decltype(piece)>(to, at + d * FRAME_BYTES, bytes, lines[d], policy);
     });
   }
 
@@ -78,9 +82,11 @@ struct Packet {
     for (Timeout timeout;; was_late = true) {
       warp_converge();
       if (!sparing || !was_late || !Ll128::anyone(!is_flag(load_line(own), flag))) {
-        // A frame that is not there reads the first again. Masked loads may share a register, and so wait for each other.
+        // A frame that is not there reads the first again. Masked loads may share a register, and so wait for each
+        // other.
 #pragma unroll
-        for (u32 d = 0; d < PACKET_FRAMES; d++) lines[d] = load_line(own + (d * FRAME_BYTES < bytes ? d * FRAME_ROOM : 0));
+        for (u32 d = 0; d < PACKET_FRAMES; d++)
+          lines[d] = load_line(own + (d * FRAME_BYTES < bytes ? d * FRAME_ROOM : 0));
         issue_loads();
         bool is_late = false;
 #pragma unroll
@@ -95,7 +101,8 @@ struct Packet {
     const u64 own = slot + lane_index() * sizeof(Line);
 #pragma unroll
     for (u32 k = 0; k < PACKET_FRAMES; k++) {
-      if (k / 2 * FRAME_BYTES < bytes) store_line(own + k * FRAME_ROOM, Ll::pack({k % 2 ? lines[k / 2].high : lines[k / 2].low, 0}, round));
+      if (k / 2 * FRAME_BYTES < bytes)
+        store_line(own + k * FRAME_ROOM, Ll::pack({k % 2 ? lines[k / 2].high : lines[k / 2].low, 0}, round));
     }
   }
 
@@ -104,7 +111,8 @@ struct Packet {
     for (Timeout timeout;;) {
       u32 late = 0;
 #pragma unroll
-      for (u32 k = 0; k < PACKET_FRAMES; k++) lines[k] = load_line(own + (k / 2 * FRAME_BYTES < bytes ? k : 0) * FRAME_ROOM);
+      for (u32 k = 0; k < PACKET_FRAMES; k++)
+        lines[k] = load_line(own + (k / 2 * FRAME_BYTES < bytes ? k : 0) * FRAME_ROOM);
       issue_loads();
 #pragma unroll
       for (u32 k = 0; k < PACKET_FRAMES; k++) late |= Ll::lateness(lines[k], round);
@@ -112,7 +120,8 @@ struct Packet {
       if (timeout.warp_is_exhausted(watch, CAUSE_RECEIVE_STALLED, peer)) return false;
     }
 #pragma unroll
-    for (u32 d = 0; d < PACKET_FRAMES / 2; d++) lines[d] = {Ll::unpack(lines[2 * d]).low, Ll::unpack(lines[2 * d + 1]).low};
+    for (u32 d = 0; d < PACKET_FRAMES / 2; d++)
+      lines[d] = {Ll::unpack(lines[2 * d]).low, Ll::unpack(lines[2 * d + 1]).low};
     return true;
   }
 };

@@ -5,7 +5,8 @@
 
 // A header starts with single words. The ids and weights of an eager dispatch follow from this line on.
 constexpr u32 HEADER_CHOICES = 128;
-static_assert((HEADER_CHOICES + MAX_EAGER_CHOICES) * sizeof(Line) <= PAIR_HEADER_BYTES && MAX_EAGER_RANKS <= WARP_LANES);
+static_assert((HEADER_CHOICES + MAX_EAGER_CHOICES) * sizeof(Line) <= PAIR_HEADER_BYTES &&
+              MAX_EAGER_RANKS <= WARP_LANES);
 
 struct Pairs {
   const Launch& launch;
@@ -15,11 +16,14 @@ struct Pairs {
   u64 workers_arena, threads_arena;
   Epoch epoch;
 
-  static DEVICE u64 arena_of(const Launch& launch, u32 peer) { return load_plain<u64>(launch.peers + lesser(peer, launch.peer_count - 1) * sizeof(Peer)); }
+  static DEVICE u64 arena_of(const Launch& launch, u32 peer) {
+    return load_plain<u64>(launch.peers + lesser(peer, launch.peer_count - 1) * sizeof(Peer));
+  }
 
   // Waits for the earlier launches.
   static DEVICE Pairs open(const Launch& launch, const PairRings& rings, u32 threads_peer = thread_index()) {
-    const u64 workers_arena = arena_of(launch, Workers::of(launch).index), threads_arena = arena_of(launch, threads_peer);
+    const u64 workers_arena = arena_of(launch, Workers::of(launch).index),
+              threads_arena = arena_of(launch, threads_peer);
     await_earlier_launches();
     const Epoch epoch = Epoch::load(launch);
     if (launch.flags & LAUNCH_ADMITS_NEXT) admit_next_launch();
@@ -30,14 +34,23 @@ struct Pairs {
   template <class Each> DEVICE void each_own_peer(Each each) const {
     const Workers workers = Workers::of(launch);
 #pragma unroll 1
-    for (u32 peer = workers.index; peer < launch.ranks; peer += workers.count) each(peer, peer == workers.index ? workers_arena : arena_of(launch, peer));
+    for (u32 peer = workers.index; peer < launch.ranks; peer += workers.count)
+      each(peer, peer == workers.index ? workers_arena : arena_of(launch, peer));
   }
 
-  DEVICE u64 header(u64 arena, u32 sender, u32 index) const { return arena + (u32(epoch.half(launch)) + rings.headers + sender * PAIR_HEADER_BYTES + index * u32(sizeof(Line))); }
-  DEVICE u64 slots(u64 arena, u32 sender) const { return arena + (u32(epoch.half(launch)) + rings.slots + sender * rings.slots_stride); }
-  DEVICE u64 done_words(u64 arena, u32 accessor) const { return arena + (u32(epoch.half(launch)) + rings.words + accessor * rings.ring_words * 8); }
+  DEVICE u64 header(u64 arena, u32 sender, u32 index) const {
+    return arena + (u32(epoch.half(launch)) + rings.headers + sender * PAIR_HEADER_BYTES + index * u32(sizeof(Line)));
+  }
+  DEVICE u64 slots(u64 arena, u32 sender) const {
+    return arena + (u32(epoch.half(launch)) + rings.slots + sender * rings.slots_stride);
+  }
+  DEVICE u64 done_words(u64 arena, u32 accessor) const {
+    return arena + (u32(epoch.half(launch)) + rings.words + accessor * rings.ring_words * 8);
+  }
 
-  DEVICE void post(u64 arena, u32 index, u64 value) const { post_word(header(arena, launch.rank, index), value, epoch.round()); }
+  DEVICE void post(u64 arena, u32 index, u64 value) const {
+    post_word(header(arena, launch.rank, index), value, epoch.round());
+  }
   // The value means something only once `hear` has found the peer in the same call.
   template <bool ACQUIRES> DEVICE bool await(u32 peer, u32 index, u64& value) const {
     return await_word<ACQUIRES>(launch.watch, header(launch.arena, peer, index), epoch.round(), peer, value);
@@ -48,7 +61,8 @@ struct Pairs {
     const Workers workers = Workers::of(launch);
 #pragma unroll 1
     for (u32 peer = workers.index; peer < launch.ranks; peer += workers.count) {
-      await_done<WAS_WRITTEN>(launch.watch, done_words(launch.arena, peer), workers.count, epoch.round(), peer, whole_block());
+      await_done<WAS_WRITTEN>(launch.watch, done_words(launch.arena, peer), workers.count, epoch.round(), peer,
+                              whole_block());
     }
   }
 };

@@ -52,7 +52,8 @@ DEVICE Line load_shifted(u64 address) {
   const u64 aligned = address & -u64(sizeof(Line));
   const Line first = load_plain<Line>(aligned), second = load_plain<Line>(aligned + sizeof(Line));
   const bool late = address & 8;
-  const u64 low = late ? first.high : first.low, middle = late ? second.low : first.high, high = late ? second.high : second.low;
+  const u64 low = late ? first.high : first.low, middle = late ? second.low : first.high,
+            high = late ? second.high : second.low;
   const u32 shift = address % 8 * 8;
   return {low >> shift | middle << 1 << (63 - shift), middle >> shift | high << 1 << (63 - shift)};
 }
@@ -67,7 +68,9 @@ DEVICE void move_words(const Move& move, Team team, u32 begin, u32 end) {
     Total<Word> totals[DEPTH] = {};
 #pragma unroll 1
     for (u32 first = 0; first == 0 || (BATCH == REPEATED_WIDTH && first < move.sources); first += BATCH) {
-      const auto present = [&](u32 s) { return s == 0 || BATCH == 2 || (BATCH == BATCH_SOURCES && s <= REPEATED_WIDTH) || first + s < move.sources; };
+      const auto present = [&](u32 s) {
+        return s == 0 || BATCH == 2 || (BATCH == BATCH_SOURCES && s <= REPEATED_WIDTH) || first + s < move.sources;
+      };
       Word loaded[BATCH][DEPTH] = {};
 #pragma unroll
       for (u32 s = 0; s < BATCH; s++) {
@@ -83,7 +86,9 @@ DEVICE void move_words(const Move& move, Team team, u32 begin, u32 end) {
       for (u32 s = 0; s < BATCH; s++) {
 #pragma unroll
         for (u32 d = 0; d < DEPTH; d++) {
-          if (present(s)) move.arithmetic.take<BATCH>(totals[d], loaded[s][d], move.operand(first + s).flags, s == 0 && first == 0, true);
+          if (present(s))
+            move.arithmetic.take<BATCH>(totals[d], loaded[s][d], move.operand(first + s).flags, s == 0 && first == 0,
+                                        true);
         }
       }
     }
@@ -145,7 +150,8 @@ DEVICE void move_plain(const Move& move, Team team, bool aligned) {
   if (body.shifted) move_words<Line, 1, 3, true>(move, team, body.begin, body.end);
   else if (move.sources == 1) move_words<Line, 1, 4>(move, team, body.begin, body.end);
   else if (!GENERAL && move.sources == 2) move_words<Line, 2, 2>(move, team, body.begin, body.end);
-  else if (!GENERAL && move.sources > REPEATED_WIDTH && move.sources <= BATCH_SOURCES) move_words<Line, BATCH_SOURCES, 1>(move, team, body.begin, body.end);
+  else if (!GENERAL && move.sources > REPEATED_WIDTH && move.sources <= BATCH_SOURCES)
+    move_words<Line, BATCH_SOURCES, 1>(move, team, body.begin, body.end);
   else move_words<Line, REPEATED_WIDTH, 1>(move, team, body.begin, body.end);
   if (body.end == move.valid_bytes) return;
 #pragma unroll 1

@@ -52,19 +52,26 @@ struct Flow {
   }
 
   DEVICE u32 slots(const RingEnd& ring) const { return lesser(ring.slot_count >> growth, most_slots); }
-  DEVICE u64 slot(const RingEnd& ring, u32 number) const { return ring.slots + (half + (number & (slots(ring) - 1)) * (ring.slot_bytes << growth)); }
-  DEVICE u64 word(u64 words, const RingEnd& ring, u32 number) const { return words + (half + (number & (slots(ring) - 1)) * 8); }
+  DEVICE u64 slot(const RingEnd& ring, u32 number) const {
+    return ring.slots + (half + (number & (slots(ring) - 1)) * (ring.slot_bytes << growth));
+  }
+  DEVICE u64 word(u64 words, const RingEnd& ring, u32 number) const {
+    return words + (half + (number & (slots(ring) - 1)) * 8);
+  }
 
   // `frame` is the number of the packet's first frame within its piece.
   DEVICE void put(const RingEnd& ring, u32 number, u32 frame, Packet& packet) const {
-    if (__builtin_expect(ring.protocol == RING_LL128, 1)) packet.send_ll128(slot(ring, number) + frame * FRAME_ROOM, {number, round});
+    if (__builtin_expect(ring.protocol == RING_LL128, 1))
+      packet.send_ll128(slot(ring, number) + frame * FRAME_ROOM, {number, round});
     else if (ring.protocol == RING_LL) packet.send_ll(slot(ring, number) + frame * 2 * FRAME_ROOM, round);
     else packet.store(slot(ring, number) + frame * FRAME_BYTES, cache_policy(false));
   }
 
   DEVICE bool take(const Watch& watch, const RingEnd& ring, u32 number, u32 frame, Packet& packet, bool sparing) const {
-    if (__builtin_expect(ring.protocol == RING_LL128, 1)) return packet.receive_ll128(watch, ring.peer, slot(ring, number) + frame * FRAME_ROOM, {number, round}, sparing);
-    if (ring.protocol == RING_LL) return packet.receive_ll(watch, ring.peer, slot(ring, number) + frame * 2 * FRAME_ROOM, round);
+    if (__builtin_expect(ring.protocol == RING_LL128, 1))
+      return packet.receive_ll128(watch, ring.peer, slot(ring, number) + frame * FRAME_ROOM, {number, round}, sparing);
+    if (ring.protocol == RING_LL)
+      return packet.receive_ll(watch, ring.peer, slot(ring, number) + frame * 2 * FRAME_ROOM, round);
     packet.load(slot(ring, number) + frame * FRAME_BYTES, cache_policy(false));
     return true;
   }
@@ -74,18 +81,24 @@ struct Flow {
 // ring. They go from the `incoming` ring or the flow's buffer, to the `outgoing` ring or that buffer. For a whole
 // warp. False if it gave up.
 template <bool FROM_RING, bool TO_RING>
-DEVICE bool move_pieces(const Watch& watch, const RingEnd& incoming, const RingEnd& outgoing, const Pieces& pieces, const Flow& flow, u32 number, u32 step, bool streams) {
+DEVICE bool move_pieces(const Watch& watch, const RingEnd& incoming, const RingEnd& outgoing, const Pieces& pieces,
+                        const Flow& flow, u32 number, u32 step, bool streams) {
 #pragma unroll 1
   for (; u64(number) * (pieces.bytes << flow.growth) < flow.bytes; number += step) {
     const u64 at = u64(number) * (pieces.bytes << flow.growth);
     const u32 bytes = lesser<u64>(flow.bytes - at, pieces.bytes << flow.growth);
     if (TO_RING && step != 0 && number >= flow.slots(outgoing) &&
-        !await_mark<false>(watch, flow.word(outgoing.credits, outgoing, number), piece_mark(flow.round, number - flow.slots(outgoing)), outgoing.peer)) return false;
+        !await_mark<false>(watch, flow.word(outgoing.credits, outgoing, number),
+                           piece_mark(flow.round, number - flow.slots(outgoing)), outgoing.peer))
+      return false;
     if (FROM_RING && incoming.protocol == RING_SIMPLE &&
-        !await_mark<true>(watch, flow.word(incoming.flags, incoming, number), piece_mark(flow.round, number), incoming.peer)) return false;
+        !await_mark<true>(watch, flow.word(incoming.flags, incoming, number), piece_mark(flow.round, number),
+                          incoming.peer))
+      return false;
     jitter();
     if ((!FROM_RING || incoming.protocol == RING_SIMPLE) && (!TO_RING || outgoing.protocol == RING_SIMPLE)) {
-      copy_bytes(FROM_RING ? flow.slot(incoming, number) : flow.buffer + at, TO_RING ? flow.slot(outgoing, number) : flow.buffer + at, bytes, own_warp(), cache_policy(false));
+      copy_bytes(FROM_RING ? flow.slot(incoming, number) : flow.buffer + at,
+                 TO_RING ? flow.slot(outgoing, number) : flow.buffer + at, bytes, own_warp(), cache_policy(false));
     } else {
 #pragma unroll 1
       for (u32 frame = 0; frame * FRAME_BYTES < bytes; frame += pieces.packet_frames) {
@@ -97,10 +110,13 @@ DEVICE bool move_pieces(const Watch& watch, const RingEnd& incoming, const RingE
       }
     }
     const bool raises_flag = TO_RING && outgoing.protocol == RING_SIMPLE;
-    const bool gives_credit = FROM_RING && (u64(number) + flow.slots(incoming)) * (pieces.bytes << flow.growth) < flow.bytes;
+    const bool gives_credit =
+        FROM_RING && (u64(number) + flow.slots(incoming)) * (pieces.bytes << flow.growth) < flow.bytes;
     if (raises_flag | gives_credit) warp_converge();
-    if (gives_credit && lane_index() == 0) store_relaxed(flow.word(incoming.credits, incoming, number), piece_mark(flow.round, number));
-    if (raises_flag && lane_index() == 0) store_release(flow.word(outgoing.flags, outgoing, number), piece_mark(flow.round, number));
+    if (gives_credit && lane_index() == 0)
+      store_relaxed(flow.word(incoming.credits, incoming, number), piece_mark(flow.round, number));
+    if (raises_flag && lane_index() == 0)
+      store_release(flow.word(outgoing.flags, outgoing, number), piece_mark(flow.round, number));
     if (step == 0) break;
   }
   return true;

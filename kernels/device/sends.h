@@ -51,28 +51,39 @@ struct Transfer {
 
   DEVICE RingEnd ring(u64 at_receiver, u64 at_sender) const {
     const RingEnd& it = shape().offsets;
-    return {at_receiver + it.header, at_receiver + it.slots, at_receiver + it.flags, at_sender + it.credits, it.slot_bytes, it.slot_count, message.peer, it.protocol};
+    return {at_receiver + it.header, at_receiver + it.slots, at_receiver + it.flags, at_sender + it.credits,
+            it.slot_bytes,           it.slot_count,          message.peer,           it.protocol};
   }
   DEVICE Flow flow() const {
-    return {message.buffer, message.bytes, round, round % 2 ? shape().half_bytes : 0, Flow::growth_of(shape().pieces, message.bytes), MAX_RING_WORDS};
+    return {message.buffer,
+            message.bytes,
+            round,
+            round % 2 ? shape().half_bytes : 0,
+            Flow::growth_of(shape().pieces, message.bytes),
+            MAX_RING_WORDS};
   }
 
   // Zeroes the LL slots that this message leaves alone.
   DEVICE void wipe() const {
     const RingEnd& ll = call.rings[SEND_RING_LL].offsets;
-    const u32 used = message.ring == SEND_RING_LL && !message.offer ? (u32(message.bytes) + FRAME_BYTES - 1) / FRAME_BYTES * 2 * FRAME_ROOM : 0;
+    const u32 used = message.ring == SEND_RING_LL && !message.offer
+                         ? (u32(message.bytes) + FRAME_BYTES - 1) / FRAME_BYTES * 2 * FRAME_ROOM
+                         : 0;
 #pragma unroll 1
-    for (u32 at = used + lane_index() * sizeof(Line); at < ll.slot_count * ll.slot_bytes; at += FRAME_ROOM) store_line(message.remote + flow().half + ll.slots + at, {0, 0});
+    for (u32 at = used + lane_index() * sizeof(Line); at < ll.slot_count * ll.slot_bytes; at += FRAME_ROOM)
+      store_line(message.remote + flow().half + ll.slots + at, {0, 0});
   }
 
   // False if it gave up.
   DEVICE bool send(bool has_failed) const {
     // The warp's first packet is loaded while the round and the credit are.
     const u32 piece_bytes = shape().pieces.bytes;
-    const bool preloads = !message.offer && shape().offsets.protocol != RING_SIMPLE && warp() < shape().offsets.slot_count && u64(warp()) * piece_bytes < message.bytes;
+    const bool preloads = !message.offer && shape().offsets.protocol != RING_SIMPLE &&
+                          warp() < shape().offsets.slot_count && u64(warp()) * piece_bytes < message.bytes;
     Packet packet = {preloads ? u32(lesser<u64>(message.bytes - warp() * piece_bytes, piece_bytes)) : 0};
     packet.load(message.buffer + warp() * piece_bytes, cache_policy(streams()));
-    const bool has_room = await_done<false>(call.watch, message.local, MAX_QUEUE_TEAMS, greater<u64>(round, 2) - 2, message.peer, own_warp());
+    const bool has_room = await_done<false>(call.watch, message.local, MAX_QUEUE_TEAMS, greater<u64>(round, 2) - 2,
+                                            message.peer, own_warp());
     if (warp_any(!has_room | has_failed)) return false;
     jitter();
     const RingEnd outgoing = ring(message.remote, message.local);
@@ -81,8 +92,12 @@ struct Transfer {
     if (leads() && round % WIPE_MESSAGES < 2 && message.ring != SEND_RING_NETWORK) wipe();
     if (leads() && lane_index() == 0) post_word(header, label, round);
     if (leads() && lane_index() == 1) post_offer(header + sizeof(Line), message.offer, round);
-    if (!message.offer) return move_pieces<false, true>(call.watch, outgoing, outgoing, shape().pieces, flow(), warp() + (preloads ? warps() : 0), warps(), streams());
-    if (!leads() || !warp_any(!await_done<false>(call.watch, message.local, MAX_QUEUE_TEAMS, round, message.peer, own_warp()))) return true;
+    if (!message.offer)
+      return move_pieces<false, true>(call.watch, outgoing, outgoing, shape().pieces, flow(),
+                                      warp() + (preloads ? warps() : 0), warps(), streams());
+    if (!leads() ||
+        !warp_any(!await_done<false>(call.watch, message.local, MAX_QUEUE_TEAMS, round, message.peer, own_warp())))
+      return true;
     // The buffer goes back to the program, so a receiver that comes late must not find it on offer.
     if (lane_index() == 0) store_line(header, {0, 0});
     return false;
@@ -97,14 +112,17 @@ struct Transfer {
     const bool may_be_offered = message.bytes > call.longest_staged;
     u64 word = 0;
     if (may_be_offered || leads()) {
-      const bool has_word = lane_index() >= 2 || await_word<true>(call.watch, header + lane_index() * sizeof(Line), round, message.peer, word);
+      const bool has_word = lane_index() >= 2 || await_word<true>(call.watch, header + lane_index() * sizeof(Line),
+                                                                  round, message.peer, word);
       const bool differs = has_word && lane_index() == 0 && word != label;
       if (differs) report(call.watch, CAUSE_MESSAGE_SIZE, 0, message.peer, word, label);
       if (warp_any(!has_word | differs)) return false;
       warp_converge();
     }
     const u64 offer = read_lane(word, 1);
-    if (!offer) return move_pieces<true, false>(call.watch, incoming, incoming, shape().pieces, flow(), warp(), warps(), streams());
+    if (!offer)
+      return move_pieces<true, false>(call.watch, incoming, incoming, shape().pieces, flow(), warp(), warps(),
+                                      streams());
     copy_pieces(offer, message.buffer, message.bytes, warp(), warps(), streams());
     return true;
   }
@@ -131,8 +149,10 @@ DEVICE void await_any_partner(const SendArguments& arguments) {
   const u64 header = message.local + shape.offsets.header + round % 2 * shape.half_bytes;
   if (receives) store_relaxed(message.remote + STARTED_RECEIVES, round);
   for (Timeout timeout; !is_open;) {
-    if (receives ? !Ll::lateness(load_line(header), round) : load_relaxed(message.local + STARTED_RECEIVES) >= round) is_open = true;
-    else if (timeout.exhausted(call.watch, receives ? CAUSE_RECEIVE_STALLED : CAUSE_SEND_STALLED, 0, message.peer)) return;
+    if (receives ? !Ll::lateness(load_line(header), round) : load_relaxed(message.local + STARTED_RECEIVES) >= round)
+      is_open = true;
+    else if (timeout.exhausted(call.watch, receives ? CAUSE_RECEIVE_STALLED : CAUSE_SEND_STALLED, 0, message.peer))
+      return;
   }
   tallied.end();
 }
@@ -171,17 +191,20 @@ DEVICE void move_messages(const SendArguments& arguments) {
     bool is_well = true;
     if (message.kind == MESSAGE_SEND) is_well = transfer.send(has_failed);
     else if (message.kind == MESSAGE_RECEIVE) is_well = !warp_any(has_failed) && transfer.receive();
-    else if (message.kind == MESSAGE_COPY) copy_pieces(message.buffer, message.remote, message.bytes, transfer.warp(), transfer.warps(), transfer.streams());
+    else if (message.kind == MESSAGE_COPY)
+      copy_pieces(message.buffer, message.remote, message.bytes, transfer.warp(), transfer.warps(), transfer.streams());
     else if (team.threads().lane == 0) store_plain(message.buffer, Line{message.bytes, message.remote});
     if (team.meet(!is_well)) return;
     jitter();
-    if (message.kind == MESSAGE_RECEIVE && team.threads().lane == 0) say_done<false>(message.remote, member, message.teams, round, &message - &head);
+    if (message.kind == MESSAGE_RECEIVE && team.threads().lane == 0)
+      say_done<false>(message.remote, member, message.teams, round, &message - &head);
   }
   // The first team also keeps count for those that this launch lacks.
 #pragma unroll
   for (u32 turn = 0; turn < MAX_QUEUE_TEAMS / WARP_LANES; turn++) {
     const u32 other = turn * WARP_LANES + lane_index();
-    if (head.queue && warp == member && (other == member || (member == 0 && other >= head.teams))) store_plain(counts + other * 8, round);
+    if (head.queue && warp == member && (other == member || (member == 0 && other >= head.teams)))
+      store_plain(counts + other * 8, round);
   }
   // Teams of one warp have met no barrier. If one starts after all blocks have counted, only its time is missed.
   tallied.count_and_end();

@@ -11,7 +11,7 @@ static_assert(sizeof(FlowArguments) <= 4096, "no driver takes more");
 DEVICE bool has_host_counts(const FlowLaunch& call) { return call.sent_counts == 0; }
 
 // Gives one field of a peer's `HostShare`.
-DEVICE u64 host_share(const FlowArguments& arguments, u32 peer, u64 HostShare::*field) {
+DEVICE u64 host_share(const FlowArguments& arguments, u32 peer, u64 HostShare::* field) {
   const HostShare* const table = (const HostShare*)arguments.call.host_shares;
   return table ? load_plain<u64>(u64(&(table[peer].*field))) : arguments.shares[peer].*field;
 }
@@ -19,7 +19,8 @@ DEVICE u64 host_share(const FlowArguments& arguments, u32 peer, u64 HostShare::*
 // It does not check the count.
 DEVICE u64 sent_bytes(const FlowArguments& arguments, u32 peer) {
   const FlowLaunch& call = arguments.call;
-  return has_host_counts(call) ? host_share(arguments, peer, &HostShare::sent_bytes) : load_plain<u64>(call.sent_counts + peer * 8) * call.launch.chunk_bytes;
+  return has_host_counts(call) ? host_share(arguments, peer, &HostShare::sent_bytes)
+                               : load_plain<u64>(call.sent_counts + peer * 8) * call.launch.chunk_bytes;
 }
 
 // The count for the rank with this lane's number, and its offset if the caller gives those.
@@ -29,7 +30,8 @@ struct LaneCounts {
   static DEVICE LaneCounts load(const FlowLaunch& call, u32 first_rank) {
     const u32 rank = first_rank + lane_index();
     if (has_host_counts(call) || rank >= call.launch.ranks) return {};
-    return {load_plain<u64>(call.sent_counts + rank * 8), call.sent_offsets ? load_plain<u64>(call.sent_offsets + rank * 8) : 0};
+    return {load_plain<u64>(call.sent_counts + rank * 8),
+            call.sent_offsets ? load_plain<u64>(call.sent_offsets + rank * 8) : 0};
   }
 };
 
@@ -44,14 +46,16 @@ struct SentShare {
 DEVICE bool find_sent_share(const FlowArguments& arguments, LaneCounts counts, u32 destination, SentShare& share) {
   const FlowLaunch& call = arguments.call;
   if (has_host_counts(call)) {
-    share = {host_share(arguments, destination, &HostShare::sent_bytes), host_share(arguments, destination, &HostShare::sent_address), lane_index() == 0 ? call.input_rows : 0};
+    share = {host_share(arguments, destination, &HostShare::sent_bytes),
+             host_share(arguments, destination, &HostShare::sent_address), lane_index() == 0 ? call.input_rows : 0};
     return true;
   }
   u64 rows = 0, offset = 0, before = 0, all = 0;
   bool is_bad = false;
 #pragma unroll 1
   for (u32 first = 0;; counts = LaneCounts::load(call, first)) {
-    if (destination - first < WARP_LANES) rows = read_lane(counts.count, destination - first), offset = read_lane(counts.offset, destination - first);
+    if (destination - first < WARP_LANES)
+      rows = read_lane(counts.count, destination - first), offset = read_lane(counts.offset, destination - first);
     // A bad count adds nothing to the offsets, so that it takes the blame itself.
     is_bad |= counts.count > call.input_rows;
     const u64 counted = counts.count <= call.input_rows ? counts.count : 0;
@@ -61,7 +65,8 @@ DEVICE bool find_sent_share(const FlowArguments& arguments, LaneCounts counts, u
   }
   if (!call.sent_offsets) offset = warp_sum(before);
   share = {rows, call.launch.input + offset * call.launch.chunk_bytes, all};
-  if (__builtin_expect(rows == 0 || (rows <= call.input_rows && offset <= call.input_rows - rows), 1)) return !warp_any(is_bad);
+  if (__builtin_expect(rows == 0 || (rows <= call.input_rows && offset <= call.input_rows - rows), 1))
+    return !warp_any(is_bad);
   report(call.launch.watch, CAUSE_SHARE, 0, destination, rows, offset);
   return false;
 }
@@ -89,9 +94,12 @@ DEVICE bool await_received_rows(const FlowLaunch& call, const Leg& leg, Epoch ep
     Line arrival = {};
     word = 0;
     if (rank == source) arrival = {leg.incoming.header, leg.incoming.peer};
-    else if (rank < source && rank == launch.rank) word = lesser(load_plain<u64>(call.sent_counts + rank * 8), call.input_rows);
+    else if (rank < source && rank == launch.rank)
+      word = lesser(load_plain<u64>(call.sent_counts + rank * 8), call.input_rows);
     else if (rank < source) arrival = load_plain<Line>(call.count_headers + rank * sizeof(Line));
-    if (warp_any(arrival.low && !await_word<false>(launch.watch, arrival.low + epoch.half(launch), epoch.round(), arrival.high, word))) return false;
+    if (warp_any(arrival.low &&
+                 !await_word<false>(launch.watch, arrival.low + epoch.half(launch), epoch.round(), arrival.high, word)))
+      return false;
     before += rank < source ? header_rows(word) : 0;
     if (source - first >= WARP_LANES) continue;
     if (leg.incoming.header) header = read_lane(word, source - first);

@@ -28,12 +28,15 @@ template <class Wire, class Piece, bool WHOLE> struct Thread {
 
   DEVICE Line load(Span chunk, bool present) const {
     u64 words[2] = {};
-    each_word(launch.input, chunk, present, [&](u32 k, u64 address, u32 bytes) { words[k] = load_pieces<Piece>(address, bytes); });
+    each_word(launch.input, chunk, present,
+              [&](u32 k, u64 address, u32 bytes) { words[k] = load_pieces<Piece>(address, bytes); });
     return {words[0], words[1]};
   }
 
   DEVICE void store(Span chunk, Line words) const {
-    each_word(launch.output, chunk, chunk.bytes != 0, [&](u32 k, u64 address, u32 bytes) { store_pieces<Piece>(address, bytes, k == 0 ? words.low : words.high); });
+    each_word(launch.output, chunk, chunk.bytes != 0, [&](u32 k, u64 address, u32 bytes) {
+      store_pieces<Piece>(address, bytes, k == 0 ? words.low : words.high);
+    });
   }
 
   // Sends `words(k)` to each of the first `count` slots. Unmasked stores follow each other more closely.
@@ -53,7 +56,8 @@ template <class Wire, class Piece, bool WHOLE> struct Thread {
 
   // Polls the slots that have a bit in `present`, and then only the late ones, since polls compete with
   // the peers' stores. The other lines get `otherwise()`. False if it gave up.
-  template <u32 COUNT, class Words> DEVICE bool receive(Line (&lines)[COUNT], const Arrivals& from, Words otherwise) const {
+  template <u32 COUNT, class Words>
+  DEVICE bool receive(Line (&lines)[COUNT], const Arrivals& from, Words otherwise) const {
     for (Timeout timeout;;) {
       // Set anew after each look, so that they need no registers during it.
       const Line words = otherwise();
@@ -95,14 +99,16 @@ template <class Wire, class Piece, bool WHOLE> struct Thread {
 };
 
 // The program's one move. False if it gave up.
-template <class Wire, class Thread> DEVICE bool move_short(const ShortPlan& plan, const Thread& thread, Arithmetic arithmetic, Line own) {
+template <class Wire, class Thread>
+DEVICE bool move_short(const ShortPlan& plan, const Thread& thread, Arithmetic arithmetic, Line own) {
   Line terms[BATCH_SOURCES];
   // LL128 has no registers to keep its own line in.
   const auto own_line = [&] { return Wire::WORDS == 1 ? own : thread.load(plan.own, plan.own.bytes != 0); };
   if (!thread.receive(terms, plan.terms, own_line)) return false;
 #pragma unroll
   for (u32 k = 0; k < BATCH_SOURCES; k++) terms[k] = Wire::unpack(terms[k]);
-  const Line result = arithmetic.combined(terms, plan.term_count, [&](u32 k) { return plan.term_flags[k]; }, plan.move_flags);
+  const Line result =
+      arithmetic.combined(terms, plan.term_count, [&](u32 k) { return plan.term_flags[k]; }, plan.move_flags);
   thread.send(plan.forwards, plan.forward_count, [&](u32) { return result; });
   thread.store(plan.result, result);
   return true;
@@ -112,7 +118,8 @@ template <class Wire, class Piece, bool WHOLE> DEVICE void run_short_in(const La
   const u32 slice = Workers::of(launch).index, lines = Wire::lines(plan.chunk_bytes);
   Thread<Wire, Piece, WHOLE> thread = {launch, plan.chunk_bytes, slice * plan.tile_lines + thread_index()};
   // A spare thread loads a line past the chunk's end, and not one that the next block may store in place.
-  const Thread<Wire, Piece, WHOLE> loader = {launch, plan.chunk_bytes, thread_index() < plan.tile_lines ? thread.line : lines};
+  const Thread<Wire, Piece, WHOLE> loader = {launch, plan.chunk_bytes,
+                                             thread_index() < plan.tile_lines ? thread.line : lines};
 
   await_earlier_launches();
   const Epoch epoch = Epoch::load(launch);
@@ -156,7 +163,9 @@ template <class Wire, class Piece, bool WHOLE> DEVICE void run_short_in(const La
 template <class Wire> DEVICE void run_short(const ShortLaunch& arguments) {
   const Launch& launch = arguments.launch;
   if (shakes_hands(launch)) return shake_hands(launch);
-  if (arguments.plan.whole && (launch.input | launch.output) % 8 == 0) return run_short_in<Wire, u64, true>(launch, arguments.plan);
+  if (arguments.plan.whole && (launch.input | launch.output) % 8 == 0)
+    return run_short_in<Wire, u64, true>(launch, arguments.plan);
   const u32 address_bits = launch.input | launch.output | launch.segment_bytes | launch.chunk_bytes;
-  in_widest_pieces(address_bits | 4, [&](auto piece) { run_short_in<Wire, decltype(piece), false>(launch, arguments.plan); });
+  in_widest_pieces(address_bits | 4,
+                   [&](auto piece) { run_short_in<Wire, decltype(piece), false>(launch, arguments.plan); });
 }

@@ -22,7 +22,8 @@ DEVICE void move_direct(const DirectPlan& plan, const Line* addresses, u32 begin
     if (plan.copies) {
       store([&](u32 k) { return arithmetic.contribution(lines[k], plan.visits[k].flags); });
     } else {
-      const Line result = arithmetic.combined(lines, plan.sources, [&](u32 k) { return plan.visits[k].flags; }, plan.move_flags);
+      const Line result =
+          arithmetic.combined(lines, plan.sources, [&](u32 k) { return plan.visits[k].flags; }, plan.move_flags);
       store([&](u32) { return result; });
     }
   }
@@ -62,9 +63,11 @@ DEVICE bool run_direct(const Launch& launch, const DirectPlan& plan, BlockMemory
   barrier();
   jitter();
   const u64 shift = epoch.half(launch) + word_shift;
-  if (thread_index() < plan.signal_count) store_signal(signal.address + shift, progress(epoch.round(), signal.index), plan.step_flags);
+  if (thread_index() < plan.signal_count)
+    store_signal(signal.address + shift, progress(epoch.round(), signal.index), plan.step_flags);
   if (thread_index() < plan.wait_count) {
-    await_progress(launch.watch, wait.address + shift, progress(epoch.round(), wait.index), CAUSE_STALLED, plan.wait_step, wait.peer);
+    await_progress(launch.watch, wait.address + shift, progress(epoch.round(), wait.index), CAUSE_STALLED,
+                   plan.wait_step, wait.peer);
   }
   tallied.end();
   return true;
@@ -73,5 +76,6 @@ DEVICE bool run_direct(const Launch& launch, const DirectPlan& plan, BlockMemory
 DEVICE void run_short_direct(const DirectLaunch& arguments) {
   BLOCK_SHARED(BlockMemory, memory);
   if (shakes_hands(arguments.launch)) shake_hands(arguments.launch);
-  else if (__builtin_expect(!run_direct(arguments.launch, arguments.plan, memory), 0)) run_block<Simple>(arguments.launch, memory);
+  else if (__builtin_expect(!run_direct(arguments.launch, arguments.plan, memory), 0))
+    run_block<Simple>(arguments.launch, memory);
 }

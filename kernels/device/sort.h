@@ -17,7 +17,9 @@ struct SortMemory {
   u32 firsts[SORT_KEYS], totals[SORT_KEYS], before[SORT_KEYS];
   u32 rows;
 
-  DEVICE u32 place(u32 row, u32 key) const { return places[row / 32][key] + count_ones(bits[row / 32][key] & ((1u << row % 32) - 1)); }
+  DEVICE u32 place(u32 row, u32 key) const {
+    return places[row / 32][key] + count_ones(bits[row / 32][key] & ((1u << row % 32) - 1));
+  }
 };
 
 template <class Each> DEVICE void each_key(u64 keys, Each each) {
@@ -29,9 +31,15 @@ template <class Each> DEVICE void each_key(u64 keys, Each each) {
 }
 
 // The row of the source arrays that is at this position of the order.
-DEVICE u64 source_row(const SortLaunch& call, u32 row) { return call.order ? load_plain<u32>(call.order + 4 * u64(row)) : row; }
-DEVICE u64 source_of(const SortLaunch& call, u32 field, u64 source) { return field_of(call.from, field) + source * field_of(call.from_strides, field); }
-DEVICE u64 target_of(const SortLaunch& call, u32 field, u32 place) { return field_of(call.to, field) + place * field_of(call.to_strides, field); }
+DEVICE u64 source_row(const SortLaunch& call, u32 row) {
+  return call.order ? load_plain<u32>(call.order + 4 * u64(row)) : row;
+}
+DEVICE u64 source_of(const SortLaunch& call, u32 field, u64 source) {
+  return field_of(call.from, field) + source * field_of(call.from_strides, field);
+}
+DEVICE u64 target_of(const SortLaunch& call, u32 field, u32 place) {
+  return field_of(call.to, field) + place * field_of(call.to_strides, field);
+}
 
 // A bit for each key from `first_key` on that the row has. `failed` is set if an id has no slot.
 DEVICE u64 keys_of(const SortLaunch& call, u32 row, u32 first_key, bool& failed) {
@@ -88,7 +96,8 @@ DEVICE bool place_keys(const SortLaunch& call, SortMemory& memory, u32 first_key
 }
 
 DEVICE void zero_bytes(u64 to, u64 bytes, Team team) {
-  if ((to | bytes) % sizeof(Line) == 0) return copy_lines<1>(to, bytes, team, cache_policy(false), [](u64) { return Line{}; });
+  if ((to | bytes) % sizeof(Line) == 0)
+    return copy_lines<1>(to, bytes, team, cache_policy(false), [](u64) { return Line{}; });
 #pragma unroll 1
   for (u64 at = team.lane; at < bytes; at += team.lanes) store_plain(to + at, u8(0));
 }
@@ -97,13 +106,15 @@ DEVICE void zero_bytes(u64 to, u64 bytes, Team team) {
 DEVICE void pad_groups(const SortLaunch& call, const SortMemory& memory, u32 keys, Workers workers) {
 #pragma unroll 1
   for (u32 item = workers.warp(); item < keys * call.alignment; item += workers.warps()) {
-    const u32 key = item / call.alignment, row = memory.totals[key] + item % call.alignment, place = memory.firsts[key] + row;
+    const u32 key = item / call.alignment, row = memory.totals[key] + item % call.alignment,
+              place = memory.firsts[key] + row;
     if (row >= round_up(memory.totals[key], call.alignment)) continue;
 #pragma unroll 1
     for (u32 field = 0; field < FIELDS; field++) {
       if (field != IDS) zero_bytes(target_of(call, field, place), field_of(call.widths, field), own_warp());
     }
-    for (u32 choice = lane_index(); choice < call.top_k && call.widths.ids; choice += WARP_LANES) store_id(call, target_of(call, IDS, place), choice, -1);
+    for (u32 choice = lane_index(); choice < call.top_k && call.widths.ids; choice += WARP_LANES)
+      store_id(call, target_of(call, IDS, place), choice, -1);
   }
 }
 
@@ -114,7 +125,8 @@ struct SortBatch {
 
 DEVICE void place_rows(const SortLaunch& call, SortMemory& memory, SortBatch batch) {
   const u32 words = (batch.rows + 31) / 32;
-  for (u32 k = thread_index(); k < words * SORT_KEYS; k += block_threads()) memory.bits[k / SORT_KEYS][k % SORT_KEYS] = 0;
+  for (u32 k = thread_index(); k < words * SORT_KEYS; k += block_threads())
+    memory.bits[k / SORT_KEYS][k % SORT_KEYS] = 0;
   barrier();
   bool failed = false;
 #pragma unroll 1
@@ -150,24 +162,31 @@ DEVICE void store_row_weight(const SortLaunch& call, u64 source, u32 choice, u32
 DEVICE void move_choice(const SortLaunch& call, const SortMemory& memory, SortBatch batch, u32 item) {
   const u32 row = divide(item, call.by_top_k), choice = item - row * call.top_k;
   const u64 source = source_row(call, batch.first_row + row);
-  const u32 slot = slot_of(call.slots, load_id(call, source_of(call, IDS, source), choice)), own_key = divide(slot, call.by_key_slots);
+  const u32 slot = slot_of(call.slots, load_id(call, source_of(call, IDS, source), choice)),
+            own_key = divide(slot, call.by_key_slots);
   const bool is_packed = call.mode == SORT_PACK;
-  const u32 weight = is_packed && call.widths.weights ? load_plain<u32>(source_of(call, WEIGHTS, source) + 4 * choice) : 0;
+  const u32 weight =
+      is_packed && call.widths.weights ? load_plain<u32>(source_of(call, WEIGHTS, source) + 4 * choice) : 0;
   const u64 noted = call.choices + sizeof(ChoiceRow) * (u64(batch.first_row) * call.top_k + item);
   if (call.choices && slot == NO_SLOT && batch.first_key == 0) store_plain(noted, bit_cast<u64>(ChoiceRow{NO_RANK, 0}));
   each_key(memory.keys[row], [&](u32 key) {
     const u32 place = memory.place(row, key);
     const bool is_own = slot != NO_SLOT && own_key == batch.first_key + key;
-    if (call.widths.ids) store_id(call, target_of(call, IDS, place), choice, is_own ? slot - (is_packed ? own_key * call.key_slots : 0) : -1);
-    if (call.widths.weights && is_packed) store_plain(target_of(call, WEIGHTS, place) + 4 * choice, is_own ? weight : 0);
+    if (call.widths.ids)
+      store_id(call, target_of(call, IDS, place), choice,
+               is_own ? slot - (is_packed ? own_key * call.key_slots : 0) : -1);
+    if (call.widths.weights && is_packed)
+      store_plain(target_of(call, WEIGHTS, place) + 4 * choice, is_own ? weight : 0);
     if (call.widths.weights && !is_packed && is_own) store_row_weight(call, source, choice, slot, place);
     if (call.choices && is_own) {
-      store_plain(noted, bit_cast<u64>(ChoiceRow{call.first_index + own_key * call.index_stride, place - (is_packed ? memory.firsts[key] : 0)}));
+      store_plain(noted, bit_cast<u64>(ChoiceRow{call.first_index + own_key * call.index_stride,
+                                                 place - (is_packed ? memory.firsts[key] : 0)}));
     }
     if (choice != 0) return;
     if (call.sources) store_plain(call.sources + 4 * u64(place), batch.first_row + row);
     if (call.to_senders) {
-      const u32 sender = call.from_senders ? load_plain<u32>(call.from_senders + source * call.from_strides.ids) : call.launch.rank;
+      const u32 sender =
+          call.from_senders ? load_plain<u32>(call.from_senders + source * call.from_strides.ids) : call.launch.rank;
       store_plain(call.to_senders + place * call.to_strides.ids, sender);
     }
   });
@@ -182,10 +201,13 @@ DEVICE void move_batch(const SortLaunch& call, const SortMemory& memory, SortBat
     const u32 start = (field == TOKENS ? segment : segment - row_segments) * SEGMENT_BYTES;
     const u32 bytes = lesser(u32(field_of(call.widths, field)) - start, SEGMENT_BYTES);
     const u64 from = source_of(call, field, source_row(call, batch.first_row + row)) + start;
-    each_key(memory.keys[row], [&](u32 key) { copy_bytes(from, target_of(call, field, memory.place(row, key)) + start, bytes, own_warp(), cache_policy(false)); });
+    each_key(memory.keys[row], [&](u32 key) {
+      copy_bytes(from, target_of(call, field, memory.place(row, key)) + start, bytes, own_warp(), cache_policy(false));
+    });
   }
 #pragma unroll 1
-  for (u32 item = block_threads() - 1 - thread_index(); item < batch.rows * call.top_k; item += block_threads()) move_choice(call, memory, batch, item);
+  for (u32 item = block_threads() - 1 - thread_index(); item < batch.rows * call.top_k; item += block_threads())
+    move_choice(call, memory, batch, item);
   barrier();
 }
 
@@ -197,7 +219,8 @@ DEVICE void copy_rows(const SortLaunch& call, u32 rows, Workers workers) {
 #pragma unroll 1
   for (u64 item = workers.warp(); item < u64(rows) * FIELDS; item += workers.warps()) {
     const u32 field = item / rows, row = item - u64(field) * rows;
-    copy_bytes(source_of(call, field, source_row(call, row)), target_of(call, field, row), field_of(call.widths, field), own_warp(), cache_policy(false));
+    copy_bytes(source_of(call, field, source_row(call, row)), target_of(call, field, row), field_of(call.widths, field),
+               own_warp(), cache_policy(false));
   }
   if (call.widths.ids) mark_unused_rows(call, rows, call.room, workers);
 }
@@ -210,14 +233,16 @@ DEVICE void sort_rows(const SortLaunch& call) {
   await_earlier_launches();
   if (thread_index() == 0) memory.rows = call.row_counts ? 0 : call.tokens;
   if (barrier_any(load_relaxed(launch.watch.counters))) return;
-  for (u32 peer = thread_index(); peer < launch.ranks && call.row_counts; peer += block_threads()) add_shared(memory.rows, load_plain<u64>(call.row_counts + peer * 8));
+  for (u32 peer = thread_index(); peer < launch.ranks && call.row_counts; peer += block_threads())
+    add_shared(memory.rows, load_plain<u64>(call.row_counts + peer * 8));
   barrier();
   const u32 rows = lesser(memory.rows, call.rows);
   if (call.mode == SORT_COPY) return copy_rows(call, rows, workers);
   if (speaks && call.handle) sign_handle(call, Epoch::load(launch));
   if (speaks && call.sorted_rows) store_plain(call.sorted_rows, u64(rows));
 
-  const u32 share = (rows + workers.count - 1) / workers.count, begin = lesser(workers.index * share, rows), end = lesser(begin + share, rows);
+  const u32 share = (rows + workers.count - 1) / workers.count, begin = lesser(workers.index * share, rows),
+            end = lesser(begin + share, rows);
   u64 used = 0;
 #pragma unroll 1
   for (u32 first_key = 0; first_key < call.keys; first_key += SORT_KEYS) {

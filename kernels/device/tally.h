@@ -35,14 +35,18 @@ class TalliedCall {
 
   DEVICE u32 drawn() const { return u64(number * (number * SAMPLING_FACTOR + SAMPLING_TERM)) * number >> 32; }
   DEVICE u32 slot() const { return number < TIMED_CALLS ? number : drawn(); }
-  DEVICE u64 tagged(u64 value) const { return value << CALL_TAG_BITS | ((2 * number + 1) & ((1 << CALL_TAG_BITS) - 1)); }
+  DEVICE u64 tagged(u64 value) const {
+    return value << CALL_TAG_BITS | ((2 * number + 1) & ((1 << CALL_TAG_BITS) - 1));
+  }
 
   DEVICE bool is_timed() const { return RECORD && __builtin_expect(drawn() < TIMED_CALLS, 0) && is_recorded(); }
   DEVICE const Timing* timing() const { return (const Timing*)(tally() + timing_offset(slot())); }
 
  public:
   // A launch that is recorded has a handshake, or follows its gate.
-  static DEVICE TalliedCall of_handshake(const Launch& launch) { return {launch.watch, launch.flags, true, true, WHOLE_CALL - launch.workers}; }
+  static DEVICE TalliedCall of_handshake(const Launch& launch) {
+    return {launch.watch, launch.flags, true, true, WHOLE_CALL - launch.workers};
+  }
   static DEVICE TalliedCall of_worker(const Launch& launch) { return {launch.watch, launch.flags, false, false, 1}; }
   // The gate of sends does not know how many blocks follow it, so it leaves the count to them.
   static DEVICE TalliedCall of_gate(const SendLaunch& call) { return {call.watch, call.flags, true, true, 0}; }

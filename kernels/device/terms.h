@@ -32,7 +32,8 @@ DEVICE Term find_term(const CombineLaunch& call, u64 first_choice, u32 choice, b
 #pragma unroll
     for (u32 k = 0; k < TERMS_AT_ONCE; k++) {
       ranks[k] = first + k < call.top_k ? load_plain<u32>(rows + sizeof(ChoiceRow) * (first + k)) : NO_RANK;
-      if (first + k < call.top_k && call.weights) weights[k] = load_plain<u32>(call.weights + 4 * (first_choice + first + k));
+      if (first + k < call.top_k && call.weights)
+        weights[k] = load_plain<u32>(call.weights + 4 * (first_choice + first + k));
     }
 #pragma unroll
     for (u32 k = 0; k < TERMS_AT_ONCE; k++) {
@@ -60,11 +61,13 @@ DEVICE u32 terms_of_token(const CombineLaunch& call) { return (call.top_k + TERM
 DEVICE Term start_batch(const CombineLaunch& call, TermBatch& batch, u32 end, bool& failed) {
   const u64 label = load_plain<u64>(handle_word(call.handle, HANDLE_LABEL));
   // What follows from the thread's number is worked out anew, and not kept through the sums.
-  const u32 own = pinned(thread_index()), token = divide(own, call.by_terms), choice = own - token * terms_of_token(call);
+  const u32 own = pinned(thread_index()), token = divide(own, call.by_terms),
+            choice = own - token * terms_of_token(call);
   batch.tokens = lesser(end - batch.first_token, divide(block_threads(), call.by_terms));
   Term term = {0, 0, NO_RANK};
   bool is_bad = false;
-  if (token < batch.tokens && choice < call.top_k) term = find_term(call, u64(batch.first_token + token) * call.top_k, choice, is_bad);
+  if (token < batch.tokens && choice < call.top_k)
+    term = find_term(call, u64(batch.first_token + token) * call.top_k, choice, is_bad);
   is_bad |= own == 0 && label != call.label;
   if (is_bad) report(call.launch.watch, CAUSE_HANDLE, 0, 0, 0, u32(call.label));
   failed |= is_bad;
@@ -75,8 +78,11 @@ DEVICE Term start_batch(const CombineLaunch& call, TermBatch& batch, u32 end, bo
 // take twice as many registers.
 template <class Type, class Word, class Part> struct Sums {
   typedef typename Type::Bits Number;
-  static constexpr u32 WIDTH = sizeof(Word) / sizeof(Number), PER_PART = sizeof(Part) / sizeof(Number), NUMBER_BITS = 8 * sizeof(Number);
-  struct Parts { Part of[WIDTH / PER_PART]; };
+  static constexpr u32 WIDTH = sizeof(Word) / sizeof(Number), PER_PART = sizeof(Part) / sizeof(Number),
+                       NUMBER_BITS = 8 * sizeof(Number);
+  struct Parts {
+    Part of[WIDTH / PER_PART];
+  };
   float sums[WIDTH];
 
   template <bool WEIGHTED> DEVICE void add(Word word, const float& weight) {
@@ -108,7 +114,8 @@ template <class With> DEVICE void with_result_type(const CombineLaunch& call, Wi
 
 // This worker's share of so many `tokens`, up to `end`. It may have them in common with other workers.
 DEVICE TermBatch first_batch(const CombineLaunch& call, u32 tokens, u32 group_tokens, u32& end) {
-  const u32 worker = Workers::of(call.launch).index, group = divide(worker, call.by_parts), start = lesser(group * group_tokens, tokens);
+  const u32 worker = Workers::of(call.launch).index, group = divide(worker, call.by_parts),
+            start = lesser(group * group_tokens, tokens);
   end = lesser(start + group_tokens, tokens);
   return {start, 0, thread_index() / WARP_LANES * call.parts + worker - group * call.parts};
 }
@@ -116,7 +123,9 @@ DEVICE TermBatch first_batch(const CombineLaunch& call, u32 tokens, u32 group_to
 DEVICE bool is_weighted(const CombineLaunch& call) { return (call.weights | call.row_weights) != 0; }
 
 // Calls `sum(batch)` for each batch, from the one that `term` is of. False if the handle is bad.
-template <class Results, class Sum> DEVICE bool each_batch(const CombineLaunch& call, CombineMemory& memory, TermBatch batch, u32 end, Term term, Results results, Sum sum) {
+template <class Results, class Sum>
+DEVICE bool each_batch(const CombineLaunch& call, CombineMemory& memory, TermBatch batch, u32 end, Term term,
+                       Results results, Sum sum) {
   if (thread_index() == 0) memory.warps = block_warps() * call.parts;
 #pragma unroll 1
   for (;;) {

@@ -40,7 +40,9 @@ class Timeout {
   }
 
   // The same for a whole warp, whose lanes then all give up together.
-  DEVICE bool warp_is_exhausted(const Watch& watch, u32 cause, u32 peer) { return look_is_due() && warp_any(look(watch, cause, 0, peer)); }
+  DEVICE bool warp_is_exhausted(const Watch& watch, u32 cause, u32 peer) {
+    return look_is_due() && warp_any(look(watch, cause, 0, peer));
+  }
 
   // The two halves of `exhausted`, for a wait that must first work out its peer.
   DEVICE bool look_is_due() {

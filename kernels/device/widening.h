@@ -28,7 +28,8 @@ template <class Type> DEVICE u32 narrow_as(Floats floats) {
 // Calls `with` on a value of the type that has this number in the host's `DataType`.
 template <class With> DEVICE auto with_element(u32 element, With with) {
   switch (element) {
-#define ELEMENT_CASE(number, Type) case number: return with(Type());
+#define ELEMENT_CASE(number, Type) \
+  case number: return with(Type());
     MSCCL_ELEMENTS(ELEMENT_CASE)
     default: __builtin_unreachable();
   }
@@ -53,15 +54,18 @@ DEVICE Floats widen(u32 element, u32 word) {
   else if constexpr (sizeof(Bits) != 1) return widen_as<Element>(word);
   else {
     u32 low, high;
-#define WIDEN_FP8(format) \
-  asm("cvt.rn.f16x2." format " %0, %2; cvt.rn.f16x2." format " %1, %3;" : "=&r"(low), "=r"(high) : "h"(u16(word)), "h"(u16(word >> 16)))
+#define WIDEN_FP8(format)                                               \
+  asm("cvt.rn.f16x2." format " %0, %2; cvt.rn.f16x2." format " %1, %3;" \
+      : "=&r"(low), "=r"(high)                                          \
+      : "h"(u16(word)), "h"(u16(word >> 16)))
     if constexpr (SAME<Element, F8E4M3Ocp>) WIDEN_FP8("e4m3x2");
     else WIDEN_FP8("e5m2x2");
     return {half_to_float(low), half_to_float(low >> 16), half_to_float(high), half_to_float(high >> 16)};
   }
 }
 
-#define NARROW_PAIR(format, result, k) asm("cvt.rn." format ".f32 %0, %1, %2;" : result : "f"(floats.at[k + 1]), "f"(floats.at[k]))
+#define NARROW_PAIR(format, result, k) \
+  asm("cvt.rn." format ".f32 %0, %1, %2;" : result : "f"(floats.at[k + 1]), "f"(floats.at[k]))
 // For a type of 16 bits.
 template <class Type> DEVICE u32 narrow_halves(Floats floats) {
   u32 word;

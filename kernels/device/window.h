@@ -19,21 +19,25 @@ DEVICE void copy_pieces(u64 from, u64 to, u64 bytes, u32 number, u32 step, bool 
 }
 
 // Comes after a barrier of the accessor's threads. Each word also tells how many `accessors` there are, which
-// the owner cannot know, and how many `earlier_rounds` their launch has served. One that `HAS_WRITTEN` must release that.
-template <bool HAS_WRITTEN> DEVICE void say_done(u64 words, u32 accessor, u32 accessors, u64 round, u32 earlier_rounds = 0) {
+// the owner cannot know, and how many `earlier_rounds` their launch has served. One that `HAS_WRITTEN` must release
+// that.
+template <bool HAS_WRITTEN>
+DEVICE void say_done(u64 words, u32 accessor, u32 accessors, u64 round, u32 earlier_rounds = 0) {
   const u64 mark = piece_mark(round, earlier_rounds << ACCESSOR_BITS | accessors);
   if (HAS_WRITTEN) store_release(words + accessor * 8, mark);
   else store_relaxed(words + accessor * 8, mark);
 }
 
 // Waits for this thread's share of the words, from `round` or a later one. False if it gave up.
-template <bool WAS_WRITTEN> DEVICE bool await_done(const Watch& watch, u64 words, u32 most_accessors, u64 round, u32 peer, Team team) {
+template <bool WAS_WRITTEN>
+DEVICE bool await_done(const Watch& watch, u64 words, u32 most_accessors, u64 round, u32 peer, Team team) {
   Timeout timeout;
 #pragma unroll 1
   for (u32 accessor = team.lane; accessor < most_accessors;) {
     const u64 first = load_relaxed(words);
     const u64 own = WAS_WRITTEN ? load_acquire(words + accessor * 8) : load_relaxed(words + accessor * 8);
-    const u32 accessors = first & ((1 << ACCESSOR_BITS) - 1), earlier_rounds = (first & ((1 << STEP_BITS) - 1)) >> ACCESSOR_BITS;
+    const u32 accessors = first & ((1 << ACCESSOR_BITS) - 1),
+              earlier_rounds = (first & ((1 << STEP_BITS) - 1)) >> ACCESSOR_BITS;
     // A later launch may have more accessors, whose words must not be awaited: they may be waiting for this thread.
     if (!WAS_WRITTEN && first >> STEP_BITS > round + earlier_rounds) break;
     if (first >> STEP_BITS >= round && (accessor >= accessors || own >> STEP_BITS >= round)) {

@@ -90,7 +90,8 @@ class Stacks {
   }
 
   static Slab* map_slab() {
-    void* const memory = mmap(nullptr, sizeof(Slab), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    void* const memory =
+        mmap(nullptr, sizeof(Slab), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     if (memory == MAP_FAILED) __builtin_trap();
     // A stack uses a page or two, so a huge page would be mostly waste.
     madvise(memory, sizeof(Slab), MADV_NOHUGEPAGE);

@@ -49,7 +49,8 @@ class Polls {
 
   bool words_are_unchanged() const {
     u64 now = 0;
-    for (u32 k = 0; k < count; k++) now += digest_of(addresses[k], __atomic_load_n((u64*)addresses[k], __ATOMIC_RELAXED));
+    for (u32 k = 0; k < count; k++)
+      now += digest_of(addresses[k], __atomic_load_n((u64*)addresses[k], __ATOMIC_RELAXED));
     return now == words;
   }
 
@@ -232,7 +233,9 @@ __attribute__((noinline)) u32 meet_block(u32 value) {
   return meet(lane->block->all, BARRIER, value, LOWEST_FIRST);
 }
 
-__attribute__((noinline)) u32 meet_warp(Operation operation, u32 value, Order order) { return meet(*lane->warp, operation, value, order); }
+__attribute__((noinline)) u32 meet_warp(Operation operation, u32 value, Order order) {
+  return meet(*lane->warp, operation, value, order);
+}
 
 // For the operations in which a GPU needs all lanes of the warp.
 __attribute__((noinline)) u32 meet_whole_warp(u32 value) {
@@ -319,7 +322,8 @@ void launch(void (*body)(const void*), const void* arguments, u32 blocks, u32 th
     if (index == 0) block.index = k / threads, block.all = {&lanes[k], threads, threads};
     if (index % WARP_LANES == 0) warp = {&lanes[k]};
     warp.members = ++warp.size;
-    lanes[k] = {stacks.start(run_lane), nullptr, &block, &warp, &polls[k / threads * block_warps + index / WARP_LANES], index};
+    lanes[k] = {
+        stacks.start(run_lane), nullptr, &block, &warp, &polls[k / threads * block_warps + index / WARP_LANES], index};
     launched.next_round.push(&lanes[k]);
   }
   // A GPU starts blocks in any order.

@@ -7,16 +7,16 @@ void (*shim_check_access)(u64 address, u64 bytes);
 #define DEVICE_COLD inline
 #define DEVICE_CALLED static __attribute__((noinline))
 #define BLOCK_SHARED(Type, name) Type& name = *(Type*)shim::lane->block->memory
-#define KERNEL(name, Arguments)                                                                                         \
-  static void name##_lane(const Arguments& arguments);                                                                  \
-  extern "C" void name##_under(const void* arguments, u32 blocks, u32 threads, const shim::Conditions* conditions) {    \
-    shim::launch([](const void* a) { name##_lane(*(const Arguments*)a); }, arguments, blocks, threads, *conditions);    \
-  }                                                                                                                     \
-  extern "C" void name(const void* arguments, u32 blocks, u32 threads) {                                                \
-    const shim::Conditions none = {};                                                                                   \
-    name##_under(arguments, blocks, threads, &none);                                                                    \
-  }                                                                                                                     \
-  extern "C" const size_t name##_argument_bytes = sizeof(Arguments);                                                    \
+#define KERNEL(name, Arguments)                                                                                      \
+  static void name##_lane(const Arguments& arguments);                                                               \
+  extern "C" void name##_under(const void* arguments, u32 blocks, u32 threads, const shim::Conditions* conditions) { \
+    shim::launch([](const void* a) { name##_lane(*(const Arguments*)a); }, arguments, blocks, threads, *conditions); \
+  }                                                                                                                  \
+  extern "C" void name(const void* arguments, u32 blocks, u32 threads) {                                             \
+    const shim::Conditions none = {};                                                                                \
+    name##_under(arguments, blocks, threads, &none);                                                                 \
+  }                                                                                                                  \
+  extern "C" const size_t name##_argument_bytes = sizeof(Arguments);                                                 \
   static void name##_lane(const Arguments& arguments)
 
 // The kernel calls these in thousands of places, and compiles sooner if they are not inlined.
@@ -77,8 +77,12 @@ template <class T> T* polled_store(Operation operation, u64 address, Site site) 
 }  // namespace
 }  // namespace shim
 
-template <class T> PRIMITIVE T load_plain(u64 address, SITE) { return *shim::access<T>(shim::LOAD_PLAIN, address, site); }
-template <class T> PRIMITIVE void store_plain(u64 address, T value, SITE) { *shim::access(shim::STORE_PLAIN, address, site, &value) = value; }
+template <class T> PRIMITIVE T load_plain(u64 address, SITE) {
+  return *shim::access<T>(shim::LOAD_PLAIN, address, site);
+}
+template <class T> PRIMITIVE void store_plain(u64 address, T value, SITE) {
+  *shim::access(shim::STORE_PLAIN, address, site, &value) = value;
+}
 
 struct CachePolicy {};
 inline CachePolicy cache_policy(bool) { return {}; }
@@ -107,14 +111,20 @@ inline u64 load_relaxed(u64 address, SITE) { return load_word(shim::LOAD_RELAXED
 inline u64 load_acquire(u64 address, SITE) { return load_word(shim::LOAD_ACQUIRE, address, site); }
 inline void store_relaxed(u64 address, u64 value, SITE) { store_word(shim::STORE_RELAXED, address, value, site); }
 inline void store_release(u64 address, u64 value, SITE) { store_word(shim::STORE_RELEASE, address, value, site); }
-inline void store_release_device(u64 address, u64 value, SITE) { store_word(shim::STORE_RELEASE_DEVICE, address, value, site); }
+inline void store_release_device(u64 address, u64 value, SITE) {
+  store_word(shim::STORE_RELEASE_DEVICE, address, value, site);
+}
 PRIMITIVE void fence_system(SITE) {
   shim::announce(shim::FENCE_SYSTEM, site);
   __atomic_thread_fence(__ATOMIC_SEQ_CST);
 }
 PRIMITIVE void release_earlier_launches(SITE) { shim::announce(shim::RELEASE_EARLIER_LAUNCHES, site); }
-PRIMITIVE bool claim(u64 address, SITE) { return __atomic_exchange_n(shim::access<u64>(shim::CLAIM, address, site), 1, __ATOMIC_RELAXED) == 0; }
-PRIMITIVE void add_relaxed(u64 address, u64 value, SITE) { __atomic_fetch_add(shim::polled_store<u64>(shim::STORE_RELAXED, address, site), value, __ATOMIC_RELEASE); }
+PRIMITIVE bool claim(u64 address, SITE) {
+  return __atomic_exchange_n(shim::access<u64>(shim::CLAIM, address, site), 1, __ATOMIC_RELAXED) == 0;
+}
+PRIMITIVE void add_relaxed(u64 address, u64 value, SITE) {
+  __atomic_fetch_add(shim::polled_store<u64>(shim::STORE_RELAXED, address, site), value, __ATOMIC_RELEASE);
+}
 
 // A wait looks at the clock only when its polls have failed.
 PRIMITIVE u64 clock_ns() {

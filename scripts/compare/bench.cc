@@ -46,8 +46,11 @@ static void* symbol(const char* name) {
   return found;
 }
 
-#define FUNCTION(name) \
-  ([] { static const auto found = (decltype(&name))symbol(#name); return found; }())
+#define FUNCTION(name)                                        \
+  ([] {                                                       \
+    static const auto found = (decltype(&name))symbol(#name); \
+    return found;                                             \
+  }())
 #define NCCL(name, ...) check(#name, FUNCTION(name)(__VA_ARGS__))
 
 static void check(const char* name, ncclResult_t result) {
@@ -72,8 +75,8 @@ static std::vector<Case> read_cases() {
   for (size_t bytes; std::cin >> name >> type >> mode >> buffers >> placement >> bytes;) {
     const auto found = std::find(names.begin(), names.end(), name);
     if (found == names.end()) fail(name.c_str(), "no such collective");
-    cases.push_back({Collective(found - names.begin()), type == "bf16", mode == "graph" || mode == "chained", mode == "chained",
-                     mode == "beside", buffers == "windows", placement == "in", bytes});
+    cases.push_back({Collective(found - names.begin()), type == "bf16", mode == "graph" || mode == "chained",
+                     mode == "chained", mode == "beside", buffers == "windows", placement == "in", bytes});
   }
   return cases;
 }
@@ -243,7 +246,8 @@ class Rank {
       }
     };
     checked_call(data, in, out, 2 * number);
-    const double microseconds = (it.beside ? added_time(batch, calls) : time(it.graph ? device.capture(batch) : batch)) / calls;
+    const double microseconds =
+        (it.beside ? added_time(batch, calls) : time(it.graph ? device.capture(batch) : batch)) / calls;
     checked_call(data, in, out, 2 * number + 1);
     if (rank == 0) printf("= %.3f %zu\n", microseconds, run.wrong.exchange(0));
   }

@@ -124,8 +124,10 @@ class Products {
     CUDA(cudaEventRecord(mark, device.stream));
     CUDA(cudaStreamWaitEvent(stream, mark));
     while (count--) {
-      if (cublasGemmEx(blas, CUBLAS_OP_T, CUBLAS_OP_N, SIDE, SIDE, SIDE, &one, matrices, CUDA_R_16BF, SIDE, matrices + ELEMENTS, CUDA_R_16BF, SIDE,
-                       &zero, matrices + 2 * ELEMENTS, CUDA_R_16BF, SIDE, CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DEFAULT)) fail("cuBLAS", "a product failed");
+      if (cublasGemmEx(blas, CUBLAS_OP_T, CUBLAS_OP_N, SIDE, SIDE, SIDE, &one, matrices, CUDA_R_16BF, SIDE,
+                       matrices + ELEMENTS, CUDA_R_16BF, SIDE, &zero, matrices + 2 * ELEMENTS, CUDA_R_16BF, SIDE,
+                       CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DEFAULT))
+        fail("cuBLAS", "a product failed");
     }
     work();
     CUDA(cudaEventRecord(mark, stream));

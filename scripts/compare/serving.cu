@@ -19,10 +19,10 @@
 #include "nccl.h"
 
 // Runs no destructor, since other ranks may be waiting for this one.
-#define CUDA(call)                                               \
-  if (cudaError_t code = (call)) {                               \
+#define CUDA(call)                                                \
+  if (cudaError_t code = (call)) {                                \
     fprintf(stderr, "%s: %s\n", #call, cudaGetErrorString(code)); \
-    _Exit(1);                                                    \
+    _Exit(1);                                                     \
   }
 
 constexpr int MOST_RANKS = 8;
@@ -63,16 +63,20 @@ template <class T, int RANKS> static void launch(const ncclComm& comm, T* output
   for (int peer = 0; peer < RANKS; peer++) signals.signals[peer] = (vllm::Signal*)comms[peer].shared;
   const int bytes = count * sizeof(T), lines = bytes / 16;
   const bool one_stage = RANKS == 2 || bytes < (RANKS <= 4 ? 512 : 256) << 10;
-  const auto kernel = one_stage ? vllm::cross_device_reduce_1stage<T, RANKS> : vllm::cross_device_reduce_2stage<T, RANKS>;
+  const auto kernel =
+      one_stage ? vllm::cross_device_reduce_1stage<T, RANKS> : vllm::cross_device_reduce_2stage<T, RANKS>;
   const int blocks = std::min(comm.most_blocks, (lines + THREADS - 1) / THREADS);
-  kernel<<<blocks, THREADS, 0, stream>>>((vllm::RankData*)comm.table, signals, signals.signals[comm.rank], output, comm.rank, lines);
+  kernel<<<blocks, THREADS, 0, stream>>>((vllm::RankData*)comm.table, signals, signals.signals[comm.rank], output,
+                                         comm.rank, lines);
 }
 #else
 namespace trtllm = flashinfer::trtllm_allreduce_fusion;
 constexpr int MOST_BLOCKS = 128;
 
 // Three buffers take turns. Negative zero stands for "not arrived".
-static void* allocate_shared(int ranks) { return upload(std::vector<float>(3 * ranks * MOST_BYTES / sizeof(float), -0.0f)); }
+static void* allocate_shared(int ranks) {
+  return upload(std::vector<float>(3 * ranks * MOST_BYTES / sizeof(float), -0.0f));
+}
 
 static void* make_table(const ncclComm& comm) {
   std::vector<void*> workspace(3 * comm.ranks + 1);
@@ -86,12 +90,15 @@ static void* make_table(const ncclComm& comm) {
 template <class T, int RANKS> static void launch(const ncclComm& comm, T* output, int count, cudaStream_t stream) {
   const int lines = count * sizeof(T) / 16;
   const int threads = std::min(lines, std::clamp<int>(std::bit_ceil<unsigned>(lines / comm.most_blocks), 128, 512));
-  trtllm::AllReduceFusionParams<T> params = {RANKS, comm.rank, count, int(threads * 16 / sizeof(T)), (void**)comm.table, (void*)comm.input, output};
+  trtllm::AllReduceFusionParams<T> params = {
+      RANKS, comm.rank, count, int(threads * 16 / sizeof(T)), (void**)comm.table, (void*)comm.input, output};
   cudaLaunchAttribute overlap = {cudaLaunchAttributeProgrammaticStreamSerialization};
   overlap.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config = {dim3(std::min(comm.most_blocks, (lines + threads - 1) / threads)), dim3(threads), 0, stream, &overlap, 1};
+  const cudaLaunchConfig_t config = {
+      dim3(std::min(comm.most_blocks, (lines + threads - 1) / threads)), dim3(threads), 0, stream, &overlap, 1};
   constexpr auto PLAIN = trtllm::AllReduceFusionPattern::kAllReduce;
-  CUDA(cudaLaunchKernelEx(&config, trtllm::allreduce_fusion_kernel_oneshot_lamport<PLAIN, T, RANKS, false, false>, params));
+  CUDA(cudaLaunchKernelEx(&config, trtllm::allreduce_fusion_kernel_oneshot_lamport<PLAIN, T, RANKS, false, false>,
+                          params));
 }
 #endif
 
@@ -120,7 +127,8 @@ ncclResult_t ncclCommInitRank(ncclComm_t* made, int ranks, ncclUniqueId, int ran
 }
 
 // The first call registers the input, which must then stay the same.
-ncclResult_t ncclAllReduce(const void* input, void* output, size_t count, ncclDataType_t type, ncclRedOp_t, ncclComm_t comm, cudaStream_t stream) {
+ncclResult_t ncclAllReduce(const void* input, void* output, size_t count, ncclDataType_t type, ncclRedOp_t,
+                           ncclComm_t comm, cudaStream_t stream) {
   if (!comm->input) {
     comm->input = input;
     meeting->arrive_and_wait();

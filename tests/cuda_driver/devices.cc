@@ -28,7 +28,8 @@ Machine* read_machine() {
   if (gpus == 0) fail("STAND_IN_MACHINE does not name a file with the output of `msccl topology`");
   if (const char* list = getenv("CUDA_VISIBLE_DEVICES")) {
     std::istringstream indices(list);
-    for (int gpu; indices >> gpu && gpu >= 0 && gpu < gpus; indices.ignore()) read->visible.push_back(new CUctx_st{gpu});
+    for (int gpu; indices >> gpu && gpu >= 0 && gpu < gpus; indices.ignore())
+      read->visible.push_back(new CUctx_st{gpu});
   } else {
     for (int gpu = 0; gpu < gpus; gpu++) read->visible.push_back(new CUctx_st{gpu});
   }
@@ -117,8 +118,10 @@ CUresult cuDeviceGetAttribute(int* out, CUdevice_attribute attribute, CUdevice d
     case CU_DEVICE_ATTRIBUTE_UNIFIED_ADDRESSING:
     case CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_SUPPORTED: return give(out, 1);
     case CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING:
-      return give(out, getenv("STAND_IN_NEEDS_FLUSH") ? CU_GPU_DIRECT_RDMA_WRITES_ORDERING_NONE : CU_GPU_DIRECT_RDMA_WRITES_ORDERING_OWNER);
-    case CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS_USES_HOST_PAGE_TABLES: return give(out, getenv("STAND_IN_COHERENT_CPU_LINK") != nullptr);
+      return give(out, getenv("STAND_IN_NEEDS_FLUSH") ? CU_GPU_DIRECT_RDMA_WRITES_ORDERING_NONE
+                                                      : CU_GPU_DIRECT_RDMA_WRITES_ORDERING_OWNER);
+    case CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS_USES_HOST_PAGE_TABLES:
+      return give(out, getenv("STAND_IN_COHERENT_CPU_LINK") != nullptr);
     case CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED:
     case CU_DEVICE_ATTRIBUTE_PCI_DOMAIN_ID:
     case CU_DEVICE_ATTRIBUTE_PCI_DEVICE_ID: return give(out, 0);
@@ -165,7 +168,8 @@ CUresult cuDeviceGetP2PAttribute(int* out, CUdevice_P2PAttribute attribute, CUde
   REQUIRE_DEVICE(device);
   REQUIRE_DEVICE(peer);
   REQUIRE(device != peer, INVALID_DEVICE);
-  if (attribute != CU_DEVICE_P2P_ATTRIBUTE_NATIVE_ATOMIC_SUPPORTED) fail("it does not know the link attribute %d", attribute);
+  if (attribute != CU_DEVICE_P2P_ATTRIBUTE_NATIVE_ATOMIC_SUPPORTED)
+    fail("it does not know the link attribute %d", attribute);
   return give(out, machine->nvlink[gpu_of(device)][gpu_of(peer)] || getenv("STAND_IN_PCIE_ATOMICS"));
 }
 // The access goes one way only.

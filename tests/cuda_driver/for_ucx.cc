@@ -25,7 +25,9 @@ CUresult cuDeviceGetUuid(CUuuid* out, CUdevice device) {
   return CUDA_SUCCESS;
 }
 
-CUresult cuDevicePrimaryCtxGetState(CUdevice, unsigned* flags, int* is_active) { return *flags = 0, give(is_active, 1); }
+CUresult cuDevicePrimaryCtxGetState(CUdevice, unsigned* flags, int* is_active) {
+  return *flags = 0, give(is_active, 1);
+}
 CUresult cuDevicePrimaryCtxRelease(CUdevice) { return CUDA_SUCCESS; }
 CUresult cuCtxGetId(CUcontext context, unsigned long long* out) {
   REQUIRE(context || current(), INVALID_CONTEXT);

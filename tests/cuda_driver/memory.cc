@@ -166,7 +166,9 @@ CUresult stand_in::remove_mapping(CUdeviceptr base, size_t bytes) {
 
 void stand_in_check_access(unsigned long long address, unsigned long long bytes) {
   // A thread runs one stream's work, and so for one context. It remembers the ranges that passed.
-  static thread_local struct { CUdeviceptr start, end; } passed[32];
+  static thread_local struct {
+    CUdeviceptr start, end;
+  } passed[32];
   static thread_local unsigned count, seen_releases;
   if (const unsigned now = releases; now != seen_releases) count = 0, seen_releases = now;
   for (unsigned k = 0; k < std::min(count, 32u); k++)
@@ -192,7 +194,8 @@ CUresult cuMemFreeHost(void* base) { return release(CUdeviceptr(base), true); }
 CUresult cuMemHostRegister(void* host, size_t bytes, unsigned flags) {
   REQUIRE_CONTEXT();
   REQUIRE_NO_CAPTURE();
-  if (flags != (CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP)) fail("it registers memory only for every context");
+  if (flags != (CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP))
+    fail("it registers memory only for every context");
   const Lock lock(mutex);
   REQUIRE(!pinned.count(host), HOST_MEMORY_ALREADY_REGISTERED);
   void* alias = mremap(host, 0, bytes, MREMAP_MAYMOVE);
@@ -227,11 +230,15 @@ CUresult cuPointerGetAttributes(unsigned count, CUpointer_attribute* names, void
   for (unsigned k = 0; k < count; k++) {
     switch (names[k]) {
       case CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE: give((int*)places[k], it.kind == Kind::Device); break;
-      case CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE: give((void**)places[k], it.kind == Kind::Pool ? it.context : nullptr); break;
+      case CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE:
+        give((void**)places[k], it.kind == Kind::Pool ? it.context : nullptr);
+        break;
       case CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL: give((int*)places[k], device_of(it.where.gpu)); break;
       case CU_POINTER_ATTRIBUTE_BUFFER_ID: give((unsigned long long*)places[k], it.where.inode); break;
       case CU_POINTER_ATTRIBUTE_MEMORY_TYPE:
-        give((unsigned*)places[k], !found ? 0 : it.kind == Kind::Host || it.kind == Kind::Pinned ? CU_MEMORYTYPE_HOST : CU_MEMORYTYPE_DEVICE);
+        give((unsigned*)places[k], !found                                             ? 0
+                                   : it.kind == Kind::Host || it.kind == Kind::Pinned ? CU_MEMORYTYPE_HOST
+                                                                                      : CU_MEMORYTYPE_DEVICE);
         break;
       case CU_POINTER_ATTRIBUTE_CONTEXT: give((CUcontext*)places[k], it.context); break;
       case CU_POINTER_ATTRIBUTE_IS_MANAGED: give((unsigned*)places[k], 0); break;

@@ -48,7 +48,8 @@ const std::vector<Gpu> gpus = [] {
   for (const auto& row : nvlinks) {
     Gpu gpu = {int(all.size())};
     for (size_t peer = 0; peer < row.size(); peer++) gpu.links.insert(gpu.links.end(), row[peer] / LINK_GB_PER_S, peer);
-    if (gpu.links.size() > MAX_LINKS) gpu.links.assign(*std::max_element(row.begin(), row.end()) / LINK_GB_PER_S, SWITCH);
+    if (gpu.links.size() > MAX_LINKS)
+      gpu.links.assign(*std::max_element(row.begin(), row.end()) / LINK_GB_PER_S, SWITCH);
     all.push_back(gpu);
   }
   return all;

@@ -31,7 +31,8 @@ _nvrtcProgram build(const std::string& body) {
   std::string folder = std::filesystem::temp_directory_path() / "nvrtc-XXXXXX";
   if (!mkdtemp(folder.data())) abort();
   std::ofstream(folder + "/kernel.cc") << body;
-  const std::string command = "cd '" + folder + "' && '" KERNELS "/host/build' " + shim_lanes + " <kernel.cc >kernel.so 2>log";
+  const std::string command =
+      "cd '" + folder + "' && '" KERNELS "/host/build' " + shim_lanes + " <kernel.cc >kernel.so 2>log";
   const bool built = system(command.c_str()) == 0;
   const std::string library = contents(folder + "/kernel.so"), log = contents(folder + "/log") + '\0';
   const size_t bytes = library.size();

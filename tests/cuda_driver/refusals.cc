@@ -95,7 +95,8 @@ static void free_an_export(int gpu, CUresult opening, bool closes) {
 // The process poses as one host after another, since the stand-in reads these variables at each call.
 static void share_by_fabric_handles() {
   const auto pose = [](const char* host, const char* domain, const char* channel) {
-    setenv("STAND_IN_HOST", host, 1), setenv("STAND_IN_NVLINK_DOMAIN", domain, 1), setenv("STAND_IN_IMEX_CHANNEL", channel, 1);
+    setenv("STAND_IN_HOST", host, 1), setenv("STAND_IN_NVLINK_DOMAIN", domain, 1),
+        setenv("STAND_IN_IMEX_CHANNEL", channel, 1);
   };
   const auto fabric = CU_MEM_HANDLE_TYPE_FABRIC, descriptor = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
   const auto create = [](CUmemGenericAllocationHandle* pages, CUmemAllocationHandleType type) {
@@ -110,7 +111,8 @@ static void share_by_fabric_handles() {
   OK(create(&pages, fabric) || create(&local, descriptor));
   EXPECT(cuMemExportToShareableHandle(&handle, local, fabric, 0), CUDA_ERROR_INVALID_VALUE);
   EXPECT(cuMemExportToShareableHandle(&file, pages, descriptor, 0), CUDA_ERROR_INVALID_VALUE);
-  OK(cuMemExportToShareableHandle(&handle, pages, fabric, 0) || cuMemExportToShareableHandle(&file, local, descriptor, 0));
+  OK(cuMemExportToShareableHandle(&handle, pages, fabric, 0) ||
+     cuMemExportToShareableHandle(&file, local, descriptor, 0));
   pose("1", "1.1", "7");
   EXPECT(cuMemImportFromShareableHandle(&imported, &handle, fabric), CUDA_ERROR_NOT_PERMITTED);
   pose("1", "1.2", "0");
@@ -160,7 +162,8 @@ int main() {
     const size_t bytes = 2 << 20;
     const CUmemLocation own = {CU_MEM_LOCATION_TYPE_DEVICE, 1}, far = {CU_MEM_LOCATION_TYPE_DEVICE, 2};
     const CUmemAllocationProp properties = {CU_MEM_ALLOCATION_TYPE_PINNED, CU_MEM_HANDLE_TYPE_NONE, own};
-    const CUmemAccessDesc access[] = {{own, CU_MEM_ACCESS_FLAGS_PROT_READWRITE}, {far, CU_MEM_ACCESS_FLAGS_PROT_READWRITE}};
+    const CUmemAccessDesc access[] = {{own, CU_MEM_ACCESS_FLAGS_PROT_READWRITE},
+                                      {far, CU_MEM_ACCESS_FLAGS_PROT_READWRITE}};
     CUmemGenericAllocationHandle pages;
     OK(cuMemAddressReserve(&memory, bytes, 0, 0, 0) || cuMemCreate(&pages, bytes, &properties, 0));
     OK(cuMemMap(memory, bytes, 0, pages, 0) || cuMemSetAccess(memory, bytes, access, 1));

@@ -298,16 +298,19 @@ CUresult cuGraphAddEventRecordNode(CUgraphNode* out, CUgraph graph, const CUgrap
   };
   return give(out, &graph->added.emplace_back(CUgraphNode_st{record, 0}));
 }
-CUresult cuGraphAddHostNode(CUgraphNode* out, CUgraph graph, const CUgraphNode*, size_t count, const CUDA_HOST_NODE_PARAMS* params) {
+CUresult cuGraphAddHostNode(CUgraphNode* out, CUgraph graph, const CUgraphNode*, size_t count,
+                            const CUDA_HOST_NODE_PARAMS* params) {
   if (count > 0) fail("it gives a new node its dependencies only through cuGraphAddDependencies");
   const Step call = [params = *params](CUstream it) { enqueue(it, [params] { params.fn(params.userData); }); };
   return give(out, &graph->added.emplace_back(CUgraphNode_st{call, 0}));
 }
-CUresult cuGraphAddDependencies(CUgraph, const CUgraphNode* from, const CUgraphNode* to, const CUgraphEdgeData*, size_t count) {
+CUresult cuGraphAddDependencies(CUgraph, const CUgraphNode* from, const CUgraphNode* to, const CUgraphEdgeData*,
+                                size_t count) {
   for (size_t k = 0; k < count; k++) to[k]->after = std::max(to[k]->after, size_t(from[k]));
   return CUDA_SUCCESS;
 }
-CUresult cuGraphRemoveDependencies(CUgraph, const CUgraphNode* from, const CUgraphNode* to, const CUgraphEdgeData*, size_t count) {
+CUresult cuGraphRemoveDependencies(CUgraph, const CUgraphNode* from, const CUgraphNode* to, const CUgraphEdgeData*,
+                                   size_t count) {
   for (size_t k = 0; k < count; k++) {
     REQUIRE(to[k]->after == size_t(from[k]), INVALID_VALUE);
     to[k]->after = 0;
@@ -421,7 +424,8 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, voi
   // On an H100 such kernels may get different splits of a multiprocessor, and so keep each other out.
   const size_t shared_bytes = function->shared_bytes + config->sharedMemBytes;
   static const size_t first_shared_bytes = shared_bytes;
-  if (shared_bytes != first_shared_bytes) fail("launches ask for %zu and for %zu bytes of shared memory", first_shared_bytes, shared_bytes);
+  if (shared_bytes != first_shared_bytes)
+    fail("launches ask for %zu and for %zu bytes of shared memory", first_shared_bytes, shared_bytes);
   std::vector<std::max_align_t> arguments(function->argument_bytes / sizeof(std::max_align_t) + 1);
   memcpy(arguments.data(), parameters[0], function->argument_bytes);
   return submit(stream, [=] { function->run(arguments.data(), blocks, threads); });

@@ -63,7 +63,8 @@ CUresult import_from_fabric(CUmemGenericAllocationHandle* out, const void* handl
   memcpy(&it, handle, sizeof it);
   REQUIRE(it.channel == imex_channel(), NOT_PERMITTED);
   REQUIRE(it.host == this_host() || (it.domain.cluster != 0 && it.domain == nvlink_domain()), NOT_SUPPORTED);
-  const int file = open(("/proc/" + std::to_string(it.process) + "/fd/" + std::to_string(it.file)).c_str(), O_RDWR | O_CLOEXEC);
+  const int file =
+      open(("/proc/" + std::to_string(it.process) + "/fd/" + std::to_string(it.file)).c_str(), O_RDWR | O_CLOEXEC);
   if (inode_of(file) == it.inode) return give(out, file);
   close(file);
   return CUDA_ERROR_INVALID_HANDLE;
@@ -88,7 +89,8 @@ CUresult cuMemCreate(CUmemGenericAllocationHandle* out, size_t bytes, const CUme
   REQUIRE(bytes > 0 && bytes % PAGE_BYTES == 0 && flags == 0, INVALID_VALUE);
   REQUIRE(!(properties->requestedHandleTypes & FABRIC) || imex_channel() != NO_CHANNEL, NOT_PERMITTED);
   char name[64];
-  snprintf(name, sizeof name, "pages%d.%d.%d", gpu_of(properties->location.id), this_host(), properties->requestedHandleTypes);
+  snprintf(name, sizeof name, "pages%d.%d.%d", gpu_of(properties->location.id), this_host(),
+           properties->requestedHandleTypes);
   const int file = memfd_create(name, MFD_CLOEXEC);
   REQUIRE(ftruncate(file, bytes) == 0, OUT_OF_MEMORY);
   void* memory = mmap(nullptr, bytes, PROT_WRITE, MAP_SHARED, file, 0);
@@ -108,14 +110,16 @@ CUresult cuMemExportToShareableHandle(void* out, CUmemGenericAllocationHandle pa
   memcpy(memset(out, 0, sizeof(CUmemFabricHandle)), &it, sizeof it);
   return CUDA_SUCCESS;
 }
-CUresult cuMemImportFromShareableHandle(CUmemGenericAllocationHandle* out, void* handle, CUmemAllocationHandleType type) {
+CUresult cuMemImportFromShareableHandle(CUmemGenericAllocationHandle* out, void* handle,
+                                        CUmemAllocationHandleType type) {
   if (type == FABRIC) return import_from_fabric(out, handle);
   const int file = intptr_t(handle);
   REQUIRE(type == DESCRIPTOR && gpu_with(file) >= 0 && origin_of(file).host == this_host(), INVALID_VALUE);
   return give(out, fcntl(file, F_DUPFD_CLOEXEC, 0));
 }
 
-CUresult cuMemMap(CUdeviceptr base, size_t bytes, size_t offset, CUmemGenericAllocationHandle pages, unsigned long long) {
+CUresult cuMemMap(CUdeviceptr base, size_t bytes, size_t offset, CUmemGenericAllocationHandle pages,
+                  unsigned long long) {
   REQUIRE(gpu_with(pages) >= 0 && offset == 0 && off_t(bytes) <= lseek(pages, 0, SEEK_END), INVALID_VALUE);
   REQUIRE(bytes % PAGE_BYTES == 0 && !is_allocated(base, 1), INVALID_VALUE);
   const Lock lock(mutex);

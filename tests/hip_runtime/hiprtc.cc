@@ -10,7 +10,8 @@ extern const char* shim_lanes;
 extern "C" {
 
 // The shim's primitives are global, so the namespace that encloses the source for hipRTC is left out.
-nvrtcResult hiprtcCreateProgram(nvrtcProgram* out, const char* source, const char* name, int, const char**, const char**) {
+nvrtcResult hiprtcCreateProgram(nvrtcProgram* out, const char* source, const char* name, int, const char**,
+                                const char**) {
   const std::string text = source;
   if (!text.starts_with("namespace msccl {") || !text.ends_with("}\n")) return NVRTC_ERROR_INVALID_INPUT;
   return nvrtcCreateProgram(out, text.substr(0, text.size() - 2).c_str(), name, 0, nullptr, nullptr);
@@ -36,5 +37,4 @@ nvrtcResult hiprtcGetProgramLogSize(nvrtcProgram program, size_t* out) { return 
 nvrtcResult hiprtcGetProgramLog(nvrtcProgram program, char* out) { return nvrtcGetProgramLog(program, out); }
 nvrtcResult hiprtcGetCodeSize(nvrtcProgram program, size_t* out) { return nvrtcGetCUBINSize(program, out); }
 nvrtcResult hiprtcGetCode(nvrtcProgram program, char* out) { return nvrtcGetCUBIN(program, out); }
-
 }

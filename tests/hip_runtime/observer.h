@@ -13,8 +13,8 @@ struct Observer {
   // A copy between the host and these bytes of a GPU is about to be made.
   void (*copies)(int device, const void* start, size_t bytes, bool to_gpu);
   // Runs a launch on its stream's thread. `routine` is the function of the host shim that takes `Conditions`.
-  void (*run)(int device, const char* name, void* routine, const void* arguments, size_t argument_bytes, unsigned blocks,
-              unsigned threads);
+  void (*run)(int device, const char* name, void* routine, const void* arguments, size_t argument_bytes,
+              unsigned blocks, unsigned threads);
 };
 
 extern "C" void stand_in_observe(const Observer*);

@@ -9,7 +9,9 @@
 #include <thread>
 #include <unordered_map>
 
-struct ncclUniqueId { char internal[128]; };
+struct ncclUniqueId {
+  char internal[128];
+};
 typedef struct ncclComm* ncclComm_t;
 constexpr int ncclUint8 = 1, ncclSum = 0;
 

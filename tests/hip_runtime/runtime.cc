@@ -63,7 +63,8 @@ CUresult note_uncached(CUresult result, void** memory, size_t bytes) {
 CUresult release(CUresult (*free)(void*), void* memory) {
   CUdeviceptr base;
   size_t bytes;
-  if (const Observer* it = observer; it && !capture_forbids() && !cuMemGetAddressRange(&base, &bytes, CUdeviceptr(memory))) {
+  if (const Observer* it = observer;
+      it && !capture_forbids() && !cuMemGetAddressRange(&base, &bytes, CUdeviceptr(memory))) {
     synchronize(current());
     it->freed(current_device, (void*)base, bytes);
   }
@@ -73,9 +74,11 @@ CUresult release(CUresult (*free)(void*), void* memory) {
 // Hands the function's launches to the observer, whenever there is one.
 CUresult observe_launches(CUfunction function, CUmodule module, const std::string& name) {
   void* const routine = dlsym(module->library, (name + "_under").c_str());
-  function->run = [=, unobserved = function->run, device = current_device](const void* arguments, unsigned blocks, unsigned threads) {
+  function->run = [=, unobserved = function->run, device = current_device](const void* arguments, unsigned blocks,
+                                                                           unsigned threads) {
     const Observer* it = observer;
-    it ? it->run(device, name.c_str(), routine, arguments, function->argument_bytes, blocks, threads) : unobserved(arguments, blocks, threads);
+    it ? it->run(device, name.c_str(), routine, arguments, function->argument_bytes, blocks, threads)
+       : unobserved(arguments, blocks, threads);
   };
   return CUDA_SUCCESS;
 }
@@ -89,7 +92,7 @@ struct WaitNode {
 }  // namespace
 
 #define DRIVER(call) return on_device([&] { return call; })
-#define DRIVER_DO(...) return on_device([&]() -> CUresult __VA_ARGS__)
+#define DRIVER_DO(...) return on_device([&]()->CUresult __VA_ARGS__)
 
 void stand_in_observe(const Observer* it) { observer = it; }
 
@@ -139,9 +142,12 @@ hipError_t hipExtMallocWithFlags(void** out, size_t bytes, unsigned flags) {
 }
 hipError_t hipHostMalloc(void** out, size_t bytes, unsigned flags) {
   if (!(flags & hipHostMallocCoherent)) fail("a running kernel may never see the host's writes to incoherent memory");
-  DRIVER(note_uncached(cuMemHostAlloc(out, bytes, flags & hipHostMallocPortable ? CU_MEMHOSTALLOC_PORTABLE : 0), out, bytes));
+  DRIVER(note_uncached(cuMemHostAlloc(out, bytes, flags & hipHostMallocPortable ? CU_MEMHOSTALLOC_PORTABLE : 0), out,
+                       bytes));
 }
-hipError_t hipFree(void* memory) { DRIVER(release([](void* it) { return cuMemFree(CUdeviceptr(it)); }, memory)); }
+hipError_t hipFree(void* memory) {
+  DRIVER(release([](void* it) { return cuMemFree(CUdeviceptr(it)); }, memory));
+}
 hipError_t hipHostFree(void* memory) { DRIVER(release(cuMemFreeHost, memory)); }
 hipError_t hipHostRegister(void* host, size_t bytes, unsigned flags) { DRIVER(cuMemHostRegister(host, bytes, flags)); }
 hipError_t hipHostUnregister(void* host) { DRIVER(cuMemHostUnregister(host)); }
@@ -163,18 +169,22 @@ hipError_t hipMemsetAsync(void* to, int value, size_t bytes, hipStream_t stream)
 }
 
 hipError_t hipIpcGetMemHandle(hipIpcMemHandle_t* out, void* base) {
-  DRIVER(getenv("STAND_IN_NO_IPC") ? CUDA_ERROR_INVALID_VALUE : cuIpcGetMemHandle((CUipcMemHandle*)out, CUdeviceptr(base)));
+  DRIVER(getenv("STAND_IN_NO_IPC") ? CUDA_ERROR_INVALID_VALUE
+                                   : cuIpcGetMemHandle((CUipcMemHandle*)out, CUdeviceptr(base)));
 }
 hipError_t hipIpcOpenMemHandle(void** out, hipIpcMemHandle_t handle, unsigned flags) {
   DRIVER_DO({
     REQUIRE(flags == LAZY_ENABLE_PEER_ACCESS, INVALID_VALUE);
-    return cuIpcOpenMemHandle((CUdeviceptr*)out, std::bit_cast<CUipcMemHandle>(handle), CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS);
+    return cuIpcOpenMemHandle((CUdeviceptr*)out, std::bit_cast<CUipcMemHandle>(handle),
+                              CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS);
   });
 }
 hipError_t hipIpcCloseMemHandle(void* memory) { DRIVER(cuIpcCloseMemHandle(CUdeviceptr(memory))); }
 
 hipError_t hipDeviceGetStreamPriorityRange(int* lowest, int* highest) { DRIVER((*lowest = 1, answer(highest, -1))); }
-hipError_t hipStreamCreateWithPriority(hipStream_t* out, unsigned flags, int) { DRIVER(cuStreamCreate((CUstream*)out, flags)); }
+hipError_t hipStreamCreateWithPriority(hipStream_t* out, unsigned flags, int) {
+  DRIVER(cuStreamCreate((CUstream*)out, flags));
+}
 hipError_t hipStreamSynchronize(hipStream_t stream) { DRIVER(cuStreamSynchronize(CUstream(stream))); }
 // HIP has no flag that makes this wait for an event from outside a capture.
 hipError_t hipStreamWaitEvent(hipStream_t stream, hipEvent_t event, unsigned flags) {
@@ -182,7 +192,9 @@ hipError_t hipStreamWaitEvent(hipStream_t stream, hipEvent_t event, unsigned fla
 }
 hipError_t hipEventCreateWithFlags(hipEvent_t* out, unsigned flags) { DRIVER(cuEventCreate((CUevent*)out, flags)); }
 hipError_t hipEventDestroy(hipEvent_t event) { DRIVER(cuEventDestroy(CUevent(event))); }
-hipError_t hipEventRecord(hipEvent_t event, hipStream_t stream) { DRIVER(cuEventRecord(CUevent(event), CUstream(stream))); }
+hipError_t hipEventRecord(hipEvent_t event, hipStream_t stream) {
+  DRIVER(cuEventRecord(CUevent(event), CUstream(stream)));
+}
 hipError_t hipEventQuery(hipEvent_t event) { DRIVER(cuEventQuery(CUevent(event))); }
 hipError_t hipEventSynchronize(hipEvent_t event) { DRIVER(cuEventSynchronize(CUevent(event))); }
 hipError_t hipEventElapsedTime(float* out, hipEvent_t start, hipEvent_t end) {
@@ -195,7 +207,9 @@ hipError_t hipThreadExchangeStreamCaptureMode(hipStreamCaptureMode* mode) {
 hipError_t hipStreamBeginCapture(hipStream_t stream, hipStreamCaptureMode mode) {
   DRIVER(cuStreamBeginCapture(CUstream(stream), CUstreamCaptureMode(mode)));
 }
-hipError_t hipStreamEndCapture(hipStream_t stream, hipGraph_t* out) { DRIVER(cuStreamEndCapture(CUstream(stream), (CUgraph*)out)); }
+hipError_t hipStreamEndCapture(hipStream_t stream, hipGraph_t* out) {
+  DRIVER(cuStreamEndCapture(CUstream(stream), (CUgraph*)out));
+}
 hipError_t hipStreamGetCaptureInfo_v2(hipStream_t stream, hipStreamCaptureStatus* status, unsigned long long* id,
                                       hipGraph_t* graph, const hipGraphNode_t** ends, size_t* count) {
   DRIVER(cuStreamGetCaptureInfo(CUstream(stream), (CUstreamCaptureStatus*)status, (cuuint64_t*)id, (CUgraph*)graph,
@@ -204,7 +218,8 @@ hipError_t hipStreamGetCaptureInfo_v2(hipStream_t stream, hipStreamCaptureStatus
 hipError_t hipStreamGetCaptureInfo(hipStream_t stream, hipStreamCaptureStatus* status, unsigned long long* id) {
   return hipStreamGetCaptureInfo_v2(stream, status, id, nullptr, nullptr, nullptr);
 }
-hipError_t hipGraphAddEventWaitNode(hipGraphNode_t* out, hipGraph_t, const hipGraphNode_t* after, size_t count, hipEvent_t event) {
+hipError_t hipGraphAddEventWaitNode(hipGraphNode_t* out, hipGraph_t, const hipGraphNode_t* after, size_t count,
+                                    hipEvent_t event) {
   DRIVER(answer(out, hipGraphNode_t(new WaitNode{CUevent(event), count ? CUgraphNode(*after) : nullptr})));
 }
 hipError_t hipStreamUpdateCaptureDependencies(hipStream_t stream, hipGraphNode_t* nodes, size_t count, unsigned flags) {
@@ -218,26 +233,34 @@ hipError_t hipStreamUpdateCaptureDependencies(hipStream_t stream, hipGraphNode_t
     return cuStreamWaitEvent(CUstream(stream), node->event, CU_EVENT_WAIT_EXTERNAL);
   });
 }
-hipError_t hipGraphAddEventRecordNode(hipGraphNode_t* out, hipGraph_t graph, const hipGraphNode_t* after, size_t count, hipEvent_t event) {
-  DRIVER(cuGraphAddEventRecordNode((CUgraphNode*)out, CUgraph(graph), (const CUgraphNode*)after, count, CUevent(event)));
+hipError_t hipGraphAddEventRecordNode(hipGraphNode_t* out, hipGraph_t graph, const hipGraphNode_t* after, size_t count,
+                                      hipEvent_t event) {
+  DRIVER(
+      cuGraphAddEventRecordNode((CUgraphNode*)out, CUgraph(graph), (const CUgraphNode*)after, count, CUevent(event)));
 }
-hipError_t hipGraphAddDependencies(hipGraph_t graph, const hipGraphNode_t* from, const hipGraphNode_t* to, size_t count) {
+hipError_t hipGraphAddDependencies(hipGraph_t graph, const hipGraphNode_t* from, const hipGraphNode_t* to,
+                                   size_t count) {
   DRIVER(cuGraphAddDependencies(CUgraph(graph), (const CUgraphNode*)from, (const CUgraphNode*)to, nullptr, count));
 }
-hipError_t hipGraphRemoveDependencies(hipGraph_t graph, const hipGraphNode_t* from, const hipGraphNode_t* to, size_t count) {
+hipError_t hipGraphRemoveDependencies(hipGraph_t graph, const hipGraphNode_t* from, const hipGraphNode_t* to,
+                                      size_t count) {
   DRIVER(cuGraphRemoveDependencies(CUgraph(graph), (const CUgraphNode*)from, (const CUgraphNode*)to, nullptr, count));
 }
 hipError_t hipGraphInstantiate(hipGraphExec_t* out, hipGraph_t graph, hipGraphNode_t*, char*, size_t) {
   DRIVER(cuGraphInstantiateWithFlags((CUgraphExec*)out, CUgraph(graph), 0));
 }
-hipError_t hipGraphLaunch(hipGraphExec_t graph, hipStream_t stream) { DRIVER(cuGraphLaunch(CUgraphExec(graph), CUstream(stream))); }
+hipError_t hipGraphLaunch(hipGraphExec_t graph, hipStream_t stream) {
+  DRIVER(cuGraphLaunch(CUgraphExec(graph), CUstream(stream)));
+}
 hipError_t hipGraphDestroy(hipGraph_t graph) { DRIVER(cuGraphDestroy(CUgraph(graph))); }
 hipError_t hipGraphExecDestroy(hipGraphExec_t graph) { DRIVER(cuGraphExecDestroy(CUgraphExec(graph))); }
 // These two came with HIP 5.3.
-extern "C" hipError_t hipUserObjectCreate(CUuserObject* out, void* value, hipHostFn_t destroy, unsigned references, unsigned flags) {
+extern "C" hipError_t hipUserObjectCreate(CUuserObject* out, void* value, hipHostFn_t destroy, unsigned references,
+                                          unsigned flags) {
   DRIVER(cuUserObjectCreate(out, value, destroy, references, flags));
 }
-extern "C" hipError_t hipGraphRetainUserObject(hipGraph_t graph, CUuserObject object, unsigned references, unsigned flags) {
+extern "C" hipError_t hipGraphRetainUserObject(hipGraph_t graph, CUuserObject object, unsigned references,
+                                               unsigned flags) {
   DRIVER(cuGraphRetainUserObject(CUgraph(graph), object, references, flags));
 }
 
@@ -247,11 +270,13 @@ hipError_t hipModuleGetFunction(hipFunction_t* out, hipModule_t module, const ch
   DRIVER(cuModuleGetFunction((CUfunction*)out, CUmodule(module), name) ?: answer(&CUfunction(*out)->shared_bytes, size_t(0))
          ?: observe_launches(CUfunction(*out), CUmodule(module), name));
 }
-hipError_t hipModuleOccupancyMaxActiveBlocksPerMultiprocessor(int* out, hipFunction_t function, int threads, size_t bytes) {
+hipError_t hipModuleOccupancyMaxActiveBlocksPerMultiprocessor(int* out, hipFunction_t function, int threads,
+                                                              size_t bytes) {
   DRIVER(cuOccupancyMaxActiveBlocksPerMultiprocessor(out, CUfunction(function), threads, bytes));
 }
-hipError_t hipModuleLaunchKernel(hipFunction_t function, unsigned blocks, unsigned, unsigned, unsigned threads, unsigned, unsigned,
-                                 unsigned shared_bytes, hipStream_t stream, void** parameters, void** extra) {
+hipError_t hipModuleLaunchKernel(hipFunction_t function, unsigned blocks, unsigned, unsigned, unsigned threads,
+                                 unsigned, unsigned, unsigned shared_bytes, hipStream_t stream, void** parameters,
+                                 void** extra) {
   if (threads % (strncmp(arch(), "gfx9", 4) == 0 ? 64 : 32)) fail("a block of %u threads ends within a wave", threads);
   const CUlaunchConfig config = {blocks, 1, 1, threads, 1, 1, shared_bytes, CUstream(stream)};
   DRIVER(cuLaunchKernelEx(&config, CUfunction(function), parameters, extra));

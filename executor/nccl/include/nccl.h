@@ -77,10 +77,12 @@ typedef struct {
   int rmaEagerInit, hostCftMode, nvlsHostMode;
 } ncclConfig_t;
 
+/* clang-format off */
 #define NCCL_CONFIG_INITIALIZER                                                                    \
   {sizeof(ncclConfig_t), 0xcafebeef, NCCL_VERSION_CODE, INT_MIN, INT_MIN, INT_MIN, INT_MIN, NULL, \
    INT_MIN, INT_MIN, NULL, INT_MIN, INT_MIN, INT_MIN, INT_MIN, INT_MIN, INT_MIN, INT_MIN, INT_MIN,  \
    INT_MIN, INT_MIN, INT_MIN, INT_MIN, INT_MIN, INT_MIN, INT_MIN}
+/* clang-format on */
 
 /* An id serves one communicator, and holds its secret: give it to the ranks alone. */
 ncclResult_t ncclGetUniqueId(ncclUniqueId* id);
@@ -89,21 +91,19 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId* id);
  * its thread has selected. With `blocking = 0` they give the handle at once, and
  * ncclCommGetAsyncError gives ncclInProgress until the ranks have met. */
 ncclResult_t ncclCommInitRank(ncclComm_t* comm, int nranks, ncclUniqueId id, int rank);
-ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int nranks, ncclUniqueId id, int rank,
-                                    ncclConfig_t* config);
-ncclResult_t ncclCommInitRankScalable(ncclComm_t* comm, int nranks, int rank, int nId,
-                                      ncclUniqueId* commIds, ncclConfig_t* config);
-ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t* newcomm,
-                           ncclConfig_t* config);
+ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int nranks, ncclUniqueId id, int rank, ncclConfig_t* config);
+ncclResult_t ncclCommInitRankScalable(ncclComm_t* comm, int nranks, int rank, int nId, ncclUniqueId* commIds,
+                                      ncclConfig_t* config);
+ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t* newcomm, ncclConfig_t* config);
 #define NCCL_SHRINK_DEFAULT 0
 #define NCCL_SHRINK_ABORT 1
 /* Called by the ranks that stay. The others may be dead. */
-ncclResult_t ncclCommShrink(ncclComm_t comm, int* excluded, int count, ncclComm_t* newcomm,
-                            ncclConfig_t* config, int flags);
+ncclResult_t ncclCommShrink(ncclComm_t comm, int* excluded, int count, ncclComm_t* newcomm, ncclConfig_t* config,
+                            int flags);
 /* One rank of `comm` makes the id. Its ranks then give rank -1, and new ranks no `comm`. */
 ncclResult_t ncclCommGetUniqueId(ncclComm_t comm, ncclUniqueId* id);
-ncclResult_t ncclCommGrow(ncclComm_t comm, int nranks, const ncclUniqueId* id, int rank,
-                          ncclComm_t* newcomm, ncclConfig_t* config);
+ncclResult_t ncclCommGrow(ncclComm_t comm, int nranks, const ncclUniqueId* id, int rank, ncclComm_t* newcomm,
+                          ncclConfig_t* config);
 /* All ranks in this process. `devlist` may be null, and may name a device many times. */
 ncclResult_t ncclCommInitAll(ncclComm_t* comms, int ndev, const int* devlist);
 
@@ -165,8 +165,7 @@ ncclResult_t ncclMemFree(void* ptr);
 ncclResult_t ncclCommRegister(ncclComm_t comm, void* buff, size_t bytes, void** handle);
 ncclResult_t ncclCommDeregister(ncclComm_t comm, void* handle);
 /* Called by all ranks. */
-ncclResult_t ncclCommWindowRegister(ncclComm_t comm, void* buff, size_t bytes, ncclWindow_t* window,
-                                    int flags);
+ncclResult_t ncclCommWindowRegister(ncclComm_t comm, void* buff, size_t bytes, ncclWindow_t* window, int flags);
 ncclResult_t ncclCommWindowDeregister(ncclComm_t comm, ncclWindow_t window);
 ncclResult_t ncclWinGetUserPtr(ncclComm_t comm, ncclWindow_t window, void** buff);
 
@@ -212,29 +211,28 @@ ncclResult_t ncclRedOpDestroy(ncclRedOp_t op, ncclComm_t comm);
 
 /* ---- Calls that move data. Where a buffer has a share for each rank, `count` is one share. ---- */
 
-ncclResult_t ncclAllReduce(const void* input, void* output, size_t count, ncclDataType_t type,
-                           ncclRedOp_t op, ncclComm_t comm, mscclStream_t stream);
-ncclResult_t ncclReduceScatter(const void* input, void* output, size_t count, ncclDataType_t type,
-                               ncclRedOp_t op, ncclComm_t comm, mscclStream_t stream);
-ncclResult_t ncclReduce(const void* input, void* output, size_t count, ncclDataType_t type,
-                        ncclRedOp_t op, int root, ncclComm_t comm, mscclStream_t stream);
-ncclResult_t ncclAllGather(const void* input, void* output, size_t count, ncclDataType_t type,
+ncclResult_t ncclAllReduce(const void* input, void* output, size_t count, ncclDataType_t type, ncclRedOp_t op,
                            ncclComm_t comm, mscclStream_t stream);
-ncclResult_t ncclAlltoAll(const void* input, void* output, size_t count, ncclDataType_t type,
-                          ncclComm_t comm, mscclStream_t stream);
-ncclResult_t ncclBroadcast(const void* input, void* output, size_t count, ncclDataType_t type,
-                           int root, ncclComm_t comm, mscclStream_t stream);
+ncclResult_t ncclReduceScatter(const void* input, void* output, size_t count, ncclDataType_t type, ncclRedOp_t op,
+                               ncclComm_t comm, mscclStream_t stream);
+ncclResult_t ncclReduce(const void* input, void* output, size_t count, ncclDataType_t type, ncclRedOp_t op, int root,
+                        ncclComm_t comm, mscclStream_t stream);
+ncclResult_t ncclAllGather(const void* input, void* output, size_t count, ncclDataType_t type, ncclComm_t comm,
+                           mscclStream_t stream);
+ncclResult_t ncclAlltoAll(const void* input, void* output, size_t count, ncclDataType_t type, ncclComm_t comm,
+                          mscclStream_t stream);
+ncclResult_t ncclBroadcast(const void* input, void* output, size_t count, ncclDataType_t type, int root,
+                           ncclComm_t comm, mscclStream_t stream);
 ncclResult_t ncclBcast(void* buffer, size_t count, ncclDataType_t type, int root, ncclComm_t comm,
                        mscclStream_t stream);
-ncclResult_t ncclGather(const void* input, void* output, size_t count, ncclDataType_t type,
-                        int root, ncclComm_t comm, mscclStream_t stream);
-ncclResult_t ncclScatter(const void* input, void* output, size_t count, ncclDataType_t type,
-                         int root, ncclComm_t comm, mscclStream_t stream);
+ncclResult_t ncclGather(const void* input, void* output, size_t count, ncclDataType_t type, int root, ncclComm_t comm,
+                        mscclStream_t stream);
+ncclResult_t ncclScatter(const void* input, void* output, size_t count, ncclDataType_t type, int root, ncclComm_t comm,
+                         mscclStream_t stream);
 /* Each send has a receive of the same size, even one of no elements. */
-ncclResult_t ncclSend(const void* buffer, size_t count, ncclDataType_t type, int peer,
-                      ncclComm_t comm, mscclStream_t stream);
-ncclResult_t ncclRecv(void* buffer, size_t count, ncclDataType_t type, int peer, ncclComm_t comm,
+ncclResult_t ncclSend(const void* buffer, size_t count, ncclDataType_t type, int peer, ncclComm_t comm,
                       mscclStream_t stream);
+ncclResult_t ncclRecv(void* buffer, size_t count, ncclDataType_t type, int peer, ncclComm_t comm, mscclStream_t stream);
 
 /* Only launchCompletionEvent has an effect. It is recorded before the launch. */
 typedef struct {
@@ -248,34 +246,28 @@ typedef struct {
   void* launchCompletionEvent;
 } ncclCollConfig_t;
 
+/* clang-format off */
 #define NCCL_COLLCONFIG_INITIALIZER                                                                  \
   {sizeof(ncclCollConfig_t), 0xcafebeef, NCCL_VERSION_CODE, NULL, INT_MIN, INT_MIN, INT_MIN, INT_MIN, \
    NULL, 1, INT_MIN, 0, NULL}
+/* clang-format on */
 
-ncclResult_t ncclAllReduceConfig(
-    const void* input, void* output, size_t count, ncclDataType_t type,
-    ncclRedOp_t op, ncclComm_t comm, mscclStream_t stream, const ncclCollConfig_t* config);
-ncclResult_t ncclReduceScatterConfig(
-    const void* input, void* output, size_t count, ncclDataType_t type,
-    ncclRedOp_t op, ncclComm_t comm, mscclStream_t stream, const ncclCollConfig_t* config);
-ncclResult_t ncclReduceConfig(
-    const void* input, void* output, size_t count, ncclDataType_t type,
-    ncclRedOp_t op, int root, ncclComm_t comm, mscclStream_t stream, const ncclCollConfig_t* config);
-ncclResult_t ncclAllGatherConfig(
-    const void* input, void* output, size_t count, ncclDataType_t type,
-    ncclComm_t comm, mscclStream_t stream, const ncclCollConfig_t* config);
-ncclResult_t ncclAlltoAllConfig(
-    const void* input, void* output, size_t count, ncclDataType_t type,
-    ncclComm_t comm, mscclStream_t stream, const ncclCollConfig_t* config);
-ncclResult_t ncclBroadcastConfig(
-    const void* input, void* output, size_t count, ncclDataType_t type,
-    int root, ncclComm_t comm, mscclStream_t stream, const ncclCollConfig_t* config);
-ncclResult_t ncclGatherConfig(
-    const void* input, void* output, size_t count, ncclDataType_t type,
-    int root, ncclComm_t comm, mscclStream_t stream, const ncclCollConfig_t* config);
-ncclResult_t ncclScatterConfig(
-    const void* input, void* output, size_t count, ncclDataType_t type,
-    int root, ncclComm_t comm, mscclStream_t stream, const ncclCollConfig_t* config);
+ncclResult_t ncclAllReduceConfig(const void* input, void* output, size_t count, ncclDataType_t type, ncclRedOp_t op,
+                                 ncclComm_t comm, mscclStream_t stream, const ncclCollConfig_t* config);
+ncclResult_t ncclReduceScatterConfig(const void* input, void* output, size_t count, ncclDataType_t type, ncclRedOp_t op,
+                                     ncclComm_t comm, mscclStream_t stream, const ncclCollConfig_t* config);
+ncclResult_t ncclReduceConfig(const void* input, void* output, size_t count, ncclDataType_t type, ncclRedOp_t op,
+                              int root, ncclComm_t comm, mscclStream_t stream, const ncclCollConfig_t* config);
+ncclResult_t ncclAllGatherConfig(const void* input, void* output, size_t count, ncclDataType_t type, ncclComm_t comm,
+                                 mscclStream_t stream, const ncclCollConfig_t* config);
+ncclResult_t ncclAlltoAllConfig(const void* input, void* output, size_t count, ncclDataType_t type, ncclComm_t comm,
+                                mscclStream_t stream, const ncclCollConfig_t* config);
+ncclResult_t ncclBroadcastConfig(const void* input, void* output, size_t count, ncclDataType_t type, int root,
+                                 ncclComm_t comm, mscclStream_t stream, const ncclCollConfig_t* config);
+ncclResult_t ncclGatherConfig(const void* input, void* output, size_t count, ncclDataType_t type, int root,
+                              ncclComm_t comm, mscclStream_t stream, const ncclCollConfig_t* config);
+ncclResult_t ncclScatterConfig(const void* input, void* output, size_t count, ncclDataType_t type, int root,
+                               ncclComm_t comm, mscclStream_t stream, const ncclCollConfig_t* config);
 
 /* Groups belong to a thread, and nest. The outermost end starts all that was called inside. */
 ncclResult_t ncclGroupStart(void);
@@ -283,20 +275,19 @@ ncclResult_t ncclGroupEnd(void);
 
 /* ---- RCCL's additions ---- */
 
-ncclResult_t ncclAllToAll(const void* input, void* output, size_t count, ncclDataType_t type,
-                          ncclComm_t comm, mscclStream_t stream);
+ncclResult_t ncclAllToAll(const void* input, void* output, size_t count, ncclDataType_t type, ncclComm_t comm,
+                          mscclStream_t stream);
 /* A collective: all ranks call it, with one type, even if they have nothing to send. */
-ncclResult_t ncclAllToAllv(const void* input, const size_t sendcounts[], const size_t sdispls[],
-                           void* output, const size_t recvcounts[], const size_t rdispls[],
-                           ncclDataType_t type, ncclComm_t comm, mscclStream_t stream);
+ncclResult_t ncclAllToAllv(const void* input, const size_t sendcounts[], const size_t sdispls[], void* output,
+                           const size_t recvcounts[], const size_t rdispls[], ncclDataType_t type, ncclComm_t comm,
+                           mscclStream_t stream);
 /* The same, as RCCL now spells it. */
-ncclResult_t ncclAlltoAllv(const void* input, const size_t sendcounts[], const size_t sdispls[],
-                           void* output, const size_t recvcounts[], const size_t rdispls[],
-                           ncclDataType_t type, ncclComm_t comm, mscclStream_t stream);
+ncclResult_t ncclAlltoAllv(const void* input, const size_t sendcounts[], const size_t sdispls[], void* output,
+                           const size_t recvcounts[], const size_t rdispls[], ncclDataType_t type, ncclComm_t comm,
+                           mscclStream_t stream);
 /* Folds this rank's `count` elements at `bias` into the result. */
-ncclResult_t ncclAllReduceWithBias(const void* input, void* output, size_t count,
-                                   ncclDataType_t type, ncclRedOp_t op, ncclComm_t comm,
-                                   mscclStream_t stream, const void* bias);
+ncclResult_t ncclAllReduceWithBias(const void* input, void* output, size_t count, ncclDataType_t type, ncclRedOp_t op,
+                                   ncclComm_t comm, mscclStream_t stream, const void* bias);
 
 typedef int mscclAlgoHandle_t;
 
@@ -305,10 +296,10 @@ ncclResult_t mscclLoadAlgo(const char* path, mscclAlgoHandle_t* handle, int rank
 /* With all four lists, an all-to-all carries the shares that they give. Otherwise each list is null, or
  * gives every rank `count` elements in rank order. `root` is the schedule's, if that has one. No
  * schedule has a `peer`. */
-ncclResult_t mscclRunAlgo(const void* input, const size_t sendcounts[], const size_t sdispls[],
-                          void* output, const size_t recvcounts[], const size_t rdispls[],
-                          size_t count, ncclDataType_t type, int root, int peer, ncclRedOp_t op,
-                          mscclAlgoHandle_t handle, ncclComm_t comm, mscclStream_t stream);
+ncclResult_t mscclRunAlgo(const void* input, const size_t sendcounts[], const size_t sdispls[], void* output,
+                          const size_t recvcounts[], const size_t rdispls[], size_t count, ncclDataType_t type,
+                          int root, int peer, ncclRedOp_t op, mscclAlgoHandle_t handle, ncclComm_t comm,
+                          mscclStream_t stream);
 ncclResult_t mscclUnloadAlgo(mscclAlgoHandle_t handle);
 
 /* ---- Counts on the device. docs/experts.md is the manual. ---- */
@@ -317,20 +308,20 @@ ncclResult_t mscclUnloadAlgo(mscclAlgoHandle_t handle);
  * Without `sendOffsets`, the shares follow each other. The received ones always do, and `recvOffsets`
  * may be null. `capacity` is the rows that `output` has, and is the same on all ranks. */
 ncclResult_t mscclAllToAllvDevice(const void* input, size_t inputRows, const int64_t* sendCounts,
-                                  const int64_t* sendOffsets, void* output, size_t capacity,
-                                  int64_t* recvCounts, int64_t* recvOffsets, size_t rowElements,
-                                  ncclDataType_t type, ncclComm_t comm, mscclStream_t stream);
+                                  const int64_t* sendOffsets, void* output, size_t capacity, int64_t* recvCounts,
+                                  int64_t* recvOffsets, size_t rowElements, ncclDataType_t type, ncclComm_t comm,
+                                  mscclStream_t stream);
 
 /* It belongs to its communicator, and goes with that. */
 typedef int mscclDispatcher_t;
 
 typedef struct {
-  size_t size;          /* sizeof(mscclDispatcherConfig_t) */
-  size_t maxTokens;     /* that a rank dispatches at once */
-  size_t capacity;      /* tokens that a rank can receive, or 0 for ranks * maxTokens */
-  size_t maxRowBytes;   /* of any dispatch or combine */
+  size_t size;        /* sizeof(mscclDispatcherConfig_t) */
+  size_t maxTokens;   /* that a rank dispatches at once */
+  size_t capacity;    /* tokens that a rank can receive, or 0 for ranks * maxTokens */
+  size_t maxRowBytes; /* of any dispatch or combine */
   size_t maxScaleBytes;
-  int experts;          /* by default, expert e lives on rank e / ceil(experts / ranks) */
+  int experts; /* by default, expert e lives on rank e / ceil(experts / ranks) */
   int topK;
   ncclDataType_t idType; /* ncclInt32 or ncclInt64 */
 } mscclDispatcherConfig_t;
@@ -345,17 +336,16 @@ ncclResult_t mscclDispatcherDestroy(mscclDispatcher_t dispatcher, ncclComm_t com
  * received arrays have room for the capacity. Their rows are packed by sender and then by token, and
  * their ids count from the rank's first expert, with -1 for the others and in unused rows. Without
  * `recvWeights`, no weights are sent. `handle` is `handleBytes` of device memory. */
-ncclResult_t mscclDispatch(const void* tokens, const void* scales, const void* ids,
-                           const float* weights, size_t tokenCount, size_t rowBytes, size_t scaleBytes,
-                           void* recvTokens, void* recvScales, void* recvIds, float* recvWeights,
-                           int64_t* recvCounts, void* handle, mscclDispatcher_t dispatcher,
-                           ncclComm_t comm, mscclStream_t stream);
+ncclResult_t mscclDispatch(const void* tokens, const void* scales, const void* ids, const float* weights,
+                           size_t tokenCount, size_t rowBytes, size_t scaleBytes, void* recvTokens, void* recvScales,
+                           void* recvIds, float* recvWeights, int64_t* recvCounts, void* handle,
+                           mscclDispatcher_t dispatcher, ncclComm_t comm, mscclStream_t stream);
 /* Adds up each token's results in f32. `results` has a row of `hidden` f32, f16 or bf16 for each
  * received row. With `weights`, which are this rank's own, a rank's result is first multiplied by the
  * sum of the token's weights for that rank's experts. */
-ncclResult_t mscclCombine(const void* results, const float* weights, void* output, size_t tokenCount,
-                          size_t hidden, ncclDataType_t type, const void* handle,
-                          mscclDispatcher_t dispatcher, ncclComm_t comm, mscclStream_t stream);
+ncclResult_t mscclCombine(const void* results, const float* weights, void* output, size_t tokenCount, size_t hidden,
+                          ncclDataType_t type, const void* handle, mscclDispatcher_t dispatcher, ncclComm_t comm,
+                          mscclStream_t stream);
 
 /* How tokens and results cross the network, where a host has several ranks. */
 typedef enum {
@@ -373,9 +363,8 @@ typedef struct {
   mscclCrossing_t crossing;
 } mscclDispatcherOptions_t;
 
-ncclResult_t mscclDispatcherCreateWith(const mscclDispatcherConfig_t* config,
-                                       const mscclDispatcherOptions_t* options, ncclComm_t comm,
-                                       mscclDispatcher_t* dispatcher, size_t* handleBytes);
+ncclResult_t mscclDispatcherCreateWith(const mscclDispatcherConfig_t* config, const mscclDispatcherOptions_t* options,
+                                       ncclComm_t comm, mscclDispatcher_t* dispatcher, size_t* handleBytes);
 
 /* With rows by expert, a dispatch gives a row for each token and local expert, with zeros between the
  * groups. A row has one weight, and `topK` ids of which those for other experts are -1; `recvIds` may
@@ -389,16 +378,14 @@ typedef struct {
   int sendOnly;         /* the stream goes on without the outputs, until mscclDispatcherWait */
 } mscclExpertOptions_t;
 
-ncclResult_t mscclDispatchWith(const void* tokens, const void* scales, const void* ids,
-                               const float* weights, size_t tokenCount, size_t rowBytes,
-                               size_t scaleBytes, void* recvTokens, void* recvScales, void* recvIds,
-                               float* recvWeights, int64_t* recvCounts, void* handle,
-                               const mscclExpertOptions_t* options, mscclDispatcher_t dispatcher,
-                               ncclComm_t comm, mscclStream_t stream);
-ncclResult_t mscclCombineWith(const void* results, const float* weights, void* output, size_t tokenCount,
-                              size_t hidden, ncclDataType_t type, const void* handle,
-                              const mscclExpertOptions_t* options, mscclDispatcher_t dispatcher,
-                              ncclComm_t comm, mscclStream_t stream);
+ncclResult_t mscclDispatchWith(const void* tokens, const void* scales, const void* ids, const float* weights,
+                               size_t tokenCount, size_t rowBytes, size_t scaleBytes, void* recvTokens,
+                               void* recvScales, void* recvIds, float* recvWeights, int64_t* recvCounts, void* handle,
+                               const mscclExpertOptions_t* options, mscclDispatcher_t dispatcher, ncclComm_t comm,
+                               mscclStream_t stream);
+ncclResult_t mscclCombineWith(const void* results, const float* weights, void* output, size_t tokenCount, size_t hidden,
+                              ncclDataType_t type, const void* handle, const mscclExpertOptions_t* options,
+                              mscclDispatcher_t dispatcher, ncclComm_t comm, mscclStream_t stream);
 /* The stream's later work follows the end of the send-only call that has this handle. */
 ncclResult_t mscclDispatcherWait(const void* handle, mscclDispatcher_t dispatcher, ncclComm_t comm,
                                  mscclStream_t stream);

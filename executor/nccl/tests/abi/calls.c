@@ -92,10 +92,11 @@ CHECK(ops_and_types_have_their_numbers) {
   }
 
   // Floats add 1 and 1. Integers take the greater of 1 and all ones, which shows their sign.
-  const struct { uint64_t one, two; } floats[] = {
-      [ncclHalf] = {0x3c00, 0x4000},          [ncclBfloat16] = {0x3f80, 0x4000},
-      [ncclFloat] = {0x3f800000, 0x40000000}, [ncclDouble] = {0x3ffull << 52, 1ull << 62},
-      [ncclFloat8e4m3] = {0x38, 0x40},        [ncclFloat8e5m2] = {0x3c, 0x40}};
+  const struct {
+    uint64_t one, two;
+  } floats[] = {[ncclHalf] = {0x3c00, 0x4000},          [ncclBfloat16] = {0x3f80, 0x4000},
+                [ncclFloat] = {0x3f800000, 0x40000000}, [ncclDouble] = {0x3ffull << 52, 1ull << 62},
+                [ncclFloat8e4m3] = {0x38, 0x40},        [ncclFloat8e5m2] = {0x3c, 0x40}};
   const uint64_t ones[] = {0xff, 0xff, 0xffffffff, 0xffffffff, -1, -1};
   EACH(type, ncclNumTypes) {
     const int is_float = type >= ncclHalf, is_unsigned = type % 2;
@@ -124,8 +125,7 @@ CHECK(a_loaded_schedule_runs) {
   float in[7], out[7];
   mscclAlgoHandle_t ring;
   OK(mscclLoadAlgo("../../tests/formats/plans/ring.xml", &ring, rank));
-#define RUN() \
-  mscclRunAlgo(filled(in, rank, 7), 0, 0, out, 0, 0, 7, ncclFloat, 0, 0, ncclSum, ring, comm, NULL)
+#define RUN() mscclRunAlgo(filled(in, rank, 7), 0, 0, out, 0, 0, 7, ncclFloat, 0, 0, ncclSum, ring, comm, NULL)
   OK(RUN());
   EACH(i, 7) EXPECT(out[i] == total(ranks, i));
   OK(mscclUnloadAlgo(ring));

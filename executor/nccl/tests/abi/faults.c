@@ -107,9 +107,12 @@ CHECK(groups_work_during_exit) {
 }
 
 CHECK(a_mismatch_says_what_differs) {
-  static const char* const said[][2] = {
-      {"type i32", "type f32"}, {"op sum", "op max"}, {"root 0", "root 1"}, {"collective allgather", "collective alltoall"},
-      {"count 1 and type i32", "count 2 and type i8"}, {"in-place", "out-of-place"}};
+  static const char* const said[][2] = {{"type i32", "type f32"},
+                                        {"op sum", "op max"},
+                                        {"root 0", "root 1"},
+                                        {"collective allgather", "collective alltoall"},
+                                        {"count 1 and type i32", "count 2 and type i8"},
+                                        {"in-place", "out-of-place"}};
   EACH(turn, 6) {
     const ncclComm_t comm = join(rank, ranks);
     int in[8] = {0}, out[8];

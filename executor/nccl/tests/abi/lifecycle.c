@@ -135,7 +135,8 @@ CHECK(suspending_frees_the_arena) {
   const ncclComm_t comm = join(rank, ranks);
   float *in = malloc(COUNT * sizeof(float)), *out = malloc(COUNT * sizeof(float));
   EXPECT(stat_of(comm, ncclStatGpuMemSuspend) > stat_of(comm, ncclStatGpuMemPersist));
-  EXPECT(stat_of(comm, ncclStatGpuMemTotal) == stat_of(comm, ncclStatGpuMemSuspend) + stat_of(comm, ncclStatGpuMemPersist));
+  EXPECT(stat_of(comm, ncclStatGpuMemTotal) ==
+         stat_of(comm, ncclStatGpuMemSuspend) + stat_of(comm, ncclStatGpuMemPersist));
   FAILS(ncclCommResume(comm), ncclInvalidUsage, "not suspended");
   EACH(turn, 3) {
     EACH(at, COUNT) in[at] = value(rank, at + turn);
@@ -159,7 +160,8 @@ CHECK(ranks_meet_at_nccl_comm_id) {
   // It stays bound, so that no other connection is given its port. A listener may still share it.
   const int probe = socket(AF_INET, SOCK_STREAM, 0);
   EXPECT(!setsockopt(probe, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int)));
-  EXPECT(!bind(probe, (void*)&address, sizeof address) && !getsockname(probe, (void*)&address, &(socklen_t){sizeof address}));
+  EXPECT(!bind(probe, (void*)&address, sizeof address) &&
+         !getsockname(probe, (void*)&address, &(socklen_t){sizeof address}));
   ncclUniqueId place, id;
   sprintf(place.internal, "127.0.0.1:%d", ntohs(address.sin_port));
   place = id_of(0, rank, place);
@@ -215,7 +217,8 @@ CHECK(configured_calls_are_the_plain_ones) {
   ncclCollConfig_t config = NCCL_COLLCONFIG_INITIALIZER, blank = {0};
   config.algSelection = "NVLS";
   int in[] = {1 + rank, 10 + rank}, out[2];
-  FAILS(ncclAllGatherConfig(in, out, 1, ncclInt, comm, NULL, &blank), ncclInvalidArgument, "NCCL_COLLCONFIG_INITIALIZER");
+  FAILS(ncclAllGatherConfig(in, out, 1, ncclInt, comm, NULL, &blank), ncclInvalidArgument,
+        "NCCL_COLLCONFIG_INITIALIZER");
   OK(ncclReduceConfig(in, out, 2, ncclInt, ncclProd, 1, comm, NULL, &config));
   EXPECT(rank == 0 || (out[0] == 2 && out[1] == 110));
   OK(ncclAlltoAllConfig(in, out, 1, ncclInt, comm, NULL, NULL));

@@ -11,10 +11,16 @@
 
 enum { MOST_CHECKS = 64, MOST_RANKS = 64, HANG_SECONDS = 600 };
 
-static struct { const char* name; Check* check; } checks[MOST_CHECKS];
+static struct {
+  const char* name;
+  Check* check;
+} checks[MOST_CHECKS];
 static int check_count, rank_count;
 static Check* chosen;
-static struct { pthread_barrier_t barrier; ncclUniqueId id; }* shared;
+static struct {
+  pthread_barrier_t barrier;
+  ncclUniqueId id;
+}* shared;
 
 void add_check(const char* name, Check* check) {
   checks[check_count].name = name;

@@ -8,8 +8,8 @@
 typedef void Check(int rank, int ranks);
 void add_check(const char* name, Check* check);
 
-#define CHECK(name)                                                                 \
-  static Check name;                                                                \
+#define CHECK(name)                                                                     \
+  static Check name;                                                                    \
   __attribute__((constructor)) static void add_##name(void) { add_check(#name, name); } \
   static void name(__attribute__((unused)) int rank, __attribute__((unused)) int ranks)
 

@@ -64,8 +64,7 @@ static void call_everything(ncclComm_t comm, int rank, int ranks, float* in, flo
   OK(ncclAllToAllv(in, counts, offsets, out, counts, offsets, ncclFloat, comm, NULL));
   OK(ncclGather(in, out, n, ncclFloat, 1, comm, NULL));
   OK(ncclScatter(in, out, n, ncclFloat, 1, comm, NULL));
-  OK(rank % 2 ? ncclRecv(out, n, ncclFloat, rank - 1, comm, NULL)
-              : ncclSend(in, n, ncclFloat, rank + 1, comm, NULL));
+  OK(rank % 2 ? ncclRecv(out, n, ncclFloat, rank - 1, comm, NULL) : ncclSend(in, n, ncclFloat, rank + 1, comm, NULL));
   OK(ncclGroupStart());
   OK(ncclAllGather(in, out, n, ncclFloat, comm, NULL));
   OK(ncclBroadcast(in, out, n, ncclFloat, 1, comm, NULL));

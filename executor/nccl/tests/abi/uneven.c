@@ -59,8 +59,9 @@ CHECK(tokens_go_to_their_experts_and_back) {
   float rows[ROWS][2], row_weights[ROWS][2], sums[TOKENS][2];
   char row_scales[ROWS];
   int64_t row_ids[ROWS][2], counts[3];
-#define DISPATCH() \
-  mscclDispatch(tokens, scales, ids, *weights, TOKENS, 8, 1, rows, row_scales, row_ids, *row_weights, counts, handle, dispatcher, comm, NULL)
+#define DISPATCH()                                                                                                    \
+  mscclDispatch(tokens, scales, ids, *weights, TOKENS, 8, 1, rows, row_scales, row_ids, *row_weights, counts, handle, \
+                dispatcher, comm, NULL)
   OK(DISPATCH());
   const int each = (int[]){2, 0, 1}[rank];
   EACH(peer, ranks) EXPECT(counts[peer] == each);
@@ -69,7 +70,8 @@ CHECK(tokens_go_to_their_experts_and_back) {
     EXPECT(rows[row][0] == row / each && rows[row][1] == token + 1 && row_scales[row] == scales[token]);
     EACH(k, 2) {
       const int is_here = ids[token][k] / 2 == rank;
-      EXPECT(row_ids[row][k] == (is_here ? ids[token][k] % 2 : -1) && row_weights[row][k] == is_here * weights[token][k]);
+      EXPECT(row_ids[row][k] == (is_here ? ids[token][k] % 2 : -1) &&
+             row_weights[row][k] == is_here * weights[token][k]);
     }
     rows[row][1] *= rank + 1;
   }
@@ -92,7 +94,8 @@ CHECK(rows_by_expert_follow_a_table_in_two_halves) {
   enum { TOKENS = 2, ROWS = 12 };
   const ncclComm_t comm = join(rank, ranks);
   const mscclDispatcherConfig_t config = {sizeof config, TOKENS, 0, 4, 0, 2, 2, ncclInt32};
-  mscclDispatcherOptions_t layout = {.size = sizeof layout, .slotsPerRank = 2, .alignment = 4, .crossing = mscclSummedPerHost};
+  mscclDispatcherOptions_t layout = {
+      .size = sizeof layout, .slotsPerRank = 2, .alignment = 4, .crossing = mscclSummedPerHost};
   mscclDispatcher_t dispatcher;
   size_t handle_bytes;
   OK(mscclDispatcherCreateWith(&config, &layout, comm, &dispatcher, &handle_bytes));
@@ -103,10 +106,12 @@ CHECK(rows_by_expert_follow_a_table_in_two_halves) {
   float rows[ROWS], row_weights[ROWS], sums[TOKENS];
   int64_t counts[2], offsets[3];
   mscclExpertOptions_t options = {sizeof options, slots, rank == 2 ? ROWS : 0, offsets, 1};
-  OK(mscclDispatchWith(tokens, NULL, ids, *weights, TOKENS, 4, 0, rows, NULL, NULL, row_weights, counts, handle, &options, dispatcher, comm, NULL));
+  OK(mscclDispatchWith(tokens, NULL, ids, *weights, TOKENS, 4, 0, rows, NULL, NULL, row_weights, counts, handle,
+                       &options, dispatcher, comm, NULL));
   OK(mscclDispatcherWait(handle, dispatcher, comm, NULL));
   if (rank == 2) {
-    const float expected[ROWS] = {10, 11, 12, 0, 10, 20, 11, 21, 12, 22, 0, 0}, weighted[ROWS] = {4, 4, 4, 0, 2, 0.5, 2, 0.5, 2, 0.5, 0, 0};
+    const float expected[ROWS] = {10, 11, 12, 0, 10, 20, 11, 21, 12, 22, 0, 0},
+                weighted[ROWS] = {4, 4, 4, 0, 2, 0.5, 2, 0.5, 2, 0.5, 0, 0};
     EACH(row, ROWS) EXPECT(rows[row] == expected[row] && row_weights[row] == weighted[row]);
     EXPECT(counts[0] == 3 && counts[1] == 6 && offsets[0] == 0 && offsets[1] == 4 && offsets[2] == ROWS);
   } else {
@@ -118,9 +123,11 @@ CHECK(rows_by_expert_follow_a_table_in_two_halves) {
 
   FAILS(mscclDispatcherWait(handle, dispatcher, comm, NULL), ncclInvalidArgument, "no send-only call under way");
   options.size--;
-  FAILS(mscclCombineWith(rows, NULL, sums, TOKENS, 1, ncclFloat, handle, &options, dispatcher, comm, NULL), ncclInvalidArgument, "`options.size` is");
+  FAILS(mscclCombineWith(rows, NULL, sums, TOKENS, 1, ncclFloat, handle, &options, dispatcher, comm, NULL),
+        ncclInvalidArgument, "`options.size` is");
   layout.crossing = 3;
-  FAILS(mscclDispatcherCreateWith(&config, &layout, comm, &dispatcher, &handle_bytes), ncclInvalidArgument, "which is no mscclCrossing_t");
+  FAILS(mscclDispatcherCreateWith(&config, &layout, comm, &dispatcher, &handle_bytes), ncclInvalidArgument,
+        "which is no mscclCrossing_t");
   OK(ncclCommDestroy(comm));
 }
 

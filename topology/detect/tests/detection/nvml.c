@@ -9,18 +9,28 @@
 enum { SUCCESS, UNINITIALIZED, INVALID_ARGUMENT, NOT_SUPPORTED, NO_PERMISSION, INSUFFICIENT_SIZE = 7 };
 enum { MAX_LINKS = 18, LINK_STATE = 165, C2C_COUNT = 170, C2C_STATUS, C2C_MAX_BW };
 
-typedef struct { const char* bus_id; int type, up; } Link;
+typedef struct {
+  const char* bus_id;
+  int type, up;
+} Link;
 typedef struct {
   const char *name, *bus_id;
   int sm, denied, peer_access, c2c_links;
   Link links[MAX_LINKS];
 } Gpu;
-typedef struct { char legacy[16]; unsigned domain, bus, device, id, subsystem; char bus_id[32]; } PciInfo;
+typedef struct {
+  char legacy[16];
+  unsigned domain, bus, device, id, subsystem;
+  char bus_id[32];
+} PciInfo;
 typedef struct {
   unsigned field, scope;
   long long timestamp, latency;
   int type, status;
-  union { double real; unsigned integer; } value;
+  union {
+    double real;
+    unsigned integer;
+  } value;
 } Field;
 
 // It defines `gpus`, COUNT and INIT_STATUS, and OLD_DRIVER for one that lacks newer functions.
@@ -32,11 +42,11 @@ __attribute__((destructor)) static void check_that_every_user_left(void) {
   if (users) abort();
 }
 
-#define CHECK(gpu) \
+#define CHECK(gpu)                  \
   if (!users) return UNINITIALIZED; \
   if (gpu < gpus || gpu >= gpus + COUNT || gpu->denied) return INVALID_ARGUMENT
-#define CHECK_LINK(gpu, link) \
-  CHECK(gpu); \
+#define CHECK_LINK(gpu, link)                      \
+  CHECK(gpu);                                      \
   if (!gpu->links[0].bus_id) return NOT_SUPPORTED; \
   if (link >= MAX_LINKS || !gpu->links[link].bus_id) return INVALID_ARGUMENT
 #define GIVE(out, value) return *(out) = (value), SUCCESS
