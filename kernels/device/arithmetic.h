@@ -1,7 +1,11 @@
-// A call's arithmetic. A module for one type and op has it compiled in. The general module, which
-// serves until that one is loaded, looks at the call's type and op for every word, and is slower.
+// Applies a call's reduction op to the words that a move has loaded. It is the counterpart of NCCL's `Func` classes.
+//
+// Kernels are compiled at run time, and a module for one type and op has its arithmetic compiled in. Compiling takes a
+// while, so calls run on the *general* module (GENERAL) until theirs is ready. That one branches on the call's type and
+// op for every word, and is slower.
 
-// Elements of a narrower word lie in the low bits. For a scaled or divided sum, `b` is the scalar.
+// The general module's arithmetic, on all elements of a word. A word of fewer than 64 bits lies in the low bits. For a
+// scaled or divided sum, `b` is the scalar.
 DEVICE_CALLED u64 apply_to_any(u32 element, u32 op, u64 a, u64 b) {
   return with_element(element, [=](auto type) {
     typedef decltype(type) Type;
@@ -21,7 +25,7 @@ DEVICE_CALLED u64 apply_to_any(u32 element, u32 op, u64 a, u64 b) {
   });
 }
 
-// A move's result so far: in `wide` if its arithmetic widens, and otherwise in `word`.
+// A move's running result. It is in `wide`, as f32, if `Arithmetic::widens` says so, and otherwise in `word`.
 template <class Word> struct Total {
   static constexpr u32 QUARTERS = (sizeof(Word) + 3) / 4;
   Word word;
@@ -61,7 +65,7 @@ struct Arithmetic {
     else return apply_to_any(element, is(ScaledSum) || is(DividedSum) ? Sum : reduction, a, b);
   }
 
-  // What a source contributes.
+  // A source's word, multiplied by the scalar if the op scales its inputs and no earlier step has scaled this one.
   template <class Word> DEVICE Word contribution(Word word, u8 operand_flags) const {
     if (!scales() || !(operand_flags & OPERAND_FRESH)) return word;
     return with_scalar(word, [&](Bits x, Bits) { return Element::multiply(x, Bits(scalar)); });
@@ -76,7 +80,7 @@ struct Arithmetic {
              with_element(element, [](auto type) { return decltype(type)::NARROW; });
   }
 
-  // Takes a source into `total`. One that is not `present` is masked out, which needs no branch.
+  // Reduces a source into `total`. A source that is not `present` is masked out, which needs no branch.
   template <u32 SOURCES, class Word>
   DEVICE void take(Total<Word>& total, Word source, u8 operand_flags, bool first, bool present) const {
     const Word term = contribution(source, operand_flags);
@@ -112,7 +116,7 @@ struct Arithmetic {
     return bit_cast<float>((bits & SIGN) | lesser(bits & ~SIGN, bound));
   }
 
-  // What a move writes.
+  // Turns a total into the word that the move stores: it divides an average, and rounds f32 to the element type.
   template <u32 SOURCES, class Word> DEVICE Word finished(const Total<Word>& total, u8 move_flags) const {
     if (!widens<SOURCES>()) {
       if (SOURCES == 1 || !is(DividedSum) || !(move_flags & MOVE_COMPLETES)) return total.word;
@@ -133,7 +137,7 @@ struct Arithmetic {
     else return line.low;
   }
 
-  // What a move writes whose sources are the first `count` of one batch.
+  // Reduces the first `count` of `sources` into the line that the move stores.
   template <class Flags>
   DEVICE Line combined(const Line (&sources)[BATCH_SOURCES], u32 count, Flags flags, u8 move_flags) const {
     // A copy keeps its bits, even those of a NaN.

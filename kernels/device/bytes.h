@@ -1,4 +1,5 @@
-// Copies of plain bytes that no page describes, at any alignment.
+// A memcpy for a warp or a block, at any alignment. Sends, uneven all-to-alls and dispatch use it, since their lengths
+// are known only at run time and so are in no program for the interpreter.
 
 DEVICE u64 round_up(u64 value, u32 power_of_two) { return (value + power_of_two - 1) & -u64(power_of_two); }
 

@@ -1,11 +1,14 @@
-// Adds up each token's results in f32, reading them where they are. executor/src/cpu/sums.rs is its twin.
+// The combine of a mixture-of-experts layer. Each rank adds up its own tokens' results in f32, reading them straight
+// from the buffers of the ranks that computed them (window.h), so that nothing is staged. Without `is_direct`, the
+// results are already on this rank, and it only sums them. executor/src/cpu/sums.rs gives the same bits on the CPU.
 
 // Each lane sums one word of a token's row, from several ranks at once.
 template <class Type, bool WEIGHTED, class Word, class Part = Word>
 DEVICE void sum_rows(const CombineLaunch& call, const CombineMemory& memory, TermBatch batch) {
   constexpr u32 SEGMENT = WARP_LANES * sizeof(Word);
   const CachePolicy policy = cache_policy(call.launch.flags & LAUNCH_STREAMS);
-  // Pinned, or the divisions of all the variants would be prepared at once, and spill.
+  // Without `pinned`, the compiler prepares this division for all instances of the template at once, and runs out of
+  // registers.
   const u32 segments = (pinned(u32(call.row_bytes)) + SEGMENT - 1) / SEGMENT;
 #pragma unroll 1
   for (u32 item = batch.warp; item < memory.tokens * segments; item += memory.warps) {
@@ -61,7 +64,7 @@ DEVICE void combine_tokens(const CombineLaunch& call) {
   }
   TermBatch batch = first_batch(call, tokens, group_tokens, end);
   const Term term = start_batch(call, batch, end, failed);
-  // The last threads listen, while the first find their terms.
+  // The block's last threads wait for the peers' headers, while its first threads find their terms.
   if (const u32 peer = block_threads() - 1 - own; is_direct && peer < launch.ranks) {
     CallHeader heard = {};
     failed |= !hear<true>(launch, pairs.epoch, peer, heard);

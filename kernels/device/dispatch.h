@@ -1,8 +1,13 @@
-// Sends each token once to every rank that holds one of its experts, by storing to that rank's arrays.
+// The dispatch of a mixture-of-experts layer, for ranks that can reach each other's buffers. It sends each token once
+// to every rank that holds one of its experts, by storing straight to that rank's arrays (window.h).
 //
-// A token's row at a rank follows from the tokens before it, so the order depends on the ids alone.
-// Each worker tallies all ids for itself, in a bit for each token and rank: that is a small part of the
-// traffic, and spares a barrier across the grid. The tally holds a *batch* of the tokens.
+// Ranks first exchange how many rows each sends to each, which tells every sender where its rows start at every
+// receiver. A token's row then follows from the number of earlier tokens that go to the same rank. No atomic counter
+// hands out rows, so their order depends on the ids alone and is the same in every run.
+//
+// Each worker counts all ids for itself, in a bitmap with one bit for each token and rank. The ids are a small part of
+// the traffic, and that saves a barrier across the grid. The bitmap is in shared memory, and holds one *batch* of
+// tokens at a time.
 
 constexpr u32 TALLY_WORDS = 1024;
 
@@ -11,13 +16,14 @@ struct TokenBatch {
 };
 
 struct DispatchMemory {
-  // For each 32 tokens, and within that for each rank: which go there, and how many of the batch before them.
+  // Both have an entry for each group of 32 tokens and each rank. `bits` says which of the group's tokens go to the
+  // rank, and `before` how many tokens of the batch's earlier groups do.
   alignas(16) u32 bits[TALLY_WORDS];
   alignas(16) u16 before[TALLY_WORDS];
   // For each rank: its arrays, and the row at which the batch starts in them.
   u64 targets[FIELDS][MAX_DIRECT_RANKS];
   alignas(16) u32 starts[MAX_DIRECT_RANKS];
-  // For each rank: its rows from all, and this rank's rows from it.
+  // For each rank: the rows that it receives from all ranks, and the rows that this rank receives from it.
   u32 totals[MAX_DIRECT_RANKS], received[MAX_DIRECT_RANKS];
 
   DEVICE u32 row(u32 word, u32 rank, u32 bit) const {
@@ -69,8 +75,8 @@ template <class Id> DEVICE bool set_bits(const DispatchLaunch& call, DispatchMem
   return true;
 }
 
-// Gives each of the first threads the batch's rows for the rank with its number. A barrier must follow.
-// False if this rank has failed.
+// Fills the bitmap for a batch. Thread r gets the number of the batch's rows for rank r in `rows`. A barrier must
+// follow. False if this rank has failed.
 DEVICE bool tally(const DispatchLaunch& call, DispatchMemory& memory, TokenBatch batch, u32& rows) {
   const Credits credits = Credits::load(call.launch);
   const u32 words = (batch.tokens + 31) / 32 << call.rank_bits;
@@ -88,7 +94,8 @@ DEVICE bool tally(const DispatchLaunch& call, DispatchMemory& memory, TokenBatch
   return true;
 }
 
-// A word of a header has the count of a peer's rows or, in an eager call, a bit for each.
+// Reports the sender whose rows overflow the receiver's capacity. Each sender's header has a word for the receiver,
+// with the count of its rows or, in an eager dispatch, with one bit for each.
 DEVICE_COLD void report_capacity(const DispatchLaunch& call, u64 first_count, u32 receiver, bool is_eager) {
   u64 rows = 0;
 #pragma unroll 1
@@ -100,8 +107,8 @@ DEVICE_COLD void report_capacity(const DispatchLaunch& call, u64 first_count, u3
   }
 }
 
-// Offers this rank's arrays to every rank, and tells it the rows that this one sends to each, which the
-// first threads have.
+// Offers this rank's arrays to every rank, and tells it how many rows this rank sends to each rank. Thread r has the
+// count for rank r in `sent`.
 DEVICE void post_counts(const DispatchLaunch& call, const Pairs& pairs, u32 sent) {
   const Launch& launch = call.launch;
   const u32 own = thread_index(), from_last = block_threads() - 1 - own;
@@ -122,7 +129,8 @@ DEVICE bool hear_counts(const DispatchLaunch& call, DispatchMemory& memory, cons
   const u32 own = thread_index(), from_last = block_threads() - 1 - own;
   CallHeader heard = {};
   bool failed = own < launch.ranks && !hear(launch, pairs.epoch, own, heard), is_skewed = false;
-  // There are fewer fields than the least ranks that the bits are for.
+  // A header has FIELDS addresses and a count for each rank. 2^rank_bits is at least FIELDS and at least the ranks, so
+  // one more bit can index them all.
   const u32 index_bits = call.rank_bits + 1;
 #pragma unroll 1
   for (u32 k = from_last; k < launch.ranks << index_bits && !failed; k += block_threads()) {
@@ -155,7 +163,7 @@ struct Choice {
   static DEVICE Choice load(const DispatchLaunch& call, TokenBatch batch, u32 item) {
     if (item >= batch.tokens * call.top_k) return {};
     const u64 index = u64(batch.first_token) * call.top_k + item;
-    // The low half of an id has it all.
+    // The ids have been checked, so the low 32 bits of a 64-bit id are enough.
     return {load_plain<i32>(call.from.ids + call.id_bytes * index),
             call.widths.weights ? load_plain<u32>(call.from.weights + 4 * index) : 0};
   }

@@ -1,7 +1,11 @@
-// A combine of a few tokens, in one hop: each pair's results are a flow that fits its LL128 ring, and each
-// rank sums a token's results straight from the rings as they arrive.
+// The low-latency combine, for the few tokens of a decoding step. It takes one hop and no fence, where combine.h waits
+// for the peers' addresses, reads their results, and then says that it is done.
+//
+// Each rank pushes its results into the LL128 rings of the tokens' owners, which have room for all of them and so need
+// no credits. The owner sums a token's results straight from the rings as they arrive.
 
-// For all warps but each block's first, which finds the terms meanwhile. False if this rank has failed.
+// Sends this rank's results to the tokens' owners. All warps call it but each block's first, which finds the terms
+// meanwhile. False if this rank has failed.
 DEVICE bool send_results(const CombineLaunch& call, const Pairs& pairs) {
   const Launch& launch = call.launch;
   const Workers workers = Workers::of(launch);
@@ -39,7 +43,7 @@ DEVICE bool await_terms(const CombineLaunch& call, const CombineMemory& memory, 
                         Line (&lines)[TERMS_AT_ONCE]) {
   const Epoch epoch = {memory.epoch};
   for (Timeout timeout;;) {
-    // Set anew after each look, so that they need no registers during it.
+    // The lines are set up again after each look at the timeout, so that they need no registers during it.
     bool late[TERMS_AT_ONCE];
 #pragma unroll
     for (u32 k = 0; k < TERMS_AT_ONCE; k++)

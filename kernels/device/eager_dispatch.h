@@ -1,8 +1,11 @@
-// A dispatch of a few tokens, in one hop and with no fence. Each pair's rows are a flow that fits its LL128
-// ring, so it needs no credits, and each rank copies the rows that are for it into its own arrays.
+// The low-latency dispatch, for the few tokens of a decoding step. It takes one hop and no fence, where dispatch.h
+// first exchanges counts and then fences its stores.
 //
-// The first worker sees to the metadata: it tells all ranks which tokens go to each, sends the ids and weights in the
-// rings' headers, and writes the handle. The blocks after it move the rows. Each token has its own part of a ring.
+// The sender does not wait to learn where its rows belong. Each token has a fixed place in the pair's LL128 ring, which
+// has room for all tokens and so needs no credits. The receiver copies the rows from there into its own arrays.
+//
+// The first worker handles the metadata: it tells all ranks which tokens go to each, sends the ids and weights in the
+// rings' headers, and writes the handle. The other workers move the rows.
 
 struct EagerDispatchMemory {
   // For each rank: a bit for each token that goes to it, and for each that comes from it.
@@ -101,7 +104,7 @@ DEVICE void swap_metadata(const DispatchLaunch& call, const Pairs& pairs, EagerD
 
 // One packet of a token's row or of its scales.
 struct RowPacket {
-  // Counts the tokens of all ranks, or those of this one.
+  // A sender numbers only its own tokens. A receiver numbers those of all ranks, with `max_tokens` for each.
   u32 token;
   bool is_scales;
   u32 start, width;
@@ -130,7 +133,8 @@ DEVICE bool send_rows(const DispatchLaunch& call, const Pairs& pairs, Workers wo
     u32 holders = 0;
 #pragma unroll 1
     for (u32 choice = lane_index(); choice < call.top_k; choice += WARP_LANES) {
-      // The low half of a good id has it all, and the first worker posts nothing for a call with a bad one.
+      // The low 32 bits of a valid id are enough. If any id is invalid, the first worker posts no metadata, so no peer
+      // reads these rows.
       const u32 slot =
           slot_of(call.slots, load_plain<i32>(call.from.ids + call.id_bytes * (it.token * call.top_k + choice)));
       if (slot != NO_SLOT) holders |= 1u << divide(slot, call.by_rank_slots);
@@ -147,7 +151,7 @@ DEVICE bool send_rows(const DispatchLaunch& call, const Pairs& pairs, Workers wo
   return true;
 }
 
-// `tokens` has a bit for each that comes from the rank with this lane's number.
+// In lane r, `tokens` has a bit for each token that comes from rank r.
 DEVICE void receive_rows(const DispatchLaunch& call, const Pairs& pairs, Workers workers, u32 tokens) {
   const Launch& launch = call.launch;
   if (warp_sum(count_ones(tokens)) > call.capacity) return;
@@ -186,6 +190,6 @@ DEVICE void dispatch_eagerly(const DispatchLaunch& call) {
   pairs.epoch.advance(call.launch);
   tallied.count();
   receive_rows(call, pairs, workers, memory.received[lane_index()]);
-  // Even an empty call here changes how the assembler joins the waits above.
+  // Without RECORD the call would do nothing, but it would still change the code that ptxas makes for the waits above.
   if constexpr (RECORD) tallied.end();
 }

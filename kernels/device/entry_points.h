@@ -1,5 +1,8 @@
-// The kernels that the host launches. Block sizes are powers of two, and at least one warp.
-// The host compiles them side by side, each in a run that omits the others.
+// The kernels that the host launches, one for each `Routine` of kernels/src/source.rs. Block sizes are powers of two,
+// and at least one warp.
+//
+// To start sooner, the host compiles the kernels in parallel. Each run of the compiler gets this same source, with an
+// OMIT_ macro for every kernel that it is to leave out.
 
 #ifndef OMIT_msccl_ll
 KERNEL(msccl_ll, Launch) { interpret<Ll>(arguments); }
@@ -53,7 +56,7 @@ KERNEL(msccl_accumulate, Accumulate) {
 }
 #endif
 
-// The rest know no op, and so come from the general module too.
+// The remaining kernels do not depend on a reduction op, so the host takes them from the general module too.
 #ifndef OMIT_msccl_flows
 KERNEL(msccl_flows, FlowArguments) {
   if constexpr (GENERAL) move_flows(arguments);

@@ -1,4 +1,9 @@
-// What all routines of dispatch and combine need: the parts of a row, the handle, and where an expert lives.
+// Helpers that all kernels for mixture-of-experts layers share. A *dispatch* sends each token to the ranks that hold
+// its top-k experts, and a *combine* brings the experts' results back and adds them up.
+//
+// A token travels as a *row* of four fields: its data, its fp8 scales, and the ids and weights of its *choices* of
+// expert. Each expert lives in a *slot*, and each rank holds a range of the slots. A dispatch writes a *handle*, which
+// records where each choice went, so that the combine can find its result.
 
 enum Field { TOKENS, SCALES, IDS, WEIGHTS, FIELDS };
 
@@ -28,13 +33,13 @@ DEVICE u32 slot_of(const ExpertSlots& slots, i64 id) {
   return slot < slots.count ? slot : NO_SLOT;
 }
 
-// For an id other than -1 that has no slot.
+// Reports an id that has no slot. It is not called for -1, which means that the choice is unused.
 DEVICE void report_id(const Watch& watch, const ExpertSlots& slots, u32 token, i64 id) {
   report(watch, u64(id) < slots.experts ? CAUSE_SLOT : CAUSE_EXPERT, 0, 0, token, id);
 }
 
-// Gives the rows from `first` to `end` ids of -1. Code that runs on all rows, as in a graph, can then tell which are
-// there.
+// Sets the ids of the rows from `first` to `end` to -1. Code that runs on the whole array, as it must in a graph, can
+// then tell which rows hold tokens.
 template <class Call> DEVICE void mark_unused_rows(const Call& call, u32 first, u32 end, Workers workers) {
 #pragma unroll 1
   for (u64 k = u64(first) * call.top_k + workers.thread(); k < u64(end) * call.top_k; k += workers.threads())

@@ -1,7 +1,10 @@
-// Moves whose messages carry their own flags, so that they need no fence: LL and LL128.
+// The data path of the LL and LL128 protocols. As in NCCL, their messages have flags among the data, so a receiver
+// polls the data itself and the sender needs no fence. The flag is the *round*, which counts the communicator's tiles,
+// so what an earlier tile left in a slot is never taken for new data.
 //
-// Each lane handles one 16-byte line of a message at a time, and the 8-byte words of plain memory
-// that it stands for. A message always spans the whole tile, even where the chunk is ragged.
+// Each lane handles one 16-byte line of a message at a time, together with the one or two 8-byte words of the user's
+// buffer that the line carries. A message always spans the whole tile, even where the chunk ends within it, so that the
+// receiver can wait for every line. `Ll` and `Ll128` describe the two layouts, and the rest takes one as `Wire`.
 
 static_assert(sizeof(Line) == LINE_BYTES);
 
@@ -34,7 +37,8 @@ struct Ll128 {
 
   static DEVICE bool holds_flag() { return thread_index() % LINE_LANES == LINE_LANES - 1; }
   static DEVICE u32 lines(u32 bytes) { return (bytes + WARP_BYTES - 1) / WARP_BYTES * WARP_LANES; }
-  // A warp's first words are consecutive in memory, and so are its second.
+  // Where word 0 or 1 of a line lies in the user's buffer. The first words of a warp's lanes are consecutive there, and
+  // so are their second words, which keeps accesses coalesced. A flag gets an offset past the end of any tile.
   static DEVICE u32 word_offset(u32 line, u32 word) {
     const u32 lane = line % WARP_LANES, start = line / WARP_LANES * WARP_BYTES;
     if (word == 0) return start + lane * 8;
@@ -57,11 +61,11 @@ struct Pass {
   u32 tile_bytes;
   // As `report` takes it.
   u32 place;
-  // Has every bit that is set in some plain operand's address or length.
+  // The bitwise or of the addresses and lengths of all plain operands, whose low bits give their common alignment.
   u32 address_bits;
 };
 
-// The first `bytes` of a word, in pieces.
+// Loads the first `bytes` of an 8-byte word, one `Piece` at a time, for buffers that are misaligned or end within it.
 template <class Piece> DEVICE u64 load_pieces(u64 address, u32 bytes) {
   u64 word = 0;
 #pragma unroll
@@ -77,7 +81,7 @@ template <class Piece> DEVICE void store_pieces(u64 address, u32 bytes, u64 word
   }
 }
 
-// Calls `with(piece)` for the widest type that plain operands are made of.
+// Calls `with` on a value of the widest integer type for which all plain operands are aligned.
 template <class With> DEVICE void in_widest_pieces(u32 address_bits, With with) {
   if (sizeof(Bits) == 8 || __builtin_expect(address_bits % 8 == 0, 1)) with(u64());
   else if (sizeof(Bits) == 4 || address_bits % 4 == 0) with(u32());
@@ -89,7 +93,7 @@ template <class Wire, u32 DEPTH> struct LaneLines {
   u32 line, stride, lines;
 
   DEVICE bool exists(u32 d) const { return d == 0 || line + d * stride < lines; }
-  // One that does not exist reads the first again, which needs no mask.
+  // Past the end of the message this gives the first line again, so that the load needs no predicate.
   DEVICE u32 line_at(u32 d) const { return exists(d) ? line + d * stride : line; }
   DEVICE u64 in_message(u64 message, u32 d) const { return message + u64(line_at(d)) * sizeof(Line); }
 
@@ -131,17 +135,18 @@ template <class Wire> DEVICE bool gives_up(Timeout& timeout, const Move& move, u
   return Wire::anyone(timeout.look(pass.watch, CAUSE_STALLED, pass.place, peer));
 }
 
-// Sources from `first` on that are polled together. All but one at most are messages.
+// Consecutive sources of a move that are polled together. At most one is plain memory, and the rest are messages.
 struct Batch {
   u32 first, count;
   // A bit for each that is a message.
   u32 messages;
 };
 
-// Adds a batch to `totals`, in registers. False if it gave up.
+// Waits for a batch, and reduces it into `totals`. False if it gave up.
 //
-// A hop costs as much as the instructions that one warp runs here, and a branch as much as several.
-// So absent sources are masked out, not jumped over, and a late one has the whole batch read again.
+// A small call's latency is the time that one warp takes for these instructions, and a branch costs as much as several
+// others. So absent sources are masked out and not jumped over, and if one source is late, the whole batch is read
+// again.
 template <class Wire, u32 WIDTH, u32 DEPTH>
 DEVICE bool reduce_batch(const Move& move, Batch batch, LaneLines<Wire, DEPTH> lane_lines, const Pass& pass,
                          Total<Line> (&totals)[DEPTH]) {
@@ -178,7 +183,7 @@ DEVICE bool reduce_batch(const Move& move, Batch batch, LaneLines<Wire, DEPTH> l
   return true;
 }
 
-// Messages go first, since a peer waits for them.
+// Stores a move's result to its destinations. Messages go first, since a peer is waiting for them.
 template <class Wire, u32 DEPTH>
 DEVICE void deliver(const Move& move, u32 messages, LaneLines<Wire, DEPTH> lane_lines, const Pass& pass,
                     const Line (&result)[DEPTH]) {

@@ -1,19 +1,22 @@
-// The uneven all-to-all: carries shares of any length along the routes of a schedule.
-// wiring/src/flows/table.rs has the argument that it cannot deadlock, and executor/src/cpu/flows.rs is its twin.
+// The uneven all-to-all, like MPI_Alltoallv: it carries shares of any length along the routes of a schedule.
+// wiring/src/flows/table.rs has the argument that it cannot deadlock, and executor/src/cpu/flows.rs does the same on
+// the CPU.
 //
-// A *leg* is this rank's part in one flow: it takes pieces from the input or a ring, and puts them in the
-// next rank's ring or the output. A share's count travels ahead of it, in the rings' headers. A long share
-// of one hop is read through a window instead, if its sender offers one.
+// A *flow* is the part of a share that takes one route, and a *leg* is this rank's part in one flow: it takes pieces
+// from the input or a ring (ring.h), and puts them in the next rank's ring or the output. A share's count travels ahead
+// of it, in the rings' headers. A long share of one hop is read from the sender's buffer instead (window.h), if the
+// sender offers that.
 //
-// The first pieces of every leg have their warps in advance, so a small call waits for nothing but its data.
-// Two warps of each block have none. The *listener* checks the peers' call headers meanwhile, and the *scheduler*
-// learns all lengths and deals the warps to the legs for the rest.
+// Lengths may be known only on the device, so warps are dealt in two phases. The first pieces of every leg have their
+// warps in advance, so that a small call waits for nothing but its data. Two warps of each block have no such piece.
+// One, the *listener*, checks the peers' handshake headers meanwhile. The other, the *scheduler*, learns all lengths,
+// and deals the warps to the legs in proportion to the bytes that remain.
 
-// A rank that sends equal shares has about so many packets under way on each hop, and more would not
-// stay in the cache.
+// About this many of a rank's packets are in flight on each hop, over all its shares. More would not stay in the cache.
 constexpr u32 PACKETS_IN_FLIGHT = 512;
 
-// One of a leg's first pieces, if the team is zero. Otherwise this warp is one of a team for the rest.
+// What a warp does for a leg. If `team` is zero, it moves the first piece with the number `member`. Otherwise it is
+// that member of `team` warps, which share the pieces after the first ones.
 struct Duty {
   u16 leg, member, team;
 };
@@ -26,7 +29,7 @@ struct FlowMemory {
   Duty duties[MAX_THREADS / WARP_LANES];
   // The listener sets it, and the other warps poll it.
   volatile u32 agreement;
-  // The legs have no registers to spare for it.
+  // The epoch is kept here because the code of the legs has no register left for it.
   Epoch epoch;
   // For each leg: its kibibytes after the first pieces, and then the warps that those get.
   u32 weights[MAX_DEALT_LEGS];
@@ -62,8 +65,8 @@ DEVICE bool is_read_at_once(const FlowLaunch& call, u64 bytes) {
   return bytes <= call.first_pieces * READ_AT_ONCE_BYTES;
 }
 
-// The base-2 logarithm of the most slots that a share uses. It has as much of PACKETS_IN_FLIGHT as it has of
-// all that its source sends.
+// The base-2 logarithm of the most slots that a share may use in each ring. A share that is a tenth of what its source
+// sends gets about a tenth of PACKETS_IN_FLIGHT.
 DEVICE u64 choose_slots(const FlowLaunch& call, const FlowPart& part, const SentShare& share) {
   u32 log2 = floor_log2(MAX_RING_WORDS);
   if (!(part.flags & LEG_IS_ALL_LL128) || share.rows * call.launch.chunk_bytes <= MAX_FIRST_PIECES * PACKET_BYTES)
@@ -74,8 +77,9 @@ DEVICE u64 choose_slots(const FlowLaunch& call, const FlowPart& part, const Sent
   return log2;
 }
 
-// Gives the share's `header` and its address in the output. If it `tells`, the caller learns the count and
-// the offset. False if it gave up, or the share has no place.
+// Waits for the `header` of a share that ends here, and gives its address in the output. With `tells`, it also writes
+// the count and the offset to the user's arrays. False if it gave up, or if the share does not fit or has an unexpected
+// size.
 DEVICE bool place_share(const FlowArguments& arguments, const FlowMemory& memory, const Leg& leg, Epoch epoch,
                         bool tells, u64& header, u64& address) {
   const FlowLaunch& call = arguments.call;
@@ -101,7 +105,8 @@ DEVICE bool place_share(const FlowArguments& arguments, const FlowMemory& memory
   return false;
 }
 
-// A short share is read by the warps of the first pieces, and a long one by a team alone.
+// Copies a share straight from its source's input. The warps of the first pieces copy a short one, and the team of the
+// second phase copies all of a long one.
 DEVICE void read_window(const FlowLaunch& call, const Leg& leg, Epoch epoch, Duty duty, u64 from, u64 to, u64 bytes) {
   const bool is_first = duty.team == 0;
   if (is_first != is_read_at_once(call, bytes)) return;
@@ -209,7 +214,8 @@ DEVICE u64 measure_rest(const FlowArguments& arguments, Epoch epoch, const LegOu
                                  part.previous, word);
     return word;
   };
-  // Where the warps take the legs in turn, no length decides anything.
+  // With a `leg_order`, the legs are too many to get warps of their own and are served in turn, so lengths do not
+  // matter.
   if (leg.header && call.leg_order) return 0;
   const u64 rows = leg.header ? header_rows(header_word(0))
                    : has_host_counts(call)
@@ -224,7 +230,7 @@ DEVICE u64 measure_rest(const FlowArguments& arguments, Epoch epoch, const LegOu
   return bytes - lesser(bytes, u64(call.first_pieces) * (part.pieces.bytes << Flow::growth_of(part.pieces, bytes)));
 }
 
-// Gives this lane's warp of the block its duty. All blocks find the same team for each leg.
+// Lane k works out the duty of the block's warp k. All blocks compute the same teams, and so need not communicate.
 DEVICE Duty deal_warps(const FlowLaunch& call, u32 weight, u32 busy_legs, FlowMemory& memory) {
   const Workers workers = Workers::of(call.launch);
   // Rounding up gives each leg less than one warp too many.
@@ -240,7 +246,8 @@ DEVICE Duty deal_warps(const FlowLaunch& call, u32 weight, u32 busy_legs, FlowMe
   return {u16(index), u16(member), u16(index < call.leg_count ? memory.weights[index] : 0)};
 }
 
-// The scheduler's work. Its lanes have the first legs. True if the first pieces leave anything to do or to await.
+// The scheduler warp's work. Each lane comes with the outline of the leg that has its number. True if anything is left
+// to move or to wait for after the first pieces.
 DEVICE bool schedule(const FlowArguments& arguments, Epoch epoch, LegOutline leg, FlowMemory& memory) {
   const FlowLaunch& call = arguments.call;
   bool failed = false, is_read = false;
@@ -271,11 +278,12 @@ DEVICE void fetch_leg(const FlowLaunch& call, FlowMemory& memory, u32 index) {
   warp_converge();
 }
 
-// All that comes after the block's first pieces.
+// The second phase: moves what the first pieces have left.
 DEVICE void serve_rest(const FlowArguments& arguments, FlowMemory& memory) {
   const FlowLaunch& call = arguments.call;
   const Workers workers = Workers::of(call.launch);
-  // Where the warps take the legs in turn, they first take the first pieces for which no warp was left.
+  // With a `leg_order`, the warps first take those first pieces for which no warp was left, and then whole legs in that
+  // order.
   u32 first = workers.whole_warp() + workers.warps() - DUTYLESS_WARPS * workers.count, turn = workers.whole_warp();
 #pragma unroll 1
   for (;;) {

@@ -1,22 +1,25 @@
-// The handshake of a collective call, even or uneven. executor/src/cpu/handshake.rs is its twin.
+// The handshake at the start of every collective call. NCCL has none, and so hangs or mixes up data when ranks make
+// different calls. executor/src/cpu/handshake.rs does the same on the CPU.
 //
-// Block 0 sends a header to each of the call's *peers*, the ranks that its schedule talks to, and the
-// call ends only when it has theirs. That runs beside the data, and does three things:
+// Block 0 sends a header to each of the call's *peers*, the ranks that its schedule talks to, and the call ends only
+// when it has theirs. The other blocks move data meanwhile. The headers do three things:
 //
-// - It finds ranks that are in different calls. A block that passes on what it has received awaits the
-//   headers first, so data from another call never travels further than to a rank that will fail.
-// - It hands over the addresses of buffers, for the direct form.
-// - It is the credit for the arena. Odd and even calls use different halves, and a peer's header for call
-//   k says that it has ended call k - 1. So call k + 1 may write to that peer at once.
+// - They find ranks that are in different calls. A block that passes on what it has received awaits the headers first,
+//   so data from another call never travels further than to a rank that will fail.
+// - They carry the addresses of the user's buffers, for the direct form, in which peers access those buffers.
+// - They are the flow control for the *arena*, a rank's memory for incoming messages. Odd and even calls use different
+//   halves of it, and a peer's header for call k says that the peer has ended call k - 1. That is a *credit*: call k +
+//   1 may write to that peer without waiting.
 //
-// A call whose peers are not those of the call before has no such credits, and its blocks wait until
-// the handshake is over. That handshake includes the former peers: one that is in a different call may
-// have written to this rank on its old credit, and must be found out.
+// A call whose peers are not those of the call before has no such credits, and its blocks wait until the handshake is
+// over. That handshake includes the former peers: one that is in a different call may have written to this rank on its
+// old credit, and must be found out.
 //
-// A large call launches block 0 by itself, as a *gate*, and the other blocks after it. While a peer is late,
-// the call then keeps one multiprocessor from the application, and not all that it needs for its data.
+// A large call launches block 0 by itself, as a *gate*, and the other blocks in a second launch. While a peer is late,
+// the call then takes only one multiprocessor away from the application.
 
-// A block's count of what the communicator has run. It lives on the device, so a graph can replay.
+// How much the communicator has run: the low byte counts calls, and the bits above it count tiles, as the *round*. Each
+// block has its own copy. It is in device memory and not an argument, so that a graph's replays advance it.
 struct Epoch {
   u64 word;
 
@@ -44,8 +47,9 @@ DEVICE Peer load_peer(u64 peers, u32 index) {
   return {memory.low, memory.high, u32(rest.low), u32(rest.low >> 32), rest.high};
 }
 
-// Whether a block may write to its peers' arenas. It is loaded with the epoch and awaited later, so that
-// the block's first loads of data are under way meanwhile.
+// Whether a block may write to its peers' arenas. It may unless the rank has failed, or the peers have changed and
+// `change_peers` is not yet done. This is loaded with the epoch and awaited later, so that the block's first loads of
+// data are under way meanwhile.
 struct Credits {
   u32 lag, failed;
 
@@ -70,8 +74,9 @@ struct OwnCall {
   u64 program, stamp;
   bool is_stamped;
 
-  // The epoch and the count of refused calls are folded into the program's fingerprint, since ranks that
-  // differ in either are in different calls. Only routines that may carry a combine look for a stamp.
+  // The epoch and the count of calls that the host refused are folded into the program's fingerprint, since ranks that
+  // differ in either are in different calls. The *stamp* tells which dispatch a combine's handle is from, so only
+  // routines that may carry a combine load it.
   template <bool MAY_BE_STAMPED> static DEVICE OwnCall load(const Launch& launch, Epoch epoch) {
     const bool is_stamped = MAY_BE_STAMPED && launch.stamp;
     const u64 refused = load_plain<u64>(u64(&counters_of(launch)->refused)),
@@ -89,15 +94,16 @@ struct OwnCall {
   }
 };
 
-// Two ranks count the headers that they have swapped. The count tags each word of the next, and picks
-// which of two places it goes to.
+// Each pair of ranks counts the headers that it has exchanged: that is the calls so far, less the `lag` of calls in
+// which the two were not peers. The count is the low byte of each word of a header, which shows that the word has
+// arrived. Its parity picks the half of the arena that the header goes to.
 DEVICE u8 header_tag(Epoch epoch, const Peer& peer) { return (epoch.word - peer.lag) | 0x80; }
 DEVICE u64 header_offset(const Launch& launch, u8 tag, u32 sender) {
   return (tag & 1 ? launch.half_bytes : 0) + sender * sizeof(CallHeader);
 }
 
-// Waits for the peer's header and strips its tags. False if it gave up. A thread that will use the addresses in it
-// `ACQUIRES`, which empties the multiprocessor's cache.
+// Waits for the peer's header and strips its tags. False if it gave up. Only a thread that will use the addresses in
+// the header needs `ACQUIRES`, which is costly because it invalidates the multiprocessor's L1 cache.
 template <bool ACQUIRES = true>
 DEVICE bool await_header(const Launch& launch, Epoch epoch, const Peer& peer, CallHeader& heard) {
   const u8 tag = header_tag(epoch, peer);
@@ -111,9 +117,9 @@ DEVICE bool await_header(const Launch& launch, Epoch epoch, const Peer& peer, Ca
   }
 }
 
-// For the blocks that move data. Gives the header and the rank of the call's peer number `index`. False if
-// the wait gave up or the calls differ. Block 0 sees the same mismatch and reports it, because it alone has
-// updated the call counter that the report quotes.
+// Waits, in a worker, for the header of the call's peer number `index`, and gives it with that peer's rank. False if
+// the wait gave up or the calls differ. Block 0 sees the same mismatch and reports it, because it alone has updated the
+// call counter that the report quotes.
 template <bool MAY_BE_STAMPED = false, bool ACQUIRES = true>
 DEVICE bool hear(const Launch& launch, Epoch epoch, u32 index, CallHeader& heard, u32& rank) {
   Peer peer = load_peer(launch.peers, index);
@@ -131,7 +137,8 @@ DEVICE bool hear(const Launch& launch, Epoch epoch, u32 rank, CallHeader& heard)
   return hear<MAY_BE_STAMPED>(launch, epoch, rank, heard, rank);
 }
 
-// Whether this thread's share of the peers is in the same call. The team must then vote.
+// Waits for the headers of the peers that fall to this thread, and returns whether all are in the same call. The caller
+// must combine the answers of the whole team.
 template <bool MAY_BE_STAMPED = false> DEVICE bool hear_all(const Launch& launch, Epoch epoch, Team team) {
   CallHeader heard;
   u32 rank;
@@ -151,7 +158,7 @@ struct Recipient {
 
   static DEVICE Recipient load(const Launch& launch, u64 peers, u32 index, bool is_complete) {
     const Peer peer = load_peer(peers, index);
-    // Where the list has all ranks, these loads need not wait for the entry.
+    // If all ranks are peers, the index is the rank, so these loads need not wait for the load of `peer`.
     const auto offset = [&](u64 table) {
       return table == 0 ? 0 : is_complete ? load_plain<u64>(table + index * 8) : load_plain<u64>(table + peer.rank * 8);
     };
@@ -171,7 +178,7 @@ DEVICE void send_header(const Launch& launch, Epoch epoch, OwnCall own, const Re
 DEVICE bool check_header(const Launch& launch, Epoch epoch, OwnCall own, const Peer& peer) {
   CallHeader heard;
   if (!await_header(launch, epoch, peer, heard)) {
-    // Our buffers go back to the program, so a peer that comes late must not find them on offer.
+    // The application gets its buffers back now, so the header is erased: a late peer must not find their addresses.
     store_line(peer.arena + header_offset(launch, header_tag(epoch, peer), launch.rank), {0, 0});
     return false;
   }
@@ -232,7 +239,8 @@ DEVICE_COLD void change_peers(const Launch& launch, Epoch epoch, OwnCall own) {
   if (thread_index() == 0) tell_mechanism(launch, RAN_NEW_PEERS);
 }
 
-// Until this rank sends its headers, no peer has a credit for the other half, so that is ours alone.
+// Zeroes the LL memory in the half of the arena that this call does not use, so that no old flag is left when the
+// 31-bit flags wrap around. No peer may write there until it has this rank's header, which is sent afterwards.
 DEVICE_COLD void wipe_other_half(const Launch& launch, Epoch epoch) {
   const u64 start = launch.half_bytes - epoch.half(launch) + launch.ll_offset;
   for (u64 at = thread_index() * sizeof(Line); at < launch.ll_bytes; at += block_threads() * sizeof(Line)) {
@@ -244,7 +252,8 @@ DEVICE_COLD void wipe_other_half(const Launch& launch, Epoch epoch) {
   fence_system();
 }
 
-// Tells the proxy of this call, once it has read the notice that this one replaces. False if it gave up.
+// Passes this call's arguments to the proxy, the host thread that drives the network. There are two places for such
+// *notices*, so this first waits until the proxy has read that of the call before last. False if it gave up.
 DEVICE bool post_notice(const Launch& launch, Epoch epoch, OwnCall own, u64 earlier_calls) {
   const Notice* const notice = (const Notice*)launch.notices + epoch.parity();
   const bool awaits = thread_index() == 0 && earlier_calls >= 2;
@@ -262,11 +271,11 @@ DEVICE bool post_notice(const Launch& launch, Epoch epoch, OwnCall own, u64 earl
   return true;
 }
 
-// The handshake is as long a chain as a call of one hop. So all that it needs is loaded at once, and no
-// barrier comes before the headers leave.
+// Block 0's whole work. The handshake takes as long as a small call of one hop, so any delay here delays the call.
+// Everything is therefore loaded at once, and no barrier comes before the headers leave.
 //
-// It admits the stream's next launch only by ending. That launch may fill the GPU and wait for this one, and so
-// keep out a call on another stream which some peer must finish before it can start this one.
+// It never calls `admit_next_launch`. The next launch could fill the GPU while it waits for this one, and so keep out a
+// call on another stream which some peer must finish before it can start this call. That would be a deadlock.
 template <bool MAY_BE_STAMPED = false> DEVICE void shake_hands(const Launch& launch) {
   const u32 own_index = thread_index(), count = launch.peer_count;
   const auto recipient = [&](u32 index) { return Recipient::load(launch, launch.peers, index, count == launch.ranks); };
@@ -285,7 +294,7 @@ template <bool MAY_BE_STAMPED = false> DEVICE void shake_hands(const Launch& lau
   }
   jitter();
 
-  // A rank that has failed stays silent, so that no peer takes its data for good.
+  // A rank that has failed sends no header, so that no peer accepts its data.
   const bool sends = !failed & !has_new_peers;
   if ((own_index < count) & sends) send_header(launch, epoch, own, first);
 #pragma unroll 1
@@ -294,7 +303,8 @@ template <bool MAY_BE_STAMPED = false> DEVICE void shake_hands(const Launch& lau
   if (own_index == 0 && !failed) store_relaxed(u64(&counters_of(launch)->calls), failed_and_calls.high + 1);
   if (barrier_any(failed)) return;
   tallied.count();
-  // The blocks that this call lacks must keep count too, for later launches. The first warp has the peers to hear.
+  // Advances the epochs of block 0 and of the blocks that this launch does not have, since a later launch may have
+  // them. The first warp is left out of this, because it is about to wait for the peers' headers.
   const u32 spared = block_threads() > WARP_LANES ? WARP_LANES : 0;
   for (u32 block = own_index - spared; block < MAX_BLOCKS; block += block_threads() - spared) {
     if (block == 0 || block > launch.workers) store_plain(launch.epochs + block * 8, epoch.next(launch));

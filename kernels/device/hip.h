@@ -1,7 +1,7 @@
-// The device vocabulary, for AMD GPUs. cuda.h says what each name guarantees.
+// The platform layer for AMD GPUs. It defines the same primitives as cuda.h, which says what each one guarantees.
 //
-// It uses the compiler's builtins only, so it needs neither HIP's headers nor its device library.
-// Cache behaviour is as in the memory model of LLVM's "User Guide for AMDGPU Backend".
+// It uses the compiler's builtins only, so it needs neither HIP's headers nor its device library. Cache behaviour is as
+// in the memory model of LLVM's "User Guide for AMDGPU Backend".
 #if defined(__AMDGCN__)
 
 // Each branch names its GPUs, since the macros for whole families are newer than ROCm 5.7.
@@ -33,7 +33,7 @@ constexpr u32 WARP_LANES = 32, CLOCK_TICK_NS = 10;
 #else
 #define RESIDENT_THREADS MAX_THREADS
 #endif
-// Memory requests are 64 bytes wide, which is half of NVIDIA's line.
+// Memory requests are 64 bytes wide, against NVIDIA's 128, so only four lanes' stores arrive together.
 constexpr u32 LINE_LANES = 4;
 
 #define DEVICE __attribute__((device, always_inline)) inline
@@ -44,8 +44,8 @@ constexpr u32 LINE_LANES = 4;
 #define GLOBAL(Type) __attribute__((address_space(1))) Type*
 #define CONSTANT(Type) const __attribute__((address_space(4))) Type*
 
-// A multiprocessor has four SIMDs. The arguments are read where the runtime put them: a parameter is
-// a copy, which would be held in registers or in memory.
+// The waves of a block are spread over a compute unit's four SIMDs. The body reads the arguments in the kernarg
+// segment, where the runtime put them: a parameter is a copy, which would be held in registers or in scratch memory.
 #define KERNEL(name, Arguments)                                                                  \
   DEVICE void name##_body(const Arguments& arguments);                                           \
   extern "C" __attribute__((global, amdgpu_flat_work_group_size(1, RESIDENT_THREADS),            \
@@ -64,7 +64,7 @@ DEVICE u32 floor_log2(u32 value) { return 31 - __builtin_clz(value); }
 DEVICE u32 count_ones(u32 value) { return __builtin_popcount(value); }
 DEVICE void or_shared(u32& word, u32 value) { __atomic_fetch_or(&word, value, __ATOMIC_RELAXED); }
 DEVICE void add_shared(u32& word, u32 value) { __atomic_fetch_add(&word, value, __ATOMIC_RELAXED); }
-// The same value, which the compiler must work out here: not before a loop, and not inside a branch.
+// Hides the value from the optimiser, for the reasons that cuda.h gives.
 template <class T> DEVICE T pinned(T value) {
   asm volatile("" : "+v"(value));
   return value;
@@ -116,7 +116,7 @@ DEVICE u32 warp_sum(u32 value) {
   for (u32 bit = 1; bit < WARP_LANES; bit *= 2) value += read_lane(value, thread_index() % WARP_LANES ^ bit);
   return value;
 }
-// No barrier instruction takes a vote.
+// AMD's barrier instruction cannot combine votes, so they go through shared memory.
 DEVICE bool barrier_any(bool vote) {
   __attribute__((shared)) u32 votes[1024 / WARP_LANES];
   votes[thread_index() / WARP_LANES] = warp_any(vote);
@@ -127,11 +127,11 @@ DEVICE bool barrier_any(bool vote) {
   return any;
 }
 
-// The casts get global instructions; flat ones would also hold up reads of the block's memory.
+// The casts select `global_` instructions. `flat_` ones would also hold up reads of shared memory.
 template <class T> DEVICE T load_plain(u64 address) { return *(const T*)(GLOBAL(T))address; }
 template <class T> DEVICE void store_plain(u64 address, T value) { *(T*)(GLOBAL(T))address = value; }
 
-// No hint is given, since none could be measured.
+// No eviction hint is given, since its effect has not been measured on an AMD GPU.
 struct CachePolicy {};
 DEVICE CachePolicy cache_policy(bool) { return {}; }
 DEVICE Line load_under(CachePolicy, u64 address) { return load_plain<Line>(address); }

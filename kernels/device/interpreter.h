@@ -1,4 +1,13 @@
-// The interpreter. A GPU block runs one block of the program on one slice of every chunk, tile by tile.
+// The interpreter, which runs any compiled schedule, as MSCCL's kernel does.
+//
+// A rank's program has several blocks, and each is a list of steps. A step waits for progress words, runs its moves,
+// which copy or reduce one chunk each, and then signals progress words. Chunks are cut into *tiles* that fit the
+// arena's slots, and a block runs its steps once for each tile. For more bandwidth the program is launched in several
+// copies, the *slices*, which take the tiles in turn. So one GPU block runs one block of the program for one slice.
+//
+// The program is in global memory, in *pages* that fit shared memory (kernels/src/records.rs has the layout). It is the
+// same for every call, so a page is first *linked*: all threads turn its entries into this tile's addresses. `Wire` is
+// the protocol: `Simple`, `Ll` or `Ll128`.
 
 struct Simple;
 
@@ -11,10 +20,10 @@ struct BlockMemory {
   Line page[PAGE_ENTRIES + OVERREAD_ENTRIES];
   // Each rank's input and output, in the direct form.
   Line buffers[MAX_DIRECT_RANKS];
-  // The steps have no registers to spare for it.
+  // The epoch is kept here because the loop over the steps has no register left for it.
   Epoch epoch;
-  // Nor have Simple's for this. A spilled register would be worse: a long move pushes it out of the cache, and
-  // loading it back behind that move's traffic takes microseconds.
+  // Simple keeps its position here too. A spill to local memory would be worse: a long move evicts it from the cache,
+  // and loading it back behind that move's traffic takes microseconds.
   alignas(16) Position position;
 };
 
@@ -70,7 +79,8 @@ DEVICE bool is_misaligned(Line located) {
 
 DEVICE u64 progress(u64 round, u32 step) { return (round << STEP_BITS) + step + 1; }
 
-// A credit says that the tile before last has left the staging memory that this one fills.
+// Waits for a step's progress words. Those from `first_credit` on are credits, which say that the receiver is done with
+// the tile before last, whose slots this tile uses again. False if it gave up.
 DEVICE bool await_step(const Line* waits, u32 count, u32 first_credit, const Pass& pass) {
   bool failed = false;
   for (u32 k = thread_index(); k < count && !failed; k += block_threads()) {
@@ -103,7 +113,7 @@ DEVICE bool run_moves(const Line* page, u32 first, StepEntry step, const Launch&
   const u32 team_log2 = greater<i32>(threads_log2 - step.moves_log2, tiling.team_log2);
 #pragma unroll 1
   for (u32 k = thread_index() >> team_log2; k < step.moves; k += block_threads() >> team_log2) {
-    // What each kind of move derives from its team would not fit in registers if all were hoisted.
+    // Without `pinned`, the compiler hoists what each kind of move derives from its team, and runs out of registers.
     const u32 lanes = 1u << pinned(team_log2);
     const Team team = {thread_index() & (lanes - 1), lanes};
     const MoveEntry entry = bit_cast<MoveEntry>(page[first + k]);
@@ -119,8 +129,9 @@ DEVICE bool run_moves(const Line* page, u32 first, StepEntry step, const Launch&
   return true;
 }
 
-// Learns where the peers' buffers are, and whether all ranks offer theirs. On one host every rank has all
-// the offers in its headers. Across hosts the proxies take a vote. False if a wait gave up.
+// Learns where the peers' buffers are. The call runs in the `direct` form only if all ranks offer theirs, and otherwise
+// in its staged fallback, so all ranks must decide alike. On one host every rank sees all offers in the headers. Across
+// hosts the proxies take a vote. False if a wait gave up.
 DEVICE bool agree_on_path(const Launch& launch, Epoch epoch, BlockMemory& memory, bool& direct) {
   bool failed = false, withheld = false;
   for (u32 index = thread_index(); index < launch.peer_count && !failed; index += block_threads()) {
@@ -212,7 +223,7 @@ template <class Wire> DEVICE void run_block(const Launch& launch, BlockMemory& m
   tallied.count();
   // The grid is that of the larger of the two programs, so the other leaves some blocks idle.
   if (SAME<Wire, Simple> && now.slice >= tiling.slices) return;
-  // After a barrier, this lets the compiler drop what it held across the moves.
+  // Reloads the position from shared memory after the moves, so that it needs no registers during them.
   const auto recall = [&] {
     if (SAME<Wire, Simple>) now = memory.position, pass.round = memory.epoch.round() + now.tile;
   };
@@ -220,7 +231,8 @@ template <class Wire> DEVICE void run_block(const Launch& launch, BlockMemory& m
   while (pass.tile_bytes != 0) {
     const StepEntry step = bit_cast<StepEntry>(memory.page[at]);
     const u64 began = TRACE ? clock_ns() : 0;
-    // A peer in another call could have written a credit as well as a message.
+    // Before the block passes on data or trusts a credit, it checks that all peers are in this call. A peer in a
+    // different call could have written either.
     const bool awaits_headers =
         now.tile == 0 ? step.flags & STEP_AWAITS_HEADERS : now.tile == TILES_IN_FLIGHT && step.credit_waits != 0;
     if (awaits_headers && barrier_any(!hear_all(launch, memory.epoch, whole_block()))) return;

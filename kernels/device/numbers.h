@@ -1,7 +1,8 @@
-// Arithmetic on elements, bit for bit that of the CPU back end.
+// The element types and the reduction ops on them. They give the same bits as the CPU back end
+// (kernels/src/arithmetic.rs), so that tests can compare the two exactly.
 //
-// Every op is commutative to the bit, which the compiler relies on: a NaN result is always the one
-// with all bits but the sign set, min and max pass over a NaN, and -0 is less than +0.
+// Every op is commutative to the bit, because the schedule compiler may swap a reduction's operands. To that end, a NaN
+// result is always the one with all bits but the sign set, min and max ignore a NaN, and -0 is less than +0.
 
 template <class To, class From> DEVICE To bit_cast(From from) {
   static_assert(sizeof(To) == sizeof(From));
@@ -21,7 +22,8 @@ DEVICE Line choose(bool first, Line a, Line b) { return {first ? a.low : b.low, 
 template <class A, class B> constexpr bool SAME = false;
 template <class A> constexpr bool SAME<A, A> = true;
 
-// Unsigned arithmetic wraps; `Value` gives the order and the quotient.
+// Integers are added and multiplied as unsigned, so that overflow wraps. `Value` is the signed or unsigned type in
+// which they are compared and divided.
 template <class Unsigned, class Value> struct Integer {
   typedef Unsigned Bits;
   static constexpr bool NARROW = false;
@@ -33,7 +35,8 @@ template <class Unsigned, class Value> struct Integer {
   static DEVICE Bits divide(Bits a, u32 divisor) { return Value(a) / decltype(Value() + 0)(divisor); }
 };
 
-// A narrow format computes in f32, which is wide enough that rounding twice does no harm.
+// A *narrow* format, one of fewer than 32 bits, computes in f32. That has so many more bits that rounding to f32 and
+// then to the format gives the same result as rounding once.
 template <class Format> struct Float : Format {
   typedef typename Format::Bits Bits;
   static constexpr bool NARROW = sizeof(Bits) < sizeof(float);
@@ -138,6 +141,8 @@ typedef Float<Binary8<2, false>> F8E5M2Ocp;
 typedef Float<Binary8<3, true>> F8E4M3Fnuz;
 typedef Float<Binary8<2, true>> F8E5M2Fnuz;
 
+// The last three serve ncclAvg and PreMulSum. ScaledSum multiplies each input by a scalar, DividedSum divides the
+// complete sum, and SaturatedSum is a ScaledSum that stops at the largest finite value.
 enum Reduction { Sum, Prod, Max, Min, ScaledSum, DividedSum, SaturatedSum };
 constexpr Reduction REDUCTION = MSCCL_REDUCTION;
 constexpr bool ADDS = REDUCTION == Sum || REDUCTION >= ScaledSum;

@@ -1,20 +1,23 @@
-// A packet: the bytes that one warp holds in its registers, on their way into or out of a ring.
+// Moves data between the user's buffer and a ring (ring.h) in the LL and LL128 protocols. The unit is a *packet*: the
+// bytes that one warp holds in its registers at once.
 //
-// A packet is a few *frames*, and a frame is a line for each lane. The last of every LINE_LANES lanes holds
-// no data. In LL128 its line is the flag, so that the other lines can be whole lines of the caller's memory.
-// In LL each line of a frame travels as two, and so a packet has half as many frames.
+// A packet is PACKET_FRAMES *frames*, and a frame is one 16-byte line for each lane. The last of every LINE_LANES lanes
+// holds no data. In LL128 its whole line is the flag, where flagged.h and NCCL use only half of it, so that the other
+// lanes can access the user's buffer in whole lines. In LL each line of data travels as two lines with flags, and so a
+// packet has half as many frames.
 
 constexpr u32 PACKET_BYTES = packet_payload(WARP_LANES, LINE_LANES), PACKET_ROOM = packet_room(WARP_LANES);
 constexpr u32 FRAME_BYTES = PACKET_BYTES / PACKET_FRAMES, FRAME_ROOM = PACKET_ROOM / PACKET_FRAMES;
 
-// Where this lane's line is in a frame's data. A flag's is past the end of any row.
-// Pinned, since it is cheaper to work out again than to keep, with all that follows from it, through a poll.
+// The offset of this lane's line in a frame's data. A lane that holds the flag gets one past the end of any row, so
+// that bounds tests skip it. It is `pinned`, since computing it again is cheaper than keeping it, and the addresses
+// that follow from it, in registers through a poll.
 DEVICE u32 place_in_frame() {
   const u32 lane = pinned(lane_index());
   return Ll128::holds_flag() ? 1u << 30 : (lane - lane / LINE_LANES) * sizeof(Line);
 }
 
-// Calls `with(piece)` for the widest of a few types that the bytes are made of.
+// Calls `with` on a value of the widest of three types for which `address_bits` is aligned.
 template <class With> DEVICE void in_lines_or_pieces(u32 address_bits, With with) {
   if (__builtin_expect(address_bits % sizeof(Line) == 0, 1)) with(Line());
   else if (address_bits % 4 == 0) with(u32());
@@ -74,16 +77,16 @@ struct Packet {
     }
   }
 
-  // False if it gave up. Where many warps wait, polls compete with the stores, so one that is `sparing`
-  // polls only the first frame until that is there.
+  // Waits for the packet and loads it. False if it gave up. Where many warps wait, their polls slow the sender's
+  // stores, so after one failed attempt a `sparing` warp polls only the first frame until that has arrived.
   DEVICE bool receive_ll128(const Watch& watch, u32 peer, u64 slot, Line flag, bool sparing) {
     const u64 own = slot + lane_index() * sizeof(Line);
     bool was_late = false;
     for (Timeout timeout;; was_late = true) {
       warp_converge();
       if (!sparing || !was_late || !Ll128::anyone(!is_flag(load_line(own), flag))) {
-        // A frame that is not there reads the first again. Masked loads may share a register, and so wait for each
-        // other.
+        // In place of a frame past the packet's end, the first is read again. Predicated loads could be given the same
+        // register, and would then wait for each other.
 #pragma unroll
         for (u32 d = 0; d < PACKET_FRAMES; d++)
           lines[d] = load_line(own + (d * FRAME_BYTES < bytes ? d * FRAME_ROOM : 0));

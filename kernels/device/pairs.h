@@ -1,7 +1,8 @@
-// The rings and windows of a one-hop call between all ranks, as dispatch and combine use them.
+// Addresses the rings (ring.h) and windows (window.h) of a call in which every rank talks straight to every other, as
+// dispatch and combine do.
 //
-// Each rank has a header, done words and a ring for every rank, itself included. A `PairRings` says where.
-// All ranks launch equally many workers.
+// Each rank's arena has a header, done words and a ring for every rank, itself included, at the offsets in `PairRings`.
+// All ranks launch equally many workers, so an owner knows how many done words to wait for.
 
 // A header starts with single words. The ids and weights of an eager dispatch follow from this line on.
 constexpr u32 HEADER_CHOICES = 128;
@@ -11,8 +12,8 @@ static_assert((HEADER_CHOICES + MAX_EAGER_CHOICES) * sizeof(Line) <= PAIR_HEADER
 struct Pairs {
   const Launch& launch;
   const PairRings& rings;
-  // Of the rank with this worker's number, and of that with this thread's or lane's. They are asked for first,
-  // so that no store to a peer waits for them.
+  // The arenas of the rank with this worker's number, and of the rank with this thread's or lane's number. They are
+  // loaded at the very start, so that no store to a peer has to wait for its address.
   u64 workers_arena, threads_arena;
   Epoch epoch;
 
@@ -20,7 +21,7 @@ struct Pairs {
     return load_plain<u64>(launch.peers + lesser(peer, launch.peer_count - 1) * sizeof(Peer));
   }
 
-  // Waits for the earlier launches.
+  // Starts a worker: it waits for the stream's earlier launches, and loads the epoch.
   static DEVICE Pairs open(const Launch& launch, const PairRings& rings, u32 threads_peer = thread_index()) {
     const u64 workers_arena = arena_of(launch, Workers::of(launch).index),
               threads_arena = arena_of(launch, threads_peer);

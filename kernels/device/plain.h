@@ -1,21 +1,26 @@
-// Moves between plain memory: all of the Simple protocol's data path.
+// The data path of the Simple protocol, like NCCL's `reduceCopy`: it loads a move's sources, reduces them, and stores
+// the result to each destination.
+//
+// All operands are *plain* memory, which has no flags among the data, so the interpreter has waited for them before.
+// The bulk goes in 16-byte lines with several loads in flight for each thread. Misaligned ends go in narrower words.
 
 // The threads that share one move.
 struct Team {
   u32 lane, lanes;
 };
 
-// Pinned, or what every copy in a loop derives from its team would be hoisted, and spill.
+// These are `pinned`. Otherwise the compiler would hoist the offsets that every copy derives from its team out of the
+// enclosing loop, and run out of registers.
 DEVICE Team whole_block() { return {pinned(thread_index()), pinned(block_threads())}; }
 DEVICE Team own_warp() { return {pinned(thread_index()) % WARP_LANES, WARP_LANES}; }
 
-// A move whose sources are not one batch takes them this many at a time. So does every sum of the
-// general module, whose totals leave no registers for more.
+// A move with more sources than can be loaded at once takes them in a loop, this many at a time. So does every sum of
+// the general module, whose totals leave no registers for more.
 constexpr u32 REPEATED_WIDTH = 4;
 // Operands are read in batches, so this many entries after a move's last must be readable.
 constexpr u32 OVERREAD_ENTRIES = BATCH_SOURCES;
 
-// A linked move, as its team sees it.
+// One chunk's copy or reduction, with its operands resolved to addresses: first the sources, then the destinations.
 struct Move {
   const Line* operands;
   u32 sources, destinations;
@@ -47,7 +52,7 @@ struct Move {
   }
 };
 
-// A line from any address, by way of the two aligned lines that it lies in.
+// Loads 16 bytes from a misaligned address, by loading the two aligned lines that they lie in and shifting.
 DEVICE Line load_shifted(u64 address) {
   const u64 aligned = address & -u64(sizeof(Line));
   const Line first = load_plain<Line>(aligned), second = load_plain<Line>(aligned + sizeof(Line));
@@ -104,7 +109,8 @@ DEVICE void move_words(const Move& move, Team team, u32 begin, u32 end) {
   }
 }
 
-// Takes what it can of `begin` to `end` in words of one narrow width, if the addresses allow it.
+// Moves as much of `begin` to `end` as is whole `Word`s, if all addresses are aligned for those. Returns where it
+// stopped.
 template <class Word> DEVICE u32 move_narrow(const Move& move, Team team, u32 address_bits, u32 begin, u32 end) {
   if constexpr (sizeof(Word) >= sizeof(Bits)) {
     end &= -u32(sizeof(Word));
@@ -119,13 +125,14 @@ template <class Word> DEVICE u32 move_narrow(const Move& move, Team team, u32 ad
 // The part of a move that goes in whole lines.
 struct Body {
   u32 begin, end;
-  // Whether its one source is off the lines.
+  // Whether the move has one source, which is aligned differently from the destinations and so needs `load_shifted`.
   bool shifted;
   // Has every bit that is set in some operand's address.
   u32 address_bits;
 };
 
-// A long move starts its lines where its destinations start a cache line, if they agree on that.
+// Finds the body of a move with misaligned operands. If the move is long and its destinations are misaligned alike, the
+// body starts where the first of them starts a cache line. Otherwise it is empty.
 DEVICE Body find_body(const Move& move, Team team) {
   constexpr u32 CACHE_LINE = 128;
   const u32 anchor = move.address(move.sources);

@@ -1,16 +1,17 @@
-// The ring: the one way in which bytes of any length are staged from one rank to another. Sends, uneven
-// shares, and the rows of an eager dispatch or combine all travel through it. executor/src/ring.rs is its
-// twin for the CPU and the proxy.
+// The ring buffer through which bytes of any length are staged from one rank to another, like the FIFO of an NCCL
+// connection. It has nothing to do with the ring algorithm. Sends, uneven all-to-alls, and the rows of an eager
+// dispatch or combine all travel through it. executor/src/ring.rs does the same for the CPU back end and the proxy.
 //
-// A ring starts empty in each *round*, which is a call or, for sends, a message. The sender posts a header
-// with the length, and cuts the bytes into numbered pieces. Piece n goes to slot n modulo the slots. In LL
-// and LL128 its flags are in the data, and in Simple a flag is released behind it. The receiver gives a
-// credit for each piece whose slot will be used again. One warp moves a piece, and any number share a ring.
+// A ring starts empty in each *round*, which is a call or, for sends, a message. The sender posts a header with the
+// length, and cuts the bytes into numbered *pieces*. Piece n goes to slot n modulo the number of slots. In LL and LL128
+// a piece has its flags among the data, and in Simple a flag is released after it. The receiver returns a *credit* for
+// each piece whose slot will be used again. One warp moves a piece, and any number of warps share a ring.
 
 // A header is made of words that each travel as an LL line, and so need no fence.
 DEVICE void post_word(u64 line, u64 value, u64 round) { store_line(line, Ll::pack({value, 0}, round)); }
 
-// False if it gave up. A word that is the address of a buffer `ACQUIRES` what its poster had released.
+// Waits for a word of a header. False if it gave up. If the word is the address of a buffer, the caller needs
+// `ACQUIRES` to see the buffer's contents.
 template <bool ACQUIRES> DEVICE bool await_word(const Watch& watch, u64 line, u64 round, u32 peer, u64& value) {
   for (Timeout timeout;;) {
     const Line seen = ACQUIRES ? Line{load_relaxed(line), load_acquire(line + 8)} : load_line(line);
@@ -20,11 +21,11 @@ template <bool ACQUIRES> DEVICE bool await_word(const Watch& watch, u64 line, u6
   }
 }
 
-// What a Simple flag or a credit holds. These words lie among the interpreter's progress words, and so must
-// stay below the values of later rounds.
+// The value of a Simple flag or a credit. The interpreter uses the same memory for its progress words and tests them
+// with >=, so a mark must be less than any value that a later round waits for.
 DEVICE u64 piece_mark(u64 round, u32 number) { return round << STEP_BITS | (number & ((1 << STEP_BITS) - 1)); }
 
-// For a whole warp. False if it gave up.
+// Waits for a Simple flag or a credit. All lanes of the warp call it. False if it gave up.
 template <bool IS_FLAG> DEVICE bool await_mark(const Watch& watch, u64 word, u64 mark, u32 peer) {
   for (Timeout timeout; warp_any((IS_FLAG ? load_acquire(word) : load_relaxed(word)) != mark);) {
     if (timeout.warp_is_exhausted(watch, IS_FLAG ? CAUSE_RECEIVE_STALLED : CAUSE_SEND_STALLED, peer)) return false;
@@ -34,11 +35,11 @@ template <bool IS_FLAG> DEVICE bool await_mark(const Watch& watch, u64 word, u64
 
 // Some bytes on their way through this rank, in one round.
 struct Flow {
-  // The caller's memory, at an end that is no ring.
+  // `buffer` is the user's memory, if the flow starts or ends on this rank.
   u64 buffer, bytes, round;
   // What to add to the rings' addresses in this round.
   u32 half;
-  // Each piece stands for two to the power of this many, in as many slots.
+  // Pieces and slots are 2^growth times their usual size, so the ring has that many times fewer slots.
   u32 growth;
   // The sender may choose to use fewer slots than a ring has.
   u32 most_slots;
@@ -77,9 +78,9 @@ struct Flow {
   }
 };
 
-// Moves every `step`th piece from `number` on, or only that one if the step is zero, which must then fit the
-// ring. They go from the `incoming` ring or the flow's buffer, to the `outgoing` ring or that buffer. For a whole
-// warp. False if it gave up.
+// Moves pieces `number`, `number + step` and so on, from the `incoming` ring or the flow's buffer to the `outgoing`
+// ring or that buffer. If `step` is zero it moves just the one piece and awaits no credit, so that piece's slot must
+// not have been used in this round. All lanes of the warp call it. False if it gave up.
 template <bool FROM_RING, bool TO_RING>
 DEVICE bool move_pieces(const Watch& watch, const RingEnd& incoming, const RingEnd& outgoing, const Pieces& pieces,
                         const Flow& flow, u32 number, u32 step, bool streams) {

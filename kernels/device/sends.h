@@ -1,10 +1,14 @@
-// Sends and receives, whose pattern no plan knows in advance. executor/src/cpu/sends.rs is its twin.
+// The kernel for a group of ncclSend and ncclRecv calls. No schedule knows their pattern in advance, so they do not go
+// through the interpreter. executor/src/cpu/sends.rs does the same on the CPU.
 //
-// A message is a flow of one hop, through a ring that the pair has to itself or through a window. Only its
-// two ranks take part, so its round is its number among the pair's messages. The receiver's teams say that
-// they are done with every message. That is also the credit for its half of the pair's memory, which the
-// message after next uses. Each queue of a group has teams of its own, so all make progress together. A team is
-// a block, or a single warp if the queues are too many for the launch's blocks.
+// A message goes through a ring that the pair of ranks has to itself (ring.h), or the receiver reads it from the
+// sender's buffer (window.h). Only those two ranks take part, so its round is its number among the pair's messages. The
+// receiver tells the sender when it is done with each message. Odd and even messages use different halves of the pair's
+// memory, so that is also the credit for the message after next.
+//
+// The messages to one peer, or from one peer, form a *queue* and run in order. Each queue has *teams* of its own, so
+// that no queue waits for another, which could deadlock. A team is a block, or a single warp if the group has more
+// queues than the launch has blocks.
 
 struct SendArguments {
   SendLaunch call;
@@ -45,7 +49,7 @@ struct Transfer {
   DEVICE const SendRing& shape() const { return call.rings[message.ring]; }
   DEVICE u32 warp() const { return number; }
   DEVICE u32 warps() const { return (call.flags & SENDS_BY_WARPS ? 1 : block_warps()) * message.teams; }
-  // The last warp is the least likely to have a piece, so it sees to the header.
+  // The last warp is the least likely to have a piece to move, so it handles the header.
   DEVICE bool leads() const { return warp() == warps() - 1; }
   DEVICE bool streams() const { return call.flags & LAUNCH_STREAMS; }
 
@@ -63,7 +67,7 @@ struct Transfer {
             MAX_RING_WORDS};
   }
 
-  // Zeroes the LL slots that this message leaves alone.
+  // Zeroes the LL slots that this message does not write, so that no old flag is left when the flags wrap around.
   DEVICE void wipe() const {
     const RingEnd& ll = call.rings[SEND_RING_LL].offsets;
     const u32 used = message.ring == SEND_RING_LL && !message.offer
@@ -76,7 +80,7 @@ struct Transfer {
 
   // False if it gave up.
   DEVICE bool send(bool has_failed) const {
-    // The warp's first packet is loaded while the round and the credit are.
+    // The warp's first packet is loaded before the wait for the credit, so that the two latencies overlap.
     const u32 piece_bytes = shape().pieces.bytes;
     const bool preloads = !message.offer && shape().offsets.protocol != RING_SIMPLE &&
                           warp() < shape().offsets.slot_count && u64(warp()) * piece_bytes < message.bytes;
@@ -98,7 +102,7 @@ struct Transfer {
     if (!leads() ||
         !warp_any(!await_done<false>(call.watch, message.local, MAX_QUEUE_TEAMS, round, message.peer, own_warp())))
       return true;
-    // The buffer goes back to the program, so a receiver that comes late must not find it on offer.
+    // The application gets its buffer back now, so the header is erased: a late receiver must not find the address.
     if (lane_index() == 0) store_line(header, {0, 0});
     return false;
   }
@@ -108,7 +112,8 @@ struct Transfer {
     const RingEnd incoming = ring(message.local, message.remote);
     const u64 header = incoming.header + flow().half;
     if (leads() && lane_index() == 0) store_relaxed(message.remote + STARTED_RECEIVES, round);
-    // A short message is never offered, so its data is polled while one warp checks the label.
+    // The *label* has the message's size, on which both ends must agree. A short message always comes through the ring,
+    // so only one warp checks the label while the others already poll for data.
     const bool may_be_offered = message.bytes > call.longest_staged;
     u64 word = 0;
     if (may_be_offered || leads()) {
@@ -128,8 +133,9 @@ struct Transfer {
   }
 };
 
-// The gate of a large group: it ends once any queue's partner has come. To wait for all of them could deadlock,
-// since one may come only after it has heard from another that this group serves.
+// The *gate* of a large group: a launch of one block that waits for a peer, so that the group's many blocks do not hold
+// the GPU while all peers are late. It ends as soon as any queue's peer has arrived. To wait for all could deadlock,
+// since one peer may arrive only after it has heard from another that this group serves.
 DEVICE void await_any_partner(const SendArguments& arguments) {
   static_assert(MAX_MESSAGES <= 128, "the gate has a thread for each");
   BLOCK_SHARED(volatile u32, is_open);
@@ -138,7 +144,7 @@ DEVICE void await_any_partner(const SendArguments& arguments) {
   await_earlier_launches();
   const auto tallied = TalliedCall::of_gate(call);
   if (own == 0) is_open = false;
-  // It adds nothing, and so needs no barrier.
+  // The gate's weight in the count is zero, so this needs no barrier before it.
   tallied.count();
   if (barrier_any(load_relaxed(call.watch.counters)) || own >= call.messages) return;
   const Message& message = arguments.messages[own];
@@ -175,14 +181,16 @@ DEVICE void move_messages(const SendArguments& arguments) {
   u32 index = first_of_queue(arguments, team.index);
   const Message& head = arguments.messages[index];
   const u32 member = team.index - head.first_team, warp = member + (team.is_warp ? 0 : warp_index() * head.teams);
-  // Each team has a copy of the count, since one could otherwise advance it before another has read it.
+  // Each team has its own copy of the queue's count of messages. With one copy, a fast team could advance it before a
+  // slow one has read it.
   const u64 counts = head.queue + sizeof(u64);
   await_earlier_launches();
   const auto tallied = TalliedCall::of_sends(call);
   if (member >= head.teams) return tallied.count();
   u64 round = head.queue ? load_plain<u64>(counts + member * 8) : 0;
   const u16 refusals = head.queue ? load_plain<u16>(head.queue) : 0;
-  // A rank that has failed stays silent. A branch on that here would delay the first loads of data.
+  // A rank that has failed sends nothing. That is tested later, since a branch here would delay the first loads of
+  // data.
   const bool has_failed = load_relaxed(call.watch.counters);
 #pragma unroll 1
   for (; index < call.messages && arguments.messages[index].first_team == head.first_team; index++) {
@@ -199,7 +207,7 @@ DEVICE void move_messages(const SendArguments& arguments) {
     if (message.kind == MESSAGE_RECEIVE && team.threads().lane == 0)
       say_done<false>(message.remote, member, message.teams, round, &message - &head);
   }
-  // The first team also keeps count for those that this launch lacks.
+  // The first team also advances the copies of the teams that this launch does not have, since a later one may.
 #pragma unroll
   for (u32 turn = 0; turn < MAX_QUEUE_TEAMS / WARP_LANES; turn++) {
     const u32 other = turn * WARP_LANES + lane_index();

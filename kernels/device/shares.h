@@ -1,5 +1,7 @@
-// Where the shares of an uneven all-to-all lie in the caller's buffers. Counts that are on the device are
-// checked here, before any byte moves.
+// Finds where the *shares* of an uneven all-to-all lie in the user's buffers. A share is what one rank sends to one
+// other. Its count and offset come from the host, or from device memory, so that an earlier kernel can compute them
+// without a synchronisation. The host cannot check those in device memory, so they are checked here before any byte
+// moves.
 
 struct FlowArguments {
   FlowLaunch call;
@@ -16,7 +18,7 @@ DEVICE u64 host_share(const FlowArguments& arguments, u32 peer, u64 HostShare::*
   return table ? load_plain<u64>(u64(&(table[peer].*field))) : arguments.shares[peer].*field;
 }
 
-// It does not check the count.
+// The bytes that the caller asks to send to `peer`, whether or not the input has that many.
 DEVICE u64 sent_bytes(const FlowArguments& arguments, u32 peer) {
   const FlowLaunch& call = arguments.call;
   return has_host_counts(call) ? host_share(arguments, peer, &HostShare::sent_bytes)
@@ -41,8 +43,9 @@ struct SentShare {
   u64 lanes_rows;
 };
 
-// For a whole warp, which has loaded the `counts` of the first ranks. False if any count is bad, since that
-// would shift the shares after it. A negative number is a very large one here.
+// Finds the share for `destination`. All lanes call it, with the `counts` of the first WARP_LANES ranks. False if any
+// rank's count is out of range, since that would shift the shares after it. Counts are read as unsigned, so a negative
+// one is out of range too.
 DEVICE bool find_sent_share(const FlowArguments& arguments, LaneCounts counts, u32 destination, SentShare& share) {
   const FlowLaunch& call = arguments.call;
   if (has_host_counts(call)) {
@@ -56,7 +59,7 @@ DEVICE bool find_sent_share(const FlowArguments& arguments, LaneCounts counts, u
   for (u32 first = 0;; counts = LaneCounts::load(call, first)) {
     if (destination - first < WARP_LANES)
       rows = read_lane(counts.count, destination - first), offset = read_lane(counts.offset, destination - first);
-    // A bad count adds nothing to the offsets, so that it takes the blame itself.
+    // A bad count is left out of the offsets, so that the error names that count and not a later share.
     is_bad |= counts.count > call.input_rows;
     const u64 counted = counts.count <= call.input_rows ? counts.count : 0;
     before += first + lane_index() < destination ? counted : 0;

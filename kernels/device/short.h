@@ -1,11 +1,15 @@
-// Short programs, which the host has linked into the launch's arguments.
+// The fast path for small LL and LL128 calls, which skips the interpreter.
 //
-// Between other kernels, a small call takes as long as one warp needs for its instructions. Here one
-// thread takes one line of every chunk through the whole program, with no page to load or decode.
-// Its messages lie where the interpreter's would, so a peer may run either.
+// A small call's latency is mostly the time that one warp takes for its instructions. So where a rank's program is
+// *short*, the host passes all of it as kernel arguments, and there is no page to load, link or decode. A short program
+// sends up to SHORT_MESSAGES chunks, makes one move of up to BATCH_SOURCES sources, and receives up to SHORT_MESSAGES
+// chunks. One-shot and two-shot all-reduces on eight GPUs have that shape.
+//
+// One thread takes one line of every chunk through the whole program. The messages lie where the interpreter would put
+// them, so ranks need not agree on which of the two they run.
 
-// One thread's line of every chunk, in buffers that are made of `Piece`s. With WHOLE, no chunk is cut
-// short, so all share one test of their length.
+// One thread's line of every chunk. `Piece` is the widest type for which the buffers are aligned. With WHOLE, all
+// chunks have the same length, so one bounds test serves them all.
 template <class Wire, class Piece, bool WHOLE> struct Thread {
   const Launch& launch;
   u32 chunk_bytes;
@@ -39,7 +43,8 @@ template <class Wire, class Piece, bool WHOLE> struct Thread {
     });
   }
 
-  // Sends `words(k)` to each of the first `count` slots. Unmasked stores follow each other more closely.
+  // Sends `words(k)` to each of the first `count` slots. A full set has its own code, since stores without a predicate
+  // are issued faster.
   template <class Words> DEVICE void send(const u64* slots, u32 count, Words words) const {
     const auto send_first = [&](u32 present) {
 #pragma unroll
@@ -59,7 +64,7 @@ template <class Wire, class Piece, bool WHOLE> struct Thread {
   template <u32 COUNT, class Words>
   DEVICE bool receive(Line (&lines)[COUNT], const Arrivals& from, Words otherwise) const {
     for (Timeout timeout;;) {
-      // Set anew after each look, so that they need no registers during it.
+      // The lines are set up again after each look at the timeout, so that they need no registers during it.
       const Line words = otherwise();
       bool late[COUNT];
 #pragma unroll
@@ -69,7 +74,8 @@ template <class Wire, class Piece, bool WHOLE> struct Thread {
       }
       u32 polls = 0;
       do {
-        // It adds nothing, but keeps the assembler from holding every address in registers that LL128 lacks.
+        // The added term is always zero. It keeps the compiler from holding every address in a register across the
+        // loop, for which LL128 has too few.
         const u64 base = Wire::WORDS == 1 ? shift : shift + (pinned(polls++) >> 31);
         Wire::gather();
 #pragma unroll
@@ -102,7 +108,7 @@ template <class Wire, class Piece, bool WHOLE> struct Thread {
 template <class Wire, class Thread>
 DEVICE bool move_short(const ShortPlan& plan, const Thread& thread, Arithmetic arithmetic, Line own) {
   Line terms[BATCH_SOURCES];
-  // LL128 has no registers to keep its own line in.
+  // LL128 loads the rank's own line again, since it has no registers in which to keep it.
   const auto own_line = [&] { return Wire::WORDS == 1 ? own : thread.load(plan.own, plan.own.bytes != 0); };
   if (!thread.receive(terms, plan.terms, own_line)) return false;
 #pragma unroll
@@ -139,13 +145,13 @@ template <class Wire, class Piece, bool WHOLE> DEVICE void run_short_in(const La
     if (works &= credits.await(launch)) send([&](u32) { return own; });
   } else {
     Line sent[SHORT_MESSAGES];
-    // One that does not exist reads the input's first chunk, which needs no mask.
+    // An unused entry of `sent` names the input's first chunk, so these loads need no predicate.
 #pragma unroll
     for (u32 k = 0; k < SHORT_MESSAGES; k++) sent[k] = loader.load(plan.sent[k], true);
     if (works &= credits.await(launch)) send([&](u32 k) { return sent[k]; });
   }
 
-  // The messages are under way, so this costs no time.
+  // The barrier that `advance` needs costs no time here, since the messages are still in flight.
   barrier();
   epoch.advance(launch);
   tallied.count();

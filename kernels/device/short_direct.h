@@ -1,6 +1,9 @@
-// Short programs of the direct form: one step on the ranks' own buffers, and a wait for the peers' ends.
-// They run on one host, where all ranks are peers. The host has linked all but the peers' addresses.
-// A peer may run the interpreter instead.
+// The fast path for small calls in the direct form, in which ranks read and write each other's buffers without staging.
+// Like short.h, it skips the interpreter by taking the whole program from the kernel's arguments.
+//
+// It serves programs of one step, followed by a wait until the peers are done with this rank's buffers. They run on one
+// host, where all ranks are peers. The host has resolved every operand, or *visit*, but for the address of the peer's
+// buffer, which comes in the handshake. A peer may run the same call in the interpreter.
 
 DEVICE void move_direct(const DirectPlan& plan, const Line* addresses, u32 begin, u32 end, Arithmetic arithmetic) {
 #pragma unroll 1
@@ -29,20 +32,22 @@ DEVICE void move_direct(const DirectPlan& plan, const Line* addresses, u32 begin
   }
 }
 
-// False if the interpreter has to run the call: a rank withholds its buffers, or one is off the lines.
+// False if the interpreter has to run the call, because some rank does not offer its buffers or has one that is not
+// aligned to 16 bytes.
 DEVICE bool run_direct(const Launch& launch, const DirectPlan& plan, BlockMemory& memory) {
   await_earlier_launches();
   const Epoch epoch = Epoch::load(launch);
   const auto tallied = TalliedCall::of_worker(launch);
   if (launch.flags & LAUNCH_ADMITS_NEXT) admit_next_launch();
 
-  // A thread finds each visit's address. All ranks must decide alike, so the next hear every offer.
+  // Each of the first VISITS threads resolves one operand. The threads after them each read one peer's header, even if
+  // no operand is on that peer, because all ranks must decide alike whether to fall back.
   const Visit visit = plan.visits[thread_index() % VISITS];
   const u32 peer = thread_index() < VISITS ? visit.peer : thread_index() - VISITS;
   const u32 slice = Workers::of(launch).index, column = slice * plan.tile_bytes, word_shift = slice * plan.word_bytes;
   const Entry signal = plan.signals[thread_index() % BATCH_SOURCES], wait = plan.waits[thread_index() % BATCH_SOURCES];
   const Arithmetic arithmetic = load_arithmetic(launch);
-  // After a gate that has given up, a peer's header may have come all the same.
+  // If the gate has timed out, the call has failed, even though the late peer's header may have arrived since.
   bool failed = launch.flags & LAUNCH_WORKERS_ONLY && load_relaxed(launch.watch.counters), declines = false;
   if (peer < launch.peer_count) {
     CallHeader heard = {};

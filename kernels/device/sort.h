@@ -1,10 +1,12 @@
-// Moves rows within one rank, for dispatch and combine. executor/src/cpu/sort.rs is its twin.
+// Rearranges rows within one rank, before or after a dispatch. executor/src/cpu/sort.rs does the same on the CPU.
 //
-// It is a stable counting sort, in which a row goes once to each *key* that its ids name. With ranks as the keys it
-// packs tokens for an uneven all-to-all, and with local experts it groups the received rows for a matrix product.
+// It is a stable counting sort, in which a row is copied once for each *key* that its expert ids name. With ranks as
+// the keys, it packs tokens for an uneven all-to-all. With local experts as the keys, it groups the received rows for a
+// grouped matrix product.
 //
-// Each worker moves one stretch of the rows, and counts all of them for itself. The ids are a small part of the
-// traffic, and that spares a barrier across the grid. Keys are taken SORT_KEYS at a time, so that a row's fit one word.
+// Each worker moves one stretch of the rows, but counts the keys of all rows for itself. The ids are a small part of
+// the traffic, and that saves a barrier across the grid. Keys are handled SORT_KEYS at a time, so that the set of a
+// row's keys fits one 64-bit word.
 
 constexpr u32 SORT_KEYS = 64, SORT_BATCH = 512;
 
@@ -145,7 +147,8 @@ DEVICE void place_rows(const SortLaunch& call, SortMemory& memory, SortBatch bat
   barrier();
 }
 
-// A grouped row has one weight: the sum of those of the choices that name its expert. The first of them stores it.
+// A grouped row has one weight: the sum of the weights of all choices that name its expert. Only the thread of the
+// first such choice stores it.
 DEVICE void store_row_weight(const SortLaunch& call, u64 source, u32 choice, u32 slot, u32 place) {
   float weight = 0;
 #pragma unroll 1

@@ -1,9 +1,13 @@
-// Counts and times calls, for MSCCL_RECORD. Only a module with RECORD has any of this, and
-// executor/src/cpu/tally.rs is its twin. The device does it because the host does not see replays of graphs.
+// Counts and times calls for MSCCL_RECORD. The device does it because the host does not see the replays of a graph.
+// Only a module with RECORD has any of this, and executor/src/cpu/tally.rs does the same on the CPU.
 //
-// Few calls are timed, and the others must wait for nothing. So a thread loads the call's number beside its
-// epoch, and looks at it only when it ends. Each routine calls `end` at its own exits: joining those in one place,
-// as a destructor would, makes the interpreters spill.
+// Each kind and size of call has a *tally* in device memory: a count, and TIMED_CALLS slots with a random sample of the
+// calls' times. Every block adds a weight to the count, and a call's weights add up to WHOLE_CALL. So the count's high
+// bits are the call's number for all of its blocks, whenever they read it.
+//
+// Few calls are timed, and the others must wait for nothing. So a thread loads the call's number together with its
+// epoch, and uses it only when it ends. Each routine calls `end` at each of its exits: joining those in one place, as a
+// destructor would, makes the interpreters spill registers.
 
 // Every thread makes one as soon as the earlier launches have ended.
 class TalliedCall {
@@ -27,7 +31,8 @@ class TalliedCall {
     }
   }
 
-  // A launch that is not recorded gets the counters, which it may read.
+  // For a launch that is not recorded, the offset is zero. That gives the communicator's counters, which are safe to
+  // read.
   DEVICE u64 tally() const { return watch.counters + (flags >> TALLY_BIT) * TALLY_ALIGNMENT; }
   DEVICE bool is_recorded() const { return RECORD && flags >> TALLY_BIT != 0; }
   // The last warp is the least likely to have work.
@@ -58,7 +63,8 @@ class TalliedCall {
   // Once in each block, after a barrier, so that all of its threads have loaded the number.
   DEVICE void count() const {
     if (!is_recorded() || !speaks_for_block()) return;
-    // The second term is zero. It keeps the assembler from first summing over the warp, which would delay the polls.
+    // The term that is added to the address is always zero, but the compiler cannot tell. If it saw a uniform address,
+    // it would first sum the weight over the warp, which would delay the other lanes' polls.
     add_relaxed(tally() + (thread_index() & u32(watch.counters) & 7), weight);
     if (!starts_call || !is_timed()) return;
     // A group of sends may have been started by its gate already.
@@ -67,14 +73,15 @@ class TalliedCall {
     store_relaxed(u64(&timing()->started_calls), u64(number) + 1);
   }
 
-  // For each thread that may be the last to end, since its store is the one that stays.
+  // Stores the time at which the call ended. Every thread that may be the last to finish calls it, and the last store
+  // stays.
   DEVICE void end() const {
     if (is_timed()) store_relaxed(u64(awaits_peers ? &timing()->heard : &timing()->ended), tagged(clock_ns()));
   }
 
   DEVICE void count_and_end() const { count(), end(); }
 
-  // For a whole block, in one of the call's blocks. `bytes_to(peer)` is what the call sends.
+  // Records how many bytes an uneven call sends to each peer. All threads of one of the call's blocks call it.
   template <class Bytes> DEVICE void keep_shares(u32 ranks, Bytes bytes_to) const {
     if (!is_recorded() || slot() >= CALLS_WITH_SHARES) return;
 #pragma unroll 1

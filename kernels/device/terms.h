@@ -1,9 +1,12 @@
-// The terms of a combine: a token's results, in the order in which its choices first name their ranks.
-// A sum within one rank has other keys in the place of ranks, such as its experts.
+// Finds what a combine has to add up for each token; combine.h and eager_combine.h do the adding.
+//
+// A token has one *term* for each rank that it was sent to: the address of that rank's result, and a weight. Terms are
+// added in the order in which the token's choices first name their ranks, so that the sum has the same bits in every
+// run. The same code sums within one rank, where other keys, such as local experts, take the place of ranks.
 
 // One rank's result for a token.
 struct Term {
-  // In that rank's results.
+  // The result's offset in bytes, within that rank's array of results.
   u64 offset;
   float weight;
   // NO_RANK for a choice that names no new rank.
@@ -12,11 +15,13 @@ struct Term {
 
 static_assert(MAX_TOP_K <= MAX_THREADS);
 struct CombineMemory {
-  // A batch has a term for each thread, and each token whole TERMS_AT_ONCE. One that is none has no address.
+  // Each thread finds one term of a batch. Every token's terms are padded to a multiple of TERMS_AT_ONCE, and an unused
+  // term has the address zero.
   alignas(16) u64 addresses[MAX_THREADS];
   alignas(16) float weights[MAX_THREADS];
   u64 results[MAX_DIRECT_RANKS];
-  // The sums have no registers to spare for the rest, and their loads would push a spilled one out of the cache.
+  // The rest is kept here because the summing loop has no registers left. A spill to local memory would be worse, since
+  // that loop's loads evict it from the cache.
   u64 done_words[MAX_DIRECT_RANKS], epoch;
   u32 first_token, tokens, end, warps;
 };
@@ -112,7 +117,8 @@ template <class With> DEVICE void with_result_type(const CombineLaunch& call, Wi
   else with(F32());
 }
 
-// This worker's share of so many `tokens`, up to `end`. It may have them in common with other workers.
+// Finds this worker's range of the `tokens`, whose end it gives in `end`. Where tokens are few, `call.parts` workers
+// share one range and divide its rows among their warps.
 DEVICE TermBatch first_batch(const CombineLaunch& call, u32 tokens, u32 group_tokens, u32& end) {
   const u32 worker = Workers::of(call.launch).index, group = divide(worker, call.by_parts),
             start = lesser(group * group_tokens, tokens);
@@ -122,7 +128,8 @@ DEVICE TermBatch first_batch(const CombineLaunch& call, u32 tokens, u32 group_to
 
 DEVICE bool is_weighted(const CombineLaunch& call) { return (call.weights | call.row_weights) != 0; }
 
-// Calls `sum(batch)` for each batch, from the one that `term` is of. False if the handle is bad.
+// Calls `sum(batch)` for each batch up to `end`. The caller has started the first batch, and `term` is this thread's
+// term in it. False if the handle is bad.
 template <class Results, class Sum>
 DEVICE bool each_batch(const CombineLaunch& call, CombineMemory& memory, TermBatch batch, u32 end, Term term,
                        Results results, Sum sum) {

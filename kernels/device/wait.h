@@ -1,15 +1,20 @@
-// Bounded waiting. Every wait for a peer or the host goes through a Timeout.
+// Timeouts and the reporting of faults. Every wait for a peer or for the host goes through a `Timeout`, so a dead or
+// mismatched peer gives an error that names it, and never a kernel that spins for ever.
+//
+// A wait that times out, is aborted, or finds that another wait has failed is said to *give up*. Functions that wait
+// return false then, and their callers leave the kernel.
 
-// Tells the host which call this is. It cannot know that by itself, since it does not see replays.
+// Tells the host which call is waiting or has failed. The host cannot know that by itself, since it does not see the
+// replays of a graph.
 DEVICE void note_call(const Watch& watch) {
   const u64 note = watch.report + sizeof(Report);
   store_line(note, {watch.call, watch.program});
   store_line(note + sizeof(Line), {load_relaxed(u64(&((const Counters*)watch.counters)->calls)), 1});
 }
 
-// Tells the host of the communicator's first fault, and makes every other wait give up. It returns only
-// once the program has the error, so that the stream's later work cannot take the output for a result.
-// `place` is a block of the program, above STEP_BITS of its step.
+// Tells the host of the communicator's first fault, and makes every other wait give up. It returns only once the
+// application has fetched the error, so that the stream's later work cannot take the output for a result. `place` has
+// the program's block in its high bits, and the step in its low STEP_BITS.
 DEVICE_COLD void report(const Watch& watch, u32 cause, u32 place, u32 peer, u64 detail = 0, u64 more_detail = 0) {
   if (!claim(watch.counters)) return;
   note_call(watch);
@@ -20,16 +25,20 @@ DEVICE_COLD void report(const Watch& watch, u32 cause, u32 place, u32 peer, u64 
   record->detail = detail;
   record->more_detail = more_detail;
   store_release((u64)&record->cause, cause);
-  // A host thread that asks for errors only briefly must either see the cause, or be seen to have left.
+  // A host thread that waits for the stream sets `released`, later clears it, and then reads `cause`. With this fence,
+  // either that thread sees the cause, or this one sees that `released` has been cleared.
   fence_system();
   while (!load_relaxed((u64)&record->released)) poll_again();
 }
 
+// Bounds one spin loop. A poll must stay cheap, so only every POLLS_PER_LOOK-th is followed by a *look* at the clock
+// and at the communicator's failure flag.
 class Timeout {
   static constexpr u32 POLLS_PER_LOOK = 1 << 10;
-  // The abort flag is across the bus, where thousands of warps must not queue.
+  // The abort flag is in host memory. Thousands of warps must not queue on PCIe for it, so it is read less often.
   static constexpr u32 MS_PER_HOST_LOOK = 8;
-  // Above the polls since the last look stands that look's period, which saves a register.
+  // The low bits count the polls since the last look. The high bits hold how many MS_PER_HOST_LOOK had passed at that
+  // look, which saves a register.
   u32 polls = 0;
   u32 since_ms = 0;
 
@@ -53,7 +62,8 @@ class Timeout {
     if (load_relaxed(watch.counters)) return true;
     const u32 now_ms = (clock_ns() >> 16) * 1074 >> 14 | 1;
     if (since_ms == 0) since_ms = now_ms;
-    // An absent peer is the likeliest reason for any stall, so that wait ends first.
+    // A peer that never made the call is the likeliest reason for any stall. The wait for its header therefore times
+    // out an eighth sooner, so that this is the cause which gets reported.
     const u32 limit_ms = u32(watch.timeout_ms) - (cause == CAUSE_ABSENT ? u32(watch.timeout_ms) / 8 : 0);
     bool aborted = false;
     const u32 last_period = polls - POLLS_PER_LOOK;
@@ -69,7 +79,7 @@ class Timeout {
   }
 };
 
-// Acquires what was released with a value of at least `target`. False if it gave up.
+// Waits until `word` is at least `target`, and acquires what was released with that value. False if it gave up.
 DEVICE bool await_progress(const Watch& watch, u64 word, u64 target, u32 cause, u32 place, u32 peer) {
   for (Timeout timeout; load_acquire(word) < target;) {
     if (timeout.exhausted(watch, cause, place, peer)) return false;
@@ -82,7 +92,7 @@ DEVICE void tell_mechanism(const Launch& launch, u32 word) {
   if (__builtin_expect(launch.flags & LAUNCH_TELLS, 0)) store_relaxed(launch.watch.report + RAN_OFFSET + 8 * word, 1);
 }
 
-// Holds one warp in eight back for up to 16 microseconds.
+// In a module with JITTER, delays one warp in eight for up to 16 microseconds, so that tests meet rare interleavings.
 DEVICE void jitter() {
   if (!JITTER) return;
   const u64 start = clock_ns();

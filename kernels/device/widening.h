@@ -1,6 +1,7 @@
-// Turns words of narrow floats into f32 and back, so that a sum of many can round once.
+// Converts packed f16, bf16 and fp8 elements to f32 and back. A step that adds many sources accumulates in f32, so that
+// its result is rounded once and not after every addition.
 
-// The elements of 32 bits. A 16-bit type has only the first two.
+// The elements of one 32-bit word: four of an fp8 type, or two of a 16-bit type.
 struct Floats {
   float at[4];
 };
@@ -35,7 +36,8 @@ template <class With> DEVICE auto with_element(u32 element, With with) {
   }
 }
 
-// Real calls, for the general module and for portable fp8, which would take a minute to compile inline.
+// These are not inlined. They serve the general module and fp8 without hardware conversions, which would take a minute
+// to compile inline.
 DEVICE_CALLED Floats widen_called(u32 element, u32 word) {
   if constexpr (!GENERAL) return widen_as<Element>(word);
   else return with_element(element, [=](auto type) { return widen_as<decltype(type)>(word); });

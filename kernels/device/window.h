@@ -1,16 +1,17 @@
-// The window: the one way in which a rank lets a peer touch its own buffers, outside the interpreter. Long
-// sends and shares, dispatch and combine differ only in the addresses.
+// The *window*: the protocol by which a rank lets a peer read or write one of the user's buffers, which saves the copy
+// through a ring. Long sends, long shares of an uneven all-to-all, dispatch and combine all use it.
 //
-//   1. Offer: the owner posts the buffer's address in a header, which also says that its earlier work has ended.
-//   2. Access: any number of the peer's warps or blocks read or write the buffer.
-//   3. Done: each of those stores to a word of its own at the owner, whose launch ends only when it has all.
+// 1. Offer: the owner posts the buffer's address in a header, which also says that its earlier work has ended.
+// 2. Access: any number of the peer's warps or blocks, the *accessors*, read or write the buffer.
+// 3. Done: each accessor stores to a word of its own at the owner. The owner's launch ends only when it has all of
+//    those words, so its stream cannot go on to use the buffer too soon.
 
 DEVICE void post_offer(u64 line, u64 address, u64 round) {
   release_earlier_launches();
   post_word(line, address, round);
 }
 
-// Every `step`th piece from `number` on, for a whole warp.
+// Copies pieces `number`, `number + step` and so on. All lanes of the warp call it.
 DEVICE void copy_pieces(u64 from, u64 to, u64 bytes, u32 number, u32 step, bool streams) {
 #pragma unroll 1
   for (u64 at = u64(number) * WINDOW_PIECE_BYTES; at < bytes; at += u64(step) * WINDOW_PIECE_BYTES) {
@@ -18,9 +19,9 @@ DEVICE void copy_pieces(u64 from, u64 to, u64 bytes, u32 number, u32 step, bool 
   }
 }
 
-// Comes after a barrier of the accessor's threads. Each word also tells how many `accessors` there are, which
-// the owner cannot know, and how many `earlier_rounds` their launch has served. One that `HAS_WRITTEN` must release
-// that.
+// Tells the owner that this accessor is done, after a barrier of the accessor's threads. The word also says how many
+// `accessors` there are, which the owner cannot know, and how many `earlier_rounds` the same launch has served. An
+// accessor that `HAS_WRITTEN` to the buffer releases its writes.
 template <bool HAS_WRITTEN>
 DEVICE void say_done(u64 words, u32 accessor, u32 accessors, u64 round, u32 earlier_rounds = 0) {
   const u64 mark = piece_mark(round, earlier_rounds << ACCESSOR_BITS | accessors);
@@ -28,7 +29,8 @@ DEVICE void say_done(u64 words, u32 accessor, u32 accessors, u64 round, u32 earl
   else store_relaxed(words + accessor * 8, mark);
 }
 
-// Waits for this thread's share of the words, from `round` or a later one. False if it gave up.
+// Waits until the accessors are done with `round` or a later one. The team's threads divide the words among them, so
+// the caller must combine their answers. False if it gave up.
 template <bool WAS_WRITTEN>
 DEVICE bool await_done(const Watch& watch, u64 words, u32 most_accessors, u64 round, u32 peer, Team team) {
   Timeout timeout;

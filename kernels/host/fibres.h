@@ -1,7 +1,7 @@
-// Fibres: stacks, and a switch between them.
+// Fibres for the emulator in scheduler.h: a small stack for each GPU thread, and a switch between them.
 //
-// An emulated launch switches at every barrier and poll of every lane. `swapcontext` would make a
-// system call each time, to save a signal mask that no lane changes.
+// An emulated launch switches at every barrier and poll of every lane. `swapcontext` would make a system call each
+// time, to save a signal mask that no lane changes.
 
 #include <pthread.h>
 #include <sys/mman.h>

@@ -1,4 +1,5 @@
-// The device vocabulary on a host, so that tests run the kernel's own logic without a GPU.
+// The platform layer for a CPU. It defines the primitives of device/cuda.h on top of the emulator in scheduler.h, so
+// that tests run the kernel's own source without a GPU.
 
 // Whoever loads the module may name a function here, which is told the address and the size of each access.
 void (*shim_check_access)(u64 address, u64 bytes);

@@ -1,7 +1,9 @@
-//! The device source of the interpreter, and the records that it shares with the host.
+//! The GPU kernels as source text, and the records that host and device share.
 //!
-//! One source serves CUDA, HIP and, behind a shim, a host C++ compiler. It includes no
-//! header, so a run-time compiler needs no toolkit beside it.
+//! The kernels are compiled at run time, by NVRTC or hipRTC, for the GPU that is there and for one type and
+//! reduction op. So building this project needs no GPU toolkit. One source, in `device/`, serves CUDA, HIP
+//! and, behind the shim in `host/`, a CPU emulator for tests. It includes no header, so the run-time compiler
+//! needs no toolkit beside it either. To read it, start with `device/interpreter.h` and `device/handshake.h`.
 
 #![deny(clippy::print_stdout, clippy::print_stderr, clippy::exit)]
 
