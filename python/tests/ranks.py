@@ -45,8 +45,10 @@ class Ranks:
         self.processes = []
 
     def start(self):
-        # The ranks are forks of one process, so that PyTorch is imported once.
-        context = multiprocessing.get_context("forkserver")
+        # The ranks are forks of one process, so that PyTorch is imported once. But those imports
+        # start CUDA where there is a GPU, and a fork could not use it then.
+        has_gpu = importlib.import_module("torch").cuda.is_available()
+        context = multiprocessing.get_context("spawn" if has_gpu else "forkserver")
         context.set_forkserver_preload(PRELOADED)
         self.folder = tempfile.TemporaryDirectory()
         self.pipes, theirs = zip(*(context.Pipe() for _ in range(RANKS)), strict=True)
