@@ -37,6 +37,8 @@ pub(super) struct World {
     /// Runs of equally many consecutive ranks, within which nothing crosses the network.
     pub nodes: usize,
     pub device: Device,
+    /// Whether another rank is a thread of this process on the same device.
+    pub shares_context: bool,
     pub options: Options,
     pub interrupt: Interrupt,
     pub selector: Selector,

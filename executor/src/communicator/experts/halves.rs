@@ -4,6 +4,7 @@
 //! stream wait for it. A call takes few multiprocessors, so the two streams run side by side. Both halves
 //! are only events, which a capture turns into the edges of its graph.
 
+use crate::communicator::Communicator;
 use crate::communicator::group::Item;
 use crate::communicator::launcher::Work;
 use crate::{Address, Device, Error, OwnedStream, Result, Stream};
@@ -12,18 +13,28 @@ use msccl_devices::{DeviceInternals, Event};
 use rustc_hash::FxHashMap;
 use std::sync::{Arc, Mutex};
 
-#[derive(Default)]
 pub(in crate::communicator) struct Halves(Mutex<State>);
 
-#[derive(Default)]
 struct State {
-    /// Made at the first use, since each stream takes one of the GPU's few hardware queues.
+    /// Made only when it is needed, since each stream takes one of the GPU's few hardware queues.
     stream: Option<OwnedStream>,
     /// The end of each call that has not been waited for, by its handle. The CPU has no events.
     started: FxHashMap<Address, Option<Arc<Event>>>,
 }
 
 impl Halves {
+    /// NVIDIA's driver may queue the first kernels of two new streams one behind the other. Ranks that are threads
+    /// on one GPU would then wait for each other until the timeout, so their streams first run an empty kernel.
+    pub fn new(comm: &Communicator) -> Result<Halves> {
+        let (device, mut stream) = (&comm.world.device, None);
+        if comm.world.shares_context {
+            let own = stream.insert(device.create_stream()?);
+            comm.enqueue_empty_kernel(own.stream())?;
+            own.synchronize()?;
+        }
+        Ok(Halves(Mutex::new(State { stream, started: FxHashMap::default() })))
+    }
+
     /// Puts `works` beside the later work of `stream`, and after its earlier work.
     pub fn start(
         &self,

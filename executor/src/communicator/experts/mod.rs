@@ -150,7 +150,7 @@ impl Communicator {
             loaded,
             workspace,
             eager,
-            halves: Halves::default(),
+            halves: Halves::new(self)?,
         })))
     }
 

@@ -202,10 +202,10 @@ fn build(mut bootstrap: Bootstrap, device: &Device, options: &Options) -> Result
     let fabric = budget.map_or(fabric, |it| fabric.with_budget(it));
 
     let equip = || {
+        let shares_context = (0..ranks)
+            .any(|peer| peer != rank && job.is_local(peer) && cards[peer].device == own.device);
         // Threads that share a GPU make their calls in no order, and one's call may have to start before another's next.
-        let shares_gpu =
-            |peer| peer != rank && job.is_local(peer) && cards[peer].device == own.device;
-        if options.orders_launches && !(0..ranks).any(shares_gpu) {
+        if options.orders_launches && !shares_context {
             launcher.order_starts()?;
         }
         let is_first_on_host = hosts.first_with(rank) == rank;
@@ -218,6 +218,7 @@ fn build(mut bootstrap: Bootstrap, device: &Device, options: &Options) -> Result
             ranks,
             nodes: fabric.nodes,
             device: device.clone(),
+            shares_context,
             options: options.clone(),
             interrupt: interrupt.clone(),
             selector: selector(options, fabric, topology, &paths).map_err(Error::usage)?,
