@@ -194,6 +194,21 @@ def test_combine_can_apply_the_weights_while_a_rank_is_idle(rank, device):
     check(rank, device, with_gradients(layer), reference=lambda *it: dense(*it, RANKS - 1), local=1)
 
 
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@on_ranks()
+def test_narrow_rows_have_gradients_while_ranks_are_idle(rank, device, dtype):
+    dtype = getattr(torch, dtype)
+    dispatcher = dispatcher_on(device, kind=GroupedDispatcher, dtype=dtype)
+    # The products of these values and their gradients are past the range of float16.
+    tokens = torch.full((1, HIDDEN), 512.0, dtype=dtype, device=device, requires_grad=True)
+    weights = torch.tensor([[0.5, 0.25, 2]], device=device, requires_grad=True)
+    arrived = dispatcher.dispatch(tokens, torch.tensor([[1, 0, -1]], device=device), weights)
+    results, factors = (it.detach() if rank else it for it in (arrived.tokens, arrived.weights))
+    dispatcher.combine(results, arrived.handle, factors).backward(tokens.detach())
+    assert tokens.grad.tolist() == [[384] * HIDDEN]
+    assert weights.grad.tolist() == [[HIDDEN * 512**2, HIDDEN * 512**2, 0]]
+
+
 @on_ranks()
 def test_torch_compile_takes_the_whole_layer(rank, device):
     dispatcher = dispatcher_on(device)

@@ -141,7 +141,15 @@ class _AnyDispatcher(Generic[_T]):
         native = channel.meet(lambda: _native.Dispatcher(channel.communicator, config))
         zeroes = shape.get("zero_unused", True) if has_unused_rows else None
         exchange = _operators.Exchange(
-            native, channel, backend.size(), experts, top_k, id_dtype, zeroes, alignment is not None
+            native,
+            channel,
+            backend.size(),
+            experts,
+            top_k,
+            id_dtype,
+            zeroes,
+            is_grouped=alignment is not None,
+            is_padded=alignment not in (None, 1),
         )
         channel.dependants.append(exchange)
         self.capacity, self.slots_per_rank = native.capacity, native.slots_per_rank

@@ -4,7 +4,7 @@ An operator takes only tensors and plain values, so it finds its dispatcher by a
 """
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -33,6 +33,7 @@ class Exchange:
     # `None` where every row is in use.
     zeroes_unused_rows: bool | None
     is_grouped: bool
+    is_padded: bool
     # That of the latest operator that only started its call. An operator can return only tensors.
     started: Work = DONE
 
@@ -50,16 +51,18 @@ def _find(name: str) -> Exchange:
     return exchange
 
 
+def _fits(size: int, wanted: int | None) -> bool:
+    return wanted is None or size == wanted
+
+
 def _check(
     name: str, tensor: Tensor | None, shape: list[int | None], dtype: torch.dtype | None = None
 ) -> None:
     """A size of `None` in `shape` may be any."""
     if tensor is None:
         return
-    if tensor.dim() != len(shape) or any(
-        wanted is not None and size != wanted
-        for size, wanted in zip(tensor.shape, shape, strict=True)
-    ):
+    sizes = tensor.shape
+    if len(sizes) != len(shape) or not all(map(_fits, sizes, shape)):
         wanted = ", ".join("any" if it is None else str(it) for it in shape)
         raise ValueError(f"the {name} must have the shape [{wanted}], not {list(tensor.shape)}")
     if dtype is not None and tensor.dtype != dtype:
@@ -95,7 +98,7 @@ def _check_routing(exchange: Exchange, ids: Tensor, slots: Tensor | None) -> Non
 
 
 def _new_routes(exchange: Exchange, like: Tensor) -> Tensor:
-    return like.new_zeros(-(-exchange.native.handle_bytes // 8), dtype=torch.int64)
+    return like.new_empty(-(-exchange.native.handle_bytes // 8), dtype=torch.int64)
 
 
 def _allocate_received(
@@ -135,6 +138,37 @@ def _allocate_received(
     )
 
 
+def _row_bytes(rows: Tensor | None) -> int:
+    return 0 if rows is None else rows.shape[1] * rows.element_size()
+
+
+def _add_dispatch(
+    exchange: Exchange,
+    call: Call,
+    sent: tuple[Tensor | None, Tensor | None, Tensor, Tensor | None],
+    slots: Tensor | None,
+    outputs: Sequence[Tensor | None],
+) -> None:
+    """`outputs` are as `Received` up to the routes, with `None` for those that are not wanted."""
+    tokens, scales, ids, weights = sent
+    *arrays, counts, offsets, routes = (0 if it is None else it.data_ptr() for it in outputs)
+    rows = outputs[0] if exchange.is_grouped else None
+    described = SimpleNamespace(
+        sent=[_address(call, it) for it in sent],
+        tokens=ids.shape[0],
+        row_bytes=_row_bytes(tokens),
+        scale_bytes=_row_bytes(scales),
+        has_weights=weights is not None,
+        slots=None if slots is None else _address(call, slots),
+        received=arrays,
+        grouped_rows=None if rows is None else rows.shape[0],
+        counts=counts,
+        offsets=None if rows is None else offsets,
+        handle=routes,
+    )
+    call.operations.append(exchange.native.dispatch(described))
+
+
 @torch.library.custom_op("msccl::dispatch", mutates_args=())
 def dispatch(
     tokens: Tensor,
@@ -149,21 +183,7 @@ def dispatch(
     exchange = _find(dispatcher)
     with _refusable(exchange.channel) as call:
         received = _allocate_received(tokens, scales, ids, weights, slots, rows, dispatcher)
-        *arrays, counts, offsets, routes, _ = (it.data_ptr() for it in received)
-        described = SimpleNamespace(
-            sent=[_address(call, it) for it in (tokens, scales, ids, weights)],
-            tokens=len(ids),
-            row_bytes=tokens.shape[1] * tokens.element_size(),
-            scale_bytes=received[1].shape[1] * received[1].element_size(),
-            has_weights=weights is not None,
-            slots=None if slots is None else _address(call, slots),
-            received=arrays,
-            grouped_rows=rows if exchange.is_grouped else None,
-            counts=counts,
-            offsets=offsets if exchange.is_grouped else None,
-            handle=routes,
-        )
-    call.operations.append(exchange.native.dispatch(described))
+        _add_dispatch(exchange, call, (tokens, scales, ids, weights), slots, received[:-1])
     _submit(exchange, call, list(received), only_starts)
     return received
 
@@ -174,20 +194,8 @@ def count_rows(ids: Tensor, slots: Tensor | None, dispatcher: str) -> Tensor:
     exchange = _find(dispatcher)
     with _refusable(exchange.channel) as call:
         counts, routes = _allocate_counts(ids, slots, dispatcher), _new_routes(exchange, ids)
-        described = SimpleNamespace(
-            sent=[0, 0, _address(call, ids), 0],
-            tokens=len(ids),
-            row_bytes=0,
-            scale_bytes=0,
-            has_weights=False,
-            slots=None if slots is None else _address(call, slots),
-            received=[0, 0, 0, 0],
-            grouped_rows=None,
-            counts=counts.data_ptr(),
-            offsets=None,
-            handle=routes.data_ptr(),
-        )
-    call.operations.append(exchange.native.dispatch(described))
+        outputs = None, None, None, None, counts, None, routes
+        _add_dispatch(exchange, call, (None, None, ids, None), slots, outputs)
     _submit(exchange, call, [counts, routes], False)
     return counts
 
@@ -242,10 +250,10 @@ def combine(
     with _refusable(exchange.channel) as call:
         output = _allocate_combined(results, weights, ids, slots, routes, link, dispatcher)
         operation = exchange.native.combine(
-            (_address(call, results), len(results) if exchange.is_grouped else None),
+            (_address(call, results), results.shape[0] if exchange.is_grouped else None),
             None if weights is None else _address(call, weights),
             output.data_ptr(),
-            (len(ids), results.shape[1]),
+            (ids.shape[0], results.shape[1]),
             DATA_TYPES[results.dtype],
             _address(call, routes),
         )
@@ -257,11 +265,14 @@ def combine(
 class _Context(Protocol):
     dispatcher: str
     rows: int
+    rows_shape: torch.Size
+    rows_dtype: torch.dtype
     saved_tensors: tuple[Tensor, ...]
     needs_input_grad: tuple[bool, ...]
 
     def save_for_backward(self, *tensors: Tensor | None) -> None: ...
     def mark_non_differentiable(self, *tensors: Tensor) -> None: ...
+    def set_materialize_grads(self, value: bool) -> None: ...
 
 
 def _save_dispatch(
@@ -270,20 +281,30 @@ def _save_dispatch(
     output: Received,
 ) -> None:
     _, _, ids, _, slots, _, ctx.dispatcher, _ = inputs
-    _, scales, local_ids, _, _, _, routes, _ = output
+    rows, scales, local_ids, _, _, _, routes, _ = output
+    ctx.rows_shape, ctx.rows_dtype = rows.shape, rows.dtype
     ctx.mark_non_differentiable(scales)
+    # Autograd would otherwise fill a tensor of zeros for each output, the integer ones included.
+    ctx.set_materialize_grads(False)
     ctx.save_for_backward(ids, slots, local_ids, routes)
 
 
-def _dispatch_backward(ctx: _Context, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+def _dispatch_backward(ctx: _Context, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+    """A rank that did not read what arrived has no gradient for it, and sends zeros."""
     ids, slots, local_ids, routes = ctx.saved_tensors
+    of_rows, _, _, of_row_weights, *_ = gradients
     of_tokens = of_weights = None
     if ctx.needs_input_grad[0]:
-        of_tokens = combine(gradients[0], None, ids, slots, routes, None, ctx.dispatcher)
+        if of_rows is None:
+            of_rows = ids.new_zeros(ctx.rows_shape, dtype=ctx.rows_dtype)
+        of_tokens = combine(of_rows, None, ids, slots, routes, None, ctx.dispatcher)
     if ctx.needs_input_grad[3]:
-        # A grouped row has one weight, whose gradient belongs to each choice that the row is for.
-        by_choice = gradients[3] if gradients[3].dim() == 2 else gradients[3].unsqueeze(1)
-        own = by_choice.where(local_ids >= 0, 0)
+        if of_row_weights is None:
+            own = torch.zeros_like(local_ids, dtype=torch.float32)
+        else:
+            # A grouped row has one weight, whose gradient belongs to each choice that it is for.
+            by_choice = of_row_weights if of_row_weights.dim() == 2 else of_row_weights.unsqueeze(1)
+            own = by_choice.where(local_ids >= 0, 0)
         of_weights = combine(own, None, ids, slots, routes, None, ctx.dispatcher)
     return of_tokens, None, None, of_weights, None, None, None, None
 
@@ -306,19 +327,25 @@ def _combine_backward(ctx: _Context, gradient: Tensor) -> tuple[Tensor | None, .
     of_results, _, local_ids, local_weights, *_ = dispatch(
         gradient, None, ids, sent_weights, slots, ctx.rows, ctx.dispatcher
     )
-    is_local, of_weights = local_ids >= 0, None
+    of_weights = None
     if ctx.needs_input_grad[1]:
-        products = (of_results.float() * results).sum(1, keepdim=True)
-        if exchange.is_grouped:
-            of_weights = products.where(is_local.any(1, keepdim=True), 0).squeeze(1)
-        else:
-            own = products.where(is_local, 0)
+        # Rows in float32 would double the traffic to memory. Only float16 lacks the range.
+        factor = results.float() if results.dtype == torch.float16 else results
+        products = (of_results * factor).sum(1, dtype=torch.float32)
+        if not exchange.is_grouped:
+            own = products.unsqueeze(1).where(local_ids >= 0, 0)
             of_weights = combine(own, None, ids, slots, routes, None, ctx.dispatcher)
+        elif exchange.zeroes_unused_rows is None and not exchange.is_padded:
+            of_weights = products
+        else:
+            of_weights = products.where((local_ids >= 0).any(1), 0)
     if weights is not None:
         factors = weights if exchange.is_grouped else local_weights.sum(1)
-        of_results = (of_results * factors.unsqueeze(1)).to(gradient.dtype)
+        # In place, the product is rounded as it is stored. A second derivative needs the old rows.
+        of_results = of_results.clone() if torch.is_grad_enabled() else of_results
+        of_results.mul_(factors.unsqueeze(1))
     if exchange.zeroes_unused_rows is False:
-        of_results = of_results.where(is_local.any(1, keepdim=True), 0)
+        of_results = of_results.where((local_ids >= 0).any(1, keepdim=True), 0)
     of_link = link if link is None else torch.zeros_like(link)
     return of_results, of_weights, None, None, None, of_link, None, None
 

@@ -52,7 +52,9 @@ class TokenDispatcher(MoETokenDispatcher):
     ) -> tuple[Tensor, Tensor]:
         """Turns a flag and a weight for every expert into those of the chosen ones."""
         self._shape = tokens.shape
-        is_chosen, ids = routing_map.to(probs.dtype).topk(self.config.moe_router_topk, sorted=False)
+        # `topk` takes no booleans, and a view of them as bytes needs no kernel.
+        flags = routing_map.bool().view(torch.uint8)
+        is_chosen, ids = flags.topk(self.config.moe_router_topk, sorted=False)
         weights = probs.gather(1, ids)
         if self.tp_size > 1:
             # Each rank that has a part of an expert gets the token, and the combine adds the parts.
@@ -61,7 +63,7 @@ class TokenDispatcher(MoETokenDispatcher):
             ids = torch.cat([first + it * self._local_experts for it in range(self.tp_size)], 1)
             is_chosen, weights = (it.repeat(1, self.tp_size) for it in (is_chosen, weights))
         # A token that was dropped has fewer experts.
-        self._ids = ids.where(is_chosen != 0, -1)
+        self._ids = ids.where(is_chosen.view(torch.bool), -1)
         return tokens.reshape(-1, tokens.shape[-1]), weights
 
     def token_dispatch(self, tokens: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:

@@ -6,6 +6,7 @@ import torch_remat as remat
 from torch import Tensor
 from torchtitan.models.common.moe.token_dispatcher import (
     BaseEPTokenDispatcher,
+    LocalDispatchMetadata,
     LocalTokenDispatcher,
 )
 
@@ -31,13 +32,14 @@ class TokenDispatcher(BaseEPTokenDispatcher):
         self, tokens: Tensor, scores: Tensor, ids: Tensor, own_counts: Tensor
     ) -> tuple[Tensor, Tensor, object]:
         """Gives the rows by expert, each local expert's count, and what `combine` needs."""
-        if self.ep_mesh is None:
+        # Each read of this property slices torchtitan's mesh anew, so there is only one.
+        if (mesh := self.ep_mesh) is None:
             rows, counts, routing = LocalTokenDispatcher.dispatch(
                 self, tokens, scores, ids, own_counts
             )
             return rows, counts, routing
         dispatcher = dispatcher_for(
-            self.ep_mesh.get_group(),
+            mesh.get_group(),
             tokens,
             experts=self.num_experts,
             top_k=self.top_k,
@@ -58,8 +60,10 @@ class TokenDispatcher(BaseEPTokenDispatcher):
         remat.recompute_needs_tensor(counts)
         return rows, counts, (dispatcher, *routing)
 
-    def combine(self, results: Tensor, routing: Routing, tokens: Tensor) -> Tensor:
-        if self.ep_mesh is None:
+    def combine(
+        self, results: Tensor, routing: Routing | LocalDispatchMetadata, tokens: Tensor
+    ) -> Tensor:
+        if isinstance(routing, LocalDispatchMetadata):
             output: Tensor = LocalTokenDispatcher.combine(self, results, routing, tokens)
             return output
         dispatcher, *tensors = routing
