@@ -22,11 +22,14 @@ def with_listed_splits(
 @contextlib.contextmanager
 def on_bare_pytorch(device):
     """Lets Megatron's layer run without Transformer Engine, and without a GPU if there is none."""
-    from megatron.core.transformer.moe import moe_utils
+    from megatron.core.transformer.moe import moe_utils, token_dispatcher
 
     with contextlib.ExitStack() as changes:
         # Release 0.16 reads this name, and defines it only if Transformer Engine is there.
         changes.enter_context(mock.patch.object(moe_utils, "te_general_gemm", None, create=True))
+        # The class keeps its first stream, which may be the mock of an earlier test on the CPU.
+        stock = token_dispatcher.MoEAlltoAllTokenDispatcher
+        changes.enter_context(mock.patch.object(stock, "cuda_dtoh_stream", None))
         if device.type == "cpu":
             # The router moves itself to the current GPU, and counts are read on a stream.
             streams = {name: mock.MagicMock() for name in ("Stream", "stream", "current_stream")}

@@ -52,7 +52,9 @@ def step(layer, rank, device, forward=None):
     tokens, slope = torch.randn(2, TOKENS, HIDDEN, generator=dice).to(device)
     layer.zero_grad()
     output = (forward or layer)(tokens.requires_grad_())
-    output.backward(slope)
+    # torchtitan's trainer does the same, since remat needs meshes that only this thread knows.
+    with torch.autograd.set_multithreading_enabled(False):
+        output.backward(slope)
     return output, tokens.grad, [it.grad for it in layer.parameters()]
 
 
