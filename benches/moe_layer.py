@@ -189,7 +189,7 @@ def megatron(job: Job, tokens: int) -> Iterator[Layer]:
             layer,
             forward=lambda it: layer(it.unsqueeze(1))[0].squeeze(1),
             route=lambda it: layer.router(it.unsqueeze(1))[0],
-            use_ours=lambda: use_msccl(layer, max_tokens=tokens),
+            use_ours=lambda: use_msccl(layer, max_tokens=tokens, crossing=args.crossing),
             without_experts=lambda: mock.patch.object(layer.experts, "forward", identity),
         )
 
@@ -225,7 +225,9 @@ def torchtitan(job: Job, tokens: int) -> Iterator[Layer]:
     experts = layer.to(job.device).routed_experts
 
     def use_ours() -> None:
-        ours = TokenDispatcher.Config(num_max_tokens_per_rank=tokens, **shape)
+        ours = TokenDispatcher.Config(
+            num_max_tokens_per_rank=tokens, crossing=args.crossing, **shape
+        )
         experts.token_dispatcher = ours.build()
 
     def identity(rows: Tensor, offsets: Tensor) -> Tensor:
@@ -315,6 +317,7 @@ def compare_layouts(job: Job, tokens: int) -> None:
         "max_tokens": tokens,
         "dtype": DTYPE,
         "device": job.device,
+        "crossing": args.crossing,
         "zero_unused": False,
     }
     by_sender = Dispatcher(**shape)
@@ -394,7 +397,7 @@ def start(args: argparse.Namespace) -> Job:
         f"PyTorch {torch.__version__}, {ranks} ranks on {args.hosts} host(s), "
         f"{torch.cuda.get_device_name() if gpus else 'CPU'}, hidden size {args.hidden}, "
         f"{args.top_k} of {args.experts} experts of width {args.expert_hidden}, "
-        f"NCCL_MAX_CTAS={os.environ.get('NCCL_MAX_CTAS', '')}"
+        f"{args.crossing}, NCCL_MAX_CTAS={os.environ.get('NCCL_MAX_CTAS', '')}"
     )
     return Job(args, device, side)
 
@@ -410,6 +413,7 @@ def main() -> None:
     parser.add_argument("--top-k", type=int, default=8)
     parser.add_argument("--expert-hidden", type=int, default=128)
     parser.add_argument("--hosts", type=int, default=1, help="that the processes pose as")
+    parser.add_argument("--crossing", default="once_per_host", help="between those hosts")
     parser.add_argument("--seconds", type=float, default=0.4, help="for a figure's rounds")
     parser.add_argument("--timeout", type=float, default=120, help="in seconds, for a peer")
     args = parser.parse_args()

@@ -134,3 +134,6 @@ def test_what_the_adapter_lacks_is_refused(rank, device):
         )
         with pytest.raises(ValueError, match="needs moe_pad_expert_input_to_capacity=False"):
             use_msccl(layer, max_tokens=TOKENS)
+        use_msccl(layer := layer_on(device), max_tokens=TOKENS, crossing="twice")
+        with pytest.raises(ValueError, match="crossing is once_per_host"):
+            step(layer, rank, device)

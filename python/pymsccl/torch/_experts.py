@@ -17,6 +17,7 @@ from ._work import DONE, Work
 
 _T = TypeVar("_T")
 _SERIALS = count()
+Crossing = Literal["once_per_host", "summed_per_host", "once_per_rank"]
 
 
 class Handle(NamedTuple):
@@ -96,7 +97,7 @@ class Shape(TypedDict, total=False):
     id_dtype: torch.dtype
     zero_unused: bool
     slots_per_rank: int | None
-    crossing: Literal["once_per_host", "summed_per_host", "once_per_rank"]
+    crossing: Crossing
 
 
 class _AnyDispatcher(Generic[_T]):

@@ -5,7 +5,7 @@ import weakref
 import torch.distributed as dist
 from torch import Tensor
 
-from ._experts import GroupedDispatcher
+from ._experts import Crossing, GroupedDispatcher
 
 _DISPATCHERS: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[object, GroupedDispatcher]]
 _DISPATCHERS = weakref.WeakKeyDictionary()
@@ -18,6 +18,7 @@ def dispatcher_for(
     experts: int,
     top_k: int,
     max_tokens: int,
+    crossing: Crossing,
     alignment: int = 1,
 ) -> GroupedDispatcher:
     """The group's dispatcher for such tokens, which all ranks make at their first such call.
@@ -25,7 +26,8 @@ def dispatcher_for(
     Layers of one shape share it, since its workspace is larger than a layer's activations.
     """
     known = _DISPATCHERS.setdefault(group, {})
-    key = experts, top_k, max_tokens, alignment, tokens.shape[1], tokens.dtype, tokens.device
+    rows = tokens.shape[1], tokens.dtype, tokens.device
+    key = experts, top_k, max_tokens, crossing, alignment, rows
     if key not in known:
         known[key] = GroupedDispatcher(
             group,
@@ -36,5 +38,6 @@ def dispatcher_for(
             max_tokens=max_tokens,
             dtype=tokens.dtype,
             device=tokens.device,
+            crossing=crossing,
         )
     return known[key]

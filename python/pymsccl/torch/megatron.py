@@ -7,7 +7,7 @@ from megatron.core.transformer.moe.moe_utils import get_align_size_for_quantizat
 from megatron.core.transformer.moe.token_dispatcher import MoETokenDispatcher
 from torch import Tensor
 
-from ._experts import Grouped, GroupedDispatcher
+from ._experts import Crossing, Grouped, GroupedDispatcher
 from ._trainers import dispatcher_for
 
 # Each of these reaches into one of Megatron's own dispatchers, or needs its layout of the rows.
@@ -19,10 +19,13 @@ _UNSUPPORTED = {
 }
 
 
-def use_msccl(model: torch.nn.Module, *, max_tokens: int) -> None:
+def use_msccl(
+    model: torch.nn.Module, *, max_tokens: int, crossing: Crossing = "once_per_host"
+) -> None:
     """Gives every `MoELayer` of the model our dispatcher. All ranks call it alike.
 
-    `max_tokens` is the most that a layer gets on one rank, such as a microbatch's.
+    `max_tokens` is the most that a layer gets on one rank, such as a microbatch's. `crossing` is
+    as for a `GroupedDispatcher`.
     """
     layers = [it for it in model.modules() if isinstance(it, MoELayer)]
     for layer in layers:
@@ -30,7 +33,7 @@ def use_msccl(model: torch.nn.Module, *, max_tokens: int) -> None:
             if (value := getattr(layer.config, name)) != supported:
                 raise ValueError(f"msccl's dispatcher needs {name}={supported!r}, not {value!r}")
     for layer in layers:
-        layer.token_dispatcher = TokenDispatcher(layer, max_tokens)
+        layer.token_dispatcher = TokenDispatcher(layer, max_tokens, crossing)
 
 
 class TokenDispatcher(MoETokenDispatcher):
@@ -39,11 +42,12 @@ class TokenDispatcher(MoETokenDispatcher):
     _dispatcher: GroupedDispatcher
     _arrived: Grouped
 
-    def __init__(self, layer: MoELayer, max_tokens: int) -> None:
+    def __init__(self, layer: MoELayer, max_tokens: int, crossing: Crossing) -> None:
         stock, groups = layer.token_dispatcher, ProcessGroupCollection()
         groups.ep, groups.expt_tp, groups.tp_ep = stock.ep_group, stock.tp_group, stock.tp_ep_group
         super().__init__(layer.config, groups)
         self._max_tokens, self._local_experts = max_tokens, layer.num_local_experts
+        self._crossing = crossing
         pads = self.config.moe_router_padding_for_quantization
         self._alignment = max(get_align_size_for_quantization(self.config), 1) if pads else 1
 
@@ -73,6 +77,7 @@ class TokenDispatcher(MoETokenDispatcher):
             experts=self.tp_size * self.config.num_moe_experts,
             top_k=self._ids.shape[1],
             max_tokens=self._max_tokens,
+            crossing=self._crossing,
             alignment=self._alignment,
         )
         self._arrived = self._dispatcher.dispatch(tokens, self._ids, weights)

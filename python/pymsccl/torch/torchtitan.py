@@ -10,7 +10,7 @@ from torchtitan.models.common.moe.token_dispatcher import (
     LocalTokenDispatcher,
 )
 
-from ._experts import GroupedDispatcher, Handle
+from ._experts import Crossing, GroupedDispatcher, Handle
 from ._trainers import dispatcher_for
 
 # What a combine needs of its dispatch: the dispatcher, the rows' weights, and the handle's tensors.
@@ -23,10 +23,11 @@ class TokenDispatcher(BaseEPTokenDispatcher):
     @dataclass(kw_only=True, slots=True)
     class Config(BaseEPTokenDispatcher.Config):
         num_max_tokens_per_rank: int
+        crossing: Crossing = "once_per_host"
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
-        self.max_tokens = config.num_max_tokens_per_rank
+        self.max_tokens, self.crossing = config.num_max_tokens_per_rank, config.crossing
 
     def dispatch(
         self, tokens: Tensor, scores: Tensor, ids: Tensor, own_counts: Tensor
@@ -44,6 +45,7 @@ class TokenDispatcher(BaseEPTokenDispatcher):
             experts=self.num_experts,
             top_k=self.top_k,
             max_tokens=self.max_tokens,
+            crossing=self.crossing,
         )
 
         def exchange(tokens: Tensor, scores: Tensor, ids: Tensor) -> tuple[Tensor | None, ...]:
