@@ -1,7 +1,7 @@
 //! The files that a job leaves in MSCCL_RECORD's folder: one for each rank of each communicator.
 //!
 //! The executor writes them, and `msccl advise` reads them. They hold sizes, counts and times, and
-//! nothing from any buffer. `docs/advice.md` describes the format.
+//! nothing from any buffer. `docs/internals/recording.md` describes the format.
 
 #![forbid(unsafe_code)]
 

@@ -2,7 +2,7 @@
 //!
 //! A block that opens with `msccl NAME` is saved as that file, and must be formatted. It must pass
 //! `msccl check` unless a command names it. In a `console` block, each `$` line must print the lines below it, where `...`
-//! stands for any text.
+//! stands for any text. `python/tests/test_torch_manual.py` runs the pages that need PyTorch.
 
 use crate::shell;
 
@@ -41,6 +41,16 @@ fn matches(pattern: &str, text: &str) -> bool {
     let Some((head, tail)) = pattern.split_once("...") else { return pattern == text };
     let Some(rest) = text.strip_prefix(head) else { return false };
     (0..=rest.len()).filter_map(|skipped| rest.get(skipped..)).any(|rest| matches(tail, rest))
+}
+
+#[test]
+fn installing() {
+    follow(include_str!("../../docs/install.md"));
+}
+
+#[test]
+fn bringing_xml() {
+    follow(include_str!("../../docs/xml.md"));
 }
 
 #[test]

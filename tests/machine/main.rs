@@ -36,7 +36,7 @@ fn assert_fails(variables: &[(&str, &str)], line: &str, status: i32, complaint: 
 #[test]
 fn the_manual_shows_the_true_matrix() {
     let command = "$ msccl topology tests/selection/data/nccl-dump.xml\n";
-    let shown = include_str!("../../docs/topology.md").split(command).nth(1).unwrap();
+    let shown = include_str!("../../docs/internals/topology.md").split(command).nth(1).unwrap();
     let (status, stdout, stderr) = msccl(&[], "topology selection/data/nccl-dump.xml");
     let printed = (stderr + &stdout).replace("selection/", "tests/selection/");
     assert_eq!((status, &*printed), (0, shown.split("```").next().unwrap()));
