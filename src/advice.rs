@@ -22,19 +22,21 @@ use std::time::{Duration, Instant};
 /// A smaller gain is within the simulator's error, and gets no file.
 const LEAST_GAIN: f64 = 1.05;
 
+/// The settings of [`Job::advise`]. Start from [`AdviceOptions::default`].
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct AdviceOptions {
-    /// Each of the job's hosts is taken for one of its hosts. Without it, a record's own machine counts, and
-    /// for a trace or a log `dgx-h100`.
+    /// The machine to predict for: each of the job's hosts is taken to be one of its hosts. Without it, a
+    /// record's own machine is used, and `dgx-h100` for a profiler trace or a log.
     pub machine: Option<Machine>,
-    /// Schedules are sought for this many entries.
+    /// Faster schedules are sought for this many of the costliest entries.
     pub top: usize,
     /// After this long, each search takes its best so far.
     pub time_limit: Option<Duration>,
 }
 
 impl AdviceOptions {
+    /// The default of [`top`](Self::top).
     pub const DEFAULT_TOP: usize = 20;
 }
 
@@ -44,19 +46,22 @@ impl Default for AdviceOptions {
     }
 }
 
+/// Where a job's communication time goes, and the schedules that would shorten it. `Display` gives the
+/// table that `msccl advise` prints.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Advice {
+    /// How many communicators the job has.
     pub communicators: usize,
-    /// Of all entries, as in each.
+    /// The sum of all entries' [`calls`](AdviceEntry::calls).
     pub calls: u64,
     /// The share of all time that is waiting for late ranks, if any samples tell.
     pub waiting_share: Option<f64>,
     /// The share of all time that the files are predicted to save.
     pub saved_share: f64,
-    /// The costliest first.
+    /// An entry for each kind and size of call, the costliest first.
     pub entries: Vec<AdviceEntry>,
-    /// In one folder, they are ready for MSCCL_ALGO_DIR.
+    /// The schedules that would be faster. Written to one folder, they are ready for MSCCL_ALGO_DIR.
     #[serde(skip)]
     pub files: Vec<SynthesisedFile>,
     /// What was skipped or assumed, and why an entry has no advice.
@@ -65,49 +70,64 @@ pub struct Advice {
     top: usize,
 }
 
-/// The calls of one kind and size, on all communicators of one shape. Times are those of one call.
+/// The calls of one kind and size, on all communicators that have equally many ranks and nodes. Times are
+/// those of one call, in microseconds.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct AdviceEntry {
+    /// The collective, or other kind of call.
     pub kind: CallKind,
+    /// The root, for a collective that has one.
     pub root: Option<u16>,
-    /// Of a rank's larger buffer; they differ where the calls' sizes did. For an uneven call, both are the
-    /// mean of its samples' largest buffers, if it has samples.
+    /// The size of the smallest call, in bytes of a rank's larger buffer. For an uneven call with samples,
+    /// this and `bytes` are both the mean of the samples' largest buffers.
     pub min_bytes: u64,
+    /// The size of the largest call, in the same unit.
     pub bytes: u64,
+    /// Whether the calls' input and output share memory.
     pub in_place: bool,
+    /// The ranks in each of the communicators.
     pub ranks: usize,
+    /// The hosts that each of the communicators spans.
     pub nodes: usize,
     /// The name of the machine that the predictions are for.
     pub topology: String,
+    /// How many communicators make these calls.
     pub communicators: usize,
-    /// On all of those together. A call counts once, however many ranks make it.
+    /// The calls on all of those communicators together. A call counts once, however many ranks make it.
     pub calls: u64,
-    /// Of the time that all ranks together spend in calls. `None` if it was not timed and cannot be predicted.
+    /// These calls' share, from 0 to 1, of the time that all ranks together spend in calls. `None` if they
+    /// were not timed and cannot be predicted.
     pub share: Option<f64>,
-    /// The mean of the samples on all ranks, and the part of it that is waiting for late ranks.
+    /// The mean time of the sampled calls on all ranks, if any were timed.
     pub measured_us: Option<f64>,
+    /// The part of `measured_us` that is spent waiting for late ranks.
     pub waiting_us: Option<f64>,
+    /// The ranks that the others wait for in nearly every sampled call.
     pub late_ranks: Vec<LateRank>,
-    /// Only a record says what ran.
+    /// What the job ran. Only a record from MSCCL_RECORD has this.
     pub ran: Option<RecordedChoice>,
-    /// What the library runs when no variable is set, and its simulated time. Like the rest, they are
-    /// `None` below the top entries.
+    /// The schedule that the library runs when no variable is set. Like the fields after it, it is `None`
+    /// for an entry that is not among the [`top`](AdviceOptions::top).
     pub selected: Option<String>,
+    /// The simulated time of `selected`.
     pub predicted_us: Option<f64>,
-    /// No schedule can beat it.
+    /// A lower bound on the time, which no schedule can beat on this machine.
     pub bound_us: Option<f64>,
+    /// The fastest schedule that was found.
     pub best: Option<BestSchedule>,
     /// `predicted_us` over the best schedule's time.
     pub gain: Option<f64>,
 }
 
-/// The library's own choice, unless another is predicted to be at least 5% faster.
+/// The schedule to use for an [`AdviceEntry`]. It is the library's own choice, unless another is predicted
+/// to be at least 5% faster.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct BestSchedule {
-    /// A built-in, or `synthesised`.
+    /// The name of a built-in, or `synthesised`.
     pub algorithm: String,
+    /// The simulated time of one call.
     pub time_us: f64,
     /// The name of one of the advice's files, unless the library runs it by itself.
     pub file: Option<String>,
@@ -132,7 +152,8 @@ struct Search<'a> {
 }
 
 impl Job {
-    /// No variable of this process counts.
+    /// Ranks the job's calls by their cost, and seeks faster schedules for the costliest. This process's
+    /// variables, such as MSCCL_ALGO_DIR, have no effect on it.
     pub fn advise(&self, options: &AdviceOptions) -> Result<Advice> {
         self.advise_with_progress(options, &|_| ())
     }

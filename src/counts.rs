@@ -41,9 +41,11 @@ enum Pattern {
 }
 
 impl Traffic {
-    /// `uniform`, `zipf`, `hot`, `sparse` or `pair`, or a .npy, .npz or CSV file with a row for each
-    /// sender and a column for each receiver. A file of a skew's name wins. A folder is opened as a
-    /// [`Job`], and gives what [`Job::traffic`] does.
+    /// Finds traffic by name or path.
+    ///
+    /// A name is that of a skew: `uniform`, `zipf`, `hot`, `sparse` or `pair`. A path leads to a .npy, .npz
+    /// or CSV file with a row for each sender and a column for each receiver; a file that has a skew's name
+    /// wins over the skew. A folder is opened as a [`Job`], and gives what [`Job::traffic`] does.
     pub fn find(name: &str) -> Result<Traffic> {
         let path = Path::new(name);
         if let Some(&(_, skew)) = SKEWS.iter().find(|it| it.0 == name && !path.is_file()) {
@@ -70,17 +72,19 @@ impl Traffic {
         Traffic::from_rows(name, &rows.map_err(|problem| no_counts(name, problem))?)
     }
 
-    /// A row for each sender, with a whole number for each receiver. `name` is for reports.
+    /// Makes traffic from a row for each sender, with a whole number for each receiver. `name` is what
+    /// reports call it.
     pub fn from_rows(name: &str, rows: &[impl AsRef<[f64]>]) -> Result<Traffic> {
         let counts = counts_in(rows).map_err(|problem| no_counts(name, problem))?;
         Ok(Traffic { name: name.to_owned(), pattern: Pattern::Counts(counts) })
     }
 
+    /// What reports call it: the name or the path that it was made with.
     pub fn name(&self) -> &str {
         &self.name
     }
 
-    /// `None` for a skew, which serves any number.
+    /// The number of ranks that the counts are for. `None` for a skew, which serves any number.
     pub fn ranks(&self) -> Option<usize> {
         match &self.pattern {
             Pattern::Skew(_) => None,
@@ -132,8 +136,9 @@ impl Traffic {
 }
 
 impl Job {
-    /// The shares of a sampled call, of the uneven calls that have moved the most. Its samples are ordered by their
-    /// bytes, and this is the middle one, since a mean would smooth away the skew. `name` is for reports.
+    /// The counts of one typical uneven call of this job. Of the class of uneven calls that has moved the
+    /// most bytes, it is the sample of median size, since a mean would smooth away the skew. `name` is what
+    /// reports call it.
     pub fn traffic(&self, name: &str) -> Result<Traffic> {
         let total =
             |shares: &Vec<Vec<u64>>| shares.iter().flatten().map(|&it| it as f64).sum::<f64>();
@@ -188,6 +193,7 @@ fn counts_in(rows: &[impl AsRef<[f64]>]) -> Result<Counts, String> {
     (0..ranks).map(row).collect::<Result<_, _>>().map(Counts)
 }
 
+#[doc(hidden)]
 pub fn check_all_to_all(name: &str, kind: CollectiveKind) -> Result<()> {
     match kind {
         CollectiveKind::AllToAll => Ok(()),

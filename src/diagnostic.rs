@@ -21,12 +21,17 @@ const FILE_STRIDE: usize = 1 << 32;
 #[derive(Clone, Serialize)]
 #[non_exhaustive]
 pub struct Diagnostic {
+    /// The kind of fault. Programs should test this, since the message may be reworded.
     #[serde(with = "by_name")]
     pub code: Code,
+    /// Whether it is an error, which rejects the schedule, or only a warning or a note.
     #[serde(serialize_with = "severity_by_name")]
     pub severity: Severity,
+    /// What is wrong, for people.
     pub message: String,
+    /// How to mend it, if there is a likely way.
     pub help: Option<String>,
+    /// The places in the source that it concerns.
     pub labels: Vec<Label>,
     /// The steps at fault: a race's two, or a deadlock's cycle in the order of waiting.
     pub steps: Vec<Step>,
@@ -39,17 +44,24 @@ pub struct Diagnostic {
 /// A place in a file, and what is said of it. Lines and columns count from 1.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 pub struct Label {
+    /// The file's path, or the name that its source was given.
     pub file: String,
+    /// The line on which the place starts.
     pub line: usize,
+    /// The column at which it starts.
     pub column: usize,
+    /// What the diagnostic says of this place.
     pub text: String,
 }
 
 /// A step of a program, as its listing numbers it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 pub struct Step {
+    /// The rank that runs it.
     pub rank: usize,
+    /// The thread block, within that rank.
     pub block: usize,
+    /// The step, within that block.
     pub step: usize,
 }
 
@@ -84,7 +96,7 @@ impl Diagnostic {
         found.iter().map(resolve).collect()
     }
 
-    /// As `Display`, with wrapped lines, and with colour if asked.
+    /// Renders it as `Display` does, but with wrapped lines, and with colour if asked.
     pub fn for_terminal(&self, colour: bool) -> String {
         let theme =
             if colour { GraphicalTheme::unicode() } else { GraphicalTheme::unicode_nocolor() };

@@ -8,16 +8,17 @@ use msccl_compiler::xml::{self, Target};
 use msccl_compiler::{Code, Form, Placement, Verified, plan};
 use std::io::{self, Write};
 
+/// The formats in which a schedule can be written.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Format {
-    /// To read and to diff.
+    /// A listing of every rank's steps, made to be read and to be compared with `diff`.
     Listing,
     /// For snapshots: a listing with one of each group of like ranks, and a digest of the others.
     ShortListing,
-    /// A plan that [`Source::open`](crate::Source::open) loads.
+    /// A compiled plan as JSON, which [`Source::open`](crate::Source::open) loads again.
     Json,
-    /// For this runtime.
+    /// MSCCL XML that this runtime can run.
     Xml(Target),
 }
 
@@ -25,23 +26,28 @@ pub enum Format {
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct Emit {
+    /// The format to write.
     pub format: Format,
-    /// Without one, the program is as it is written, and a listing ends with a table of all forms.
+    /// The form to write. Without one, the program is the one that its author wrote, and a listing ends
+    /// with a table of all forms.
     pub form: Option<Form>,
     /// Keeps only this placement's program.
     pub placement: Option<Placement>,
 }
 
 impl Emit {
+    /// Asks for the whole schedule, as it is written, in `format`.
     pub fn new(format: Format) -> Emit {
         Emit { format, form: None, placement: None }
     }
 
+    /// Sets the field [`form`](field@Self::form).
     #[must_use]
     pub fn form(self, form: impl Into<Option<Form>>) -> Emit {
         Emit { form: form.into(), ..self }
     }
 
+    /// Sets the field [`placement`](field@Self::placement).
     #[must_use]
     pub fn placement(self, placement: impl Into<Option<Placement>>) -> Emit {
         Emit { placement: placement.into(), ..self }
@@ -63,6 +69,7 @@ enum Body {
 }
 
 impl Artifact {
+    /// Writes it to `out`, without first holding all of its text in memory.
     pub fn write_to(&self, out: &mut dyn Write) -> io::Result<()> {
         match &self.body {
             Body::Listing(proofs, end) => write!(out, "{}{end}", plan::listing(proofs)),
@@ -71,6 +78,7 @@ impl Artifact {
         }
     }
 
+    /// All of it as one string.
     pub fn text(&self) -> String {
         let mut bytes = Vec::new();
         self.write_to(&mut bytes).expect("a vector takes any bytes");
@@ -79,6 +87,8 @@ impl Artifact {
 }
 
 impl Schedule {
+    /// Turns the schedule into a listing, a plan or XML. It fails with
+    /// [`Error::Rejected`](crate::Error::Rejected) if the format or its target cannot express the schedule.
     pub fn emit(&self, emit: &Emit) -> Result<Artifact> {
         let body = match emit.format {
             Format::Xml(target) => return self.to_xml(target, emit),

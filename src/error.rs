@@ -6,16 +6,24 @@ use msccl_compiler::Sources;
 use msccl_selection::SelectError;
 use std::{fmt, io};
 
+/// The result of this crate's calls.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
+/// Why a call of this crate has failed.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
     /// A schedule is at fault, or cannot be written in the form or format that was asked for.
     #[error("{0}")]
     Rejected(Rejection),
+    /// A file could not be read.
     #[error("cannot read `{path}`: {cause}")]
-    Unreadable { path: String, cause: io::Error },
+    Unreadable {
+        /// The path as it was given.
+        path: String,
+        /// What the system said.
+        cause: io::Error,
+    },
     /// An argument, a variable or a file other than a schedule is not valid.
     #[error("{0}")]
     Usage(String),
@@ -29,7 +37,7 @@ pub enum Error {
 pub struct Rejection(pub(crate) Box<msccl_algorithms::Rejection>);
 
 impl Rejection {
-    /// At least one error, and any warnings.
+    /// The faults that were found: at least one error, and any warnings.
     pub fn diagnostics(&self) -> Vec<Diagnostic> {
         Diagnostic::all(&self.0.diagnostics, &self.0.sources)
     }

@@ -1,7 +1,11 @@
 //! Load, prove, emit, simulate, synthesise and view custom collective schedules.
 //!
-//! A [`Source`] with values for its parameters is proved into a [`Schedule`]. A [`Machine`] says what
-//! would run for a [`Call`], as a [`Selection`], and every prediction and page comes from that.
+//! A *schedule* says how the chunks of a collective, such as an all-reduce, travel between GPUs. NCCL has a
+//! few fixed ones, rings and trees. With this crate a program can compile its own, prove that they cannot
+//! deadlock, race or give a wrong result, and predict their time on a machine, all without a GPU.
+//!
+//! A [`Source`] with values for its parameters is proved into a [`Schedule`]. A [`Machine`] says what would
+//! run for a [`Call`], as a [`Selection`], and every prediction and page comes from that.
 //!
 //! ```
 //! use msccl::{Call, Emit, Format, Machine, Source};
@@ -16,12 +20,13 @@
 //! # Ok::<(), msccl::Error>(())
 //! ```
 //!
-//! The `msccl` command and the Python package are clients of this crate. A report's fields are the
-//! keys of the command's `--json`, which `Serialize` gives, and `Display` gives the command's text.
-//! The crate prints nothing and writes no file. To run a schedule, pass [`Schedule::algorithm`] to a
-//! communicator of `msccl-executor`.
+//! The `msccl` command and the Python package are clients of this crate. A report's fields are the keys of
+//! the command's `--json`, which `Serialize` gives, and `Display` gives the command's text. The crate
+//! prints nothing and writes no file. To run a schedule, pass [`Schedule::algorithm`] to a communicator of
+//! `msccl-executor`.
 
 #![forbid(unsafe_code)]
+#![warn(missing_docs)]
 #![deny(clippy::print_stdout, clippy::print_stderr, clippy::exit)]
 
 mod advice;

@@ -22,9 +22,11 @@ const DEFAULT_RANKS: usize = 8;
 const DEFAULT_NODE: &str = "dgx-h100";
 const DEFAULT_NODE_RANKS: usize = 8;
 
-/// All that the runtime's choice depends on, besides the call. A call takes the first of its ranks.
+/// The hardware that a job runs on, and the variables that it is started with. That is all that the
+/// runtime's choice of schedule depends on, besides the call. A call with fewer ranks than the machine has
+/// takes the first ones.
 ///
-/// No variable of this process counts until [`Machine::with_environment`] reads them.
+/// This process's variables have no effect until [`Machine::with_environment`] reads them.
 #[derive(Clone, Debug)]
 pub struct Machine {
     name: String,
@@ -82,8 +84,9 @@ fn notes_of(name: &str, notes: &[String]) -> Vec<String> {
 }
 
 impl Machine {
-    /// A preset such as `dgx-h100`, or a file: a TOML description, NCCL's topology XML or the output of
-    /// `nvidia-smi topo -m`. `:N` makes N nodes of it.
+    /// Finds a machine by the name of a preset, such as `dgx-h100`, or reads it from a file: a TOML
+    /// description, NCCL's topology XML or the output of `nvidia-smi topo -m`. The suffix `:N` makes a
+    /// cluster of N such nodes.
     pub fn find(name: &str) -> Result<Machine> {
         Self::named(name).map_err(|problem| Error::Usage(format!("topology `{name}`: {problem}")))
     }
@@ -218,18 +221,20 @@ impl Machine {
         Ok(self)
     }
 
-    /// The ranks cannot reach each other's buffers.
+    /// Assumes that the ranks cannot reach each other's buffers, which rules out
+    /// [`Form::Direct`](crate::Form::Direct).
     #[must_use]
     pub fn without_direct(self) -> Machine {
         Machine { direct: false, ..self }
     }
 
-    /// The links do not deliver a cache line whole.
+    /// Assumes that the links do not deliver a cache line whole, which rules out the LL128 protocol.
     #[must_use]
     pub fn without_ll128(self) -> Machine {
         Machine { ll128: false, ..self }
     }
 
+    /// What reports call the machine.
     pub fn name(&self) -> &str {
         &self.name
     }

@@ -18,43 +18,58 @@ use serde::Serialize;
 
 const EXCERPT_CHARS: usize = 72;
 
-/// One simulated call.
+/// The result of simulating one call. Times are in microseconds.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Prediction {
     /// The schedule's path or name as it was given, or the collective.
     pub file: String,
+    /// The name of the schedule that would run.
     pub algorithm: String,
+    /// What the call computes.
     #[serde(with = "by_name")]
     pub collective: CollectiveKind,
+    /// How many ranks take part.
     pub ranks: usize,
     /// The machine's name.
     pub topology: String,
+    /// The call's size, in bytes of a rank's larger buffer.
     pub bytes: u64,
+    /// Whether the call is in place.
     #[serde(with = "by_name")]
     pub placement: Placement,
+    /// The form in which the schedule would run.
     #[serde(with = "by_name")]
     pub form: Form,
+    /// The protocol with which it would run.
     #[serde(with = "by_name")]
     pub protocol: Protocol,
+    /// How many rounds of tiles the call is cut into. A chunk that is larger than its staging memory
+    /// travels in several, one behind the other.
     pub tiles: u64,
+    /// The time of one call on an idle machine, from its launch to the end of its last rank.
     pub time_us: f64,
-    /// For one call among many, which is what selection and benchmarks go by.
+    /// The time of each call when many follow each other, so that their starts and ends overlap. Selection
+    /// and benchmarks go by this one.
     pub in_a_row_us: f64,
+    /// The part of `time_us` before the first step starts.
     pub launch_us: f64,
-    /// No schedule can beat either bound. A custom collective has none.
+    /// The least time that the links' latencies allow any schedule. A custom collective has no bounds.
     pub latency_bound_us: Option<f64>,
+    /// The least time that the links' and memories' bandwidths allow any schedule.
     pub bandwidth_bound_us: Option<f64>,
     /// The narrowest place, which sets the bandwidth bound.
     pub bottleneck: Option<String>,
-    /// How many times the higher bound the time is.
+    /// `time_us` divided by the higher bound, so 1 is optimal.
     pub gap: Option<f64>,
+    /// The link or memory that is busy for the longest.
     pub busiest_link: Option<LinkLoad>,
-    /// The costliest first. With the launch they add up to the whole time.
+    /// The source lines on the critical path, the costliest first. With `launch_us`, their times add up to
+    /// `time_us`.
     pub critical_path: Vec<CriticalLine>,
     /// What to try, where the gap is large.
     pub advice: Vec<String>,
-    /// Only from [`Selection::simulate_with_timeline`].
+    /// The time of every step and message. Only [`Selection::simulate_with_timeline`] fills it in.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub timeline: Option<Timeline>,
     /// Whether the algorithm was selected, and so may change with the size.
@@ -68,7 +83,9 @@ pub struct Prediction {
 pub struct LinkLoad {
     /// Such as `gpu0 -> nvswitch` or `memory of gpu0`.
     pub name: String,
+    /// The bytes that it carries during the call.
     pub bytes: f64,
+    /// How long it needs for them.
     pub busy_us: f64,
 }
 
@@ -76,10 +93,13 @@ pub struct LinkLoad {
 #[derive(Clone, Debug, Default, Serialize)]
 #[non_exhaustive]
 pub struct CriticalLine {
-    /// `None` for the steps that the compiler added.
+    /// The file of the source line. `None` stands for the steps that the compiler added.
     pub file: Option<String>,
+    /// The line's number, counted from 1.
     pub line: Option<usize>,
+    /// How many steps on the critical path stem from the line.
     pub steps: usize,
+    /// The time that those steps account for.
     pub time_us: f64,
     /// The part of that time in which its steps waited.
     pub latency_us: f64,
@@ -92,7 +112,7 @@ pub struct CriticalLine {
 }
 
 impl Selection {
-    /// Plays out the call that would run at this size, step by step.
+    /// Simulates, step by step, the call that would run at this size.
     pub fn simulate(&self, bytes: u64) -> Result<Prediction> {
         self.predict(bytes, false)
     }

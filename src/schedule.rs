@@ -21,38 +21,48 @@ pub struct Schedule {
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Summary {
+    /// The name that the schedule gives itself.
     pub name: String,
+    /// What it computes.
     #[serde(with = "by_name")]
     pub collective: CollectiveKind,
+    /// The root, for a collective that has one.
     pub root: Option<usize>,
+    /// The number of ranks that it was compiled for.
     pub ranks: usize,
+    /// The protocol that it asks for.
     #[serde(with = "by_name")]
     pub protocol: Protocol,
-    /// The sizes that it says it is for, in bytes of a rank's larger buffer, both ends included.
+    /// The smallest call that it says it is for, in bytes of a rank's larger buffer.
     pub min_bytes: u64,
+    /// The largest such call, if it has a limit.
     pub max_bytes: Option<u64>,
-    /// False for a custom collective without a postcondition.
+    /// Whether the proof covers the result. It cannot for a custom collective without a postcondition.
     pub result_checked: bool,
-    /// For an all-reduce or reduce-scatter, whether it is batch-invariant.
+    /// For an all-reduce or reduce-scatter, whether it is batch-invariant: whether it adds every element in
+    /// the same order, so that an element's sum does not depend on its place or on the call's size.
     pub invariant: Option<bool>,
     /// The order in which a batch-invariant schedule sums every element.
     pub summation: Option<Summation>,
+    /// The size of its program, for each placement that it serves.
     pub programs: Vec<ProgramFigures>,
+    /// Whether it writes to the input of an out-of-place call.
     #[serde(skip)]
     pub overwrites_input: bool,
 }
 
-/// The program for one placement.
+/// The size of a schedule's program for one placement.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct ProgramFigures {
+    /// Whether the program is for calls in place.
     #[serde(with = "by_name")]
     pub placement: Placement,
-    /// The most on any rank.
+    /// The most thread blocks on any rank.
     pub blocks: usize,
-    /// On all ranks together.
+    /// The steps on all ranks together.
     pub steps: usize,
-    /// The most on any rank.
+    /// The most chunks of scratch memory on any rank.
     pub scratch_chunks: u32,
     /// The chunks that a connection must be able to hold.
     pub fifo_depth: u32,
@@ -68,15 +78,17 @@ impl Schedule {
         &self.proved
     }
 
-    /// For a communicator of `msccl-executor` to run.
+    /// The schedule in the type that a communicator of `msccl-executor` runs.
     pub fn algorithm(&self) -> msccl_executor::Algorithm {
         msccl_executor::Algorithm::of(Arc::clone(&self.proved))
     }
 
+    /// The number of ranks that it was compiled for.
     pub fn ranks(&self) -> usize {
         self.proved.header().shape.ranks
     }
 
+    /// What it computes.
     pub fn collective(&self) -> CollectiveKind {
         self.proved.header().shape.collective.kind()
     }
@@ -96,6 +108,7 @@ impl Schedule {
         files_among(self.proved.sources())
     }
 
+    /// What it serves and how large it is, as `msccl check` reports it.
     pub fn summary(&self) -> Summary {
         let (header, proofs) = (self.proved.header(), self.proved.proofs());
         let (collective, summation) = (self.collective(), self.proved.summation());

@@ -66,19 +66,19 @@ impl Call {
         }
     }
 
-    /// Binds the form, if one is given.
+    /// Forces the form, if one is given. Otherwise selection chooses it.
     #[must_use]
     pub fn form(self, form: impl Into<Option<Form>>) -> Call {
         Call { form: form.into().or(self.form), ..self }
     }
 
-    /// Binds the protocol, if one is given.
+    /// Forces the protocol, if one is given. Otherwise selection chooses it.
     #[must_use]
     pub fn protocol(self, protocol: impl Into<Option<Protocol>>) -> Call {
         Call { protocol: protocol.into().or(self.protocol), ..self }
     }
 
-    /// `None` if it takes all of a machine's.
+    /// How many ranks make the call. `None` if it takes all of a machine's.
     pub fn ranks(&self) -> Option<usize> {
         match &self.subject {
             Subject::Schedule(schedule) => Some(schedule.ranks()),
@@ -101,16 +101,20 @@ pub struct Selection {
 #[derive(Clone, Debug, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct Choice {
+    /// The schedule's name.
     pub algorithm: String,
-    /// A path, or `built-in`.
+    /// The path of the schedule's file, or `built-in`.
     pub source: String,
+    /// The form in which it runs.
     #[serde(with = "by_name")]
     pub form: Form,
+    /// The protocol with which it runs.
     #[serde(with = "by_name")]
     pub protocol: Protocol,
-    /// The stages that selection has given it, if it does not run as its author set it.
+    /// The number of pipeline stages that selection has given it. `None` if it runs as its author set it.
     pub stages: Option<u64>,
-    /// By the formula that selection goes by. [`Selection::simulate`] is slower and more exact.
+    /// The time by selection's own formula, in microseconds. [`Selection::simulate`] is slower and more
+    /// exact.
     pub time_us: f64,
     /// Whether that time comes from the schedule's programs for smaller machines.
     pub extrapolated: bool,
@@ -162,11 +166,12 @@ impl Machine {
 }
 
 impl Selection {
+    /// What runs for a call of `bytes`.
     pub fn choice(&self, bytes: u64) -> Result<Choice> {
         Ok(Choice::of(self.candidate(bytes)?, bytes))
     }
 
-    /// What the variables ask for and the calls do not get.
+    /// A warning for each thing that the variables ask for and the calls do not get.
     pub fn warnings(&self) -> &[String] {
         &self.warnings
     }

@@ -2,7 +2,7 @@
 
 const UNITS: [(char, u32); 3] = [('G', 30), ('M', 20), ('K', 10)];
 
-/// Takes `4096`, `64K`, `1.5M` and `2GiB`.
+/// Reads a size such as `4096`, `64K`, `1.5M` or `2GiB` as bytes.
 pub fn parse(text: &str) -> Result<u64, String> {
     let invalid = || format!("`{text}` is not a size; write bytes, or a number with K, M or G");
     let upper = text.trim().to_ascii_uppercase();
@@ -23,7 +23,7 @@ pub fn parse(text: &str) -> Result<u64, String> {
     u64::try_from(scaled / scale).map_err(|_| format!("`{text}` is too large"))
 }
 
-/// Takes sizes such as `1K,1M`, and ranges to double through such as `1K..1G`. They come out ascending.
+/// Reads sizes such as `1K,1M`, and ranges to double through such as `1K..1G`. They come out ascending.
 pub fn parse_list(text: &str) -> Result<Vec<u64>, String> {
     let mut sizes = Vec::new();
     for item in text.split(',') {

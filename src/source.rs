@@ -51,7 +51,8 @@ fn remembering_importer() -> impl Fn(Import<'_>) -> Result<Imported, String> + S
 }
 
 impl Source {
-    /// A built-in's name means the same in every folder, so a file of that name needs `./`.
+    /// Opens a built-in by its name, or a file by its path. A built-in's name means the same in every
+    /// folder, so a file of that name needs `./` before it.
     pub fn open(name_or_path: &str) -> Result<Source> {
         match Invocation::parse(name_or_path) {
             Some(_) => Ok(Source::new(name_or_path, Body::Builtin)),
@@ -62,7 +63,7 @@ impl Source {
         }
     }
 
-    /// A file's text. `name` is its path for diagnostics and imports.
+    /// Makes a source from a file's text. `name` stands for its path in diagnostics and imports.
     pub fn from_text(name: &str, text: &str) -> Source {
         Source::with_importer(
             name,
@@ -124,7 +125,7 @@ impl Source {
         self
     }
 
-    /// Binds the protocol, in place of the schedule's own preference.
+    /// Forces the protocol, in place of the schedule's own preference.
     #[must_use]
     pub fn protocol(mut self, protocol: impl Into<Option<Protocol>>) -> Source {
         self.options.protocol = protocol.into();
@@ -227,7 +228,7 @@ pub(crate) fn files_among(sources: &Sources) -> impl Iterator<Item = &str> {
     sources.names().filter(move |name| !is_shipped(name))
 }
 
-/// A `.msccl` source in the standard layout. `name` is its path for diagnostics.
+/// Formats a `.msccl` source, as `msccl fmt` does. `name` stands for its path in diagnostics.
 pub fn format_source(name: &str, text: &str) -> Result<String> {
     if is_program(text) {
         let message = format!("`{name}` is XML or a plan; only .msccl sources are formatted");
@@ -241,21 +242,27 @@ pub fn format_source(name: &str, text: &str) -> Result<String> {
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Builtin {
+    /// The name that opens it.
     pub name: &'static str,
+    /// What it computes.
     #[serde(with = "by_name")]
     pub collective: CollectiveKind,
     /// Always `built-in`, as in a [`Choice`](crate::Choice).
     pub source: &'static str,
+    /// The parameters that [`Source::define`] can set.
     pub parameters: Vec<Parameter>,
+    /// What it does, for people.
     pub description: &'static str,
-    /// In the schedule language.
+    /// Its source, in the schedule language.
     #[serde(skip)]
     pub text: &'static str,
 }
 
+/// A parameter of a [`Builtin`].
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Parameter {
+    /// The name that [`Source::define`] takes.
     pub name: &'static str,
     /// The default, if that is a plain number.
     pub default: Option<i64>,

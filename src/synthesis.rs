@@ -12,10 +12,11 @@ use std::time::{Duration, Instant};
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Goal {
+    /// The collective that the schedule is to compute.
     pub collective: CollectiveKind,
-    /// In bytes of a rank's larger buffer, ascending.
+    /// The sizes of call to derive schedules for, in bytes of a rank's larger buffer, ascending.
     pub sizes: Vec<u64>,
-    /// Of a broadcast or reduce; 0 unless given.
+    /// The root of a broadcast or reduce. It is 0 unless given.
     pub root: Option<u16>,
     /// Whether the times of in-place calls decide. The schedule serves both placements.
     pub in_place: bool,
@@ -31,8 +32,10 @@ pub struct Goal {
 }
 
 impl Goal {
+    /// The default of [`max_chunks`](Self::max_chunks).
     pub const DEFAULT_CHUNKS: usize = DEFAULT_CHUNKS;
 
+    /// A goal for out-of-place calls of these sizes, with the default limits.
     pub fn new(collective: CollectiveKind, sizes: impl Into<Vec<u64>>) -> Goal {
         Goal {
             collective,
@@ -66,9 +69,9 @@ impl Goal {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Synthesis {
-    /// In one folder, they are ready for MSCCL_ALGO_DIR.
+    /// The schedules. Written to one folder, they are ready for MSCCL_ALGO_DIR.
     pub files: Vec<SynthesisedFile>,
-    /// One for each size.
+    /// What is predicted for each size that was asked for.
     pub results: Vec<SynthesisResult>,
     /// Why a better schedule may exist.
     pub notes: Vec<String>,
@@ -77,12 +80,14 @@ pub struct Synthesis {
     heading: String,
 }
 
+/// A derived schedule, as a file that has yet to be written.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct SynthesisedFile {
-    /// After the first size that it was chosen for, such as `allgather_synth_64M.msccl`.
+    /// The file's name, after the first size that it was chosen for, such as `allgather_synth_64M.msccl`.
     pub name: String,
-    /// For [`Source::from_text`](crate::Source::from_text).
+    /// The file's text in the schedule language, which [`Source::from_text`](crate::Source::from_text)
+    /// takes.
     pub text: String,
 }
 
@@ -90,26 +95,39 @@ pub struct SynthesisedFile {
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct SynthesisResult {
+    /// The size that was asked for, in bytes of a rank's larger buffer.
     pub bytes: u64,
     /// The name of one of the synthesis's files.
     pub file: String,
-    /// The sizes that the file says it is for.
+    /// The smallest call that the file says it is for.
     pub min_bytes: u64,
+    /// The largest such call, if it has a limit.
     pub max_bytes: Option<u64>,
     /// The built-in that it is, if the search found nothing faster.
     pub builtin: Option<String>,
+    /// How many chunks a rank's share is cut in.
     pub chunks: usize,
+    /// The most messages on the way of any chunk.
     pub hops: usize,
+    /// The form in which it would run.
     #[serde(with = "by_name")]
     pub form: Form,
+    /// The protocol with which it would run.
     #[serde(with = "by_name")]
     pub protocol: Protocol,
+    /// Its simulated time, in microseconds.
     pub time_us: f64,
+    /// How long its busiest link needs for its data alone.
     pub busiest_link_us: f64,
+    /// The least time that any schedule could take on this machine.
     pub lower_bound_us: f64,
+    /// What sets that bound: `latency`, or the machine's narrowest place.
     pub bound_set_by: String,
+    /// `time_us` divided by the bound, so 1 is optimal. `None` if the bound is zero.
     pub gap: Option<f64>,
+    /// The name of the fastest built-in at this size, if any can run.
     pub best_builtin: Option<String>,
+    /// That built-in's simulated time.
     pub best_builtin_us: Option<f64>,
 }
 

@@ -10,11 +10,14 @@ use msccl_cost::StepTime;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
+#[doc(hidden)]
 pub const FORMAT: &str = "msccl-trace";
+#[doc(hidden)]
 pub const VERSION: u64 = 1;
 
 /// A trace's metadata: what ran, and where.
 #[derive(Serialize, Deserialize)]
+#[doc(hidden)]
 pub struct TracedCall {
     pub format: String,
     pub version: u64,
@@ -54,6 +57,7 @@ pub fn fingerprint(program: &Program) -> String {
 
 /// The arguments of a step's event.
 #[derive(Clone, Copy, Serialize, Deserialize)]
+#[doc(hidden)]
 pub struct TracedStep {
     pub rank: Rank,
     pub block: BlockId,
@@ -71,6 +75,7 @@ impl TracedStep {
 
 /// One step on one tile of one slice.
 #[derive(Clone, Copy, Serialize, Deserialize)]
+#[doc(hidden)]
 pub struct Record {
     pub place: TracedStep,
     pub started_us: f64,

@@ -4,7 +4,7 @@ use crate::Builtin;
 use msccl_dsl::Argument;
 use std::fmt;
 
-/// The parameter that every standard built-in has without declaring it. See [`crate::reorder`].
+/// The parameter that every standard built-in has without declaring it. `reorder.rs` applies it.
 pub const ORDER: &str = "order";
 
 #[derive(Clone, Debug)]

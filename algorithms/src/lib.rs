@@ -1,4 +1,8 @@
-//! Built-in schedules, and the loading of users' schedules.
+//! The built-in schedules, and the loader that turns a name or a path into a proved schedule.
+//!
+//! The built-ins, such as the ring and the tree, are ordinary sources in the schedule language that ship
+//! inside the binary. They, users' sources, MSCCL XML and stored plans all go through the same loader, so
+//! none can reach the executor without a proof.
 
 mod builtins;
 pub mod invocation;

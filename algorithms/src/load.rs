@@ -124,10 +124,15 @@ impl fmt::Display for Rejection {
 
 /// What the loader is busy with.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[warn(missing_docs)]
 pub enum Stage {
+    /// Reading and parsing the files.
     Reading,
+    /// Running a source's loops, to find its assignments.
     Evaluating,
+    /// Turning those into thread blocks of steps.
     Lowering,
+    /// Proving the result.
     Verifying,
 }
 

@@ -6,12 +6,17 @@ use std::sync::Arc;
 
 /// Whether a call's input and output share memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[warn(missing_docs)]
 pub enum Placement {
+    /// They are separate buffers.
     OutOfPlace,
+    /// They are one buffer, or the smaller is the rank's own part of the larger, as in NCCL.
     InPlace,
 }
 
+#[warn(missing_docs)]
 impl Placement {
+    /// Both placements.
     pub const ALL: [Placement; 2] = [Placement::OutOfPlace, Placement::InPlace];
 }
 
@@ -26,19 +31,31 @@ impl fmt::Display for Placement {
 
 /// A collective without its root or postcondition.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[warn(missing_docs)]
 pub enum CollectiveKind {
+    /// Every rank gets the reduction of all ranks' inputs.
     AllReduce,
+    /// Every rank gets all ranks' inputs, one after the other.
     AllGather,
+    /// Each rank gets its own part of the reduction of all ranks' inputs.
     ReduceScatter,
+    /// Each rank sends a different part of its input to each rank.
     AllToAll,
+    /// Every rank gets the root's input.
     Broadcast,
+    /// The root gets the reduction of all ranks' inputs.
     Reduce,
+    /// The root gets all ranks' inputs, one after the other.
     Gather,
+    /// Each rank gets its own part of the root's input.
     Scatter,
+    /// A collective that the schedule's author defines.
     Custom,
 }
 
+#[warn(missing_docs)]
 impl CollectiveKind {
+    /// Every kind.
     pub const ALL: [Self; 9] = [
         Self::AllReduce,
         Self::AllGather,
@@ -51,6 +68,7 @@ impl CollectiveKind {
         Self::Custom,
     ];
 
+    /// The word for it in sources and on the command line, such as `allreduce`.
     pub fn name(self) -> &'static str {
         match self {
             Self::AllReduce => "allreduce",
@@ -65,6 +83,7 @@ impl CollectiveKind {
         }
     }
 
+    /// Whether a call names a root.
     pub fn is_rooted(self) -> bool {
         matches!(self, Self::Broadcast | Self::Reduce | Self::Gather | Self::Scatter)
     }

@@ -6,36 +6,53 @@ use std::fmt;
 /// The stable kind of a diagnostic.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[non_exhaustive]
+#[warn(missing_docs)]
 pub enum Code {
+    /// Text that cannot be parsed.
     Syntax,
+    /// Ranks, blocks, chunks or buffers whose numbers or sizes do not fit together.
     Shape,
+    /// A schedule that is larger than the compiler, or the target, can take.
     Limit,
+    /// Sends and receives that do not pair up, or a connection that several blocks share.
     Connection,
+    /// An access outside a buffer.
     OutOfBounds,
+    /// A read of a chunk that nothing has written.
     Uninitialized,
+    /// Two accesses to one chunk that nothing orders, of which at least one is a write.
     Race,
+    /// Steps that can never run, since each waits for another.
     Deadlock,
+    /// A write to the input of an out-of-place call.
     ClobberedInput,
+    /// An output that is not what the collective requires.
     WrongResult,
     /// Text that has no effect.
     Ignored,
-    /// Right here, but not on upstream's runtimes.
+    /// A schedule that is right here, but not on other MSCCL runtimes.
     Portability,
-    /// Right, but over a path that the hardware lacks.
+    /// A schedule that is right, but uses a path that the hardware lacks.
     Topology,
+    /// A name that is not defined where it is used.
     UnknownName,
     /// A value of the wrong kind, such as a number where chunks belong.
     Type,
+    /// An overflow, or a division by zero.
     Arithmetic,
     /// A `require` whose condition is false.
     Require,
+    /// A value for a parameter that is missing, unknown or of the wrong kind.
     Parameter,
+    /// An import that cannot be followed.
     Import,
     /// A line that a source's `print` wrote.
     Print,
 }
 
+#[warn(missing_docs)]
 impl Code {
+    /// The word for it in reports, such as `out_of_bounds`.
     pub fn name(self) -> &'static str {
         match self {
             Code::Syntax => "syntax",
@@ -68,14 +85,21 @@ impl fmt::Display for Code {
     }
 }
 
+/// How serious a diagnostic is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[warn(missing_docs)]
 pub enum Severity {
+    /// Only information, such as a line that the source printed.
     Note,
+    /// The schedule is accepted, but may not do what its author meant.
     Warning,
+    /// The schedule is rejected.
     Error,
 }
 
+#[warn(missing_docs)]
 impl Severity {
+    /// The word for it in reports, such as `warning`.
     pub fn name(self) -> &'static str {
         match self {
             Severity::Note => "note",

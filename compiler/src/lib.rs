@@ -1,9 +1,13 @@
-//! Representations, lowering, optimisation and verification of collective schedules.
+//! Compiles collective schedules to thread-block programs, and proves those correct.
 //!
-//! A [`Dataflow`] is the author's view: a sequential list of assignments to chunks on any rank.
-//! A [`Program`] is the machine's view: per rank, blocks of steps that run side by side.
-//! MSCCL XML is read straight into a `Program`. Only the verifier turns a `Program` into a
-//! [`Verified`], and executors accept nothing else.
+//! A hand-written schedule can deadlock, race or sum the wrong chunks, and on a GPU that shows as a hang or
+//! as silently wrong data. So every program is verified, by code that shares nothing with the passes that
+//! made it.
+//!
+//! A [`Dataflow`] is the author's view: a sequential list of assignments to chunks on any rank. A
+//! [`Program`] is the machine's view: for each rank, thread blocks of steps that run side by side. Lowering
+//! turns the first into the second, and MSCCL XML is read straight into a `Program`. Only the verifier
+//! turns a `Program` into a [`Verified`], and executors accept nothing else.
 
 #![forbid(unsafe_code)]
 #![deny(clippy::print_stdout, clippy::print_stderr, clippy::exit)]

@@ -105,19 +105,24 @@ pub struct RankProgram {
     serde::Serialize,
     serde::Deserialize,
 )]
+/// How a receiver learns that a message has arrived. These are NCCL's three protocols.
+#[warn(missing_docs)]
 pub enum Protocol {
-    /// A flag beside every four bytes.
+    /// A flag beside every four bytes. It has the least latency, and half the bandwidth.
     Ll,
-    /// A flag in every cache line.
+    /// A flag in every cache line. It needs links that deliver a line whole.
     Ll128,
-    /// Plain data, then a fence and a flag.
+    /// Plain data, then a fence and a flag. It has the full bandwidth, and the most latency.
     #[default]
     Simple,
 }
 
+#[warn(missing_docs)]
 impl Protocol {
+    /// Every protocol.
     pub const ALL: [Protocol; 3] = [Protocol::Ll, Protocol::Ll128, Protocol::Simple];
 
+    /// The word for it in reports, such as `LL128`.
     pub fn name(self) -> &'static str {
         match self {
             Protocol::Ll => "LL",

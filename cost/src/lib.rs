@@ -1,11 +1,13 @@
-//! The cost model: how long a wired program takes on a described machine.
+//! The cost model: how long a program would take on a described machine. It lets the runtime choose a
+//! schedule, and an author judge one, without running it on that machine.
 //!
-//! A [`Topology`] has the links, and [`Parameters`] has what the executor's own work costs. Both
-//! views of a program start from one `Workload` (its steps, their order and the links that they
-//! load) and one `Pace` (its tiles and rates at one size). [`simulate`] plays those out event by
-//! event. An [`Estimate`] folds them into a formula, which is quick enough to choose by.
+//! A [`Topology`] has the links, and [`Parameters`] has what the executor's own work costs. There are two
+//! predictions, and both start from one `Workload` (the program's steps, their order and the links that
+//! they load) and one `Pace` (its tiles and rates at one size). [`simulate`] plays those out event by
+//! event. An [`Estimate`] folds them into a formula, which is quick enough to choose by at run time.
 //!
-//! Only addition, multiplication and division go into a time, so every host gets the same bits.
+//! Only addition, multiplication and division go into a time, so every host gets the same bits, and all
+//! ranks make the same choice.
 
 #![forbid(unsafe_code)]
 #![deny(clippy::print_stdout, clippy::print_stderr, clippy::exit)]

@@ -1,5 +1,5 @@
-//! What a program's parts cost at one size. The simulator and the estimate both take
-//! every time from here, except those of the links.
+//! A program's *pace*: how a call of one size is cut into tiles, and how long the GPU's own work on each
+//! takes. The simulator and the estimate both take every time from here, except those of the links.
 
 use crate::Parameters;
 use crate::workload::{Chunks, Load, Outline};

@@ -3,13 +3,19 @@
 use crate::syntax::{self, Pair, Rule, parts};
 use std::fmt;
 
+/// A value for a parameter of a schedule.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[warn(missing_docs)]
 pub enum Argument {
+    /// A whole number.
     Number(i64),
+    /// A list, whose items may be lists too.
     List(Vec<Argument>),
 }
 
+#[warn(missing_docs)]
 impl Argument {
+    /// The number, unless it is a list.
     pub fn number(&self) -> Option<i64> {
         match self {
             Argument::Number(number) => Some(*number),

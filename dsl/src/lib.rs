@@ -1,9 +1,13 @@
-//! The schedule language.
+//! The schedule language, in which an author writes a collective as assignments between ranks' chunks.
 //!
-//! [`Algorithm::parse`] reads a source and its imports into a tree whose names are already slots.
-//! [`Algorithm::evaluate`] runs that tree from first to last with values for its parameters, and
-//! records each assignment to chunks in a [`Dataflow`]. Nothing here knows of thread blocks.
-//! [`Outline`] and [`format`](fn@format) serve editors, and [`Recorder`] programs in other languages.
+//! It is a language of its own so that a source can be loaded inside a job, with no Python, and so that
+//! every evaluation is certain to end.
+//!
+//! [`Algorithm::parse`] reads a source and its imports into a syntax tree with all names resolved.
+//! [`Algorithm::evaluate`] runs that tree from first to last with values for its parameters, and records
+//! each assignment to chunks in a [`Dataflow`]. Nothing here knows of thread blocks. [`Outline`] and
+//! [`format`](fn@format) serve editors, and [`Recorder`] serves schedules that are written in other
+//! languages, such as Python.
 
 #![forbid(unsafe_code)]
 #![deny(clippy::print_stdout, clippy::print_stderr, clippy::exit)]

@@ -43,10 +43,12 @@ impl Algorithm {
         })
     }
 
+    /// The name that the schedule gives itself, which the log shows.
     pub fn name(&self) -> &str {
         &self.schedule.header().name
     }
 
+    /// The number of ranks that it was compiled for, which a communicator must have in order to run it.
     pub fn ranks(&self) -> usize {
         self.shape().ranks
     }

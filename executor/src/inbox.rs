@@ -1,7 +1,9 @@
-//! Host memory that is laid out as an arena, for what peers cannot store to a rank's own.
+//! A rank's *inbox*: host memory with the layout of its arena, for messages from peers that cannot write to
+//! its device memory.
 //!
-//! Ranks of its host that have no peer access to it store there themselves, and its proxy stores what
-//! comes from other hosts. Each slot and flag has one sender, so they never meet.
+//! Ranks of its host that have no peer access to it write there themselves, and its proxy thread writes
+//! what comes from other hosts. Each slot and flag has one sender, so no two of them write to the same
+//! place.
 
 use crate::{Address, Backend, Buffer, Device, Result};
 use msccl_devices::{BufferInternals, DeviceInternals, Export, Import, MemoryKind};

@@ -1,11 +1,17 @@
-//! Communicators, and the back ends that run proved schedules.
+//! Runs collectives, sends and mixture-of-experts calls on NVIDIA GPUs, AMD GPUs or the CPU.
 //!
-//! Each rank opens a [`Device`] and joins a [`Communicator`], on which it enqueues [`Operation`]s.
-//! The communicator picks a schedule for each call, or runs the [`Algorithm`] that the call names.
+//! It does NCCL's job, but a collective runs a proved schedule, built in or the user's own, in place of a
+//! fixed ring or tree. `libnccl.so` and the PyTorch back end are thin layers over this crate.
 //!
-//! What is documented here is the stable Rust API. Hidden items serve the `msccl` command only.
+//! Each rank opens a [`Device`] and joins a [`Communicator`], on which it enqueues [`Operation`]s. The
+//! communicator picks a schedule for each call, or runs the [`Algorithm`] that the call names.
+//! `examples/all_reduce.rs` is a whole program.
+//!
+//! What is documented here is the stable Rust API. Hidden items serve this project's own command, C library
+//! and tests.
 
 #![allow(unsafe_code)]
+#![warn(missing_docs)]
 #![deny(clippy::print_stdout, clippy::print_stderr, clippy::exit)]
 
 mod algorithm;

@@ -6,6 +6,7 @@ use std::fmt;
 macro_rules! mechanisms {
     ($($name:ident $(= $word:ident)?: $text:literal,)*) => {
         #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        #[doc(hidden)]
         pub enum Mechanism {
             $(#[doc = $text] $name,)*
         }

@@ -13,9 +13,13 @@ use msccl_kernels::Reduction;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum ReduceOp {
+    /// The sum. Integers wrap around.
     Sum,
+    /// The product. Integers wrap around.
     Prod,
+    /// The greatest value. A NaN is ignored unless all values are NaN.
     Max,
+    /// The least value. A NaN is ignored unless all values are NaN.
     Min,
     /// f32 and f64 are multiplied by one over the rank count, then added. Narrower floats are added
     /// in f32, then divided. The average of finite floats is finite. Integers are added, and the
@@ -42,9 +46,9 @@ impl ReduceOp {
 /// One element, of the call's type.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Scalar {
-    /// In the low bits.
+    /// The element's own bits, in the low bits of the number.
     Bits(u64),
-    /// In device memory, from where it is read when the call runs.
+    /// The element's address in device memory, from where it is read when the call runs.
     At(Address),
 }
 
@@ -121,6 +125,7 @@ impl Operation {
         }))
     }
 
+    /// Reduces all ranks' `count` elements with `op`, and gives every rank the result.
     pub fn all_reduce(
         input: Address,
         output: Address,
@@ -144,12 +149,14 @@ impl Operation {
         Self::all_reduce(input, output, count, dtype, op).amended(|call| call.bias = Some(bias))
     }
 
-    /// `count` is one rank's input.
+    /// Gives every rank all ranks' inputs, in the order of the ranks. `count` is the elements of one rank's
+    /// input.
     pub fn all_gather(input: Address, output: Address, count: usize, dtype: DataType) -> Self {
         Self::collective(CollectiveKind::AllGather, (input, output), count, dtype, ReduceOp::Sum, 0)
     }
 
-    /// `count` is one rank's output.
+    /// Reduces all ranks' inputs with `op`, and gives each rank its own part of the result. `count` is the
+    /// elements of one rank's output.
     pub fn reduce_scatter(
         input: Address,
         output: Address,
@@ -160,11 +167,13 @@ impl Operation {
         Self::collective(CollectiveKind::ReduceScatter, (input, output), count, dtype, op, 0)
     }
 
-    /// `count` is one peer's share. All ranks must agree on whether it is in place.
+    /// Sends the input's part number `r` to rank `r`. `count` is the elements of one such part. All ranks
+    /// must agree on whether the call is in place.
     pub fn all_to_all(input: Address, output: Address, count: usize, dtype: DataType) -> Self {
         Self::collective(CollectiveKind::AllToAll, (input, output), count, dtype, ReduceOp::Sum, 0)
     }
 
+    /// Copies `count` elements from the input of `root` to every rank's output.
     pub fn broadcast(
         input: Address,
         output: Address,
@@ -182,6 +191,7 @@ impl Operation {
         )
     }
 
+    /// Reduces all ranks' `count` elements with `op`, into the output of `root`.
     pub fn reduce(
         input: Address,
         output: Address,
@@ -193,7 +203,8 @@ impl Operation {
         Self::collective(CollectiveKind::Reduce, (input, output), count, dtype, op, root)
     }
 
-    /// `count` is one rank's input.
+    /// Gives `root` all ranks' inputs, in the order of the ranks. `count` is the elements of one rank's
+    /// input.
     pub fn gather(
         input: Address,
         output: Address,
@@ -204,7 +215,7 @@ impl Operation {
         Self::collective(CollectiveKind::Gather, (input, output), count, dtype, ReduceOp::Sum, root)
     }
 
-    /// `count` is one rank's output.
+    /// Gives each rank its own part of the input of `root`. `count` is the elements of one rank's output.
     pub fn scatter(
         input: Address,
         output: Address,
@@ -238,7 +249,8 @@ impl Operation {
             .amended(|call| call.algorithm = Some(algorithm.clone()))
     }
 
-    /// It may wait for the peer's receive, so a rank that does both puts them in one group.
+    /// Sends `count` elements to `peer`. It may wait for the peer's receive, so a rank that both sends and
+    /// receives puts the two in one [`Group`](crate::Group).
     pub fn send(buffer: Address, count: usize, dtype: DataType, peer: usize) -> Self {
         Operation(Action::Transfer(Transfer {
             sends: true,
@@ -248,7 +260,8 @@ impl Operation {
         }))
     }
 
-    /// Matches the peer's sends in order, and must be of the same size. An empty one counts too.
+    /// Receives `count` elements from `peer`. Receives match the peer's sends in order, and must be of the
+    /// same size. An empty one counts too.
     pub fn receive(buffer: Address, count: usize, dtype: DataType, peer: usize) -> Self {
         Operation(Action::Transfer(Transfer {
             sends: false,

@@ -52,7 +52,7 @@ const NCCL_VARIABLES: &[&str] = &[
 /// Those of UCX's that a user may take to steer our data. Ours have the prefix `MSCCL_`.
 const OVERRIDDEN_UCX_VARIABLES: &[&str] = &["UCX_NET_DEVICES", "UCX_TLS"];
 
-/// The default ignores the environment; [`Options::from_env`] obeys it.
+/// A communicator's settings. The default ignores the environment, and [`Options::from_env`] obeys it.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Options {

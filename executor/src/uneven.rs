@@ -11,19 +11,26 @@ use std::ops::Range;
 /// in the order of their senders.
 #[derive(Clone, Copy, Debug)]
 pub struct DeviceCounts {
+    /// The rows to send.
     pub input: Address,
     /// The rows that the input has. A share outside them fails the communicator.
     pub input_rows: usize,
+    /// How many rows go to each rank.
     pub sent_counts: Address,
-    /// `None` if the shares follow each other in the order of the ranks.
+    /// The row at which each rank's share starts. `None` if the shares follow each other in the order of
+    /// the ranks.
     pub sent_offsets: Option<Address>,
+    /// Where the received rows are written.
     pub output: Address,
     /// The rows that the output has, which are as many on every rank. More fail the communicator.
     pub capacity: usize,
-    /// The call writes these two.
+    /// The call writes here how many rows came from each rank.
     pub received_counts: Address,
+    /// If given, the call writes here the row at which each rank's share starts in the output.
     pub received_offsets: Option<Address>,
+    /// The elements in one row.
     pub row_elements: usize,
+    /// The type of those elements.
     pub dtype: DataType,
 }
 

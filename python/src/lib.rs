@@ -1,7 +1,8 @@
-//! `pymsccl._native`. It is private to the package, and `_native.pyi` describes it.
+//! `pymsccl._native`: the Python bindings of the library `msccl` and of the executor. It is private to the
+//! package, which gives them their Python shape, and `_native.pyi` describes it.
 //!
-//! Addresses and streams come as plain numbers. The package takes them from live tensors and streams,
-//! and keeps those until the call has ended.
+//! Addresses and streams come as plain numbers, so the module is built against no PyTorch and serves every
+//! release. The package takes them from live tensors and streams, and keeps those until the call has ended.
 
 #![cfg(feature = "extension")]
 #![allow(unsafe_code)]

@@ -4,14 +4,19 @@ use msccl_compiler::CollectiveKind;
 use serde::{Deserialize, Serialize};
 use std::fmt;
 
+/// The kinds of call that a job's record tells apart.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(into = "&str", try_from = "String")]
 #[non_exhaustive]
+#[warn(missing_docs)]
 pub enum CallKind {
+    /// A collective with equal shares.
     Collective(CollectiveKind),
     /// An all-to-all with uneven shares.
     AllToAllV,
+    /// The dispatch of a mixture-of-experts layer.
     Dispatch,
+    /// The combine of a mixture-of-experts layer.
     Combine,
     /// The sends and receives of one group.
     SendRecv,
@@ -19,7 +24,9 @@ pub enum CallKind {
     Other,
 }
 
+#[warn(missing_docs)]
 impl CallKind {
+    /// The word for it in records and reports.
     pub fn name(self) -> &'static str {
         match self {
             CallKind::Collective(kind) => kind.name(),
@@ -36,6 +43,7 @@ impl CallKind {
         matches!(self, CallKind::AllToAllV | CallKind::Dispatch | CallKind::Combine)
     }
 
+    /// Whether a call of this kind names a root.
     pub fn is_rooted(self) -> bool {
         matches!(self, CallKind::Collective(kind) if kind.is_rooted())
     }

@@ -1,7 +1,9 @@
-//! The files that a job leaves in MSCCL_RECORD's folder: one for each rank of each communicator.
+//! The format of a job's *record*: the files that it leaves in MSCCL_RECORD's folder, one for each rank of
+//! each communicator, which say what calls it made and how long they took.
 //!
-//! The executor writes them, and `msccl advise` reads them. They hold sizes, counts and times, and
-//! nothing from any buffer. `docs/internals/recording.md` describes the format.
+//! The executor writes them, and `msccl advise` reads them to find the calls that a better schedule would
+//! speed up. They hold sizes, counts and times, and nothing from any buffer.
+//! `docs/internals/recording.md` describes the format.
 
 #![forbid(unsafe_code)]
 
@@ -76,14 +78,20 @@ pub struct Entry {
     pub samples: Vec<Sample>,
 }
 
+/// What a recorded job ran for some of its calls.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[warn(missing_docs)]
 pub struct Choice {
+    /// The schedule's name.
     pub algorithm: String,
-    /// A path, or `built-in`.
+    /// The path of the schedule's file, or `built-in`.
     pub source: String,
-    /// An uneven call keeps only the schedule's routes, and has none of these three.
+    /// The form in which it ran. An uneven call follows only the schedule's routes, and so has no form,
+    /// protocol or stages.
     pub form: Option<String>,
+    /// The protocol with which it ran.
     pub protocol: Option<String>,
+    /// The number of pipeline stages, if selection set it.
     pub stages: Option<u64>,
 }
 

@@ -1,4 +1,4 @@
-//! What the built-ins bring to a comparison.
+//! Makes the candidates with which the built-in schedules compete for a kind of call.
 
 use super::arrange::Links;
 use super::builder::{Builder, Written, without_programs};

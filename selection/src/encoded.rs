@@ -1,4 +1,5 @@
-//! From a chosen candidate to what one rank runs. One process does this for all ranks of its host.
+//! Compiles a chosen candidate into the program that one rank runs. One process does this for all ranks of
+//! its host.
 
 use super::{Candidate, SelectError};
 use crate::cache;

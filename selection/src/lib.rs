@@ -1,12 +1,13 @@
-//! Chooses, for each call, the schedule, form and protocol that run.
+//! Chooses, for each call, the schedule, form and protocol that run. It does the job of NCCL's tuner, but
+//! compares any schedules, the user's included, by the times that the cost model predicts for them.
 //!
-//! A [`Selector`] holds what the settings loaded. For each kind of call it makes a [`Selection`]: every
-//! schedule gets candidates with predicted times or a reason why it has none, those are compared over
-//! all sizes, and the sizes at which the winner changes are kept. A call then only looks up its size,
-//! and only a [`Candidate`] that runs is compiled for good.
+//! A [`Selector`] holds the schedules and tables that the variables name. For each kind of call it makes a
+//! [`Selection`]: every schedule gets candidates with predicted times or a reason why it has none, those
+//! are compared over all sizes, and the sizes at which the winner changes are kept. A call then only looks
+//! up its size, and only a [`Candidate`] that runs is compiled to the end.
 //!
-//! Ranks never tell each other what they chose, so a choice depends on nothing but the settings,
-//! the [`Fabric`] and the call. [`Selector::fingerprint`] lets them check the first two.
+//! Ranks never tell each other what they chose, so a choice depends on nothing but the settings, the
+//! [`Fabric`] and the call. [`Selector::fingerprint`] lets them check that the first two are equal.
 
 mod arrange;
 mod block_limits;

@@ -1,4 +1,4 @@
-//! What selection gives a call whose shares are uneven.
+//! Chooses the all-to-all schedule along whose routes an uneven call's data travels.
 
 use super::builder::Builder;
 use super::candidate::Time;

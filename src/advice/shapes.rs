@@ -1,4 +1,5 @@
-//! The communicators that the same files would serve, each with its machine.
+//! Groups a job's communicators by their numbers of ranks and nodes, since one schedule file serves all of
+//! a group, and finds the machine that each runs on.
 
 use crate::job::{Communicator, Site};
 use crate::{Job, Machine, Result, size};

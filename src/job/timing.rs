@@ -32,14 +32,16 @@ pub(crate) struct Timing {
 #[derive(Clone, Debug, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct LateRank {
-    /// As in the log, and then the application's name for it.
+    /// The communicator's id as the log shows it, followed by the application's name for it, if any.
     pub communicator: String,
-    /// Within the communicator.
+    /// The rank's number within the communicator.
     pub rank: usize,
-    /// It came last in `late_calls` of the `sampled_calls`.
+    /// In how many of the `sampled_calls` it arrived last.
     pub late_calls: usize,
+    /// How many calls were timed.
     pub sampled_calls: usize,
-    /// The median of the other ranks' mean wait, in those.
+    /// How long the others waited for it: the median, over the calls in which it was last, of their mean
+    /// wait.
     pub late_by_us: f64,
 }
 

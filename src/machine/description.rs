@@ -12,7 +12,8 @@ use std::fmt;
 /// The matrix has at most this many GPUs, and as many NICs.
 const SHOWN: usize = 64;
 
-/// `Display` gives the matrix of paths, and `Serialize` all parts, links and paths.
+/// A machine's GPUs and NICs and the paths between them, as `msccl topology` shows them. `Display` gives
+/// the matrix of paths, and `Serialize` all parts, links and paths.
 pub struct Description(Described);
 
 enum Described {
@@ -26,12 +27,13 @@ enum Described {
 }
 
 impl Machine {
+    /// Describes the machine's parts, and works out the paths between them.
     pub fn describe(&self) -> Result<Description> {
         let (name, notes) = (self.name.clone(), self.host_notes().to_vec());
         Ok(Description(Described::Machine { name, topology: Box::new(self.whole()?), notes }))
     }
 
-    /// A description that [`Machine::find`] reads.
+    /// Writes the machine as a TOML description that [`Machine::find`] reads.
     pub fn to_toml(&self) -> Result<String> {
         let Hardware::Described { host, nodes, .. } = &self.hardware else {
             return Err(Error::Usage(
@@ -45,7 +47,7 @@ impl Machine {
 }
 
 impl Description {
-    /// Of [`Machine::here`], or of this machine's NICs if it has no GPU.
+    /// Describes [`Machine::here`], or only this machine's NICs if it has no GPU.
     pub fn here() -> Result<Description> {
         match Machine::here_if_it_has_gpus()? {
             Ok(machine) => machine.describe(),

@@ -10,11 +10,13 @@ use std::fmt;
 /// Halvings of the gap between two sizes, which leave a crossover known to 1/32 of it.
 const REFINEMENTS: usize = 4;
 
+/// Predictions for several schedules at several sizes, and the sizes at which the fastest one changes.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Comparison {
-    /// For each size, one for each selection.
+    /// The predictions, by size and then in the order of the selections.
     pub results: Vec<Prediction>,
+    /// Where the fastest schedule changes, in ascending order of size.
     pub crossovers: Vec<Crossover>,
     #[serde(skip)]
     rivals: usize,
@@ -24,8 +26,11 @@ pub struct Comparison {
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Crossover {
+    /// The size, in bytes of a rank's larger buffer.
     pub bytes: u64,
+    /// The schedule that is faster below that size.
     pub below: String,
+    /// The schedule that is faster above it.
     pub above: String,
 }
 

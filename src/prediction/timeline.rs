@@ -4,24 +4,32 @@ use crate::{Step, by_name};
 use msccl_compiler::Protocol;
 use serde::Serialize;
 
-/// Of the tiles that were played out. Further ones are taken to follow at the same pace.
+/// Every step and message of a simulated call, with times in microseconds from its start. A long call is
+/// simulated for its first tiles only, and the rest are taken to follow at the same pace.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Timeline {
+    /// Each step, once for each simulated tile.
     pub steps: Vec<StepTime>,
+    /// Each message and each wait between blocks, once for each simulated tile.
     pub messages: Vec<MessageTime>,
-    /// Over all tiles, for each pair of ranks that has any.
+    /// The bytes of the whole call, for each pair of ranks that has any.
     pub traffic: Vec<PairTraffic>,
 }
 
+/// When one step ran on one tile.
 #[derive(Clone, Copy, Debug, Serialize)]
 #[non_exhaustive]
 pub struct StepTime {
+    /// The step.
     pub at: Step,
+    /// The tile's number.
     pub tile: u32,
-    /// When its block came to it. It waits from here until it starts.
+    /// When its block came to it, and began to wait for what it needs.
     pub began_us: f64,
+    /// When those waits were over, and it started to move data.
     pub started_us: f64,
+    /// When it had moved its data.
     pub ended_us: f64,
 }
 
@@ -29,23 +37,32 @@ pub struct StepTime {
 #[derive(Clone, Copy, Debug, Serialize)]
 #[non_exhaustive]
 pub struct MessageTime {
+    /// The step that sends or signals.
     pub from: Step,
+    /// The step that waits for it.
     pub to: Step,
+    /// The tile's number.
     pub tile: u32,
-    /// Without flags.
+    /// The bytes of data, without the protocol's flags.
     pub bytes: f64,
-    /// `None` for a wait that carries no data.
+    /// The protocol that carries it. `None` stands for a wait that carries no data.
     #[serde(serialize_with = "by_name::optional")]
     pub protocol: Option<Protocol>,
+    /// When it left the sender.
     pub sent_us: f64,
+    /// When it reached the receiver.
     pub arrived_us: f64,
 }
 
+/// What one rank sends to another during a call.
 #[derive(Clone, Copy, Debug, Serialize)]
 #[non_exhaustive]
 pub struct PairTraffic {
+    /// The sending rank.
     pub from: usize,
+    /// The receiving rank.
     pub to: usize,
+    /// The bytes, over all tiles.
     pub bytes: f64,
 }
 

@@ -11,15 +11,17 @@ use std::fmt;
 /// The size of a skew for which none is given.
 const DEFAULT_BYTES: u64 = 32 << 20;
 
+/// Predictions for one pattern of uneven traffic, along the routes of several all-to-all schedules.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct UnevenComparison {
     /// The machine's name.
     pub topology: String,
+    /// How many ranks take part.
     pub ranks: usize,
     /// The traffic's name.
     pub counts: String,
-    /// For each size, one for each selection.
+    /// The predictions, by size and then in the order of the selections.
     pub results: Vec<UnevenPrediction>,
     #[serde(skip)]
     rivals: usize,
@@ -29,11 +31,13 @@ pub struct UnevenComparison {
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct UnevenPrediction {
-    /// As in a [`Prediction`](crate::Prediction).
+    /// The schedule's path or name as it was given, or the collective.
     pub file: String,
+    /// The name of the schedule whose routes the data follows.
     pub algorithm: String,
     /// The size that was asked for, or else that of the largest buffer of any rank.
     pub bytes: u64,
+    /// The predicted time of the call, in microseconds.
     pub time_us: f64,
     /// The most hops that any route has.
     pub hops: usize,

@@ -8,34 +8,47 @@ use msccl_selection::{Reach, Verdict};
 use serde::Serialize;
 use std::fmt;
 
+/// Why a call runs what it runs, and why it runs nothing else. `msccl select` prints it.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Explanation {
+    /// What runs.
     #[serde(flatten)]
     pub choice: Choice,
+    /// Why that was chosen.
     pub reason: String,
     /// The chosen schedule's other forms and protocols, and then each other schedule at its best.
     /// There are none for a call that names its schedule, or is uneven.
     pub others: Vec<Alternative>,
 }
 
-/// What does not run. The fields are a [`Choice`]'s, and `None` if it can serve no such call.
+/// A schedule, or a form and protocol of one, that does not run. Its optional fields are `None` if it
+/// cannot serve such a call at all.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Alternative {
+    /// The schedule's name.
     pub algorithm: String,
+    /// The path of the schedule's file, or `built-in`.
     pub source: String,
+    /// The form in which it would run.
     #[serde(serialize_with = "by_name::optional")]
     pub form: Option<Form>,
+    /// The protocol with which it would run.
     #[serde(serialize_with = "by_name::optional")]
     pub protocol: Option<Protocol>,
+    /// As in [`Choice::stages`].
     pub stages: Option<u64>,
+    /// Its time by selection's formula, in microseconds.
     pub time_us: Option<f64>,
+    /// As in [`Choice::extrapolated`].
     pub extrapolated: Option<bool>,
+    /// Why it was not chosen.
     pub reason: String,
 }
 
 impl Selection {
+    /// What runs for a call of `bytes`, with the reasons for it and against each alternative.
     pub fn explain(&self, bytes: u64) -> Result<Explanation> {
         let choice = self.choice(bytes)?;
         let Subject::Collective { kind, root, .. } = self.subject else {

@@ -135,6 +135,7 @@ impl Trace {
         writeln!(out, "\n],\n\"displayTimeUnit\":\"ns\",\n\"metadata\":{metadata}}}")
     }
 
+    /// Reads a file that `msccl run --trace` has written.
     pub fn read(path: impl AsRef<Path>) -> Result<Trace> {
         let name = path.as_ref().display().to_string();
         let invalid = |why: String| {

@@ -28,7 +28,7 @@ impl fmt::Display for Page {
 }
 
 impl Rejection {
-    /// The faults at their lines and steps.
+    /// A page that shows the faults at their lines and steps.
     pub fn view(&self) -> Page {
         let name = self.0.sources.names().next().unwrap_or_default();
         Page(Box::new(Contents::rejected(name, &self.0)))
@@ -36,7 +36,8 @@ impl Rejection {
 }
 
 impl Selection {
-    /// The timeline, traffic and routes of the call that would run at this size, beside its source.
+    /// A page with the timeline, traffic and routes of the call that would run at this size, beside its
+    /// source.
     pub fn view(&self, bytes: u64) -> Result<Page> {
         let warnings = self.named().map_or(&[][..], |schedule| &schedule.warnings);
         draw(self.label(), &self.launch(bytes)?, warnings, None)
@@ -53,7 +54,8 @@ impl Trace {
         Ok(&self.call.algorithm)
     }
 
-    /// `schedule`, or one from its source for the traced number of ranks, as a launched job makes.
+    /// Gives `schedule` for the traced number of ranks. If it has another number, its source is compiled
+    /// again, as in a launched job.
     pub fn fit(&self, schedule: Schedule) -> Schedule {
         if schedule.ranks() == self.call.ranks {
             return schedule;
@@ -70,7 +72,8 @@ impl Trace {
         }
     }
 
-    /// The measured call beside its prediction on `machine`, in the trace's size, form and protocol.
+    /// A page with the measured call beside its prediction on `machine`, in the trace's size, form and
+    /// protocol.
     pub fn view(&self, schedule: &Schedule, machine: &Machine) -> Result<Page> {
         let name = schedule.source.name();
         let launch = Launch {

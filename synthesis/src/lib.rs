@@ -1,14 +1,17 @@
-//! Derives the schedule of a collective from a machine's topology.
+//! Derives the schedule of a collective from a machine's topology, for machines whose links suit no ring or
+//! tree. Unlike SCCL and TACCL it uses no solver, but searches in the manner of a chip router.
 //!
 //! 1. `network` turns the topology into the pairs of ranks that can send to each other.
-//! 2. `demand` bounds the time of any schedule with a given number of chunks, by the cuts.
-//! 3. `search` finds [`Draft`]s that trade hops and chunks against the links' load: `trees` for most
-//!    collectives, and `paths` for an all-to-all. Both meet the bound by `congestion`'s negotiation.
+//! 2. `demand` gives a lower bound for any schedule with a given number of chunks, from the data that must
+//!    cross each cut of the topology.
+//! 3. `search` finds [`Draft`]s, which are routes for all chunks: spanning `trees` for most collectives,
+//!    and `paths` for an all-to-all. Both approach the bound by moving routes off overloaded links, in
+//!    `congestion`.
 //! 4. `source` writes a draft in the schedule language.
 //! 5. `contenders` proves and simulates drafts and built-ins, and `choose` picks one for each size.
 //!
-//! Nothing trusts this crate: its output is a source, which is proved like any other. It knows no
-//! executor. Searches count their work and draw from fixed seeds, so a request always has one answer.
+//! Nothing trusts this crate: its output is a source, which is proved like any other. It knows no executor.
+//! Searches count their work and draw from fixed seeds, so a request always has one answer.
 
 #![forbid(unsafe_code)]
 #![deny(clippy::print_stdout, clippy::print_stderr, clippy::exit)]

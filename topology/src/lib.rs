@@ -1,9 +1,10 @@
-//! The machines that a job runs on, as one graph.
+//! The machines that a job runs on, as one graph of devices and links. The cost model, selection and
+//! synthesis all take their rates and routes from it.
 //!
-//! A [`Host`] is one machine: a preset, a TOML description, or an [`inventory`] of its hardware
-//! from NCCL's XML or from detection. Hosts around a network
-//! make a [`Topology`], whose [`Graph`] has a vertex for each GPU, switch, CPU and NIC, and an edge
-//! for each direction of a link. [`RouteTree`] gives the links that traffic between two GPUs takes.
+//! A [`Host`] is one machine: a preset, a TOML description, or an [`inventory`] of its hardware from NCCL's
+//! XML or from detection. Hosts around a network make a [`Topology`], whose [`Graph`] has a vertex for each
+//! GPU, switch, CPU and NIC, and an edge for each direction of a link. [`RouteTree`] gives the links that
+//! traffic between two GPUs takes.
 //!
 //! The crate knows nothing of schedules.
 

@@ -1,7 +1,8 @@
-//! How much of its GPU a call may take.
+//! The *budget*: how many thread blocks a call may launch.
 //!
-//! A GPU deals a launch's blocks to different multiprocessors, and a matrix product cannot use one that holds any
-//! block of ours, however small. So a call is limited in blocks, and a large one fills each with threads.
+//! A GPU puts a launch's blocks on different multiprocessors, and a matrix product that runs meanwhile
+//! cannot use one that holds any block of ours, however small. So what is limited is the number of blocks,
+//! and a large call gives each block as many threads as it can.
 
 use msccl_kernels::THREAD_COUNTS;
 use msccl_kernels::records::{MAX_BLOCKS, MAX_THREADS};

@@ -1,19 +1,19 @@
-//! Everything between a proved program and the pages that an interpreter runs.
+//! Maps a proved program onto real hardware: staging buffers, flags, fences and the network.
 //!
 //! ```text
 //! Variant + Protocol + Paths --wire--> Wired --check--> Checked --encode(rank)--> Executable
 //! Executable + the size of a call --plan_launch--> LaunchPlan --check_launch--> CheckedLaunch
 //! ```
 //!
-//! The proof assumes that a send never blocks and that a wait or a message orders all memory.
-//! [`wire`] decides how finite memory and weak ordering give that: each message's slot and
-//! protocol, each flag, credit and fence, and what the network's proxy forwards. [`check`] trusts
-//! none of those decisions, and only its result can be encoded. The cost model reads the same
-//! [`Wired`] program.
+//! The proof assumes that a send never blocks and that a wait or a message orders all memory. A GPU has
+//! finite buffers and a weak memory model, and *wiring* bridges the two. [`wire`] decides each message's
+//! slot and protocol, each flag, credit and fence, and what the network's proxy thread forwards. [`check`]
+//! trusts none of those decisions, and only its result can be encoded for the kernel. The cost model reads
+//! the same [`Wired`] program, so it predicts what really runs.
 //!
-//! A wired program has no sizes. [`launch`] cuts a call to fit it and checks that too, and [`Tile`]
-//! gives the addresses. [`flows`] does the same for calls whose lengths only the device knows, and for
-//! sends. This crate knows no driver and no socket.
+//! A wired program has no sizes. [`launch`] cuts a call to fit it and checks that too, and [`Tile`] gives
+//! the addresses. [`flows`] does the same for calls whose lengths only the device knows, and for sends.
+//! This crate knows no driver and no socket.
 
 #![forbid(unsafe_code)]
 #![deny(clippy::print_stdout, clippy::print_stderr, clippy::exit)]

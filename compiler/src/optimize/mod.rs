@@ -42,6 +42,8 @@ const NODES_WORTH_A_THREAD: usize = 1 << 14;
 #[derive(
     Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize, serde::Deserialize,
 )]
+/// How a schedule's data crosses between ranks. All forms compute the same sums in the same order.
+#[warn(missing_docs)]
 pub enum Form {
     /// The author's own blocks and steps.
     Written,
@@ -51,9 +53,12 @@ pub enum Form {
     Direct,
 }
 
+#[warn(missing_docs)]
 impl Form {
+    /// Every form.
     pub const ALL: [Form; 3] = [Form::Written, Form::Staged, Form::Direct];
 
+    /// The word for it in reports and on the command line, such as `staged`.
     pub fn name(self) -> &'static str {
         match self {
             Form::Written => "written",

@@ -12,6 +12,7 @@ use std::fmt;
 /// It is shown as a sum of rank numbers. What stands in one pair of parentheses is added from left to
 /// right and rounded once.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
+#[warn(missing_docs)]
 pub struct Summation(String);
 
 /// An expression without its chunk's position and without the ranks that work it out.
@@ -33,8 +34,10 @@ struct Terms {
     numbers: FxHashMap<Term, u32>,
 }
 
+#[warn(missing_docs)]
 impl Summation {
-    /// `None` if two elements differ, and for any collective but all-reduce and reduce-scatter.
+    /// The summation of a proved program. `None` if two elements are added differently, and for any
+    /// collective but all-reduce and reduce-scatter.
     pub fn of(proof: &Verified) -> Option<Summation> {
         let kind = proof.program().shape().collective.kind();
         if !matches!(kind, CollectiveKind::AllReduce | CollectiveKind::ReduceScatter) {

@@ -1,4 +1,4 @@
-//! Who this host and this process are.
+//! Identifies this host and this process, so that ranks can tell which of them share either.
 
 use crate::{Error, ErrorKind, Result};
 use std::os::unix::fs::MetadataExt;

@@ -1,5 +1,6 @@
-//! What all of the executor's crates need: one error type, who this host and process are, their
-//! settings, what ends a wait, and the cache on disk.
+//! What all of the executor's crates need: one error type, the identity of this host and process, the
+//! environment's variables, timeouts and aborts for waits on the host, and the cache on disk. It is a crate
+//! of its own so that the device layer and the transport can share these without knowing each other.
 
 #![allow(unsafe_code)]
 #![deny(clippy::print_stdout, clippy::print_stderr, clippy::exit)]

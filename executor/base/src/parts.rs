@@ -1,4 +1,4 @@
-//! Several byte strings as one, each after its length.
+//! Packs several byte strings into one, each after its length, and unpacks them again.
 
 pub fn join<'a>(parts: impl IntoIterator<Item = &'a [u8]>) -> Vec<u8> {
     let mut joined = Vec::new();

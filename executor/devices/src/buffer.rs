@@ -8,6 +8,7 @@ use msccl_base::lock;
 use std::sync::{Arc, Mutex, RwLock};
 
 /// Memory on a device. Dropping it waits for the device's running work.
+#[warn(missing_docs)]
 pub struct Buffer {
     pub(crate) device: Device,
     pub(crate) address: Address,
@@ -18,13 +19,15 @@ pub struct Buffer {
     pub(crate) copying: RwLock<()>,
 }
 
+#[warn(missing_docs)]
 impl Device {
-    /// Uninitialised memory.
+    /// Allocates uninitialised memory on this device.
     pub fn allocate(&self, bytes: usize) -> Result<Buffer> {
         self.allocate_as(bytes, MemoryKind::Private)
     }
 
-    /// Uninitialised memory that ranks in other processes can reach directly.
+    /// Allocates uninitialised memory that ranks in other processes can reach directly, like
+    /// `ncclMemAlloc`.
     pub fn allocate_shared(&self, bytes: usize) -> Result<Buffer> {
         let mut buffer = self.allocate_as(bytes, MemoryKind::Shared)?;
         buffer.registration = Some(Registration::new(buffer.address, bytes));
@@ -32,15 +35,19 @@ impl Device {
     }
 }
 
+#[warn(missing_docs)]
 impl Buffer {
+    /// The address of its first byte, as operations take it.
     pub fn address(&self) -> Address {
         self.address
     }
 
+    /// Its size in bytes.
     pub fn len(&self) -> usize {
         self.bytes
     }
 
+    /// Whether its size is zero.
     pub fn is_empty(&self) -> bool {
         self.bytes == 0
     }

@@ -1,5 +1,9 @@
-//! The interface that every back end gives, and the owning types around it. It knows nothing of
-//! communicators or plans.
+//! One interface to CUDA, HIP and the CPU: devices, memory, IPC handles, streams, graphs, and the compiling
+//! and launching of kernels.
+//!
+//! The drivers and their compilers are loaded at run time, so one build serves machines with either maker's
+//! GPUs or with none. All calls of a driver are in this crate, behind types that own what they allocate. It
+//! knows nothing of communicators or schedules.
 
 #![allow(unsafe_code)]
 #![deny(clippy::print_stdout, clippy::print_stderr, clippy::exit)]
@@ -34,14 +38,20 @@ use std::fmt;
 use std::sync::{Arc, Mutex};
 use toolchain::Arch;
 
+/// The kinds of device that calls can run on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[non_exhaustive]
+#[warn(missing_docs)]
 pub enum Backend {
+    /// The host's own processor. It needs no driver, and gives the same bits as a GPU.
     Cpu,
+    /// NVIDIA GPUs, through the CUDA driver.
     Cuda,
+    /// AMD GPUs, through the HIP runtime.
     Hip,
 }
 
+#[warn(missing_docs)]
 impl Backend {
     /// The first back end that has a GPU, or else the CPU.
     pub fn detect() -> Backend {
@@ -60,7 +70,7 @@ impl Backend {
         }
     }
 
-    /// The CPU counts as one device.
+    /// How many devices of this kind the process can see. The CPU counts as one.
     pub fn device_count(self) -> Result<usize> {
         match self {
             Backend::Cpu => Ok(1),
@@ -384,6 +394,7 @@ pub type Module = [Function; Routine::ALL.len()];
 
 /// A GPU, or the CPU. Clones are the same device.
 #[derive(Clone)]
+#[warn(missing_docs)]
 pub struct Device {
     driver: Arc<dyn Driver>,
     modules: Arc<modules::Table>,
@@ -391,7 +402,9 @@ pub struct Device {
     spare_streams: Arc<Mutex<Vec<stream::Spare>>>,
 }
 
+#[warn(missing_docs)]
 impl Device {
+    /// Opens the back end's device with this number, counted as `cudaSetDevice` and `hipSetDevice` count.
     pub fn open(backend: Backend, ordinal: usize) -> Result<Device> {
         static OPENED: PerProcess<Mutex<Vec<Device>>> = PerProcess::new();
         let mut opened = lock(OPENED.get());
@@ -415,14 +428,17 @@ impl Device {
         Ok(device)
     }
 
+    /// The kind of device that it is.
     pub fn backend(&self) -> Backend {
         self.driver.info().backend
     }
 
+    /// The number that it was opened by.
     pub fn ordinal(&self) -> usize {
         self.driver.info().ordinal
     }
 
+    /// Its name for people, which for a GPU is its model.
     pub fn name(&self) -> &str {
         &self.driver.info().name
     }

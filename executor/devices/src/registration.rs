@@ -50,10 +50,13 @@ pub(crate) fn recall_allocation(address: Address) -> Vec<Arc<dyn Exposure>> {
 /// Drop it after the calls that use the memory have ended, and before freeing that.
 /// On a GPU, dropping it waits up to two seconds for the others to unmap the memory.
 #[derive(Debug)]
+#[warn(missing_docs)]
 pub struct Registration(Arc<Range<Address>>);
 
+#[warn(missing_docs)]
 impl Registration {
-    /// Memory that cannot be mapped, such as the CPU's heap, stays on the staged path.
+    /// Registers `bytes` of memory from `address` on, like `ncclCommRegister`. Calls on memory that cannot
+    /// be mapped, such as the CPU's heap, still work, but are staged.
     pub fn new(address: Address, bytes: usize) -> Registration {
         let range = Arc::new(address..address.saturating_add(bytes as u64));
         lock(REGISTERED.get()).push(Arc::clone(&range));

@@ -7,24 +7,30 @@ use std::time::{Duration, Instant};
 
 /// A `cudaStream_t` or `hipStream_t` that someone else owns.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[warn(missing_docs)]
 pub struct Stream(usize);
 
+#[warn(missing_docs)]
 impl Stream {
     /// The device's default stream, and the only one of the CPU.
     pub const DEFAULT: Stream = Stream(0);
 
+    /// Wraps a `cudaStream_t` or a `hipStream_t`.
+    ///
     /// # Safety
     /// `raw` is null or a stream, and stays one for as long as the result is used.
     pub unsafe fn from_raw(raw: *mut c_void) -> Stream {
         Stream(raw as usize)
     }
 
+    /// The `cudaStream_t` or `hipStream_t` that it wraps.
     pub fn as_raw(self) -> *mut c_void {
         self.0 as *mut c_void
     }
 }
 
 /// A stream that is given up when it is dropped.
+#[warn(missing_docs)]
 pub struct OwnedStream {
     device: Device,
     stream: Stream,
@@ -34,8 +40,9 @@ pub struct OwnedStream {
 /// and serves the next owner once the work before the event has ended.
 pub(crate) struct Spare(Stream, Handle);
 
+#[warn(missing_docs)]
 impl Device {
-    /// A stream that does not wait for the default one.
+    /// Creates a stream that does not wait for the default one.
     pub fn create_stream(&self) -> Result<OwnedStream> {
         let find = |gpu: &dyn Gpu| {
             let mut spares = lock(&self.spare_streams);
@@ -51,8 +58,10 @@ impl Device {
     }
 }
 
+#[warn(missing_docs)]
 impl OwnedStream {
-    /// It stays a live stream after this is dropped, but may then be another owner's.
+    /// The stream to pass to calls. It stays a live stream after this is dropped, but may then be another
+    /// owner's.
     pub fn stream(&self) -> Stream {
         self.stream
     }

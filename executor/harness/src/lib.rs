@@ -1,4 +1,5 @@
-//! Runs one collective on made-up data and checks every element: for `msccl run`, `bench` and tests.
+//! Runs calls on made-up data and checks every element of the result, as nccl-tests does. `msccl run`,
+//! `msccl bench`, `msccl doctor` and the tests share it, so that all of them judge a result alike.
 
 #![allow(unsafe_code)]
 #![deny(clippy::print_stdout, clippy::print_stderr, clippy::exit)]

@@ -1,4 +1,5 @@
-//! A rank's arena, and its mappings of those of other processes, on its host or in its NVLink domain.
+//! A rank's *arena*, the device memory into which its peers write messages and flags, and its mappings of
+//! the arenas of other processes, on its host or in its NVLink domain.
 
 use super::watch::Presence;
 use crate::{Address, Buffer, Device, Result};

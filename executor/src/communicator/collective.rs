@@ -1,4 +1,4 @@
-//! From a call to the arguments of its launch, and what the log says of that.
+//! Turns a collective call into the arguments of its kernel launch, and into its line in the log.
 
 use super::cut::{Cuts, Request};
 use super::launcher::{Handshake, LaunchConfig, Work};

@@ -1,4 +1,5 @@
-//! A rank's private device memory: its epochs, its tables and its pages.
+//! The device memory that only a rank's own kernels use: its counts of calls and tiles, its tables of
+//! peers, and its encoded programs.
 
 use super::recorder::TALLY_BYTES;
 use super::world::{PeerList, World};

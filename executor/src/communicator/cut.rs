@@ -1,4 +1,5 @@
-//! What a call's size, type and op decide: its program, its geometry and the ranks' signature.
+//! Works out what follows from a call's size, type and op: the program that runs, how the data is cut into
+//! chunks and tiles, and the signature by which ranks check that they are in the same call.
 
 use super::launcher::{Handshake, LaunchConfig};
 use super::programs::{Program, Programs};

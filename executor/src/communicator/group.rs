@@ -14,18 +14,21 @@ use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 use std::sync::Arc;
 
-/// Calls on any communicators. Its sends and receives make progress together, whatever their order,
-/// and one thread can drive several ranks through it.
+/// Calls that start together, like those between `ncclGroupStart` and `ncclGroupEnd`. They may be on any
+/// communicators. Its sends and receives make progress together, whatever their order, and one thread can
+/// drive several ranks through it.
 #[derive(Debug, Default)]
 pub struct Group<'a> {
     calls: PerCall<(&'a Communicator, Operation, Stream)>,
 }
 
 impl<'a> Group<'a> {
+    /// An empty group.
     pub fn new() -> Self {
         Self::default()
     }
 
+    /// Adds a call. Nothing is checked or enqueued before [`Group::submit`].
     pub fn push(&mut self, communicator: &'a Communicator, operation: Operation, stream: Stream) {
         self.calls.push((communicator, operation, stream));
     }

@@ -1,4 +1,4 @@
-//! Making a communicator from another, and putting one to sleep.
+//! Makes a communicator from another, and suspends one so that its memory can be given back.
 
 use super::{Communicator, setup};
 use crate::{Device, Error, Options, Result, UniqueId};
@@ -9,6 +9,7 @@ use std::fmt::Display;
 
 /// What a new communicator starts with.
 #[derive(Clone, Debug)]
+#[doc(hidden)]
 pub struct Start {
     pub options: Options,
     /// Lets another thread abort it before it exists.
@@ -17,6 +18,7 @@ pub struct Start {
 
 /// Bytes of device memory that a communicator has allocated.
 #[derive(Clone, Copy, Debug)]
+#[doc(hidden)]
 pub struct MemoryUse {
     pub suspendable: u64,
     pub persistent: u64,
@@ -24,6 +26,7 @@ pub struct MemoryUse {
 }
 
 /// What NCCL's interface can do with a communicator, and the Rust API does not offer.
+#[doc(hidden)]
 pub trait Lifecycle: Sized {
     fn start(
         id: &UniqueId,

@@ -1,4 +1,5 @@
-//! Reads from a launch which mechanisms it runs by, as far as the host can tell.
+//! Works out from a launch's arguments which [`Mechanism`]s will carry the call. The few that the kernel
+//! chooses itself are collected in `watch/mechanisms.rs`.
 
 use super::Communicator;
 use super::launcher::Work;

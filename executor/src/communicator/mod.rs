@@ -49,6 +49,8 @@ use serde::de::DeserializeOwned;
 use std::sync::{Arc, Mutex, MutexGuard};
 use world::{Context, Resources, World};
 
+/// One rank's end of a group of ranks, like an `ncclComm_t`.
+///
 /// All ranks make the same collective calls in the same order. After an error that a peer caused,
 /// every call fails; make a new communicator.
 ///
@@ -88,7 +90,7 @@ struct Calls {
 }
 
 impl Communicator {
-    /// Makes one rank. It returns when all `ranks` have joined with the same id.
+    /// Makes one rank, like `ncclCommInitRank`. It returns when all `ranks` have joined with the same id.
     pub fn join(
         id: &UniqueId,
         rank: usize,
@@ -153,14 +155,17 @@ impl Communicator {
         Ok((cx, calls))
     }
 
+    /// This rank's number, from 0.
     pub fn rank(&self) -> usize {
         self.world.rank
     }
 
+    /// How many ranks the communicator has.
     pub fn ranks(&self) -> usize {
         self.world.ranks
     }
 
+    /// The device that this rank's calls run on.
     pub fn device(&self) -> &Device {
         &self.world.device
     }
@@ -232,7 +237,8 @@ impl Communicator {
         self.faults.unseen_fault(wait).map_or(Ok(()), Err)
     }
 
-    /// The error, if any, of the calls that have run so far.
+    /// Gives the error, if any, of the calls that have run so far. It does not wait, like
+    /// `ncclCommGetAsyncError`.
     pub fn check(&self) -> Result<()> {
         self.faults.fetch()
     }

@@ -18,6 +18,7 @@ use std::fmt::Display;
 
 /// The queue in which a refused call would have had its place.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[doc(hidden)]
 pub enum Refused {
     /// Any call that all ranks make, whether even or uneven.
     Collective,

@@ -18,19 +18,24 @@ pub struct DispatcherConfig {
     pub max_tokens: usize,
     /// The tokens that a rank can receive. `None` is the most that can come: ranks times `max_tokens`.
     pub capacity: Option<usize>,
-    /// The widest row of any dispatch or combine, and the widest of scales.
+    /// The bytes in the widest row of any dispatch or combine.
     pub max_row_bytes: usize,
+    /// The most bytes of scales that any token has.
     pub max_scale_bytes: usize,
+    /// The number of experts, on all ranks together.
     pub experts: usize,
     /// The experts that a rank has room for. `None` is `experts.div_ceil(ranks)`.
     ///
     /// These *slots* are numbered through all ranks, so slot `s` is local expert `s % n` of rank `s / n`.
     /// Expert `e` has slot `e`, unless a dispatch has [a table](Dispatch::slots).
     pub slots_per_rank: Option<usize>,
+    /// How many experts each token chooses.
     pub top_k: usize,
-    /// [`DataType::I32`] or [`DataType::I64`].
+    /// The type of the expert ids: [`DataType::I32`] or [`DataType::I64`].
     pub id_type: DataType,
+    /// The order in which received rows are laid out.
     pub layout: RowLayout,
+    /// How tokens cross the network between hosts.
     pub crossing: Crossing,
 }
 
@@ -41,9 +46,13 @@ pub enum RowLayout {
     /// A row for each token, by sender and then in the order of the sender's tokens.
     #[default]
     BySender,
-    /// A row for each token and local expert, by expert and then as in `BySender`. Each expert's first
-    /// row is at a multiple of `alignment`, which is a power of two. The rows between are zeros.
-    ByExpert { alignment: usize },
+    /// A row for each token and local expert, by expert and then as in `BySender`. This is the layout that
+    /// a grouped matrix product takes.
+    ByExpert {
+        /// Each expert's first row is at a multiple of this, which is a power of two. The rows between
+        /// are zeros.
+        alignment: usize,
+    },
 }
 
 /// How tokens and results cross the network, where a host has several ranks.
@@ -62,7 +71,7 @@ pub enum Crossing {
 }
 
 impl DispatcherConfig {
-    /// With ids of i32, no scales, and the defaults of the other fields.
+    /// A configuration with ids of i32, no scales, and the defaults of the other fields.
     pub fn new(experts: usize, top_k: usize, max_tokens: usize, max_row_bytes: usize) -> Self {
         DispatcherConfig {
             max_tokens,
@@ -82,12 +91,14 @@ impl DispatcherConfig {
 /// The arrays of some tokens, each with a row for a token. One that has no bytes is ignored.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Tokens {
-    /// Opaque bytes.
+    /// The tokens' own data. It is moved as bytes, so it may have any type.
     pub rows: Address,
+    /// Further bytes that travel with each token, such as the scales of fp8 data.
     pub scales: Address,
-    /// `top_k` experts, of which -1 is none.
+    /// For each token, the ids of its `top_k` experts. An id of -1 stands for no expert.
     pub ids: Address,
-    /// `top_k` of `f32`. A row that is grouped by expert has only one.
+    /// For each token, an `f32` for each of its `top_k` experts. A row that is grouped by expert has only
+    /// one.
     pub weights: Address,
 }
 
@@ -95,28 +106,39 @@ pub struct Tokens {
 #[derive(Clone, Copy, Debug, Default)]
 #[non_exhaustive]
 pub struct Dispatch {
+    /// The arrays of the tokens that this rank sends.
     pub sent: Tokens,
+    /// How many tokens it sends, at most [`DispatcherConfig::max_tokens`].
     pub tokens: usize,
+    /// The bytes of one token's row.
     pub row_bytes: usize,
+    /// The bytes of one token's scales, or zero.
     pub scale_bytes: usize,
+    /// Whether the weights travel too.
     pub has_weights: bool,
     /// An `i32` on the device for each expert: [its slot](DispatcherConfig::slots_per_rank). It may change
     /// between calls, and differ between ranks, which then use different copies of an expert.
     pub slots: Option<Address>,
-    /// Has room for the capacity, or by expert for `grouped_rows`.
+    /// The arrays that the received rows are written to. They have room for the capacity, or for
+    /// `grouped_rows` if the layout is [`RowLayout::ByExpert`].
     ///
-    /// A received id is that of a local expert. It is -1, with a weight of zero, for a choice that
-    /// this row is not for. The ids of the unused rows are all -1. By expert, the ids may be left out.
+    /// A received id is that of a local expert. It is -1, with a weight of zero, for a choice that this row
+    /// is not for. The ids of the unused rows are all -1. By expert, the ids may be left out.
     pub received: Tokens,
-    /// Only by expert. `None` is [the most that can be needed](Dispatcher::most_grouped_rows).
+    /// With [`RowLayout::ByExpert`], the rows that `received` has room for. `None` is [the most that can be
+    /// needed](Dispatcher::most_grouped_rows).
     pub grouped_rows: Option<usize>,
-    /// Gets an `i64` for each rank: the rows from it. By expert, it gets each local expert's rows.
+    /// The call writes an `i64` here for each rank: the rows received from it. By expert, it writes the
+    /// number of each local expert's rows.
     pub received_counts: Address,
-    /// Only by expert. Gets an `i64` for each local expert, which is its first row, and one for the padded end.
+    /// With [`RowLayout::ByExpert`], the call writes an `i64` here for each local expert, which is its
+    /// first row, and one more for the padded end.
     pub received_offsets: Option<Address>,
-    /// Gets the routes, in [`Dispatcher::handle_bytes`] of device memory.
+    /// [`Dispatcher::handle_bytes`] of device memory, in which the call records where each token went, for
+    /// the [`Combine`].
     pub handle: Address,
-    /// The stream goes on without the call's outputs, until [`Dispatcher::wait`].
+    /// Lets the stream's later work overlap the call. The outputs are then not ready until
+    /// [`Dispatcher::wait`].
     pub send_only: bool,
 }
 
@@ -124,28 +146,33 @@ pub struct Dispatch {
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct Combine {
-    /// Laid out as the dispatch's received rows.
+    /// The experts' results, laid out as the dispatch's received rows.
     pub results: Address,
     /// `top_k` of `f32` for each of this rank's tokens. A rank's result is then multiplied by the sum
     /// of the token's weights for that rank's experts.
     ///
     /// By expert, it has an `f32` for each row of `results`, by which that row is multiplied.
     pub weights: Option<Address>,
+    /// Receives a row for each of this rank's tokens.
     pub output: Address,
-    /// Both as in the dispatch.
+    /// How many tokens this rank sent in the dispatch.
     pub tokens: usize,
+    /// The same as the dispatch's [`grouped_rows`](Dispatch::grouped_rows).
     pub grouped_rows: Option<usize>,
+    /// The elements in one row of `results` and of `output`.
     pub row_elements: usize,
-    /// f32, f16 or bf16. Products and sums are f32, and are rounded to this type on the token's rank.
-    /// By expert, each rank's sum of its own experts is rounded too.
+    /// The type of those elements: f32, f16 or bf16. Products and sums are f32, and are rounded to this
+    /// type on the token's rank. By expert, each rank's sum of its own experts is rounded too.
     pub dtype: DataType,
+    /// The handle that the dispatch has written.
     pub handle: Address,
-    /// The stream goes on without the output, until [`Dispatcher::wait`].
+    /// Lets the stream's later work overlap the call. The output is then not ready until
+    /// [`Dispatcher::wait`].
     pub send_only: bool,
 }
 
 impl Combine {
-    /// An unweighted one, whose output has `tokens` rows of `row_elements`.
+    /// A combine without weights, whose output has `tokens` rows of `row_elements`.
     pub fn new(
         handle: Address,
         results: Address,
@@ -173,7 +200,8 @@ impl Combine {
 pub struct Dispatcher(pub(crate) Arc<DispatcherState>);
 
 impl Dispatcher {
-    /// Called by all ranks, outside any capture. Ranks in different processes wait for each other.
+    /// Makes a dispatcher and allocates its workspace. All ranks call it, outside any capture of a graph.
+    /// Ranks in different processes wait for each other.
     pub fn new(comm: &Communicator, config: &DispatcherConfig) -> Result<Dispatcher> {
         comm.make_dispatcher(config, None)
     }
@@ -197,6 +225,7 @@ impl Dispatcher {
         self.0.shape.capacity
     }
 
+    /// How many experts a rank has room for.
     pub fn slots_per_rank(&self) -> usize {
         self.0.shape.rank_slots
     }
@@ -206,6 +235,7 @@ impl Dispatcher {
         self.0.shape.most_grouped_rows()
     }
 
+    /// The bytes of device memory that a [handle](Dispatch::handle) needs.
     pub fn handle_bytes(&self) -> usize {
         self.0.shape.handle.bytes as usize
     }
@@ -215,13 +245,16 @@ impl Dispatcher {
         self.0.workspace_bytes()
     }
 
+    /// Describes a dispatch, for [`Communicator::enqueue`].
+    ///
     /// The same ids and slots always give the same order, so a dispatch of gradients with those of an
     /// earlier one is the backward pass of that one's combine.
     pub fn dispatch(&self, call: &Dispatch) -> Operation {
         Operation(Action::Dispatch(self.clone(), *call))
     }
 
-    /// Without weights, it is the backward pass of the handle's dispatch.
+    /// Describes a combine, for [`Communicator::enqueue`]. Without weights, it is the backward pass of the
+    /// handle's dispatch.
     pub fn combine(&self, call: &Combine) -> Operation {
         Operation(Action::Combine(self.clone(), *call))
     }

@@ -1,5 +1,6 @@
-//! Follows a rank's collective calls by their notices. For each it sends the headers, takes part in the vote on
-//! the direct form, and forwards the tiles or the rings.
+//! The proxy's part in collective calls. A kernel posts a *notice* with its arguments when it starts. For
+//! each notice, the proxy sends the handshake's headers to other hosts, takes part in the vote on whether
+//! the direct form can run, and forwards the call's data.
 
 use super::links::Links;
 use super::messages::{Item, Region};

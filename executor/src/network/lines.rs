@@ -1,8 +1,9 @@
 //! Carries LL messages across the network, so that neither kernel needs a fence or a separate flag.
 //!
-//! The sender's proxy polls a message's lines in the outbox, and packs their data into the Simple slot of the same
-//! number, which nothing else uses. That travels as any slot in host memory does. The receiver's proxy then makes lines
-//! of it again. So flags cost the network nothing, and no transport has to keep a word's data and its flag together.
+//! The sender's proxy polls a message's flags in the outbox, and packs the data without them into the
+//! Simple slot of the same number, which nothing else uses. That travels as any slot in host memory does.
+//! The receiver's proxy then puts the flags back. So flags take none of the network's bandwidth, and the
+//! transport need not deliver a word's data and its flag together.
 
 use super::Mailbox;
 use super::links::Links;

@@ -32,6 +32,7 @@ const ITEMS_ALONE: usize = 32 << 10;
 
 /// What a rank has used of the network so far.
 #[derive(Clone, Debug)]
+#[doc(hidden)]
 pub struct Traffic {
     /// All that it has sent, with flags, credits and heartbeats.
     pub messages: u64,

@@ -1,7 +1,8 @@
-//! Follows a program in the outbox, and forwards each tile as it is finished.
+//! Watches the progress words that a kernel writes to the outbox, and forwards each tile once it is
+//! complete.
 //!
-//! The kernel's own flow control is all that is needed. It fills a slot again only after a credit
-//! or a call's header from the receiver, and so after the slot's bytes have left the outbox.
+//! The kernel's own flow control is all that is needed. It fills a slot again only after a credit or a
+//! call's header from the receiver, and so after the slot's bytes have left the outbox.
 
 use super::Mailbox;
 use super::links::Links;

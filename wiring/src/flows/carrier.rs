@@ -1,4 +1,6 @@
-//! The one rule for what carries bytes between two ranks.
+//! Decides what carries bytes of any length between two ranks: a ring buffer in which protocol, and whether
+//! a long message may be read from the sender's own buffer. Sends, uneven all-to-alls and dispatch share
+//! this rule.
 
 use crate::Path;
 use msccl_compiler::Protocol;

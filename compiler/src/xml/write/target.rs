@@ -3,7 +3,9 @@
 use crate::{CollectiveKind, Protocol, limits};
 use std::fmt;
 
+/// The runtime that MSCCL XML is written for. Each has its own limits and types of step.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[warn(missing_docs)]
 pub enum Target {
     /// This project, which has none of the others' limits.
     #[default]
@@ -38,9 +40,12 @@ pub(super) struct Fifo {
     pub pieces: u32,
 }
 
+#[warn(missing_docs)]
 impl Target {
+    /// Every target.
     pub const ALL: [Target; 4] = [Target::Native, Target::Rccl, Target::Azure, Target::Msccl];
 
+    /// The word for it on the command line, such as `rccl`.
     pub fn name(self) -> &'static str {
         match self {
             Target::Native => "native",

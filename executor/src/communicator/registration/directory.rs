@@ -1,4 +1,5 @@
-//! The shared memory in which a rank posts its buffers, and its host's other processes answer.
+//! The shared memory in which a rank publishes its buffers' IPC handles, and in which its host's other
+//! processes answer with the addresses at which they have mapped them.
 
 use crate::communicator::arenas::CLOSE_TIMEOUT;
 use crate::communicator::watch::Presence;

@@ -1,9 +1,9 @@
-//! Says in each call whether the peers can reach this rank's buffers. The kernels take the direct path
-//! if all ranks make such an offer.
+//! Decides in each call whether the peers can reach this rank's buffers. If they can, the rank *offers* the
+//! buffers in its handshake, and the kernels run the direct form if all ranks make an offer.
 //!
-//! Within a process, peer access covers plain allocations. For other processes, the owner posts a
-//! registered buffer in its [`directory`]; each peer maps it ([`mappings`]), and writes back where.
-//! A call in a graph posts its buffers itself, for as long as the graph lives.
+//! Within a process, peer access covers plain allocations. For other processes, the owner publishes a
+//! registered buffer's IPC handle in its [`directory`]; each peer maps it ([`mappings`]), and writes back
+//! where. A call that is captured in a graph publishes its buffers itself, for as long as the graph lives.
 
 mod directory;
 mod mappings;
@@ -299,8 +299,9 @@ impl Context<'_> {
 }
 
 impl Communicator {
-    /// Called by all ranks, each with memory of its own. Unlike after [`Registration::new`] alone,
-    /// the next call can already reach the memory directly, and selection counts on that.
+    /// Lets the peers reach this memory directly, like `ncclCommWindowRegister`. All ranks call it, each
+    /// with memory of its own. Unlike after [`Registration::new`] alone, the very next call can reach the
+    /// memory, and selection counts on that.
     pub fn register_window(&self, address: Address, bytes: usize) -> Result<Registration> {
         self.check()?;
         let registration = Registration::new(address, bytes);

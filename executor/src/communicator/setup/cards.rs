@@ -1,4 +1,5 @@
-//! What each rank says of itself at the first meeting, and what follows from all of that.
+//! The *card* that each rank sends to all others in the first exchange of start-up, like NCCL's peer info,
+//! and what is concluded from all ranks' cards.
 
 use crate::communicator::launcher::Launcher;
 use crate::machine::{ThisHost, Whereabouts};

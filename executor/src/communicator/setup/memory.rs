@@ -1,4 +1,4 @@
-//! The memory that ranks make for each other, and the meetings in which they map it.
+//! Allocates the memory that peers write to, and exchanges the handles by which they map it.
 
 use super::Job;
 use super::gpu_direct::{self, PortOffer};

@@ -1,5 +1,6 @@
-//! Start-up, in a few meetings: who the ranks are, what their machines are like, where their memory
-//! is, and what they have loaded. After the last, no call needs a meeting.
+//! Starts a communicator. That takes a few *meetings*, which are all-gathers over the bootstrap's sockets:
+//! who the ranks are, what their machines are like, where their memory is, and which schedules they have
+//! loaded. After the last, a call needs no exchange on the host.
 
 mod cards;
 mod domains;

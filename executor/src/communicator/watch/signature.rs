@@ -1,5 +1,5 @@
-//! Which call a rank makes, in the two words that its headers have. Nothing but the program
-//! is hashed, so a rank can say how a peer's call differs from its own.
+//! The *signature* of a call: the two words in a handshake's header that say which call a rank makes. Only
+//! the program is hashed, so a rank can decode a peer's signature and say how the two calls differ.
 
 use crate::DataType;
 use crate::operation::{Call, MOST_BYTES};

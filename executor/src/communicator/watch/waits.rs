@@ -1,4 +1,5 @@
-//! What the notes of a waiting call add up to.
+//! Turns the notes that a waiting kernel leaves in host memory into which call waits, for whom, and for how
+//! long.
 
 use super::Signature;
 use std::collections::BTreeMap;

@@ -48,12 +48,16 @@ const LAUNCHERS: [Launcher; 4] = [
     },
 ];
 
+/// This process's place in a job that torchrun, mpirun or srun has started.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
+#[warn(missing_docs)]
 pub struct Job {
+    /// This process's rank in the job.
     pub rank: usize,
+    /// How many ranks the job has.
     pub ranks: usize,
-    /// Among the ranks of this host.
+    /// This process's number among the ranks of its host, which usually picks its GPU.
     pub local_rank: usize,
     id: UniqueId,
 }
@@ -63,8 +67,9 @@ fn own_launcher() -> Option<&'static Launcher> {
     LAUNCHERS.iter().find(|it| is_set(it.rank) && is_set(it.ranks))
 }
 
+#[warn(missing_docs)]
 impl Job {
-    /// `None` if no launcher started this process.
+    /// Reads the launcher's variables. `None` if no launcher started this process.
     pub fn from_env() -> Result<Option<Job>> {
         let var = variables::get;
         let Some(launcher) = own_launcher() else { return Ok(None) };

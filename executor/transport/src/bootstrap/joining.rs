@@ -1,4 +1,5 @@
-//! A rank's way into a communicator that a unique id names: it enters the rendezvous, and gets the roster.
+//! Joins the communicator that a unique id names: the rank connects to the id's rendezvous, and gets the
+//! addresses of all other ranks.
 
 use super::mailbox::{Contact, Listeners, Mailbox, Purpose};
 use super::meeting::hash;

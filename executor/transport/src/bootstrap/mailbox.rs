@@ -1,4 +1,5 @@
-//! Where a rank's letters wait for it. Each rank of each communicator has one.
+//! Holds the bootstrap messages that have arrived for a rank until it asks for them. Each rank of each
+//! communicator has one mailbox.
 
 use super::listener::{self, Listener};
 use super::request::{self, Key, Kind, Outcome, Reply};

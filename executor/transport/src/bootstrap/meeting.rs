@@ -1,6 +1,6 @@
-//! Meetings of a communicator's ranks. The first member, the leader, gathers the records and sends
-//! all to each. A rank for which a meeting fails tells those that wait for it why, so that they name
-//! the rank at fault and not this one.
+//! A *meeting* is an all-gather of small records among a communicator's ranks, on the host. The first
+//! member, the leader, gathers the records and sends all to each. A rank for which a meeting fails tells
+//! those that wait for it why, so that their errors name the rank at fault and not this one.
 
 use super::Interrupt;
 use super::mailbox::{Contact, Content, Health, Letter, Listeners, Mailbox, Purpose};

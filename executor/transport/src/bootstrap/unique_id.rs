@@ -13,8 +13,10 @@ use std::sync::Arc;
 
 const MAGIC: &[u8; 8] = b"msccl\0\0\x03";
 
-/// One rank makes it and hands its bytes to the others. It serves one communicator.
+/// Names a communicator that is yet to be made, like an `ncclUniqueId`. One rank makes it and hands its
+/// bytes to the others. It serves one communicator.
 #[derive(Clone, Copy)]
+#[warn(missing_docs)]
 pub struct UniqueId {
     address: SocketAddr,
     secret: Key,
@@ -24,8 +26,10 @@ pub struct UniqueId {
     may_mislead: bool,
 }
 
+#[warn(missing_docs)]
 impl UniqueId {
-    /// This process introduces the ranks to each other, and must live until all have joined.
+    /// Makes a new id. This process will introduce the ranks to each other, so it must live until all have
+    /// joined.
     pub fn new() -> Result<UniqueId> {
         let ip = Interface::chosen(None)?[0].address;
         let (listener, port) = Listener::on_interface(ip)?;
@@ -43,6 +47,7 @@ impl UniqueId {
         UniqueId { address, secret, agreed: true, may_mislead }
     }
 
+    /// The bytes to hand to the other ranks. They hold the key with which a process may join.
     pub fn to_bytes(&self) -> [u8; 128] {
         let address = match self.address.ip() {
             IpAddr::V4(address) => address.to_ipv6_mapped(),
@@ -54,6 +59,7 @@ impl UniqueId {
         std::array::from_fn(|at| fields.get(at).copied().unwrap_or(0))
     }
 
+    /// Reads what [`UniqueId::to_bytes`] gave.
     pub fn from_bytes(bytes: &[u8; 128]) -> Result<UniqueId> {
         if !bytes.starts_with(MAGIC) {
             return Err(Error::argument("the unique id was not made by this version of msccl"));
