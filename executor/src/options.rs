@@ -111,6 +111,9 @@ pub struct Options {
     /// Treats a device whose memory is the host's as a GPU with GPUDirect, so that a test can reach the puts.
     #[doc(hidden)]
     pub puts_to_host_memory: bool,
+    /// With GPUDirect, about the most of the GPU's memory that is set aside for the sends of all pairs of ranks.
+    #[doc(hidden)]
+    pub pair_pool_bytes: u64,
     /// Whether a captured call lets other processes map its buffers.
     pub(crate) graphs_register: bool,
     pub(crate) machine: Wishes,
@@ -140,6 +143,7 @@ impl Default for Options {
             fault_grace: Duration::from_secs(30),
             groups_are_all_to_alls: false,
             puts_to_host_memory: false,
+            pair_pool_bytes: 64 << 20,
             graphs_register: true,
             machine: Wishes::default(),
             log: Log::default(),

@@ -55,8 +55,8 @@ struct Transfer {
 
   DEVICE RingEnd ring(u64 at_receiver, u64 at_sender) const {
     const RingEnd& it = shape().offsets;
-    return {at_receiver + it.header, at_receiver + it.slots, at_receiver + it.flags, at_sender + it.credits,
-            it.slot_bytes,           it.slot_count,          message.peer,           it.protocol};
+    return {at_receiver + it.header, message.data,  at_receiver + it.flags, at_sender + it.credits,
+            it.slot_bytes,           it.slot_count, message.peer,           it.protocol};
   }
   DEVICE Flow flow() const {
     return {message.buffer,
@@ -70,7 +70,7 @@ struct Transfer {
   // Zeroes the LL slots that this message does not write, so that no old flag is left when the flags wrap around.
   DEVICE void wipe() const {
     const RingEnd& ll = call.rings[SEND_RING_LL].offsets;
-    const u32 used = message.ring == SEND_RING_LL && !message.offer
+    const u32 used = message.ring == SEND_RING_LL && !message.is_offered
                          ? (u32(message.bytes) + FRAME_BYTES - 1) / FRAME_BYTES * 2 * FRAME_ROOM
                          : 0;
 #pragma unroll 1
@@ -82,7 +82,7 @@ struct Transfer {
   DEVICE bool send(bool has_failed) const {
     // The warp's first packet is loaded before the wait for the credit, so that the two latencies overlap.
     const u32 piece_bytes = shape().pieces.bytes;
-    const bool preloads = !message.offer && shape().offsets.protocol != RING_SIMPLE &&
+    const bool preloads = !message.is_offered && shape().offsets.protocol != RING_SIMPLE &&
                           warp() < shape().offsets.slot_count && u64(warp()) * piece_bytes < message.bytes;
     Packet packet = {preloads ? u32(lesser<u64>(message.bytes - warp() * piece_bytes, piece_bytes)) : 0};
     packet.load(message.buffer + warp() * piece_bytes, cache_policy(streams()));
@@ -95,8 +95,8 @@ struct Transfer {
     if (preloads) flow().put(outgoing, warp(), 0, packet);
     if (leads() && round % WIPE_MESSAGES < 2 && message.ring != SEND_RING_NETWORK) wipe();
     if (leads() && lane_index() == 0) post_word(header, label, round);
-    if (leads() && lane_index() == 1) post_offer(header + sizeof(Line), message.offer, round);
-    if (!message.offer)
+    if (leads() && lane_index() == 1) post_offer(header + sizeof(Line), message.is_offered ? message.data : 0, round);
+    if (!message.is_offered)
       return move_pieces<false, true>(call.watch, outgoing, outgoing, shape().pieces, flow(),
                                       warp() + (preloads ? warps() : 0), warps(), streams());
     if (!leads() ||

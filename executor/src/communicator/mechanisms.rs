@@ -55,7 +55,9 @@ impl Communicator {
                 note_if(call.flags & SENDS_BY_WARPS != 0, SendsByWarps);
                 for it in messages.iter().filter(|it| it.kind == MESSAGE_SEND) {
                     let by_ring = [LlSend, Ll128Send, SimpleSend, SimpleSend][usize::from(it.ring)];
-                    note(if it.offer == 0 { by_ring } else { WindowSend });
+                    note(if it.is_offered == 0 { by_ring } else { WindowSend });
+                    let in_outbox = it.remote + call.rings[usize::from(it.ring)].offsets.slots;
+                    note_if(it.ring == SEND_RING_NETWORK && it.data != in_outbox, GpuDirect);
                     note_path(&self.world, &self.faults, it.peer.into());
                 }
             }
@@ -77,7 +79,6 @@ impl Context<'_> {
     pub(super) fn note_paths(&self, connections: impl Iterator<Item = (Rank, Connection)>) {
         for (peer, connection) in connections {
             note_path(self.world, self.faults, peer.index());
-            // Sends do not come here. Their memory is the host's on every path across the network.
             match (self.world.path_to(peer.index()), connection) {
                 (Path::Network(_), Connection::Messages(Protocol::Ll)) => {
                     self.faults.note(NetworkLl)

@@ -10,6 +10,7 @@ use msccl_compiler::Rank;
 use msccl_devices::DeviceInternals;
 use msccl_kernels::Routine;
 use msccl_kernels::records::*;
+use msccl_wiring::ArenaLayout;
 use msccl_wiring::flows::{Carrier, LONGEST_STAGED, Lengths, SendGrid, Windows, plan_messages};
 use rustc_hash::FxHashMap;
 use std::cell::RefCell;
@@ -22,6 +23,9 @@ pub(super) const STREAMED_BYTES: u64 = 4 << 20;
 pub(super) struct Pair {
     local: Address,
     remote: Address,
+    /// What stands for `local` and `remote` where the rings' slots are concerned. Only a pair whose data goes by
+    /// puts has other memory for those.
+    slots: [Address; 2],
     pub send_queue: Address,
     pub receive_queue: Address,
 }
@@ -71,11 +75,15 @@ impl Sends {
         let offset = |of: usize| layout.pair_offset(paths.number_in_domain(Rank::new(of)));
         let mut queue = || cx.resources.control.store(&[0u64; 1 + MAX_QUEUE_TEAMS as usize]);
         let (send_queue, receive_queue) = (queue()?, queue()?);
-        let [local, remote] = match cx.network.filter(|_| cx.world.path_to(peer).is_network()) {
+        let network = cx.network.filter(|_| cx.world.path_to(peer).is_network());
+        let [[local, remote], slots] = match network {
             Some(network) => network.open_pair(peer)?,
-            None => [cx.world.arrivals_from(peer) + offset(peer), arenas[peer] + offset(*rank)],
+            None => {
+                [[cx.world.arrivals_from(peer) + offset(peer), arenas[peer] + offset(*rank)]; 2]
+            }
         };
-        Ok(*self.pairs.entry(peer).or_insert(Pair { local, remote, send_queue, receive_queue }))
+        let pair = Pair { local, remote, slots, send_queue, receive_queue };
+        Ok(*self.pairs.entry(peer).or_insert(pair))
     }
 
     /// Comes when all ranks' arenas get new pages, and no call is pending. The done words there are zero again, so
@@ -112,7 +120,7 @@ impl Sends {
         for &Transfer { sends, peer, buffer, bytes } in
             transfers.iter().filter(|it| it.peer != rank)
         {
-            let Pair { local, remote, send_queue, receive_queue } = self.pair(cx, peer)?;
+            let Pair { local, remote, slots, send_queue, receive_queue } = self.pair(cx, peer)?;
             let (kind, queue) =
                 if sends { (MESSAGE_SEND, send_queue) } else { (MESSAGE_RECEIVE, receive_queue) };
             let ring = match cx.world.path_to(peer).is_network() {
@@ -122,6 +130,7 @@ impl Sends {
             messages.push(Message {
                 buffer,
                 bytes,
+                data: slots[usize::from(sends)] + send_ring(&cx.world.layout, ring).offsets.slots,
                 local,
                 remote,
                 queue,
@@ -137,6 +146,14 @@ impl Sends {
 
 fn carrier(world: &World, peer: usize, bytes: u64) -> Carrier {
     world.carriers.carrier(world.path_to(peer), Lengths::of(bytes, LONGEST_STAGED))
+}
+
+/// `ring` is the field of a [`Message`].
+fn send_ring(layout: &ArenaLayout, ring: u8) -> &SendRing {
+    match ring {
+        SEND_RING_NETWORK => &layout.network_pair.rings[RING_SIMPLE as usize],
+        _ => &layout.host_pair.rings[usize::from(ring)],
+    }
 }
 
 /// One that no peer takes part in.
@@ -186,8 +203,7 @@ impl Context<'_> {
             return Ok(());
         }
         let World { rank, ranks, layout, carriers, .. } = self.world;
-        let [ll, ll128, simple] = layout.host_pair.rings;
-        let rings = [ll, ll128, simple, layout.network_pair.rings[RING_SIMPLE as usize]];
+        let rings = std::array::from_fn(|ring| *send_ring(layout, ring as u8));
         let cx = RefCell::new(self);
         let offer = |batch: &mut [Message]| cx.borrow_mut().offer_long_sends(batch, stream);
         plan_messages(
@@ -232,8 +248,10 @@ impl Context<'_> {
                 && (bytes > self.world.layout.host_pair.buffered_bytes(protocol)
                     || messages.iter().any(is_awaited))
             {
-                messages[index].offer =
-                    self.offer_to(peer.into(), buffer..buffer + bytes, stream)?;
+                let offer = self.offer_to(peer.into(), buffer..buffer + bytes, stream)?;
+                if offer != 0 {
+                    (messages[index].data, messages[index].is_offered) = (offer, 1);
+                }
             }
         }
         Ok(())

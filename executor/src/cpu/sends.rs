@@ -71,11 +71,12 @@ impl Queue<'_> {
             let (round, label) =
                 (counts[1] + 1, u64::from(counts[0] as u16) << MESSAGE_SIZE_BITS | message.bytes);
             let (sends, peer) = (message.kind == MESSAGE_SEND, usize::from(message.peer));
-            let [local, remote] = [message.local, message.remote]
+            let [local, remote, slots] = [message.local, message.remote, message.data]
                 .map(|it| it + round % 2 * u64::from(shape.half_bytes));
             let offsets = RingEnd { peer: message.peer.into(), ..shape.offsets };
             let ring =
                 if sends { offsets.placed(remote, local) } else { offsets.placed(local, remote) };
+            let ring = RingEnd { slots, ..ring };
 
             if self.next_piece.is_none() && sends {
                 if !is_done(message.local, round.saturating_sub(2)) {

@@ -3,7 +3,7 @@
 //! the direct form can run, and forwards the call's data.
 
 use super::links::Links;
-use super::messages::{Item, Region};
+use super::messages::{Item, Place, Region};
 use super::rings::RingCursor;
 use super::tiles::{Cursor, Tiles};
 use super::{Hosts, Mailbox};
@@ -183,7 +183,8 @@ impl Calls {
                 true => {
                     let cursor = cursor(ring.local.placed(outbox, inbox));
                     let slots = slots + half + ring.local.slots;
-                    self.outgoing.push((ring.hop, cursor.with_slots(slots, region)));
+                    let place = Place { region, offset: theirs.1.slots };
+                    self.outgoing.push((ring.hop, cursor.with_slots(slots, place)));
                 }
                 false => self.incoming.push(cursor(ring.local.placed(inbox, outbox))),
             }

@@ -1,6 +1,7 @@
 //! This rank's connections to other ranks. Each is made when it is first needed, by either end.
 
 use super::messages::{Envelope, Item, Place, Region};
+use super::pair_pool::{PairPool, Standing};
 use super::tags::{self, Verifier};
 use super::{GpuSlots, Mailbox};
 use crate::cpu::{header_offset, list, list_mut, tagged, word};
@@ -97,6 +98,7 @@ pub(super) struct Links {
     left: Option<(u64, usize)>,
     /// The first loss of a peer, failure of UCX, or failure that a peer has told of.
     trouble: Option<Error>,
+    pair_pool: PairPool,
     put_bytes: u64,
 }
 
@@ -140,6 +142,7 @@ impl Links {
             next_beat: Instant::now(),
             left: None,
             trouble: None,
+            pair_pool: PairPool::default(),
             put_bytes: 0,
         })
     }
@@ -154,7 +157,7 @@ impl Links {
         allocation: Range<Address>,
         kind: MemoryType,
     ) -> Result<()> {
-        self.mailbox.gpu_slots = Some(slots);
+        (self.mailbox.gpu_slots, self.pair_pool) = (Some(slots), PairPool::new(slots.places()));
         // SAFETY: as the caller promises.
         unsafe { self.channel.register(allocation, kind) }
     }
@@ -278,6 +281,38 @@ impl Links {
         let index = self.link_to(peer);
         self.links[index].votes.retain(|&number, _| number >= call);
         self.links[index].votes.get(&call).copied()
+    }
+
+    /// Tells `peer` of this rank's place for their sends, unless it knows. So a receiver connects too, and learns of a
+    /// sender that dies before its first message. True if the peer has yet to answer.
+    pub fn offer_place(&mut self, peer: usize) -> bool {
+        if let Some(place) = self.pair_pool.offer(peer) {
+            self.tell(peer, Item::PairPlace(place));
+        }
+        self.awaits_place(peer)
+    }
+
+    pub fn awaits_place(&self, peer: usize) -> bool {
+        matches!(self.pair_pool.standing(peer), Some(Standing::Offered(_))) && !self.is_gone(peer)
+    }
+
+    /// This rank's place and the peer's, if their sends go by puts. The log says which way they go.
+    pub fn places_with(&self, peer: usize) -> Option<(u64, u64)> {
+        let log = |way: &dyn std::fmt::Display| {
+            self.log.info(self.rank, format_args!("sends to and from {} {way}", self.name(peer)))
+        };
+        match self.pair_pool.standing(peer)? {
+            Standing::Put { ours, theirs } => {
+                log(&"go from GPU memory to GPU memory");
+                return Some((ours, theirs));
+            }
+            Standing::Staged { is_own_pool_empty } => log(&format_args!(
+                "are staged in host memory, since rank {} has given its GPU memory for sends to other peers",
+                if is_own_pool_empty { self.rank } else { peer }
+            )),
+            Standing::Offered(_) => {}
+        }
+        None
     }
 
     fn post(&mut self, index: usize) {
@@ -482,6 +517,11 @@ impl Links {
             Item::Goodbye => {
                 link.gone = true;
                 self.tell(peer, Item::Goodbye);
+            }
+            Item::PairPlace(theirs) => {
+                if let Some(answer) = self.pair_pool.hear(peer, theirs) {
+                    self.tell(peer, Item::PairPlace(answer));
+                }
             }
             Item::EndOfTrial => link.has_ended_trial = true,
             Item::Heartbeat => {}

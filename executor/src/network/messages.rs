@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(super) enum Region {
     Inbox,
-    /// The inbox's Simple slots, where those are in the GPU's memory. Only puts can write them.
+    /// The inbox's Simple slots and the pairs' places, where those are in the GPU's memory. Only puts can write them.
     GpuInbox,
     /// What it has for the sends between the two.
     Pair,
@@ -72,6 +72,8 @@ pub(super) enum Item<'a> {
         call: u64,
         is_direct: bool,
     },
+    /// The offset in the sender's [`Region::GpuInbox`] of its place for the sends between the two, if it has one.
+    PairPlace(Option<u64>),
     /// Follows the puts with which start-up tries GPUDirect.
     EndOfTrial,
     Heartbeat,

@@ -20,6 +20,7 @@ mod lines;
 mod links;
 mod mailbox;
 mod messages;
+mod pair_pool;
 mod port;
 mod proxy;
 mod rings;
@@ -46,6 +47,7 @@ use msccl_kernels::records::CAUSE_SEND_STALLED;
 use port::PortMemory;
 use proxy::Proxy;
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 use thread::Progress;
 
 /// A communicator's first fault.
@@ -62,6 +64,7 @@ pub(crate) struct Network {
     device: Device,
     tables: Tables,
     progress: Arc<Progress>,
+    alarm: Arc<dyn Alarm>,
     /// The host's addresses of the pairs' memory that the device may use.
     pinned: Mutex<Vec<Address>>,
     memory: PortMemory,
@@ -81,14 +84,32 @@ impl Network {
     }
 
     /// Comes before the first send to `peer` or receive from it. Gives the device's addresses of this rank's memory
-    /// for the pair, and of the outbox that stands for the peer's.
-    pub fn open_pair(&self, peer: usize) -> Result<[Address; 2]> {
+    /// for the pair and of the outbox that stands for the peer's, and then of the two that have the slots.
+    ///
+    /// With GPUDirect it may wait for an answer from the peer's proxy, though never for a call of the peer.
+    pub fn open_pair(&self, peer: usize) -> Result<[[Address; 2]; 2]> {
+        if self.progress.with_proxy(|it| it.links.offer_place(peer)) == Some(true) {
+            self.step_until(|it| !it.links.awaits_place(peer))?;
+        }
         let (memory, bytes) = (self.mailbox.pair(peer)?, self.mailbox.layout.network_pair.bytes);
         // SAFETY: the mailbox keeps the memory for longer than this keeps it pinned.
         let on_device = unsafe { self.device.driver().pin(memory, 2 * bytes as usize) }?;
         lock(&self.pinned).push(memory);
-        self.progress.with_proxy(|it| it.watch_pair(peer, memory));
-        Ok([on_device, on_device + bytes])
+        let on_gpu = self.progress.with_proxy(|it| it.watch_pair(peer, memory)).flatten();
+        Ok([on_device, on_gpu.unwrap_or(on_device)].map(|inbox| [inbox, inbox + bytes]))
+    }
+
+    /// Does the proxy's work on the calling thread until `is_over`, or until the communicator fails.
+    fn step_until(&self, is_over: impl Fn(&Proxy) -> bool) -> Result<()> {
+        let step = |proxy: &mut Proxy| {
+            proxy.step();
+            is_over(proxy)
+        };
+        while self.progress.with_proxy(step) == Some(false) {
+            self.alarm.check()?;
+            std::thread::sleep(Duration::from_micros(200));
+        }
+        Ok(())
     }
 
     /// Comes before a GPU's launch of so many collectives, or sends and receives across the network.

@@ -12,12 +12,13 @@ use msccl_transport::Signer;
 use msccl_transport::ucx::{Devices, MemoryType};
 use msccl_wiring::ArenaLayout;
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
 
 pub(crate) struct PortSettings {
     pub device: Device,
     pub devices: Devices,
     pub rank: usize,
+    /// How many ranks this one reaches only through the network.
+    pub network_peers: usize,
     /// It has the same key on all ranks, which is a secret of theirs.
     pub signer: Signer,
     pub options: Options,
@@ -71,11 +72,13 @@ impl PortSettings {
         self.device.driver().as_current(&mut || {
             // SAFETY: as the caller promises.
             let mut links = unsafe { self.links(mailbox, Some(kind)) }?;
-            let bytes = GpuSlots::bytes(&mailbox.layout);
+            let slots =
+                GpuSlots::new(&mailbox.layout, self.network_peers, self.options.pair_pool_bytes);
+            let bytes = slots.bytes();
             let start = on_gpu
                 .insert(self.device.allocate_as(bytes as usize, MemoryKind::Shared)?)
                 .address();
-            let slots = GpuSlots::at(start, &mailbox.layout);
+            let slots = slots.at(start);
             // SAFETY: as above.
             unsafe { links.register(slots, start..start + bytes, kind) }?;
             (mailbox.gpu_slots, opened) = (Some(slots), Some(links));
@@ -157,16 +160,9 @@ impl Port {
             Arc::clone(&alarm),
         );
         let progress = Progress::start(proxy, device.driver().gpu().is_some())?;
-        let network =
-            Network { mailbox, device, tables, progress, pinned: Mutex::default(), memory };
-        let all_heard = |proxy: &mut Proxy| {
-            proxy.step();
-            proxy.links.all_heard()
-        };
-        while network.progress.with_proxy(all_heard) == Some(false) {
-            alarm.check()?;
-            std::thread::sleep(Duration::from_micros(200));
-        }
+        let pinned = Mutex::default();
+        let network = Network { mailbox, device, tables, progress, alarm, pinned, memory };
+        network.step_until(|it| it.links.all_heard())?;
         Ok(network)
     }
 }

@@ -43,10 +43,12 @@ impl Proxy {
         Proxy { links, mailbox, alarm, calls, pairs: Vec::new(), fabric_peers, failed: false }
     }
 
-    /// A receiver connects too, so that it learns of a sender that dies before its first message.
-    pub fn watch_pair(&mut self, peer: usize, memory: Address) {
-        self.links.tell(peer, Item::Heartbeat);
-        self.pairs.push(Pair::new(peer, &self.mailbox.layout.network_pair, memory));
+    /// Comes once the two ranks have settled their places. Gives the address of this rank's, if data goes by puts.
+    pub fn watch_pair(&mut self, peer: usize, memory: Address) -> Option<Address> {
+        let places = (self.mailbox.gpu_slots)
+            .and_then(|slots| self.links.places_with(peer).map(|it| (slots.inbox() + it.0, it.1)));
+        self.pairs.push(Pair::new(peer, &self.mailbox.layout.network_pair, memory, places));
+        places.map(|it| it.0)
     }
 
     /// True if anything of a call came or went.

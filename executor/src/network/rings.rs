@@ -37,9 +37,10 @@ impl RingCursor {
         RingCursor { ours, theirs, slots_region: theirs.0, round, part, flow: None, next: 0 }
     }
 
-    /// The same outgoing ring, with its slots at this address and the peer's in this region.
-    pub fn with_slots(self, slots: Address, slots_region: Region) -> Self {
-        RingCursor { ours: RingEnd { slots, ..self.ours }, slots_region, ..self }
+    /// The same outgoing ring, with its slots at this address and the peer's in this place.
+    pub fn with_slots(mut self, ours: Address, theirs: Place) -> Self {
+        (self.ours.slots, self.theirs.1.slots) = (ours, theirs.offset);
+        RingCursor { slots_region: theirs.region, ..self }
     }
 
     fn header(&self) -> Option<(u64, Flow)> {

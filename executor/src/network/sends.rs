@@ -13,6 +13,8 @@ pub(super) struct Pair {
     shape: SendRing,
     inbox: Address,
     outbox: Address,
+    /// If data goes by puts: the address of this rank's place in the GPU's memory, and the offset of the peer's.
+    places: Option<(Address, u64)>,
     /// The messages that have been dealt with so far, and the ring of the next.
     sends: (u64, Option<RingCursor>),
     receives: (u64, Option<RingCursor>),
@@ -20,9 +22,14 @@ pub(super) struct Pair {
 
 impl Pair {
     /// `inbox` is the start of the mailbox's memory for the pair.
-    pub fn new(peer: usize, memory: &PairMemory, inbox: Address) -> Pair {
+    pub fn new(
+        peer: usize,
+        memory: &PairMemory,
+        inbox: Address,
+        places: Option<(Address, u64)>,
+    ) -> Pair {
         let (shape, outbox) = (memory.rings[RING_SIMPLE as usize], inbox + memory.bytes);
-        Pair { peer, shape, inbox, outbox, sends: (0, None), receives: (0, None) }
+        Pair { peer, shape, inbox, outbox, places, sends: (0, None), receives: (0, None) }
     }
 
     /// The ring has its data in `data`, and its credits in `credits`.
@@ -38,6 +45,14 @@ impl Pair {
         )
     }
 
+    fn outgoing(&self, round: u64) -> RingCursor {
+        let ring = self.ring(round, self.outbox, self.inbox);
+        let Some((ours, theirs)) = self.places else { return ring };
+        let slots = round % 2 * u64::from(self.shape.half_bytes) + self.shape.offsets.slots;
+        let outbox = ours + (self.outbox - self.inbox);
+        ring.with_slots(outbox + slots, Place { region: Region::GpuInbox, offset: theirs + slots })
+    }
+
     pub fn messages(&self) -> u64 {
         self.sends.0 + self.receives.0
     }
@@ -46,11 +61,7 @@ impl Pair {
     pub fn forward(&mut self, links: &mut Links) -> bool {
         let mut sent = false;
         loop {
-            let mut ring = self
-                .sends
-                .1
-                .take()
-                .unwrap_or_else(|| self.ring(self.sends.0 + 1, self.outbox, self.inbox));
+            let mut ring = self.sends.1.take().unwrap_or_else(|| self.outgoing(self.sends.0 + 1));
             sent |= ring.has_started() && ring.forward_pieces(links);
             if !ring.has_sent_all() {
                 self.sends.1 = Some(ring);

@@ -18,12 +18,16 @@ const ANY_DISTANCE: (&str, &str) = ("NCCL_NET_GDR_LEVEL", "SYS");
 
 /// Each rank is a host. Its log goes to a file.
 pub(super) fn join(me: &Rank, name: &str, variables: &[(&str, &str)]) -> Communicator {
+    join_with(me, name, options_of(me, name, variables))
+}
+
+fn options_of(me: &Rank, name: &str, variables: &[(&str, &str)]) -> Options {
     let (host, log) = (format!("host{}", me.rank), format!("{name}{}.log", me.rank));
     let own = [("NCCL_HOSTID", &*host), ("NCCL_DEBUG", "INFO"), ("NCCL_DEBUG_FILE", &log)];
     let mut options = options(&[variables, &own, &[ANY_DISTANCE]].concat());
     options.settings.protocol = Some(Protocol::Simple);
     options.specialise = Specialise::Never;
-    join_with(me, name, options)
+    options
 }
 
 pub(super) fn log(me: &Rank, name: &str) -> String {
@@ -34,7 +38,50 @@ pub(super) fn gpu_sum(comm: &Communicator, count: usize) -> Result<()> {
     sum(comm, &comm.device().allocate(4 * count)?, count)
 }
 
-/// Even and uneven calls are right, and exactly their data goes by puts. Sends are right beside them.
+/// The bytes that this rank has put while all ranks ran `work`.
+fn put_during(comm: &Communicator, work: impl FnOnce()) -> usize {
+    // Every proxy has sent all that a call needs once all ranks have ended it.
+    let put_bytes = || comm.share(()).map(|_| comm.network_traffic().unwrap().put_bytes).unwrap();
+    let before = put_bytes();
+    comm.share(()).unwrap();
+    work();
+    (put_bytes() - before) as usize
+}
+
+/// Messages of one length from rank 0 to rank 1. Other ranks take no part.
+struct OneWay<'a> {
+    rig: &'a Rig,
+    buffer: Buffer,
+    bytes: usize,
+}
+
+impl OneWay<'_> {
+    fn new(rig: &Rig, bytes: usize) -> OneWay<'_> {
+        OneWay { rig, buffer: rig.comm.device().allocate(bytes).unwrap(), bytes }
+    }
+
+    fn enqueue(&self) -> Result<()> {
+        let call = match self.rig.comm.rank() {
+            0 => Operation::send(self.buffer.address(), self.bytes, DataType::U8, 1),
+            1 => Operation::receive(self.buffer.address(), self.bytes, DataType::U8, 0),
+            _ => return Ok(()),
+        };
+        // SAFETY: the buffer has that length, and `check` waits for the call.
+        unsafe { self.rig.comm.enqueue(&call, self.rig.stream.stream()) }
+    }
+
+    /// One message arrives whole. It differs in every byte from those of other salts.
+    fn check(&self, salt: u8, enqueue: impl FnOnce() -> Result<()>) {
+        let (rank, mut found) = (self.rig.comm.rank(), vec![0; self.bytes]);
+        let sent: Vec<_> = (0..self.bytes).map(|at| (at % 251) as u8 ^ salt).collect();
+        self.buffer.write(0, if rank == 0 { &sent } else { &found }).unwrap();
+        enqueue().and_then(|()| self.rig.wait()).unwrap();
+        self.buffer.read(0, &mut found).unwrap();
+        assert!(rank > 1 || found == sent, "message {salt} is wrong");
+    }
+}
+
+/// Even calls, uneven calls and sends are right, and exactly their data goes by puts.
 pub(super) fn check_puts(me: &Rank, comm: Communicator, counts: &[usize]) {
     assert_eq!(comm.path_to(1 - me.rank), Path::GPU_DIRECT, "{}", log(me, "id"));
     assert!(log(me, "id").contains("goes from GPU memory to GPU memory"));
@@ -44,15 +91,11 @@ pub(super) fn check_puts(me: &Rank, comm: Communicator, counts: &[usize]) {
     let most = counts.iter().copied().max().unwrap();
     let rig = Rig::new(comm, 16 * most + 4096, false).unwrap();
     let gather = Algorithm::load("allgather_direct", Some(2)).unwrap();
-    // Both proxies have sent all that a call needs once both ranks have ended it.
-    let put_bytes =
-        || rig.comm.share(()).map(|_| rig.comm.network_traffic().unwrap().put_bytes).unwrap();
     let put_by = |call: &dyn Fn() -> Result<msccl_harness::Findings>| {
-        let before = put_bytes();
-        rig.comm.share(()).unwrap();
-        let findings = call().unwrap();
-        assert!(findings.first.is_none() && findings.checked > 0, "{findings:?}");
-        (put_bytes() - before) as usize
+        put_during(&rig.comm, || {
+            let findings = call().unwrap();
+            assert!(findings.first.is_none() && findings.checked > 0, "{findings:?}");
+        })
     };
     for (salt, &count) in (0..).zip(counts) {
         let (even, uneven) =
@@ -61,13 +104,31 @@ pub(super) fn check_puts(me: &Rank, comm: Communicator, counts: &[usize]) {
         assert_eq!(put_by(&|| uneven.run_checked(&rig, salt)), count * uneven.dtype.size());
     }
     assert!(rig.comm.take_mechanisms().contains(&Mechanism::GpuDirect));
-    assert_eq!(put_by(&|| rig.exchange_checked(3000, 0)), 0);
-    assert!(!rig.comm.take_mechanisms().contains(&Mechanism::GpuDirect));
+
+    // The pair's first two sends end before rank 1 has made any receive.
+    let one_way = OneWay::new(&rig, 3001);
+    let twice_one_way = if me.rank == 0 { 2 * one_way.bytes } else { 0 };
+    let send_early = || {
+        (me.rank == 1).then(|| me.await_post("sent"));
+        [1, 2].into_iter().for_each(|salt| one_way.check(salt, || one_way.enqueue()));
+        (me.rank == 0).then(|| me.post("sent", &[]));
+    };
+    assert_eq!(put_during(&rig.comm, send_early), twice_one_way);
+    for (salt, bytes) in (0..).zip(counts.iter().map(|it| 4 * it + 1)) {
+        assert_eq!(put_by(&|| rig.exchange_checked(bytes, salt)), bytes);
+    }
+    assert!(rig.comm.take_mechanisms().contains(&Mechanism::GpuDirect));
+    let says = format!("sends to and from rank {0} on host{0} go from GPU memory", 1 - me.rank);
+    assert!(log(me, "id").contains(&says));
 
     let trial = Trial::of(&gather, counts[0]);
     let replay = rig.capture(&trial, 1).unwrap();
+    let graph = rig.stream.capture(|| one_way.enqueue()).unwrap();
     rig.comm.suspend().and_then(|()| rig.comm.resume()).unwrap();
     assert!(put_by(&|| rig.run_checked_by(&trial, 9, &replay)) > 0);
+    // SAFETY: the graph's buffer outlives it.
+    let replay_send = |salt| one_way.check(salt, || unsafe { graph.launch() });
+    assert_eq!(put_during(&rig.comm, || [3, 4].into_iter().for_each(replay_send)), twice_one_way);
     me.meet("end");
 }
 
@@ -79,6 +140,20 @@ pub(super) fn check_a_killed_rank(me: &Rank, comm: &Communicator) {
         me.die();
     }
     assert_says(gpu_sum(comm, 20_000), &["rank 0 lost rank 1 on host1"]);
+}
+
+/// The second send is longer than its ring, so it cannot end without its receive.
+pub(super) fn check_a_killed_receiver(me: &Rank, comm: Communicator) {
+    let rig = Rig::new(comm, 1 << 16, false).unwrap();
+    let [short, long] = [1000, 5 << 20].map(|bytes| OneWay::new(&rig, bytes));
+    assert_eq!(put_during(&rig.comm, || short.check(1, || short.enqueue())), [1000, 0][me.rank]);
+    if me.rank == 1 {
+        me.await_post("sending");
+        me.die();
+    }
+    long.enqueue().unwrap();
+    me.post("sending", &[]);
+    assert_says(rig.wait(), &["rank 0 lost rank 1 on host1"]);
 }
 
 #[test]
@@ -93,6 +168,57 @@ fn puts_cross_between_processes_on_a_gpu() {
 #[ignore = "needs the stand-in CUDA driver, and UCX with its CUDA module"]
 fn posed_gpus_put_to_each_other() {
     on_ranks_under(&BY_IPC, 2, |me| check_puts(&me, join(&me, "id", &[]), &[5003, 1, 1_000_003]));
+}
+
+/// Each rank has room for one pair, and ranks 0 and 1 give that to each other.
+#[test]
+#[ignore = "needs the stand-in CUDA driver, and UCX with its CUDA module"]
+fn posed_gpus_stage_the_sends_of_pairs_past_the_pool() {
+    const BYTES: usize = 5003;
+    on_ranks_under(&BY_IPC, 3, |me| {
+        let mut options = options_of(&me, "id", &[]);
+        options.pair_pool_bytes = 1;
+        let rig = Rig::new(join_with(&me, "id", options), 1 << 16, false).unwrap();
+        // The first use of a pair may be in a capture.
+        let one_way = OneWay::new(&rig, BYTES);
+        let graph = rig.stream.capture(|| one_way.enqueue()).unwrap();
+        // SAFETY: the graph's buffer outlives it.
+        one_way.check(1, || unsafe { graph.launch() });
+
+        let exchange = || assert_eq!(rig.exchange_checked(BYTES, 0).unwrap().first, None);
+        assert_eq!(put_during(&rig.comm, exchange), [BYTES, BYTES, 0][me.rank]);
+        assert_eq!(rig.comm.take_mechanisms().contains(&Mechanism::GpuDirect), me.rank < 2);
+        let (peer, full) = [(2, 0), (2, 1), (0, 0)][me.rank];
+        let says =
+            format!("rank {peer} on host{peer} are staged in host memory, since rank {full} ");
+        assert!(log(&me, "id").contains(&says), "{}", log(&me, "id"));
+        me.meet("end");
+    });
+}
+
+/// A stopped process keeps its connections, so only its silence tells.
+#[test]
+#[ignore = "needs UCX"]
+fn hosts_name_a_peer_that_does_not_answer_a_first_send() {
+    on_ranks(2, |me| {
+        let mut options = options_of(&me, "id", &[("MSCCL_TIMEOUT", "10")]);
+        options.puts_to_host_memory = true;
+        let rig = Rig::new(me.join("id", &options).unwrap(), 1 << 16, false).unwrap();
+        me.meet("joined");
+        if me.rank == 1 {
+            me.post("1.dies", std::process::id().to_string().as_bytes());
+            // SAFETY: the call has no pointers.
+            unsafe { libc::raise(libc::SIGSTOP) };
+        }
+        let peer: i32 = String::from_utf8(me.await_post("1.dies")).unwrap().parse().unwrap();
+        while !std::fs::read_to_string(format!("/proc/{peer}/stat")).unwrap().contains(") T ") {
+            std::thread::sleep(Duration::from_millis(2));
+        }
+        let outcome = OneWay::new(&rig, 1000).enqueue();
+        // SAFETY: as above.
+        unsafe { libc::kill(peer, libc::SIGKILL) };
+        assert_says(outcome, &["rank 0 lost rank 1 on host1: nothing has come"]);
+    });
 }
 
 /// Most pairs are no neighbours in the tree, so their proxies connect them during the call.

@@ -121,6 +121,14 @@ mod with_cuda {
         });
     }
 
+    #[test]
+    #[ignore = "needs Soft-RoCE, the stand-in CUDA driver, and UCX with its CUDA module"]
+    fn a_killed_receiver_is_named() {
+        on_ranks_under(&WITH_PEER_MEMORY, 2, |me| {
+            check_a_killed_receiver(&me, join(&me, "id", &[ONE_PORT[0], super::SHORT_TIMEOUT]))
+        });
+    }
+
     /// The stand-in would end the process if UCX emulated a put.
     #[test]
     #[ignore = "needs Soft-RoCE, the stand-in CUDA driver, and UCX with its CUDA module"]

@@ -172,8 +172,9 @@ records! {
     Message {
         buffer: u64,
         bytes: u64,
-        /// Where the receiver may read a sent buffer, or zero.
-        offer: u64,
+        /// The slots of the message's ring for even messages, which need not lie in the pair's memory. If the message
+        /// `is_offered`, this is instead where the receiver may read the sent buffer.
+        data: u64,
         /// This rank's memory for the peer, and the peer's for this rank, or a copy's destination. Each
         /// starts with the done words of the messages that its owner sends.
         local: u64,
@@ -183,7 +184,9 @@ records! {
         queue: u64,
         /// Messages of one queue go in order, through the same teams.
         first_team: u16,
-        teams: u16,
+        teams: u8,
+        /// One for a send that is read through a window, and otherwise zero.
+        is_offered: u8,
         peer: u16,
         kind: u8,
         /// An index into the launch's rings.

@@ -14,6 +14,7 @@ use smallvec::SmallVec;
 const BLOCKS_FOR_QUEUE: u32 = 4;
 /// The gate has a thread for each message.
 const FEWEST_THREADS: u32 = MAX_MESSAGES.next_power_of_two();
+const _: () = assert!(MAX_QUEUE_TEAMS <= u8::MAX as u32, "a message counts its teams in a byte");
 
 #[derive(Clone, Copy, Debug)]
 pub struct SendGrid {
@@ -89,7 +90,7 @@ fn same_queue(one: &Message, other: &Message) -> bool {
 
 /// A send that is read in place only waits, and a store has no bytes to move.
 fn moved(it: &Message) -> u64 {
-    if it.offer == 0 && it.kind != MESSAGE_STORE { it.bytes } else { 0 }
+    if it.is_offered == 0 && it.kind != MESSAGE_STORE { it.bytes } else { 0 }
 }
 
 fn moved_by(messages: &[Message]) -> u64 {
@@ -129,9 +130,9 @@ fn deal_teams(messages: &mut [Message], budget: &Budget, rings: &[SendRing]) -> 
         let useful = useful_warps(queue).div_ceil(team_warps.into());
         let share = 1 + u64::from(spare) * moved_by(queue) / all_bytes.max(1);
         let teams =
-            if are_all_met { useful } else { share.min(useful) }.min(MAX_QUEUE_TEAMS.into()) as u16;
+            if are_all_met { useful } else { share.min(useful) }.min(MAX_QUEUE_TEAMS.into()) as u8;
         queue.iter_mut().for_each(|it| (it.first_team, it.teams) = (first_team, teams));
-        first_team += teams;
+        first_team += u16::from(teams);
     }
     let workers = u32::from(first_team).div_ceil(teams_in_block);
     let is_gated = workers > 1 && is_worth_a_gate(messages, budget, rings);
@@ -146,7 +147,7 @@ fn is_worth_a_gate(messages: &[Message], budget: &Budget, rings: &[SendRing]) ->
         let SendRing { offsets, pieces, .. } = rings[usize::from(it.ring)];
         let buffered = u64::from(offsets.slot_count) * u64::from(pieces.bytes);
         it.kind == MESSAGE_RECEIVE
-            || (it.kind == MESSAGE_SEND && (it.offer != 0 || it.bytes > buffered))
+            || (it.kind == MESSAGE_SEND && (it.is_offered != 0 || it.bytes > buffered))
     };
     let is_untold = |it: &Message| (it.kind, it.ring) == (MESSAGE_SEND, SEND_RING_NETWORK);
     bytes(MESSAGE_SEND).max(bytes(MESSAGE_RECEIVE)) + bytes(MESSAGE_COPY) >= budget.gated_bytes

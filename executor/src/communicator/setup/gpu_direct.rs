@@ -70,7 +70,8 @@ pub(super) fn open_port(
     let devices = this_host.network_devices(device, &options.machine, &options.log);
     let devices = Devices { own_address: bootstrap.own_address(), ..devices };
     let (device, signer, options) = (device.clone(), bootstrap.signer(), options.clone());
-    let settings = PortSettings { device, devices, rank, signer, options };
+    let network_peers = job.cards.len() - job.domains.ranks_with(rank).count();
+    let settings = PortSettings { device, devices, rank, network_peers, signer, options };
     let (port, registered) = Port::open(settings, (layout, inbox), puts)?;
     let address = port.address()?;
     Ok((port, PortOffer { address, obstacle: Obstacle::of(registered) }))
