@@ -21,6 +21,8 @@ const VERBS_SETTINGS: [&str; 3] = ["IB_TRAFFIC_CLASS", "IB_GID_INDEX", "UD_TIMEO
 /// UCX takes a message of one TCP segment with one system call and one copy, so longer bodies are
 /// cut to this. RDMA does better with them whole.
 const LONGEST_TCP_BODY: u64 = 256 << 10;
+/// A shorter body fits UCX's own buffer for a message, together with our header.
+const LEAST_UNCOPIED_TCP_BODY: u64 = 4 << 10;
 const HEADER_ROOM: u64 = 4 << 10;
 /// The proxy polls each rail with a system call, and some clouds' hosts have 32 interfaces of one prefix.
 const MOST_TCP_RAILS: usize = 8;
@@ -168,7 +170,10 @@ fn rails(
     set("RNDV_THRESH", if only_tcp { &"inf" } else { &"auto" });
     set("TCP_AF_PRIO", if interfaces[0].address.is_ipv4() { &"inet" } else { &"inet6" });
     set("TCP_RX_SEG_SIZE", &(LONGEST_TCP_BODY + HEADER_ROOM));
-    if !only_tcp {
+    if only_tcp {
+        // Left to itself, UCX 1.22 copies every body into fragments of 8 KiB, with a system call for each.
+        set("ZCOPY_THRESH", &LEAST_UNCOPIED_TCP_BODY);
+    } else {
         devices.traffic_class.iter().for_each(|it| _ = set("IB_TRAFFIC_CLASS", it));
         devices.gid_index.iter().for_each(|it| _ = set("IB_GID_INDEX", it));
         // UCX 1.13 must not give up by itself on a connection that it is making, since it aborts when it closes one.
@@ -272,7 +277,7 @@ mod tests {
             values((1, 13), &devices, &[("IB_TRAFFIC_CLASS", "8"), ("TCP_KEEPCNT", "5")]),
             "AF_PRIO=inet GID_INDEX=3 IB_TRAFFIC_CLASS=8 KEEPCNT=5 RNDV_THRESH=auto TLS=tcp,ib"
         );
-        let over_tcp = "RNDV_THRESH=inf TCP_AF_PRIO=inet TLS=tcp";
+        let over_tcp = "RNDV_THRESH=inf TCP_AF_PRIO=inet TLS=tcp ZCOPY_THRESH=4096";
         assert_eq!(values((1, 18), &devices, &[("TLS", "tcp")]), over_tcp);
         assert_eq!(values((1, 18), &with_ports(&[], &[]), &[]), over_tcp);
     }
