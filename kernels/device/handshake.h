@@ -274,8 +274,9 @@ DEVICE bool post_notice(const Launch& launch, Epoch epoch, OwnCall own, u64 earl
 // Block 0's whole work. The handshake takes as long as a small call of one hop, so any delay here delays the call.
 // Everything is therefore loaded at once, and no barrier comes before the headers leave.
 //
-// It never calls `admit_next_launch`. The next launch could fill the GPU while it waits for this one, and so keep out a
-// call on another stream which some peer must finish before it can start this call. That would be a deadlock.
+// It admits the stream's next launch only once it has heard the peers. That launch could fill the GPU while it waits
+// for this one, and so keep out a call on another stream which some peer must finish before it can start this call.
+// That would be a deadlock.
 template <bool MAY_BE_STAMPED = false> DEVICE void shake_hands(const Launch& launch) {
   const u32 own_index = thread_index(), count = launch.peer_count;
   const auto recipient = [&](u32 index) { return Recipient::load(launch, launch.peers, index, count == launch.ranks); };
@@ -316,5 +317,8 @@ template <bool MAY_BE_STAMPED = false> DEVICE void shake_hands(const Launch& lau
     check_header(launch, epoch, own, peer);
     if ((index += block_threads()) < count) peer = load_peer(launch.peers, index);
   }
+  // If no block of a launch says so, the next one starts only when the whole launch has ended and its writes are
+  // flushed. A gate has no other block that could say so.
+  if (grid_blocks() == 1) barrier(), admit_next_launch();
   tallied.end();
 }
