@@ -89,6 +89,8 @@ fn on_ranks_under(wrapper: &[&str], ranks: usize, body: impl FnOnce(Rank)) -> St
         command.envs(
             std::env::vars().filter(|it| INHERITED.iter().any(|start| it.0.starts_with(start))),
         );
+        // NVIDIA's MPS has too few hardware queues for four processes that each take 32.
+        command.env("CUDA_DEVICE_MAX_CONNECTIONS", "16");
         command.current_dir(&folder).stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap()
     };
     let children: Vec<_> = (0..ranks).map(start).collect();

@@ -169,8 +169,7 @@ fn run_ranks(me: &Rank, target: Target, job: &Job, id: UniqueId) -> BTreeSet<Mec
 }
 
 fn cross(target: Target, hosts: Hosts) {
-    // Under MPS the processes share the GPU's hardware queues, and four of them cannot have 32 each.
-    on_ranks_under(&["env", "CUDA_DEVICE_MAX_CONNECTIONS=16"], PROCESSES, |me| {
+    on_ranks(PROCESSES, |me| {
         let (jobs, batches) = target.length(hosts);
         let mut reached = BTreeSet::new();
         for job in (0..jobs).map(|number| Job::draw(number, batches, target, hosts)) {
