@@ -149,6 +149,19 @@ fn a_large_call_holds_one_block_until_its_peer_comes() {
     }
 }
 
+/// A trainer first dispatches empty rows, to learn how many will come. That call too may wait long for a peer.
+#[test]
+fn a_dispatch_has_a_gate_from_the_same_size_and_one_worker_if_it_moves_little() {
+    for (hidden, expected) in [(4096, [1, 16]), (8, [2, 2])] {
+        let trial = ExpertTrial::new(vec![256, 1], hidden, 2, 4);
+        let (rigs, launches) = watched_rigs(2, trial.bytes(), &under(&[]));
+        let made = on_each(&rigs, |rig| Dispatcher::new(&rig.comm, &trial.config())).unwrap();
+        launches.take_blocks();
+        assert_found_right(&rigs, |rig| trial.run_checked(rig, &made[rig.comm.rank()], 0));
+        assert_eq!(launches.take_blocks()[..2], expected, "rows of {hidden}");
+    }
+}
+
 fn gating(target: Target, way: Option<Way>) -> Options {
     let (options, _log) = uneven::telling(target);
     changed(options, |it| {

@@ -36,9 +36,6 @@ use std::sync::{Arc, Weak};
 const PARTLY_CACHED_BYTES: u64 = 32 << 20;
 /// What a thread has under way at once. A call takes no more threads than have that much to move.
 const THREAD_BYTES: u64 = 64;
-/// A direct dispatch or combine gets a gate, the launch of one block that waits for late peers, only at this multiple
-/// of the usual size. Without a gate it swaps its counts during the handshake, so a gate costs it nearly 3 µs.
-const GATE_DISCOUNT: u64 = 4;
 
 pub(crate) struct DispatcherState {
     pub shape: ExpertShape,
@@ -205,7 +202,7 @@ impl DispatcherState {
     /// The grid for `bytes` of rows, which is the same on all ranks. Only a direct call has a handshake.
     fn grid_for_rows(&self, budget: &Budget, bytes: u64, is_direct: bool) -> Grid {
         let largest = match is_direct {
-            true => budget.largest_grid(bytes / GATE_DISCOUNT, 1),
+            true => budget.largest_grid(bytes, 1),
             false => Grid { workers: budget.blocks, threads: budget.widest(), is_gated: false },
         };
         let most = largest.workers.min(self.loaded.table.ring_words);
@@ -215,7 +212,7 @@ impl DispatcherState {
         let threads = threads.clamp((OVERLAPPING_THREADS / 2).into(), MAX_THREADS.into()) as u32;
         let threads =
             threads.min(largest.threads).max((self.shape.config.top_k as u32).next_power_of_two());
-        let workers = lanes.div_ceil(threads.into()).max(self.shape.ranks as u64).min(most.into());
+        let workers = lanes.div_ceil(threads.into()).clamp(1, most.into());
         Grid { workers: workers as u32, threads, ..largest }
     }
 }
