@@ -139,11 +139,14 @@ DEVICE bool hear(const Launch& launch, Epoch epoch, u32 rank, CallHeader& heard)
 
 // Waits for the headers of the peers that fall to this thread, and returns whether all are in the same call. The caller
 // must combine the answers of the whole team.
-template <bool MAY_BE_STAMPED = false> DEVICE bool hear_all(const Launch& launch, Epoch epoch, Team team) {
+template <bool MAY_BE_STAMPED = false>
+DEVICE bool hear_all(const Launch& launch, Epoch epoch, Team team, bool only_arena_peers = false) {
   CallHeader heard;
   u32 rank;
 #pragma unroll 1
   for (u32 index = team.lane; index < launch.peer_count; index += team.lanes) {
+    if (only_arena_peers && load_plain<u64>(u64(&((const Peer*)launch.peers)[index].arrivals)) != launch.arena)
+      continue;
     if (!hear<MAY_BE_STAMPED, false>(launch, epoch, index, heard, rank)) return false;
   }
   return true;

@@ -235,7 +235,8 @@ template <class Wire> DEVICE void run_block(const Launch& launch, BlockMemory& m
     // different call could have written either.
     const bool awaits_headers =
         now.tile == 0 ? step.flags & STEP_AWAITS_HEADERS : now.tile == TILES_IN_FLIGHT && step.credit_waits != 0;
-    if (awaits_headers && barrier_any(!hear_all(launch, memory.epoch, whole_block()))) return;
+    const bool only_arena_peers = now.tile == 0 && step.flags & STEP_ONLY_ARENA_PEERS;
+    if (awaits_headers && barrier_any(!hear_all(launch, memory.epoch, whole_block(), only_arena_peers))) return;
     const u32 waits = step.waits + (now.tile >= TILES_IN_FLIGHT ? step.credit_waits : 0);
     if (waits != 0 && !await_step(memory.page + at + 1, waits, step.waits, pass)) return;
     const u64 started = TRACE ? clock_ns() : 0;

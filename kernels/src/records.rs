@@ -122,6 +122,8 @@ records! {
         STEP_RELEASES_SYSTEM: u8 = 16;
         /// In its first tile, the step waits until all peers are known to be in the same call.
         STEP_AWAITS_HEADERS: u8 = 32;
+        /// That wait leaves out the peers that store to the inbox, such as those on other hosts.
+        STEP_ONLY_ARENA_PEERS: u8 = 64;
 
         /// No block makes a handshake: the launch needs none, or follows a *gate* of one block that has made it.
         LAUNCH_WORKERS_ONLY: u32 = 1;

@@ -92,13 +92,24 @@ pub struct Block {
 
 #[derive(Clone, Debug, Default, Hash)]
 pub struct Step {
-    /// It starts only once all of the rank's peers are known to be in the same call.
-    pub awaits_headers: bool,
+    /// It starts only once these of the rank's peers are known to be in the same call.
+    pub awaits_headers: Headers,
     pub waits: SmallVec<[Wait; 2]>,
     pub moves: Range<u32>,
     pub release: Scope,
     /// In the order of their ranks.
     pub signals: SmallVec<[Signal; 2]>,
+}
+
+/// Some of a rank's peers, whose call headers a step may wait for.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Headers {
+    #[default]
+    None,
+    /// Those that store to the rank's arena. The others can write only its inbox, and their headers may have a
+    /// network to cross.
+    OfArenaPeers,
+    All,
 }
 
 /// Who is sure to see a block's writes on seeing a step's signal. The waiter always acquires.

@@ -211,6 +211,18 @@ impl<'a> Handshake<'a> {
         absent
     }
 
+    /// Whether all peers that store to the arena are known to be in this call.
+    ///
+    /// # Safety
+    /// As for [`Handshake::hear`].
+    pub unsafe fn has_heard_arena_peers(&self) -> bool {
+        let mut peers = self.partners(self.heard).filter(|it| it.1.arrivals == self.launch.arena);
+        // SAFETY: as the caller promises.
+        peers.all(|it| {
+            unsafe { self.header_of(it.1) }.is_some_and(|it| self.disagreement(it).is_none())
+        })
+    }
+
     /// The cause, and the two details of its report.
     #[inline]
     fn disagreement(&self, heard: CallHeader) -> Option<(u32, u64, u64)> {

@@ -151,6 +151,10 @@ impl<'a> Interpreter<'a> {
 
         // A peer in another call could have written a credit as well as a message.
         let awaits_headers = match cursor.tile {
+            // SAFETY: as for `advance`.
+            0 if step.flags & STEP_ONLY_ARENA_PEERS != 0 => unsafe {
+                !self.handshake.has_heard_arena_peers()
+            },
             0 => step.flags & STEP_AWAITS_HEADERS != 0,
             tile => tile == TILES_IN_FLIGHT && step.credit_waits != 0,
         };

@@ -130,6 +130,23 @@ fn a_rank_in_another_call_is_named_to_ranks_that_never_talk_to_it(target: Target
     }
 }
 
+on_targets!(a_sum_that_leaves_its_host_early_carries_nothing_of_another_call: hosts);
+/// Each rank passes its host's sum on before it has heard the other host. Only the odd rank's host and rail hear it.
+fn a_sum_that_leaves_its_host_early_carries_nothing_of_another_call(target: Target) {
+    let options =
+        msccl_algorithms::LoadOptions { ranks: Some(4), nodes: Some(2), ..Default::default() };
+    let rails = msccl_algorithms::load("allreduce_rails", &options).unwrap();
+    let rails = Algorithm::of(rails.schedule.into());
+    for way in target.ways().into_iter().filter(|it| it.0 == Form::Staged) {
+        let rigs = target.rigs(4, 4096, Some(way));
+        assert_right(&rigs, &[Trial::of(&rails, 64)]);
+        let found = errors_of(&rigs, |rig| {
+            rig.run_checked(&Trial::of(&rails, 64 - usize::from(rig.comm.rank() == 3)), 1).map(drop)
+        });
+        assert!(found.iter().all(|error| error.contains("count 63")), "{way:?}: {found:#?}");
+    }
+}
+
 /// Both ranks refuse a call and make a good one. Then rank 1 alone refuses one, and both make another.
 fn assert_refusal_is_told(
     rigs: &[Rig],

@@ -7,9 +7,13 @@
 //! A rank that has succeeded has found its own peers in the same call, but not theirs. So a peer must have done
 //! the same before it passes on anything that a rank in another call could have written: a message, a flag or
 //! scratch. And the peers must join all ranks, so that any two calls that differ meet in some handshake.
+//!
+//! A peer writes either the rank's arena or its inbox. A block that has read only the arena therefore need not hear
+//! the others. One that has read the inbox hears all before it tells even a block of its own rank, so that no block
+//! depends on the inbox without knowing it.
 
 use super::{Verdict, each_rank, require, steps_of};
-use crate::wired::{Place, Wired};
+use crate::wired::{Headers, Place, Wired};
 use msccl_compiler::{Buffer, Form, Rank};
 
 pub(super) fn check(wired: &Wired) -> Verdict {
@@ -26,33 +30,51 @@ pub(super) fn check(wired: &Wired) -> Verdict {
             Credit,
             "rank {rank} gives a credit to no peer"
         );
-        let (mut has_heard, mut is_exposed) = (false, false);
+        let writes_inbox =
+            |other: Rank| other != rank && wired.paths.between(other, rank).uses_inbox();
+        let (mut heard, mut is_exposed, mut has_read_inbox) = Default::default();
         for (at, step) in steps_of(rank, body) {
-            has_heard = step.awaits_headers || (at.step > 0 && has_heard);
-            is_exposed = !step.waits.is_empty() || (at.step > 0 && is_exposed);
-            let (mut touched, mut tells) = (true, false);
+            if at.step == 0 {
+                (heard, is_exposed, has_read_inbox) = (Headers::None, false, false);
+            }
+            heard = step.awaits_headers.max(heard);
+            is_exposed |= !step.waits.is_empty();
+            has_read_inbox |=
+                step.waits.iter().any(|it| writes_inbox(body.words[it.word as usize].rank));
+            let (mut touched, mut tells_peer) = (true, false);
+            let mut tells_anybody = !step.signals.is_empty();
             let mut touch = |other: Rank, is_told: bool| {
                 touched &= other == rank || is_peer(other);
-                tells |= is_told && other != rank;
+                tells_peer |= is_told && other != rank;
             };
             step.signals.iter().for_each(|it| touch(it.rank, true));
             for it in body.moves_of(step) {
                 for (side, operand) in (0..).zip(&body.operands[it.operand_range()]) {
-                    let (is_written, is_input) = match operand.place {
-                        Place::Chunk(slot) => (side >= it.sources, slot.buffer == Buffer::Input),
-                        Place::Message { .. } => (side >= it.sources, false),
-                    };
-                    is_exposed |= !is_written && !is_input;
+                    let is_written = side >= it.sources;
                     match operand.place {
-                        Place::Chunk(slot) => touch(slot.rank, is_written),
+                        Place::Chunk(slot) => {
+                            is_exposed |= !is_written && slot.buffer != Buffer::Input;
+                            touch(slot.rank, is_written);
+                        }
                         Place::Message { index, .. } => {
-                            touch(wired.messages[index as usize].to.at.rank, is_written)
+                            let message = &wired.messages[index as usize];
+                            is_exposed |= !is_written;
+                            has_read_inbox |= !is_written && writes_inbox(message.from.at.rank);
+                            tells_anybody |= is_written;
+                            touch(message.to.at.rank, is_written);
                         }
                     }
                 }
             }
             require!(touched, Credit, "{at} touches a rank that is not its peer");
-            let is_safe = needs_no_wait || has_heard || !(is_exposed && tells);
+            let needed = if has_read_inbox && (tells_peer || tells_anybody) {
+                Headers::All
+            } else if is_exposed && tells_peer {
+                Headers::OfArenaPeers
+            } else {
+                Headers::None
+            };
+            let is_safe = needs_no_wait || heard >= needed;
             require!(
                 is_safe,
                 Handshake,

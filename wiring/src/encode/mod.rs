@@ -8,7 +8,7 @@ pub use executable::{Connection, Executable, OWN_BOXES};
 pub use short::Linked;
 pub(crate) use short::short_loads;
 
-use crate::wired::{self, Block, Place, Scope, Signal, Wired, WiredRank};
+use crate::wired::{self, Block, Headers, Place, Scope, Signal, Wired, WiredRank};
 use crate::{Checked, Path};
 use msccl_compiler::{Buffer, Protocol, Rank};
 use msccl_kernels::records::*;
@@ -75,10 +75,12 @@ impl Encoder<'_> {
                 parts
                     .extend(block.credits.iter().map(|&it| Part::CreditSignal(self.signal(it, 0))));
             }
-            pages.push_step(
-                &parts,
-                release_flags(step.release) | flag(step.awaits_headers, STEP_AWAITS_HEADERS),
-            );
+            let headers = match step.awaits_headers {
+                Headers::None => 0,
+                Headers::OfArenaPeers => STEP_AWAITS_HEADERS | STEP_ONLY_ARENA_PEERS,
+                Headers::All => STEP_AWAITS_HEADERS,
+            };
+            pages.push_step(&parts, release_flags(step.release) | headers);
         }
         if block.steps.is_empty() {
             pages.push_step(&[], 0);

@@ -2,7 +2,7 @@
 //!
 //! `kernels/device/handshake.h` says what the headers are for.
 
-use crate::wired::{Block, Place, Wired, WiredRank};
+use crate::wired::{Headers, Place, Step, Wired};
 use msccl_compiler::{Buffer, Form, Rank};
 
 /// A rank's parent, itself and its children, in a binary tree of all `ranks`. These are the peers that a
@@ -61,31 +61,55 @@ pub(super) fn add(wired: &mut Wired) {
     let peers = of_pairs(ranks, pairs.into_iter());
     // A rank that hears from all ranks itself need not trust any. The direct form awaits the headers first.
     let must_wait = !is_direct && peers.iter().any(|it| it.len() < ranks);
-    for ((rank, body), peers) in (0..).map(Rank).zip(&mut wired.ranks).zip(peers) {
-        body.peers = peers;
-        for index in (0..body.blocks.len()).filter(|_| must_wait) {
-            if let Some(step) = first_dependent_step(rank, body, &body.blocks[index]) {
-                body.blocks[index].steps[step].awaits_headers = true;
-            }
+    for (rank, peers) in (0..).map(Rank).zip(peers) {
+        // Where they are the same peers, the kernel waits for all with less work.
+        let near = match peers.iter().any(|&it| uses_inbox(wired, it, rank)) {
+            true => Headers::OfArenaPeers,
+            false => Headers::All,
+        };
+        wired.ranks[rank.index()].peers = peers;
+        for index in (0..wired.ranks[rank.index()].blocks.len()).filter(|_| must_wait) {
+            let [any, by_inbox] = first_dependent_steps(wired, rank, index);
+            let steps = &mut wired.ranks[rank.index()].blocks[index].steps;
+            any.into_iter().for_each(|it| steps[it].awaits_headers = near);
+            by_inbox.into_iter().for_each(|it| steps[it].awaits_headers = Headers::All);
         }
     }
 }
 
-/// The first step that depends on more than the rank's input, if the block then still tells a peer anything.
-fn first_dependent_step(rank: Rank, body: &WiredRank, block: &Block) -> Option<usize> {
-    let operands =
-        |step: usize| body.moves_of(&block.steps[step]).iter().map(|it| body.operands_of(it));
+fn uses_inbox(wired: &Wired, sender: Rank, receiver: Rank) -> bool {
+    sender != receiver && wired.paths.between(sender, receiver).uses_inbox()
+}
+
+/// The two steps of a block that may have to wait for headers. The second is the first to depend on the inbox, if
+/// the block then still tells anybody anything, another block of its rank included. The other is the first to depend
+/// on more than the rank's input, if the block tells a peer anything between the two.
+///
+/// Only the second waits for other hosts. So the sum of a host's own inputs crosses the network beside the headers,
+/// and not one trip after them.
+fn first_dependent_steps(wired: &Wired, rank: Rank, block: usize) -> [Option<usize>; 2] {
+    let body = &wired.ranks[rank.index()];
+    let steps = &body.blocks[block].steps;
+    let operands = |step: &Step| body.moves_of(step).iter().map(|it| body.operands_of(it));
+    let sources = |step: &Step| operands(step).flat_map(|it| it.0).map(|it| it.place);
     let is_input =
         |place: Place| matches!(place, Place::Chunk(slot) if slot.buffer == Buffer::Input);
-    let depends = |&step: &usize| {
-        !block.steps[step].waits.is_empty()
-            || operands(step).flat_map(|it| it.0).any(|it| !is_input(it.place))
+    let depends = |step: &Step| !step.waits.is_empty() || !sources(step).all(is_input);
+    let depends_on_inbox = |step: &Step| {
+        let senders = sources(step).filter_map(|place| match place {
+            Place::Message { index, .. } => Some(wired.messages[index as usize].from.at.rank),
+            Place::Chunk(_) => None,
+        });
+        let signallers = step.waits.iter().map(|it| body.words[it.word as usize].rank);
+        senders.chain(signallers).any(|it| uses_inbox(wired, it, rank))
     };
-    let tells = |step: usize| {
-        block.steps[step].signals.iter().any(|it| it.rank != rank)
-            || operands(step)
-                .flat_map(|it| it.1)
-                .any(|it| matches!(it.place, Place::Message { .. }))
+    let sends = |step: &Step| {
+        operands(step).flat_map(|it| it.1).any(|it| matches!(it.place, Place::Message { .. }))
     };
-    (0..block.steps.len()).find(depends).filter(|&first| (first..block.steps.len()).any(tells))
+    let tells_peer = |step: &Step| sends(step) || step.signals.iter().any(|it| it.rank != rank);
+    let tells_anybody = |step: &Step| sends(step) || !step.signals.is_empty();
+    let by_inbox =
+        steps.iter().position(depends_on_inbox).filter(|&it| steps[it..].iter().any(tells_anybody));
+    let before = &steps[..by_inbox.unwrap_or(steps.len())];
+    [before.iter().position(depends).filter(|&it| before[it..].iter().any(tells_peer)), by_inbox]
 }

@@ -9,6 +9,7 @@ mod routes;
 
 use msccl_algorithms::{Builtin, LoadOptions, load};
 use msccl_compiler::{Form, Placement, Protocol, Rank, Variant, optimize};
+use msccl_wiring::wired::Headers;
 use msccl_wiring::{Connection, Crossing, Executable, Path, Paths, Rule, Wired, check, wire};
 use std::sync::Arc;
 
@@ -52,6 +53,22 @@ fn every_builtin_passes_the_check_and_is_safe_in_the_model() {
     for (name, wired) in Builtin::all().iter().flat_map(|builtin| wirings(builtin.name)) {
         assert_eq!(model::hazard(&wired), None, "{name}");
         assert_eq!(check(wired).err(), None, "{name}");
+    }
+}
+
+#[test]
+fn a_hosts_own_sum_leaves_before_the_headers_of_other_hosts_have_come() {
+    for protocol in [Protocol::Ll, Protocol::Simple] {
+        let wired =
+            wire(&variant("reducescatter_rails", Form::Staged, None), protocol, &two_hosts());
+        let crossing: Vec<_> =
+            wired.messages.iter().filter(|it| it.outbox_slot.is_some()).collect();
+        assert_eq!(crossing.len(), RANKS);
+        for at in crossing.into_iter().map(|it| it.from.at) {
+            let until_sent = &wired.block(at).steps[..=at.step as usize];
+            let awaited = until_sent.iter().map(|it| it.awaits_headers).max();
+            assert_eq!(awaited, Some(Headers::OfArenaPeers), "{protocol}, {at}");
+        }
     }
 }
 

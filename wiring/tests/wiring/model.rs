@@ -4,7 +4,7 @@
 
 use msccl_compiler::{Buffer, Protocol, Rank, Slot};
 use msccl_kernels::records::TILES_IN_FLIGHT;
-use msccl_wiring::wired::{Operand, Place, Scope, Signal, Wired};
+use msccl_wiring::wired::{Headers, Operand, Place, Scope, Signal, Wired};
 use std::collections::HashMap;
 
 const CALLS: u32 = 3;
@@ -168,9 +168,16 @@ impl Model<'_> {
         let body = &wired.ranks[it.rank.index()];
         let block = &body.blocks[it.block];
         let direct = wired.variant.form() == msccl_compiler::Form::Direct;
-        let hears = direct || block.steps.get(it.step).is_some_and(|step| step.awaits_headers);
-        for rank in body.peers.iter().filter(|&&peer| hears || peer == it.rank).map(|it| it.index())
-        {
+        let awaited = block.steps.get(it.step).map_or(Headers::None, |step| step.awaits_headers);
+        let hears = |peer: Rank| match awaited {
+            _ if direct || peer == it.rank => true,
+            Headers::None => false,
+            Headers::OfArenaPeers => !wired.paths.between(peer, it.rank).uses_inbox(),
+            Headers::All => true,
+        };
+        let heard: Vec<_> =
+            body.peers.iter().filter(|&&it| hears(it)).map(|it| it.index()).collect();
+        for rank in heard {
             let Some(start) = self.starts[rank].get(call as usize) else { return Ok(false) };
             it.clock.learn(start, true);
         }

@@ -1,7 +1,9 @@
 //! Each test breaks the wiring in one way, at each of several places in each of many programs.
 
 use super::*;
-use msccl_wiring::wired::{Batch, Block, Forwarded, Move, Operand, Place, Scope, Step, Word};
+use msccl_wiring::wired::{
+    Batch, Block, Forwarded, Headers, Move, Operand, Place, Scope, Step, Word,
+};
 use std::sync::LazyLock;
 
 const PLACES: usize = 6;
@@ -128,7 +130,22 @@ fn a_header_is_awaited_and_never_sent() {
 #[test]
 fn a_step_passes_data_on_before_the_peers_are_heard() {
     refused(&[Rule::Handshake], |wired, place| {
-        steps(wired).filter(|it| it.awaits_headers).nth(place).map(|it| it.awaits_headers = false)
+        let step = steps(wired).filter(|it| it.awaits_headers != Headers::None).nth(place);
+        step.map(|it| it.awaits_headers = Headers::None)
+    });
+}
+
+#[test]
+fn a_step_passes_on_what_has_crossed_the_network_before_the_far_peers_are_heard() {
+    refused(&[Rule::Handshake], |wired, place| {
+        let paths = wired.paths.clone();
+        let far = (0..).map(Rank).zip(&mut wired.ranks).filter(|(rank, body)| {
+            body.peers.iter().any(|&it| it != *rank && paths.between(it, *rank).is_network())
+        });
+        let steps = far.flat_map(|it| &mut it.1.blocks).flat_map(|it| &mut it.steps);
+        let step = steps.filter(|it| it.awaits_headers == Headers::All).nth(place)?;
+        step.awaits_headers = Headers::OfArenaPeers;
+        Some(())
     });
 }
 

@@ -5,7 +5,7 @@
 //! that the steps allow it.
 
 use super::{EncodedMove, Encoder, Words, whole_chunks};
-use crate::wired::{Move, Operand, Place, Wired, WiredRank};
+use crate::wired::{Headers, Move, Operand, Place, Wired, WiredRank};
 use msccl_compiler::{Buffer, Protocol};
 use msccl_kernels::records::*;
 use serde::{Deserialize, Serialize};
@@ -37,7 +37,8 @@ impl Hops<Move> {
         };
         let (mut short, mut sent) = (Hops { sends: vec![], middle: None, receives: vec![] }, 0);
         for (number, step) in (0..).zip(rank.blocks.iter().flat_map(|it| &it.steps)) {
-            if step.awaits_headers || !step.waits.is_empty() || !step.signals.is_empty() {
+            let waits = step.awaits_headers != Headers::None || !step.waits.is_empty();
+            if waits || !step.signals.is_empty() {
                 return None;
             }
             // The moves of one step have no order, so only earlier steps rule a part out.
