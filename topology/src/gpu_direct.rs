@@ -1,6 +1,6 @@
 //! When NICs may read and write a GPU's memory, as NCCL's variables set it.
 
-use crate::{Kind, LinkId, PartId, PathKind, PeerLevel, Topology};
+use crate::{Kind, LinkId, PartId, PathKind, PeerLevel, RdmaRules, Topology};
 
 /// What the variables allow of GPUDirect RDMA. The default is NCCL's: the NIC and the GPU must be
 /// behind one CPU port, since a CPU that passes their traffic on is slow at it.
@@ -9,8 +9,8 @@ pub struct GpuDirectRules {
     level: PeerLevel,
     /// The setting that rules it out at any distance.
     veto: Option<&'static str>,
-    /// With NCCL_CROSS_NIC=0 data arrives on its sender's rail, and so by any NIC of the host.
-    uses_every_nic: bool,
+    /// The rules for the ports themselves, which hold without GPUDirect too.
+    pub rdma: RdmaRules,
 }
 
 impl GpuDirectRules {
@@ -19,6 +19,7 @@ impl GpuDirectRules {
         let number = |name| var(name).and_then(|it| it.trim().parse::<i64>().ok());
         let level = PeerLevel::named_by("NCCL_NET_GDR_LEVEL", &var);
         let level = level.map_err(|problem| warnings.push(problem)).ok().flatten();
+        let rdma = RdmaRules::from_vars(&var, warnings);
         let vetoes = [
             (level == Some(PeerLevel::Never), "NCCL_NET_GDR_LEVEL is LOC"),
             // Puts read one GPU's memory and write another's, so they cannot serve for one end alone.
@@ -27,12 +28,12 @@ impl GpuDirectRules {
                 number("NCCL_NET_FORCE_FLUSH").is_some_and(|it| it != 0),
                 "NCCL_NET_FORCE_FLUSH asks for a flush, which msccl does not make",
             ),
-            (number("NCCL_IB_DISABLE").is_some_and(|it| it != 0), "NCCL_IB_DISABLE is set"),
+            (rdma.is_disabled, "NCCL_IB_DISABLE is set"),
         ];
         GpuDirectRules {
             level: level.unwrap_or_default(),
             veto: vetoes.into_iter().find(|it| it.0).map(|it| it.1),
-            uses_every_nic: number("NCCL_CROSS_NIC") == Some(0),
+            rdma,
         }
     }
 
@@ -77,7 +78,8 @@ impl Topology {
         let is_nic = |it: &PartId| self.graph[*it].kind == Kind::Nic;
         let nics: Vec<_> = self.graph.node_indices().filter(is_nic).collect();
         let allows = |&gpu: &PartId| {
-            let distance = if rules.uses_every_nic {
+            // Data then arrives on its sender's rail, and so by any NIC of the host.
+            let distance = if rules.rdma.has_separate_rails {
                 let is_on_host = |it: &PartId| self.graph[*it].node == self.graph[gpu].node;
                 self.distance_to_nics(gpu, nics.iter().copied().filter(is_on_host))
             } else {

@@ -22,6 +22,7 @@ mod parameters;
 mod path;
 mod peer_level;
 mod presets;
+mod rdma;
 mod routes;
 mod write;
 
@@ -34,6 +35,7 @@ pub use parameters::{Parameters, us_per_byte};
 pub use path::{Path, PathKind};
 pub use peer_level::PeerLevel;
 pub use presets::{PRESETS, split_nodes};
+pub use rdma::RdmaRules;
 pub use routes::RouteTree;
 
 /// The most GPUs in a topology.

@@ -28,8 +28,6 @@ pub(crate) struct Wishes {
     /// Hosts are to use the network even if they share an NVLink domain.
     shuns_nvlink_domains: bool,
     for_detection: BTreeMap<String, String>,
-    /// NCCL_CROSS_NIC is 0: an RDMA port reaches only its like on other hosts.
-    has_separate_rails: bool,
     gid_index: Option<u8>,
     traffic_class: Option<u8>,
 }
@@ -65,7 +63,6 @@ impl Wishes {
             peer_level,
             shuns_nvlink_domains: admits_domains.inspect_err(|it| log.unhonoured(it)) == Ok(false),
             for_detection: for_detection.collect(),
-            has_separate_rails: byte("NCCL_CROSS_NIC") == Some(0),
             gid_index: byte("NCCL_IB_GID_INDEX"),
             traffic_class: byte("NCCL_IB_TC"),
         })

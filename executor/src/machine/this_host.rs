@@ -126,7 +126,8 @@ impl ThisHost {
             ));
         }
         let Wishes { gid_index, traffic_class, .. } = *wishes;
-        let rdma_rails = usable.iter().filter(|_| wishes.has_separate_rails).map(name_of).collect();
+        let has_separate_rails = wishes.gpu_direct.rdma.has_separate_rails;
+        let rdma_rails = usable.iter().filter(|_| has_separate_rails).map(name_of).collect();
         let rdma_ports = self.nearest(device.driver().info(), usable);
         Devices { rdma_ports, rdma_rails, gid_index, traffic_class, own_address: None }
     }

@@ -2,8 +2,8 @@
 //! and other interfaces only otherwise.
 
 use crate::sysfs::{Sysfs, attribute, bus_id_at, entries};
-use msccl_topology::abridge;
 use msccl_topology::inventory::{Nic, Parent, leading_number};
+use msccl_topology::{RdmaRules, abridge};
 use std::collections::BTreeMap;
 use std::path::Path;
 
@@ -36,8 +36,8 @@ impl RdmaPort {
                 && fields.next().is_none_or(|port| port.is_empty() || port == self.number)
         };
         let mut entries = list.split(',').filter(|it| !it.trim().is_empty()).peekable();
-        value("NCCL_IB_DISABLE").parse::<i64>().unwrap_or(0) == 0
-            && (entries.peek().is_none() || entries.any(names_it) != excludes)
+        let rules = RdmaRules::from_vars(|name| variables.get(name).cloned(), &mut Vec::new());
+        !rules.is_disabled && (entries.peek().is_none() || entries.any(names_it) != excludes)
     }
 }
 
