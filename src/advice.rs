@@ -10,6 +10,7 @@ mod text;
 mod uneven;
 
 use crate::job::Timing;
+use crate::machine::Limits;
 use crate::{
     Call, CallKind, CollectiveKind, Job, LateRank, Machine, RecordedChoice, Result, SynthesisedFile,
 };
@@ -33,16 +34,39 @@ pub struct AdviceOptions {
     pub top: usize,
     /// After this long, each search takes its best so far.
     pub time_limit: Option<Duration>,
+    limits: Option<Limits>,
+    /// Variables whose values cannot be honoured.
+    warnings: Vec<String>,
 }
 
 impl AdviceOptions {
     /// The default of [`top`](Self::top).
     pub const DEFAULT_TOP: usize = 20;
+
+    /// Obeys this process's limits on blocks, such as NCCL_MAX_CTAS, and its variables for GPUDirect, such as
+    /// NCCL_NET_GDR_LEVEL. Those that pick schedules do not count, since advice is measured against the
+    /// library's own choice.
+    pub fn with_environment(self) -> Result<Self> {
+        self.with_variables(msccl_base::variables::get)
+    }
+
+    /// As [`AdviceOptions::with_environment`], with each variable's value from `lookup`.
+    pub fn with_variables(self, lookup: impl Fn(&str) -> Option<String>) -> Result<Self> {
+        let mut warnings = Vec::new();
+        let limits = Some(Limits::from_vars(lookup, &mut warnings)?);
+        Ok(AdviceOptions { limits, warnings, ..self })
+    }
 }
 
 impl Default for AdviceOptions {
     fn default() -> Self {
-        AdviceOptions { machine: None, top: Self::DEFAULT_TOP, time_limit: None }
+        AdviceOptions {
+            machine: None,
+            top: Self::DEFAULT_TOP,
+            time_limit: None,
+            limits: None,
+            warnings: Vec::new(),
+        }
     }
 }
 
@@ -107,7 +131,7 @@ pub struct AdviceEntry {
     pub late_ranks: Vec<LateRank>,
     /// What the job ran. Only a record from MSCCL_RECORD has this.
     pub ran: Option<RecordedChoice>,
-    /// The schedule that the library runs when no variable is set. Like the fields after it, it is `None`
+    /// The schedule that the library runs when no variable picks one. Like the fields after it, it is `None`
     /// for an entry that is not among the [`top`](AdviceOptions::top).
     pub selected: Option<String>,
     /// The simulated time of `selected`.
@@ -153,7 +177,7 @@ struct Search<'a> {
 
 impl Job {
     /// Ranks the job's calls by their cost, and seeks faster schedules for the costliest. This process's
-    /// variables, such as MSCCL_ALGO_DIR, have no effect on it.
+    /// variables have no effect on it, but for those that [`AdviceOptions::with_environment`] has read.
     pub fn advise(&self, options: &AdviceOptions) -> Result<Advice> {
         self.advise_with_progress(options, &|_| ())
     }
@@ -165,9 +189,13 @@ impl Job {
         progress: &(dyn Fn(&str) + Sync),
     ) -> Result<Advice> {
         let deadline = options.time_limit.and_then(|limit| Instant::now().checked_add(limit));
-        let mut search =
-            Search { deadline, progress, files: Vec::new(), notes: self.notes().to_vec() };
-        let shapes = Shape::all(self, options.machine.as_ref(), &mut search.notes)?;
+        let mut search = Search {
+            deadline,
+            progress,
+            files: Vec::new(),
+            notes: [self.notes(), &options.warnings].concat(),
+        };
+        let shapes = Shape::all(self, options, &mut search.notes)?;
         progress("ranking the calls");
         let mut items = Vec::new();
         for (index, shape) in shapes.iter().enumerate() {

@@ -35,11 +35,27 @@ pub struct Machine {
     ll128: bool,
     settings: Settings,
     peer_level: PeerLevel,
-    gpu_direct: GpuDirectRules,
     xgmi_direct: bool,
-    block_limits: BlockLimits,
+    limits: Limits,
     /// Variables whose values cannot be honoured.
     warnings: Vec<String>,
+}
+
+/// What a job's variables leave every schedule of the machine: its blocks, and GPUDirect.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Limits {
+    blocks: BlockLimits,
+    gpu_direct: GpuDirectRules,
+}
+
+impl Limits {
+    pub fn from_vars(
+        lookup: impl Fn(&str) -> Option<String>,
+        warnings: &mut Vec<String>,
+    ) -> Result<Limits> {
+        let blocks = BlockLimits::from_vars(&lookup, warnings)?;
+        Ok(Limits { blocks, gpu_direct: GpuDirectRules::from_vars(&lookup, warnings) })
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -157,9 +173,8 @@ impl Machine {
             ll128: true,
             settings: Settings::default(),
             peer_level: PeerLevel::default(),
-            gpu_direct: GpuDirectRules::default(),
             xgmi_direct: true,
-            block_limits: BlockLimits::default(),
+            limits: Limits::default(),
             warnings: Vec::new(),
         }
     }
@@ -182,18 +197,14 @@ impl Machine {
         }
         let xgmi_direct =
             msccl_devices::xgmi_direct(&lookup).map_err(|it| Error::Usage(it.to_string()))?;
-        let block_limits = BlockLimits::from_vars(&lookup, &mut warnings)?;
-        let gpu_direct = GpuDirectRules::from_vars(&lookup, &mut warnings);
+        let limits = Limits::from_vars(&lookup, &mut warnings)?;
         let settings = Settings::from_vars(lookup)?;
-        Ok(Machine {
-            settings,
-            peer_level,
-            gpu_direct,
-            xgmi_direct,
-            block_limits,
-            warnings,
-            ..self
-        })
+        Ok(Machine { settings, peer_level, xgmi_direct, limits, warnings, ..self })
+    }
+
+    /// Takes `limits` in place of its own, if there are any.
+    pub(crate) fn limited_to(self, limits: Option<Limits>) -> Machine {
+        Machine { limits: limits.unwrap_or(self.limits), ..self }
     }
 
     /// Leaves the hosts only the network to reach each other.
@@ -287,7 +298,7 @@ impl Machine {
     pub(crate) fn holding(&self, ranks: usize) -> Result<Topology> {
         match &self.hardware {
             Hardware::Described { fixed: Some(topology), .. } if ranks <= topology.ranks() => {
-                Ok(Topology::clone(topology).with_gpu_direct_under(self.gpu_direct))
+                Ok(Topology::clone(topology).with_gpu_direct_under(self.limits.gpu_direct))
             }
             Hardware::Described { fixed: Some(topology), host_name, .. } => {
                 let (name, room) = (&self.name, topology.ranks());
@@ -299,7 +310,7 @@ impl Machine {
             Hardware::Described { host_name, nodes, .. } => {
                 let host = Host::preset(host_name, ranks.div_ceil(nodes.unwrap_or(1)));
                 let topology = host.expect("only a preset has no size").cluster(*nodes);
-                Ok(topology.map_err(Error::Usage)?.with_gpu_direct_under(self.gpu_direct))
+                Ok(topology.map_err(Error::Usage)?.with_gpu_direct_under(self.limits.gpu_direct))
             }
             &Hardware::Assumed { processors, nodes } => {
                 Ok(processors.fabric(ranks, nodes).topology()?)
@@ -330,7 +341,7 @@ impl Machine {
             Hardware::Assumed { processors, nodes } => processors.fabric(ranks, nodes),
         };
         let multiprocessors = topology.parameters.multiprocessors;
-        let fabric = multiprocessors.map_or(fabric, |it| fabric.limited(it, self.block_limits));
+        let fabric = multiprocessors.map_or(fabric, |it| fabric.limited(it, self.limits.blocks));
         let has_whole_lines = |path| matches!(path, Path::Peer { whole_lines: true, .. });
         let fabric = Fabric {
             direct: self.direct && allows(&paths, ranks, Path::is_direct),
@@ -349,7 +360,7 @@ impl Machine {
     pub(crate) fn with_block_limits(&self, mut topology: Topology) -> Topology {
         let fabric = Fabric::on(&topology, topology.ranks());
         let blocks =
-            |multiprocessors| fabric.limited(multiprocessors, self.block_limits).blocks as u32;
+            |multiprocessors| fabric.limited(multiprocessors, self.limits.blocks).blocks as u32;
         topology.parameters.job_blocks = topology.parameters.multiprocessors.map(blocks);
         topology
     }

@@ -34,7 +34,7 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Outcome {
-    let mut options = AdviceOptions::default();
+    let mut options = AdviceOptions::default().with_environment()?;
     options.machine = args.topology.as_deref().map(machine::find).transpose()?;
     (options.top, options.time_limit) = (args.top, args.time_limit);
     let job = progress::during("msccl", |bar| {

@@ -19,7 +19,7 @@ pub fn advise(
     let mut options = AdviceOptions::default();
     (options.machine, options.time_limit) = (machine.map(|it| it.0.clone()), time_limit(seconds)?);
     options.top = top.unwrap_or(options.top);
-    let advice = interruptible(py, move || Job::open(paths)?.advise(&options))?;
+    let advice = interruptible(py, move || Job::open(paths)?.advise(&options.with_environment()?))?;
     let (report, text) = (to_json(&advice), advice.to_string());
     Ok((report, text, advice.files.into_iter().map(|file| (file.name, file.text)).collect()))
 }

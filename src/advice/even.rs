@@ -56,7 +56,7 @@ pub(super) fn advise(
         return Ok(());
     };
     let member = shape.users(costliest.class).next().expect("some member makes the calls");
-    let topology = member.machine.holding(shape.ranks)?;
+    let topology = member.machine.with_block_limits(member.machine.holding(shape.ranks)?);
     let progress = |stage: &str| (search.progress)(&format!("{kind} on {shape}: {stage}"));
     let request = Request {
         placement: placement(costliest),

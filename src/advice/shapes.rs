@@ -2,7 +2,7 @@
 //! a group, and finds the machine that each runs on.
 
 use crate::job::{Communicator, Site};
-use crate::{Job, Machine, Result, size};
+use crate::{AdviceOptions, Job, Machine, Result, size};
 use msccl_compiler::{CollectiveKind, SizeRange};
 use msccl_record::Class;
 use msccl_selection::Fabric;
@@ -28,14 +28,14 @@ pub(super) struct Member<'a> {
 impl<'a> Shape<'a> {
     pub fn all(
         job: &'a Job,
-        given: Option<&Machine>,
+        options: &AdviceOptions,
         notes: &mut Vec<String>,
     ) -> Result<Vec<Self>> {
         let (mut shapes, mut remarks) = (BTreeMap::<_, Vec<_>>::new(), BTreeSet::new());
         let default = Machine::default_for(1)?;
         for (id, communicator) in &job.communicators {
             let Communicator { ranks, ref site, .. } = *communicator;
-            let machine = match (given, site) {
+            let machine = match (&options.machine, site) {
                 (Some(machine), _) => machine.hosting(ranks, site)?,
                 (None, Site::Recorded { nodes, machine }) => {
                     if machine.topology.is_none() && !machine.cpu {
@@ -49,6 +49,7 @@ impl<'a> Shape<'a> {
                     default.hosting(ranks, site)?
                 }
             };
+            let machine = machine.limited_to(options.limits);
             if *site == Site::Unknown {
                 remarks.insert("where the files do not say which hosts had a communicator's ranks, it is taken to fill them in order");
             }

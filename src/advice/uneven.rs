@@ -125,7 +125,9 @@ impl Samples {
     fn of(shape: &Shape<'_>, class: Class) -> Result<Samples> {
         let sampled = shape.users(class).map(|it| (it, it.communicator.shares(class)));
         let sampled = sampled.filter(|it| !it.1.is_empty()).take(SAMPLED_MEMBERS);
-        let placed = sampled.map(|(it, shares)| Ok((it.machine.holding(shape.ranks)?, shares)));
+        let placed = sampled.map(|(it, shares)| {
+            Ok((it.machine.with_block_limits(it.machine.holding(shape.ranks)?), shares))
+        });
         placed.collect::<Result<_>>().map(Samples)
     }
 

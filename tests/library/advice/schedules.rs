@@ -71,6 +71,23 @@ fn the_command_prints_the_line_to_use_and_keeps_schedules_out_of_the_record() {
 }
 
 #[test]
+fn the_limits_on_blocks_and_the_variables_for_gpu_direct_count() {
+    let job = job_of((4, 2), |_| vec![entry("allgather", 64 << 20, 1, [])]);
+    let advise = format!("advise {} --topology dgx-h100 --time-limit 1", job.path().display());
+    let predicted_us = |variables: &[(&str, &str)]| {
+        let advised_us = json(variables, &advise)["entries"][0]["predicted_us"].as_f64().unwrap();
+        let simulate = "simulate allgather --topology dgx-h100:2 --group 0,1,8,9 --bytes 64M";
+        let simulated_us = json(variables, simulate)["time_us"].as_f64().unwrap();
+        assert!((advised_us / simulated_us - 1.0).abs() < 1e-12, "{variables:?}");
+        advised_us
+    };
+    let unlimited_us = predicted_us(&[]);
+    for variable in [("NCCL_MAX_CTAS", "2"), ("NCCL_NET_GDR_LEVEL", "LOC")] {
+        assert!(predicted_us(&[variable]) > 1.1 * unlimited_us, "{variable:?}");
+    }
+}
+
+#[test]
 fn a_recorded_machine_has_the_ranks_on_their_gpus() {
     let description = Machine::find("dgx1").unwrap().to_toml().unwrap();
     let time_us = |gpus: [usize; 2]| {
