@@ -57,7 +57,8 @@ fn select_and_simulate_find_the_same_winner_across_hosts() {
 
 #[test]
 fn a_simulation_across_hosts_has_ll_everywhere_and_ll128_only_within_each() {
-    for (bytes, across, within) in [("4K", "LL", "LL"), ("1M", "Simple", "LL128")] {
+    for (bytes, across, within) in [("4K", "LL", "LL"), ("1M --protocol LL128", "Simple", "LL128")]
+    {
         let line = format!(
             "simulate allreduce_hierarchical --topology dgx-h100:4 --bytes {bytes} --timeline"
         );
