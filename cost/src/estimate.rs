@@ -54,12 +54,15 @@ struct Level {
     /// Among the links that charge for each message: the same, and for the messages themselves.
     port_us_per_byte: f64,
     port_us: f64,
+    /// The part of `port_us` that is due once more for each further slice.
+    puts_us: f64,
 }
 
 impl Level {
     /// On the busiest memory, link and port.
     fn shared_us(&self, pace: &Pace) -> [f64; 3] {
-        let port_us = self.port_us + self.port_us_per_byte * pace.plain_bytes;
+        let messages_us = self.port_us + self.puts_us * (pace.slices - 1.0);
+        let port_us = messages_us + self.port_us_per_byte * pace.plain_bytes;
         [pace.memory_us(self.gpu), self.link_us_per_byte * pace.plain_bytes, port_us]
     }
 
@@ -178,7 +181,7 @@ impl Estimate {
         }
     }
 
-    /// A sender may be two tiles ahead. So two tiles take at least its step, the way to the receiver,
+    /// A sender may be `in_flight` tiles ahead. So that many take at least its step, the way to the receiver,
     /// the receiver's step and the way back. Within a host that hardly ever counts.
     fn credit_us(&self, pace: &Pace) -> f64 {
         let Some(network_us) = self.network_us else { return 0.0 };
@@ -189,7 +192,7 @@ impl Estimate {
             let twice_us = if *times > 1.0 { sent_us + own_us } else { 0.0 };
             (before_us, most_us) = (sent_us, most_us.max(before_us + own_us).max(twice_us));
         }
-        most_us / 2.0
+        most_us / f64::from(pace.in_flight)
     }
 }
 
@@ -209,7 +212,8 @@ pub(super) struct Parts {
 impl Parts {
     pub fn time_us(&self, pace: &Pace) -> f64 {
         let tile_us = self.shared_us.into_iter().fold(self.block_us, f64::max);
-        let credits_us = (pace.tiles - 2.0).max(0.0) * (self.credit_us - tile_us).max(0.0);
+        let credits_us =
+            (pace.tiles - f64::from(pace.in_flight)).max(0.0) * (self.credit_us - tile_us).max(0.0);
         let later_us = (pace.tiles - 1.0) * tile_us + credits_us;
         let alone = pace.start_us + self.first_tile_us + later_us;
         let busiest = pace.start_us + tile_us.max(self.rank_us) + later_us;
@@ -240,8 +244,8 @@ struct Meter<'a> {
     topology: &'a Topology,
     widening: f64,
     gpus: Vec<Chunks>,
-    /// The time for each byte of a chunk, and the messages.
-    links: Vec<(f64, f64)>,
+    /// The time for each byte of a chunk, the messages, and those of them that are puts.
+    links: Vec<(f64, f64, f64)>,
 }
 
 impl<'a> Meter<'a> {
@@ -254,7 +258,7 @@ impl<'a> Meter<'a> {
             topology,
             widening,
             gpus,
-            links: vec![(0.0, 0.0); topology.graph().edge_count()],
+            links: vec![(0.0, 0.0, 0.0); topology.graph().edge_count()],
         }
     }
 
@@ -278,22 +282,24 @@ impl<'a> Meter<'a> {
             level.signals |= !self.work.edges_from(index as usize).is_empty();
             for flow in self.work.flows_of(task) {
                 for &link in self.work.route(flow) {
-                    let (us_per_byte, messages) = &mut self.links[link as usize];
+                    let (us_per_byte, messages, puts) = &mut self.links[link as usize];
                     used.extend((*messages == 0.0).then_some(link as usize));
                     let (_, each) =
                         flow.cost_on(LinkId::new(link as usize), self.topology, self.widening);
                     *us_per_byte += f64::from(flow.chunks) * each;
                     *messages += 1.0;
+                    *puts += f64::from(flow.is_put);
                 }
             }
         }
         for link in used {
-            let (own_us_per_byte, messages) = std::mem::take(&mut self.links[link]);
+            let (own_us_per_byte, messages, puts) = std::mem::take(&mut self.links[link]);
             let link = LinkId::new(link);
             let message_us = self.topology.graph()[link].message_us;
             level.link_us_per_byte = level.link_us_per_byte.max(own_us_per_byte);
             if message_us > 0.0 {
                 level.port_us = level.port_us.max(messages * message_us);
+                level.puts_us = level.puts_us.max(puts * message_us);
                 level.port_us_per_byte = level.port_us_per_byte.max(own_us_per_byte);
             }
         }

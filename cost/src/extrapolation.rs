@@ -50,6 +50,7 @@ impl Extrapolation {
                 block_entries: reserved(|it| it.block_entries),
                 ..outlines[2].footprint
             },
+            machine: outlines[2].machine.with_more_hosts(scale),
             loop_chunks: grown(|it| it.loop_chunks),
             steps: grown(|it| it.steps),
             hops: grown(|it| it.hops),

@@ -105,6 +105,12 @@ impl Machine {
         self.host_ranks < self.ranks
     }
 
+    /// With `scale` times the hosts, if it has several. The arena's size depends on that.
+    pub fn with_more_hosts(self, scale: f64) -> Machine {
+        let ranks = (self.ranks as f64 * scale).round() as usize;
+        if self.is_networked() { Machine { ranks, ..self } } else { self }
+    }
+
     pub fn layout(self, device: &Parameters) -> ArenaLayout {
         let budget = device.multiprocessors.map(|multiprocessors| {
             let gpu = Budget::of_gpu(multiprocessors, WARP_LANES, LINE_LANES);

@@ -6,13 +6,17 @@ use crate::workload::{Chunks, Load, Outline};
 use msccl_compiler::Protocol;
 
 use msccl_topology::us_per_byte;
-use msccl_wiring::{Capacity, Footprint, Grid, OVERLAPPING_THREADS};
+use msccl_wiring::{Capacity, Footprint, Grid, OVERLAPPING_THREADS, Tiles};
 
 /// Chunks up to this size are cut as the executor cuts them. Larger ones get more of the same tiles.
 const LARGEST_CUT_BYTES: f64 = (1u64 << 40) as f64;
 
 pub(crate) struct Pace {
     pub tiles: f64,
+    /// How many tiles a sender may be ahead of its receivers.
+    pub in_flight: u32,
+    /// Each slice puts its own part of a message.
+    pub slices: f64,
     /// One chunk's share of a tile, plain and in a message.
     pub plain_bytes: f64,
     wire_bytes: f64,
@@ -45,7 +49,8 @@ impl Pace {
         let sharers = ranks_per_gpu * f64::from(footprint.blocks);
         let stated_tile = device.tile_bytes.map(|it| it / sharers);
         let grid = grid_of(&footprint, &capacity, chunk_bytes);
-        let (cut, short) = count_tiles(&footprint, (grid, capacity), chunk_bytes, stated_tile);
+        let (cut, Tiles { short, in_flight, slices: cut_slices, .. }) =
+            count_tiles(&footprint, (grid, capacity), chunk_bytes, stated_tile);
         let tiles = tiles.map_or(cut, |it| it.max(1) as f64);
         let weight = |weights: [f64; 3]| if short && tiles == 1.0 { weights[index] } else { 1.0 };
         let launch_us = device.launch_us * weight(device.short_launch_weight);
@@ -81,6 +86,8 @@ impl Pace {
             * weight(device.short_threads_weight);
         let mut pace = Pace {
             tiles,
+            in_flight,
+            slices: cut_slices.into(),
             plain_bytes,
             wire_bytes,
             start_us: launch_us + late_start_us + neighbours_us + handshake_us,
@@ -170,18 +177,18 @@ fn grid_of(footprint: &Footprint, capacity: &Capacity, chunk_bytes: f64) -> Grid
 }
 
 /// `stated_tile` is the most of a chunk that all slices take at once, if the parameters say.
-/// Also gives whether a short routine runs them.
+/// Also gives the executor's cut, which may be of fewer bytes.
 fn count_tiles(
     footprint: &Footprint,
     (grid, mut capacity): (Grid, Capacity),
     chunk_bytes: f64,
     stated_tile: Option<f64>,
-) -> (f64, bool) {
+) -> (f64, Tiles) {
     let cut_bytes = chunk_bytes.min(LARGEST_CUT_BYTES).ceil() as u64;
     let grid = stated_tile.map_or(grid, |_| Grid { workers: footprint.blocks, ..Grid::CPU });
     capacity.tile_bytes = stated_tile.map(|it| it as u64).or(capacity.tile_bytes);
     let tiles = footprint.tiles(cut_bytes, grid, &capacity);
-    ((tiles.count as f64 * (chunk_bytes / LARGEST_CUT_BYTES).max(1.0)).ceil(), tiles.short)
+    ((tiles.count as f64 * (chunk_bytes / LARGEST_CUT_BYTES).max(1.0)).ceil(), tiles)
 }
 
 /// The cache's rate, unless the memory behind it is slower for the bytes that miss. A place that a

@@ -8,7 +8,7 @@
 //! done. Its messages arrive one latency later.
 //!
 //! A block runs all its steps on one tile before the next, and starts a tile only when it has the
-//! credits for it. The slices of a tile count as one wide block.
+//! credits for it. The slices of a tile count as one wide block, but for the puts that each of them makes.
 //! The cost is about n log n in steps and flows, times the tiles that fit the event budget.
 
 use crate::Topology;
@@ -23,7 +23,6 @@ use std::collections::{BTreeMap, BinaryHeap};
 /// Steps and flows that further tiles may add up to, and the most tiles in any case.
 const EVENT_BUDGET: usize = 1 << 20;
 const TILE_LIMIT: usize = 64;
-const TILES_IN_FLIGHT: usize = msccl_kernels::records::TILES_IN_FLIGHT as usize;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct SimulateOptions {
@@ -48,8 +47,9 @@ pub(crate) fn play(
 ) -> Simulation {
     let pace = Pace::new(&work.outline, &topology.parameters, options.bytes, options.tiles);
     let affordable = EVENT_BUDGET / (1 + work.tasks.len() + work.flows.len());
-    let tiles = affordable.clamp(TILES_IN_FLIGHT, TILE_LIMIT).min(pace.tiles as usize);
-    let credits = if tiles > TILES_IN_FLIGHT { work.credits(wired, topology) } else { Vec::new() };
+    let tiles = affordable.clamp(2, TILE_LIMIT).min(pace.tiles as usize);
+    let in_flight = pace.in_flight as usize;
+    let credits = if tiles > in_flight { work.credits(wired, topology) } else { Vec::new() };
     let mut simulator = Simulator::new(work, topology, &pace, tiles, credits);
     simulator.play();
 
@@ -57,11 +57,12 @@ pub(crate) fn play(
     let period_between = |first: usize, last: usize| {
         (simulator.end_of_tile(last) - simulator.end_of_tile(first)) / (last - first).max(1) as f64
     };
-    // Credits let tiles through in pairs, so the pace is that of the last two.
-    let mut period = period_between((tiles - 1).saturating_sub(TILES_IN_FLIGHT), tiles - 1);
+    // Credits let tiles through in groups of `in_flight`, so the pace is that of the last group.
+    let mut period = period_between((tiles - 1).saturating_sub(in_flight), tiles - 1);
     if work.outline.machine.is_networked() {
         // Across hosts it is often the credits that set the pace, and the last tiles need none.
-        period = period.max(period_between(tiles / 4, tiles / 4 + tiles / 4 * TILES_IN_FLIGHT));
+        period =
+            period.max(period_between(tiles / 4, tiles / 4 + tiles / 2 / in_flight * in_flight));
     }
     let rest_us = (pace.tiles - tiles as f64) * period;
     let links = simulator.link_uses(pace.tiles / tiles as f64);
@@ -138,7 +139,7 @@ impl<'a> Simulator<'a> {
             for (turn, task) in turns.iter_mut().zip(&work.tasks) {
                 turn.pending = u32::from(tile > 0 || task.at.step > 0);
             }
-            let credits = if tile >= TILES_IN_FLIGHT { &credits[..] } else { &[] };
+            let credits = if tile >= pace.in_flight as usize { &credits[..] } else { &[] };
             work.edges.iter().chain(credits).for_each(|edge| turns[edge.to as usize].pending += 1);
         }
         let credit_starts = starts(credits.iter().map(|edge| edge.from), work.tasks.len());
@@ -193,10 +194,12 @@ impl<'a> Simulator<'a> {
         }
         for flow in self.work.flows_of(task) {
             let data_bytes = f64::from(flow.chunks) * self.pace.plain_bytes;
+            let messages = if flow.is_put { self.pace.slices } else { 1.0 };
             for &link in self.work.route(flow) {
                 let id = LinkId::new(link as usize);
                 let (widening, us_per_byte) = flow.cost_on(id, self.topology, self.pace.widening());
-                let duration_us = self.topology.graph()[id].message_us + data_bytes * us_per_byte;
+                let duration_us =
+                    self.topology.graph()[id].message_us * messages + data_bytes * us_per_byte;
                 let bytes = data_bytes * widening;
                 ended_us =
                     ended_us.max(self.links[link as usize].serve(now_us, duration_us, bytes));
@@ -218,7 +221,7 @@ impl<'a> Simulator<'a> {
         for edge in &work.edges[work.edges_from(index)] {
             self.release(turn, tile_start + edge.to as usize, self.delay_us(edge));
         }
-        let later_tile = tile_start + TILES_IN_FLIGHT * work.tasks.len();
+        let later_tile = tile_start + self.pace.in_flight as usize * work.tasks.len();
         for credit in self.credits.1[index]..self.credits.1[index + 1] {
             let credit = self.credits.0[credit as usize];
             self.release(turn, later_tile + credit.to as usize, self.delay_us(&credit));

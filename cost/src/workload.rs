@@ -52,7 +52,7 @@ impl Load {
     }
 }
 
-/// All that one step sends to one peer, or reads from it. It counts as one message on each link.
+/// All that one step sends to one peer, or reads from it. Unless it is put, it counts as one message on each link.
 #[derive(Clone, Debug)]
 pub(crate) struct Flow {
     pub task: u32,
@@ -63,6 +63,9 @@ pub(crate) struct Flow {
     pub flagged: bool,
     /// Whether they are LL messages across the network, whose lines the proxies pack and unpack.
     pub packed: bool,
+    /// Whether they cross the network by GPUDirect. The proxy gathers other messages for one peer, but
+    /// makes a put for each slice.
+    pub is_put: bool,
     pub route: Range<u32>,
 }
 
@@ -276,14 +279,15 @@ impl Workload {
                 self.hops.extend(route.map(|link| link.index() as u32));
             }
             let (chunks, route) = (same.len() as u32, first_hop as u32..self.hops.len() as u32);
-            let packed = flagged && wired.paths.between(at.rank, peer).is_network();
+            let path = wired.paths.between(at.rank, peer);
             self.flows.push(Flow {
                 task: index as u32,
                 peer,
                 pulled,
                 chunks,
                 flagged,
-                packed,
+                packed: flagged && path.is_network(),
+                is_put: !flagged && path == Path::GPU_DIRECT,
                 route,
             });
         }

@@ -39,7 +39,7 @@ DEVICE Tile cut_tile(const Launch& launch, const Tiling& tiling, u32 slice, u32 
   Tile tile;
   tile.column = (u64(index) * tiling.slices + slice) * tiling.tile_bytes;
   tile.bytes = tile.column < launch.chunk_bytes ? lesser<u64>(launch.chunk_bytes - tile.column, tiling.tile_bytes) : 0;
-  tile.slot_shift = u64((index % TILES_IN_FLIGHT * tiling.slices + slice) * tiling.slots) * tiling.slot_bytes;
+  tile.slot_shift = u64(((index & (tiling.in_flight - 1)) * tiling.slices + slice) * tiling.slots) * tiling.slot_bytes;
   tile.progress_shift = slice * tiling.progress_words * 8;
   return tile;
 }
@@ -80,12 +80,12 @@ DEVICE bool is_misaligned(Line located) {
 DEVICE u64 progress(u64 round, u32 step) { return (round << STEP_BITS) + step + 1; }
 
 // Waits for a step's progress words. Those from `first_credit` on are credits, which say that the receiver is done with
-// the tile before last, whose slots this tile uses again. False if it gave up.
-DEVICE bool await_step(const Line* waits, u32 count, u32 first_credit, const Pass& pass) {
+// the tile `in_flight` before this one, whose slots this tile uses again. False if it gave up.
+DEVICE bool await_step(const Line* waits, u32 count, u32 first_credit, u32 in_flight, const Pass& pass) {
   bool failed = false;
   for (u32 k = thread_index(); k < count && !failed; k += block_threads()) {
     const Entry wait = bit_cast<Entry>(waits[k]);
-    const u64 target = progress(pass.round - (k < first_credit ? 0 : TILES_IN_FLIGHT), wait.index);
+    const u64 target = progress(pass.round - (k < first_credit ? 0 : in_flight), wait.index);
     failed = !await_progress(pass.watch, wait.address, target, CAUSE_STALLED, pass.place, wait.peer);
   }
   return !barrier_any(failed);
@@ -234,11 +234,11 @@ template <class Wire> DEVICE void run_block(const Launch& launch, BlockMemory& m
     // Before the block passes on data or trusts a credit, it checks that all peers are in this call. A peer in a
     // different call could have written either.
     const bool awaits_headers =
-        now.tile == 0 ? step.flags & STEP_AWAITS_HEADERS : now.tile == TILES_IN_FLIGHT && step.credit_waits != 0;
+        now.tile == 0 ? step.flags & STEP_AWAITS_HEADERS : now.tile == tiling.in_flight && step.credit_waits != 0;
     const bool only_arena_peers = now.tile == 0 && step.flags & STEP_ONLY_ARENA_PEERS;
     if (awaits_headers && barrier_any(!hear_all(launch, memory.epoch, whole_block(), only_arena_peers))) return;
-    const u32 waits = step.waits + (now.tile >= TILES_IN_FLIGHT ? step.credit_waits : 0);
-    if (waits != 0 && !await_step(memory.page + at + 1, waits, step.waits, pass)) return;
+    const u32 waits = step.waits + (now.tile >= tiling.in_flight ? step.credit_waits : 0);
+    if (waits != 0 && !await_step(memory.page + at + 1, waits, step.waits, tiling.in_flight, pass)) return;
     const u64 started = TRACE ? clock_ns() : 0;
 
     jitter();
@@ -246,7 +246,7 @@ template <class Wire> DEVICE void run_block(const Launch& launch, BlockMemory& m
     const bool moved = run_moves<Wire>(memory.page, first_move, step, launch, tiling, pass, arithmetic, aligned);
     if (SAME<Wire, Simple>) barrier();
     recall();
-    const u32 signals = step.signals + (now.tile + TILES_IN_FLIGHT < tiling.tiles ? step.credit_signals : 0);
+    const u32 signals = step.signals + (now.tile + tiling.in_flight < tiling.tiles ? step.credit_signals : 0);
     const bool last = step.flags & STEP_ENDS_BLOCK && now.tile + 1 == tiling.tiles;
     if (!TRACE && last && signals == 0) return tallied.end();
     if (!SAME<Wire, Simple> && barrier_any(!moved)) return;

@@ -75,8 +75,6 @@ records! {
         /// What one lane loads or stores at once, and how much of that is data in LL.
         LINE_BYTES: u32 = 16;
         LL_LINE_PAYLOAD: u32 = 8;
-        /// A tile takes over the slots of the one this many before it.
-        TILES_IN_FLIGHT: u32 = 2;
         /// Entries in the largest page that a GPU block can hold.
         PAGE_ENTRIES: u32 = 512;
         /// A block of this many threads has all of a multiprocessor's registers.
@@ -230,7 +228,9 @@ records! {
         slots: u32,
         progress_words: u32,
         /// The base-2 logarithm of the fewest threads that a move is given.
-        team_log2: u32,
+        team_log2: u16,
+        /// A tile takes over the slots of the one this many before it. It is a power of two.
+        in_flight: u16,
     }
 
     /// How a wait is bounded, and which call waits.

@@ -1,6 +1,7 @@
 //! The memory of a rank that its peers write to. One arena serves every program of a communicator.
 
 use crate::flows::PairMemory;
+use crate::geometry::FEWEST_TILES_IN_FLIGHT;
 use crate::{Capacity, Processor};
 use msccl_compiler::Protocol;
 use msccl_kernels::records::CallHeader;
@@ -15,6 +16,9 @@ const GPU_TILE_BYTES: u64 = 256 << 10;
 /// CPU only one.
 const GPU_NETWORK_TILE_BYTES: u64 = 512 << 10;
 const CPU_NETWORK_TILE_BYTES: u64 = 2 << 20;
+/// While the sender fills one tile and the receiver empties another, a third is on the network and the
+/// credit for a fourth is on its way back.
+const GPU_NETWORK_TILES_IN_FLIGHT: u32 = 4;
 
 /// Two halves, for even and odd calls, and then the memory for sends from each rank of the same host.
 /// Hosts that share an NVLink domain count as one here, since they map each other's arenas.
@@ -25,6 +29,7 @@ pub struct ArenaLayout {
     pub processor: Processor,
     /// Some ranks reach each other only through the network.
     pub networked: bool,
+    has_gpu_direct: bool,
     pub progress: Range<u64>,
     /// On the CPU it has only the headers of rings.
     ll: Range<u64>,
@@ -49,8 +54,11 @@ impl ArenaLayout {
         let (ll, ll128, plain) = match (processor, networked) {
             (Processor::Gpu(_), false) => (8 * MIB, 8 * MIB, 32 * MIB),
             // A slot stays taken through a put, its confirmation, its flag and its credit, so it takes more
-            // slots to keep a NIC busy.
-            (Processor::Gpu(_), true) if has_gpu_direct => (4 * MIB, 4 * MIB, 32 * MIB),
+            // slots to keep a NIC busy. A tile has a slot or two for every rank, so with many ranks it
+            // takes still more to keep the puts long.
+            (Processor::Gpu(_), true) if has_gpu_direct => {
+                (4 * MIB, 4 * MIB, if ranks > 8 { 64 * MIB } else { 32 * MIB })
+            }
             // Each rank pins two more arenas in host memory, as its inbox and its outbox.
             (Processor::Gpu(_), true) => (4 * MIB, 4 * MIB, 16 * MIB),
             (Processor::Cpu, _) => (MIB, 0, 16 * MIB),
@@ -88,6 +96,7 @@ impl ArenaLayout {
         ArenaLayout {
             processor,
             networked,
+            has_gpu_direct: has_gpu_direct && networked,
             progress,
             ll,
             ll128,
@@ -126,6 +135,11 @@ impl ArenaLayout {
                 (Processor::Cpu, false) => None,
                 (Processor::Cpu, true) => Some(CPU_NETWORK_TILE_BYTES),
             },
+            most_in_flight: match (self.processor, self.networked) {
+                (Processor::Gpu(_), true) => GPU_NETWORK_TILES_IN_FLIGHT,
+                _ => FEWEST_TILES_IN_FLIGHT,
+            },
+            has_gpu_direct: self.has_gpu_direct,
         }
     }
 

@@ -14,6 +14,15 @@ const CACHED_TRAFFIC: u64 = 384 << 10;
 const FEW_STEPS: u32 = 4;
 /// Staging that one tile of a CPU rank may fill and still find in the cache.
 const CPU_TILE_STAGING: u64 = 128 << 10;
+/// A sender may always be so many tiles ahead of its receiver, so that both work at once.
+pub(crate) const FEWEST_TILES_IN_FLIGHT: u32 = 2;
+/// More tiles in flight make each one shorter, and so need more messages. Below this length those
+/// cost more than the waits for credits do.
+const SHORTEST_DEEP_TILE: u64 = 160 << 10;
+/// Long tiles leave the links idle while the stages fill and drain, and short ones need many puts, each of
+/// which holds a NIC as long as 48 KB of data. The sum of both losses is least where a tile is the geometric
+/// mean of a slice's share and this length, which is those 48 KB over about six stages.
+const PUT_BYTES_PER_STAGE: u64 = 8 << 10;
 /// A launch states a tile's length in 32 bits.
 const LONGEST_TILE: u64 = 1 << 30;
 /// A small call is spread over so many blocks, before it makes them larger.
@@ -80,6 +89,10 @@ pub struct Capacity {
     pub progress_bytes: u64,
     /// The most of a chunk that a slice takes at once. `None` keeps a tile's slots in a core's cache.
     pub tile_bytes: Option<u64>,
+    /// How many tiles a sender may be ahead of its receiver, if there is room for so many long ones.
+    pub most_in_flight: u32,
+    /// Whether tiles cross the network as puts, which cost far less than messages through host memory.
+    pub has_gpu_direct: bool,
 }
 
 /// The numbers of a wired program that decide how a call is cut. Each is the most over all ranks.
@@ -118,6 +131,8 @@ pub struct Tiles {
     /// Of one tile, plain and in a slot.
     pub bytes: u64,
     pub slot_bytes: u64,
+    /// A tile takes over the slots of the one this many before it.
+    pub in_flight: u32,
     /// The base-2 logarithm of the fewest threads that a move is given.
     pub team_log2: u32,
     /// Whether a short routine is to run them.
@@ -255,7 +270,8 @@ impl Footprint {
     /// The most slices that the arena has slots and progress words for.
     pub fn most_slices(&self, capacity: &Capacity) -> Result<u32, Unfit> {
         let granule = Granule::new(self.protocol, capacity.processor);
-        let slot_bytes = u64::from(TILES_IN_FLIGHT) * u64::from(self.slots) * granule.wire_bytes;
+        let slot_bytes =
+            u64::from(FEWEST_TILES_IN_FLIGHT) * u64::from(self.slots) * granule.wire_bytes;
         let word_bytes = u64::from(self.progress_words) * size_of::<u64>() as u64;
         match (self.slot_room(capacity) / slot_bytes.max(1))
             .min(capacity.progress_bytes / word_bytes.max(1))
@@ -290,10 +306,18 @@ impl Footprint {
         }
         .max(granule.bytes)
             / granule.bytes;
+        let is_in_stages = self.steps == 1 && self.blocks > 1 && self.pipelines;
+        let preferred = match capacity.has_gpu_direct && is_in_stages {
+            true => preferred.min((share * (PUT_BYTES_PER_STAGE / granule.bytes)).isqrt()),
+            false => preferred,
+        };
+        let deep = room / u64::from(capacity.most_in_flight);
+        let is_deep = deep >= preferred || deep * granule.bytes >= SHORTEST_DEEP_TILE;
+        let in_flight = if is_deep { capacity.most_in_flight } else { FEWEST_TILES_IN_FLIGHT };
         let longest = match self.slots {
             0 => preferred,
             _ if share <= room.min(preferred) => share,
-            _ => preferred.min(room / u64::from(TILES_IN_FLIGHT)).max(1),
+            _ => preferred.min(room / u64::from(in_flight)).max(1),
         };
         let tiles = share.div_ceil(longest);
         let tile = share.div_ceil(tiles);
@@ -315,6 +339,7 @@ impl Footprint {
             count: tiles,
             bytes: tile * granule.bytes,
             slot_bytes: tile * granule.wire_bytes,
+            in_flight,
             team_log2: team.ilog2(),
             short,
         }

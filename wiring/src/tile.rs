@@ -5,7 +5,7 @@
 //! addresses what the kernel has written at its own.
 
 use crate::wired::UserChunk;
-use msccl_kernels::records::{LL_LINE_PAYLOAD, Launch, STEP_BITS, TILES_IN_FLIGHT, Tiling};
+use msccl_kernels::records::{LL_LINE_PAYLOAD, Launch, STEP_BITS, Tiling};
 
 /// The value of a progress word once `step` has ended in `round`, which counts a communicator's
 /// tiles. It only ever grows, so no word needs clearing.
@@ -34,7 +34,7 @@ impl Tile {
         Tile {
             column,
             bytes: launch.chunk_bytes.saturating_sub(column).min(tiling.tile_bytes.into()),
-            first_slot: (u64::from(index % TILES_IN_FLIGHT) * slices + slice)
+            first_slot: (u64::from(index % u32::from(tiling.in_flight)) * slices + slice)
                 * u64::from(tiling.slots),
             slot_bytes: tiling.slot_bytes.into(),
             chunk_bytes: launch.chunk_bytes,

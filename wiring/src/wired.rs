@@ -5,7 +5,7 @@
 //! - A step *waits* on progress words, makes its *moves*, and then *signals*: it stores its own
 //!   number to its block's progress word on each rank that waits for it.
 //! - A message has *slots* of its own for a whole tile, so a sender never blocks within a tile.
-//! - Slots and scratch are used again `TILES_IN_FLIGHT` tiles later. Before a block starts that
+//! - Slots and scratch are used again `Tiling::in_flight` tiles later. Before a block starts that
 //!   tile, it awaits a *credit* from each block that used what it is going to overwrite.
 //! - Across a network, each signal has a *route*, along which the proxy first sends the slots that
 //!   the signal announces. An LL message has no signal, so its route has the proxy watch its lines.

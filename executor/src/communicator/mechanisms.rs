@@ -39,7 +39,7 @@ impl Communicator {
         );
         match work {
             Work::Collective(config, launch) => {
-                note_if(launch.first.tiles > TILES_IN_FLIGHT, SeveralTiles);
+                note_if(launch.first.tiles > launch.first.in_flight.into(), SeveralTiles);
                 note_if(launch.flags & LAUNCH_ZERO_COPY != 0, ZeroCopy);
                 match config.routine_in(is_specialised) {
                     // The kernel tells, since the ranks may agree on the fallback.

@@ -148,6 +148,7 @@ impl<'a> Interpreter<'a> {
         let flag = |entry: &Entry| unsafe { word(entry.address + half) };
         let step: StepEntry = cast(page[cursor.at]);
         let round = (epoch >> 8) + u64::from(cursor.tile);
+        let in_flight = u32::from(tiling.in_flight);
 
         // A peer in another call could have written a credit as well as a message.
         let awaits_headers = match cursor.tile {
@@ -156,7 +157,7 @@ impl<'a> Interpreter<'a> {
                 !self.handshake.has_heard_arena_peers()
             },
             0 => step.flags & STEP_AWAITS_HEADERS != 0,
-            tile => tile == TILES_IN_FLIGHT && step.credit_waits != 0,
+            tile => tile == in_flight && step.credit_waits != 0,
         };
         // SAFETY: as for `advance`.
         let unheard = awaits_headers.then(|| unsafe { self.hear() }).flatten();
@@ -165,10 +166,8 @@ impl<'a> Interpreter<'a> {
         }
         let (waits, rest) = page[cursor.at + 1..].split_at(step.waits.into());
         let (credits, moves) = rest.split_at(step.credit_waits.into());
-        let credits = credits
-            .iter()
-            .filter(|_| cursor.tile >= TILES_IN_FLIGHT)
-            .map(|it| (it, TILES_IN_FLIGHT.into()));
+        let credits =
+            credits.iter().filter(|_| cursor.tile >= in_flight).map(|it| (it, in_flight.into()));
         for (wait, lag) in waits.iter().map(|it| (it, 0)).chain(credits) {
             if flag(wait).load(Acquire) < progress(round - lag, wait.index) {
                 let (block, step) = (block as u64, cursor.step.into());
@@ -189,7 +188,7 @@ impl<'a> Interpreter<'a> {
             }
             signals.iter().for_each(raise);
         }
-        if cursor.tile + TILES_IN_FLIGHT < tiling.tiles {
+        if cursor.tile + in_flight < tiling.tiles {
             credits[..step.credit_signals.into()].iter().for_each(raise);
         }
 

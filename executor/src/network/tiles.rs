@@ -60,6 +60,7 @@ impl Tiles {
     pub fn cursors(&self) -> impl Iterator<Item = Cursor> {
         (0..self.launch.first.slices).flat_map(move |slice| {
             let tiles = Tile::count(&self.launch, &self.launch.first, slice);
+            let in_flight = self.launch.first.in_flight.into();
             let cursor = move |has_lines, route, tiles| Cursor {
                 has_lines,
                 route,
@@ -74,7 +75,7 @@ impl Tiles {
                 cursor(
                     false,
                     route,
-                    if it.credit { tiles.saturating_sub(TILES_IN_FLIGHT) } else { tiles },
+                    if it.credit { tiles.saturating_sub(in_flight) } else { tiles },
                 )
             });
             (0..self.executable.line_routes.len())

@@ -102,6 +102,22 @@ fn every_form_and_protocol_holds_within_each_host(target: Target) {
     }
 }
 
+on_targets!(a_sender_runs_four_tiles_ahead_across_the_network: hosts);
+fn a_sender_runs_four_tiles_ahead_across_the_network(target: Target) {
+    for puts in [false, true] {
+        let mut options = target.options_under(
+            |name| (name == "NCCL_DEBUG").then(|| "INFO".into()),
+            Some((Form::Staged, Protocol::Simple)),
+        );
+        (options.max_blocks, options.puts_to_host_memory) = (Some(2), puts);
+        // Each of two slices has ten tiles, so all four sets of slots are used again.
+        let trial = call_of(Collective::AllGather, 2, 2_500_001);
+        let rigs = rigs(join(target, "ab", &options).unwrap(), trial.bytes(), false).unwrap();
+        assert_right(&rigs, &[trial.clone(), trial.clone(), trial]);
+        assert!(rigs[0].comm.take_mechanisms().contains(&Mechanism::SeveralTiles));
+    }
+}
+
 on_targets!(ll_crosses_in_many_tiles_and_past_the_wrap_of_its_flags: hosts);
 fn ll_crosses_in_many_tiles_and_past_the_wrap_of_its_flags(target: Target) {
     let mut options = target.options_under(

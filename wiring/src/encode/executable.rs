@@ -170,7 +170,8 @@ impl Executable {
             slot_bytes: tiles.slot_bytes as u32,
             slots: self.footprint.slots,
             progress_words: self.footprint.progress_words,
-            team_log2: tiles.team_log2,
+            team_log2: tiles.team_log2 as u16,
+            in_flight: tiles.in_flight as u16,
         }
     }
 }

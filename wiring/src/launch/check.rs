@@ -145,7 +145,7 @@ fn check_blocks(
     };
     // An LL128 line arrives whole only if one warp stores it.
     let least_team = if footprint.protocol == Protocol::Ll128 { budget.warp_lanes } else { 1 };
-    let fits = (least_team.ilog2()..=plan.grid.threads.ilog2()).contains(&tiling.team_log2)
+    let fits = (least_team.ilog2()..=plan.grid.threads.ilog2()).contains(&tiling.team_log2.into())
         && tiling.page_entries <= PAGE_ENTRIES;
     require!(fits, Grid, "a block cannot hold a page or a team of the {form} form");
     Ok(())
@@ -180,7 +180,10 @@ fn check_tiles(
     let is_reserved =
         (tiling.slots, tiling.progress_words) == (footprint.slots, footprint.progress_words);
     require!(is_reserved, Slots, "the launch misstates the slots or words of the {form} form");
-    let slots = tiles.min(TILES_IN_FLIGHT.into()) * slices * u64::from(tiling.slots) * slot_bytes;
+    // The kernel finds a tile's slots by masking its number.
+    let in_flight = tiling.in_flight;
+    require!(in_flight.is_power_of_two(), Slots, "{in_flight} tiles cannot take turns at slots");
+    let slots = tiles.min(in_flight.into()) * slices * u64::from(tiling.slots) * slot_bytes;
     let words = slices * u64::from(tiling.progress_words) * size_of::<u64>() as u64;
     let rooms = [
         (slots, site.layout.slots(footprint.protocol)),

@@ -1,7 +1,7 @@
 //! Where chunks end, and that tiles keep within the arena.
 
 use super::*;
-use msccl_kernels::records::{Launch, TILES_IN_FLIGHT};
+use msccl_kernels::records::Launch;
 use msccl_wiring::launch::{Elements, LaunchPrograms, Loaded, Site, plan_launch};
 use msccl_wiring::{ArenaLayout, Budget, Processor, Tile};
 
@@ -24,6 +24,19 @@ fn instances_keep_the_borders_of_the_authors_chunks() {
         moved += u32::from(split.moves_borders);
     }
     assert!((1..200).contains(&moved));
+}
+
+#[test]
+fn more_tiles_are_in_flight_across_the_network_while_they_stay_long() {
+    let gpu = Processor::Gpu(Budget::of_gpu(132, 32, 8));
+    let footprint = executable("allreduce_ring", Form::Staged, None, Protocol::Simple).footprint;
+    let in_flight = |(host_ranks, processor, slots)| {
+        let capacity = ArenaLayout::new(RANKS, host_ranks, processor).capacity();
+        let grid = msccl_wiring::Grid { workers: 4, threads: 1024, is_gated: true };
+        msccl_wiring::Footprint { slots, ..footprint }.tiles(1 << 30, grid, &capacity).in_flight
+    };
+    let cases = [(2, gpu, 4), (2, gpu, 64), (RANKS, gpu, 4), (2, Processor::Cpu, 4)];
+    assert_eq!(cases.map(in_flight), [4, 2, 2, 2]);
 }
 
 #[test]
@@ -64,7 +77,7 @@ fn tiles_cover_each_chunk_once_and_their_slots_stay_in_their_half() {
                 assert!(tile.extent(0) == 0 || tile.buffer_offset(0, 0) == covered);
                 covered += tile.extent(0);
                 slots.extend(
-                    (index < TILES_IN_FLIGHT)
+                    (index < tiling.in_flight.into())
                         .then(|| tile.slot_offset(0)..tile.slot_offset(tiling.slots)),
                 );
             }

@@ -144,6 +144,9 @@ fn mutants_of_the_grid_the_tiles_and_the_fallback_are_refused() {
         (Rule::Tiles, |it| it.launch.second.slot_bytes -= 16),
         (Rule::Slots, |it| it.launch.second.slot_bytes *= 8),
         (Rule::Slots, |it| it.launch.second.slots -= 1),
+        (Rule::Slots, |it| it.launch.second.in_flight = 0),
+        (Rule::Slots, |it| it.launch.second.in_flight = 3),
+        (Rule::Slots, |it| it.launch.second.in_flight *= 4),
         (Rule::Slots, |it| it.launch.first.progress_words -= 1),
         (Rule::Fallback, |it| it.launch.flags &= !LAUNCH_DIRECT),
     ];

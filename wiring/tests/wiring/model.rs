@@ -3,11 +3,12 @@
 //! placement. Vector clocks say what each block is sure of.
 
 use msccl_compiler::{Buffer, Protocol, Rank, Slot};
-use msccl_kernels::records::TILES_IN_FLIGHT;
 use msccl_wiring::wired::{Headers, Operand, Place, Scope, Signal, Wired};
 use std::collections::HashMap;
 
 const CALLS: u32 = 3;
+/// The fewest that a launch has, with which slots are used again soonest.
+const TILES_IN_FLIGHT: u32 = 2;
 const TILES: u32 = 2 * TILES_IN_FLIGHT + 1;
 
 /// For each block: how many of its steps are known to have ended, and to have their writes seen.
