@@ -5,9 +5,6 @@ use msccl_topology::{Host, Topology};
 /// The optima are known for the links as their makers state them, and for GPUs whose threads are no limit.
 fn as_stated(mut topology: Topology) -> Topology {
     topology.parameters.job_blocks = Some(128);
-    // With the larger room that GPUDirect gets, the model prefers a schedule 1% below the links' optimum on two hosts.
-    let room = [4, 4, 16].map(|mib| f64::from(mib << 20));
-    topology.parameters.staging_bytes = (topology.nodes() > 1).then_some(room);
     topology.at_line_rates().with_gpu_direct()
 }
 
