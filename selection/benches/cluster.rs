@@ -20,13 +20,13 @@ const CALLS: [(CollectiveKind, u64); 8] = [
 ];
 
 /// The bus bandwidth of each call, with its bound in brackets.
-fn cells(topology: &Topology) -> Result<Vec<String>, Box<dyn Error>> {
+fn cells(topology: &Topology, reach: Reach) -> Result<Vec<String>, Box<dyn Error>> {
     let (ranks, placement) = (topology.ranks(), Placement::OutOfPlace);
     let fabric = Fabric::on(topology, ranks);
     let selector = Selector::on_topology(&Settings::default(), fabric, topology.clone())?;
     let cell = |&(kind, bytes): &(CollectiveKind, u64)| {
         let selection = selector.select(kind, Rank(0), placement)?;
-        let chosen = &selection.candidates()[selection.choose(bytes, Reach::Never)?];
+        let chosen = &selection.candidates()[selection.choose(bytes, reach)?];
         let (variant, options) =
             (chosen.variant()?, SimulateOptions { bytes, ..Default::default() });
         let simulation = simulate(&wire_on(&variant, chosen.protocol, topology), topology, options);
@@ -44,14 +44,17 @@ fn main() -> Result<(), Box<dyn Error>> {
     let heads = CALLS.map(|(kind, bytes)| format!("{kind}, {} MiB", bytes / MIB));
     println!("| Path | Hosts | {} |\n|---|--:|{}", heads.join(" | "), "--:|".repeat(CALLS.len()));
     let host = Host::preset("dgx-h100", 0).ok_or("no such preset")?;
-    for (path, is_direct, blocks) in
-        [("GPUDirect", true, 16), ("GPUDirect, 32 blocks", true, 32), ("Host memory", false, 16)]
-    {
+    for (path, is_direct, blocks, reach) in [
+        ("GPUDirect", true, 16, Reach::Never),
+        ("GPUDirect, registered", true, 16, Reach::Expected),
+        ("GPUDirect, 32 blocks", true, 32, Reach::Never),
+        ("Host memory", false, 16, Reach::Never),
+    ] {
         for nodes in [2, 4, 8, 16] {
             let mut topology = host.cluster(Some(nodes))?;
             topology.parameters.job_blocks = Some(blocks);
             let topology = if is_direct { topology.with_gpu_direct() } else { topology };
-            println!("| {path} | {nodes} | {} |", cells(&topology)?.join(" | "));
+            println!("| {path} | {nodes} | {} |", cells(&topology, reach)?.join(" | "));
         }
     }
     Ok(())

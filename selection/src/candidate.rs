@@ -10,7 +10,7 @@ use msccl_compiler::{
     optimize_in_stages,
 };
 use msccl_cost::{Estimate, Extrapolation};
-use msccl_wiring::Paths;
+use msccl_wiring::{Path, Paths};
 use serde::{Deserialize, Serialize};
 use std::sync::Arc;
 
@@ -240,6 +240,7 @@ impl Recipe {
             most: if is_pipelined { u8::MAX } else { schedule.header().stages }
                 .min(self.most_stages()),
             budget: self.budget(),
+            has_puts: self.paths.any(|it| it == Path::GPU_DIRECT),
         };
         optimize_in_stages(proof, form, &self.placements, &in_reach, stages)
             .map_err(|faults| format!("it has no {form} form: {}", faults[0]))

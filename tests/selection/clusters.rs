@@ -29,7 +29,7 @@ fn play(variant: &Arc<Variant>, protocol: Protocol, topology: &Topology, bytes: 
 fn staged(name: &str, topology: &Topology, stages: u8) -> Arc<Variant> {
     let schedule = builtin(name, topology.ranks(), topology.nodes());
     let proof = &schedule.proofs()[0];
-    let stages = Stages { most: stages, budget: 0 };
+    let stages = Stages { most: stages, budget: 0, has_puts: false };
     optimize_in_stages(proof, Form::Staged, &[OUT_OF_PLACE], &|_, _| true, stages).unwrap().into()
 }
 
@@ -95,6 +95,41 @@ fn large_calls_come_near_their_bounds_on_every_rail() {
     }
 }
 
+/// An all-reduce is held to NCCL's published figures at 16 and 128 MiB. On 16 hosts it misses those
+/// from 128 MiB on, for the reason that docs/internals/simulation.md gives.
+#[test]
+fn the_default_choices_keep_their_bus_bandwidth_with_gpu_direct() {
+    for (nodes, sums) in [
+        (2, &[(GIB / 64, 125.0), (GIB / 8, 304.0), (GIB, 330.0)][..]),
+        (4, &[(GIB / 64, 125.0), (GIB / 8, 275.0), (GIB, 330.0)]),
+        (8, &[(GIB / 64, 80.0), (GIB / 8, 255.0), (GIB, 330.0)]),
+        (16, &[(GIB / 64, 70.0)]),
+    ] {
+        let (topology, ranks) = (h100s(nodes).with_gpu_direct(), 8 * nodes);
+        let fabric = Fabric { direct: false, ..Fabric::on(&topology, ranks) };
+        let selector = Selector::on_topology(&Settings::default(), fabric, topology.clone());
+        let selector = selector.unwrap();
+        let run = |kind, bytes| {
+            let choice = chosen(&selector, kind, bytes);
+            let variant = choice.variant().unwrap();
+            (play(&variant, choice.protocol, &topology, bytes).time_us, variant)
+        };
+        let share = (ranks - 1) as f64 / ranks as f64;
+        let sums = sums.iter().map(|&(bytes, least)| (AllReduce, bytes, 2.0 * share, least));
+        for (kind, bytes, factor, least) in sums.chain([
+            (AllGather, GIB, share, 330.0),
+            (ReduceScatter, GIB, share, 330.0),
+            (Broadcast, GIB, 1.0, 280.0),
+        ]) {
+            let gb_per_s = factor * bytes as f64 / run(kind, bytes).0 / 1e3;
+            assert!(gb_per_s >= least, "{kind} of {bytes} bytes on {nodes} hosts: {gb_per_s} GB/s");
+        }
+        let (time_us, variant) = run(AllToAll, GIB);
+        let bounds = lower_bounds(variant.program().shape(), OUT_OF_PLACE, &topology, GIB).unwrap();
+        assert!(bounds.bandwidth_us >= 0.85 * time_us, "all-to-all on {nodes} hosts: {time_us}");
+    }
+}
+
 #[test]
 fn a_users_file_gets_stages_unless_it_sets_its_own() {
     let folder = Folder::new();
@@ -119,7 +154,7 @@ fn a_stage_with_most_of_the_work_gets_more_blocks() {
     let topology = h100s(2);
     let schedule = builtin("allgather_rails", 16, 2);
     let [even, by_load] = [0, 16].map(|budget| {
-        let (proof, stages) = (&schedule.proofs()[0], Stages { most: 15, budget });
+        let (proof, stages) = (&schedule.proofs()[0], Stages { most: 15, budget, has_puts: false });
         let variant =
             optimize_in_stages(proof, Form::Staged, &[OUT_OF_PLACE], &|_, _| true, stages);
         play(&variant.unwrap().into(), Protocol::Simple, &topology, GIB).time_us

@@ -13,6 +13,7 @@ use crate::{
 };
 use rustc_hash::FxHashMap;
 use smallvec::smallvec;
+use std::cmp::Reverse;
 
 pub(super) fn schedule(
     mut operations: Operations,
@@ -36,7 +37,14 @@ pub(super) fn schedule(
     let mut order: Vec<usize> = (0..levels.len()).collect();
     order.sort_by_cached_key(|&index| {
         let operation = &operations.list[index];
-        (levels[index], operation.rank, first_peer_distance(operation))
+        let (transfer, rank) = (&operation.transfer, operation.rank);
+        // A block takes neighbouring transfers. Heavy ones fill blocks best when they come first, and
+        // those that one block sends to one peer cross the network as one message.
+        let for_dealing = (is_pipelined && stages.budget > 0).then(|| {
+            let destinations = transfer.destinations.iter().copied();
+            (Reverse(load_of(transfer)), first_peer_distance(rank, destinations))
+        });
+        (levels[index], rank, for_dealing, first_peer_distance(rank, operands(transfer)))
     });
     let mut blocks = vec![vec![Block::default()]; shape.ranks];
     let mut step_of = vec![None; levels.len()];
@@ -96,8 +104,8 @@ pub(super) fn schedule(
         .collect()
 }
 
-/// Moves each operation to the level just before its first consumer. A sender may be only two tiles
-/// ahead of its receiver, so a message that waited several levels would hold up its whole stage.
+/// Moves each operation to the level just before its first consumer. A sender may be only a few
+/// tiles ahead of its receiver, so a message that waited several levels would hold up its whole stage.
 fn postpone(operations: &[Operation], levels: &mut [u32]) {
     let mut needed_at = vec![u32::MAX; levels.len()];
     for (index, operation) in operations.iter().enumerate().rev() {
@@ -111,7 +119,7 @@ fn postpone(operations: &[Operation], levels: &mut [u32]) {
 /// Those of `needed` that the order of steps within a block does not imply for the step `at`.
 fn latest_in_other_blocks(mut needed: Vec<StepRef>, at: StepRef) -> Vec<StepRef> {
     needed.retain(|it| (it.rank, it.block) != (at.rank, at.block));
-    needed.sort_unstable_by_key(|it| (it.rank, it.block, std::cmp::Reverse(it.step)));
+    needed.sort_unstable_by_key(|it| (it.rank, it.block, Reverse(it.step)));
     needed.dedup_by_key(|it| (it.rank, it.block));
     needed
 }
@@ -128,12 +136,12 @@ fn slots(operands: impl IntoIterator<Item = Operand>) -> impl Iterator<Item = Sl
 }
 
 /// Orders a step's transfers so that at any moment each rank is busy with a different peer.
-fn first_peer_distance(operation: &Operation) -> Option<u16> {
-    let peers = operands(&operation.transfer).map(|operand| match operand {
+fn first_peer_distance(rank: Rank, operands: impl Iterator<Item = Operand>) -> Option<u16> {
+    let peers = operands.map(|operand| match operand {
         Operand::Chunks(slot) => slot.rank,
         Operand::Link { peer, .. } => peer,
     });
-    peers.map(|peer| peer.0.wrapping_sub(operation.rank.0)).find(|&distance| distance != 0)
+    peers.map(|peer| peer.0.wrapping_sub(rank.0)).find(|&distance| distance != 0)
 }
 
 fn touches_peers(operations: &[Operation]) -> bool {
@@ -245,7 +253,7 @@ impl Knowledge {
         };
         senders.iter().for_each(|sender| learn(&mut clock, sender));
         // A step that knows more cannot come before one that knows less.
-        needed.sort_by_cached_key(|at| (std::cmp::Reverse(clock_of(at).iter().sum::<u32>()), *at));
+        needed.sort_by_cached_key(|at| (Reverse(clock_of(at).iter().sum::<u32>()), *at));
         needed.retain(|at| {
             let news = clock[at.rank.index()] <= at.step;
             if news {
