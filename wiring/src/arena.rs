@@ -30,6 +30,8 @@ pub struct ArenaLayout {
     /// Some ranks reach each other only through the network.
     pub networked: bool,
     has_gpu_direct: bool,
+    /// Some rank's messages for other hosts go over TCP. That changes how calls are cut, and nothing in the arena.
+    pub crosses_tcp: bool,
     pub progress: Range<u64>,
     /// On the CPU it has only the headers of rings.
     ll: Range<u64>,
@@ -97,6 +99,7 @@ impl ArenaLayout {
             processor,
             networked,
             has_gpu_direct: has_gpu_direct && networked,
+            crosses_tcp: false,
             progress,
             ll,
             ll128,
@@ -140,6 +143,7 @@ impl ArenaLayout {
                 _ => FEWEST_TILES_IN_FLIGHT,
             },
             has_gpu_direct: self.has_gpu_direct,
+            crosses_tcp: self.crosses_tcp,
         }
     }
 

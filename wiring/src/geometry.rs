@@ -23,6 +23,8 @@ const SHORTEST_DEEP_TILE: u64 = 160 << 10;
 /// which holds a NIC as long as 48 KB of data. The sum of both losses is least where a tile is the geometric
 /// mean of a slice's share and this length, which is those 48 KB over about six stages.
 const PUT_BYTES_PER_STAGE: u64 = 8 << 10;
+/// What a block can read and write in the 20 µs that the proxy needs for a message over TCP.
+const TCP_MESSAGE_BYTES: u64 = 2 << 20;
 /// A launch states a tile's length in 32 bits.
 const LONGEST_TILE: u64 = 1 << 30;
 /// A small call is spread over so many blocks, before it makes them larger.
@@ -93,6 +95,8 @@ pub struct Capacity {
     pub most_in_flight: u32,
     /// Whether tiles cross the network as puts, which cost far less than messages through host memory.
     pub has_gpu_direct: bool,
+    /// Whether they cross it over TCP, where each costs the proxy a system call.
+    pub crosses_tcp: bool,
 }
 
 /// The numbers of a wired program that decide how a call is cut. Each is the most over all ranks.
@@ -201,20 +205,31 @@ impl Footprint {
     pub fn grid(&self, chunk_bytes: u64, capacity: &Capacity) -> Result<Grid, Unfit> {
         let grid = match capacity.processor {
             Processor::Cpu => Grid { workers: self.blocks, ..Grid::CPU },
-            Processor::Gpu(budget) => self.gpu_grid(chunk_bytes, &budget)?,
+            Processor::Gpu(budget) => self.gpu_grid(chunk_bytes, &budget, capacity)?,
         };
         Ok(Grid { workers: grid.workers.min(self.most_slices(capacity)? * self.blocks), ..grid })
     }
 
     /// A thread for each line that a step moves, as far as the budget goes.
-    fn gpu_grid(&self, chunk_bytes: u64, budget: &Budget) -> Result<Grid, Unfit> {
+    fn gpu_grid(
+        &self,
+        chunk_bytes: u64,
+        budget: &Budget,
+        capacity: &Capacity,
+    ) -> Result<Grid, Unfit> {
         if self.move_operands + 2 > PAGE_ENTRIES {
             return Err(Unfit::Operands);
         }
         let bytes = chunk_bytes.saturating_mul(self.buffer_chunks.into());
         let largest = budget.largest_grid(bytes, self.blocks);
         let busy_slices = self.busy_blocks.div_ceil(self.blocks);
-        let most_slices = u64::from((largest.workers / self.blocks).min(busy_slices).max(1));
+        // Each slice sends its own messages across the network, and the proxy sends them one after the other. More
+        // slices divide the GPU's work and multiply the proxy's, and the sum of the two is least at this square root.
+        let work_bytes = chunk_bytes.saturating_mul(self.operands.into()) / u64::from(self.blocks);
+        let paying_slices =
+            if capacity.crosses_tcp { (work_bytes / TCP_MESSAGE_BYTES).isqrt() } else { u64::MAX };
+        let most_slices =
+            u64::from((largest.workers / self.blocks).min(busy_slices)).min(paying_slices).max(1);
         let fits =
             |threads: u32| threads >= budget.warp_lanes && budget.room(threads) >= largest.blocks();
         let of = |slices: u64, threads| Grid {

@@ -217,8 +217,8 @@ impl<'a> Handshake<'a> {
     /// As for [`Handshake::hear`].
     pub unsafe fn has_heard_arena_peers(&self) -> bool {
         let mut peers = self.partners(self.heard).filter(|it| it.1.arrivals == self.launch.arena);
-        // SAFETY: as the caller promises.
         peers.all(|it| {
+            // SAFETY: as the caller promises.
             unsafe { self.header_of(it.1) }.is_some_and(|it| self.disagreement(it).is_none())
         })
     }

@@ -96,3 +96,19 @@ fn tiles_cover_each_chunk_once_and_their_slots_stay_in_their_half() {
         }
     }
 }
+
+#[test]
+fn a_call_over_tcp_has_only_the_slices_that_repay_their_messages() {
+    let gpu = Processor::Gpu(Budget::of_gpu(132, 32, 8));
+    for protocol in [Protocol::Ll, Protocol::Simple] {
+        let footprint = executable("allreduce_rails", Form::Staged, None, protocol).footprint;
+        let slices = |(crosses_tcp, chunk_bytes)| {
+            let mut layout = ArenaLayout::new(RANKS, 2, gpu);
+            layout.crosses_tcp = crosses_tcp;
+            footprint.grid(chunk_bytes, &layout.capacity()).unwrap().workers / footprint.blocks
+        };
+        let [small, over_rdma, large] =
+            [(true, 64 << 10), (false, 64 << 10), (true, 64 << 20)].map(slices);
+        assert!(small == 1 && over_rdma > 4 && large >= over_rdma, "{protocol}");
+    }
+}

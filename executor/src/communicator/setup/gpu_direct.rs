@@ -37,16 +37,25 @@ pub(super) struct PortOffer {
     obstacle: Option<Obstacle>,
 }
 
-/// Called by all ranks if any data crosses the network. It gives the type of the memory that they are to register, if
-/// none knows of an obstacle.
+/// What all ranks know of the network before they make their arenas.
+#[derive(Default)]
+pub(super) struct Survey {
+    /// The type of the memory that they are to register, if none knows of an obstacle.
+    pub puts: Option<MemoryType>,
+    /// Whether the GPU of any rank has no RDMA port.
+    pub crosses_tcp: bool,
+}
+
+/// Called by all ranks if any data crosses the network.
 pub(super) fn survey(
     bootstrap: &mut Bootstrap,
     (device, this_host): (&Device, &ThisHost),
     (cards, hosts): (&[Card], &Hosts),
     options: &Options,
-) -> Result<Option<MemoryType>> {
+) -> Result<Survey> {
     if device.backend() == Backend::Cpu {
-        return Ok(options.puts_to_host_memory.then_some(MemoryType::Host));
+        let puts = options.puts_to_host_memory.then_some(MemoryType::Host);
+        return Ok(Survey { puts, ..Survey::default() });
     }
     let devices = this_host.network_devices(device, &options.machine, &options.log);
     let distance = || this_host.distance_to(device.driver().info(), &devices, &options.machine);
@@ -56,9 +65,11 @@ pub(super) fn survey(
         .or_else(|| options.machine.gpu_direct.obstacle(distance()))
         .map(Obstacle::RuledOut)
         .or_else(|| Obstacle::of(MemoryType::Cuda.check_ucx()));
-    let obstacles = share(bootstrap, Ok(own))?;
+    let (obstacles, lacks_ports): (Vec<_>, Vec<_>) =
+        share(bootstrap, Ok((own, devices.rdma_ports.is_empty())))?.into_iter().unzip();
     let is_staged = tell_of_first(&obstacles, bootstrap.rank(), (cards, hosts), options);
-    Ok((!is_staged).then_some(MemoryType::Cuda))
+    let puts = (!is_staged).then_some(MemoryType::Cuda);
+    Ok(Survey { puts, crosses_tcp: lacks_ports.contains(&true) })
 }
 
 pub(super) fn open_port(

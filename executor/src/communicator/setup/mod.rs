@@ -160,9 +160,11 @@ fn build(mut bootstrap: Bootstrap, device: &Device, options: &Options) -> Result
     let (budget, ranks_per_gpu) = (agree_on_budget(&cards, options), cards::ranks_per_gpu(&cards));
     let survey =
         || gpu_direct::survey(&mut bootstrap, (device, this_host), (&cards, hosts), options);
-    let puts = domains.are_several().then(survey).transpose()?.flatten();
+    let gpu_direct::Survey { puts, crosses_tcp } =
+        domains.are_several().then(survey).transpose()?.unwrap_or_default();
     let processor = budget.map_or(Processor::Cpu, Processor::Gpu);
-    let layout = ArenaLayout::of(ranks, domains.most_ranks(), processor, puts.is_some());
+    let mut layout = ArenaLayout::of(ranks, domains.most_ranks(), processor, puts.is_some());
+    layout.crosses_tcp = crosses_tcp;
     for memory in [layout.host_pair, layout.network_pair] {
         memory.check(layout.processor).map_err(|it| {
             Error::usage(format!("sends cannot run, by a fault in msccl itself: {it}"))
