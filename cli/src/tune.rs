@@ -7,9 +7,9 @@ use msccl::size;
 use msccl_compiler::{CollectiveKind, Placement, Rank};
 use msccl_executor::{Algorithm, Backend};
 use msccl_harness::Trial;
-use msccl_selection::{Candidate, Reach, Selection, TuningBuilder};
+use msccl_selection::{Candidate, Reach, Selection, TuningBuilder, TuningTable};
 use serde::Serialize;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 /// Long enough to drown the start of a round.
 const ROUND_US: f64 = 600.0;
@@ -17,6 +17,7 @@ const ROUND_US: f64 = 600.0;
 const ROUNDS: usize = 6;
 /// A candidate this many times slower than the best, and falling behind, is not tried at larger sizes.
 const HOPELESS: f64 = 12.0;
+const DEFAULT_TABLE: &str = "msccl-tuning.json";
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
@@ -39,9 +40,9 @@ pub struct Args {
     /// From each size to the next
     #[arg(short = 'f', long, default_value_t = 2, value_parser = clap::value_parser!(u64).range(2..))]
     stepfactor: u64,
-    /// The table to write, for MSCCL_TUNING_FILE
-    #[arg(short, long, default_value = "msccl-tuning.json")]
-    output: PathBuf,
+    /// The table to write, for MSCCL_TUNING_FILE [default: add to msccl-tuning.json]
+    #[arg(short, long)]
+    output: Option<PathBuf>,
     /// Also write every timing, as CSV
     #[arg(long, value_name = "FILE")]
     measurements: Option<PathBuf>,
@@ -62,7 +63,27 @@ struct Row {
     default_us: f64,
 }
 
+impl Args {
+    fn output(&self) -> &Path {
+        self.output.as_deref().unwrap_or(Path::new(DEFAULT_TABLE))
+    }
+
+    /// The table that this run adds to. Only a file that the user has named is ever replaced.
+    fn earlier_table(&self, device: &str) -> Result<Option<TuningTable>, Failure> {
+        if self.output.is_some() || !self.output().exists() {
+            return Ok(None);
+        }
+        let problem = match TuningTable::read(DEFAULT_TABLE) {
+            Ok(table) if table.device() == device => return Ok(Some(table)),
+            Ok(table) => format!("{DEFAULT_TABLE} was measured on {}", table.device()),
+            Err(problem) => problem,
+        };
+        Err(Failure::Usage(format!("{problem}; name the table to write with -o")))
+    }
+}
+
 struct Results {
+    earlier: Option<TuningTable>,
     table: TuningBuilder,
     rows: Vec<Row>,
     csv: String,
@@ -84,7 +105,7 @@ pub fn run(args: &Args) -> Outcome {
     let default_ranks = [ranks::job()?.map_or(8, |job| job.ranks)];
     let options = args.rank_args.options(None)?;
     msccl_base::variables::get("MSCCL_CONFIG").iter().for_each(output::protect);
-    if args.measurements.as_ref() == Some(&args.output) {
+    if args.measurements.as_deref() == Some(args.output()) {
         return Err(Failure::Usage("cannot write -o and --measurements to one file".into()));
     }
 
@@ -94,8 +115,14 @@ pub fn run(args: &Args) -> Outcome {
         leads = ranks.leads();
         let files = ranks.rigs[0].comm.selector().files();
         files.iter().flat_map(|file| file.schedule.sources().names()).for_each(output::protect);
-        args.measurements.iter().chain([&args.output]).try_for_each(|it| output::check_free(it))?;
+        args.measurements
+            .as_deref()
+            .into_iter()
+            .chain([args.output()])
+            .try_for_each(output::check_free)?;
+        let earlier = args.earlier_table(ranks.device().name())?;
         let results = results.get_or_insert_with(|| Results {
+            earlier,
             table: TuningBuilder::new(ranks.device().name()),
             rows: Vec::new(),
             csv: "collective,ranks,algorithm,form,protocol,bytes,time_us\n".into(),
@@ -183,9 +210,11 @@ fn tune(
     Ok(())
 }
 
-fn write(args: &Args, Results { table, rows, csv }: Results) -> Outcome {
-    output::to_file(&args.output, |out| {
-        serde_json::to_writer_pretty(&mut *out, &table.finish())?;
+fn write(args: &Args, Results { earlier, table, rows, csv }: Results) -> Outcome {
+    let mut table = table.finish();
+    earlier.into_iter().for_each(|it| table.keep_others_of(it));
+    output::to_file(args.output(), |out| {
+        serde_json::to_writer_pretty(&mut *out, &table)?;
         writeln!(out)
     })?;
     if let Some(path) = &args.measurements {
@@ -207,6 +236,6 @@ fn write(args: &Args, Results { table, rows, csv }: Results) -> Outcome {
                 "{collective:13} {ranks:5} {size:>6} {best_us:10.2} {loss:+7.1}%  {best}{default}"
             )?;
         }
-        writeln!(out, "wrote {0}; load it with MSCCL_TUNING_FILE={0}", args.output.display())
+        writeln!(out, "wrote {0}; load it with MSCCL_TUNING_FILE={0}", args.output().display())
     })
 }

@@ -84,7 +84,8 @@ impl Tuned {
 }
 
 impl TuningTable {
-    pub(super) fn read(path: &str) -> Result<Self, String> {
+    /// The error names the file, and what is wrong with it.
+    pub fn read(path: &str) -> Result<Self, String> {
         Self::parse(&super::read_text(path)?).map_err(|problem| format!("{path}: {problem}"))
     }
 
@@ -119,6 +120,15 @@ impl TuningTable {
     /// What it was measured on.
     pub fn device(&self) -> &str {
         &self.device
+    }
+
+    /// Adds the entries of `earlier` for the collectives and shapes that this table lacks.
+    pub fn keep_others_of(&mut self, earlier: TuningTable) {
+        let key = |it: &Tuned| (it.collective, it.ranks, it.nodes);
+        self.collectives.extend(earlier.collectives);
+        // The sort is stable, so of two entries for one key, this table's comes first and stays.
+        self.collectives.sort_by_key(key);
+        self.collectives.dedup_by_key(|it| key(it));
     }
 
     pub(super) fn of(&self, kind: CollectiveKind, fabric: Fabric) -> Option<&Tuned> {

@@ -171,3 +171,28 @@ fn selection_follows_the_table_that_tune_writes() {
         assert_eq!(report["rows"][0]["out_of_place"]["algorithm"], row["best"]);
     }
 }
+
+#[test]
+fn tune_loses_nothing_of_a_table_that_the_user_has_not_named() {
+    let folder = Folder::new();
+    let path = folder.0.path().join("msccl-tuning.json");
+    let entries_after = |arguments: &str| {
+        folder.json(&format!("tune {arguments} --ranks 2"));
+        let table: Value = serde_json::from_slice(&std::fs::read(&path).unwrap()).unwrap();
+        let entry = |it: &Value| format!("{} {}", it["collective"], it["ranges"][0]["min_bytes"]);
+        table["collectives"].as_array().unwrap().iter().map(entry).collect::<Vec<_>>().join(", ")
+    };
+    entries_after("gather scatter -b 1K -e 1K");
+    assert_eq!(entries_after("scatter -b 4K -e 4K"), r#""gather" 512, "scatter" 2048"#);
+    assert_eq!(entries_after("gather -b 1K -e 1K -o msccl-tuning.json"), r#""gather" 512"#);
+
+    let of_another_device =
+        r#"{"format": "msccl-tuning", "version": 2, "device": "Example GPU", "collectives": []}"#;
+    for (text, cause) in
+        [(of_another_device, "measured on Example GPU"), ("{}", "not a tuning table")]
+    {
+        std::fs::write(&path, text).unwrap();
+        folder.assert_refused("tune gather --ranks 2 -b 1K -e 1K", cause);
+        assert_eq!(std::fs::read_to_string(&path).unwrap(), text);
+    }
+}
