@@ -164,7 +164,8 @@ fn build(mut bootstrap: Bootstrap, device: &Device, options: &Options) -> Result
         domains.are_several().then(survey).transpose()?.unwrap_or_default();
     let processor = budget.map_or(Processor::Cpu, Processor::Gpu);
     let mut layout = ArenaLayout::of(ranks, domains.most_ranks(), processor, puts.is_some());
-    layout.crosses_tcp = crosses_tcp;
+    // A test that sets the number of blocks has small calls, and must still run several slices.
+    layout.crosses_tcp = crosses_tcp && options.usual_blocks.is_none();
     for memory in [layout.host_pair, layout.network_pair] {
         memory.check(layout.processor).map_err(|it| {
             Error::usage(format!("sends cannot run, by a fault in msccl itself: {it}"))
