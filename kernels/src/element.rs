@@ -2,31 +2,49 @@
 
 use std::fmt;
 
-/// The first twelve are those of `ncclDataType_t`, in its order.
+/// The type of a call's elements. The first twelve are those of `ncclDataType_t`, in its order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[non_exhaustive]
+#[warn(missing_docs)]
 pub enum DataType {
+    /// A signed integer of 8 bits.
     I8,
+    /// An unsigned integer of 8 bits.
     U8,
+    /// A signed integer of 32 bits.
     I32,
+    /// An unsigned integer of 32 bits.
     U32,
+    /// A signed integer of 64 bits.
     I64,
+    /// An unsigned integer of 64 bits.
     U64,
+    /// IEEE 754 half precision.
     F16,
+    /// IEEE 754 single precision.
     F32,
+    /// IEEE 754 double precision.
     F64,
+    /// bfloat16, which is the upper half of an f32.
     Bf16,
-    /// As in NCCL and RCCL, these two have the device's own format: FNUZ on gfx942, and OCP elsewhere.
+    /// fp8 with 4 bits of exponent. As in NCCL and RCCL, it has the device's own format: FNUZ on gfx942,
+    /// and OCP elsewhere.
     F8E4M3,
+    /// fp8 with 5 bits of exponent, also in the device's own format.
     F8E5M2,
-    /// These four mean the same numbers on every device.
+    /// fp8 with 4 bits of exponent, in the OCP format on every device.
     F8E4M3Ocp,
+    /// fp8 with 5 bits of exponent, in the OCP format on every device.
     F8E5M2Ocp,
+    /// fp8 with 4 bits of exponent, in AMD's FNUZ format on every device.
     F8E4M3Fnuz,
+    /// fp8 with 5 bits of exponent, in AMD's FNUZ format on every device.
     F8E5M2Fnuz,
 }
 
+#[warn(missing_docs)]
 impl DataType {
+    /// Every type.
     pub const ALL: &[DataType] = {
         use DataType::*;
         &[
@@ -46,6 +64,7 @@ impl DataType {
         }
     }
 
+    /// Whether it is a floating-point type.
     pub fn is_float(self) -> bool {
         self >= DataType::F16
     }
@@ -74,6 +93,7 @@ impl DataType {
         !matches!(self, DataType::F8E4M3 | DataType::F8E5M2)
     }
 
+    /// The word for it in reports and on the command line, such as `bf16`.
     pub fn name(self) -> &'static str {
         self.names()[0]
     }
