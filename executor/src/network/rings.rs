@@ -10,6 +10,10 @@ use msccl_kernels::records::*;
 use msccl_wiring::flows::Routes;
 use std::sync::atomic::Ordering::Acquire;
 
+/// A run of pieces leaves once it has this many bytes. The receiver sees none of its flags before all of it has come,
+/// so a longer one would keep the two ends from working at once.
+const RUN_BYTES: u64 = 192 << 10;
+
 /// One end of a ring, in one round.
 pub(super) struct RingCursor {
     /// In this rank's outbox and inbox.
@@ -52,9 +56,9 @@ impl RingCursor {
         Some((header, Flow::new(part.pieces, range.end - range.start, self.round)))
     }
 
-    fn is_marked(&self, at: u64) -> bool {
+    fn is_marked(&self, at: u64, piece: u64) -> bool {
         // SAFETY: as in `header`.
-        unsafe { word(at) }.load(Acquire) == mark(self.round, self.next)
+        unsafe { word(at) }.load(Acquire) == mark(self.round, piece)
     }
 
     fn store(&self, links: &mut Links, offset: u64, value: u64) {
@@ -71,7 +75,7 @@ impl RingCursor {
     /// Of an outgoing ring: whether its header and its first piece are there, or have left.
     pub fn has_started(&self) -> bool {
         let has_first =
-            |flow: Flow| flow.piece(0).is_none() || self.is_marked(flow.flag(&self.ours, 0));
+            |flow: Flow| flow.piece(0).is_none() || self.is_marked(flow.flag(&self.ours, 0), 0);
         self.flow.is_some() || self.header().is_some_and(|it| has_first(it.1))
     }
 
@@ -96,22 +100,34 @@ impl RingCursor {
             (self.flow, sent) = (Some(flow), true);
         }
         while let Some(flow) = self.flow
-            && let Some(piece) = flow.piece(self.next)
-            && self.is_marked(flow.flag(&self.ours, self.next))
+            && let Some((pieces, bytes)) = self.ready_run(flow)
         {
             let (start, offset) = (flow.slot(&self.ours, self.next), flow.slot(&theirs, self.next));
-            // SAFETY: the slot is in the outbox, and is filled again only after the peer's credit.
-            unsafe {
-                links.send(
-                    self.peer(),
-                    start..start + (piece.end - piece.start),
-                    Place { region: self.slots_region, offset },
-                )
-            };
-            self.store(links, flow.flag(&theirs, self.next), mark(self.round, self.next));
-            (self.next, sent) = (self.next + 1, true);
+            let place = Place { region: self.slots_region, offset };
+            // SAFETY: the slots are in the outbox, and are filled again only after the peer's credits.
+            unsafe { links.send(self.peer(), start..start + bytes, place) };
+            for piece in self.next..self.next + pieces {
+                self.store(links, flow.flag(&theirs, piece), mark(self.round, piece));
+            }
+            (self.next, sent) = (self.next + pieces, true);
         }
         sent
+    }
+
+    /// How many finished pieces, from the next on, follow each other without a gap at both ends, and their bytes.
+    /// A piece is what one warp moves, which is far too little to repay a message of its own.
+    fn ready_run(&self, flow: Flow) -> Option<(u64, u64)> {
+        let (mut pieces, mut bytes) = (0, 0);
+        while let Some(piece) = flow.piece(self.next + pieces).filter(|_| bytes < RUN_BYTES) {
+            let number = self.next + pieces;
+            let adjoins = |end| flow.slot(end, number) == flow.slot(end, self.next) + bytes;
+            let is_ready = self.is_marked(flow.flag(&self.ours, number), number);
+            if !(is_ready && adjoins(&self.ours) && adjoins(&self.theirs.1)) {
+                break;
+            }
+            (pieces, bytes) = (pieces + 1, bytes + piece.end - piece.start);
+        }
+        (pieces > 0).then_some((pieces, bytes))
     }
 
     /// Of an incoming ring: whether the kernel is known to have more credits to give.
@@ -123,13 +139,43 @@ impl RingCursor {
     pub fn forward_credits(&mut self, links: &mut Links) -> bool {
         self.flow = self.flow.or_else(|| Some(self.header()?.1));
         let first = self.next;
-        while let Some(flow) = self
-            .flow
-            .filter(|it| self.owes_credits() && self.is_marked(it.credit(&self.ours, self.next)))
-        {
+        while let Some(flow) = self.flow.filter(|it| {
+            self.owes_credits() && self.is_marked(it.credit(&self.ours, self.next), self.next)
+        }) {
             self.store(links, flow.credit(&self.theirs.1, self.next), mark(self.round, self.next));
             self.next += 1;
         }
         self.next != first
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn finished_pieces_leave_together_as_far_as_their_slots_adjoin() {
+        const PIECE: u64 = 40 << 10;
+        let run = |first: u64, finished: &[u64], their_slot_bytes: u64| {
+            let mut flags = [0; 8];
+            finished.iter().for_each(|&it| flags[it as usize % 8] = mark(1, it));
+            let end = |slot_bytes: u64| RingEnd {
+                flags: flags.as_ptr() as Address,
+                slot_bytes: slot_bytes as u32,
+                slot_count: 8,
+                ..RingEnd::default()
+            };
+            let (theirs, part) = ((Region::Inbox, end(their_slot_bytes)), Default::default());
+            let cursor = RingCursor { next: first, ..RingCursor::new(end(PIECE), theirs, 1, part) };
+            let pieces = Pieces { bytes: PIECE as u32, ..Pieces::default() };
+            cursor.ready_run(Flow::new(pieces, 10 * PIECE + 7, 1))
+        };
+        assert_eq!(run(0, &[1, 2], PIECE), None);
+        assert_eq!(run(0, &[0, 1, 3], PIECE), Some((2, 2 * PIECE)));
+        assert_eq!(run(0, &[0, 1, 2, 3, 4, 5, 6], PIECE), Some((5, 5 * PIECE)), "the limit");
+        assert_eq!(run(6, &[6, 7, 8, 9], PIECE), Some((2, 2 * PIECE)), "the ring's end");
+        assert_eq!(run(8, &[8, 1, 10], PIECE), Some((1, PIECE)), "a flag of the lap before");
+        assert_eq!(run(9, &[9, 10], PIECE), Some((2, PIECE + 7)), "the flow's end");
+        assert_eq!(run(0, &[0, 1], 2 * PIECE), Some((1, PIECE)), "a gap at the peer");
     }
 }
