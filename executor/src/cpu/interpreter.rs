@@ -78,6 +78,8 @@ impl Task for Interpreter<'_> {
             for block in 0..self.tiling().blocks as usize {
                 while self.cursors[block].tile < self.tiling().tiles {
                     if let Err(report) = self.step(block, epoch) {
+                        // A wait for another block of this rank tells the user nothing of who is late.
+                        blocked.take_if(|it: &mut Report| it.peer == u64::from(self.launch.rank));
                         blocked.get_or_insert(report);
                         break;
                     }

@@ -197,3 +197,28 @@ fn a_plan_that_cannot_be_resident_is_refused_before_launch() {
     let error = rigs[0].enqueue(&Trial::of(&builtin("alltoall_direct", 6), 4), 1).unwrap_err();
     assert!(error.to_string().contains("resident"), "{error}");
 }
+
+/// Rank 0 is no peer of the absent rank 3, and its first block waits only for another of its own.
+#[test]
+fn a_rank_names_the_peer_that_it_waits_for_and_not_itself() {
+    let leaders = "algorithm leaders: alltoall {
+        ranks 4
+        scratch leaving[2][2]
+        scratch arrived[2][2]
+        for n in 0..2, g in 0..2 { leaving[2 * n][g] = input[2 * n + g][2 - 2 * n..4 - 2 * n] }
+        for n in 0..2 { arrived[2 - 2 * n] = leaving[2 * n] }
+        for n in 0..2, g in 0..2, h in 0..2 {
+            output[2 * n + h][2 * n + g] = input[2 * n + g][2 * n + h]
+            output[2 * n + h][2 - 2 * n + g] = arrived[2 * n][g][h]
+        }
+    }";
+    let trial = Trial::of(&from_text(".msccl", leaders), 8);
+    let options = changed(Target::Cpu.options(Some((Form::Written, Protocol::Simple))), |it| {
+        it.timeout = Duration::from_secs(5)
+    });
+    let rigs = Target::Cpu.rigs_with(4, trial.bytes(), &options);
+    assert_right(&rigs, std::slice::from_ref(&trial));
+    let errors = on_each(&rigs[..3], |rig| Ok(rig.run_checked(&trial, 1).unwrap_err().to_string()));
+    let of_rank_0 = &errors.unwrap()[0];
+    assert!(of_rank_0.contains("rank 2") && !of_rank_0.contains("for rank 0"), "{of_rank_0}");
+}
