@@ -83,10 +83,9 @@ impl Flow {
         let gb_per_s = topology.reachable_gb_per_s(link);
         // A NIC's link stands in for the proxy beside it.
         let is_port = is_packed && is_switch != [true; 2];
-        (
-            bytes,
-            bytes * us_per_byte(if is_port { gb_per_s.min(PACKING_GB_PER_S) } else { gb_per_s }),
-        )
+        // A message leaves only once it is packed, and is unpacked only once it has come.
+        let packing_us = if is_port { us_per_byte(PACKING_GB_PER_S) } else { 0.0 };
+        (bytes, bytes * (us_per_byte(gb_per_s) + packing_us))
     }
 }
 
