@@ -320,8 +320,7 @@ template <bool MAY_BE_STAMPED = false> DEVICE void shake_hands(const Launch& lau
     check_header(launch, epoch, own, peer);
     if ((index += block_threads()) < count) peer = load_peer(launch.peers, index);
   }
-  // If no block of a launch says so, the next one starts only when the whole launch has ended and its writes are
-  // flushed. A gate has no other block that could say so.
+  // A gate lets its workers start now, so that they link their pages while it ends.
   if (grid_blocks() == 1) barrier(), admit_next_launch();
   tallied.end();
 }

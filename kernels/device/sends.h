@@ -207,8 +207,8 @@ DEVICE void move_messages(const SendArguments& arguments) {
     if (message.kind == MESSAGE_RECEIVE && team.threads().lane == 0)
       say_done<false>(message.remote, member, message.teams, round, &message - &head);
   }
-  // The block waits for no peer any more, so this is safe; see `shake_hands`. It starts the next launch about 1.3 µs
-  // sooner than the block's end would. A warp cannot know that of the other teams in its block.
+  // The block waits for no peer any more, so this is safe; see `shake_hands`. A team of one warp cannot know that of
+  // the other teams in its block.
   if (!team.is_warp) admit_next_launch();
   // The first team also advances the copies of the teams that this launch does not have, since a later one may.
 #pragma unroll
