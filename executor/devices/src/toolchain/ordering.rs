@@ -171,7 +171,7 @@ fn through_clang() {
 #[test]
 #[ignore = "needs clang 22, lld and llvm-objdump"]
 fn a_line_that_gfx12_stores_without_its_scope_is_noticed() {
-    let (scoped, plain) = ("{ *(GLOBAL(volatile LineVector))", "{ *(GLOBAL(LineVector))");
+    let (scoped, plain) = ("(volatile LineVector))address =", "(LineVector))address =");
     assert_eq!(probes().matches(scoped).count(), 1);
     let compiler = Compiler::find("gfx1201".parse().unwrap()).unwrap();
     let listing = disassembled(compiler, probes().replace(scoped, plain));
