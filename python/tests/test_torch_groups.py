@@ -268,6 +268,29 @@ def test_a_rank_that_stays_away_is_named_at_the_timeout(rank, device):
     dist.destroy_process_group(group)
 
 
+@pytest.mark.parametrize("is_batch", [False, True])
+@on_ranks("cpu")
+def test_a_program_that_polls_learns_of_a_failed_call(rank, device, is_batch):
+    group = started(device)
+    if is_batch:
+        following, former = (rank + 1) % RANKS, (rank - 1) % RANKS
+        halves = [(dist.isend, torch.ones(1), following), (dist.irecv, torch.ones(2), former)]
+        (work,) = dist.batch_isend_irecv([dist.P2POp(*it, group) for it in halves])
+    else:
+        work = dist.all_reduce(torch.ones(1 + rank), group=group, async_op=True)
+    while not work.is_completed():
+        time.sleep(0.01)
+    assert not work.is_success()
+    assert "rank" in str(work.exception())
+    dist.barrier()
+    dist.destroy_process_group(group)
+
+    gloo = dist.new_group(backend="gloo")
+    for work in dist.barrier(gloo, async_op=True), dist.barrier(async_op=True):
+        assert work.wait() and work.is_success()
+    dist.destroy_process_group(gloo)
+
+
 @on_ranks()
 def test_ranks_that_disagree_get_an_error(rank, device):
     group = started(device)

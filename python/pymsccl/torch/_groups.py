@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ._backend import Backend, indexed
 from ._options import Options
+from ._outcome import ask_futures
 
 # The back ends that serve a `Dispatcher` on groups of NCCL or Gloo.
 _GUESTS: weakref.WeakKeyDictionary[dist.ProcessGroup, Backend] = weakref.WeakKeyDictionary()
@@ -31,6 +32,7 @@ def create(group: _DistributedBackendOptions, options: object) -> Backend | dist
     place = group.store, group.group_rank, group.group_size
     backend = Backend(*place, group.timeout, group.group_id, options or Options())
     if Backend.IS_KNOWN_TO_CPP:
+        ask_futures()
         return backend
     from ._older.group import ForwardingGroup
 
