@@ -63,8 +63,8 @@ pub(crate) struct Flow {
     pub flagged: bool,
     /// Whether they are LL messages across the network, whose lines the proxies pack and unpack.
     pub packed: bool,
-    /// Whether they cross the network by GPUDirect. The proxy gathers other messages for one peer, but
-    /// makes a put for each slice.
+    /// Whether they cross the network by GPUDirect. The model charges such a flow one message for each
+    /// slice, and any other flow one in all, although large staged slices also go as messages of their own.
     pub is_put: bool,
     pub route: Range<u32>,
 }

@@ -19,9 +19,10 @@ pub(crate) const FEWEST_TILES_IN_FLIGHT: u32 = 2;
 /// More tiles in flight make each one shorter, and so need more messages. Below this length those
 /// cost more than the waits for credits do.
 const SHORTEST_DEEP_TILE: u64 = 160 << 10;
-/// Long tiles leave the links idle while the stages fill and drain, and short ones need many puts, each of
-/// which holds a NIC as long as 48 KB of data. The sum of both losses is least where a tile is the geometric
-/// mean of a slice's share and this length, which is those 48 KB over about six stages.
+/// Sets the length of a tile under GPUDirect. Long tiles leave the links idle while the pipeline fills and
+/// drains, once for each of its stages, of which there are about six. Short tiles need many RDMA writes (puts),
+/// each with a fixed cost like that of 48 KB of data. The sum of the two losses is least where a tile is the
+/// square root of a slice's bytes times this value, which is that fixed cost divided by the stages.
 const PUT_BYTES_PER_STAGE: u64 = 8 << 10;
 /// What a block can read and write in the 20 µs that the proxy needs for a message over TCP.
 const TCP_MESSAGE_BYTES: u64 = 2 << 20;

@@ -7,8 +7,10 @@
 
 use crate::Transfer;
 
-/// The busiest block may have this much more to do than in the best deal. That buys fewer blocks,
-/// and so fewer waits and messages. With puts it buys fewer slices instead, and so longer puts.
+/// A call's blocks can make many slices of few blocks, or few slices of many. Any division whose busiest
+/// block is within this factor of the best one's counts as equally fast. Of those we take the one with the
+/// fewest blocks in a slice, since they wait for each other. With RDMA writes (puts) we take the one with
+/// the fewest slices instead, since each slice makes its own and a NIC needs long ones.
 const TOLERANCE: f64 = 1.1;
 
 /// How the staged and direct forms spread a rank's steps over blocks.
