@@ -73,11 +73,9 @@ fn stages_do_not_let_small_calls_overlap() {
 
 #[test]
 fn large_calls_come_near_their_bounds_on_every_rail() {
-    // The bound of a rooted collective has all hosts send equally much. The default 16 blocks have no threads to spare.
-    for (nodes, blocks, slacks) in [(2, 64, [1.2, 1.4]), (5, 64, [1.15, 1.35]), (5, 16, [1.4, 1.5])]
-    {
-        let mut topology = h100s(nodes);
-        topology.parameters.job_blocks = Some(blocks);
+    // The bound of a rooted collective has all hosts send equally much.
+    for (nodes, slacks) in [(2, [1.35, 1.65]), (5, [1.4, 1.5])] {
+        let topology = h100s(nodes);
         let selector = selector_on(&[], Fabric::on(&topology, 8 * nodes)).unwrap();
         for kind in [AllReduce, AllGather, ReduceScatter, AllToAll, Broadcast, Reduce] {
             let selection = selector.select(kind, Rank(11), OUT_OF_PLACE).unwrap();

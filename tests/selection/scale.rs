@@ -70,7 +70,7 @@ fn many_ranks_get_an_all_reduce_whose_program_stays_small() {
 /// On small machines a port's messages take longest, and on large ones the bytes do.
 #[test]
 fn an_extrapolated_time_keeps_to_the_bound() {
-    let (fabric, bytes) = (Fabric { blocks: 64, ..cluster(32, 8) }, 1 << 30);
+    let (fabric, bytes) = (cluster(32, 8), 1 << 30);
     let choice = chosen(&selector_on(&[], fabric).unwrap(), AllGather, bytes);
     let shape = Shape { collective: Collective::AllGather, ranks: fabric.ranks, segment_chunks: 1 };
     let bounds = lower_bounds(&shape, Placement::OutOfPlace, &fabric.topology().unwrap(), bytes);
