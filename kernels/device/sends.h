@@ -38,6 +38,15 @@ struct SendTeam {
   }
 };
 
+// Lets the stream's next launch start, once no queue waits for a partner that has yet to start; `shake_hands` says why
+// not earlier. Each warp calls it at most once, and the last of a block's warps speaks for the block. If one never
+// does, the next launch starts when this one ends.
+DEVICE void consent_to_next_launch(u32& undecided_warps) {
+  if (lane_index() != 0) return;
+  add_shared(undecided_warps, -1);
+  if (*(volatile u32*)&undecided_warps == 0) admit_next_launch();
+}
+
 // One message, as one warp of its queue sees it.
 struct Transfer {
   const SendLaunch& call;
@@ -45,6 +54,9 @@ struct Transfer {
   u64 round, label;
   // This warp's number among the queue's.
   u32 number;
+  u32& undecided_warps;
+  // Whether the next launch may start early, and this is the last message of its queue.
+  bool admits_next;
 
   DEVICE const SendRing& shape() const { return call.rings[message.ring]; }
   DEVICE u32 warp() const { return number; }
@@ -67,6 +79,17 @@ struct Transfer {
             MAX_RING_WORDS};
   }
 
+  // The leading warp consents to the next launch for its whole queue. It first waits for the partner's count of
+  // `started` messages, unless that offset is zero. False if it gave up.
+  DEVICE bool consent(u32 started, u32 cause) const {
+    if (!leads() || !admits_next) return true;
+    for (Timeout timeout; started && warp_any(load_relaxed(message.local + started) < round);) {
+      if (timeout.warp_is_exhausted(call.watch, cause, message.peer)) return false;
+    }
+    consent_to_next_launch(undecided_warps);
+    return true;
+  }
+
   // Zeroes the LL slots that this message does not write, so that no old flag is left when the flags wrap around.
   DEVICE void wipe() const {
     const RingEnd& ll = call.rings[SEND_RING_LL].offsets;
@@ -80,6 +103,7 @@ struct Transfer {
 
   // False if it gave up.
   DEVICE bool send(bool has_failed) const {
+    if (leads() && lane_index() == 0) store_relaxed(message.remote + STARTED_SENDS, round);
     // The warp's first packet is loaded before the wait for the credit, so that the two latencies overlap.
     const u32 piece_bytes = shape().pieces.bytes;
     const bool preloads = !message.is_offered && shape().offsets.protocol != RING_SIMPLE &&
@@ -96,10 +120,14 @@ struct Transfer {
     if (leads() && round % WIPE_MESSAGES < 2 && message.ring != SEND_RING_NETWORK) wipe();
     if (leads() && lane_index() == 0) post_word(header, label, round);
     if (leads() && lane_index() == 1) post_offer(header + sizeof(Line), message.is_offered ? message.data : 0, round);
+    // With its credit, a message that fits the ring can end whether or not its receive has started.
+    const bool needs_partner = message.is_offered || message.bytes > u64(shape().offsets.slot_count) * piece_bytes;
+    const bool has_consented = consent(needs_partner ? STARTED_RECEIVES : 0, CAUSE_SEND_STALLED);
     if (!message.is_offered)
-      return move_pieces<false, true>(call.watch, outgoing, outgoing, shape().pieces, flow(),
-                                      warp() + (preloads ? warps() : 0), warps(), streams());
-    if (!leads() ||
+      return has_consented && move_pieces<false, true>(call.watch, outgoing, outgoing, shape().pieces, flow(),
+                                                       warp() + (preloads ? warps() : 0), warps(), streams());
+    if (!leads()) return true;
+    if (has_consented &&
         !warp_any(!await_done<false>(call.watch, message.local, MAX_QUEUE_TEAMS, round, message.peer, own_warp())))
       return true;
     // The application gets its buffer back now, so the header is erased: a late receiver must not find the address.
@@ -112,6 +140,7 @@ struct Transfer {
     const RingEnd incoming = ring(message.local, message.remote);
     const u64 header = incoming.header + flow().half;
     if (leads() && lane_index() == 0) store_relaxed(message.remote + STARTED_RECEIVES, round);
+    if (!consent(STARTED_SENDS, CAUSE_RECEIVE_STALLED)) return false;
     // The *label* has the message's size, on which both ends must agree. A short message always comes through the ring,
     // so only one warp checks the label while the others already poll for data.
     const bool may_be_offered = message.bytes > call.longest_staged;
@@ -184,18 +213,29 @@ DEVICE void move_messages(const SendArguments& arguments) {
   // Each team has its own copy of the queue's count of messages. With one copy, a fast team could advance it before a
   // slow one has read it.
   const u64 counts = head.queue + sizeof(u64);
+  BLOCK_SHARED(u32, undecided_warps);
+  const bool admits_next = call.flags & LAUNCH_ADMITS_NEXT;
+  if (admits_next && thread_index() == 0) undecided_warps = block_warps();
+  if (admits_next) barrier();
   await_earlier_launches();
   const auto tallied = TalliedCall::of_sends(call);
-  if (member >= head.teams) return tallied.count();
+  if (member >= head.teams) {
+    if (admits_next) consent_to_next_launch(undecided_warps);
+    return tallied.count();
+  }
   u64 round = head.queue ? load_plain<u64>(counts + member * 8) : 0;
   const u16 refusals = head.queue ? load_plain<u16>(head.queue) : 0;
   // A rank that has failed sends nothing. That is tested later, since a branch here would delay the first loads of
   // data.
   const bool has_failed = load_relaxed(call.watch.counters);
+  const bool speaks_for_queue = head.queue && Transfer{call, head, 0, 0, warp, undecided_warps, false}.leads();
+  if (admits_next && !speaks_for_queue) consent_to_next_launch(undecided_warps);
 #pragma unroll 1
   for (; index < call.messages && arguments.messages[index].first_team == head.first_team; index++) {
     const Message& message = arguments.messages[index];
-    const Transfer transfer = {call, message, ++round, u64(refusals) << MESSAGE_SIZE_BITS | message.bytes, warp};
+    const bool is_last = index + 1 == call.messages || arguments.messages[index + 1].first_team != head.first_team;
+    const u64 label = u64(refusals) << MESSAGE_SIZE_BITS | message.bytes;
+    const Transfer transfer = {call, message, ++round, label, warp, undecided_warps, admits_next && is_last};
     bool is_well = true;
     if (message.kind == MESSAGE_SEND) is_well = transfer.send(has_failed);
     else if (message.kind == MESSAGE_RECEIVE) is_well = !warp_any(has_failed) && transfer.receive();
@@ -207,9 +247,6 @@ DEVICE void move_messages(const SendArguments& arguments) {
     if (message.kind == MESSAGE_RECEIVE && team.threads().lane == 0)
       say_done<false>(message.remote, member, message.teams, round, &message - &head);
   }
-  // The block waits for no peer any more, so this is safe; see `shake_hands`. A team of one warp cannot know that of
-  // the other teams in its block.
-  if (!team.is_warp) admit_next_launch();
   // The first team also advances the copies of the teams that this launch does not have, since a later one may.
 #pragma unroll
   for (u32 turn = 0; turn < MAX_QUEUE_TEAMS / WARP_LANES; turn++) {

@@ -126,7 +126,7 @@ records! {
         /// No block makes a handshake: the launch needs none, or follows a *gate* of one block that has made it.
         LAUNCH_WORKERS_ONLY: u32 = 1;
         LAUNCH_OFFERS_BUFFERS: u32 = 2;
-        /// The stream's next launch may become resident once block 0 has heard the peers.
+        /// The stream's next launch may become resident once the peers are known to have started this one.
         LAUNCH_ADMITS_NEXT: u32 = 4;
         /// Each byte is touched once, and they would not all fit in the cache.
         LAUNCH_STREAMS: u32 = 8;

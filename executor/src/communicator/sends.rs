@@ -217,6 +217,12 @@ impl Context<'_> {
                     batch.iter().filter(|it| it.kind != MESSAGE_STORE).map(|it| it.bytes).sum();
                 let tally =
                     cx.borrow_mut().resources.recorder.as_mut().map_or(0, |it| it.sends(&batch));
+                // The kernel admits the next launch once all partners have started, of which no proxy tells.
+                let admits_next = batch.iter().all(|it| it.ring != SEND_RING_NETWORK)
+                    && layout
+                        .processor
+                        .gpu()
+                        .is_some_and(|it| it.overlaps(grid.workers, grid.threads));
                 let launch = SendLaunch {
                     rings,
                     watch: Signature::of_transfers(bytes).sign(cx.borrow().faults.watch),
@@ -228,6 +234,7 @@ impl Context<'_> {
                     messages: batch.len() as u32,
                     flags: if by_warps { SENDS_BY_WARPS } else { 0 }
                         | if bytes >= STREAMED_BYTES { LAUNCH_STREAMS } else { 0 }
+                        | if admits_next { LAUNCH_ADMITS_NEXT } else { 0 }
                         | tally,
                 };
                 emit(Work::Sends(config, launch, batch));
