@@ -114,10 +114,16 @@ impl Communicator {
             )?
         };
         let windows = self.world.budget().zip(loaded.table.pair_rings);
+        // Peers with a window read packed rows in place, whatever the other pairs have.
+        let allocate = |bytes| match loaded.table.has_windows() {
+            true => device.allocate_shared(bytes),
+            false => device.allocate(bytes),
+        };
         // Both kinds of workspace have this buffer. Freeing it when it cannot be lent would wait for the whole
         // GPU, and so for the next call of a rank that shares the GPU, which in turn waits for this rank.
         let packing = |incoming| {
-            Packing::new(device, &shape, rank, incoming).map(|it| Workspace::Packed(it.into()))
+            Packing::new((device, allocate), &shape, rank, incoming)
+                .map(|it| Workspace::Packed(it.into()))
         };
         let workspace = match windows {
             Some(_) if !self.world.may_withhold() && shape.alignment().is_none() => {
@@ -127,7 +133,7 @@ impl Communicator {
                 (buffer, Some(offsets)) => Workspace::Lent(buffer, offsets),
                 (buffer, None) => packing(buffer)?,
             },
-            None => packing(device.allocate(bytes)?)?,
+            None => packing(allocate(bytes)?)?,
         };
         let eager = windows
             .filter(|_| !matches!(workspace, Workspace::Packed(_)))

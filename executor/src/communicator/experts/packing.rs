@@ -55,8 +55,9 @@ const RETURNED_OFFSETS: usize = 1;
 const LISTS: usize = 8;
 
 impl Packing {
+    /// `allocate_rows` makes the buffers from which rows are sent.
     pub fn new(
-        device: &Device,
+        (device, allocate_rows): (&Device, impl Fn(usize) -> Result<Buffer>),
         shape: &ExpertShape,
         rank: usize,
         incoming: Buffer,
@@ -86,12 +87,12 @@ impl Packing {
             forwarding = Some(Forwarding {
                 between_nodes: exchange(4, [rank % gpus, gpus, nodes], tokens),
                 within_node: exchange(6, [rank - rank % gpus, 1, gpus], nodes * tokens),
-                passed_on: device.allocate(nodes * tokens * record_bytes)?,
+                passed_on: allocate_rows(nodes * tokens * record_bytes)?,
                 order: device.allocate(4 * shape.capacity)?,
             });
         }
         lists.write(0, bytemuck::cast_slice(&words))?;
-        let outgoing = device.allocate(ranks * tokens * record_bytes)?;
+        let outgoing = allocate_rows(ranks * tokens * record_bytes)?;
         Ok(Packing { outgoing, incoming, lists, among_all, forwarding })
     }
 
