@@ -127,9 +127,11 @@ impl Comparison<'_> {
         let is_near_tie = |staged: usize| {
             field.clone().any(|it| it == staged) && time(staged).0 <= NEAR_TIE * time(best).0
         };
+        // Either form may run, so the direct one must gain more than its fallback would lose.
+        let pays = |direct, staged| time(direct).0.midpoint(time(staged).0) < time(best).0;
         let is_upgrade = |&index: &usize| match self.candidates[index].fallback {
             Some(staged) if staged == best => true,
-            Some(staged) => tuned.is_none() && time(index).0 < time(best).0 && is_near_tie(staged),
+            Some(staged) => tuned.is_none() && pays(index, staged) && is_near_tie(staged),
             None => false,
         };
         let upgrades = (0..self.candidates.len()).filter(is_upgrade);
