@@ -298,7 +298,7 @@ impl Machine {
     pub(crate) fn holding(&self, ranks: usize) -> Result<Topology> {
         match &self.hardware {
             Hardware::Described { fixed: Some(topology), .. } if ranks <= topology.ranks() => {
-                Ok(Topology::clone(topology).with_gpu_direct_under(self.limits.gpu_direct))
+                Ok(Topology::clone(topology).over_transport_of(self.limits.gpu_direct))
             }
             Hardware::Described { fixed: Some(topology), host_name, .. } => {
                 let (name, room) = (&self.name, topology.ranks());
@@ -310,7 +310,7 @@ impl Machine {
             Hardware::Described { host_name, nodes, .. } => {
                 let host = Host::preset(host_name, ranks.div_ceil(nodes.unwrap_or(1)));
                 let topology = host.expect("only a preset has no size").cluster(*nodes);
-                Ok(topology.map_err(Error::Usage)?.with_gpu_direct_under(self.limits.gpu_direct))
+                Ok(topology.map_err(Error::Usage)?.over_transport_of(self.limits.gpu_direct))
             }
             &Hardware::Assumed { processors, nodes } => {
                 Ok(processors.fabric(ranks, nodes).topology()?)

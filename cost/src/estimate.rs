@@ -8,9 +8,8 @@
 
 use crate::pace::Pace;
 use crate::simulator::{SimulateOptions, play};
-use crate::workload::{Chunks, Load, Outline, Task, Workload, starts};
+use crate::workload::{Chunks, Hop, Load, Outline, Task, Workload, starts};
 use crate::{Parameters, Topology};
-use msccl_topology::LinkId;
 use msccl_wiring::Wired;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeSet;
@@ -55,13 +54,13 @@ struct Level {
     port_us_per_byte: f64,
     port_us: f64,
     /// The part of `port_us` that is due once more for each further slice.
-    puts_us: f64,
+    sliced_us: f64,
 }
 
 impl Level {
     /// On the busiest memory, link and port.
     fn shared_us(&self, pace: &Pace) -> [f64; 3] {
-        let messages_us = self.port_us + self.puts_us * (pace.slices - 1.0);
+        let messages_us = self.port_us + self.sliced_us * (pace.slices - 1.0);
         let port_us = messages_us + self.port_us_per_byte * pace.plain_bytes;
         [pace.memory_us(self.gpu), self.link_us_per_byte * pace.plain_bytes, port_us]
     }
@@ -69,7 +68,7 @@ impl Level {
     fn time_us(&self, pace: &Pace) -> f64 {
         let own_us = pace.beside_memory_us(pace.threads_us(self.block), self.gpu);
         pace.setup_us(self.width, self.moves)
-            + self.shared_us(pace).into_iter().fold(own_us, f64::max)
+            + pace.together_us(own_us, self.shared_us(pace))
             + f64::from(self.fences) * pace.fence_us
             + f64::from(self.signals) * pace.flag_us
     }
@@ -211,7 +210,7 @@ pub(super) struct Parts {
 
 impl Parts {
     pub fn time_us(&self, pace: &Pace) -> f64 {
-        let tile_us = self.shared_us.into_iter().fold(self.block_us, f64::max);
+        let tile_us = pace.together_us(0.0, self.shared_us).max(self.block_us);
         let credits_us =
             (pace.tiles - f64::from(pace.in_flight)).max(0.0) * (self.credit_us - tile_us).max(0.0);
         let later_us = (pace.tiles - 1.0) * tile_us + credits_us;
@@ -244,7 +243,7 @@ struct Meter<'a> {
     topology: &'a Topology,
     widening: f64,
     gpus: Vec<Chunks>,
-    /// The time for each byte of a chunk, the messages, and those of them that are puts.
+    /// The time for each byte of a chunk, the messages, and those of them that each slice sends.
     links: Vec<(f64, f64, f64)>,
 }
 
@@ -253,13 +252,7 @@ impl<'a> Meter<'a> {
         let gpus = vec![Chunks::default(); topology.gpus().len()];
         let Outline { footprint, machine, .. } = work.outline;
         let widening = footprint.widening(&machine.capacity(&topology.parameters));
-        Meter {
-            work,
-            topology,
-            widening,
-            gpus,
-            links: vec![(0.0, 0.0, 0.0); topology.graph().edge_count()],
-        }
+        Meter { work, topology, widening, gpus, links: vec![(0.0, 0.0, 0.0); Hop::count(topology)] }
     }
 
     fn measure(&mut self, tasks: &[u32]) -> Level {
@@ -282,24 +275,22 @@ impl<'a> Meter<'a> {
             level.signals |= !self.work.edges_from(index as usize).is_empty();
             for flow in self.work.flows_of(task) {
                 for &link in self.work.route(flow) {
-                    let (us_per_byte, messages, puts) = &mut self.links[link as usize];
-                    used.extend((*messages == 0.0).then_some(link as usize));
-                    let (_, each) =
-                        flow.cost_on(LinkId::new(link as usize), self.topology, self.widening);
+                    let (us_per_byte, messages, sliced) = &mut self.links[link.index()];
+                    used.extend((*messages == 0.0).then_some(link));
+                    let (_, each) = flow.cost_on(link, self.topology, self.widening);
                     *us_per_byte += f64::from(flow.chunks) * each;
                     *messages += 1.0;
-                    *puts += f64::from(flow.is_put);
+                    *sliced += f64::from(flow.crosses_network);
                 }
             }
         }
         for link in used {
-            let (own_us_per_byte, messages, puts) = std::mem::take(&mut self.links[link]);
-            let link = LinkId::new(link);
-            let message_us = self.topology.graph()[link].message_us;
+            let (own_us_per_byte, messages, sliced) = std::mem::take(&mut self.links[link.index()]);
+            let message_us = link.message_us(self.topology);
             level.link_us_per_byte = level.link_us_per_byte.max(own_us_per_byte);
             if message_us > 0.0 {
                 level.port_us = level.port_us.max(messages * message_us);
-                level.puts_us = level.puts_us.max(puts * message_us);
+                level.sliced_us = level.sliced_us.max(sliced * message_us);
                 level.port_us_per_byte = level.port_us_per_byte.max(own_us_per_byte);
             }
         }

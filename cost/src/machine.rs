@@ -1,8 +1,8 @@
 //! What the runtime would agree on at start-up, if it ran on a described machine.
 
-use crate::{Parameters, Topology};
+use crate::{Parameters, Topology, proxy};
 use msccl_compiler::{Protocol, Rank, Variant};
-use msccl_topology::{Kind, LinkId, PartId, PathKind, PeerLevel, RouteTree};
+use msccl_topology::{Kind, LinkId, PartId, PathKind, PeerLevel, RouteTree, Transport};
 use msccl_wiring::{ArenaLayout, Budget, Capacity, Crossing, Path, Paths, Processor, Wired, wire};
 use serde::{Deserialize, Serialize};
 use std::sync::Arc;
@@ -24,12 +24,7 @@ pub fn paths_at_level(topology: &Topology, ranks: usize, level: PeerLevel) -> Pa
     let coherent = topology.parameters.direct_access;
     let within =
         if is_disabled { Path::HostMemory } else { Path::Peer { whole_lines: true, coherent } };
-    let crossing = match (on_cpu, topology.has_gpu_direct()) {
-        (true, _) => Crossing::ZeroCopy,
-        (false, true) => Crossing::GpuDirect,
-        (false, false) => Crossing::Staged,
-    };
-    let mut paths = Paths::new(hosts, within, Path::Network(crossing));
+    let mut paths = Paths::new(hosts, within, Path::Network(crossing_on(topology)));
     if !is_disabled {
         paths = paths.with_domains((0..ranks).map(|rank| domain_of(topology, rank)));
     }
@@ -48,9 +43,23 @@ pub fn paths_at_level(topology: &Topology, ranks: usize, level: PeerLevel) -> Pa
     paths
 }
 
+fn crossing_on(topology: &Topology) -> Crossing {
+    match topology.transport() {
+        _ if topology.parameters.multiprocessors.is_none() => Crossing::ZeroCopy,
+        Transport::Tcp => Crossing::Tcp,
+        Transport::Rdma => Crossing::Staged,
+        Transport::GpuDirect => Crossing::GpuDirect,
+    }
+}
+
 /// The links that traffic loads from the source of `routes` to `gpu`, if the two have this path.
 pub fn route_on(path: Path, routes: &RouteTree<'_>, gpu: PartId) -> Vec<LinkId> {
     if path == Path::HostMemory { routes.through_host_memory(gpu) } else { routes.loaded_to(gpu) }
+}
+
+/// The latency of that way.
+pub(crate) fn latency_us(path: Path, routes: &RouteTree<'_>, gpu: PartId) -> f64 {
+    routes.latency_us(gpu) + proxy::latency_us(path)
 }
 
 /// `variant` as the runtime would wire it on `topology`, which must hold its ranks.
@@ -85,7 +94,7 @@ pub(crate) struct Machine {
     pub ranks_per_gpu: usize,
     /// The most ranks on one host, or in one NVLink domain.
     host_ranks: usize,
-    has_gpu_direct: bool,
+    crossing: Crossing,
 }
 
 impl Machine {
@@ -97,7 +106,7 @@ impl Machine {
             ranks,
             ranks_per_gpu: topology.ranks_per_gpu(),
             host_ranks,
-            has_gpu_direct: topology.has_gpu_direct(),
+            crossing: crossing_on(topology),
         }
     }
 
@@ -117,7 +126,7 @@ impl Machine {
             gpu.shared(self.ranks_per_gpu as u32, device.job_blocks.unwrap_or(gpu.blocks))
         });
         let processor = budget.map_or(Processor::Cpu, Processor::Gpu);
-        ArenaLayout::of(self.ranks, self.host_ranks, processor, self.has_gpu_direct)
+        ArenaLayout::new(self.ranks, self.host_ranks, processor, self.crossing)
     }
 
     /// The executor's own, but for the room that the parameters may state.

@@ -6,7 +6,7 @@ use crate::workload::{Chunks, Load, Outline};
 use msccl_compiler::Protocol;
 
 use msccl_topology::us_per_byte;
-use msccl_wiring::{Capacity, Footprint, Grid, OVERLAPPING_THREADS, Tiles};
+use msccl_wiring::{Capacity, Crossing, Footprint, Grid, OVERLAPPING_THREADS, Tiles};
 
 /// Chunks up to this size are cut as the executor cuts them. Larger ones get more of the same tiles.
 const LARGEST_CUT_BYTES: f64 = (1u64 << 40) as f64;
@@ -15,8 +15,10 @@ pub(crate) struct Pace {
     pub tiles: f64,
     /// How many tiles a sender may be ahead of its receivers.
     pub in_flight: u32,
-    /// Each slice puts its own part of a message.
+    /// Each slice sends its own part of a message across the network.
     pub slices: f64,
+    /// On the CPU, the thread that copies also moves the network's bytes, and so the two do not overlap.
+    pub is_own_proxy: bool,
     /// One chunk's share of a tile, plain and in a message.
     pub plain_bytes: f64,
     wire_bytes: f64,
@@ -88,6 +90,7 @@ impl Pace {
             tiles,
             in_flight,
             slices: cut_slices.into(),
+            is_own_proxy: capacity.crossing == Some(Crossing::ZeroCopy),
             plain_bytes,
             wire_bytes,
             start_us: launch_us + late_start_us + neighbours_us + handshake_us,
@@ -122,6 +125,14 @@ impl Pace {
                 .into_iter()
                 .for_each(|it| *it *= shown);
         }
+    }
+
+    /// The time for a rank's `own` work, and for what its busiest memory, link and port serve meanwhile.
+    pub fn together_us(&self, own_us: f64, [memory_us, link_us, port_us]: [f64; 3]) -> f64 {
+        let copying_us = own_us.max(memory_us);
+        let both_us =
+            if self.is_own_proxy { copying_us + port_us } else { copying_us.max(port_us) };
+        both_us.max(link_us)
     }
 
     /// The time of one call among many, from that of a lone call and of its busiest rank or link.

@@ -8,14 +8,13 @@
 //! done. Its messages arrive one latency later.
 //!
 //! A block runs all its steps on one tile before the next, and starts a tile only when it has the
-//! credits for it. The slices of a tile count as one wide block, but for the puts that each of them makes.
+//! credits for it. The slices of a tile count as one wide block, but for their messages across the network.
 //! The cost is about n log n in steps and flows, times the tiles that fit the event budget.
 
 use crate::Topology;
 use crate::pace::Pace;
 use crate::simulation::{CriticalStep, LinkUse, Message, Simulation, StepTime, Timeline};
-use crate::workload::{Edge, Workload, starts};
-use msccl_topology::LinkId;
+use crate::workload::{Edge, Hop, Workload, starts};
 use msccl_wiring::Wired;
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BinaryHeap};
@@ -149,7 +148,7 @@ impl<'a> Simulator<'a> {
             pace,
             turns,
             credits: (credits, credit_starts),
-            links: vec![Server::default(); topology.graph().edge_count()],
+            links: vec![Server::default(); Hop::count(topology)],
             memories: vec![Server::default(); topology.gpus().len()],
             events: BinaryHeap::new(),
         }
@@ -192,17 +191,19 @@ impl<'a> Simulator<'a> {
                 self.pace.bytes(traffic),
             ));
         }
+        let copied_us = ended_us;
         for flow in self.work.flows_of(task) {
+            let now_us =
+                if self.pace.is_own_proxy && flow.crosses_network { copied_us } else { now_us };
             let data_bytes = f64::from(flow.chunks) * self.pace.plain_bytes;
-            let messages = if flow.is_put { self.pace.slices } else { 1.0 };
+            let messages = if flow.crosses_network { self.pace.slices } else { 1.0 };
             for &link in self.work.route(flow) {
-                let id = LinkId::new(link as usize);
-                let (widening, us_per_byte) = flow.cost_on(id, self.topology, self.pace.widening());
+                let (widening, us_per_byte) =
+                    flow.cost_on(link, self.topology, self.pace.widening());
                 let duration_us =
-                    self.topology.graph()[id].message_us * messages + data_bytes * us_per_byte;
+                    link.message_us(self.topology) * messages + data_bytes * us_per_byte;
                 let bytes = data_bytes * widening;
-                ended_us =
-                    ended_us.max(self.links[link as usize].serve(now_us, duration_us, bytes));
+                ended_us = ended_us.max(self.links[link.index()].serve(now_us, duration_us, bytes));
             }
         }
         self.turns[turn].ended_us = ended_us + f64::from(task.fences) * self.pace.fence_us;
@@ -284,7 +285,7 @@ impl<'a> Simulator<'a> {
 
     fn link_uses(&self, scale: f64) -> Vec<LinkUse> {
         let (graph, gpus) = (self.topology.graph(), self.topology.gpus());
-        let links = graph.edge_indices().map(|link| self.topology.link_name(link));
+        let links = (0..self.links.len() as u32).map(|it| Hop(it).name(self.topology));
         let memories = gpus.iter().map(|&gpu| format!("memory of {}", graph[gpu].name));
         let servers = links.zip(&self.links).chain(memories.zip(&self.memories));
         let mut uses: Vec<_> = (servers.filter(|(_, server)| server.busy_us > 0.0))

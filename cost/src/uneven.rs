@@ -3,8 +3,9 @@
 //! It is coarser than [`crate::simulate`]. The data flows as fast as the busiest link, memory or ring allows,
 //! and only its start waits for the way to be travelled.
 
-use crate::machine::{Machine, paths_on, route_on};
-use crate::{LinkUse, Parameters, Topology};
+use crate::machine::{Machine, latency_us, paths_on, route_on};
+use crate::workload::Hop;
+use crate::{LinkUse, Parameters, Topology, proxy};
 use msccl_compiler::{Protocol, Rank};
 use msccl_topology::us_per_byte;
 use msccl_wiring::Processor;
@@ -72,7 +73,11 @@ pub fn simulate_uneven(
     let loads_of = |(from, links): (usize, &Vec<Link>)| {
         let ways = topology.routes_from(topology.part_of(from));
         let load = |it: &Link| Load {
-            latency_us: ways.latency_us(topology.part_of(it.to)),
+            latency_us: latency_us(
+                flows.paths.between(Rank::new(from), it.to),
+                &ways,
+                topology.part_of(it.to),
+            ),
             ..Load::default()
         };
         links.iter().map(load).collect::<Vec<_>>()
@@ -124,20 +129,23 @@ pub fn simulate_uneven(
         hops = hops.max(flow.ranks.len() - 1);
     });
 
-    let mut links = vec![(0.0, 0.0); graph.edge_count()];
+    let mut links = vec![(0.0, 0.0); Hop::count(topology)];
     for (from, (own, loads)) in (0..).map(Rank).zip(flows.links.iter().zip(&loads)) {
         let ways = topology.routes_from(topology.part_of(from));
         for (it, load) in own.iter().zip(loads).filter(|it| it.0.to != from) {
-            for link in route_on(flows.paths.between(from, it.to), &ways, topology.part_of(it.to)) {
+            let path = flows.paths.between(from, it.to);
+            let proxies = [from, it.to].into_iter().filter(|_| proxy::is_loaded_by(path));
+            let route =
+                route_on(path, &ways, topology.part_of(it.to)).into_iter().map(Hop::of_link);
+            for link in route.chain(proxies.map(|it| Hop::of_proxy(it, topology))) {
                 let (carried, busy_us) = &mut links[link.index()];
                 *carried += load.bytes;
                 // As in the even model, a pair's pieces count as one message.
-                *busy_us += graph[link].message_us
-                    + load.wire_bytes * us_per_byte(topology.reachable_gb_per_s(link));
+                *busy_us += link.message_us(topology) + load.wire_bytes * link.byte_us(topology);
             }
         }
     }
-    let links = graph.edge_indices().map(|link| topology.link_name(link)).zip(links);
+    let links = (0..).zip(links).map(|(number, it)| (Hop(number).name(topology), it));
     let memories = topology.gpus().iter().zip(memories).map(|(&gpu, (bytes, cached))| {
         let rate = if device.miss_rate(bytes) > 0.0 {
             device.memory_gb_per_s

@@ -1,7 +1,7 @@
 //! A wired program on a topology, without sizes: what each step moves, over which links, and who waits.
 
-use crate::machine::{Machine, route_on};
-use crate::{Parameters, Topology};
+use crate::machine::{Machine, latency_us, route_on};
+use crate::{Parameters, Topology, proxy};
 use msccl_compiler::{Form, Placement, Protocol, Rank, Shape, StepRef};
 use msccl_topology::{Kind, LinkId, RouteTree, us_per_byte};
 use msccl_wiring::wired::{Operand, Place, Scope};
@@ -52,7 +52,7 @@ impl Load {
     }
 }
 
-/// All that one step sends to one peer, or reads from it. Unless it is put, it counts as one message on each link.
+/// All that one step sends to one peer, or reads from it. Within a host it counts as one message on each link.
 #[derive(Clone, Debug)]
 pub(crate) struct Flow {
     pub task: u32,
@@ -63,9 +63,8 @@ pub(crate) struct Flow {
     pub flagged: bool,
     /// Whether they are LL messages across the network, whose lines the proxies pack and unpack.
     pub packed: bool,
-    /// Whether they cross the network by GPUDirect. The model charges such a flow one message for each
-    /// slice, and any other flow one in all, although large staged slices also go as messages of their own.
-    pub is_put: bool,
+    /// Whether they cross the network, where each slice sends its part as a message of its own.
+    pub crosses_network: bool,
     pub route: Range<u32>,
 }
 
@@ -73,19 +72,60 @@ pub(crate) struct Flow {
 /// estimate, and is what makes selection leave LL early across hosts.
 const PACKING_GB_PER_S: f64 = 2.0;
 
+/// What a flow queues at: a link, or over TCP a rank's proxy. Proxies are numbered after the links.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Hop(pub u32);
+
+impl Hop {
+    pub fn count(topology: &Topology) -> usize {
+        topology.graph().edge_count() + topology.ranks()
+    }
+
+    pub fn of_link(link: LinkId) -> Hop {
+        Hop(link.index() as u32)
+    }
+
+    pub fn of_proxy(rank: Rank, topology: &Topology) -> Hop {
+        Hop((topology.graph().edge_count() + rank.index()) as u32)
+    }
+
+    pub fn index(self) -> usize {
+        self.0 as usize
+    }
+
+    fn link(self, topology: &Topology) -> Option<LinkId> {
+        (self.index() < topology.graph().edge_count()).then(|| LinkId::new(self.index()))
+    }
+
+    pub fn name(self, topology: &Topology) -> String {
+        let of_proxy = || proxy::name(self.index() - topology.graph().edge_count());
+        self.link(topology).map_or_else(of_proxy, |it| topology.link_name(it))
+    }
+
+    pub fn message_us(self, topology: &Topology) -> f64 {
+        self.link(topology).map_or(proxy::MESSAGE_US, |it| topology.graph()[it].message_us)
+    }
+
+    pub fn byte_us(self, topology: &Topology) -> f64 {
+        self.link(topology)
+            .map_or(proxy::byte_us(), |it| us_per_byte(topology.reachable_gb_per_s(it)))
+    }
+}
+
 impl Flow {
-    /// The bytes that a link carries for each byte of data, and its time for that byte. `widening` is the protocol's.
-    pub fn cost_on(&self, link: LinkId, topology: &Topology, widening: f64) -> (f64, f64) {
-        let (from, to) = topology.ends(link);
-        let is_switch = [from, to].map(|it| topology.graph()[it].kind == Kind::Network);
+    /// The bytes that a hop carries for each byte of data, and its time for that byte. `widening` is the protocol's.
+    pub fn cost_on(&self, hop: Hop, topology: &Topology, widening: f64) -> (f64, f64) {
+        let is_switch = hop.link(topology).map_or([false, true], |link| {
+            let (from, to) = topology.ends(link);
+            [from, to].map(|it| topology.graph()[it].kind == Kind::Network)
+        });
         let is_packed = self.packed && is_switch != [false; 2];
         let bytes = if self.flagged && !is_packed { widening } else { 1.0 };
-        let gb_per_s = topology.reachable_gb_per_s(link);
-        // A NIC's link stands in for the proxy beside it.
-        let is_port = is_packed && is_switch != [true; 2];
-        // A message leaves only once it is packed, and is unpacked only once it has come.
-        let packing_us = if is_port { us_per_byte(PACKING_GB_PER_S) } else { 0.0 };
-        (bytes, bytes * (us_per_byte(gb_per_s) + packing_us))
+        // A message leaves only once it is packed, and is unpacked only once it has come. So that time adds to a
+        // NIC's, as it does to a proxy's.
+        let waits_for_packing = is_packed && is_switch != [true; 2];
+        let packing_us = if waits_for_packing { us_per_byte(PACKING_GB_PER_S) } else { 0.0 };
+        (bytes, bytes * (hop.byte_us(topology) + packing_us))
     }
 }
 
@@ -132,8 +172,8 @@ pub(crate) struct Workload {
     /// By rank, block and position.
     pub tasks: Vec<Task>,
     pub flows: Vec<Flow>,
-    /// The links of all flows' routes.
-    pub hops: Vec<u32>,
+    /// Those of all flows' routes.
+    pub hops: Vec<Hop>,
     /// By the step that they leave.
     pub edges: Vec<Edge>,
     edge_starts: Vec<u32>,
@@ -181,7 +221,8 @@ impl Workload {
                     let word = body.words[word as usize];
                     let first = StepRef { rank: word.rank, block: word.block, step: 0 };
                     let from = self.numbering.of(first) + wired.block(first).steps.len() as u32 - 1;
-                    let latency_us = routes.latency_us(topology.part_of(word.rank)) as f32;
+                    let path = wired.paths.between(Rank::new(rank), word.rank);
+                    let latency_us = latency_us(path, &routes, topology.part_of(word.rank)) as f32;
                     Edge { from, to, chunks: 0, protocol: None, latency_us, put_us: 0.0 }
                 }));
             }
@@ -222,7 +263,7 @@ impl Workload {
         &self.flows[task.flows.start as usize..task.flows.end as usize]
     }
 
-    pub fn route(&self, flow: &Flow) -> &[u32] {
+    pub fn route(&self, flow: &Flow) -> &[Hop] {
         &self.hops[flow.route.start as usize..flow.route.end as usize]
     }
 
@@ -270,15 +311,18 @@ impl Workload {
         for same in crossings.chunk_by(|a, b| (a.0, a.1) == (b.0, b.1)) {
             let (_, pulled, peer, flagged) = same[0];
             let (first_hop, part) = (self.hops.len(), topology.part_of(peer));
-            let route = route_on(wired.paths.between(at.rank, peer), routes, part).into_iter();
+            let path = wired.paths.between(at.rank, peer);
+            let route = route_on(path, routes, part).into_iter();
             if pulled {
-                self.hops.extend(route.rev().map(|link| topology.reverse(link).index() as u32));
+                self.hops.extend(route.rev().map(|link| Hop::of_link(topology.reverse(link))));
                 pull_us = pull_us.max(2.0 * routes.latency_us(part) as f32);
             } else {
-                self.hops.extend(route.map(|link| link.index() as u32));
+                self.hops.extend(route.map(Hop::of_link));
+            }
+            if proxy::is_loaded_by(path) {
+                self.hops.extend([at.rank, peer].map(|it| Hop::of_proxy(it, topology)));
             }
             let (chunks, route) = (same.len() as u32, first_hop as u32..self.hops.len() as u32);
-            let path = wired.paths.between(at.rank, peer);
             self.flows.push(Flow {
                 task: index as u32,
                 peer,
@@ -286,16 +330,16 @@ impl Workload {
                 chunks,
                 flagged,
                 packed: flagged && path.is_network(),
-                is_put: !flagged && path == Path::GPU_DIRECT,
+                crosses_network: path.is_network(),
                 route,
             });
         }
         for edge in self.edges_from(index) {
             let edge = &mut self.edges[edge];
             let receiver = ranks[edge.to as usize];
-            edge.latency_us = routes.latency_us(topology.part_of(receiver)) as f32;
-            let is_put = edge.protocol == Some(Protocol::Simple)
-                && wired.paths.between(at.rank, receiver) == Path::GPU_DIRECT;
+            let path = wired.paths.between(at.rank, receiver);
+            edge.latency_us = latency_us(path, routes, topology.part_of(receiver)) as f32;
+            let is_put = edge.protocol == Some(Protocol::Simple) && path == Path::GPU_DIRECT;
             edge.put_us = if is_put { 2.0 * edge.latency_us } else { 0.0 };
         }
         self.tasks.push(Task {

@@ -53,6 +53,7 @@ mechanisms! {
     Ll128Send: "a send through an LL128 ring",
     SimpleSend: "a send through a Simple ring",
     WindowSend: "a send that the receiver reads through a window",
+    GpuDirectSend: "a send whose pieces are put from GPU memory to GPU memory",
     GroupAsAllToAll: "an uneven all-to-all in place of a group's sends and receives",
     LlShare: "shares through LL rings",
     Ll128Share: "shares through LL128 rings",

@@ -111,6 +111,9 @@ pub struct Options {
     /// Treats a device whose memory is the host's as a GPU with GPUDirect, so that a test can reach the puts.
     #[doc(hidden)]
     pub puts_to_host_memory: bool,
+    /// Cuts calls as for RDMA even where TCP carries them, so that a test's small call has several slices.
+    #[doc(hidden)]
+    pub cuts_as_for_rdma: bool,
     /// With GPUDirect, about the most of the GPU's memory that is set aside for the sends of all pairs of ranks.
     #[doc(hidden)]
     pub pair_pool_bytes: u64,
@@ -143,6 +146,7 @@ impl Default for Options {
             fault_grace: Duration::from_secs(30),
             groups_are_all_to_alls: false,
             puts_to_host_memory: false,
+            cuts_as_for_rdma: false,
             pair_pool_bytes: 64 << 20,
             graphs_register: true,
             machine: Wishes::default(),

@@ -76,9 +76,7 @@ pub(crate) struct Flow {
 
 impl Flow {
     pub fn new(pieces: Pieces, bytes: u64, round: u64) -> Flow {
-        let grows =
-            |growth: &u32| bytes >> growth >= u64::from(2 * GROWN_PIECES) * u64::from(pieces.bytes);
-        let growth = (0..pieces.most_growth.into()).take_while(grows).count() as u32;
+        let growth = pieces.growth(bytes);
         Flow { bytes, round, piece_bytes: u64::from(pieces.bytes) << growth, growth }
     }
 
@@ -88,7 +86,7 @@ impl Flow {
         (start < self.bytes).then(|| start..self.bytes.min(start + self.piece_bytes))
     }
 
-    fn slots(&self, ring: &RingEnd) -> u64 {
+    pub fn slots(&self, ring: &RingEnd) -> u64 {
         (ring.slot_count >> self.growth).into()
     }
 

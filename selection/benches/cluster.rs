@@ -3,6 +3,7 @@
 
 use msccl_compiler::CollectiveKind::{self, *};
 use msccl_compiler::{Placement, Rank};
+use msccl_cost::Transport;
 use msccl_cost::{Host, SimulateOptions, Topology, lower_bounds, simulate, wire_on};
 use msccl_selection::{Fabric, Reach, Selector, Settings};
 use std::error::Error;
@@ -53,7 +54,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         for nodes in [2, 4, 8, 16] {
             let mut topology = host.cluster(Some(nodes))?;
             topology.parameters.job_blocks = Some(blocks);
-            let topology = if is_direct { topology.with_gpu_direct() } else { topology };
+            let topology = if is_direct { topology.over(Transport::GpuDirect) } else { topology };
             println!("| {path} | {nodes} | {} |", cells(&topology, reach)?.join(" | "));
         }
     }

@@ -136,11 +136,11 @@ impl Builder<'_> {
     /// threads. An author's own number stands. The built-ins that know nothing of nodes are bound by
     /// one NIC whatever their stages, and are not worth the time to compile.
     fn tries_stages(&self, recipe: &Recipe, schedule: &Schedule) -> bool {
-        let Fabric { nodes, cpu, ranks_per_gpu, .. } = self.fabric;
+        let Fabric { nodes, cpu, .. } = self.fabric;
         let header = schedule.header();
         let builtin = Builtin::find(base_name(&header.name))
             .filter(|_| super::files::source_of(schedule) == super::BUILT_IN);
-        (nodes > 1 && !cpu && ranks_per_gpu == 1)
+        (nodes > 1 && !cpu)
             && (header.stages == 1 && recipe.most_stages() > 1)
             && builtin.is_none_or(|it| it.signature().declares("nodes"))
     }

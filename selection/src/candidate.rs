@@ -240,7 +240,7 @@ impl Recipe {
             most: if is_pipelined { u8::MAX } else { schedule.header().stages }
                 .min(self.most_stages()),
             budget: self.budget(),
-            has_puts: self.paths.any(|it| it == Path::GPU_DIRECT),
+            crosses_network: self.paths.any(Path::is_network),
         };
         optimize_in_stages(proof, form, &self.placements, &in_reach, stages)
             .map_err(|faults| format!("it has no {form} form: {}", faults[0]))

@@ -5,6 +5,7 @@ use crate::source::Source;
 use msccl_algorithms::invocation::{Invocation, ORDER};
 use msccl_algorithms::{Builtin, Order};
 use msccl_compiler::{CollectiveKind, Dataflow, SizeRange, Sources};
+use msccl_cost::Transport;
 use msccl_dsl::Algorithm;
 use msccl_selection::Selector;
 use msccl_topology::{Topology, us_per_byte};
@@ -31,7 +32,7 @@ pub(crate) fn rivals(request: &Request<'_>, selector: &Selector) -> Vec<Rival> {
         request.nodes() > 1 || it.sets_groups() || !it.builtin.signature().declares("nodes")
     });
     // The searches count links at their line rates, without the ways to host memory.
-    let searched = request.topology.clone().with_gpu_direct().at_line_rates();
+    let searched = request.topology.clone().over(Transport::GpuDirect).at_line_rates();
     let rival = |invocation: Invocation| {
         // A built-in refuses the machines that it is not for.
         let (source, dataflow) = set_up(&invocation, request)?;

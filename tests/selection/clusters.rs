@@ -3,6 +3,7 @@
 use crate::{Folder, Vars, assert_mentions, assert_near, builtin, chosen, selector_on};
 use msccl_compiler::CollectiveKind::*;
 use msccl_compiler::{Form, Placement, Protocol, Rank, Stages, Variant, optimize_in_stages};
+use msccl_cost::Transport;
 use msccl_cost::{
     Estimate, Host, SimulateOptions, Simulation, Topology, lower_bounds, simulate, simulate_uneven,
     wire_on,
@@ -29,7 +30,7 @@ fn play(variant: &Arc<Variant>, protocol: Protocol, topology: &Topology, bytes: 
 fn staged(name: &str, topology: &Topology, stages: u8) -> Arc<Variant> {
     let schedule = builtin(name, topology.ranks(), topology.nodes());
     let proof = &schedule.proofs()[0];
-    let stages = Stages { most: stages, budget: 0, has_puts: false };
+    let stages = Stages { most: stages, budget: 0, crosses_network: false };
     optimize_in_stages(proof, Form::Staged, &[OUT_OF_PLACE], &|_, _| true, stages).unwrap().into()
 }
 
@@ -56,7 +57,38 @@ fn what_crosses_the_network_loads_the_links_to_host_memory() {
     // Each way, the link to the CPU carries both what leaves and what comes.
     assert_near(gb_per_s(&machine(0.1)), 0.05, 1e-6, "a slow link");
     assert_near(gb_per_s(&machine(63.0)), 31.5, 1e-6, "a fast link");
-    assert_near(gb_per_s(&machine(0.1).with_gpu_direct()), 50.0, 1e-6, "past host memory");
+    assert_near(gb_per_s(&machine(0.1).over(Transport::GpuDirect)), 50.0, 1e-6, "past host memory");
+}
+
+#[test]
+fn over_tcp_a_ranks_proxy_is_the_limit_and_no_rank_relays_for_its_host() {
+    let tcp = h100s(2).over(Transport::Tcp);
+    let direct = staged("alltoall_direct", &tcp, 1);
+    let [over_tcp, over_rdma] =
+        [&tcp, &h100s(2)].map(|it| play(&direct, Protocol::Simple, it, GIB));
+    // Half of a rank's buffer leaves, and as much comes, at 4 GB/s in all.
+    let beside_copies = over_tcp.time_us / (GIB as f64 / 4e3);
+    assert!((1.1..1.4).contains(&beside_copies), "the messages add the rest: {beside_copies}");
+    assert!(over_tcp.links[0].name.starts_with("proxy of rank"), "{:?}", over_tcp.links[0]);
+    assert!(over_rdma.links.iter().all(|it| !it.name.starts_with("proxy")));
+
+    let selector = Selector::on_topology(&Settings::default(), Fabric::on(&tcp, 16), tcp.clone());
+    let selector = selector.unwrap();
+    let large = chosen(&selector, AllToAll, GIB);
+    assert_near(large.predicted_us(GIB), GIB as f64 / 4e3, 0.1, &large.name);
+    assert_ne!(chosen(&selector, AllToAll, 8 << 10).name, "alltoall_direct", "it has 8 messages");
+}
+
+#[test]
+fn cpu_ranks_copy_no_more_than_a_large_all_to_all_needs() {
+    let selector = selector_on(&[], Fabric { nodes: 2, ..Fabric::cpu(4) }).unwrap();
+    let selection = selector.select(AllToAll, Rank(0), OUT_OF_PLACE).unwrap();
+    for bytes in [1 << 20, 4 << 20, 16 << 20, 64 << 20] {
+        for reach in [Reach::Never, Reach::Unknown] {
+            let choice = &selection.candidates()[selection.choose(bytes, reach).unwrap()];
+            assert_eq!(choice.name, "alltoall_direct", "{bytes} bytes, {reach:?}");
+        }
+    }
 }
 
 #[test]
@@ -74,7 +106,7 @@ fn stages_do_not_let_small_calls_overlap() {
 #[test]
 fn large_calls_come_near_their_bounds_on_every_rail() {
     // The bound of a rooted collective has all hosts send equally much.
-    for (nodes, slacks) in [(2, [1.35, 1.65]), (5, [1.4, 1.5])] {
+    for (nodes, slacks) in [(2, [1.35, 1.65]), (5, [1.05, 1.35])] {
         let topology = h100s(nodes);
         let selector = selector_on(&[], Fabric::on(&topology, 8 * nodes)).unwrap();
         for kind in [AllReduce, AllGather, ReduceScatter, AllToAll, Broadcast, Reduce] {
@@ -103,7 +135,7 @@ fn the_default_choices_keep_their_bus_bandwidth_with_gpu_direct() {
         (8, &[(GIB / 64, 80.0), (GIB / 8, 255.0), (GIB, 330.0)]),
         (16, &[(GIB / 64, 70.0)]),
     ] {
-        let (topology, ranks) = (h100s(nodes).with_gpu_direct(), 8 * nodes);
+        let (topology, ranks) = (h100s(nodes).over(Transport::GpuDirect), 8 * nodes);
         let fabric = Fabric { direct: false, ..Fabric::on(&topology, ranks) };
         let selector = Selector::on_topology(&Settings::default(), fabric, topology.clone());
         let selector = selector.unwrap();
@@ -152,7 +184,8 @@ fn a_stage_with_most_of_the_work_gets_more_blocks() {
     let topology = h100s(2);
     let schedule = builtin("allgather_rails", 16, 2);
     let [even, by_load] = [0, 16].map(|budget| {
-        let (proof, stages) = (&schedule.proofs()[0], Stages { most: 15, budget, has_puts: false });
+        let (proof, stages) =
+            (&schedule.proofs()[0], Stages { most: 15, budget, crosses_network: false });
         let variant =
             optimize_in_stages(proof, Form::Staged, &[OUT_OF_PLACE], &|_, _| true, stages);
         play(&variant.unwrap().into(), Protocol::Simple, &topology, GIB).time_us

@@ -2,6 +2,7 @@
 
 use crate::{assert_near, builtin, data};
 use msccl_compiler::{Protocol, Schedule, Variant};
+use msccl_cost::Transport;
 use msccl_cost::{Host, SimulateOptions, Topology, simulate, wire_on};
 
 const GIB: u64 = 1 << 30;
@@ -14,7 +15,7 @@ fn with_nccl(nodes: usize, channels: u32) -> Topology {
     topology.parameters.tile_bytes = Some(f64::from(channels << 20));
     // NCCL's kernel overlaps its loads and stores, and ours needs more blocks to fill the same links.
     topology.parameters.job_blocks = Some(2 * channels);
-    topology.with_gpu_direct()
+    topology.over(Transport::GpuDirect)
 }
 
 /// `laps` is how often the buffer goes round the ring.

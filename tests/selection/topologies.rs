@@ -15,7 +15,8 @@ fn rates(topology: &Topology) -> impl Fn(&str) -> f64 + use<> {
     let topology = &topology.clone().at_line_rates();
     let options = LoadOptions { ranks: Some(topology.ranks()), ..LoadOptions::default() };
     let variant = Variant::written(&load("sendrecv_shift", &options).unwrap().schedule.proofs()[0]);
-    let options = SimulateOptions { bytes: 1 << 30, ..Default::default() };
+    // One tile has so few messages that their own cost does not show.
+    let options = SimulateOptions { bytes: 1 << 30, tiles: Some(1), ..Default::default() };
     let links =
         simulate(&wire_on(&variant.into(), Protocol::Simple, topology), topology, options).links;
     move |name| {
@@ -79,7 +80,7 @@ fn a_faulty_description_names_the_place_and_the_cause() {
     assert_eq!(topology.parameters.fence_us, 3.0);
     assert_near(rates(&topology)("s0 -> s1"), 5.0, 1e-9, "the link between the switches");
     for (from, to, complaint) in [
-        ("version = 1", "version = 4\nnew = 1", "version 4"),
+        ("version = 1", "version = 5\nnew = 1", "version 5"),
         ("gpus = 4", "gpu = 4", "line 2"),
         ("gpus = 4", "gpus = 0", "from 1 to 4096"),
         ("gpus = 4", "gpus = 3", "line 5: 3 parts do not divide among 2"),

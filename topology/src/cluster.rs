@@ -3,7 +3,8 @@
 use crate::host::{HostLink, NETWORK, NETWORK_NAME};
 use crate::routes::Uplinks;
 use crate::{
-    GPU_LIMIT, Graph, Hardware, Host, Kind, LINK_LIMIT, Link, Part, PartId, Topology, abridge,
+    GPU_LIMIT, Graph, Hardware, Host, Kind, LINK_LIMIT, Link, Part, PartId, Topology, Transport,
+    abridge,
 };
 use petgraph::unionfind::UnionFind;
 use std::collections::BTreeMap;
@@ -79,7 +80,7 @@ pub(crate) fn join(hosts: &[&Host]) -> Result<Topology, String> {
         uplinks: Uplinks::new(nodes),
         memberships: BTreeMap::new(),
         largest_host: Arc::new(Host::clone(largest)),
-        gpu_direct: false,
+        transport: Transport::default(),
         parameters,
     };
     let size = hosts[0].nodes_per_domain;

@@ -9,8 +9,8 @@ use std::collections::BTreeSet;
 use toml::Spanned;
 
 /// Version 2 added `nodes_per_domain`, and the parameters `link_efficiency`, `network_efficiency`, `direct_access`,
-/// `gate_us` and `full_blocks_us`. Version 3 added the parameter `gpu_direct`.
-pub(crate) const VERSION: u32 = 3;
+/// `gate_us` and `full_blocks_us`. Version 3 added the parameter `gpu_direct`, and version 4 `rdma`.
+pub(crate) const VERSION: u32 = 4;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]

@@ -1,5 +1,6 @@
 //! When NICs may read and write a GPU's memory, as NCCL's variables set it.
 
+use crate::rdma::number_in;
 use crate::{Kind, LinkId, PartId, PathKind, PeerLevel, RdmaRules, Topology};
 
 /// What the variables allow of GPUDirect RDMA. The default is NCCL's: the NIC and the GPU must be
@@ -16,10 +17,10 @@ pub struct GpuDirectRules {
 impl GpuDirectRules {
     /// A value that NCCL would pass over adds to the `warnings`.
     pub fn from_vars(var: impl Fn(&str) -> Option<String>, warnings: &mut Vec<String>) -> Self {
-        let number = |name| var(name).and_then(|it| it.trim().parse::<i64>().ok());
         let level = PeerLevel::named_by("NCCL_NET_GDR_LEVEL", &var);
         let level = level.map_err(|problem| warnings.push(problem)).ok().flatten();
         let rdma = RdmaRules::from_vars(&var, warnings);
+        let mut number = |name| number_in(name, &var, warnings);
         let vetoes = [
             (level == Some(PeerLevel::Never), "NCCL_NET_GDR_LEVEL is LOC"),
             // Puts read one GPU's memory and write another's, so they cannot serve for one end alone.
@@ -71,10 +72,8 @@ impl Topology {
         if passes_gpu { PathKind::Sys } else { self.path(route).kind }
     }
 
-    /// The same machines with GPUDirect if a job under these `rules` would get it, given a UCX that can.
-    /// All its GPUs must allow it.
-    #[must_use]
-    pub fn with_gpu_direct_under(self, rules: GpuDirectRules) -> Topology {
+    /// All GPUs must allow it.
+    pub(crate) fn allows_gpu_direct(&self, rules: GpuDirectRules) -> bool {
         let is_nic = |it: &PartId| self.graph[*it].kind == Kind::Nic;
         let nics: Vec<_> = self.graph.node_indices().filter(is_nic).collect();
         let allows = |&gpu: &PartId| {
@@ -87,9 +86,7 @@ impl Topology {
             };
             rules.obstacle(distance).is_none()
         };
-        let gpu_direct =
-            self.parameters.gpu_direct && self.nodes > 1 && self.gpus.iter().all(allows);
-        Topology { gpu_direct, ..self }
+        self.parameters.gpu_direct && self.gpus.iter().all(allows)
     }
 }
 
@@ -124,7 +121,7 @@ mod tests {
     fn a_machine_has_it_only_if_its_gpus_and_the_variables_allow_it() {
         let has_it = |preset: &str, variables: &[(&str, &str)]| {
             let topology = Host::preset(preset, 0).unwrap().cluster(Some(2)).unwrap();
-            topology.with_gpu_direct_under(rules(variables).0).has_gpu_direct()
+            topology.over_transport_of(rules(variables).0).has_gpu_direct()
         };
         let presets = ["dgx-h100", "dgx-b200", "dgx-a100", "mi300x", "nvl72"];
         assert_eq!(presets.map(|it| has_it(it, &[])), [true, true, false, false, false]);

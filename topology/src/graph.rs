@@ -2,7 +2,7 @@
 
 use crate::domains::Membership;
 use crate::routes::Uplinks;
-use crate::{Host, Parameters};
+use crate::{Host, Parameters, Transport};
 use petgraph::graph::{DiGraph, EdgeIndex, NodeIndex};
 use serde::Serialize;
 use std::collections::BTreeMap;
@@ -76,8 +76,7 @@ pub struct Topology {
     pub(crate) memberships: BTreeMap<usize, Membership>,
     /// The first of those with the most GPUs.
     pub(crate) largest_host: Arc<Host>,
-    /// Whether NICs read and write the GPUs' memory, so that nothing is staged in the hosts'.
-    pub(crate) gpu_direct: bool,
+    pub(crate) transport: Transport,
     pub parameters: Parameters,
 }
 
@@ -122,17 +121,6 @@ impl Topology {
         // As in a job, only the GPUs that have ranks take turns at the NICs.
         let uplinks = Uplinks::new(gpus.last().and_then(host).map_or(0, |last| last + 1));
         Ok(Topology { gpus, nodes, uplinks, gpu_of_rank: None, ..self })
-    }
-
-    /// The same machines in a job that has GPUDirect RDMA. Without this, all that crosses the network is
-    /// staged in host memory.
-    #[must_use]
-    pub fn with_gpu_direct(self) -> Topology {
-        Topology { gpu_direct: true, ..self }
-    }
-
-    pub fn has_gpu_direct(&self) -> bool {
-        self.gpu_direct
     }
 
     /// The same machines with links that lose nothing to their protocols.
@@ -183,9 +171,9 @@ impl Topology {
         };
         let (mut text, nodes) = (Vec::new(), all.last().map(|it| it.0 + 1));
         let mut host = Host::clone(&self.largest_host);
-        // A job on several hosts has found out whether its GPUs really get GPUDirect.
+        // A job on several hosts has found out which transport it really gets.
         if self.nodes > 1 {
-            host.device.set_gpu_direct(self.gpu_direct);
+            host.device.set_best_transport(self.transport);
         }
         host.write_toml(nodes, &mut text).expect("a vector takes any bytes");
         (String::from_utf8_lossy(&text).into_owned(), (0..self.ranks()).map(place).collect())

@@ -4,7 +4,7 @@ use crate::description::Description;
 use crate::domains::NVSWITCH;
 use crate::inventory::{Inventory, smi, trays};
 use crate::network::Network;
-use crate::{Hardware, Kind, Link, Parameters, Topology, cluster, foreign};
+use crate::{Hardware, Kind, Link, Parameters, Topology, Transport, cluster, foreign};
 use std::collections::BTreeSet;
 
 /// The place of the network among a host's parts, and its name.
@@ -27,10 +27,12 @@ pub(crate) struct Device {
 }
 
 impl Device {
-    pub fn set_gpu_direct(&mut self, has_it: bool) {
-        self.parameters.gpu_direct = has_it;
-        self.changes.remove("gpu_direct");
-        self.changes.extend(has_it.then(|| ("gpu_direct".to_owned(), true.into())));
+    pub fn set_best_transport(&mut self, transport: Transport) {
+        let (gpu_direct, rdma) = (transport == Transport::GpuDirect, transport != Transport::Tcp);
+        self.parameters = Parameters { gpu_direct, rdma, ..self.parameters };
+        self.changes.retain(|name, _| !["gpu_direct", "rdma"].contains(&name));
+        self.changes.extend(gpu_direct.then(|| ("gpu_direct".to_owned(), true.into())));
+        self.changes.extend((!rdma).then(|| ("rdma".to_owned(), false.into())));
     }
 }
 

@@ -24,6 +24,7 @@ mod peer_level;
 mod presets;
 mod rdma;
 mod routes;
+mod transport;
 mod write;
 
 pub use cuts::{Cut, Cuts};
@@ -37,6 +38,7 @@ pub use peer_level::PeerLevel;
 pub use presets::{PRESETS, split_nodes};
 pub use rdma::RdmaRules;
 pub use routes::RouteTree;
+pub use transport::Transport;
 
 /// The most GPUs in a topology.
 pub const GPU_LIMIT: usize = 4096;

@@ -65,8 +65,9 @@ pub struct Parameters {
     /// Whether the runtime lets ranks on different GPUs of this kind touch each other's buffers.
     pub direct_access: bool,
     /// Whether the runtime lets NICs read and write the memory of such GPUs, where they are near enough.
-    #[serde(default)]
     pub gpu_direct: bool,
+    /// Whether the NICs have RDMA. Without it, TCP carries all that crosses the network.
+    pub rdma: bool,
     /// A CPU has none.
     pub multiprocessors: Option<u32>,
     /// The most blocks of a call, where a job has another number than the executor's default. No file sets it.
@@ -99,7 +100,9 @@ impl Parameters {
 fn check(name: &str, value: &toml::Value) -> Result<(), String> {
     let number = match value {
         toml::Value::Array(values) => return values.iter().try_for_each(|it| check(name, it)),
-        toml::Value::Boolean(_) if ["direct_access", "gpu_direct"].contains(&name) => return Ok(()),
+        toml::Value::Boolean(_) if ["direct_access", "gpu_direct", "rdma"].contains(&name) => {
+            return Ok(());
+        }
         toml::Value::Integer(number) => *number as f64,
         toml::Value::Float(number) => *number,
         _ => f64::NAN,

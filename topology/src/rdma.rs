@@ -9,19 +9,24 @@ pub struct RdmaRules {
     pub has_separate_rails: bool,
 }
 
+/// A value that is no number is passed over, as NCCL does, and adds to the `warnings`.
+pub(crate) fn number_in(
+    name: &str,
+    var: impl Fn(&str) -> Option<String>,
+    warnings: &mut Vec<String>,
+) -> Option<i64> {
+    let value = var(name).filter(|it| !it.trim().is_empty())?;
+    let digits = value.trim();
+    let number = digits.strip_prefix("0x").map_or(digits.parse(), |it| i64::from_str_radix(it, 16));
+    if number.is_err() {
+        warnings.push(format!("{name}: `{value}` is not a number; it is passed over"));
+    }
+    number.ok()
+}
+
 impl RdmaRules {
-    /// A value that is no number is passed over, as NCCL does, and adds to the `warnings`.
     pub fn from_vars(var: impl Fn(&str) -> Option<String>, warnings: &mut Vec<String>) -> Self {
-        let mut number = |name| {
-            let value = var(name).filter(|it| !it.trim().is_empty())?;
-            let digits = value.trim();
-            let number =
-                digits.strip_prefix("0x").map_or(digits.parse(), |it| i64::from_str_radix(it, 16));
-            if number.is_err() {
-                warnings.push(format!("{name}: `{value}` is not a number; it is passed over"));
-            }
-            number.ok()
-        };
+        let mut number = |name| number_in(name, &var, warnings);
         RdmaRules {
             is_disabled: number("NCCL_IB_DISABLE").is_some_and(|it| it != 0),
             has_separate_rails: number("NCCL_CROSS_NIC") == Some(0),

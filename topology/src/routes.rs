@@ -102,7 +102,7 @@ impl Topology {
     /// The links that a GPU's data loads on its way to the first switch of the network.
     pub fn loaded_uplink(&self, gpu: PartId) -> &[LinkId] {
         // The buffers of the CPU back end are in host memory to begin with.
-        let is_staged = !self.gpu_direct && self.parameters.multiprocessors.is_some();
+        let is_staged = !self.has_gpu_direct() && self.parameters.multiprocessors.is_some();
         self.uplink_of(gpu).map_or(&[], |it| if is_staged { &it.staged } else { &it.direct })
     }
 

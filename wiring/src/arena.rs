@@ -2,7 +2,7 @@
 
 use crate::flows::PairMemory;
 use crate::geometry::FEWEST_TILES_IN_FLIGHT;
-use crate::{Capacity, Processor};
+use crate::{Capacity, Crossing, Processor};
 use msccl_compiler::Protocol;
 use msccl_kernels::records::CallHeader;
 use std::ops::Range;
@@ -12,13 +12,15 @@ const MIB: u64 = 1 << 20;
 const PAGE: u64 = 4096;
 
 const GPU_TILE_BYTES: u64 = 256 << 10;
-/// Across hosts a tile pays for system calls and a credit. A GPU has many slices in flight, and the
-/// CPU only one.
+/// Across hosts a tile pays for system calls and a credit.
 const GPU_NETWORK_TILE_BYTES: u64 = 512 << 10;
-const CPU_NETWORK_TILE_BYTES: u64 = 2 << 20;
+/// Tiles this short stay in a core's cache, which was worth up to half the time of a call.
+const CPU_NETWORK_TILE_BYTES: u64 = 128 << 10;
 /// While the sender fills one tile and the receiver empties another, a third is on the network and the
 /// credit for a fourth is on its way back.
-const GPU_NETWORK_TILES_IN_FLIGHT: u32 = 4;
+const NETWORK_TILES_IN_FLIGHT: u32 = 4;
+/// Over TCP the processor copies each byte into a ring or out of it, which is quicker while the rings stay in its cache.
+const LONGEST_TCP_RING: u32 = 1 << 20;
 
 /// Two halves, for even and odd calls, and then the memory for sends from each rank of the same host.
 /// Hosts that share an NVLink domain count as one here, since they map each other's arenas.
@@ -27,11 +29,8 @@ const GPU_NETWORK_TILES_IN_FLIGHT: u32 = 4;
 #[derive(Clone, Debug)]
 pub struct ArenaLayout {
     pub processor: Processor,
-    /// Some ranks reach each other only through the network.
-    pub networked: bool,
-    has_gpu_direct: bool,
-    /// Some rank's messages for other hosts go over TCP. That changes how calls are cut, and nothing in the arena.
-    pub crosses_tcp: bool,
+    /// `None` unless some ranks reach each other only through the network.
+    pub(crate) crossing: Option<Crossing>,
     pub progress: Range<u64>,
     /// On the CPU it has only the headers of rings.
     ll: Range<u64>,
@@ -45,24 +44,20 @@ pub struct ArenaLayout {
 }
 
 impl ArenaLayout {
-    /// `host_ranks` is the most ranks that any host has.
-    pub fn new(ranks: usize, host_ranks: usize, processor: Processor) -> Self {
-        Self::of(ranks, host_ranks, processor, false)
-    }
-
-    /// As [`ArenaLayout::new`], for ranks that may have GPUDirect.
-    pub fn of(ranks: usize, host_ranks: usize, processor: Processor, has_gpu_direct: bool) -> Self {
-        let (networked, ranks, host_ranks) = (host_ranks < ranks, ranks as u64, host_ranks as u64);
-        let (ll, ll128, plain) = match (processor, networked) {
-            (Processor::Gpu(_), false) => (8 * MIB, 8 * MIB, 32 * MIB),
+    /// `host_ranks` is the most ranks that any host has. `crossing` counts only if those are not all.
+    pub fn new(ranks: usize, host_ranks: usize, processor: Processor, crossing: Crossing) -> Self {
+        let crossing = (host_ranks < ranks).then_some(crossing);
+        let (ranks, host_ranks) = (ranks as u64, host_ranks as u64);
+        let (ll, ll128, plain) = match (processor, crossing) {
+            (Processor::Gpu(_), None) => (8 * MIB, 8 * MIB, 32 * MIB),
             // A slot stays taken through a put, its confirmation, its flag and its credit, so it takes more
             // slots to keep a NIC busy. A tile has a slot or two for every rank, so with many ranks it
             // takes still more to keep the puts long.
-            (Processor::Gpu(_), true) if has_gpu_direct => {
+            (Processor::Gpu(_), Some(Crossing::GpuDirect)) => {
                 (4 * MIB, 4 * MIB, if ranks > 8 { 64 * MIB } else { 32 * MIB })
             }
             // Each rank pins two more arenas in host memory, as its inbox and its outbox.
-            (Processor::Gpu(_), true) => (4 * MIB, 4 * MIB, 16 * MIB),
+            (Processor::Gpu(_), Some(_)) => (4 * MIB, 4 * MIB, 16 * MIB),
             (Processor::Cpu, _) => (MIB, 0, 16 * MIB),
         };
         let mut end = ranks * size_of::<CallHeader>() as u64;
@@ -79,27 +74,33 @@ impl ArenaLayout {
         };
         let host_pair = match processor {
             Processor::Gpu(_) => PairMemory::new(
-                processor,
+                (processor, None),
                 &Protocol::ALL,
                 room(16 * MIB, host_ranks, 64 * KIB..2 * MIB),
             ),
             Processor::Cpu => PairMemory::new(
-                processor,
+                (processor, None),
                 &[Protocol::Simple],
                 room(4 * MIB, host_ranks, 4 * KIB..256 * KIB),
             ),
         };
         let network_pair = PairMemory::new(
-            processor,
+            (processor, crossing),
             &[Protocol::Simple],
-            room(64 * MIB, ranks, 128 * KIB..2 * MIB),
+            room(
+                64 * MIB,
+                ranks,
+                128 * KIB..if crossing == Some(Crossing::Tcp) {
+                    LONGEST_TCP_RING.into()
+                } else {
+                    2 * MIB
+                },
+            ),
         );
         let bytes = 2 * half_bytes + host_ranks * host_pair.bytes;
         ArenaLayout {
             processor,
-            networked,
-            has_gpu_direct: has_gpu_direct && networked,
-            crosses_tcp: false,
+            crossing,
             progress,
             ll,
             ll128,
@@ -111,12 +112,26 @@ impl ArenaLayout {
         }
     }
 
+    pub fn is_networked(&self) -> bool {
+        self.crossing.is_some()
+    }
+
     /// Within a half.
     pub fn slots(&self, protocol: Protocol) -> Range<u64> {
         match protocol {
             Protocol::Ll => self.ll.clone(),
             Protocol::Ll128 => self.ll128.clone(),
             Protocol::Simple => self.plain.clone(),
+        }
+    }
+
+    /// For an uneven call. More than this under way on one ring gains nothing, and on the CPU would leave the cache.
+    pub(crate) fn longest_ring(&self) -> u32 {
+        match (self.processor, self.crossing) {
+            (Processor::Gpu(_), Some(Crossing::Tcp)) => LONGEST_TCP_RING,
+            (Processor::Gpu(_), _) => 4 << 20,
+            (Processor::Cpu, Some(_)) => 2 << 20,
+            (Processor::Cpu, None) => 256 << 10,
         }
     }
 
@@ -132,18 +147,16 @@ impl ArenaLayout {
             processor: self.processor,
             slot_bytes: Protocol::ALL.map(|protocol| length(self.slots(protocol))),
             progress_bytes: length(self.progress.clone()),
-            tile_bytes: match (self.processor, self.networked) {
+            tile_bytes: match (self.processor, self.is_networked()) {
                 (Processor::Gpu(_), false) => Some(GPU_TILE_BYTES),
                 (Processor::Gpu(_), true) => Some(GPU_NETWORK_TILE_BYTES),
                 (Processor::Cpu, false) => None,
                 (Processor::Cpu, true) => Some(CPU_NETWORK_TILE_BYTES),
             },
-            most_in_flight: match (self.processor, self.networked) {
-                (Processor::Gpu(_), true) => GPU_NETWORK_TILES_IN_FLIGHT,
-                _ => FEWEST_TILES_IN_FLIGHT,
-            },
-            has_gpu_direct: self.has_gpu_direct,
-            crosses_tcp: self.crosses_tcp,
+            most_in_flight: self
+                .crossing
+                .map_or(FEWEST_TILES_IN_FLIGHT, |_| NETWORK_TILES_IN_FLIGHT),
+            crossing: self.crossing,
         }
     }
 

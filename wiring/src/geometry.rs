@@ -1,7 +1,7 @@
 //! Cuts a call into chunks, slices and tiles. Every rank must come to the same cut, so this depends
 //! on nothing but the program, the size and what the ranks agreed at start-up.
 
-use crate::{Budget, Grid, OVERLAPPING_THREADS};
+use crate::{Budget, Crossing, Grid, OVERLAPPING_THREADS};
 use msccl_compiler::Protocol;
 use msccl_kernels::THREAD_COUNTS;
 use msccl_kernels::records::*;
@@ -94,10 +94,8 @@ pub struct Capacity {
     pub tile_bytes: Option<u64>,
     /// How many tiles a sender may be ahead of its receiver, if there is room for so many long ones.
     pub most_in_flight: u32,
-    /// Whether tiles cross the network as puts, which cost far less than messages through host memory.
-    pub has_gpu_direct: bool,
-    /// Whether they cross it over TCP, where each costs the proxy a system call.
-    pub crosses_tcp: bool,
+    /// `None` if no data crosses a network.
+    pub crossing: Option<Crossing>,
 }
 
 /// The numbers of a wired program that decide how a call is cut. Each is the most over all ranks.
@@ -224,11 +222,7 @@ impl Footprint {
         let bytes = chunk_bytes.saturating_mul(self.buffer_chunks.into());
         let largest = budget.largest_grid(bytes, self.blocks);
         let busy_slices = self.busy_blocks.div_ceil(self.blocks);
-        // Each slice sends its own messages across the network, and the proxy sends them one after the other. More
-        // slices divide the GPU's work and multiply the proxy's, and the sum of the two is least at this square root.
-        let work_bytes = chunk_bytes.saturating_mul(self.operands.into()) / u64::from(self.blocks);
-        let paying_slices =
-            if capacity.crosses_tcp { (work_bytes / TCP_MESSAGE_BYTES).isqrt() } else { u64::MAX };
+        let paying_slices = self.paying_slices(chunk_bytes, capacity);
         let most_slices =
             u64::from((largest.workers / self.blocks).min(busy_slices)).min(paying_slices).max(1);
         let fits =
@@ -283,6 +277,18 @@ impl Footprint {
         ))
     }
 
+    /// Over TCP each slice sends its own messages for each tile, and the proxy sends them one after the other. More slices
+    /// divide the GPU's work on a tile and multiply the proxy's, and the sum of the two is least at this square root.
+    fn paying_slices(&self, chunk_bytes: u64, capacity: &Capacity) -> u64 {
+        if capacity.crossing != Some(Crossing::Tcp) {
+            return u64::MAX;
+        }
+        let slots = u64::from(self.slots * FEWEST_TILES_IN_FLIGHT).max(1);
+        let tile_bytes = chunk_bytes.min(self.slot_room(capacity) / slots);
+        let work_bytes = tile_bytes * u64::from(self.operands) / u64::from(self.blocks);
+        (work_bytes / TCP_MESSAGE_BYTES).isqrt()
+    }
+
     /// The most slices that the arena has slots and progress words for.
     pub fn most_slices(&self, capacity: &Capacity) -> Result<u32, Unfit> {
         let granule = Granule::new(self.protocol, capacity.processor);
@@ -316,14 +322,15 @@ impl Footprint {
         let slots = u64::from(self.slots).max(1);
         let room = self.slot_room(capacity) / (slots * u64::from(slices) * granule.wire_bytes);
         let preferred = match capacity.tile_bytes {
-            _ if !self.pipelines => LONGEST_TILE,
+            // Across a network even one hop has three parts, which tiles can overlap: sender, network and receiver.
+            _ if !self.pipelines && capacity.crossing.is_none() => LONGEST_TILE,
             Some(bytes) => bytes,
             None => (CPU_TILE_STAGING / slots).max(4096),
         }
         .max(granule.bytes)
             / granule.bytes;
         let is_in_stages = self.steps == 1 && self.blocks > 1 && self.pipelines;
-        let preferred = match capacity.has_gpu_direct && is_in_stages {
+        let preferred = match capacity.crossing == Some(Crossing::GpuDirect) && is_in_stages {
             true => preferred.min((share * (PUT_BYTES_PER_STAGE / granule.bytes)).isqrt()),
             false => preferred,
         };

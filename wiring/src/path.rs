@@ -1,6 +1,7 @@
 //! How each two ranks reach each other.
 
 use msccl_compiler::{Protocol, Rank};
+use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
@@ -20,12 +21,15 @@ pub enum Path {
     Network(Crossing),
 }
 
-/// Where data lies at the two ends of the network. Flags and credits are always in host memory, for the proxies.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+/// How data crosses the network. Flags and credits are always in host memory, for the proxies.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Crossing {
-    /// In host memory, beside the flags.
+    /// Data lies in host memory too, and goes by RDMA.
+    #[default]
     Staged,
-    /// The same, but the proxies can also send from users' buffers and receive into them.
+    /// The same over TCP, where each message costs both proxies a system call.
+    Tcp,
+    /// The CPU back end's proxies can also send from users' buffers and receive into them, over either network.
     ZeroCopy,
     /// The Simple slots of the outbox and the inbox are in the GPUs' own memory, which the NICs read and write.
     GpuDirect,

@@ -162,7 +162,7 @@ pub fn optimize_within(
     placements: &[Placement],
     in_reach: &dyn Fn(Rank, Rank) -> bool,
 ) -> Result<Variant, Vec<Diagnostic>> {
-    let stages = Stages { most: proof.program().header.stages, budget: 0, has_puts: false };
+    let stages = Stages { most: proof.program().header.stages, budget: 0, crosses_network: false };
     optimize_in_stages(proof, form, placements, in_reach, stages)
 }
 

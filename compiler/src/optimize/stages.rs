@@ -9,8 +9,8 @@ use crate::Transfer;
 
 /// A call's blocks can make many slices of few blocks, or few slices of many. Any division whose busiest
 /// block is within this factor of the best one's counts as equally fast. Of those we take the one with the
-/// fewest blocks in a slice, since they wait for each other. With RDMA writes (puts) we take the one with
-/// the fewest slices instead, since each slice makes its own and a NIC needs long ones.
+/// fewest blocks in a slice, since they wait for each other. Across a network we take the one with
+/// the fewest slices instead, since each slice sends its own messages and a network needs long ones.
 const TOLERANCE: f64 = 1.1;
 
 /// How the staged and direct forms spread a rank's steps over blocks.
@@ -20,8 +20,8 @@ pub struct Stages {
     pub most: u8,
     /// The blocks that all slices of a call may have together. With none, each stage is one block.
     pub budget: u32,
-    /// Whether messages cross the network as puts, of which each slice makes its own.
-    pub has_puts: bool,
+    /// Whether any message crosses a network.
+    pub crosses_network: bool,
 }
 
 /// A multiprocessor stores at half the rate at which it loads.
@@ -48,7 +48,7 @@ impl Stages {
         let by_slices = (1..=budget / (fewest + waiting).max(1)).map(|it| budget / it - waiting);
         let times = Vec::from_iter(by_slices.map(|blocks| (blocks, time(blocks))));
         let least = times.iter().map(|it| it.1).fold(f64::INFINITY, f64::min);
-        let chosen = match self.has_puts {
+        let chosen = match self.crosses_network {
             true => times.iter().find(|it| it.1 <= TOLERANCE * least),
             false => times.iter().rfind(|it| it.1 <= TOLERANCE * least),
         };
@@ -144,7 +144,7 @@ mod tests {
     fn the_busiest_stage_gets_the_spare_blocks() {
         let steps = [vec![vec![9], vec![9], vec![2; 14]]];
         let blocks_of = |most, budget| {
-            let dealt = Stages { most, budget, has_puts: false }.deal(&steps, 0).remove(0);
+            let dealt = Stages { most, budget, crosses_network: false }.deal(&steps, 0).remove(0);
             Vec::from_iter(dealt.iter().map(|it| it[0]..=it[it.len() - 1]))
         };
         assert_eq!(blocks_of(64, 16), [0..=0, 1..=1, 2..=3]);
@@ -154,17 +154,19 @@ mod tests {
     }
 
     #[test]
-    fn with_puts_an_equally_good_deal_has_fewer_slices() {
+    fn across_a_network_an_equally_good_deal_has_fewer_slices() {
         let steps = [vec![vec![3; 8], vec![3; 8]]];
-        let blocks =
-            |has_puts| 1 + Stages { most: 64, budget: 16, has_puts }.deal(&steps, 0)[0][1][7];
+        let blocks = |crosses_network| {
+            1 + Stages { most: 64, budget: 16, crosses_network }.deal(&steps, 0)[0][1][7]
+        };
         assert_eq!([false, true].map(blocks), [2, 16]);
     }
 
     #[test]
     fn a_step_is_cut_by_the_load_of_its_transfers() {
         let steps = [vec![vec![18], [vec![17], vec![3; 12]].concat()]];
-        let dealt = Stages { most: 64, budget: 4, has_puts: false }.deal(&steps, 0).remove(0);
+        let dealt =
+            Stages { most: 64, budget: 4, crosses_network: false }.deal(&steps, 0).remove(0);
         assert_eq!(dealt[1], [vec![1], vec![2; 6], vec![3; 6]].concat());
     }
 }

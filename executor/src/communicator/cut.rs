@@ -131,7 +131,7 @@ impl Context<'_> {
             plan.launch.flags |= LAUNCH_ZERO_COPY;
         }
         // Only the interpreter records a trace, and tells a proxy what it runs.
-        plan.short.take_if(|_| trace || self.world.layout.networked);
+        plan.short.take_if(|_| trace || self.world.layout.is_networked());
         check_launch(plan, programs, &site, elements).map_err(|fault| {
             Error::usage(format!("`{name}` cannot run, by a fault in msccl itself: {fault}"))
         })

@@ -273,7 +273,7 @@ unsafe fn launch(comm: &Communicator, item: &Item, stream: Stream) -> Result<()>
         Item::Record(event) => return comm.faults.asking(|| gpu.record(event.handle, stream)),
         Item::Await(event) => return comm.faults.asking(|| gpu.wait_for(event.handle, stream)),
     };
-    if let Some(network) = comm.network.as_ref().filter(|_| comm.world.layout.networked) {
+    if let Some(network) = comm.network.as_ref().filter(|_| comm.world.layout.is_networked()) {
         match work {
             Work::Collective(..) | Work::Flows(..) => network.expect(1, gpu, stream)?,
             Work::Sends(_, _, messages) => network.expect(

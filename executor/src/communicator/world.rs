@@ -120,7 +120,10 @@ impl Context<'_> {
             wiped: control.wiped,
             arena: arenas[*rank],
             inbox: arenas.get(*ranks).copied().unwrap_or(0),
-            notices: self.network.filter(|_| layout.networked).map_or(0, |it| it.mailbox.notices),
+            notices: self
+                .network
+                .filter(|_| layout.is_networked())
+                .map_or(0, |it| it.mailbox.notices),
             half_bytes: layout.half_bytes as u32,
             ll_offset: ll.start as u32,
             ll_bytes: (ll.end - ll.start) as u32,

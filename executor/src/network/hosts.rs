@@ -51,8 +51,7 @@ impl Hosts {
     }
 
     /// The paths if every two ranks of a host had an ideal one.
-    pub fn ideal_paths(&self, domains: &Hosts, cpu: bool) -> Paths {
-        let crossing = if cpu { Crossing::ZeroCopy } else { Crossing::Staged };
+    pub fn ideal_paths(&self, domains: &Hosts, crossing: Crossing) -> Paths {
         Paths::new(self.0.iter().copied(), Path::IDEAL, Path::Network(crossing))
             .with_domains(domains.0.iter().copied())
     }

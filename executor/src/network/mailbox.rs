@@ -34,7 +34,7 @@ pub(crate) struct Mailbox {
 impl Mailbox {
     /// Those of the inbox, and of the outbox. Within one NVLink domain both are empty.
     pub(super) fn box_bytes(layout: &ArenaLayout) -> u64 {
-        if layout.networked { layout.bytes } else { 0 }
+        if layout.is_networked() { layout.bytes } else { 0 }
     }
 
     /// Those of the outbox and the notices.

@@ -98,7 +98,7 @@ impl Port {
     ) -> Result<(Port, Result<()>)> {
         let outbox = settings.device.allocate_as(Mailbox::bytes(layout), MemoryKind::Host)?;
         let notices = Mailbox::box_bytes(layout)..Mailbox::bytes(layout) as u64;
-        let flags = layout.flags().into_iter().filter(|_| layout.networked);
+        let flags = layout.flags().into_iter().filter(|_| layout.is_networked());
         flags.chain([notices]).try_for_each(|it| outbox.zero_fresh(it))?;
         let on_host = inbox.as_ref().map_or(outbox.address(), |it| it.on_host());
         let mut mailbox = Mailbox::new(on_host, outbox.address(), layout);

@@ -8,11 +8,14 @@ use crate::cpu::word;
 use crate::ring::{Flow, header_line, mark, posted_word};
 use msccl_kernels::records::*;
 use msccl_wiring::flows::Routes;
+use std::ops::Range;
 use std::sync::atomic::Ordering::Acquire;
 
 /// A run of pieces leaves once it has this many bytes. The receiver sees none of its flags before all of it has come,
 /// so a longer one would keep the two ends from working at once.
 const RUN_BYTES: u64 = 192 << 10;
+/// The credits for one lap of a ring leave in so many batches.
+const CREDIT_BATCHES: u64 = 4;
 
 /// One end of a ring, in one round.
 pub(super) struct RingCursor {
@@ -74,9 +77,24 @@ impl RingCursor {
 
     /// Of an outgoing ring: whether its header and its first piece are there, or have left.
     pub fn has_started(&self) -> bool {
-        let has_first =
-            |flow: Flow| flow.piece(0).is_none() || self.is_marked(flow.flag(&self.ours, 0), 0);
-        self.flow.is_some() || self.header().is_some_and(|it| has_first(it.1))
+        self.has_written(1)
+    }
+
+    /// The same for all the pieces of its first run. Only a send may wait for those, since a share's later pieces can
+    /// depend on the peer's getting its first.
+    pub fn has_first_run(&self) -> bool {
+        self.has_written(RUN_BYTES)
+    }
+
+    /// Those that need a credit do not count.
+    fn has_written(&self, first_bytes: u64) -> bool {
+        let has_all = |flow: Flow| {
+            let is_among =
+                |&number: &u64| flow.piece(number).is_some_and(|it| it.start < first_bytes);
+            let mut pieces = (0..flow.slots(&self.ours)).take_while(is_among);
+            pieces.all(|it| self.is_marked(flow.flag(&self.ours, it), it))
+        };
+        self.flow.is_some() || self.header().is_some_and(|it| has_all(it.1))
     }
 
     pub fn has_sent_all(&self) -> bool {
@@ -139,13 +157,26 @@ impl RingCursor {
     pub fn forward_credits(&mut self, links: &mut Links) -> bool {
         self.flow = self.flow.or_else(|| Some(self.header()?.1));
         let first = self.next;
-        while let Some(flow) = self.flow.filter(|it| {
-            self.owes_credits() && self.is_marked(it.credit(&self.ours, self.next), self.next)
-        }) {
-            self.store(links, flow.credit(&self.theirs.1, self.next), mark(self.round, self.next));
-            self.next += 1;
+        while let Some(flow) = self.flow
+            && let Some(batch) = self.ready_credits(flow)
+        {
+            self.next = batch.end;
+            batch.for_each(|it| {
+                self.store(links, flow.credit(&self.theirs.1, it), mark(self.round, it))
+            });
         }
         self.next != first
+    }
+
+    /// The pieces of the next credits, if the kernel has given them all. A credit may need a message of its own, so
+    /// they wait for each other. The sender has credit for the whole batch already, and so cannot be waiting for it.
+    fn ready_credits(&self, flow: Flow) -> Option<Range<u64>> {
+        let most = (flow.slots(&self.ours) / CREDIT_BATCHES).max(1);
+        let needed =
+            (self.next..self.next + most).take_while(|&it| flow.needs_credit(&self.ours, it));
+        let batch = self.next..self.next + needed.count() as u64;
+        let is_given = |piece| self.is_marked(flow.credit(&self.ours, piece), piece);
+        (!batch.is_empty() && batch.clone().rev().all(is_given)).then_some(batch)
     }
 }
 
@@ -177,5 +208,44 @@ mod tests {
         assert_eq!(run(8, &[8, 1, 10], PIECE), Some((1, PIECE)), "a flag of the lap before");
         assert_eq!(run(9, &[9, 10], PIECE), Some((2, PIECE + 7)), "the flow's end");
         assert_eq!(run(0, &[0, 1], 2 * PIECE), Some((1, PIECE)), "a gap at the peer");
+    }
+
+    /// A ring of 8 slots, whose header tells of so many `pieces`. The `marked` ones have both their flags and credits.
+    fn with_ring<T>(pieces: u64, marked: &[u64], check: impl Fn(RingCursor, Flow) -> T) -> T {
+        const PIECE: u32 = 16 << 10;
+        let (mut words, header) = ([0; 8], header_line(pieces * u64::from(PIECE), 1));
+        marked.iter().for_each(|&it| words[it as usize % 8] = mark(1, it));
+        let (words, header) = (words.as_ptr() as Address, header.as_ptr() as Address);
+        let end =
+            RingEnd { header, flags: words, credits: words, slot_count: 8, ..RingEnd::default() };
+        let pieces = Pieces { bytes: PIECE, ..Pieces::default() };
+        let whole = FlowPart { end_chunk: 1, pieces, ..FlowPart::default() };
+        let cursor = RingCursor::new(end, (Region::Inbox, end), 1, (whole, 1, 1));
+        let flow = cursor.header().unwrap().1;
+        check(cursor, flow)
+    }
+
+    #[test]
+    fn a_first_run_waits_for_no_piece_that_needs_a_credit() {
+        let is_ready = |pieces, marked| {
+            with_ring(pieces, marked, |it, _| [it.has_started(), it.has_first_run()])
+        };
+        assert_eq!(is_ready(0, &[]), [true, true]);
+        assert_eq!(is_ready(3, &[1, 2]), [false, false]);
+        assert_eq!(is_ready(3, &[0, 1]), [true, false]);
+        assert_eq!(is_ready(3, &[0, 1, 2]), [true, true]);
+        assert_eq!(is_ready(20, &[0, 1, 2, 3, 4, 5, 6, 7]), [true, true]);
+    }
+
+    #[test]
+    fn credits_leave_in_batches_up_to_the_last_that_is_needed() {
+        let batch = |next, given| {
+            with_ring(11, given, |it, flow| RingCursor { next, ..it }.ready_credits(flow))
+        };
+        assert_eq!(batch(0, &[0]), None);
+        assert_eq!(batch(0, &[1, 2]), None);
+        assert_eq!(batch(0, &[0, 1, 2]), Some(0..2));
+        assert_eq!(batch(2, &[2]), Some(2..3));
+        assert_eq!(batch(3, &[3, 4]), None);
     }
 }

@@ -62,7 +62,7 @@ impl Pair {
         let mut sent = false;
         loop {
             let mut ring = self.sends.1.take().unwrap_or_else(|| self.outgoing(self.sends.0 + 1));
-            sent |= ring.has_started() && ring.forward_pieces(links);
+            sent |= ring.has_first_run() && ring.forward_pieces(links);
             if !ring.has_sent_all() {
                 self.sends.1 = Some(ring);
                 break;

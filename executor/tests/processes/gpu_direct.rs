@@ -117,7 +117,7 @@ pub(super) fn check_puts(me: &Rank, comm: Communicator, counts: &[usize]) {
     for (salt, bytes) in (0..).zip(counts.iter().map(|it| 4 * it + 1)) {
         assert_eq!(put_by(&|| rig.exchange_checked(bytes, salt)), bytes);
     }
-    assert!(rig.comm.take_mechanisms().contains(&Mechanism::GpuDirect));
+    assert!(rig.comm.take_mechanisms().contains(&Mechanism::GpuDirectSend));
     let says = format!("sends to and from rank {0} on host{0} go from GPU memory", 1 - me.rank);
     assert!(log(me, "id").contains(&says));
 
@@ -187,7 +187,7 @@ fn posed_gpus_stage_the_sends_of_pairs_past_the_pool() {
 
         let exchange = || assert_eq!(rig.exchange_checked(BYTES, 0).unwrap().first, None);
         assert_eq!(put_during(&rig.comm, exchange), [BYTES, BYTES, 0][me.rank]);
-        assert_eq!(rig.comm.take_mechanisms().contains(&Mechanism::GpuDirect), me.rank < 2);
+        assert_eq!(rig.comm.take_mechanisms().contains(&Mechanism::GpuDirectSend), me.rank < 2);
         let (peer, full) = [(2, 0), (2, 1), (0, 0)][me.rank];
         let says =
             format!("rank {peer} on host{peer} are staged in host memory, since rank {full} ");

@@ -5,7 +5,7 @@ use crate::*;
 use msccl_compiler::{Form, Protocol};
 use msccl_devices::{DeviceInternals, MemoryKind};
 use msccl_executor::internal::Mechanism;
-use msccl_executor::{Algorithm, Dispatcher, Registration};
+use msccl_executor::{Algorithm, Dispatcher, Registration, RowLayout};
 use msccl_harness::{ExpertTrial, Rig, Trial};
 use msccl_wiring::Path;
 
@@ -35,7 +35,7 @@ pub(super) fn join_with(me: &Rank, name: &str, mut options: Options) -> Communic
     let backend = Backend::detect();
     assert_ne!(backend, Backend::Cpu, "there is no GPU");
     let device = Device::open(backend, me.rank % backend.device_count().unwrap()).unwrap();
-    options.usual_blocks = Some(3);
+    (options.usual_blocks, options.cuts_as_for_rdma) = (Some(3), true);
     Communicator::join(&me.id(name), me.rank, me.ranks, &device, &options).unwrap()
 }
 
@@ -164,6 +164,26 @@ fn stand_in_threads_of_one_gpu_dispatch_though_no_workspace_can_be_mapped() {
             let threads = [0, 1].map(|thread| scope.spawn(move || run(2 * me.rank + thread)));
             threads.into_iter().for_each(|it| _ = it.join().unwrap().unwrap());
         });
+    });
+}
+
+on_gpus!(a_second_host_leaves_a_dispatcher_the_windows_of_the_first);
+fn a_second_host_leaves_a_dispatcher_the_windows_of_the_first() {
+    on_ranks(4, |me| {
+        let host = (me.rank / 2).to_string();
+        let log = [("NCCL_DEBUG", "INFO"), ("NCCL_DEBUG_FILE", "log")];
+        let comm = join(&me, &[log[0], log[1], ("NCCL_HOSTID", &host)]);
+        let has_window = comm.path_to(me.rank ^ 1).is_direct();
+        let (layout, node_ranks) = (RowLayout::ByExpert { alignment: 1 }, 2);
+        let trial = ExpertTrial { layout, node_ranks, ..ExpertTrial::new(vec![6; 4], 8192, 4, 4) };
+        let rig = Rig::new(comm, trial.bytes(), false).unwrap();
+        let dispatcher = Dispatcher::new(&rig.comm, &trial.config()).unwrap();
+        // A buffer is offered once the peer has had a call in which to map it.
+        for salt in 0..4 {
+            assert_eq!(trial.run_checked(&rig, &dispatcher, salt).unwrap().first, None);
+            me.meet(&format!("call{salt}"));
+        }
+        assert_eq!(rig.comm.take_mechanisms().contains(&Mechanism::WindowShare), has_window);
     });
 }
 

@@ -6,7 +6,7 @@ use msccl_compiler::{Collective, CollectiveKind, Placement, Rank, Shape};
 use msccl_executor::internal::Mechanism;
 use msccl_executor::{DataType, ErrorKind, Operation, UniqueId};
 use msccl_harness::{Counts, ShareTrial};
-use msccl_wiring::Connection;
+use msccl_wiring::{Connection, Crossing, Path};
 use std::cell::Cell;
 use std::collections::BTreeSet;
 
@@ -115,6 +115,24 @@ fn a_sender_runs_four_tiles_ahead_across_the_network(target: Target) {
         let rigs = rigs(join(target, "ab", &options).unwrap(), trial.bytes(), false).unwrap();
         assert_right(&rigs, &[trial.clone(), trial.clone(), trial]);
         assert!(rigs[0].comm.take_mechanisms().contains(&Mechanism::SeveralTiles));
+    }
+}
+
+on_targets!(grown_pieces_go_round_the_short_rings_of_tcp: hosts);
+fn grown_pieces_go_round_the_short_rings_of_tcp(target: Target) {
+    const LONGEST: usize = 2_500_001;
+    let options = changed(target.options(None), |it| it.cuts_as_for_rdma = false);
+    let rigs = rigs(join(target, "ab", &options).unwrap(), 16 * LONGEST, false).unwrap();
+    let priced = msccl_cost::paths_on(rigs[0].comm.selector().topology(), 2);
+    let is_tcp = |path| path == Path::Network(Crossing::Tcp);
+    assert_eq!([is_tcp(rigs[0].comm.path_to(1)), priced.any(is_tcp)], [target != Target::Cpu; 2]);
+    for (salt, bytes) in (0..).zip([30_001, 300_001, LONGEST]) {
+        let shares = ShareTrial::new(Counts::of(2, |_, _| bytes / 4));
+        let both =
+            |rig: &Rig| Ok([rig.exchange_checked(bytes, salt)?, shares.run_checked(rig, salt)?]);
+        for findings in on_each(&rigs, both).unwrap().into_iter().flatten() {
+            assert!(findings.first.is_none() && findings.checked > 0, "{bytes}: {findings:?}");
+        }
     }
 }
 

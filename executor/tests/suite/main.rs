@@ -159,6 +159,7 @@ impl Target {
         options.specialise = msccl_executor::internal::Specialise::BeforeUse;
         // Few blocks keep the fibres few.
         options.usual_blocks = self.is_emulated().then_some(3);
+        options.cuts_as_for_rdma = self.is_emulated();
         options
     }
 

@@ -22,8 +22,6 @@ records! {
         MAX_RING_WORDS: u32 = 1024;
         /// A done word counts the accessors in these bits, and above them the earlier rounds of their launch.
         ACCESSOR_BITS: u32 = 11;
-        /// Pieces grow for as long as a flow still has this many.
-        GROWN_PIECES: u32 = 64;
 
         /// A share's header has its rows in these bits, and above them the base-2 logarithm of the most
         /// slots that it uses.
@@ -48,8 +46,9 @@ records! {
         MAX_MESSAGES: u32 = 66;
         /// The most *teams* that share a message. All teams of a launch are whole blocks, or all are single warps.
         MAX_QUEUE_TEAMS: u32 = 128;
-        /// Where in the sender's memory for a pair the receiver counts the receives that it has started.
+        /// Where in a rank's memory for a pair its peer counts the receives that it has started, and the sends.
         STARTED_RECEIVES: u32 = 8 * MAX_QUEUE_TEAMS + RING_HEADER_BYTES;
+        STARTED_SENDS: u32 = STARTED_RECEIVES + 8;
         /// Flags of a launch of sends, beside those of any launch.
         SENDS_BY_WARPS: u32 = 1 << 8;
         SENDS_GATE: u32 = 1 << 9;
@@ -97,9 +96,10 @@ records! {
     Pieces {
         bytes: u32,
         /// How many frames of a piece a warp moves at once.
-        packet_frames: u16,
-        /// How often a long flow may double its pieces.
-        most_growth: u16,
+        packet_frames: u8,
+        /// How often a long flow may double its pieces, and how many pieces it must then still have.
+        most_growth: u8,
+        fewest_grown: u16,
     }
 
     /// Which flow a leg is of.
@@ -211,6 +211,19 @@ records! {
         messages: u32,
         /// As those of a [`Launch`].
         flags: u32,
+    }
+}
+
+impl Pieces {
+    /// How often a flow of `bytes` doubles them, as `Flow::growth_of` in `kernels/device/ring.h` finds.
+    pub fn growth(self, bytes: u64) -> u32 {
+        let least_to_grow = 2 * u64::from(self.fewest_grown) * u64::from(self.bytes);
+        (0..self.most_growth).take_while(|it| bytes >> it >= least_to_grow).count() as u32
+    }
+
+    /// How many a flow of `bytes` has.
+    pub fn count(self, bytes: u64) -> u64 {
+        bytes.div_ceil(u64::from(self.bytes) << self.growth(bytes))
     }
 }
 

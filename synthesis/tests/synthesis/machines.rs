@@ -1,11 +1,12 @@
 //! Machines with known optima, which the tests and the benchmark share.
 
+use msccl_cost::Transport;
 use msccl_topology::{Host, Topology};
 
 /// The optima are known for the links as their makers state them, and for GPUs whose threads are no limit.
 fn as_stated(mut topology: Topology) -> Topology {
     topology.parameters.job_blocks = Some(128);
-    topology.at_line_rates().with_gpu_direct()
+    topology.at_line_rates().over(Transport::GpuDirect)
 }
 
 pub fn described(text: &str) -> Topology {

@@ -73,6 +73,7 @@ impl Detector {
             )
         }));
         inventory.nics = nics::find(&sysfs, &self.variables, notes);
+        inventory.lacks_rdma = self.rdma_ports().is_empty();
         // A GPU that only the driver of another rank shows still gets its place in the tree.
         let gpus =
             inventory.gpus.iter().map(|gpu| &gpu.bus_id).chain(on_bus.iter().map(|it| &it.0));

@@ -2,7 +2,7 @@
 
 use super::{Gpu, Inventory, LinkEnd, Nic, Parent, PciDevice, rates};
 use crate::host::NETWORK;
-use crate::{GPU_LIMIT, Hardware, Host, Kind, Link, abridge};
+use crate::{GPU_LIMIT, Hardware, Host, Kind, Link, Transport, abridge};
 use std::collections::{BTreeMap, BTreeSet};
 
 const CPU_LIMIT: usize = 256;
@@ -35,11 +35,14 @@ impl Inventory {
         let note = |(remark, names)| format!("{remark}: {}", abridge(names, ", "));
         host.notes.extend(remarks.into_iter().map(note));
         if preset.is_none() {
-            host.device.set_gpu_direct(false);
+            host.device.set_best_transport(Transport::Rdma);
             let arch = arch.unwrap_or("GPUs of an unknown kind");
             host.notes.push(format!("assumed an H100's memory and costs for {arch}"));
         } else if self.gpus.iter().any(|gpu| gpu.arch.as_deref() != arch) {
             host.notes.push("the GPUs differ: assumed the memory and costs of gpu0 for all".into());
+        }
+        if self.lacks_rdma {
+            host.device.set_best_transport(Transport::Tcp);
         }
         let unrated =
             self.gpus.iter().filter(|gpu| gpu.links.iter().any(|it| it.gb_per_s.is_none()));
@@ -112,10 +115,7 @@ impl<'a> Builder<'a> {
         let mut adapters = BTreeMap::<_, Vec<_>>::new();
         for (part, Nic { name, adapter, gbit_per_s }) in ports.into_iter().zip(nics) {
             if gbit_per_s.is_none() {
-                self.remark(
-                    "assumed 10 Gb/s, as NCCL does, for NICs that state no rate",
-                    name.clone(),
-                );
+                self.remark("assumed 100 Gb/s for NICs that state no rate", name.clone());
             }
             let link = rates::to_network(gbit_per_s.unwrap_or(rates::DEFAULT_GBIT_PER_S));
             self.host.connect(part, NETWORK, link);

@@ -24,6 +24,8 @@ pub struct Inventory {
     /// In the order of their ranks.
     pub gpus: Vec<Gpu>,
     pub nics: Vec<Nic>,
+    /// Whether it is known that none of those is an RDMA port.
+    pub lacks_rdma: bool,
     /// What was assumed or ignored so far, each as a sentence for the user.
     pub notes: Vec<String>,
 }

@@ -8,8 +8,9 @@ pub const GPU_TO_CPU_LATENCY_US: f64 = 0.5;
 pub const BETWEEN_CPUS: Link = Link { gb_per_s: 20.0, latency_us: 0.5, message_us: 0.0 };
 /// From an adapter to one of its ports.
 pub const WITHIN_ADAPTER: Link = Link { gb_per_s: f64::INFINITY, latency_us: 0.0, message_us: 0.0 };
-/// What NCCL takes for a port that states no rate.
-pub const DEFAULT_GBIT_PER_S: f64 = 10.0;
+/// For a port that states no rate, as those of clouds' virtual machines do. NCCL takes 10, but then no other limit
+/// would count, and a schedule that sends a whole host's data through one rank would seem as good as any.
+pub const DEFAULT_GBIT_PER_S: f64 = 100.0;
 
 /// NCCL too takes a link that states nothing for sixteen lanes of the third generation.
 pub fn pcie(device: &PciDevice) -> Link {
@@ -30,7 +31,7 @@ pub fn to_network(gbit_per_s: f64) -> Link {
 /// The fastest standard rate of a port that an adapter's PCIe link can feed.
 pub fn fastest_port_gbit_per_s(adapter: &PciDevice) -> f64 {
     let fits = |rate: &f64| *rate <= 8.0 * pcie(adapter).gb_per_s;
-    [800.0, 400.0, 200.0, 100.0, 50.0, 25.0].into_iter().find(fits).unwrap_or(DEFAULT_GBIT_PER_S)
+    [800.0, 400.0, 200.0, 100.0, 50.0, 25.0].into_iter().find(fits).unwrap_or(10.0)
 }
 
 /// The maker's figure for each direction of one NVLink or xGMI link.

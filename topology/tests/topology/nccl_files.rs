@@ -75,7 +75,7 @@ fn a_port_counts_once_and_only_if_nccl_would_use_it() {
     assert_eq!(nics(&topology), ["a", "b", "c"]);
     assert_eq!(
         [rate(&topology, "a -> network"), rate(&topology, "b -> network")],
-        [Some(3.125), Some(1.25)]
+        [Some(3.125), Some(12.5)]
     );
     assert_mentions(
         &notes,

@@ -2,12 +2,12 @@
 //!
 //! It starts with the done words of the rank's own sends. Then come two halves, for even and odd messages.
 //! Each has the header, the flags and the slots of the peer's sends, and the credits of the rank's own. The first
-//! also has the word at [`STARTED_RECEIVES`].
+//! also has the words at [`STARTED_RECEIVES`] and [`STARTED_SENDS`].
 
 use super::check::check_ring;
 use super::{LONGEST_STAGED, RingShape, ring_protocol, rings};
 use crate::check::{Verdict, require};
-use crate::{Fault, Processor};
+use crate::{Crossing, Fault, Processor};
 use msccl_compiler::Protocol;
 use msccl_kernels::records::*;
 
@@ -25,7 +25,11 @@ pub struct PairMemory {
 
 impl PairMemory {
     /// `room` is for the slots of one message, in any of the `protocols`.
-    pub(crate) fn new(processor: Processor, protocols: &[Protocol], room: u32) -> PairMemory {
+    pub(crate) fn new(
+        (processor, crossing): (Processor, Option<Crossing>),
+        protocols: &[Protocol],
+        room: u32,
+    ) -> PairMemory {
         // No piece is smaller than this, so no ring has more slots.
         const LEAST_PIECE_BYTES: u32 = 512;
         let words = (room / LEAST_PIECE_BYTES).min(MAX_RING_WORDS);
@@ -45,7 +49,7 @@ impl PairMemory {
                 (ll_slots + ll_room, room)
             };
             let (pieces, shapes) =
-                rings::cut(processor, &[(protocol, room)], words).unwrap_or_default();
+                rings::cut((processor, crossing), &[(protocol, room)], words).unwrap_or_default();
             let RingShape { slot_bytes, slot_count } = shapes[protocol as usize];
             let [header, slots, flags, credits] =
                 [DONE_BYTES, slots, flags, flags + 8 * words].map(u64::from);
@@ -92,7 +96,7 @@ impl PairMemory {
         // A receiver that expects another size must find the header all the same.
         let is_apart = it.header == u64::from(8 * MAX_QUEUE_TEAMS)
             && it.header + u64::from(RING_HEADER_BYTES) <= STARTED_RECEIVES.into()
-            && u64::from(STARTED_RECEIVES + 8) <= it.flags
+            && u64::from(STARTED_SENDS + 8) <= it.flags
             && it.flags + words <= it.credits
             && (it.credits + words).max(ll_end) <= it.slots
             && it.slots + slots <= it.header + u64::from(half_bytes)

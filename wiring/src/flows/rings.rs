@@ -1,6 +1,6 @@
 //! How a ring's room is cut into slots, and a flow into pieces that fit them.
 
-use crate::Processor;
+use crate::{Crossing, Processor};
 use msccl_compiler::Protocol;
 use msccl_kernels::records::*;
 
@@ -11,6 +11,10 @@ const CPU_SLOTS: u32 = 4;
 /// A GPU's Simple pieces start at two packets, and end at 32 times that.
 const SIMPLE_FRAMES: u32 = 2 * PACKET_FRAMES;
 const MOST_GROWTH: u32 = 5;
+/// Pieces grow for as long as a flow still has the first number of them, and its rings the second number of slots.
+const FEWEST_GROWN: (u16, u32) = (64, MAX_FIRST_PIECES);
+/// A few warps keep up with TCP, and each further one polls and fences across PCIe.
+const FEWEST_GROWN_OVER_TCP: (u16, u32) = (4, 8);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct RingShape {
@@ -50,7 +54,7 @@ pub(super) fn ll_room(processor: Processor, bytes: u64) -> u32 {
 /// first is the slowest of them, and decides. Gives the pieces, and each ring's shape by its protocol.
 /// `None` if some ring has no room for a frame.
 pub(super) fn cut(
-    processor: Processor,
+    (processor, crossing): (Processor, Option<Crossing>),
     rings: &[(Protocol, u32)],
     words: u32,
 ) -> Option<(Pieces, [RingShape; 3])> {
@@ -73,12 +77,15 @@ pub(super) fn cut(
             RingShape { slot_bytes: frames * frame(processor, protocol).1, slot_count };
         fewest_slots = fewest_slots.min(slot_count);
     }
+    let (fewest_grown, grown_slots) =
+        if crossing == Some(Crossing::Tcp) { FEWEST_GROWN_OVER_TCP } else { FEWEST_GROWN };
     let growth =
-        (fewest_slots / MAX_FIRST_PIECES).checked_ilog2().filter(|_| slowest == Protocol::Simple);
+        (fewest_slots / grown_slots).checked_ilog2().filter(|_| slowest == Protocol::Simple);
     let pieces = Pieces {
         bytes: frames * frame(processor, slowest).0,
-        packet_frames: packet_frames as u16,
-        most_growth: growth.unwrap_or(0).min(MOST_GROWTH) as u16,
+        packet_frames: packet_frames as u8,
+        most_growth: growth.unwrap_or(0).min(MOST_GROWTH) as u8,
+        fewest_grown,
     };
     Some((pieces, shapes))
 }

@@ -102,8 +102,7 @@ fn moved_by(messages: &[Message]) -> u64 {
 fn deal_teams(messages: &mut [Message], budget: &Budget, rings: &[SendRing]) -> SendGrid {
     // A warp for each piece, and one for the header.
     let useful_warps = |queue: &[Message]| {
-        let pieces =
-            |it: &Message| moved(it).div_ceil(rings[usize::from(it.ring)].pieces.bytes.into());
+        let pieces = |it: &Message| rings[usize::from(it.ring)].pieces.count(moved(it));
         1 + queue.iter().map(pieces).max().unwrap_or(0)
     };
     let (all_bytes, queues) = (moved_by(messages), messages.chunk_by(same_queue).count() as u32);

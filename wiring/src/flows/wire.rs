@@ -3,7 +3,7 @@
 
 use super::rings::{self, RingShape};
 use super::{Carrier, CarrierRules, Flow, Lengths, Routes, Windows};
-use crate::{ArenaLayout, Paths, Processor};
+use crate::{ArenaLayout, Paths};
 use msccl_compiler::{Protocol, Rank};
 use msccl_kernels::records::*;
 use rustc_hash::FxHashMap;
@@ -122,7 +122,7 @@ pub fn wire_flows(
         let beside =
             if routes.is_one_hop() { &used[position..=position] } else { &used[position..] };
         let rings: Vec<_> = beside.iter().map(|&it| (it, ring_bytes[it as usize])).collect();
-        let cut = rings::cut(layout.processor, &rings, ring_words);
+        let cut = rings::cut((layout.processor, layout.crossing), &rings, ring_words);
         let ll_bytes = cut.map_or(0, |(pieces, shapes)| {
             u64::from(pieces.bytes * shapes[Protocol::Ll as usize].slot_count)
         });
@@ -211,15 +211,4 @@ fn number_rings(links: &mut [Vec<Link>], paths: &Paths) -> Taken {
         slots: std::array::from_fn(|at| most.slots[at].max(it.slots[at])),
         outgoing: most.outgoing.max(it.outgoing),
     })
-}
-
-impl ArenaLayout {
-    /// More than this under way on one ring gains nothing, and on the CPU would leave the cache.
-    pub(super) fn longest_ring(&self) -> u32 {
-        match (self.processor, self.networked) {
-            (Processor::Gpu(_), _) => 4 << 20,
-            (Processor::Cpu, true) => 2 << 20,
-            (Processor::Cpu, false) => 256 << 10,
-        }
-    }
 }

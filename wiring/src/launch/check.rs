@@ -87,7 +87,7 @@ fn check_peers(
     site: &Site<'_>,
 ) -> Verdict {
     let (listed, address) = programs.peers;
-    let votes = program.form == Form::Direct && !site.layout.networked;
+    let votes = program.form == Form::Direct && !site.layout.is_networked();
     let is_whole = (launch.peers, launch.peer_count as usize) == (address, listed.len())
         && program.peers.iter().all(|it| listed.binary_search(it).is_ok())
         && (!votes || launch.peer_count == launch.ranks);

@@ -3,7 +3,7 @@
 use super::*;
 use msccl_kernels::records::Launch;
 use msccl_wiring::launch::{Elements, LaunchPrograms, Loaded, Site, plan_launch};
-use msccl_wiring::{ArenaLayout, Budget, Processor, Tile};
+use msccl_wiring::{ArenaLayout, Budget, Crossing, Processor, Tile};
 
 fn executable(name: &str, form: Form, instances: Option<u16>, protocol: Protocol) -> Executable {
     check(wire(&variant(name, form, instances), protocol, &two_hosts())).unwrap().encode(Rank(0))
@@ -31,12 +31,12 @@ fn more_tiles_are_in_flight_across_the_network_while_they_stay_long() {
     let gpu = Processor::Gpu(Budget::of_gpu(132, 32, 8));
     let footprint = executable("allreduce_ring", Form::Staged, None, Protocol::Simple).footprint;
     let in_flight = |(host_ranks, processor, slots)| {
-        let capacity = ArenaLayout::new(RANKS, host_ranks, processor).capacity();
+        let capacity = ArenaLayout::new(RANKS, host_ranks, processor, Crossing::Staged).capacity();
         let grid = msccl_wiring::Grid { workers: 4, threads: 1024, is_gated: true };
         msccl_wiring::Footprint { slots, ..footprint }.tiles(1 << 30, grid, &capacity).in_flight
     };
     let cases = [(2, gpu, 4), (2, gpu, 64), (RANKS, gpu, 4), (2, Processor::Cpu, 4)];
-    assert_eq!(cases.map(in_flight), [4, 2, 2, 2]);
+    assert_eq!(cases.map(in_flight), [4, 2, 2, 4]);
 }
 
 #[test]
@@ -47,7 +47,12 @@ fn tiles_cover_each_chunk_once_and_their_slots_stay_in_their_half() {
         Protocol::ALL.map(|it| (Some(gpu), it)).into_iter().chain([(None, Protocol::Simple)]);
     for (budget, protocol) in ways {
         let executable = executable("allreduce_hierarchical", Form::Staged, None, protocol);
-        let layout = ArenaLayout::new(RANKS, 2, budget.map_or(Processor::Cpu, Processor::Gpu));
+        let layout = ArenaLayout::new(
+            RANKS,
+            2,
+            budget.map_or(Processor::Cpu, Processor::Gpu),
+            Crossing::Staged,
+        );
         let site = Site { layout: &layout, arenas: &[0; RANKS + 1], may_withhold: false };
         let programs = LaunchPrograms {
             first: Loaded { executable: &executable, pages: 0 },
@@ -102,13 +107,15 @@ fn a_call_over_tcp_has_only_the_slices_that_repay_their_messages() {
     let gpu = Processor::Gpu(Budget::of_gpu(132, 32, 8));
     for protocol in [Protocol::Ll, Protocol::Simple] {
         let footprint = executable("allreduce_rails", Form::Staged, None, protocol).footprint;
-        let slices = |(crosses_tcp, chunk_bytes)| {
-            let mut layout = ArenaLayout::new(RANKS, 2, gpu);
-            layout.crosses_tcp = crosses_tcp;
+        let slices = |(crossing, chunk_bytes)| {
+            let layout = ArenaLayout::new(RANKS, 2, gpu, crossing);
             footprint.grid(chunk_bytes, &layout.capacity()).unwrap().workers / footprint.blocks
         };
         let [small, over_rdma, large] =
-            [(true, 64 << 10), (false, 64 << 10), (true, 64 << 20)].map(slices);
-        assert!(small == 1 && over_rdma > 4 && large >= over_rdma, "{protocol}");
+            [(Crossing::Tcp, 64 << 10), (Crossing::Staged, 64 << 10), (Crossing::Tcp, 64 << 20)]
+                .map(slices);
+        assert!(small == 1 && large < over_rdma, "{protocol}: {large}, {over_rdma}");
+        // LL's room is too small for tiles that would repay a second slice.
+        assert_eq!(large > 1, protocol == Protocol::Simple);
     }
 }

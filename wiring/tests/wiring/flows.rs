@@ -22,7 +22,12 @@ fn gpu(warp_lanes: u32, line_lanes: u32) -> Processor {
 }
 
 fn wired(name: &str, paths: &Paths, processor: Processor, lengths: Lengths) -> Flows {
-    let layout = ArenaLayout::new(FLOW_RANKS, paths.on_host_of(Rank(0)).count(), processor);
+    let layout = ArenaLayout::new(
+        FLOW_RANKS,
+        paths.on_host_of(Rank(0)).count(),
+        processor,
+        Crossing::Staged,
+    );
     let rules = if processor == Processor::Cpu { CarrierRules::SIMPLE } else { CarrierRules::ALL };
     wire_flows(&routes::routes(name, FLOW_RANKS).into(), paths, &layout, rules, lengths).unwrap()
 }
@@ -237,7 +242,7 @@ fn a_ring_does_not_suit_its_pieces() {
         });
     };
     each_cut(Rule::Tiles, |pieces, _| pieces.bytes *= 2);
-    each_cut(Rule::Tiles, |pieces, _| pieces.packet_frames = PACKET_FRAMES as u16 + 1);
+    each_cut(Rule::Tiles, |pieces, _| pieces.packet_frames = PACKET_FRAMES as u8 + 1);
     each_cut(Rule::Slots, |_, shape| shape.slot_count *= 2);
     each_cut(Rule::Slots, |pieces, _| pieces.most_growth = 11);
 }
@@ -262,8 +267,9 @@ fn the_memory_for_sends_passes_and_its_mutants_do_not() {
         .into_iter()
         .flat_map(|it| [(1, 1), (8, 8), (256, 8), (1024, 1024)].map(|ranks| (it, ranks)))
     {
-        let layout = ArenaLayout::new(ranks, host_ranks, processor);
-        for memory in [layout.host_pair, layout.network_pair] {
+        let [layout, over_tcp] = [Crossing::Staged, Crossing::Tcp]
+            .map(|it| ArenaLayout::new(ranks, host_ranks, processor, it));
+        for memory in [layout.host_pair, layout.network_pair, over_tcp.network_pair] {
             assert_eq!(memory.check(processor), Ok(()));
             for (index, change) in (0..3)
                 .filter(|&it| memory.rings[it].half_bytes != 0)

@@ -4,7 +4,7 @@ use super::*;
 use msccl_kernels::Routine;
 use msccl_kernels::records::*;
 use msccl_wiring::launch::*;
-use msccl_wiring::{ArenaLayout, Budget, Linked, Processor};
+use msccl_wiring::{ArenaLayout, Budget, Crossing, Linked, Processor};
 
 const ARENAS: [u64; RANKS + 1] = [1 << 40, 2 << 40, 3 << 40, 4 << 40, 5 << 40];
 
@@ -38,7 +38,12 @@ impl Case {
         count: u64,
         change: impl FnOnce(&mut LaunchPlan),
     ) -> Result<CheckedLaunch, Rule> {
-        let layout = ArenaLayout::new(RANKS, RANKS, budget.map_or(Processor::Cpu, Processor::Gpu));
+        let layout = ArenaLayout::new(
+            RANKS,
+            RANKS,
+            budget.map_or(Processor::Cpu, Processor::Gpu),
+            Crossing::Staged,
+        );
         let site = Site { layout: &layout, arenas: &ARENAS, may_withhold: true };
         let programs = LaunchPrograms {
             first: Loaded { executable: &self.first, pages: 4096 },

@@ -117,7 +117,8 @@ fn a_peer_out_of_reach_cannot_be_touched() {
 #[test]
 fn gpu_direct_has_the_same_routes_and_moves_only_their_slots() {
     let variant = variant("allreduce_allpairs", Form::Staged, None);
-    let layout = msccl_wiring::ArenaLayout::new(RANKS, 2, msccl_wiring::Processor::Cpu);
+    let layout =
+        msccl_wiring::ArenaLayout::new(RANKS, 2, msccl_wiring::Processor::Cpu, Crossing::Staged);
     let arenas: Vec<_> = (0..RANKS as u64 + 3).map(|it| it << 40).collect();
     let [staged, direct] = [Crossing::Staged, Crossing::GpuDirect].map(|it| {
         let wired = wire(&variant, Protocol::Simple, &two_hosts().with_crossing(it));

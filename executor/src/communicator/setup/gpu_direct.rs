@@ -13,6 +13,7 @@ use crate::{Backend, Device, Options, Result};
 use msccl_devices::DeviceInternals;
 use msccl_transport::bootstrap::{Bootstrap, share};
 use msccl_transport::ucx::{Devices, MemoryType};
+use msccl_wiring::Crossing;
 use serde::{Deserialize, Serialize};
 use std::sync::Arc;
 
@@ -38,12 +39,19 @@ pub(super) struct PortOffer {
 }
 
 /// What all ranks know of the network before they make their arenas.
-#[derive(Default)]
+#[derive(Clone, Copy, Default)]
 pub(super) struct Survey {
     /// The type of the memory that they are to register, if none knows of an obstacle.
     pub puts: Option<MemoryType>,
-    /// Whether the GPU of any rank has no RDMA port.
-    pub crosses_tcp: bool,
+    /// How data crosses without puts.
+    pub staging: Crossing,
+}
+
+impl Survey {
+    /// The crossing that the arenas are laid out for. They serve the other too, if the trial of puts fails.
+    pub fn planned(&self) -> Crossing {
+        if self.puts.is_some() { Crossing::GpuDirect } else { self.staging }
+    }
 }
 
 /// Called by all ranks if any data crosses the network.
@@ -53,9 +61,14 @@ pub(super) fn survey(
     (cards, hosts): (&[Card], &Hosts),
     options: &Options,
 ) -> Result<Survey> {
+    let staging = |has_rdma: bool| match device.driver().gpu() {
+        None => Crossing::ZeroCopy,
+        Some(_) if has_rdma || options.cuts_as_for_rdma => Crossing::Staged,
+        Some(_) => Crossing::Tcp,
+    };
     if device.backend() == Backend::Cpu {
         let puts = options.puts_to_host_memory.then_some(MemoryType::Host);
-        return Ok(Survey { puts, ..Survey::default() });
+        return Ok(Survey { puts, staging: staging(false) });
     }
     let devices = this_host.network_devices(device, &options.machine, &options.log);
     let distance = || this_host.distance_to(device.driver().info(), &devices, &options.machine);
@@ -69,7 +82,7 @@ pub(super) fn survey(
         share(bootstrap, Ok((own, devices.rdma_ports.is_empty())))?.into_iter().unzip();
     let is_staged = tell_of_first(&obstacles, bootstrap.rank(), (cards, hosts), options);
     let puts = (!is_staged).then_some(MemoryType::Cuda);
-    Ok(Survey { puts, crosses_tcp: lacks_ports.contains(&true) })
+    Ok(Survey { puts, staging: staging(!lacks_ports.contains(&true)) })
 }
 
 pub(super) fn open_port(
@@ -77,13 +90,13 @@ pub(super) fn open_port(
     bootstrap: &Bootstrap,
     inbox: Option<Arc<Inbox>>,
 ) -> Result<(Port, PortOffer)> {
-    let Job { device, rank, layout, this_host, options, puts, .. } = *job;
+    let Job { device, rank, layout, this_host, options, network, .. } = *job;
     let devices = this_host.network_devices(device, &options.machine, &options.log);
     let devices = Devices { own_address: bootstrap.own_address(), ..devices };
     let (device, signer, options) = (device.clone(), bootstrap.signer(), options.clone());
     let network_peers = job.cards.len() - job.domains.ranks_with(rank).count();
     let settings = PortSettings { device, devices, rank, network_peers, signer, options };
-    let (port, registered) = Port::open(settings, (layout, inbox), puts)?;
+    let (port, registered) = Port::open(settings, (layout, inbox), network.puts)?;
     let address = port.address()?;
     Ok((port, PortOffer { address, obstacle: Obstacle::of(registered) }))
 }
@@ -107,7 +120,7 @@ pub(super) fn agree(
         offers.into_iter().map(|it| (it.address, it.obstacle)).unzip();
     if obstacles.iter().all(Option::is_none) {
         introduce(port, &addresses);
-        if job.puts.is_none() {
+        if job.network.puts.is_none() {
             return Ok(());
         }
         obstacles = share(bootstrap, Ok(Obstacle::of(port.try_puts(cards[0].nonce))))?;

@@ -59,7 +59,7 @@ impl Memory {
         topology: Option<&Topology>,
     ) -> Result<Memory> {
         let ((mut arenas, directory), offers) = share_part(bootstrap, offer_arena(job, topology))?;
-        let mut paths = job.hosts.ideal_paths(job.domains, job.device.driver().gpu().is_none());
+        let mut paths = job.hosts.ideal_paths(job.domains, job.network.staging);
         paths::narrow(&mut paths, offers.iter().map(|it| &it.report));
 
         let imported = import_arenas(job, &paths, &offers, &mut arenas);
@@ -223,7 +223,8 @@ fn offer_inbox(
     let uses_it = |&peer: &usize| paths.between(Rank::new(rank), Rank::new(peer)).uses_inbox();
     let senders: Vec<_> = hosts.ranks_with(rank).filter(uses_it).collect();
     let make = || Inbox::new(device, layout, senders.iter().any(|&it| !job.is_local(it)));
-    let inbox = (!senders.is_empty() || layout.networked).then(make).transpose()?.map(Arc::new);
+    let inbox =
+        (!senders.is_empty() || layout.is_networked()).then(make).transpose()?.map(Arc::new);
     inbox.iter().for_each(|it| job.team.keep(Arc::clone(it)));
     if !senders.is_empty() {
         let ranks = msccl_topology::abridge(senders.iter().map(usize::to_string), ", ");
@@ -231,7 +232,8 @@ fn offer_inbox(
             .log
             .info(rank, format_args!("through host memory, without peer access: ranks {ranks}"));
     }
-    let open = || gpu_direct::open_port(job, bootstrap, inbox.clone().filter(|_| layout.networked));
+    let open =
+        || gpu_direct::open_port(job, bootstrap, inbox.clone().filter(|_| layout.is_networked()));
     let (port, port_offer) = hosts.are_several().then(open).transpose()?.unzip();
     let offer = InboxOffer {
         address: inbox.as_ref().map_or(0, |it| it.on_device),

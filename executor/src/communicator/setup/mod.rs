@@ -19,15 +19,15 @@ use crate::machine::{self, ThisHost};
 use crate::network::{Alarm, Hosts, Port};
 use crate::{Device, Error, Options, Result};
 use cards::{Card, agree_on_budget, check_alike, introduce};
+use gpu_direct::Survey;
 use memory::Memory;
 use msccl_base::wait;
 use msccl_compiler::{DIRECT_RANKS, Rank, limits};
 use msccl_selection::{Fabric, SelectError, Selector};
-use msccl_topology::Topology;
+use msccl_topology::{Topology, Transport};
 use msccl_transport::bootstrap::{Bootstrap, share_part};
-use msccl_transport::ucx::MemoryType;
 use msccl_wiring::flows::{CarrierRules, Windows};
-use msccl_wiring::{ArenaLayout, Path, Paths, Processor};
+use msccl_wiring::{ArenaLayout, Crossing, Path, Paths, Processor};
 use std::sync::{Arc, Mutex};
 
 /// What a rank knows after the first meeting.
@@ -43,8 +43,7 @@ struct Job<'a> {
     /// Whether the ranks of any host are in several processes.
     has_processes: bool,
     this_host: &'a ThisHost,
-    /// The type of the memory that all ranks are to register for GPUDirect, if they are to try that.
-    puts: Option<MemoryType>,
+    network: Survey,
     layout: &'a ArenaLayout,
     team: &'a Team,
 }
@@ -160,12 +159,9 @@ fn build(mut bootstrap: Bootstrap, device: &Device, options: &Options) -> Result
     let (budget, ranks_per_gpu) = (agree_on_budget(&cards, options), cards::ranks_per_gpu(&cards));
     let survey =
         || gpu_direct::survey(&mut bootstrap, (device, this_host), (&cards, hosts), options);
-    let gpu_direct::Survey { puts, crosses_tcp } =
-        domains.are_several().then(survey).transpose()?.unwrap_or_default();
+    let network = domains.are_several().then(survey).transpose()?.unwrap_or_default();
     let processor = budget.map_or(Processor::Cpu, Processor::Gpu);
-    let mut layout = ArenaLayout::of(ranks, domains.most_ranks(), processor, puts.is_some());
-    // A test that sets the number of blocks has small calls, and must still run several slices.
-    layout.crosses_tcp = crosses_tcp && options.usual_blocks.is_none();
+    let layout = ArenaLayout::new(ranks, domains.most_ranks(), processor, network.planned());
     for memory in [layout.host_pair, layout.network_pair] {
         memory.check(layout.processor).map_err(|it| {
             Error::usage(format!("sends cannot run, by a fault in msccl itself: {it}"))
@@ -183,7 +179,7 @@ fn build(mut bootstrap: Bootstrap, device: &Device, options: &Options) -> Result
         domains,
         has_processes,
         this_host,
-        puts,
+        network,
         layout: &layout,
         team: &team,
     };
@@ -191,8 +187,7 @@ fn build(mut bootstrap: Bootstrap, device: &Device, options: &Options) -> Result
     // What uses the arenas is bound after them, and so is dropped before them on a failure.
     let Memory { arenas: mapped, paths, peers, addresses: arenas, port, windows } =
         Memory::share(&mut bootstrap, &job, topology.as_ref())?;
-    let has_gpu_direct = paths.any(|it| it == Path::GPU_DIRECT);
-    let topology = topology.map(|it| if has_gpu_direct { it.with_gpu_direct() } else { it });
+    let topology = topology.map(|it| it.over(transport_of(&paths)));
     let presences: Vec<_> = peers.iter().map(|it| it.presence.clone()).collect();
     let has_whole_lines = |path| matches!(path, Path::Peer { whole_lines: true, .. });
     let fabric = Fabric {
@@ -292,6 +287,15 @@ fn build(mut bootstrap: Bootstrap, device: &Device, options: &Options) -> Result
     })
 }
 
+fn transport_of(paths: &Paths) -> Transport {
+    let crosses = |crossing| paths.any(|it| it == Path::Network(crossing));
+    match () {
+        _ if crosses(Crossing::GpuDirect) => Transport::GpuDirect,
+        _ if crosses(Crossing::Tcp) => Transport::Tcp,
+        _ => Transport::Rdma,
+    }
+}
+
 /// Without a topology, selection assumes the machine that the fabric implies.
 fn selector(
     options: &Options,
@@ -300,14 +304,12 @@ fn selector(
     paths: &Paths,
 ) -> std::result::Result<Selector, SelectError> {
     let is_poor = |path: Path| path != Path::IDEAL && !path.is_network();
+    let transport = transport_of(paths);
     match topology {
         Some(topology) => Selector::along(&options.settings, fabric, topology, paths.clone()),
-        None if paths.any(|it| it == Path::GPU_DIRECT) => {
-            let topology = fabric.topology()?.with_gpu_direct();
+        None if transport != Transport::default() || paths.any(is_poor) => {
+            let topology = fabric.topology()?.over(transport);
             Selector::along(&options.settings, fabric, topology, paths.clone())
-        }
-        None if paths.any(is_poor) => {
-            Selector::along(&options.settings, fabric, fabric.topology()?, paths.clone())
         }
         None => Selector::new(&options.settings, fabric),
     }

@@ -76,7 +76,7 @@ impl Target {
             GroupAsAllToAll | RowsByExpert | TwoHalves => true,
             Network | ForwardedTokens | SumsPerHost => !is_one_host,
             // A real GPU has it only with an RDMA port, and `gpu_direct` has the tests for that.
-            GpuDirect => !is_one_host && self != Target::Gpu,
+            GpuDirect | GpuDirectSend => !is_one_host && self != Target::Gpu,
             NetworkLl => !is_one_host && is_gpu,
             ZeroCopy => !is_one_host && !is_gpu,
             Ll | Ll128 | GeneralKernel | HostMemory | FlowsInTurn => is_gpu,
@@ -126,7 +126,7 @@ fn options_of(job: &Job, target: Target, rank: usize, log: &str) -> Options {
     options.usual_blocks = job.blocks.or((target != Target::Gpu).then_some(3));
     options.gated_bytes = job.gates_all.then_some(1);
     options.orders_launches = job.orders_launches;
-    options.puts_to_host_memory = job.puts;
+    (options.puts_to_host_memory, options.cuts_as_for_rdma) = (job.puts, job.cuts_as_for_rdma);
     options.record = job.is_recorded.then(|| record_folder(job, rank));
     if target == Target::Gpu {
         options.timeout = Duration::from_secs(60);
