@@ -172,7 +172,9 @@ fn a_second_host_leaves_a_dispatcher_the_windows_of_the_first() {
     on_ranks(4, |me| {
         let host = (me.rank / 2).to_string();
         let log = [("NCCL_DEBUG", "INFO"), ("NCCL_DEBUG_FILE", "log")];
-        let comm = join(&me, &[log[0], log[1], ("NCCL_HOSTID", &host)]);
+        // A schedule that relays shares has no windows, and selection takes one for a call as small as this.
+        let one_hop = ("MSCCL_ALGO", "alltoall_direct");
+        let comm = join(&me, &[log[0], log[1], one_hop, ("NCCL_HOSTID", &host)]);
         let has_window = comm.path_to(me.rank ^ 1).is_direct();
         let (layout, node_ranks) = (RowLayout::ByExpert { alignment: 1 }, 2);
         let trial = ExpertTrial { layout, node_ranks, ..ExpertTrial::new(vec![6; 4], 8192, 4, 4) };
@@ -183,7 +185,8 @@ fn a_second_host_leaves_a_dispatcher_the_windows_of_the_first() {
             assert_eq!(trial.run_checked(&rig, &dispatcher, salt).unwrap().first, None);
             me.meet(&format!("call{salt}"));
         }
-        assert_eq!(rig.comm.take_mechanisms().contains(&Mechanism::WindowShare), has_window);
+        let has_read = rig.comm.take_mechanisms().contains(&Mechanism::WindowShare);
+        assert_eq!(has_read, has_window, "{}", std::fs::read_to_string("log").unwrap());
     });
 }
 
