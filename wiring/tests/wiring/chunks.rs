@@ -114,7 +114,10 @@ fn a_call_over_tcp_has_only_the_slices_that_repay_their_messages() {
         let [small, over_rdma, large] =
             [(Crossing::Tcp, 64 << 10), (Crossing::Staged, 64 << 10), (Crossing::Tcp, 64 << 20)]
                 .map(slices);
-        assert!(small == 1 && large < over_rdma, "{protocol}: {large}, {over_rdma}");
+        assert!(
+            small == 1 && over_rdma > 4 && large < over_rdma,
+            "{protocol}: {large}, {over_rdma}"
+        );
         // LL's room is too small for tiles that would repay a second slice.
         assert_eq!(large > 1, protocol == Protocol::Simple);
     }
