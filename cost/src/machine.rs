@@ -57,7 +57,7 @@ pub fn route_on(path: Path, routes: &RouteTree<'_>, gpu: PartId) -> Vec<LinkId> 
     if path == Path::HostMemory { routes.through_host_memory(gpu) } else { routes.loaded_to(gpu) }
 }
 
-/// The latency of that way.
+/// The latency from the source of `routes` to `gpu`, with that of the proxies if the path has any.
 pub(crate) fn latency_us(path: Path, routes: &RouteTree<'_>, gpu: PartId) -> f64 {
     routes.latency_us(gpu) + proxy::latency_us(path)
 }

@@ -5,7 +5,7 @@
 
 use crate::machine::{Machine, latency_us, paths_on, route_on};
 use crate::workload::Hop;
-use crate::{LinkUse, Parameters, Topology, proxy};
+use crate::{LinkUse, Parameters, Topology};
 use msccl_compiler::{Protocol, Rank};
 use msccl_topology::us_per_byte;
 use msccl_wiring::Processor;
@@ -134,10 +134,9 @@ pub fn simulate_uneven(
         let ways = topology.routes_from(topology.part_of(from));
         for (it, load) in own.iter().zip(loads).filter(|it| it.0.to != from) {
             let path = flows.paths.between(from, it.to);
-            let proxies = [from, it.to].into_iter().filter(|_| proxy::is_loaded_by(path));
             let route =
                 route_on(path, &ways, topology.part_of(it.to)).into_iter().map(Hop::of_link);
-            for link in route.chain(proxies.map(|it| Hop::of_proxy(it, topology))) {
+            for link in route.chain(Hop::of_proxies(path, [from, it.to], topology)) {
                 let (carried, busy_us) = &mut links[link.index()];
                 *carried += load.bytes;
                 // As in the even model, a pair's pieces count as one message.

@@ -85,8 +85,15 @@ impl Hop {
         Hop(link.index() as u32)
     }
 
-    pub fn of_proxy(rank: Rank, topology: &Topology) -> Hop {
-        Hop((topology.graph().edge_count() + rank.index()) as u32)
+    /// The proxies that a message between these two `ends` loads, if it takes that path.
+    pub fn of_proxies(
+        path: Path,
+        ends: [Rank; 2],
+        topology: &Topology,
+    ) -> impl Iterator<Item = Hop> {
+        let links = topology.graph().edge_count();
+        let loaded = ends.into_iter().filter(move |_| proxy::is_loaded_by(path));
+        loaded.map(move |rank| Hop((links + rank.index()) as u32))
     }
 
     pub fn index(self) -> usize {
@@ -115,6 +122,7 @@ impl Hop {
 impl Flow {
     /// The bytes that a hop carries for each byte of data, and its time for that byte. `widening` is the protocol's.
     pub fn cost_on(&self, hop: Hop, topology: &Topology, widening: f64) -> (f64, f64) {
+        // A proxy is priced like a NIC's link, which has one end at the network's switches.
         let is_switch = hop.link(topology).map_or([false, true], |link| {
             let (from, to) = topology.ends(link);
             [from, to].map(|it| topology.graph()[it].kind == Kind::Network)
@@ -172,7 +180,7 @@ pub(crate) struct Workload {
     /// By rank, block and position.
     pub tasks: Vec<Task>,
     pub flows: Vec<Flow>,
-    /// Those of all flows' routes.
+    /// The routes of all flows, one after the other.
     pub hops: Vec<Hop>,
     /// By the step that they leave.
     pub edges: Vec<Edge>,
@@ -319,9 +327,7 @@ impl Workload {
             } else {
                 self.hops.extend(route.map(Hop::of_link));
             }
-            if proxy::is_loaded_by(path) {
-                self.hops.extend([at.rank, peer].map(|it| Hop::of_proxy(it, topology)));
-            }
+            self.hops.extend(Hop::of_proxies(path, [at.rank, peer], topology));
             let (chunks, route) = (same.len() as u32, first_hop as u32..self.hops.len() as u32);
             self.flows.push(Flow {
                 task: index as u32,

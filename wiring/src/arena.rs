@@ -14,7 +14,7 @@ const PAGE: u64 = 4096;
 const GPU_TILE_BYTES: u64 = 256 << 10;
 /// Across hosts a tile pays for system calls and a credit.
 const GPU_NETWORK_TILE_BYTES: u64 = 512 << 10;
-/// Tiles this short stay in a core's cache, which was worth up to half the time of a call.
+/// A tile this short is still in the core's cache when the network stack copies it.
 const CPU_NETWORK_TILE_BYTES: u64 = 128 << 10;
 /// While the sender fills one tile and the receiver empties another, a third is on the network and the
 /// credit for a fourth is on its way back.
@@ -84,18 +84,12 @@ impl ArenaLayout {
                 room(4 * MIB, host_ranks, 4 * KIB..256 * KIB),
             ),
         };
+        let longest_send_ring =
+            if crossing == Some(Crossing::Tcp) { LONGEST_TCP_RING.into() } else { 2 * MIB };
         let network_pair = PairMemory::new(
             (processor, crossing),
             &[Protocol::Simple],
-            room(
-                64 * MIB,
-                ranks,
-                128 * KIB..if crossing == Some(Crossing::Tcp) {
-                    LONGEST_TCP_RING.into()
-                } else {
-                    2 * MIB
-                },
-            ),
+            room(64 * MIB, ranks, 128 * KIB..longest_send_ring),
         );
         let bytes = 2 * half_bytes + host_ranks * host_pair.bytes;
         ArenaLayout {
