@@ -217,7 +217,8 @@ impl Context<'_> {
                     batch.iter().filter(|it| it.kind != MESSAGE_STORE).map(|it| it.bytes).sum();
                 let tally =
                     cx.borrow_mut().resources.recorder.as_mut().map_or(0, |it| it.sends(&batch));
-                // The kernel admits the next launch once all partners have started, of which no proxy tells.
+                // The kernel lets the next launch start once it sees that all partners have started. The proxies
+                // do not carry that word, so a launch with a partner on another host never does so.
                 let admits_next = batch.iter().all(|it| it.ring != SEND_RING_NETWORK)
                     && layout
                         .processor

@@ -80,13 +80,14 @@ impl RingCursor {
         self.has_written(1)
     }
 
-    /// The same for all the pieces of its first run. Only a send may wait for those, since a share's later pieces can
-    /// depend on the peer's getting its first.
+    /// As [`Self::has_started`], for all the pieces that leave together in the first message. Only a send may wait for
+    /// those. In an uneven all-to-all, the kernel may write no more pieces until the peer has had the first.
     pub fn has_first_run(&self) -> bool {
         self.has_written(RUN_BYTES)
     }
 
-    /// Those that need a credit do not count.
+    /// Whether the kernel has written the header and the pieces that start within `first_bytes`. Pieces past the
+    /// ring's first lap do not count, since they wait for credits that come only after something has left.
     fn has_written(&self, first_bytes: u64) -> bool {
         let has_all = |flow: Flow| {
             let is_among =

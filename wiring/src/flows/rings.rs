@@ -11,7 +11,8 @@ const CPU_SLOTS: u32 = 4;
 /// A GPU's Simple pieces start at two packets, and end at 32 times that.
 const SIMPLE_FRAMES: u32 = 2 * PACKET_FRAMES;
 const MOST_GROWTH: u32 = 5;
-/// Pieces grow for as long as a flow still has the first number of them, and its rings the second number of slots.
+/// A long flow doubles the length of its pieces, to pay for fewer fences. It stops before it has fewer pieces than the
+/// first number, or its rings have fewer slots than the second.
 const FEWEST_GROWN: (u16, u32) = (64, MAX_FIRST_PIECES);
 /// A few warps keep up with TCP, and each further one polls and fences across PCIe.
 const FEWEST_GROWN_OVER_TCP: (u16, u32) = (4, 8);
