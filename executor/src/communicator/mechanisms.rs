@@ -10,12 +10,15 @@ use crate::mechanism::Mechanism::{self, *};
 use msccl_compiler::{Protocol, Rank};
 use msccl_kernels::Routine;
 use msccl_kernels::records::*;
-use msccl_wiring::{Connection, Path};
+use msccl_wiring::{Connection, Crossing, Path};
 
 fn note_path(world: &World, faults: &Faults, peer: usize) {
     match world.path_to(peer) {
         Path::Peer { .. } => {}
         Path::HostMemory => faults.note(HostMemory),
+        Path::Network(Crossing::Tcp) => {
+            [Network, CutForTcp].into_iter().for_each(|it| faults.note(it))
+        }
         Path::Network(_) => faults.note(Network),
     }
 }
@@ -53,6 +56,7 @@ impl Communicator {
             }
             Work::Sends(_, call, messages) => {
                 note_if(call.flags & SENDS_BY_WARPS != 0, SendsByWarps);
+                note_if(call.flags & LAUNCH_ADMITS_NEXT != 0, OverlappedSends);
                 for it in messages.iter().filter(|it| it.kind == MESSAGE_SEND) {
                     let by_ring = [LlSend, Ll128Send, SimpleSend, SimpleSend][usize::from(it.ring)];
                     note(if it.is_offered == 0 { by_ring } else { WindowSend });

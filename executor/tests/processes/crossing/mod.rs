@@ -77,10 +77,12 @@ impl Target {
             Network | ForwardedTokens | SumsPerHost => !is_one_host,
             // A real GPU has it only with an RDMA port, and `gpu_direct` has the tests for that.
             GpuDirect | GpuDirectSend => !is_one_host && self != Target::Gpu,
-            NetworkLl => !is_one_host && is_gpu,
+            NetworkLl | CutForTcp => !is_one_host && is_gpu,
             ZeroCopy => !is_one_host && !is_gpu,
             Ll | Ll128 | GeneralKernel | HostMemory | FlowsInTurn => is_gpu,
             Gate | SendGate | SendsByWarps => is_gpu,
+            // This test's groups have all ranks as partners, and one on another host rules the overlap out.
+            OverlappedSends => is_gpu && is_one_host,
             LlSend | Ll128Send | WindowSend | LlShare | Ll128Share | WindowShare => is_gpu,
             ShortLl | ShortLl128 | ShortDirect => is_gpu && is_one_host,
             EagerDispatch | DirectDispatch | EagerCombine | DirectCombine | LentWorkspace => {
