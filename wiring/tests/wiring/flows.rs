@@ -6,8 +6,13 @@ use msccl_wiring::flows::*;
 use msccl_wiring::{ArenaLayout, Processor};
 
 const FLOW_RANKS: usize = 6;
-const SCHEDULES: [&str; 4] =
-    ["alltoall_direct", "alltoall_bruck", "alltoall_pivot", "alltoall_three_step"];
+const SCHEDULES: [&str; 5] = [
+    "alltoall_direct",
+    "alltoall_bruck",
+    "alltoall_pivot",
+    "alltoall_three_step",
+    "tests/by_the_next_rank.msccl",
+];
 
 /// Two hosts of three ranks. On the first, one pair has no peer access and one has no whole lines.
 fn mixed_paths() -> Paths {
@@ -91,6 +96,7 @@ fn both_ends_of_each_hop_name_the_same_ring() {
                     let is_it = |it: &&NetworkRing| {
                         it.is_outgoing
                             && side == 1
+                            && ring.header != 0
                             && (
                                 it.part.source,
                                 it.part.destination,
@@ -195,8 +201,11 @@ fn a_pair_gets_more_than_its_path_allows() {
     }
     refused(&[Rule::Path], |flows, from, index| {
         let link = &mut flows.links[from][index];
-        (!flows.routes.is_one_hop())
-            .then(|| link.carrier = Carrier::Window(link.carrier.protocol()))
+        let mut is_relayed = false;
+        flows.routes.each_flow(|flow| {
+            is_relayed |= flow.pair() == (from as u16, link.to.0) && flow.ranks.len() > 2
+        });
+        is_relayed.then(|| link.carrier = Carrier::Window(link.carrier.protocol()))
     });
 }
 
