@@ -99,13 +99,14 @@ pub fn simulate_uneven(
         [source, destination].iter().for_each(|&it| memories[gpu_of(it)].0 += bytes as f64);
         let Some(slowest) = flows.slowest_protocol(&flow) else { return };
         let (pieces, shapes) = flows.cuts[slowest as usize];
-        let (mut way_us, mut is_read) = (0.0, false);
+        let is_read =
+            flows.has_window(&flow) && capacity > STAGED_CAPACITY && bytes > LONGEST_STAGED;
+        let mut way_us = 0.0;
         for hop in flow.ranks.windows(2) {
             let links = &flows.links[usize::from(hop[0])];
             let index = links.partition_point(|it| it.to.0 < hop[1]);
             let (carrier, load) = (links[index].carrier, &mut loads[usize::from(hop[0])][index]);
             load.bytes += bytes as f64;
-            is_read = carrier.has_window() && capacity > STAGED_CAPACITY && bytes > LONGEST_STAGED;
             if is_read {
                 load.wire_bytes += bytes as f64;
                 let ll = Protocol::Ll as usize;

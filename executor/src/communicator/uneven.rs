@@ -145,13 +145,15 @@ impl Context<'_> {
         Ok(Work::Flows(config, call, PerCall::new()))
     }
 
-    /// For a call in which this rank sends about `bytes`. `reads` says that most will go through windows.
+    /// For a call in which this rank sends about `bytes`. `reads` says that it offers windows.
     fn flow_launch(
         &self,
         route @ (loaded, _): (&LoadedFlows, Signature),
         call: FlowLaunch,
         (bytes, reads): (u64, bool),
     ) -> Result<(LaunchConfig, FlowLaunch)> {
+        // Relayed shares take rings whatever is offered, and those need more warps.
+        let reads = reads && loaded.flows.routes.is_one_hop();
         let (grid, first_pieces) =
             self.world.budget().map_or((Grid::CPU, 0), |it| loaded.table.grid(&it, bytes, reads));
         let handshake = Handshake::with(loaded.peers.0.len(), self.world);

@@ -172,21 +172,24 @@ fn a_second_host_leaves_a_dispatcher_the_windows_of_the_first() {
     on_ranks(4, |me| {
         let host = (me.rank / 2).to_string();
         let log = [("NCCL_DEBUG", "INFO"), ("NCCL_DEBUG_FILE", "log")];
-        // A schedule that relays shares has no windows, and selection takes one for a call as small as this.
-        let one_hop = ("MSCCL_ALGO", "alltoall_direct");
-        let comm = join(&me, &[log[0], log[1], one_hop, ("NCCL_HOSTID", &host)]);
+        let comm = join(&me, &[log[0], log[1], ("NCCL_HOSTID", &host)]);
         let has_window = comm.path_to(me.rank ^ 1).is_direct();
         let (layout, node_ranks) = (RowLayout::ByExpert { alignment: 1 }, 2);
         let trial = ExpertTrial { layout, node_ranks, ..ExpertTrial::new(vec![6; 4], 8192, 4, 4) };
         let rig = Rig::new(comm, trial.bytes(), false).unwrap();
-        let dispatcher = Dispatcher::new(&rig.comm, &trial.config()).unwrap();
-        // A buffer is offered once the peer has had a call in which to map it.
-        for salt in 0..4 {
-            assert_eq!(trial.run_checked(&rig, &dispatcher, salt).unwrap().first, None);
-            me.meet(&format!("call{salt}"));
+        for (name, relays) in [("alltoall_direct", false), ("alltoall_two_step", true)] {
+            let sized = format!("{name}{}", if relays { "(nodes = 2, gpus = 2)" } else { "" });
+            let algorithm = Algorithm::load(&sized, Some(4)).unwrap();
+            let dispatcher = Dispatcher::along(&rig.comm, &trial.config(), &algorithm).unwrap();
+            // A buffer is offered once the peer has had a call in which to map it.
+            for salt in 0..4 {
+                assert_eq!(trial.run_checked(&rig, &dispatcher, salt).unwrap().first, None);
+                me.meet(&format!("{name}{salt}"));
+            }
+            let ran = rig.comm.take_mechanisms();
+            let found = [Mechanism::WindowShare, Mechanism::Relay].map(|it| ran.contains(&it));
+            assert_eq!(found, [has_window, relays], "{}", std::fs::read_to_string("log").unwrap());
         }
-        let has_read = rig.comm.take_mechanisms().contains(&Mechanism::WindowShare);
-        assert_eq!(has_read, has_window, "{}", std::fs::read_to_string("log").unwrap());
     });
 }
 

@@ -54,19 +54,19 @@ fn check_link(flows: &Flows, from: Rank, link: &Link) -> Verdict {
         (Protocol::Ll128, Path::Peer { whole_lines, .. }) => is_gpu && whole_lines,
         _ => false,
     };
-    // A relay has no buffer to offer, and the kernel keeps a word for each rank that may read its input.
+    // The kernel keeps a word for each rank that may read its input.
     let may_have_window = is_gpu
         && matches!(path, Path::Peer { coherent: true, .. })
-        && flows.routes.is_one_hop()
         && flows.routes.ranks() <= MAX_DIRECT_RANKS as usize;
     let allowed = has_ring && (may_have_window || !carrier.has_window());
     require!(allowed, Path, "{carrier} cannot lead from rank {from} to rank {to} on {path:?}");
     Ok(())
 }
 
-/// Each hop of each flow has a ring, whose shape suits the flow's pieces.
+/// Each hop of each flow has a ring, whose shape suits the flow's pieces. A window has a whole share to show.
 fn check_hops(flows: &Flows) -> Verdict {
-    let mut hops: Vec<_> = flows.links.iter().map(|it| vec![0; it.len()]).collect();
+    // For each link: the hops that take it, and whether one of them is all the way of all of a share.
+    let mut hops: Vec<_> = flows.links.iter().map(|it| vec![(0, false); it.len()]).collect();
     // For each set of protocols, as bits: whether some flow has just those.
     let (mut mixtures, mut missing) = ([false; 8], None);
     flows.routes.each_flow(|flow| {
@@ -75,7 +75,8 @@ fn check_hops(flows: &Flows) -> Verdict {
             let (from, to) = (usize::from(hop[0]), Rank(hop[1]));
             match flows.links[from].binary_search_by_key(&to, |it| it.to) {
                 Ok(index) => {
-                    hops[from][index] += 1;
+                    hops[from][index].0 += 1;
+                    hops[from][index].1 |= flows.routes.is_direct(&flow);
                     mixture |= 1 << flows.links[from][index].carrier.protocol() as usize;
                 }
                 Err(_) => missing = Some((from, to)),
@@ -87,8 +88,11 @@ fn check_hops(flows: &Flows) -> Verdict {
         refuse!(Moves, "nothing leads from rank {from} to rank {to}");
     }
     for (from, (links, hops)) in flows.links.iter().zip(hops).enumerate() {
-        let crowded = links.iter().zip(hops).find(|(link, hops)| link.rings < *hops);
-        require!(crowded.is_none(), Slots, "two flows from rank {from} share a ring");
+        for (&Link { to, carrier, rings, .. }, (hops, is_direct)) in links.iter().zip(hops) {
+            require!(rings >= hops, Slots, "two flows from rank {from} share a ring");
+            let has_buffer = is_direct || to.index() == from || !carrier.has_window();
+            require!(has_buffer, Path, "rank {from} only relays to rank {to}, and has no window");
+        }
     }
     let longest = (flows.lengths == Lengths::Short).then_some(Lengths::SHORT_SHARE);
     for mixture in (1..8).filter(|&it| mixtures[it]) {

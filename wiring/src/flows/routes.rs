@@ -164,6 +164,11 @@ impl Routes {
         self.listed.is_empty()
     }
 
+    /// Whether the flow is all of a share, and takes it to another rank in one hop.
+    pub fn is_direct(&self, flow: &Flow<'_>) -> bool {
+        flow.ranks.len() == 2 && flow.chunks == (0..self.chunks)
+    }
+
     /// Equal for equal routes, in every process.
     pub fn fingerprint(&self) -> u64 {
         let mut hasher = FxHasher::default();

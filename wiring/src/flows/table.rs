@@ -74,7 +74,6 @@ impl Encoder<'_> {
     }
 
     fn add(&mut self, flow: &Flow<'_>) {
-        let mut carriers = flow.ranks.windows(2).map(|it| self.link(it[0], it[1]).carrier);
         let slowest = self.flows.slowest_protocol(flow);
         let flag = |is_set: bool, flag: u16| if is_set { flag } else { 0 };
         let (source, destination) = flow.pair();
@@ -82,7 +81,7 @@ impl Encoder<'_> {
             source,
             destination,
             previous: 0,
-            flags: flag(carriers.any(Carrier::has_window), LEG_HAS_WINDOW)
+            flags: flag(self.flows.has_window(flow), LEG_HAS_WINDOW)
                 | flag(slowest.is_none(), LEG_IS_COPY)
                 | flag(slowest == Some(Protocol::Ll128), LEG_IS_ALL_LL128),
             first_chunk: flow.chunks.start,

@@ -59,6 +59,13 @@ impl Flows {
         links.binary_search_by_key(&to, |it| it.to).ok().map(|index| &links[index])
     }
 
+    /// Whether the flow's destination may read it in its source's buffer. The relayed flows of that link take its rings.
+    pub fn has_window(&self, flow: &Flow<'_>) -> bool {
+        let (source, destination) = flow.pair();
+        self.routes.is_direct(flow)
+            && self.link(Rank(source), Rank(destination)).is_some_and(|it| it.carrier.has_window())
+    }
+
     /// The protocol that a flow's pieces are cut for. `None` if it never leaves its source.
     pub fn slowest_protocol(&self, flow: &Flow<'_>) -> Option<Protocol> {
         let links = || flow.ranks.windows(2).filter_map(|it| self.link(Rank(it[0]), Rank(it[1])));
@@ -91,15 +98,17 @@ pub fn wire_flows(
     rules: CarrierRules,
     lengths: Lengths,
 ) -> Result<Flows, String> {
-    let has_windows = routes.is_one_hop() && routes.ranks() <= MAX_DIRECT_RANKS as usize;
+    let has_windows = routes.ranks() <= MAX_DIRECT_RANKS as usize;
     let rules = if has_windows { rules } else { CarrierRules { windows: Windows::Never, ..rules } };
+    // Dispatch and combine can use the rings directly if no rank relays anything. They need longer headers, and
+    // treat a rank's own rows as they do its peers'.
+    let serves_experts = routes.is_one_hop() && rules.windows == Windows::Allowed;
     let mut links =
-        links(routes, |from, to| rules.carrier(paths.between(from, to), lengths), rules);
+        links(routes, |from, to| rules.carrier(paths.between(from, to), lengths), serves_experts);
     let most = number_rings(&mut links, paths);
 
     let room = |protocol| layout.slots(protocol).end as u32 - layout.slots(protocol).start as u32;
-    let header_bytes =
-        if rules.windows == Windows::Allowed { PAIR_HEADER_BYTES } else { RING_HEADER_BYTES };
+    let header_bytes = if serves_experts { PAIR_HEADER_BYTES } else { RING_HEADER_BYTES };
     let headers = (most.headers.max(most.outgoing) * header_bytes).next_multiple_of(4096);
     let too_many =
         || format!("a rank would need {} rings, which its arena has no room for", most.headers);
@@ -158,23 +167,26 @@ pub fn wire_flows(
     })
 }
 
+/// `has_loops` also gives each rank a link to itself.
 fn links(
     routes: &Routes,
     carrier: impl Fn(Rank, Rank) -> Carrier,
-    rules: CarrierRules,
+    has_loops: bool,
 ) -> Vec<Vec<Link>> {
-    let mut rings = vec![FxHashMap::<u16, u32>::default(); routes.ranks()];
+    // For each link: its rings, and whether one of them is for the pair's own share.
+    let mut rings = vec![FxHashMap::<u16, (u32, bool)>::default(); routes.ranks()];
     routes.each_flow(|flow| {
         for hop in flow.ranks.windows(2) {
-            *rings[usize::from(hop[0])].entry(hop[1]).or_default() += 1;
+            let link = rings[usize::from(hop[0])].entry(hop[1]).or_default();
+            *link = (link.0 + 1, link.1 || routes.is_direct(&flow));
         }
     });
-    let of_sender = |(from, mut rings): (u16, FxHashMap<u16, u32>)| {
-        // Dispatch and combine treat a rank's own rows as they do its peers'.
-        rings.extend((rules.windows == Windows::Allowed).then_some((from, 1)));
-        let link = |(to, rings)| {
-            let (receiver, sender) = Default::default();
-            Link { to: Rank(to), carrier: carrier(Rank(from), Rank(to)), rings, receiver, sender }
+    let of_sender = |(from, mut rings): (u16, FxHashMap<u16, (u32, bool)>)| {
+        rings.extend(has_loops.then_some((from, (1, true))));
+        let link = |(to, (rings, is_direct))| {
+            let (best, (receiver, sender)) = (carrier(Rank(from), Rank(to)), Default::default());
+            let carrier = if is_direct { best } else { Carrier::Ring(best.protocol()) };
+            Link { to: Rank(to), carrier, rings, receiver, sender }
         };
         let mut links: Vec<_> = rings.into_iter().map(link).collect();
         links.sort_unstable_by_key(|it| it.to);

@@ -167,6 +167,17 @@ fn a_slow_pair_or_a_second_host_takes_nothing_from_other_pairs() {
 }
 
 #[test]
+fn under_a_relayed_schedule_a_share_of_one_hop_keeps_its_window() {
+    let arenas = [1 << 40; FLOW_RANKS + 1];
+    let flows = wired("alltoall_three_step", &mixed_paths(), gpu(32, 8), Lengths::Any);
+    let legs = check_flows(flows).unwrap().encode(Rank(4), &arenas).unwrap().legs;
+    let with_window = legs.iter().filter(|it| it.part.flags & LEG_HAS_WINDOW != 0);
+    let mut pairs: Vec<_> = with_window.map(|it| (it.part.source, it.part.destination)).collect();
+    pairs.sort_unstable();
+    assert_eq!(pairs, [(3, 4), (4, 3), (4, 5), (5, 4)]);
+}
+
+#[test]
 fn a_link_or_one_of_its_rings_is_dropped() {
     refused(&[Rule::Moves], |flows, from, index| {
         flows.links[from].remove(index);
