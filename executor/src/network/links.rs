@@ -9,7 +9,7 @@ use crate::log::Log;
 use crate::{Address, Error, ErrorKind, Options, Result};
 use msccl_kernels::records::{CallHeader, REFUSALS_BIT};
 use msccl_transport::Signer;
-use msccl_transport::ucx::{Channel, Devices, Event, LONGEST_HEADER_WITH_BODY, MemoryType};
+use msccl_transport::ucx::{Channel, Devices, Event, LONGEST_HEADER_WITH_BODY, MemoryType, Reader};
 use rustc_hash::FxHashMap;
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
@@ -113,16 +113,14 @@ impl Links {
         options: &Options,
     ) -> Result<Links> {
         let (memory, mut verifier) = (mailbox.clone(), Verifier::new(signer.clone(), rank));
+        let reader = mailbox.layout.processor.gpu().map_or(Reader::Cpu, |_| Reader::Gpu);
         let landing = move |message: &[u8], bytes: u64| {
             let (Envelope { sender, sequence, body, .. }, _) = Envelope::read(message)?;
             verifier
                 .admits((sender, sequence), message.split_first_chunk()?, bytes)
                 .then_some(())?;
-            memory.landing(
-                sender as usize,
-                body.unwrap_or(Place { region: Region::Inbox, offset: 0 }),
-                bytes,
-            )
+            let place = body.unwrap_or(Place { region: Region::Inbox, offset: 0 });
+            Some((memory.landing(sender as usize, place, bytes)?, reader))
         };
         Ok(Links {
             // SAFETY: every landing place is in the mailbox, which the caller keeps, or is lent.

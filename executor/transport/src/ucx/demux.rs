@@ -1,6 +1,7 @@
 //! What UCX's callbacks leave behind, sorted by channel. Every header starts with its channel's id.
 
 use super::api::{Handle, HandlerParams, Status};
+use super::landing::copy_body;
 use super::{Bell, Event, Landing};
 use crate::Address;
 use std::cell::RefCell;
@@ -103,7 +104,7 @@ pub(super) unsafe extern "C" fn on_message(
             rest => (rest.to_vec(), bytes),
         };
         let land = |inbox: &mut Inbox| (inbox.landing)(&header, bytes as u64);
-        let Some(place) = demux.inboxes.get_mut(&channel).and_then(land) else {
+        let Some((place, reader)) = demux.inboxes.get_mut(&channel).and_then(land) else {
             return Status::OK;
         };
         if is_offered {
@@ -111,7 +112,9 @@ pub(super) unsafe extern "C" fn on_message(
             demux.offers.push(Offer { channel, header, descriptor: body as Handle, place });
             return Status::IN_PROGRESS;
         }
-        std::ptr::copy_nonoverlapping(body, place as *mut u8, bytes);
+        if bytes > 0 {
+            copy_body(std::slice::from_raw_parts(body, bytes), place as *mut u8, reader);
+        }
         demux.deliver(channel, Event::Arrived(header));
     }
     Status::OK

@@ -7,6 +7,7 @@ mod channel;
 mod cores;
 mod demux;
 mod descriptors;
+mod landing;
 mod lanes;
 mod puts;
 mod settings;
@@ -15,17 +16,13 @@ mod worker;
 
 pub use bell::Bell;
 pub use channel::Channel;
+pub use landing::{Landing, Reader};
 pub use lanes::Lanes;
 pub use puts::MemoryType;
 pub use settings::Devices;
 
-use crate::Address;
-
 /// Every transport of UCX takes a header of this length. A message without a body may have a longer one.
 pub const LONGEST_HEADER_WITH_BODY: usize = 768;
-
-/// Gives the place for a body of some length with this header, or refuses the message.
-pub type Landing = Box<dyn FnMut(&[u8], u64) -> Option<Address> + Send>;
 
 pub enum Event {
     /// The header of a message whose body has landed.
