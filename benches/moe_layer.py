@@ -390,9 +390,7 @@ def start(args: argparse.Namespace) -> Job:
         if (sharers := -(-int(os.environ["LOCAL_WORLD_SIZE"]) // gpus)) > 1:
             # Kernels that wait for each other must all fit the GPU at once.
             blocks = torch.cuda.get_device_properties(device).multi_processor_count // sharers
-            # Between hosts, some exchanges wait with all their blocks, and must leave a late rank
-            # room for its matrix products.
-            os.environ.setdefault("NCCL_MAX_CTAS", str(blocks // min(args.hosts, 2)))
+            os.environ.setdefault("NCCL_MAX_CTAS", str(blocks))
     dist.init_process_group("nccl" if gpus else "msccl", timeout=timedelta(seconds=args.timeout))
     side: Any = dist.new_group(backend="gloo", timeout=timedelta(seconds=args.timeout))
     report(

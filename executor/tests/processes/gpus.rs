@@ -193,6 +193,26 @@ fn a_second_host_leaves_a_dispatcher_the_windows_of_the_first() {
     });
 }
 
+on_gpus!(processes_leave_half_of_their_gpu_to_a_late_one);
+fn processes_leave_half_of_their_gpu_to_a_late_one() {
+    on_ranks(6, |me| {
+        let log = format!("log{}", me.rank);
+        let options = options(&[("NCCL_DEBUG", "INFO"), ("NCCL_DEBUG_FILE", &log)]);
+        let device = Device::open(Backend::detect(), 0).unwrap();
+        let multiprocessors = device.driver().gpu().unwrap().gpu_info().multiprocessors;
+        let comm = Communicator::join(&me.id("id"), me.rank, me.ranks, &device, &options).unwrap();
+        comm.share(()).unwrap();
+        let log = std::fs::read_to_string("log0").unwrap();
+        let (_, rest) = log.split_once("a call takes at most ").expect(&log);
+        let blocks: u32 = rest.split(' ').next().unwrap().parse().unwrap();
+        let leaves_half = |blocks| 2 * 5 * blocks < multiprocessors;
+        assert!(
+            leaves_half(blocks) && (blocks.is_multiple_of(16) || !leaves_half(blocks + 1)),
+            "{log}"
+        );
+    });
+}
+
 on_gpus!(a_captured_call_gets_the_schedule_of_registered_buffers);
 fn a_captured_call_gets_the_schedule_of_registered_buffers() {
     const BYTES: usize = 2 << 20;

@@ -120,11 +120,15 @@ pub(super) fn agree_on_budget(cards: &[Card], options: &Options) -> Option<Budge
     let sharing = count_on_gpus(cards, |card| &card.machine);
     let nccl = cards.iter().filter_map(|card| card.block_limit).min();
     let limits = BlockLimits { own: options.max_blocks, nccl };
+    let mut first_processes = BTreeMap::new();
     let shares = cards.iter().filter_map(|card| {
-        let gpu = card
-            .budget
-            .map(|it| Budget { blocks: options.usual_blocks.unwrap_or(it.blocks), ..it })?;
-        Some(limits.share_of(gpu, sharing[&(&card.machine, &card.device.identity)]))
+        let (gpu, place) = (card.budget?, (&card.machine, &card.device.identity));
+        let usual = match *first_processes.entry(place).or_insert(card.process) == card.process {
+            true => gpu.blocks,
+            false => gpu.blocks_beside_products(sharing[&place]),
+        };
+        let gpu = Budget { blocks: options.usual_blocks.unwrap_or(usual), ..gpu };
+        Some(limits.share_of(gpu, sharing[&place]))
     });
     shares.reduce(|a, b| Budget {
         resident: std::array::from_fn(|at| a.resident[at].min(b.resident[at])),
