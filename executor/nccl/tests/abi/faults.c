@@ -63,6 +63,7 @@ CHECK(the_properties_show_no_device_api) {
   OK(ncclCommQueryProperties(comm, &older));
   EXPECT(older.nRanks == ranks && older.nLsaTeams == 77 && older.railedGinType == 77);
   FAILS(ncclCommQueryProperties(comm, &unset), ncclInvalidArgument, "PROPERTIES_INITIALIZER");
+  barrier();
   FAILS(ncclCommQueryProperties(comm, NULL), ncclInvalidArgument, "`props` is null");
   OK(ncclCommDestroy(comm));
 }

@@ -17,6 +17,7 @@ _Noreturn void fail(const char* file, int line, const char* condition);
 
 #define EXPECT(condition) ((condition) ? (void)0 : fail(__FILE__, __LINE__, #condition))
 #define OK(call) EXPECT((call) == ncclSuccess)
+// The message is the whole process's, so ranks that are threads need a barrier between two different failures.
 #define FAILS(call, result, words) EXPECT((call) == (result) && strstr(ncclGetLastError(NULL), words))
 #define EACH(index, count) for (int index = 0; index < (int)(count); index++)
 

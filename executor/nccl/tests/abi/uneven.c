@@ -84,6 +84,7 @@ CHECK(tokens_go_to_their_experts_and_back) {
 
   OK(mscclDispatcherDestroy(dispatcher, comm));
   FAILS(DISPATCH(), ncclInvalidArgument, "not a dispatcher that this communicator made");
+  barrier();
   config.size--;
   FAILS(mscclDispatcherCreate(&config, comm, &dispatcher, &handle_bytes), ncclInvalidArgument, "`config.size` is");
   OK(ncclCommDestroy(comm));
@@ -122,9 +123,11 @@ CHECK(rows_by_expert_follow_a_table_in_two_halves) {
   EXPECT(sums[0] == 6 * tokens[0] && sums[1] == tokens[1] / 2);
 
   FAILS(mscclDispatcherWait(handle, dispatcher, comm, NULL), ncclInvalidArgument, "no send-only call under way");
+  barrier();
   options.size--;
   FAILS(mscclCombineWith(rows, NULL, sums, TOKENS, 1, ncclFloat, handle, &options, dispatcher, comm, NULL),
         ncclInvalidArgument, "`options.size` is");
+  barrier();
   layout.crossing = 3;
   FAILS(mscclDispatcherCreateWith(&config, &layout, comm, &dispatcher, &handle_bytes), ncclInvalidArgument,
         "which is no mscclCrossing_t");
