@@ -3,7 +3,7 @@
 use super::calls::Tables;
 use super::links::Links;
 use super::proxy::Proxy;
-use super::thread::Progress;
+use super::thread::{Progress, Watch};
 use super::{Alarm, GpuSlots, Hosts, Mailbox, Network, trial};
 use crate::inbox::Inbox;
 use crate::{Buffer, Device, Options, Result};
@@ -159,7 +159,7 @@ impl Port {
             Arc::clone(&tables),
             Arc::clone(&alarm),
         );
-        let progress = Progress::start(proxy, device.driver().gpu().is_some())?;
+        let progress = Progress::start(proxy, Watch::of(&mailbox.layout.capacity()))?;
         let pinned = Mutex::default();
         let network = Network { mailbox, device, tables, progress, alarm, pinned, memory };
         network.step_until(|it| it.links.all_heard())?;

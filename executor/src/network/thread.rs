@@ -14,16 +14,24 @@ use crate::{Error, Result};
 use msccl_base::fork::{Origin, PerProcess};
 use msccl_base::lock;
 use msccl_transport::ucx::Bell;
+use msccl_wiring::{Capacity, Crossing, Processor};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, Once, Weak};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-/// How long it stays awake after the latest work for a GPU.
-const SPIN: Duration = Duration::from_millis(2);
+/// How long it watches closely for more, after the latest work for a GPU.
+const WATCH: Duration = Duration::from_millis(2);
 /// The same while a replay has calls to come, between which it may compute for long.
-const SPIN_IN_REPLAY: Duration = Duration::from_secs(1);
-/// Between polls it naps for a thousandth of the time that it has been idle, within these bounds.
+const WATCH_IN_REPLAY: Duration = Duration::from_secs(1);
+/// Over TCP it spins only for about the time of one hop, and then looks at short intervals. Linux tends to wake a
+/// socket's reader on the core of its sender or of the interrupt. A thread that spins may stay stuck there behind a
+/// busy one for many milliseconds, whereas one that naps is given an idle core when it wakes.
+const SPIN_OVER_TCP: Duration = Duration::from_micros(50);
+const NAP_OVER_TCP: Duration = Duration::from_micros(20);
+/// Linux would otherwise let each nap end up to 50 µs late.
+const TIMER_SLACK_NS: u64 = 1000;
+/// Once it has stopped watching, it naps for a thousandth of the time that it has been idle, within these bounds.
 const SHORTEST_NAP: Duration = Duration::from_micros(50);
 const LONGEST_NAP: Duration = Duration::from_millis(1);
 /// How long it stays out of the way of a calling thread.
@@ -31,11 +39,48 @@ const DEFERENCE: Duration = Duration::from_millis(4);
 
 static RUNNING: PerProcess<Mutex<Vec<Weak<Progress>>>> = PerProcess::new();
 
+/// How the thread watches for more work, soon after some.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Watch {
+    /// On the CPU back end the calling thread does that.
+    Never,
+    Spinning,
+    Napping,
+}
+
+/// What the thread does after a step that has found nothing.
+#[derive(Debug, PartialEq, Eq)]
+enum Pause {
+    Yield,
+    Nap,
+    /// Until a message or the bell, or until it has to poll again.
+    Sleep,
+}
+
+impl Watch {
+    pub fn of(capacity: &Capacity) -> Watch {
+        match (capacity.processor, capacity.crossing) {
+            (Processor::Cpu, _) => Watch::Never,
+            (Processor::Gpu(_), Some(Crossing::Tcp)) => Watch::Napping,
+            (Processor::Gpu(_), _) => Watch::Spinning,
+        }
+    }
+
+    fn pause(self, idle: Duration, is_in_replay: bool) -> Pause {
+        match self {
+            _ if idle >= if is_in_replay { WATCH_IN_REPLAY } else { WATCH } => Pause::Sleep,
+            Watch::Never => Pause::Sleep,
+            Watch::Napping if idle >= SPIN_OVER_TCP => Pause::Nap,
+            Watch::Napping | Watch::Spinning => Pause::Yield,
+        }
+    }
+}
+
 pub(super) struct Progress {
     /// `None` once the rank has left.
     proxy: Mutex<Option<Proxy>>,
     thread: Mutex<Option<JoinHandle<()>>>,
-    spin: Duration,
+    watch: Watch,
     /// See [`Proxy::awaits_kernel`].
     launched: AtomicU64,
     captured: AtomicBool,
@@ -56,12 +101,12 @@ extern "C" fn leave_all() {
 }
 
 impl Progress {
-    pub fn start(proxy: Proxy, for_gpu: bool) -> Result<Arc<Progress>> {
+    pub fn start(proxy: Proxy, watch: Watch) -> Result<Arc<Progress>> {
         let progress = Arc::new(Progress {
             bell: Arc::clone(&proxy.links.channel.bell),
             proxy: Mutex::new(Some(proxy)),
             thread: Mutex::default(),
-            spin: if for_gpu { SPIN } else { Duration::ZERO },
+            watch,
             launched: AtomicU64::default(),
             captured: AtomicBool::default(),
             capture: Mutex::default(),
@@ -149,6 +194,7 @@ impl Progress {
 
     fn serve(&self) {
         lock(&self.proxy).iter().for_each(|it| it.links.channel.move_this_thread_near());
+        let _ = rustix::thread::set_current_timer_slack(TIMER_SLACK_NS.try_into().ok());
         let (mut worked, mut borrowed, mut launched) = (Instant::now(), 0, 0);
         while !self.leaving.load(SeqCst) {
             if std::mem::replace(&mut borrowed, self.borrowed.load(SeqCst)) != borrowed {
@@ -164,11 +210,14 @@ impl Progress {
             }
             let idle = worked.elapsed();
             let is_in_replay = self.captured.load(SeqCst) && proxy.awaits_kernel(launched);
-            let spin = if is_in_replay { SPIN_IN_REPLAY } else { self.spin };
-            let armed = (idle >= spin).then(|| proxy.links.arm()).flatten();
+            let pause = self.watch.pause(idle, is_in_replay);
+            let armed = (pause == Pause::Sleep).then(|| proxy.links.arm()).flatten();
             let Some((network, until_beat)) = armed else {
                 drop(guard);
-                std::thread::yield_now();
+                match pause {
+                    Pause::Nap => std::thread::sleep(NAP_OVER_TCP),
+                    Pause::Yield | Pause::Sleep => std::thread::yield_now(),
+                }
                 continue;
             };
             // From here on, whoever changes what is read below rings the bell.
@@ -188,4 +237,20 @@ impl Progress {
         }
         lock(&self.proxy).take().into_iter().for_each(Proxy::leave);
     }
+}
+
+#[test]
+fn only_a_gpus_proxy_over_rdma_keeps_its_core_between_calls() {
+    use Pause::*;
+    use msccl_wiring::{ArenaLayout, Budget};
+    let gpu = Processor::Gpu(Budget::of_gpu(132, 32, 8));
+    let pauses = |processor, crossing| {
+        let watch = Watch::of(&ArenaLayout::new(8, 4, processor, crossing).capacity());
+        [(10, false), (500, false), (5_000, false), (5_000, true), (2_000_000, true)]
+            .map(|(us, is_in_replay)| watch.pause(Duration::from_micros(us), is_in_replay))
+    };
+    assert_eq!(pauses(gpu, Crossing::GpuDirect), [Yield, Yield, Sleep, Yield, Sleep]);
+    assert_eq!(pauses(gpu, Crossing::Staged), [Yield, Yield, Sleep, Yield, Sleep]);
+    assert_eq!(pauses(gpu, Crossing::Tcp), [Yield, Nap, Sleep, Nap, Sleep]);
+    assert_eq!(pauses(Processor::Cpu, Crossing::Tcp), [Sleep, Sleep, Sleep, Sleep, Sleep]);
 }
