@@ -12,8 +12,11 @@ const MIB: u64 = 1 << 20;
 const PAGE: u64 = 4096;
 
 const GPU_TILE_BYTES: u64 = 256 << 10;
-/// Across hosts a tile pays for system calls and a credit.
+/// Across hosts a tile pays for a message and a credit.
 const GPU_NETWORK_TILE_BYTES: u64 = 512 << 10;
+/// Over TCP the proxy's copies set the pace, and two such tiles in flight keep it busy. With more bytes under
+/// way, which only wait in the sockets, a large all-to-all was slower.
+const GPU_TCP_TILE_BYTES: u64 = 256 << 10;
 /// A tile this short is still in the core's cache when the network stack copies it.
 const CPU_NETWORK_TILE_BYTES: u64 = 128 << 10;
 /// While the sender fills one tile and the receiver empties another, a third is on the network and the
@@ -137,19 +140,21 @@ impl ArenaLayout {
     /// What this arena and its processor give a call.
     pub fn capacity(&self) -> Capacity {
         let length = |range: Range<u64>| range.end - range.start;
+        let (tile_bytes, most_in_flight) = match (self.processor, self.crossing) {
+            (Processor::Gpu(_), None) => (Some(GPU_TILE_BYTES), FEWEST_TILES_IN_FLIGHT),
+            (Processor::Gpu(_), Some(Crossing::Tcp)) => {
+                (Some(GPU_TCP_TILE_BYTES), FEWEST_TILES_IN_FLIGHT)
+            }
+            (Processor::Gpu(_), Some(_)) => (Some(GPU_NETWORK_TILE_BYTES), NETWORK_TILES_IN_FLIGHT),
+            (Processor::Cpu, None) => (None, FEWEST_TILES_IN_FLIGHT),
+            (Processor::Cpu, Some(_)) => (Some(CPU_NETWORK_TILE_BYTES), NETWORK_TILES_IN_FLIGHT),
+        };
         Capacity {
             processor: self.processor,
             slot_bytes: Protocol::ALL.map(|protocol| length(self.slots(protocol))),
             progress_bytes: length(self.progress.clone()),
-            tile_bytes: match (self.processor, self.is_networked()) {
-                (Processor::Gpu(_), false) => Some(GPU_TILE_BYTES),
-                (Processor::Gpu(_), true) => Some(GPU_NETWORK_TILE_BYTES),
-                (Processor::Cpu, false) => None,
-                (Processor::Cpu, true) => Some(CPU_NETWORK_TILE_BYTES),
-            },
-            most_in_flight: self
-                .crossing
-                .map_or(FEWEST_TILES_IN_FLIGHT, |_| NETWORK_TILES_IN_FLIGHT),
+            tile_bytes,
+            most_in_flight,
             crossing: self.crossing,
         }
     }
