@@ -81,8 +81,9 @@ impl Target {
             ZeroCopy => !is_one_host && !is_gpu,
             Ll | Ll128 | GeneralKernel | HostMemory | FlowsInTurn => is_gpu,
             Gate | SendGate | SendsByWarps => is_gpu,
-            // This test's groups have all ranks as partners, and one on another host rules the overlap out.
-            OverlappedSends => is_gpu && is_one_host,
+            // A partner on another host rules the overlap out, and this test's groups have all ranks as partners. Only the
+            // many jobs on a real GPU also draw a launch that has just some of them.
+            OverlappedSends => self == Target::Gpu || (is_gpu && is_one_host),
             LlSend | Ll128Send | WindowSend | LlShare | Ll128Share | WindowShare => is_gpu,
             ShortLl | ShortLl128 | ShortDirect => is_gpu && is_one_host,
             EagerDispatch | DirectDispatch | EagerCombine | DirectCombine | LentWorkspace => {
