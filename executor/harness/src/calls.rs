@@ -28,13 +28,15 @@ impl<'a> Calls<'a> {
         })
     }
 
-    /// Captures what [`Calls::enqueue`] does, and gives the way to replay that.
+    /// Captures what [`Calls::enqueue`] does, and gives the way to replay that. All ranks do so together.
     pub fn capture(
         &self,
         times: usize,
         chained: bool,
     ) -> Result<impl Fn() -> Result<()> + use<'a>> {
         let graph = self.rig.stream.capture(|| self.enqueue(times, chained))?;
+        // Instantiating a graph may wait for the whole GPU, and so for ever if a rank that shares it replays already.
+        self.rig.comm.share(())?;
         // SAFETY: the graph borrows the rig, and so its buffers.
         Ok(move || unsafe { graph.launch() })
     }

@@ -22,6 +22,8 @@ fn mix(
     let once = |on: usize| unsafe { comm.enqueue(&doubling(buffer), streams[on].stream()) };
     let call = |on, times| (0..times).try_for_each(|_| once(on));
     let graphs = [streams[0].capture(|| call(0, 5))?, streams[1].capture(|| call(1, 2))?];
+    // Instantiating a graph may wait for the device, and so for a rank that replays already.
+    comm.share(())?;
     for _ in 0..turns {
         call(2, 1)?;
         // SAFETY: as above.
