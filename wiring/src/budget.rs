@@ -81,15 +81,14 @@ impl Budget {
         Budget { resident, blocks: blocks.min(resident[fullest]).clamp(1, self.limit), ..self }
     }
 
-    /// The default blocks of each of so many ranks, if they are processes that share this whole GPU.
+    /// The default limit on blocks for each of two or more `ranks`, if they are processes that share this whole GPU.
     ///
     /// All but one of them may wait in a call while the last still runs a matrix product. On Hopper that needs up to
     /// 8 free multiprocessors in one group of about 16 (a GPC), or it cannot start and all ranks wait for ever. Some
     /// group has those if over half of the GPU is free.
     pub fn blocks_beside_products(&self, ranks: u32) -> u32 {
         let multiprocessors = self.resident[THREAD_COUNTS.len() - 1];
-        let each = (multiprocessors.saturating_sub(1) / 2).checked_div(ranks - 1);
-        each.map_or(self.blocks, |it| it.clamp(1, self.blocks))
+        (multiprocessors.saturating_sub(1) / 2 / (ranks - 1)).clamp(1, self.blocks)
     }
 
     /// The most blocks of that size that a launch can have.

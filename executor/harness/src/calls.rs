@@ -35,7 +35,8 @@ impl<'a> Calls<'a> {
         chained: bool,
     ) -> Result<impl Fn() -> Result<()> + use<'a>> {
         let graph = self.rig.stream.capture(|| self.enqueue(times, chained))?;
-        // Instantiating a graph may wait for the whole GPU, and so for ever if a rank that shares it replays already.
+        // Instantiating a graph may wait until the GPU is idle. If a rank on the same GPU had begun its replay, that
+        // kernel would be waiting for this rank, and neither could go on.
         self.rig.comm.share(())?;
         // SAFETY: the graph borrows the rig, and so its buffers.
         Ok(move || unsafe { graph.launch() })

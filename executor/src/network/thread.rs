@@ -5,7 +5,7 @@
 //! fills the gaps.
 //!
 //! The host does not see a graph being replayed, so each graph gets a node that announces its calls, and the thread
-//! then stays awake until it has seen them. That node may be late, since the driver runs it in turn with the
+//! then polls closely until it has seen them. That node may be late, since the driver runs it in turn with the
 //! application's host functions, and not every driver has it. So once a call has been captured, the thread also
 //! polls for good.
 
@@ -20,7 +20,7 @@ use std::sync::{Arc, Mutex, Once, Weak};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-/// How long it watches closely for more, after the latest work for a GPU.
+/// How long it keeps polling closely after its latest work for a GPU, by spinning or with short naps.
 const WATCH: Duration = Duration::from_millis(2);
 /// The same while a replay has calls to come, between which it may compute for long.
 const WATCH_IN_REPLAY: Duration = Duration::from_secs(1);
@@ -39,10 +39,10 @@ const DEFERENCE: Duration = Duration::from_millis(4);
 
 static RUNNING: PerProcess<Mutex<Vec<Weak<Progress>>>> = PerProcess::new();
 
-/// How the thread watches for more work, soon after some.
+/// How the thread polls during the [`WATCH`] that follows its latest work.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Watch {
-    /// On the CPU back end the calling thread does that.
+    /// On the CPU back end the calling thread moves the bytes, so this one sleeps at once.
     Never,
     Spinning,
     Napping,

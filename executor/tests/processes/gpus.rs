@@ -177,14 +177,15 @@ fn a_second_host_leaves_a_dispatcher_the_windows_of_the_first() {
         let (layout, node_ranks) = (RowLayout::ByExpert { alignment: 1 }, 2);
         let trial = ExpertTrial { layout, node_ranks, ..ExpertTrial::new(vec![6; 4], 8192, 4, 4) };
         let rig = Rig::new(comm, trial.bytes(), false).unwrap();
-        for (name, relays) in [("alltoall_direct", false), ("alltoall_two_step", true)] {
-            let sized = format!("{name}{}", if relays { "(nodes = 2, gpus = 2)" } else { "" });
-            let algorithm = Algorithm::load(&sized, Some(4)).unwrap();
+        for (name, relays) in
+            [("alltoall_direct", false), ("alltoall_two_step(nodes = 2, gpus = 2)", true)]
+        {
+            let algorithm = Algorithm::load(name, Some(4)).unwrap();
             let dispatcher = Dispatcher::along(&rig.comm, &trial.config(), &algorithm).unwrap();
             // A buffer is offered once the peer has had a call in which to map it.
             for salt in 0..4 {
                 assert_eq!(trial.run_checked(&rig, &dispatcher, salt).unwrap().first, None);
-                me.meet(&format!("{name}{salt}"));
+                me.meet(&format!("call{salt}-{relays}"));
             }
             let ran = rig.comm.take_mechanisms();
             let found = [Mechanism::WindowShare, Mechanism::Relay].map(|it| ran.contains(&it));

@@ -63,9 +63,10 @@ fn check_link(flows: &Flows, from: Rank, link: &Link) -> Verdict {
     Ok(())
 }
 
-/// Each hop of each flow has a ring, whose shape suits the flow's pieces. A window has a whole share to show.
+/// Each hop of each flow has a ring, whose shape suits the flow's pieces. A link has a window only if it carries its
+/// own pair's whole share, since relayed bytes lie in no buffer of the caller's that the receiver could read.
 fn check_hops(flows: &Flows) -> Verdict {
-    // For each link: the hops that take it, and whether one of them is all the way of all of a share.
+    // For each link: how many hops take it, and whether it carries its own pair's whole share.
     let mut hops: Vec<_> = flows.links.iter().map(|it| vec![(0, false); it.len()]).collect();
     // For each set of protocols, as bits: whether some flow has just those.
     let (mut mixtures, mut missing) = ([false; 8], None);
@@ -76,7 +77,7 @@ fn check_hops(flows: &Flows) -> Verdict {
             match flows.links[from].binary_search_by_key(&to, |it| it.to) {
                 Ok(index) => {
                     hops[from][index].0 += 1;
-                    hops[from][index].1 |= flows.routes.is_direct(&flow);
+                    hops[from][index].1 |= flows.routes.is_whole_in_one_hop(&flow);
                     mixture |= 1 << flows.links[from][index].carrier.protocol() as usize;
                 }
                 Err(_) => missing = Some((from, to)),
@@ -88,10 +89,14 @@ fn check_hops(flows: &Flows) -> Verdict {
         refuse!(Moves, "nothing leads from rank {from} to rank {to}");
     }
     for (from, (links, hops)) in flows.links.iter().zip(hops).enumerate() {
-        for (&Link { to, carrier, rings, .. }, (hops, is_direct)) in links.iter().zip(hops) {
+        for (&Link { to, carrier, rings, .. }, (hops, has_own_share)) in links.iter().zip(hops) {
             require!(rings >= hops, Slots, "two flows from rank {from} share a ring");
-            let has_buffer = is_direct || to.index() == from || !carrier.has_window();
-            require!(has_buffer, Path, "rank {from} only relays to rank {to}, and has no window");
+            let has_buffer = has_own_share || to.index() == from || !carrier.has_window();
+            require!(
+                has_buffer,
+                Path,
+                "rank {from} only relays to rank {to}, and so cannot have a window"
+            );
         }
     }
     let longest = (flows.lengths == Lengths::Short).then_some(Lengths::SHORT_SHARE);

@@ -165,7 +165,7 @@ impl Routes {
     }
 
     /// Whether the flow is all of a share, and takes it to another rank in one hop.
-    pub fn is_direct(&self, flow: &Flow<'_>) -> bool {
+    pub fn is_whole_in_one_hop(&self, flow: &Flow<'_>) -> bool {
         flow.ranks.len() == 2 && flow.chunks == (0..self.chunks)
     }
 

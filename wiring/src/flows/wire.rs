@@ -59,10 +59,11 @@ impl Flows {
         links.binary_search_by_key(&to, |it| it.to).ok().map(|index| &links[index])
     }
 
-    /// Whether the flow's destination may read it in its source's buffer. The relayed flows of that link take its rings.
+    /// Whether the flow's destination may read it straight from the source's buffer. Relayed flows never may, even on a
+    /// link that has a window.
     pub fn has_window(&self, flow: &Flow<'_>) -> bool {
         let (source, destination) = flow.pair();
-        self.routes.is_direct(flow)
+        self.routes.is_whole_in_one_hop(flow)
             && self.link(Rank(source), Rank(destination)).is_some_and(|it| it.carrier.has_window())
     }
 
@@ -178,14 +179,14 @@ fn links(
     routes.each_flow(|flow| {
         for hop in flow.ranks.windows(2) {
             let link = rings[usize::from(hop[0])].entry(hop[1]).or_default();
-            *link = (link.0 + 1, link.1 || routes.is_direct(&flow));
+            *link = (link.0 + 1, link.1 || routes.is_whole_in_one_hop(&flow));
         }
     });
     let of_sender = |(from, mut rings): (u16, FxHashMap<u16, (u32, bool)>)| {
         rings.extend(has_loops.then_some((from, (1, true))));
-        let link = |(to, (rings, is_direct))| {
+        let link = |(to, (rings, has_own_share))| {
             let (best, (receiver, sender)) = (carrier(Rank(from), Rank(to)), Default::default());
-            let carrier = if is_direct { best } else { Carrier::Ring(best.protocol()) };
+            let carrier = if has_own_share { best } else { Carrier::Ring(best.protocol()) };
             Link { to: Rank(to), carrier, rings, receiver, sender }
         };
         let mut links: Vec<_> = rings.into_iter().map(link).collect();

@@ -123,6 +123,7 @@ pub(super) fn agree_on_budget(cards: &[Card], options: &Options) -> Option<Budge
     let mut first_processes = BTreeMap::new();
     let shares = cards.iter().filter_map(|card| {
         let (gpu, place) = (card.budget?, (&card.machine, &card.device.identity));
+        // All ranks take the least budget, so it is enough that the GPU's later processes ask for fewer blocks.
         let usual = match *first_processes.entry(place).or_insert(card.process) == card.process {
             true => gpu.blocks,
             false => gpu.blocks_beside_products(sharing[&place]),

@@ -111,7 +111,9 @@ fn run_batch(rig: &Rig, batch: &Batch, first_salt: u64) -> Result<u64> {
     let enqueue = || submit(rig, &parts.concat());
     let graph = (batch.manner == Manner::Graph).then(|| rig.stream.capture(enqueue)).transpose()?;
     // Instantiating a graph may wait for the device, and so for a rank that replays already.
-    graph.as_ref().map(|_| rig.comm.share(())).transpose()?;
+    if graph.is_some() {
+        rig.comm.share(())?;
+    }
 
     let mut checked = 0;
     for turn in 0..batch.turns() {

@@ -22,8 +22,8 @@ pub(super) unsafe fn copy_body(body: &[u8], place: *mut u8, reader: Reader) {
     }
 }
 
-/// Copies the start of a long body past the cache, and gives how many bytes that was. An ordinary store first fetches
-/// its line from memory, and then keeps it in this core's cache, where a GPU has no use for it.
+/// Copies a long body's whole 16-byte words with non-temporal stores, and gives how many bytes that was. An ordinary
+/// store first fetches its line from memory, and then keeps it in this core's cache, where a GPU has no use for it.
 ///
 /// # Safety
 /// As for [`copy_body`].
