@@ -88,6 +88,9 @@ pub struct Options {
     /// From which size a call has a gate, so that a test can reach it with little data.
     #[doc(hidden)]
     pub gated_bytes: Option<u64>,
+    /// The same for the size above which dispatch and combine go by reference. All ranks must have the same.
+    #[doc(hidden)]
+    pub copied_bytes: Option<u64>,
     /// Whether replays of graphs keep their order with other calls. `None` means that they do.
     #[doc(hidden)]
     pub mixes_graphs: Option<bool>,
@@ -138,6 +141,7 @@ impl Default for Options {
             max_ctas: None,
             usual_blocks: None,
             gated_bytes: None,
+            copied_bytes: None,
             mixes_graphs: None,
             orders_launches: false,
             name: None,

@@ -1,6 +1,7 @@
 // The combine of a mixture-of-experts layer. Each rank adds up its own tokens' results in f32, reading them straight
-// from the buffers of the ranks that computed them (window.h), so that nothing is staged. Without `is_direct`, the
-// results are already on this rank, and it only sums them. executor/src/cpu/sums.rs gives the same bits on the CPU.
+// from the buffers of the ranks that computed them (window.h), so that nothing is staged. Without `is_direct` it only
+// sums: the results are on this rank already, or an uneven all-to-all has brought them or their address.
+// executor/src/cpu/sums.rs gives the same bits on the CPU.
 
 // Each lane sums one word of a token's row, from several ranks at once.
 template <class Type, bool WEIGHTED, class Word, class Part = Word>
@@ -71,11 +72,15 @@ DEVICE void combine_tokens(const CombineLaunch& call) {
     memory.results[peer] = heard.input;
     is_skewed |= heard.input % sizeof(Line) != 0;
   }
+  const auto share = [&](u32 rank) { return call.shares ? load_plain<u64>(call.shares + rank * 8) : launch.input; };
+#pragma unroll 1
+  for (u32 rank = own; call.shares && rank < call.keys; rank += block_threads())
+    is_skewed |= share(rank) % sizeof(Line) != 0;
   if (own < MAX_DIRECT_RANKS) memory.done_words[own] = pairs.done_words(pairs.threads_arena, launch.rank);
   if (own == 0) memory.epoch = pairs.epoch.word;
   const bool aligned = !barrier_any(failed || is_skewed);
   if (!aligned && barrier_any(failed)) return;
-  const auto results = [&](u32 rank) { return is_direct ? memory.results[rank] : launch.input; };
+  const auto results = [&](u32 rank) { return is_direct ? memory.results[rank] : share(rank); };
   const auto sum = [&](TermBatch batch) {
     with_result_type(call, [&](auto type) { sum_batch<decltype(type)>(call, memory, batch, aligned); });
   };

@@ -115,9 +115,8 @@ DEVICE void post_counts(const DispatchLaunch& call, const Pairs& pairs, u32 sent
   pairs.each_own_peer([&](u32 peer, u64 arena) {
     if (own < launch.ranks) pairs.post(arena, FIELDS + own, sent);
     if (from_last >= FIELDS) return;
-    const u64 peer_offsets = field_of(call.peer_offsets, from_last);
     post_offer(pairs.header(arena, launch.rank, from_last),
-               field_of(call.to, from_last) + (peer_offsets ? load_plain<u64>(peer_offsets + peer * 8) : 0),
+               field_of(call.to, from_last) + peer_offset(field_of(call.peer_offsets, from_last), peer),
                pairs.epoch.round());
   });
   pairs.epoch.advance(launch);

@@ -5,7 +5,7 @@
 // A *flow* is the part of a share that takes one route, and a *leg* is this rank's part in one flow: it takes pieces
 // from the input or a ring (ring.h), and puts them in the next rank's ring or the output. A share's count travels ahead
 // of it, in the rings' headers. A long share of one hop is read from the sender's buffer instead (window.h), if the
-// sender offers that.
+// sender offers that. Dispatch and combine may ask that most of such a share stay there, for their next launch to read.
 //
 // Lengths may be known only on the device, so warps are dealt in two phases. The first pieces of every leg have their
 // warps in advance, so that a small call waits for nothing but its data. Two warps of each block have no such piece.
@@ -61,6 +61,9 @@ struct ByteRange {
 DEVICE bool has_offer(const FlowLaunch& call, const FlowPart& part, u64 bytes) {
   return part.flags & LEG_HAS_WINDOW && bytes > call.longest_staged;
 }
+DEVICE u64 unmoved_bytes(const FlowLaunch& call, const FlowPart& part) {
+  return part.flags & LEG_IS_IN_REACH ? call.unmoved_bytes : 0;
+}
 DEVICE bool is_read_at_once(const FlowLaunch& call, u64 bytes) {
   return bytes <= call.first_pieces * READ_AT_ONCE_BYTES;
 }
@@ -98,6 +101,7 @@ DEVICE bool place_share(const FlowArguments& arguments, const FlowMemory& memory
   if (tells && lane_index() == 0) {
     store_plain(call.received_counts + source * 8, rows);
     if (call.received_offsets) store_plain(call.received_offsets + source * 8, offset);
+    if (call.received_addresses) store_plain(call.received_addresses + source * 8, address);
   }
   if (__builtin_expect(offset + rows <= call.capacity, 1)) return true;
   if (offset <= call.capacity && await_agreement(memory))
@@ -105,14 +109,29 @@ DEVICE bool place_share(const FlowArguments& arguments, const FlowMemory& memory
   return false;
 }
 
+// Copies what follows the unmoved bytes of each row. That is only a few lines, so each lane takes a row of its own.
+DEVICE void copy_row_ends(const FlowLaunch& call, u64 from, u64 to, u64 rows, u32 reader, u32 readers) {
+  const u64 row_bytes = call.launch.chunk_bytes;
+#pragma unroll 1
+  for (u64 row = reader * WARP_LANES + lane_index(); row < rows; row += readers * WARP_LANES) {
+    const u64 start = row * row_bytes + call.unmoved_bytes;
+    copy_lines<4>(to + start, row_bytes - call.unmoved_bytes, Team{0, 1}, cache_policy(false),
+                  [&](u64 at) { return load_plain<Line>(from + start + at); });
+  }
+}
+
 // Copies a share straight from its source's input. The warps of the first pieces copy a short one, and the team of the
 // second phase copies all of a long one.
-DEVICE void read_window(const FlowLaunch& call, const Leg& leg, Epoch epoch, Duty duty, u64 from, u64 to, u64 bytes) {
+DEVICE void read_window(const FlowLaunch& call, const Leg& leg, Epoch epoch, Duty duty, u64 from, u64 to, u64 rows,
+                        u64 bytes) {
   const bool is_first = duty.team == 0;
-  if (is_first != is_read_at_once(call, bytes)) return;
+  const u64 unmoved = unmoved_bytes(call, leg.part);
+  if (is_first != is_read_at_once(call, bytes - rows * unmoved)) return;
   const u32 readers = is_first ? call.first_pieces : duty.team;
   jitter();
-  copy_pieces(from, to, bytes, duty.member, readers, call.launch.flags & LAUNCH_STREAMS);
+  if (unmoved == 0) copy_pieces(from, to, bytes, duty.member, readers, call.launch.flags & LAUNCH_STREAMS);
+  else if (!call.received_addresses) copy_row_ends(call, from, to, rows, duty.member, readers);
+  else if (duty.member == 0 && lane_index() == 0) store_plain(call.received_addresses + leg.part.source * 8, from);
   if (!leg.incoming.header) return;
   warp_converge();
   if (lane_index() != 0) return;
@@ -157,7 +176,7 @@ DEVICE bool serve_leg(const FlowArguments& arguments, const FlowMemory& memory, 
     if (warp_any(!has_word || !await_agreement(memory))) return false;
   }
   if (IS_LAST && (IS_SOURCE || from)) {
-    read_window(call, leg, epoch, duty, from + range.begin, to + range.begin, range.bytes);
+    read_window(call, leg, epoch, duty, from + range.begin, to + range.begin, header_rows(header), range.bytes);
     return true;
   }
   const Flow flow = {(IS_SOURCE ? from : to) + range.begin,
@@ -225,8 +244,10 @@ DEVICE u64 measure_rest(const FlowArguments& arguments, Epoch epoch, const LegOu
   const bool may_be_offered = !failed && has_offer(call, part, bytes);
   reads_ours = may_be_offered && !leg.header && offer_of(arguments, part.destination, launch.input);
   if (reads_ours) return 0;
-  if (part.flags & LEG_IS_COPY || (may_be_offered && leg.header && header_word(1)))
-    return is_read_at_once(call, bytes) ? 0 : bytes;
+  if (part.flags & LEG_IS_COPY || (may_be_offered && leg.header && header_word(1))) {
+    const u64 moved = bytes - rows * unmoved_bytes(call, part);
+    return is_read_at_once(call, moved) ? 0 : moved;
+  }
   return bytes - lesser(bytes, u64(call.first_pieces) * (part.pieces.bytes << Flow::growth_of(part.pieces, bytes)));
 }
 

@@ -79,7 +79,7 @@ DEVICE u64 offer_of(const FlowArguments& arguments, u32 destination, u64 address
   const Launch& launch = arguments.call.launch;
   if (has_host_counts(arguments.call)) return host_share(arguments, destination, &HostShare::offer);
   if (!(launch.flags & LAUNCH_OFFERS_BUFFERS)) return 0;
-  return address + (launch.input_peer_offsets ? load_plain<u64>(launch.input_peer_offsets + destination * 8) : 0);
+  return address + peer_offset(launch.input_peer_offsets, destination);
 }
 
 DEVICE u64 header_rows(u64 header) { return header & ((1ull << HEADER_ROW_BITS) - 1); }

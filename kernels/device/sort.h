@@ -4,6 +4,9 @@
 // the keys, it packs tokens for an uneven all-to-all. With local experts as the keys, it groups the received rows for a
 // grouped matrix product.
 //
+// A pack for a rank that can read this one's memory may hold *references* in place of the tokens and scales. That
+// rank's last sort follows them, so the data is copied once, straight to its place.
+//
 // Each worker moves one stretch of the rows, but counts the keys of all rows for itself. The ids are a small part of
 // the traffic, and that saves a barrier across the grid. Keys are handled SORT_KEYS at a time, so that the set of a
 // row's keys fits one 64-bit word.
@@ -38,6 +41,13 @@ DEVICE u64 source_row(const SortLaunch& call, u32 row) {
 }
 DEVICE u64 source_of(const SortLaunch& call, u32 field, u64 source) {
   return field_of(call.from, field) + source * field_of(call.from_strides, field);
+}
+// As `source_of`, but it follows the row's reference if that has one.
+DEVICE u64 data_of(const SortLaunch& call, u32 field, u64 source) {
+  const u64 reference = call.from_references && field <= SCALES
+                            ? load_plain<u64>(call.from_references + source * call.from_strides.ids + 8 * field)
+                            : 0;
+  return reference ? reference : source_of(call, field, source);
 }
 DEVICE u64 target_of(const SortLaunch& call, u32 field, u32 place) {
   return field_of(call.to, field) + place * field_of(call.to_strides, field);
@@ -123,6 +133,8 @@ DEVICE void pad_groups(const SortLaunch& call, const SortMemory& memory, u32 key
 // Rows that follow each other in the order, and the keys that they are sorted by now.
 struct SortBatch {
   u32 first_key, first_row, rows;
+  // A bit for each of those keys that gets references.
+  u64 referring;
 };
 
 DEVICE void place_rows(const SortLaunch& call, SortMemory& memory, SortBatch batch) {
@@ -160,6 +172,14 @@ DEVICE void store_row_weight(const SortLaunch& call, u64 source, u32 choice, u32
   store_plain(target_of(call, WEIGHTS, place), bit_cast<u32>(weight));
 }
 
+// Gives a packed row the addresses at which `rank` finds the source's tokens and scales, or zeros unless it `refers`.
+DEVICE void store_references(const SortLaunch& call, u64 source, u32 place, u32 rank, bool refers) {
+  const auto reference = [&](u32 field) {
+    return refers ? source_of(call, field, source) + peer_offset(field_of(call.peer_offsets, field), rank) : 0;
+  };
+  store_plain(call.to_references + place * call.to_strides.ids, Line{reference(TOKENS), reference(SCALES)});
+}
+
 // Writes one choice's id and weight to all of its row's places, and notes the place that is the choice's own.
 // In a pack, an id counts from the first slot of the rank or the node that the pack is for.
 DEVICE void move_choice(const SortLaunch& call, const SortMemory& memory, SortBatch batch, u32 item) {
@@ -187,6 +207,10 @@ DEVICE void move_choice(const SortLaunch& call, const SortMemory& memory, SortBa
     }
     if (choice != 0) return;
     if (call.sources) store_plain(call.sources + 4 * u64(place), batch.first_row + row);
+    if (call.to_references) {
+      store_references(call, source, place, call.first_index + (batch.first_key + key) * call.index_stride,
+                       batch.referring >> key & 1);
+    }
     if (call.to_senders) {
       const u32 sender =
           call.from_senders ? load_plain<u32>(call.from_senders + source * call.from_strides.ids) : call.launch.rank;
@@ -203,9 +227,12 @@ DEVICE void move_batch(const SortLaunch& call, const SortMemory& memory, SortBat
     const u32 row = item / segments, segment = item % segments, field = segment < row_segments ? TOKENS : SCALES;
     const u32 start = (field == TOKENS ? segment : segment - row_segments) * SEGMENT_BYTES;
     const u32 bytes = lesser(u32(field_of(call.widths, field)) - start, SEGMENT_BYTES);
-    const u64 from = source_of(call, field, source_row(call, batch.first_row + row)) + start;
-    each_key(memory.keys[row], [&](u32 key) {
-      copy_bytes(from, target_of(call, field, memory.place(row, key)) + start, bytes, own_warp(), cache_policy(false));
+    u64 from = data_of(call, field, source_row(call, batch.first_row + row)) + start;
+    each_key(memory.keys[row] & ~batch.referring, [&](u32 key) {
+      const u64 to = target_of(call, field, memory.place(row, key)) + start;
+      copy_bytes(from, to, bytes, own_warp(), cache_policy(false));
+      // The source may be on another GPU, so the row's other keys get copies of this copy.
+      if (call.from_references) from = to, warp_converge();
     });
   }
 #pragma unroll 1
@@ -221,8 +248,10 @@ DEVICE void copy_rows(const SortLaunch& call, u32 rows, Workers workers) {
   }
 #pragma unroll 1
   for (u64 item = workers.warp(); item < u64(rows) * FIELDS; item += workers.warps()) {
-    const u32 field = item / rows, row = item - u64(field) * rows;
-    copy_bytes(source_of(call, field, source_row(call, row)), target_of(call, field, row), field_of(call.widths, field),
+    // Rows are in the order of their senders. Each rank starts at about its own, or all would read from one at a time.
+    const u32 field = item / rows,
+              row = (u32(item - u64(field) * rows) + rows / call.launch.ranks * call.launch.rank) % rows;
+    copy_bytes(data_of(call, field, source_row(call, row)), target_of(call, field, row), field_of(call.widths, field),
                own_warp(), cache_policy(false));
   }
   if (call.widths.ids) mark_unused_rows(call, rows, call.room, workers);
@@ -252,10 +281,11 @@ DEVICE void sort_rows(const SortLaunch& call) {
     const u32 keys = lesser(call.keys - first_key, SORT_KEYS);
     if (!count_rows(call, memory, first_key, begin, rows) || !place_keys(call, memory, first_key, keys, used)) return;
     if (call.mode == SORT_GROUP) pad_groups(call, memory, keys, workers);
+    const u64 referring = call.referring_keys ? load_plain<u64>(call.referring_keys + first_key / SORT_KEYS * 8) : 0;
     jitter();
 #pragma unroll 1
     for (u32 first_row = begin; first_row < end; first_row += SORT_BATCH) {
-      const SortBatch batch = {first_key, first_row, lesser(end - first_row, SORT_BATCH)};
+      const SortBatch batch = {first_key, first_row, lesser(end - first_row, SORT_BATCH), referring};
       place_rows(call, memory, batch);
       move_batch(call, memory, batch);
     }

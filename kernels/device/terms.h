@@ -48,7 +48,8 @@ DEVICE Term find_term(const CombineLaunch& call, u64 first_choice, u32 choice, b
   }
   const bool is_rank = chosen.rank < call.keys;
   const u64 row = chosen.row + (is_rank && call.starts ? load_plain<u64>(call.starts + chosen.rank * 8) : 0);
-  failed |= chosen.rank != NO_RANK && !(is_rank && row < call.rows);
+  const u64 end = is_rank && call.share_rows ? load_plain<u64>(call.share_rows + chosen.rank * 8) : call.rows;
+  failed |= chosen.rank != NO_RANK && !(is_rank && row < end);
   if (call.row_weights && row < call.rows) term.weight = bit_cast<float>(load_plain<u32>(call.row_weights + 4 * row));
   term.offset = row * call.row_stride;
   return term;

@@ -53,7 +53,8 @@ impl Uneven {
             capacity,
             ..loaded.blank
         };
-        cx.counted_on_device((&loaded, signature), shares, stream)
+        let (config, call) = cx.counted_on_device((&loaded, signature), shares, stream)?;
+        Ok(Work::Flows(config, call, PerCall::new()))
     }
 
     /// `transfers` has a send and a receive for each rank.
@@ -130,19 +131,23 @@ impl Context<'_> {
         route: (&LoadedFlows, Signature),
         mut call: FlowLaunch,
         stream: Stream,
-    ) -> Result<Work> {
+    ) -> Result<(LaunchConfig, FlowLaunch)> {
         let Launch { input, chunk_bytes: row_bytes, .. } = call.launch;
         let bytes = call.capacity * row_bytes;
-        call.longest_staged = if bytes <= STAGED_CAPACITY { u64::MAX } else { LONGEST_STAGED };
-        if bytes > STAGED_CAPACITY
+        call.longest_staged = match bytes {
+            // Nothing is quicker than to leave a share where it is.
+            _ if call.unmoved_bytes != 0 => 0,
+            ..=STAGED_CAPACITY => u64::MAX,
+            _ => LONGEST_STAGED,
+        };
+        if call.longest_staged != u64::MAX
             && route.0.table.has_windows()
             && let Some(offsets) =
                 self.offer_one(input..input + call.input_rows * row_bytes, stream)?
         {
             (call.launch.input_peer_offsets, call.launch.flags) = (offsets, LAUNCH_OFFERS_BUFFERS);
         }
-        let (config, call) = self.flow_launch(route, call, (bytes, call.launch.flags != 0))?;
-        Ok(Work::Flows(config, call, PerCall::new()))
+        self.flow_launch(route, call, (bytes, call.launch.flags != 0))
     }
 
     /// For a call in which this rank sends about `bytes`. `reads` says that it offers windows.

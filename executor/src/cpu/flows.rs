@@ -103,6 +103,9 @@ impl<'a> Flows<'a> {
                         });
                     }
                     share.received_address = call.launch.output + *offset * row_bytes;
+                    if call.received_addresses != 0 {
+                        list_mut(call.received_addresses, ranks)[*source] = share.received_address;
+                    }
                 }
                 (*source, *offset) = (*source + 1, *offset + rows);
             }

@@ -57,23 +57,24 @@ unsafe fn sum<N: Number>(call: &CombineLaunch) -> Turn {
     }
     let tokens = counted.iter().fold(call.tokens.into(), |most, &it| it.min(most)) as usize;
     // SAFETY: as the caller promises.
-    let (routes, starts, weights, row_weights, results, output) = unsafe {
+    let (routes, shares, share_rows, weights, row_weights, output) = unsafe {
         (
             list::<ChoiceRow>(call.choices, tokens * top_k),
-            list::<u64>(call.starts, if_given(call.starts, call.keys)),
+            list::<u64>(call.shares, if_given(call.shares, call.keys)),
+            list::<u64>(call.share_rows, if_given(call.share_rows, call.keys)),
             list::<f32>(call.weights, if_given(call.weights, call.tokens) * top_k),
             list::<f32>(call.row_weights, if_given(call.row_weights, call.rows)),
-            list::<N::Bits>(launch.input, call.rows as usize * width),
             list_mut::<N::Bits>(launch.output, tokens * width),
         )
     };
-    let mut terms: SmallVec<[(usize, f32); 16]> = smallvec![];
+    let mut terms: SmallVec<[(&[N::Bits], f32); 16]> = smallvec![];
     for (token, (routes, output)) in routes.chunks(top_k).zip(output.chunks_mut(width)).enumerate()
     {
         terms.clear();
         for route in first_of_each_rank(routes) {
-            let row = starts.get(route.rank as usize).unwrap_or(&0) + u64::from(route.row);
-            if route.rank >= call.keys || row >= call.rows.into() {
+            let (rank, row) = (route.rank as usize, u64::from(route.row));
+            let rows = share_rows.get(rank).copied().unwrap_or(call.rows.into());
+            if route.rank >= call.keys || row >= rows {
                 return wrong_handle;
             }
             let on_rank = (0..top_k).filter(|&k| routes[k].rank == route.rank);
@@ -81,12 +82,14 @@ unsafe fn sum<N: Number>(call: &CombineLaunch) -> Turn {
                 [] => row_weights.get(row as usize).copied().unwrap_or(1.0),
                 _ => on_rank.fold(0.0, |sum, k| sum + weights[token * top_k + k]),
             };
-            terms.push((row as usize * width, weight));
+            let result = shares.get(rank).unwrap_or(&launch.input) + row * call.row_bytes;
+            // SAFETY: as the caller promises, and the row is one of those that the rank's results have.
+            terms.push((unsafe { list(result, width) }, weight));
         }
         for (output, at) in output.chunks_mut(SEGMENT).zip((0..).step_by(SEGMENT)) {
             let sums = &mut [0f32; SEGMENT][..output.len()];
-            for &(start, weight) in &terms {
-                for (sum, &bits) in sums.iter_mut().zip(&results[start + at..]) {
+            for &(result, weight) in &terms {
+                for (sum, &bits) in sums.iter_mut().zip(&result[at..]) {
                     *sum += weight * N::value(bits) as f32;
                 }
             }

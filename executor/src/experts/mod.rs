@@ -2,7 +2,7 @@
 
 mod shape;
 
-pub(crate) use shape::{ExpertShape, packed, words};
+pub(crate) use shape::{ExpertShape, Record, packed, words};
 
 use crate::communicator::DispatcherState;
 use crate::operation::Action;

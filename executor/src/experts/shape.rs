@@ -37,6 +37,17 @@ pub(crate) struct HandleLayout {
     pub bytes: u64,
 }
 
+/// Where the parts of a packed token start, and its length.
+#[derive(Clone, Copy)]
+pub(crate) struct Record {
+    pub parts: Fields,
+    /// See [`msccl_kernels::records::SortLaunch::from_references`].
+    pub references: u64,
+    /// Only a token that is passed on names its sender.
+    pub sender: u64,
+    pub bytes: u64,
+}
+
 fn check_range(call: &str, name: &str, value: usize, least: usize, most: usize) -> Result<()> {
     match (least..=most).contains(&value) {
         true => Ok(()),
@@ -85,7 +96,7 @@ impl ExpertShape {
         };
         shape.handle = shape.lay_out_handle();
         let rows = capacity.max(ranks * config.max_tokens) as u64;
-        if rows * shape.record(shape.widest()).1 > MOST_BYTES {
+        if rows * shape.record(shape.widest()).bytes > MOST_BYTES {
             return refuse(format!("{rows} such rows are past the limit of {MOST_BYTES} bytes"));
         }
         Ok(shape)
@@ -158,11 +169,15 @@ impl ExpertShape {
         self.widths(self.config.max_row_bytes, self.config.max_scale_bytes, true)
     }
 
-    /// Where the parts of a packed token start, and its bytes. A token that is passed on names its sender
-    /// in its last line.
-    pub fn record(&self, widths: Fields) -> (Fields, u64) {
-        let (parts, end) = packed(widths);
-        (parts, end + self.forwarding_nodes.map_or(0, |_| 16))
+    pub fn record(&self, widths: Fields) -> Record {
+        let (parts, references) = packed(widths);
+        let sender = references + 16;
+        Record {
+            parts,
+            references,
+            sender,
+            bytes: sender + self.forwarding_nodes.map_or(0, |_| 16),
+        }
     }
 
     /// The bytes of each part of a received row, given those of a sent one.

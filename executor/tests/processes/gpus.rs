@@ -5,7 +5,7 @@ use crate::*;
 use msccl_compiler::{Form, Protocol};
 use msccl_devices::{DeviceInternals, MemoryKind};
 use msccl_executor::internal::Mechanism;
-use msccl_executor::{Algorithm, Dispatcher, Registration, RowLayout};
+use msccl_executor::{Algorithm, Crossing, Dispatcher, Registration, RowLayout};
 use msccl_harness::{ExpertTrial, Rig, Trial};
 use msccl_wiring::Path;
 
@@ -190,6 +190,41 @@ fn a_second_host_leaves_a_dispatcher_the_windows_of_the_first() {
             let ran = rig.comm.take_mechanisms();
             let found = [Mechanism::WindowShare, Mechanism::Relay].map(|it| ran.contains(&it));
             assert_eq!(found, [has_window, relays], "{}", std::fs::read_to_string("log").unwrap());
+        }
+    });
+}
+
+on_gpus!(peers_read_rows_in_place_beside_a_second_host);
+/// Tokens that are not registered are copied once, into the workspace.
+fn peers_read_rows_in_place_beside_a_second_host() {
+    use Mechanism::{LentWorkspace, ReferringCombine, ReferringDispatch};
+    on_ranks(4, |me| {
+        let host = (me.rank / 2).to_string();
+        let log = [("NCCL_DEBUG", "INFO"), ("NCCL_DEBUG_FILE", "log")];
+        let mut options = options(&[log[0], log[1], ("NCCL_HOSTID", &host)]);
+        options.copied_bytes = Some(0);
+        let trial = ExpertTrial::new(vec![9, 0, 4, 9], 1001, 3, 8);
+        let trial = ExpertTrial { scale_bytes: 12, node_ranks: 2, ..trial };
+        for is_registered in [false, true] {
+            let comm = join_with(&me, &format!("{is_registered}"), options.clone());
+            let has_window = comm.path_to(me.rank ^ 1).is_direct();
+            let rig = Rig::new(comm, trial.bytes(), is_registered).unwrap();
+            for crossing in [Crossing::OncePerRank, Crossing::OncePerHost] {
+                let trial = ExpertTrial { crossing, ..trial.clone() };
+                let dispatcher = Dispatcher::new(&rig.comm, &trial.config()).unwrap();
+                // The first calls run while the peer maps the workspace, and only the last one counts.
+                for salt in 0..4 {
+                    rig.comm.take_mechanisms();
+                    assert_eq!(trial.run_checked(&rig, &dispatcher, salt).unwrap().first, None);
+                    me.meet(&format!("call{salt}-{is_registered}-{crossing:?}"));
+                }
+                let ran = rig.comm.take_mechanisms();
+                let found = [ReferringDispatch, ReferringCombine, LentWorkspace]
+                    .map(|it| ran.contains(&it));
+                let is_copied = !is_registered && crossing == Crossing::OncePerRank && me.rank != 1;
+                let expected = [true, is_registered, is_copied].map(|it| it && has_window);
+                assert_eq!(found, expected, "{crossing:?}, registered: {is_registered}");
+            }
         }
     });
 }

@@ -50,7 +50,7 @@ fn emulated_gpus_reach_what_is_registered_and_lend_their_workspace_otherwise() {
                 Communicator::join(&me.id(name), me.rank, me.ranks, &device, &options).unwrap();
             let workspace = make_every_call(&Rig::new(comm, 1 << 20, registered).unwrap());
             // Rows that are relayed would need room on their way out too.
-            assert_eq!(workspace, 3 * 40 * (400 + 16 + 16 + 16));
+            assert_eq!(workspace, 3 * 40 * (400 + 16 + 16 + 16 + 16));
         }
     });
 }

@@ -170,7 +170,7 @@ fn memory_does_not_grow_with_the_experts() {
 
 /// Captures both calls, after an all-to-all with counts on the device, and replays that with new
 /// routing and new counts each time.
-fn replay(target: Target, options: &Options, trial: &ExpertTrial, replays: u64) {
+pub(super) fn replay(target: Target, options: &Options, trial: &ExpertTrial, replays: u64) {
     const MOST: usize = 6000;
     let ranks = trial.tokens.len();
     let blank = ShareTrial {
@@ -207,7 +207,7 @@ fn replay(target: Target, options: &Options, trial: &ExpertTrial, replays: u64) 
 }
 
 /// The first groups its rows, moves its experts in each replay, and makes its calls in halves.
-fn replayed_trials(tokens: usize) -> [ExpertTrial; 2] {
+pub(super) fn replayed_trials(tokens: usize) -> [ExpertTrial; 2] {
     let trial = ExpertTrial::new(vec![tokens, 0, tokens / 2, 1], 136, 4, 10);
     let trial = ExpertTrial { scale_bytes: 8, applies_weights: true, is_irregular: true, ..trial };
     let layout = RowLayout::ByExpert { alignment: 4 };

@@ -10,6 +10,7 @@ mod disagreements;
 mod emulated;
 mod experts;
 mod experts_across_hosts;
+mod experts_by_reference;
 mod faults;
 mod fences;
 mod fnuz;

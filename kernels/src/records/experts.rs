@@ -106,6 +106,14 @@ records! {
         /// The rank whose token each row is, at the stride of the ids. Without `from_senders` it is this one.
         from_senders: u64,
         to_senders: u64,
+        /// Each row's two *references*, at the same stride: the addresses of its tokens and its scales, or zeros if
+        /// those lie in the row itself.
+        from_references: u64,
+        to_references: u64,
+        /// A bit for each key whose rank gets references in place of a copy, in words of 64.
+        referring_keys: u64,
+        /// For the tokens and the scales of `from`, as the peer offsets of a `Launch`.
+        peer_offsets: Fields,
         /// These get each key's rows and its first row, and the offsets also the end.
         counts: u64,
         offsets: u64,
@@ -168,14 +176,17 @@ records! {
         rings: PairRings,
     }
 
-    /// The results are the launch's input: on each rank if it is direct, and otherwise all here.
+    /// The results are the launch's input, on each rank if it is direct, unless `shares` says where they are.
     CombineLaunch {
         launch: Launch,
         handle: u64,
         /// What the handle's label must be.
         label: u64,
-        /// For each rank, what to add to the rows of its choices. Zero if it is direct.
+        /// Zero, or for each rank what an eager combine adds to the rows of its choices.
         starts: u64,
+        /// Zero, or for each rank the address of its results for this one, and how many rows those are.
+        shares: u64,
+        share_rows: u64,
         /// A weight for each choice, or else one for each row of the results. Both may be zero.
         weights: u64,
         row_weights: u64,

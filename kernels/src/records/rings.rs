@@ -41,6 +41,8 @@ records! {
         LEG_IS_COPY: u16 = 2;
         /// Every ring of the flow is LL128's.
         LEG_IS_ALL_LL128: u16 = 4;
+        /// The flow is a whole share whose destination can read it in place, through a window or as its own.
+        LEG_IS_IN_REACH: u16 = 8;
 
         /// Messages in one launch.
         MAX_MESSAGES: u32 = 66;
@@ -163,6 +165,11 @@ records! {
         received_counts: u64,
         /// May be zero.
         received_offsets: u64,
+        /// So many bytes at the start of each row stay in the input, if its share is in reach and, unless it is the
+        /// rank's own, offered. A later launch reads them there. The rest of a row must be whole lines.
+        unmoved_bytes: u64,
+        /// Zero unless the unmoved bytes are none or the whole row. It gets the address of each source's share.
+        received_addresses: u64,
         /// Zero if the warps are dealt to the legs. Otherwise a `u32` for each leg, in the order in
         /// which the warps take them.
         leg_order: u64,

@@ -77,12 +77,15 @@ impl Encoder<'_> {
         let slowest = self.flows.slowest_protocol(flow);
         let flag = |is_set: bool, flag: u16| if is_set { flag } else { 0 };
         let (source, destination) = flow.pair();
+        let has_window = self.flows.has_window(flow);
+        let is_whole_copy = slowest.is_none() && flow.chunks == (0..self.flows.routes.chunks());
         let part = FlowPart {
             source,
             destination,
             previous: 0,
-            flags: flag(self.flows.has_window(flow), LEG_HAS_WINDOW)
+            flags: flag(has_window, LEG_HAS_WINDOW)
                 | flag(slowest.is_none(), LEG_IS_COPY)
+                | flag(has_window || is_whole_copy, LEG_IS_IN_REACH)
                 | flag(slowest == Some(Protocol::Ll128), LEG_IS_ALL_LL128),
             first_chunk: flow.chunks.start,
             end_chunk: flow.chunks.end,

@@ -67,6 +67,12 @@ impl Flows {
             && self.link(Rank(source), Rank(destination)).is_some_and(|it| it.carrier.has_window())
     }
 
+    /// The other ranks that may read their shares from the buffer of `rank`.
+    pub fn readers_of(&self, rank: Rank) -> impl Iterator<Item = Rank> {
+        let links = self.links[rank.index()].iter();
+        links.filter(move |it| it.to != rank && it.carrier.has_window()).map(|it| it.to)
+    }
+
     /// The protocol that a flow's pieces are cut for. `None` if it never leaves its source.
     pub fn slowest_protocol(&self, flow: &Flow<'_>) -> Option<Protocol> {
         let links = || flow.ranks.windows(2).filter_map(|it| self.link(Rank(it[0]), Rank(it[1])));

@@ -28,11 +28,7 @@ impl DispatcherState {
         let stamp = handle_list(handle, HANDLE_STAMP);
         if row_bytes == 0 {
             // A peer whose rows are not empty must learn that ours are, so the handshake runs alone.
-            let alone = Grid { workers: 0, threads: MAX_DIRECT_RANKS, is_gated: false };
-            let (config, launch) = call.launch((Routine::Flows, true), alone)?;
-            let flows = FlowLaunch { launch: Launch { stamp, ..launch }, ..FlowLaunch::default() };
-            (call.emit)(Work::Flows(config, flows, Default::default()));
-            return Ok(());
+            return call.handshake_alone(stamp);
         }
         call.cx.record_uneven(CallKind::Combine, self.selected_bytes, &self.routed);
         let mut last = CombineLaunch {

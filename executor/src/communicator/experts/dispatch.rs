@@ -74,17 +74,20 @@ impl DispatcherState {
             room: shape.rows(dispatch.grouped_rows) as u32,
             ..arrived
         };
-        let Some(alignment) = shape.alignment() else { return call.sort(copy) };
-        call.cx.faults.note(Mechanism::RowsByExpert);
-        call.sort(SortLaunch {
-            mode: SORT_GROUP,
-            keys: shape.rank_slots as u32,
-            alignment: alignment as u32,
-            offsets: dispatch.received_offsets.unwrap_or(0),
-            sorted_rows: handle + shape.handle.by_expert,
-            choices: handle + shape.handle.by_expert + 8,
-            ..copy
-        })
+        let group = |alignment: usize| {
+            call.cx.faults.note(Mechanism::RowsByExpert);
+            SortLaunch {
+                mode: SORT_GROUP,
+                keys: shape.rank_slots as u32,
+                alignment: alignment as u32,
+                offsets: dispatch.received_offsets.unwrap_or(0),
+                sorted_rows: handle + shape.handle.by_expert,
+                choices: handle + shape.handle.by_expert + 8,
+                ..copy
+            }
+        };
+        call.sort(shape.alignment().map_or(copy, group))?;
+        call.close_windows_if(arrived.from_references != 0)
     }
 
     /// For arrays without gaps, and with each slot a key of its own.

@@ -2,12 +2,13 @@
 //!
 //! Where all ranks reach each other and the schedule relays nothing, one launch writes or reads the
 //! peers' arrays. A rank whose arrays its peers cannot reach lends its workspace instead, and copies.
-//! Calls of a few tokens are [`Eager`] there. Everywhere else the rows are [packed](packing), and travel
-//! as uneven all-to-alls. Rows that are wanted by expert arrive in the workspace, and are sorted from there.
+//! Calls of a few tokens are [`Eager`] there. Everywhere else the rows go through [exchanges](exchange), which
+//! are uneven all-to-alls of [packs](packing). Rows that are wanted by expert arrive in the workspace, and are sorted from there.
 
 mod combine;
 mod dispatch;
 mod eager;
+mod exchange;
 mod halves;
 mod packing;
 
@@ -102,7 +103,7 @@ impl Communicator {
         self.check()?;
         let World { rank, ranks, nodes, ref device, .. } = self.world;
         let shape = ExpertShape::new(config, ranks, nodes)?;
-        let bytes = shape.capacity * shape.record(shape.widest()).1 as usize;
+        let bytes = shape.capacity * shape.record(shape.widest()).bytes as usize;
         let (routed, loaded) = {
             let state = &mut *lock(&self.state);
             let (mut cx, calls) = self.begin(state, algorithm)?;
@@ -122,7 +123,7 @@ impl Communicator {
         // Both kinds of workspace have this buffer. Freeing it when it cannot be lent would wait for the whole
         // GPU, and so for the next call of a rank that shares the GPU, which in turn waits for this rank.
         let packing = |incoming| {
-            Packing::new((device, allocate), &shape, rank, incoming)
+            Packing::new((device, allocate), &shape, (&loaded.flows, rank), incoming)
                 .map(|it| Workspace::Packed(it.into()))
         };
         let workspace = match windows {
@@ -283,16 +284,12 @@ impl<'a> Call<'a, '_> {
         Ok(())
     }
 
-    fn blank_flows(&self, input: Address, output: Address, row_bytes: u64) -> FlowLaunch {
-        let launch = Launch { input, output, chunk_bytes: row_bytes, ..Launch::default() };
-        FlowLaunch { launch, ..self.dispatcher.loaded.blank }
-    }
-
-    fn flows(&mut self, shares: FlowLaunch) -> Result<()> {
-        let route = (&*self.dispatcher.loaded, self.signature);
-        (self.emit)(self.cx.counted_on_device(route, shares, self.stream)?);
-        // A call that makes two exchanges counts once.
-        self.cx.tally = 0;
+    /// A handshake that moves nothing. When it ends, all peers have ended their earlier launches.
+    fn handshake_alone(&mut self, stamp: Address) -> Result<()> {
+        let alone = Grid { workers: 0, threads: MAX_DIRECT_RANKS, is_gated: false };
+        let (config, launch) = self.launch((Routine::Flows, true), alone)?;
+        let flows = FlowLaunch { launch: Launch { stamp, ..launch }, ..FlowLaunch::default() };
+        (self.emit)(Work::Flows(config, flows, Default::default()));
         Ok(())
     }
 }

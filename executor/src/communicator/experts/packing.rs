@@ -1,17 +1,17 @@
-//! Tokens and results that travel as uneven all-to-alls, where ranks cannot reach each other's arrays.
-//!
-//! An *exchange* packs each token for its ranks, and sends the packs. On the way back it brings a result for
-//! each, and adds them up. One exchange among all ranks serves most dispatchers.
+//! The [exchanges](super::exchange) of a dispatcher whose ranks cannot all reach each other's arrays. One exchange
+//! among all ranks serves most such dispatchers.
 //!
 //! Where nodes have several ranks, a token goes through two. The first takes it once to each of its nodes, to the
 //! rank on the sender's rail, and the second from there to the node's ranks that need it. They get it in the order
 //! of the ranks that passed it on, so a last sort by sender gives the order that one exchange would have.
 
+use super::exchange::{Exchange, LISTS, Members};
 use super::{Call, each, handle_list};
 use crate::experts::ExpertShape;
 use crate::mechanism::Mechanism;
 use crate::{Address, Buffer, Device, Result};
 use msccl_kernels::records::*;
+use msccl_wiring::flows::Flows;
 
 /// The workspace of such a dispatcher.
 pub(super) struct Packing {
@@ -19,7 +19,7 @@ pub(super) struct Packing {
     outgoing: Buffer,
     /// Room for the capacity.
     incoming: Buffer,
-    /// The lists of the exchanges, each with a word for every rank.
+    /// Those of the exchanges.
     lists: Buffer,
     among_all: Exchange,
     forwarding: Option<Forwarding>,
@@ -34,65 +34,41 @@ struct Forwarding {
     order: Buffer,
 }
 
-/// The ranks that one exchange sends to.
-#[derive(Clone, Copy)]
-struct Exchange {
-    first_rank: u32,
-    rank_stride: u32,
-    ranks: u32,
-    /// The slots that each of them takes tokens for.
-    slots: u32,
-    /// The most tokens that this rank sends, which is the room in each pack.
-    tokens: u32,
-    /// These lists have the row at which each pack starts, and its rows. Other ranks' words stay zero.
-    starts: Address,
-    sent: Address,
-}
-
-/// The first two lists get the counts and the offsets of results that come back. Each exchange has two more.
-const RETURNED_COUNTS: usize = 0;
-const RETURNED_OFFSETS: usize = 1;
-const LISTS: usize = 8;
-
 impl Packing {
     /// `allocate_rows` makes the buffers from which rows are sent.
     pub fn new(
         (device, allocate_rows): (&Device, impl Fn(usize) -> Result<Buffer>),
         shape: &ExpertShape,
-        rank: usize,
+        (flows, rank): (&Flows, usize),
         incoming: Buffer,
     ) -> Result<Self> {
         let (ranks, tokens) = (shape.ranks, shape.config.max_tokens);
-        let record_bytes = shape.record(shape.widest()).1 as usize;
-        let lists = device.allocate(LISTS * 8 * ranks)?;
-        let mut words = vec![0u64; LISTS * ranks];
-        let mut exchange = |list: usize, [first_rank, rank_stride, count]: [usize; 3], tokens| {
-            for index in 0..count {
-                words[list * ranks + first_rank + index * rank_stride] = (index * tokens) as u64;
-            }
-            Exchange {
-                first_rank: first_rank as u32,
-                rank_stride: rank_stride as u32,
-                ranks: count as u32,
-                slots: (rank_stride * shape.rank_slots) as u32,
-                tokens: tokens as u32,
-                starts: lists.address() + (8 * list * ranks) as u64,
-                sent: lists.address() + (8 * (list + 1) * ranks) as u64,
-            }
+        let record_bytes = shape.record(shape.widest()).bytes as usize;
+        let outgoing = allocate_rows(ranks * tokens * record_bytes)?;
+        let exchanges = shape.forwarding_nodes.map_or(1, |_| 3);
+        let (lists, mut words) = (device.allocate(exchanges * LISTS * 8 * ranks)?, Vec::new());
+        let mut exchange = |[first, stride, count]: [usize; 3], tokens| {
+            let (exchange, own_words) = Exchange::new(
+                (flows, rank),
+                Members { first, stride, count },
+                (shape.rank_slots, tokens),
+                (outgoing.address(), lists.address() + 8 * words.len() as u64),
+            );
+            words.extend(own_words);
+            exchange
         };
-        let among_all = exchange(2, [0, 1, ranks], tokens);
+        let among_all = exchange([0, 1, ranks], tokens);
         let mut forwarding = None;
         if let Some(nodes) = shape.forwarding_nodes {
             let gpus = ranks / nodes;
             forwarding = Some(Forwarding {
-                between_nodes: exchange(4, [rank % gpus, gpus, nodes], tokens),
-                within_node: exchange(6, [rank - rank % gpus, 1, gpus], nodes * tokens),
+                between_nodes: exchange([rank % gpus, gpus, nodes], tokens),
+                within_node: exchange([rank - rank % gpus, 1, gpus], nodes * tokens),
                 passed_on: allocate_rows(nodes * tokens * record_bytes)?,
                 order: device.allocate(4 * shape.capacity)?,
             });
         }
         lists.write(0, bytemuck::cast_slice(&words))?;
-        let outgoing = allocate_rows(ranks * tokens * record_bytes)?;
         Ok(Packing { outgoing, incoming, lists, among_all, forwarding })
     }
 
@@ -106,51 +82,31 @@ impl Packing {
     pub fn dispatch(&self, call: &mut Call<'_, '_>, sent: SortLaunch) -> Result<SortLaunch> {
         let (shape, handle) = (call.shape(), call.handle);
         let (ranks, capacity) = (shape.ranks as u32, shape.capacity as u32);
-        let (parts, record_bytes) = shape.record(sent.widths);
-        let records = |of: &Buffer| each(parts, |part| of.address() + part);
-        let senders = |of: &Buffer| of.address() + record_bytes - 16;
-        let strides = each(parts, |_| record_bytes);
+        let record = shape.record(sent.widths);
+        let senders = |of: &Buffer| of.address() + record.sender;
         let received = handle_list(handle, handle_received(0));
         let reading = |from: &Buffer, row_counts, rows, slots: u32| SortLaunch {
-            from: records(from),
-            from_strides: strides,
+            from: each(record.parts, |part| from.address() + part),
+            from_strides: each(record.parts, |_| record.bytes),
             row_counts,
             rows,
             slots: ExpertSlots { table: 0, experts: slots, count: slots },
             ..sent
         };
         let arrived = reading(&self.incoming, received, capacity, self.among_all.slots);
-        let packing = |exchange: &Exchange, source: SortLaunch| SortLaunch {
-            to: records(&self.outgoing),
-            to_strides: strides,
-            ..exchange.packing(source)
-        };
+        let incoming = (self.incoming.address(), capacity);
         let for_all = SortLaunch {
             choices: handle_list(handle, handle_choices(ranks)),
             handle,
             label: call.label,
-            ..packing(&self.among_all, sent)
-        };
-        let send = |call: &mut Call<'_, '_>,
-                    exchange: &Exchange,
-                    (to, capacity): (&Buffer, u32),
-                    counts| {
-            let shares = FlowLaunch {
-                sent_counts: exchange.sent,
-                sent_offsets: exchange.starts,
-                received_counts: counts,
-                input_rows: (exchange.ranks * exchange.tokens).into(),
-                capacity: capacity.into(),
-                ..call.blank_flows(self.outgoing.address(), to.address(), record_bytes)
-            };
-            call.flows(shares)
+            ..self.among_all.packing(sent, record)
         };
         call.cx.faults.note(Mechanism::PackedDispatch);
         let Some(Forwarding { between_nodes, within_node, passed_on, order }) = &self.forwarding
         else {
-            call.sort(for_all)?;
-            send(call, &self.among_all, (&self.incoming, capacity), received)?;
-            return Ok(arrived);
+            let from_references =
+                self.among_all.send(call, (for_all, record), incoming, received)?;
+            return Ok(SortLaunch { from_references, ..arrived });
         };
 
         call.cx.faults.note(Mechanism::ForwardedTokens);
@@ -162,18 +118,15 @@ impl Packing {
         };
         let [to_node, to_rank] = forwarded_counts(call);
         let to_senders = senders(&self.outgoing);
-        let pack = SortLaunch { to_senders, ..packing(between_nodes, sent) };
-        call.sort(noting(shape.handle.by_node, pack))?;
-        send(call, between_nodes, (passed_on, within_node.tokens), to_node)?;
+        let pack = SortLaunch { to_senders, ..between_nodes.packing(sent, record) };
+        let pack = (noting(shape.handle.by_node, pack), record);
+        between_nodes.send(call, pack, (passed_on.address(), within_node.tokens), to_node)?;
 
         let source = reading(passed_on, to_node, within_node.tokens, between_nodes.slots);
-        let pack = SortLaunch {
-            to_senders,
-            from_senders: senders(passed_on),
-            ..packing(within_node, source)
-        };
-        call.sort(noting(shape.handle.within_node, pack))?;
-        send(call, within_node, (&self.incoming, capacity), to_rank)?;
+        let from_senders = senders(passed_on);
+        let pack = SortLaunch { to_senders, from_senders, ..within_node.packing(source, record) };
+        let pack = (noting(shape.handle.within_node, pack), record);
+        let from_references = within_node.send(call, pack, incoming, to_rank)?;
 
         let by_sender = SortLaunch {
             mode: SORT_GROUP,
@@ -188,7 +141,7 @@ impl Packing {
             ..reading(&self.incoming, to_rank, capacity, ranks)
         };
         call.sort(noting(shape.handle.by_sender, by_sender))?;
-        Ok(SortLaunch { order: order.address(), ..arrived })
+        Ok(SortLaunch { order: order.address(), from_references, ..arrived })
     }
 
     /// Where a rank may put its result for each token that it received, for [`Packing::combine`].
@@ -203,7 +156,8 @@ impl Packing {
         call.cx.faults.note(Mechanism::RelayedCombine);
         let Some(forwarding) = self.forwarding.as_ref().filter(|_| shape.sums_per_node()) else {
             let received = handle_list(handle, handle_received(0));
-            return self.bring_back(call, &self.among_all, (results, rows, received), last);
+            let is_read = self.among_all.bring_back(call, (results, rows, received), last)?;
+            return call.close_windows_if(is_read);
         };
 
         call.cx.faults.note(Mechanism::SumsPerHost);
@@ -222,43 +176,11 @@ impl Packing {
             ..undoing(shape.handle.by_sender, rows, &self.incoming)
         })?;
         let of_node = undoing(shape.handle.within_node, within_node.tokens, passed_on);
-        self.bring_back(call, within_node, (self.incoming.address(), rows, to_rank), of_node)?;
+        // The next exchange's handshake closes this one's windows, and it does not touch `incoming`.
+        within_node.bring_back(call, (self.incoming.address(), rows, to_rank), of_node)?;
         let of_all = CombineLaunch { choices: handle + shape.handle.by_node + 8, ..last };
-        self.bring_back(
-            call,
-            between_nodes,
-            (passed_on.address(), within_node.tokens, to_node),
-            of_all,
-        )
-    }
-
-    /// Undoes `exchange` for up to `rows` results, of which `counts` has how many are for each rank.
-    fn bring_back(
-        &self,
-        call: &mut Call<'_, '_>,
-        exchange: &Exchange,
-        (results, rows, counts): (Address, u32, Address),
-        sum: CombineLaunch,
-    ) -> Result<()> {
-        let list = |index: usize| self.lists.address() + (8 * index * call.shape().ranks) as u64;
-        let (returned, room) = (self.outgoing.address(), exchange.ranks * exchange.tokens);
-        let blank = call.blank_flows(results, returned, sum.row_bytes);
-        let starts = list(RETURNED_OFFSETS);
-        call.flows(FlowLaunch {
-            launch: Launch { stamp: sum.launch.stamp, ..blank.launch },
-            sent_counts: counts,
-            received_counts: list(RETURNED_COUNTS),
-            received_offsets: starts,
-            input_rows: rows.into(),
-            capacity: room.into(),
-            ..blank
-        })?;
-        call.sum(CombineLaunch {
-            launch: Launch { input: returned, ..sum.launch },
-            starts,
-            rows: room,
-            ..sum
-        })
+        let sums = (passed_on.address(), within_node.tokens, to_node);
+        between_nodes.bring_back(call, sums, of_all).map(drop)
     }
 }
 
@@ -266,18 +188,4 @@ impl Packing {
 fn forwarded_counts(call: &Call<'_, '_>) -> [Address; 2] {
     let shape = call.shape();
     [0, 8 * shape.ranks as u64].map(|at| call.handle + shape.handle.forwarded_counts + at)
-}
-
-impl Exchange {
-    fn packing(&self, source: SortLaunch) -> SortLaunch {
-        SortLaunch {
-            mode: SORT_PACK,
-            keys: self.ranks,
-            key_slots: self.slots,
-            first_index: self.first_rank,
-            index_stride: self.rank_stride,
-            counts: self.sent,
-            ..source
-        }
-    }
 }

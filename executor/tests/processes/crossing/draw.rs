@@ -29,6 +29,8 @@ pub struct Job {
     pub blocks: Option<u32>,
     /// Small calls wait in a gate too, as large ones do.
     pub gates_all: bool,
+    /// Small dispatches and combines go by reference too.
+    pub refers_always: bool,
     pub orders_launches: bool,
     batches: usize,
 }
@@ -138,6 +140,7 @@ impl Job {
             is_recorded,
             groups_are_all_to_alls: number % 11 == 6,
             gates_all: number % 5 == 1,
+            refers_always: number % 7 != 1,
             orders_launches: number % 6 == 3,
             blocks: match takes_turns(number) {
                 true => Some(1),

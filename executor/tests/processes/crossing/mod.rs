@@ -85,10 +85,10 @@ impl Target {
             // many jobs on a real GPU also draw a launch that has just some of them.
             OverlappedSends => self == Target::Gpu || (is_gpu && is_one_host),
             LlSend | Ll128Send | WindowSend | LlShare | Ll128Share | WindowShare => is_gpu,
+            ReferringDispatch | ReferringCombine => is_gpu,
             ShortLl | ShortLl128 | ShortDirect => is_gpu && is_one_host,
-            EagerDispatch | DirectDispatch | EagerCombine | DirectCombine | LentWorkspace => {
-                is_gpu && is_one_host
-            }
+            EagerDispatch | DirectDispatch | EagerCombine | DirectCombine => is_gpu && is_one_host,
+            LentWorkspace => is_gpu,
         }
     }
 }
@@ -128,6 +128,7 @@ fn options_of(job: &Job, target: Target, rank: usize, log: &str) -> Options {
     options.jitter = target == Target::Gpu;
     options.usual_blocks = job.blocks.or((target != Target::Gpu).then_some(3));
     options.gated_bytes = job.gates_all.then_some(1);
+    options.copied_bytes = job.refers_always.then_some(0);
     options.orders_launches = job.orders_launches;
     (options.puts_to_host_memory, options.cuts_as_for_rdma) = (job.puts, job.cuts_as_for_rdma);
     options.record = job.is_recorded.then(|| record_folder(job, rank));

@@ -6,7 +6,7 @@ use crate::*;
 use msccl_base::{Address, lock};
 use msccl_compiler::Placement;
 use msccl_devices::MemoryKind;
-use msccl_executor::{DataType, Dispatcher, Group};
+use msccl_executor::{DataType, Group, RowLayout};
 use msccl_harness::{Counts, ExpertTrial, ShareTrial, Turn};
 use msccl_kernels::Routine;
 use msccl_kernels::records::*;
@@ -145,6 +145,12 @@ pub const ALL: &[Workload] = {
             Routine::Combine,
             &[("window.h", StoreRelease)],
             |it| experts(&[it.gpu(Pose::Unreachable), it.gpu(Pose::Separate)], 40),
+        ),
+        workload(
+            "experts by reference",
+            Routine::Sort,
+            &[("window.h", ReleaseEarlierLaunches), ("packet.h", LoadLine)],
+            experts_by_reference,
         ),
         workload(
             "eager dispatch on one GPU",
@@ -358,15 +364,35 @@ fn relayed_on_credit(machine: &Machine) {
 }
 
 fn experts(gpus: &[Device], tokens: usize) {
-    let (rigs, trial) = (rigs_of(gpus, None), ExpertTrial::new(vec![tokens; gpus.len()], 64, 2, 6));
-    let dispatchers = on_each(&rigs, |rig| Dispatcher::new(&rig.comm, &trial.config())).unwrap();
-    twice(&rigs, |rig, salt| {
+    let trial = ExpertTrial::new(vec![tokens; gpus.len()], 64, 2, 6);
+    dispatch_and_combine(&rigs_of(gpus, None), &trial, None);
+}
+
+/// Bruck's routes relay the shares for the rank before, and leave the others their windows.
+fn experts_by_reference(machine: &Machine) {
+    let options = changed(options(None), |it| it.copied_bytes = Some(0));
+    let rigs = rigs_with(&machine.gpus(4), &options);
+    for layout in [RowLayout::BySender, crate::experts::BY_EXPERT] {
+        let trial =
+            ExpertTrial { layout, scale_bytes: 4, ..ExpertTrial::new(vec![9; 4], 64, 3, 8) };
+        dispatch_and_combine(&rigs, &trial, Some(&builtin("alltoall_bruck", 4)));
+    }
+}
+
+fn dispatch_and_combine(rigs: &[Rig], trial: &ExpertTrial, algorithm: Option<&Algorithm>) {
+    let dispatchers = crate::experts::dispatchers(rigs, &trial.config(), algorithm);
+    twice(rigs, |rig, salt| {
         let dispatcher = &dispatchers[rig.comm.rank()];
         let call = |turn| trial.calls(rig, dispatcher, turn)?.run();
         trial.fill(rig, salt).and_then(|()| call(Turn::Dispatch))?;
         // This reads the rows as the experts would, before the combine's handshake can order anything.
         // Its findings mean nothing yet.
         trial.check(rig, dispatcher, salt)?;
+        // The caller may also overwrite its tokens at once.
+        let (dispatch, _) = trial.arguments(rig)?;
+        let zeros = vec![0; dispatch.tokens * dispatch.row_bytes];
+        // SAFETY: the tokens are in the rig's buffer.
+        unsafe { rig.comm.device().driver().write(dispatch.sent.rows, &zeros) }?;
         call(Turn::Combine).and_then(|()| trial.check(rig, dispatcher, salt))
     });
 }
