@@ -33,8 +33,9 @@ struct FlowMemory {
   Epoch epoch;
   // For each leg: its kibibytes after the first pieces, and then the warps that those get.
   u32 weights[MAX_DEALT_LEGS];
-  // For each rank that reads this one's input: where it says that it is done.
+  // For each rank of this host that reads this one's input: where it says that it is done, and its rank.
   u64 done_words[MAX_DIRECT_RANKS];
+  u16 readers[MAX_DIRECT_RANKS];
 };
 
 // Until all peers are known to be in this call, what they have sent means nothing. It must then not be passed
@@ -279,8 +280,11 @@ DEVICE bool schedule(const FlowArguments& arguments, Epoch epoch, LegOutline leg
     bool reads_ours = false;
     // The limit keeps the sum within 32 bits.
     const u32 kibibytes = lesser<u64>((measure_rest(arguments, epoch, leg, reads_ours, failed) + 1023) >> 10, 1 << 22);
-    if (reads_ours)
-      memory.done_words[leg.part.destination] = load_plain<u64>(u64(&leg_at(call, index)->outgoing.credits));
+    if (reads_ours) {
+      const u32 reader = load_plain<u64>(u64(&leg_at(call, index)->reader));
+      memory.done_words[reader] = load_plain<u64>(u64(&leg_at(call, index)->outgoing.credits));
+      memory.readers[reader] = leg.part.destination;
+    }
     if (!call.leg_order) memory.weights[index] = kibibytes;
     weight += kibibytes, busy_legs += kibibytes != 0, is_read |= reads_ours;
   }
@@ -355,10 +359,10 @@ DEVICE void move_flows(const FlowArguments& arguments) {
 
   if (is_well) serve_rest(arguments, memory);
 #pragma unroll 1
-  for (u32 peer = workers.index; peer < lesser(launch.ranks, MAX_DIRECT_RANKS); peer += workers.count) {
-    if (memory.done_words[peer])
-      await_done<false>(launch.watch, memory.done_words[peer] + memory.epoch.half(launch), call.ring_words,
-                        memory.epoch.round(), peer, whole_block());
+  for (u32 reader = workers.index; reader < lesser(launch.ranks, MAX_DIRECT_RANKS); reader += workers.count) {
+    if (memory.done_words[reader])
+      await_done<false>(launch.watch, memory.done_words[reader] + memory.epoch.half(launch), call.ring_words,
+                        memory.epoch.round(), memory.readers[reader], whole_block());
   }
   tallied.end();
 }

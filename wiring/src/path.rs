@@ -155,6 +155,18 @@ impl Paths {
         (0..self.hosts.len()).filter(move |&it| self.hosts[it] == host).map(Rank::new)
     }
 
+    /// The number of `rank` among the ranks of its host.
+    pub fn number_on_host(&self, rank: Rank) -> usize {
+        self.on_host_of(rank).take_while(|&it| it != rank).count()
+    }
+
+    /// The most ranks that any host has.
+    pub fn most_on_a_host(&self) -> usize {
+        let mut ranks = BTreeMap::<usize, usize>::new();
+        self.hosts.iter().for_each(|&host| *ranks.entry(host).or_default() += 1);
+        ranks.into_values().max().unwrap_or(0)
+    }
+
     /// The number of `rank` among the ranks of its host, or of its NVLink domain if it is in one.
     pub fn number_in_domain(&self, rank: Rank) -> usize {
         let domains = self.domains();

@@ -55,6 +55,70 @@ fn emulated_gpus_reach_what_is_registered_and_lend_their_workspace_otherwise() {
     });
 }
 
+/// The ranks of each host are in both processes, so they map each other's buffers.
+#[test]
+#[ignore = "needs UCX"]
+fn hosts_keep_their_windows_in_a_job_of_over_64_ranks() {
+    use msccl_executor::internal::Mechanism::*;
+    const RANKS: usize = 66;
+    const HOST_RANKS: usize = 6;
+    on_ranks(2, |me| {
+        let device = emulated::device(32, 8, RANKS as u32, msccl_kernels::Fp8Flavour::Ocp);
+        let id = me.id("id");
+        let counts = Counts::of(RANKS, |from, to| match from / HOST_RANKS == to / HOST_RANKS {
+            true => 9000 + from,
+            false => usize::from(to == RANKS - 1 - from),
+        });
+        let shares = ShareTrial::new(counts);
+        let experts = ExpertTrial::new(vec![2; RANKS], 64, 4, RANKS);
+        let experts = ExpertTrial { node_ranks: HOST_RANKS, ..experts };
+        let run = |rank: usize| {
+            let host = (rank / HOST_RANKS).to_string();
+            let mut options = options(&[
+                ("NCCL_HOSTID", &host),
+                ("NCCL_DEBUG", "INFO"),
+                ("NCCL_DEBUG_FILE", "log"),
+                ("MSCCL_ALGO", "alltoall_three_step"),
+            ]);
+            (options.max_blocks, options.specialise) = (Some(1), Specialise::Never);
+            (options.copied_bytes, options.cuts_as_for_rdma) = (Some(0), true);
+            let comm = Communicator::join(&id, rank, RANKS, &device, &options)?;
+            let rig = Rig::new(comm, shares.bytes().max(experts.bytes()), true)?;
+            let dispatcher = Dispatcher::new(&rig.comm, &experts.config())?;
+            for on_device in [false, true] {
+                let trial = ShareTrial { on_device, ..shares.clone() };
+                assert_eq!(trial.run_checked(&rig, 0)?.first, None);
+                assert!(rig.comm.take_mechanisms().contains(&WindowShare), "rank {rank}");
+            }
+            let (trial, mut group) =
+                (ShareTrial { on_device: false, ..shares.clone() }, Group::new());
+            for half in trial.transfers(&rig)? {
+                let has_share = |&(peer, _): &(usize, _)| trial.counts.0[rank][peer] != 0;
+                let transfers = half.into_iter().enumerate().filter(has_share);
+                transfers.for_each(|it| group.push(&rig.comm, it.1, rig.stream.stream()));
+            }
+            // SAFETY: the operations are on the rig's buffers.
+            trial
+                .fill(&rig, 1)
+                .and_then(|()| unsafe { group.submit() })
+                .and_then(|()| rig.wait())?;
+            assert_eq!(trial.check(&rig, 1)?.first, None);
+            assert!(rig.comm.take_mechanisms().contains(&WindowSend), "rank {rank}");
+            for salt in 0..3 {
+                assert_eq!(experts.run_checked(&rig, &dispatcher, salt)?.first, None);
+            }
+            let ran = rig.comm.take_mechanisms();
+            assert!(ran.contains(&ReferringDispatch) && ran.contains(&ReferringCombine), "{ran:?}");
+            rig.comm.share(())
+        };
+        std::thread::scope(|scope| {
+            let own = (me.rank..RANKS).step_by(2);
+            let threads: Vec<_> = own.map(|rank| scope.spawn(move || run(rank))).collect();
+            threads.into_iter().for_each(|it| _ = it.join().unwrap().unwrap());
+        });
+    });
+}
+
 #[test]
 fn a_loaded_file_carries_uneven_shares_and_the_log_says_so() {
     const VIA_ZERO: &str = "algorithm via_zero(ranks = 3): alltoall {

@@ -122,7 +122,8 @@ records! {
         part: FlowPart,
         incoming: RingEnd,
         outgoing: RingEnd,
-        unused: u64,
+        /// If the flow has a window, the number of its destination among the ranks of their host.
+        reader: u64,
     }
 
     /// Where a peer's shares are, in a call with counts on the host.

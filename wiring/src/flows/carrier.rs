@@ -2,8 +2,8 @@
 //! a long message may be read from the sender's own buffer. Sends, uneven all-to-alls and dispatch share
 //! this rule.
 
-use crate::Path;
-use msccl_compiler::Protocol;
+use crate::{Path, Paths};
+use msccl_compiler::{DIRECT_RANKS, Protocol};
 use std::fmt;
 
 /// A message or share of up to this length is quicker through a ring than through a window.
@@ -56,6 +56,16 @@ impl CarrierRules {
     /// All that the CPU back end has.
     pub const SIMPLE: CarrierRules =
         CarrierRules { best_protocol: Protocol::Simple, windows: Windows::Never };
+
+    /// The same, but without windows if a host has too many ranks. A rank keeps some words for each rank of its
+    /// host that may read its buffers.
+    #[must_use]
+    pub fn on(self, paths: &Paths) -> CarrierRules {
+        match paths.most_on_a_host() <= DIRECT_RANKS {
+            true => self,
+            false => CarrierRules { windows: Windows::Never, ..self },
+        }
+    }
 
     /// It depends on no other pair's path.
     pub fn carrier(self, path: Path, lengths: Lengths) -> Carrier {

@@ -54,11 +54,13 @@ fn check_link(flows: &Flows, from: Rank, link: &Link) -> Verdict {
         (Protocol::Ll128, Path::Peer { whole_lines, .. }) => is_gpu && whole_lines,
         _ => false,
     };
-    // The kernel keeps a word for each rank that may read its input.
-    let may_have_window = is_gpu
-        && matches!(path, Path::Peer { coherent: true, .. })
-        && flows.routes.ranks() <= MAX_DIRECT_RANKS as usize;
-    let allowed = has_ring && (may_have_window || !carrier.has_window());
+    // The kernel keeps a word for each rank that may read its input, by that rank's number on their host.
+    let may_have_window = || {
+        is_gpu
+            && matches!(path, Path::Peer { coherent: true, .. })
+            && flows.paths.on_host_of(from).take(MAX_DIRECT_RANKS as usize).any(|it| it == to)
+    };
+    let allowed = has_ring && (!carrier.has_window() || may_have_window());
     require!(allowed, Path, "{carrier} cannot lead from rank {from} to rank {to} on {path:?}");
     Ok(())
 }

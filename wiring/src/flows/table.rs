@@ -91,7 +91,8 @@ impl Encoder<'_> {
             end_chunk: flow.chunks.end,
             pieces: slowest.map_or_else(Pieces::default, |it| self.flows.cuts[it as usize].0),
         };
-        let own = self.rank.0;
+        let reader = has_window.then(|| self.flows.paths.number_on_host(Rank(destination)));
+        let (own, reader) = (self.rank.0, reader.unwrap_or(0) as u64);
         for hop in (0..flow.ranks.len()).filter(|&it| flow.ranks[it] == own) {
             let mut end = |first: usize| {
                 let (&from, &to) =
@@ -101,7 +102,7 @@ impl Encoder<'_> {
             let [incoming, outgoing] =
                 [end(hop.wrapping_sub(1)), end(hop)].map(Option::unwrap_or_default);
             let part = FlowPart { previous: incoming.peer as u16, ..part };
-            self.legs.push((Leg { part, incoming, outgoing, unused: 0 }, hop as u32));
+            self.legs.push((Leg { part, incoming, outgoing, reader }, hop as u32));
         }
     }
 

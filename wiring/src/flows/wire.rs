@@ -105,11 +105,12 @@ pub fn wire_flows(
     rules: CarrierRules,
     lengths: Lengths,
 ) -> Result<Flows, String> {
-    let has_windows = routes.ranks() <= MAX_DIRECT_RANKS as usize;
-    let rules = if has_windows { rules } else { CarrierRules { windows: Windows::Never, ..rules } };
-    // Dispatch and combine can use the rings directly if no rank relays anything. They need longer headers, and
-    // treat a rank's own rows as they do its peers'.
-    let serves_experts = routes.is_one_hop() && rules.windows == Windows::Allowed;
+    let rules = rules.on(paths);
+    // Dispatch and combine can use the rings directly if all pairs have windows and no rank relays anything. They
+    // need longer headers, and treat a rank's own rows as they do its peers'.
+    let serves_experts = routes.is_one_hop()
+        && rules.windows == Windows::Allowed
+        && !paths.any(|it| !it.is_direct());
     let mut links =
         links(routes, |from, to| rules.carrier(paths.between(from, to), lengths), serves_experts);
     let most = number_rings(&mut links, paths);

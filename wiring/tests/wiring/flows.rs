@@ -167,6 +167,33 @@ fn a_slow_pair_or_a_second_host_takes_nothing_from_other_pairs() {
 }
 
 #[test]
+fn windows_need_few_ranks_on_a_host_and_not_in_the_job() {
+    const RANKS: usize = 72;
+    let routes = routes::routes("alltoall_direct", RANKS).into();
+    let wire = |hosts: usize| {
+        let paths = Paths::new(
+            (0..RANKS).map(|it| it % hosts),
+            Path::IDEAL,
+            Path::Network(Crossing::Staged),
+        );
+        let layout = ArenaLayout::new(RANKS, RANKS / hosts, gpu(32, 8), Crossing::Staged);
+        wire_flows(&routes, &paths, &layout, CarrierRules::ALL, Lengths::Any).unwrap()
+    };
+    let table = check_flows(wire(9)).unwrap().encode(Rank(71), &[1 << 40; RANKS + 1]).unwrap();
+    let offered =
+        table.legs.iter().filter(|it| it.part.source == 71 && it.part.flags & LEG_HAS_WINDOW != 0);
+    let readers: Vec<_> = offered.map(|it| (it.part.destination, it.reader)).collect();
+    assert_eq!(readers, Vec::from_iter((0..7).map(|it| (8 + 9 * it, u64::from(it)))));
+
+    let mut crowded = wire(1);
+    assert_eq!(crowded.readers_of(Rank(0)).count(), 0);
+    check_flows(crowded.clone()).unwrap();
+    let last = crowded.links[0].last_mut().unwrap();
+    last.carrier = Carrier::Window(last.carrier.protocol());
+    assert_eq!(check_flows(crowded).unwrap_err().rule, Rule::Path);
+}
+
+#[test]
 fn under_a_relayed_schedule_a_share_of_one_hop_keeps_its_window() {
     let arenas = [1 << 40; FLOW_RANKS + 1];
     let flows = wired("alltoall_three_step", &mixed_paths(), gpu(32, 8), Lengths::Any);

@@ -1,5 +1,6 @@
 //! The shared memory in which a rank publishes its buffers' IPC handles, and in which its host's other
-//! processes answer with the addresses at which they have mapped them.
+//! processes answer with the addresses at which they have mapped them. Each answers under its *number* among the
+//! host's ranks.
 
 use crate::communicator::arenas::CLOSE_TIMEOUT;
 use crate::communicator::watch::Presence;
@@ -59,14 +60,20 @@ impl Entry {
 /// A rank in another process, to which the path is direct.
 pub(in crate::communicator) struct Neighbour {
     pub(super) rank: usize,
+    number: usize,
     directory: Import,
     presence: Arc<Presence>,
 }
 
 impl Neighbour {
-    pub fn new(rank: usize, directory: &Export, presence: Arc<Presence>) -> Result<Neighbour> {
+    pub fn new(
+        (rank, number): (usize, usize),
+        directory: &Export,
+        presence: Arc<Presence>,
+    ) -> Result<Neighbour> {
         Ok(Neighbour {
             rank,
+            number,
             directory: Device::open(Backend::Cpu, 0)?.import(directory)?,
             presence,
         })
@@ -81,6 +88,7 @@ impl Neighbour {
 pub(in crate::communicator) struct Directory {
     memory: Buffer,
     pub(super) rank: usize,
+    pub(super) number: usize,
     pub(super) device: Device,
     pub(super) neighbours: Vec<Neighbour>,
     pub(super) log: Log,
@@ -91,11 +99,12 @@ pub(in crate::communicator) struct Directory {
 }
 
 impl Directory {
-    pub fn new(device: &Device, rank: usize, log: &Log) -> Result<Directory> {
+    pub fn new(device: &Device, (rank, number): (usize, usize), log: &Log) -> Result<Directory> {
         let host = Device::open(Backend::Cpu, 0)?;
         Ok(Directory {
             memory: host.allocate_as(size_of::<Page>(), MemoryKind::Shared)?,
             rank,
+            number,
             device: device.clone(),
             neighbours: Vec::new(),
             log: log.clone(),
@@ -154,7 +163,7 @@ impl Directory {
     /// owner's mapping, so there none counts.
     fn laggard(&self, change: u64) -> Option<usize> {
         let lags = |it: &&Neighbour| {
-            self.page().unmapped[it.rank].load(SeqCst) < change && !it.presence.has_ended()
+            self.page().unmapped[it.number].load(SeqCst) < change && !it.presence.has_ended()
         };
         self.device.driver().gpu().and_then(|_| self.neighbours.iter().find(lags)).map(|it| it.rank)
     }
@@ -184,26 +193,27 @@ pub(super) struct IpcHandle {
 }
 
 impl IpcHandle {
-    fn reply(&self, peer: usize) -> Option<Address> {
-        let [serial, address] = &self.directory.page().entries[self.place].replies[peer];
+    fn reply(&self, peer: &Neighbour) -> Option<Address> {
+        let [serial, address] = &self.directory.page().entries[self.place].replies[peer.number];
         (serial.load(SeqCst) == self.serial).then(|| address.load(SeqCst))
     }
 
-    /// What each rank adds to our addresses, once all neighbours have mapped the allocation.
-    pub fn peer_offsets(&self) -> Option<[u64; DIRECT_RANKS]> {
-        let mut peer_offsets = [0; DIRECT_RANKS];
-        for peer in &self.directory.neighbours {
-            peer_offsets[peer.rank] =
-                self.reply(peer.rank).filter(|&it| it != 0)?.wrapping_sub(self.base);
-        }
-        Some(peer_offsets)
+    /// What `rank` adds to our addresses, unless it is a neighbour that has not mapped the allocation.
+    pub fn peer_offset(&self, rank: usize) -> Option<u64> {
+        let Some(peer) = self.directory.neighbours.iter().find(|it| it.rank == rank) else {
+            return Some(0);
+        };
+        Some(self.reply(peer).filter(|&it| it != 0)?.wrapping_sub(self.base))
+    }
+
+    pub fn is_mapped_by_all(&self) -> bool {
+        self.directory.neighbours.iter().all(|it| self.reply(it).is_some_and(|it| it != 0))
     }
 
     /// Only the first call waits.
     pub fn await_replies(&self) {
         let Directory { neighbours, log, rank, .. } = &*self.directory;
-        let is_silent =
-            |it: &&Neighbour| self.reply(it.rank).is_none() && it.presence.maps_its_peers();
+        let is_silent = |it: &&Neighbour| self.reply(it).is_none() && it.presence.maps_its_peers();
         if !self.awaited.swap(true, SeqCst)
             && let Some(peer) =
                 outwait(MAPPING, || neighbours.iter().find(is_silent).map(|it| it.rank))

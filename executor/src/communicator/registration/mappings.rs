@@ -63,7 +63,7 @@ impl Mappings {
         directory.page().ring();
         self.thread.take().into_iter().for_each(|it| _ = it.join());
         lock(mapped).clear();
-        let answers = directory.neighbours.iter().map(|it| &it.page().unmapped[directory.rank]);
+        let answers = directory.neighbours.iter().map(|it| &it.page().unmapped[directory.number]);
         answers.for_each(|it| it.store(u64::MAX, SeqCst));
     }
 }
@@ -90,7 +90,7 @@ impl Shared {
 
     /// True if nothing that has been withdrawn is still mapped.
     fn refresh(&self, may_unmap: bool) -> bool {
-        let Directory { neighbours, device, rank, .. } = &*self.directory;
+        let Directory { neighbours, device, number, .. } = &*self.directory;
         let mut all = lock(&self.mapped);
         for (neighbour, mapped) in neighbours.iter().zip(all.iter_mut()) {
             let changes = neighbour.page().changes.load(SeqCst);
@@ -105,7 +105,7 @@ impl Shared {
                 None => mapped.withdrawn.clear(),
             }
             if mapped.withdrawn.is_empty() {
-                neighbour.page().unmapped[*rank].store(changes, SeqCst);
+                neighbour.page().unmapped[*number].store(changes, SeqCst);
             }
         }
         all.iter().all(|it| it.withdrawn.is_empty())
@@ -123,7 +123,7 @@ impl Shared {
     }
 
     fn answer(&self, neighbour: &Neighbour, entry: &Entry, serial: u64) -> Option<Import> {
-        let Directory { device, rank, log, .. } = &*self.directory;
+        let Directory { device, rank, number, log, .. } = &*self.directory;
         let warn = |error: &Error| {
             let peer = neighbour.rank;
             log.warn(
@@ -132,7 +132,7 @@ impl Shared {
             );
         };
         let import = device.import(&entry.export(serial)?).inspect_err(warn).ok();
-        let [answered, address] = &entry.replies[*rank];
+        let [answered, address] = &entry.replies[*number];
         address.store(import.as_ref().map_or(0, |it| it.address), SeqCst);
         answered.store(serial, SeqCst);
         import

@@ -85,7 +85,7 @@ impl Windows {
     /// What `peer` adds to our addresses, by a table that an offer gave. `None` if that is withdrawn.
     fn peer_offset(&self, table: Address, peer: usize, ranks: usize) -> Option<u64> {
         let place = (table - self.tables?) as usize / (8 * ranks);
-        Some(self.posted[place].handle.as_ref()?.peer_offsets()?[peer])
+        self.posted[place].handle.as_ref()?.peer_offset(peer)
     }
 
     /// The table for a buffer that every peer has mapped. One that may be is posted if it is not yet.
@@ -116,14 +116,14 @@ impl Windows {
         if !*mapped {
             // A graph keeps the path that it was captured with, so that is worth a wait.
             capture.into_iter().for_each(|_| handle.await_replies());
-            let Some(peer_offsets) = handle.peer_offsets() else { return Ok(None) };
+            let offsets = || (0..world.ranks).map(|it| handle.peer_offset(it)).collect();
+            let Some(peer_offsets): Option<Vec<_>> =
+                handle.is_mapped_by_all().then(offsets).flatten()
+            else {
+                return Ok(None);
+            };
             // SAFETY: the table is part of `tables`, and the calls that used it before have ended.
-            unsafe {
-                world
-                    .device
-                    .driver()
-                    .write(table, bytemuck::cast_slice(&peer_offsets[..world.ranks]))
-            }?;
+            unsafe { world.device.driver().write(table, bytemuck::cast_slice(&peer_offsets)) }?;
             *mapped = true;
         }
         Ok((!handle.is_withdrawn()).then_some(table))
@@ -310,7 +310,7 @@ impl Communicator {
                 .resources
                 .windows
                 .iter_mut()
-                .filter(|_| self.world.ranks <= DIRECT_RANKS)
+                .filter(|_| self.world.paths.most_on_a_host() <= DIRECT_RANKS)
                 .for_each(act);
             self.share(())
         };

@@ -9,7 +9,7 @@ use crate::communicator::watch::{Peer, Presence};
 use crate::inbox::Inbox;
 use crate::network::Port;
 use crate::{Address, Backend, Error, Result};
-use msccl_compiler::{DIRECT_RANKS, Rank};
+use msccl_compiler::Rank;
 use msccl_devices::{BufferInternals, DeviceInternals, Export, HostMemory, MemoryKind};
 use msccl_topology::Topology;
 use msccl_transport::bootstrap::{Bootstrap, share, share_part};
@@ -96,14 +96,15 @@ impl Memory {
             addresses.extend(inbox.as_ref().map(|it| it.on_device));
             addresses.extend(gpu_slots.iter().flat_map(|it| [it.inbox(), it.outbox()]));
             let open = |mut directory: Directory| {
-                for (peer, (offer, it)) in offers.iter().zip(&peers).enumerate() {
+                let shares_buffers = job.shares_buffers();
+                for (number, peer) in job.hosts.ranks_with(job.rank).enumerate() {
                     if let Some((export, presence)) =
-                        offer.directory.as_ref().zip(it.presence.clone())
-                        && offers.len() <= DIRECT_RANKS
+                        offers[peer].directory.as_ref().zip(peers[peer].presence.clone())
+                        && shares_buffers
                         && path_to(peer).is_direct()
                         && !job.is_local(peer)
                     {
-                        directory.add(Neighbour::new(peer, export, presence)?);
+                        directory.add(Neighbour::new((peer, number), export, presence)?);
                     }
                 }
                 Windows::new(directory)
@@ -145,8 +146,9 @@ fn offer_arena(
     let arena = Arc::new(Arena::new(device, layout, kind)?);
     let presence = Arc::new(Presence::new(!one_process)?);
     // All ranks must agree on whether buffers may be withheld, so all have a directory or none has.
-    let directory =
-        job.has_processes.then(|| Directory::new(device, rank, &options.log)).transpose()?;
+    let number = hosts.ranks_with(rank).take_while(|&peer| peer != rank).count();
+    let directory = || Directory::new(device, (rank, number), &options.log);
+    let directory = job.has_processes.then(directory).transpose()?;
     let export = match one_process && !has_fabric_peers {
         true => None,
         // ROCm's IPC fails on many hosts whose kernel driver is of another release.

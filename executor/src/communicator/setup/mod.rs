@@ -26,7 +26,7 @@ use msccl_compiler::{DIRECT_RANKS, Rank, limits};
 use msccl_selection::{Fabric, SelectError, Selector};
 use msccl_topology::{Topology, Transport};
 use msccl_transport::bootstrap::{Bootstrap, share_part};
-use msccl_wiring::flows::{CarrierRules, Windows};
+use msccl_wiring::flows::CarrierRules;
 use msccl_wiring::{ArenaLayout, Crossing, Path, Paths, Processor};
 use std::sync::{Arc, Mutex};
 
@@ -78,9 +78,14 @@ impl Job<'_> {
         all.peek().is_none() || all.any(|it| holds(it.1))
     }
 
+    /// The directory of registered buffers has room for only so many ranks of a host.
+    fn shares_buffers(&self) -> bool {
+        self.hosts.most_ranks() <= DIRECT_RANKS
+    }
+
     fn buffer_access(&self, paths: &Paths) -> BufferAccess {
-        let ranks = self.cards.len();
-        let is_visited = |rank| ranks <= DIRECT_RANKS && self.has_local_visitors(paths, rank);
+        let (ranks, may_visit) = (self.cards.len(), self.shares_buffers());
+        let is_visited = |rank| may_visit && self.has_local_visitors(paths, rank);
         match is_visited(self.rank) {
             true => BufferAccess::OfferedIfPlain,
             false if self.has_processes || (0..ranks).any(is_visited) => BufferAccess::Offered,
@@ -88,14 +93,10 @@ impl Job<'_> {
         }
     }
 
-    fn carrier_rules(&self) -> CarrierRules {
-        match self.options.settings.carrier_rules() {
-            _ if self.layout.processor == Processor::Cpu => CarrierRules::SIMPLE,
-            // The directory of registered buffers has room for no more ranks.
-            rules if self.cards.len() > DIRECT_RANKS => {
-                CarrierRules { windows: Windows::Never, ..rules }
-            }
-            rules => rules,
+    fn carrier_rules(&self, paths: &Paths) -> CarrierRules {
+        match self.layout.processor {
+            Processor::Cpu => CarrierRules::SIMPLE,
+            Processor::Gpu(_) => self.options.settings.carrier_rules().on(paths),
         }
     }
 
@@ -224,7 +225,7 @@ fn build(mut bootstrap: Bootstrap, device: &Device, options: &Options) -> Result
             layout: layout.clone(),
             arenas,
             access: job.buffer_access(&paths),
-            carriers: job.carrier_rules(),
+            carriers: job.carrier_rules(&paths),
             polling: job.polling(),
             paths,
         };
