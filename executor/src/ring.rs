@@ -95,11 +95,11 @@ impl Flow {
     }
 
     pub fn flag(&self, ring: &RingEnd, number: u64) -> Address {
-        ring.flags + number % self.slots(ring) * 8
+        ring.flags + number % self.slots(ring) * u64::from(ring.mark_bytes)
     }
 
     pub fn credit(&self, ring: &RingEnd, number: u64) -> Address {
-        ring.credits + number % self.slots(ring) * 8
+        ring.credits + number % self.slots(ring) * u64::from(ring.mark_bytes)
     }
 
     /// Whether a later piece takes this one's slot.

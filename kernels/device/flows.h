@@ -140,6 +140,17 @@ DEVICE void read_window(const FlowLaunch& call, const Leg& leg, Epoch epoch, Dut
   if (duty.member == 0) tell_mechanism(call.launch, RAN_WINDOW);
 }
 
+// Copies a header that arrives in host memory to the same offset of the arena, where the leg says that it is. Many
+// warps wait for each header, and only one may poll host memory. False if it gave up.
+DEVICE bool fetch_header(const Launch& launch, const RingEnd& ring, Epoch epoch) {
+  const u64 copy = ring.header + epoch.half(launch);
+  u64 header;
+  if (warp_any(!await_word<false>(launch.watch, copy - launch.arena + launch.inbox, epoch.round(), ring.peer, header)))
+    return false;
+  if (lane_index() == 0) post_word(copy, header, epoch.round());
+  return true;
+}
+
 // False if it gave up.
 template <bool IS_SOURCE, bool IS_LAST>
 DEVICE bool serve_leg(const FlowArguments& arguments, const FlowMemory& memory, const Leg& leg, Epoch epoch,
@@ -148,6 +159,8 @@ DEVICE bool serve_leg(const FlowArguments& arguments, const FlowMemory& memory, 
   const Launch& launch = call.launch;
   const bool leads = duty.team == 0 && duty.member == 0;
   u64 header = 0, from = 0, to = 0;
+  if (!IS_SOURCE && leads && leg.part.flags & LEG_USES_INBOX && !fetch_header(launch, leg.incoming, epoch))
+    return false;
   if (IS_SOURCE) {
     SentShare share;
     if (!find_sent_share(arguments, counts, leg.part.destination, share)) return false;

@@ -102,6 +102,11 @@ DEVICE u64 header_offset(const Launch& launch, u8 tag, u32 sender) {
   return (tag & 1 ? launch.half_bytes : 0) + sender * sizeof(CallHeader);
 }
 
+DEVICE void store_header(u64 at, const CallHeader& header, u8 tag) {
+  store_line(at + 16, {header.input << 8 | tag, header.output << 8 | tag});
+  store_line(at, {header.call << 8 | tag, header.program << 8 | tag});
+}
+
 // Waits for the peer's header and strips its tags. False if it gave up. Only a thread that will use the addresses in
 // the header needs `ACQUIRES`, which is costly because it invalidates the multiprocessor's L1 cache.
 template <bool ACQUIRES = true>
@@ -129,6 +134,8 @@ DEVICE bool hear(const Launch& launch, Epoch epoch, u32 index, CallHeader& heard
     poll_again();
   }
   rank = peer.rank;
+  // Block 0 copies a header that arrives in host memory to the arena.
+  peer.arrivals = launch.arena;
   return await_header<ACQUIRES>(launch, epoch, peer, heard) && own.agrees_with(launch, heard);
 }
 // Where all ranks are peers, a peer's number is its rank.
@@ -171,10 +178,9 @@ struct Recipient {
 
 DEVICE void send_header(const Launch& launch, Epoch epoch, OwnCall own, const Recipient& to) {
   const u8 tag = header_tag(epoch, to.peer);
-  const u64 at = to.peer.arena + header_offset(launch, tag, launch.rank);
   if (launch.flags & LAUNCH_OFFERS_BUFFERS) release_earlier_launches();
-  store_line(at + 16, {to.input << 8 | tag, (own.is_stamped ? own.stamp : to.output) << 8 | tag});
-  store_line(at, {launch.watch.call << 8 | tag, own.program << 8 | tag});
+  store_header(to.peer.arena + header_offset(launch, tag, launch.rank),
+               {launch.watch.call, own.program, to.input, own.is_stamped ? own.stamp : to.output}, tag);
 }
 
 // Waits for the peer's header, and reports any difference. False unless the peer is in the same call.
@@ -185,6 +191,8 @@ DEVICE bool check_header(const Launch& launch, Epoch epoch, OwnCall own, const P
     store_line(peer.arena + header_offset(launch, header_tag(epoch, peer), launch.rank), {0, 0});
     return false;
   }
+  if (const u8 tag = header_tag(epoch, peer); peer.arrivals != launch.arena)
+    store_header(launch.arena + header_offset(launch, tag, peer.rank), heard, tag);
   if (__builtin_expect(own.agrees_with(launch, heard), 1)) return true;
   // A refusal comes first, since it explains any other difference.
   const u8 theirs = heard.program >> REFUSALS_BIT, ours = own.program >> REFUSALS_BIT;

@@ -142,9 +142,14 @@ DEVICE bool agree_on_path(const Launch& launch, Epoch epoch, BlockMemory& memory
     memory.buffers[rank] = {heard.input, heard.output};
   }
   if (launch.notices && launch.second.pages && thread_index() == 0 && !failed) {
-    const u64 outcome = u64(&((const Notice*)launch.notices)[epoch.parity()].outcome);
-    failed = !await_progress(launch.watch, outcome, epoch.word << 1, CAUSE_STALLED, 0, launch.rank);
-    withheld |= !(load_relaxed(outcome) & 1);
+    // The proxy's word is in host memory, so the first worker copies it for the others.
+    const bool copies = Workers::of(launch).index == 0;
+    const u64 copy = u64(&counters_of(launch)->outcome),
+              word = copies ? u64(&((const Notice*)launch.notices)[epoch.parity()].outcome) : copy;
+    failed = !await_progress(launch.watch, word, epoch.word << 1, CAUSE_STALLED, 0, launch.rank);
+    const u64 outcome = load_relaxed(word);
+    if (copies) store_relaxed(copy, outcome);
+    withheld |= !(outcome & 1);
   }
   direct = !barrier_any(failed || withheld);
   return direct || !barrier_any(failed);

@@ -57,7 +57,7 @@ struct Flow {
     return ring.slots + (half + (number & (slots(ring) - 1)) * (ring.slot_bytes << growth));
   }
   DEVICE u64 word(u64 words, const RingEnd& ring, u32 number) const {
-    return words + (half + (number & (slots(ring) - 1)) * 8);
+    return words + (half + (number & (slots(ring) - 1)) * ring.mark_bytes);
   }
 
   // `frame` is the number of the packet's first frame within its piece.

@@ -63,12 +63,20 @@ struct Transfer {
   DEVICE u32 warps() const { return (call.flags & SENDS_BY_WARPS ? 1 : block_warps()) * message.teams; }
   // The last warp is the least likely to have a piece to move, so it handles the header.
   DEVICE bool leads() const { return warp() == warps() - 1; }
+  DEVICE bool is_offered() const { return message.flags & MESSAGE_IS_OFFERED; }
   DEVICE bool streams() const { return call.flags & LAUNCH_STREAMS; }
 
   DEVICE RingEnd ring(u64 at_receiver, u64 at_sender) const {
     const RingEnd& it = shape().offsets;
-    return {at_receiver + it.header, message.data,  at_receiver + it.flags, at_sender + it.credits,
-            it.slot_bytes,           it.slot_count, message.peer,           it.protocol};
+    return {at_receiver + it.header,
+            message.data,
+            at_receiver + it.flags,
+            at_sender + it.credits,
+            it.slot_bytes,
+            it.slot_count,
+            message.peer,
+            it.protocol,
+            SECTOR_BYTES};
   }
   DEVICE Flow flow() const {
     return {message.buffer,
@@ -93,7 +101,7 @@ struct Transfer {
   // Zeroes the LL slots that this message does not write, so that no old flag is left when the flags wrap around.
   DEVICE void wipe() const {
     const RingEnd& ll = call.rings[SEND_RING_LL].offsets;
-    const u32 used = message.ring == SEND_RING_LL && !message.is_offered
+    const u32 used = message.ring == SEND_RING_LL && !is_offered()
                          ? (u32(message.bytes) + FRAME_BYTES - 1) / FRAME_BYTES * 2 * FRAME_ROOM
                          : 0;
 #pragma unroll 1
@@ -101,29 +109,43 @@ struct Transfer {
       store_line(message.remote + flow().half + ll.slots + at, {0, 0});
   }
 
+  // Waits until the receiver is done with the message before last. If it says so in host memory, only the leading warp
+  // polls there, and tells the others. The caller must combine the lanes' answers. False if it gave up.
+  DEVICE bool await_credit() const {
+    const bool uses_inbox = message.flags & MESSAGE_USES_INBOX;
+    if (__builtin_expect(uses_inbox && !leads(), 0)) {
+      for (Timeout timeout; load_relaxed(message.queue + QUEUE_CREDIT) < round;) {
+        if (timeout.exhausted(call.watch, CAUSE_SEND_STALLED, 0, message.peer)) return false;
+      }
+      return true;
+    }
+    const bool has_room = await_done<false>(call.watch, message.local, MAX_QUEUE_TEAMS, greater<u64>(round, 2) - 2,
+                                            message.peer, own_warp());
+    if (uses_inbox && !warp_any(!has_room) && lane_index() == 0) store_relaxed(message.queue + QUEUE_CREDIT, round);
+    return has_room;
+  }
+
   // False if it gave up.
   DEVICE bool send(bool has_failed) const {
     if (leads() && lane_index() == 0) store_relaxed(message.remote + STARTED_SENDS, round);
     // The warp's first packet is loaded before the wait for the credit, so that the two latencies overlap.
     const u32 piece_bytes = shape().pieces.bytes;
-    const bool preloads = !message.is_offered && shape().offsets.protocol != RING_SIMPLE &&
+    const bool preloads = !is_offered() && shape().offsets.protocol != RING_SIMPLE &&
                           warp() < shape().offsets.slot_count && u64(warp()) * piece_bytes < message.bytes;
     Packet packet = {preloads ? u32(lesser<u64>(message.bytes - warp() * piece_bytes, piece_bytes)) : 0};
     packet.load(message.buffer + warp() * piece_bytes, cache_policy(streams()));
-    const bool has_room = await_done<false>(call.watch, message.local, MAX_QUEUE_TEAMS, greater<u64>(round, 2) - 2,
-                                            message.peer, own_warp());
-    if (warp_any(!has_room | has_failed)) return false;
+    if (warp_any(!await_credit() | has_failed)) return false;
     jitter();
     const RingEnd outgoing = ring(message.remote, message.local);
     const u64 header = outgoing.header + flow().half;
     if (preloads) flow().put(outgoing, warp(), 0, packet);
     if (leads() && round % WIPE_MESSAGES < 2 && message.ring != SEND_RING_NETWORK) wipe();
     if (leads() && lane_index() == 0) post_word(header, label, round);
-    if (leads() && lane_index() == 1) post_offer(header + sizeof(Line), message.is_offered ? message.data : 0, round);
+    if (leads() && lane_index() == 1) post_offer(header + sizeof(Line), is_offered() ? message.data : 0, round);
     // With its credit, a message that fits the ring can end whether or not its receive has started.
-    const bool needs_partner = message.is_offered || message.bytes > u64(shape().offsets.slot_count) * piece_bytes;
+    const bool needs_partner = is_offered() || message.bytes > u64(shape().offsets.slot_count) * piece_bytes;
     const bool has_consented = consent(needs_partner ? STARTED_RECEIVES : 0, CAUSE_SEND_STALLED);
-    if (!message.is_offered)
+    if (!is_offered())
       return has_consented && move_pieces<false, true>(call.watch, outgoing, outgoing, shape().pieces, flow(),
                                                        warp() + (preloads ? warps() : 0), warps(), streams());
     if (!leads()) return true;
@@ -141,11 +163,10 @@ struct Transfer {
     const u64 header = incoming.header + flow().half;
     if (leads() && lane_index() == 0) store_relaxed(message.remote + STARTED_RECEIVES, round);
     if (!consent(STARTED_SENDS, CAUSE_RECEIVE_STALLED)) return false;
-    // The *label* has the message's size, on which both ends must agree. A short message always comes through the ring,
-    // so only one warp checks the label while the others already poll for data.
-    const bool may_be_offered = message.bytes > call.longest_staged;
+    // The *label* has the message's size, on which both ends must agree. If the message is sure to come through the
+    // ring, only one warp checks the label while the others already poll for data.
     u64 word = 0;
-    if (may_be_offered || leads()) {
+    if (message.flags & MESSAGE_MAY_BE_OFFERED || leads()) {
       const bool has_word = lane_index() >= 2 || await_word<true>(call.watch, header + lane_index() * sizeof(Line),
                                                                   round, message.peer, word);
       const bool differs = has_word && lane_index() == 0 && word != label;

@@ -256,6 +256,8 @@ records! {
         refused: u64,
         /// The list of [`Peer`]s of the latest call.
         peers: u64,
+        /// A copy of the latest [`Notice::outcome`].
+        outcome: u64,
     }
 
     /// The call that waits or has failed.

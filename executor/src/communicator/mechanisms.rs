@@ -59,7 +59,7 @@ impl Communicator {
                 note_if(call.flags & LAUNCH_ADMITS_NEXT != 0, OverlappedSends);
                 for it in messages.iter().filter(|it| it.kind == MESSAGE_SEND) {
                     let by_ring = [LlSend, Ll128Send, SimpleSend, SimpleSend][usize::from(it.ring)];
-                    note(if it.is_offered == 0 { by_ring } else { WindowSend });
+                    note(if it.flags & MESSAGE_IS_OFFERED == 0 { by_ring } else { WindowSend });
                     let in_outbox = it.remote + call.rings[usize::from(it.ring)].offsets.slots;
                     note_if(it.ring == SEND_RING_NETWORK && it.data != in_outbox, GpuDirectSend);
                     note_path(&self.world, &self.faults, it.peer.into());

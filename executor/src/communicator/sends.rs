@@ -11,7 +11,7 @@ use msccl_devices::DeviceInternals;
 use msccl_kernels::Routine;
 use msccl_kernels::records::*;
 use msccl_wiring::ArenaLayout;
-use msccl_wiring::flows::{Carrier, LONGEST_STAGED, Lengths, SendGrid, Windows, plan_messages};
+use msccl_wiring::flows::{Carrier, LONGEST_STAGED, Lengths, SendGrid, plan_messages};
 use rustc_hash::FxHashMap;
 use std::cell::RefCell;
 
@@ -73,7 +73,7 @@ impl Sends {
         }
         let World { rank, paths, layout, arenas, .. } = cx.world;
         let offset = |of: usize| layout.pair_offset(paths.number_in_domain(Rank::new(of)));
-        let mut queue = || cx.resources.control.store(&[0u64; 1 + MAX_QUEUE_TEAMS as usize]);
+        let mut queue = || cx.resources.control.store(&[0u8; QUEUE_CREDIT as usize + 8]);
         let (send_queue, receive_queue) = (queue()?, queue()?);
         let network = cx.network.filter(|_| cx.world.path_to(peer).is_network());
         let [[local, remote], slots] = match network {
@@ -123,9 +123,12 @@ impl Sends {
             let Pair { local, remote, slots, send_queue, receive_queue } = self.pair(cx, peer)?;
             let (kind, queue) =
                 if sends { (MESSAGE_SEND, send_queue) } else { (MESSAGE_RECEIVE, receive_queue) };
-            let ring = match cx.world.path_to(peer).is_network() {
-                true => SEND_RING_NETWORK,
-                false => carrier(cx.world, peer, bytes).protocol() as u8,
+            let (path, carrier) = (cx.world.path_to(peer), carrier(cx.world, peer, bytes));
+            let ring = if path.is_network() { SEND_RING_NETWORK } else { carrier.protocol() as u8 };
+            let flags = match carrier {
+                _ if path.uses_inbox() => MESSAGE_USES_INBOX,
+                Carrier::Window(_) if bytes > LONGEST_STAGED => MESSAGE_MAY_BE_OFFERED,
+                _ => 0,
             };
             messages.push(Message {
                 buffer,
@@ -137,6 +140,7 @@ impl Sends {
                 peer: peer as u16,
                 kind,
                 ring,
+                flags,
                 ..Message::default()
             });
         }
@@ -202,7 +206,7 @@ impl Context<'_> {
         if messages.is_empty() {
             return Ok(());
         }
-        let World { rank, ranks, layout, carriers, .. } = self.world;
+        let World { rank, ranks, layout, .. } = self.world;
         let rings = std::array::from_fn(|ring| *send_ring(layout, ring as u8));
         let cx = RefCell::new(self);
         let offer = |batch: &mut [Message]| cx.borrow_mut().offer_long_sends(batch, stream);
@@ -227,11 +231,6 @@ impl Context<'_> {
                 let launch = SendLaunch {
                     rings,
                     watch: Signature::of_transfers(bytes).sign(cx.borrow().faults.watch),
-                    longest_staged: if carriers.windows == Windows::Allowed {
-                        LONGEST_STAGED
-                    } else {
-                        u64::MAX
-                    },
                     messages: batch.len() as u32,
                     flags: if by_warps { SENDS_BY_WARPS } else { 0 }
                         | if bytes >= STREAMED_BYTES { LAUNCH_STREAMS } else { 0 }
@@ -248,17 +247,18 @@ impl Context<'_> {
     /// its ring either, or if the launch awaits that peer anyway.
     fn offer_long_sends(&mut self, messages: &mut [Message], stream: Stream) -> Result<()> {
         for index in 0..messages.len() {
-            let Message { buffer, bytes, peer, kind, .. } = messages[index];
+            let Message { buffer, bytes, peer, kind, flags, .. } = messages[index];
             let is_awaited = |it: &Message| (it.kind, it.peer) == (MESSAGE_RECEIVE, peer);
             if kind == MESSAGE_SEND
-                && bytes > LONGEST_STAGED
-                && let Carrier::Window(protocol) = carrier(self.world, peer.into(), bytes)
+                && flags & MESSAGE_MAY_BE_OFFERED != 0
+                && let protocol = carrier(self.world, peer.into(), bytes).protocol()
                 && (bytes > self.world.layout.host_pair.buffered_bytes(protocol)
                     || messages.iter().any(is_awaited))
             {
                 let offer = self.offer_to(peer.into(), buffer..buffer + bytes, stream)?;
                 if offer != 0 {
-                    (messages[index].data, messages[index].is_offered) = (offer, 1);
+                    messages[index].data = offer;
+                    messages[index].flags |= MESSAGE_IS_OFFERED;
                 }
             }
         }

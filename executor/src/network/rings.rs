@@ -195,6 +195,7 @@ mod tests {
                 flags: flags.as_ptr() as Address,
                 slot_bytes: slot_bytes as u32,
                 slot_count: 8,
+                mark_bytes: 8,
                 ..RingEnd::default()
             };
             let (theirs, part) = ((Region::Inbox, end(their_slot_bytes)), Default::default());
@@ -217,8 +218,14 @@ mod tests {
         let (mut words, header) = ([0; 8], header_line(pieces * u64::from(PIECE), 1));
         marked.iter().for_each(|&it| words[it as usize % 8] = mark(1, it));
         let (words, header) = (words.as_ptr() as Address, header.as_ptr() as Address);
-        let end =
-            RingEnd { header, flags: words, credits: words, slot_count: 8, ..RingEnd::default() };
+        let end = RingEnd {
+            header,
+            flags: words,
+            credits: words,
+            slot_count: 8,
+            mark_bytes: 8,
+            ..RingEnd::default()
+        };
         let pieces = Pieces { bytes: PIECE, ..Pieces::default() };
         let whole = FlowPart { end_chunk: 1, pieces, ..FlowPart::default() };
         let cursor = RingCursor::new(end, (Region::Inbox, end), 1, (whole, 1, 1));

@@ -24,7 +24,7 @@ pub(super) fn join(
     join_on(&target.devices(hosts.len()), hosts, options)
 }
 
-fn join_on(
+pub(super) fn join_on(
     devices: &[Device],
     hosts: &str,
     options: &Options,

@@ -15,6 +15,7 @@ mod faults;
 mod fences;
 mod fnuz;
 mod gpu;
+mod host_memory;
 mod hosts;
 mod namespaces;
 mod numbers;

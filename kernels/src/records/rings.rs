@@ -13,9 +13,11 @@ records! {
     constants {
         /// The lines of a packet that each lane has.
         PACKET_FRAMES: u32 = 4;
-        RING_LL: u32 = 0;
-        RING_LL128: u32 = 1;
-        RING_SIMPLE: u32 = 2;
+        RING_LL: u16 = 0;
+        RING_LL128: u16 = 1;
+        RING_SIMPLE: u16 = 2;
+        /// A GPU loads host memory in units of this size. See `kernels/device/wait.h`.
+        SECTOR_BYTES: u32 = 32;
         /// A ring's header is two LL lines: the length, and then perhaps an offer.
         RING_HEADER_BYTES: u32 = 2 * LINE_BYTES;
         /// The most slots of a ring, and the most warps that read one window.
@@ -43,6 +45,8 @@ records! {
         LEG_IS_ALL_LL128: u16 = 4;
         /// The flow is a whole share whose destination can read it in place, through a window or as its own.
         LEG_IS_IN_REACH: u16 = 8;
+        /// The incoming ring is in host memory, and the leg has the address of a copy of its header.
+        LEG_USES_INBOX: u16 = 16;
 
         /// Messages in one launch.
         MAX_MESSAGES: u32 = 66;
@@ -62,6 +66,13 @@ records! {
         MESSAGE_COPY: u8 = 2;
         /// Stores `bytes` and `remote` to the buffer. A graph keeps such values, and can replay them.
         MESSAGE_STORE: u8 = 3;
+        /// A message's flags. It is a send that is read through a window; it is long, and its pair has a window.
+        MESSAGE_IS_OFFERED: u8 = 1;
+        MESSAGE_MAY_BE_OFFERED: u8 = 2;
+        /// This rank's memory for the peer is host memory.
+        MESSAGE_USES_INBOX: u8 = 4;
+        /// Where a queue of such sends keeps the latest round that has its credit.
+        QUEUE_CREDIT: u32 = 8 * (1 + MAX_QUEUE_TEAMS);
         /// A launch has one ring for each protocol within a host, by the protocol's number, and then this.
         SEND_RING_NETWORK: u8 = 3;
         SEND_RING_LL: u8 = RING_LL as u8;
@@ -91,7 +102,9 @@ records! {
         /// A power of two.
         slot_count: u32,
         peer: u32,
-        protocol: u32,
+        protocol: u16,
+        /// From one flag or credit to the next. Each has a warp that polls it, and so a sector if it may be in host memory.
+        mark_bytes: u16,
     }
 
     /// How a flow is cut, which is the same on all of its hops.
@@ -181,20 +194,19 @@ records! {
         buffer: u64,
         bytes: u64,
         /// The slots of the message's ring for even messages, which need not lie in the pair's memory. If the message
-        /// `is_offered`, this is instead where the receiver may read the sent buffer.
+        /// is offered, this is instead where the receiver may read the sent buffer.
         data: u64,
         /// This rank's memory for the peer, and the peer's for this rank, or a copy's destination. Each
         /// starts with the done words of the messages that its owner sends.
         local: u64,
         remote: u64,
         /// The queue's counts on the device: a word for its refused calls, and then one for each team,
-        /// with the messages so far. Zero for a copy.
+        /// with the messages so far. Then comes the word at [`QUEUE_CREDIT`]. Zero for a copy.
         queue: u64,
         /// Messages of one queue go in order, through the same teams.
         first_team: u16,
         teams: u8,
-        /// One for a send that is read through a window, and otherwise zero.
-        is_offered: u8,
+        flags: u8,
         peer: u16,
         kind: u8,
         /// An index into the launch's rings.
@@ -214,8 +226,6 @@ records! {
     SendLaunch {
         rings: SendRing[SEND_RINGS],
         watch: Watch,
-        /// A longer message may be read through a window.
-        longest_staged: u64,
         messages: u32,
         /// As those of a [`Launch`].
         flags: u32,

@@ -166,8 +166,10 @@ pub(super) fn check_ring(
 
 /// No two rings share memory, and each part lies where only its kind of word does.
 fn check_memory(flows: &Flows) -> Verdict {
-    let Flows { layout, header_bytes, ring_words, .. } = flows;
-    let is_sized = *header_bytes >= RING_HEADER_BYTES && (1..=MAX_RING_WORDS).contains(ring_words);
+    let Flows { layout, header_bytes, ring_words, mark_bytes, .. } = flows;
+    let is_sized = *header_bytes >= RING_HEADER_BYTES
+        && (1..=MAX_RING_WORDS).contains(ring_words)
+        && [8, SECTOR_BYTES].contains(mark_bytes);
     require!(is_sized, Slots, "a ring has no room for its header or its words");
     // For each rank: what lies in its arena or inbox, and what in its outbox.
     let mut taken = vec![[Vec::new(), Vec::new()]; flows.links.len()];
@@ -186,7 +188,8 @@ fn check_memory(flows: &Flows) -> Verdict {
             );
             Ok(range)
         };
-        let words = |area: Area| part(area.words, 8 * ring_words, 8, layout.progress.clone());
+        let words =
+            |area: Area| part(area.words, mark_bytes * ring_words, 8, layout.progress.clone());
         let data = |area: Area| {
             let header = part(area.header, *header_bytes, LINE_BYTES, layout.slots(Protocol::Ll))?;
             Ok([

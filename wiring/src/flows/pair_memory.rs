@@ -39,7 +39,8 @@ impl PairMemory {
             0
         };
         let flags = DONE_BYTES + HEADER_BYTES;
-        let ll_slots = flags + 2 * 8 * words;
+        let mark_bytes = if processor == Processor::Cpu { 8 } else { SECTOR_BYTES };
+        let ll_slots = flags + 2 * mark_bytes * words;
         let half_bytes = ll_slots + ll_room + room - DONE_BYTES;
         let mut rings = [SendRing::default(); 3];
         for &protocol in protocols {
@@ -52,7 +53,7 @@ impl PairMemory {
                 rings::cut((processor, crossing), &[(protocol, room)], words).unwrap_or_default();
             let RingShape { slot_bytes, slot_count } = shapes[protocol as usize];
             let [header, slots, flags, credits] =
-                [DONE_BYTES, slots, flags, flags + 8 * words].map(u64::from);
+                [DONE_BYTES, slots, flags, flags + mark_bytes * words].map(u64::from);
             let offsets = RingEnd {
                 header,
                 slots,
@@ -62,6 +63,7 @@ impl PairMemory {
                 slot_count,
                 peer: 0,
                 protocol: ring_protocol(protocol),
+                mark_bytes: mark_bytes as u16,
             };
             rings[protocol as usize] = SendRing { offsets, pieces, half_bytes, unused: 0 };
         }
@@ -85,8 +87,10 @@ impl PairMemory {
 
     fn check_one(&self, processor: Processor, protocol: Protocol, ring: SendRing) -> Verdict {
         let SendRing { offsets: it, pieces, half_bytes, .. } = ring;
-        let (words, slots) =
-            (8 * u64::from(it.slot_count), u64::from(it.slot_count) * u64::from(it.slot_bytes));
+        let (words, slots) = (
+            u64::from(it.mark_bytes) * u64::from(it.slot_count),
+            u64::from(it.slot_count) * u64::from(it.slot_bytes),
+        );
         let ll = self.rings[Protocol::Ll as usize].offsets;
         let ll_end = if protocol == Protocol::Ll {
             0
@@ -97,6 +101,7 @@ impl PairMemory {
         let is_apart = it.header == u64::from(8 * MAX_QUEUE_TEAMS)
             && it.header + u64::from(RING_HEADER_BYTES) <= STARTED_RECEIVES.into()
             && u64::from(STARTED_SENDS + 8) <= it.flags
+            && [8, SECTOR_BYTES].contains(&it.mark_bytes.into())
             && it.flags + words <= it.credits
             && (it.credits + words).max(ll_end) <= it.slots
             && it.slots + slots <= it.header + u64::from(half_bytes)

@@ -24,7 +24,7 @@ pub struct RingShape {
 }
 
 /// The number by which a [`RingEnd`] names a protocol.
-pub fn ring_protocol(protocol: Protocol) -> u32 {
+pub fn ring_protocol(protocol: Protocol) -> u16 {
     match protocol {
         Protocol::Ll => RING_LL,
         Protocol::Ll128 => RING_LL128,

@@ -90,7 +90,7 @@ fn same_queue(one: &Message, other: &Message) -> bool {
 
 /// A send that is read in place only waits, and a store has no bytes to move.
 fn moved(it: &Message) -> u64 {
-    if it.is_offered == 0 && it.kind != MESSAGE_STORE { it.bytes } else { 0 }
+    if it.flags & MESSAGE_IS_OFFERED == 0 && it.kind != MESSAGE_STORE { it.bytes } else { 0 }
 }
 
 fn moved_by(messages: &[Message]) -> u64 {
@@ -146,7 +146,8 @@ fn is_worth_a_gate(messages: &[Message], budget: &Budget, rings: &[SendRing]) ->
         let SendRing { offsets, pieces, .. } = rings[usize::from(it.ring)];
         let buffered = u64::from(offsets.slot_count) * u64::from(pieces.bytes);
         it.kind == MESSAGE_RECEIVE
-            || (it.kind == MESSAGE_SEND && (it.is_offered != 0 || it.bytes > buffered))
+            || (it.kind == MESSAGE_SEND
+                && (it.flags & MESSAGE_IS_OFFERED != 0 || it.bytes > buffered))
     };
     let is_untold = |it: &Message| (it.kind, it.ring) == (MESSAGE_SEND, SEND_RING_NETWORK);
     bytes(MESSAGE_SEND).max(bytes(MESSAGE_RECEIVE)) + bytes(MESSAGE_COPY) >= budget.gated_bytes

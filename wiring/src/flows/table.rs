@@ -5,7 +5,8 @@
 //! one order, in which each piece comes after those that it waits for.
 //!
 //! - The first pieces fit every ring, and need no credit. They are ordered by number and then by hop. Legs that
-//!   end here come last, since a share's place in the output depends on the headers of other flows.
+//!   end here come last, by source: a share's place in the output depends on the headers of the sources before it,
+//!   which the first pieces of their own legs may have to fetch from host memory.
 //! - For the rest, each leg has warps of its own, which take its pieces in rising order.
 //! - If any rank has too many legs for that, all ranks have one first piece, and their warps take whole legs
 //!   in turn, in one order of the flows. All legs of the lowest unfinished flow then have a warp.
@@ -99,9 +100,16 @@ impl Encoder<'_> {
                     flow.ranks.get(first).zip(flow.ranks.get(first.wrapping_add(1)))?;
                 Some(self.next_ring((from, to), first as u32, part, slowest?))
             };
-            let [incoming, outgoing] =
+            let [mut incoming, outgoing] =
                 [end(hop.wrapping_sub(1)), end(hop)].map(Option::unwrap_or_default);
-            let part = FlowPart { previous: incoming.peer as u16, ..part };
+            let mut part = FlowPart { previous: incoming.peer as u16, ..part };
+            let path = self.flows.paths.between(Rank(part.previous), self.rank);
+            if hop > 0 && path.uses_inbox() && self.flows.layout.processor != Processor::Cpu {
+                // The check has kept this offset free in the arena too.
+                let offset = incoming.header - self.arenas[self.flows.links.len()];
+                incoming.header = self.arenas[self.rank.index()] + offset;
+                part.flags |= LEG_USES_INBOX;
+            }
             self.legs.push((Leg { part, incoming, outgoing, reader }, hop as u32));
         }
     }
@@ -119,7 +127,8 @@ impl Encoder<'_> {
         let number =
             *self.rings_so_far.entry((Rank(from), Rank(to))).and_modify(|it| *it += 1).or_insert(0);
         let shape = flows.cuts[slowest as usize].1[protocol as usize];
-        let words = |area: Area| u64::from(area.words + number * flows.ring_words * 8);
+        let words =
+            |area: Area| u64::from(area.words + number * flows.ring_words * flows.mark_bytes);
         let offsets = |data: Area, credits: Area| RingEnd {
             header: (data.header + number * flows.header_bytes).into(),
             slots: (data.slots + number * flows.ring_bytes[protocol as usize]).into(),
@@ -129,6 +138,7 @@ impl Encoder<'_> {
             slot_count: shape.slot_count,
             peer: peer.0.into(),
             protocol: ring_protocol(protocol),
+            mark_bytes: flows.mark_bytes as u16,
         };
         let path = flows.paths.between(self.rank, peer);
         let mut local = offsets(link.receiver, link.sender);
@@ -178,7 +188,10 @@ impl CheckedFlows {
             }
         });
         let Encoder { mut legs, mut network_rings, .. } = encoder;
-        legs.sort_by_key(|(leg, hop)| (leg.outgoing.header == 0, *hop));
+        legs.sort_by_key(|&(leg, hop)| match leg.outgoing.header {
+            0 => (true, leg.part.source.into()),
+            _ => (false, hop),
+        });
         network_rings.sort_by_key(|it| (it.is_outgoing, it.local.peer, it.hop));
         let legs: Vec<_> = legs.into_iter().map(|it| it.0).collect();
 

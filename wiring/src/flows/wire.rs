@@ -3,7 +3,7 @@
 
 use super::rings::{self, RingShape};
 use super::{Carrier, CarrierRules, Flow, Lengths, Routes, Windows};
-use crate::{ArenaLayout, Paths};
+use crate::{ArenaLayout, Path, Paths, Processor};
 use msccl_compiler::{Protocol, Rank};
 use msccl_kernels::records::*;
 use rustc_hash::FxHashMap;
@@ -11,6 +11,8 @@ use std::sync::Arc;
 
 /// A flow's pieces suit the first of these that any of its hops has.
 const SLOWEST_FIRST: [Protocol; 3] = [Protocol::Simple, Protocol::Ll, Protocol::Ll128];
+/// A ring's flags and credits get a sector each only if it then has room for so many slots' worth.
+const FEWEST_SECTORS: u32 = 4;
 
 /// What carries an uneven call. All offsets count from the start of a half of an arena.
 #[derive(Clone, Debug)]
@@ -27,6 +29,8 @@ pub struct Flows {
     /// What each ring has: room for its header, flags or credits, and by its protocol room for its slots.
     pub header_bytes: u32,
     pub ring_words: u32,
+    /// The room for each of those words; see [`RingEnd::mark_bytes`].
+    pub mark_bytes: u32,
     pub ring_bytes: [u32; 3],
     /// By the slowest protocol on a flow's way: its pieces, and the shapes of its rings by their protocols.
     pub cuts: [(Pieces, [RingShape; 3]); 3],
@@ -120,7 +124,11 @@ pub fn wire_flows(
     let headers = (most.headers.max(most.outgoing) * header_bytes).next_multiple_of(4096);
     let too_many =
         || format!("a rank would need {} rings, which its arena has no room for", most.headers);
-    let words = (layout.progress.end - layout.progress.start) as u32 / 8 / most.words.max(1);
+    let words_bytes = (layout.progress.end - layout.progress.start) as u32 / most.words.max(1);
+    let is_polled_on_host = layout.processor != Processor::Cpu && paths.any(Path::uses_inbox);
+    let has_sectors = is_polled_on_host && words_bytes >= FEWEST_SECTORS * SECTOR_BYTES;
+    let mark_bytes = if has_sectors { SECTOR_BYTES } else { 8 };
+    let words = words_bytes / mark_bytes;
     let ring_words = 1 << words.min(MAX_RING_WORDS).checked_ilog2().ok_or_else(too_many)?;
     let ll_room = room(Protocol::Ll).checked_sub(headers).ok_or_else(too_many)?;
     let ring_bytes = Protocol::ALL.map(|protocol| {
@@ -156,7 +164,7 @@ pub fn wire_flows(
         for area in [&mut link.receiver, &mut link.sender] {
             area.header = layout.slots(Protocol::Ll).start as u32 + area.header * header_bytes;
             area.slots = first_slots + area.slots * ring_bytes[protocol as usize];
-            area.words = layout.progress.start as u32 + area.words * ring_words * 8;
+            area.words = layout.progress.start as u32 + area.words * ring_words * mark_bytes;
         }
     }
     let pairs =
@@ -170,6 +178,7 @@ pub fn wire_flows(
         links,
         header_bytes,
         ring_words,
+        mark_bytes,
         ring_bytes,
         cuts,
     })

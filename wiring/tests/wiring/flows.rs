@@ -269,6 +269,13 @@ fn two_links_share_memory() {
 }
 
 #[test]
+fn flags_and_credits_are_further_apart_than_they_have_room_for() {
+    refused(&[Rule::Slots], |flows, _, _| {
+        (flows.mark_bytes == 8).then(|| flows.mark_bytes = SECTOR_BYTES)
+    });
+}
+
+#[test]
 fn a_ring_leaves_its_half() {
     refused(&[Rule::Slots], |flows, from, index| {
         flows.links[from][index].receiver.slots = flows.layout.half_bytes as u32 - 128;
@@ -304,7 +311,8 @@ fn an_ll_ring_carries_shares_of_any_length() {
 
 #[test]
 fn the_memory_for_sends_passes_and_its_mutants_do_not() {
-    let changes: [fn(&mut SendRing); 4] = [
+    let changes: [fn(&mut SendRing); 5] = [
+        |it| it.offsets.mark_bytes = 0,
         |it| it.offsets.slot_count *= 2,
         |it| it.offsets.credits = it.offsets.flags,
         |it| it.half_bytes /= 2,

@@ -17,7 +17,7 @@ use msccl_kernels::records::*;
 use msccl_wiring::flows::Flows;
 
 /// If a rank sends no more than this to the ranks in reach, copies cost less than the handshake that references need.
-const COPIED_BYTES: u64 = 1 << 20;
+const COPIED_BYTES: u64 = 4 << 20;
 
 /// The lists that an exchange keeps on the device, each with a word for every rank.
 #[derive(Clone, Copy)]

@@ -14,6 +14,7 @@
 mod clock;
 mod history;
 pub(crate) mod model;
+pub(crate) mod pollers;
 pub(crate) mod stand_in;
 
 use crate::emulated::shim::{self, Event, Operation, Site};
@@ -22,6 +23,7 @@ use model::{Grid, Model, Outcome, Scope, scope_of};
 use msccl_base::{Address, lock};
 use msccl_devices::{Device, DeviceInternals, MemoryKind};
 use msccl_kernels::{Fp8Flavour, Routine};
+use pollers::{Crowd, Pollers};
 use rustc_hash::FxHashMap;
 use std::collections::{BTreeSet, HashSet};
 use std::ops::Range;
@@ -53,6 +55,9 @@ struct State {
     mutant: Option<Mutant>,
     tap: Option<Tap>,
     routines: HashSet<Routine>,
+    gpu_memory: Vec<Range<Address>>,
+    /// `None` unless a test has asked for it.
+    crowd: Option<Crowd>,
     /// The calls that have been made, but for plain accesses, with the scope that the model gives each.
     scopes: FxHashMap<(Site, Operation), Option<Scope>>,
 }
@@ -161,6 +166,11 @@ impl Machine {
             .collect()
     }
 
+    /// The most warps that have polled one sector of host memory in a launch, since this was last asked.
+    pub fn take_crowd(&self) -> Crowd {
+        lock(&self.state).crowd.replace(Crowd::default()).unwrap_or_default()
+    }
+
     pub fn with_mutant(self, mutant: Mutant) -> Machine {
         lock(&self.state).mutant = Some(mutant);
         self
@@ -194,13 +204,16 @@ struct Checked {
 
 impl Monitor for Checked {
     fn allocated(&self, memory: Range<Address>, kind: MemoryKind) {
+        lock(&self.state).gpu_memory.extend((kind != MemoryKind::Host).then(|| memory.clone()));
         if matches!(kind, MemoryKind::Polled | MemoryKind::Host) {
             lock(&self.state).model.history.add_uncached(memory);
         }
     }
 
     fn freed(&self, memory: Range<Address>) {
-        lock(&self.state).model.history.forget(memory);
+        let state = &mut *lock(&self.state);
+        state.gpu_memory.retain(|it| *it != memory);
+        state.model.history.forget(memory);
     }
 
     fn host_writes(&self, memory: Range<Address>) {
@@ -221,15 +234,22 @@ impl Monitor for Checked {
         let starts_early = routine != Routine::Accumulate;
         let grid = Grid { routine, blocks, threads, warp_lanes: self.warp_lanes };
         let mut running = state.model.start(self.gpu, grid, starts_early);
+        let mut pollers = state.crowd.is_some().then(Pollers::default);
         let mut held = Some(state);
         launch.run(Some(&mut |event| match (event.operation, &mut held) {
             (Operation::Pause, _) => held = None,
             (_, None) => held = Some(lock(&self.state)),
             (_, Some(state)) => {
+                pollers.iter_mut().for_each(|it| it.see(event, self.warp_lanes));
                 let scope = state.scope(event);
                 state.check(|model| model.apply(&mut running, event, scope));
             }
         }));
-        held.expect("a launch resumes after each pause").check(|model| model.end(&mut running));
+        let state = &mut *held.expect("a launch resumes after each pause");
+        state.check(|model| model.end(&mut running));
+        if let Some((pollers, largest)) = pollers.zip(state.crowd.as_mut()) {
+            let crowd = pollers.largest_crowd(&state.gpu_memory);
+            *largest = std::cmp::max_by_key(largest.clone(), crowd, |it| it.warps);
+        }
     }
 }
