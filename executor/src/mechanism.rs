@@ -61,6 +61,7 @@ mechanisms! {
     Ll128Share: "shares through LL128 rings",
     SimpleShare: "shares through Simple rings",
     WindowShare = RAN_WINDOW: "a share that the receiver reads through a window",
+    OneHopShares: "the routine for shares that take one LL128 ring or a window",
     Relay: "shares that other ranks pass on",
     FlowsInTurn: "flows that take turns, since a rank has more of them than warps",
     EagerDispatch: "an eager dispatch",

@@ -59,7 +59,13 @@ KERNEL(msccl_accumulate, Accumulate) {
 // The remaining kernels do not depend on a reduction op, so the host takes them from the general module too.
 #ifndef OMIT_msccl_flows
 KERNEL(msccl_flows, FlowArguments) {
-  if constexpr (GENERAL) move_flows(arguments);
+  if constexpr (GENERAL) move_flows<false>(arguments);
+}
+#endif
+
+#ifndef OMIT_msccl_one_hop_flows
+KERNEL(msccl_one_hop_flows, FlowArguments) {
+  if constexpr (GENERAL) move_flows<true>(arguments);
 }
 #endif
 

@@ -11,6 +11,10 @@
 // warps in advance, so that a small call waits for nothing but its data. Two warps of each block have no such piece.
 // One, the *listener*, checks the peers' handshake headers meanwhile. The other, the *scheduler*, learns all lengths,
 // and deals the warps to the legs in proportion to the bytes that remain.
+//
+// The kernel is compiled twice. `ONE_HOP` is for the usual call within an NVLink host: each share goes whole through
+// one LL128 ring or a window, every leg has its own warps, and no bytes are unmoved. Without the code for all else, a
+// small call takes about half a microsecond less.
 
 // About this many of a rank's packets are in flight on each hop, over all its shares. More would not stay in the cache.
 constexpr u32 PACKETS_IN_FLIGHT = 512;
@@ -49,9 +53,9 @@ DEVICE bool await_agreement(const FlowMemory& memory) {
 struct ByteRange {
   u64 begin, bytes;
 
-  static DEVICE ByteRange of(const FlowLaunch& call, const FlowPart& part, u64 rows) {
+  template <bool ONE_HOP> static DEVICE ByteRange of(const FlowLaunch& call, const FlowPart& part, u64 rows) {
     const u64 whole = rows * call.launch.chunk_bytes;
-    if (__builtin_expect(call.chunks == 1, 1)) return {0, whole};
+    if (ONE_HOP || call.chunks == 1) return {0, whole};
     const u64 chunk = round_up((whole + call.chunks - 1) / call.chunks, sizeof(Line));
     const u64 begin = lesser(part.first_chunk * chunk, whole);
     return {begin, lesser(part.end_chunk * chunk, whole) - begin};
@@ -62,8 +66,8 @@ struct ByteRange {
 DEVICE bool has_offer(const FlowLaunch& call, const FlowPart& part, u64 bytes) {
   return part.flags & LEG_HAS_WINDOW && bytes > call.longest_staged;
 }
-DEVICE u64 unmoved_bytes(const FlowLaunch& call, const FlowPart& part) {
-  return part.flags & LEG_IS_IN_REACH ? call.unmoved_bytes : 0;
+template <bool ONE_HOP> DEVICE u64 unmoved_bytes(const FlowLaunch& call, const FlowPart& part) {
+  return !ONE_HOP && part.flags & LEG_IS_IN_REACH ? call.unmoved_bytes : 0;
 }
 DEVICE bool is_read_at_once(const FlowLaunch& call, u64 bytes) {
   return bytes <= call.first_pieces * READ_AT_ONCE_BYTES;
@@ -123,10 +127,11 @@ DEVICE void copy_row_ends(const FlowLaunch& call, u64 from, u64 to, u64 rows, u3
 
 // Copies a share straight from its source's input. The warps of the first pieces copy a short one, and the team of the
 // second phase copies all of a long one.
+template <bool ONE_HOP>
 DEVICE void read_window(const FlowLaunch& call, const Leg& leg, Epoch epoch, Duty duty, u64 from, u64 to, u64 rows,
                         u64 bytes) {
   const bool is_first = duty.team == 0;
-  const u64 unmoved = unmoved_bytes(call, leg.part);
+  const u64 unmoved = unmoved_bytes<ONE_HOP>(call, leg.part);
   if (is_first != is_read_at_once(call, bytes - rows * unmoved)) return;
   const u32 readers = is_first ? call.first_pieces : duty.team;
   jitter();
@@ -152,14 +157,14 @@ DEVICE bool fetch_header(const Launch& launch, const RingEnd& ring, Epoch epoch)
 }
 
 // False if it gave up.
-template <bool IS_SOURCE, bool IS_LAST>
+template <bool ONE_HOP, bool IS_SOURCE, bool IS_LAST>
 DEVICE bool serve_leg(const FlowArguments& arguments, const FlowMemory& memory, const Leg& leg, Epoch epoch,
                       LaneCounts counts, Duty duty) {
   const FlowLaunch& call = arguments.call;
   const Launch& launch = call.launch;
   const bool leads = duty.team == 0 && duty.member == 0;
   u64 header = 0, from = 0, to = 0;
-  if (!IS_SOURCE && leads && leg.part.flags & LEG_USES_INBOX && !fetch_header(launch, leg.incoming, epoch))
+  if (!ONE_HOP && !IS_SOURCE && leads && leg.part.flags & LEG_USES_INBOX && !fetch_header(launch, leg.incoming, epoch))
     return false;
   if (IS_SOURCE) {
     SentShare share;
@@ -177,7 +182,7 @@ DEVICE bool serve_leg(const FlowArguments& arguments, const FlowMemory& memory, 
   if (!IS_LAST && leads && lane_index() == 0)
     post_word(leg.outgoing.header + epoch.half(launch), header, epoch.round());
 
-  const ByteRange range = ByteRange::of(call, leg.part, header_rows(header));
+  const ByteRange range = ByteRange::of<ONE_HOP>(call, leg.part, header_rows(header));
   if (IS_SOURCE && !IS_LAST && has_offer(call, leg.part, range.bytes)) {
     const u64 offer = offer_of(arguments, leg.part.destination, from);
     if (leads && lane_index() == 0)
@@ -190,31 +195,37 @@ DEVICE bool serve_leg(const FlowArguments& arguments, const FlowMemory& memory, 
     if (warp_any(!has_word || !await_agreement(memory))) return false;
   }
   if (IS_LAST && (IS_SOURCE || from)) {
-    read_window(call, leg, epoch, duty, from + range.begin, to + range.begin, header_rows(header), range.bytes);
+    read_window<ONE_HOP>(call, leg, epoch, duty, from + range.begin, to + range.begin, header_rows(header),
+                         range.bytes);
     return true;
   }
   const Flow flow = {(IS_SOURCE ? from : to) + range.begin,
                      range.bytes,
                      epoch.round(),
                      u32(epoch.half(launch)),
-                     Flow::growth_of(leg.part.pieces, range.bytes),
-                     1u << (u32(header >> HEADER_ROW_BITS) & 15)};
+                     ONE_HOP ? 0 : Flow::growth_of(leg.part.pieces, range.bytes),
+                     1u << (u32(header >> HEADER_ROW_BITS) & 15),
+                     ONE_HOP};
   const u32 number = duty.member + (duty.team ? call.first_pieces : 0);
   return move_pieces<!IS_SOURCE, !IS_LAST>(launch.watch, leg.incoming, leg.outgoing, leg.part.pieces, flow, number,
                                            duty.team, launch.flags & LAUNCH_STREAMS);
 }
 
 // Each kind of leg has its own code, since one loop for all would need more registers than there are.
+template <bool ONE_HOP>
 DEVICE bool serve_duty(const FlowArguments& arguments, const FlowMemory& memory, Epoch epoch, LaneCounts counts,
                        Duty duty) {
   const Leg& leg = memory.legs[warp_index()];
   const bool is_last = !leg.outgoing.header;
   if (!leg.incoming.header)
-    return is_last ? serve_leg<true, true>(arguments, memory, leg, epoch, counts, duty)
-                   : serve_leg<true, false>(arguments, memory, leg, epoch, counts, duty);
-  return is_last ? serve_leg<false, true>(arguments, memory, leg, epoch, counts, duty)
-                 : serve_leg<false, false>(arguments, memory, leg, epoch, counts, duty);
+    return is_last ? serve_leg<ONE_HOP, true, true>(arguments, memory, leg, epoch, counts, duty)
+                   : serve_leg<ONE_HOP, true, false>(arguments, memory, leg, epoch, counts, duty);
+  return ONE_HOP || is_last ? serve_leg<ONE_HOP, false, true>(arguments, memory, leg, epoch, counts, duty)
+                            : serve_leg<ONE_HOP, false, false>(arguments, memory, leg, epoch, counts, duty);
 }
+
+// Whether the legs are too many to get warps of their own, and are served in turn, in their `leg_order`.
+template <bool ONE_HOP> DEVICE bool takes_turns(const FlowLaunch& call) { return !ONE_HOP && call.leg_order; }
 
 DEVICE const Leg* leg_at(const FlowLaunch& call, u32 index) { return (const Leg*)call.legs + index; }
 
@@ -236,6 +247,7 @@ struct LegOutline {
 
 // The bytes of a leg that its first pieces leave. `reads_ours` is set if a peer will read the leg's share from
 // this rank's input, and `failed` if it gave up.
+template <bool ONE_HOP>
 DEVICE u64 measure_rest(const FlowArguments& arguments, Epoch epoch, const LegOutline& leg, bool& reads_ours,
                         bool& failed) {
   const FlowLaunch& call = arguments.call;
@@ -247,22 +259,22 @@ DEVICE u64 measure_rest(const FlowArguments& arguments, Epoch epoch, const LegOu
                                  part.previous, word);
     return word;
   };
-  // With a `leg_order`, the legs are too many to get warps of their own and are served in turn, so lengths do not
-  // matter.
-  if (leg.header && call.leg_order) return 0;
+  // Lengths do not matter to legs that take turns.
+  if (leg.header && takes_turns<ONE_HOP>(call)) return 0;
   const u64 rows = leg.header ? header_rows(header_word(0))
                    : has_host_counts(call)
                        ? host_share(arguments, part.destination, &HostShare::sent_bytes)
                        : lesser(load_plain<u64>(call.sent_counts + part.destination * 8), call.input_rows);
-  const u64 bytes = ByteRange::of(call, part, rows).bytes;
+  const u64 bytes = ByteRange::of<ONE_HOP>(call, part, rows).bytes;
   const bool may_be_offered = !failed && has_offer(call, part, bytes);
   reads_ours = may_be_offered && !leg.header && offer_of(arguments, part.destination, launch.input);
   if (reads_ours) return 0;
   if (part.flags & LEG_IS_COPY || (may_be_offered && leg.header && header_word(1))) {
-    const u64 moved = bytes - rows * unmoved_bytes(call, part);
+    const u64 moved = bytes - rows * unmoved_bytes<ONE_HOP>(call, part);
     return is_read_at_once(call, moved) ? 0 : moved;
   }
-  return bytes - lesser(bytes, u64(call.first_pieces) * (part.pieces.bytes << Flow::growth_of(part.pieces, bytes)));
+  const u32 growth = ONE_HOP ? 0 : Flow::growth_of(part.pieces, bytes);
+  return bytes - lesser(bytes, u64(call.first_pieces) * (part.pieces.bytes << growth));
 }
 
 // Lane k works out the duty of the block's warp k. All blocks compute the same teams, and so need not communicate.
@@ -283,6 +295,7 @@ DEVICE Duty deal_warps(const FlowLaunch& call, u32 weight, u32 busy_legs, FlowMe
 
 // The scheduler warp's work. Each lane comes with the outline of the leg that has its number. True if anything is left
 // to move or to wait for after the first pieces.
+template <bool ONE_HOP>
 DEVICE bool schedule(const FlowArguments& arguments, Epoch epoch, LegOutline leg, FlowMemory& memory) {
   const FlowLaunch& call = arguments.call;
   bool failed = false, is_read = false;
@@ -292,17 +305,19 @@ DEVICE bool schedule(const FlowArguments& arguments, Epoch epoch, LegOutline leg
     if (index >= WARP_LANES) leg = LegOutline::load(call, index);
     bool reads_ours = false;
     // The limit keeps the sum within 32 bits.
-    const u32 kibibytes = lesser<u64>((measure_rest(arguments, epoch, leg, reads_ours, failed) + 1023) >> 10, 1 << 22);
+    const u32 kibibytes =
+        lesser<u64>((measure_rest<ONE_HOP>(arguments, epoch, leg, reads_ours, failed) + 1023) >> 10, 1 << 22);
     if (reads_ours) {
       const u32 reader = load_plain<u64>(u64(&leg_at(call, index)->reader));
       memory.done_words[reader] = load_plain<u64>(u64(&leg_at(call, index)->outgoing.credits));
       memory.readers[reader] = leg.part.destination;
     }
-    if (!call.leg_order) memory.weights[index] = kibibytes;
+    if (!takes_turns<ONE_HOP>(call)) memory.weights[index] = kibibytes;
     weight += kibibytes, busy_legs += kibibytes != 0, is_read |= reads_ours;
   }
-  if (!warp_any(weight | is_read | (call.leg_order != 0)) || warp_any(failed)) return false;
-  const Duty duty = call.leg_order ? Duty{} : deal_warps(call, warp_sum(weight), warp_sum(busy_legs), memory);
+  if (!warp_any(weight | is_read | takes_turns<ONE_HOP>(call)) || warp_any(failed)) return false;
+  const Duty duty =
+      takes_turns<ONE_HOP>(call) ? Duty{} : deal_warps(call, warp_sum(weight), warp_sum(busy_legs), memory);
   if (lane_index() < block_warps()) memory.duties[lane_index()] = duty;
   return true;
 }
@@ -317,26 +332,27 @@ DEVICE void fetch_leg(const FlowLaunch& call, FlowMemory& memory, u32 index) {
 }
 
 // The second phase: moves what the first pieces have left.
-DEVICE void serve_rest(const FlowArguments& arguments, FlowMemory& memory) {
+template <bool ONE_HOP> DEVICE void serve_rest(const FlowArguments& arguments, FlowMemory& memory) {
   const FlowLaunch& call = arguments.call;
   const Workers workers = Workers::of(call.launch);
-  // With a `leg_order`, the warps first take those first pieces for which no warp was left, and then whole legs in that
-  // order.
+  // If legs take turns, the warps first take those first pieces for which no warp was left, and then whole legs.
   u32 first = workers.whole_warp() + workers.warps() - DUTYLESS_WARPS * workers.count, turn = workers.whole_warp();
 #pragma unroll 1
   for (;;) {
     Duty duty = memory.duties[warp_index()];
     u32 index = duty.leg;
-    if (call.leg_order && first < call.leg_count) index = first, first += workers.warps();
-    else if (call.leg_order && turn < call.leg_count)
+    if (takes_turns<ONE_HOP>(call) && first < call.leg_count) index = first, first += workers.warps();
+    else if (takes_turns<ONE_HOP>(call) && turn < call.leg_count)
       index = load_plain<u32>(call.leg_order + 4 * turn), duty.team = 1, turn += workers.warps();
     else if (duty.team == 0) return;
     fetch_leg(call, memory, index);
-    if (!serve_duty(arguments, memory, memory.epoch, LaneCounts::load(call, 0), duty) || !call.leg_order) return;
+    if (!serve_duty<ONE_HOP>(arguments, memory, memory.epoch, LaneCounts::load(call, 0), duty) ||
+        !takes_turns<ONE_HOP>(call))
+      return;
   }
 }
 
-DEVICE void move_flows(const FlowArguments& arguments) {
+template <bool ONE_HOP> DEVICE void move_flows(const FlowArguments& arguments) {
   BLOCK_SHARED(FlowMemory, memory);
   const FlowLaunch& call = arguments.call;
   const Launch& launch = call.launch;
@@ -359,8 +375,8 @@ DEVICE void move_flows(const FlowArguments& arguments) {
   if (launch.flags & LAUNCH_ADMITS_NEXT) admit_next_launch();
   bool is_well = credits.await(launch), has_rest = false;
   memory.epoch = epoch;
-  if (has_piece) is_well = is_well && serve_duty(arguments, memory, epoch, counts, {0, u16(piece), 0});
-  else if (from_last == 0) has_rest = is_well && schedule(arguments, epoch, outline, memory);
+  if (has_piece) is_well = is_well && serve_duty<ONE_HOP>(arguments, memory, epoch, counts, {0, u16(piece), 0});
+  else if (from_last == 0) has_rest = is_well && schedule<ONE_HOP>(arguments, epoch, outline, memory);
   else if (from_last == 1)
     memory.agreement = is_well && !warp_any(!hear_all<true>(launch, epoch, own_warp())) ? AGREED : FAILED;
   has_rest = barrier_any(has_rest);
@@ -370,7 +386,7 @@ DEVICE void move_flows(const FlowArguments& arguments) {
     tallied.keep_shares(launch.ranks, [&](u32 peer) { return sent_bytes(arguments, peer); });
   if (!has_rest) return tallied.end();
 
-  if (is_well) serve_rest(arguments, memory);
+  if (is_well) serve_rest<ONE_HOP>(arguments, memory);
 #pragma unroll 1
   for (u32 reader = workers.index; reader < lesser(launch.ranks, MAX_DIRECT_RANKS); reader += workers.count) {
     if (memory.done_words[reader])

@@ -43,6 +43,8 @@ struct Flow {
   u32 growth;
   // The sender may choose to use fewer slots than a ring has.
   u32 most_slots;
+  // A constant that says that all of its rings are LL128's, so that the other protocols are not compiled.
+  bool is_ll128;
 
   // A Simple piece costs a system fence, so a long flow has longer pieces.
   static DEVICE u32 growth_of(const Pieces& pieces, u64 bytes) {
@@ -52,6 +54,7 @@ struct Flow {
     return growth;
   }
 
+  DEVICE u32 protocol(const RingEnd& ring) const { return is_ll128 ? RING_LL128 : ring.protocol; }
   DEVICE u32 slots(const RingEnd& ring) const { return lesser(ring.slot_count >> growth, most_slots); }
   DEVICE u64 slot(const RingEnd& ring, u32 number) const {
     return ring.slots + (half + (number & (slots(ring) - 1)) * (ring.slot_bytes << growth));
@@ -62,16 +65,16 @@ struct Flow {
 
   // `frame` is the number of the packet's first frame within its piece.
   DEVICE void put(const RingEnd& ring, u32 number, u32 frame, Packet& packet) const {
-    if (__builtin_expect(ring.protocol == RING_LL128, 1))
+    if (__builtin_expect(protocol(ring) == RING_LL128, 1))
       packet.send_ll128(slot(ring, number) + frame * FRAME_ROOM, {number, round});
-    else if (ring.protocol == RING_LL) packet.send_ll(slot(ring, number) + frame * 2 * FRAME_ROOM, round);
+    else if (protocol(ring) == RING_LL) packet.send_ll(slot(ring, number) + frame * 2 * FRAME_ROOM, round);
     else packet.store(slot(ring, number) + frame * FRAME_BYTES, cache_policy(false));
   }
 
   DEVICE bool take(const Watch& watch, const RingEnd& ring, u32 number, u32 frame, Packet& packet, bool sparing) const {
-    if (__builtin_expect(ring.protocol == RING_LL128, 1))
+    if (__builtin_expect(protocol(ring) == RING_LL128, 1))
       return packet.receive_ll128(watch, ring.peer, slot(ring, number) + frame * FRAME_ROOM, {number, round}, sparing);
-    if (ring.protocol == RING_LL)
+    if (protocol(ring) == RING_LL)
       return packet.receive_ll(watch, ring.peer, slot(ring, number) + frame * 2 * FRAME_ROOM, round);
     packet.load(slot(ring, number) + frame * FRAME_BYTES, cache_policy(false));
     return true;
@@ -92,12 +95,13 @@ DEVICE bool move_pieces(const Watch& watch, const RingEnd& incoming, const RingE
         !await_mark<false>(watch, flow.word(outgoing.credits, outgoing, number),
                            piece_mark(flow.round, number - flow.slots(outgoing)), outgoing.peer))
       return false;
-    if (FROM_RING && incoming.protocol == RING_SIMPLE &&
+    if (FROM_RING && flow.protocol(incoming) == RING_SIMPLE &&
         !await_mark<true>(watch, flow.word(incoming.flags, incoming, number), piece_mark(flow.round, number),
                           incoming.peer))
       return false;
     jitter();
-    if ((!FROM_RING || incoming.protocol == RING_SIMPLE) && (!TO_RING || outgoing.protocol == RING_SIMPLE)) {
+    if ((!FROM_RING || flow.protocol(incoming) == RING_SIMPLE) &&
+        (!TO_RING || flow.protocol(outgoing) == RING_SIMPLE)) {
       copy_bytes(FROM_RING ? flow.slot(incoming, number) : flow.buffer + at,
                  TO_RING ? flow.slot(outgoing, number) : flow.buffer + at, bytes, own_warp(), cache_policy(false));
     } else {
@@ -110,7 +114,7 @@ DEVICE bool move_pieces(const Watch& watch, const RingEnd& incoming, const RingE
         else packet.store(flow.buffer + at + frame * FRAME_BYTES, cache_policy(streams));
       }
     }
-    const bool raises_flag = TO_RING && outgoing.protocol == RING_SIMPLE;
+    const bool raises_flag = TO_RING && flow.protocol(outgoing) == RING_SIMPLE;
     const bool gives_credit =
         FROM_RING && (u64(number) + flow.slots(incoming)) * (pieces.bytes << flow.growth) < flow.bytes;
     if (raises_flag | gives_credit) warp_converge();

@@ -84,7 +84,8 @@ struct Transfer {
             round,
             round % 2 ? shape().half_bytes : 0,
             Flow::growth_of(shape().pieces, message.bytes),
-            MAX_RING_WORDS};
+            MAX_RING_WORDS,
+            false};
   }
 
   // The leading warp consents to the next launch for its whole queue. It first waits for the partner's count of

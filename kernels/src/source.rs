@@ -53,6 +53,8 @@ pub enum Routine {
     Sends,
     Accumulate,
     Flows,
+    /// The same, compiled for whole shares that take one LL128 ring or a window.
+    OneHopFlows,
     Dispatch,
     Combine,
     /// These two do the same as those before them, through rings.
@@ -63,7 +65,7 @@ pub enum Routine {
 }
 
 impl Routine {
-    pub const ALL: [Routine; 14] = {
+    pub const ALL: [Routine; 15] = {
         use Routine::*;
         [
             Ll,
@@ -75,6 +77,7 @@ impl Routine {
             Sends,
             Accumulate,
             Flows,
+            OneHopFlows,
             Dispatch,
             Combine,
             EagerDispatch,
@@ -94,6 +97,7 @@ impl Routine {
             Routine::Sends => "msccl_sends",
             Routine::Accumulate => "msccl_accumulate",
             Routine::Flows => "msccl_flows",
+            Routine::OneHopFlows => "msccl_one_hop_flows",
             Routine::Dispatch => "msccl_dispatch",
             Routine::Combine => "msccl_combine",
             Routine::EagerDispatch => "msccl_eager_dispatch",

@@ -73,7 +73,10 @@ impl Communicator {
                 Routine::EagerCombine => note(EagerCombine),
                 _ => note_if(it.is_direct != 0, DirectCombine),
             },
-            Work::Flows(..) | Work::Accumulate(..) | Work::Sort(..) => {}
+            Work::Flows(config, ..) => {
+                note_if(config.routine == Routine::OneHopFlows, OneHopShares)
+            }
+            Work::Accumulate(..) | Work::Sort(..) => {}
         }
     }
 }

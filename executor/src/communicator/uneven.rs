@@ -162,7 +162,11 @@ impl Context<'_> {
         let (grid, first_pieces) =
             self.world.budget().map_or((Grid::CPU, 0), |it| loaded.table.grid(&it, bytes, reads));
         let handshake = Handshake::with(loaded.peers.0.len(), self.world);
-        let config = self.general_config(Routine::Flows, grid, handshake)?;
+        let routine = match loaded.table.is_one_hop_in_ll128 && call.unmoved_bytes == 0 {
+            true => Routine::OneHopFlows,
+            false => Routine::Flows,
+        };
+        let config = self.general_config(routine, grid, handshake)?;
         let Launch { input, output, chunk_bytes, stamp, input_peer_offsets, flags, .. } =
             call.launch;
         let mut launch = Launch {

@@ -79,7 +79,7 @@ fn every_kind_of_call_keeps_within_each_kind_of_limit() {
             assert_found_right(&rigs, |rig| trial.run_checked(rig, &made[rig.comm.rank()], 0));
         }
         let routines: Vec<_> = lock(&launches.0).iter().map(|it| it.0).collect();
-        for routine in [Routine::Sends, Routine::Flows, Routine::Dispatch, Routine::Combine] {
+        for routine in [Routine::Sends, Routine::OneHopFlows, Routine::Dispatch, Routine::Combine] {
             assert!(routines.contains(&routine), "{name}: {routine:?}");
         }
         assert_eq!(launches.take_blocks().into_iter().max(), Some(limit), "{name}");

@@ -39,6 +39,8 @@ pub struct FlowTable {
     pub carriers: BTreeMap<Carrier, usize>,
     /// `None` unless all ranks have windows to each other.
     pub pair_rings: Option<PairRings>,
+    /// Whether this rank's legs need nothing that [`msccl_kernels::Routine::OneHopFlows`] lacks.
+    pub is_one_hop_in_ll128: bool,
     /// The fewest workers that have a warp for each leg, and the most that the rank's links keep busy.
     workers: (u32, u32),
     most_first_pieces: u32,
@@ -235,6 +237,10 @@ impl CheckedFlows {
             piece_bytes: rings().map(|it| it.1.bytes).min().unwrap_or(WINDOW_PIECE_BYTES).into(),
             peers: self.peers[rank.index()].clone(),
             pair_rings: self.pair_rings(),
+            is_one_hop_in_ll128: self.layout.processor != Processor::Cpu
+                && self.routes.is_one_hop()
+                && leg_order.is_none()
+                && rings().all(|it| it.0.protocol == RING_LL128),
             ring_words: self.ring_words,
             legs,
             leg_order,

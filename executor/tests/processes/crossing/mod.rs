@@ -86,7 +86,7 @@ impl Target {
             OverlappedSends => self == Target::Gpu || (is_gpu && is_one_host),
             LlSend | Ll128Send | WindowSend | LlShare | Ll128Share | WindowShare => is_gpu,
             ReferringDispatch | ReferringCombine => is_gpu,
-            ShortLl | ShortLl128 | ShortDirect => is_gpu && is_one_host,
+            ShortLl | ShortLl128 | ShortDirect | OneHopShares => is_gpu && is_one_host,
             EagerDispatch | DirectDispatch | EagerCombine | DirectCombine => is_gpu && is_one_host,
             LentWorkspace => is_gpu,
         }

@@ -106,7 +106,7 @@ pub const ALL: &[Workload] = {
         }),
         workload(
             "shares in one hop",
-            Routine::Flows,
+            Routine::OneHopFlows,
             &[("packet.h", LoadLine), ("window.h", StoreRelaxed)],
             one_hop,
         ),
@@ -124,7 +124,7 @@ pub const ALL: &[Workload] = {
         }),
         workload(
             "shares with counts on the host",
-            Routine::Flows,
+            Routine::OneHopFlows,
             &[("window.h", ReleaseEarlierLaunches)],
             |it| {
                 let counts = Counts::of(3, |from, to| [0, 300, 6000][(from + to) % 3]);
@@ -176,7 +176,7 @@ pub const ALL: &[Workload] = {
             &[("sends.h", LoadLine), ("sends.h", LoadRelaxed)],
             gates,
         ),
-        workload("report of a fault", Routine::Flows, &[("wait.h", Claim)], report),
+        workload("report of a fault", Routine::OneHopFlows, &[("wait.h", Claim)], report),
         workload("notice to the proxy", Routine::Simple, &[("handshake.h", StoreRelease)], notice),
         workload("Simple credits", Routine::Simple, &[("interpreter.h", StoreRelaxed)], |it| {
             tiles(it, Simple)
