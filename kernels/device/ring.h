@@ -50,7 +50,7 @@ struct Flow {
   static DEVICE u32 growth_of(const Pieces& pieces, u64 bytes) {
     u32 growth = 0;
 #pragma unroll 1
-    while (growth < pieces.most_growth && bytes >> growth >= 2 * pieces.fewest_grown * u64(pieces.bytes)) growth++;
+    while (growth < pieces.most_growth && bytes >> growth >= 2 * FEWEST_GROWN_PIECES * u64(pieces.bytes)) growth++;
     return growth;
   }
 

@@ -77,12 +77,12 @@ impl ArenaLayout {
         };
         let host_pair = match processor {
             Processor::Gpu(_) => PairMemory::new(
-                (processor, None),
+                processor,
                 &Protocol::ALL,
                 room(16 * MIB, host_ranks, 64 * KIB..2 * MIB),
             ),
             Processor::Cpu => PairMemory::new(
-                (processor, None),
+                processor,
                 &[Protocol::Simple],
                 room(4 * MIB, host_ranks, 4 * KIB..256 * KIB),
             ),
@@ -90,7 +90,7 @@ impl ArenaLayout {
         let longest_send_ring =
             if crossing == Some(Crossing::Tcp) { LONGEST_TCP_RING.into() } else { 2 * MIB };
         let network_pair = PairMemory::new(
-            (processor, crossing),
+            processor,
             &[Protocol::Simple],
             room(64 * MIB, ranks, 128 * KIB..longest_send_ring),
         );

@@ -4,7 +4,7 @@ use super::{Task, Turn, fault, list, list_mut};
 use crate::DataType;
 use msccl_kernels::arithmetic::{Bf16, F16, F32, Number};
 use msccl_kernels::records::*;
-use smallvec::{SmallVec, smallvec};
+use smallvec::SmallVec;
 
 pub(crate) struct Sums<'a>(pub &'a CombineLaunch);
 
@@ -67,7 +67,7 @@ unsafe fn sum<N: Number>(call: &CombineLaunch) -> Turn {
             list_mut::<N::Bits>(launch.output, tokens * width),
         )
     };
-    let mut terms: SmallVec<[(&[N::Bits], f32); 16]> = smallvec![];
+    let mut terms = SmallVec::<[_; 16]>::new();
     for (token, (routes, output)) in routes.chunks(top_k).zip(output.chunks_mut(width)).enumerate()
     {
         terms.clear();
@@ -84,7 +84,7 @@ unsafe fn sum<N: Number>(call: &CombineLaunch) -> Turn {
             };
             let result = shares.get(rank).unwrap_or(&launch.input) + row * call.row_bytes;
             // SAFETY: as the caller promises, and the row is one of those that the rank's results have.
-            terms.push((unsafe { list(result, width) }, weight));
+            terms.push((unsafe { list::<N::Bits>(result, width) }, weight));
         }
         for (output, at) in output.chunks_mut(SEGMENT).zip((0..).step_by(SEGMENT)) {
             let sums = &mut [0f32; SEGMENT][..output.len()];

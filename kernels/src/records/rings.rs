@@ -22,6 +22,8 @@ records! {
         RING_HEADER_BYTES: u32 = 2 * LINE_BYTES;
         /// The most slots of a ring, and the most warps that read one window.
         MAX_RING_WORDS: u32 = 1024;
+        /// A long flow doubles the length of its pieces, to pay for fewer fences, but keeps at least so many.
+        FEWEST_GROWN_PIECES: u32 = 64;
         /// A done word counts the accessors in these bits, and above them the earlier rounds of their launch.
         ACCESSOR_BITS: u32 = 11;
 
@@ -111,10 +113,9 @@ records! {
     Pieces {
         bytes: u32,
         /// How many frames of a piece a warp moves at once.
-        packet_frames: u8,
-        /// How often a long flow may double its pieces, and how many pieces it must then still have.
-        most_growth: u8,
-        fewest_grown: u16,
+        packet_frames: u16,
+        /// How often a long flow may double its pieces.
+        most_growth: u16,
     }
 
     /// Which flow a leg is of.
@@ -235,7 +236,7 @@ records! {
 impl Pieces {
     /// How often a flow of `bytes` doubles them, as `Flow::growth_of` in `kernels/device/ring.h` finds.
     pub fn growth(self, bytes: u64) -> u32 {
-        let least_to_grow = 2 * u64::from(self.fewest_grown) * u64::from(self.bytes);
+        let least_to_grow = 2 * u64::from(FEWEST_GROWN_PIECES) * u64::from(self.bytes);
         (0..self.most_growth).take_while(|it| bytes >> it >= least_to_grow).count() as u32
     }
 

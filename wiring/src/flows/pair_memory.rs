@@ -7,7 +7,7 @@
 use super::check::check_ring;
 use super::{LONGEST_STAGED, RingShape, ring_protocol, rings};
 use crate::check::{Verdict, require};
-use crate::{Crossing, Fault, Processor};
+use crate::{Fault, Processor};
 use msccl_compiler::Protocol;
 use msccl_kernels::records::*;
 
@@ -25,11 +25,7 @@ pub struct PairMemory {
 
 impl PairMemory {
     /// `room` is for the slots of one message, in any of the `protocols`.
-    pub(crate) fn new(
-        (processor, crossing): (Processor, Option<Crossing>),
-        protocols: &[Protocol],
-        room: u32,
-    ) -> PairMemory {
+    pub(crate) fn new(processor: Processor, protocols: &[Protocol], room: u32) -> PairMemory {
         // No piece is smaller than this, so no ring has more slots.
         const LEAST_PIECE_BYTES: u32 = 512;
         let words = (room / LEAST_PIECE_BYTES).min(MAX_RING_WORDS);
@@ -50,7 +46,7 @@ impl PairMemory {
                 (ll_slots + ll_room, room)
             };
             let (pieces, shapes) =
-                rings::cut((processor, crossing), &[(protocol, room)], words).unwrap_or_default();
+                rings::cut(processor, &[(protocol, room)], words).unwrap_or_default();
             let RingShape { slot_bytes, slot_count } = shapes[protocol as usize];
             let [header, slots, flags, credits] =
                 [DONE_BYTES, slots, flags, flags + mark_bytes * words].map(u64::from);

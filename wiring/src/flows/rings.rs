@@ -1,6 +1,6 @@
 //! How a ring's room is cut into slots, and a flow into pieces that fit them.
 
-use crate::{Crossing, Processor};
+use crate::Processor;
 use msccl_compiler::Protocol;
 use msccl_kernels::records::*;
 
@@ -11,11 +11,6 @@ const CPU_SLOTS: u32 = 4;
 /// A GPU's Simple pieces start at two packets, and end at 32 times that.
 const SIMPLE_FRAMES: u32 = 2 * PACKET_FRAMES;
 const MOST_GROWTH: u32 = 5;
-/// A long flow doubles the length of its pieces, to pay for fewer fences. It stops before it has fewer pieces than the
-/// first number, or its rings have fewer slots than the second.
-const FEWEST_GROWN: (u16, u32) = (64, MAX_FIRST_PIECES);
-/// A few warps keep up with TCP, and each further one polls and fences across PCIe.
-const FEWEST_GROWN_OVER_TCP: (u16, u32) = (4, 8);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct RingShape {
@@ -55,7 +50,7 @@ pub(super) fn ll_room(processor: Processor, bytes: u64) -> u32 {
 /// first is the slowest of them, and decides. Gives the pieces, and each ring's shape by its protocol.
 /// `None` if some ring has no room for a frame.
 pub(super) fn cut(
-    (processor, crossing): (Processor, Option<Crossing>),
+    processor: Processor,
     rings: &[(Protocol, u32)],
     words: u32,
 ) -> Option<(Pieces, [RingShape; 3])> {
@@ -78,15 +73,13 @@ pub(super) fn cut(
             RingShape { slot_bytes: frames * frame(processor, protocol).1, slot_count };
         fewest_slots = fewest_slots.min(slot_count);
     }
-    let (fewest_grown, grown_slots) =
-        if crossing == Some(Crossing::Tcp) { FEWEST_GROWN_OVER_TCP } else { FEWEST_GROWN };
+    // Longer pieces take several slots each, and a ring must still have room for all first pieces.
     let growth =
-        (fewest_slots / grown_slots).checked_ilog2().filter(|_| slowest == Protocol::Simple);
+        (fewest_slots / MAX_FIRST_PIECES).checked_ilog2().filter(|_| slowest == Protocol::Simple);
     let pieces = Pieces {
         bytes: frames * frame(processor, slowest).0,
-        packet_frames: packet_frames as u8,
-        most_growth: growth.unwrap_or(0).min(MOST_GROWTH) as u8,
-        fewest_grown,
+        packet_frames: packet_frames as u16,
+        most_growth: growth.unwrap_or(0).min(MOST_GROWTH) as u16,
     };
     Some((pieces, shapes))
 }

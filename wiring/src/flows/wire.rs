@@ -147,7 +147,7 @@ pub fn wire_flows(
         let beside =
             if routes.is_one_hop() { &used[position..=position] } else { &used[position..] };
         let rings: Vec<_> = beside.iter().map(|&it| (it, ring_bytes[it as usize])).collect();
-        let cut = rings::cut((layout.processor, layout.crossing), &rings, ring_words);
+        let cut = rings::cut(layout.processor, &rings, ring_words);
         let ll_bytes = cut.map_or(0, |(pieces, shapes)| {
             u64::from(pieces.bytes * shapes[Protocol::Ll as usize].slot_count)
         });

@@ -296,7 +296,7 @@ fn a_ring_does_not_suit_its_pieces() {
         });
     };
     each_cut(Rule::Tiles, |pieces, _| pieces.bytes *= 2);
-    each_cut(Rule::Tiles, |pieces, _| pieces.packet_frames = PACKET_FRAMES as u8 + 1);
+    each_cut(Rule::Tiles, |pieces, _| pieces.packet_frames = PACKET_FRAMES as u16 + 1);
     each_cut(Rule::Slots, |_, shape| shape.slot_count *= 2);
     each_cut(Rule::Slots, |pieces, _| pieces.most_growth = 11);
 }
