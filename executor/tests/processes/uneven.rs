@@ -97,11 +97,9 @@ fn hosts_keep_their_windows_in_a_job_of_over_64_ranks() {
                 let transfers = half.into_iter().enumerate().filter(has_share);
                 transfers.for_each(|it| group.push(&rig.comm, it.1, rig.stream.stream()));
             }
+            trial.fill(&rig, 1)?;
             // SAFETY: the operations are on the rig's buffers.
-            trial
-                .fill(&rig, 1)
-                .and_then(|()| unsafe { group.submit() })
-                .and_then(|()| rig.wait())?;
+            unsafe { group.submit() }.and_then(|()| rig.wait())?;
             assert_eq!(trial.check(&rig, 1)?.first, None);
             assert!(rig.comm.take_mechanisms().contains(&WindowSend), "rank {rank}");
             for salt in 0..3 {

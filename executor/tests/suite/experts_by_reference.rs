@@ -73,7 +73,7 @@ fn a_graph_replays_with_new_routing(target: Target) {
 on_targets!(only_large_calls_go_by_reference: lanes32, gpu);
 fn only_large_calls_go_by_reference(target: Target) {
     let options = changed(mixed_options(target), |it| it.copied_bytes = None);
-    for (tokens, is_large) in [(2, false), (64, true)] {
+    for (tokens, is_large) in [(2, false), (128, true)] {
         let mut by_rank = vec![1; RANKS];
         by_rank[0] = tokens;
         let trial = ExpertTrial::new(by_rank, 7168, 8, 24);

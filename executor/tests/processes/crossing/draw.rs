@@ -31,6 +31,8 @@ pub struct Job {
     pub gates_all: bool,
     /// Small dispatches and combines go by reference too.
     pub refers_always: bool,
+    /// Whether a captured call lets the peers map its buffers.
+    pub graphs_register: bool,
     pub orders_launches: bool,
     batches: usize,
 }
@@ -140,7 +142,8 @@ impl Job {
             is_recorded,
             groups_are_all_to_alls: number % 11 == 6,
             gates_all: number % 5 == 1,
-            refers_always: number % 7 != 1,
+            refers_always: number % 7 != 6,
+            graphs_register: number % 24 != 1,
             orders_launches: number % 6 == 3,
             blocks: match takes_turns(number) {
                 true => Some(1),
@@ -209,6 +212,14 @@ impl Drawer<'_> {
                     ExpertTrial { layout, crossing, has_halves: true, ..self.experts() },
                     None,
                 ));
+            }
+            // One rank withholds its tokens. A capture waits until the peers have mapped its workspace.
+            (Form::Direct, _) if self.job.number % 8 == 1 => {
+                let trial = ExpertTrial::new(vec![40; ranks], 64, 2, 2 * ranks);
+                let trial = ExpertTrial { crossing: Crossing::OncePerRank, ..trial };
+                let manner =
+                    if self.target == Target::Cpu { Manner::OneByOne } else { Manner::Graph };
+                return Some(Batch { calls: vec![Call::Experts(trial, None)], manner });
             }
             _ => return None,
         };

@@ -120,6 +120,7 @@ fn options_of(job: &Job, target: Target, rank: usize, log: &str) -> Options {
         ("NCCL_DEBUG_FILE", log),
         ("NCCL_HOSTID", &host),
         ("NCCL_P2P_DISABLE", if job.has_peer_access { "" } else { "1" }),
+        ("NCCL_GRAPH_REGISTER", if job.graphs_register { "1" } else { "0" }),
     ]);
     (options.settings.form, options.settings.protocol) = job.way.unzip();
     options.specialise = if job.is_specialised { Specialise::BeforeUse } else { Specialise::Never };
