@@ -183,7 +183,8 @@ DEVICE void send_header(const Launch& launch, Epoch epoch, OwnCall own, const Re
                {launch.watch.call, own.program, to.input, own.is_stamped ? own.stamp : to.output}, tag);
 }
 
-// Waits for the peer's header, and reports any difference. False unless the peer is in the same call.
+// Waits for the peer's header, and reports any difference. If the header has come to host memory, where only one warp
+// may poll (wait.h), the workers get a copy in the arena. False unless the peer is in the same call.
 DEVICE bool check_header(const Launch& launch, Epoch epoch, OwnCall own, const Peer& peer) {
   CallHeader heard;
   if (!await_header(launch, epoch, peer, heard)) {

@@ -68,15 +68,10 @@ struct Transfer {
 
   DEVICE RingEnd ring(u64 at_receiver, u64 at_sender) const {
     const RingEnd& it = shape().offsets;
-    return {at_receiver + it.header,
-            message.data,
-            at_receiver + it.flags,
-            at_sender + it.credits,
-            it.slot_bytes,
-            it.slot_count,
-            message.peer,
-            it.protocol,
-            SECTOR_BYTES};
+    // Every pair's marks are a sector apart, and as a constant that takes no register.
+    const u64 header = at_receiver + it.header, flags = at_receiver + it.flags, credits = at_sender + it.credits;
+    return {header,        message.data, flags,       credits,     it.slot_bytes,
+            it.slot_count, message.peer, it.protocol, SECTOR_BYTES};
   }
   DEVICE Flow flow() const {
     return {message.buffer,

@@ -15,6 +15,11 @@ const DONE_BYTES: u32 = 8 * MAX_QUEUE_TEAMS;
 /// A header has a cache line to itself.
 const HEADER_BYTES: u32 = 128;
 
+/// The kernel for sends has the GPU's as a constant.
+fn mark_bytes(processor: Processor) -> u32 {
+    if processor == Processor::Cpu { 8 } else { SECTOR_BYTES }
+}
+
 #[derive(Clone, Copy, Debug)]
 pub struct PairMemory {
     pub bytes: u64,
@@ -35,7 +40,7 @@ impl PairMemory {
             0
         };
         let flags = DONE_BYTES + HEADER_BYTES;
-        let mark_bytes = if processor == Processor::Cpu { 8 } else { SECTOR_BYTES };
+        let mark_bytes = mark_bytes(processor);
         let ll_slots = flags + 2 * mark_bytes * words;
         let half_bytes = ll_slots + ll_room + room - DONE_BYTES;
         let mut rings = [SendRing::default(); 3];
@@ -97,7 +102,7 @@ impl PairMemory {
         let is_apart = it.header == u64::from(8 * MAX_QUEUE_TEAMS)
             && it.header + u64::from(RING_HEADER_BYTES) <= STARTED_RECEIVES.into()
             && u64::from(STARTED_SENDS + 8) <= it.flags
-            && [8, SECTOR_BYTES].contains(&it.mark_bytes.into())
+            && u32::from(it.mark_bytes) == mark_bytes(processor)
             && it.flags + words <= it.credits
             && (it.credits + words).max(ll_end) <= it.slots
             && it.slots + slots <= it.header + u64::from(half_bytes)
