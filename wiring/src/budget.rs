@@ -110,11 +110,14 @@ impl Budget {
     }
 
     /// How many of a launch's blocks go on neighbouring multiprocessors. Hopper's matrix products take them in pairs,
-    /// so 16 blocks cost one 22% in pairs and 29% singly. Ranks that share a GPU must leave each other whole pairs.
+    /// so 16 blocks cost one 22% in pairs and 29% singly.
+    ///
+    /// Such a launch starts only where both multiprocessors of a pair have room, and each single block of a waiting
+    /// rank on the same GPU may hold one of another pair. So pairs are used only if the rank's share has one for each
+    /// block of the largest launch, however small this launch is.
     pub fn cluster(&self, blocks: u32) -> u32 {
-        1 + u32::from(
-            blocks.is_multiple_of(2) && 2 * blocks <= self.resident[THREAD_COUNTS.len() - 1],
-        )
+        let pairs = self.resident[THREAD_COUNTS.len() - 1] / 2;
+        1 + u32::from(blocks.is_multiple_of(2) && blocks.max(self.blocks) <= pairs)
     }
 
     /// Whether such a launch and the next can be resident together.
@@ -129,4 +132,21 @@ pub fn blocks_for_links(all: u64, slow: u64) -> u32 {
         0 => MAX_BLOCKS,
         _ => (SLOW_LINK_BLOCKS * all).div_ceil(slow).min(MAX_BLOCKS.into()) as u32,
     }
+}
+
+#[test]
+fn a_launch_in_pairs_finds_them_beside_the_single_blocks_of_all_other_ranks() {
+    let (gpu, mut paired) = (Budget::of_gpu(H100_MULTIPROCESSORS, 32, 8), 0);
+    for (ranks, most) in (1..=16).flat_map(|ranks| [4, 9, 16, 64].map(|most| (ranks, most))) {
+        let budget = gpu.shared(ranks, most);
+        for blocks in (1..=budget.blocks).filter(|&it| budget.cluster(it) == 2) {
+            let taken = (ranks - 1) * budget.blocks + blocks / 2;
+            assert!(
+                taken <= H100_MULTIPROCESSORS / 2,
+                "{blocks} of {most} blocks on {ranks} ranks"
+            );
+            paired += 1;
+        }
+    }
+    assert!(paired > 0);
 }
