@@ -114,10 +114,10 @@ impl Budget {
     ///
     /// Such a launch starts only where both multiprocessors of a pair have room, and each single block of a waiting
     /// rank on the same GPU may hold one of another pair. So pairs are used only if the rank's share has one for each
-    /// block of the largest launch, however small this launch is.
-    pub fn cluster(&self, blocks: u32) -> u32 {
+    /// block of the `largest_waiting` launch of another rank, however small this launch is.
+    pub fn cluster(&self, blocks: u32, largest_waiting: u32) -> u32 {
         let pairs = self.resident[THREAD_COUNTS.len() - 1] / 2;
-        1 + u32::from(blocks.is_multiple_of(2) && blocks.max(self.blocks) <= pairs)
+        1 + u32::from(blocks.is_multiple_of(2) && blocks.max(largest_waiting) <= pairs)
     }
 
     /// Whether such a launch and the next can be resident together.
@@ -139,7 +139,7 @@ fn a_launch_in_pairs_finds_them_beside_the_single_blocks_of_all_other_ranks() {
     let (gpu, mut paired) = (Budget::of_gpu(H100_MULTIPROCESSORS, 32, 8), 0);
     for (ranks, most) in (1..=16).flat_map(|ranks| [4, 9, 16, 64].map(|most| (ranks, most))) {
         let budget = gpu.shared(ranks, most);
-        for blocks in (1..=budget.blocks).filter(|&it| budget.cluster(it) == 2) {
+        for blocks in (1..=budget.blocks).filter(|&it| budget.cluster(it, budget.blocks) == 2) {
             let taken = (ranks - 1) * budget.blocks + blocks / 2;
             assert!(
                 taken <= H100_MULTIPROCESSORS / 2,

@@ -194,10 +194,13 @@ impl Launcher {
         };
         let starts_early = config.routine != Routine::Accumulate
             && (part == Part::AfterGate || budget.overlaps(blocks, threads));
+        // A program has the same grid on all ranks. If they are all its peers, none can have gone on to a later call.
+        let is_in_step = matches!(config.routine, Routine::Ll | Routine::Ll128 | Routine::Simple)
+            && (part, config.handshake) == (Part::Whole, Handshake::AllRanks);
         LaunchShape {
             blocks,
             threads,
-            cluster: budget.cluster(blocks),
+            cluster: budget.cluster(blocks, if is_in_step { blocks } else { budget.blocks }),
             starts_early,
             is_remote: true,
             started: None,
