@@ -1,6 +1,6 @@
 //! How each two ranks reach each other.
 
-use msccl_compiler::{Protocol, Rank};
+use msccl_compiler::{DIRECT_RANKS, Protocol, Rank};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -160,11 +160,12 @@ impl Paths {
         self.on_host_of(rank).take_while(|&it| it != rank).count()
     }
 
-    /// The most ranks that any host has.
-    pub fn most_on_a_host(&self) -> usize {
+    /// Whether every host has few enough ranks for them to use each other's buffers. The kernel, and the directory
+    /// of registered buffers, each keep some words for every rank of a host.
+    pub fn may_share_buffers(&self) -> bool {
         let mut ranks = BTreeMap::<usize, usize>::new();
         self.hosts.iter().for_each(|&host| *ranks.entry(host).or_default() += 1);
-        ranks.into_values().max().unwrap_or(0)
+        ranks.into_values().all(|it| it <= DIRECT_RANKS)
     }
 
     /// The number of `rank` among the ranks of its host, or of its NVLink domain if it is in one.

@@ -6,7 +6,7 @@ use super::watch::Signature;
 use super::world::{Context, World};
 use crate::operation::{MOST_BYTES, PerCall, Transfer};
 use crate::{Address, Error, Result, Stream};
-use msccl_compiler::Rank;
+use msccl_compiler::{Protocol, Rank};
 use msccl_devices::DeviceInternals;
 use msccl_kernels::Routine;
 use msccl_kernels::records::*;
@@ -247,12 +247,12 @@ impl Context<'_> {
     /// its ring either, or if the launch awaits that peer anyway.
     fn offer_long_sends(&mut self, messages: &mut [Message], stream: Stream) -> Result<()> {
         for index in 0..messages.len() {
-            let Message { buffer, bytes, peer, kind, flags, .. } = messages[index];
+            let Message { buffer, bytes, peer, kind, flags, ring, .. } = messages[index];
             let is_awaited = |it: &Message| (it.kind, it.peer) == (MESSAGE_RECEIVE, peer);
             if kind == MESSAGE_SEND
                 && flags & MESSAGE_MAY_BE_OFFERED != 0
-                && let protocol = carrier(self.world, peer.into(), bytes).protocol()
-                && (bytes > self.world.layout.host_pair.buffered_bytes(protocol)
+                && (bytes
+                    > self.world.layout.host_pair.buffered_bytes(Protocol::ALL[usize::from(ring)])
                     || messages.iter().any(is_awaited))
             {
                 let offer = self.offer_to(peer.into(), buffer..buffer + bytes, stream)?;

@@ -9,6 +9,18 @@ use msccl_harness::{ExpertTrial, Turn};
 const CROSSINGS: [Crossing; 3] =
     [Crossing::OncePerHost, Crossing::SummedPerHost, Crossing::OncePerRank];
 
+/// The trial with the crossing whose turn it is, and without weights if that cannot take them.
+pub(super) fn with_crossing(trial: ExpertTrial, turn: usize, node_ranks: usize) -> ExpertTrial {
+    let crossing = CROSSINGS[turn % CROSSINGS.len()];
+    let may_weigh = crossing != Crossing::SummedPerHost || trial.layout != RowLayout::BySender;
+    ExpertTrial {
+        crossing,
+        node_ranks,
+        applies_weights: trial.applies_weights && may_weigh,
+        ..trial
+    }
+}
+
 fn rigs_on(target: Target, hosts: &str, bytes: usize) -> Vec<Rig> {
     rigs(hosts::join(target, hosts, &target.options(None)).unwrap(), bytes, false).unwrap()
 }
@@ -20,15 +32,7 @@ fn every_crossing_matches_the_reference(target: Target) {
     for (hosts, node_ranks) in [("aaabbb", 3), ("aabbaa", 2), ("abab", 1)] {
         let draw = |k: usize| {
             let trial = random_trial(&mut random, hosts.len(), tokens + k, 700);
-            let crossing = CROSSINGS[k % 3];
-            let may_weigh =
-                crossing != Crossing::SummedPerHost || trial.layout != RowLayout::BySender;
-            ExpertTrial {
-                crossing,
-                node_ranks,
-                applies_weights: trial.applies_weights && may_weigh,
-                ..trial
-            }
+            with_crossing(trial, k, node_ranks)
         };
         let trials: Vec<_> = (0..shapes).map(draw).collect();
         let rigs = rigs_on(target, hosts, trials.iter().map(ExpertTrial::bytes).max().unwrap());

@@ -1,10 +1,10 @@
 //! Dispatch and combine where only some pairs have a window. Those read each other's rows in place.
 
 use super::experts::{assert_experts, dispatchers, random_trial, replay, replayed_trials};
+use super::experts_across_hosts::with_crossing;
 use super::*;
 use fastrand::Rng;
 use msccl_executor::internal::Mechanism::{self, *};
-use msccl_executor::{Crossing, RowLayout};
 use msccl_harness::{ExpertTrial, Turn};
 use msccl_kernels::records::{ChoiceRow, handle_choices};
 
@@ -43,12 +43,7 @@ fn random_shapes_match_the_reference(target: Target) {
     let (mut random, mut checked) = (Rng::with_seed(31), 0);
     let draw = |k: usize| {
         let trial = random_trial(&mut random, RANKS, tokens + k / 2, 2500);
-        let crossing =
-            [Crossing::OncePerHost, Crossing::SummedPerHost, Crossing::OncePerRank][k % 3];
-        let may_weigh = crossing != Crossing::SummedPerHost || trial.layout != RowLayout::BySender;
-        let node_ranks = if hosts::POSING.get() { RANKS / 2 } else { RANKS };
-        let applies_weights = trial.applies_weights && may_weigh;
-        ExpertTrial { crossing, node_ranks, applies_weights, ..trial }
+        with_crossing(trial, k, if hosts::POSING.get() { RANKS / 2 } else { RANKS })
     };
     let trials: Vec<_> = (0..shapes).map(draw).collect();
     let bytes = trials.iter().map(ExpertTrial::bytes).max().unwrap();

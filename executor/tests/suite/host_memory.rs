@@ -2,22 +2,12 @@
 
 use super::*;
 use crate::ordering::Machine;
-use msccl_executor::Group;
 use msccl_harness::{Counts, ExpertTrial, ShareTrial};
 
 const RANKS: usize = 4;
 
 fn options(var: impl Fn(&str) -> Option<String>, way: Option<Way>) -> Options {
     changed(Target::Lanes32.options_under(var, way), |it| it.usual_blocks = Some(8))
-}
-
-fn as_sends(rig: &Rig, trial: &ShareTrial) -> msccl_executor::Result<Findings> {
-    let mut group = Group::new();
-    let transfers = trial.transfers(rig)?.concat();
-    transfers.into_iter().for_each(|it| group.push(&rig.comm, it, rig.stream.stream()));
-    // SAFETY: the operations are on the rig's buffers.
-    trial.fill(rig, 0).and_then(|()| unsafe { group.submit() }).and_then(|()| rig.wait())?;
-    trial.check(rig, 0)
 }
 
 /// Makes each kind of call. None laps its rings, since a slot's flag has another poller in each lap.
@@ -46,7 +36,7 @@ fn assert_few_warps_poll(machine: &Machine, comms: Vec<Communicator>) {
         count("counts on the host", 1, &|| on_all(&|rig| on_host.run_checked(rig, 0)));
         count("relayed shares", 1, &|| on_all(&|rig| relayed.run_checked(rig, 0)));
         // The counts of a pair's started sends and receives are in one sector.
-        count("sends", 2, &|| on_all(&|rig| as_sends(rig, &on_host)));
+        count("sends", 2, &|| on_all(&|rig| rig.exchange_checked(4 * elements, 0)));
     }
     let experts = ExpertTrial::new(vec![8; RANKS], 2048, 2, 8);
     count("experts", 1, &|| _ = experts::assert_experts(&rigs, &experts, None));

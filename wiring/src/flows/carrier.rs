@@ -3,7 +3,7 @@
 //! this rule.
 
 use crate::{Path, Paths};
-use msccl_compiler::{DIRECT_RANKS, Protocol};
+use msccl_compiler::Protocol;
 use std::fmt;
 
 /// A message or share of up to this length is quicker through a ring than through a window.
@@ -57,11 +57,10 @@ impl CarrierRules {
     pub const SIMPLE: CarrierRules =
         CarrierRules { best_protocol: Protocol::Simple, windows: Windows::Never };
 
-    /// The same, but without windows if a host has too many ranks. A rank keeps some words for each rank of its
-    /// host that may read its buffers.
+    /// The same, but without windows if a host has too many ranks for them.
     #[must_use]
     pub fn on(self, paths: &Paths) -> CarrierRules {
-        match paths.most_on_a_host() <= DIRECT_RANKS {
+        match paths.may_share_buffers() {
             true => self,
             false => CarrierRules { windows: Windows::Never, ..self },
         }

@@ -198,16 +198,24 @@ impl IpcHandle {
         (serial.load(SeqCst) == self.serial).then(|| address.load(SeqCst))
     }
 
-    /// What `rank` adds to our addresses, unless it is a neighbour that has not mapped the allocation.
-    pub fn peer_offset(&self, rank: usize) -> Option<u64> {
-        let Some(peer) = self.directory.neighbours.iter().find(|it| it.rank == rank) else {
-            return Some(0);
-        };
+    /// What a neighbour adds to our addresses. `None` unless it has mapped the allocation.
+    fn offset_of(&self, peer: &Neighbour) -> Option<u64> {
         Some(self.reply(peer).filter(|&it| it != 0)?.wrapping_sub(self.base))
     }
 
-    pub fn is_mapped_by_all(&self) -> bool {
-        self.directory.neighbours.iter().all(|it| self.reply(it).is_some_and(|it| it != 0))
+    /// The same for any rank. One that is no neighbour adds nothing.
+    pub fn peer_offset(&self, rank: usize) -> Option<u64> {
+        let neighbour = self.directory.neighbours.iter().find(|it| it.rank == rank);
+        neighbour.map_or(Some(0), |it| self.offset_of(it))
+    }
+
+    /// That of each of the `ranks`, once all neighbours have mapped the allocation.
+    pub fn peer_offsets(&self, ranks: usize) -> Option<Vec<u64>> {
+        let mut peer_offsets = vec![0; ranks];
+        for peer in &self.directory.neighbours {
+            peer_offsets[peer.rank] = self.offset_of(peer)?;
+        }
+        Some(peer_offsets)
     }
 
     /// Only the first call waits.

@@ -17,7 +17,6 @@ use crate::{Address, Error, Result, Stream};
 use directory::{IpcHandle, MAX_HANDLES};
 use mappings::Mappings;
 use msccl_base::lock;
-use msccl_compiler::DIRECT_RANKS;
 use msccl_devices::{DeviceInternals, Exposure, Gpu, Registered, Registration};
 use std::ops::Range;
 use std::sync::{Arc, Weak};
@@ -116,12 +115,7 @@ impl Windows {
         if !*mapped {
             // A graph keeps the path that it was captured with, so that is worth a wait.
             capture.into_iter().for_each(|_| handle.await_replies());
-            let offsets = || (0..world.ranks).map(|it| handle.peer_offset(it)).collect();
-            let Some(peer_offsets): Option<Vec<_>> =
-                handle.is_mapped_by_all().then(offsets).flatten()
-            else {
-                return Ok(None);
-            };
+            let Some(peer_offsets) = handle.peer_offsets(world.ranks) else { return Ok(None) };
             // SAFETY: the table is part of `tables`, and the calls that used it before have ended.
             unsafe { world.device.driver().write(table, bytemuck::cast_slice(&peer_offsets)) }?;
             *mapped = true;
@@ -310,7 +304,7 @@ impl Communicator {
                 .resources
                 .windows
                 .iter_mut()
-                .filter(|_| self.world.paths.most_on_a_host() <= DIRECT_RANKS)
+                .filter(|_| self.world.paths.may_share_buffers())
                 .for_each(act);
             self.share(())
         };

@@ -96,7 +96,7 @@ impl Memory {
             addresses.extend(inbox.as_ref().map(|it| it.on_device));
             addresses.extend(gpu_slots.iter().flat_map(|it| [it.inbox(), it.outbox()]));
             let open = |mut directory: Directory| {
-                let shares_buffers = job.shares_buffers();
+                let shares_buffers = paths.may_share_buffers();
                 for (number, peer) in job.hosts.ranks_with(job.rank).enumerate() {
                     if let Some((export, presence)) =
                         offers[peer].directory.as_ref().zip(peers[peer].presence.clone())

@@ -22,7 +22,7 @@ use cards::{Card, agree_on_budget, check_alike, introduce};
 use gpu_direct::Survey;
 use memory::Memory;
 use msccl_base::wait;
-use msccl_compiler::{DIRECT_RANKS, Rank, limits};
+use msccl_compiler::{Rank, limits};
 use msccl_selection::{Fabric, SelectError, Selector};
 use msccl_topology::{Topology, Transport};
 use msccl_transport::bootstrap::{Bootstrap, share_part};
@@ -78,13 +78,8 @@ impl Job<'_> {
         all.peek().is_none() || all.any(|it| holds(it.1))
     }
 
-    /// The directory of registered buffers has room for only so many ranks of a host.
-    fn shares_buffers(&self) -> bool {
-        self.hosts.most_ranks() <= DIRECT_RANKS
-    }
-
     fn buffer_access(&self, paths: &Paths) -> BufferAccess {
-        let (ranks, may_visit) = (self.cards.len(), self.shares_buffers());
+        let (ranks, may_visit) = (self.cards.len(), paths.may_share_buffers());
         let is_visited = |rank| may_visit && self.has_local_visitors(paths, rank);
         match is_visited(self.rank) {
             true => BufferAccess::OfferedIfPlain,
