@@ -68,7 +68,7 @@ struct Transfer {
 
   DEVICE RingEnd ring(u64 at_receiver, u64 at_sender) const {
     const RingEnd& it = shape().offsets;
-    // Every pair's marks are a sector apart, and as a constant that takes no register.
+    // On a GPU, `it.mark_bytes` is always SECTOR_BYTES. Loading it would make this kernel spill registers.
     const u64 header = at_receiver + it.header, flags = at_receiver + it.flags, credits = at_sender + it.credits;
     return {header,        message.data, flags,       credits,     it.slot_bytes,
             it.slot_count, message.peer, it.protocol, SECTOR_BYTES};

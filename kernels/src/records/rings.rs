@@ -68,12 +68,14 @@ records! {
         MESSAGE_COPY: u8 = 2;
         /// Stores `bytes` and `remote` to the buffer. A graph keeps such values, and can replay them.
         MESSAGE_STORE: u8 = 3;
-        /// A message's flags. It is a send that is read through a window; it is long, and its pair has a window.
+        /// The first of a message's flags: it is a send that the receiver reads through a window.
         MESSAGE_IS_OFFERED: u8 = 1;
+        /// It is long enough for a window and its pair has one, so a receiver must await the sender's header first.
         MESSAGE_MAY_BE_OFFERED: u8 = 2;
         /// This rank's memory for the peer is host memory.
         MESSAGE_USES_INBOX: u8 = 4;
-        /// Where a queue of such sends keeps the latest round that has its credit.
+        /// The credits for such sends arrive in host memory. The one warp that polls them tells the others, at this
+        /// offset of the queue's counts, which is the latest message that may be sent.
         QUEUE_CREDIT: u32 = 8 * (1 + MAX_QUEUE_TEAMS);
         /// A launch has one ring for each protocol within a host, by the protocol's number, and then this.
         SEND_RING_NETWORK: u8 = 3;
@@ -105,7 +107,8 @@ records! {
         slot_count: u32,
         peer: u32,
         protocol: u16,
-        /// From one flag or credit to the next. Each has a warp that polls it, and so a sector if it may be in host memory.
+        /// The bytes from one slot's flag or credit to the next one's. Different warps poll them, so those that may be
+        /// in host memory are [`SECTOR_BYTES`] apart.
         mark_bytes: u16,
     }
 
@@ -180,10 +183,11 @@ records! {
         received_counts: u64,
         /// May be zero.
         received_offsets: u64,
-        /// So many bytes at the start of each row stay in the input, if its share is in reach and, unless it is the
-        /// rank's own, offered. A later launch reads them there. The rest of a row must be whole lines.
+        /// If the destination of a share reads it in the source's input, it leaves so many bytes at the start of each
+        /// row there, for its next launch to read. The rest of a row must be whole lines.
         unmoved_bytes: u64,
-        /// Zero unless the unmoved bytes are none or the whole row. It gets the address of each source's share.
+        /// Zero, or a list that gets the address of each source's share, in the output or in that source's input.
+        /// With it, `unmoved_bytes` must be zero or the whole row.
         received_addresses: u64,
         /// Zero if the warps are dealt to the legs. Otherwise a `u32` for each leg, in the order in
         /// which the warps take them.

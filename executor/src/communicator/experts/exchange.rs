@@ -16,7 +16,8 @@ use msccl_compiler::Rank;
 use msccl_kernels::records::*;
 use msccl_wiring::flows::Flows;
 
-/// If a rank sends no more than this to the ranks in reach, copies cost less than the handshake that references need.
+/// References need one more handshake. Copying the rows costs less, unless a rank may send more than this many bytes
+/// to itself and to the peers that it has windows with.
 const COPIED_BYTES: u64 = 4 << 20;
 
 /// The lists that an exchange keeps on the device, each with a word for every rank.
@@ -25,7 +26,7 @@ enum List {
     /// The row at which each pack starts, and its rows. The words of ranks outside the exchange stay zero.
     Starts,
     Sent,
-    /// For [`SortLaunch::referring_keys`]: this rank's own key, and that with the keys of its windows.
+    /// Two values for [`SortLaunch::referring_keys`]: this rank alone, and it with the peers that it has windows with.
     OwnKey,
     KeysInReach,
     /// How many results have come back from each rank, and where they are.
@@ -78,7 +79,7 @@ impl Exchange {
             set_bit(List::KeysInReach, member == rank || readers.contains(&member));
         }
         let windows = (0..ranks).flat_map(|it| flows.readers_of(Rank::new(it))).count();
-        // Between nodes hardly any pair has a window, and a token that is passed on must be there itself.
+        // An exchange with a stride is between nodes. Its receivers pass the rows on, and so need them in their own memory.
         let in_reach = if windows == 0 || stride > 1 { 0 } else { windows + ranks };
         let exchange = Exchange {
             members,
