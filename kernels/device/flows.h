@@ -206,6 +206,11 @@ DEVICE bool serve_leg(const FlowArguments& arguments, const FlowMemory& memory, 
                      ONE_HOP ? 0 : Flow::growth_of(leg.part.pieces, range.bytes),
                      1u << (u32(header >> HEADER_ROW_BITS) & 15),
                      ONE_HOP};
+  if (duty.team) {
+    if (!IS_SOURCE) duty.team = flow.useful_warps(leg.incoming, duty.team);
+    if (!IS_LAST) duty.team = flow.useful_warps(leg.outgoing, duty.team);
+    if (duty.member >= duty.team) return true;
+  }
   const u32 number = duty.member + (duty.team ? call.first_pieces : 0);
   return move_pieces<!IS_SOURCE, !IS_LAST>(launch.watch, leg.incoming, leg.outgoing, leg.part.pieces, flow, number,
                                            duty.team, launch.flags & LAUNCH_STREAMS);

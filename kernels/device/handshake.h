@@ -47,6 +47,9 @@ DEVICE Peer load_peer(u64 peers, u32 index) {
   return {memory.low, memory.high, u32(rest.low), u32(rest.low >> 32), rest.high};
 }
 
+// What `peer` adds to the address of one of this rank's buffers, to reach it. A `table` of zero means nothing.
+DEVICE u64 peer_offset(u64 table, u32 peer) { return table ? load_plain<u64>(table + peer * 8) : 0; }
+
 // Whether a block may write to its peers' arenas. It may unless the rank has failed, or the peers have changed and
 // `change_peers` is not yet done. This is loaded with the epoch and awaited later, so that the block's first loads of
 // data are under way meanwhile.
@@ -170,7 +173,7 @@ struct Recipient {
     const Peer peer = load_peer(peers, index);
     // If all ranks are peers, the index is the rank, so these loads need not wait for the load of `peer`.
     const auto offset = [&](u64 table) {
-      return table == 0 ? 0 : is_complete ? load_plain<u64>(table + index * 8) : load_plain<u64>(table + peer.rank * 8);
+      return is_complete ? peer_offset(table, index) : peer_offset(table, peer.rank);
     };
     return {peer, launch.input + offset(launch.input_peer_offsets), launch.output + offset(launch.output_peer_offsets)};
   }
@@ -183,7 +186,7 @@ DEVICE void send_header(const Launch& launch, Epoch epoch, OwnCall own, const Re
                {launch.watch.call, own.program, to.input, own.is_stamped ? own.stamp : to.output}, tag);
 }
 
-// Waits for the peer's header, and reports any difference. If the header has come to host memory, where only one warp
+// Waits for the peer's header, and reports any difference. If the header has come to host memory, where few warps
 // may poll (wait.h), the workers get a copy in the arena. False unless the peer is in the same call.
 DEVICE bool check_header(const Launch& launch, Epoch epoch, OwnCall own, const Peer& peer) {
   CallHeader heard;

@@ -63,6 +63,12 @@ struct Flow {
     return words + (half + (number & (slots(ring) - 1)) * ring.mark_bytes);
   }
 
+  // How many of a team's `warps` should serve the ring. More than a Simple one has slots would only poll the same flags
+  // and credits, which may be in host memory.
+  DEVICE u32 useful_warps(const RingEnd& ring, u32 warps) const {
+    return protocol(ring) == RING_SIMPLE ? lesser(warps, slots(ring)) : warps;
+  }
+
   // `frame` is the number of the packet's first frame within its piece.
   DEVICE void put(const RingEnd& ring, u32 number, u32 frame, Packet& packet) const {
     if (__builtin_expect(protocol(ring) == RING_LL128, 1))

@@ -4,9 +4,9 @@
 // A wait that times out, is aborted, or finds that another wait has failed is said to *give up*. Functions that wait
 // return false then, and their callers leave the kernel.
 //
-// Only one warp may poll any SECTOR_BYTES of host memory. The GPU makes such loads one after the other, at a
-// microsecond each, and every system fence waits for them all. Where many warps need a word that arrives there, one
-// copies it to the GPU's memory, and the others poll the copy.
+// Few warps may poll any SECTOR_BYTES of host memory: about one for each of its words at most. The GPU makes such loads
+// one after the other, at a microsecond each, and every system fence waits for them all. Where many warps need a word
+// that arrives there, one copies it to the GPU's memory, and the others poll the copy.
 
 // Tells the host which call is waiting or has failed. The host cannot know that by itself, since it does not see the
 // replays of a graph.

@@ -6,9 +6,6 @@
 // 3. Done: each accessor stores to a word of its own at the owner. The owner's launch ends only when it has all of
 //    those words, so its stream cannot go on to use the buffer too soon.
 
-// What `peer` adds to the address of one of this rank's buffers, to reach it. A `table` of zero means nothing.
-DEVICE u64 peer_offset(u64 table, u32 peer) { return table ? load_plain<u64>(table + peer * 8) : 0; }
-
 DEVICE void post_offer(u64 line, u64 address, u64 round) {
   release_earlier_launches();
   post_word(line, address, round);

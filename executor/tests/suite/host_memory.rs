@@ -10,7 +10,7 @@ fn options(var: impl Fn(&str) -> Option<String>, way: Option<Way>) -> Options {
     changed(Target::Lanes32.options_under(var, way), |it| it.usual_blocks = Some(8))
 }
 
-/// Makes each kind of call. None laps its rings, since a slot's flag has another poller in each lap.
+/// Makes each kind of call. None laps its rings.
 fn assert_few_warps_poll(machine: &Machine, comms: Vec<Communicator>) {
     let rigs = rigs(comms, 1 << 20, false).unwrap();
     let mut crowded = Vec::new();
@@ -52,6 +52,28 @@ fn few_warps_poll_a_word_without_peer_access() {
     let options = options(|it| (it == "NCCL_P2P_DISABLE").then(|| "1".into()), None);
     assert_few_warps_poll(&machine, Communicator::local(&machine.gpus(RANKS), &options).unwrap());
     machine.assert_ordered();
+}
+
+/// So long a flow has 32 long slots in its ring, and here four times as many warps that could wait for them.
+#[test]
+fn few_warps_poll_a_ring_that_laps() {
+    const BYTES: usize = 16 << 20;
+    let machine = Machine::new(32, 0);
+    let options = options(|it| (it == "NCCL_P2P_DISABLE").then(|| "1".into()), None);
+    let comms = Communicator::local(&machine.gpus(2), &options).unwrap();
+    let shares = ShareTrial::new(Counts::of(2, |from, to| usize::from(from < to) * BYTES / 4));
+    let rigs = rigs(comms, 2 * BYTES, false).unwrap();
+    let crowd = |call: &(dyn Fn(&Rig) -> msccl_executor::Result<Findings> + Sync)| {
+        machine.take_crowd();
+        assert!(on_each(&rigs, call).unwrap().iter().all(|it| it.first.is_none()));
+        machine.take_crowd().warps
+    };
+    // A share's first lap has warps of its own, and a sector has the counts of both started sends and receives.
+    let crowds = [
+        crowd(&|rig| shares.run_checked(rig, 0)),
+        crowd(&|rig| rig.exchange_checked(BYTES / 2, 0)),
+    ];
+    assert!(crowds.iter().all(|it| (1..=2).contains(it)), "{crowds:?}");
 }
 
 mod hosts {

@@ -97,14 +97,23 @@ fn moved_by(messages: &[Message]) -> u64 {
     messages.iter().map(moved).sum()
 }
 
+/// A warp for each piece, and one for the header. More warps than the ring has slots would only poll the same flags,
+/// which in host memory slows all transfers down.
+fn useful_warps(message: &Message, rings: &[SendRing]) -> u64 {
+    let (SendRing { offsets, pieces, .. }, bytes) =
+        (rings[usize::from(message.ring)], moved(message));
+    let wanted = 1 + pieces.count(bytes);
+    match message.flags & MESSAGE_USES_INBOX {
+        0 => wanted,
+        _ => wanted.min((offsets.slot_count >> pieces.growth(bytes)).into()),
+    }
+}
+
 /// Each queue has a team, and a part of the others by its bytes, so that one huge message is not left to the
 /// few of an even share.
 fn deal_teams(messages: &mut [Message], budget: &Budget, rings: &[SendRing]) -> SendGrid {
-    // A warp for each piece, and one for the header.
-    let useful_warps = |queue: &[Message]| {
-        let pieces = |it: &Message| rings[usize::from(it.ring)].pieces.count(moved(it));
-        1 + queue.iter().map(pieces).max().unwrap_or(0)
-    };
+    let useful_warps =
+        |queue: &[Message]| queue.iter().map(|it| useful_warps(it, rings)).fold(1, u64::max);
     let (all_bytes, queues) = (moved_by(messages), messages.chunk_by(same_queue).count() as u32);
     let on_network = messages.iter().filter(|it| it.ring == SEND_RING_NETWORK).map(moved).sum();
     let widest_warps = budget.widest() / budget.warp_lanes;
