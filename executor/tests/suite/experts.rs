@@ -3,10 +3,14 @@
 use super::*;
 use fastrand::Rng;
 use msccl_executor::Crossing;
+use msccl_executor::internal::Mechanism;
 use msccl_executor::{Combine, DataType, Dispatch, Dispatcher, DispatcherConfig, Error, RowLayout};
 use msccl_harness::{Counts, ExpertTrial, ShareTrial, Turn};
 
 pub(super) const BY_EXPERT: RowLayout = RowLayout::ByExpert { alignment: 1 };
+/// A dispatcher for fewer may be eager.
+pub(super) const FEWEST_PACKED_TOKENS: usize =
+    msccl_kernels::records::MAX_EAGER_TOKENS as usize + 1;
 
 pub(super) fn random_trial(
     random: &mut Rng,
@@ -49,6 +53,18 @@ pub(super) fn dispatchers(
         None => Dispatcher::new(&rig.comm, config),
     };
     on_each(rigs, make).unwrap()
+}
+
+/// With these `variables`, and with those that [`ran`] needs.
+pub(super) fn telling_options(target: Target, variables: &[(&str, &str)]) -> Options {
+    let all = [variables, &[("NCCL_DEBUG", "INFO"), ("NCCL_DEBUG_FILE", "/dev/null")]].concat();
+    target.options_under(|name| all.iter().find(|it| it.0 == name).map(|it| it.1.into()), None)
+}
+
+/// Whether each rank has run by `mechanisms`, for each of those.
+pub(super) fn ran<const N: usize>(rigs: &[Rig], mechanisms: [Mechanism; N]) -> [bool; N] {
+    let by_rank: Vec<_> = rigs.iter().map(|it| it.comm.take_mechanisms()).collect();
+    mechanisms.map(|it| by_rank.iter().all(|own| own.contains(&it)))
 }
 
 /// Gives the elements that it checked.
@@ -245,7 +261,16 @@ fn errors(
     trial: &ExpertTrial,
     spoil: impl Fn(&Rig, &mut Dispatch, &mut Combine) + Sync,
 ) -> Vec<String> {
-    let rigs = target.rigs(trial.tokens.len(), trial.bytes(), None);
+    errors_under(target, &target.options(None), trial, spoil)
+}
+
+fn errors_under(
+    target: Target,
+    options: &Options,
+    trial: &ExpertTrial,
+    spoil: impl Fn(&Rig, &mut Dispatch, &mut Combine) + Sync,
+) -> Vec<String> {
+    let rigs = target.rigs_with(trial.tokens.len(), trial.bytes(), options);
     let dispatchers = dispatchers(&rigs, &trial.config(), None);
     let run = |rig: &Rig| {
         let (dispatcher, (mut dispatch, mut combine)) =
@@ -264,13 +289,19 @@ fn errors(
 on_targets!(faults_on_the_device_are_named: cpu, lanes32, gpu);
 fn faults_on_the_device_are_named(target: Target) {
     // The first is few enough to go eagerly.
-    [7, 70].into_iter().for_each(|tokens| assert_faults_are_named(target, tokens));
+    for tokens in [7, 70] {
+        assert_faults_are_named(target, &target.options(None), tokens);
+    }
 }
 
-fn assert_faults_are_named(target: Target, tokens: usize) {
+pub(super) fn assert_faults_are_named(target: Target, options: &Options, tokens: usize) {
     let (trial, capacity) = (ExpertTrial::new(vec![5, tokens], 8, 2, 2), tokens + 4);
-    let found =
-        errors(target, &ExpertTrial { capacity: Some(capacity), ..trial.clone() }, |_, _, _| {});
+    let found = errors_under(
+        target,
+        options,
+        &ExpertTrial { capacity: Some(capacity), ..trial.clone() },
+        |_, _, _| {},
+    );
     let full = "which gets 5 from the ranks before that, and so passes its capacity, in dispatch";
     let sender = format!("rank 1 sends {tokens} rows to rank");
     let is_full = |it: &String| {
@@ -281,7 +312,7 @@ fn assert_faults_are_named(target: Target, tokens: usize) {
     assert!(found.iter().all(is_full) && found.iter().any(is_own), "{found:?}");
 
     for id in [2, -2] {
-        let found = errors(target, &trial, |rig, dispatch, _| {
+        let found = errors_under(target, options, &trial, |rig, dispatch, _| {
             let (driver, fourth_token) = (rig.comm.device().driver(), dispatch.sent.ids + 3 * 8);
             // SAFETY: the ids are in the rig's buffer.
             (rig.comm.rank() == 1)
@@ -294,7 +325,7 @@ fn assert_faults_are_named(target: Target, tokens: usize) {
     }
     let moved = ExpertTrial { moves_experts: true, ..trial.clone() };
     for slot in [4, -1] {
-        let found = errors(target, &moved, |rig, dispatch, _| {
+        let found = errors_under(target, options, &moved, |rig, dispatch, _| {
             let (driver, second_expert) = (rig.comm.device().driver(), dispatch.slots.unwrap() + 4);
             // SAFETY: the table is in the rig's buffer.
             (rig.comm.rank() == 1)
@@ -312,22 +343,25 @@ fn assert_faults_are_named(target: Target, tokens: usize) {
             (dispatch.grouped_rows, combine.grouped_rows) = (Some(rows), Some(rows));
         }
     };
-    assert_eq!(errors(target, &grouped, with_room(needed)), ["", ""]);
-    let found = errors(target, &grouped, with_room(needed - 1));
+    assert_eq!(errors_under(target, options, &grouped, with_room(needed)), ["", ""]);
+    let found = errors_under(target, options, &grouped, with_room(needed - 1));
     let lacks = format!(
         "get at least {needed} rows with their padding, and it has room for {}",
         needed - 1
     );
     assert!(found.iter().all(|it| it.contains(&lacks)), "{found:?}");
-    let found = errors(target, &grouped, |_, _, combine| combine.grouped_rows = Some(3));
+    let found =
+        errors_under(target, options, &grouped, |_, _, combine| combine.grouped_rows = Some(3));
     assert!(found.iter().all(|it| it.contains("is not that of a dispatch of its")), "{found:?}");
 
-    let found = errors(target, &trial, |_, _, combine| combine.tokens = 4);
+    let found = errors_under(target, options, &trial, |_, _, combine| combine.tokens = 4);
     assert!(
         found[0].starts_with("the handle of rank 0 is not that of a dispatch of its 4 tokens"),
         "{found:?}"
     );
-    let found = errors(target, &trial, |rig, dispatch, _| dispatch.row_bytes -= rig.comm.rank());
+    let found = errors_under(target, options, &trial, |rig, dispatch, _| {
+        dispatch.row_bytes -= rig.comm.rank()
+    });
     assert!(
         found.iter().any(|it| it.contains("row length 15") && it.contains("row length 16")),
         "{found:?}"

@@ -1,6 +1,6 @@
 //! Dispatch and combine where hosts have several ranks, which pass tokens on and may sum their results.
 
-use super::experts::{BY_EXPERT, assert_experts, dispatchers, random_trial};
+use super::experts::{BY_EXPERT, FEWEST_PACKED_TOKENS, assert_experts, dispatchers, random_trial};
 use super::*;
 use fastrand::Rng;
 use msccl_executor::{Crossing, RowLayout};
@@ -48,7 +48,7 @@ fn every_crossing_matches_the_reference(target: Target) {
 on_targets!(the_network_carries_a_row_for_each_host: hosts);
 /// Every token has an expert on each rank, and so three on the other host.
 fn the_network_carries_a_row_for_each_host(target: Target) {
-    const TOKENS: usize = 12;
+    const TOKENS: usize = FEWEST_PACKED_TOKENS;
     let trial = ExpertTrial {
         layout: BY_EXPERT,
         node_ranks: 3,

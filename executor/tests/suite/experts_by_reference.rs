@@ -1,10 +1,11 @@
 //! Dispatch and combine where only some pairs have a window. Those read each other's rows in place.
 
+use super::experts::{FEWEST_PACKED_TOKENS, ran, telling_options};
 use super::experts::{assert_experts, dispatchers, random_trial, replay, replayed_trials};
 use super::experts_across_hosts::with_crossing;
 use super::*;
 use fastrand::Rng;
-use msccl_executor::internal::Mechanism::{self, *};
+use msccl_executor::internal::Mechanism::*;
 use msccl_harness::{ExpertTrial, Turn};
 use msccl_kernels::records::{ChoiceRow, handle_choices};
 
@@ -13,24 +14,13 @@ const RANKS: usize = 6;
 
 /// Even the smallest call goes by reference under these.
 fn options(target: Target, topology: Option<&str>) -> Options {
-    let var = |name: &str| match name {
-        "MSCCL_TOPOLOGY" => topology.map(str::to_owned),
-        "NCCL_DEBUG" => Some("INFO".into()),
-        "NCCL_DEBUG_FILE" => Some("/dev/null".into()),
-        _ => None,
-    };
-    changed(target.options_under(var, None), |it| it.copied_bytes = Some(0))
+    let variable = topology.map(|it| ("MSCCL_TOPOLOGY", it));
+    changed(telling_options(target, variable.as_slice()), |it| it.copied_bytes = Some(0))
 }
 
 /// With a second host if the test poses as two, and otherwise with pairs that lack peer access.
 fn mixed_options(target: Target) -> Options {
     options(target, (!hosts::POSING.get()).then_some("dgx1"))
-}
-
-/// Whether each rank has run by `mechanisms`, for each of those.
-fn ran<const N: usize>(rigs: &[Rig], mechanisms: [Mechanism; N]) -> [bool; N] {
-    let by_rank: Vec<_> = rigs.iter().map(|it| it.comm.take_mechanisms()).collect();
-    mechanisms.map(|it| by_rank.iter().all(|own| own.contains(&it)))
 }
 
 fn has_windows(target: Target) -> bool {
@@ -42,7 +32,8 @@ fn random_shapes_match_the_reference(target: Target) {
     let (shapes, tokens) = if target.is_emulated() { (6, 30) } else { (24, 600) };
     let (mut random, mut checked) = (Rng::with_seed(31), 0);
     let draw = |k: usize| {
-        let trial = random_trial(&mut random, RANKS, tokens + k / 2, 2500);
+        let mut trial = random_trial(&mut random, RANKS, tokens + k / 2, 2500);
+        trial.tokens[k % RANKS] += FEWEST_PACKED_TOKENS;
         with_crossing(trial, k, if hosts::POSING.get() { RANKS / 2 } else { RANKS })
     };
     let trials: Vec<_> = (0..shapes).map(draw).collect();
@@ -68,7 +59,7 @@ fn a_graph_replays_with_new_routing(target: Target) {
 on_targets!(only_large_calls_go_by_reference: lanes32, gpu);
 fn only_large_calls_go_by_reference(target: Target) {
     let options = changed(mixed_options(target), |it| it.copied_bytes = None);
-    for (tokens, is_large) in [(2, false), (128, true)] {
+    for (tokens, is_large) in [(FEWEST_PACKED_TOKENS, false), (128, true)] {
         let mut by_rank = vec![1; RANKS];
         by_rank[0] = tokens;
         let trial = ExpertTrial::new(by_rank, 7168, 8, 24);
@@ -83,7 +74,7 @@ fn only_large_calls_go_by_reference(target: Target) {
 on_targets!(a_handle_cannot_lead_past_a_share_that_is_read_in_place: cpu, lanes32, gpu);
 /// Every token goes to rank 0. Rank 1's handle then names the row after its own, which is one of rank 2's results.
 fn a_handle_cannot_lead_past_a_share_that_is_read_in_place(target: Target) {
-    const TOKENS: u32 = 3;
+    const TOKENS: u32 = FEWEST_PACKED_TOKENS as u32;
     let trial = ExpertTrial::new(vec![TOKENS as usize; RANKS], 64, 1, 1);
     let rigs = target.rigs_with(RANKS, trial.bytes(), &mixed_options(target));
     let dispatchers = dispatchers(&rigs, &trial.config(), None);
