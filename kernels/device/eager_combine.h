@@ -4,11 +4,12 @@
 // Each rank pushes its results into the LL128 rings of the tokens' owners, which have room for all of them and so need
 // no credits. The owner sums a token's results straight from the rings as they arrive.
 
-// Sends this rank's results to the tokens' owners. All warps call it but each block's first, which finds the terms
-// meanwhile. False if this rank has failed.
-DEVICE bool send_results(const CombineLaunch& call, const Pairs& pairs) {
+// Sends this rank's results to the tokens' owners, and lands those of the slow pairs. All warps call it but each
+// block's first, which finds the terms meanwhile. False if it gave up, or this rank has failed.
+template <bool HAS_SLOW_PAIRS> DEVICE bool send_results(const CombineLaunch& call, const Pairs& pairs) {
   const Launch& launch = call.launch;
   const Workers workers = Workers::of(launch);
+  const u32 warp = workers.whole_warp() - workers.count, warps = workers.warps() - workers.count;
   const Credits credits = Credits::load(launch);
   const u64 count =
       lane_index() < launch.ranks ? load_plain<u64>(handle_word(call.handle, handle_received(lane_index()))) : 0;
@@ -16,21 +17,31 @@ DEVICE bool send_results(const CombineLaunch& call, const Pairs& pairs) {
   const bool is_bad = count > call.max_tokens || rows > call.capacity;
   if (is_bad) report(launch.watch, CAUSE_HANDLE, 0, 0, 0, call.tokens);
   if (warp_any(is_bad) || !credits.await(launch)) return false;
-#pragma unroll 1
-  for (u32 item = workers.whole_warp() - workers.count; item < launch.ranks * call.max_tokens * call.row_packets;
-       item += workers.warps() - workers.count) {
-    const u32 slot = divide(item, call.by_row_packets), index = item - slot * call.row_packets;
-    const u32 peer = divide(slot, call.by_max_tokens), row = slot - peer * call.max_tokens;
-    if (row >= read_lane(u32(count), peer)) continue;
+  const auto load = [&](u32 peer, u32 number, u32& packets, Packet& packet) {
+    packets = read_lane(u32(count), peer) * call.row_packets;
+    if (number >= packets) return true;
+    const u32 row = divide(number, call.by_row_packets), start = (number - row * call.row_packets) * PACKET_BYTES;
     const u32 first_row = warp_sum(lane_index() < peer ? u32(count) : 0);
-    Packet packet = {lesser(u32(call.row_bytes) - index * PACKET_BYTES, PACKET_BYTES)};
-    packet.load(launch.input + ((first_row + row) * u32(call.row_bytes) + index * PACKET_BYTES), cache_policy(true));
-    const u32 number = row * call.row_packets + index;
+    packet.bytes = lesser(u32(call.row_bytes) - start, PACKET_BYTES);
+    packet.load(launch.input + ((first_row + row) * u32(call.row_bytes) + start), cache_policy(true));
+    return true;
+  };
+  const u32 pair_packets = call.max_tokens * call.row_packets;
+#pragma unroll 1
+  for (u32 item = warp; item < launch.ranks * pair_packets; item += warps) {
+    const u32 peer = divide(item, call.by_pair_packets), number = item - peer * pair_packets;
+    if (slow_ranks<HAS_SLOW_PAIRS>(call) >> peer & 1) continue;
+    Packet packet;
+    u32 packets;
+    load(peer, number, packets, packet);
+    if (number >= packets) continue;
     jitter();
-    packet.send_ll128(pairs.slots(read_lane(pairs.threads_arena, peer), launch.rank) + number * PACKET_ROOM,
-                      {number, pairs.epoch.round()});
+    pairs.send(read_lane(pairs.threads_arena, peer), launch.rank, number, packet);
   }
-  return true;
+  const auto land = [&](u32 peer, u32 number, Packet& packet) {
+    return pairs.send(launch.arena, peer, number, packet), true;
+  };
+  return !HAS_SLOW_PAIRS || serve_slow_pairs(pairs, call.slow, warp, warps, load, land);
 }
 
 DEVICE u64 result_slots(const CombineLaunch& call, Epoch epoch) {
@@ -92,12 +103,12 @@ template <class Type> DEVICE void sum_frames(const CombineLaunch& call, const Co
   }
 }
 
-DEVICE void combine_eagerly(const CombineLaunch& call) {
+template <bool HAS_SLOW_PAIRS> DEVICE void combine_eagerly(const CombineLaunch& call) {
   BLOCK_SHARED(CombineMemory, memory);
   if (shakes_hands(call.launch)) return shake_hands<true>(call.launch);
   const Pairs pairs = Pairs::open(call.launch, call.rings, lane_index());
   const auto tallied = TalliedCall::of_worker(call.launch);
-  bool failed = warp_index() != 0 && !send_results(call, pairs);
+  bool failed = warp_index() != 0 && !send_results<HAS_SLOW_PAIRS>(call, pairs);
   u32 end;
   TermBatch batch = first_batch(call, call.tokens, call.group_tokens, end);
   const Term term = start_batch(call, batch, end, failed);

@@ -4,8 +4,12 @@
 // The sender does not wait to learn where its rows belong. Each token has a fixed place in the pair's LL128 ring, which
 // has room for all tokens and so needs no credits. The receiver copies the rows from there into its own arrays.
 //
-// The first worker handles the metadata: it tells all ranks which tokens go to each, sends the ids and weights in the
-// rings' headers, and writes the handle. The other workers move the rows.
+// The first worker handles the *metadata*, and writes the handle. The other workers move the rows. The metadata goes in
+// the rings' headers, after their first FIELDS words. It has a word for each rank, with a bit for each token that goes
+// there, and then a word for each choice, with its slot and its weight.
+
+static_assert((FIELDS + MAX_EAGER_RANKS + MAX_EAGER_CHOICES) * sizeof(Line) <= PAIR_HEADER_BYTES &&
+              MAX_EAGER_RANKS <= WARP_LANES);
 
 struct EagerDispatchMemory {
   // For each rank: a bit for each token that goes to it, and for each that comes from it.
@@ -16,6 +20,7 @@ struct EagerDispatchMemory {
 
 // Posts which tokens go where, and sends this thread's choice to all of its token's ranks. Gives the rank that holds
 // the choice. False if this rank has failed.
+template <bool HAS_SLOW_PAIRS>
 DEVICE bool post_choices(const DispatchLaunch& call, const Pairs& pairs, EagerDispatchMemory& memory, u32& holder) {
   const Launch& launch = call.launch;
   const u32 own = thread_index(), token = divide(own, call.by_top_k);
@@ -35,14 +40,17 @@ DEVICE bool post_choices(const DispatchLaunch& call, const Pairs& pairs, EagerDi
 #pragma unroll 1
   for (u32 peer = own / WARP_LANES; peer < launch.ranks; peer += block_threads() / WARP_LANES) {
     const u64 arena = read_lane(pairs.threads_arena, peer);
-    if (lane_index() < launch.ranks) pairs.post(arena, FIELDS + lane_index(), memory.sent[lane_index()]);
+    if (lane_index() < launch.ranks && !(slow_ranks<HAS_SLOW_PAIRS>(call) >> peer & 1))
+      pairs.post(arena, FIELDS + lane_index(), memory.sent[lane_index()]);
   }
   pairs.epoch.advance(call.launch);
-  const u64 held = slot - holder * call.rank_slots | u64(weight) << 32;
 #pragma unroll 1
   for (u32 peer = 0; peer < launch.ranks && own - lane_index() < call.tokens * call.top_k; peer++) {
     const u64 arena = read_lane(pairs.threads_arena, peer);
-    if (exists && memory.sent[peer] >> token & 1) pairs.post(arena, HEADER_CHOICES + own, peer == holder ? held : ~0u);
+    // This rank's own header gets all choices, since the slow pairs' warps read them there.
+    if (exists && !(slow_ranks<HAS_SLOW_PAIRS>(call) >> peer & 1) &&
+        (memory.sent[peer] >> token & 1 || (HAS_SLOW_PAIRS && peer == launch.rank)))
+      pairs.post(arena, FIELDS + launch.ranks + own, slot | u64(weight) << 32);
   }
   return true;
 }
@@ -71,10 +79,11 @@ DEVICE bool hear_tokens(const DispatchLaunch& call, const Pairs& pairs, EagerDis
   return false;
 }
 
+template <bool HAS_SLOW_PAIRS>
 DEVICE void swap_metadata(const DispatchLaunch& call, const Pairs& pairs, EagerDispatchMemory& memory) {
   const u32 own = thread_index(), ranks = call.launch.ranks;
   u32 holder;
-  if (!post_choices(call, pairs, memory, holder) || !hear_tokens(call, pairs, memory)) return;
+  if (!post_choices<HAS_SLOW_PAIRS>(call, pairs, memory, holder) || !hear_tokens(call, pairs, memory)) return;
   if (const u32 token = divide(own, call.by_top_k); token < call.tokens) {
     const ChoiceRow chosen = {
         holder, holder == NO_RANK ? 0 : memory.starts[holder] + count_ones(memory.sent[holder] & ((1u << token) - 1))};
@@ -95,9 +104,11 @@ DEVICE void swap_metadata(const DispatchLaunch& call, const Pairs& pairs, EagerD
     const u32 index =
         (memory.firsts[peer] + count_ones(memory.received[peer] & ((1u << token) - 1))) * call.top_k + choice;
     u64 word;
-    if (!pairs.await<false>(peer, HEADER_CHOICES + token * call.top_k + choice, word)) return;
-    store_id(call, call.to.ids, index, i32(word));
-    if (call.widths.weights) store_plain(call.to.weights + 4 * index, u32(word >> 32));
+    if (!pairs.await<false>(peer, FIELDS + ranks + token * call.top_k + choice, word)) return;
+    const u32 expert = u32(word) - call.launch.rank * call.rank_slots;
+    const bool is_local = expert < call.rank_slots;
+    store_id(call, call.to.ids, index, is_local ? expert : -1);
+    if (call.widths.weights) store_plain(call.to.weights + 4 * index, is_local ? u32(word >> 32) : 0);
   }
   mark_unused_rows(call, memory.totals[call.launch.rank], call.capacity, Workers{0, 1});
 }
@@ -122,7 +133,7 @@ struct RowPacket {
 };
 
 // False if this rank has failed.
-DEVICE bool send_rows(const DispatchLaunch& call, const Pairs& pairs, Workers workers) {
+template <bool HAS_SLOW_PAIRS> DEVICE bool send_rows(const DispatchLaunch& call, const Pairs& pairs, Workers workers) {
   const Launch& launch = call.launch;
   const Credits credits = Credits::load(launch);
 #pragma unroll 1
@@ -141,14 +152,69 @@ DEVICE bool send_rows(const DispatchLaunch& call, const Pairs& pairs, Workers wo
     }
     if (!credits.await(launch)) return false;
     jitter();
-    const u64 slot = pairs.slots(item * PACKET_ROOM, launch.rank);
+    holders &= ~slow_ranks<HAS_SLOW_PAIRS>(call);
 #pragma unroll 1
     for (u32 peer = 0; peer < launch.ranks; peer++) {
-      if (warp_any(holders >> peer & 1))
-        packet.send_ll128(read_lane(pairs.threads_arena, peer) + slot, {item, pairs.epoch.round()});
+      if (warp_any(holders >> peer & 1)) pairs.send(read_lane(pairs.threads_arena, peer), launch.rank, item, packet);
     }
   }
   return true;
+}
+
+// A slow pair's ring starts with `call.metadata_packets`, in which each line of data has one word of the metadata. The
+// packets of the peer's tokens follow. False if it gave up, or this rank has failed.
+DEVICE bool dispatch_over_slow_pairs(const DispatchLaunch& call, const Pairs& pairs, Workers workers) {
+  const Launch& launch = call.launch;
+  if (!Credits::load(launch).await(launch)) return false;
+  // The word that this lane has in a frame of the metadata.
+  const auto word_at = [](u32 number, u32 frame) {
+    return (number * PACKET_BYTES + frame * FRAME_BYTES + place_in_frame()) / u32(sizeof(Line));
+  };
+  // Gives a bit for each token that goes from `sender` to `receiver`.
+  const auto await_tokens = [&](u32 sender, u32 receiver, u32& tokens) {
+    u64 word;
+    const bool has_word = pairs.await<false>(sender, FIELDS + receiver, word);
+    tokens = word;
+    return !warp_any(!has_word);
+  };
+  // The number that a packet has in an LL128 ring, where the tokens that go elsewhere leave gaps.
+  const auto with_gaps = [&](u32 number, u32 tokens) {
+    const u32 lane = lane_index(), row = divide(number - call.metadata_packets, call.by_segments);
+    const bool is_token =
+        lane < call.max_tokens && tokens >> lane & 1 && count_ones(tokens & ((1u << lane) - 1)) == row;
+    return number - call.metadata_packets + (warp_sum(is_token ? lane : 0) - row) * call.segments;
+  };
+  const auto load = [&](u32 peer, u32 number, u32& packets, Packet& packet) {
+    u32 tokens;
+    if (!await_tokens(launch.rank, peer, tokens)) return false;
+    packets = call.metadata_packets + count_ones(tokens) * call.segments;
+    if (number >= packets) return true;
+    if (number >= call.metadata_packets) {
+      const RowPacket it = RowPacket::of(call, with_gaps(number, tokens));
+      packet.bytes = it.bytes();
+      return packet.load(it.in(call.from, it.token), cache_policy(true)), true;
+    }
+    bool failed = false;
+#pragma unroll
+    for (u32 frame = 0; frame < PACKET_FRAMES; frame++) {
+      if (const u32 word = word_at(number, frame); word < launch.ranks + call.tokens * call.top_k)
+        failed |= !pairs.await<false>(launch.rank, FIELDS + word, packet.lines[frame].low);
+    }
+    return !warp_any(failed);
+  };
+  const auto land = [&](u32 peer, u32 number, Packet& packet) {
+    if (u32 tokens; number >= call.metadata_packets) {
+      if (!await_tokens(peer, launch.rank, tokens)) return false;
+      return pairs.send(launch.arena, peer, with_gaps(number, tokens), packet), true;
+    }
+#pragma unroll
+    for (u32 frame = 0; frame < PACKET_FRAMES; frame++) {
+      if (const u32 word = word_at(number, frame); word < launch.ranks + call.max_tokens * call.top_k)
+        post_word(pairs.header(launch.arena, peer, FIELDS + word), packet.lines[frame].low, pairs.epoch.round());
+    }
+    return true;
+  };
+  return serve_slow_pairs(pairs, call.slow, workers.whole_warp(), workers.warps(), load, land);
 }
 
 // In lane r, `tokens` has a bit for each token that comes from rank r.
@@ -172,15 +238,16 @@ DEVICE void receive_rows(const DispatchLaunch& call, const Pairs& pairs, Workers
   }
 }
 
-DEVICE void dispatch_eagerly(const DispatchLaunch& call) {
+template <bool HAS_SLOW_PAIRS> DEVICE void dispatch_eagerly(const DispatchLaunch& call) {
   BLOCK_SHARED(EagerDispatchMemory, memory);
   const Launch& launch = call.launch;
   if (shakes_hands(launch)) return shake_hands(launch);
   const Pairs pairs = Pairs::open(launch, call.rings, lane_index());
   const auto tallied = TalliedCall::of_worker(launch);
   const Workers all = Workers::of(launch), workers = {all.index - 1, all.count - 1};
-  if (all.index == 0) return swap_metadata(call, pairs, memory), tallied.count_and_end();
-  bool failed = !send_rows(call, pairs, workers);
+  if (all.index == 0) return swap_metadata<HAS_SLOW_PAIRS>(call, pairs, memory), tallied.count_and_end();
+  bool failed = !send_rows<HAS_SLOW_PAIRS>(call, pairs, workers);
+  if (HAS_SLOW_PAIRS && !failed) failed = !dispatch_over_slow_pairs(call, pairs, workers);
   if (!failed && warp_index() == block_warps() - 1) {
     u64 word = 0;
     failed = lane_index() < launch.ranks && !pairs.await<false>(lane_index(), FIELDS + launch.rank, word);

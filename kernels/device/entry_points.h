@@ -83,13 +83,25 @@ KERNEL(msccl_combine, CombineLaunch) {
 
 #ifndef OMIT_msccl_eager_dispatch
 KERNEL(msccl_eager_dispatch, DispatchLaunch) {
-  if constexpr (GENERAL) dispatch_eagerly(arguments);
+  if constexpr (GENERAL) dispatch_eagerly<false>(arguments);
 }
 #endif
 
 #ifndef OMIT_msccl_eager_combine
 KERNEL(msccl_eager_combine, CombineLaunch) {
-  if constexpr (GENERAL) combine_eagerly(arguments);
+  if constexpr (GENERAL) combine_eagerly<false>(arguments);
+}
+#endif
+
+#ifndef OMIT_msccl_slow_pair_dispatch
+KERNEL(msccl_slow_pair_dispatch, DispatchLaunch) {
+  if constexpr (GENERAL) dispatch_eagerly<true>(arguments);
+}
+#endif
+
+#ifndef OMIT_msccl_slow_pair_combine
+KERNEL(msccl_slow_pair_combine, CombineLaunch) {
+  if constexpr (GENERAL) combine_eagerly<true>(arguments);
 }
 #endif
 

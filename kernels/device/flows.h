@@ -234,19 +234,23 @@ template <bool ONE_HOP> DEVICE bool takes_turns(const FlowLaunch& call) { return
 
 DEVICE const Leg* leg_at(const FlowLaunch& call, u32 index) { return (const Leg*)call.legs + index; }
 
+// Loads a record of a table that the host has written.
+template <class Record> DEVICE Record load_record(const Record* at) {
+  struct {
+    u64 of[sizeof(Record) / 8];
+  } words;
+#pragma unroll
+  for (u32 k = 0; k < sizeof(Record) / 8; k++) words.of[k] = load_plain<u64>(u64(at) + 8 * k);
+  return bit_cast<Record>(words);
+}
+
 // The start of a leg's record, which is all that the scheduler needs.
 struct LegOutline {
   FlowPart part;
   u64 header;
 
   static DEVICE LegOutline load(const FlowLaunch& call, u32 index) {
-    struct {
-      u64 of[sizeof(LegOutline) / 8];
-    } words;
-#pragma unroll
-    for (u32 k = 0; k < sizeof(LegOutline) / 8; k++)
-      words.of[k] = load_plain<u64>(u64(leg_at(call, lesser(index, call.leg_count - 1))) + 8 * k);
-    return bit_cast<LegOutline>(words);
+    return load_record((const LegOutline*)leg_at(call, lesser(index, call.leg_count - 1)));
   }
 };
 

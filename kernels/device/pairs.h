@@ -2,12 +2,8 @@
 // dispatch and combine do.
 //
 // Each rank's arena has a header, done words and a ring for every rank, itself included, at the offsets in `PairRings`.
+// An eager call reaches the arenas of some peers only through slow_pairs.h.
 // All ranks launch equally many workers, so an owner knows how many done words to wait for.
-
-// A header starts with single words. The ids and weights of an eager dispatch follow from this line on.
-constexpr u32 HEADER_CHOICES = 128;
-static_assert((HEADER_CHOICES + MAX_EAGER_CHOICES) * sizeof(Line) <= PAIR_HEADER_BYTES &&
-              MAX_EAGER_RANKS <= WARP_LANES);
 
 struct Pairs {
   const Launch& launch;
@@ -55,6 +51,11 @@ struct Pairs {
   // The value means something only once `hear` has found the peer in the same call.
   template <bool ACQUIRES> DEVICE bool await(u32 peer, u32 index, u64& value) const {
     return await_word<ACQUIRES>(launch.watch, header(launch.arena, peer, index), epoch.round(), peer, value);
+  }
+
+  // Sends a packet of an eager call to its place in an LL128 ring.
+  DEVICE void send(u64 arena, u32 sender, u32 number, Packet& packet) const {
+    packet.send_ll128(slots(arena, sender) + number * PACKET_ROOM, {number, epoch.round()});
   }
 
   // Keeps the launch from ending before all peers are done with this rank's arrays.

@@ -69,6 +69,14 @@ struct Flow {
     return protocol(ring) == RING_SIMPLE ? lesser(warps, slots(ring)) : warps;
   }
 
+  // These two are for Simple rings, and all lanes call them. A flag is raised once the lanes have converged.
+  DEVICE void raise_flag(const RingEnd& ring, u32 number) const {
+    if (lane_index() == 0) store_release(word(ring.flags, ring, number), piece_mark(round, number));
+  }
+  DEVICE bool await_flag(const Watch& watch, const RingEnd& ring, u32 number) const {
+    return await_mark<true>(watch, word(ring.flags, ring, number), piece_mark(round, number), ring.peer);
+  }
+
   // `frame` is the number of the packet's first frame within its piece.
   DEVICE void put(const RingEnd& ring, u32 number, u32 frame, Packet& packet) const {
     if (__builtin_expect(protocol(ring) == RING_LL128, 1))
@@ -101,10 +109,7 @@ DEVICE bool move_pieces(const Watch& watch, const RingEnd& incoming, const RingE
         !await_mark<false>(watch, flow.word(outgoing.credits, outgoing, number),
                            piece_mark(flow.round, number - flow.slots(outgoing)), outgoing.peer))
       return false;
-    if (FROM_RING && flow.protocol(incoming) == RING_SIMPLE &&
-        !await_mark<true>(watch, flow.word(incoming.flags, incoming, number), piece_mark(flow.round, number),
-                          incoming.peer))
-      return false;
+    if (FROM_RING && flow.protocol(incoming) == RING_SIMPLE && !flow.await_flag(watch, incoming, number)) return false;
     jitter();
     if ((!FROM_RING || flow.protocol(incoming) == RING_SIMPLE) &&
         (!TO_RING || flow.protocol(outgoing) == RING_SIMPLE)) {
@@ -126,8 +131,7 @@ DEVICE bool move_pieces(const Watch& watch, const RingEnd& incoming, const RingE
     if (raises_flag | gives_credit) warp_converge();
     if (gives_credit && lane_index() == 0)
       store_relaxed(flow.word(incoming.credits, incoming, number), piece_mark(flow.round, number));
-    if (raises_flag && lane_index() == 0)
-      store_release(flow.word(outgoing.flags, outgoing, number), piece_mark(flow.round, number));
+    if (raises_flag) flow.raise_flag(outgoing, number);
     if (step == 0) break;
   }
   return true;

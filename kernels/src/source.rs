@@ -30,6 +30,7 @@ const BODY: &str = device_files!(
     "shares.h",
     "flows.h",
     "pairs.h",
+    "slow_pairs.h",
     "experts.h",
     "sort.h",
     "dispatch.h",
@@ -60,12 +61,15 @@ pub enum Routine {
     /// These two do the same as those before them, through rings.
     EagerDispatch,
     EagerCombine,
+    /// The eager ones again, for a rank that has no LL128 to some of its peers.
+    SlowPairDispatch,
+    SlowPairCombine,
     /// Packs, groups or copies the rows of a dispatch within one rank.
     Sort,
 }
 
 impl Routine {
-    pub const ALL: [Routine; 15] = {
+    pub const ALL: [Routine; 17] = {
         use Routine::*;
         [
             Ll,
@@ -82,6 +86,8 @@ impl Routine {
             Combine,
             EagerDispatch,
             EagerCombine,
+            SlowPairDispatch,
+            SlowPairCombine,
             Sort,
         ]
     };
@@ -102,6 +108,8 @@ impl Routine {
             Routine::Combine => "msccl_combine",
             Routine::EagerDispatch => "msccl_eager_dispatch",
             Routine::EagerCombine => "msccl_eager_combine",
+            Routine::SlowPairDispatch => "msccl_slow_pair_dispatch",
+            Routine::SlowPairCombine => "msccl_slow_pair_combine",
             Routine::Sort => "msccl_sort",
         }
     }

@@ -22,7 +22,7 @@ pub(super) fn narrow(
         let target = topology.graph()[part].hardware.arch.as_deref().or(of_preset);
         let Some(Ok(Arch::Amd(gpu))) = target.map(str::parse) else { continue };
         let routes = topology.routes_from(part);
-        for peer in paths.on_host_of(rank).filter(|&peer| peer != rank).collect::<Vec<_>>() {
+        for peer in paths.on_host_of(rank).collect::<Vec<_>>() {
             let before @ Path::Peer { whole_lines, coherent } = paths.between(rank, peer) else {
                 continue;
             };

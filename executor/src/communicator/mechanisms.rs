@@ -67,10 +67,12 @@ impl Communicator {
             }
             Work::Dispatch(config, _) => note(match config.routine {
                 Routine::EagerDispatch => EagerDispatch,
+                Routine::SlowPairDispatch => SlowPairDispatch,
                 _ => DirectDispatch,
             }),
             Work::Combine(config, it) => match config.routine {
                 Routine::EagerCombine => note(EagerCombine),
+                Routine::SlowPairCombine => note(SlowPairCombine),
                 _ => note_if(it.is_direct != 0, DirectCombine),
             },
             Work::Flows(config, ..) => {

@@ -5,7 +5,7 @@ use super::world::{Context, PeerList, World};
 use crate::network::Table;
 use crate::{Address, Algorithm, Error, Result, cpu};
 use msccl_compiler::{CollectiveKind, Placement, Rank};
-use msccl_kernels::records::{Divisor, FlowLaunch};
+use msccl_kernels::records::{Divisor, FlowLaunch, SlowPairs};
 use msccl_selection::{Reach, Selection};
 use msccl_wiring::flows::{CheckedFlows, FlowTable, Lengths, Routes, check_flows, wire_flows};
 use rustc_hash::FxHashMap;
@@ -19,9 +19,9 @@ pub(super) struct Routed {
     pub fingerprint: u64,
     /// The number of the algorithm that the calls name, if any.
     pub owner: Option<u64>,
-    routes: Arc<Routes>,
+    pub routes: Arc<Routes>,
     /// By the lengths that they are for.
-    loaded: [OnceLock<Arc<LoadedFlows>>; 2],
+    loaded: [OnceLock<Arc<LoadedFlows>>; 3],
 }
 
 /// This rank's part of checked flows.
@@ -31,6 +31,8 @@ pub(super) struct LoadedFlows {
     pub peers: PeerList,
     /// Has only what follows from the table.
     pub blank: FlowLaunch,
+    /// Empty unless the flows are for eager calls. It lacks what depends on the call.
+    pub slow_pairs: SlowPairs,
 }
 
 /// A selection, and a place for each of its candidates.
@@ -50,7 +52,7 @@ pub(super) struct Uneven {
 
 impl Routed {
     /// Wires and checks the flows, and puts this rank's part on the device, unless it is there.
-    fn load(&self, cx: &mut Context<'_>, lengths: Lengths) -> Result<Arc<LoadedFlows>> {
+    pub fn load(&self, cx: &mut Context<'_>, lengths: Lengths) -> Result<Arc<LoadedFlows>> {
         if let Some(loaded) = self.loaded[lengths as usize].get() {
             return Ok(Arc::clone(loaded));
         }
@@ -82,9 +84,17 @@ impl Routed {
             host_shares: scratch.map_or(Ok(0), |it| control.store_for(self.owner, &it))?,
             ..FlowLaunch::default()
         };
+        let slow = if lengths == Lengths::Eager { table.slow_pairs() } else { Vec::new() };
+        let slow_pairs = SlowPairs {
+            legs: if slow.is_empty() { 0 } else { control.store_for(self.owner, &slow)? },
+            count: slow.len() as u32,
+            by_count: Divisor::of(slow.len() as u32),
+            ranks: slow.iter().map(|it| 1 << it.incoming.peer).sum(),
+            ..SlowPairs::default()
+        };
         cx.network.iter().for_each(|it| it.learn(blank.legs, Table::Flows(Arc::clone(&table))));
-        let loaded =
-            Arc::new(LoadedFlows { peers: cx.peer_list(&table.peers)?, flows, table, blank });
+        let peers = cx.peer_list(&table.peers)?;
+        let loaded = Arc::new(LoadedFlows { peers, flows, table, blank, slow_pairs });
         // Where no pair has an LL ring, flows for short shares serve all.
         let _ = self.loaded[loaded.flows.lengths as usize].set(Arc::clone(&loaded));
         Ok(Arc::clone(self.loaded[lengths as usize].get_or_init(|| loaded)))

@@ -245,9 +245,12 @@ impl Experts {
         let layouts =
             [RowLayout::BySender, RowLayout::ByExpert { alignment: 2 }].into_iter().cycle();
         kinds.into_iter().zip(layouts).map(move |((tokens, algorithm, way), layout)| {
-            // Across hosts, the last kind brings its results back in two exchanges.
-            let crossing =
-                if way.is_some() { Crossing::SummedPerHost } else { Crossing::OncePerHost };
+            // Across hosts, only tokens that go straight are eager. The last kind brings its results back in two exchanges.
+            let crossing = match (tokens, &algorithm, way) {
+                (7, None, None) => Crossing::OncePerRank,
+                (.., None) => Crossing::OncePerHost,
+                _ => Crossing::SummedPerHost,
+            };
             let trial =
                 ExpertTrial { layout, crossing, ..ExpertTrial::new(vec![tokens; 4], 8, 2, 8) };
             let rigs = target.rigs(4, trial.bytes(), way);

@@ -24,6 +24,8 @@ pub(crate) struct Emulated {
     pub info: DeviceInfo,
     /// Whether ranks on other devices may use its buffers where they are.
     pub is_reachable: bool,
+    /// Whether LL128's lines arrive whole in its own memory, and in that of other devices.
+    pub has_whole_lines: [bool; 2],
     /// Gives each launch the seed of its random delays.
     pub delays: Mutex<fastrand::Rng>,
     pub monitor: Option<Box<dyn Monitor>>,
@@ -63,6 +65,7 @@ impl Emulated {
         Emulated {
             info: memory.info().clone(),
             is_reachable: false,
+            has_whole_lines: [true; 2],
             delays: Mutex::new(fastrand::Rng::with_seed(0)),
             monitor: None,
             memory,
@@ -148,8 +151,9 @@ impl Driver for Emulated {
         self.is_reachable.then_some(address)
     }
 
-    fn check_path(&self, _: &DeviceInfo) -> Result<PeerAccess> {
-        Ok(PeerAccess::Yes(Path::IDEAL))
+    fn check_path(&self, peer: &DeviceInfo) -> Result<PeerAccess> {
+        let whole_lines = self.has_whole_lines[usize::from(peer.identity != self.info.identity)];
+        Ok(PeerAccess::Yes(Path { whole_lines, coherent: true }))
     }
 
     fn enable_peer(&self, _: &DeviceInfo) -> Result<()> {

@@ -2,6 +2,7 @@
 
 use super::*;
 use crate::ordering::Machine;
+use msccl_executor::Crossing;
 use msccl_harness::{Counts, ExpertTrial, ShareTrial};
 
 const RANKS: usize = 4;
@@ -12,7 +13,7 @@ fn options(var: impl Fn(&str) -> Option<String>, way: Option<Way>) -> Options {
 
 /// Makes each kind of call. None laps its rings.
 fn assert_few_warps_poll(machine: &Machine, comms: Vec<Communicator>) {
-    let rigs = rigs(comms, 1 << 20, false).unwrap();
+    let rigs = rigs(comms, 4 << 20, false).unwrap();
     let mut crowded = Vec::new();
     let mut count = |call: &str, most: usize, make: &dyn Fn()| {
         machine.take_crowd();
@@ -38,8 +39,12 @@ fn assert_few_warps_poll(machine: &Machine, comms: Vec<Communicator>) {
         // The counts of a pair's started sends and receives are in one sector.
         count("sends", 2, &|| on_all(&|rig| rig.exchange_checked(4 * elements, 0)));
     }
-    let experts = ExpertTrial::new(vec![8; RANKS], 2048, 2, 8);
-    count("experts", 1, &|| _ = experts::assert_experts(&rigs, &experts, None));
+    for (call, tokens) in [("eager experts", 8), ("packed experts", experts::FEWEST_PACKED_TOKENS)]
+    {
+        let experts = ExpertTrial::new(vec![tokens; RANKS], 2048, 2, 8);
+        let experts = ExpertTrial { crossing: Crossing::OncePerRank, ..experts };
+        count(call, 1, &|| _ = experts::assert_experts(&rigs, &experts, None));
+    }
     // A sector has four progress words, and each is one block's.
     let sum = Trial::of(&builtin("allreduce_allpairs", RANKS), 1 << 18);
     count("an all-reduce", 4, &|| assert_right(&rigs, std::slice::from_ref(&sum)));

@@ -11,6 +11,7 @@ mod emulated;
 mod experts;
 mod experts_across_hosts;
 mod experts_by_reference;
+mod experts_on_slow_pairs;
 mod faults;
 mod fences;
 mod fnuz;

@@ -60,9 +60,22 @@ records! {
         /// The done words of the rank's windows: `ring_words` for each peer.
         words: u32,
         ring_words: u32,
+        /// The LL128 rings or landings of an eager call.
         slots: u32,
-        /// Zero unless all rings are LL128's.
         slots_stride: u32,
+        unused: u32,
+    }
+
+    /// The peers with which a rank has Simple rings in an eager call.
+    SlowPairs {
+        /// A [`super::Leg`] for each, with the rings in both directions.
+        legs: u64,
+        by_count: Divisor,
+        count: u32,
+        /// A bit for each of their ranks.
+        ranks: u32,
+        /// The most packets that the call may send them, all together.
+        items: u32,
         unused: u32,
     }
 
@@ -171,9 +184,11 @@ records! {
         by_rank_slots: Divisor,
         /// A power of two with so many bits is room for all ranks, and for 8.
         rank_bits: u32,
-        unused: u32,
+        /// What the ids and weights of an eager one take in the ring of a slow pair.
+        metadata_packets: u32,
         by_max_tokens: Divisor,
         rings: PairRings,
+        slow: SlowPairs,
     }
 
     /// The results are the launch's input, on each rank if it is direct, unless `shares` says where they are.
@@ -182,7 +197,7 @@ records! {
         handle: u64,
         /// What the handle's label must be.
         label: u64,
-        /// Zero, or for each rank what an eager combine adds to the rows of its choices.
+        /// Zero, or for each rank what is added to the rows of its choices, so that they count from this rank's first.
         starts: u64,
         /// Zero, or for each rank the address of its results for this one, and how many rows those are.
         shares: u64,
@@ -215,6 +230,8 @@ records! {
         max_tokens: u32,
         capacity: u32,
         by_row_packets: Divisor,
-        by_max_tokens: Divisor,
+        /// By the packets of the most tokens.
+        by_pair_packets: Divisor,
+        slow: SlowPairs,
     }
 }

@@ -38,6 +38,8 @@ pub enum Lengths {
     /// LL's flags cannot tell a ring's laps apart, so it carries only what is sure to fit the ring.
     Short,
     Any,
+    /// The rows of an eager dispatch or combine: whole packets, and so few that no ring laps.
+    Eager,
 }
 
 impl Lengths {

@@ -62,6 +62,9 @@ fn check_link(flows: &Flows, from: Rank, link: &Link) -> Verdict {
     };
     let allowed = has_ring && (!carrier.has_window() || may_have_window());
     require!(allowed, Path, "{carrier} cannot lead from rank {from} to rank {to} on {path:?}");
+    let may_land =
+        is_gpu && matches!(flows.paths.between(to, to), Path::Peer { whole_lines: true, .. });
+    require!(may_land || link.landing.is_none(), Path, "rank {to} has no LL128 in its own memory");
     Ok(())
 }
 
@@ -117,6 +120,14 @@ fn check_hops(flows: &Flows) -> Verdict {
                 longest,
             )?;
         }
+        let packet =
+            flows.layout.processor.gpu().map(|it| packet_payload(it.warp_lanes, it.line_lanes));
+        let is_packet = (Some(pieces.bytes), pieces.most_growth) == (packet, 0);
+        require!(
+            is_packet || flows.lengths != Lengths::Eager,
+            Tiles,
+            "an eager call's piece is not a packet"
+        );
     }
     Ok(())
 }
@@ -199,6 +210,10 @@ fn check_memory(flows: &Flows) -> Verdict {
         };
         taken[from][0].push(words(link.sender)?);
         taken[link.to.index()][0].extend(data(link.receiver)?);
+        if let Some(start) = link.landing {
+            let room = flows.ring_bytes[Protocol::Ll128 as usize];
+            taken[link.to.index()][0].push(part(start, room, 128, layout.slots(Protocol::Ll128))?);
+        }
         if protocol == Protocol::Simple {
             taken[link.to.index()][0].push(words(link.receiver)?);
         }

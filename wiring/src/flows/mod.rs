@@ -14,6 +14,7 @@
 mod carrier;
 mod check;
 mod pair_memory;
+mod pairs;
 mod rings;
 mod routes;
 mod sends;

@@ -5,7 +5,7 @@
 //! also has the words at [`STARTED_RECEIVES`] and [`STARTED_SENDS`].
 
 use super::check::check_ring;
-use super::{LONGEST_STAGED, RingShape, ring_protocol, rings};
+use super::{LONGEST_STAGED, Lengths, RingShape, ring_protocol, rings};
 use crate::check::{Verdict, require};
 use crate::{Fault, Processor};
 use msccl_compiler::Protocol;
@@ -51,7 +51,7 @@ impl PairMemory {
                 (ll_slots + ll_room, room)
             };
             let (pieces, shapes) =
-                rings::cut(processor, &[(protocol, room)], words).unwrap_or_default();
+                rings::cut(processor, &[(protocol, room)], words, Lengths::Any).unwrap_or_default();
             let RingShape { slot_bytes, slot_count } = shapes[protocol as usize];
             let [header, slots, flags, credits] =
                 [DONE_BYTES, slots, flags, flags + mark_bytes * words].map(u64::from);

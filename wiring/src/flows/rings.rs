@@ -1,5 +1,6 @@
 //! How a ring's room is cut into slots, and a flow into pieces that fit them.
 
+use super::Lengths;
 use crate::Processor;
 use msccl_compiler::Protocol;
 use msccl_kernels::records::*;
@@ -53,14 +54,16 @@ pub(super) fn cut(
     processor: Processor,
     rings: &[(Protocol, u32)],
     words: u32,
+    lengths: Lengths,
 ) -> Option<(Pieces, [RingShape; 3])> {
     let fitting = |&(protocol, room): &(Protocol, u32)| room / frame(processor, protocol).1;
     let has_ll = rings.iter().any(|it| it.0 == Protocol::Ll);
     let packet_frames = if has_ll { PACKET_FRAMES / 2 } else { PACKET_FRAMES };
     let (slowest, all_frames) = (rings[0].0, fitting(&rings[0]));
-    let wanted = match (processor, slowest) {
-        (Processor::Cpu, _) => (all_frames / CPU_SLOTS.min(words)).max(1),
-        (_, Protocol::Simple) => {
+    let has_long_pieces = slowest == Protocol::Simple && lengths != Lengths::Eager;
+    let wanted = match processor {
+        Processor::Cpu => (all_frames / CPU_SLOTS.min(words)).max(1),
+        _ if has_long_pieces => {
             (all_frames / words / PACKET_FRAMES * PACKET_FRAMES).max(SIMPLE_FRAMES)
         }
         _ => packet_frames,
@@ -74,8 +77,7 @@ pub(super) fn cut(
         fewest_slots = fewest_slots.min(slot_count);
     }
     // Longer pieces take several slots each, and a ring must still have room for all first pieces.
-    let growth =
-        (fewest_slots / MAX_FIRST_PIECES).checked_ilog2().filter(|_| slowest == Protocol::Simple);
+    let growth = (fewest_slots / MAX_FIRST_PIECES).checked_ilog2().filter(|_| has_long_pieces);
     let pieces = Pieces {
         bytes: frames * frame(processor, slowest).0,
         packet_frames: packet_frames as u16,

@@ -37,8 +37,6 @@ pub struct FlowTable {
     pub network_rings: Vec<NetworkRing>,
     /// What carries this rank's shares to its peers, and to how many.
     pub carriers: BTreeMap<Carrier, usize>,
-    /// `None` unless all ranks have windows to each other.
-    pub pair_rings: Option<PairRings>,
     /// Whether this rank's legs need nothing that [`msccl_kernels::Routine::OneHopFlows`] lacks.
     pub is_one_hop_in_ll128: bool,
     /// The fewest workers that have a warp for each leg, and the most that the rank's links keep busy.
@@ -236,7 +234,6 @@ impl CheckedFlows {
             bytes_per_flow_byte: ranks as u64 * u64::from(chunks) / most_chunks,
             piece_bytes: rings().map(|it| it.1.bytes).min().unwrap_or(WINDOW_PIECE_BYTES).into(),
             peers: self.peers[rank.index()].clone(),
-            pair_rings: self.pair_rings(),
             is_one_hop_in_ll128: self.layout.processor != Processor::Cpu
                 && self.routes.is_one_hop()
                 && leg_order.is_none()
@@ -248,32 +245,6 @@ impl CheckedFlows {
             chunks,
             network_rings,
             carriers,
-        })
-    }
-
-    /// Dispatch and combine find a pair's ring by arithmetic, so each must lie where that says.
-    fn pair_rings(&self) -> Option<PairRings> {
-        let (ranks, first) = (self.links.len(), self.link(Rank(0), Rank(0))?);
-        let all =
-            || (0..).zip(&self.links).flat_map(|(from, own)| own.iter().map(move |it| (from, it)));
-        let is_regular = |(from, it): (u32, &Link)| {
-            it.carrier.has_window()
-                && it.receiver.header == first.receiver.header + from * PAIR_HEADER_BYTES
-                && it.sender.words == first.sender.words + u32::from(it.to.0) * self.ring_words * 8
-        };
-        let stride = self.ring_bytes[Protocol::Ll128 as usize];
-        let is_ll128 = |(from, it): (u32, &Link)| {
-            it.carrier.protocol() == Protocol::Ll128
-                && it.receiver.slots == first.receiver.slots + from * stride
-        };
-        let is_whole = self.header_bytes == PAIR_HEADER_BYTES && all().count() == ranks * ranks;
-        (is_whole && all().all(is_regular)).then(|| PairRings {
-            headers: first.receiver.header,
-            words: first.sender.words,
-            ring_words: self.ring_words,
-            slots: first.receiver.slots,
-            slots_stride: if all().all(is_ll128) { stride } else { 0 },
-            unused: 0,
         })
     }
 }

@@ -47,6 +47,8 @@ pub struct Link {
     pub receiver: Area,
     /// The words are the credits. Across a network, the outbox has all three parts here.
     pub sender: Area,
+    /// In an eager call, unless the link has LL128: the LL128 slots to which the receiver moves what arrives.
+    pub landing: Option<u32>,
 }
 
 /// Where the parts of a link's first ring lie. Those of the others follow each part.
@@ -110,13 +112,18 @@ pub fn wire_flows(
     lengths: Lengths,
 ) -> Result<Flows, String> {
     let rules = rules.on(paths);
-    // Dispatch and combine can use the rings directly if all pairs have windows and no rank relays anything. They
-    // need longer headers, and treat a rank's own rows as they do its peers'.
-    let serves_experts = routes.is_one_hop()
-        && rules.windows == Windows::Allowed
-        && !paths.any(|it| !it.is_direct());
+    // Dispatch and combine use the rings directly if no rank relays anything, and they are eager or all pairs have
+    // windows. They need longer headers, and treat a rank's own rows as they do its peers'.
+    let is_eager = lengths == Lengths::Eager;
+    let has_all_windows = rules.windows == Windows::Allowed && !paths.any(|it| !it.is_direct());
+    let serves_experts = routes.is_one_hop() && (is_eager || has_all_windows);
     let mut links =
         links(routes, |from, to| rules.carrier(paths.between(from, to), lengths), serves_experts);
+    for link in links.iter_mut().flatten().filter(|_| is_eager && serves_experts) {
+        let at_receiver = rules.carrier(paths.between(link.to, link.to), lengths);
+        let needs_landing = link.carrier.protocol() != Protocol::Ll128;
+        link.landing = (needs_landing && at_receiver.protocol() == Protocol::Ll128).then_some(0);
+    }
     let most = number_rings(&mut links, paths);
 
     let room = |protocol| layout.slots(protocol).end as u32 - layout.slots(protocol).start as u32;
@@ -147,7 +154,7 @@ pub fn wire_flows(
         let beside =
             if routes.is_one_hop() { &used[position..=position] } else { &used[position..] };
         let rings: Vec<_> = beside.iter().map(|&it| (it, ring_bytes[it as usize])).collect();
-        let cut = rings::cut(layout.processor, &rings, ring_words);
+        let cut = rings::cut(layout.processor, &rings, ring_words, lengths);
         let ll_bytes = cut.map_or(0, |(pieces, shapes)| {
             u64::from(pieces.bytes * shapes[Protocol::Ll as usize].slot_count)
         });
@@ -166,6 +173,9 @@ pub fn wire_flows(
             area.slots = first_slots + area.slots * ring_bytes[protocol as usize];
             area.words = layout.progress.start as u32 + area.words * ring_words * mark_bytes;
         }
+        let first_landing = layout.slots(Protocol::Ll128).start as u32;
+        link.landing =
+            link.landing.map(|it| first_landing + it * ring_bytes[Protocol::Ll128 as usize]);
     }
     let pairs =
         (0..).zip(&links).flat_map(|(from, own)| own.iter().map(move |it| (Rank(from), it.to)));
@@ -173,7 +183,7 @@ pub fn wire_flows(
         routes: Arc::clone(routes),
         paths: paths.clone(),
         layout: layout.clone(),
-        lengths: if used.contains(&Protocol::Ll) { Lengths::Short } else { Lengths::Any },
+        lengths: if is_eager || used.contains(&Protocol::Ll) { lengths } else { Lengths::Any },
         peers: crate::wire::peers::of_pairs(routes.ranks(), pairs),
         links,
         header_bytes,
@@ -203,7 +213,7 @@ fn links(
         let link = |(to, (rings, has_own_share))| {
             let (best, (receiver, sender)) = (carrier(Rank(from), Rank(to)), Default::default());
             let carrier = if has_own_share { best } else { Carrier::Ring(best.protocol()) };
-            Link { to: Rank(to), carrier, rings, receiver, sender }
+            Link { to: Rank(to), carrier, rings, receiver, sender, landing: None }
         };
         let mut links: Vec<_> = rings.into_iter().map(link).collect();
         links.sort_unstable_by_key(|it| it.to);
@@ -220,7 +230,7 @@ fn number_rings(links: &mut [Vec<Link>], paths: &Paths) -> Taken {
     let mut taken: Vec<_> = links.iter().map(credits).collect();
     for (from, own) in links.iter_mut().enumerate() {
         let mut credits = 0;
-        for Link { to, carrier, rings, receiver, sender } in own {
+        for Link { to, carrier, rings, receiver, sender, landing } in own {
             sender.words = take(&mut credits, *rings);
             if paths.between(Rank::new(from), *to).is_network() {
                 sender.header = take(&mut taken[from].outgoing, *rings);
@@ -229,6 +239,7 @@ fn number_rings(links: &mut [Vec<Link>], paths: &Paths) -> Taken {
             let Taken { headers, words, slots, .. } = &mut taken[to.index()];
             receiver.header = take(headers, *rings);
             receiver.slots = take(&mut slots[carrier.protocol() as usize], *rings);
+            *landing = landing.map(|_| take(&mut slots[Protocol::Ll128 as usize], 1));
             if carrier.protocol() == Protocol::Simple {
                 receiver.words = take(words, *rings);
             }

@@ -48,6 +48,8 @@ fn all_flows() -> &'static [Flows] {
                 all.extend(
                     [Lengths::Short, Lengths::Any].map(|it| wired(name, &paths, processor, it)),
                 );
+                let may_be_eager = name == "alltoall_direct" && processor != Processor::Cpu;
+                all.extend(may_be_eager.then(|| wired(name, &paths, processor, Lengths::Eager)));
             }
         }
         all
@@ -164,6 +166,48 @@ fn a_slow_pair_or_a_second_host_takes_nothing_from_other_pairs() {
             [Ring(poor), Window(poor), Window(Ll128), Ring(Simple), Window(Ll128)]
         );
     }
+}
+
+#[test]
+fn eager_calls_land_only_what_slow_pairs_bring() {
+    let flows = wired("alltoall_direct", &mixed_paths(), gpu(32, 8), Lengths::Eager);
+    let flows = check_flows(flows).unwrap();
+    assert!(flows.eager_rings().is_some_and(|(_, packets)| packets >= 256));
+    for (rank, slow) in [(0, vec![1, 3, 4, 5]), (1, vec![0, 2, 3, 4, 5]), (4, vec![0, 1, 2])] {
+        let table = flows.encode(Rank(rank), &[1 << 40; FLOW_RANKS + 1]).unwrap();
+        let peers = |end: fn(&Leg) -> RingEnd| {
+            table.slow_pairs().iter().map(|it| end(it).peer).collect::<Vec<_>>()
+        };
+        assert_eq!([peers(|it| it.incoming), peers(|it| it.outgoing)], [slow.clone(), slow]);
+    }
+}
+
+#[test]
+fn a_landing_is_misplaced_or_lacks_ll128() {
+    refused(&[Rule::Slots], |flows, from, index| {
+        let to = flows.links[from][index].to;
+        let own_ring = flows.link(to, to)?.receiver.slots;
+        flows.links[from][index].landing.as_mut().map(|it| *it = own_ring)
+    });
+    refused(&[Rule::Slots], |flows, from, index| {
+        let link = &mut flows.links[from][index];
+        link.landing.as_mut().map(|it| *it = link.receiver.slots)
+    });
+    refused(&[Rule::Path], |flows, from, index| {
+        let Link { to, landing, .. } = flows.links[from][index];
+        flows.paths.set(to, to, Path::Peer { whole_lines: false, coherent: true });
+        flows.links[to.index()].iter_mut().find(|it| it.to == to)?.carrier =
+            Carrier::Ring(Protocol::Simple);
+        landing.map(drop)
+    });
+}
+
+#[test]
+fn an_eager_call_gets_pieces_that_are_no_packets() {
+    refused(&[Rule::Tiles], |flows, from, index| {
+        let is_simple = flows.links[from][index].carrier.protocol() == Protocol::Simple;
+        (is_simple && flows.lengths == Lengths::Any).then(|| flows.lengths = Lengths::Eager)
+    });
 }
 
 #[test]

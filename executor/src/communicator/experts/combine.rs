@@ -49,26 +49,27 @@ impl DispatcherState {
             tokens: combine.tokens as u32,
             top_k: shape.config.top_k as u32,
             element: combine.dtype as u32,
-            rings: self.rings(),
+            rings: self.window_rings,
             ..CombineLaunch::default()
         };
-        match &self.workspace {
-            Workspace::Packed(packing) => {
-                call.sum_own_experts(combine, packing.room_for_results(shape), &mut last)?;
-                return packing.combine(call, last);
+        let (room, packing) = match &self.workspace {
+            Workspace::Packed(packing) => (packing.room_for_results(shape), Some(packing)),
+            Workspace::Lent(buffer, _) => (buffer.address(), None),
+            Workspace::Needless => (0, None),
+        };
+        call.sum_own_experts(combine, room, &mut last)?;
+        if let Some(eager) = &self.eager {
+            // Its handle counts a result's row among all that the other rank received, as a direct dispatch's does.
+            let starts = handle_list(handle, handle_row_offset(ranks, 0));
+            if eager.suits_combine(row_bytes, packing.is_none()) {
+                return eager.combine(call, CombineLaunch { starts, ..last });
             }
-            Workspace::Lent(buffer, _) => {
-                call.sum_own_experts(combine, buffer.address(), &mut last)?
-            }
-            Workspace::Needless => {}
+            last.starts = packing.map_or(0, |_| starts);
+        }
+        if let Some(packing) = packing {
+            return packing.combine(call, last);
         }
         last.is_direct = 1;
-        if let Some(eager) = self.eager.as_ref().filter(|it| it.suits_combine(row_bytes)) {
-            let launch =
-                call.launch((Routine::EagerCombine, true), eager.combine_grid(row_bytes))?;
-            call.emit_sum(launch, eager.combine(last));
-            return Ok(());
-        }
         if let &Workspace::Lent(ref buffer, table) = &self.workspace {
             last.launch.input_peer_offsets =
                 call.offer_results(&mut last, (buffer.address(), table))?;
@@ -136,7 +137,11 @@ impl Call<'_, '_> {
     }
 
     /// Of the launch in `sum`, only the buffers and the stamp count.
-    fn emit_sum(&mut self, (config, launch): (LaunchConfig, Launch), sum: CombineLaunch) {
+    pub(super) fn emit_sum(
+        &mut self,
+        (config, launch): (LaunchConfig, Launch),
+        sum: CombineLaunch,
+    ) {
         // A worker's stretches of many tokens even out how many ranks each has. It takes as many
         // tokens as one batch of its threads holds.
         let Grid { workers, threads, .. } = config.grid;

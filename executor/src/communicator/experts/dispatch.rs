@@ -42,15 +42,23 @@ impl DispatcherState {
         let store_to_caller = |call: &mut Call<'_, '_>, offsets| {
             call.store_to_peers(&sent, (received, offsets), dispatch.received_counts)
         };
+        let bytes = each(widths, |it| it * shape.capacity as u64);
+        let store_to_workspace = |call: &mut Call<'_, '_>, start: Address, table| {
+            let arrays = each(packed(bytes).0, |it| start + it);
+            call.store_to_peers(&sent, (arrays, each(arrays, |_| table)), 0)
+                .map(|()| SortLaunch { from: arrays, ..self.sort_of_received(handle, widths) })
+        };
+        let (is_eager, is_by_sender) = (self.eager.is_some(), shape.alignment().is_none());
         let arrived = match &self.workspace {
-            Workspace::Packed(packing) => packing.dispatch(call, sent)?,
             Workspace::Needless => return store_to_caller(call, Fields::default()),
+            // No peer touches the arrays of an eager call, so they need not be within reach.
+            _ if is_eager && is_by_sender => return store_to_caller(call, Fields::default()),
+            Workspace::Packed(packing) if is_eager => {
+                store_to_workspace(call, packing.incoming(), 0)?
+            }
+            Workspace::Packed(packing) => packing.dispatch(call, sent)?,
             &Workspace::Lent(ref buffer, table) => {
-                let bytes = each(widths, |it| it * shape.capacity as u64);
-                if shape.alignment().is_none() {
-                    if self.eager.is_some() {
-                        return store_to_caller(call, Fields::default());
-                    }
+                if is_by_sender {
                     let arrays = [0, 1, 2, 3]
                         .map(|k| words(received)[k]..words(received)[k] + words(bytes)[k]);
                     if let Some(offsets) = call.cx.offer(arrays, stream)? {
@@ -58,9 +66,7 @@ impl DispatcherState {
                     }
                     call.cx.faults.note(Mechanism::LentWorkspace);
                 }
-                let lent = each(packed(bytes).0, |it| buffer.address() + it);
-                call.store_to_peers(&sent, (lent, each(lent, |_| table)), 0)?;
-                SortLaunch { from: lent, ..self.sort_of_received(handle, widths) }
+                store_to_workspace(call, buffer.address(), table)?
             }
         };
 
@@ -149,17 +155,18 @@ impl Call<'_, '_> {
             by_top_k: Divisor::of(sent.top_k),
             by_rank_slots: Divisor::of(shape.rank_slots as u32),
             rank_bits: (shape.ranks as u32).max(8).next_power_of_two().ilog2(),
-            rings: self.dispatcher.rings(),
+            rings: self.dispatcher.window_rings,
             ..DispatchLaunch::default()
         };
-        let ((config, launch), call) = match &self.dispatcher.eager {
-            Some(eager) => {
-                let (call, grid) = eager.dispatch(direct);
-                (self.launch((Routine::EagerDispatch, true), grid)?, call)
+        let work = match &self.dispatcher.eager {
+            Some(eager) => eager.dispatch(self, direct)?,
+            None => {
+                let (config, launch) =
+                    self.launch_for_rows((Routine::Dispatch, true), packed(widths).1)?;
+                Work::Dispatch(config, DispatchLaunch { launch, ..direct })
             }
-            None => (self.launch_for_rows((Routine::Dispatch, true), packed(widths).1)?, direct),
         };
-        (self.emit)(Work::Dispatch(config, DispatchLaunch { launch, ..call }));
+        (self.emit)(work);
         Ok(())
     }
 }

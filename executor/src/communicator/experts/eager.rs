@@ -1,50 +1,106 @@
-//! Dispatch and combine for a few tokens, whose rows go through the pairs' LL128 rings.
+//! Dispatch and combine for a few tokens, each in one launch that sends the rows through the pairs' rings.
 //!
-//! That spares the fence, and the hops in which ranks tell each other that their arrays are ready and
-//! have been read. It costs a copy, so it pays only while the rows are few.
+//! Where a pair has a window, that spares the fence, and the hops in which ranks tell each other that their arrays are
+//! ready and have been read. Elsewhere it spares the launches that pack and unpack. It costs a copy, so it pays only
+//! while the rows are few.
 
-use super::handle_list;
+use super::Call;
+use crate::Result;
+use crate::communicator::launcher::{LaunchConfig, Work};
+use crate::communicator::routes::{LoadedFlows, Routed};
+use crate::communicator::world::Context;
 use crate::experts::ExpertShape;
+use msccl_kernels::Routine;
 use msccl_kernels::records::*;
+use msccl_wiring::flows::Lengths;
 use msccl_wiring::{Budget, Grid, OVERLAPPING_THREADS};
+use std::sync::Arc;
 
-/// The most bytes of rows on a rank, if all its rows are used, with which a dispatch is eager, and a combine.
+/// The most bytes of rows on a rank, if all its rows are used, with which an eager dispatch is quicker than a direct
+/// one, and the same for a combine. Packed calls are slower whatever fits the rings.
 const DISPATCHED_BYTES: u64 = 2 << 20;
 const COMBINED_BYTES: u64 = 512 << 10;
 /// Only small blocks can start beside the call before, which is worth so many packets for each warp.
 const SMALL_BLOCK_TURNS: u32 = 3;
 
-/// What the eager calls of one dispatcher have in common. All ranks have the same.
+/// What the eager calls of one dispatcher have in common. All ranks have the same, but for their parts of the flows.
 pub(super) struct Eager {
     budget: Budget,
     ranks: u32,
     max_tokens: u32,
     top_k: u32,
     capacity: u32,
+    loaded: Arc<LoadedFlows>,
+    rings: PairRings,
 }
 
 impl Eager {
-    /// `None` unless every token of every rank has a slot, and every choice a thread.
-    pub fn of(budget: Budget, rings: PairRings, shape: &ExpertShape) -> Option<Eager> {
+    /// `None` unless tokens go straight to their ranks, every token of every rank has a slot, and every choice a thread.
+    /// `has_windows` says that all pairs have one.
+    pub fn of(
+        cx: &mut Context<'_>,
+        routed: &Routed,
+        shape: &ExpertShape,
+        has_windows: bool,
+    ) -> Result<Option<Eager>> {
         let (config, widest) = (&shape.config, shape.widest());
         let [ranks, max_tokens, top_k, capacity] =
             [shape.ranks, config.max_tokens, config.top_k, shape.capacity].map(|it| it as u32);
-        let eager = Eager { budget, ranks, max_tokens, top_k, capacity };
-        let token_room = u64::from(eager.packets(widest.tokens) + eager.packets(widest.scales))
-            * u64::from(packet_room(budget.warp_lanes));
-        let fits = ranks <= MAX_EAGER_RANKS
-            && max_tokens <= MAX_EAGER_TOKENS
-            && max_tokens * top_k <= MAX_EAGER_CHOICES.min(budget.widest())
-            && rings.slots_stride != 0
-            && u64::from(max_tokens) * token_room <= rings.slots_stride.into()
-            && u64::from(ranks * max_tokens) * widest.tokens <= DISPATCHED_BYTES
-            && budget.widest() >= OVERLAPPING_THREADS / 2
-            && budget.blocks > 1;
-        fits.then_some(eager)
+        let is_small = |budget: &Budget| {
+            ranks <= MAX_EAGER_RANKS
+                && max_tokens <= MAX_EAGER_TOKENS
+                && max_tokens * top_k <= MAX_EAGER_CHOICES.min(budget.widest())
+                && (u64::from(ranks * max_tokens) * widest.tokens <= DISPATCHED_BYTES
+                    || !has_windows)
+                && budget.widest() >= OVERLAPPING_THREADS / 2
+                && budget.blocks > 1
+        };
+        let is_one_hop = routed.routes.is_one_hop() && shape.forwarding_nodes.is_none();
+        let Some(budget) = cx.world.budget().filter(|it| is_one_hop && is_small(it)) else {
+            return Ok(None);
+        };
+        let loaded = routed.load(cx, Lengths::Eager)?;
+        let Some((rings, room)) = loaded.flows.eager_rings() else { return Ok(None) };
+        let eager = Eager { budget, ranks, max_tokens, top_k, capacity, loaded, rings };
+        let token_packets = eager.packets(widest.tokens) + eager.packets(widest.scales);
+        Ok((eager.metadata_packets() + max_tokens * token_packets <= room).then_some(eager))
+    }
+
+    /// A slow pair's ring has a line for each word of a dispatch's metadata.
+    fn metadata_packets(&self) -> u32 {
+        self.packets(u64::from(self.ranks + self.max_tokens * self.top_k) * u64::from(LINE_BYTES))
+    }
+
+    /// For a call that may send so many `packets` to each. Even without any, a pair needs its header.
+    fn slow_pairs(&self, packets: u32) -> SlowPairs {
+        let blank = self.loaded.slow_pairs;
+        SlowPairs { items: blank.count * packets.max(1), ..blank }
+    }
+
+    /// The first routine is for a rank that has LL128 to all its peers.
+    fn launch(
+        &self,
+        call: &Call<'_, '_>,
+        routines: [Routine; 2],
+        grid: Grid,
+    ) -> Result<(LaunchConfig, Launch)> {
+        let routine = routines[usize::from(self.loaded.slow_pairs.count != 0)];
+        let (config, mut launch) = call.launch((routine, true), grid)?;
+        // The proxy finds its rings by the table, and takes each packet for a row.
+        launch.first.pages = self.loaded.blank.legs;
+        launch.chunk_bytes = self.packet_bytes().into();
+        if call.cx.faults.notes_mechanisms() {
+            call.cx.note_flows(&self.loaded);
+        }
+        Ok((config, launch))
+    }
+
+    fn packet_bytes(&self) -> u32 {
+        packet_payload(self.budget.warp_lanes, self.budget.line_lanes)
     }
 
     fn packets(&self, bytes: u64) -> u32 {
-        bytes.div_ceil(packet_payload(self.budget.warp_lanes, self.budget.line_lanes).into()) as u32
+        bytes.div_ceil(self.packet_bytes().into()) as u32
     }
 
     /// A warp for each packet of all rows, as far as the budget goes, beside some `other_workers`
@@ -68,43 +124,50 @@ impl Eager {
         Grid { workers: workers + other_workers, threads, ..largest }
     }
 
-    /// The eager form of a direct call, and its grid.
-    pub fn dispatch(&self, call: DispatchLaunch) -> (DispatchLaunch, Grid) {
-        let row_segments = self.packets(call.widths.tokens);
-        let segments = row_segments + self.packets(call.widths.scales);
+    /// The eager form of a direct dispatch.
+    pub fn dispatch(&self, call: &Call<'_, '_>, direct: DispatchLaunch) -> Result<Work> {
+        let row_segments = self.packets(direct.widths.tokens);
+        let segments = row_segments + self.packets(direct.widths.scales);
         let grid = self.grid(segments, (1, 0), self.max_tokens * self.top_k);
-        let call = DispatchLaunch {
+        let routines = [Routine::EagerDispatch, Routine::SlowPairDispatch];
+        let (config, launch) = self.launch(call, routines, grid)?;
+        let eager = DispatchLaunch {
+            launch,
             row_segments,
             segments,
             by_segments: Divisor::of(segments),
             by_max_tokens: Divisor::of(self.max_tokens),
-            ..call
+            metadata_packets: self.metadata_packets(),
+            rings: self.rings,
+            slow: self.slow_pairs(self.metadata_packets() + self.max_tokens * segments),
+            ..direct
         };
-        (call, grid)
+        Ok(Work::Dispatch(config, eager))
     }
 
-    pub fn suits_combine(&self, row_bytes: u64) -> bool {
-        self.top_k <= TERMS_AT_ONCE
-            && u64::from(self.ranks * self.max_tokens) * row_bytes <= COMBINED_BYTES
+    pub fn suits_combine(&self, row_bytes: u64, has_windows: bool) -> bool {
+        let bytes = u64::from(self.ranks * self.max_tokens) * row_bytes;
+        self.top_k <= TERMS_AT_ONCE && (bytes <= COMBINED_BYTES || !has_windows)
     }
 
-    pub fn combine_grid(&self, row_bytes: u64) -> Grid {
-        self.grid(self.packets(row_bytes), (0, 1), 0)
-    }
-
-    /// The eager form of a direct call.
-    pub fn combine(&self, call: CombineLaunch) -> CombineLaunch {
-        let row_packets = self.packets(call.row_bytes);
-        CombineLaunch {
-            starts: handle_list(call.handle, handle_row_offset(self.ranks, 0)),
+    /// Makes the eager form of a direct combine.
+    pub fn combine(&self, call: &mut Call<'_, '_>, direct: CombineLaunch) -> Result<()> {
+        let row_packets = self.packets(direct.row_bytes);
+        let routines = [Routine::EagerCombine, Routine::SlowPairCombine];
+        let launch = self.launch(call, routines, self.grid(row_packets, (0, 1), 0))?;
+        let eager = CombineLaunch {
             rows: self.max_tokens,
             row_stride: row_packets * packet_room(self.budget.warp_lanes),
             row_packets,
             max_tokens: self.max_tokens,
             capacity: self.capacity,
             by_row_packets: Divisor::of(row_packets),
-            by_max_tokens: Divisor::of(self.max_tokens),
-            ..call
-        }
+            by_pair_packets: Divisor::of(self.max_tokens * row_packets),
+            rings: self.rings,
+            slow: self.slow_pairs(self.max_tokens * row_packets),
+            ..direct
+        };
+        call.emit_sum(launch, eager);
+        Ok(())
     }
 }

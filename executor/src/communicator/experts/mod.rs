@@ -2,8 +2,9 @@
 //!
 //! Where all ranks reach each other and the schedule relays nothing, one launch writes or reads the
 //! peers' arrays. A rank whose arrays its peers cannot reach lends its workspace instead, and copies.
-//! Calls of a few tokens are [`Eager`] there. Everywhere else the rows go through [exchanges](exchange), which
-//! are uneven all-to-alls of [packs](packing). Rows that are wanted by expert arrive in the workspace, and are sorted from there.
+//! Everywhere else the rows go through [exchanges](exchange), which are uneven all-to-alls of [packs](packing).
+//! Calls of a few tokens that take one hop are [`Eager`] instead, on any paths. Rows that are wanted by expert arrive
+//! in the workspace, and are sorted from there.
 
 mod combine;
 mod dispatch;
@@ -51,6 +52,8 @@ pub(crate) struct DispatcherState {
     /// Keeps the tables of those routes on the device.
     _algorithm: Option<Algorithm>,
     workspace: Workspace,
+    /// Zeros unless all ranks have windows to each other.
+    window_rings: PairRings,
     /// `None` unless the calls are small enough for the rings.
     eager: Option<Eager>,
     pub(super) halves: Halves,
@@ -104,17 +107,15 @@ impl Communicator {
         let World { rank, ranks, nodes, ref device, .. } = self.world;
         let shape = ExpertShape::new(config, ranks, nodes)?;
         let bytes = shape.capacity * shape.record(shape.widest()).bytes as usize;
-        let (routed, loaded) = {
+        let (routed, loaded, eager) = {
             let state = &mut *lock(&self.state);
             let (mut cx, calls) = self.begin(state, algorithm)?;
-            calls.uneven.choose(
-                &mut cx,
-                algorithm,
-                ("dispatch and combine", bytes as u64),
-                Lengths::Any,
-            )?
+            let call = ("dispatch and combine", bytes as u64);
+            let (routed, loaded) = calls.uneven.choose(&mut cx, algorithm, call, Lengths::Any)?;
+            let eager = Eager::of(&mut cx, &routed, &shape, loaded.flows.window_rings().is_some())?;
+            (routed, loaded, eager)
         };
-        let windows = self.world.budget().zip(loaded.table.pair_rings);
+        let windows = loaded.flows.window_rings();
         // Peers with a window read packed rows in place, whatever the other pairs have.
         let allocate = |bytes| match loaded.table.has_windows() {
             true => device.allocate_shared(bytes),
@@ -136,9 +137,6 @@ impl Communicator {
             },
             None => packing(allocate(bytes)?)?,
         };
-        let eager = windows
-            .filter(|_| !matches!(workspace, Workspace::Packed(_)))
-            .and_then(|(budget, rings)| Eager::of(budget, rings, &shape));
         // Zeroed memory must not pass for a handle.
         static MADE: AtomicU32 = AtomicU32::new(1);
         let (owner, number) =
@@ -153,6 +151,7 @@ impl Communicator {
             routed,
             loaded,
             workspace,
+            window_rings: windows.unwrap_or_default(),
             eager,
             halves: Halves::new(self)?,
         })))
@@ -200,10 +199,6 @@ impl DispatcherState {
             format!("{name}, {top_k} of {experts} experts in {slots} slots a rank, {max_tokens} tokens, capacity {capacity}, {layout:?}, {crossing:?}, {scale_bytes} bytes of scales{weights}")
         });
         Ok(Signature::of_uneven(kind, count, dtype, fingerprint))
-    }
-
-    fn rings(&self) -> PairRings {
-        self.loaded.table.pair_rings.unwrap_or_default()
     }
 
     /// The grid for `bytes` of rows, which is the same on all ranks. Only a direct call has a handshake.

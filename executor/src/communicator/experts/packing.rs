@@ -78,6 +78,10 @@ impl Packing {
         self.outgoing.len() + self.incoming.len() + self.lists.len() + forwarding
     }
 
+    pub fn incoming(&self) -> Address {
+        self.incoming.address()
+    }
+
     /// `sent` reads this rank's tokens. Gives a sort that reads those that have arrived, by sender.
     pub fn dispatch(&self, call: &mut Call<'_, '_>, sent: SortLaunch) -> Result<SortLaunch> {
         let (shape, handle) = (call.shape(), call.handle);

@@ -9,7 +9,7 @@ use msccl_topology::{PathKind, Topology};
 use msccl_wiring::{Path, Paths};
 use std::collections::BTreeSet;
 
-/// The peers to which a rank finds its path less than ideal, each with what its peer access allows.
+/// The ranks to which a rank finds its path less than ideal, which may include itself, each with what its peer access allows.
 pub(super) type Report = Vec<(usize, Option<msccl_devices::Path>)>;
 
 /// This rank's own view. Peer access within the process is enabled on the way.
@@ -65,6 +65,10 @@ pub(super) fn survey(job: &Job<'_>, topology: Option<&Topology>) -> Result<Repor
     };
     let peers = hosts.ranks_with(rank).filter(|&peer| peer != rank);
     let mut report = peers.map(|it| Ok((it, access_to(it)?))).collect::<Result<Report>>()?;
+    // An eager dispatch uses LL128 within the rank's own memory, which not every GPU can do.
+    if let PeerAccess::Yes(path) = driver.check_path(&own.device)? {
+        report.push((rank, Some(path)));
+    }
     report.retain(|it| it.1 != Some(msccl_devices::Path::IDEAL));
     Ok(report)
 }

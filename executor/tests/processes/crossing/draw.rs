@@ -190,8 +190,10 @@ impl Drawer<'_> {
             return alone(Call::Transfers(ShareTrial { on_device: false, ..shares }));
         }
         // Eager calls need LL128, which selection may use where no way is bound.
-        if self.job.way.is_none() && self.job.has_peer_access {
-            return alone(Call::Experts(ExpertTrial::new(vec![3; ranks], 64, 2, 2 * ranks), None));
+        if self.job.way.is_none() {
+            let trial = ExpertTrial::new(vec![3; ranks], 64, 2, 2 * ranks);
+            let trial = ExpertTrial { crossing: Crossing::OncePerRank, ..trial };
+            return alone(Call::Experts(trial, None));
         }
         let ring = |random| schedules::ring_in_instances(random, ranks);
         let trial = match self.job.way? {

@@ -88,6 +88,7 @@ impl Target {
             ReferringDispatch | ReferringCombine => is_gpu,
             ShortLl | ShortLl128 | ShortDirect | OneHopShares => is_gpu && is_one_host,
             EagerDispatch | DirectDispatch | EagerCombine | DirectCombine => is_gpu && is_one_host,
+            SlowPairDispatch | SlowPairCombine => is_gpu,
             LentWorkspace => is_gpu,
         }
     }

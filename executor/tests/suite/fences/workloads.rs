@@ -165,6 +165,14 @@ pub const ALL: &[Workload] = {
             |it| experts(&it.gpus(3), 5),
         ),
         workload(
+            "eager calls over slow pairs",
+            Routine::SlowPairCombine,
+            &[("ring.h", StoreRelease), ("eager_combine.h", LoadLine)],
+            |it| {
+                experts(&[Pose::Separate, Pose::OnPcie, Pose::Separate].map(|pose| it.gpu(pose)), 5)
+            },
+        ),
+        workload(
             "host memory",
             Routine::Simple,
             &[("interpreter.h", StoreRelease), ("ring.h", StoreRelease)],

@@ -101,6 +101,10 @@ pub(crate) enum Pose {
     Unreachable,
     /// All that pose like this appear as one GPU, for which some calls have a mode of their own.
     Shared,
+    /// It has peer access, over a link that may tear LL128's lines.
+    OnPcie,
+    /// They may also tear in its own memory, as on AMD's consumer GPUs.
+    WithoutLl128,
 }
 
 impl Machine {
@@ -131,6 +135,11 @@ impl Machine {
             device.info.identity = format!("GPU {}", checked.gpu);
         }
         device.is_reachable = pose != Pose::Unreachable;
+        device.has_whole_lines = match pose {
+            Pose::OnPcie => [true, false],
+            Pose::WithoutLl128 => [false; 2],
+            _ => [true; 2],
+        };
         device.delays = Mutex::new(lock(&self.seeds).fork());
         device.monitor = Some(Box::new(checked));
         Device::over(Arc::new(device))
