@@ -22,6 +22,11 @@ fn straight(trial: ExpertTrial) -> ExpertTrial {
     ExpertTrial { crossing: Crossing::OncePerRank, ..trial }
 }
 
+/// The CPU has no LL128, and neither have some of the GPUs that the stand-ins pose as.
+fn may_be_eager(target: Target, rigs: &[Rig]) -> bool {
+    target != Target::Cpu && !rigs[0].comm.path_to(0).is_slow()
+}
+
 on_targets!(random_shapes_match_the_reference: lanes32, lanes64, gpu, hosts);
 fn random_shapes_match_the_reference(target: Target) {
     let (mut random, mut checked) = (Rng::with_seed(41), 0);
@@ -39,7 +44,7 @@ fn random_shapes_match_the_reference(target: Target) {
     let direct = builtin("alltoall_direct", RANKS);
     for trial in trials.into_iter().map(straight) {
         checked += assert_experts(&rigs, &trial, Some(&direct));
-        let is_eager = target != Target::Cpu;
+        let is_eager = may_be_eager(target, &rigs);
         let sums_eagerly = is_eager && trial.top_k <= TERMS_AT_ONCE as usize && trial.hidden > 0;
         let found = ran(&rigs, [SlowPairDispatch, SlowPairCombine, PackedDispatch]);
         assert_eq!(found, [is_eager, sums_eagerly, !is_eager], "{trial:?}");
@@ -99,7 +104,15 @@ fn ranks_without_a_slow_pair_run_the_usual_routines(target: Target) {
     let trial = ExpertTrial::new(vec![3; 8], 1000, 8, 16);
     let rigs = target.rigs_with(8, trial.bytes(), &telling_options(target, &variables));
     assert!(assert_experts(&rigs, &trial, None) > 0);
-    let ends = [rigs[0].comm.take_mechanisms(), rigs[7].comm.take_mechanisms()];
-    assert!(ends.iter().all(|it| it.contains(&SlowPairDispatch) && it.contains(&SlowPairCombine)));
-    assert_eq!(ran(&rigs[1..7], [EagerDispatch, EagerCombine]), [true; 2]);
+    let has_slow_pair = |rig: &Rig| (0..8).any(|peer| rig.comm.path_to(peer).is_slow());
+    let slow_ranks: Vec<_> = (0..8).filter(|&it| has_slow_pair(&rigs[it])).collect();
+    // A stand-in's own machine may have more such pairs.
+    assert!(slow_ranks == [0, 7] || target == Target::StandIn, "{slow_ranks:?}");
+    for (rank, rig) in rigs.iter().enumerate() {
+        let eager = match slow_ranks.contains(&rank) {
+            true => [SlowPairDispatch, SlowPairCombine],
+            false => [EagerDispatch, EagerCombine],
+        };
+        assert_eq!(ran(std::slice::from_ref(rig), eager), [may_be_eager(target, &rigs); 2]);
+    }
 }

@@ -135,7 +135,9 @@ impl Job {
             hosts,
             memory,
             way,
-            has_peer_access: needs_peer_access || target == Target::Cpu || number % 5 != 2,
+            has_peer_access: needs_peer_access
+                || target == Target::Cpu
+                || (number % 5 != 2 && number % 24 != 16),
             is_specialised: number % 7 != 3,
             puts: [2, 3, 5].contains(&(number % 8)),
             cuts_as_for_rdma: number % 3 == 1,
@@ -190,10 +192,10 @@ impl Drawer<'_> {
             return alone(Call::Transfers(ShareTrial { on_device: false, ..shares }));
         }
         // Eager calls need LL128, which selection may use where no way is bound.
+        let eager = ExpertTrial::new(vec![3; ranks], 64, 2, 2 * ranks);
+        let eager = Call::Experts(ExpertTrial { crossing: Crossing::OncePerRank, ..eager }, None);
         if self.job.way.is_none() {
-            let trial = ExpertTrial::new(vec![3; ranks], 64, 2, 2 * ranks);
-            let trial = ExpertTrial { crossing: Crossing::OncePerRank, ..trial };
-            return alone(Call::Experts(trial, None));
+            return alone(eager);
         }
         let ring = |random| schedules::ring_in_instances(random, ranks);
         let trial = match self.job.way? {
@@ -210,10 +212,9 @@ impl Drawer<'_> {
             (Form::Staged, _) if self.job.number % 8 == 4 => {
                 let (layout, crossing) =
                     (RowLayout::ByExpert { alignment: 4 }, Crossing::SummedPerHost);
-                return alone(Call::Experts(
-                    ExpertTrial { layout, crossing, has_halves: true, ..self.experts() },
-                    None,
-                ));
+                let summed = ExpertTrial { layout, crossing, has_halves: true, ..self.experts() };
+                let calls = vec![Call::Experts(summed, None), eager];
+                return Some(Batch { calls, manner: Manner::OneByOne });
             }
             // One rank withholds its tokens. A capture waits until the peers have mapped its workspace.
             (Form::Direct, _) if self.job.number % 8 == 1 => {
