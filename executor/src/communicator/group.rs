@@ -275,13 +275,14 @@ unsafe fn launch(comm: &Communicator, item: &Item, stream: Stream) -> Result<()>
     };
     if let Some(network) = comm.network.as_ref().filter(|_| comm.world.layout.is_networked()) {
         match work {
-            Work::Collective(..) | Work::Flows(..) => network.expect(1, gpu, stream)?,
             Work::Sends(_, _, messages) => network.expect(
                 messages.iter().filter(|it| it.ring == SEND_RING_NETWORK).count(),
                 gpu,
                 stream,
             )?,
-            Work::Accumulate(..) | Work::Dispatch(..) | Work::Combine(..) | Work::Sort(..) => {}
+            // Every handshake posts a notice to the proxy.
+            _ if work.config().has_handshake() => network.expect(1, gpu, stream)?,
+            _ => {}
         }
     }
     // SAFETY: as the caller promises.

@@ -44,6 +44,10 @@ pub(super) struct LaunchConfig {
 }
 
 impl LaunchConfig {
+    pub fn has_handshake(&self) -> bool {
+        self.handshake != Handshake::None
+    }
+
     /// The routine that runs, given whether the module for the type and op is loaded.
     pub fn routine_in(&self, is_specialised: bool) -> Routine {
         match self.short.as_ref().filter(|_| is_specialised) {

@@ -15,7 +15,10 @@ const RANKS: usize = 6;
 
 /// The slow pairs are those with a second host if the test poses as two, and otherwise those without peer access.
 fn options(target: Target) -> Options {
-    telling_options(target, if hosts::POSING.get() { &[] } else { &[("MSCCL_TOPOLOGY", "dgx1")] })
+    telling_options(
+        target,
+        if crate::hosts::POSING.get() { &[] } else { &[("MSCCL_TOPOLOGY", "dgx1")] },
+    )
 }
 
 fn straight(trial: ExpertTrial) -> ExpertTrial {
@@ -114,5 +117,21 @@ fn ranks_without_a_slow_pair_run_the_usual_routines(target: Target) {
             false => [EagerDispatch, EagerCombine],
         };
         assert_eq!(ran(std::slice::from_ref(rig), eager), [may_be_eager(target, &rigs); 2]);
+    }
+}
+
+mod hosts {
+    use super::*;
+
+    /// A proxy that is not woken finds a call only at its next heartbeat, so the results alone would not show it.
+    #[test]
+    #[ignore = "needs UCX"]
+    fn proxies_are_woken_for_eager_calls() {
+        crate::hosts::POSING.set(true);
+        let trial = straight(ExpertTrial::new(vec![2; 2], 8, 2, 4));
+        let rigs = Target::Lanes32.rigs_with(2, trial.bytes(), &options(Target::Lanes32));
+        assert_experts(&rigs, &trial, None);
+        assert_eq!(ran(&rigs, [SlowPairDispatch, SlowPairCombine]), [true; 2]);
+        assert!(rigs.iter().all(|it| it.comm.network_traffic().unwrap().announced == 4));
     }
 }

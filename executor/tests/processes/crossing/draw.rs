@@ -149,6 +149,8 @@ impl Job {
             orders_launches: number % 6 == 3,
             blocks: match takes_turns(number) {
                 true => Some(1),
+                // One block is too few for the eager calls with which such a job opens.
+                false if way.is_none() => None,
                 false => pick(random, &[None, None, Some(1), Some(8)]),
             },
             batches,
@@ -193,7 +195,8 @@ impl Drawer<'_> {
         }
         // Eager calls need LL128, which selection may use where no way is bound.
         let eager = ExpertTrial::new(vec![3; ranks], 64, 2, 2 * ranks);
-        let eager = Call::Experts(ExpertTrial { crossing: Crossing::OncePerRank, ..eager }, None);
+        let eager = ExpertTrial { crossing: Crossing::OncePerRank, ..eager };
+        let eager = Call::Experts(eager, Algorithm::load("alltoall_direct", Some(ranks)).ok());
         if self.job.way.is_none() {
             return alone(eager);
         }
