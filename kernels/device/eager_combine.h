@@ -2,7 +2,8 @@
 // for the peers' addresses, reads their results, and then says that it is done.
 //
 // Each rank pushes its results into the LL128 rings of the tokens' owners, which have room for all of them and so need
-// no credits. The owner sums a token's results straight from the rings as they arrive.
+// no credits. The owner sums a token's results straight from the rings as they arrive. For pairs that cannot carry
+// LL128, see slow_pairs.h.
 
 // Sends this rank's results to the tokens' owners, and lands those of the slow pairs. All warps call it but each
 // block's first, which finds the terms meanwhile. False if it gave up, or this rank has failed.
@@ -17,6 +18,7 @@ template <bool HAS_SLOW_PAIRS> DEVICE bool send_results(const CombineLaunch& cal
   const bool is_bad = count > call.max_tokens || rows > call.capacity;
   if (is_bad) report(launch.watch, CAUSE_HANDLE, 0, 0, 0, call.tokens);
   if (warp_any(is_bad) || !credits.await(launch)) return false;
+  // It has the form that `serve_slow_pairs` asks for, but never gives up.
   const auto load = [&](u32 peer, u32 number, u32& packets, Packet& packet) {
     packets = read_lane(u32(count), peer) * call.row_packets;
     if (number >= packets) return true;

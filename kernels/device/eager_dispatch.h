@@ -2,7 +2,8 @@
 // first exchanges counts and then fences its stores.
 //
 // The sender does not wait to learn where its rows belong. Each token has a fixed place in the pair's LL128 ring, which
-// has room for all tokens and so needs no credits. The receiver copies the rows from there into its own arrays.
+// has room for all tokens and so needs no credits. The receiver copies the rows from there into its own arrays. For
+// pairs that cannot carry LL128, see slow_pairs.h.
 //
 // The first worker handles the *metadata*, and writes the handle. The other workers move the rows. The metadata goes in
 // the rings' headers, after their first FIELDS words. It has a word for each rank, with a bit for each token that goes

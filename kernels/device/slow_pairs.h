@@ -9,11 +9,13 @@
 // Both calls are compiled twice, and a rank without such a peer runs the form that lacks this code. With it, a combine
 // takes half a microsecond longer.
 
-// A bit for each peer that is served here.
+// A bit for each peer whose packets take this way, and must therefore not be sent to its arena.
 template <bool HAS_SLOW_PAIRS, class Call> DEVICE u32 slow_ranks(const Call& call) {
   return HAS_SLOW_PAIRS ? call.slow.ranks : 0;
 }
 
+// One packet's place in the rings of one slow pair. All pairs' first packets come first, so that none waits for
+// another.
 struct SlowItem {
   // The pair's rings in both directions.
   const Leg* leg;
@@ -46,6 +48,7 @@ DEVICE bool serve_slow_pairs(const Pairs& pairs, const SlowPairs& slow, u32 warp
     if (it.number == 0 && lane_index() == 0) post_word(ring.header + flow.half, packets, flow.round);
     if (it.number >= packets) continue;
     jitter();
+    // A piece is always a whole packet, since the proxy works out the bytes from their count.
     packet.bytes = PACKET_BYTES;
     packet.store(flow.slot(ring, it.number), cache_policy(false));
     warp_converge();

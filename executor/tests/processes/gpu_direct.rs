@@ -6,9 +6,9 @@
 use crate::gpus::join_with;
 use crate::*;
 use msccl_compiler::Protocol;
-use msccl_executor::Algorithm;
 use msccl_executor::internal::{Lifecycle, Mechanism, Specialise};
-use msccl_harness::{Counts, Rig, ShareTrial, Trial};
+use msccl_executor::{Algorithm, Dispatcher};
+use msccl_harness::{Counts, ExpertTrial, Rig, ShareTrial, Trial};
 use msccl_wiring::{Crossing, Path};
 
 const BY_IPC: [&str; 2] = ["env", "MSCCL_UCX_TLS=tcp,cuda_ipc"];
@@ -154,6 +154,37 @@ pub(super) fn check_a_killed_receiver(me: &Rank, comm: Communicator) {
     long.enqueue().unwrap();
     me.post("sending", &[]);
     assert_says(rig.wait(), &["rank 0 lost rank 1 on host1"]);
+}
+
+/// Each rank has three tokens of two packets for the other, and a dispatch has one more packet for their ids.
+fn check_eager_puts(me: &Rank) {
+    const PACKET_BYTES: usize = 1792;
+    let mut options = options_of(me, "id", &[]);
+    options.settings.protocol = None;
+    let trial = ExpertTrial::new(vec![3; 2], 1000, 2, 2);
+    let rig = Rig::new(join_with(me, "id", options), trial.bytes(), false).unwrap();
+    let dispatcher = Dispatcher::new(&rig.comm, &trial.config()).unwrap();
+    for salt in 0..3 {
+        let both = || assert_eq!(trial.run_checked(&rig, &dispatcher, salt).unwrap().first, None);
+        assert_eq!(put_during(&rig.comm, both), (1 + 2 * 3 * 2) * PACKET_BYTES);
+    }
+    let ran = rig.comm.take_mechanisms();
+    assert!(
+        ran.contains(&Mechanism::SlowPairDispatch) && ran.contains(&Mechanism::SlowPairCombine)
+    );
+    me.meet("end");
+}
+
+#[test]
+#[ignore = "needs a GPU, and UCX 1.21 with its CUDA module on LD_LIBRARY_PATH"]
+fn eager_puts_cross_between_processes_on_a_gpu() {
+    on_ranks_under(&BY_IPC, 2, |me| check_eager_puts(&me));
+}
+
+#[test]
+#[ignore = "needs the stand-in CUDA driver, and UCX with its CUDA module"]
+fn posed_gpus_put_the_packets_of_eager_calls() {
+    on_ranks_under(&BY_IPC, 2, |me| check_eager_puts(&me));
 }
 
 #[test]

@@ -87,6 +87,7 @@ fn every_call_crosses_by_nvlink_before_and_after_a_suspension() {
         for salt in 0..2 {
             let ran = make_every_call(&rig, salt);
             assert!(ran.contains(&Mechanism::Ll128Send), "{ran:?}");
+            assert!(ran.contains(&Mechanism::EagerDispatch), "{ran:?}");
             assert!(!ran.contains(&Mechanism::Network) && !ran.contains(&Mechanism::HostMemory));
             comm.suspend().and_then(|()| comm.resume()).unwrap();
             assert_eq!(rig.run_checked_by(&trial, salt, &replay).unwrap().first, None);

@@ -17,7 +17,7 @@ use msccl_wiring::{Budget, Grid, OVERLAPPING_THREADS};
 use std::sync::Arc;
 
 /// The most bytes of rows on a rank, if all its rows are used, with which an eager dispatch is quicker than a direct
-/// one, and the same for a combine. Packed calls are slower whatever fits the rings.
+/// one, and the same for a combine. Packed calls are never quicker, as long as the rows fit the rings.
 const DISPATCHED_BYTES: u64 = 2 << 20;
 const COMBINED_BYTES: u64 = 512 << 10;
 /// Only small blocks can start beside the call before, which is worth so many packets for each warp.
