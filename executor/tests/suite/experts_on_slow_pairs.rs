@@ -15,10 +15,8 @@ const RANKS: usize = 6;
 
 /// The slow pairs are those with a second host if the test poses as two, and otherwise those without peer access.
 fn options(target: Target) -> Options {
-    telling_options(
-        target,
-        if crate::hosts::POSING.get() { &[] } else { &[("MSCCL_TOPOLOGY", "dgx1")] },
-    )
+    let dgx1 = [("MSCCL_TOPOLOGY", "dgx1"), ("NCCL_P2P_LEVEL", "NVL")];
+    telling_options(target, if crate::hosts::POSING.get() { &[] } else { &dgx1 })
 }
 
 fn straight(trial: ExpertTrial) -> ExpertTrial {
