@@ -145,6 +145,7 @@ fn deregistered_memory_may_be_freed_while_the_peer_makes_no_call() {
 #[ignore = "needs the stand-in CUDA driver"]
 fn stand_in_threads_of_one_gpu_dispatch_though_no_workspace_can_be_mapped() {
     on_ranks_under(&["env", "STAND_IN_FAILS_TO_OPEN_HANDLES=1"], 2, |me| {
+        // Up to 32 tokens would be eager, and not packed.
         let (id, trial) = (me.id("id"), ExpertTrial::new(vec![33; 4], 8, 2, 4));
         let run = |rank: usize| {
             let mut options = options(&[("NCCL_DEBUG", "INFO"), ("NCCL_DEBUG_FILE", "log")]);
@@ -203,6 +204,7 @@ fn peers_read_rows_in_place_beside_a_second_host() {
         let log = [("NCCL_DEBUG", "INFO"), ("NCCL_DEBUG_FILE", "log")];
         let mut options = options(&[log[0], log[1], ("NCCL_HOSTID", &host)]);
         options.copied_bytes = Some(0);
+        // Up to 32 tokens would be eager, and not packed.
         let trial = ExpertTrial::new(vec![33, 0, 4, 9], 1001, 3, 8);
         let trial = ExpertTrial { scale_bytes: 12, node_ranks: 2, ..trial };
         for is_registered in [false, true] {

@@ -53,13 +53,13 @@ fn random_shapes_match_the_reference(target: Target) {
     assert!(checked > 10_000);
 }
 
-on_targets!(a_graph_replays_with_new_routing: lanes32, gpu, hosts);
+on_targets!(a_graph_replays_with_new_routing: lanes32, gpu);
 fn a_graph_replays_with_new_routing(target: Target) {
     let options = telling_options(target, &[("NCCL_P2P_DISABLE", "1")]);
     let options = changed(options, |it| {
         (it.jitter, it.first_round) = (target == Target::Gpu, (1 << 32) - 10);
     });
-    for trial in replayed_trials(20).map(straight).into_iter().filter(|_| target != Target::Cpu) {
+    for trial in replayed_trials(20).map(straight) {
         replay(target, &options, &trial, if target.is_emulated() { 2 } else { 200 });
     }
 }
@@ -120,6 +120,21 @@ fn ranks_without_a_slow_pair_run_the_usual_routines(target: Target) {
 
 mod hosts {
     use super::*;
+
+    #[test]
+    #[ignore = "needs UCX"]
+    fn a_graph_replays_on_emulated_gpus() {
+        crate::hosts::POSING.set(true);
+        a_graph_replays_with_new_routing(Target::Lanes32);
+    }
+
+    #[test]
+    #[ignore = "needs UCX and a GPU"]
+    fn a_graph_replays_on_the_device() {
+        let _alone = gpu::alone();
+        crate::hosts::POSING.set(true);
+        a_graph_replays_with_new_routing(Target::Gpu);
+    }
 
     /// A proxy that is not woken finds a call only at its next heartbeat, so the results alone would not show it.
     #[test]

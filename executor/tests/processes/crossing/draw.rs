@@ -135,6 +135,7 @@ impl Job {
             hosts,
             memory,
             way,
+            // Job 16 opens with eager calls, which without peer access cross slow pairs.
             has_peer_access: needs_peer_access
                 || target == Target::Cpu
                 || (number % 5 != 2 && number % 24 != 16),
@@ -196,7 +197,8 @@ impl Drawer<'_> {
         // Eager calls need LL128, which selection may use where no way is bound.
         let eager = ExpertTrial::new(vec![3; ranks], 64, 2, 2 * ranks);
         let eager = ExpertTrial { crossing: Crossing::OncePerRank, ..eager };
-        let eager = Call::Experts(eager, Algorithm::load("alltoall_direct", Some(ranks)).ok());
+        let eager =
+            Call::Experts(eager, Some(Algorithm::load("alltoall_direct", Some(ranks)).unwrap()));
         if self.job.way.is_none() {
             return alone(eager);
         }
