@@ -16,8 +16,9 @@ use msccl_wiring::flows::Lengths;
 use msccl_wiring::{Budget, Grid, OVERLAPPING_THREADS};
 use std::sync::Arc;
 
-/// The most bytes of rows on a rank, if all its rows are used, with which an eager dispatch is quicker than a direct
-/// one, and the same for a combine. Packed calls are never quicker, as long as the rows fit the rings.
+/// Where all pairs have windows, a dispatch or a combine is eager only if a rank can receive at most so many bytes of
+/// rows, since a direct one is quicker above that. Packing gains nothing over eager calls, so elsewhere only the rings'
+/// room limits them.
 const DISPATCHED_BYTES: u64 = 2 << 20;
 const COMBINED_BYTES: u64 = 512 << 10;
 /// Only small blocks can start beside the call before, which is worth so many packets for each warp.

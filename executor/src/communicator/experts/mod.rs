@@ -107,15 +107,15 @@ impl Communicator {
         let World { rank, ranks, nodes, ref device, .. } = self.world;
         let shape = ExpertShape::new(config, ranks, nodes)?;
         let bytes = shape.capacity * shape.record(shape.widest()).bytes as usize;
-        let (routed, loaded, eager) = {
+        let (routed, loaded, windows, eager) = {
             let state = &mut *lock(&self.state);
             let (mut cx, calls) = self.begin(state, algorithm)?;
             let call = ("dispatch and combine", bytes as u64);
             let (routed, loaded) = calls.uneven.choose(&mut cx, algorithm, call, Lengths::Any)?;
-            let eager = Eager::of(&mut cx, &routed, &shape, loaded.flows.window_rings().is_some())?;
-            (routed, loaded, eager)
+            let windows = loaded.flows.window_rings();
+            let eager = Eager::of(&mut cx, &routed, &shape, windows.is_some())?;
+            (routed, loaded, windows, eager)
         };
-        let windows = loaded.flows.window_rings();
         // Peers with a window read packed rows in place, whatever the other pairs have.
         let allocate = |bytes| match loaded.table.has_windows() {
             true => device.allocate_shared(bytes),
